@@ -1,0 +1,1 @@
+"""Sector: a replicated file system that spans distant sites."""

@@ -1,0 +1,1 @@
+"""The messages that Sector's services exchange, and what each one promises."""

@@ -1,0 +1,103 @@
+"""Where bytes are, and the proofs that let a client read, write and commit them.
+
+A writer needs no round trip for each extent. Its grant lets it make extents whose ids start with
+the grant's id; each slave signs a receipt for what it stored; a commit shows the receipts. When
+a grant closes, whatever was written under it and never committed is deleted.
+"""
+
+from sectorfs.protocol.sessions import Caller, Mutation
+from sectorfs.wire.messages import Message, Request, Row
+
+MAX_EXTENT = 64 << 20
+EXTENT_ID_BYTES = 16
+GRANT_ID_BYTES = 8
+
+
+class SlaveInfo(Message, frozen=True):
+    id: int
+    name: str
+    host: str
+    port: int
+    location: str  # /site/rack
+    socket: str = ""  # its Unix socket, for clients on the same host
+
+
+class Ticket(Row, frozen=True):
+    """The right to read bytes `start` to `end` of one extent, until `expires` (Unix seconds)."""
+
+    start: int
+    end: int
+    expires: int
+    signature: bytes
+
+
+class Slice(Row, frozen=True):
+    """`length` bytes at `offset` of an extent, standing at `position` in a file or segment."""
+
+    position: int
+    length: int
+    extent: bytes
+    offset: int
+    slaves: tuple[int, ...] = ()  # that hold the extent, the best to read from first
+    ticket: Ticket | None = None  # None for a slice of a NewExtent in the same request
+
+
+class Layout(Message, frozen=True):
+    """Enough to read bytes `start` to `end`. What no slice covers is a hole, and reads as zeros."""
+
+    start: int
+    end: int
+    slices: list[Slice]  # in order, and within start and end
+    slaves: list[SlaveInfo]
+
+
+class Grant(Row, frozen=True):
+    id: bytes
+    expires: int  # of this signature; the grant itself stays open until it is closed
+    signature: bytes
+
+
+class Placement(Message, frozen=True):
+    """Write to the first `copies` slaves, and go down the list for each one that fails."""
+
+    slaves: list[SlaveInfo]
+    copies: int
+
+
+class Receipt(Row, frozen=True):
+    slave: int
+    signature: bytes  # over the slave, and the extent's id, length, checksum and `synced`
+
+
+class NewExtent(Message, frozen=True):
+    id: bytes
+    length: int
+    checksum: int  # 64 bits, of the content alone
+    synced: bool
+    receipts: list[Receipt]
+
+
+class OpenGrant(Mutation[Grant], frozen=True):
+    pass
+
+
+class RenewGrant(Request[Grant], frozen=True):
+    """A fresh signature. Raises Fenced if the grant is closed."""
+
+    id: bytes
+
+
+class CloseGrant(Mutation[None], frozen=True):
+    id: bytes
+
+
+class Place(Request[Placement], frozen=True):
+    """Where to write new bytes of the file `ino`, or of a new file in the folder `ino`.
+
+    Raises ENOSPC if too few slaves have room, and Unreachable if too few are up.
+    """
+
+    caller: Caller
+    ino: int
+    near: str = ""  # a slave that is to come first; by default, the nearest to this client
+    replication: int = 0  # instead of what `ino` has or inherits

@@ -1,0 +1,169 @@
+"""Names and attributes. Names are bytes, times nanoseconds, and inode numbers never reused.
+
+The master checks each request against its caller's rights, as a local file system would.
+"""
+
+from sectorfs.protocol.sessions import Caller, Handle, Mutation
+from sectorfs.wire.messages import Message, Request, Row
+
+ROOT_INO = 1
+JOBS_INO = 2  # /.jobs
+WORK_INO = 3  # a sticky folder in no listing, where sphered keeps the state of running jobs
+FIRST_VIRTUAL_INO = 1 << 62  # the master stays below; mounts number their own entries from here
+JOBS_NAME = b".jobs"
+RESERVED_NAMES = (b".replicas", b".cluster")  # in the root
+MAX_NAME = 255
+MAX_FILE_SIZE = 1 << 60
+
+RENAME_NOREPLACE = 1
+RENAME_EXCHANGE = 2
+
+
+class Attr(Row, frozen=True):
+    ino: int
+    mode: int
+    nlink: int
+    uid: int
+    gid: int
+    rdev: int
+    size: int
+    allocated: int  # bytes that are not holes, of one copy
+    atime: int
+    mtime: int
+    ctime: int
+    version: int  # grows whenever the content changes
+
+
+class Lookup(Request[Attr], frozen=True):
+    caller: Caller
+    parent: int
+    name: bytes  # "." and ".." too
+
+
+class Resolve(Request[Attr], frozen=True):
+    """Walks a whole path in one round trip. An absolute symlink is followed if it leads below
+    one of `mount_points`; another one gives EXDEV."""
+
+    caller: Caller
+    path: bytes
+    follow: bool = True  # a symlink in the last place
+    start: int = ROOT_INO
+    mount_points: tuple[bytes, ...] = ()
+
+
+class GetAttr(Request[Attr], frozen=True):
+    caller: Caller
+    ino: int
+
+
+class SetAttr(Mutation[Attr], frozen=True):
+    """A change of size or mtime first recalls another session's lease."""
+
+    caller: Caller
+    ino: int
+    handle: Handle | None = None  # ftruncate goes by the handle's rights
+    mode: int | None = None
+    uid: int | None = None
+    gid: int | None = None
+    size: int | None = None
+    atime: int | None = None
+    mtime: int | None = None
+    times_are_now: bool = False  # as `touch` does, which needs only the right to write
+
+
+class MakeNode(Mutation[Attr], frozen=True):
+    """Makes a folder, symlink, special file or empty file, as the type in `mode` says."""
+
+    caller: Caller
+    parent: int
+    name: bytes
+    mode: int
+    rdev: int = 0
+    target: bytes = b""
+
+
+class ReadLink(Request[bytes], frozen=True):
+    caller: Caller
+    ino: int
+
+
+class Link(Mutation[Attr], frozen=True):
+    caller: Caller
+    ino: int
+    parent: int
+    name: bytes
+
+
+class Remove(Mutation[None], frozen=True):
+    caller: Caller
+    parent: int
+    name: bytes
+    folder: bool = False  # rmdir, not unlink
+
+
+class RemoveTree(Mutation[None], frozen=True):
+    """Only for a job's folder in WORK_INO. The name goes at once, the space in the background."""
+
+    caller: Caller
+    name: bytes
+
+
+class Rename(Mutation[None], frozen=True):
+    caller: Caller
+    parent: int
+    name: bytes
+    new_parent: int
+    new_name: bytes
+    flags: int = 0
+
+
+class Entry(Row, frozen=True):
+    name: bytes
+    cookie: int  # positive, below 2**62 and stable while the entry exists
+    attr: Attr
+
+
+class Listing(Message, frozen=True):
+    parent: int
+    entries: list[Entry]  # in the order of their cookies, without "." and ".."
+    more: bool
+
+
+class ListFolder(Request[Listing], frozen=True):
+    caller: Caller
+    ino: int
+    after: int = 0  # a cookie
+    limit: int = 4096
+
+
+class GetXattr(Request[bytes], frozen=True):
+    """Stored attributes, and the computed `user.sector.*` ones but `checksum` and `info`."""
+
+    caller: Caller
+    ino: int
+    name: bytes
+
+
+class ListXattrs(Request[list[bytes]], frozen=True):
+    caller: Caller
+    ino: int
+
+
+class SetXattr(Mutation[None], frozen=True):
+    caller: Caller
+    ino: int
+    name: bytes
+    value: bytes | None  # None removes it
+    flags: int = 0  # os.XATTR_CREATE or os.XATTR_REPLACE
+
+
+class Space(Message, frozen=True):
+    """Bytes on the live slaves' disks, every copy counted."""
+
+    total: int
+    free: int
+    inodes: int
+
+
+class GetSpace(Request[Space], frozen=True):
+    pass

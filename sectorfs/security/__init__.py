@@ -1,0 +1,1 @@
+"""Accounts, access rules, the cluster's CA and tickets."""

@@ -1,0 +1,81 @@
+"""Tickets, grants, receipts and handles: claims signed with a key that only the master and the
+slaves hold. Each kind signs under its own label, so one can never pass for another."""
+
+import errno
+import hashlib
+import hmac
+import struct
+
+from sectorfs.errors import SectorError
+from sectorfs.protocol.extents import (
+    EXTENT_ID_BYTES,
+    GRANT_ID_BYTES,
+    Grant,
+    NewExtent,
+    Receipt,
+    Ticket,
+)
+from sectorfs.protocol.sessions import Handle
+
+KEY_BYTES = 32
+TICKET_SECONDS = 600
+
+
+class Signer:
+    def __init__(self, key: bytes) -> None:
+        self._key = key
+
+    def ticket(self, extent: bytes, start: int, end: int, now: float) -> Ticket:
+        expires = int(now) + TICKET_SECONDS
+        return Ticket(start, end, expires, self._sign(b"ticket", extent, start, end, expires))
+
+    def check_ticket(
+        self, ticket: Ticket | None, extent: bytes, start: int, end: int, now: float
+    ) -> None:
+        if ticket is None or not ticket.start <= start <= end <= ticket.end:
+            raise SectorError(errno.EACCES, f"no ticket covers bytes {start} to {end}")
+        self._check(ticket.signature, b"ticket", extent, ticket.start, ticket.end, ticket.expires)
+        if ticket.expires < now:
+            raise SectorError(errno.EKEYEXPIRED, "the ticket has expired")
+
+    def grant(self, grant_id: bytes, now: float) -> Grant:
+        expires = int(now) + TICKET_SECONDS
+        return Grant(grant_id, expires, self._sign(b"grant", grant_id, expires))
+
+    def check_grant(self, grant: Grant, extent: bytes, now: float) -> None:
+        if len(extent) != EXTENT_ID_BYTES or extent[:GRANT_ID_BYTES] != grant.id:
+            raise SectorError(errno.EACCES, "the grant does not cover this extent")
+        self._check(grant.signature, b"grant", grant.id, grant.expires)
+        if grant.expires < now:
+            raise SectorError(errno.EKEYEXPIRED, "the grant has expired")
+
+    def receipt(
+        self, slave: int, extent: bytes, length: int, checksum: int, synced: bool
+    ) -> Receipt:
+        return Receipt(slave, self._sign(b"receipt", extent, slave, length, checksum, synced))
+
+    def check_receipts(self, extent: NewExtent) -> None:
+        for receipt in extent.receipts:
+            claims = (receipt.slave, extent.length, extent.checksum, extent.synced)
+            self._check(receipt.signature, b"receipt", extent.id, *claims)
+
+    def handle(
+        self, session: bytes, number: int, ino: int, readable: bool, writable: bool, uid: int
+    ) -> Handle:
+        claims = (number, ino, readable, writable, uid)
+        return Handle(*claims, self._sign(b"handle", session, *claims))
+
+    def check_handle(self, handle: Handle, session: bytes) -> None:
+        claims = (handle.number, handle.ino, handle.readable, handle.writable, handle.uid)
+        self._check(handle.signature, b"handle", session, *claims)
+
+    def _sign(self, label: bytes, subject: bytes, *numbers: int) -> bytes:
+        try:
+            claims = struct.pack(f">{len(numbers)}Q", *numbers) + subject
+        except struct.error:
+            raise SectorError(errno.EACCES, f"the {label.decode()} is not valid") from None
+        return hashlib.blake2b(claims, key=self._key, person=label, digest_size=16).digest()
+
+    def _check(self, signature: bytes, label: bytes, subject: bytes, *numbers: int) -> None:
+        if not hmac.compare_digest(signature, self._sign(label, subject, *numbers)):
+            raise SectorError(errno.EACCES, f"the {label.decode()} is not valid")

@@ -1,0 +1,1 @@
+"""Framing, typed calls, TLS and transports."""

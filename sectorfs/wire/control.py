@@ -1,0 +1,142 @@
+"""Making and accepting control connections: TCP, then TLS, then typed calls."""
+
+import errno
+import logging
+import socket
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+
+import trio
+
+from sectorfs.errors import SectorError, Unreachable
+from sectorfs.wire.framing import Kind, encode_frame
+from sectorfs.wire.identity import Role
+from sectorfs.wire.rpc import Connection, Routes, describe
+from sectorfs.wire.tasks import open_background
+from sectorfs.wire.tls import Credentials, peer_from, require_role
+
+log = logging.getLogger(__name__)
+
+CONNECT_TIMEOUT = 5.0
+MAX_CONNECTIONS = 8192
+MAX_CONNECTIONS_PER_HOST = 1024
+
+
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    if not host or not port.isdecimal() or int(port) > 65535:
+        raise SectorError(errno.EINVAL, f"{address!r} is not an address: write HOST:PORT")
+    return host.strip("[]"), int(port)
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+async def dial(
+    address: str, credentials: Credentials, role: Role, routes: Routes | None = None
+) -> Connection:
+    """A connection to the service with `role` at `address`. The caller runs it."""
+    context = credentials.client_context()
+    host, port = split_address(address)
+    with trio.move_on_after(CONNECT_TIMEOUT):
+        try:
+            tcp = await trio.open_tcp_stream(host, port)
+        except OSError as error:
+            why = describe(error)
+            raise Unreachable(f"cannot reach the {role} at {address}: {why}") from error
+        try:
+            stream = trio.SSLStream(tcp, context, https_compatible=True)
+            await stream.do_handshake()
+            peer = peer_from(stream.getpeercert(), host)
+            require_role(peer, role)
+        except BaseException as error:
+            tcp.socket.close()
+            if isinstance(error, trio.BrokenResourceError):
+                why = describe(error)
+                raise Unreachable(f"TLS with the {role} at {address} failed: {why}") from error
+            raise
+        return Connection(stream, peer, routes)
+    raise Unreachable(f"the {role} at {address} did not answer in {CONNECT_TIMEOUT:.0f} s")
+
+
+@asynccontextmanager
+async def connect(
+    address: str, credentials: Credentials, role: Role, routes: Routes | None = None
+) -> AsyncIterator[Connection]:
+    """A running connection, for the length of a block."""
+    connection = await dial(address, credentials, role, routes)
+    async with open_background() as nursery:
+        nursery.start_soon(connection.run)
+        yield connection
+
+
+async def listen(address: str) -> trio.SocketListener:
+    host, port = split_address(address)
+    try:
+        return (await trio.open_tcp_listeners(port, host=host))[0]
+    except OSError as error:
+        raise SectorError(errno.EADDRINUSE, f"cannot listen on {address}: {error}") from error
+
+
+def port_of(listener: trio.SocketListener) -> int:
+    return int(listener.socket.getsockname()[1])
+
+
+async def serve(
+    listener: trio.SocketListener,
+    credentials: Credentials,
+    routes: Routes,
+    *,
+    attend: Callable[[Connection], Awaitable[None]] = Connection.run,
+    allow_anonymous: bool = False,
+) -> None:
+    """Answers every connection until cancelled.
+
+    `attend` runs each one. It may first raise SectorError, which the peer gets as the reason
+    for the refusal.
+    """
+    open_from: Counter[str] = Counter()
+
+    async def accept(tcp: trio.SocketStream) -> None:
+        try:
+            host = tcp.socket.getpeername()[0]
+        except OSError:
+            return
+        crowded = (
+            open_from[host] >= MAX_CONNECTIONS_PER_HOST or open_from.total() >= MAX_CONNECTIONS
+        )
+        open_from[host] += 1
+        try:
+            context = credentials.server_context(allow_anonymous=allow_anonymous)
+            stream = trio.SSLStream(tcp, context, server_side=True, https_compatible=True)
+            with trio.fail_after(1 if crowded else CONNECT_TIMEOUT):
+                await stream.do_handshake()
+            try:
+                if crowded:
+                    raise SectorError(
+                        errno.EMFILE,
+                        f"over the limit of {MAX_CONNECTIONS_PER_HOST} connections from one host, "
+                        f"or {MAX_CONNECTIONS} in all",
+                    )
+                await attend(Connection(stream, peer_from(stream.getpeercert(), host), routes))
+            except SectorError as refusal:
+                await _refuse(stream, refusal)
+        except (trio.BrokenResourceError, trio.TooSlowError, OSError) as error:
+            log.info("no connection with %s: %s", host, describe(error))
+        finally:
+            open_from[host] -= 1
+            if not open_from[host]:
+                del open_from[host]
+
+    await trio.serve_listeners(accept, [listener])
+
+
+async def _refuse(stream: trio.SSLStream[trio.SocketStream], refusal: SectorError) -> None:
+    with trio.move_on_after(1):
+        await stream.send_all(encode_frame(Kind.ERROR, 0, (refusal.errno, str(refusal))))
+        # Closing over unread bytes would reset the connection, and the reason with it.
+        stream.transport_stream.socket.shutdown(socket.SHUT_WR)
+        while await stream.transport_stream.receive_some():
+            pass

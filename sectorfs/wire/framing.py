@@ -1,0 +1,110 @@
+"""Frames: a fixed header, then one msgpack body. No I/O happens here.
+
+Whatever bytes arrive, parsing gives frames or raises ProtocolError, and a length is checked
+before memory is spent on it. Bulk bytes are never inside a body: they follow the frame that
+announces them.
+"""
+
+import enum
+import errno
+import struct
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import msgpack
+import msgspec
+
+from sectorfs.errors import ProtocolError, SectorError
+
+PROTOCOL_VERSION = 1
+MAX_BODY = 8 << 20
+HEADER = struct.Struct(">BBQI")  # version, kind, call number, length of the body
+
+
+class Kind(enum.IntEnum):
+    REQUEST = 1  # [class name, fields]
+    REPLY = 2
+    ERROR = 3  # [errno, message]
+    CANCEL = 4
+    PING = 5
+    PONG = 6
+
+
+class Frame(NamedTuple):
+    kind: Kind
+    call: int
+    body: bytes
+
+
+def pack(value: object) -> bytes:
+    try:
+        packed: bytes = msgpack.packb(msgspec.to_builtins(value, builtin_types=(bytes,)))
+    except (OverflowError, UnicodeEncodeError) as error:
+        raise SectorError(errno.EINVAL, f"a value cannot be sent: {error}") from error
+    return packed
+
+
+def unpack(body: bytes, expected: Any) -> Any:
+    try:
+        if len(body) > 256:
+            # Unpacking allocates each list at its claimed length: first see that the claims hold.
+            scout = msgpack.Unpacker(max_buffer_size=len(body))
+            scout.feed(body)
+            scout.skip()
+        fields = msgpack.unpackb(body, strict_map_key=False)
+    except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
+        raise ProtocolError(f"malformed message: {type(error).__name__} {error}") from error
+    return convert(fields, expected)
+
+
+def convert(fields: object, expected: Any) -> Any:
+    try:
+        return msgspec.convert(fields, expected, builtin_types=(bytes,))
+    except (msgspec.ValidationError, RecursionError) as error:
+        raise ProtocolError(f"malformed message: {error}") from error
+
+
+def encode_frame(kind: Kind, call: int, value: object = None) -> bytes:
+    body = pack(value)
+    if len(body) > MAX_BODY:
+        raise SectorError(errno.EMSGSIZE, _too_large(len(body), MAX_BODY))
+    return HEADER.pack(PROTOCOL_VERSION, kind, call, len(body)) + body
+
+
+def parse_header(header: bytes | bytearray, max_body: int = MAX_BODY) -> tuple[Kind, int, int]:
+    """The kind, call number and body length of the frame that `header` starts."""
+    version, kind, call, length = HEADER.unpack_from(header)
+    if version != PROTOCOL_VERSION:
+        raise ProtocolError(
+            f"the peer speaks protocol {version} and this program {PROTOCOL_VERSION}: "
+            "install the same release on both"
+        )
+    if length > max_body:
+        raise ProtocolError(_too_large(length, max_body))
+    try:
+        return Kind(kind), call, length
+    except ValueError:
+        raise ProtocolError(f"unknown kind of frame {kind}") from None
+
+
+def _too_large(length: int, limit: int) -> str:
+    return f"a message of {length} bytes is over the limit of {limit}"
+
+
+class FrameParser:
+    """Cuts a stream of bytes into frames."""
+
+    def __init__(self, max_body: int = MAX_BODY) -> None:
+        self._max_body = max_body
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes | bytearray) -> Iterator[Frame]:
+        self._buffer += data
+        while len(self._buffer) >= HEADER.size:
+            kind, call, length = parse_header(self._buffer, self._max_body)
+            end = HEADER.size + length
+            if len(self._buffer) < end:
+                return
+            body = bytes(self._buffer[HEADER.size : end])
+            del self._buffer[:end]
+            yield Frame(kind, call, body)

@@ -1,0 +1,27 @@
+"""Who is at the other end of a connection, as its certificate states."""
+
+import enum
+from dataclasses import dataclass
+
+
+class Role(enum.StrEnum):
+    SECURITY = "security"
+    MASTER = "master"
+    SLAVE = "slave"
+    SPE = "spe"
+    SPHERED = "sphered"
+    ADMIN = "admin"  # a trusted host that may also steer the cluster
+    HOST = "host"  # trusted to name its local users
+    ACCOUNT = "account"  # acts as one account, whatever user it names
+    ANONYMOUS = "anonymous"  # showed no certificate
+
+
+@dataclass(frozen=True, slots=True)
+class Peer:
+    role: Role
+    name: str = ""
+    serial: int = 0  # of its certificate, for revocation
+    host: str = ""  # the IP address that the connection came from or went to
+
+    def __str__(self) -> str:
+        return f"{self.role} {self.name!r} at {self.host}"

@@ -1,0 +1,214 @@
+"""Typed calls over one stream, many in flight and in both directions.
+
+Each request runs in its own task, in no promised order. Cancelling a call cancels its handler.
+A bug in a handler fails that call alone. A peer that stays silent is dropped, so no call waits
+on a dead or frozen one.
+"""
+
+import errno
+import itertools
+import logging
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar, cast
+
+import trio
+
+from sectorfs.errors import ProtocolError, SectorError, Unreachable, error_from_wire, quoted
+from sectorfs.wire.framing import (
+    MAX_BODY,
+    Frame,
+    FrameParser,
+    Kind,
+    convert,
+    encode_frame,
+    unpack,
+)
+from sectorfs.wire.identity import Peer, Role
+from sectorfs.wire.messages import Reply, Request, reply_type
+
+log = logging.getLogger(__name__)
+
+MAX_CALLS_IN_FLIGHT = 4096
+MAX_UNSENT_BYTES = 8 * MAX_BODY
+MAX_ANONYMOUS_BODY = 64 << 10
+PING_INTERVAL = 1.0
+PINGS_BEFORE_DROP = 5
+
+AnyRequest = TypeVar("AnyRequest", bound=Request[Any])
+Handler = Callable[[Any, "Connection"], Awaitable[Any]]
+
+
+class Routes:
+    """The requests that one side of a connection answers."""
+
+    def __init__(self) -> None:
+        self._routes: dict[str, tuple[type, Handler]] = {}
+
+    def add(
+        self,
+        request: type[AnyRequest],
+        handler: Callable[[AnyRequest, "Connection"], Awaitable[object]],
+    ) -> None:
+        if request.__name__ in self._routes:
+            raise ValueError(f"two requests are named {request.__name__}")
+        self._routes[request.__name__] = (request, handler)
+
+    def parse(self, body: bytes) -> tuple[Request[Any], Handler]:
+        name, fields = unpack(body, tuple[str, Any])
+        if name not in self._routes:
+            raise ProtocolError(f"{quoted(name[:80])} is not a request that is answered here")
+        request, handler = self._routes[name]
+        return convert(fields, request), handler
+
+
+class _Call:
+    __slots__ = ("answer", "answered")
+
+    def __init__(self) -> None:
+        self.answered = trio.Event()
+        self.answer: Frame | None = None  # stays None if the connection ends first
+
+
+class Connection:
+    """Carries calls while `run` runs."""
+
+    def __init__(self, stream: trio.abc.Stream, peer: Peer, routes: Routes | None = None) -> None:
+        self.peer = peer
+        self.closed = trio.Event()
+        self.round_trip = 0.0  # seconds, as the latest ping measured
+        self._stream = stream
+        self._routes = routes or Routes()
+        self._numbers = itertools.count(1)
+        self._calls: dict[int, _Call] = {}
+        self._handling: dict[int, trio.CancelScope] = {}
+        self._unsent = bytearray()
+        self._has_unsent = trio.Event()
+        self._unanswered_pings = 0
+        self._ping_sent = 0.0
+        self._scope = trio.CancelScope()
+        self._why_closed = ""
+
+    async def call(self, request: Request[Reply]) -> Reply:
+        """Raises the handler's SectorError, or Unreachable if the connection ends first."""
+        if self._why_closed:
+            raise self._lost()
+        number = next(self._numbers)
+        self._send(Kind.REQUEST, number, (type(request).__name__, request))
+        call = self._calls[number] = _Call()
+        try:
+            await call.answered.wait()
+        finally:
+            del self._calls[number]
+            if not call.answered.is_set():
+                self._send(Kind.CANCEL, number)
+        if call.answer is None:
+            raise self._lost()
+        if call.answer.kind is Kind.ERROR:
+            raise error_from_wire(*unpack(call.answer.body, tuple[int, str]))
+        return cast(Reply, unpack(call.answer.body, reply_type(type(request))))
+
+    def close(self, why: str = "closed on this side") -> None:
+        self._why_closed = self._why_closed or why
+        self._scope.cancel()
+
+    async def run(self) -> None:
+        """Returns when the connection has ended, for whatever reason."""
+        try:
+            with self._scope:
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(self._write)
+                    nursery.start_soon(self._ping)
+                    await self._read(nursery)
+        finally:
+            self.close()
+            self.closed.set()
+            for call in self._calls.values():
+                call.answered.set()
+            await trio.aclose_forcefully(self._stream)
+
+    def _lost(self) -> Unreachable:
+        return Unreachable(f"lost the connection to {self.peer}: {self._why_closed}")
+
+    def _send(self, kind: Kind, number: int, value: object = None) -> None:
+        if len(self._unsent) > MAX_UNSENT_BYTES:
+            self.close("it does not read what it is sent")
+            return
+        self._unsent += encode_frame(kind, number, value)
+        self._has_unsent.set()
+
+    async def _write(self) -> None:
+        # One task writes, so that a cancelled caller never leaves half a frame on the stream.
+        try:
+            while True:
+                await self._has_unsent.wait()
+                self._has_unsent = trio.Event()
+                data, self._unsent = self._unsent, bytearray()
+                await self._stream.send_all(data)
+        except (trio.BrokenResourceError, trio.ClosedResourceError) as error:
+            self.close(describe(error))
+
+    async def _ping(self) -> None:
+        # Counting pings, not seconds, keeps a process that was itself paused from blaming its peer.
+        while self._unanswered_pings < PINGS_BEFORE_DROP:
+            self._unanswered_pings += 1
+            self._ping_sent = trio.current_time()
+            self._send(Kind.PING, 0)
+            await trio.sleep(PING_INTERVAL)
+        self.close("it has gone silent")
+
+    async def _read(self, nursery: trio.Nursery) -> None:
+        parser = FrameParser(MAX_ANONYMOUS_BODY if self.peer.role is Role.ANONYMOUS else MAX_BODY)
+        try:
+            while data := await self._stream.receive_some(1 << 16):
+                self._unanswered_pings = 0
+                for frame in parser.feed(data):
+                    self._receive(frame, nursery)
+            self.close("it hung up")
+        except (trio.BrokenResourceError, trio.ClosedResourceError) as error:
+            self.close(describe(error))
+        except ProtocolError as error:
+            log.warning("dropping %s: %s", self.peer, error)
+            self._send(Kind.ERROR, 0, (error.errno, str(error)))
+            await trio.sleep(0.1)  # lets the reason reach the peer
+            self.close(str(error))
+
+    def _receive(self, frame: Frame, nursery: trio.Nursery) -> None:
+        match frame.kind:
+            case Kind.REQUEST if frame.call in self._handling:
+                raise ProtocolError(f"call {frame.call} is already in flight")
+            case Kind.REQUEST if len(self._handling) >= MAX_CALLS_IN_FLIGHT:
+                refusal = f"over the limit of {MAX_CALLS_IN_FLIGHT} calls at once on a connection"
+                self._send(Kind.ERROR, frame.call, (errno.EBUSY, refusal))
+            case Kind.REQUEST:
+                self._handling[frame.call] = trio.CancelScope()
+                nursery.start_soon(self._answer, frame)
+            case Kind.ERROR if frame.call == 0:  # about the connection, not about one call
+                self.close(unpack(frame.body, tuple[int, str])[1])
+            case Kind.REPLY | Kind.ERROR if call := self._calls.get(frame.call):
+                call.answer = frame
+                call.answered.set()
+            case Kind.CANCEL if scope := self._handling.get(frame.call):
+                scope.cancel()
+            case Kind.PING:
+                self._send(Kind.PONG, 0)
+            case Kind.PONG:
+                self.round_trip = trio.current_time() - self._ping_sent
+
+    async def _answer(self, frame: Frame) -> None:
+        try:
+            with self._handling[frame.call]:
+                request, handler = self._routes.parse(frame.body)
+                self._send(Kind.REPLY, frame.call, await handler(request, self))
+        except SectorError as error:
+            message = str(error).encode(errors="backslashreplace").decode()
+            self._send(Kind.ERROR, frame.call, (error.errno, message))
+        except Exception:
+            log.exception("a request from %s met a bug", self.peer)
+            self._send(Kind.ERROR, frame.call, (errno.EIO, "internal error: see the service's log"))
+        finally:
+            del self._handling[frame.call]
+
+
+def describe(error: BaseException) -> str:
+    """Why a stream or a connection attempt failed. trio keeps the reason in the cause."""
+    return str(error.__cause__ or error) or type(error).__name__

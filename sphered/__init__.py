@@ -1,0 +1,1 @@
+"""Sphere: programs run in parallel on the nodes that hold their data."""

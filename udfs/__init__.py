@@ -1,0 +1,1 @@
+"""Applications for Sphere, written on its public API."""
