@@ -6,7 +6,7 @@ import os
 import re
 import tomllib
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Annotated, Any, Self, TypeVar
 
 import msgspec
 import tomli_w
@@ -14,6 +14,8 @@ import tomli_w
 from sectorfs.errors import SectorError
 
 SYSTEM_CONFIG_FOLDER = Path("/etc/sector")
+
+Addresses = Annotated[list[str], msgspec.Meta(min_length=1)]  # each is HOST:PORT
 
 
 class Config(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -42,7 +44,7 @@ AnyConfig = TypeVar("AnyConfig", bound=Config)
 
 
 class ClientConfig(Config, frozen=True):
-    masters: list[str]  # HOST:PORT of the master and of its standbys
+    masters: Addresses  # of the master and of its standbys
     credentials: Path
     security: str = ""  # HOST:PORT of the security server, which renews the certificate
     mount: Path | None = None  # where this host usually mounts the cluster

@@ -87,6 +87,7 @@ class Connection:
         self._ping_sent = 0.0
         self._scope = trio.CancelScope()
         self._why_closed = ""
+        self._refusal: SectorError | None = None
 
     async def call(self, request: Request[Reply]) -> Reply:
         """Raises the handler's SectorError, or Unreachable if the connection ends first."""
@@ -126,7 +127,9 @@ class Connection:
                 call.answered.set()
             await trio.aclose_forcefully(self._stream)
 
-    def _lost(self) -> Unreachable:
+    def _lost(self) -> SectorError:
+        if self._refusal:
+            return error_from_wire(self._refusal.errno, str(self._refusal))
         return Unreachable(f"lost the connection to {self.peer}: {self._why_closed}")
 
     def _send(self, kind: Kind, number: int, value: object = None) -> None:
@@ -183,7 +186,8 @@ class Connection:
                 self._handling[frame.call] = trio.CancelScope()
                 nursery.start_soon(self._answer, frame)
             case Kind.ERROR if frame.call == 0:  # about the connection, not about one call
-                self.close(unpack(frame.body, tuple[int, str])[1])
+                self._refusal = error_from_wire(*unpack(frame.body, tuple[int, str]))
+                self.close(str(self._refusal))
             case Kind.REPLY | Kind.ERROR if call := self._calls.get(frame.call):
                 call.answer = frame
                 call.answered.set()
