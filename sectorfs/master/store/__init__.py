@@ -1,0 +1,1 @@
+"""The master's only truth: one SQL store, on SQLite or PostgreSQL."""

@@ -1,0 +1,97 @@
+-- version 1
+
+CREATE TABLE settings (name TEXT PRIMARY KEY, value BLOB NOT NULL) WITHOUT ROWID;
+CREATE TABLE counters (name TEXT PRIMARY KEY, value INTEGER NOT NULL) WITHOUT ROWID;
+
+-- The columns are explained in master/inode.py.
+CREATE TABLE inodes (
+    ino INTEGER PRIMARY KEY,
+    mode INTEGER NOT NULL,
+    nlink INTEGER NOT NULL,
+    uid INTEGER NOT NULL,
+    gid INTEGER NOT NULL,
+    rdev INTEGER NOT NULL,
+    size INTEGER NOT NULL,
+    allocated INTEGER NOT NULL,
+    atime INTEGER NOT NULL,
+    mtime INTEGER NOT NULL,
+    ctime INTEGER NOT NULL,
+    version INTEGER NOT NULL,
+    parent INTEGER NOT NULL,
+    replication INTEGER NOT NULL,
+    sites INTEGER NOT NULL,
+    scratch INTEGER NOT NULL,
+    published INTEGER NOT NULL,
+    author INTEGER NOT NULL,
+    target BLOB NOT NULL
+);
+
+CREATE TABLE entries (
+    parent INTEGER NOT NULL,
+    name BLOB NOT NULL,
+    ino INTEGER NOT NULL,
+    cookie INTEGER NOT NULL,
+    PRIMARY KEY (parent, name)
+) WITHOUT ROWID;
+CREATE INDEX entries_in_order ON entries (parent, cookie, ino);
+CREATE INDEX entries_by_ino ON entries (ino);
+
+-- A file's slices never overlap. What none covers is a hole.
+CREATE TABLE slices (
+    ino INTEGER NOT NULL,
+    position INTEGER NOT NULL,
+    length INTEGER NOT NULL,
+    extent BLOB NOT NULL,
+    extent_offset INTEGER NOT NULL,
+    PRIMARY KEY (ino, position)
+) WITHOUT ROWID;
+CREATE INDEX slices_by_extent ON slices (extent);
+
+CREATE TABLE xattrs (
+    ino INTEGER NOT NULL,
+    name BLOB NOT NULL,
+    value BLOB NOT NULL,
+    PRIMARY KEY (ino, name)
+) WITHOUT ROWID;
+
+-- Inodes with no name left, whose space goes once nobody holds them open.
+CREATE TABLE orphans (ino INTEGER PRIMARY KEY);
+
+CREATE TABLE sessions (
+    id BLOB PRIMARY KEY,
+    role TEXT NOT NULL,
+    name TEXT NOT NULL,
+    serial TEXT NOT NULL,
+    host TEXT NOT NULL,
+    caches INTEGER NOT NULL
+) WITHOUT ROWID;
+
+CREATE TABLE replies (
+    session BLOB NOT NULL,
+    serial INTEGER NOT NULL,
+    reply BLOB NOT NULL,
+    PRIMARY KEY (session, serial)
+) WITHOUT ROWID;
+
+CREATE TABLE leases (ino INTEGER PRIMARY KEY, session BLOB NOT NULL, fence INTEGER NOT NULL);
+
+-- All the locks on one file, packed.
+CREATE TABLE locks (ino INTEGER PRIMARY KEY, held BLOB NOT NULL);
+
+-- Specs that were written or moved in, and are submitted when their last writer closes them.
+CREATE TABLE drafts (ino INTEGER PRIMARY KEY, owner BLOB NOT NULL, refusal TEXT NOT NULL);
+
+-- Runs that have not ended.
+CREATE TABLE runs (
+    id INTEGER PRIMARY KEY,
+    name BLOB NOT NULL,
+    file_name BLOB NOT NULL,
+    spec INTEGER NOT NULL,
+    uid INTEGER NOT NULL,
+    owner BLOB NOT NULL,
+    submitted INTEGER NOT NULL,
+    refusal TEXT NOT NULL,
+    cancelled INTEGER NOT NULL,
+    claim BLOB NOT NULL
+);
+CREATE UNIQUE INDEX runs_by_name ON runs (name);

@@ -1,0 +1,232 @@
+"""Transactions and group commits over a database.
+
+Work is synchronous: nothing awaits inside `transaction`. Transactions gather in one commit, and
+`synced` waits for it; whatever tells the outside about stored state awaits that first.
+
+Statements are written once for SQLite and PostgreSQL. Those that write are deterministic (no
+clock, randomness or unordered LIMIT), because the backup replays them.
+"""
+
+import errno
+from collections.abc import Callable, Iterable, Sequence
+from types import TracebackType
+from typing import Any
+
+import trio
+
+from sectorfs.errors import SectorError
+from sectorfs.master.store.database import Database, Row, Statement, StoreFailed
+from sectorfs.master.store.schema import installed_schemas, migrate
+
+KEEP_ALIVE_SECONDS = 0.5
+IDS_RESERVED_AT_ONCE = 1024
+_SET_COUNTER = (
+    "INSERT INTO counters VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET value = excluded.value"
+)
+
+
+class Store:
+    def __init__(self, database: Database) -> None:
+        migrate(database, installed_schemas())
+        self.database = database
+        self.committed = self._counter("position")  # the number of the latest commit
+        self.on_commit: Callable[[int, list[Statement]], None] | None = None  # the backup's
+        self.backup_position = 0  # the latest commit that the backup holds
+        self._log: list[Statement] = []  # since the latest commit
+        self._open: list[Transaction] = []
+        self._ids: dict[str, range] = {}
+        self._begun = False
+        self._failure: StoreFailed | None = None
+        self._wake = trio.Event()
+        self._commit_done = trio.Event()
+
+    @property
+    def position(self) -> int:
+        """The number of the commit that will hold what is written now."""
+        return self.committed + 1
+
+    @property
+    def backed_up(self) -> int:
+        """Commits up to this one would survive the loss of this host."""
+        return self.backup_position if self.on_commit else self.committed
+
+    def rows(self, sql: str, *values: Any) -> list[Row]:
+        return self._run(self.database.query, sql, values)  # type: ignore[no-any-return]
+
+    def row(self, sql: str, *values: Any) -> Row | None:
+        rows = self.rows(sql, *values)
+        return rows[0] if rows else None
+
+    def value(self, sql: str, *values: Any) -> Any:
+        """The first column of the first row, or None."""
+        rows = self.rows(sql, *values)
+        return rows[0][0] if rows else None
+
+    def column(self, sql: str, *values: Any) -> list[Any]:
+        return [row[0] for row in self.rows(sql, *values)]
+
+    def write(self, sql: str, *values: Any) -> int:
+        """Returns the number of rows that changed. Outside a transaction, it is one by itself."""
+        if not self._open:
+            with self.transaction():
+                return self.write(sql, *values)
+        if not self._open[-1].has_savepoint:
+            self._make_savepoints()
+        changed: int = self._run(self.database.execute, sql, values)
+        if changed:
+            self._log.append((sql, values))
+        return changed
+
+    def write_many(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
+        with self.transaction():
+            for values in rows:
+                self.write(sql, *values)
+
+    def setting(self, name: str) -> bytes | None:
+        value: bytes | None = self.value("SELECT value FROM settings WHERE name = ?", name)
+        return value
+
+    def set_setting(self, name: str, value: bytes) -> None:
+        self.write(
+            "INSERT INTO settings VALUES (?, ?) "
+            "ON CONFLICT (name) DO UPDATE SET value = excluded.value",
+            name,
+            value,
+        )
+
+    def next_id(self, name: str) -> int:
+        """Counts up from 1, with gaps, and never repeats."""
+        ids = self._ids.get(name)
+        if not ids:
+            last = self._counter(name)
+            ids = range(last + 1, last + IDS_RESERVED_AT_ONCE + 1)
+            self.write(_SET_COUNTER, name, ids[-1])
+            self.on_rollback(self._ids.clear)
+        self._ids[name] = ids[1:]
+        return ids[0]
+
+    def transaction(self) -> "Transaction":
+        """A block whose writes are undone if it raises. Blocks may nest."""
+        return Transaction(self)
+
+    def after(self, action: Callable[[], object]) -> None:
+        """Runs `action` when the outermost transaction ends well, or now if there is none."""
+        if self._open:
+            self._open[-1].actions.append(action)
+        else:
+            action()
+
+    def on_rollback(self, undo: Callable[[], object]) -> None:
+        """For what was changed in memory along with the tables."""
+        if self._open:
+            self._open[-1].undos.append(undo)
+
+    async def synced(self) -> None:
+        """Waits until all that was written so far is durable."""
+        if self._log and not self._failure:
+            await self._commit_done.wait()
+        if self._failure:
+            raise self._failure
+
+    async def run(self) -> None:
+        """Commits until cancelled. Raises StoreFailed if the database fails."""
+        while True:
+            with trio.move_on_after(KEEP_ALIVE_SECONDS):
+                await self._wake.wait()
+            # Requests that arrive while the disk is waited for make up the next group.
+            self._wake = trio.Event()
+            self.commit()
+            self._run(self.database.keep_alive)
+
+    def commit(self) -> None:
+        if self._open:
+            raise RuntimeError("a transaction was held across an await")
+        if self._log:
+            self._log.append((_SET_COUNTER, ("position", self.position)))
+            self._run(self.database.execute, *self._log[-1])
+        if self._begun:
+            self._run(self.database.commit)
+            self._begun = False
+        if self._log:
+            self.committed += 1
+            statements, self._log = self._log, []
+            if self.on_commit:
+                self.on_commit(self.committed, statements)
+            self._commit_done.set()
+            self._commit_done = trio.Event()
+
+    def close(self) -> None:
+        """Drops what was not committed."""
+        self._fail(StoreFailed("this master has stopped serving"))
+        self.database.close()
+
+    def _counter(self, name: str) -> int:
+        rows = self.database.query("SELECT value FROM counters WHERE name = ?", (name,))
+        return int(rows[0][0]) if rows else 0
+
+    def _run(self, step: Callable[..., Any], *arguments: Any) -> Any:
+        if self._failure:
+            raise self._failure
+        try:
+            return step(*arguments)
+        except StoreFailed as failure:
+            self._fail(failure)
+            raise
+        except UnicodeEncodeError:
+            raise SectorError(errno.EINVAL, "a text in the request is not Unicode") from None
+
+    def _fail(self, failure: StoreFailed) -> None:
+        self._failure = self._failure or failure
+        self._wake.set()
+        self._commit_done.set()
+
+    def _make_savepoints(self) -> None:
+        # Made at the first write, so that a block that only reads costs nothing.
+        if not self._begun:
+            self._run(self.database.execute, "BEGIN")
+            self._begun = True
+            self._wake.set()
+        for transaction in self._open:
+            if not transaction.has_savepoint:
+                self._run(self.database.execute, "SAVEPOINT block")
+                transaction.has_savepoint = True
+
+    def _begin(self, transaction: "Transaction") -> None:
+        transaction.log_start = len(self._log)
+        self._open.append(transaction)
+
+    def _end(self, failed: bool) -> None:
+        transaction = self._open.pop()
+        if transaction.has_savepoint:
+            if failed:
+                self._run(self.database.execute, "ROLLBACK TO block")
+                del self._log[transaction.log_start :]
+            self._run(self.database.execute, "RELEASE block")
+        if failed:
+            for undo in reversed(transaction.undos):
+                undo()
+        elif self._open:
+            self._open[-1].undos += transaction.undos
+            self._open[-1].actions += transaction.actions
+        else:
+            for action in transaction.actions:
+                action()
+
+
+class Transaction:
+    __slots__ = ("_store", "actions", "has_savepoint", "log_start", "undos")
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self.has_savepoint = False
+        self.log_start = 0
+        self.undos: list[Callable[[], object]] = []
+        self.actions: list[Callable[[], object]] = []
+
+    def __enter__(self) -> None:
+        self._store._begin(self)
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: object, trace: TracebackType | None
+    ) -> None:
+        self._store._end(failed=kind is not None)
