@@ -91,6 +91,13 @@ class CloseGrant(Mutation[None], frozen=True):
     id: bytes
 
 
+class Abandon(Request[None], frozen=True):
+    """Gives back the space of extents that were written, or half written, under this session's
+    grants and will never be committed. Any that are committed are left alone."""
+
+    extents: list[bytes]
+
+
 class Place(Request[Placement], frozen=True):
     """Where to write new bytes of the file `ino`, or of a new file in the folder `ino`.
 
@@ -101,3 +108,4 @@ class Place(Request[Placement], frozen=True):
     ino: int
     near: str = ""  # a slave that is to come first; by default, the nearest to this client
     replication: int = 0  # instead of what `ino` has or inherits
+    name: bytes = b""  # of the new file in the folder, so that FILE.idx goes beside FILE

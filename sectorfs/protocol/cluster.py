@@ -1,0 +1,276 @@
+"""Between the master and its slaves, and between the master and those who watch or steer them.
+
+A slave keeps one connection to the master. It sends Register and then Heartbeats, and answers
+the master's orders on the same connection. It is up for as long as the connection lasts. Before
+it registers again, every order from the earlier connection must have ended.
+"""
+
+import enum
+
+from sectorfs.protocol.extents import SlaveInfo, Ticket
+from sectorfs.protocol.sessions import Caller
+from sectorfs.wire.messages import Message, Request, Row
+
+HEARTBEAT_SECONDS = 1.0
+MAX_EXTENT_IDS = 4096  # in one list of one message
+SMALL_EXTENT = 256 << 10
+
+
+def reserve(total: int) -> int:
+    """The last bytes of a slave's space. Only extents up to SMALL_EXTENT may use them, so that
+    a full cluster can still report on jobs and back up its metadata."""
+    return min(total // 25, 256 << 20)
+
+
+class Link(Message, frozen=True):
+    """A slave's bulk connection to another slave, as last measured."""
+
+    peer: str
+    transport: str
+    round_trip: float  # seconds
+    rate: float  # bytes a second
+
+
+class Vitals(Message, frozen=True):
+    total: int  # bytes
+    free: int  # the reserve included
+    load: int = 0  # transfers in progress
+    fault: str = ""  # why its disk takes no writes
+    links: list[Link] = []
+
+
+class Registered(Message, frozen=True):
+    slave: SlaveInfo  # its id holds for this connection; receipts name it
+    key: bytes  # for tickets.Signer
+
+
+class Register(Request[Registered], frozen=True):
+    """The slave's name is its certificate's. Orders may arrive before the reply does.
+
+    Raises ESTALE if the master knows another store under that name: the slave must then exit
+    with that message, since its data has vanished.
+    """
+
+    store: bytes  # random, made with the store and kept in it
+    port: int
+    vitals: Vitals
+    host: str = ""  # where it is reached; by default, where this connection comes from
+    socket: str = ""
+    mark: bytes = b""  # the latest Pulse.mark
+
+
+class Pulse(Message, frozen=True):
+    slave: SlaveInfo  # its location follows the topology file
+    # How far the master's database has come. The slave keeps it across restarts, so that a
+    # master on an older database finds that out, and deletes nothing that came later.
+    mark: bytes
+
+
+class Heartbeat(Request[Pulse], frozen=True):
+    """Sent every HEARTBEAT_SECONDS, and at once on a loss or when the disk fills.
+
+    The lists are hints, which the master checks, so one that goes astray does no harm.
+    """
+
+    vitals: Vitals
+    new: list[bytes] = []  # written by clients since the last heartbeat
+    lost: list[bytes] = []  # found to be bad, or asked for and missing
+
+
+class Inventory(Message, frozen=True):
+    extents: list[bytes]  # in order, bad copies included
+    more: bool
+
+
+class ListExtents(Request[Inventory], frozen=True):
+    """To a slave: the first `limit` extents above `after` whose ids start with `prefix`."""
+
+    after: bytes = b""
+    prefix: bytes = b""
+    limit: int = MAX_EXTENT_IDS
+
+
+class Findings(Message, frozen=True):
+    missing: list[bytes] = []
+    bad: list[bytes] = []  # kept, but never served, until deleted or replaced by a copy
+
+
+class CheckExtents(Request[Findings], frozen=True):
+    """To a slave: which of these are not on its disk, or are known to be bad. With `verify` it
+    first reads each one and checks every block."""
+
+    extents: list[bytes]
+    verify: bool = False
+
+
+class DeleteExtents(Request[Vitals], frozen=True):
+    """To a slave: the only way in which an extent is ever deleted. A missing one is no error."""
+
+    extents: list[bytes]
+
+
+class CopyOrder(Row, frozen=True):
+    extent: bytes
+    length: int
+    checksum: int
+    sources: tuple[int, ...]  # to try in this order
+    ticket: Ticket
+
+
+class Copied(Message, frozen=True):
+    vitals: Vitals
+    failures: dict[bytes, str] = {}  # why, by extent; all the others are synced to its disk
+
+
+class CopyExtents(Request[Copied], frozen=True):
+    """To a slave: fetch these, verify and sync them. A good copy that it has already counts; a
+    bad one is replaced."""
+
+    orders: list[CopyOrder]
+    slaves: list[SlaveInfo]
+
+
+class Health(enum.StrEnum):
+    """From best to worst."""
+
+    HEALTHY = "healthy"
+    MISPLACED = "misplaced"
+    UNDER_REPLICATED = "under-replicated"
+    LOST = "lost"
+
+
+class SlaveStatus(Message, frozen=True):
+    info: SlaveInfo
+    state: str  # up, full, failing, draining, drained or down
+    vitals: Vitals  # the last known
+    extents: int
+    stored: int  # bytes of those extents
+    quarantined: int  # extents that it holds and the master's database does not know
+
+    def describe(self) -> str:
+        """The content of its file in `.cluster/slaves`."""
+        facts = {
+            "state": self.state,
+            "location": self.info.location,
+            "address": f"{self.info.host}:{self.info.port}",
+            "total": self.vitals.total,
+            "free": self.vitals.free,
+            "stored": self.stored,
+            "extents": self.extents,
+            "load": self.vitals.load,
+            "fault": self.vitals.fault or "none",
+        }
+        return "".join(f"{name}: {value}\n" for name, value in facts.items())
+
+
+class ListSlaves(Request[list[SlaveStatus]], frozen=True):
+    pass
+
+
+class Replica(Message, frozen=True):
+    slave: SlaveInfo
+    percent: int  # of the file's data; 100 only if it holds all
+
+
+class ListReplicas(Request[list[Replica]], frozen=True):
+    """The live slaves with data of a file that the caller may read. To read one copy, open the
+    file as usual and keep only that slave in each slice's `slaves`."""
+
+    caller: Caller
+    ino: int
+
+
+class TroubledFile(Row, frozen=True):
+    ino: int
+    path: bytes  # from the root, with no leading slash
+
+
+class TroubledFiles(Message, frozen=True):
+    files: list[TroubledFile]  # one may come again on a later page
+    cursor: bytes  # empty on the last page
+
+
+class ListTroubled(Request[TroubledFiles], frozen=True):
+    """The files in this state of health that the caller could find and read."""
+
+    caller: Caller
+    health: Health
+    cursor: bytes = b""
+
+
+class Amount(Message, frozen=True):
+    extents: int
+    size: int  # bytes, of one copy
+
+
+class Status(Message, frozen=True):
+    slaves: list[SlaveStatus]
+    health: dict[Health, Amount]
+    copying: int  # extents on their way
+    deleting: int  # copies that wait to be deleted
+    warnings: list[str]
+
+
+class GetStatus(Request[Status], frozen=True):
+    pass
+
+
+class Outage(Message, frozen=True):
+    slaves: list[str]
+    lost: Amount  # would have no live copy
+    single: Amount  # would be down to one
+    lost_files: list[bytes]  # some of them, for an admin
+    single_files: list[bytes]
+
+
+class ForeseeOutage(Request[Outage], frozen=True):
+    """What would follow if these sites, racks or slaves went down now."""
+
+    without: list[str]
+
+
+class Progress(Message, frozen=True):
+    done: int
+    total: int  # bytes, or for Chore.FSCK, items
+    finished: bool
+    problems: list[str] = []  # the first ones; any means failure
+    notes: list[str] = []
+
+
+class Drain(Request[None], frozen=True):
+    """Takes a slave out of writing and moves its copies away. For admins, like all below."""
+
+    slave: str
+    cancel: bool = False
+
+
+class WatchDrain(Request[Progress], frozen=True):
+    """`total` is what is left to move. Finished with no problems means safe to remove."""
+
+    slave: str
+
+
+class Forget(Request[None], frozen=True):
+    """Takes a drained or dead slave off the list. Refuses to give up a last copy unless forced."""
+
+    slave: str
+    force: bool = False
+
+
+class Chore(enum.StrEnum):
+    SCRUB = "scrub"
+    FSCK = "fsck"
+    PURGE = "purge"  # an fsck that deletes what is in quarantine
+    REBALANCE = "rebalance"
+
+
+class StartChore(Request[bytes], frozen=True):
+    """Returns an id for WatchChore."""
+
+    chore: Chore
+
+
+class WatchChore(Request[Progress], frozen=True):
+    """Answers when the chore has finished, or after a moment."""
+
+    id: bytes
