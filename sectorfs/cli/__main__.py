@@ -1,0 +1,3 @@
+from sectorfs.cli.main import main
+
+main(prog_name="sector")

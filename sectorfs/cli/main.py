@@ -1,0 +1,21 @@
+"""The commands of `sector`."""
+
+import click
+
+from sectorfs.cli.common import Program
+
+COMMANDS = {
+    "up": "sectorfs.cli.up:up",
+    "down": "sectorfs.cli.up:down",
+    "mount": "sectorfs.cli.mount:mount",
+    "status": "sectorfs.cli.status:status",
+}
+
+
+@click.group("sector", cls=Program, lazy=COMMANDS)
+@click.version_option(package_name="sector-sphere", prog_name="sector")
+def main() -> None:
+    """Run, mount and look after a Sector cluster.
+
+    To try one on this machine: sector up
+    """

@@ -1,0 +1,1 @@
+"""The async client, through which every other part reaches Sector."""
