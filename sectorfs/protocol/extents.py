@@ -91,13 +91,6 @@ class CloseGrant(Mutation[None], frozen=True):
     id: bytes
 
 
-class Abandon(Request[None], frozen=True):
-    """Gives back the space of extents that were written, or half written, under this session's
-    grants and will never be committed. Any that are committed are left alone."""
-
-    extents: list[bytes]
-
-
 class Place(Request[Placement], frozen=True):
     """Where to write new bytes of the file `ino`, or of a new file in the folder `ino`.
 
