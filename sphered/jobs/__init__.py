@@ -1,0 +1,1 @@
+"""Running one job: its inputs, stages, driver and output."""

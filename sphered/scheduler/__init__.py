@@ -1,0 +1,1 @@
+"""Segmenting, assignment, time-outs and speculation. No I/O happens here."""

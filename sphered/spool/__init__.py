@@ -1,0 +1,1 @@
+"""Specs, claims and result files."""

@@ -1,0 +1,108 @@
+"""What a job asks for. A spec file holds the same stages that a driver submits."""
+
+import errno
+import re
+from typing import Any
+
+import msgspec
+
+from sectorfs.errors import SectorError
+
+MAX_STAGES = 100
+MAX_BUCKETS = 4096
+MAX_REPLICATION = 16
+MAX_CPUS = 1024
+MAX_SIZE = 1 << 50
+
+_RECORDS = re.compile(r"file|index|csv|all|lines|(lines|fixed):[1-9][0-9]{0,9}")
+_FUNCTION = re.compile(r".+:[^\W\d][\w.]*", re.DOTALL)
+
+
+class SpecError(SectorError):
+    """A job asks for something that cannot be done. The message says what to change."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(errno.EINVAL, message)
+
+
+class Stage(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """One pass of a command or UDF over a stream, or a driver that submits such passes."""
+
+    command: str = ""
+    udf: str = ""
+    app: str = ""
+    params: dict[str, Any] = {}
+    name: str = ""  # for the status and the log
+    records: str = ""  # by default "index" for a file that has one, else "file"
+    segment_size: int = 0  # by default the input is shared evenly among the SPEs
+    buckets: int = 0
+    combiner: str = ""  # a UDF that shrinks each bucket of an attempt before it is pushed
+    companions: str = msgspec.field(default="", name="with")
+    output_header: bool = True  # with csv records, each result starts with a header
+    max_failures: int = 0
+    files: list[str] = []
+    ok_exit: list[int] = msgspec.field(default_factory=lambda: [0])
+    timeout: float = 0.0  # seconds for a segment; by default the SPE host's limit
+    memory: int = 0  # bytes for a segment; by default the SPE host's limit
+    cpus: int = 1
+    speculate: bool = True
+
+    def check(self) -> None:
+        programs = [key for key in ("command", "udf", "app") if getattr(self, key).strip()]
+        if not programs:
+            raise SpecError("there is nothing to run: give 'command', 'udf' or 'app'")
+        if len(programs) > 1:
+            raise SpecError(f"give {programs[0]!r} or {programs[1]!r}, not both")
+        for key, function in (("udf", self.udf), ("combiner", self.combiner)):
+            if function and not _FUNCTION.fullmatch(function):
+                raise SpecError(
+                    f"{key} = {function!r} names no function: write it as "
+                    "'package.module:function', 'lib/mine.py:function' or 'lib/libmine.so:function'"
+                )
+        if self.records and not _RECORDS.fullmatch(self.records):
+            raise SpecError(
+                f"records = {self.records[:80]!r} is not a format: write 'file', 'index', "
+                "'lines', 'lines:N', 'csv', 'fixed:N' or 'all'"
+            )
+        if self.combiner and not self.buckets:
+            raise SpecError("'combiner' works on buckets: give 'buckets' too")
+        if self.companions and self.records not in ("", "file"):
+            raise SpecError("'with' pairs whole files: leave 'records' out, or set it to 'file'")
+        if not self.ok_exit or not all(0 <= status <= 255 for status in self.ok_exit):
+            raise SpecError("'ok_exit' must list exit statuses from 0 to 255, such as [0, 1]")
+        _check_range("buckets", self.buckets, 0, MAX_BUCKETS)
+        _check_range("cpus", self.cpus, 1, MAX_CPUS)
+        _check_range("max_failures", self.max_failures, 0, 10**9)
+        _check_range("timeout", self.timeout, 0, 10**9)
+        _check_range("segment_size", self.segment_size, 0, MAX_SIZE)
+        _check_range("memory", self.memory, 0, MAX_SIZE)
+
+
+class Spec(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    stages: list[Stage] = msgspec.field(name="stage")
+    output: str = ""  # only an application can do without
+    input: list[str] = []
+    overwrite: bool = False
+    merge: bool = False
+    replication: int = 0  # by default what the output's folder has
+    engine: str = "sphere"
+
+    def check(self) -> None:
+        if self.engine != "sphere":
+            raise SpecError(f"engine = {self.engine[:80]!r} is not available: write 'sphere'")
+        if not 1 <= len(self.stages) <= MAX_STAGES:
+            raise SpecError(f"a job has 1 to {MAX_STAGES} stages, not {len(self.stages)}")
+        if not self.input and not self.stages[0].app:
+            raise SpecError("the key 'input' is missing or empty: name a file, folder or glob")
+        if not self.output.strip() and not self.stages[-1].app:
+            raise SpecError("the key 'output' is missing or empty: name a place for the result")
+        if not all(path.strip() for path in self.input):
+            raise SpecError("a path in 'input' is empty")
+        if any(stage.companions for stage in self.stages[1:]):
+            raise SpecError("'with' pairs the job's input files, so it belongs to the first stage")
+        _check_range("replication", self.replication, 0, MAX_REPLICATION)
+
+
+def _check_range(key: str, value: float, least: int, most: int) -> None:
+    if not least <= value <= most:
+        raise SpecError(f"{key!r} must be from {least} to {most}, not {value}")
