@@ -1,0 +1,217 @@
+"""What sphered and an SPE host say to each other. sphered dials; calls go both ways.
+
+A host has no rights in the namespace: a task carries the tickets and the grant that it needs,
+and the host calls back for more. Cancelling a RunTask, or losing its connection, kills the
+attempt.
+"""
+
+import enum
+
+from sectorfs.protocol.extents import Grant, Layout, NewExtent, Placement, Slice
+from sectorfs.wire.messages import Message, Request, Row
+
+PROGRESS_INTERVAL = 0.1
+MAX_BUCKETS = 1 << 14
+MAX_VALUE = 1 << 20  # bytes that one task may hand back
+MAX_LOG = 64 << 10  # the end of a task's standard error
+MAX_OUTDIR_FILES = 10_000
+MAX_RESULT_SLICES = 100_000
+
+
+class Source(Message, frozen=True):
+    """A file or a bucket that a task may read."""
+
+    id: int  # sphered's own, for Locate
+    name: bytes  # its path as users know it
+    size: int
+    layout: Layout | None = None  # any window of it: the host asks for the rest
+    key: bytes = b""  # names the content, so equal keys mean equal bytes; needed for caching
+    keep: bool = False  # what is read of it stays in the node's memory for later tasks
+
+
+class Input(Message, frozen=True):
+    """The records of a source that start between `start` and `end`, wherever they end."""
+
+    source: Source
+    start: int = 0
+    end: int | None = None
+    records: str = "file"
+    index: Source | None = None  # for "index"
+    state: int = 0  # at `start`, for the formats that need a survey: see records.plan
+    header: bytes = b""  # of a CSV bucket, which holds rows alone
+    is_bucket: bool = False  # a command gets it sorted by key
+
+
+class Attachment(Message, frozen=True):
+    """A library, script or reference file, to stand read-only in the working directory."""
+
+    name: bytes  # relative to that directory
+    mode: int
+    source: Source
+
+
+class Command(Message, frozen=True, tag=True):
+    text: str
+    ok_exit: tuple[int, ...] = (0,)
+
+
+class Udf(Message, frozen=True, tag=True):
+    """`function` is "package.module:name", or "PATH.py:name" or "PATH.so:name" of an attachment."""
+
+    function: str
+    params: bytes = b""  # a table, from wire.framing.pack
+
+
+class Driver(Message, frozen=True, tag=True):
+    """Takes no slot, and has no time limit but the task's own."""
+
+    function: str
+    params: bytes = b""
+
+
+class Survey(Message, frozen=True, tag=True):
+    """Gives, as its value, what records.plan.states_from needs to know of its input's range."""
+
+
+class MakeIndex(Message, frozen=True, tag=True):
+    """Its input is the `lengths` of a file's pieces, joined. Its output is that file's index."""
+
+
+Program = Command | Udf | Driver | Survey | MakeIndex
+
+
+class Limits(Message, frozen=True):
+    """For one segment. 0 is the host's default; more than the host's most fails the task."""
+
+    memory: int = 0
+    timeout: float = 0.0
+    cpus: int = 1  # the slots that it takes
+
+
+class Targets(Message, frozen=True):
+    grant: Grant
+    placements: list[Placement]  # each one gets extents of its own
+
+
+class Task(Message, frozen=True):
+    """All that the segment runner needs to know."""
+
+    program: Program
+    number: int = 0  # the segment's place in its stage
+    inputs: list[Input] = []  # one; none for a generator or a driver; many for `records = "all"`
+    folder: bytes | None = None  # for "all": the prefix that the inputs' names lose in the folder
+    companions: list[Input] = []  # `with`, and the parts of side streams
+    buckets: int = 0
+    routes: list[int] = []  # for each bucket, its placement; all go to the first by default
+    combiner: str = ""  # a UDF that is run on each bucket's records before they are pushed
+    output_header: bool = False  # the output starts with a CSV header
+    limits: Limits = Limits()
+
+
+class Shape(Message, frozen=True):
+    """What an attempt's records look like. records.plan.format_of sums these up for a stage."""
+
+    records: int = 0  # that were written one by one
+    size: int = 0  # of every record; 0 if they differ
+    text: bool = True  # every record ends with a newline
+    multiline: bool = False  # some record has another newline in it
+    unframed: bool = False  # some bytes came with no word of where their records end
+
+
+class Piece(Row, frozen=True):
+    """An attempt's share of a bucket, or its whole part as bucket 0. Never empty."""
+
+    bucket: int
+    slices: list[Slice]  # of the result's extents, with positions from 0
+    lengths: list[Slice]  # of its records, for MakeIndex; none if the shape is unframed
+
+
+class OutdirFile(Message, frozen=True):
+    name: bytes  # relative, and checked by the host
+    mode: int
+    slices: list[Slice]
+
+
+class Result(Message, frozen=True):
+    """What running a task came to. The host raises SectorError only for what another try may mend:
+    ENODATA if an input cannot be read, ENOSPC, or any other for trouble with a host or slave."""
+
+    failure: str = ""  # the program's or its input's own fault, in full, for the user
+    log: str = ""
+    extents: list[NewExtent] = []
+    pieces: list[Piece] = []  # in bucket order
+    files: list[OutdirFile] = []
+    checksum: int = 0  # 64 bits, over all the output's content, however it was placed
+    shape: Shape = Shape()
+    header: bytes = b""  # with `output_header`: a part starts with it, buckets are without it
+    value: bytes = b""
+    skipped: bool = False  # no record starts in its range, so nothing was run: it makes no part
+    bytes_read: int = 0
+    bytes_local: int = 0  # of those, the ones with a copy on this host's slave
+    bytes_written: int = 0
+
+
+class RunTask(Request[Result], frozen=True):
+    """Waits for a free slot if there is none."""
+
+    attempt: int  # unique on this connection
+    job: str  # unique in the cluster; two jobs never share a process
+    uid: int
+    gid: int
+    task: Task
+    attachments: list[Attachment] = []  # the same for a whole stage
+    targets: Targets | None = None  # if None, the host asks with Retarget when it needs them
+    sync: bool = False  # the output must be on disk
+
+
+class EndJob(Request[None], frozen=True):
+    """Ends the job's idle processes and clears its scratch space."""
+
+    job: str
+
+
+class HostInfo(Message, frozen=True):
+    slots: int
+    refusal: str = ""  # why it can run nothing, and how to mend that
+    only_uid: int | None = None  # set if it runs the jobs of one user alone
+
+
+class DescribeHost(Request[HostInfo], frozen=True):
+    pass
+
+
+class Progress(Request[None], frozen=True):
+    """To sphered, every PROGRESS_INTERVAL while it has attempts here, however busy they are."""
+
+    attempts: dict[int, float]  # from 0 to 1
+
+
+class Trouble(enum.IntEnum):
+    NONE = 0
+    EXPIRED = 1
+    FAILED = 2  # no slave of the last answer would do
+
+
+class Locate(Request[Layout], frozen=True):
+    """To sphered: a layout that begins at `start`, and reaches `end` if that fits in a message.
+    An error ends the attempt with that error."""
+
+    attempt: int
+    source: int
+    start: int
+    end: int
+    trouble: Trouble = Trouble.NONE
+
+
+class Retarget(Request[Targets], frozen=True):
+    """To sphered: the same grant, freshly signed, and as many placements as before."""
+
+    attempt: int
+    trouble: Trouble = Trouble.NONE
+
+
+class DriverCall(Request[bytes], frozen=True):
+    """To sphered: a frame's body from a driver's socket, unread. The answer is the reply's body."""
+
+    attempt: int
+    body: bytes

@@ -1,0 +1,1 @@
+"""Record formats, and where their records start and end. No I/O happens here."""

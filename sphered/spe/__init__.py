@@ -1,0 +1,1 @@
+"""The SPE host, its confined workers, and the segment runner that they share with `sphere try`."""
