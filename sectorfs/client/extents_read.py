@@ -1,0 +1,163 @@
+"""Reading slices from slaves: many at once, each from the first copy that serves it."""
+
+import contextlib
+import errno
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import trio
+
+from sectorfs.client.extents_links import INLINE_BYTES, SlaveLink
+from sectorfs.errors import ProtocolError, SectorError, Unreachable
+from sectorfs.protocol.blocks import Damaged, ExtentFile
+from sectorfs.protocol.cluster import SMALL_EXTENT
+from sectorfs.protocol.data import MAX_RANGES, Range, Read, ReportDamage, Share
+from sectorfs.protocol.extents import Ticket
+from sectorfs.wire.channel import Channel, Steps
+from sectorfs.wire.tasks import open_tasks
+
+STREAMS_PER_READ = 4  # to one slave
+STREAM_BYTES = 4 << 20  # the least that is worth a stream of its own
+MAX_SHARED_FILES = 128
+SHARED_SECONDS = 2.0  # an open descriptor keeps a deleted extent's space
+
+
+@dataclass(slots=True)
+class Piece:
+    """Bytes of one extent, and where they are to go."""
+
+    extent: bytes
+    offset: int
+    target: memoryview
+    ticket: Ticket | None
+    sources: list[SlaveLink]  # still to try, in order
+    failures: list[SectorError] = field(default_factory=list)
+
+    def part(self, start: int, end: int) -> "Piece":
+        target, offset = self.target[start:end], self.offset + start
+        return Piece(self.extent, offset, target, self.ticket, [*self.sources], [*self.failures])
+
+
+class Reader:
+    def __init__(self) -> None:
+        self._shared: dict[tuple[SlaveLink, bytes], ExtentFile | None] = {}
+
+    async def run(self) -> None:
+        while True:
+            await trio.sleep(SHARED_SECONDS)
+            self._shared.clear()
+
+    async def fetch(self, pieces: list[Piece]) -> None:
+        by_source: dict[SlaveLink, list[Piece]] = {}
+        for piece in pieces:
+            if not piece.sources:
+                raise _unreadable(piece)
+            source = next((link for link in piece.sources if not link.suspect), piece.sources[0])
+            piece.sources.remove(source)
+            by_source.setdefault(source, []).append(piece)
+        work = [(link, batch) for link, share in by_source.items() for batch in _batches(share)]
+        if len(work) == 1:
+            await self._fetch_from(*work[0])
+            return
+        async with open_tasks() as nursery:
+            for link, batch in work:
+                nursery.start_soon(self._fetch_from, link, batch)
+
+    async def _fetch_from(self, link: SlaveLink, batch: list[Piece]) -> None:
+        try:
+            rest = [p for p in batch if not (link.local and await self._read_shared(link, p))]
+            size = sum(len(piece.target) for piece in rest)
+            failed = await link.run(lambda channel: _read(channel, rest), size) if rest else []
+        except SectorError as error:
+            failed = [(piece, error) for piece in batch]
+        for piece, failure in failed:
+            piece.failures.append(failure)
+        if failed:
+            await self.fetch([piece for piece, _ in failed])
+
+    async def _read_shared(self, link: SlaveLink, piece: Piece) -> bool:
+        """Reads straight from the slave's file, if it will hand that over and all is well."""
+        ticket, key = piece.ticket, (link, piece.extent)
+        if ticket is None or ticket.start > 0 or ticket.end <= SMALL_EXTENT:
+            return False
+        if key in self._shared:
+            file = self._shared[key]
+        else:
+            file = await link.run(lambda channel: _share(channel, Share(piece.extent, ticket)))
+            if len(self._shared) >= MAX_SHARED_FILES:
+                del self._shared[next(iter(self._shared))]
+            self._shared[key] = file
+        if file is None:
+            return False
+        try:
+            await _read_file(file, piece)
+        except Damaged:
+            self._shared[key] = None
+            await link.run(lambda channel: channel.call(ReportDamage(piece.extent, ticket)))
+            return False
+        return True
+
+
+async def _read_file(file: ExtentFile, piece: Piece) -> None:
+    if len(piece.target) <= 4 * INLINE_BYTES:
+        with contextlib.suppress(BlockingIOError):
+            return file.read_into(piece.offset, piece.target, os.RWF_NOWAIT)
+    await trio.to_thread.run_sync(file.read_into, piece.offset, piece.target)
+
+
+def _batches(pieces: list[Piece]) -> Iterator[list[Piece]]:
+    """Shares what one slave is to send evenly among a few streams."""
+    total = sum(len(piece.target) for piece in pieces)
+    share = max(STREAM_BYTES, total // STREAMS_PER_READ + -(total // STREAMS_PER_READ) % (1 << 20))
+    batch: list[Piece] = []
+    room = share
+    for piece in pieces:
+        while len(piece.target) > room:
+            yield [*batch, piece.part(0, room)]
+            batch, room, piece = [], share, piece.part(room, len(piece.target))
+        batch.append(piece)
+        room -= len(piece.target)
+        if not room or len(batch) == MAX_RANGES:
+            yield batch
+            batch, room = [], share
+    if batch:
+        yield batch
+
+
+def _read(channel: Channel, pieces: list[Piece]) -> Steps[list[tuple[Piece, SectorError]]]:
+    """Returns the pieces that the slave refused."""
+    request = Read([Range(p.extent, p.offset, len(p.target), p.ticket) for p in pieces])
+    yield from channel.ask(request)
+    refused = []
+    for piece in pieces:
+        unfilled = piece.target
+        try:
+            while unfilled:
+                length = yield from channel.answer_to(request)
+                if not 0 < length <= len(unfilled):
+                    raise ProtocolError(f"{channel.peer} sent bytes that were not asked for")
+                yield from channel.receive_into(unfilled[:length])
+                unfilled = unfilled[length:]
+        except (Unreachable, ProtocolError):
+            raise
+        except SectorError as refusal:
+            refused.append((piece, SectorError(refusal.errno, f"{channel.peer}: {refusal}")))
+    return refused
+
+
+def _share(channel: Channel, request: Share) -> Steps[ExtentFile | None]:
+    shared = (yield from channel.call(request)) if channel.local else None
+    if shared is None:
+        return None
+    return ExtentFile(channel.take_descriptor(), shared.start, shared.length, shared.sums)
+
+
+def _unreadable(piece: Piece) -> SectorError:
+    reasons = "; ".join(map(str, piece.failures)) or "no live slave holds it"
+    message = f"cannot read extent {piece.extent.hex()}: {reasons}"
+    codes = {failure.errno for failure in piece.failures}
+    for code in (errno.EKEYEXPIRED, errno.EACCES):
+        if code in codes:
+            return SectorError(code, message)
+    return Unreachable(message) if errno.EHOSTUNREACH in codes else SectorError(errno.EIO, message)

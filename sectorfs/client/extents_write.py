@@ -1,0 +1,118 @@
+"""Writing one extent to several slaves at once, and to others in place of those that fail."""
+
+import errno
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from sectorfs.client.extents_links import INLINE_BYTES, SlaveLink
+from sectorfs.errors import ProtocolError, SectorError, Unreachable
+from sectorfs.protocol.blocks import chunks
+from sectorfs.protocol.data import MAX_RANGES, Write, Written
+from sectorfs.protocol.extents import NewExtent
+from sectorfs.wire.channel import Channel, Steps
+from sectorfs.wire.tasks import open_tasks
+
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
+
+
+@dataclass(frozen=True, slots=True)
+class FileRanges:
+    """Bytes in a file or memfd. A slave on this host takes them through the descriptor."""
+
+    descriptor: int
+    ranges: list[tuple[int, int]]  # offsets and lengths
+
+
+Content = FileRanges | list[memoryview]
+
+
+def as_content(data: "ReadableBuffer | Sequence[ReadableBuffer] | FileRanges") -> Content:
+    if isinstance(data, FileRanges):
+        return data
+    parts = data if isinstance(data, list | tuple) else [data]
+    views = [view.cast("B") for view in map(memoryview, parts) if view.nbytes]  # type: ignore[arg-type]
+    if len(views) > 1 and size_of(views) < len(views) * 4096:
+        return [memoryview(b"".join(views))]  # a copy costs less than a system call for each
+    return views
+
+
+def size_of(content: Content) -> int:
+    if isinstance(content, FileRanges):
+        return sum(length for _, length in content.ranges)
+    return sum(map(len, content))
+
+
+async def write_copies(
+    request: Write, content: Content, candidates: list[SlaveLink], copies: int
+) -> NewExtent:
+    untried = iter(sorted(candidates, key=lambda link: link.suspect))
+    written: list[Written] = []
+    failures: list[SectorError] = []
+
+    async def write_one_copy() -> None:
+        for link in untried:
+            try:
+                written.append(await _write_to(link, request, content))
+                return
+            except SectorError as error:
+                failures.append(SectorError(error.errno, f"{link.slave.name}: {error}"))
+                if error.errno == errno.EKEYEXPIRED:
+                    return
+
+    if copies <= 1:
+        await write_one_copy()
+    else:
+        async with open_tasks() as nursery:
+            for _ in range(copies - 1):
+                nursery.start_soon(write_one_copy)
+            await write_one_copy()
+    if len(written) < max(copies, 1):
+        raise _unwritable(copies, len(written), failures)
+    if len({copy.checksum for copy in written}) > 1:
+        raise SectorError(errno.EIO, "the data changed while it was being written")
+    receipts = [copy.receipt for copy in written]
+    return NewExtent(request.extent, request.length, written[0].checksum, request.sync, receipts)
+
+
+async def _write_to(link: SlaveLink, request: Write, content: Content) -> Written:
+    size = request.length
+    if isinstance(content, FileRanges):
+        size = 0 if link.local and len(content.ranges) <= MAX_RANGES else INLINE_BYTES + size
+    return await link.run(lambda channel: _write(channel, request, content), size)
+
+
+def _write(channel: Channel, request: Write, content: Content) -> Steps[Written]:
+    if not isinstance(content, FileRanges):
+        yield from channel.ask(request, content[0])
+        for view in content[1:]:
+            yield from channel.send(view)
+    elif channel.local and len(content.ranges) <= MAX_RANGES:
+        by_descriptor = msgspec.structs.replace(request, source=content.ranges)
+        yield from channel.ask(by_descriptor, descriptor=content.descriptor)
+    else:
+        yield from channel.ask(request)
+        for offset, length in content.ranges:
+            for start, end in chunks(offset, offset + length):
+                data = os.pread(content.descriptor, end - start, start)
+                if len(data) < end - start:
+                    raise ProtocolError(f"the file to send ends before byte {end}")
+                yield from channel.send(data)
+    return (yield from channel.answer_to(request))
+
+
+def _unwritable(wanted: int, made: int, failures: list[SectorError]) -> SectorError:
+    reasons = "; ".join(map(str, failures)) or "too few slaves are up"
+    message = f"could write {made} of {wanted} copies: {reasons}"
+    codes = [failure.errno for failure in failures]
+    if errno.EKEYEXPIRED in codes:
+        return SectorError(errno.EKEYEXPIRED, message)
+    if not codes or made + codes.count(errno.EHOSTUNREACH) >= wanted:
+        return Unreachable(message)
+    return SectorError(
+        next((c for c in (errno.ENOSPC, errno.EACCES) if c in codes), errno.EIO), message
+    )

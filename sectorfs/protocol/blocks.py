@@ -1,0 +1,78 @@
+"""An extent's checksums: one xxh3 for each block, and one over those for the whole."""
+
+import errno
+import os
+from collections.abc import Iterator
+
+from xxhash import xxh3_64_digest, xxh3_64_intdigest
+
+from sectorfs.errors import SectorError
+
+BLOCK = 16 << 10
+SUM_BYTES = 8
+CHUNK = 32 * BLOCK  # handled at a time, so that it is still in the CPU's cache for the next step
+
+
+class Damaged(SectorError):
+    def __init__(self, why: str) -> None:
+        super().__init__(errno.EBADMSG, f"the copy is damaged: {why}")
+
+
+def sums_size(length: int) -> int:
+    return -(-length // BLOCK) * SUM_BYTES
+
+
+def sum_blocks(data: memoryview) -> bytes:
+    return b"".join([xxh3_64_digest(data[at : at + BLOCK]) for at in range(0, len(data), BLOCK)])
+
+
+def checksum_of(sums: bytes | bytearray) -> int:
+    return xxh3_64_intdigest(sums)
+
+
+def chunks(start: int, end: int) -> Iterator[tuple[int, int]]:
+    """Cuts a range at every multiple of CHUNK."""
+    while start < end:
+        stop = min(end, start - start % CHUNK + CHUNK)
+        yield start, stop
+        start = stop
+
+
+class ExtentFile:
+    """An extent's bytes behind a descriptor, which closes when the last reader lets go."""
+
+    def __init__(self, descriptor: int, start: int, length: int, sums: bytes) -> None:
+        self.descriptor = descriptor
+        self.start = start
+        self.length = length
+        self.sums = sums
+
+    def __del__(self) -> None:
+        os.close(self.descriptor)
+
+    def read_into(self, offset: int, target: memoryview, flags: int = 0) -> None:
+        """Raises Damaged, or with os.RWF_NOWAIT, BlockingIOError rather than wait for the disk."""
+        end = offset + len(target)
+        if end > self.length:
+            raise SectorError(errno.EINVAL, f"the extent ends at {self.length}, before {end}")
+        for low, high in chunks(offset, end):
+            part = target[low - offset : high - offset]
+            first, last = low - low % BLOCK, min(self.length, high + -high % BLOCK)
+            if (first, last) == (low, high):
+                self._read_blocks(first, part, flags)
+            else:
+                blocks = memoryview(bytearray(last - first))
+                self._read_blocks(first, blocks, flags)
+                part[:] = blocks[low - first : high - first]
+
+    def _read_blocks(self, offset: int, blocks: memoryview, flags: int) -> None:
+        try:
+            got = os.preadv(self.descriptor, [blocks], self.start + offset, flags)
+        except OSError as error:
+            if flags:
+                raise BlockingIOError from error
+            raise Damaged(f"reading at byte {offset}: {error.strerror}") from error
+        if got < len(blocks):
+            raise BlockingIOError if flags else Damaged(f"it is cut short at byte {offset + got}")
+        if not self.sums.startswith(sum_blocks(blocks), sums_size(offset)):
+            raise Damaged(f"a checksum fails in bytes {offset} to {offset + len(blocks)}")

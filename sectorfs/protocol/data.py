@@ -1,0 +1,90 @@
+"""Between a slave and whoever reads or writes its bytes.
+
+A bulk connection carries one exchange at a time: a request, any bytes that it announces, and
+the answer. A refusal leaves the connection ready for the next request.
+"""
+
+from sectorfs.protocol.extents import Grant, Receipt, Ticket
+from sectorfs.wire.messages import Message, Request, Row
+
+MAX_RANGES = 1024  # in one request
+MAX_REQUEST = 256 << 10
+MAX_BLOB = 4 << 20
+
+
+class Probe(Request[None], frozen=True):
+    """Tells a slave that is slow from one that is frozen or cut off."""
+
+
+class Range(Row, frozen=True):
+    extent: bytes
+    offset: int
+    length: int
+    ticket: Ticket | None
+
+
+class Read(Request[int], frozen=True):
+    """Each range is answered in turn, by replies that each announce so many verified bytes.
+
+    An error ends its range only. EBADMSG means that this copy is damaged.
+    """
+
+    ranges: list[Range]
+
+
+class Shared(Message, frozen=True):
+    """Comes with a read-only descriptor. The reader must verify what it reads through it."""
+
+    start: int  # of the extent's bytes in the file
+    length: int
+    sums: bytes
+
+
+class Share(Request[Shared | None], frozen=True):
+    """Over the Unix socket. None unless the ticket covers all that the extent's file holds."""
+
+    extent: bytes
+    ticket: Ticket
+
+
+class ReportDamage(Request[None], frozen=True):
+    """A reader found a bad block behind a descriptor. The slave checks for itself."""
+
+    extent: bytes
+    ticket: Ticket
+
+
+class Written(Message, frozen=True):
+    checksum: int
+    receipt: Receipt
+
+
+class Write(Request[Written], frozen=True):
+    """`length` bytes follow, unless the request comes with a descriptor to take them from."""
+
+    extent: bytes
+    length: int
+    grant: Grant
+    sync: bool = True
+    source: list[tuple[int, int]] = []  # offsets and lengths behind the descriptor
+
+
+class PutBlob(Request[None], frozen=True):
+    """`length` bytes follow. Blobs hold the backup of the metadata, and are for masters only."""
+
+    name: str
+    length: int
+
+
+class GetBlob(Request[int], frozen=True):
+    """As many bytes follow as the reply says."""
+
+    name: str
+
+
+class ListBlobs(Request[list[str]], frozen=True):
+    pass
+
+
+class DeleteBlobs(Request[None], frozen=True):
+    names: list[str]

@@ -1,0 +1,193 @@
+"""A bulk connection: frames, raw bytes and descriptors over one socket, whatever carries it.
+
+Each operation is a generator that yields the poll event it waits for. So an exchange is written
+once, and runs either on the event loop, which is quickest for a few bytes, or in a thread, where
+copying and encrypting many bytes holds nothing else up.
+"""
+
+import contextlib
+import os
+import select
+import socket
+import ssl
+import sys
+from collections.abc import Callable, Generator
+from typing import Any, TypeVar, cast
+
+import trio
+
+from sectorfs.errors import ProtocolError, Unreachable, error_from_wire
+from sectorfs.wire.framing import HEADER, MAX_BODY, Kind, encode_frame, parse_header, unpack
+from sectorfs.wire.messages import Reply, Request, reply_type
+
+Result = TypeVar("Result")
+Steps = Generator[int, None, Result]
+
+_TLS_RECORD = 16 << 10
+_DESCRIPTOR_BYTES = 4
+_TICK_MS = 250
+
+
+class Channel:
+    def __init__(self, connected: socket.socket, peer: str, *, local: bool = False) -> None:
+        connected.setblocking(False)
+        self.socket = connected
+        self.peer = peer
+        self.local = local  # a Unix socket to the peer itself, which can carry descriptors
+        self.moved = 0  # bytes, in both directions
+        self._descriptor: int | None = None
+        self._why_aborted = ""
+
+    def handshake(self) -> Steps[None]:
+        assert isinstance(self.socket, ssl.SSLSocket)
+        while True:
+            try:
+                return self.socket.do_handshake()
+            except OSError as error:
+                yield self._awaited(error, select.POLLIN)
+
+    def send(self, data: bytes | bytearray | memoryview) -> Steps[None]:
+        view = memoryview(data)
+        while view:
+            try:
+                sent = self.socket.send(view)
+            except OSError as error:
+                yield self._awaited(error, select.POLLOUT)
+            else:
+                self.moved += sent
+                view = view[sent:]
+
+    def receive_into(self, view: memoryview) -> Steps[None]:
+        while view:
+            try:
+                got = self._receive_local(view) if self.local else self.socket.recv_into(view)
+            except OSError as error:
+                yield self._awaited(error, select.POLLIN)
+            else:
+                if not got:
+                    raise self._lost("it hung up")
+                self.moved += got
+                view = view[got:]
+
+    def send_frame(
+        self, kind: Kind, value: object, data: bytes | memoryview = b"", descriptor: int = -1
+    ) -> Steps[None]:
+        """Sends a frame, with a descriptor if one is given, and then `data`."""
+        frame = encode_frame(kind, 0, value)
+        if len(data) <= _TLS_RECORD:
+            frame, data = frame + data, b""  # wakes the peer once, not twice
+        while descriptor >= 0:
+            try:
+                frame = frame[socket.send_fds(self.socket, [frame], [descriptor]) :]
+                break
+            except OSError as error:
+                yield self._awaited(error, select.POLLOUT)
+        yield from self.send(frame)
+        if data:
+            yield from self.send(data)
+
+    def receive_frame(self, max_body: int = MAX_BODY) -> Steps[tuple[Kind, bytes]]:
+        self._drop_descriptor()
+        header = bytearray(HEADER.size)
+        yield from self.receive_into(memoryview(header))
+        kind, _, length = parse_header(header, max_body)
+        body = bytearray(length)
+        yield from self.receive_into(memoryview(body))
+        return kind, bytes(body)
+
+    def take_descriptor(self) -> int:
+        """The one that came with the latest frame. The caller closes it."""
+        descriptor, self._descriptor = self._descriptor, None
+        if descriptor is None:
+            raise ProtocolError(f"no descriptor came from {self.peer}: is `ulimit -n` too low?")
+        return descriptor
+
+    def ask(
+        self, request: Request[Any], data: bytes | memoryview = b"", descriptor: int = -1
+    ) -> Steps[None]:
+        return self.send_frame(Kind.REQUEST, (type(request).__name__, request), data, descriptor)
+
+    def answer_to(self, request: Request[Reply]) -> Steps[Reply]:
+        kind, body = yield from self.receive_frame()
+        if kind is Kind.ERROR:
+            raise error_from_wire(*unpack(body, tuple[int, str]))
+        return cast(Reply, unpack(body, reply_type(type(request))))
+
+    def call(self, request: Request[Reply], data: bytes | memoryview = b"") -> Steps[Reply]:
+        yield from self.ask(request, data)
+        return (yield from self.answer_to(request))
+
+    async def run(self, steps: Steps[Result]) -> Result:
+        """Runs an exchange on the event loop."""
+        try:
+            while True:
+                if next(steps) == select.POLLIN:
+                    await trio.lowlevel.wait_readable(self.socket)
+                else:
+                    await trio.lowlevel.wait_writable(self.socket)
+        except StopIteration as end:
+            return cast(Result, end.value)
+        finally:
+            steps.close()
+
+    async def run_in_thread(self, steps: Steps[Result]) -> Result:
+        return await trio.to_thread.run_sync(
+            self.block, steps, sys.maxsize, trio.from_thread.check_cancelled
+        )
+
+    def block(
+        self, steps: Steps[Result], patience: float, check: Callable[[], None] = lambda: None
+    ) -> Result:
+        """Runs an exchange in this thread, until it has waited `patience` seconds on end."""
+        poller = select.poll()
+        try:
+            while True:
+                poller.register(self.socket, next(steps))
+                check()
+                waited = 0.0
+                while not poller.poll(_TICK_MS):
+                    check()
+                    waited += _TICK_MS / 1000
+                    if waited >= patience:
+                        raise self._lost(f"it was silent for {patience:.0f} s")
+        except StopIteration as end:
+            return cast(Result, end.value)
+        finally:
+            steps.close()
+
+    def abort(self, why: str) -> None:
+        """Fails the exchange in progress, whichever thread runs it."""
+        self._why_aborted = why
+        with contextlib.suppress(OSError):
+            socket.socket.shutdown(self.socket, socket.SHUT_RDWR)  # SSLSocket's would drop TLS
+
+    def close(self) -> None:
+        self._drop_descriptor()
+        self.socket.close()
+
+    def _receive_local(self, view: memoryview) -> int:
+        got, extras, _, _ = self.socket.recvmsg_into(
+            [view], socket.CMSG_LEN(_DESCRIPTOR_BYTES), socket.MSG_CMSG_CLOEXEC
+        )
+        for _, kind, content in extras:
+            if kind == socket.SCM_RIGHTS and content:
+                self._drop_descriptor()
+                self._descriptor = int.from_bytes(content, sys.byteorder)
+        return got
+
+    def _drop_descriptor(self) -> None:
+        if self._descriptor is not None:
+            os.close(self.take_descriptor())
+
+    def _awaited(self, error: OSError, usual: int) -> int:
+        """The event to wait for before trying again, if `error` says only that it is too soon."""
+        if isinstance(error, BlockingIOError):
+            return usual
+        if isinstance(error, ssl.SSLWantReadError):
+            return select.POLLIN
+        if isinstance(error, ssl.SSLWantWriteError):
+            return select.POLLOUT
+        raise self._lost(str(error.strerror or error)) from error
+
+    def _lost(self, why: str) -> Unreachable:
+        return Unreachable(f"lost the connection to {self.peer}: {self._why_aborted or why}")
