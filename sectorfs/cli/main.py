@@ -9,6 +9,11 @@ COMMANDS = {
     "down": "sectorfs.cli.up:down",
     "mount": "sectorfs.cli.mount:mount",
     "status": "sectorfs.cli.status:status",
+    "scrub": "sectorfs.cli.admin:scrub",
+    "fsck": "sectorfs.cli.admin:fsck",
+    "drain": "sectorfs.cli.admin:drain",
+    "forget": "sectorfs.cli.admin:forget",
+    "rebalance": "sectorfs.cli.admin:rebalance",
 }
 
 

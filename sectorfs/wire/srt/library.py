@@ -1,0 +1,138 @@
+"""The part of libsrt 1.5's C interface that Sector uses. The numbers are from srt.h."""
+
+import ctypes
+import enum
+import errno
+import functools
+import socket
+import struct
+from ctypes import POINTER, c_char_p, c_int, c_int64, c_void_p
+from typing import Any
+
+SONAME = "libsrt.so.1.5"
+FILE_MODE = 1
+ALLOW_EMPTY_POLL = 1
+WOULD_BLOCK = (6001, 6002, 6003)
+CONNECTION_LOST = 2001
+SOCKADDR_BYTES = 128
+_LOG_ONLY_FATAL = 2
+
+
+class Option(enum.IntEnum):
+    SEND_BLOCKS = 1
+    RECEIVE_BLOCKS = 2
+    PACKETS_IN_FLIGHT = 4
+    SEND_BUFFER = 5
+    RECEIVE_BUFFER = 6
+    LINGER = 7
+    UDP_SEND_BUFFER = 8
+    UDP_RECEIVE_BUFFER = 9
+    RENDEZVOUS = 12
+    SHARE_PORT = 15
+    MAX_RATE = 16
+    UNSENT_PACKETS = 19
+    CONNECT_TIMEOUT = 36
+    TRANSFER_TYPE = 50
+    IPV6_ONLY = 54
+
+
+class State(enum.IntEnum):
+    CONNECTING = 4
+    CONNECTED = 5
+
+
+class Ready(enum.IntFlag):
+    READ = 1
+    WRITE = 4
+    BROKEN = 8
+    ON_EDGES = 1 << 31
+
+
+class PollEvent(ctypes.Structure):
+    _fields_ = [("socket", c_int), ("ready", c_int)]
+
+
+class SrtError(OSError):
+    def __init__(self, code: int, message: str) -> None:
+        super().__init__(errno.EAGAIN if code in WOULD_BLOCK else errno.EIO, f"SRT: {message}")
+        self.code = code
+
+
+_ARGUMENTS: dict[str, list[Any]] = {
+    "startup": [],
+    "create_socket": [],
+    "setsockflag": [c_int, c_int, c_char_p, c_int],
+    "getsockflag": [c_int, c_int, c_void_p, POINTER(c_int)],
+    "bind": [c_int, c_char_p, c_int],
+    "listen": [c_int, c_int],
+    "accept": [c_int, c_void_p, POINTER(c_int)],
+    "connect": [c_int, c_char_p, c_int],
+    "getsockname": [c_int, c_void_p, POINTER(c_int)],
+    "getsockstate": [c_int],
+    "send": [c_int, c_void_p, c_int],
+    "recv": [c_int, c_void_p, c_int],
+    "close": [c_int],
+    "epoll_create": [],
+    "epoll_set": [c_int, c_int],
+    "epoll_add_usock": [c_int, c_int, POINTER(ctypes.c_uint)],
+    "epoll_uwait": [c_int, POINTER(PollEvent), c_int, c_int64],
+}
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    library = ctypes.CDLL(SONAME)
+    for name, arguments in _ARGUMENTS.items():
+        getattr(library, f"srt_{name}").argtypes = arguments
+    library.srt_getlasterror_str.restype = c_char_p
+    library.srt_setloglevel(_LOG_ONLY_FATAL)
+    library.srt_startup()
+    return library
+
+
+def is_available() -> bool:
+    try:
+        _library()
+    except OSError:
+        return False
+    return True
+
+
+def call(name: str, *arguments: object) -> int:
+    """Calls `srt_NAME`, and raises SrtError if it fails."""
+    library = _library()
+    result: int = getattr(library, f"srt_{name}")(*arguments)
+    if result == -1:
+        raise SrtError(library.srt_getlasterror(None), library.srt_getlasterror_str().decode())
+    return result
+
+
+def set_option(handle: int, option: Option, layout: str, *values: int) -> None:
+    """`layout` is the C type of the option's value, as the struct module writes it."""
+    value = struct.pack(layout, *values)
+    call("setsockflag", handle, option, value, len(value))
+
+
+def get_option(handle: int, option: Option) -> int:
+    value = c_int()
+    call("getsockflag", handle, option, ctypes.byref(value), c_int(ctypes.sizeof(value)))
+    return value.value
+
+
+def pack_address(host: str, port: int) -> bytes:
+    """A `struct sockaddr` for a numeric address."""
+    if ":" in host:
+        address = socket.inet_pton(socket.AF_INET6, host)
+        return struct.pack("H", socket.AF_INET6) + struct.pack(">H4x16s4x", port, address)
+    address = socket.inet_pton(socket.AF_INET, host)
+    return struct.pack("H", socket.AF_INET) + struct.pack(">H4s8x", port, address)
+
+
+def call_for_address(name: str, handle: int) -> tuple[int, tuple[str, int]]:
+    """The result of a function that fills in a `struct sockaddr`, and that host and port."""
+    buffer = ctypes.create_string_buffer(SOCKADDR_BYTES)
+    result = call(name, handle, buffer, c_int(SOCKADDR_BYTES))
+    (family,) = struct.unpack_from("H", buffer.raw)
+    (port,) = struct.unpack_from(">H", buffer.raw, 2)
+    address = buffer.raw[8:24] if family == socket.AF_INET6 else buffer.raw[4:8]
+    return result, (socket.inet_ntop(family, address), port)

@@ -1,0 +1,87 @@
+"""Wakes trio tasks when SRT sockets are ready. They are not descriptors, so trio cannot watch."""
+
+import contextlib
+import ctypes
+import functools
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+import trio
+
+from sectorfs.wire.srt.library import (
+    ALLOW_EMPTY_POLL,
+    WOULD_BLOCK,
+    PollEvent,
+    Ready,
+    SrtError,
+    call,
+)
+
+EVENTS_AT_ONCE = 64
+FIRST_RECHECK = 0.02
+SLOWEST_RECHECK = 1.0
+
+Result = TypeVar("Result")
+
+
+class Watch:
+    """One socket's readiness."""
+
+    def __init__(self, handle: int) -> None:
+        self._handle = handle
+        self._token = trio.lowlevel.current_trio_token()
+        self._changed = {Ready.READ: trio.Event(), Ready.WRITE: trio.Event()}
+        _poller().add(handle, self)
+
+    async def when_ready(self, direction: Ready, attempt: Callable[[], Result]) -> Result:
+        """Repeats `attempt` for as long as it would block."""
+        recheck = FIRST_RECHECK
+        while True:
+            try:
+                return attempt()
+            except SrtError as error:
+                if error.code not in WOULD_BLOCK:
+                    raise
+            self._changed[direction] = trio.Event()
+            # libsrt clears readiness apart from the check that found none, and can lose an edge.
+            with trio.move_on_after(recheck):
+                await self._changed[direction].wait()
+            recheck = min(2 * recheck, SLOWEST_RECHECK)
+
+    def close(self) -> None:
+        _poller().watches.pop(self._handle, None)
+        self._wake(Ready.BROKEN)
+
+    def wake_from_thread(self, ready: int) -> None:
+        with contextlib.suppress(trio.RunFinishedError):
+            self._token.run_sync_soon(self._wake, ready)
+
+    def _wake(self, ready: int) -> None:
+        for direction, changed in self._changed.items():
+            if ready & (direction | Ready.BROKEN):
+                changed.set()
+
+
+class _Poller:
+    def __init__(self) -> None:
+        self.watches: dict[int, Watch] = {}
+        self._poll = call("epoll_create")
+        call("epoll_set", self._poll, ALLOW_EMPTY_POLL)
+        threading.Thread(target=self._run, name="srt-poller", daemon=True).start()
+
+    def add(self, handle: int, watch: Watch) -> None:
+        self.watches[handle] = watch
+        wanted = Ready.READ | Ready.WRITE | Ready.BROKEN | Ready.ON_EDGES
+        call("epoll_add_usock", self._poll, handle, ctypes.c_uint(wanted))
+
+    def _run(self) -> None:
+        events = (PollEvent * EVENTS_AT_ONCE)()
+        while True:
+            count = call("epoll_uwait", self._poll, events, EVENTS_AT_ONCE, -1)
+            for event in events[:count]:
+                if watch := self.watches.get(event.socket):
+                    watch.wake_from_thread(event.ready)
+
+
+_poller = functools.cache(_Poller)

@@ -1,0 +1,74 @@
+import random
+import socket
+
+import pytest
+import trio
+
+from sectorfs.wire.srt import Endpoint
+
+LOOPBACK = "127.0.0.1"
+
+
+async def receive_all(stream):
+    return b"".join([piece async for piece in stream])
+
+
+async def meet():
+    left, right = Endpoint(LOOPBACK), Endpoint(LOOPBACK)
+    streams = []
+
+    async def call(endpoint, other):
+        streams.append(await endpoint.connect(LOOPBACK, other.port, rendezvous=True, seconds=30))
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(call, left, right)
+        nursery.start_soon(call, right, left)
+    return streams
+
+
+async def test_more_than_a_window_arrives_whole_and_then_the_stream_ends(nursery):
+    data = random.Random(1).randbytes(40 << 20)
+    async with Endpoint(LOOPBACK).listen() as listener:
+
+        async def send():
+            async with await Endpoint(LOOPBACK).connect(LOOPBACK, listener.port, seconds=30) as out:
+                await out.send_all(data)
+
+        nursery.start_soon(send)
+        async with await listener.accept() as stream:
+            assert stream.peer[0] == LOOPBACK
+            assert await receive_all(stream) == data
+
+
+async def test_two_endpoints_meet_with_no_listener():
+    left, right = await meet()
+    async with left, right:
+        await left.send_all(b"?")
+        assert await right.receive_some() == b"?"
+        await right.send_all(b"!")
+        assert await left.receive_some() == b"!"
+
+
+async def test_closing_a_stream_wakes_its_reader(nursery):
+    left, right = await meet()
+    async with right:
+        nursery.start_soon(left.aclose)
+        with pytest.raises(trio.ClosedResourceError):
+            await left.receive_some()
+
+
+async def test_a_port_that_never_answers_is_given_up():
+    with socket.socket(type=socket.SOCK_DGRAM) as deaf:
+        deaf.bind((LOOPBACK, 0))
+        with pytest.raises(OSError, match=LOOPBACK):
+            await Endpoint(LOOPBACK).connect(*deaf.getsockname(), seconds=0.3)
+
+
+async def test_taken_ports_of_a_range_are_passed_over():
+    first = Endpoint(LOOPBACK)
+    second = Endpoint(LOOPBACK, [first.port, 0])
+    assert second.port != first.port
+    with pytest.raises(OSError, match="taken"):
+        Endpoint(LOOPBACK, [first.port, second.port])
+    first.close()
+    second.close()
