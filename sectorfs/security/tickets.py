@@ -1,5 +1,9 @@
 """Tickets, grants, receipts and handles: claims signed with a key that only the master and the
-slaves hold. Each kind signs under its own label, so one can never pass for another."""
+slaves hold. Each kind signs under its own label, so one can never pass for another.
+
+A key starts with its generation, and so does a signature. The master moves to the next generation
+when a slave is revoked, which makes the key that slave holds useless.
+"""
 
 import errno
 import hashlib
@@ -19,11 +23,15 @@ from sectorfs.protocol.sessions import Handle
 
 KEY_BYTES = 32
 TICKET_SECONDS = 600
+_GENERATION_BYTES = 2
+_MAC_BYTES = 16
 
 
 class Signer:
+    """What a slave can do, with the key that the master gave it."""
+
     def __init__(self, key: bytes) -> None:
-        self._key = key
+        self.slave_key = key
 
     def ticket(self, extent: bytes, start: int, end: int, now: float) -> Ticket:
         expires = int(now) + TICKET_SECONDS
@@ -70,12 +78,54 @@ class Signer:
         self._check(handle.signature, b"handle", session, *claims)
 
     def _sign(self, label: bytes, subject: bytes, *numbers: int) -> bytes:
-        try:
-            claims = struct.pack(f">{len(numbers)}Q", *numbers) + subject
-        except struct.error:
-            raise SectorError(errno.EACCES, f"the {label.decode()} is not valid") from None
-        return hashlib.blake2b(claims, key=self._key, person=label, digest_size=16).digest()
+        return _signature(self.slave_key, label, subject, numbers)
 
     def _check(self, signature: bytes, label: bytes, subject: bytes, *numbers: int) -> None:
-        if not hmac.compare_digest(signature, self._sign(label, subject, *numbers)):
-            raise SectorError(errno.EACCES, f"the {label.decode()} is not valid")
+        if len(signature) == _GENERATION_BYTES + _MAC_BYTES:
+            key = self._key_for(label, signature[:_GENERATION_BYTES])
+            if hmac.compare_digest(signature, _signature(key, label, subject, numbers)):
+                return
+        raise SectorError(errno.EACCES, f"the {label.decode()} is not valid")
+
+    def _key_for(self, label: bytes, generation: bytes) -> bytes:
+        if not self.slave_key.startswith(generation):
+            raise SectorError(errno.EKEYEXPIRED, f"the {label.decode()} is of a replaced key")
+        return self.slave_key
+
+
+class MasterSigner(Signer):
+    """Derives each generation's key from a secret that no slave sees."""
+
+    def __init__(self, secret: bytes, generation: int = 0) -> None:
+        self._secret = secret
+        self._handle_key = bytes(_GENERATION_BYTES) + secret
+        self.use_generation(generation)
+
+    def use_generation(self, generation: int) -> None:
+        self.slave_key = self._derive(
+            (generation % 256**_GENERATION_BYTES).to_bytes(_GENERATION_BYTES)
+        )
+
+    def _sign(self, label: bytes, subject: bytes, *numbers: int) -> bytes:
+        key = self._handle_key if label == b"handle" else self.slave_key
+        return _signature(key, label, subject, numbers)
+
+    def _key_for(self, label: bytes, generation: bytes) -> bytes:
+        if label == b"handle":
+            return self._handle_key
+        if label == b"receipt":  # a write that was under way must still commit
+            return self._derive(generation)
+        return super()._key_for(label, generation)
+
+    def _derive(self, generation: bytes) -> bytes:
+        size = KEY_BYTES - _GENERATION_BYTES
+        return generation + hashlib.blake2b(generation, key=self._secret, digest_size=size).digest()
+
+
+def _signature(key: bytes, label: bytes, subject: bytes, numbers: tuple[int, ...]) -> bytes:
+    try:
+        claims = struct.pack(f">{len(numbers)}Q", *numbers) + subject
+    except struct.error:
+        raise SectorError(errno.EACCES, f"the {label.decode()} is not valid") from None
+    mac = hashlib.blake2b(claims, key=key, person=label, digest_size=_MAC_BYTES).digest()
+    return key[:_GENERATION_BYTES] + mac

@@ -1,0 +1,14 @@
+"""The security server's config file."""
+
+from pathlib import Path
+
+from sectorfs.config import Config
+
+DEFAULT_PORT = 5000
+
+
+class SecurityConfig(Config, frozen=True):
+    listen: str
+    data: Path
+    credentials: Path
+    masters: list[str] = []  # HOST:PORT, as told to those who join or log in

@@ -1,0 +1,36 @@
+"""Holds live connections to the rules: whoever is no longer admitted is dropped at once."""
+
+from collections.abc import Callable
+
+from sectorfs.errors import SectorError
+from sectorfs.wire.identity import Peer
+from sectorfs.wire.rpc import Connection
+
+
+class Gate:
+    def __init__(self, admit: Callable[[Peer], None], refused: Callable[[Peer, str], None]) -> None:
+        self.connections: set[Connection] = set()
+        self._admit = admit
+        self._refused = refused
+
+    async def attend(self, connection: Connection) -> None:
+        self._check(connection.peer)
+        self.connections.add(connection)
+        try:
+            await connection.run()
+        finally:
+            self.connections.remove(connection)
+
+    def review(self) -> None:
+        for connection in self.connections:
+            try:
+                self._check(connection.peer)
+            except SectorError as refusal:
+                connection.close(str(refusal))
+
+    def _check(self, peer: Peer) -> None:
+        try:
+            self._admit(peer)
+        except SectorError as refusal:
+            self._refused(peer, str(refusal))
+            raise

@@ -1,0 +1,72 @@
+"""Turns the state into a policy, and hands each new one to the masters that follow it."""
+
+from collections.abc import Callable
+
+import msgspec
+import trio
+
+from sectorfs.protocol.security import Applied, Policy, WatchPolicy
+from sectorfs.security.recovery import seal
+from sectorfs.security.rules import Rules
+from sectorfs.security.state import State, StateFile
+from sectorfs.wire.rpc import Connection
+
+WATCH_SECONDS = 30.0
+CONFIRM_SECONDS = 5.0
+
+
+def make_policy(state: State) -> Policy:
+    return Policy(
+        version=state.version,
+        cluster=state.cluster,
+        accounts=list(state.accounts.values()),
+        barred_uids=sorted(state.barred_uids),
+        accounts_required=state.accounts_required,
+        slave_ranges=state.slave_ranges,
+        revoked=[member.lineage for member in state.members.values() if member.revoked],
+        key_generation=state.key_generation,
+        recovery_public_key=state.recovery_public_key,
+        sealed_state=seal(state.recovery_public_key, msgspec.json.encode(state)),
+    )
+
+
+class Publisher:
+    def __init__(self, file: StateFile, on_change: Callable[[], None]) -> None:
+        self.rules = Rules(make_policy(file.read()))
+        self._file = file
+        self._on_change = on_change
+        self._in_force: dict[Connection, int] = {}  # the version at each master
+        self._progress = trio.Event()
+
+    def refresh(self) -> None:
+        state = self._file.read()
+        if state.version != self.rules.policy.version:
+            self.rules = Rules(make_policy(state))
+            self._on_change()
+            self._wake()
+
+    async def confirmed(self) -> Applied:
+        """Waits until the connected masters have the current policy in force."""
+        version = self.rules.policy.version
+        with trio.move_on_after(CONFIRM_SECONDS):
+            while any(held < version for held in self._in_force.values()):
+                await self._progress.wait()
+            return Applied(in_force=bool(self._in_force))
+        return Applied(in_force=False)
+
+    async def watch(self, request: WatchPolicy, master: Connection) -> Policy | None:
+        self._in_force[master] = request.version
+        self._wake()
+        with trio.move_on_after(WATCH_SECONDS):
+            while self.rules.policy.version == request.version:
+                await self._progress.wait()
+            return self.rules.policy
+        return None
+
+    def forget(self, connection: Connection) -> None:
+        if self._in_force.pop(connection, None) is not None:
+            self._wake()
+
+    def _wake(self) -> None:
+        self._progress.set()
+        self._progress = trio.Event()
