@@ -68,18 +68,25 @@ def user_config_folder() -> Path:
     return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "sector"
 
 
+def default_local_folder() -> Path:
+    """Where `sector up` keeps its cluster, unless told otherwise."""
+    if os.geteuid() == 0:
+        return Path("/var/lib/sector-local")
+    return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "sector"
+
+
 def find_client_config(given: Path | None = None) -> Path:
     if given:
         return given
     if named := os.environ.get("SECTOR_CONFIG"):
         return Path(named)
-    usual = [user_config_folder() / "client.toml", SYSTEM_CONFIG_FOLDER / "client.toml"]
-    for path in usual:
-        if os.path.exists(path):
-            return path
+    usual = [user_config_folder(), default_local_folder(), SYSTEM_CONFIG_FOLDER]
+    for folder in usual:
+        if os.path.exists(folder / "client.toml"):
+            return folder / "client.toml"
     raise SectorError(
         errno.ENOENT,
-        f"no cluster is configured in {usual[0]} or {usual[1]}: "
+        f"there is no client.toml in {', '.join(map(str, usual))}: "
         "pass --config, set SECTOR_CONFIG, or start one with `sector up`",
     )
 

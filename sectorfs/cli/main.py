@@ -14,6 +14,15 @@ COMMANDS = {
     "drain": "sectorfs.cli.admin:drain",
     "forget": "sectorfs.cli.admin:forget",
     "rebalance": "sectorfs.cli.admin:rebalance",
+    "init": "sectorfs.cli.install:init",
+    "token": "sectorfs.cli.install:token",
+    "join": "sectorfs.cli.install:join",
+    "login": "sectorfs.cli.login:login",
+    "logout": "sectorfs.cli.login:logout",
+    "user": "sectorfs.cli.users:user",
+    "cert": "sectorfs.cli.trust:cert",
+    "allow-slaves": "sectorfs.cli.trust:allow_slaves",
+    "audit": "sectorfs.cli.trust:audit",
 }
 
 

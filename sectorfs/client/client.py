@@ -17,6 +17,7 @@ from sectorfs.config import ClientConfig
 from sectorfs.errors import Fenced, SectorError, Unreachable
 from sectorfs.protocol.files import Close, Opened
 from sectorfs.protocol.sessions import EndSession, Mutation, Welcome
+from sectorfs.security.renewal import keep_renewed, renew_if_due
 from sectorfs.wire.messages import Reply, Request
 from sectorfs.wire.rpc import Routes
 from sectorfs.wire.tasks import open_background
@@ -108,6 +109,10 @@ async def open_client(
     credentials = Credentials(config.credentials)
     session = Session(config.masters, credentials, routes or Routes(), caches=caches)
     async with open_background() as nursery, open_extent_io(credentials) as extents:
+        if config.security:
+            with contextlib.suppress(OSError):  # keep_renewed tries again, and reports
+                await renew_if_due(credentials, config.security)
+            nursery.start_soon(keep_renewed, credentials, config.security)
         nursery.start_soon(session.run)
         with trio.move_on_after(patience):
             await session.connected()

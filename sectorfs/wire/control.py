@@ -14,7 +14,7 @@ from sectorfs.wire.framing import Kind, encode_frame
 from sectorfs.wire.identity import Role
 from sectorfs.wire.rpc import Connection, Routes, describe
 from sectorfs.wire.tasks import open_background
-from sectorfs.wire.tls import Credentials, peer_from, require_role
+from sectorfs.wire.tls import Credentials, distrust, peer_from, require_role
 
 log = logging.getLogger(__name__)
 
@@ -54,8 +54,9 @@ async def dial(
         except BaseException as error:
             tcp.socket.close()
             if isinstance(error, trio.BrokenResourceError):
-                why = describe(error)
-                raise Unreachable(f"TLS with the {role} at {address} failed: {why}") from error
+                failure = distrust(error) or Unreachable(describe(error))
+                failure.strerror = f"TLS with the {role} at {address} failed: {failure}"
+                raise failure from error
             raise
         return Connection(stream, peer, routes)
     raise Unreachable(f"the {role} at {address} did not answer in {CONNECT_TIMEOUT:.0f} s")

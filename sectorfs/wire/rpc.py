@@ -9,7 +9,7 @@ import errno
 import itertools
 import logging
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import trio
 
@@ -25,14 +25,24 @@ from sectorfs.wire.framing import (
 )
 from sectorfs.wire.identity import Peer, Role
 from sectorfs.wire.messages import Reply, Request, reply_type
+from sectorfs.wire.tls import distrust
 
 log = logging.getLogger(__name__)
 
-MAX_CALLS_IN_FLIGHT = 4096
-MAX_UNSENT_BYTES = 8 * MAX_BODY
-MAX_ANONYMOUS_BODY = 64 << 10
 PING_INTERVAL = 1.0
 PINGS_BEFORE_DROP = 5
+
+
+class Limits(NamedTuple):
+    """What one connection's peer may make us hold."""
+
+    body: int
+    calls: int
+    unsent: int
+
+
+MEMBER_LIMITS = Limits(body=MAX_BODY, calls=4096, unsent=8 * MAX_BODY)
+ANONYMOUS_LIMITS = Limits(body=64 << 10, calls=8, unsent=256 << 10)
 
 AnyRequest = TypeVar("AnyRequest", bound=Request[Any])
 Handler = Callable[[Any, "Connection"], Awaitable[Any]]
@@ -78,6 +88,7 @@ class Connection:
         self.round_trip = 0.0  # seconds, as the latest ping measured
         self._stream = stream
         self._routes = routes or Routes()
+        self._limits = ANONYMOUS_LIMITS if peer.role is Role.ANONYMOUS else MEMBER_LIMITS
         self._numbers = itertools.count(1)
         self._calls: dict[int, _Call] = {}
         self._handling: dict[int, trio.CancelScope] = {}
@@ -129,11 +140,13 @@ class Connection:
 
     def _lost(self) -> SectorError:
         if self._refusal:
-            return error_from_wire(self._refusal.errno, str(self._refusal))
+            return error_from_wire(
+                self._refusal.errno, f"the {self.peer.role} refuses: {self._refusal}"
+            )
         return Unreachable(f"lost the connection to {self.peer}: {self._why_closed}")
 
     def _send(self, kind: Kind, number: int, value: object = None) -> None:
-        if len(self._unsent) > MAX_UNSENT_BYTES:
+        if len(self._unsent) > self._limits.unsent:
             self.close("it does not read what it is sent")
             return
         self._unsent += encode_frame(kind, number, value)
@@ -160,7 +173,7 @@ class Connection:
         self.close("it has gone silent")
 
     async def _read(self, nursery: trio.Nursery) -> None:
-        parser = FrameParser(MAX_ANONYMOUS_BODY if self.peer.role is Role.ANONYMOUS else MAX_BODY)
+        parser = FrameParser(self._limits.body)
         try:
             while data := await self._stream.receive_some(1 << 16):
                 self._unanswered_pings = 0
@@ -168,6 +181,7 @@ class Connection:
                     self._receive(frame, nursery)
             self.close("it hung up")
         except (trio.BrokenResourceError, trio.ClosedResourceError) as error:
+            self._refusal = self._refusal or distrust(error)
             self.close(describe(error))
         except ProtocolError as error:
             log.warning("dropping %s: %s", self.peer, error)
@@ -179,8 +193,8 @@ class Connection:
         match frame.kind:
             case Kind.REQUEST if frame.call in self._handling:
                 raise ProtocolError(f"call {frame.call} is already in flight")
-            case Kind.REQUEST if len(self._handling) >= MAX_CALLS_IN_FLIGHT:
-                refusal = f"over the limit of {MAX_CALLS_IN_FLIGHT} calls at once on a connection"
+            case Kind.REQUEST if len(self._handling) >= self._limits.calls:
+                refusal = f"over the limit of {self._limits.calls} calls at once on a connection"
                 self._send(Kind.ERROR, frame.call, (errno.EBUSY, refusal))
             case Kind.REQUEST:
                 self._handling[frame.call] = trio.CancelScope()

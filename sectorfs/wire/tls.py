@@ -5,6 +5,7 @@ apart by role, never by host name, so addresses may change freely.
 """
 
 import errno
+import re
 import ssl
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from sectorfs.wire.identity import Peer, Role
 
 CA_FILE = "ca.pem"
 IDENTITY_FILE = "identity.pem"  # key and certificate together, so that one rename renews both
+_REJECTED = re.compile("ALERT_.*(CERTIFICATE|UNKNOWN_CA|DECRYPT_ERROR)")
 
 
 class Credentials:
@@ -45,6 +47,7 @@ class Credentials:
             ) from error
         context.minimum_version = ssl.TLSVersion.TLSv1_3
         context.check_hostname = False
+        context.verify_flags |= ssl.VERIFY_X509_STRICT
         context.verify_mode = ssl.CERT_OPTIONAL if allow_anonymous else ssl.CERT_REQUIRED
         if server:
             context.num_tickets = 0
@@ -62,6 +65,18 @@ def peer_from(certificate: dict[str, Any] | None, host: str) -> Peer:
     except ValueError:
         raise SectorError(errno.EACCES, f"the certificate of {host} states no role") from None
     return Peer(role, subject["commonName"], int(certificate["serialNumber"], 16), host)
+
+
+def distrust(error: BaseException) -> SectorError | None:
+    """The refusal behind a broken stream, if it broke over a certificate, theirs or ours."""
+    cause = error.__cause__
+    if isinstance(cause, ssl.SSLCertVerificationError):
+        why = f"its certificate is not valid for this cluster ({cause.verify_message})"
+    elif isinstance(cause, ssl.SSLError) and _REJECTED.search(cause.reason or ""):
+        why = "it rejects our certificate, which has expired or is another cluster's"
+    else:
+        return None
+    return SectorError(errno.EACCES, f"{why}: check the address and the clocks, or log in again")
 
 
 def require_role(peer: Peer, *roles: Role) -> None:

@@ -1,0 +1,1 @@
+"""Benchmarks. Each compares figures from one run, and checks the results that it times."""

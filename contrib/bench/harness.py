@@ -1,0 +1,117 @@
+"""What the benchmarks share: clocks, memory peaks, and a report that knows its goals.
+
+A benchmark is a module of this package with `main(report)`. Its docstring's first line says what
+it measures. SCALE shrinks its data for a quick try, and then no goal counts as shown.
+"""
+
+import contextlib
+import os
+import statistics
+import subprocess
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+
+from tests.support.cluster import Cluster
+
+SCALE = float(os.environ.get("SCALE", "1"))
+MIB = 1 << 20
+
+
+def timed(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def spread(values: Sequence[float], digits: int = 2) -> str:
+    """The median, and the range in brackets."""
+    low, middle, high = min(values), statistics.median(values), max(values)
+    return f"{middle:,.{digits}f} ({low:,.{digits}f} to {high:,.{digits}f})"
+
+
+def drop_caches() -> None:
+    subprocess.run(["sync"], check=True)
+    Path("/proc/sys/vm/drop_caches").write_text("3")
+
+
+def time_job(cluster: Cluster, name: str, spec: dict[str, object], seconds: float = 1800) -> float:
+    """Seconds from dropping the spec to `.done`."""
+    start = time.perf_counter()
+    job = cluster.submit(name, spec)
+    while not job.path("done").exists():
+        elapsed = time.perf_counter() - start
+        if job.path("failed").exists() or elapsed > seconds:
+            raise SystemExit(f"the job {name} did not succeed:\n{job.read('log')}")
+        time.sleep(0.002 + elapsed / 100)
+    return time.perf_counter() - start
+
+
+@dataclass
+class Usage:
+    peaks: dict[str, int] = field(default_factory=dict)  # of the largest process of each service
+    cpu_seconds: float = 0.0  # of the whole machine
+
+
+@contextlib.contextmanager
+def watch_usage(cluster: Cluster) -> Iterator[Usage]:
+    """Memory comes from the kernel's high-water marks, so no peak falls between two samples."""
+    usage = Usage()
+    finished = threading.Event()
+
+    def sample() -> None:
+        for service, process in cluster.processes():
+            with contextlib.suppress(OSError, IndexError):  # it has just ended
+                status = Path(f"/proc/{process.pid}/status").read_text()
+                peak = int(status.split("VmHWM:")[1].split()[0]) << 10
+                usage.peaks[service] = max(usage.peaks.get(service, 0), peak)
+
+    def keep_sampling() -> None:
+        while not finished.wait(1):
+            sample()
+
+    sampler = threading.Thread(target=keep_sampling)
+    before = _busy_seconds()
+    sampler.start()
+    try:
+        yield usage
+    finally:
+        usage.cpu_seconds = _busy_seconds() - before
+        finished.set()
+        sampler.join()
+        sample()
+
+
+def _busy_seconds() -> float:
+    times = psutil.cpu_times()
+    return times.user + times.nice + times.system + times.irq + times.softirq
+
+
+class Report:
+    def __init__(self) -> None:
+        self.goals: list[tuple[str, str, str, bool]] = []
+
+    def table(self, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+        cells = [list(header), *([str(cell) for cell in row] for row in rows)]
+        widths = [max(len(row[column]) for row in cells) for column in range(len(header))]
+        cells.insert(1, ["-" * width for width in widths])
+        for row in cells:
+            print("| " + " | ".join(map(str.ljust, row, widths)) + " |")
+        print(flush=True)
+
+    def at_most(self, what: str, value: float, limit: float) -> None:
+        self.goals.append((what, f"{value:,.2f}", f"at most {limit:,g}", value <= limit))
+
+    def at_least(self, what: str, value: float, limit: float) -> None:
+        self.goals.append((what, f"{value:,.2f}", f"at least {limit:,g}", value >= limit))
+
+    def finish(self) -> bool:
+        rows = [(*goal, "holds" if held else "MISSED") for *goal, held in self.goals]
+        self.table(["Measure", "Result", "Goal", ""], rows)
+        if SCALE < 1:
+            print(f"This was a trial at SCALE={SCALE:g}; the goals are for the full size.")
+        return SCALE >= 1 and all(held for *_, held in self.goals)

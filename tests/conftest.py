@@ -1,0 +1,58 @@
+"""`cluster` and `second_mount` are shared by all tests of a process, so a test that uses them
+stays in its own `folder` and harms no service. Other tests start a `Cluster` of their own."""
+
+import os
+import re
+import sys
+
+import hypothesis
+import pytest
+
+from tests.support.cluster import Cluster
+
+hypothesis.settings.register_profile(
+    "repeatable",
+    deadline=None,
+    derandomize=True,
+    database=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("repeatable")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "needs_root: skipped unless run as root")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("needs_root") and os.geteuid() != 0:
+        pytest.skip("needs root")
+
+
+@pytest.fixture(scope="session")
+def shared_cluster():
+    with Cluster() as started:
+        yield started
+
+
+@pytest.fixture
+def cluster(shared_cluster):
+    logs = {log: log.stat().st_size for log in (shared_cluster.folder / "log").iterdir()}
+    yield shared_cluster
+    for log, size in logs.items():  # pytest shows these if the test failed
+        if added := log.read_bytes()[size:][-3000:]:
+            print(f"--- {log.name}\n{added.decode(errors='replace')}", file=sys.stderr)
+
+
+@pytest.fixture(scope="session")
+def second_mount(shared_cluster):
+    return shared_cluster.add_mount()
+
+
+@pytest.fixture
+def folder(cluster, request):
+    """A new folder in the root of the shared cluster's mount. Its name also suits a job."""
+    name = re.sub(r"\W", "_", request.node.name)[:40]
+    path = cluster.mount / f"{name}-{os.urandom(3).hex()}"
+    path.mkdir()
+    return path
