@@ -38,6 +38,7 @@ class Input(Message, frozen=True):
     records: str = "file"
     index: Source | None = None  # for "index"
     state: int = 0  # at `start`, for the formats that need a survey: see records.plan
+    end_state: int = 0  # at `end`: the next range's `state`
     header: bytes = b""  # of a CSV bucket, which holds rows alone
     is_bucket: bool = False  # a command gets it sorted by key
 
@@ -144,6 +145,7 @@ class Result(Message, frozen=True):
     checksum: int = 0  # 64 bits, over all the output's content, however it was placed
     shape: Shape = Shape()
     header: bytes = b""  # with `output_header`: a part starts with it, buckets are without it
+    open_line: bool = False  # a part that is text, and lacks its last newline
     value: bytes = b""
     skipped: bool = False  # no record starts in its range, so nothing was run: it makes no part
     bytes_read: int = 0

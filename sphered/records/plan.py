@@ -52,19 +52,24 @@ def states_from(format: Format, surveys: Iterable[bytes]) -> list[int]:
 def format_of(shapes: Sequence[Shape], read_as: Format, *, joined: bool) -> Format:
     """The format of a stage's output, and so the next stage's default. "index" needs MakeIndex.
 
-    `read_as` is the format of its input. `joined` says that attempts share files, as in buckets
-    and merged output.
+    `read_as` is the format of its input, or "lines" for CSV without `output_header`. `joined`
+    says that attempts share files, as in buckets and merged output.
     """
-    sizes = {shape.size for shape in shapes if shape.records}
-    fixed = Format(Kind.FIXED, min(sizes)) if len(sizes) == 1 and 0 not in sizes else None
     is_text = all(shape.text for shape in shapes)
-    if any(shape.unframed for shape in shapes) or not sizes:
-        if not is_text or read_as.kind is Kind.FIXED:
-            return read_as if read_as.kind is Kind.FIXED else Format(Kind.FILE)
-        return read_as if read_as.is_text else Format(Kind.LINES if joined else Kind.FILE)
-    multiline = any(shape.multiline for shape in shapes)
-    if is_text and fixed != read_as and not (multiline and read_as.kind is Kind.INDEX):
-        return read_as if read_as.is_text and multiline else Format(Kind.LINES)
-    if not joined and read_as.kind is not Kind.INDEX and max(s.records for s in shapes) == 1:
-        return fixed if fixed == read_as and fixed else Format(Kind.FILE)
-    return fixed if fixed and read_as.kind is not Kind.INDEX else Format(Kind.INDEX)
+    sizes = {shape.size for shape in shapes if shape.records}
+    if not sizes or any(shape.unframed for shape in shapes):
+        if is_text and read_as.kind is Kind.CSV:
+            return read_as
+        return Format(Kind.LINES if is_text and (joined or read_as.is_text) else Kind.FILE)
+    if read_as.kind is Kind.FIXED and sizes == {read_as.count}:
+        return read_as
+    was_indexed = read_as.kind is Kind.INDEX
+    if is_text and not (was_indexed and any(shape.multiline for shape in shapes)):
+        regrouped = any(shape.records and not shape.multiline for shape in shapes)
+        keeps_format = read_as.kind is Kind.CSV or (read_as.is_text and not regrouped)
+        return read_as if keeps_format else Format(Kind.LINES)
+    if not (was_indexed or joined) and all(shape.records <= 1 for shape in shapes):
+        return Format(Kind.FILE)
+    if not was_indexed and len(sizes) == 1 and 0 not in sizes:
+        return Format(Kind.FIXED, sizes.pop())
+    return Format(Kind.INDEX)

@@ -1,0 +1,130 @@
+"""A task's output on its way out: gathered in the outbox, and pushed whenever that is full."""
+
+import ctypes
+import itertools
+import struct
+from array import array
+from collections.abc import Sequence
+
+import xxhash
+
+from sphered.protocol import Shape
+from sphered.records.stored import TAIL
+from sphered.records.tables import MAX_HEADER
+from sphered.spe.runner.port import MAX_CHUNKS, WINDOW, Chunk, Lane, Port
+
+
+def address_of(view: memoryview) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(view))
+
+
+class Outbox:
+    def __init__(self, port: Port) -> None:
+        self._port = port
+        self._box = port.outbox
+        self._chunks: list[Chunk] = []
+        self._used = 0
+        self._reserved = range(0)
+        self._digests: dict[tuple[int, int], xxhash.xxh3_64] = {}
+
+    def reserve(self, length: int) -> memoryview:
+        """Room to build output in. It holds until the next reservation."""
+        self._reserved = range(0)
+        if not 0 < length <= len(self._box) - WINDOW:
+            return memoryview(bytearray(length))
+        self._used += -self._used % 64
+        if self._used + length > len(self._box) - WINDOW:
+            self.flush()
+        self._reserved = range(self._used, self._used + length)
+        self._used += length
+        return self._box[self._reserved.start : self._reserved.stop]
+
+    def add(self, lane: Lane, number: int, data: memoryview) -> None:
+        if data and self._reserved and not data.readonly:
+            offset = address_of(data) - address_of(self._box)
+            if offset in self._reserved:
+                self._note(Chunk(lane, number, offset, len(data)))
+                return
+        while data:
+            if self._used == len(self._box):
+                self.flush()
+            offset, length = self._used, min(len(data), len(self._box) - self._used)
+            self._box[offset : offset + length] = data[:length]
+            self._used += length
+            data = data[length:]
+            self._note(Chunk(lane, number, offset, length))
+
+    def flush(self) -> None:
+        for chunk in self._chunks:
+            if (lane := (chunk.lane, chunk.number)) not in self._digests:
+                self._digests[lane] = xxhash.xxh3_64()
+            self._digests[lane].update(self._box[chunk.offset : chunk.offset + chunk.length])
+        if self._chunks:
+            self._port.push(self._chunks)
+        self._chunks = []
+        self._used = self._reserved.stop
+
+    def checksum(self) -> int:
+        lanes = sorted(self._digests.items())
+        sums = (struct.pack("<3Q", *lane, digest.intdigest()) for lane, digest in lanes)
+        return xxhash.xxh3_64_intdigest(b"".join(sums))
+
+    def _note(self, chunk: Chunk) -> None:
+        last = self._chunks[-1] if self._chunks else None
+        follows = (chunk.lane, chunk.number, chunk.offset)
+        if last and (last.lane, last.number, last.offset + last.length) == follows:
+            self._chunks[-1] = Chunk(*follows[:2], last.offset, last.length + chunk.length)
+            return
+        self._chunks.append(chunk)
+        if len(self._chunks) == MAX_CHUNKS:
+            self.flush()
+
+
+class Writer:
+    """Takes each bucket's records, and notes what they look like."""
+
+    def __init__(self, port: Port) -> None:
+        self.outbox = Outbox(port)
+        self.head = b""  # of the output
+        self.tail = b""
+        self._records = 0
+        self._sizes: set[int] = set()
+        self._text = True
+        self._multiline = False
+        self._unframed = False
+        self._ends_line: dict[int, bool] = {}  # for each bucket with unframed bytes
+
+    @property
+    def shape(self) -> Shape:
+        size = min(self._sizes) if len(self._sizes) == 1 else 0
+        text = self._text and all(self._ends_line.values())
+        return Shape(self._records, size, text, self._multiline, self._unframed)
+
+    def reserve(self, length: int) -> memoryview:
+        return self.outbox.reserve(length)
+
+    def records(self, bucket: int, records: list[bytes]) -> None:
+        text = self._text and all(map(bytes.endswith, records, itertools.repeat(b"\n")))
+        self.framed(bucket, b"".join(records), array("q", map(len, records)), text)
+
+    def framed(self, bucket: int, data: bytes, lengths: Sequence[int], text: bool) -> None:
+        self._records += len(lengths)
+        if len(self._sizes) < 2:
+            self._sizes.update(lengths)
+        self._text &= text
+        self._multiline |= self._text and data.count(b"\n") > len(lengths)
+        self._add(bucket, memoryview(data))
+        self.outbox.add(Lane.LENGTHS, bucket, memoryview(array("q", lengths)).cast("B"))
+
+    def bulk(self, bucket: int, data: memoryview) -> None:
+        if data:
+            self._unframed = True
+            self._ends_line[bucket] = data[-1] == ord("\n")
+            self._add(bucket, data)
+
+    def _add(self, bucket: int, data: memoryview) -> None:
+        if bucket == 0:
+            if len(self.head) < MAX_HEADER:
+                self.head += data[: MAX_HEADER - len(self.head)]
+            self.tail = (self.tail + data[-TAIL:])[-TAIL:]
+        self.outbox.add(Lane.DATA, bucket, data)

@@ -1,0 +1,126 @@
+"""A UDF's output."""
+
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, Protocol
+
+from sectorfs.sizes import format_size
+from sphered.protocol import MAX_VALUE
+from sphered.records.keys import bucket_of, key_of
+
+PENDING_BYTES = 16 << 20
+COST_OF_RECORD = 48
+
+
+class Sink(Protocol):
+    def records(self, bucket: int, records: list[bytes]) -> None: ...
+
+    def bulk(self, bucket: int, data: memoryview) -> None: ...
+
+    def reserve(self, length: int) -> memoryview: ...
+
+
+class Output:
+    """Where a UDF writes. Nothing written is seen by anyone unless the whole call succeeds."""
+
+    def __init__(
+        self,
+        sink: Sink,
+        buckets: int,
+        folder: Path,
+        report: Callable[[float], None],
+        *,
+        default_bucket: int | None = None,
+    ) -> None:
+        self.buckets = buckets  # 0 if the stage does not shuffle
+        self.folder = folder  # files left here appear in PART.d/
+        self.value = b""
+        self._sink = sink
+        self._report = report
+        self._default_bucket = default_bucket if buckets else 0
+        self._pending: defaultdict[int, list[bytes]] = defaultdict(list)
+        self._room = PENDING_BYTES
+
+    def write(self, record: Any, bucket: int | None = None) -> None:
+        """Writes bytes or text as one record, or any other buffer as it is. Nothing is added.
+
+        In a stage with buckets, a record goes by its key unless `bucket` is given.
+        """
+        if type(record) is not bytes:
+            if not isinstance(record, str | bytes | bytearray):
+                self._write_bulk(_bytes_of(record), self._checked(bucket))
+                return
+            is_text = isinstance(record, str)
+            record = record.encode(errors="surrogateescape") if is_text else bytes(record)
+        if bucket is not None:
+            bucket = self._checked(bucket)
+        elif (bucket := self._default_bucket) is None:
+            bucket = bucket_of(key_of(record), self.buckets)
+        self._pending[bucket].append(record)
+        self._room -= len(record) + COST_OF_RECORD
+        if self._room < 0:
+            self.flush()
+
+    def write_buckets(self, data: Any, sizes: Iterable[int]) -> None:
+        """Writes a buffer that is in bucket order already. `sizes` has each bucket's bytes."""
+        view, lengths = _bytes_of(data), [operator.index(size) for size in sizes]
+        if len(lengths) != (self.buckets or 1):
+            raise ValueError(f"{len(lengths)} sizes were given for {self.buckets} buckets")
+        if sum(lengths) != len(view) or min(lengths) < 0:
+            raise ValueError(f"the sizes do not add up to the data's {len(view)} bytes")
+        for bucket, length in enumerate(lengths):
+            self._write_bulk(view[:length], bucket)
+            view = view[length:]
+
+    def reserve(self, length: int) -> memoryview:
+        """A buffer to fill and then write, which spares a copy. It holds until the next call of
+        `reserve`, and what has been written from it must not be changed."""
+        return self._sink.reserve(operator.index(length))
+
+    def result(self, value: Any) -> None:
+        """Hands a few bytes back to the driver."""
+        view = _bytes_of(value.encode() if isinstance(value, str) else value)
+        if len(view) > MAX_VALUE:
+            raise ValueError(
+                f"a result of {format_size(len(view))} is over the limit of "
+                f"{format_size(MAX_VALUE)}: write it as output"
+            )
+        self.value = bytes(view)
+
+    def progress(self, fraction: float) -> None:
+        self._report(fraction)
+
+    def flush(self) -> None:
+        """Passes on the records that are held back. The runner does so when the UDF returns."""
+        while self._pending:
+            self._sink.records(*self._pending.popitem())
+        self._room = PENDING_BYTES
+
+    def _write_bulk(self, data: memoryview, bucket: int) -> None:
+        if bucket in self._pending:
+            self._sink.records(bucket, self._pending.pop(bucket))
+        if data:
+            self._sink.bulk(bucket, data)
+
+    def _checked(self, bucket: int | None) -> int:
+        if bucket is None:
+            if self._default_bucket is None:
+                raise ValueError("a buffer has no key: give its bucket, or write it as bytes")
+            return self._default_bucket
+        if not self.buckets:
+            raise ValueError(f"there is no bucket {bucket}: set `buckets` in the spec")
+        if not 0 <= bucket < self.buckets:
+            raise ValueError(f"there is no bucket {bucket}: they are 0 to {self.buckets - 1}")
+        return operator.index(bucket)
+
+
+def _bytes_of(data: Any) -> memoryview:
+    try:
+        view = memoryview(data)
+    except TypeError:
+        raise TypeError(f"write bytes, text or an array, not {type(data).__name__}") from None
+    if view.format == "O":
+        raise TypeError("an array of Python objects cannot be written")
+    return view.cast("B") if view.c_contiguous and view.nbytes else memoryview(view.tobytes())

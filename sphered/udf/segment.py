@@ -1,0 +1,87 @@
+"""A UDF's input."""
+
+import functools
+import itertools
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from sphered.records.keys import key_of
+from sphered.spe.runner.inputs import Content, Joined
+
+Kept = TypeVar("Kept")
+
+
+class Segment:
+    """Whole records of one file or bucket. It is read when first used, and valid during the call."""
+
+    def __init__(self, content: Content, number: int, companions: Sequence["Segment"] = ()) -> None:
+        self._content = content
+        self.number = number  # its place in the stage
+        self.companions = list(companions)  # its `with` file, or its parts of other streams
+
+    def __iter__(self) -> Iterator[bytes]:
+        """Its records. A line keeps its newline, and a CSV header comes first."""
+        return self._content.records()
+
+    def rows(self) -> Iterator[bytes]:
+        """Its records, without a CSV header."""
+        return self._content.rows()
+
+    def by_key(self) -> Iterator[tuple[bytes, Iterator[bytes]]]:
+        """Each key in order, with the text after the tab in its records. Works at any size."""
+        for key, records in itertools.groupby(self._content.rows_by_key(), key_of):
+            yield key, (record.partition(b"\t")[2].removesuffix(b"\n") for record in records)
+
+    @property
+    def name(self) -> str:
+        return os.fsdecode(self._content.stored.name)
+
+    @property
+    def offset(self) -> int:
+        """Of its first record, in its file."""
+        return self._content.extent.start
+
+    @property
+    def size(self) -> int:
+        """The bytes that its records take up in its file."""
+        return self._content.extent.end - self._content.extent.start
+
+    @property
+    def header(self) -> bytes:
+        return self._content.header
+
+    @property
+    def data(self) -> memoryview:
+        """All of it, as one read-only buffer."""
+        return self._content.buffer
+
+    @property
+    def inputs(self) -> list[memoryview]:
+        """Its data, and that of its companions."""
+        return [segment.data for segment in (self, *self.companions)]
+
+    @property
+    def files(self) -> list["Segment"]:
+        """With `records = "all"`, a segment for each input. Otherwise this one alone."""
+        if not isinstance(self._content, Joined):
+            return [self]
+        return [Segment(content, number) for number, content in enumerate(self._content.parts)]
+
+    @functools.cached_property
+    def path(self) -> Path:
+        """A local copy, with its file's base name. With `records = "all"`, a folder."""
+        return self._content.save_in(Path(tempfile.mkdtemp(dir=self._content.reading.scratch)))
+
+    def keep(self, name: str, build: Callable[[], Kept], *, lasting: bool = False) -> Kept:
+        """The in-memory object `name`, which `build` makes if this node does not hold it.
+
+        It belongs to this segment's content and this job. A `lasting` one is shared by all of its
+        user's jobs under its name alone, so the name must say all that it depends on. Treat it as
+        read-only: its NumPy arrays are mapped, not copied.
+        """
+        scope = name if lasting else (name, self._content.identity)
+        kept: Kept = self._content.reading.objects.value(scope, lasting, build)
+        return kept
