@@ -1,6 +1,7 @@
 """An inode as the master stores it."""
 
 import stat
+from typing import Any
 
 import msgspec
 
@@ -23,17 +24,18 @@ class Inode(msgspec.Struct, frozen=True, gc=False):
     mtime: int
     ctime: int
     version: int
+    xattr_bytes: int  # of its stored attributes' names and values
     parent: int  # a folder that names it, whose policy it inherits; the last one, for an orphan
     replication: int = 0  # wanted copies; 0 inherits
     sites: int = 0  # likewise
     scratch: int = 0  # 1 for a job's intermediate data
-    published: int = 0  # 1 if a job put it here as its output, which `overwrite` may replace
+    from_job: int = 0  # 1 if a job made it and nobody has written to it: `overwrite` may take it
     author: int = NOBODY_YET  # the uid that wrote all of its content, or SEVERAL
     target: bytes = b""  # of a symlink
 
     @property
     def attr(self) -> Attr:
-        return Attr(*msgspec.structs.astuple(self)[:ATTR_COLUMNS])
+        return attr_from(msgspec.structs.astuple(self)[:ATTR_COLUMNS])
 
     @property
     def is_folder(self) -> bool:
@@ -45,3 +47,8 @@ class Inode(msgspec.Struct, frozen=True, gc=False):
 
 
 ATTR_COLUMNS = len(Attr.__struct_fields__)
+
+
+def attr_from(columns: tuple[Any, ...]) -> Attr:
+    """From the first ATTR_COLUMNS of an inode's row."""
+    return Attr(*(*columns[:-1], columns[-1] > 0))

@@ -6,11 +6,12 @@ import stat
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import msgspec
 
 from sectorfs.errors import SectorError
-from sectorfs.master.inode import ATTR_COLUMNS, Inode
+from sectorfs.master.inode import ATTR_COLUMNS, Inode, attr_from
 from sectorfs.master.store.store import Store
 from sectorfs.protocol.namespace import (
     FIRST_VIRTUAL_INO,
@@ -18,7 +19,6 @@ from sectorfs.protocol.namespace import (
     JOBS_NAME,
     ROOT_INO,
     WORK_INO,
-    Attr,
     Entry,
 )
 
@@ -53,7 +53,7 @@ class Tree:
         with self._store.transaction():
             self.make(stat.S_IFDIR | 0o755, uid, gid, ROOT_INO, ino=ROOT_INO, nlink=3)
             for ino in (JOBS_INO, WORK_INO):
-                self.make(stat.S_IFDIR | 0o1777, 0, 0, ROOT_INO, ino=ino, nlink=2)
+                self.make(stat.S_IFDIR | 0o1777, 0, 0, ROOT_INO, ino=ino)
             self.add_entry(ROOT_INO, JOBS_NAME, JOBS_INO)
 
     def find(self, ino: int) -> Inode | None:
@@ -61,31 +61,20 @@ class Tree:
             self._cache.move_to_end(ino)
             return inode
         row = self._store.row(_SELECT, ino) if 0 < ino < FIRST_VIRTUAL_INO else None
-        return row and self._remember(Inode(*row)) or None
+        return self._remember(Inode(*row)) if row else None
 
     def get(self, ino: int) -> Inode:
         if inode := self.find(ino):
             return inode
         raise SectorError(errno.ESTALE, "the file has been removed")
 
-    def make(
-        self,
-        mode: int,
-        uid: int,
-        gid: int,
-        parent: int,
-        *,
-        nlink: int,
-        ino: int = 0,
-        rdev: int = 0,
-        target: bytes = b"",
-    ) -> Inode:
-        ino = ino or WORK_INO + self._store.next_id("inode")
-        size = FOLDER_SIZE if stat.S_ISDIR(mode) else len(target)
+    def make(self, mode: int, uid: int, gid: int, parent: int, **columns: Any) -> Inode:
+        """An inode that counts one name, which the caller is to enter."""
+        ino = columns.pop("ino", 0) or WORK_INO + self._store.next_id("inode")
+        nlink, size = (2, FOLDER_SIZE) if stat.S_ISDIR(mode) else (1, 0)
         now = self.now()
-        inode = Inode(
-            ino, mode, nlink, uid, gid, rdev, size, 0, now, now, now, 1, parent, target=target
-        )
+        blank = Inode(ino, mode, nlink, uid, gid, 0, size, 0, now, now, now, 1, 0, parent)
+        inode = msgspec.structs.replace(blank, **columns)
         self._store.write(_INSERT, *msgspec.structs.astuple(inode))
         return self._remember(inode)
 
@@ -109,7 +98,7 @@ class Tree:
 
     def entries(self, folder: int, after: int, limit: int) -> list[Entry]:
         rows = self._store.rows(_LIST, folder, after, limit)
-        return [Entry(row[0], row[1], Attr(*row[2:])) for row in rows]
+        return [Entry(row[0], row[1], attr_from(row[2:])) for row in rows]
 
     def add_entry(self, parent: int, name: bytes, ino: int) -> None:
         # Newer entries come first, so a program that makes files as it lists does reach the end.

@@ -26,7 +26,7 @@ class Opened(Message, frozen=True):
 
 
 class Open(Mutation[Opened], frozen=True):
-    """Opens a regular file. Only an open that truncates is written to the master's store."""
+    """Opens a regular file. Truncating it first recalls another session's lease."""
 
     caller: Caller
     ino: int
@@ -67,6 +67,17 @@ class GetLayout(Request[FileLayout], frozen=True):
     handle: Handle
     start: int = 0
     end: int | None = None
+
+
+class GetLayouts(Request[list[FileLayout]], frozen=True):
+    """Layouts of the first of `inos`, as many as fit in MAX_SLICES slices, with no handle.
+
+    The first starts at `start`, and the last may end short of its file's size.
+    """
+
+    caller: Caller
+    inos: list[int]
+    start: int = 0
 
 
 class TakeLease(Mutation[Lease], frozen=True):

@@ -1,11 +1,38 @@
 """The master's part in the spool: it notices specs, lets one sphered claim each run, and fences
 that run's result files. Only sphered may send these requests."""
 
+import re
+
 from sectorfs.protocol.files import Assemble
 from sectorfs.protocol.sessions import Caller, Mutation
 from sectorfs.wire.messages import Message, Request
 
 RESULT_SUFFIXES = (b".status", b".log", b".skipped", b".done", b".failed")
+
+_TEMPORARY = re.compile(
+    rb"""
+      [.\#].*                                       # hidden: rsync, vim's swap; emacs
+    | .*(~|___jb_\w+___|\._COPYING_)
+    | .*\.(?i:sw[a-p]|swx|kate-swp|te?mp|bak|bck|old|new|orig|rej|save|lock
+            |part|partial|filepart|download|crdownload)([.-]?\d+)*
+    | .*\.(?i:toml|json)\.[^.]+(?<!toml)(?<!json)   # a spec's name with mkstemp's suffix
+    | sed\w{6} | XX\w{6} | tmp\w{8} | tmp\.\w{6,}   # sed -i, perl -i, tempfile, mktemp
+    """,
+    re.VERBOSE | re.DOTALL,
+)
+
+
+def is_result_name(file_name: bytes) -> bool:
+    return file_name.endswith(RESULT_SUFFIXES) and not file_name.startswith(b".")
+
+
+def is_spec_name(file_name: bytes) -> bool:
+    return not is_result_name(file_name) and not _TEMPORARY.fullmatch(file_name)
+
+
+def job_name(file_name: bytes) -> bytes:
+    """A spec's NAME: its file's name less the extension."""
+    return file_name.rpartition(b".")[0] or file_name
 
 
 class Run(Message, frozen=True):
@@ -20,6 +47,7 @@ class Run(Message, frozen=True):
     claimed: bool = False  # by some session
     refusal: str = ""  # why it must fail without running
     cancelled: bool = False  # its spec was removed: stop, and say so in NAME.failed
+    published: bool = False  # its output is in place, so it can no longer be cancelled
 
 
 class Runs(Message, frozen=True):
@@ -34,7 +62,10 @@ class WatchRuns(Request[Runs], frozen=True):
 
 
 class ClaimRun(Mutation[Run], frozen=True):
-    """Raises EBUSY if another session holds the claim, and Fenced if the run has ended."""
+    """Raises EBUSY if another session holds the claim, and Fenced if the run has ended.
+
+    The spec is as it was submitted for as long as the run lasts, so claim after reading it.
+    """
 
     run: int
 
@@ -42,7 +73,8 @@ class ClaimRun(Mutation[Run], frozen=True):
 class WriteResult(Mutation[None], frozen=True):
     """Makes or replaces one of a run's result files. `.done` or `.failed` ends the run.
 
-    Raises Fenced unless this session holds the claim on a run that has not ended.
+    Raises Fenced unless this session holds the claim on a run that has not ended, and
+    ECANCELED for the `.done` of a run that is cancelled or refused.
     """
 
     run: int
@@ -52,8 +84,8 @@ class WriteResult(Mutation[None], frozen=True):
 class PublishOutput(Mutation[None], frozen=True):
     """Renames a job's output into place as its owner, fenced like WriteResult.
 
-    What is there already is replaced only with `overwrite`, and only if a job published it. It
-    then takes the new output's place in the job's folder.
+    What is there already is replaced only with `overwrite`, and only if jobs made all of it. It
+    then takes the new output's place in the job's folder. Raises ECANCELED like `.done`.
     """
 
     run: int

@@ -1,6 +1,7 @@
 """Names and attributes. Names are bytes, times nanoseconds, and inode numbers never reused.
 
-The master checks each request against its caller's rights, as a local file system would.
+The master checks each request against its caller's rights, as a local file system would. An inode
+that is gone gives ESTALE.
 """
 
 from sectorfs.protocol.sessions import Caller, Handle, Mutation
@@ -32,6 +33,7 @@ class Attr(Row, frozen=True):
     mtime: int
     ctime: int
     version: int  # grows whenever the content changes
+    has_xattrs: bool = False  # stored ones
 
 
 class Lookup(Request[Attr], frozen=True):
@@ -42,7 +44,7 @@ class Lookup(Request[Attr], frozen=True):
 
 class Resolve(Request[Attr], frozen=True):
     """Walks a whole path in one round trip. An absolute symlink is followed if it leads below
-    one of `mount_points`; another one gives EXDEV."""
+    one of `mount_points`; another one gives EXDEV, and so does ".." in the root."""
 
     caller: Caller
     path: bytes

@@ -17,11 +17,12 @@ CREATE TABLE inodes (
     mtime INTEGER NOT NULL,
     ctime INTEGER NOT NULL,
     version INTEGER NOT NULL,
+    xattr_bytes INTEGER NOT NULL,
     parent INTEGER NOT NULL,
     replication INTEGER NOT NULL,
     sites INTEGER NOT NULL,
     scratch INTEGER NOT NULL,
-    published INTEGER NOT NULL,
+    from_job INTEGER NOT NULL,
     author INTEGER NOT NULL,
     target BLOB NOT NULL
 );
@@ -59,10 +60,7 @@ CREATE TABLE orphans (ino INTEGER PRIMARY KEY);
 
 CREATE TABLE sessions (
     id BLOB PRIMARY KEY,
-    role TEXT NOT NULL,
-    name TEXT NOT NULL,
-    serial TEXT NOT NULL,
-    host TEXT NOT NULL,
+    identity TEXT NOT NULL,
     caches INTEGER NOT NULL
 ) WITHOUT ROWID;
 
@@ -78,20 +76,17 @@ CREATE TABLE leases (ino INTEGER PRIMARY KEY, session BLOB NOT NULL, fence INTEG
 -- All the locks on one file, packed.
 CREATE TABLE locks (ino INTEGER PRIMARY KEY, held BLOB NOT NULL);
 
--- Specs that were written or moved in, and are submitted when their last writer closes them.
-CREATE TABLE drafts (ino INTEGER PRIMARY KEY, owner BLOB NOT NULL, refusal TEXT NOT NULL);
+-- Specs that are open for writing. One that has changed is submitted when its last writer closes.
+CREATE TABLE drafts (
+    ino INTEGER PRIMARY KEY,
+    submitter BLOB NOT NULL,
+    changed INTEGER NOT NULL,
+    spoiled INTEGER NOT NULL
+);
 
 -- Runs that have not ended.
 CREATE TABLE runs (
     id INTEGER PRIMARY KEY,
-    name BLOB NOT NULL,
-    file_name BLOB NOT NULL,
-    spec INTEGER NOT NULL,
-    uid INTEGER NOT NULL,
-    owner BLOB NOT NULL,
-    submitted INTEGER NOT NULL,
-    refusal TEXT NOT NULL,
-    cancelled INTEGER NOT NULL,
+    run BLOB NOT NULL,
     claim BLOB NOT NULL
 );
-CREATE UNIQUE INDEX runs_by_name ON runs (name);

@@ -50,6 +50,11 @@ class Store:
         """Commits up to this one would survive the loss of this host."""
         return self.backup_position if self.on_commit else self.committed
 
+    @property
+    def uncommitted(self) -> int:
+        """How many statements have changed something since the latest commit."""
+        return len(self._log)
+
     def rows(self, sql: str, *values: Any) -> list[Row]:
         return self._run(self.database.query, sql, values)  # type: ignore[no-any-return]
 
