@@ -6,6 +6,7 @@ and is tried last for a while.
 """
 
 import contextlib
+import errno
 from collections.abc import Callable
 
 import trio
@@ -25,6 +26,7 @@ TICK_SECONDS = 0.5
 PROBE_SECONDS = 3.0
 STALL_SECONDS = 30.0
 SUSPECT_SECONDS = 10.0
+PASSING = {errno.EHOSTUNREACH, errno.EAGAIN, errno.EMFILE}  # down, starting or crowded
 
 Exchange = Callable[[Channel], Steps[Result]]
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import trio
 
-from sectorfs.client.extents_links import INLINE_BYTES, SlaveLink
+from sectorfs.client.extents_links import INLINE_BYTES, PASSING, SlaveLink
 from sectorfs.errors import ProtocolError, SectorError, Unreachable
 from sectorfs.protocol.blocks import Damaged, ExtentFile
 from sectorfs.protocol.cluster import SMALL_EXTENT
@@ -102,7 +102,8 @@ class Reader:
 async def _read_file(file: ExtentFile, piece: Piece) -> None:
     if len(piece.target) <= 4 * INLINE_BYTES:
         with contextlib.suppress(BlockingIOError):
-            return file.read_into(piece.offset, piece.target, os.RWF_NOWAIT)
+            file.read_into(piece.offset, piece.target, os.RWF_NOWAIT)
+            return
     await trio.to_thread.run_sync(file.read_into, piece.offset, piece.target)
 
 
@@ -160,4 +161,4 @@ def _unreadable(piece: Piece) -> SectorError:
     for code in (errno.EKEYEXPIRED, errno.EACCES):
         if code in codes:
             return SectorError(code, message)
-    return Unreachable(message) if errno.EHOSTUNREACH in codes else SectorError(errno.EIO, message)
+    return Unreachable(message) if codes & PASSING else SectorError(errno.EIO, message)

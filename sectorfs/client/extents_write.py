@@ -4,11 +4,11 @@ import errno
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from sectorfs.client.extents_links import INLINE_BYTES, SlaveLink
+from sectorfs.client.extents_links import INLINE_BYTES, PASSING, SlaveLink
 from sectorfs.errors import ProtocolError, SectorError, Unreachable
 from sectorfs.protocol.blocks import chunks
 from sectorfs.protocol.data import MAX_RANGES, Write, Written
@@ -34,8 +34,8 @@ Content = FileRanges | list[memoryview]
 def as_content(data: "ReadableBuffer | Sequence[ReadableBuffer] | FileRanges") -> Content:
     if isinstance(data, FileRanges):
         return data
-    parts = data if isinstance(data, list | tuple) else [data]
-    views = [view.cast("B") for view in map(memoryview, parts) if view.nbytes]  # type: ignore[arg-type]
+    parts: Any = data if isinstance(data, list | tuple) else [data]
+    views = [memoryview(part).cast("B") for part in parts if memoryview(part).nbytes]
     if len(views) > 1 and size_of(views) < len(views) * 4096:
         return [memoryview(b"".join(views))]  # a copy costs less than a system call for each
     return views
@@ -111,7 +111,7 @@ def _unwritable(wanted: int, made: int, failures: list[SectorError]) -> SectorEr
     codes = [failure.errno for failure in failures]
     if errno.EKEYEXPIRED in codes:
         return SectorError(errno.EKEYEXPIRED, message)
-    if not codes or made + codes.count(errno.EHOSTUNREACH) >= wanted:
+    if not codes or made + sum(code in PASSING for code in codes) >= wanted:
         return Unreachable(message)
     return SectorError(
         next((c for c in (errno.ENOSPC, errno.EACCES) if c in codes), errno.EIO), message

@@ -1,0 +1,89 @@
+"""`python -m sectorfs.slave CONFIG`"""
+
+import contextlib
+import errno
+import functools
+import os
+
+import trio
+
+from sectorfs.client.extents import open_extent_io
+from sectorfs.errors import SectorError
+from sectorfs.protocol.cluster import ListSlaves, Register
+from sectorfs.security.credentials import read_identity
+from sectorfs.security.renewal import keep_renewed
+from sectorfs.service import notify_ready, run_service
+from sectorfs.sizes import parse_size
+from sectorfs.slave.blobs import BlobShelf
+from sectorfs.slave.config import SlaveConfig
+from sectorfs.slave.door import Door
+from sectorfs.slave.label import WITNESS_FILE, claim_store, has_vanished
+from sectorfs.slave.membership import Membership
+from sectorfs.slave.orders import Orders
+from sectorfs.slave.service import DataService
+from sectorfs.slave.store import Store
+from sectorfs.slave.upkeep import scrub, tend
+from sectorfs.wire.bulk import listen_locally
+from sectorfs.wire.control import connect, listen, port_of
+from sectorfs.wire.identity import Role
+from sectorfs.wire.tasks import open_tasks
+from sectorfs.wire.tls import Credentials
+
+_ASKING_SECONDS = 10.0
+
+
+async def main(config: SlaveConfig) -> None:
+    os.umask(0o077)
+    credentials = Credentials(config.credentials)
+    identity = read_identity(config.credentials)
+    witness = config.credentials / WITNESS_FILE
+    if has_vanished(config.data, witness) and not await _is_forgotten(config, identity.name):
+        raise SectorError(
+            errno.ESTALE,
+            f"the store in {config.data} has vanished: mount its disk, or if the data is gone "
+            f"for good, run `sector forget {identity.name}` and start this slave again",
+        )
+    label = claim_store(config.data, witness, identity.cluster, identity.name)
+    try:
+        store = Store(config.data, label.salt, parse_size(config.capacity or 0) or None)
+        service = DataService(store, BlobShelf(config.data / "blobs"))
+    except OSError as error:
+        raise SectorError(errno.EIO, f"cannot open the store in {config.data}: {error}") from error
+    with contextlib.closing(store.index):
+        await _serve(config, credentials, service, label.id)
+
+
+async def _serve(
+    config: SlaveConfig, credentials: Credentials, service: DataService, store_id: bytes
+) -> None:
+    tcp = await listen(config.listen)
+    unix, unix_address = listen_locally()
+    door = Door(service, credentials)
+    async with open_extent_io(credentials) as io, open_tasks() as nursery:
+        orders = Orders(service, io)
+        hello = Register(store_id, port_of(tcp), orders.vitals(), config.advertise, unix_address)
+        membership = Membership(service, orders, hello, config.data / "mark")
+        nursery.start_soon(door.serve, tcp.socket)
+        nursery.start_soon(door.serve, trio.socket.from_stdlib_socket(unix))
+        nursery.start_soon(keep_renewed, credentials, config.security)
+        nursery.start_soon(tend, service.store, config.data, membership.register_again)
+        if rate := parse_size(config.scrub_rate):
+            nursery.start_soon(scrub, service.store, rate)
+        await membership.run(config.masters, credentials, functools.cache(notify_ready))
+
+
+async def _is_forgotten(config: SlaveConfig, name: str) -> bool:
+    """Whether a master answers soon, and no longer lists this slave."""
+    credentials = Credentials(config.credentials)
+    with trio.move_on_after(_ASKING_SECONDS):
+        while True:
+            for address in config.masters:
+                with contextlib.suppress(SectorError):
+                    async with connect(address, credentials, Role.MASTER) as master:
+                        return all(s.info.name != name for s in await master.call(ListSlaves()))
+            await trio.sleep(0.25)
+    return False
+
+
+if __name__ == "__main__":
+    run_service(SlaveConfig, main)

@@ -1,0 +1,95 @@
+"""The index of a store's records, in SQLite, so that neither memory nor start-up grows with it.
+
+It trails the records: what a crash takes from it is found again in them. Callers hold a lock.
+"""
+
+import sqlite3
+from pathlib import Path
+from typing import Any
+
+from sectorfs.slave.records import Entry
+
+_SIGN = 1 << 63  # SQLite's integers are signed
+_SCHEMA = """
+PRAGMA locking_mode = EXCLUSIVE;
+PRAGMA auto_vacuum = FULL;
+PRAGMA journal_mode = WAL;
+PRAGMA synchronous = FULL;
+PRAGMA wal_autocheckpoint = 128;
+PRAGMA journal_size_limit = 524288;
+PRAGMA cache_size = -32768;
+CREATE TABLE IF NOT EXISTS extents (
+    id BLOB PRIMARY KEY, length INTEGER, checksum INTEGER, pack INTEGER, offset INTEGER,
+    bad INTEGER, size INTEGER
+) WITHOUT ROWID;
+CREATE INDEX IF NOT EXISTS extents_by_pack ON extents (pack, size);
+CREATE TABLE IF NOT EXISTS packs (number INTEGER PRIMARY KEY, indexed INTEGER);
+CREATE TABLE IF NOT EXISTS notes (name TEXT PRIMARY KEY, value BLOB);
+"""
+
+
+class Catalog:
+    def __init__(self, path: Path) -> None:
+        self._db = sqlite3.connect(path, check_same_thread=False)
+        try:
+            self._db.executescript(_SCHEMA)
+        except sqlite3.Error:
+            self._db.close()
+            raise
+
+    def get(self, extent: bytes) -> Entry | None:
+        row = self._db.execute("SELECT * FROM extents WHERE id = ?", (extent,)).fetchone()
+        return _entry(row) if row else None
+
+    def put(self, entry: Entry) -> None:
+        row = (entry.id, entry.length, entry.checksum - _SIGN, *entry[3:], entry.size)
+        self._db.execute("REPLACE INTO extents VALUES (?, ?, ?, ?, ?, ?, ?)", row)
+
+    def remove(self, extent: bytes) -> None:
+        self._db.execute("DELETE FROM extents WHERE id = ?", (extent,))
+
+    def after(self, extent: bytes, prefix: bytes, limit: int) -> list[bytes]:
+        bounds = (max(extent + b"\0", prefix), prefix + b"\xff" * 17)
+        sql = "SELECT id FROM extents WHERE id >= ? AND id < ? ORDER BY id LIMIT ?"
+        return [row[0] for row in self._db.execute(sql, (*bounds, limit))]
+
+    def ids_in(self, pack: int) -> list[bytes]:
+        return [
+            row[0] for row in self._db.execute("SELECT id FROM extents WHERE pack = ?", (pack,))
+        ]
+
+    def live_bytes(self) -> dict[int, int]:
+        """By pack."""
+        return dict(self._db.execute("SELECT pack, sum(size) FROM extents GROUP BY pack"))
+
+    def indexed_bytes(self) -> dict[int, int]:
+        """By pack: the offset below which every live record is listed."""
+        return dict(self._db.execute("SELECT * FROM packs"))
+
+    def set_indexed(self, pack: int, offset: int) -> None:
+        self._db.execute("REPLACE INTO packs VALUES (?, ?)", (pack, offset))
+
+    def remove_pack(self, pack: int) -> None:
+        self._db.execute("DELETE FROM extents WHERE pack = ?", (pack,))
+        self._db.execute("DELETE FROM packs WHERE number = ?", (pack,))
+
+    def note(self, name: str) -> bytes:
+        row = self._db.execute("SELECT value FROM notes WHERE name = ?", (name,)).fetchone()
+        return bytes(row[0]) if row else b""
+
+    def set_note(self, name: str, value: bytes) -> None:
+        self._db.execute("REPLACE INTO notes VALUES (?, ?)", (name, value))
+
+    @property
+    def changed(self) -> bool:
+        return self._db.in_transaction
+
+    def commit(self) -> None:
+        self._db.commit()
+
+    def close(self) -> None:
+        self._db.close()
+
+
+def _entry(row: Any) -> Entry:
+    return Entry(row[0], row[1], row[2] + _SIGN, row[3], row[4], bool(row[5]))

@@ -1,0 +1,26 @@
+"""The slave's config file."""
+
+from pathlib import Path
+
+from sectorfs.config import Config
+from sectorfs.sizes import parse_size
+
+
+class SlaveConfig(Config, frozen=True):
+    masters: list[str]  # HOST:PORT of the master and of its standbys
+    credentials: Path
+    data: Path
+    security: str = ""  # HOST:PORT of the security server, which renews the certificate
+    listen: str = "0.0.0.0:6001"
+    advertise: str = ""  # the host that others reach it at; by default, as the master sees it
+    capacity: str | int | None = None  # by default, the whole disk
+    scrub_rate: str | int = "16M"  # bytes a second; 0 turns the background scrub off
+
+    def __post_init__(self) -> None:
+        if not self.masters:
+            raise ValueError("the key 'masters' is empty: list the master's HOST:PORT")
+        for key in ("capacity", "scrub_rate"):
+            try:
+                parse_size(getattr(self, key) or 0)
+            except ValueError as error:
+                raise ValueError(f"for the key {key!r}, {error}") from None

@@ -1,0 +1,118 @@
+"""An extent as it lies on disk: a header, the blocks' checksums, then the bytes.
+
+A large extent is a file of its own, with its bytes aligned. Small ones follow each other in
+packs. Records describe themselves, so the catalog can always be rebuilt from them.
+"""
+
+import contextlib
+import fcntl
+import mmap
+import os
+import struct
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from xxhash import xxh3_64_digest
+
+from sectorfs.protocol.blocks import CHUNK, Damaged, checksum_of, chunks, sum_blocks, sums_size
+
+OWN_FILE = 0  # in place of a pack's number
+
+_MAGIC = b"SXT1"
+_FIELDS = struct.Struct("<4s16sIQ")  # magic, id, length, checksum
+_HEADER_BYTES = _FIELDS.size + 8  # and the salted hash of those
+_PAGE = 4096
+
+
+class Entry(NamedTuple):
+    """What an extent is, and where its record starts."""
+
+    id: bytes
+    length: int
+    checksum: int
+    pack: int = OWN_FILE
+    offset: int = 0
+    bad: bool = False
+
+    @property
+    def start(self) -> int:
+        """Of the extent's bytes in the file."""
+        head = _HEADER_BYTES + sums_size(self.length)
+        return self.offset + head if self.pack else head + -head % _PAGE
+
+    @property
+    def size(self) -> int:
+        """Of the whole record."""
+        return self.start - self.offset + self.length
+
+
+def encode_head(extent: bytes, length: int, sums: bytes, salt: int) -> bytes:
+    fields = _FIELDS.pack(_MAGIC, extent, length, checksum_of(sums))
+    return fields + xxh3_64_digest(fields, salt) + sums
+
+
+def parse_header(data: bytes, salt: int) -> Entry | None:
+    fields = data[: _FIELDS.size]
+    if data[_FIELDS.size : _HEADER_BYTES] != xxh3_64_digest(fields, salt):
+        return None
+    return Entry(*_FIELDS.unpack(fields)[1:])
+
+
+def read_header(descriptor: int, salt: int) -> Entry | None:
+    return parse_header(os.pread(descriptor, _HEADER_BYTES, 0), salt)
+
+
+def read_sums(read: Callable[[int, int], bytes | memoryview], entry: Entry, salt: int) -> bytes:
+    """The checksums of the blocks. `read` takes a length and an offset."""
+    try:
+        head = bytes(read(_HEADER_BYTES + sums_size(entry.length), entry.offset))
+    except OSError as error:
+        raise Damaged(f"reading its header: {error.strerror}") from error
+    sums = head[_HEADER_BYTES:]
+    if checksum_of(sums) != entry.checksum or head != encode_head(
+        entry.id, entry.length, sums, salt
+    ):
+        raise Damaged("its header fails its checksum")
+    return sums
+
+
+def verify(descriptor: int, entry: Entry, salt: int) -> None:
+    """Checks what is on the disk, not what is cached, and evicts nothing. Raises Damaged."""
+    with contextlib.suppress(OSError):  # some file systems have no direct I/O
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)
+    buffer = memoryview(mmap.mmap(-1, CHUNK + 2 * _PAGE, mmap.MAP_PRIVATE))
+
+    def read(length: int, offset: int) -> memoryview:
+        skip = offset % _PAGE
+        pages = buffer[: skip + length + -(skip + length) % _PAGE]
+        return pages[skip : min(skip + length, os.preadv(descriptor, [pages], offset - skip))]
+
+    sums = read_sums(read, entry, salt)
+    for low, high in chunks(0, entry.length):
+        try:
+            found = sum_blocks(read(high - low, entry.start + low))
+        except OSError as error:
+            raise Damaged(f"reading at byte {low}: {error.strerror}") from error
+        if found != sums[sums_size(low) : sums_size(high)]:
+            raise Damaged(f"a checksum fails in bytes {low} to {high}")
+
+
+def find_records(data: bytes, pack: int, base: int, salt: int) -> Iterator[Entry]:
+    """The sound records in what a pack holds from offset `base`. Damage is stepped over."""
+    at = data.find(_MAGIC)
+    while at >= 0:
+        step = 1
+        if header := parse_header(data[at : at + _HEADER_BYTES], salt):
+            entry = header._replace(pack=pack, offset=base + at)
+            content = memoryview(data)[entry.start - base : at + entry.size]
+            if checksum_of(sum_blocks(content)) == entry.checksum:
+                yield entry
+                step = entry.size
+        at = data.find(_MAGIC, at + step)
+
+
+def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> None:
+    view = memoryview(data)
+    while view:
+        written = os.pwrite(descriptor, view, offset)
+        view, offset = view[written:], offset + written

@@ -1,0 +1,215 @@
+"""A slave's extents. Every method blocks, and is safe in any thread.
+
+An extent is listed only once it is whole, and if it was to be synced, on the disk. It leaves
+only by `delete`. A damaged one is kept and reported, since its other blocks may be the last.
+"""
+
+import contextlib
+import errno
+import functools
+import logging
+import os
+import shutil
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+
+from sectorfs.config import sync_folder
+from sectorfs.errors import SectorError
+from sectorfs.protocol.blocks import Damaged, ExtentFile, chunks
+from sectorfs.protocol.cluster import MAX_EXTENT_IDS
+from sectorfs.slave import records
+from sectorfs.slave.disk import Disk
+from sectorfs.slave.draft import Draft
+from sectorfs.slave.index import Index
+from sectorfs.slave.records import Entry
+
+log = logging.getLogger(__name__)
+
+_MOVED_AT_ONCE = 256  # records, when a pack is rewritten
+
+
+class Store:
+    def __init__(self, folder: Path, salt: int, capacity: int | None = None) -> None:
+        self._salt = salt
+        self._incoming = folder / "incoming"
+        shutil.rmtree(self._incoming, ignore_errors=True)
+        self._incoming.mkdir(exist_ok=True)
+        self.index = Index(folder, salt)
+        self.disk = Disk(folder, capacity, lambda: self.index.used)
+        self.lost: deque[bytes] = deque(maxlen=16 * MAX_EXTENT_IDS)  # for the master to hear of
+
+    @contextlib.contextmanager
+    def writing(self, extent: bytes, length: int, *, sync: bool) -> Iterator[Draft]:
+        """The block fills the draft, which then becomes an extent."""
+        with self.disk.room_for(length), Draft(extent, length, self._incoming) as draft:
+            yield draft
+            self._check_clash(draft.entry, overrule=False)
+            self._keep([draft], sync, overrule=False)
+
+    def keep_copies(self, copies: list[tuple[Entry, memoryview]]) -> None:
+        """Syncs extents that the master vouches for, in place of whatever has their ids."""
+        with contextlib.ExitStack() as stack:
+            drafts = []
+            for entry, content in copies:
+                stack.enter_context(self.disk.room_for(entry.length))
+                draft = stack.enter_context(Draft(entry.id, entry.length, self._incoming))
+                for low, high in chunks(0, len(content)):
+                    draft.add(content[low:high])
+                if draft.entry != entry:
+                    raise SectorError(errno.EIO, "the source differs from what the master knows")
+                drafts.append(draft)
+            self._keep(drafts, sync=True, overrule=True)
+
+    def open(self, extent: bytes) -> tuple[Entry, ExtentFile]:
+        """Raises ENOENT or Damaged, and reports either."""
+        entry, descriptor = self._open(extent)
+        try:
+            sums = records.read_sums(functools.partial(os.pread, descriptor), entry, self._salt)
+        except Damaged as damage:
+            os.close(descriptor)
+            self.condemn(entry, damage)
+            raise
+        return entry, ExtentFile(descriptor, entry.start, entry.length, sums)
+
+    def check(self, extent: bytes, *, verify: bool, sync: bool = False) -> Entry | None:
+        """None if it is missing. With `verify`, `bad` is as the disk has it now."""
+        try:
+            entry, descriptor = self._open(extent, report=False)
+        except SectorError as error:
+            return None if error.errno == errno.ENOENT else Entry(extent, 0, 0, bad=True)
+        try:
+            if sync:
+                os.fsync(descriptor)
+                sync_folder(Path(self.index.path_of(entry)).parent)
+            if not verify:
+                return entry
+            records.verify(descriptor, entry, self._salt)
+            if entry.bad:
+                self.index.replace(entry, entry._replace(bad=False))
+            return entry._replace(bad=False)
+        except Damaged as damage:
+            self.condemn(entry, damage)
+            return entry._replace(bad=True)
+        finally:
+            os.close(descriptor)
+
+    def condemn(self, entry: Entry, damage: Damaged) -> None:
+        if not entry.bad and self.index.replace(entry, entry._replace(bad=True)):
+            log.warning("extent %s in %s: %s", entry.id.hex(), self.index.path_of(entry), damage)
+        self._report([entry.id])
+
+    def list_after(self, extent: bytes, prefix: bytes, limit: int) -> list[bytes]:
+        with self.index.locked() as catalog:
+            return catalog.after(extent, prefix, limit)
+
+    def delete(self, extents: list[bytes]) -> None:
+        folders = set()
+        for extent in extents:
+            while entry := self.index.get(extent):
+                if not entry.pack:
+                    path = Path(self.index.path_of(entry))
+                    path.unlink(missing_ok=True)
+                    folders.add(path.parent)
+                if self.index.replace(entry, None):
+                    break
+        for folder in folders:
+            sync_folder(folder)
+        self.index.commit()
+
+    def tidy(self) -> None:
+        """Commits the catalog, and rewrites a few packs that are mostly dead. For one thread."""
+        total, free = self.disk.space()
+        for pack in self.index.wasteful_packs(0.5 if free > total // 10 else 0.1)[:16]:
+            self._empty_pack(pack)
+
+    def _empty_pack(self, pack: int) -> None:
+        with self.index.locked() as catalog:
+            extents = catalog.ids_in(pack)
+        for first in range(0, len(extents), _MOVED_AT_ONCE):
+            found = map(self.index.get, extents[first : first + _MOVED_AT_ONCE])
+            entries = [entry for entry in found if entry and entry.pack == pack]
+            content = b"".join(map(self._raw_record, entries))
+            with self.index.appended(content, sync=bool(content)) as (new_pack, offset):
+                for entry in entries:
+                    moved = entry._replace(pack=new_pack, offset=offset)
+                    # It may have been condemned or cleared meanwhile.
+                    flipped = not entry.bad
+                    if not self.index.replace(entry, moved):
+                        self.index.replace(entry._replace(bad=flipped), moved._replace(bad=flipped))
+                    offset += entry.size
+        self._report(self.index.remove_pack(pack))
+
+    def _raw_record(self, entry: Entry) -> bytes:
+        record = b""
+        try:
+            with open(self.index.path_of(entry), "rb", buffering=0) as file:
+                record = os.pread(file.fileno(), entry.size, entry.offset)
+        except OSError as error:
+            if error.errno not in (errno.EIO, errno.ENOENT):
+                raise
+        if len(record) < entry.size:
+            self.condemn(entry, Damaged("its record cannot be read"))
+        return record.ljust(entry.size, b"\0")
+
+    def _keep(self, drafts: list[Draft], sync: bool, overrule: bool) -> None:
+        folders = set()
+        for draft in drafts:
+            if draft.path:
+                draft.finish(self._salt, sync)
+                self._enter(draft.entry, draft.path, sync, overrule)
+                folders.add(Path(self.index.path_of(draft.entry)).parent)
+        for folder in folders if sync else ():
+            sync_folder(folder)
+        if small := [draft for draft in drafts if not draft.path]:
+            content = b"".join([draft.head(self._salt) + draft.content for draft in small])
+            with self.index.appended(content, sync) as (pack, offset):
+                for draft in small:
+                    entry = Entry(*draft.entry[:3], pack, offset)
+                    self._enter(entry, None, sync, overrule)
+                    offset += entry.size
+
+    def _check_clash(self, entry: Entry, overrule: bool) -> Entry | None:
+        held = self.index.get(entry.id)
+        if held and held[:3] != entry[:3] and not overrule:
+            raise SectorError(errno.EEXIST, "it holds other content under that id")
+        return held
+
+    def _enter(self, entry: Entry, draft: str | None, synced: bool, overrule: bool) -> None:
+        with self.index.locked():
+            held = self._check_clash(entry, overrule)
+            if held and not held.bad and not synced:
+                return  # what is there may have been synced
+            if draft:
+                os.rename(draft, self.index.path_of(entry))
+            elif held and not held.pack:
+                Path(self.index.path_of(held)).unlink(missing_ok=True)
+            self.index.replace(held, entry)
+
+    def _open(self, extent: bytes, report: bool = True) -> tuple[Entry, int]:
+        while entry := self.index.get(extent):
+            try:
+                return entry, os.open(self.index.path_of(entry), os.O_RDONLY)
+            except FileNotFoundError:
+                with self.index.locked():  # it may only have moved to another pack
+                    if not os.path.exists(self.index.path_of(entry)):
+                        self._give_up(entry)
+            except OSError as error:
+                if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
+                    raise
+                damage = Damaged(f"opening it: {error.strerror}")
+                self.condemn(entry, damage)
+                raise damage from error
+        if report:
+            self._report([extent])
+        raise SectorError(errno.ENOENT, "it holds no copy")
+
+    def _give_up(self, entry: Entry) -> None:
+        if self.index.replace(entry, None):
+            log.warning("%s is missing", self.index.path_of(entry))
+            self._report([entry.id, *(self.index.remove_pack(entry.pack) if entry.pack else ())])
+
+    def _report(self, extents: list[bytes]) -> None:
+        if extents:
+            self.lost.extend(extents)
+            self.disk.on_trouble()

@@ -1,0 +1,71 @@
+"""What a slave does by itself: tending its store, and scrubbing it."""
+
+import contextlib
+import errno
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+import trio
+
+from sectorfs.errors import SectorError
+from sectorfs.slave.label import is_labelled
+from sectorfs.slave.orders import on_disk
+from sectorfs.slave.store import Store
+
+log = logging.getLogger(__name__)
+
+TEND_SECONDS = 2.0
+SEEK_BYTES = 128 << 10  # what finding an extent on the disk is charged as
+SCRUB_STEP_BYTES = 4 << 20
+# A scrub rests nine times as long as it worked, within these bounds.
+LEAST_REST = 30.0
+MOST_REST = 7 * 86400.0
+
+
+async def tend(store: Store, folder: Path, on_recovered: Callable[[], None]) -> None:
+    def tend_once() -> bool:
+        with store.disk.writing():
+            recovered = store.index.mend()
+            store.tidy()
+        return recovered
+
+    while True:
+        await trio.sleep(TEND_SECONDS)
+        if not await on_disk(lambda: is_labelled(folder)):
+            raise SectorError(errno.ESTALE, f"the store in {folder} has vanished")
+        with contextlib.suppress(SectorError):  # the disk's state says what is wrong
+            await on_disk(store.disk.probe)
+        with contextlib.suppress(SectorError):
+            if await on_disk(tend_once):
+                on_recovered()
+
+
+async def scrub(store: Store, rate: int) -> None:
+    """Verifies every extent over and over, at no more than `rate` bytes a second."""
+    worked = 0.0
+    while True:
+        await trio.sleep(min(max(9 * worked, LEAST_REST), MOST_REST))
+        worked = 0.0
+        try:
+            while cost := await on_disk(lambda: scrub_step(store)):
+                worked += cost / rate
+                await trio.sleep(cost / rate)
+        except SectorError as error:
+            log.warning("the scrub stopped short: %s", error)
+
+
+def scrub_step(store: Store) -> int:
+    """Goes on where the last step ended, even before a restart. Returns bytes; 0 after a pass."""
+    with store.index.locked() as catalog:
+        before = catalog.note("scrubbed")
+    cost, last = 0, b""
+    for last in store.list_after(before, b"", SCRUB_STEP_BYTES // SEEK_BYTES):
+        entry = store.check(last, verify=True)
+        cost += SEEK_BYTES + (entry.length if entry else 0)
+        if cost >= SCRUB_STEP_BYTES:
+            break
+    if last != before:
+        with store.index.locked() as catalog:
+            catalog.set_note("scrubbed", last)
+    return cost

@@ -1,0 +1,157 @@
+import errno
+import mmap
+import os
+import random
+import time
+
+import pytest
+import trio
+from msgspec.structs import replace
+
+from sectorfs.client import extents_links
+from sectorfs.client.extents import FileRanges
+from sectorfs.errors import SectorError, Unreachable
+from sectorfs.protocol.blocks import BLOCK, CHUNK
+from sectorfs.protocol.cluster import SMALL_EXTENT
+from sectorfs.protocol.extents import MAX_EXTENT, Layout, Placement, Slice
+from tests.support.slaves import open_rig, until
+
+both_ways = pytest.mark.parametrize("local", [True, False], ids=["unix", "tls"])
+
+
+@both_ways
+async def test_any_range_of_any_layout_reads_back(tmp_path, local):
+    chance = random.Random(1)
+    sizes = [1, BLOCK - 1, BLOCK, SMALL_EXTENT, SMALL_EXTENT + 1, CHUNK + 1, (9 << 20) + 7]
+    async with open_rig(tmp_path, 2, local=local) as rig:
+        stored = [(data, await rig.write(data)) for data in map(chance.randbytes, sizes)]
+        for _, extent in stored:
+            rig.signer.check_receipts(extent)
+            assert {receipt.slave for receipt in extent.receipts} == {1, 2}
+        model, slices = bytearray(), []
+        for data, extent in stored + chance.choices(stored[:-1], k=30):
+            model += bytes(chance.choice([0, 0, 5, 70_000]))
+            offset = chance.choice([0, chance.randrange(len(data))])
+            ticket = rig.ticket(extent, offset)
+            holders = tuple(chance.sample([1, 2], 2))
+            slices.append(Slice(len(model), len(data) - offset, extent.id, offset, holders, ticket))
+            model += data[offset:]
+        model += bytes(100)
+        layout = Layout(0, len(model), slices, [slave.info for slave in rig.slaves])
+
+        assert bytes(await rig.io.read(layout, 0, len(model))) == model
+        for _ in range(60):
+            start = chance.randrange(len(model))
+            size = min(len(model) - start, chance.choice([1, 4096, 100_000, 2 << 20]))
+            with mmap.mmap(-1, size) as buffer:
+                buffer.write(b"\xff" * size)
+                await rig.io.read_into(layout, start, buffer)
+                assert buffer[:] == model[start : start + size]
+
+
+@both_ways
+async def test_content_may_come_from_buffers_or_a_file_and_has_one_checksum(tmp_path, local):
+    data = os.urandom(CHUNK + 100_000)
+    (tmp_path / "source").write_bytes(b"ab" + data[70_001:] + data[:70_001])
+    async with open_rig(tmp_path, local=local) as rig:
+        with open(tmp_path / "source", "rb") as file:
+            ranges = FileRanges(
+                file.fileno(), [(len(data) - 69_999, 70_001), (2, len(data) - 70_001)]
+            )
+            forms = [data, [data[:5], b"", bytearray(data[5:])], ranges]
+            extents = [await rig.write(form) for form in forms]
+            with pytest.raises(SectorError, match="ends"):
+                await rig.write(FileRanges(file.fileno(), [(10, len(data))]))
+        assert len({extent.checksum for extent in extents}) == 1
+        assert await rig.read(*extents) == 3 * data
+        for wrong in (b"", bytes(MAX_EXTENT + 1)):
+            with pytest.raises(SectorError, match="an extent is 1 to"):
+                await rig.write(wrong)
+
+
+@both_ways
+@pytest.mark.parametrize("size", [5000, 1 << 20], ids=["packed", "large"])
+async def test_a_damaged_copy_is_passed_over_and_reported(tmp_path, local, size):
+    data = os.urandom(size)
+    async with open_rig(tmp_path, 2, local=local) as rig:
+        first, _ = rig.slaves
+        extent = await rig.write(data)
+        first.flip(data[-100:])
+        assert await rig.read(extent) == data
+        await until(lambda: extent.id in first.lost)
+        with pytest.raises(SectorError, match=r"slave-1.*damaged") as failure:
+            await rig.read(extent, slaves=[first])
+        assert failure.value.errno == errno.EIO
+
+
+async def test_readers_and_writers_move_on_from_a_dead_slave_and_come_back(tmp_path):
+    async with open_rig(tmp_path, 3) as rig:
+        first, second, _ = rig.slaves
+        extent = await rig.write(b"kept")
+        first.kill()
+        assert await rig.read(extent) == b"kept"
+        assert {r.slave for r in (await rig.write(b"more", copies=2)).receipts} == {2, 3}
+        with pytest.raises(Unreachable, match="could write 1 of 2 copies"):
+            await rig.write(b"more", [first, second])
+        await first.start()
+        assert await rig.read(extent, slaves=[first]) == b"kept"
+
+
+@both_ways
+async def test_a_frozen_slave_is_given_up_and_then_tried_last(tmp_path, local, monkeypatch):
+    monkeypatch.setattr(extents_links, "PROBE_SECONDS", 0.5)
+    monkeypatch.setattr(extents_links, "STALL_SECONDS", 1000)
+    data = os.urandom(12 << 20)
+    async with open_rig(tmp_path, 2, local=local) as rig:
+        first, _ = rig.slaves
+        extent = await rig.write(b"kept")
+        first.freeze()
+        with trio.fail_after(60):
+            assert [r.slave for r in (await rig.write(data, copies=1)).receipts] == [2]
+        assert rig.io.links.to(first.info).suspect
+        first.thaw()
+        assert [r.slave for r in (await rig.write(b"x", copies=1)).receipts] == [2]
+        assert await rig.read(extent, slaves=[first]) == b"kept"
+        assert not rig.io.links.to(first.info).suspect
+
+
+async def test_a_cancelled_transfer_leaves_nothing_behind(tmp_path):
+    async with open_rig(tmp_path) as rig:
+        (slave,) = rig.slaves
+        extent = await rig.write(b"kept")
+        slave.freeze()
+        with trio.move_on_after(0.2) as scope:
+            await rig.write(bytes(32 << 20))
+        assert scope.cancelled_caught
+        slave.thaw()
+        assert await rig.read(extent) == b"kept"
+        await until(lambda: not os.listdir(slave.data / "incoming"))
+        assert await slave.extents() == [extent.id]
+
+
+async def test_connections_are_reused_and_bounded(tmp_path):
+    async with open_rig(tmp_path, local=False) as rig:
+        extent = await rig.write(b"x")
+        before = len(os.listdir("/proc/self/fd"))
+        for _ in range(20):
+            await rig.read(extent)
+        assert len(os.listdir("/proc/self/fd")) == before
+        async with trio.open_nursery() as nursery:
+            for _ in range(200):
+                nursery.start_soon(rig.read, extent)
+        await until(
+            lambda: len(os.listdir("/proc/self/fd")) < before + extents_links.CHANNELS_PER_SLAVE
+        )
+
+
+async def test_expiry_is_told_apart_so_that_the_caller_can_renew(tmp_path):
+    async with open_rig(tmp_path) as rig:
+        extent, long_ago = await rig.write(b"x"), time.time() - 3600
+        layout = rig.layout([extent])
+        stale = replace(layout.slices[0], ticket=rig.signer.ticket(extent.id, 0, 1, long_ago))
+        with pytest.raises(SectorError) as reading:
+            await rig.io.read(replace(layout, slices=[stale]), 0, 1)
+        with pytest.raises(SectorError) as writing:
+            grant = rig.signer.grant(bytes(8), long_ago)
+            await rig.io.write(bytes(2 << 20), Placement(layout.slaves, 1), grant)
+        assert reading.value.errno == writing.value.errno == errno.EKEYEXPIRED
