@@ -4,8 +4,6 @@ from pathlib import Path
 
 from sectorfs.config import Config
 
-DEFAULT_PORT = 5000
-
 
 class SecurityConfig(Config, frozen=True):
     listen: str

@@ -24,6 +24,7 @@ _PREFIX = "sector-"
 class Token(msgspec.Struct, frozen=True, array_like=True):
     security: str  # HOST:PORT
     role: Role
+    name: str
     ca_digest: bytes
     secret: bytes
 

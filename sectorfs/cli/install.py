@@ -1,0 +1,208 @@
+"""`sector init`, `token` and `join`: making a real cluster, host by host."""
+
+import errno
+import os
+import shlex
+import socket
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from sectorfs.cli.common import config_option, load_client_config
+from sectorfs.cli.security import Command, ask_security, read_secret, secret_option
+from sectorfs.config import SYSTEM_CONFIG_FOLDER, user_config_folder
+from sectorfs.errors import SectorError
+from sectorfs.protocol.security import MakeToken
+from sectorfs.security.credentials import fingerprint, read_ca, read_identity
+from sectorfs.security.tokens import JOIN_ROLES, Token
+from sectorfs.wire.identity import Role
+from sectorfs.wire.tls import IDENTITY_FILE
+
+if TYPE_CHECKING:
+    from sectorfs.security.layout import Layout
+
+STANDBY_DATABASE = "postgresql://DATABASE-HOST/sector"
+
+
+def layout_options(command: Command) -> Command:
+    folder = click.Path(path_type=Path, file_okay=False, resolve_path=True)
+    options = [
+        click.option(
+            "--config-dir", type=folder, help="Default: /etc/sector, or ~/.config/sector."
+        ),
+        click.option(
+            "--data-dir", type=folder, help="Default: /var/lib/sector, or ~/.local/share/sector."
+        ),
+        click.option(
+            "--mount",
+            type=folder,
+            help="Where hosts mount the cluster. Default: /sector, or ~/sector.",
+        ),
+        click.option(
+            "--listen",
+            default="0.0.0.0",
+            show_default=True,
+            metavar="ADDRESS",
+            help="The local address that services bind; :: for IPv6.",
+        ),
+        click.option(
+            "--port",
+            "ports",
+            multiple=True,
+            metavar="SERVICE=PORT",
+            help="Default: security=7500, master=7501, slave=7502, spe=7503.",
+        ),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def make_layout(
+    config_dir: Path | None,
+    data_dir: Path | None,
+    mount: Path | None,
+    listen: str,
+    ports: Iterable[str],
+) -> "Layout":
+    """From the values of `layout_options`."""
+    from sectorfs.security.layout import PORTS, Layout
+
+    chosen = dict(PORTS)
+    for choice in ports:
+        service, _, port = choice.lower().partition("=")
+        if service not in PORTS or not port.isdecimal() or int(port) > 65535:
+            raise click.BadParameter(
+                f"{choice!r}: write one of {', '.join(PORTS)}, then = and a port",
+                param_hint="--port",
+            )
+        chosen[Role(service)] = int(port)
+    if os.geteuid() == 0:
+        usual = (SYSTEM_CONFIG_FOLDER, Path("/var/lib/sector"), Path("/sector"))
+    else:
+        usual = (user_config_folder(), Path.home() / ".local/share/sector", Path.home() / "sector")
+    return Layout(config_dir or usual[0], data_dir or usual[1], mount or usual[2], listen, chosen)
+
+
+def _print_next_steps(layout: "Layout", roles: Iterable[Role]) -> None:
+    from sectorfs.security.layout import SERVICES
+
+    click.echo("Start on this host:")
+    for role in roles:
+        config = str(layout.config(role))
+        if role in SERVICES:
+            command = [sys.executable, "-m", SERVICES[role], config]
+        else:
+            command = ["sector", "mount", "--config", config, str(layout.mount)]
+        click.echo(f"  {shlex.join(command)}")
+
+
+@click.command()
+@click.argument("address")
+@click.option("--name", help="Of this host's certificates. Default: its host name.")
+@layout_options
+def init(address: str, name: str | None, **options: Any) -> None:
+    """Make a new cluster, on its first host, which others reach at ADDRESS.
+
+    Writes the configs and credentials of the security server, the master, sphered and the admin.
+
+    \b
+    sudo sector init head.example.org
+    """
+    from sectorfs.security.ca import create_cluster
+    from sectorfs.security.layout import FIRST_HOST_ROLES
+    from sectorfs.security.members import check_name
+
+    layout = make_layout(**options)
+    name = name or socket.gethostname().partition(".")[0]
+    check_name(name)
+    if address.count(":") == 1 or "/" in address or address.split() != [address]:
+        raise click.BadParameter(
+            "write a host name or an IP address, and any port with --port", param_hint="ADDRESS"
+        )
+    for role in FIRST_HOST_ROLES:
+        for path in (layout.config(role), layout.store(role), layout.credentials(role)):
+            if os.path.lexists(path):
+                raise SectorError(
+                    errno.EEXIST,
+                    f"{path} exists, so this host may belong to a cluster: "
+                    "move it away, or choose other folders with --config-dir and --data-dir",
+                )
+    layout.prepare()
+    recovery_key = create_cluster(layout.store(Role.SECURITY))
+    layout.write_first_host(name, address.strip("[]"))
+    click.echo(
+        "The recovery key is shown only this once. Keep it secret, and away from this host:\n"
+        "it rebuilds the cluster if this host is lost, and whoever has it controls the cluster.\n"
+        f"\n  {recovery_key}\n"
+    )
+    _print_next_steps(layout, FIRST_HOST_ROLES)
+    click.echo("Then add slaves with `sector token slave NAME`.")
+
+
+@click.command()
+@click.argument("role", type=click.Choice([role.value for role in JOIN_ROLES], False))
+@click.argument("name")
+@click.option("--minutes", type=click.IntRange(1, 1440), default=15, show_default=True)
+@config_option
+def token(role: str, name: str, minutes: int, config: Path | None) -> None:
+    """Print a token with which one host can join, once, in that role and under that name.
+
+    \b
+    sector token slave node1 | ssh node1 sudo sector join
+    """
+    secret = ask_security(config, MakeToken(Role(role), name, minutes * 60))
+    client = load_client_config(config)
+    digest = bytes.fromhex(fingerprint(read_ca(client.credentials)))
+    click.echo(Token(client.security, Role(role), name, digest, secret).text())
+
+
+@click.command()
+@secret_option("token")
+@layout_options
+def join(token_file: Path | None, **options: Any) -> None:
+    """Join a cluster with a token from `sector token`. A slave gets its SPE host too.
+
+    Configs that exist are kept, so a host whose certificate has ended can join again.
+    """
+    import trio
+
+    from sectorfs.security import enrolment
+
+    layout = make_layout(**options)
+    invitation = Token.parse(read_secret("Token", token_file))
+    roles = JOIN_ROLES[invitation.role]
+    folders = [layout.credentials(role) for role in roles]
+    for role, folder in zip(roles, folders, strict=True):
+        _check_replaceable(folder, layout.config(role), invitation)
+    layout.prepare()
+    masters = trio.run(enrolment.join, invitation, folders)
+    for role in roles:
+        layout.write_config(role, invitation.name, invitation.security, masters, STANDBY_DATABASE)
+    click.echo(f"Joined as the {invitation.role} {invitation.name}.")
+    if invitation.role is Role.MASTER:
+        click.echo(
+            f"Set `database` in {layout.config(Role.MASTER)} to that of the other masters, "
+            "and add this host to `masters` in the cluster's configs."
+        )
+    _print_next_steps(layout, roles)
+
+
+def _check_replaceable(credentials: Path, config: Path, invitation: Token) -> None:
+    if (credentials / IDENTITY_FILE).exists():
+        held = (read_identity(credentials).name, fingerprint(read_ca(credentials)))
+        if held == (invitation.name, invitation.ca_digest.hex()):
+            return
+        obstacle = credentials
+    elif config.exists():
+        obstacle = config
+    else:
+        return
+    raise SectorError(
+        errno.EEXIST,
+        f"{obstacle} is of another cluster, role or name: "
+        "move it away, or choose other folders with --config-dir and --data-dir",
+    )

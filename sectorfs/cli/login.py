@@ -1,0 +1,117 @@
+"""`sector login`, `logout` and `passwd`: an account's own commands."""
+
+import errno
+import getpass
+from pathlib import Path
+
+import click
+
+from sectorfs.cli.security import read_secret, secret_option
+from sectorfs.config import ClientConfig, user_config_folder
+from sectorfs.errors import SectorError
+from sectorfs.protocol.security import ChangePassword
+from sectorfs.security.credentials import read_ca, read_identity
+from sectorfs.wire.tls import IDENTITY_FILE
+
+LOGIN_FOLDER = "login"
+
+folder_option = click.option(
+    "--dir",
+    "folder",
+    type=click.Path(path_type=Path, file_okay=False, resolve_path=True),
+    default=user_config_folder,
+    help="Where the login and its client.toml are kept. Default: ~/.config/sector.",
+)
+
+
+def _earlier_login(folder: Path) -> ClientConfig | None:
+    path = folder / "client.toml"
+    if not path.exists():
+        return None
+    config = ClientConfig.load(path)
+    if config.credentials != folder / LOGIN_FOLDER:
+        raise SectorError(errno.EEXIST, f"{path} is not a login's: choose a folder with --dir")
+    return config
+
+
+def _current_login(folder: Path) -> ClientConfig:
+    config = _earlier_login(folder)
+    if config is None or not (config.credentials / IDENTITY_FILE).exists():
+        raise SectorError(errno.ENOENT, f"nobody is logged in at {folder}: run `sector login`")
+    return config
+
+
+@click.command()
+@click.argument("name", required=False)
+@click.option("--server", metavar="HOST:PORT", help="The security server; needed the first time.")
+@click.option("--fingerprint", help="Of the cluster's CA, from an admin; needed with --server.")
+@secret_option("password")
+@folder_option
+def login(
+    name: str | None,
+    server: str | None,
+    fingerprint: str | None,
+    password_file: Path | None,
+    folder: Path,
+) -> None:
+    """Log in to an account, for commands and mounts that act as it.
+
+    A login lasts while it is in use, and ends after about a day unused.
+
+    \b
+    sector login ana --server head:7500 --fingerprint 3f9c...
+    sector mount ~/sector
+    """
+    import trio
+    from msgspec.structs import replace
+
+    from sectorfs.security.enrolment import fetch_ca, log_in
+
+    credentials = folder / LOGIN_FOLDER
+    earlier = _earlier_login(folder)
+    server = server or (earlier.security if earlier else None)
+    if server and fingerprint:
+        ca = trio.run(fetch_ca, server, fingerprint)
+    elif server and earlier:
+        ca = read_ca(credentials)
+    else:
+        raise click.UsageError(
+            "the first login needs --server and --fingerprint, which an admin can tell you"
+        )
+    if name is None:
+        logged_in = (credentials / IDENTITY_FILE).exists()
+        name = read_identity(credentials).name if logged_in else getpass.getuser()
+    password = read_secret(f"Password of {name}", password_file)
+    masters = trio.run(log_in, server, ca, name, password, credentials)
+    config = earlier or ClientConfig(masters, Path(LOGIN_FOLDER))
+    config = replace(config, masters=masters, credentials=Path(LOGIN_FOLDER), security=server)
+    config.save(folder / "client.toml")
+    click.echo(f"Logged in as {name}; the config is {folder / 'client.toml'}")
+
+
+@click.command()
+@folder_option
+def logout(folder: Path) -> None:
+    """Delete the login's key from this machine. Unmount first."""
+    (_current_login(folder).credentials / IDENTITY_FILE).unlink()
+    click.echo("Logged out.")
+
+
+@click.command()
+@folder_option
+def passwd(folder: Path) -> None:
+    """Change your password, which ends your logins on other machines.
+
+    From standard input, it takes the old password and the new as two lines.
+    """
+    import trio
+
+    from sectorfs.security.enrolment import ask_anonymously, log_in
+
+    config = _current_login(folder)
+    name, ca = read_identity(config.credentials).name, read_ca(config.credentials)
+    old = read_secret("Old password", None)
+    new = read_secret("New password", None, new=True)
+    trio.run(ask_anonymously, config.security, ca, ChangePassword(name, old, new))
+    trio.run(log_in, config.security, ca, name, new, config.credentials)
+    click.echo("Changed your password.")

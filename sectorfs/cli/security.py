@@ -1,0 +1,83 @@
+"""What the commands that talk to the security server share."""
+
+import contextlib
+import errno
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from sectorfs.cli.common import load_client_config
+from sectorfs.errors import SectorError
+from sectorfs.protocol.security import Applied
+from sectorfs.wire.messages import Reply, Request
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+MAX_SECRET_BYTES = 8192
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+
+
+def secret_option(name: str) -> Callable[[Command], Command]:
+    return click.option(
+        f"--{name}-file",
+        type=click.Path(path_type=Path, dir_okay=False),
+        metavar="FILE",
+        help=f"Read the {name} from here. Default: a prompt, or standard input.",
+    )
+
+
+def read_secret(what: str, file: Path | None, *, new: bool = False) -> str:
+    """A secret is never an argument, where other users and the shell's history would see it."""
+    if file is None and sys.stdin.isatty():
+        return str(click.prompt(what, hide_input=True, confirmation_prompt=new, err=True))
+    with click.open_file(file or "-", "rb") as source:
+        line: bytes = source.readline(MAX_SECRET_BYTES)
+    origin = file or "standard input"
+    try:
+        secret = line.decode("utf-8-sig").rstrip("\r\n")
+    except UnicodeDecodeError:
+        raise SectorError(errno.EINVAL, f"{origin} is not UTF-8 text: save it as that") from None
+    if not secret:
+        raise SectorError(errno.EINVAL, f"expected the {what.lower()} as a line of {origin}")
+    return secret
+
+
+def ask_security(given: Path | None, request: Request[Reply]) -> Reply:
+    """One call, with the credentials that `--config`, or its default, names."""
+    import trio
+
+    from sectorfs.security.renewal import renew_if_due
+    from sectorfs.wire.control import connect
+    from sectorfs.wire.identity import Role
+    from sectorfs.wire.tls import Credentials
+
+    config = load_client_config(given)
+    if not config.security:
+        raise SectorError(errno.EINVAL, 'add the key security = "HOST:PORT" to the client config')
+
+    async def ask() -> Reply:
+        credentials = Credentials(config.credentials)
+        with contextlib.suppress(OSError):  # the call itself will say if anything is wrong
+            await renew_if_due(credentials, config.security)
+        async with connect(config.security, credentials, Role.SECURITY) as connection:
+            return await connection.call(request)
+
+    return trio.run(ask)
+
+
+def apply(given: Path | None, request: Request[Applied], done: str) -> None:
+    in_force = ask_security(given, request).in_force
+    click.echo(done)
+    if not in_force:
+        click.echo("No master has confirmed this: it applies as soon as one connects.", err=True)
+
+
+def print_table(rows: list[tuple[object, ...]]) -> None:
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())

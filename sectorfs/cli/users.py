@@ -1,0 +1,224 @@
+"""`sector user`: the accounts of a cluster."""
+
+import grp
+import os
+import pwd
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import click
+import msgspec
+
+from sectorfs.cli.common import config_option, load_client_config
+from sectorfs.cli.security import (
+    Command,
+    apply,
+    ask_security,
+    json_option,
+    print_table,
+    read_secret,
+    secret_option,
+)
+from sectorfs.protocol import security as protocol
+from sectorfs.security.credentials import fingerprint, read_ca
+
+
+@click.group()
+def user() -> None:
+    """Add, change and remove accounts.
+
+    An account's folders and its right to run jobs also bind users with its uid on trusted hosts.
+    Changes apply at once, to live sessions too.
+    """
+
+
+def account_options(command: Command) -> Command:
+    options = [
+        click.option("--gid", metavar="GROUP", help="The primary group's number or local name."),
+        click.option("--groups", metavar="A,B", help="Further groups; '' for none."),
+        click.option("--read", multiple=True, metavar="FOLDER", help="A folder that it may read."),
+        click.option(
+            "--write",
+            multiple=True,
+            metavar="FOLDER",
+            help="A folder that it may read and write. Those given with --read and --write are "
+            "all that it gets; modes still apply inside them.",
+        ),
+        click.option("--jobs/--no-jobs", default=None, help="The right to run jobs."),
+        click.option(
+            "--from",
+            "addresses",
+            multiple=True,
+            metavar="RANGE",
+            help="An address or range that it may log in from, or 'any'.",
+        ),
+        config_option,
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def _fields(
+    config: Path | None,
+    gid: str | None,
+    groups: str | None,
+    read: Sequence[str],
+    write: Sequence[str],
+    jobs: bool | None,
+    addresses: Sequence[str],
+) -> dict[str, Any]:
+    """The fields of an account that the options name."""
+    fields: dict[str, Any] = {}
+    if gid is not None:
+        fields["gid"] = _group_number(gid)
+    if groups is not None:
+        fields["groups"] = tuple(map(_group_number, groups.replace(",", " ").split()))
+    if read or write:
+        mount = load_client_config(config).mount
+        fields["read"] = tuple(_from_root(folder, mount) for folder in read)
+        fields["write"] = tuple(_from_root(folder, mount) for folder in write)
+    if jobs is not None:
+        fields["jobs"] = jobs
+    if addresses:
+        fields["addresses"] = () if list(addresses) == ["any"] else tuple(addresses)
+    return fields
+
+
+def _group_number(group: str) -> int:
+    try:
+        return int(group) if group.isdecimal() else grp.getgrnam(group).gr_gid
+    except KeyError:
+        raise click.UsageError(f"this host has no group {group!r}: give its number") from None
+
+
+def _from_root(folder: str, mount: Path | None) -> str:
+    """As in a spec, a path is as seen through the mount, or from the cluster's root."""
+    path = PurePosixPath(folder)
+    if not folder:  # an unset shell variable must not grant the whole tree
+        raise click.UsageError("a folder's path is empty: write / for the whole cluster")
+    if mount and path.is_relative_to(mount):
+        path = path.relative_to(mount)
+    return str("/" / path)
+
+
+def _local_user(name: str) -> dict[str, Any]:
+    try:
+        entry = pwd.getpwnam(name)
+    except KeyError:
+        raise click.UsageError(f"this host has no user {name!r}: give --uid") from None
+    groups = set(os.getgrouplist(name, entry.pw_gid)) - {0, entry.pw_gid}
+    return {"uid": entry.pw_uid, "gid": entry.pw_gid, "groups": tuple(sorted(groups))}
+
+
+@user.command()
+@click.argument("name")
+@click.option("--uid", type=int, help="Default: that of this host's user NAME, with its groups.")
+@secret_option("password")
+@account_options
+def add(name: str, uid: int | None, password_file: Path | None, **options: Any) -> None:
+    """Add an account. By default only modes restrict it, and it may run jobs.
+
+    \b
+    sector user add ana --uid 2001 --write /home/ana --read /data --from 10.1.0.0/16
+    """
+    ids = _local_user(name) if uid is None else {"uid": uid, "gid": uid}
+    account = protocol.Account(name, **ids | _fields(**options))
+    config = load_client_config(options["config"])
+    pin = fingerprint(read_ca(config.credentials))
+    apply(
+        options["config"],
+        protocol.AddAccount(account, read_secret("Password", password_file, new=True)),
+        f"Added {name}, who can now log in with:\n"
+        f"  sector login {name} --server {config.security} --fingerprint {pin}",
+    )
+
+
+@user.command("set")
+@click.argument("name")
+@account_options
+def change(name: str, **options: Any) -> None:
+    """Change an account. Each option replaces what was there.
+
+    \b
+    sector user set ana --no-jobs --read /data
+    """
+    apply(options["config"], protocol.ChangeAccount(name, **_fields(**options)), f"Changed {name}.")
+
+
+@user.command()
+@click.argument("name")
+@secret_option("password")
+@config_option
+def passwd(name: str, password_file: Path | None, config: Path | None) -> None:
+    """Give an account a new password, and end its logins."""
+    password = read_secret("New password", password_file, new=True)
+    apply(config, protocol.ChangeAccount(name, password=password), f"Changed {name}'s password.")
+
+
+@user.command()
+@click.argument("name")
+@config_option
+def logout(name: str, config: Path | None) -> None:
+    """End all of an account's logins."""
+    apply(config, protocol.ChangeAccount(name, end_logins=True), f"Ended {name}'s logins.")
+
+
+@user.command()
+@click.argument("name")
+@config_option
+def remove(name: str, config: Path | None) -> None:
+    """Remove an account, and bar its uid on trusted hosts too. Its files stay."""
+    apply(config, protocol.RemoveAccount(name), f"Removed {name}, and barred its uid.")
+
+
+@user.command()
+@click.argument("uid", type=int)
+@config_option
+def unbar(uid: int, config: Path | None) -> None:
+    """Let trusted hosts use the uid of a removed account again."""
+    apply(config, protocol.ChangeRules(unbar_uid=uid), f"uid {uid} is no longer barred.")
+
+
+@user.command()
+@click.argument("required", type=bool, metavar="yes|no")
+@config_option
+def require(required: bool, config: Path | None) -> None:
+    """Say whether users of trusted hosts need an account too."""
+    done = f"Users of trusted hosts {'need an' if required else 'need no'} account."
+    apply(config, protocol.ChangeRules(accounts_required=required), done)
+
+
+@user.command("list")
+@json_option
+@config_option
+def list_accounts(as_json: bool, config: Path | None) -> None:
+    """Show the accounts."""
+    overview = ask_security(config, protocol.GetOverview())
+    accounts = sorted(overview.accounts, key=lambda account: account.name)
+    if as_json:
+        shown = [msgspec.structs.asdict(account) for account in accounts]
+        for fields in shown:
+            del fields["lineage"]
+        rules = {"barred_uids": overview.barred_uids, "required": overview.accounts_required}
+        click.echo(msgspec.json.encode({"accounts": shown, **rules}))
+        return
+    rows: list[tuple[object, ...]] = [("NAME", "UID", "GROUPS", "READ", "WRITE", "JOBS", "FROM")]
+    rows += [
+        (
+            account.name,
+            account.uid,
+            ",".join(map(str, (account.gid, *account.groups))),
+            ",".join(account.read) or "-",
+            ",".join(account.write) or "-",
+            "yes" if account.jobs else "no",
+            ",".join(account.addresses) or "any",
+        )
+        for account in accounts
+    ]
+    print_table(rows)
+    if overview.barred_uids:
+        click.echo(f"Barred uids: {', '.join(map(str, overview.barred_uids))}")
+    if overview.accounts_required:
+        click.echo("Users of trusted hosts need an account.")
