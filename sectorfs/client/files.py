@@ -1,0 +1,164 @@
+"""A client's open files.
+
+async with open_files(config) as files:
+    async with await files.open(Create(caller, folder, b"name", 0o644)) as file:
+        await file.write(0, b"content")
+"""
+
+import contextlib
+import errno
+import functools
+from collections.abc import AsyncIterator, Callable, Iterable
+
+import msgspec
+import trio
+
+from sectorfs.client.budget import Budget
+from sectorfs.client.client import Client, open_client
+from sectorfs.client.committed import Committed
+from sectorfs.client.file import File, SharedFile
+from sectorfs.client.readahead import ReadAhead
+from sectorfs.client.writer import Writer
+from sectorfs.config import ClientConfig
+from sectorfs.errors import SectorError
+from sectorfs.protocol.files import Create, Open, Opened, RecallLease
+from sectorfs.protocol.namespace import Attr, SetAttr
+from sectorfs.wire.rpc import Connection, Routes
+from sectorfs.wire.tasks import open_background
+
+MEMORY = 192 << 20
+
+
+class Files:
+    def __init__(self, client: Client, nursery: trio.Nursery, memory: int = MEMORY) -> None:
+        self.client = client
+        self.budget = Budget(memory)
+        # For a cache above this one. Each is called with an inode's number.
+        self.on_commit: Callable[[int], object] = lambda ino: None  # its attributes have changed
+        self.on_stale: Callable[[int], object] = lambda ino: None  # so may have its content
+        self._nursery = nursery
+        self._shared: dict[int, SharedFile] = {}
+        self._invalidations = 0
+        client.session.on_lost.append(self._lose_session)
+        client.session.on_connected.append(self._distrust_everything)
+
+    async def open(self, request: Open | Create) -> File:
+        invalidations = self._invalidations
+        if isinstance(request, Open) and request.truncate:
+            async with self._drained(request.ino):
+                return self._admit(request, await self.client.call(request), invalidations)
+        return self._admit(request, await self.client.call(request), invalidations)
+
+    async def set_attr(self, request: SetAttr) -> Attr:
+        """Commits what is buffered first, so that it cannot undo the change later."""
+        async with self._drained(request.ino):
+            attr = await self.client.call(request)
+            return self.current(attr)
+
+    def current(self, attr: Attr) -> Attr:
+        """Attributes from the master, brought up to date with what was written here."""
+        shared = self._shared.get(attr.ino)
+        if shared is None:
+            return attr
+        shared.committed.observe(attr)
+        return shared.writer.overlay(shared.committed.attr)
+
+    def invalidate(self, inos: Iterable[int]) -> None:
+        """Another client has changed these files."""
+        self._invalidations += 1
+        for ino in inos:
+            if shared := self._shared.get(ino):
+                shared.committed.forget()
+                self.on_stale(ino)
+
+    def recall(self, request: RecallLease) -> None:
+        # With no open file, the lease is either ending with a Close or about to be adopted.
+        if shared := self._shared.get(request.ino):
+            shared.writer.recall(request.fence)
+
+    async def settle(self) -> None:
+        """Commits all that is buffered, and lets the files that are closing finish."""
+        async with trio.open_nursery() as nursery:
+            for shared in self._shared.values():
+                nursery.start_soon(shared.writer.flush)
+        while any(file.closing for shared in self._shared.values() for file in shared.files):
+            await trio.sleep(0.01)
+
+    def _drained(self, ino: int) -> contextlib.AbstractAsyncContextManager[None]:
+        shared = self._shared.get(ino)
+        return shared.writer.drained() if shared else contextlib.nullcontext()
+
+    def _admit(self, request: Open | Create, opened: Opened, invalidations: int) -> File:
+        ino = opened.attr.ino
+        shared = self._shared.get(ino) or self._share(opened.attr)
+        shared.committed.observe(opened.attr)
+        if opened.layout and invalidations == self._invalidations:
+            shared.committed.keep(opened.attr, opened.layout)
+        if opened.lease:
+            shared.writer.adopt(opened.lease)
+        if isinstance(request, Open):
+            reopen = msgspec.structs.replace(request, truncate=False)
+        else:
+            reopen = Open(request.caller, ino, request.read, request.write)
+        read_ahead = ReadAhead(shared.committed, self.budget, self._nursery)
+        file = File(self.client, shared, opened.handle, reopen, read_ahead, self._remove)
+        shared.files.add(file)
+        return file
+
+    def _share(self, attr: Attr) -> SharedFile:
+        stale = functools.partial(self.on_stale, attr.ino)
+        committed = Committed(self.client, attr, stale)
+        writer = Writer(
+            self.client,
+            committed,
+            self.budget,
+            self._nursery,
+            on_commit=functools.partial(self.on_commit, attr.ino),
+            on_loss=stale,
+        )
+        shared = self._shared[attr.ino] = SharedFile(committed, writer)
+        return shared
+
+    def _remove(self, file: File) -> None:
+        shared = self._shared[file.ino]
+        shared.files.remove(file)
+        if not shared.files:
+            shared.writer.lose(SectorError(errno.EINTR, "closing the file was cancelled"))
+            del self._shared[file.ino]
+
+    def _lose_session(self) -> None:
+        for shared in self._shared.values():
+            shared.writer.lose_session()
+            if shared.lockers:
+                shared.lockers.clear()
+                for file in shared.files:
+                    file.lost_locks = True
+
+    async def _distrust_everything(self, _: Connection) -> None:
+        """No Invalidate arrives while there is no connection."""
+        self.invalidate(self._shared)
+
+
+@contextlib.asynccontextmanager
+async def open_files(
+    config: ClientConfig,
+    *,
+    routes: Routes | None = None,
+    caches: bool = False,
+    patience: float = 10.0,
+) -> AsyncIterator[Files]:
+    """A client that answers RecallLease, with its open files. The options are `open_client`'s."""
+    files: Files | None = None
+
+    async def recall(request: RecallLease, _: Connection) -> None:
+        if files:
+            files.recall(request)
+
+    routes = routes or Routes()
+    routes.add(RecallLease, recall)
+    async with (
+        open_client(config, routes=routes, caches=caches, patience=patience) as client,
+        open_background() as nursery,
+    ):
+        files = Files(client, nursery)
+        yield files

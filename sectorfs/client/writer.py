@@ -1,0 +1,302 @@
+"""Buffering one file's writes under its lease.
+
+Writes gather in batches. Each batch becomes one extent; several upload at once, and they are
+committed in order. If one fails, all that is buffered is dropped, so the file never holds a later
+write without an earlier one.
+"""
+
+import contextlib
+import errno
+import logging
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass, field
+
+import msgspec
+import trio
+
+from sectorfs.client.budget import Budget
+from sectorfs.client.client import Client
+from sectorfs.client.committed import Committed
+from sectorfs.client.pieces import Piece, Pieces
+from sectorfs.client.uploads import Uploader
+from sectorfs.errors import Fenced, SectorError
+from sectorfs.protocol.extents import NewExtent, Slice
+from sectorfs.protocol.files import MAX_SLICES, Commit, Lease, ReleaseLease, TakeLease
+from sectorfs.protocol.namespace import MAX_FILE_SIZE, Attr
+from sectorfs.protocol.sessions import Caller, Handle
+
+log = logging.getLogger(__name__)
+
+BATCH_BYTES = 8 << 20
+GATHER_SECONDS = 0.5
+PIECE_OVERHEAD = 512  # bytes of memory that any write costs, however short
+FEWEST_BATCHES, MOST_BATCHES = 3, 10  # under way at once
+SLOW_BATCH_SECONDS = 2.0
+CONTINUATION_SECONDS = 0.5  # how long a recall waits for the rest of an append
+LONGEST_RECALL_DELAY = 2.0
+
+
+@dataclass(eq=False, slots=True)
+class Batch:
+    handle: Handle
+    caller: Caller
+    fence: int
+    pieces: Pieces = field(default_factory=Pieces)
+    written: int = 0  # bytes, overwritten ones included
+    charged: int = 0  # to the budget
+    mtime: int = 0
+    extent: NewExtent | None = None
+    committed: bool = False
+    sealed: trio.Event = field(default_factory=trio.Event)
+    ended: trio.Event = field(default_factory=trio.Event)
+    scope: trio.CancelScope = field(default_factory=trio.CancelScope)
+
+
+class Writer:
+    def __init__(
+        self,
+        client: Client,
+        committed: Committed,
+        budget: Budget,
+        nursery: trio.Nursery,
+        *,
+        on_commit: Callable[[], object],
+        on_loss: Callable[[], object],
+    ) -> None:
+        self.losses = 0  # how often buffered writes were dropped
+        self.why_lost = SectorError(errno.EIO)
+        self._client = client
+        self._committed = committed
+        self._budget = budget
+        self._nursery = nursery
+        self._on_commit = on_commit
+        self._on_loss = on_loss
+        self._ino = committed.attr.ino
+        self._uploader = Uploader(client, self._ino)
+        self._batches: deque[Batch] = deque()  # not yet committed, oldest first
+        self._most_batches = FEWEST_BATCHES
+        self._fence: int | None = None
+        self._released_fence = -1
+        self._recalling = False
+        self._append_continues_until = 0.0
+        self._turn = trio.Lock()  # held to write, and to take or release the lease
+
+    @property
+    def buffered_end(self) -> int:
+        return max((each.pieces.end for each in self._batches), default=0)
+
+    @property
+    def size(self) -> int:
+        return max(self._committed.attr.size, self.buffered_end)
+
+    def overlay(self, attr: Attr) -> Attr:
+        """The attributes that the file will have once what is buffered is committed."""
+        if not self._batches:
+            return attr
+        size = self.size
+        allocated = min(size, attr.allocated + sum(each.written for each in self._batches))
+        mtime = self._batches[-1].mtime
+        return msgspec.structs.replace(
+            attr, size=size, allocated=allocated, mtime=mtime, ctime=max(attr.ctime, mtime)
+        )
+
+    def buffered(self, start: int, end: int) -> list[Piece]:
+        """Oldest first."""
+        return [piece for each in self._batches for piece in each.pieces.within(start, end)]
+
+    def adopt(self, lease: Lease) -> None:
+        self._committed.observe(lease.attr)
+        if lease.fence > self._released_fence:
+            self._fence = lease.fence
+            self._uploader.use(lease.placement)
+
+    async def write(
+        self, handle: Handle, caller: Caller, position: int | None, data: bytes, continues: bool
+    ) -> int:
+        """Returns where the data went: with no `position`, to the file's true end."""
+        losses = self.losses
+        await self._take_turn()
+        try:
+            fence = await self._hold_lease(handle)
+            position = self.size if position is None else position
+            if position + len(data) > MAX_FILE_SIZE:
+                raise SectorError(errno.EFBIG)
+            for offset in range(0, len(data), BATCH_BYTES):
+                part = memoryview(data)[offset : offset + BATCH_BYTES]
+                while len(self._batches) >= self._most_batches and not self._filling():
+                    await self._batches[0].ended.wait()
+                await self._budget.take(len(part) + PIECE_OVERHEAD)
+                if self.losses != losses or self._fence != fence:
+                    self._budget.give_back(len(part) + PIECE_OVERHEAD)
+                    raise self.why_lost
+                self._add(
+                    self._filling() or self._begin(handle, caller, fence), position + offset, part
+                )
+            self._append_continues_until = continues * (trio.current_time() + CONTINUATION_SECONDS)
+            return position
+        finally:
+            self._turn.release()
+
+    async def flush(self) -> None:
+        """Returns when all that was buffered is committed, or counted in `losses`."""
+        if self._batches:
+            last = self._batches[-1]
+            last.sealed.set()
+            await last.ended.wait()
+
+    @contextlib.asynccontextmanager
+    async def drained(self) -> AsyncIterator[None]:
+        """Nothing is buffered during the block."""
+        async with self._turn:
+            await self.flush()
+            yield
+
+    async def rearrange(
+        self, handle: Handle, slices: list[Slice], holes: list[tuple[int, int]], size: int
+    ) -> None:
+        """Commits a change that stores no new bytes."""
+        async with self.drained():
+            fence = await self._hold_lease(handle)
+            try:
+                await self._send(Commit(handle, fence, [], slices, size, time.time_ns(), holes))
+            except SectorError:
+                self._fence = None
+                raise
+
+    def recall(self, fence: int) -> None:
+        if not self._recalling:
+            self._recalling = True
+            self._nursery.start_soon(self._release, fence)
+
+    def end_lease(self) -> None:
+        """The master has ended the lease, or is about to."""
+        self._fence = None
+
+    def lose(self, error: SectorError) -> None:
+        """Drops what is buffered."""
+        self._fence = None
+        self._committed.forget()
+        if not self._batches:
+            return
+        log.error("buffered writes to inode %d are lost: %s", self._ino, error)
+        code = error.errno if error.errno in (errno.ENOSPC, errno.EFBIG) else errno.EIO
+        self.why_lost = SectorError(code, f"buffered writes were lost: {error}")
+        self.losses += 1
+        while self._batches:
+            self._batches.pop().scope.cancel()
+        self._on_loss()
+
+    def lose_session(self) -> None:
+        self._released_fence = -1  # a restored master may count from an earlier fence
+        self.lose(Fenced("the session with the master ended"))
+
+    async def _take_turn(self) -> None:
+        try:
+            self._turn.acquire_nowait()  # spares most writes a pass through the scheduler
+        except trio.WouldBlock:
+            await self._turn.acquire()
+
+    async def _hold_lease(self, handle: Handle) -> int:
+        if self._fence is None:
+            lease = await self._client.call(TakeLease(handle))
+            self.adopt(lease)
+            self._fence = lease.fence
+        return self._fence
+
+    async def _release(self, fence: int) -> None:
+        latest = trio.current_time() + LONGEST_RECALL_DELAY
+        while True:
+            async with self._turn:
+                if trio.current_time() >= min(self._append_continues_until, latest):
+                    await self.flush()
+                    self._recalling = False
+                    self._released_fence = max(self._released_fence, fence)
+                    if self._fence == fence:
+                        self._fence = None
+                    with contextlib.suppress(SectorError):  # the master will ask again
+                        await self._client.call(ReleaseLease(self._ino, fence))
+                    return
+            await trio.sleep(0.002)
+
+    def _filling(self) -> Batch | None:
+        if self._batches and not self._batches[-1].sealed.is_set():
+            return self._batches[-1]
+        return None
+
+    def _begin(self, handle: Handle, caller: Caller, fence: int) -> Batch:
+        batch = Batch(handle, caller, fence)
+        self._nursery.start_soon(
+            self._store, batch, self._batches[-1].ended if self._batches else None
+        )
+        self._batches.append(batch)
+        return batch
+
+    def _add(self, batch: Batch, position: int, data: memoryview) -> None:
+        batch.pieces.add(position, data)
+        batch.mtime = time.time_ns()
+        batch.written += len(data)
+        batch.charged += len(data) + PIECE_OVERHEAD
+        if batch.charged >= BATCH_BYTES or len(batch.pieces) >= MAX_SLICES - 1:
+            batch.sealed.set()
+
+    async def _store(self, batch: Batch, predecessor: trio.Event | None) -> None:
+        grant = None
+        try:
+            with batch.scope:
+                with trio.move_on_after(GATHER_SECONDS):
+                    await batch.sealed.wait()
+                batch.sealed.set()
+                began = trio.current_time()
+                extent, grant = await self._uploader.upload(batch.caller, batch.pieces.buffers())
+                batch.extent = extent
+                if predecessor:
+                    await predecessor.wait()
+                if batch in self._batches:
+                    await self._commit_uploaded()
+                self._pace(trio.current_time() - began)
+        except SectorError as error:
+            if batch in self._batches:
+                self.lose(error)
+        except Exception:
+            log.exception("storing writes to inode %d met a bug", self._ino)
+            self.lose(SectorError(errno.EIO, "internal error"))
+        finally:
+            if grant:
+                grant.release(wasted=not batch.committed)
+            self._budget.give_back(batch.charged)
+            batch.ended.set()
+
+    async def _commit_uploaded(self) -> None:
+        """Commits the oldest batch, with those behind it that are ready and lie further on. A
+        distant master then costs a round trip for several batches, not for each."""
+        group: list[Batch] = []
+        extents: list[NewExtent] = []
+        slices: list[Slice] = []
+        for batch in self._batches:
+            if batch.extent is None or (group and batch.pieces.start < group[-1].pieces.end):
+                break
+            more = batch.pieces.slices(batch.extent.id)
+            if len(slices) + len(more) > MAX_SLICES:
+                break
+            group.append(batch)
+            extents.append(batch.extent)
+            slices += more
+        first, last = group[0], group[-1]
+        await self._send(
+            Commit(first.handle, first.fence, extents, slices, last.pieces.end, last.mtime)
+        )
+        for batch in group:
+            batch.committed = True
+            if batch in self._batches:
+                self._batches.remove(batch)
+
+    async def _send(self, commit: Commit) -> None:
+        self._committed.observe(await self._client.call(commit), ours=True)
+        self._on_commit()
+
+    def _pace(self, seconds: float) -> None:
+        """A quick link gets a deep pipeline; a slow one no more than a recall can wait for."""
+        step = 1 if seconds < SLOW_BATCH_SECONDS else -1
+        self._most_batches = min(max(self._most_batches + step, FEWEST_BATCHES), MOST_BATCHES)

@@ -1,0 +1,273 @@
+/* The requests, and the details of requests, that pyfuse3 does not pass on.
+ *
+ * This module defines the function with which pyfuse3 makes its libfuse session. Loaded globally
+ * and first, it gets that call, adds its handlers to pyfuse3's, and calls the real function.
+ * All handlers run on the thread of pyfuse3's loop.
+ */
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#define FUSE_USE_VERSION 32
+#include <dlfcn.h>
+#include <fuse_lowlevel.h>
+#include <sys/file.h>
+
+#define MAX_BACKGROUND 64 /* requests that no caller waits for, such as read-ahead */
+
+typedef unsigned long long u64;
+
+static PyObject *on_submit, *on_interrupt;
+static struct fuse_lowlevel_ops stock, extended;
+static int attached;
+static u64 latest_detail;
+
+/* Requests that are answered from Python, by the reply functions below. */
+
+static void submit(fuse_req_t request, const char *name, const char *format, ...)
+{
+    PyGILState_STATE gil = PyGILState_Ensure();
+    va_list values;
+    va_start(values, format);
+    PyObject *arguments = Py_VaBuildValue(format, values);
+    va_end(values);
+    PyObject *result = PyObject_CallFunction(on_submit, "sNN", name, PyLong_FromVoidPtr(request),
+                                             arguments);
+    if (!result) {
+        PyErr_WriteUnraisable(on_submit);
+        fuse_reply_err(request, EIO);
+    }
+    Py_XDECREF(result);
+    PyGILState_Release(gil);
+}
+
+static void interrupt(fuse_req_t request, void *unused)
+{
+    PyGILState_STATE gil = PyGILState_Ensure();
+    PyObject *result = PyObject_CallFunction(on_interrupt, "N", PyLong_FromVoidPtr(request));
+    if (!result)
+        PyErr_WriteUnraisable(on_interrupt);
+    Py_XDECREF(result);
+    PyGILState_Release(gil);
+}
+
+static void hook_getlk(fuse_req_t request, fuse_ino_t ino, struct fuse_file_info *file,
+                       struct flock *lock)
+{
+    submit(request, "getlk", "(KKiLL)", (u64)file->fh, (u64)file->lock_owner, lock->l_type,
+           (long long)lock->l_start, (long long)lock->l_len);
+}
+
+static void submit_lock(fuse_req_t request, struct fuse_file_info *file, struct flock *lock,
+                        int is_flock, int wait)
+{
+    /* One thread reads the requests, so an interrupt never overtakes the one that it is for. */
+    fuse_req_interrupt_func(request, interrupt, NULL);
+    submit(request, "setlk", "(KKiLLiNN)", (u64)file->fh, (u64)file->lock_owner, lock->l_type,
+           (long long)lock->l_start, (long long)lock->l_len, (int)lock->l_pid,
+           PyBool_FromLong(is_flock), PyBool_FromLong(wait));
+}
+
+static void hook_setlk(fuse_req_t request, fuse_ino_t ino, struct fuse_file_info *file,
+                       struct flock *lock, int wait)
+{
+    submit_lock(request, file, lock, 0, wait);
+}
+
+static void hook_flock(fuse_req_t request, fuse_ino_t ino, struct fuse_file_info *file, int how)
+{
+    struct flock lock = {
+        .l_type = how & LOCK_EX ? F_WRLCK : how & LOCK_SH ? F_RDLCK : F_UNLCK,
+        .l_pid = fuse_req_ctx(request)->pid,
+    };
+    submit_lock(request, file, &lock, 1, !(how & LOCK_NB));
+}
+
+static void hook_fallocate(fuse_req_t request, fuse_ino_t ino, int mode, off_t start, off_t length,
+                           struct fuse_file_info *file)
+{
+    submit(request, "fallocate", "(KiLL)", (u64)file->fh, mode, (long long)start,
+           (long long)length);
+}
+
+static void hook_lseek(fuse_req_t request, fuse_ino_t ino, off_t position, int whence,
+                       struct fuse_file_info *file)
+{
+    submit(request, "lseek", "(KLi)", (u64)file->fh, (long long)position, whence);
+}
+
+static void hook_copy_file_range(fuse_req_t request, fuse_ino_t source_ino, off_t start,
+                                 struct fuse_file_info *source, fuse_ino_t target_ino,
+                                 off_t position, struct fuse_file_info *target, size_t size,
+                                 int flags)
+{
+    submit(request, "copy_file_range", "(KLKLK)", (u64)source->fh, (long long)start,
+           (u64)target->fh, (long long)position, (u64)size);
+}
+
+/* Requests that pyfuse3 answers. Its handler starts before the next request is read, and finds
+ * the detail that pyfuse3 drops in detail(). */
+
+static void hook_write_buf(fuse_req_t request, fuse_ino_t ino, struct fuse_bufvec *data,
+                           off_t position, struct fuse_file_info *file)
+{
+    /* A mapped page is written back through any open handle, even one that appends. */
+    latest_detail = (file->flags & O_APPEND) && !file->writepage;
+    stock.write_buf(request, ino, data, position, file);
+}
+
+static void hook_flush(fuse_req_t request, fuse_ino_t ino, struct fuse_file_info *file)
+{
+    latest_detail = file->lock_owner;
+    stock.flush(request, ino, file);
+}
+
+static void hook_setattr(fuse_req_t request, fuse_ino_t ino, struct stat *attr, int fields,
+                         struct fuse_file_info *file)
+{
+    int atime_given = (fields & FUSE_SET_ATTR_ATIME) && !(fields & FUSE_SET_ATTR_ATIME_NOW);
+    int mtime_given = (fields & FUSE_SET_ATTR_MTIME) && !(fields & FUSE_SET_ATTR_MTIME_NOW);
+    latest_detail = atime_given || mtime_given;
+    stock.setattr(request, ino, attr, fields, file);
+}
+
+static void hook_setxattr(fuse_req_t request, fuse_ino_t ino, const char *name, const char *value,
+                          size_t size, int flags)
+{
+    latest_detail = flags; /* pyfuse3 would check them with a second, racing request */
+    stock.setxattr(request, ino, name, value, size, 0);
+}
+
+static void hook_init(void *userdata, struct fuse_conn_info *connection)
+{
+    connection->want &= ~FUSE_CAP_HANDLE_KILLPRIV;
+    connection->want |= connection->capable & FUSE_CAP_CACHE_SYMLINKS;
+    connection->max_background = MAX_BACKGROUND;
+    stock.init(userdata, connection);
+}
+
+static const struct fuse_lowlevel_ops *extend(const struct fuse_lowlevel_ops *given, size_t size)
+{
+    memcpy(&stock, given, size < sizeof stock ? size : sizeof stock);
+    extended = stock;
+    attached = on_submit && stock.init && stock.write_buf && stock.flush && stock.setattr &&
+               stock.setxattr;
+    if (attached) {
+        extended.init = hook_init;
+        extended.write_buf = hook_write_buf;
+        extended.flush = hook_flush;
+        extended.setattr = hook_setattr;
+        extended.setxattr = hook_setxattr;
+        extended.getlk = hook_getlk;
+        extended.setlk = hook_setlk;
+        extended.flock = hook_flock;
+        extended.fallocate = hook_fallocate;
+        extended.lseek = hook_lseek;
+        extended.copy_file_range = hook_copy_file_range;
+    }
+    return &extended;
+}
+
+#if FUSE_VERSION >= FUSE_MAKE_VERSION(3, 17) /* fuse_session_new is a macro for this */
+struct fuse_session *fuse_session_new_versioned(struct fuse_args *args,
+                                                const struct fuse_lowlevel_ops *ops, size_t size,
+                                                struct libfuse_version *version, void *userdata)
+{
+    __typeof__(&fuse_session_new_versioned) real = dlsym(RTLD_NEXT, __func__);
+    return real ? real(args, extend(ops, size), sizeof extended, version, userdata) : NULL;
+}
+#else
+struct fuse_session *fuse_session_new(struct fuse_args *args, const struct fuse_lowlevel_ops *ops,
+                                      size_t size, void *userdata)
+{
+    __typeof__(&fuse_session_new) real = dlsym(RTLD_NEXT, __func__);
+    return real ? real(args, extend(ops, size), sizeof extended, userdata) : NULL;
+}
+#endif
+
+/* The module. A request is known by its address, and must get exactly one reply. */
+
+static int to_request(PyObject *number, fuse_req_t *request)
+{
+    *request = PyLong_AsVoidPtr(number);
+    return !PyErr_Occurred();
+}
+
+static PyObject *attach(PyObject *module, PyObject *args)
+{
+    if (!PyArg_ParseTuple(args, "OO", &on_submit, &on_interrupt))
+        return NULL;
+    Py_INCREF(on_submit);
+    Py_INCREF(on_interrupt);
+    Py_RETURN_NONE;
+}
+
+static PyObject *is_attached(PyObject *module, PyObject *unused)
+{
+    return PyBool_FromLong(attached);
+}
+
+static PyObject *detail(PyObject *module, PyObject *unused)
+{
+    return PyLong_FromUnsignedLongLong(latest_detail);
+}
+
+static PyObject *reply_error(PyObject *module, PyObject *args)
+{
+    fuse_req_t request;
+    int code;
+    if (!PyArg_ParseTuple(args, "O&i", to_request, &request, &code))
+        return NULL;
+    fuse_reply_err(request, code);
+    Py_RETURN_NONE;
+}
+
+static PyObject *reply_lock(PyObject *module, PyObject *args)
+{
+    fuse_req_t request;
+    int kind, pid;
+    long long start, length;
+    if (!PyArg_ParseTuple(args, "O&iLLi", to_request, &request, &kind, &start, &length, &pid))
+        return NULL;
+    struct flock lock = {.l_type = kind, .l_start = start, .l_len = length, .l_pid = pid};
+    fuse_reply_lock(request, &lock);
+    Py_RETURN_NONE;
+}
+
+static PyObject *reply_offset(PyObject *module, PyObject *args)
+{
+    fuse_req_t request;
+    long long offset;
+    if (!PyArg_ParseTuple(args, "O&L", to_request, &request, &offset))
+        return NULL;
+    fuse_reply_lseek(request, offset);
+    Py_RETURN_NONE;
+}
+
+static PyObject *reply_count(PyObject *module, PyObject *args)
+{
+    fuse_req_t request;
+    Py_ssize_t count;
+    if (!PyArg_ParseTuple(args, "O&n", to_request, &request, &count))
+        return NULL;
+    fuse_reply_write(request, count);
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef functions[] = {
+    {"attach", attach, METH_VARARGS, "Names the callbacks. Call it before pyfuse3.init."},
+    {"is_attached", is_attached, METH_NOARGS, "Whether pyfuse3's session has the hooks."},
+    {"detail", detail, METH_NOARGS, "Of the current request. Call it before the first await."},
+    {"reply_error", reply_error, METH_VARARGS, "Answers with an errno, or 0 for success."},
+    {"reply_lock", reply_lock, METH_VARARGS, "Answers getlk."},
+    {"reply_offset", reply_offset, METH_VARARGS, "Answers lseek."},
+    {"reply_count", reply_count, METH_VARARGS, "Answers copy_file_range."},
+    {NULL},
+};
+
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_hooks", NULL, -1, functions};
+
+PyMODINIT_FUNC PyInit__hooks(void)
+{
+    return PyModule_Create(&definition);
+}

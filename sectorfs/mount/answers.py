@@ -1,0 +1,126 @@
+"""The master's recent answers, and how long the kernel may trust each. No I/O, and no clock.
+
+An answer holds for CACHE_SECONDS from when it was asked for, unless its subject has changed since
+then. The notice of a change can overtake the answer that it outdates, so changes are remembered.
+"""
+
+import math
+from typing import Generic, NamedTuple, TypeVar
+
+from sectorfs.protocol.namespace import JOBS_INO, Attr
+from sectorfs.protocol.sessions import CACHE_SECONDS
+
+Key = TypeVar("Key")
+Value = TypeVar("Value")
+Name = tuple[int, bytes]  # a folder, and a name in it
+
+# The kernel counts a time-out from when the caller wakes up, which is somewhat later.
+TRUST_SECONDS = 0.9 * CACHE_SECONDS
+CONTENTION_SECONDS = 5.0
+
+
+class Recent(Generic[Key, Value]):
+    """Keeps an item for at least `seconds`, and never holds more than two such periods' items."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._new: dict[Key, Value] = {}
+        self._old: dict[Key, Value] = {}
+        self._next_turn = -math.inf
+
+    def put(self, key: Key, value: Value, now: float) -> None:
+        if now >= self._next_turn:
+            self._old, self._new = self._new, {}
+            self._next_turn = now + self._seconds
+        self._new[key] = value
+
+    def get(self, key: Key, default: Value) -> Value:
+        return self._new.get(key, self._old.get(key, default))
+
+
+class Answer(NamedTuple):
+    attr: Attr
+    asked: float
+
+
+class _Binding(NamedTuple):
+    ino: int = 0
+    asked: float = -math.inf
+    in_kernel_until: float = -math.inf
+
+
+_UNBOUND = _Binding()
+
+
+class Answers:
+    def __init__(self) -> None:
+        self._attrs: Recent[int, Answer | None] = Recent(CACHE_SECONDS)
+        self._names: Recent[Name, _Binding] = Recent(CACHE_SECONDS)
+        self._changes: Recent[int | Name, float] = Recent(CACHE_SECONDS)
+        self._all_changed = -math.inf
+        self._contended: Recent[int, float] = Recent(CONTENTION_SECONDS)
+
+    def trust(self, subject: int | Name, asked: float, now: float) -> float:
+        """For how many more seconds an answer about an inode or a name holds."""
+        if max(self._changes.get(subject, -math.inf), self._all_changed) >= asked:
+            return 0.0
+        return max(asked + TRUST_SECONDS - now, 0.0)
+
+    def attr(self, ino: int, now: float) -> Answer | None:
+        answer = self._attrs.get(ino, None)
+        return answer if answer and self.trust(ino, answer.asked, now) else None
+
+    def lookup(self, name: Name, now: float) -> Answer | None:
+        binding = self._names.get(name, _UNBOUND)
+        if name[0] == JOBS_INO or not self.trust(name, binding.asked, now):
+            return None
+        answer = self.attr(binding.ino, now)
+        return answer and Answer(answer.attr, min(answer.asked, binding.asked))
+
+    def note_attr(self, answer: Answer, now: float) -> float:
+        """Returns the kernel's time-out."""
+        seconds = self.trust(answer.attr.ino, answer.asked, now)
+        if seconds:
+            self._attrs.put(answer.attr.ino, answer, now)
+        return seconds
+
+    def note_name(self, name: Name, answer: Answer, now: float) -> float:
+        """Returns the kernel's time-out.
+
+        Taking a name back from the kernel needs the folder's lock, which a caller may hold while
+        it waits for the very mount that waits for us. So the kernel keeps no names of a folder
+        in which that has just been necessary.
+        """
+        uncached = name[0] == JOBS_INO or self._contended.get(name[0], -math.inf) > now
+        seconds = 0.0 if uncached else self.trust(name, answer.asked, now)
+        until = self._names.get(name, _UNBOUND).in_kernel_until
+        if seconds:
+            until = max(until, answer.asked + CACHE_SECONDS)
+        self._names.put(name, _Binding(answer.attr.ino, answer.asked, until), now)
+        return seconds
+
+    def changed(self, ino: int, now: float) -> None:
+        self._changes.put(ino, now, now)
+
+    def ino_of(self, name: Name) -> int:
+        """What `name` last led to, or 0."""
+        return self._names.get(name, _UNBOUND).ino
+
+    def moved_here(self, names: list[Name], inos: list[int], now: float) -> None:
+        """This mount has removed one name, or renamed one to another. They led to `inos`."""
+        if not inos[0]:
+            self._all_changed = now
+        # In a rename the kernel takes a name's time-out along.
+        until = max(self._names.get(name, _UNBOUND).in_kernel_until for name in names)
+        for name, ino in zip(names, inos, strict=True):
+            for subject in (name, name[0], ino):
+                self._changes.put(subject, now, now)
+            self._names.put(name, _Binding(in_kernel_until=until), now)
+
+    def changed_elsewhere(self, name: Name, now: float) -> float:
+        """Returns the time until which the kernel may go on using the name."""
+        self._changes.put(name, now, now)
+        until = self._names.get(name, _UNBOUND).in_kernel_until
+        if max(until, self._contended.get(name[0], -math.inf)) > now:
+            self._contended.put(name[0], now + CONTENTION_SECONDS, now)
+        return until

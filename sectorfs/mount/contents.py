@@ -1,0 +1,163 @@
+"""The handlers that open, read, write and close files."""
+
+import errno
+import itertools
+import mmap
+import os
+from dataclasses import dataclass
+
+import trio
+from pyfuse3 import EntryAttributes, FileInfo, RequestContext
+
+from sectorfs.client.committed import Data
+from sectorfs.client.file import File
+from sectorfs.client.files import Files
+from sectorfs.errors import SectorError
+from sectorfs.mount import _hooks
+from sectorfs.mount.answers import Answer
+from sectorfs.mount.caches import Caches, require_real
+from sectorfs.mount.callers import caller_of
+from sectorfs.mount.handlers import errno_for, handler
+from sectorfs.mount.views import OpenView, Views, is_virtual
+from sectorfs.protocol.files import Create, Open
+
+FMODE_EXEC = 0x20  # among the flags of an open by execve
+FULL_REQUEST = (1 << 20) - mmap.PAGESIZE  # a write that long may have been cut from a longer one
+
+
+@dataclass(slots=True)
+class OpenFile:
+    file: File
+    flags: int
+    opened_version: int | None  # until it is noted as that of the kernel's pages
+
+    @property
+    def is_direct(self) -> bool:
+        """The kernel would put an append into its pages at a stale end, and cut it in two at
+        each page's edge. But it refuses to map a file that bypasses them."""
+        return self.flags & (os.O_APPEND | os.O_ACCMODE) == os.O_APPEND | os.O_WRONLY
+
+
+class Contents:
+    def __init__(self, files: Files, caches: Caches, views: Views, nursery: trio.Nursery) -> None:
+        self._files = files
+        self._caches = caches
+        self._views = views
+        self._nursery = nursery
+        self._open: dict[int, OpenFile] = {}
+        self._open_views: dict[int, OpenView] = {}
+        self._numbers = itertools.count(1)
+
+    def file(self, fh: int) -> File:
+        if fh in self._open_views:
+            raise SectorError(errno.EOPNOTSUPP)
+        return self._open[fh].file
+
+    @handler
+    async def open(self, ino: int, flags: int, context: RequestContext) -> FileInfo:
+        caller = caller_of(context)
+        read, write, truncate = _wants(flags)
+        if write or truncate:
+            require_real(ino)
+        if is_virtual(ino):
+            fh = next(self._numbers)
+            self._open_views[fh] = await self._views.open(caller, ino)
+            return FileInfo(fh, direct_io=True, keep_cache=False)
+        request = Open(caller, ino, read, write, truncate, execute=bool(flags & FMODE_EXEC))
+        try:
+            file = await self._files.open(request)
+        except SectorError:  # on ESTALE the kernel looks the name up again
+            self._caches.attr_changed(ino)
+            raise
+        if truncate:
+            self._caches.attr_changed(ino)
+        return self._register(file, flags)
+
+    @handler
+    async def create(
+        self, parent: int, name: bytes, mode: int, flags: int, context: RequestContext
+    ) -> tuple[FileInfo, EntryAttributes]:
+        require_real(parent)
+        exclusive = bool(flags & os.O_EXCL)
+        request = Create(caller_of(context), parent, name, mode, *_wants(flags), exclusive)
+        asked = trio.current_time()
+        file = await self._files.open(request)
+        entry = self._caches.tell_new_entry((parent, name), Answer(file.attr, asked))
+        return self._register(file, flags), entry
+
+    @handler
+    async def read(self, fh: int, position: int, size: int) -> Data:
+        if view := self._open_views.get(fh):
+            return await view.read(position, size)
+        opened = self._open[fh]
+        self._note_pages(opened)
+        return await opened.file.read(position, size)
+
+    @handler
+    async def write(self, fh: int, position: int, data: bytes) -> int:
+        appends = _hooks.detail()
+        opened = self._open[fh]
+        file = opened.file
+        if not appends:
+            await file.write(position, data)
+        elif opened.is_direct:
+            await file.write(None, data, continues=len(data) >= FULL_REQUEST)
+        else:
+            at_page_edge = (position + len(data)) % mmap.PAGESIZE == 0
+            if await file.write(None, data, continues=at_page_edge) != position:
+                self._caches.drop_pages_soon(file.ino)
+        if opened.is_direct and opened.flags & os.O_DSYNC:  # else the kernel sends an fsync
+            await file.sync()
+        return len(data)
+
+    @handler
+    async def flush(self, fh: int) -> None:
+        lock_owner = _hooks.detail()
+        if opened := self._open.get(fh):
+            try:
+                await opened.file.flush()
+            finally:
+                await opened.file.unlock(lock_owner)
+
+    @handler
+    async def fsync(self, fh: int, data_only: bool) -> None:
+        if opened := self._open.get(fh):
+            await opened.file.sync()
+
+    @handler
+    async def release(self, fh: int) -> None:
+        # No program waits for this, so it must not take up one of the handlers for long.
+        if view := self._open_views.pop(fh, None):
+            file = view.file
+        else:
+            opened = self._open.pop(fh)
+            self._note_pages(opened)
+            file = opened.file
+        if file:
+            file.closing = True
+            self._nursery.start_soon(_close, file)
+
+    def _register(self, file: File, flags: int) -> FileInfo:
+        fh = next(self._numbers)
+        attr = file.attr
+        opened = self._open[fh] = OpenFile(file, flags, attr.version)
+        return FileInfo(fh, direct_io=opened.is_direct, keep_cache=self._caches.has_pages_of(attr))
+
+    def _note_pages(self, opened: OpenFile) -> None:
+        """The kernel drops older pages only after our answer to the open, so not before now."""
+        if opened.opened_version is not None:
+            self._caches.note_pages(opened.file.ino, opened.opened_version)
+            opened.opened_version = None
+
+
+def _wants(flags: int) -> tuple[bool, bool, bool]:
+    """Whether an open reads, writes and truncates."""
+    access = flags & os.O_ACCMODE
+    return access != os.O_WRONLY, access != os.O_RDONLY, bool(flags & os.O_TRUNC)
+
+
+async def _close(file: File) -> None:
+    try:
+        await file.close(patient=True)
+    except Exception as error:
+        errno_for("release", error)

@@ -1,0 +1,130 @@
+"""Running one mount, from its session with the master to its unmounting."""
+
+import errno
+import os
+from pathlib import Path
+
+import pyfuse3
+import trio
+
+from sectorfs.client.files import Files, open_files
+from sectorfs.config import ClientConfig
+from sectorfs.errors import SectorError, quoted
+from sectorfs.mount import _hooks, point
+from sectorfs.mount.caches import Caches
+from sectorfs.mount.contents import Contents
+from sectorfs.mount.extras import Extras
+from sectorfs.mount.folders import Folders
+from sectorfs.mount.handlers import gather
+from sectorfs.mount.namespace import Namespace
+from sectorfs.mount.options import kernel_options
+from sectorfs.mount.views import Views
+from sectorfs.mount.xattrs import Xattrs
+from sectorfs.protocol.sessions import Invalidate
+from sectorfs.service import notify_ready
+from sectorfs.wire.rpc import Connection, Routes
+from sectorfs.wire.tasks import open_background
+
+IDLE_HANDLERS = 8  # each new one would fault in a buffer of its own
+MAX_HANDLERS = 256
+STOP_SECONDS = 10.0
+
+
+async def run_mount(
+    config: ClientConfig, folder: Path, options: list[str], patience: float
+) -> None:
+    """Returns when `folder` is unmounted. If cancelled, first commits and unmounts."""
+    stop = trio.Event()
+    caches: Caches | None = None
+
+    async def invalidate(notice: Invalidate, _: Connection) -> None:
+        if caches:
+            await caches.invalidate(notice)
+
+    async def stop_when_cancelled() -> None:
+        try:
+            await trio.sleep_forever()
+        finally:
+            stop.set()
+
+    routes = Routes()
+    routes.add(Invalidate, invalidate)
+    point.prepare(folder)
+    async with open_background() as watchers:
+        watchers.start_soon(stop_when_cancelled)
+        with trio.CancelScope() as scope:
+            async with (
+                open_files(config, routes=routes, caches=True, patience=patience) as files,
+                open_background() as nursery,
+            ):
+                scope.shield = True
+                caches = Caches(files, nursery)
+                operations = _assemble(files, caches, nursery)
+                account = files.client.welcome.account is not None
+                chosen = kernel_options(options, root=os.geteuid() == 0, account=account)
+                await _serve(operations, folder, chosen, files, caches, stop)
+
+
+def _assemble(files: Files, caches: Caches, nursery: trio.Nursery) -> pyfuse3.Operations:
+    views = Views(files)
+    contents = Contents(files, caches, views, nursery)
+    extras = Extras(files, caches, contents, nursery)
+    _hooks.attach(extras.submit, extras.interrupt)
+    return gather(
+        contents,
+        Namespace(files, caches, views, contents),
+        Folders(files.client, caches, views),
+        Xattrs(files, caches),
+    )
+
+
+async def _serve(
+    operations: pyfuse3.Operations,
+    folder: Path,
+    options: set[str],
+    files: Files,
+    caches: Caches,
+    stop: trio.Event,
+) -> None:
+    initialised = trio.Event()
+    operations.init = initialised.set  # type: ignore[method-assign]
+
+    async def announce() -> None:
+        await initialised.wait()
+        point.widen_read_ahead(str(device))
+        notify_ready()
+
+    async def answer_kernel() -> None:
+        await pyfuse3.main(IDLE_HANDLERS, MAX_HANDLERS)
+        stop.set()
+
+    _attach(operations, folder, options)
+    device = point.device_at(folder)
+    caches.start()
+    try:
+        async with open_background() as nursery:
+            nursery.start_soon(answer_kernel)
+            nursery.start_soon(announce)
+            await stop.wait()
+            for finish in (caches.stop, files.settle):
+                with trio.move_on_after(STOP_SECONDS):
+                    await finish()
+    finally:
+        caches.detach()
+        # After a lazy unmount, the folder may hold another mount by now.
+        pyfuse3.close(unmount=point.device_at(folder) == device)
+
+
+def _attach(operations: pyfuse3.Operations, folder: Path, options: set[str]) -> None:
+    names = {f"fsname={point.SUBTYPE}", f"subtype={point.SUBTYPE}"}
+    try:
+        pyfuse3.init(operations, str(folder), options | names)
+    except RuntimeError:  # libfuse has printed the reason
+        raise SectorError(errno.EIO, f"cannot mount on {quoted(str(folder))}") from None
+    if not _hooks.is_attached():
+        pyfuse3.close()
+        raise SectorError(
+            errno.ENOSYS,
+            "the lock extension could not attach to pyfuse3, so locks would hold on this host "
+            "alone: reinstall pyfuse3 and sector-sphere from source, against the same libfuse",
+        )

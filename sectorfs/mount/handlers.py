@@ -1,0 +1,56 @@
+"""Gathering handlers into pyfuse3's operations, so that no failure reaches its main loop."""
+
+import errno
+import functools
+import inspect
+import logging
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, ParamSpec, TypeVar
+
+import pyfuse3
+
+from sectorfs.errors import SectorError
+
+log = logging.getLogger(__name__)
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+# Trouble within the cluster, which a program can make nothing of.
+_INTERNAL = {errno.EIO, errno.EHOSTUNREACH, errno.EPROTO, errno.ENOLINK, errno.EKEYEXPIRED}
+
+
+def errno_for(operation: str, error: Exception) -> int:
+    if not isinstance(error, SectorError):
+        log.error("%s met a bug", operation, exc_info=error)
+        return errno.EIO
+    if error.errno in _INTERNAL:
+        log.warning("%s failed: %s", operation, error)
+        return errno.EIO
+    return error.errno
+
+
+def handler(
+    method: Callable[Arguments, Awaitable[Result]],
+) -> Callable[Arguments, Coroutine[Any, Any, Result]]:
+    """Marks a method as the pyfuse3 operation of the same name."""
+
+    @functools.wraps(method)
+    async def guarded(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
+        try:
+            return await method(*arguments, **options)
+        except Exception as error:
+            code = errno_for(method.__name__, error)
+        raise pyfuse3.FUSEError(code)
+
+    guarded.is_handler = True  # type: ignore[attr-defined]
+    return guarded
+
+
+def gather(*parts: object) -> pyfuse3.Operations:
+    operations = pyfuse3.Operations()
+    operations.supports_dot_lookup = False
+    for part in parts:
+        for name, method in inspect.getmembers(part, lambda each: hasattr(each, "is_handler")):
+            setattr(operations, name, method)
+    return operations

@@ -1,0 +1,206 @@
+"""The handlers for names and attributes."""
+
+import stat
+from collections.abc import Sequence
+
+import trio
+from pyfuse3 import EntryAttributes, RequestContext, SetattrFields, StatvfsData
+
+from sectorfs.client.files import Files
+from sectorfs.mount import _hooks
+from sectorfs.mount.answers import Answer
+from sectorfs.mount.caches import Caches, require_real, to_kernel
+from sectorfs.mount.callers import caller_of
+from sectorfs.mount.contents import Contents
+from sectorfs.mount.handlers import handler
+from sectorfs.mount.views import Views, is_virtual
+from sectorfs.protocol.namespace import (
+    MAX_NAME,
+    RESERVED_NAMES,
+    ROOT_INO,
+    GetSpace,
+    Link,
+    Lookup,
+    MakeNode,
+    ReadLink,
+    Remove,
+    Rename,
+    SetAttr,
+)
+
+SPACE_UNIT = 4096
+FREE_INODES = 1 << 32  # there is no table of them to run out
+TIME_RANGE = (1 << 63) - 1  # nanoseconds each side of 1970
+
+
+class Namespace:
+    def __init__(self, files: Files, caches: Caches, views: Views, contents: Contents) -> None:
+        self._files = files
+        self._call = files.client.call
+        self._caches = caches
+        self._answers = caches.answers
+        self._views = views
+        self._contents = contents
+
+    @handler
+    async def lookup(self, parent: int, name: bytes, context: RequestContext) -> EntryAttributes:
+        if is_virtual(parent) or (parent == ROOT_INO and name in RESERVED_NAMES):
+            return to_kernel(await self._views.lookup(caller_of(context), parent, name))
+        now = trio.current_time()
+        answer = self._answers.lookup((parent, name), now)
+        if answer is None:
+            answer = Answer(await self._call(Lookup(caller_of(context), parent, name)), now)
+        return self._caches.tell_entry((parent, name), answer)
+
+    @handler
+    async def forget(self, counts: Sequence[tuple[int, int]]) -> None:
+        for ino, count in counts:
+            if is_virtual(ino):
+                self._views.forget(ino, count)
+            else:
+                self._caches.forgotten(ino)
+
+    @handler
+    async def getattr(self, ino: int, context: RequestContext) -> EntryAttributes:
+        if is_virtual(ino):
+            return to_kernel(await self._views.attr(caller_of(context), ino))
+        return self._caches.tell_attr(await self._caches.attr(caller_of(context), ino))
+
+    @handler
+    async def setattr(
+        self,
+        ino: int,
+        wanted: EntryAttributes,
+        fields: SetattrFields,
+        fh: int | None,
+        context: RequestContext,
+    ) -> EntryAttributes:
+        times_given = bool(_hooks.detail())
+        require_real(ino)
+        # A truncation comes with the present time, which the master sets in any case.
+        sets_mtime = fields.update_mtime and (times_given or not fields.update_size)
+        request = SetAttr(
+            caller_of(context),
+            ino,
+            handle=None if fh is None else await self._contents.file(fh).handle(),
+            mode=stat.S_IMODE(wanted.st_mode) if fields.update_mode else None,
+            uid=wanted.st_uid if fields.update_uid else None,
+            gid=wanted.st_gid if fields.update_gid else None,
+            size=wanted.st_size if fields.update_size else None,
+            atime=_storable(wanted.st_atime_ns) if fields.update_atime else None,
+            mtime=_storable(wanted.st_mtime_ns) if sets_mtime else None,
+            times_are_now=(sets_mtime or fields.update_atime) and not times_given,
+        )
+        asked = trio.current_time()
+        try:
+            attr = await self._files.set_attr(request)
+            return to_kernel(attr, self._answers.trust(ino, asked, trio.current_time()))
+        finally:
+            self._answers.changed(ino, trio.current_time())
+
+    @handler
+    async def access(self, ino: int, wanted: int, context: RequestContext) -> bool:
+        """Asked only of an account's mount. On the others the kernel checks by itself."""
+        caller = caller_of(context)
+        if is_virtual(ino):
+            attr = await self._views.attr(caller, ino)
+        else:
+            attr = (await self._caches.attr(caller, ino)).attr
+        user = self._files.client.welcome.account or caller
+        shift = 6 if attr.uid == user.uid else 3 if attr.gid in (user.gid, *user.groups) else 0
+        return not wanted & ~(attr.mode >> shift)
+
+    @handler
+    async def readlink(self, ino: int, context: RequestContext) -> bytes:
+        if is_virtual(ino):
+            return self._views.target(ino)
+        return await self._call(ReadLink(caller_of(context), ino))
+
+    @handler
+    async def mknod(
+        self, parent: int, name: bytes, mode: int, rdev: int, context: RequestContext
+    ) -> EntryAttributes:
+        return await self._make(MakeNode(caller_of(context), parent, name, mode, rdev))
+
+    @handler
+    async def mkdir(
+        self, parent: int, name: bytes, mode: int, context: RequestContext
+    ) -> EntryAttributes:
+        return await self._make(MakeNode(caller_of(context), parent, name, mode))
+
+    @handler
+    async def symlink(
+        self, parent: int, name: bytes, target: bytes, context: RequestContext
+    ) -> EntryAttributes:
+        mode = stat.S_IFLNK | 0o777
+        return await self._make(MakeNode(caller_of(context), parent, name, mode, target=target))
+
+    @handler
+    async def link(
+        self, ino: int, parent: int, name: bytes, context: RequestContext
+    ) -> EntryAttributes:
+        require_real(ino, parent)
+        asked = trio.current_time()
+        try:
+            attr = await self._call(Link(caller_of(context), ino, parent, name))
+        finally:
+            self._answers.changed(ino, trio.current_time())
+            self._answers.changed(parent, trio.current_time())
+        return self._caches.tell_entry((parent, name), Answer(attr, asked))
+
+    @handler
+    async def unlink(self, parent: int, name: bytes, context: RequestContext) -> None:
+        await self._remove(Remove(caller_of(context), parent, name))
+
+    @handler
+    async def rmdir(self, parent: int, name: bytes, context: RequestContext) -> None:
+        await self._remove(Remove(caller_of(context), parent, name, folder=True))
+
+    @handler
+    async def rename(
+        self,
+        parent: int,
+        name: bytes,
+        new_parent: int,
+        new_name: bytes,
+        flags: int,
+        context: RequestContext,
+    ) -> None:
+        require_real(parent, new_parent)
+        old, new = (parent, name), (new_parent, new_name)
+        inos = [self._answers.ino_of(old), self._answers.ino_of(new)]
+        try:
+            await self._call(Rename(caller_of(context), *old, *new, flags))
+        finally:
+            self._answers.moved_here([old, new], inos, trio.current_time())
+
+    @handler
+    async def statfs(self, context: RequestContext) -> StatvfsData:
+        space = await self._call(GetSpace())
+        report = StatvfsData()
+        report.f_bsize = report.f_frsize = SPACE_UNIT
+        report.f_blocks = space.total // SPACE_UNIT
+        report.f_bfree = report.f_bavail = space.free // SPACE_UNIT
+        report.f_files = space.inodes + FREE_INODES
+        report.f_ffree = report.f_favail = FREE_INODES
+        report.f_namemax = MAX_NAME
+        return report
+
+    async def _make(self, request: MakeNode) -> EntryAttributes:
+        require_real(request.parent)
+        asked = trio.current_time()
+        answer = Answer(await self._call(request), asked)
+        return self._caches.tell_new_entry((request.parent, request.name), answer)
+
+    async def _remove(self, request: Remove) -> None:
+        require_real(request.parent)
+        name = (request.parent, request.name)
+        ino = self._answers.ino_of(name)
+        try:
+            await self._call(request)
+        finally:
+            self._answers.moved_here([name], [ino], trio.current_time())
+
+
+def _storable(time: int) -> int:
+    return min(max(time, -TIME_RANGE), TIME_RANGE)

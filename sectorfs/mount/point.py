@@ -1,0 +1,81 @@
+"""The folder to mount on: what is mounted there, and clearing what a dead mount left."""
+
+import contextlib
+import errno
+import os
+import re
+import subprocess
+import threading
+from pathlib import Path
+
+from sectorfs.errors import SectorError, quoted
+
+SUBTYPE = "sector"
+PROBE_SECONDS = 10.0
+READ_AHEAD_KIB = 1024
+
+
+def device_at(folder: Path) -> str | None:
+    """MAJOR:MINOR of the topmost mount on `folder`, if that is one of Sector's."""
+    device = None
+    for line in Path("/proc/self/mountinfo").read_bytes().splitlines():
+        fields = line.split(b" ")
+        where = re.sub(rb"\\([0-7]{3})", lambda code: bytes([int(code[1], 8)]), fields[4])
+        if where == bytes(folder):
+            ours = fields[fields.index(b"-") + 1] == b"fuse." + SUBTYPE.encode()
+            device = fields[2].decode() if ours else None
+    return device
+
+
+def prepare(folder: Path) -> None:
+    """Leaves a folder that can be mounted on, or says why not."""
+    if not os.access("/dev/fuse", os.R_OK | os.W_OK):
+        raise SectorError(
+            errno.ENODEV,
+            "cannot open /dev/fuse: run `modprobe fuse`, or start the container with "
+            "--device /dev/fuse --cap-add SYS_ADMIN",
+        )
+    while device := device_at(folder):
+        if _answers(folder):
+            raise SectorError(errno.EBUSY, f"{quoted(str(folder))} is already mounted")
+        _clear(folder, device)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        why = "it is not a folder" if error.errno == errno.EEXIST else error.strerror
+        raise SectorError(errno.EINVAL, f"cannot mount on {quoted(str(folder))}: {why}") from error
+
+
+def widen_read_ahead(device: str) -> None:
+    """Fewer and larger requests. Only root may, and the mount reads ahead by itself too."""
+    with contextlib.suppress(OSError):
+        Path("/sys/class/bdi", device, "read_ahead_kb").write_text(str(READ_AHEAD_KIB))
+
+
+def _answers(folder: Path) -> bool:
+    """Asks for something that the kernel does not cache, and a live mount needs no master for."""
+    codes = []
+
+    def probe() -> None:
+        try:
+            os.getxattr(folder, "system.probe")
+        except OSError as error:
+            codes.append(error.errno)
+
+    thread = threading.Thread(target=probe, daemon=True)
+    thread.start()
+    thread.join(PROBE_SECONDS)
+    return bool(codes) and codes[0] not in (errno.ENOTCONN, errno.ECONNABORTED)
+
+
+def _clear(folder: Path, device: str) -> None:
+    # A mount that was killed inside a notice to the kernel cannot exit until it is aborted.
+    with contextlib.suppress(OSError):
+        Path("/sys/fs/fuse/connections", device.partition(":")[2], "abort").write_text("1")
+    command = ["umount", "-cfl"] if os.geteuid() == 0 else ["fusermount3", "-uz"]
+    result = subprocess.run([*command, folder], capture_output=True, text=True, errors="replace")
+    if result.returncode:
+        raise SectorError(
+            errno.EBUSY,
+            f"cannot clear the dead mount on {quoted(str(folder))}: {result.stderr.strip()}",
+        )

@@ -1,0 +1,116 @@
+"""The handlers for extended attributes. Only the `user` namespace exists."""
+
+import errno
+import os
+import stat
+from collections import OrderedDict
+
+import trio
+import xxhash
+from pyfuse3 import RequestContext
+
+from sectorfs.client.files import Files
+from sectorfs.errors import SectorError
+from sectorfs.mount import _hooks
+from sectorfs.mount.caches import Caches, require_real
+from sectorfs.mount.callers import caller_of, is_being_killed
+from sectorfs.mount.handlers import handler
+from sectorfs.mount.views import is_virtual
+from sectorfs.protocol.cluster import Health
+from sectorfs.protocol.files import Open
+from sectorfs.protocol.namespace import GetXattr, ListXattrs, SetXattr
+
+COMPUTED = b"user.sector."
+CHECKSUM, INFO = COMPUTED + b"checksum", COMPUTED + b"info"
+REMEMBERED_CHECKSUMS = 1024  # a program asks twice: for the length, then for the value
+READ_SIZE = 4 << 20
+
+
+class Xattrs:
+    def __init__(self, files: Files, caches: Caches) -> None:
+        self._files = files
+        self._call = files.client.call
+        self._caches = caches
+        self._checksums: OrderedDict[tuple[int, int], bytes] = OrderedDict()
+
+    @handler
+    async def getxattr(self, ino: int, name: bytes, context: RequestContext) -> bytes:
+        _require_user_namespace(name)  # answers the probes of ls, and of every write
+        if is_virtual(ino):
+            raise SectorError(errno.ENODATA)
+        if name == CHECKSUM:
+            return await self._checksum(ino, context)
+        if name == INFO:
+            return await self._info(ino, context)
+        if not name.startswith(COMPUTED) and self._has_none(ino):
+            raise SectorError(errno.ENODATA)
+        return await self._call(GetXattr(caller_of(context), ino, name))
+
+    @handler
+    async def listxattr(self, ino: int, context: RequestContext) -> list[bytes]:
+        if is_virtual(ino) or self._has_none(ino):
+            return []
+        return await self._call(ListXattrs(caller_of(context), ino))
+
+    @handler
+    async def setxattr(self, ino: int, name: bytes, value: bytes, context: RequestContext) -> None:
+        await self._set(SetXattr(caller_of(context), ino, name, value, flags=_hooks.detail()))
+
+    @handler
+    async def removexattr(self, ino: int, name: bytes, context: RequestContext) -> None:
+        await self._set(SetXattr(caller_of(context), ino, name, None))
+
+    async def _set(self, request: SetXattr) -> None:
+        _require_user_namespace(request.name)
+        require_real(request.ino)
+        try:
+            await self._call(request)
+        finally:
+            self._caches.attr_changed(request.ino)
+
+    def _has_none(self, ino: int) -> bool:
+        known = self._caches.answers.attr(ino, trio.current_time())
+        return known is not None and not known.attr.has_xattrs
+
+    async def _is_file(self, ino: int, context: RequestContext) -> bool:
+        return stat.S_ISREG((await self._caches.attr(caller_of(context), ino)).attr.mode)
+
+    async def _checksum(self, ino: int, context: RequestContext) -> bytes:
+        if not await self._is_file(ino, context):
+            raise SectorError(errno.ENODATA)
+        async with await self._files.open(Open(caller_of(context), ino)) as file:
+            await file.sync()
+            version = (ino, file.attr.version)
+            if version in self._checksums:
+                return self._checksums[version]
+            digest = xxhash.xxh3_128()
+            position = 0
+            while data := await file.read(position, READ_SIZE):
+                await trio.to_thread.run_sync(digest.update, data)
+                position += len(data)
+                if is_being_killed(context.pid):
+                    raise SectorError(errno.EINTR)
+        checksum = self._checksums[version] = digest.hexdigest().encode()
+        if len(self._checksums) > REMEMBERED_CHECKSUMS:
+            self._checksums.popitem(last=False)
+        return checksum
+
+    async def _info(self, ino: int, context: RequestContext) -> bytes:
+        is_file = await self._is_file(ino, context)
+        facts = {}
+        for name in ["replication", "sites", "health", *["replicas"] * is_file]:
+            value = await self._call(GetXattr(caller_of(context), ino, COMPUTED + name.encode()))
+            facts[name] = os.fsdecode(value).strip()
+        if is_file and facts["health"] != Health.LOST:
+            facts["checksum"] = (await self._checksum(ino, context)).decode()
+        margin = max(map(len, facts)) + 2
+        lines = (
+            f"{name + ':':{margin}}{value or 'none'}".replace("\n", "\n" + " " * margin) + "\n"
+            for name, value in facts.items()
+        )
+        return os.fsencode("".join(lines))
+
+
+def _require_user_namespace(name: bytes) -> None:
+    if not name.startswith(b"user."):
+        raise SectorError(errno.EOPNOTSUPP)
