@@ -37,6 +37,7 @@ class Vitals(Message, frozen=True):
     load: int = 0  # transfers in progress
     fault: str = ""  # why its disk takes no writes
     links: list[Link] = []
+    disk: str = ""  # names the file system that `total` is of, if other slaves may share it
 
 
 class Registered(Message, frozen=True):
@@ -48,7 +49,7 @@ class Register(Request[Registered], frozen=True):
     """The slave's name is its certificate's. Orders may arrive before the reply does.
 
     Raises ESTALE if the master knows another store under that name: the slave must then exit
-    with that message, since its data has vanished.
+    with that message. The same goes for a slave that was just forgotten.
     """
 
     store: bytes  # random, made with the store and kept in it
@@ -101,6 +102,7 @@ class CheckExtents(Request[Findings], frozen=True):
 
     extents: list[bytes]
     verify: bool = False
+    checksums: list[int] = []  # one for each; a copy that was stored with another counts as bad
 
 
 class DeleteExtents(Request[Vitals], frozen=True):

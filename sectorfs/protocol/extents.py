@@ -38,7 +38,7 @@ class Slice(Row, frozen=True):
     length: int
     extent: bytes
     offset: int
-    slaves: tuple[int, ...] = ()  # that hold the extent, the best to read from first
+    slaves: tuple[int, ...] = ()  # that hold it, best first; those that are down come last
     ticket: Ticket | None = None  # None for a slice of a NewExtent in the same request
 
 

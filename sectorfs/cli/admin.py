@@ -1,0 +1,155 @@
+"""The commands with which an admin checks the copies and steers them."""
+
+import errno
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+import msgspec
+
+from sectorfs.cli.common import config_option, run_with_client
+from sectorfs.errors import SectorError
+from sectorfs.protocol.cluster import (
+    Chore,
+    Drain,
+    Forget,
+    Progress,
+    StartChore,
+    WatchChore,
+    WatchDrain,
+)
+from sectorfs.sizes import format_size
+
+if TYPE_CHECKING:
+    from sectorfs.client.client import Client
+
+STALL_SECONDS = 900.0
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+wait_option = click.option("--wait", is_flag=True, help="Show progress until it is done.")
+
+
+@click.command()
+@config_option
+@wait_option
+@json_option
+def scrub(config: Path | None, wait: bool, as_json: bool) -> None:
+    """Read every copy, check it, and replace the bad ones.
+
+    With --wait, exits 0 unless some data has no good copy left.
+    """
+    _run_chore(config, Chore.SCRUB, wait, as_json)
+
+
+@click.command()
+@config_option
+@click.option("--purge", is_flag=True, help="Delete the copies in quarantine, for good.")
+@json_option
+def fsck(config: Path | None, purge: bool, as_json: bool) -> None:
+    """Check the metadata, and compare it with what the slaves hold.
+
+    Exits 0 if they agree. The cluster may be in use meanwhile.
+    """
+    _run_chore(config, Chore.PURGE if purge else Chore.FSCK, True, as_json)
+
+
+@click.command()
+@config_option
+@click.option("--wait/--no-wait", default=True, help="Show progress until it is done (default).")
+@json_option
+def rebalance(config: Path | None, wait: bool, as_json: bool) -> None:
+    """Move files from the fullest slaves to the emptiest, such as after adding one."""
+    _run_chore(config, Chore.REBALANCE, wait, as_json)
+
+
+@click.command()
+@config_option
+@click.argument("slave")
+@wait_option
+@click.option("--cancel", is_flag=True, help="Put the slave back in use.")
+def drain(config: Path | None, slave: str, wait: bool, cancel: bool) -> None:
+    """Move all data off a slave, so that it can be removed.
+
+    \b
+    sector drain slave-4 --wait     # exit 0: safe to remove
+    sector forget slave-4
+    """
+    if wait and cancel:
+        raise click.UsageError("give --wait or --cancel, not both")
+
+    async def work(client: "Client") -> Progress:
+        await client.call(Drain(slave, cancel))
+        return await _follow_drain(client, slave) if wait else await client.call(WatchDrain(slave))
+
+    progress = run_with_client(config, work)
+    if cancel:
+        click.echo(f"{slave} is back in use.")
+    elif progress.problems:
+        undo = f"It takes no writes until `sector drain {slave} --cancel`."
+        raise click.ClickException(f"{progress.problems[0]}. {undo}")
+    elif progress.finished:
+        click.echo(f"{slave} is safe to remove: stop it, then run `sector forget {slave}`.")
+    else:
+        click.echo(f"Draining {slave}: {format_size(progress.total)} to move. --wait follows it.")
+
+
+@click.command()
+@config_option
+@click.argument("slave")
+@click.option("--force", is_flag=True, help="Give up data of which it has the only copy.")
+def forget(config: Path | None, slave: str, force: bool) -> None:
+    """Take a drained or dead slave off the list. Its name may then join with a new disk."""
+    run_with_client(config, lambda client: client.call(Forget(slave, force)))
+    click.echo(f"{slave} is forgotten.")
+
+
+def _run_chore(config: Path | None, chore: Chore, wait: bool, as_json: bool) -> None:
+    async def work(client: "Client") -> Progress:
+        started = await client.call(StartChore(chore))
+        if not wait:
+            return Progress(0, 0, False, notes=[f"the {chore} has begun; --wait follows it"])
+        with _open_bar(chore, in_bytes=chore in (Chore.SCRUB, Chore.REBALANCE)) as bar:
+            while not (progress := await client.call(WatchChore(started))).finished:
+                bar.total = progress.total
+                bar.update(progress.done - bar.n)
+        return progress
+
+    progress = run_with_client(config, work)
+    if as_json:
+        click.echo(json.dumps(msgspec.structs.asdict(progress), indent=2))
+    else:
+        lines = [*progress.notes, *(f"PROBLEM: {problem}" for problem in progress.problems)]
+        is_clean = progress.finished and not progress.problems
+        click.echo("\n".join([*lines, f"{chore}: ok"] if is_clean else lines))
+    if progress.problems:
+        raise SystemExit(1)
+
+
+async def _follow_drain(client: "Client", slave: str) -> Progress:
+    import trio
+
+    with _open_bar(f"draining {slave}", in_bytes=True) as bar:
+        left, changed_at = -1, 0.0
+        while not (progress := await client.call(WatchDrain(slave))).finished:
+            if progress.total != left:
+                left, changed_at = progress.total, trio.current_time()
+            elif trio.current_time() > changed_at + STALL_SECONDS:
+                raise SectorError(
+                    errno.ETIMEDOUT,
+                    f"nothing has left {slave} for {STALL_SECONDS / 60:.0f} minutes: "
+                    "see `sector status` and the master's log",
+                )
+            bar.total = max(bar.total or 0, bar.n + left)
+            bar.update(bar.total - left - bar.n)
+            await trio.sleep(0.25)
+    return progress
+
+
+def _open_bar(title: str, in_bytes: bool) -> Any:
+    from tqdm import tqdm
+
+    unit, divisor = ("B", 1024) if in_bytes else ("", 1000)
+    return tqdm(
+        desc=title, unit=unit, unit_scale=True, unit_divisor=divisor, leave=False, disable=None
+    )

@@ -1,0 +1,160 @@
+"""`sector status`."""
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+import msgspec
+
+from sectorfs.cli.common import config_option, run_with_client
+from sectorfs.errors import quoted
+from sectorfs.protocol.cluster import Amount, ForeseeOutage, GetStatus, Health, Outage, Status
+from sectorfs.sizes import format_size
+
+
+@click.command()
+@config_option
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+@click.option(
+    "--without",
+    multiple=True,
+    metavar="PLACE",
+    help="Say what would be lost, or down to one copy, without this site, rack or slave. "
+    "Exits 0 if nothing would. May be repeated.",
+)
+def status(config: Path | None, as_json: bool, without: tuple[str, ...]) -> None:
+    """Show the slaves, and the health of the data.
+
+    \b
+    sector status
+    sector status --without /site-1/rack-2
+    """
+    if not without:
+        state = run_with_client(config, lambda client: client.call(GetStatus()))
+        click.echo(json.dumps(status_as_json(state), indent=2) if as_json else describe(state))
+        return
+    outage = run_with_client(config, lambda client: client.call(ForeseeOutage(list(without))))
+    click.echo(json.dumps(outage_as_json(outage), indent=2) if as_json else describe_outage(outage))
+    if not is_safe(outage):
+        raise SystemExit(1)
+
+
+def overall_health(state: Status) -> Health:
+    return next((h for h in reversed(Health) if state.health[h].extents), Health.HEALTHY)
+
+
+def is_safe(outage: Outage) -> bool:
+    return not outage.lost.extents and not outage.single.extents
+
+
+def status_as_json(state: Status) -> dict[str, Any]:
+    slaves = [
+        {
+            "name": slave.info.name,
+            "state": slave.state,
+            "location": slave.info.location,
+            "host": slave.info.host,
+            "port": slave.info.port,
+            "total": slave.vitals.total,
+            "free": slave.vitals.free,
+            "stored": slave.stored,
+            "extents": slave.extents,
+            "quarantined": slave.quarantined,
+            "load": slave.vitals.load,
+            "fault": slave.vitals.fault,
+            "links": msgspec.to_builtins(slave.vitals.links),
+        }
+        for slave in state.slaves
+    ]
+    return {
+        "health": overall_health(state),
+        "slaves": slaves,
+        "data": msgspec.to_builtins(state.health),
+        "copying": state.copying,
+        "deleting": state.deleting,
+        "warnings": state.warnings,
+    }
+
+
+def outage_as_json(outage: Outage) -> dict[str, Any]:
+    def part(amount: Amount, files: list[bytes]) -> dict[str, Any]:
+        return {**msgspec.to_builtins(amount), "files": [os.fsdecode(path) for path in files]}
+
+    return {
+        "safe": is_safe(outage),
+        "slaves": outage.slaves,
+        "lost": part(outage.lost, outage.lost_files),
+        "single": part(outage.single, outage.single_files),
+    }
+
+
+def describe(state: Status) -> str:
+    slaves = [
+        (
+            slave.info.name,
+            slave.state,
+            slave.info.location,
+            format_size(slave.stored),
+            *(
+                ("-", "-", "-")
+                if slave.state == "down"
+                else (
+                    format_size(slave.vitals.free),
+                    format_size(slave.vitals.total),
+                    str(slave.vitals.load),
+                )
+            ),
+        )
+        for slave in state.slaves
+    ]
+    links = [
+        (
+            slave.info.name,
+            link.peer,
+            link.transport,
+            f"{link.round_trip * 1000:.1f} ms",
+            f"{link.rate * 8 / 1e6:.0f} Mbit/s",
+        )
+        for slave in state.slaves
+        if slave.state != "down"
+        for link in slave.vitals.links
+    ]
+    data = [f"{_amount(amount)} {name}" for name, amount in state.health.items() if amount.extents]
+    summary = [f"Data: {'; '.join(data) or 'none yet'}"]
+    if state.copying or state.deleting:
+        summary.append(f"Under way: {state.copying} copies, {state.deleting} deletions")
+    summary += [f"Warning: {warning}" for warning in state.warnings]
+    parts = [
+        _table(("SLAVE", "STATE", "LOCATION", "STORED", "FREE", "SIZE", "LOAD"), slaves)
+        or "No slave has joined yet.",
+        _table(("FROM", "TO", "TRANSPORT", "ROUND TRIP", "RATE"), links),
+        "\n".join(summary),
+    ]
+    return "\n\n".join(filter(None, parts))
+
+
+def describe_outage(outage: Outage) -> str:
+    lines = [f"Without {', '.join(outage.slaves)}:"]
+    for fate, amount, files in (
+        ("would be lost", outage.lost, outage.lost_files),
+        ("would be down to one copy", outage.single, outage.single_files),
+    ):
+        if amount.extents:
+            lines.append(f"{_amount(amount)} {fate}{', such as:' if files else ''}")
+            lines += [f"  {quoted(path)}" for path in files]
+    lines.append("Safe: no data would be at risk." if is_safe(outage) else "Not safe.")
+    return "\n".join(lines)
+
+
+def _amount(amount: Amount) -> str:
+    return f"{format_size(amount.size)} in {amount.extents} extent{'s' * (amount.extents != 1)}"
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    if not rows:
+        return ""
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in (header, *rows))

@@ -1,0 +1,1 @@
+"""All that the master knows and decides about slaves and the copies that they hold."""

@@ -1,0 +1,45 @@
+"""What the master has yet to ask of one connected slave.
+
+None of it is stored: an inventory finds all of it again, and each connection starts with one. So
+a queue that is full drops its item, and asks for an inventory.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from sectorfs.protocol.extents import MAX_EXTENT
+
+MAX_QUEUED = 1 << 17
+GUESSED_LENGTH = MAX_EXTENT // 4
+
+
+@dataclass(slots=True)
+class Backlog:
+    doomed: dict[bytes, int] = field(default_factory=dict)  # lengths; kept until it is deleted
+    doomed_bytes: int = 0
+    suspects: set[bytes] = field(default_factory=set)  # the slave and the catalog may disagree
+    spoiled: set[bytes] = field(default_factory=set)  # bad copies, kept until they are replaced
+    closed_grants: set[bytes] = field(default_factory=set)
+    needs_inventory: bool = True
+
+    def doom(self, extent: bytes, length: int = GUESSED_LENGTH) -> None:
+        if len(self.doomed) >= MAX_QUEUED:
+            self.needs_inventory = True
+        elif extent not in self.doomed:
+            self.doomed[extent] = length
+            self.doomed_bytes += length
+
+    def deleted(self, extents: Iterable[bytes]) -> None:
+        self.doomed_bytes -= sum(self.doomed.pop(extent) for extent in extents)
+
+    def suspect(self, extents: Iterable[bytes]) -> None:
+        self._add(self.suspects, extents)
+
+    def sweep(self, grant: bytes) -> None:
+        self._add(self.closed_grants, [grant])
+
+    def _add(self, queue: set[bytes], items: Iterable[bytes]) -> None:
+        if len(queue) >= MAX_QUEUED:
+            self.needs_inventory = True
+        else:
+            queue.update(items)

@@ -1,0 +1,200 @@
+"""Scrub, fsck and rebalance: work that an admin starts, and may watch."""
+
+import errno
+import logging
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import trio
+
+from sectorfs.errors import SectorError, quoted
+from sectorfs.master.replicas import fsck, overview
+from sectorfs.master.replicas.catalog import PAGE
+from sectorfs.master.replicas.core import Core
+from sectorfs.master.replicas.files import sample_paths
+from sectorfs.master.replicas.fleet import Fleet
+from sectorfs.master.replicas.pacing import run_in_turns
+from sectorfs.master.replicas.rebalance import Balance, wish_for
+from sectorfs.master.replicas.reconciler import Survey
+from sectorfs.master.replicas.roster import Slave
+from sectorfs.master.store.database import StoreFailed
+from sectorfs.protocol.cluster import Chore, Health, Progress
+from sectorfs.sizes import format_size
+from sectorfs.wire.tasks import open_tasks
+
+log = logging.getLogger(__name__)
+
+MAX_PROBLEMS = 100
+REMEMBERED_CHORES = 32
+WATCH_SECONDS = 0.25
+SETTLE_SECONDS = 60.0
+RETURN_SECONDS = 5.0
+
+
+@dataclass(eq=False)
+class _Run:
+    chore: Chore
+    done: int = 0
+    total: int = 0
+    surveys: dict[Slave, Survey] = field(default_factory=dict)
+    problems: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    finished: trio.Event = field(default_factory=trio.Event)
+
+    def complain(self, problem: str) -> None:
+        if len(self.problems) < MAX_PROBLEMS:
+            self.problems.append(problem)
+
+    def progress(self) -> Progress:
+        in_bytes = self.chore is Chore.SCRUB
+        surveyed = sum(s.checked_bytes if in_bytes else s.checked for s in self.surveys.values())
+        finished = self.finished.is_set()
+        done = self.total if finished else min(self.done + surveyed, self.total)
+        return Progress(done, self.total, finished, list(self.problems), list(self.notes))
+
+
+class Chores:
+    def __init__(self, core: Core, fleet: Fleet) -> None:
+        self._core = core
+        self._fleet = fleet
+        self._runs: dict[bytes, _Run] = {}
+        self._starting, self._to_start = trio.open_memory_channel[_Run](len(Chore))
+
+    async def run(self) -> None:
+        async with open_tasks() as nursery:
+            async for run in self._to_start:
+                nursery.start_soon(self._carry_out, run)
+
+    def start(self, chore: Chore) -> bytes:
+        """Joins one of the same kind that is under way."""
+        for id, run in self._runs.items():
+            if run.chore is chore and not run.finished.is_set():
+                return id
+        ended = [id for id, run in self._runs.items() if run.finished.is_set()]
+        for id in ended[:-REMEMBERED_CHORES]:
+            del self._runs[id]
+        self._runs[id := os.urandom(8)] = run = _Run(chore)
+        self._starting.send_nowait(run)
+        return id
+
+    async def watch(self, id: bytes) -> Progress:
+        if not (run := self._runs.get(id)):
+            raise SectorError(errno.ESTALE, "the master has restarted meanwhile: run this again")
+        with trio.move_on_after(WATCH_SECONDS):
+            await run.finished.wait()
+        return run.progress()
+
+    async def _carry_out(self, run: _Run) -> None:
+        work = {Chore.SCRUB: self._scrub, Chore.REBALANCE: self._rebalance}
+        try:
+            await self._wait_for_returning_slaves()
+            await work.get(run.chore, self._fsck)(run)
+        except StoreFailed:
+            raise
+        except Exception:  # damaged metadata must not take the master down with the check
+            log.exception("the %s met a bug", run.chore)
+            run.complain(f"the {run.chore} could not finish: see the master's log")
+        run.finished.set()
+        log.info("%s: %s", run.chore, "; ".join(run.problems + run.notes))
+
+    async def _scrub(self, run: _Run) -> None:
+        core = self._core
+        run.total = sum(core.catalog.held_sizes[slave.id] for slave in core.roster.live())
+        await self._survey_all(run)
+        surveys = run.surveys.values()
+        size = format_size(sum(survey.checked_bytes for survey in surveys))
+        bad, missing = sum(s.bad for s in surveys), sum(s.missing for s in surveys)
+        run.notes.append(f"verified {size}: {bad} copies were bad, and {missing} missing")
+        await _wait_until(lambda: core.planner.is_idle, SETTLE_SECONDS)
+        await self._report_health(run)
+
+    async def _fsck(self, run: _Run) -> None:
+        core = self._core
+        copies = sum(core.catalog.held_counts[slave.id] for slave in core.roster.live())
+        rows = fsck.count_rows(core)
+        run.total = rows + copies
+
+        def note(complaint: str) -> None:
+            run.done += 1
+            if complaint:
+                run.complain(complaint)
+
+        await run_in_turns(map(note, fsck.check_metadata(core)))
+        await self._survey_all(run)
+        for slave, survey in run.surveys.items():
+            if survey.missing or survey.bad:
+                run.complain(
+                    f"{slave.name} lacks {survey.missing + survey.bad} copies that it should "
+                    "have; they are being replaced"
+                )
+        unknown = sum(survey.unknown for survey in run.surveys.values())
+        run.notes.append(f"checked {rows} records, and {copies} copies on the slaves")
+        if run.chore is Chore.PURGE:
+            run.notes.append(f"deleting {unknown} copies that were in quarantine")
+        elif unknown:
+            run.notes.append(overview.quarantine_notice(unknown))
+        await self._report_health(run)
+
+    async def _rebalance(self, run: _Run) -> None:
+        core = self._core
+        await _wait_until(lambda: core.planner.is_idle, SETTLE_SECONDS)
+        balance = Balance(core)
+        run.total = balance.to_move
+        before = core.catalog.held_sizes.copy()
+        sources = set()
+        for move in balance.moves():
+            if move:
+                wish_for(core, move)
+                sources.add(move.source.id)
+            await trio.lowlevel.checkpoint()
+            while len(core.planner.wishes) > PAGE:
+                await trio.sleep(WATCH_SECONDS / 5)
+                run.done = sum(max(0, before[id] - core.catalog.held_sizes[id]) for id in sources)
+        while True:
+            run.done = sum(max(0, before[id] - core.catalog.held_sizes[id]) for id in sources)
+            if not core.planner.wishes:
+                break
+            await trio.sleep(WATCH_SECONDS / 5)
+        run.notes.append(f"moved {format_size(run.done)}")
+        if left := Balance(core).to_move:
+            run.notes.append(
+                f"{format_size(left)} stays above the slaves' shares, as files move whole and "
+                "keep their spread over sites and racks"
+            )
+
+    async def _wait_for_returning_slaves(self) -> None:
+        roster = self._core.roster
+        with trio.move_on_at(roster.started + RETURN_SECONDS):
+            await _wait_until(lambda: len(roster.live()) == len(roster.slaves), RETURN_SECONDS)
+
+    async def _survey_all(self, run: _Run) -> None:
+        async def survey(slave: Slave) -> None:
+            run.surveys[slave] = found = Survey(purge=run.chore is Chore.PURGE)
+            try:
+                await self._fleet.link(slave).survey(found, verify=run.chore is Chore.SCRUB)
+            except SectorError as error:
+                run.complain(f"{slave.name} could not be checked: {error}")
+
+        async with open_tasks() as nursery:
+            for slave in self._core.roster.slaves.values():
+                if slave.up:
+                    nursery.start_soon(survey, slave)
+                else:
+                    run.notes.append(f"{slave.name} is down, and was not checked")
+
+    async def _report_health(self, run: _Run) -> None:
+        cohorts = await overview.by_health(self._core)
+        for state in (Health.MISPLACED, Health.UNDER_REPLICATED):
+            if count := overview.amount(self._core, cohorts[state]).extents:
+                run.notes.append(f"{count} extents are {state}")
+        if count := overview.amount(self._core, cohorts[Health.LOST]).extents:
+            run.complain(f"{count} extents have no live copy: .cluster/lost lists their files")
+            for path in sample_paths(self._core, cohorts[Health.LOST]):
+                run.complain(f"lost: {quoted(path)}")
+
+
+async def _wait_until(condition: Callable[[], bool], seconds: float) -> None:
+    with trio.move_on_after(seconds):
+        while not condition():
+            await trio.sleep(WATCH_SECONDS / 5)

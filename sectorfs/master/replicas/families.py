@@ -1,0 +1,49 @@
+"""Keeps a file's extents on the same slaves, and FILE.idx beside FILE."""
+
+import os
+from collections.abc import Iterable
+
+from sectorfs.master.replicas.catalog import Catalog
+from sectorfs.master.replicas.placement import Leaning
+from sectorfs.master.replicas.recent import Recent
+from sectorfs.master.tree import Tree
+
+INDEX_SUFFIX = b".idx"
+
+
+class Families:
+    def __init__(self, tree: Tree, catalog: Catalog) -> None:
+        self._tree = tree
+        self._catalog = catalog
+        self._chosen: Recent[bytes, tuple[int, ...]] = Recent()  # by seed, ahead of the catalog
+
+    def of_file(self, ino: int) -> Leaning:
+        names = self._tree.names(ino)
+        leaning = self.of_name(*names[0]) if names else Leaning(b"%d" % ino)
+        return leaning._replace(kin=leaning.kin or self._catalog.holders_at_end(ino))
+
+    def of_name(self, folder: int, name: bytes) -> Leaning:
+        if not name:
+            return Leaning(os.urandom(8))
+        seed = b"%d/%s" % (folder, name.removesuffix(INDEX_SUFFIX))
+        if chosen := self._chosen.get(seed):
+            return Leaning(seed, chosen)
+        pair = self.pair(folder, name)
+        return Leaning(seed, next(filter(None, map(self._catalog.holders_at_end, pair)), ()))
+
+    def of_extent(self, extent: bytes) -> Leaning:
+        files = self._catalog.files_of(extent, limit=1)
+        return self.of_file(files[0]) if files else Leaning(extent)
+
+    def pair(self, folder: int, name: bytes) -> list[int]:
+        """FILE and FILE.idx, or the one that exists, given the name of either."""
+        data = name.removesuffix(INDEX_SUFFIX)
+        found = (self._tree.child(folder, member) for member in (data, data + INDEX_SUFFIX))
+        return [inode.ino for inode in found if inode and inode.is_file]
+
+    def members(self, ino: int) -> list[int]:
+        names = self._tree.names(ino)
+        return self.pair(*names[0]) if names else [ino]
+
+    def remember(self, leaning: Leaning, slaves: Iterable[int]) -> None:
+        self._chosen.put(leaning.seed, tuple(slaves))

@@ -1,0 +1,127 @@
+"""What users see of their files' copies: attributes, `.replicas` and the lists in `.cluster`."""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+
+from sectorfs.master.replicas.catalog import PAGE, Cohort
+from sectorfs.master.replicas.core import Core
+from sectorfs.master.replicas.pacing import run_in_turns
+from sectorfs.master.replicas.placement import health
+from sectorfs.protocol.cluster import Health, Replica, TroubledFile, TroubledFiles
+from sectorfs.protocol.extents import EXTENT_ID_BYTES
+
+_SEVERITY = list(Health)
+LISTED_BYTES = 256 << 10
+
+
+def worst(states: Iterable[Health]) -> Health:
+    return max(states, key=_SEVERITY.index, default=Health.HEALTHY)
+
+
+def replicas_of(core: Core, ino: int) -> list[Replica]:
+    shares = core.catalog.shares_of(ino)
+    held: Counter[int] = Counter()
+    for cohort, size in shares.items():
+        held.update(dict.fromkeys(cohort.holders, size))
+    total = sum(shares.values())
+    live = [slave for slave in core.roster.among(held) if slave.up]
+    live.sort(key=lambda slave: (len(slave.name), slave.name))
+    return [Replica(slave.info, max(1, 100 * held[slave.id] // total)) for slave in live]
+
+
+def file_health(core: Core, ino: int) -> Health:
+    """By what this file wants, whatever other files want of the same extents."""
+    inode = core.tree.find(ino)
+    if not inode or not inode.is_file or inode.scratch:
+        return Health.HEALTHY
+    policy = core.policies.of(ino)
+    cohorts = (Cohort(cohort.holders, policy) for cohort in core.catalog.shares_of(ino))
+    return worst(health(cohort, core.roster) for cohort in cohorts)
+
+
+async def folder_health(core: Core, folder: int) -> Health:
+    """Searches from the folder and from the ailing extents at once. The shorter search decides."""
+    found = Health.HEALTHY
+
+    def look_at(ino: int) -> None:
+        nonlocal found
+        found = worst([found, file_health(core, ino)])
+
+    def from_folder() -> Iterator[None]:
+        for ino in core.policies.files_below(folder):
+            look_at(ino)
+            if found is Health.LOST:
+                return
+            yield
+
+    def from_extents() -> Iterator[None]:
+        while core.policies.is_walking():  # the extents do not yet show what their files want
+            yield
+        for state in reversed(_SEVERITY[1:]):
+            for _, ino in _files_in(core, state):
+                if _SEVERITY.index(found) >= _SEVERITY.index(state):
+                    return
+                links = core.tree.names(ino, PAGE) if ino else ()
+                if any(core.tree.is_below(parent, folder) for parent, _ in links):
+                    look_at(ino)
+                yield
+
+    await run_in_turns(zip(from_folder(), from_extents(), strict=False))
+    return found
+
+
+async def list_troubled(
+    core: Core, state: Health, cursor: bytes, may_see: Callable[[int], bool]
+) -> TroubledFiles:
+    listed: list[TroubledFile] = []
+    stopped_at = b""
+
+    def search() -> Iterator[None]:
+        nonlocal stopped_at
+        seen: set[int] = set()
+        size = 0
+        for place, group in itertools.groupby(_files_in(core, state, cursor), lambda hit: hit[0]):
+            for _, ino in group:
+                is_new = ino and ino not in seen
+                seen.add(ino)
+                path = core.tree.path(ino) if is_new and file_health(core, ino) is state else None
+                if path and may_see(ino):
+                    listed.append(TroubledFile(ino, path[1:]))
+                    size += len(path) + 16
+                yield
+            if place and (size > LISTED_BYTES or len(seen) > 16 * PAGE):
+                stopped_at = place
+                return
+
+    await run_in_turns(search())
+    return TroubledFiles(listed, stopped_at)
+
+
+def sample_paths(core: Core, cohorts: Iterable[Cohort], most: int = 10) -> list[bytes]:
+    """The paths of a few files with data in these cohorts."""
+    extents = (extent for cohort in cohorts for extent in core.catalog.page(cohort))
+    paths: dict[bytes, None] = {}
+    for extent in itertools.islice(extents, 4 * PAGE):
+        files = core.catalog.files_of(extent.id, most)
+        paths.update(dict.fromkeys(filter(None, map(core.tree.path, files))))
+        if len(paths) >= most:
+            break
+    return sorted(paths)[:most]
+
+
+def _files_in(core: Core, state: Health, cursor: bytes = b"") -> Iterator[tuple[bytes, int]]:
+    """Files with an extent in that state, each with a cursor that goes on from that extent.
+
+    It yields (b"", 0) in between, so that the caller can pause.
+    """
+    after, first_key = cursor[:EXTENT_ID_BYTES], cursor[EXTENT_ID_BYTES:]
+    ailing = {}
+    for cohort in list(core.catalog.counts):
+        if health(cohort, core.roster) is state:
+            ailing[cohort.key.encode()] = cohort
+        yield b"", 0
+    for key in sorted(key for key in ailing if key >= first_key):
+        for page in core.catalog.pages(ailing[key], after if key == first_key else b""):
+            for extent in page:
+                yield from ((extent.id + key, ino) for ino in core.catalog.files_of(extent.id))

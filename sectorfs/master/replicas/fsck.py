@@ -1,0 +1,127 @@
+"""Checks that the master's tables agree with each other, while they are in use.
+
+Each page of rows is read with all that it is compared to in one statement, so a change between
+pages is never taken for a fault. Each check yields its complaints, and "" for each sound row.
+"""
+
+import itertools
+import stat
+from collections.abc import Iterator
+from typing import Any
+
+from sectorfs.errors import quoted
+from sectorfs.master.replicas.catalog import PAGE
+from sectorfs.master.replicas.core import Core
+from sectorfs.master.store.database import Row
+from sectorfs.protocol.namespace import ROOT_INO, WORK_INO
+
+_DEEPEST = 1 << 16
+_INODES = f"""
+SELECT ino, mode, nlink, size, allocated, parent,
+    (SELECT COUNT(*) FROM entries e WHERE e.ino = i.ino),
+    (SELECT COUNT(*) FROM entries e WHERE e.ino = i.ino AND e.parent + 0 = i.parent),
+    (SELECT COUNT(*) FROM orphans o WHERE o.ino = i.ino),
+    (SELECT COUNT(*) FROM entries e JOIN inodes c ON c.ino = e.ino
+        WHERE e.parent = i.ino AND c.mode / 4096 = {stat.S_IFDIR // 4096}),
+    (SELECT COALESCE(SUM(length), 0) FROM slices s WHERE s.ino = i.ino)
+FROM inodes i WHERE ino > ? ORDER BY ino LIMIT ?"""
+_ENTRIES = """
+SELECT parent, name,
+    (SELECT mode FROM inodes i WHERE i.ino = e.parent),
+    (SELECT mode FROM inodes i WHERE i.ino = e.ino)
+FROM entries e WHERE (parent, name) > (?, ?) ORDER BY parent, name LIMIT ?"""
+_SLICES = """
+SELECT ino, position, length, extent_offset,
+    (SELECT size FROM inodes i WHERE i.ino = s.ino),
+    (SELECT length FROM extents e WHERE e.id = s.extent),
+    (SELECT MIN(position) FROM slices n WHERE n.ino = s.ino AND n.position > s.position)
+FROM slices s WHERE (ino, position) > (?, ?) ORDER BY ino, position LIMIT ?"""
+_EXTENTS = """
+SELECT id, (SELECT ino FROM slices s WHERE s.extent = e.id LIMIT 1)
+FROM extents e WHERE id > ? ORDER BY id LIMIT ?"""
+
+
+def count_rows(core: Core) -> int:
+    tables = ("inodes", "entries", "slices", "extents")
+    return sum(core.store.value(f"SELECT COUNT(*) FROM {table}") for table in tables)
+
+
+def check_metadata(core: Core) -> Iterator[str]:
+    checks = (_check_inodes, _check_entries, _check_slices, _check_extents, _check_totals)
+    return itertools.chain.from_iterable(check(core) for check in checks)
+
+
+def _scan(core: Core, sql: str, *key: Any) -> Iterator[Row]:
+    while rows := core.store.rows(sql, *key, PAGE):
+        yield from rows
+        key = rows[-1][: len(key)]
+
+
+def _check_inodes(core: Core) -> Iterator[str]:
+    for row in _scan(core, _INODES, 0):
+        ino, mode, nlink, _, allocated, _, names, names_in_parent, orphaned, folders, data = row
+        is_top = ino in (ROOT_INO, WORK_INO)
+        links = 2 + folders if stat.S_ISDIR(mode) else names
+        if orphaned:  # it may be half erased
+            fault = "is to be erased, but still has a name" if names else ""
+        elif not names and not is_top:
+            fault = "has no name, and is not to be erased"
+        elif nlink != links:
+            fault = f"counts {nlink} links, and has {links}"
+        elif not names_in_parent and not is_top:
+            fault = "is not in the folder whose policy it inherits"
+        elif allocated != data and stat.S_ISREG(mode):
+            fault = f"counts {allocated} bytes of data, and has {data}"
+        elif stat.S_ISDIR(mode) and (names > 1 or _is_in_a_loop(core, ino)):
+            yield f"the folder with inode {ino} is inside itself, or has several names"
+            continue
+        else:
+            fault = ""
+        yield fault and f"{_name(core, ino)} {fault}"
+
+
+def _check_entries(core: Core) -> Iterator[str]:
+    for parent, name, parent_mode, mode in _scan(core, _ENTRIES, 0, b""):
+        if not stat.S_ISDIR(parent_mode or 0):
+            yield f"the name {quoted(name)} is in inode {parent}, which is no folder"
+        elif mode is None:
+            yield f"the name {quoted(name)} in {_name(core, parent)} leads nowhere"
+        else:
+            yield ""
+
+
+def _check_slices(core: Core) -> Iterator[str]:
+    for ino, position, length, offset, size, extent_length, following in _scan(core, _SLICES, 0, 0):
+        end = position + length
+        if size is None:
+            fault = "belong to no file"
+        elif extent_length is None:
+            fault = "are in an extent that is not recorded"
+        elif length <= 0 or offset + length > extent_length:
+            fault = "reach outside their extent"
+        elif end > size:
+            fault = "lie past the end of the file"
+        else:
+            fault = "overlap the next slice" if following is not None and end > following else ""
+        yield fault and f"bytes {position} to {end} of {_name(core, ino)} {fault}"
+
+
+def _check_extents(core: Core) -> Iterator[str]:
+    for id, ino in _scan(core, _EXTENTS, b""):
+        yield "" if ino else f"the extent {id.hex()} is kept, though no file uses it"
+
+
+def _check_totals(core: Core) -> Iterator[str]:
+    for cohort in list(core.catalog.counts):
+        stored = core.store.value("SELECT COUNT(*) FROM extents WHERE cohort = ?", cohort.key)
+        counted = core.catalog.counts[cohort]
+        yield "" if stored == counted else f"{stored} extents are counted as {counted}"
+
+
+def _is_in_a_loop(core: Core, ino: int) -> bool:
+    return any(itertools.islice(core.tree.lineage(ino), _DEEPEST, None))
+
+
+def _name(core: Core, ino: int) -> str:
+    path = None if _is_in_a_loop(core, ino) else core.tree.path(ino)
+    return quoted(path) if path else f"inode {ino}"

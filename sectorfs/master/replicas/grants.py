@@ -1,0 +1,111 @@
+"""Grants, and what they tell about an extent that a slave holds and the catalog lacks.
+
+Such an extent is garbage only if this database saw it released, or saw its grant closed. A
+database that turns out to be behind the slaves forgets its grants, so whatever came after it
+ends in quarantine.
+"""
+
+import enum
+import logging
+import os
+from collections.abc import Sequence
+
+from sectorfs.errors import Fenced
+from sectorfs.master.store.store import Store
+from sectorfs.protocol.extents import EXTENT_ID_BYTES, GRANT_ID_BYTES
+
+log = logging.getLogger(__name__)
+
+TERM_ID_BYTES = 8
+_CLOSED = b""
+_SERVING = -1
+_ALLOWED_FOR = (1 << 63) - 1
+
+
+class Stray(enum.Enum):
+    PENDING = enum.auto()  # may yet be committed
+    GARBAGE = enum.auto()
+    UNKNOWN = enum.auto()
+
+
+class Grants:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._term = os.urandom(TERM_ID_BYTES)
+        with store.transaction():
+            sql = "UPDATE terms SET last_commit = ? WHERE last_commit = ?"
+            store.write(sql, store.committed, _SERVING)
+            store.write("INSERT INTO terms VALUES (?, ?)", self._term, _SERVING)
+            restored = store.setting("restored")
+            if restored and restored != store.setting("grants_since_restore"):
+                store.set_setting("grants_since_restore", restored)
+                self._forget_earlier()
+
+    @property
+    def mark(self) -> bytes:
+        return self._term + self._store.committed.to_bytes(8)
+
+    def check_mark(self, mark: bytes, slave: str) -> None:
+        term, commit = mark[:TERM_ID_BYTES], int.from_bytes(mark[TERM_ID_BYTES:])
+        if not mark or term == self._term:
+            return
+        last = self._store.value("SELECT last_commit FROM terms WHERE id = ?", term)
+        if last is not None and commit <= last:
+            return
+        log.warning(
+            "%s has seen changes that this database lacks: it is new, restored or an old copy. "
+            "Extents that it does not know are kept in quarantine",
+            slave,
+        )
+        with self._store.transaction():
+            self._forget_earlier()
+            self._store.write("DELETE FROM terms WHERE id = ?", term)
+            self._store.write("INSERT INTO terms VALUES (?, ?)", term, _ALLOWED_FOR)
+
+    def open(self, session: bytes) -> bytes:
+        grant = os.urandom(GRANT_ID_BYTES)
+        self._store.write("INSERT INTO grants VALUES (?, ?, ?)", grant, session, self._term)
+        return grant
+
+    def check_open(self, grant: bytes, session: bytes | None) -> None:
+        owner = self._owner(grant)
+        if not owner or session not in (None, owner):
+            raise Fenced("the grant to write is closed, or is another session's")
+
+    def not_open(self, extents: Sequence[bytes]) -> list[bytes]:
+        """Those of the extents whose grant is not open."""
+        still_open = set(filter(self._owner, {extent[:GRANT_ID_BYTES] for extent in extents}))
+        return [extent for extent in extents if extent[:GRANT_ID_BYTES] not in still_open]
+
+    def of_session(self, session: bytes) -> list[bytes]:
+        return self._store.column("SELECT id FROM grants WHERE session = ?", session)
+
+    def close(self, grant: bytes, session: bytes) -> bool:
+        """Whether it was open."""
+        if self._owner(grant) != session:
+            return False
+        self._store.write("UPDATE grants SET session = ? WHERE id = ?", _CLOSED, grant)
+        last = grant.ljust(EXTENT_ID_BYTES, b"\xff")
+        self._store.write("DELETE FROM tombstones WHERE extent BETWEEN ? AND ?", grant, last)
+        return True
+
+    def bury(self, extent: bytes) -> None:
+        """Its receipts stay valid, so without this it could be committed after its deletion."""
+        if self._owner(extent[:GRANT_ID_BYTES]) != _CLOSED:
+            self._store.write("INSERT INTO tombstones VALUES (?)", extent)
+
+    def is_buried(self, extent: bytes) -> bool:
+        return bool(self._store.row("SELECT 1 FROM tombstones WHERE extent = ?", extent))
+
+    def judge(self, extent: bytes) -> Stray:
+        owner = self._owner(extent[:GRANT_ID_BYTES])
+        if owner == _CLOSED or self.is_buried(extent):
+            return Stray.GARBAGE
+        return Stray.PENDING if owner else Stray.UNKNOWN
+
+    def _owner(self, grant: bytes) -> bytes | None:
+        owner: bytes | None = self._store.value("SELECT session FROM grants WHERE id = ?", grant)
+        return owner
+
+    def _forget_earlier(self) -> None:
+        self._store.write("DELETE FROM grants WHERE term <> ?", self._term)

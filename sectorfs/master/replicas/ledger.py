@@ -1,0 +1,219 @@
+"""The life of an extent: where it is first written, its commit, its readers and its release."""
+
+import errno
+from collections.abc import Iterable, Sequence
+
+from sectorfs.errors import SectorError, Unreachable
+from sectorfs.master.replicas.catalog import SCRATCH, Catalog, Cohort, Extent, Policy
+from sectorfs.master.replicas.families import Families
+from sectorfs.master.replicas.grants import Grants
+from sectorfs.master.replicas.placement import durable_count, read_order, write_order
+from sectorfs.master.replicas.policies import MAX_REPLICATION, Policies
+from sectorfs.master.replicas.recent import Recent
+from sectorfs.master.replicas.roster import Roster, Slave
+from sectorfs.master.store.store import Store
+from sectorfs.master.tree import Tree
+from sectorfs.protocol.extents import (
+    EXTENT_ID_BYTES,
+    GRANT_ID_BYTES,
+    MAX_EXTENT,
+    Layout,
+    NewExtent,
+    Placement,
+    Slice,
+    Ticket,
+)
+from sectorfs.protocol.namespace import JOBS_INO
+from sectorfs.security.tickets import Signer
+
+SLAVES_OFFERED = 12
+SliceRow = tuple[int, int, bytes, int]  # position, length, extent and offset
+
+
+class Ledger:
+    def __init__(
+        self,
+        store: Store,
+        tree: Tree,
+        signer: Signer,
+        roster: Roster,
+        catalog: Catalog,
+        grants: Grants,
+        policies: Policies,
+        families: Families,
+    ) -> None:
+        self._store = store
+        self._tree = tree
+        self._signer = signer
+        self._roster = roster
+        self._catalog = catalog
+        self._grants = grants
+        self._policies = policies
+        self._families = families
+        # Files whose writer was told that one copy will do, which holds if more are wanted since.
+        self._offered_one: Recent[int, None] = Recent()
+
+    def place(self, ino: int, host: str, near: str, replication: int, name: bytes) -> Placement:
+        if not 0 <= replication <= MAX_REPLICATION:
+            raise SectorError(errno.EINVAL, f"replication must be 1 to {MAX_REPLICATION}")
+        inode = self._tree.get(ino)
+        policy = self._policies.of(ino)
+        copies = durable_count(Policy(replication or policy.replication), self._roster)
+        if copies == 1 and inode.is_file and not replication:
+            self._offered_one.put(ino, None)
+        slaves = self._takers(copies, use_reserve=JOBS_INO in (ino, inode.parent))
+        families = self._families
+        leaning = families.of_name(ino, name) if inode.is_folder else families.of_file(ino)
+        first = self._roster.find(near) if near else None
+        origin = (first.info.host, first.location) if first else (host, self._roster.locate(host))
+        order = write_order(slaves, *origin, policy, leaning, first)
+        return Placement([slave.info for slave in order[:SLAVES_OFFERED]], copies)
+
+    def adopt(
+        self,
+        session: bytes | None,
+        ino: int,
+        extents: Sequence[NewExtent],
+        slices: Sequence[Slice],
+        now: float,
+    ) -> None:
+        policy = SCRATCH if self._tree.get(ino).scratch else self._policies.of(ino)
+        written = {extent.id: extent for extent in extents}
+        named = list(dict.fromkeys(piece.extent for piece in slices))
+        known = self._catalog.find_all(named)
+        for id in named:
+            if id in written:
+                self._check_written(written[id], session)
+            if id in known:
+                self._share(known[id], ino, policy)
+            elif id in written and not self._grants.is_buried(id):
+                new = written[id]
+                cohort = Cohort((), policy).held_by(receipt.slave for receipt in new.receipts)
+                known[id] = Extent(id, new.length, new.checksum, new.synced, cohort)
+                self._check_durable(known[id], ino, policy)
+                self._catalog.add(known[id])
+            else:
+                raise SectorError(errno.ESTALE, "the data was removed before it could be used")
+        for piece in slices:
+            start, end = piece.offset, piece.offset + piece.length
+            if piece.extent not in written and session is not None:
+                self._signer.check_ticket(piece.ticket, piece.extent, start, end, now)
+            if not 0 <= start < end <= known[piece.extent].length:
+                raise SectorError(errno.EINVAL, "a slice reaches outside its extent")
+
+    def slices_changed(self, ids: Iterable[bytes]) -> None:
+        for extent in self._catalog.find_all(list(set(ids))).values():
+            if self._catalog.files_of(extent.id, limit=1):
+                self._policies.review(extent, after_removal=True)
+            else:
+                self._release(extent)
+
+    def locate(
+        self,
+        rows: Sequence[SliceRow],
+        start: int,
+        end: int,
+        host: str,
+        now: float,
+    ) -> Layout:
+        extents = self._catalog.find_all(list({row[2] for row in rows}))
+        location = self._roster.locate(host)
+        orders: dict[Cohort, tuple[int, ...]] = {}
+        tickets = self._tickets(rows, now)
+        slices = []
+        for position, length, id, offset in rows:
+            cohort = extents[id].cohort if id in extents else Cohort((), SCRATCH)
+            if cohort not in orders:
+                order = read_order(self._roster.among(cohort.holders), host, location, id)
+                # A slave that the master misses may still answer; but a job had better recompute.
+                orders[cohort] = tuple(s.id for s in order if s.up or cohort.policy != SCRATCH)
+            first, last = max(position, start), min(position + length, end)
+            if first < last:
+                inside, ticket = offset + first - position, tickets[id, offset]
+                slices.append(Slice(first, last - first, id, inside, orders[cohort], ticket))
+        slaves = self._roster.among({id for order in orders.values() for id in order})
+        return Layout(start, end, slices, [slave.info for slave in slaves])
+
+    def close_grant(self, grant: bytes, session: bytes) -> None:
+        def sweep() -> None:
+            for slave in self._roster.live():
+                slave.backlog.sweep(grant)
+
+        if self._grants.close(grant, session):
+            self._store.after(sweep)
+
+    def _tickets(self, rows: Sequence[SliceRow], now: float) -> dict[tuple[bytes, int], Ticket]:
+        """By extent and offset. Slices that adjoin share one, since a ticket for a whole extent
+        lets a reader on the slave's host read it directly."""
+        runs: list[tuple[bytes, list[int], int]] = []  # extent, offsets, end
+        for id, offset, length in sorted((row[2], row[3], row[1]) for row in rows):
+            if runs and runs[-1][0] == id and offset <= runs[-1][2]:
+                runs[-1][1].append(offset)
+                runs[-1] = id, runs[-1][1], max(runs[-1][2], offset + length)
+            else:
+                runs.append((id, [offset], offset + length))
+        tickets = {}
+        for id, offsets, end in runs:
+            ticket = self._signer.ticket(id, offsets[0], end, now)
+            tickets.update({(id, offset): ticket for offset in offsets})
+        return tickets
+
+    def _takers(self, copies: int, use_reserve: bool) -> list[Slave]:
+        everyone = self._roster.slaves.values()
+        if use_reserve:
+            takers = [slave for slave in everyone if slave.willing and slave.vitals.free]
+        else:
+            takers = [slave for slave in self._roster.writable if not _is_clearing(slave)]
+        if len(takers) >= copies:
+            return takers
+        willing = [slave for slave in everyone if slave.willing]
+        if len(willing) < copies:
+            raise Unreachable(
+                f"a write needs {copies} of the slaves, and {len(willing)} can take one: "
+                "see `sector status`"
+            )
+        awaited = [s for s in everyone if _is_clearing(s) or not (s.up or s.gone or s.draining)]
+        if len({*takers, *awaited}) >= copies:
+            raise Unreachable("waiting for deleted data to go, or for a slave with room to return")
+        raise SectorError(errno.ENOSPC, "the cluster is full: delete files, or add a slave")
+
+    def _check_written(self, extent: NewExtent, session: bytes | None) -> None:
+        if len(extent.id) != EXTENT_ID_BYTES or not 0 < extent.length <= MAX_EXTENT:
+            raise SectorError(errno.EINVAL, "an extent's id or length is not valid")
+        if not extent.receipts:
+            raise SectorError(errno.EACCES, "an extent comes with no receipt")
+        self._grants.check_open(extent.id[:GRANT_ID_BYTES], session)
+        self._signer.check_receipts(extent)
+
+    def _check_durable(self, extent: Extent, ino: int, policy: Policy) -> None:
+        if policy == SCRATCH:
+            return
+        needed = 1 if ino in self._offered_one else durable_count(policy, self._roster)
+        copies = len(self._roster.among(extent.cohort.holders)) if extent.synced else 0
+        if copies < needed:
+            raise SectorError(
+                errno.EIO, f"the data is on disk at {copies} of the {needed} slaves that it needs"
+            )
+
+    def _share(self, extent: Extent, ino: int, policy: Policy) -> None:
+        holders, present = extent.cohort
+        if present == SCRATCH:
+            self._check_durable(extent, ino, policy)
+            self._catalog.move(extent, Cohort(holders, policy))
+        elif self._policies.has_a_say(ino):
+            self._catalog.move(extent, Cohort(holders, present.joined(policy)))
+
+    def _release(self, extent: Extent) -> None:
+        def doom() -> None:
+            for slave in self._roster.among(extent.cohort.holders):
+                if slave.up:
+                    slave.backlog.doom(extent.id, extent.length)
+
+        self._catalog.remove(extent)
+        self._grants.bury(extent.id)
+        self._store.after(doom)
+
+
+def _is_clearing(slave: Slave) -> bool:
+    """It is short of room that deletions are about to give it, so a writer does well to wait."""
+    return slave.room < min(MAX_EXTENT, slave.backlog.doomed_bytes)

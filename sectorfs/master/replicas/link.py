@@ -1,0 +1,161 @@
+"""The master's side of one slave's connection: it works off the slave's backlog."""
+
+import contextlib
+import itertools
+import logging
+from collections.abc import Iterator, Sequence
+
+import trio
+
+from sectorfs.errors import SectorError, Unreachable
+from sectorfs.master.replicas.catalog import PAGE
+from sectorfs.master.replicas.core import Core
+from sectorfs.master.replicas.reconciler import Survey
+from sectorfs.master.replicas.roster import Slave
+from sectorfs.protocol.cluster import (
+    MAX_EXTENT_IDS,
+    CheckExtents,
+    DeleteExtents,
+    ListExtents,
+)
+from sectorfs.protocol.extents import MAX_EXTENT
+from sectorfs.wire.messages import Reply, Request
+from sectorfs.wire.rpc import Connection
+from sectorfs.wire.tasks import open_background
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 0.2
+ORDER_SECONDS = 600.0
+INVENTORY_SECONDS = 6 * 3600.0
+LIST_PAGE = 4 * PAGE
+
+
+class Link:
+    def __init__(self, slave: Slave, connection: Connection, core: Core) -> None:
+        self.slave = slave
+        self.connection = connection
+        self.ended = trio.Event()
+        self._backlog = slave.backlog
+        self._store = core.store
+        self._roster = core.roster
+        self._catalog = core.catalog
+        self._reconciler = core.reconciler
+        # A check that crossed a deletion would record a copy that is gone.
+        self._checking_or_deleting = trio.Lock()
+
+    async def run(self) -> None:
+        """Returns once the connection has ended, with the slave marked down."""
+        try:
+            async with open_background() as nursery:
+                nursery.start_soon(self._keep_deleting)
+                nursery.start_soon(self._keep_checking)
+                nursery.start_soon(self._keep_taking_inventory)
+                await self.connection.closed.wait()
+        except SectorError as error:
+            log.warning("dropping %s: %s", self.slave.name, error)
+        finally:
+            self.connection.close()
+            self._roster.leave(self.slave, trio.current_time())
+            self.ended.set()
+        log.warning("%s is down", self.slave.name)
+
+    async def call(self, request: Request[Reply]) -> Reply:
+        with trio.move_on_after(ORDER_SECONDS):
+            reply = await self.connection.call(request)
+            if not self.ended.is_set():
+                return reply
+        # Nothing is known of the order now, and the slave ends it before it registers again.
+        self.connection.close("it did not carry out an order")
+        raise Unreachable(f"{self.slave.name} did not answer")
+
+    async def survey(self, survey: Survey, *, verify: bool = False) -> None:
+        """Compares all that the slave holds with all that it should."""
+        await self._list(b"", survey)
+        self.slave.quarantined = 0 if survey.purge else survey.unknown
+        await self._check_suspects(survey)
+        for batch in self._recorded(most_bytes=4 * MAX_EXTENT if verify else 1 << 62):
+            await self._check(batch, survey, verify=verify)
+
+    async def _keep_deleting(self) -> None:
+        while True:
+            await trio.sleep(POLL_SECONDS)
+            if not (doomed := list(self._backlog.doomed)):
+                continue
+            # A master restored from the backup must find every extent that its files name.
+            await self._store.synced()
+            released = self._store.committed
+            while self._store.backed_up < released:
+                await trio.sleep(POLL_SECONDS / 4)
+            for start in range(0, len(doomed), MAX_EXTENT_IDS):
+                batch = doomed[start : start + MAX_EXTENT_IDS]
+                async with self._checking_or_deleting:
+                    with self._tolerating_refusal():
+                        self._roster.report(self.slave, await self.call(DeleteExtents(batch)))
+                    self._backlog.deleted(batch)
+
+    async def _keep_checking(self) -> None:
+        for turn in itertools.count():
+            await trio.sleep(POLL_SECONDS)
+            with self._tolerating_refusal():
+                for _ in range(min(len(self._backlog.closed_grants), PAGE)):
+                    await self._list(self._backlog.closed_grants.pop(), Survey())
+                if turn % 10 == 0:
+                    self._reconciler.recheck_spoiled(self.slave)
+                await self._check_suspects(Survey())
+
+    async def _keep_taking_inventory(self) -> None:
+        due = 0.0
+        while True:
+            if self._backlog.needs_inventory or trio.current_time() > due:
+                self._backlog.needs_inventory = False
+                due = trio.current_time() + 60
+                with self._tolerating_refusal():
+                    await self.survey(Survey())
+                    due = trio.current_time() + INVENTORY_SECONDS
+            await trio.sleep(5 * POLL_SECONDS)
+
+    async def _list(self, prefix: bytes, survey: Survey) -> None:
+        after = b""
+        while True:
+            page = await self.call(ListExtents(after, prefix, LIST_PAGE))
+            self._reconciler.listed(self.slave, page.extents, survey)
+            if not page.more or not page.extents:
+                return
+            after = page.extents[-1]
+            await self._check_suspects(survey)
+
+    async def _check_suspects(self, survey: Survey) -> None:
+        suspects = self._backlog.suspects
+        while suspects:
+            await self._check([suspects.pop() for _ in range(min(PAGE, len(suspects)))], survey)
+
+    async def _check(self, ids: Sequence[bytes], survey: Survey, *, verify: bool = False) -> None:
+        async with self._checking_or_deleting:
+            before = self._reconciler.to_check(self.slave, ids)
+            if before:
+                checksums = [extent.checksum for extent in before.values()]
+                findings = await self.call(CheckExtents(list(before), verify, checksums))
+                self._reconciler.checked(self.slave, before, findings, survey)
+
+    def _recorded(self, most_bytes: int) -> Iterator[list[bytes]]:
+        batch: list[bytes] = []
+        size = 0
+        for page in self._catalog.pages_on(self.slave.id):
+            for extent in page:
+                batch.append(extent.id)
+                size += extent.length
+                if len(batch) == PAGE or size >= most_bytes:
+                    yield batch
+                    batch, size = [], 0
+        yield batch
+
+    @contextlib.contextmanager
+    def _tolerating_refusal(self) -> Iterator[None]:
+        """A slave whose disk fails an order stays connected, as it may still serve reads."""
+        try:
+            yield
+        except Unreachable:
+            raise
+        except SectorError as error:
+            log.warning("%s could not carry out an order: %s", self.slave.name, error)

@@ -1,0 +1,118 @@
+"""The state of the cluster as a whole, worked out from cohorts and not from files."""
+
+import errno
+from collections.abc import Collection
+
+from sectorfs.errors import SectorError, quoted
+from sectorfs.master.replicas.catalog import SCRATCH, Cohort
+from sectorfs.master.replicas.core import Core
+from sectorfs.master.replicas.files import sample_paths
+from sectorfs.master.replicas.pacing import run_in_turns
+from sectorfs.master.replicas.placement import health, wanted
+from sectorfs.master.replicas.roster import Slave
+from sectorfs.master.replicas.topology import UNLISTED
+from sectorfs.protocol.cluster import Amount, Health, Outage, SlaveStatus, Status
+
+
+def amount(core: Core, cohorts: Collection[Cohort]) -> Amount:
+    counts, sizes = core.catalog.counts, core.catalog.sizes
+    return Amount(sum(counts[c] for c in cohorts), sum(sizes[c] for c in cohorts))
+
+
+def kept_cohorts(core: Core) -> list[Cohort]:
+    return [cohort for cohort in core.catalog.counts if cohort.policy != SCRATCH]
+
+
+async def by_health(core: Core) -> dict[Health, list[Cohort]]:
+    found: dict[Health, list[Cohort]] = {state: [] for state in Health}
+
+    def sort(cohort: Cohort) -> None:
+        found[health(cohort, core.roster)].append(cohort)
+
+    await run_in_turns(map(sort, kept_cohorts(core)))
+    return found
+
+
+def left_to_drain(core: Core, slave: Slave) -> list[Cohort]:
+    """A slave that is down cannot be trimmed, so it is enough that others have all it had."""
+
+    def is_elsewhere(cohort: Cohort) -> bool:
+        others = [s for s in core.roster.among(cohort.holders) if s.up and not s.draining]
+        return len(others) >= wanted(cohort.policy, core.roster)
+
+    held = (cohort for cohort in core.catalog.cohorts_on(slave.id) if cohort.policy != SCRATCH)
+    return [cohort for cohort in held if slave.up or not is_elsewhere(cohort)]
+
+
+def slave_statuses(core: Core) -> list[SlaveStatus]:
+    def state_of(slave: Slave) -> str:
+        if not slave.up:
+            return "down"
+        if slave.draining:
+            return "draining" if left_to_drain(core, slave) else "drained"
+        if slave.vitals.fault:
+            return "failing"
+        return "up" if slave.room else "full"
+
+    counts, sizes = core.catalog.held_counts, core.catalog.held_sizes
+    return [
+        SlaveStatus(s.info, state_of(s), s.vitals, counts[s.id], sizes[s.id], s.quarantined)
+        for s in sorted(core.roster.slaves.values(), key=lambda s: (len(s.name), s.name))
+    ]
+
+
+async def status(core: Core, topology_complaint: str) -> Status:
+    amounts = {state: amount(core, found) for state, found in (await by_health(core)).items()}
+    slaves = core.roster.slaves.values()
+    warnings = [topology_complaint] if topology_complaint else []
+    warnings += [f"{s.name} takes no writes: {s.vitals.fault}" for s in slaves if s.vitals.fault]
+    unlisted = [slave.name for slave in slaves if slave.location == UNLISTED]
+    if 0 < len(unlisted) < len(slaves):
+        warnings.append(f"the topology file does not place {', '.join(unlisted)}")
+    if quarantined := sum(slave.quarantined for slave in slaves):
+        warnings.append(quarantine_notice(quarantined))
+    deleting = sum(len(slave.backlog.doomed) for slave in slaves)
+    return Status(slave_statuses(core), amounts, len(core.planner.in_flight), deleting, warnings)
+
+
+def quarantine_notice(copies: int) -> str:
+    return (
+        f"{copies} copies are in quarantine, as the master's database does not know them. "
+        "If it is the right database, `sector fsck --purge` deletes them"
+    )
+
+
+async def foresee_outage(core: Core, without: list[str], with_paths: bool) -> Outage:
+    absent = {slave for place in without for slave in _slaves_at(core, place)}
+    lost: list[Cohort] = []
+    single: list[Cohort] = []
+
+    def judge(cohort: Cohort) -> None:
+        live = [slave for slave in core.roster.among(cohort.holders) if slave.up]
+        left = sum(slave not in absent for slave in live)
+        if left == 0:
+            lost.append(cohort)
+        elif left == 1 and wanted(cohort.policy, core.roster) > 1:
+            single.append(cohort)
+
+    await run_in_turns(map(judge, kept_cohorts(core)))
+    return Outage(
+        sorted(slave.name for slave in absent),
+        amount(core, lost),
+        amount(core, single),
+        sample_paths(core, lost) if with_paths else [],
+        sample_paths(core, single) if with_paths else [],
+    )
+
+
+def _slaves_at(core: Core, place: str) -> list[Slave]:
+    slaves = core.roster.slaves.values()
+    prefix = f"/{place.strip('/')}/".lower()
+    found = [s for s in slaves if s.name == place or f"{s.location}/".lower().startswith(prefix)]
+    if not found:
+        racks = ", ".join(sorted({str(slave.location) for slave in slaves})[:20])
+        raise SectorError(
+            errno.ENOENT,
+            f"no slave is at {quoted(place[:80])}: name a slave, a site, or one of {racks}",
+        )
+    return found

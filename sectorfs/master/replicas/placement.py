@@ -1,0 +1,176 @@
+"""Where copies belong, and how well the ones that exist are placed. Nothing here changes state."""
+
+import math
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import NamedTuple
+
+import xxhash
+
+from sectorfs.master.replicas.catalog import DEFAULT_COPIES, SCRATCH, Cohort, Policy
+from sectorfs.master.replicas.roster import Roster, Slave
+from sectorfs.master.replicas.topology import Location
+from sectorfs.protocol.cluster import Health
+
+DURABLE_COPIES = 2
+BUSY_LOAD = 16  # transfers at once
+SAME_HOST, SAME_RACK, SAME_SITE, FAR = range(4)
+
+
+class Leaning(NamedTuple):
+    """What decides between slaves that would spread the copies equally well."""
+
+    seed: bytes = b""  # the same for all extents of a file, so that they go the same way
+    kin: Collection[int] = ()  # slaves with the rest of the file
+
+
+class Step(NamedTuple):
+    """The next thing to do for an extent: a copy to `target`, or else dropping `surplus`."""
+
+    chosen: list[Slave]  # where it should end up
+    target: Slave | None
+    surplus: list[Slave]
+
+
+def wanted(policy: Policy, roster: Roster) -> int:
+    count = policy.replication or min(DEFAULT_COPIES, len(roster.slaves))
+    return max(count, len(policy.sites), 1)
+
+
+def durable_count(policy: Policy, roster: Roster) -> int:
+    """The copies that must be on disk before a write is acknowledged."""
+    return 1 if policy.replication == 1 or roster.ever_joined < 2 else DURABLE_COPIES
+
+
+def distance(slave: Slave, host: str, location: Location) -> int:
+    if slave.location.site != location.site:
+        return FAR
+    if slave.info.host == host:
+        return SAME_HOST
+    return SAME_RACK if slave.location == location else SAME_SITE
+
+
+def lot(slave: Slave, seed: bytes) -> float:
+    """The lowest lot wins. A slave's chance grows with its room and falls with its load."""
+    chance = (xxhash.xxh3_64_intdigest(seed, slave.id) + 1) / 2**64
+    return -math.log(chance) * (1 + slave.vitals.load / BUSY_LOAD) / (slave.room + 1)
+
+
+def read_order(holders: Iterable[Slave], host: str, location: Location, seed: bytes) -> list[Slave]:
+    """The reader's own site first; within it, the nearest slave that is not busy."""
+
+    def rank(slave: Slave) -> tuple[int, ...]:
+        away = distance(slave, host, location)
+        busy = slave.vitals.load >= BUSY_LOAD or bool(slave.vitals.fault)
+        return not slave.up, away == FAR, busy, away, xxhash.xxh3_64_intdigest(seed, slave.id)
+
+    return sorted(holders, key=rank)
+
+
+def write_order(
+    slaves: Iterable[Slave],
+    host: str,
+    location: Location,
+    policy: Policy,
+    leaning: Leaning,
+    first: Slave | None = None,
+) -> list[Slave]:
+    """The nearest slave, then the rest of the writer's site, by preference in another rack."""
+
+    def rank(slave: Slave, taken: Location | None = None) -> tuple[float, ...]:
+        away = distance(slave, host, location)
+        return (
+            slave is not first,
+            away == FAR,
+            away == FAR and slave.location.site not in policy.sites,
+            slave.id not in leaning.kin,
+            slave.location == taken,
+            away,
+            lot(slave, leaning.seed),
+        )
+
+    nearest, *rest = sorted(slaves, key=rank)
+    return [nearest, *sorted(rest, key=lambda slave: rank(slave, nearest.location))]
+
+
+def spread(ranked: Sequence[Slave], count: int, sites: Collection[str] = ()) -> list[Slave]:
+    """The best `count` slaves that cover `sites`, then the most sites, then the most racks."""
+    chosen: list[Slave] = []
+    taken_sites: set[str] = set()
+    taken_racks: set[Location] = set()
+    rounds: list[Callable[[Slave], bool]] = [
+        lambda slave: slave.location.site in sites and slave.location.site not in taken_sites,
+        lambda slave: slave.location.site not in taken_sites,
+        lambda slave: slave.location not in taken_racks,
+        lambda slave: slave not in chosen,
+    ]
+    for adds_something in rounds:
+        for slave in filter(adds_something, ranked):
+            if len(chosen) == count:
+                return chosen
+            chosen.append(slave)
+            taken_sites.add(slave.location.site)
+            taken_racks.add(slave.location)
+    return chosen
+
+
+def is_well_placed(keepers: Collection[Slave], policy: Policy, roster: Roster) -> bool:
+    """Whether there are enough, in the wanted sites, and no other slave would spread them more."""
+    count = wanted(policy, roster)
+    racks = {slave.location for slave in keepers}
+    sites = {rack.site for rack in racks}
+    return (
+        len(keepers) >= count
+        and sites.issuperset(policy.sites)
+        and (len(sites) >= count or roster.open_sites <= sites)
+        and (len(racks) >= count or roster.open_racks <= racks)
+    )
+
+
+def health(cohort: Cohort, roster: Roster) -> Health:
+    if cohort.policy == SCRATCH:
+        return Health.HEALTHY
+    live = [slave for slave in roster.among(cohort.holders) if slave.up]
+    if not live:
+        return Health.LOST
+    if len(live) < wanted(cohort.policy, roster):
+        return Health.UNDER_REPLICATED
+    staying = [slave for slave in live if not slave.draining]
+    return Health.HEALTHY if is_well_placed(staying, cohort.policy, roster) else Health.MISPLACED
+
+
+def next_step(
+    cohort: Cohort,
+    roster: Roster,
+    newcomers: Iterable[Slave],
+    leaning: Leaning,
+    wished: Collection[int] = (),
+) -> Step | None:
+    """Copies come before trims, and a trim leaves the wanted count on slaves that are up.
+
+    A holder that is down still counts during the grace period. `newcomers` may be sent a copy.
+    Slaves that are `wished` for come before the present holders, if the spread is as good.
+    """
+    holders = roster.among(cohort.holders)
+    live = [slave for slave in holders if slave.up]
+    if not live or cohort.policy == SCRATCH:
+        return None
+
+    def rank(slave: Slave) -> tuple[float, ...]:
+        return (
+            slave.id not in wished,
+            slave.id not in cohort.holders,
+            not slave.up or bool(slave.vitals.fault),
+            slave.id not in leaning.kin,
+            lot(slave, leaning.seed),
+        )
+
+    count, sites = wanted(cohort.policy, roster), cohort.policy.sites
+    keepers = [slave for slave in holders if not slave.gone and not slave.draining]
+    chosen = spread(sorted({*keepers, *newcomers}, key=rank), count, sites)
+    if target := next((slave for slave in chosen if slave not in holders), None):
+        return Step(chosen, target, [])
+    if len(chosen) < count or not all(slave.up for slave in chosen):
+        return None
+    uncovered = set(sites) - {slave.location.site for slave in chosen}
+    surplus = [s for s in live if s not in chosen and s.location.site not in uncovered]
+    return Step(chosen, None, surplus) if surplus else None

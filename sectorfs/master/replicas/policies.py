@@ -1,0 +1,121 @@
+"""What files ask of their copies, and how that reaches their extents."""
+
+import errno
+import functools
+import re
+import stat
+from collections.abc import Iterable, Iterator
+
+from sectorfs.errors import SectorError, quoted
+from sectorfs.master.replicas.catalog import PAGE, Catalog, Cohort, Extent, Policy
+from sectorfs.master.replicas.recent import Recent
+from sectorfs.master.replicas.roster import Roster
+from sectorfs.master.store.store import Store
+from sectorfs.master.tree import Tree
+from sectorfs.protocol.namespace import WORK_INO
+
+MAX_REPLICATION = 32
+_A_FEW = 4
+
+
+class Policies:
+    def __init__(self, store: Store, tree: Tree, catalog: Catalog, roster: Roster) -> None:
+        self._store = store
+        self._tree = tree
+        self._catalog = catalog
+        self._roster = roster
+        self._site_lists: Recent[int, tuple[str, ...]] = Recent()
+
+    def parse_replication(self, value: bytes) -> int:
+        digits = re.fullmatch(rb"\s*(\d{1,9})[\s\0]*", value)
+        if not digits or not 1 <= int(digits[1]) <= MAX_REPLICATION:
+            raise SectorError(
+                errno.EINVAL,
+                f"{quoted(value[:80])} is not a number of copies: give 1 to {MAX_REPLICATION}",
+            )
+        return int(digits[1])
+
+    def parse_sites(self, value: bytes) -> int:
+        """The list's number, for an inode to keep."""
+        known = {site.lower(): site for site in self._roster.sites()}
+        named = set(re.findall(r"[^\s,;\0]+", value.decode(errors="replace")))
+        sites = {known.get(name.strip("/").lower(), "") for name in named}
+        if not sites or "" in sites or len(sites) > MAX_REPLICATION:
+            raise SectorError(
+                errno.EINVAL,
+                f"{quoted(value[:80])} is not a list of up to {MAX_REPLICATION} sites: "
+                f"choose among {', '.join(sorted(known.values()))}",
+            )
+        text = ",".join(sorted(sites))
+        number: int | None = self._store.value("SELECT id FROM site_lists WHERE sites = ?", text)
+        if number is None:
+            number = self._store.next_id("site_list")
+            self._store.write("INSERT INTO site_lists VALUES (?, ?)", number, text)
+            self._store.on_rollback(self._site_lists.clear)
+        return number
+
+    def of(self, ino: int) -> Policy:
+        replication, number = self._tree.policy(ino)
+        if number and number not in self._site_lists:
+            text = self._store.value("SELECT sites FROM site_lists WHERE id = ?", number)
+            self._site_lists.put(number, tuple(text.split(",")))
+        return Policy(replication, self._site_lists.get(number, ()))
+
+    def has_a_say(self, ino: int) -> bool:
+        """A job's files have none over extents that they share, unless they set a count."""
+        for inode in self._tree.lineage(ino):
+            if inode.scratch or inode.ino == WORK_INO:
+                return False
+            if inode.replication:
+                break
+        return True
+
+    def review(self, extent: Extent, *, after_removal: bool = False) -> None:
+        """Gives the extent the most that any of its files wants."""
+        if after_removal:
+            # The policy can only have fallen, so a few files that want all of it settle that.
+            some = self._catalog.files_of(extent.id, _A_FEW)
+            if self._most(some) == extent.cohort.policy:
+                return
+        if policy := self._most(self._catalog.files_of(extent.id)):
+            self._catalog.move(extent, Cohort(extent.cohort.holders, policy))
+
+    def changed(self, ino: int) -> None:
+        walk = self._store.next_id("policy_walk")
+        self._store.write("INSERT INTO policy_walks VALUES (?, ?)", walk, ino)
+
+    def is_walking(self) -> bool:
+        return bool(self._store.row("SELECT 1 FROM policy_walks LIMIT 1"))
+
+    def walk(self) -> Iterator[None]:
+        """Reviews the extents below whatever has changed, a little at each step."""
+        while row := self._store.row("SELECT id, ino FROM policy_walks ORDER BY id LIMIT 1"):
+            reviewed: Recent[bytes, None] = Recent()  # many files may share one extent
+            for ino in self.files_below(row[1]):
+                for page in self._catalog.pages_of(ino):
+                    with self._store.transaction():
+                        fresh = [id for id in page if id not in reviewed]
+                        for extent in self._catalog.find_all(fresh).values():
+                            self.review(extent)
+                            reviewed.put(extent.id, None)
+                    yield
+                yield
+            self._store.write("DELETE FROM policy_walks WHERE id = ?", row[0])
+
+    def files_below(self, top: int) -> Iterator[int]:
+        """`top` and all below it, folders too. The tree may change between steps."""
+        yield top
+        stack = [(top, 0)]
+        while stack:
+            folder, after = stack.pop()
+            entries = self._tree.entries(folder, after, PAGE)
+            if len(entries) == PAGE:
+                stack.append((folder, entries[-1].cookie))
+            for entry in entries:
+                if stat.S_ISDIR(entry.attr.mode):
+                    stack.append((entry.attr.ino, 0))
+                yield entry.attr.ino
+
+    def _most(self, files: Iterable[int]) -> Policy | None:
+        policies = {self.of(ino) for ino in files if self.has_a_say(ino)}
+        return functools.reduce(Policy.joined, policies) if policies else None

@@ -1,0 +1,113 @@
+"""Brings the catalog and what a slave really holds into agreement.
+
+A list or a heartbeat only makes an extent a suspect. The catalog changes on the answer to a direct
+check alone, and only if no copy or deletion can have crossed that answer.
+"""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from sectorfs.master.replicas.catalog import SCRATCH, Catalog, Extent
+from sectorfs.master.replicas.grants import Grants, Stray
+from sectorfs.master.replicas.placement import health
+from sectorfs.master.replicas.recent import REMEMBERED
+from sectorfs.master.replicas.repair import Planner
+from sectorfs.master.replicas.roster import Roster, Slave
+from sectorfs.master.store.store import Store
+from sectorfs.protocol.cluster import Findings, Health
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class Survey:
+    """What came of looking at one slave."""
+
+    purge: bool = False  # deletes what would be quarantined
+    checked: int = 0
+    checked_bytes: int = 0
+    missing: int = 0
+    bad: int = 0
+    unknown: int = 0
+
+
+class Reconciler:
+    def __init__(
+        self, store: Store, roster: Roster, catalog: Catalog, grants: Grants, planner: Planner
+    ) -> None:
+        self._store = store
+        self._roster = roster
+        self._catalog = catalog
+        self._grants = grants
+        self._planner = planner
+
+    def listed(self, slave: Slave, ids: Sequence[bytes], survey: Survey) -> None:
+        known = self._catalog.find_all(ids)
+        for id in ids:
+            if id in known:
+                if slave.id not in known[id].cohort.holders:
+                    slave.backlog.suspect([id])
+                continue
+            stray = self._grants.judge(id)
+            survey.unknown += stray is Stray.UNKNOWN
+            if stray is Stray.GARBAGE or (stray is Stray.UNKNOWN and survey.purge):
+                slave.backlog.doom(id)
+
+    def to_check(self, slave: Slave, ids: Sequence[bytes]) -> dict[bytes, Extent]:
+        """Those worth asking about, as they stand before the question is sent."""
+        return self._catalog.find_all([id for id in ids if id not in slave.backlog.doomed])
+
+    def checked(
+        self, slave: Slave, before: Mapping[bytes, Extent], findings: Findings, survey: Survey
+    ) -> None:
+        missing, bad = set(findings.missing), set(findings.bad)
+        survey.checked += len(before)
+        survey.checked_bytes += sum(extent.length for extent in before.values())
+        in_doubt = [
+            id
+            for id, extent in before.items()
+            if id in missing or id in bad or slave.id not in extent.cohort.holders
+        ]
+        with self._store.transaction():
+            for id, extent in self._catalog.find_all(in_doubt).items():
+                recorded = slave.id in extent.cohort.holders
+                if recorded != (slave.id in before[id].cohort.holders) or self._is_busy(slave, id):
+                    continue
+                if id not in missing and id not in bad:
+                    self._catalog.add_holder(extent, slave.id)
+                    continue
+                if recorded:
+                    self._lose(slave, extent, id in bad, survey)
+                if id in bad:
+                    self._discard_when_replaced(slave, extent, was_recorded=recorded)
+
+    def recheck_spoiled(self, slave: Slave) -> None:
+        spoiled = slave.backlog.spoiled
+        known = self._catalog.find_all(list(spoiled))
+        due = [id for id in spoiled if id not in known or self._is_replaced(known[id])]
+        spoiled.difference_update(due)
+        self.listed(slave, due, Survey())
+
+    def _is_busy(self, slave: Slave, id: bytes) -> bool:
+        order = self._planner.in_flight.get(id)
+        arriving = order is not None and order.slave is slave and not order.keepers
+        return arriving or id in slave.backlog.doomed
+
+    def _lose(self, slave: Slave, extent: Extent, is_bad: bool, survey: Survey) -> None:
+        self._catalog.drop_holders(extent, [slave.id])
+        if extent.cohort.policy != SCRATCH:
+            survey.bad += is_bad
+            survey.missing += not is_bad
+            fault = "bad" if is_bad else "missing"
+            log.warning("the copy of extent %s on %s is %s", extent.id.hex(), slave.name, fault)
+
+    def _discard_when_replaced(self, slave: Slave, extent: Extent, was_recorded: bool) -> None:
+        # Until then, most of a bad copy is still worth more than nothing.
+        if not was_recorded and self._is_replaced(extent):
+            slave.backlog.doom(extent.id, extent.length)
+        elif len(slave.backlog.spoiled) < REMEMBERED:
+            slave.backlog.spoiled.add(extent.id)
+
+    def _is_replaced(self, extent: Extent) -> bool:
+        return health(extent.cohort, self._roster) in (Health.HEALTHY, Health.MISPLACED)

@@ -1,0 +1,325 @@
+"""Plans copies and trims. It does no I/O: orders go out, and their results come back in.
+
+Cohorts that need work wait in queues by how endangered they are. Each slave has a lane that
+bounds the work in flight for it, and the rate. An extent has one order in flight at a time, so
+data crosses to a site once, and a second copy there is made from the first.
+"""
+
+import enum
+import itertools
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from sectorfs.master.replicas.catalog import PAGE, SCRATCH, Catalog, Cohort, Extent
+from sectorfs.master.replicas.families import Families
+from sectorfs.master.replicas.placement import (
+    Leaning,
+    Step,
+    is_well_placed,
+    next_step,
+    wanted,
+)
+from sectorfs.master.replicas.policies import MAX_REPLICATION, Policies
+from sectorfs.master.replicas.recent import REMEMBERED, Recent
+from sectorfs.master.replicas.roster import Roster, Slave
+from sectorfs.master.store.store import Store
+from sectorfs.protocol.extents import MAX_EXTENT
+
+COHORTS_PER_ROUND = 2048
+EXTENTS_PER_ROUND = 256
+ORDER_EXTENTS = 128
+LANE_EXTENTS = 2 * ORDER_EXTENTS
+LANE_BYTES = 4 * MAX_EXTENT
+RETRY_SECONDS = 1.0
+SLOWEST_RETRY = 30.0
+REST_PER_EXTENT = 0.0005  # so that passes over what cannot be helped take little of the time
+# Queues below these two are numbered by the count of live copies.
+MENDING = MAX_REPLICATION + 1
+TRIMMING = MAX_REPLICATION + 2
+
+
+@dataclass(eq=False, slots=True)
+class Order:
+    """A copy to `slave`; or with `keepers`, a trim from it once their copies prove sound."""
+
+    slave: Slave
+    keepers: tuple[Slave, ...]
+    extents: list[Extent] = field(default_factory=list)
+    size: int = 0
+
+
+@dataclass(slots=True)
+class _Lane:
+    extents: int = 0
+    size: int = 0
+    incoming: int = 0  # the part of `size` that will take up room
+    paid_until: float = 0.0  # when the rate allows more
+    waiting: set[Cohort] = field(default_factory=set)
+
+    def is_open(self, now: float) -> bool:
+        return self.extents < LANE_EXTENTS and self.size < LANE_BYTES and self.paid_until <= now
+
+
+@dataclass(slots=True)
+class _Pass:
+    """One walk through a cohort."""
+
+    after: bytes = b""
+    again: bool = False  # extents came in behind `after`
+    skipped: bool = False  # some could not be helped yet
+
+
+@dataclass(slots=True)
+class _Setback:
+    pause: float = RETRY_SECONDS / 2
+    until: float = 0.0
+    slaves: set[Slave] = field(default_factory=set)  # that failed to make the copy
+
+
+class _Outcome(enum.Enum):
+    HANDLED = enum.auto()
+    LATER = enum.auto()
+
+
+class Planner:
+    def __init__(
+        self,
+        store: Store,
+        roster: Roster,
+        catalog: Catalog,
+        policies: Policies,
+        families: Families,
+        rate: int,
+    ) -> None:
+        self.in_flight: dict[bytes, Order] = {}
+        self.wishes: dict[bytes, Collection[int]] = {}  # slaves that an extent should move to
+        self.has_more = False  # the last round ended for its length alone
+        self._store = store
+        self._roster = roster
+        self._catalog = catalog
+        self._policies = policies
+        self._families = families
+        self._rate = rate
+        self._version = -1
+        self._unreviewed: list[Cohort] = []
+        self._passes: dict[Cohort, _Pass] = {}  # queued, waiting for a lane, or resting
+        self._queues: defaultdict[int, dict[Cohort, None]] = defaultdict(dict)
+        self._resting: dict[Cohort, float] = {}  # until when
+        self._lanes: defaultdict[int, _Lane] = defaultdict(_Lane)
+        self._setbacks: Recent[bytes, _Setback] = Recent()
+        self._orders: list[Order] = []  # of this round
+
+    @property
+    def is_idle(self) -> bool:
+        """Nothing is under way, and what is left is stuck for the time being."""
+        return (
+            self._version == self._roster.version
+            and not (self._unreviewed or self._catalog.grown or self.in_flight or self.wishes)
+            and len(self._passes) == len(self._resting)
+        )
+
+    def wish(self, extents: Iterable[bytes], slaves: Collection[int]) -> None:
+        if len(self.wishes) < REMEMBERED:
+            self.wishes.update(dict.fromkeys(extents, slaves))
+
+    def plan(self, now: float) -> list[Order]:
+        """One short round. Each order must be answered with `copied` or `verified`."""
+        self._roster.expire(now)
+        self._review(now)
+        budget = EXTENTS_PER_ROUND
+        for urgency in sorted(self._queues):
+            # Until all cohorts are reviewed, a more endangered one may still turn up.
+            if urgency > 1 and self._unreviewed:
+                break
+            queue = self._queues[urgency]
+            while queue and budget > 0:
+                cohort = next(iter(queue))
+                del queue[cohort]
+                budget -= 1 + self._advance(cohort, budget, now)
+        if budget > 0:
+            self._grant_wishes(budget, now)
+        self.has_more = budget <= 0 or bool(self._unreviewed)
+        orders, self._orders = self._orders, []
+        return orders
+
+    def copied(self, order: Order, failed: Collection[bytes], now: float) -> None:
+        present = self._finish(order, failed, now)
+        with self._store.transaction():
+            for sent in order.extents:
+                if sent.id in failed:
+                    # It may have arrived all the same, with only the answer lost.
+                    order.slave.backlog.suspect([sent.id])
+                    self._setbacks[sent.id].slaves.add(order.slave)
+                elif extent := present.get(sent.id):
+                    self._catalog.add_holder(extent, order.slave.id)
+                else:
+                    order.slave.backlog.doom(sent.id, sent.length)
+
+    def verified(self, order: Order, failed: Collection[bytes], now: float) -> None:
+        """Trims the extents whose keepers all proved sound, if nothing has changed meanwhile."""
+        present = self._finish(order, failed, now)
+        keepers = order.keepers
+        if not order.slave.up or not all(k.up and k.id in self._roster.slaves for k in keepers):
+            return
+        with self._store.transaction():
+            for extent in present.values():
+                self._policies.review(extent)  # a walk may not have reached it yet
+            present = self._catalog.find_all(list(present))
+            for sent in order.extents:
+                unchanged = present.get(sent.id) == sent and sent.id not in failed
+                if unchanged and len(keepers) >= wanted(sent.cohort.policy, self._roster):
+                    self._catalog.drop_holders(sent, [order.slave.id])
+                    order.slave.backlog.doom(sent.id, sent.length)
+
+    def _finish(self, order: Order, failed: Collection[bytes], now: float) -> dict[bytes, Extent]:
+        self._load(order, -len(order.extents), -order.size)
+        for extent in order.extents:
+            del self.in_flight[extent.id]
+            setback = self._setbacks.pop(extent.id, None)
+            if extent.id in failed:
+                setback = setback or _Setback()
+                setback.pause = min(setback.pause * 2, SLOWEST_RETRY)
+                setback.until = now + setback.pause
+                self._setbacks.put(extent.id, setback)
+                self.wishes.pop(extent.id, None)
+        present = self._catalog.find_all([extent.id for extent in order.extents])
+        if failed or order.keepers:
+            self._catalog.grown.update(extent.cohort for extent in present.values())
+        return present
+
+    def _review(self, now: float) -> None:
+        if not self._unreviewed and self._version != self._roster.version:
+            self._version = self._roster.version
+            self._unreviewed = list(self._catalog.counts)
+            self._setbacks.clear()
+            for state in (self._passes, self._queues, self._resting):
+                state.clear()
+            for lane in self._lanes.values():
+                lane.waiting.clear()
+        for lane in self._lanes.values():
+            while lane.waiting and lane.is_open(now):
+                self._enqueue(lane.waiting.pop())
+        for cohort in [cohort for cohort, until in self._resting.items() if until <= now]:
+            del self._resting[cohort]
+            self._enqueue(cohort)
+        fresh = [*self._catalog.grown, *self._unreviewed[-COHORTS_PER_ROUND:]]
+        self._catalog.grown.clear()
+        del self._unreviewed[-COHORTS_PER_ROUND:]
+        for cohort in fresh:
+            if cohort in self._passes:
+                self._passes[cohort].again |= bool(self._passes[cohort].after)
+            else:
+                self._enqueue(cohort)
+
+    def _enqueue(self, cohort: Cohort) -> None:
+        urgency = self._urgency(cohort) if cohort in self._catalog.counts else None
+        if urgency is None:
+            self._passes.pop(cohort, None)
+        else:
+            self._passes.setdefault(cohort, _Pass())
+            self._queues[urgency][cohort] = None
+
+    def _urgency(self, cohort: Cohort) -> int | None:
+        counted = [slave for slave in self._roster.among(cohort.holders) if not slave.gone]
+        live = sum(slave.up for slave in counted)
+        if cohort.policy == SCRATCH or not live:
+            return None
+        count = wanted(cohort.policy, self._roster)
+        if len(counted) < count:
+            return live
+        staying = [slave for slave in counted if not slave.draining]
+        if not is_well_placed(staying, cohort.policy, self._roster):
+            return MENDING
+        return TRIMMING if live > count else None
+
+    def _advance(self, cohort: Cohort, budget: int, now: float) -> int:
+        """Carries the cohort's pass on. Returns how many extents it looked at."""
+        walk = self._passes[cohort]
+        if not next_step(cohort, self._roster, self._roster.writable, Leaning()):
+            del self._passes[cohort]  # only a change in the roster can help it
+            return 0
+        limit = min(budget, PAGE)
+        page = self._catalog.page(cohort, walk.after, limit)
+        for seen, extent in enumerate(page):
+            outcome = self._consider(extent, now)
+            if isinstance(outcome, _Lane):
+                outcome.waiting.add(cohort)
+                return seen
+            walk.after = extent.id
+            walk.skipped |= outcome is _Outcome.LATER
+        if len(page) == limit:
+            self._enqueue(cohort)
+        elif walk.skipped:
+            self._passes[cohort] = _Pass()
+            rest = RETRY_SECONDS + self._catalog.counts[cohort] * REST_PER_EXTENT
+            self._resting[cohort] = now + rest
+        else:
+            del self._passes[cohort]
+            if walk.again:
+                self._catalog.grown.add(cohort)
+        return len(page)
+
+    def _grant_wishes(self, budget: int, now: float) -> None:
+        idle = (id for id in self.wishes if id not in self.in_flight)
+        ids = list(itertools.islice(idle, budget))
+        present = self._catalog.find_all(ids)
+        for id in ids:
+            if id not in present or self._consider(present[id], now) is _Outcome.LATER:
+                del self.wishes[id]
+
+    def _consider(self, extent: Extent, now: float) -> _Outcome | _Lane:
+        """Returns the lane that it must wait for, if any."""
+        if extent.id in self.in_flight:
+            return _Outcome.HANDLED
+        setback = self._setbacks.get(extent.id)
+        if setback and setback.until > now:
+            return _Outcome.LATER
+        takers = [
+            slave
+            for slave in self._roster.writable
+            if slave.room - self._lanes[slave.id].incoming >= extent.length
+            and extent.id not in slave.backlog.doomed
+        ]
+        step = None
+        if setback:
+            step = self._decide(extent, [slave for slave in takers if slave not in setback.slaves])
+        if not (step and step.target):
+            step = self._decide(extent, takers)
+        if step is None:
+            return _Outcome.LATER
+        slave = step.target or step.surplus[0]
+        lane = self._lanes[slave.id]
+        if not lane.is_open(now):
+            return lane
+        lane.paid_until = max(lane.paid_until, now - 0.1) + extent.length / self._rate
+        keepers = () if step.target else tuple(sorted(step.chosen, key=lambda keeper: keeper.id))
+        self._add_to_order(extent, slave, keepers)
+        return _Outcome.HANDLED
+
+    def _decide(self, extent: Extent, takers: Sequence[Slave]) -> Step | None:
+        cohort, wished = extent.cohort, self.wishes.get(extent.id, ())
+        if len(self._roster.slaves) <= wanted(cohort.policy, self._roster):
+            return next_step(cohort, self._roster, takers, Leaning())  # there is no choice to make
+        leaning = self._families.of_extent(extent.id)
+        step = next_step(cohort, self._roster, takers, leaning, wished)
+        if step:
+            self._families.remember(leaning, (slave.id for slave in step.chosen))
+        return step
+
+    def _add_to_order(self, extent: Extent, slave: Slave, keepers: tuple[Slave, ...]) -> None:
+        alike = (o for o in reversed(self._orders) if o.slave is slave and o.keepers == keepers)
+        order = next(alike, None)
+        if not order or len(order.extents) == ORDER_EXTENTS or order.size >= MAX_EXTENT:
+            order = Order(slave, keepers)
+            self._orders.append(order)
+        order.extents.append(extent)
+        order.size += extent.length
+        self.in_flight[extent.id] = order
+        self._load(order, 1, extent.length)
+
+    def _load(self, order: Order, extents: int, size: int) -> None:
+        lane = self._lanes[order.slave.id]
+        lane.extents += extents
+        lane.size += size
+        lane.incoming += 0 if order.keepers else size

@@ -1,0 +1,63 @@
+"""Taking a slave out of the cluster without giving up any data."""
+
+import errno
+
+from sectorfs.errors import SectorError
+from sectorfs.master.replicas.catalog import SCRATCH, Cohort
+from sectorfs.master.replicas.core import Core
+from sectorfs.master.replicas.overview import amount, left_to_drain
+from sectorfs.master.replicas.placement import wanted
+from sectorfs.master.replicas.roster import Slave
+from sectorfs.protocol.cluster import Progress
+from sectorfs.sizes import format_size
+
+
+def drain_progress(core: Core, slave: Slave) -> Progress:
+    if not slave.draining:
+        return Progress(0, 0, True, [f"{slave.name} is not being drained"])
+    left = left_to_drain(core, slave)
+    obstacle = _obstacle(core, slave, left) if left else ""
+    problems = [f"{slave.name} cannot be emptied: {obstacle}"] if obstacle else []
+    return Progress(0, amount(core, left).size, bool(obstacle) or not left, problems)
+
+
+def check_forgettable(core: Core, slave: Slave) -> None:
+    if slave.up and (not slave.draining or left_to_drain(core, slave)):
+        raise SectorError(
+            errno.EBUSY, f"{slave.name} is in use: run `sector drain {slave.name} --wait` first"
+        )
+    last = [cohort for cohort in core.catalog.cohorts_on(slave.id) if _is_stranded(core, cohort)]
+    if last:
+        raise SectorError(
+            errno.EBUSY,
+            f"{slave.name} has {format_size(amount(core, last).size)} of which no other live "
+            "slave has a copy: bring it back, or give that data up with --force",
+        )
+
+
+def _is_stranded(core: Core, cohort: Cohort) -> bool:
+    return cohort.policy != SCRATCH and not any(s.up for s in core.roster.among(cohort.holders))
+
+
+def _obstacle(core: Core, slave: Slave, left: list[Cohort]) -> str:
+    others = [s for s in core.roster.slaves.values() if not s.draining and not s.gone]
+    most = max(wanted(cohort.policy, core.roster) for cohort in left)
+    if most > len(others):
+        return (
+            f"its data wants {most} copies, and {len(others)} slaves would be left. Add a slave, "
+            "or lower user.sector.replication"
+        )
+    site = slave.location.site
+    is_last_in_site = all(other.location.site != site for other in others)
+    if is_last_in_site and any(site in cohort.policy.sites for cohort in left):
+        return f"files want a copy in {site}. Add a slave there, or change user.sector.sites"
+    if slave.gone and any(_is_stranded(core, cohort) for cohort in left):
+        return "it is down, and has the only copy of some data. Start it"
+    if core.planner.is_idle and all(other.up for other in others):
+        for cohort in left:
+            lacking = [s for s in others if s.id not in cohort.holders]
+            is_short = len(others) - len(lacking) < wanted(cohort.policy, core.roster)
+            room = sum(other.room for other in lacking if other.willing)
+            if is_short and room < core.catalog.sizes[cohort]:
+                return "the other slaves have no room for its data. Delete files, or add a slave"
+    return ""

@@ -1,0 +1,132 @@
+"""The requests with which users watch the copies, and admins steer them."""
+
+import errno
+from collections.abc import Callable
+
+from sectorfs.errors import SectorError
+from sectorfs.master.replicas import files, overview, retirement
+from sectorfs.master.replicas.chores import Chores
+from sectorfs.master.replicas.core import Core
+from sectorfs.master.replicas.fleet import Fleet
+from sectorfs.master.replicas.topology import TopologyFile
+from sectorfs.master.store.database import StoreFailed
+from sectorfs.protocol import cluster
+from sectorfs.protocol.sessions import Caller
+from sectorfs.wire.identity import Peer, Role
+from sectorfs.wire.rpc import Connection, Routes
+from sectorfs.wire.tls import require_role
+
+CheckReadable = Callable[[Connection, Caller, int], None]
+Audit = Callable[[Peer, str], None]
+_CLIENTS = (Role.ADMIN, Role.HOST, Role.ACCOUNT, Role.SPHERED)
+
+
+class ClusterRoutes:
+    def __init__(
+        self,
+        core: Core,
+        fleet: Fleet,
+        chores: Chores,
+        topology: TopologyFile,
+        check_readable: CheckReadable,
+        audit: Audit,
+    ) -> None:
+        self._core = core
+        self._fleet = fleet
+        self._chores = chores
+        self._topology = topology
+        self._check_readable = check_readable
+        self._audit = audit
+
+    def add_to(self, routes: Routes) -> None:
+        routes.add(cluster.Register, self._fleet.register)
+        routes.add(cluster.Heartbeat, self._fleet.heartbeat)
+        routes.add(cluster.ListSlaves, self._list_slaves)
+        routes.add(cluster.ListReplicas, self._list_replicas)
+        routes.add(cluster.ListTroubled, self._list_troubled)
+        routes.add(cluster.GetStatus, self._get_status)
+        routes.add(cluster.ForeseeOutage, self._foresee_outage)
+        routes.add(cluster.Drain, self._drain)
+        routes.add(cluster.WatchDrain, self._watch_drain)
+        routes.add(cluster.Forget, self._forget)
+        routes.add(cluster.StartChore, self._start_chore)
+        routes.add(cluster.WatchChore, self._watch_chore)
+
+    async def _list_slaves(
+        self, request: cluster.ListSlaves, connection: Connection
+    ) -> list[cluster.SlaveStatus]:
+        require_role(connection.peer, *_CLIENTS, Role.SLAVE)
+        return overview.slave_statuses(self._core)
+
+    async def _list_replicas(
+        self, request: cluster.ListReplicas, connection: Connection
+    ) -> list[cluster.Replica]:
+        self._check_readable(connection, request.caller, request.ino)
+        return files.replicas_of(self._core, request.ino)
+
+    async def _list_troubled(
+        self, request: cluster.ListTroubled, connection: Connection
+    ) -> cluster.TroubledFiles:
+        def may_see(ino: int) -> bool:
+            try:
+                self._check_readable(connection, request.caller, ino)
+            except StoreFailed:
+                raise
+            except SectorError:
+                return False
+            return True
+
+        require_role(connection.peer, *_CLIENTS)
+        return await files.list_troubled(self._core, request.health, request.cursor, may_see)
+
+    async def _get_status(
+        self, request: cluster.GetStatus, connection: Connection
+    ) -> cluster.Status:
+        require_role(connection.peer, *_CLIENTS)
+        return await overview.status(self._core, self._topology.complaint)
+
+    async def _foresee_outage(
+        self, request: cluster.ForeseeOutage, connection: Connection
+    ) -> cluster.Outage:
+        require_role(connection.peer, *_CLIENTS)
+        if len(request.without) > 1024:
+            raise SectorError(errno.E2BIG, "over the limit of 1024 places: name their sites")
+        with_paths = connection.peer.role is Role.ADMIN
+        return await overview.foresee_outage(self._core, request.without, with_paths)
+
+    async def _drain(self, request: cluster.Drain, connection: Connection) -> None:
+        require_role(connection.peer, Role.ADMIN)
+        slave = self._core.roster.named(request.slave)
+        self._core.roster.drain(slave, not request.cancel)
+        action = "cancelled the drain of" if request.cancel else "began to drain"
+        self._audit(connection.peer, f"{action} {slave.name}")
+        await self._core.store.synced()
+
+    async def _watch_drain(
+        self, request: cluster.WatchDrain, connection: Connection
+    ) -> cluster.Progress:
+        require_role(connection.peer, Role.ADMIN)
+        progress = retirement.drain_progress(self._core, self._core.roster.named(request.slave))
+        await self._core.store.synced()
+        return progress
+
+    async def _forget(self, request: cluster.Forget, connection: Connection) -> None:
+        require_role(connection.peer, Role.ADMIN)
+        slave = self._core.roster.named(request.slave)
+        if slave.up or not request.force:
+            retirement.check_forgettable(self._core, slave)
+        self._core.roster.forget(slave)
+        self._fleet.dismiss(slave)
+        self._audit(connection.peer, f"forgot {slave.name}{' by force' * request.force}")
+        await self._core.store.synced()
+
+    async def _start_chore(self, request: cluster.StartChore, connection: Connection) -> bytes:
+        require_role(connection.peer, Role.ADMIN)
+        self._audit(connection.peer, f"started a {request.chore}")
+        return self._chores.start(request.chore)
+
+    async def _watch_chore(
+        self, request: cluster.WatchChore, connection: Connection
+    ) -> cluster.Progress:
+        require_role(connection.peer, Role.ADMIN)
+        return await self._chores.watch(request.id)

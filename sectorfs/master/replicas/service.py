@@ -1,0 +1,166 @@
+"""What the rest of the master asks about slaves and copies.
+
+The synchronous methods are for use inside its transactions. `host` is a client's address.
+"""
+
+import errno
+import itertools
+import time
+from collections.abc import Iterable, Sequence
+
+import trio
+
+from sectorfs.errors import SectorError
+from sectorfs.master.config import MasterConfig
+from sectorfs.master.replicas import files
+from sectorfs.master.replicas.chores import Chores
+from sectorfs.master.replicas.core import Core
+from sectorfs.master.replicas.families import INDEX_SUFFIX
+from sectorfs.master.replicas.fleet import Fleet
+from sectorfs.master.replicas.ledger import SliceRow
+from sectorfs.master.replicas.pacing import run_in_turns
+from sectorfs.master.replicas.placement import spread, wanted
+from sectorfs.master.replicas.roster import Roster
+from sectorfs.master.replicas.routes import Audit, CheckReadable, ClusterRoutes
+from sectorfs.master.replicas.topology import TopologyFile
+from sectorfs.master.store.store import Store
+from sectorfs.master.tree import Tree
+from sectorfs.protocol.extents import Grant, Layout, NewExtent, Placement, SlaveInfo, Slice
+from sectorfs.security.tickets import Signer
+from sectorfs.sizes import parse_size
+from sectorfs.wire.rpc import Connection, Routes
+from sectorfs.wire.tasks import open_tasks
+
+REPLICATION = b"user.sector.replication"
+SITES = b"user.sector.sites"
+REPLICAS = b"user.sector.replicas"
+HEALTH = b"user.sector.health"
+XATTRS = (REPLICATION, SITES, REPLICAS, HEALTH)
+WATCH_SECONDS = 0.25
+
+
+class Replicas:
+    def __init__(self, store: Store, tree: Tree, config: MasterConfig, signer: Signer) -> None:
+        self.signer = signer
+        self._topology = TopologyFile(config.topology, store)
+        roster = Roster(store, self._topology.topology, config.repair_grace, trio.current_time())
+        self._core = Core(store, tree, signer, roster, parse_size(config.repair_rate))
+        self._fleet = Fleet(self._core)
+        self._chores = Chores(self._core, self._fleet)
+
+    def add_routes(self, routes: Routes, check_readable: CheckReadable, audit: Audit) -> None:
+        """`check_readable` raises unless the user could reach the file by a path and read it."""
+        parts = (self._core, self._fleet, self._chores, self._topology)
+        ClusterRoutes(*parts, check_readable, audit).add_to(routes)
+
+    async def run(self) -> None:
+        async with open_tasks() as nursery:
+            nursery.start_soon(self._fleet.run)
+            nursery.start_soon(self._chores.run)
+            nursery.start_soon(self._follow_topology)
+            while True:
+                await run_in_turns(self._core.policies.walk())
+                await trio.sleep(WATCH_SECONDS)
+
+    def location(self, host: str) -> str:
+        return str(self._core.roster.locate(host))
+
+    def slave_location(self, name: str) -> str | None:
+        slave = self._core.roster.find(name)
+        return slave.info.location if slave else None
+
+    def slave_connection(self, id: int) -> Connection:
+        for slave in self._core.roster.among([id]):
+            return self._fleet.link(slave).connection
+        raise SectorError(errno.ENOENT, f"there is no slave with the id {id}")
+
+    def live_slaves(self) -> list[SlaveInfo]:
+        """Any first few of them are spread over sites and racks."""
+        live = sorted(self._core.roster.live(), key=lambda slave: (not slave.willing, slave.id))
+        willing = [slave for slave in live if slave.willing]
+        return [slave.info for slave in spread(willing, len(willing)) + live[len(willing) :]]
+
+    def space(self) -> tuple[int, int]:
+        return self._core.roster.space()
+
+    def open_grant(self, session: bytes) -> Grant:
+        return self.signer.grant(self._core.grants.open(session), time.time())
+
+    def renew_grant(self, session: bytes, id: bytes) -> Grant:
+        self._core.grants.check_open(id, session)
+        return self.signer.grant(id, time.time())
+
+    def close_grant(self, session: bytes, id: bytes) -> None:
+        self._core.ledger.close_grant(id, session)
+
+    def close_grants(self, session: bytes) -> None:
+        for id in self._core.grants.of_session(session):
+            self.close_grant(session, id)
+
+    def place(
+        self, ino: int, host: str, near: str = "", replication: int = 0, name: bytes = b""
+    ) -> Placement:
+        return self._core.ledger.place(ino, host, near, replication, name)
+
+    def adopt(
+        self,
+        session: bytes | None,
+        ino: int,
+        extents: Sequence[NewExtent],
+        slices: Sequence[Slice],
+    ) -> None:
+        """Checks all about slices that are to be laid over a file, and records new extents.
+
+        With no session the master itself is the writer, and needs no tickets.
+        """
+        self._core.ledger.adopt(session, ino, extents, slices, time.time())
+
+    def slices_changed(self, extents: Iterable[bytes]) -> None:
+        """Slices of these extents were dropped."""
+        self._core.ledger.slices_changed(extents)
+
+    def policy_changed(self, ino: int) -> None:
+        self._core.policies.changed(ino)
+
+    def renamed(self, ino: int, folder: int, name: bytes) -> None:
+        core = self._core
+        if core.policies.is_walking():  # it may have moved to where the walk has been
+            core.policies.changed(ino)
+        if name.endswith(INDEX_SUFFIX) or core.tree.child(folder, name + INDEX_SUFFIX):
+            pair = core.families.pair(folder, name)
+            if len(pair) == 2 and (holders := core.catalog.holders_at_end(pair[0])):
+                pages = core.catalog.pages_of(pair[1])
+                core.planner.wish(itertools.chain.from_iterable(pages), holders)
+
+    def locate(self, rows: Sequence[SliceRow], start: int, end: int, host: str) -> Layout:
+        """Clips the slices to the range. Their tickets cover them whole."""
+        return self._core.ledger.locate(rows, start, end, host, time.time())
+
+    def setting_from(self, name: bytes, value: bytes) -> int:
+        """What an inode keeps for that value of REPLICATION or SITES."""
+        policies = self._core.policies
+        return policies.parse_sites(value) if name == SITES else policies.parse_replication(value)
+
+    async def xattr(self, ino: int, name: bytes) -> bytes:
+        core = self._core
+        inode, policy = core.tree.get(ino), core.policies.of(ino)
+        if name == REPLICATION:
+            return b"%d" % wanted(policy, core.roster)
+        if name == HEALTH and inode.is_folder:
+            return (await files.folder_health(core, ino)).encode()
+        if name == HEALTH:
+            return files.file_health(core, ino).encode()
+        if name == REPLICAS and inode.is_file:
+            return "".join(
+                f"{replica.slave.name} {replica.slave.location} {replica.percent}%\n"
+                for replica in files.replicas_of(core, ino)
+            ).encode()
+        if name == SITES and policy.sites:
+            return ",".join(policy.sites).encode()
+        raise SectorError(errno.ENODATA)
+
+    async def _follow_topology(self) -> None:
+        while True:
+            await trio.sleep(2 * WATCH_SECONDS)
+            if self._topology.reload():
+                self._core.roster.relocate(self._topology.topology)
