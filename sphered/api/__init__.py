@@ -1,0 +1,28 @@
+"""Sphere from Python: for drivers, which are handed a Job, and for scripts, which `connect`."""
+
+from sphered.api.job import Job, Run, StageOptions
+from sphered.api.mapreduce import map_reduce
+from sphered.api.params import BadInput
+from sphered.api.script import Session, connect
+from sphered.api.stream import Part, Stream
+from sphered.spool.spec import MAX_BUCKETS
+from sphered.udf import Output, Segment, bucket_of, per_file, per_group, per_record
+
+__all__ = [
+    "MAX_BUCKETS",
+    "BadInput",
+    "Job",
+    "Output",
+    "Part",
+    "Run",
+    "Segment",
+    "Session",
+    "StageOptions",
+    "Stream",
+    "bucket_of",
+    "connect",
+    "map_reduce",
+    "per_file",
+    "per_group",
+    "per_record",
+]

@@ -1,0 +1,223 @@
+"""A job as its program sees it: it opens streams, runs stages over them and publishes some."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cached_property, partial
+from typing import Any, TypedDict, Unpack
+
+import msgspec
+
+from sectorfs.sizes import parse_size
+from sphered.api import calls
+from sphered.api.channel import Channel
+from sphered.api.params import BadInput
+from sphered.api.stream import Stream
+from sphered.jobs import requests
+from sphered.spool.spec import Stage
+
+AnyPath = str | os.PathLike[str]
+Udf = calls.Function | str  # a function, or its name as a spec's `udf` gives it
+
+_FOR_EVERY_STAGE = ("files", "timeout", "memory", "cpus", "speculate")
+_FOR_THE_INPUT = ("records", "segment_size", "max_failures")
+
+
+class StageOptions(TypedDict, total=False):
+    """The keys that a spec's stage has too are described in docs/jobs.md."""
+
+    params: Mapping[str, Any]
+    name: str
+    records: str
+    segment_size: int | str
+    buckets: int
+    combiner: Udf | None
+    output_header: bool
+    max_failures: int
+    files: list[str]
+    ok_exit: list[int]
+    timeout: float
+    memory: int | str
+    cpus: int
+    speculate: bool
+    tasks: int  # with no input: this many empty segments
+    only: Iterable[int]  # the segments to run; the others give empty output
+    like: Stream | None  # bucket i goes to the node that has this stream's part i
+    final: bool  # the output will be published, so is written durably in the first place
+    copies: int  # of output that is not final; with one, what is lost is computed again
+
+
+class Run:
+    """A stage that has been started. Whatever waits for it raises its failure."""
+
+    def __init__(self, channel: Channel, stage: str) -> None:
+        self._channel = channel
+        self._stage = stage
+        self._finished: list[tuple[int, Any]] = []
+        self._segments = 0
+        self._output: requests.Stream | None = None
+
+    def progress(self) -> float:
+        """The share of the segments that have finished. Waits up to a second for news."""
+        self._watch(eager=True)
+        return 1.0 if self._output else len(self._finished) / max(1, self._segments)
+
+    def as_finished(self) -> Iterator[tuple[int, Any]]:
+        """Each segment's number and return value, as soon as it has one."""
+        given = 0
+        while given < len(self._finished) or not self._output:
+            if given == len(self._finished):
+                self._watch(eager=True)
+            else:
+                yield self._finished[given]
+                given += 1
+
+    def in_order(self) -> Iterator[Any]:
+        """The return values in the order of the input, each as soon as its turn has come."""
+        early: dict[int, Any] = {}
+        turn = 0
+        for number, value in self.as_finished():
+            early[number] = value
+            while turn in early:
+                yield early.pop(turn)
+                turn += 1
+        yield from (early[number] for number in sorted(early))  # behind one that was not run
+
+    def wait(self, on_progress: Callable[[int, int], object] | None = None) -> Stream:
+        """The output. `on_progress` is told the count of finished segments, and of all."""
+        while not self._output:
+            self._watch(eager=on_progress is not None)
+            if on_progress:
+                on_progress(len(self._finished), self._segments)
+        return Stream(self._channel, self._output, list(self.in_order()))
+
+    def cancel(self) -> None:
+        self._channel.call(requests.Release([self._stage]))
+
+    def _watch(self, eager: bool) -> None:
+        if self._output:
+            return
+        news = self._channel.call(requests.WatchStage(self._stage, len(self._finished), eager))
+        self._finished += [(each.segment, calls.returned(each.value)) for each in news.results]
+        self._segments, self._output = news.segments, news.output
+
+
+class Job:
+    def __init__(self, channel: Channel) -> None:
+        self.channel = channel
+
+    @cached_property
+    def _info(self) -> requests.JobInfo:
+        return self.channel.call(requests.DescribeJob())
+
+    @property
+    def slots(self) -> int:
+        """The cluster's SPEs when the job began."""
+        return max(1, self._info.slots)
+
+    @property
+    def nodes(self) -> int:
+        return max(1, self._info.nodes)
+
+    @property
+    def segment_size(self) -> int:
+        """The spec's, or 0 if it leaves that open."""
+        return self._info.stage.segment_size
+
+    @property
+    def patterns(self) -> list[str]:
+        """The spec's `input` as it is written."""
+        return self._info.patterns
+
+    @property
+    def has_output(self) -> bool:
+        return bool(self._info.output)
+
+    @cached_property
+    def input(self) -> Stream:
+        """The spec's `input`, or the output of the stage before."""
+        if self._info.input is None:
+            raise BadInput("the key 'input' is missing: name a file, folder or glob")
+        return Stream(self.channel, self._info.input)
+
+    def open(self, *paths: AnyPath) -> Stream:
+        """Files, folders or globs, as they are now."""
+        opened = self.channel.call(requests.OpenStream([self._path(path) for path in paths]))
+        return Stream(self.channel, opened)
+
+    def make(self, *parts: bytes) -> Stream:
+        """A stream of a few megabytes that the program has in hand."""
+        return Stream(self.channel, self.channel.call(requests.MakeStream(list(parts))))
+
+    def run(self, udf: Udf, *inputs: Stream, **options: Unpack[StageOptions]) -> Stream:
+        """Runs `udf(segment, out, **params)` on each segment, and returns the output."""
+        return self._finish(self.start(udf, *inputs, **options))
+
+    def command(self, text: str, *inputs: Stream, **options: Unpack[StageOptions]) -> Stream:
+        """Like `run`, for a shell command."""
+        return self._finish(self._start({"command": text}, inputs, options))
+
+    def start(self, udf: Udf, *inputs: Stream, **options: Unpack[StageOptions]) -> Run:
+        """Like `run`, without waiting. With several inputs, segment i is part i of each."""
+        combiner = options.get("combiner")
+        if isinstance(udf, str):
+            return self._start({"udf": udf}, inputs, options)
+        if isinstance(combiner, str):
+            raise BadInput("give both the UDF and its combiner as functions, or both by name")
+        name = options.get("name") or getattr(udf, "__name__", "")
+        options["params"] = calls.packed(partial(udf, **options.get("params", {})), combiner)
+        options["combiner"] = calls.COMBINE if combiner else None
+        return self._start({"udf": calls.CALL, "name": name}, inputs, options)
+
+    def publish(
+        self, *streams: Stream, path: AnyPath = "", merge: bool = False, overwrite: bool = False
+    ) -> None:
+        """Makes the streams' parts appear at `path`, or else as the job's output."""
+        ids = [stream.id for stream in streams]
+        self.channel.call(requests.Publish(ids, self._path(path), merge, overwrite))
+
+    def release(self, *streams: Stream) -> None:
+        """Frees the space of stages' outputs before the job ends."""
+        self.channel.call(requests.Release([stream.id for stream in streams]))
+
+    def _path(self, path: AnyPath) -> str:
+        return os.fspath(path)
+
+    def _finish(self, run: Run) -> Stream:
+        return run.wait()
+
+    def _start(
+        self, program: dict[str, str], inputs: tuple[Stream, ...], options: StageOptions
+    ) -> Run:
+        if unknown := options.keys() - StageOptions.__annotations__.keys():
+            raise BadInput(f"a stage has no option {min(unknown)!r}: a UDF's own go in `params`")
+        if not all(isinstance(stream, Stream) for stream in inputs):
+            raise BadInput("a stage's inputs are streams: make one of files with `open`")
+        if callable(options.get("combiner")):
+            raise BadInput("give both the UDF and its combiner as functions, or both by name")
+        like, only = options.pop("like", None), options.pop("only", None)
+        request = requests.StartStage(
+            inputs=[requests.Input(each.id, each.memory_name, each.is_whole) for each in inputs],
+            tasks=options.pop("tasks", 0),
+            only=None if only is None else sorted(map(int, only)),
+            like=like.id if like else "",
+            final=options.pop("final", False),
+            copies=options.pop("copies", 0),
+            stage=self._stage(inputs, {**options, **program}),
+        )
+        return Run(self.channel, self.channel.call(request))
+
+    def _stage(self, inputs: tuple[Stream, ...], given: dict[str, Any]) -> Stage:
+        source = self._info.input
+        reads_input = inputs and source and inputs[0].id == source.id
+        inherited = _FOR_EVERY_STAGE + (_FOR_THE_INPUT if reads_input else ())
+        fields = {key: getattr(self._info.stage, key) for key in inherited}
+        fields |= {key: value for key, value in given.items() if value is not None}
+        fields["files"] = [self._path(path) for path in fields["files"]]
+        try:
+            for key in fields.keys() & {"segment_size", "memory"}:
+                fields[key] = parse_size(fields[key])
+            stage = msgspec.convert(fields, Stage)
+        except ValueError as error:
+            raise BadInput(f"an option of the stage is wrong: {error}") from None
+        stage.check()
+        return stage

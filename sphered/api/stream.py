@@ -1,0 +1,132 @@
+"""A stream: input files, or a stage's output, as a fixed list of parts."""
+
+import bz2
+import lzma
+import os
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from sectorfs.errors import quoted
+from sphered.api.channel import Channel
+from sphered.api.params import BadInput
+from sphered.jobs import requests
+from sphered.jobs.requests import MAX_REPLY_BYTES, ListParts, ReadStream
+
+Range = tuple[int, int, int]  # a part's number, and the start and end of some of its bytes
+
+_RANGES_IN_REQUEST = 1024
+_COMPRESSED_HEAD = 1 << 20  # holds bzip2's largest block
+
+
+class Part(NamedTuple):
+    """An input file, the output of one segment, or a bucket."""
+
+    name: str
+    size: int
+
+
+@dataclass(frozen=True)
+class Stream:
+    _channel: Channel = field(repr=False)
+    _listed: requests.Stream = field(repr=False)
+    results: Sequence[Any] = field(default=(), repr=False)  # what its segments returned, in order
+    memory_name: str = ""
+    is_whole: bool = False
+
+    def __repr__(self) -> str:
+        return f"<Stream of {self._listed.count} parts, {self.size} bytes>"
+
+    @property
+    def id(self) -> str:
+        return self._listed.id
+
+    @property
+    def size(self) -> int:
+        return self._listed.size
+
+    @cached_property
+    def parts(self) -> list[Part]:
+        listed = list(self._listed.parts)
+        while len(listed) < self._listed.count:
+            listed += self._channel.call(ListParts(self.id, len(listed)))
+        return [Part(os.fsdecode(part.name), part.size) for part in listed]
+
+    def kept(self, name: str) -> Self:
+        """As an in-memory object: a node keeps each part that it has read, for later stages."""
+        return replace(self, memory_name=name)
+
+    def whole(self) -> Self:
+        """As a companion that every segment gets all of."""
+        return replace(self, is_whole=True)
+
+    def read(self) -> bytes:
+        """All the parts, joined."""
+        return b"".join(self.chunks())
+
+    def chunks(self) -> Iterator[bytes]:
+        """The same bytes, a few megabytes at a time."""
+        everything = ((number, 0, part.size) for number, part in enumerate(self.parts))
+        return (chunk for _, chunk in self._fetch(everything))
+
+    def read_ranges(self, ranges: Iterable[Range]) -> list[bytes]:
+        """Some bytes from here and there, in few requests. A range ends with its part."""
+        wanted = list(ranges)
+        found: list[list[bytes]] = [[] for _ in wanted]
+        for place, chunk in self._fetch(wanted):
+            found[place].append(chunk)
+        return [b"".join(chunks) for chunks in found]
+
+    def head(self, part: int, size: int = 64 << 10) -> bytes:
+        """The start of a part, decompressed if its name says that it is compressed."""
+        name = self.parts[part].name
+        suffix = os.path.splitext(name)[1].lower()
+        if suffix not in (".gz", ".bz2", ".xz", ".zst"):
+            return self.read_ranges([(part, 0, size)])[0]
+        import zstandard
+
+        (data,) = self.read_ranges([(part, 0, size + _COMPRESSED_HEAD)])
+        try:
+            if suffix == ".zst":
+                return zstandard.ZstdDecompressor().stream_reader(data).read(size)
+            if suffix == ".gz":
+                return zlib.decompressobj(wbits=31).decompress(data, size)
+            decompressor = bz2.BZ2Decompressor() if suffix == ".bz2" else lzma.LZMADecompressor()
+            return decompressor.decompress(data, size)
+        except (OSError, zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:
+            raise BadInput(f"{quoted(name)} is not a sound {suffix} file: {error}") from None
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Copies the parts, joined, to a file of this host, which appears whole or not at all."""
+        draft = Path(path).with_name(f".{Path(path).name}.{os.urandom(4).hex()}")
+        try:
+            with draft.open("xb") as file:
+                file.writelines(self.chunks())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def _fetch(self, ranges: Iterable[Range]) -> Iterator[tuple[int, bytes]]:
+        """The ranges' bytes in order, each chunk with its range's place."""
+        for batch in self._batches(ranges):
+            places, pieces = zip(*batch, strict=True)
+            chunks = self._channel.call(ReadStream(self.id, list(pieces)))
+            yield from zip(places, chunks, strict=True)
+
+    def _batches(self, ranges: Iterable[Range]) -> Iterator[list[tuple[int, Range]]]:
+        batch: list[tuple[int, Range]] = []
+        room = MAX_REPLY_BYTES
+        for place, (part, start, end) in enumerate(ranges):
+            if not 0 <= part < len(self.parts) or start < 0:
+                raise BadInput(f"{self} has no part {part} with a byte {start}")
+            while size := min(room, max(0, min(end, self.parts[part].size) - start)):
+                batch.append((place, (part, start, start + size)))
+                start, room = start + size, room - size
+                if not room or len(batch) == _RANGES_IN_REQUEST:
+                    yield batch
+                    batch, room = [], MAX_REPLY_BYTES
+        if batch:
+            yield batch

@@ -1,0 +1,128 @@
+"""The driver of the search: a stage for each level, shared by many queries."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sphered.api import Stream
+from udfs.bfs.graph import Graph, Ids
+from udfs.bfs.levels import VISIT, Visit, advance, drop_repeats, look_up
+
+CHEAP = 20_000  # edges that take less time to follow than a stage takes to start
+MOST_QUERIES = 1024  # at once
+ARCS_AT_ONCE = 1 << 26  # times the queries, for searches that may cover the whole graph
+LEVELS_KEPT = 32
+
+Pair = tuple[int, int]
+Meeting = tuple[Visit, Visit]
+
+
+def shortest_paths(
+    graph: Graph, pairs: Sequence[Pair], *, bidirectional: bool = True
+) -> list[list[int]]:
+    """For each pair, the vertices of a shortest path; none if there is no path."""
+    budget = ARCS_AT_ONCE * (16 if bidirectional else 1)
+    batch = max(1, min(MOST_QUERIES, budget // graph.arcs))
+    paths = []
+    for start in range(0, len(pairs), batch):
+        queries = pairs[start : start + batch]
+        level, meetings = search(graph, queries, bidirectional)
+        paths += trace(graph, level, queries, meetings)
+        graph.job.release(level)
+    return paths
+
+
+def search(
+    graph: Graph, pairs: Sequence[Pair], bidirectional: bool
+) -> tuple[Stream, dict[int, Meeting]]:
+    """Returns the last level, which has every visit, and where each query's searches met."""
+    seeds = np.zeros(2 * len(pairs), VISIT)
+    seeds["vertex"] = seeds["parent"] = np.ravel(pairs)
+    seeds["search"] = np.arange(len(seeds))
+    active = np.tile([True, bidirectional], len(pairs))
+    depths, expand = np.zeros(len(seeds), np.int64), active.copy()
+    meetings: dict[int, Meeting] = {}
+    levels: list[Stream] = []
+    while active.any():
+        levels.append(run_level(graph, levels[-1:], seeds, depths, expand))
+        costs = np.sum([report.costs for report in levels[-1].results], axis=0)
+        met = (each for report in levels[-1].results for each in report.meetings)
+        for forward, backward in sorted(met, key=lambda m: (m[0][3] + m[1][3], m[0][0])):
+            meetings.setdefault(forward[2] // 2, (forward, backward))
+        ended = (active & (costs == 0)).reshape(-1, 2).any(axis=1)
+        ended[list(meetings)] = True
+        active &= ~ended.repeat(2)
+        depths = depths + expand
+        expand = choose_expansions(active, expand, costs, graph.growth)
+        if len(levels) > LEVELS_KEPT or (not active.any() and len(levels) > 1):
+            graph.job.release(*levels[:-1])
+            del levels[:-1]
+    return levels[-1], meetings
+
+
+def choose_expansions(
+    active: NDArray[np.bool_], expanded: NDArray[np.bool_], costs: Ids, growth: float
+) -> NDArray[np.bool_]:
+    """Cheap frontiers are expanded at once. A dear one waits until the last level is known not
+    to have ended the query, and until it is the cheaper of the two."""
+    estimates = np.where(active, np.where(expanded, costs * growth, costs), np.inf).reshape(-1, 2)
+    is_known = ~expanded.reshape(-1, 2).any(axis=1, keepdims=True)
+    is_cheaper = estimates.argmin(axis=1, keepdims=True) == np.arange(2)
+    chosen: NDArray[np.bool_] = (estimates <= CHEAP) | is_known & is_cheaper
+    return active & chosen.ravel()
+
+
+def run_level(
+    graph: Graph,
+    last: list[Stream],
+    seeds: NDArray[np.void],
+    depths: Ids,
+    expand: NDArray[np.bool_],
+) -> Stream:
+    if last:
+        busy = [number for number, part in enumerate(last[0].parts) if part.size]
+        seeds = seeds[:0]
+    else:
+        busy = owners(graph, seeds["vertex"].tolist())
+    tuning = graph.tuning
+    return graph.job.run(
+        advance,
+        *graph.adjacency,
+        *last,
+        params={"cuts": graph.cuts, "seeds": seeds, "depths": depths, "expand": expand},
+        records="file",
+        only=busy,
+        buckets=len(graph.cuts) + 1,
+        like=graph.adjacency[0] if tuning.place_buckets else None,
+        combiner=drop_repeats if tuning.combine and expand.any() else None,
+        copies=tuning.bucket_copies,
+    )
+
+
+def trace(
+    graph: Graph, level: Stream, pairs: Sequence[Pair], meetings: dict[int, Meeting]
+) -> list[list[int]]:
+    """Follows the parents from each meeting to both ends, all queries a step at a time."""
+    trails: list[list[int]] = [[] for _ in range(2 * len(pairs))]
+    visits = [visit for meeting in meetings.values() for visit in meeting]
+    while visits:
+        wanted = {}
+        for vertex, parent, number, depth in visits:
+            trails[number].append(vertex)
+            if depth > 2:
+                wanted[number] = parent
+            else:  # the search's own seed lies behind the parent, or is the parent
+                trails[number] += [parent, pairs[number // 2][number % 2]][:depth]
+        visits = []
+        if wanted:
+            busy = owners(graph, list(wanted.values()))
+            found = graph.job.run(
+                look_up, level, params={"wanted": wanted}, records="file", only=busy
+            )
+            visits = [visit for each in found.results for visit in each]
+    return [out[::-1] + back[1:] for out, back in zip(trails[::2], trails[1::2], strict=True)]
+
+
+def owners(graph: Graph, vertices: list[int]) -> list[int]:
+    return sorted(set(np.searchsorted(graph.cuts, vertices, side="right").tolist()))

@@ -1,0 +1,171 @@
+"""The paper's sky search: finds very red point sources, such as brown dwarfs, in FITS images.
+
+`find_red_sources` is the UDF. Its record is one field of sky: a FITS file with an image in each
+band. The application first makes such records, from bands that lie in any files or records.
+"""
+
+import bz2
+import gzip
+import io
+import math
+import pickle
+import warnings
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+from sectorfs.errors import quoted
+from sphered.api import MAX_BUCKETS, BadInput, Job, Output, Segment, bucket_of
+
+Pixels = NDArray[np.float64]
+
+COLUMNS = "ra\tdec\tx\ty\tmagnitude\tcolour\timage\n"
+ROW = "{:.6f}\t{:.6f}\t{:.0f}\t{:.0f}\t{:.2f}\t{:.2f}\t{}\n"
+REACH = 5  # pixels from a source to the edge of its cut-out
+RADII = np.hypot(*np.ogrid[-REACH : REACH + 1, -REACH : REACH + 1])
+APERTURE, SURROUNDINGS = RADII <= 2.5, RADII >= 4.5
+PEAK_SHARE = (0.09, 0.6)  # of a star's light in one pixel: a galaxy has less, a cosmic ray more
+NANOMAGGY = 22.5  # the zero point of SDSS, for images that state none
+SAME_FIELD = ("NAXIS1", "NAXIS2", "CRVAL1", "CRVAL2", "CRPIX1", "CRPIX2")
+
+
+class Image(NamedTuple):
+    name: str
+    band: str
+    header: Any
+    pixels: NDArray[Any]
+
+    @property
+    def field(self) -> bytes:
+        return repr([round(self.header.get(key, 0), 6) for key in SAME_FIELD]).encode()
+
+    @property
+    def zero_point(self) -> float:
+        return float(self.header.get("MAGZP", NANOMAGGY))
+
+
+def main(job: Job, blue: str, red: str, colour: float = 2.0, sigmas: float = 10.0) -> None:
+    if blue.lower() == red.lower():
+        raise BadInput("'blue' and 'red' must name two bands, such as 'g' and 'i'")
+    buckets = min(MAX_BUCKETS, max(job.slots, job.input.size >> 26))
+    fields = job.run(send_to_field, job.input, params={"bands": [blue, red]}, buckets=buckets)
+    bands = {band for each in fields.results for band in each or ()}
+    if not {blue.lower(), red.lower()} <= bands:
+        raise BadInput(f"the input has the bands {sorted(bands)}, not both {blue!r} and {red!r}")
+    params = {"blue": blue, "red": red, "colour": colour, "sigmas": sigmas}
+    found = job.run(search_bucket, fields, params=params, records="file", final=True)
+    job.publish(found, merge=True)
+
+
+def send_to_field(segment: Segment, out: Output, bands: list[str]) -> set[str]:
+    seen = set()
+    for record in segment:
+        for image in images_in(segment.name, record):
+            seen.add(image.band)
+            if image.band in map(str.lower, bands):
+                out.write(memoryview(pickle.dumps(image)), bucket_of(image.field, out.buckets))
+    return seen
+
+
+def search_bucket(segment: Segment, out: Output, **params: Any) -> None:
+    fields, file = defaultdict(list), io.BytesIO(segment.data)
+    while file.tell() < segment.size:
+        image = pickle.load(file)
+        fields[image.field].append(image)
+    if segment.number == 0:
+        out.write(COLUMNS)
+    for images in fields.values():
+        search_field(images, out, **params)
+
+
+def find_red_sources(
+    segment: Segment, out: Output, blue: str, red: str, colour: float = 2.0, sigmas: float = 10.0
+) -> None:
+    for record in segment:
+        search_field(list(images_in(segment.name, record)), out, blue, red, colour, sigmas)
+
+
+def search_field(
+    images: list[Image], out: Output, blue: str, red: str, colour: float, sigmas: float
+) -> None:
+    from astropy.wcs import WCS
+
+    pair = [image for band in (blue, red) for image in images if image.band == band.lower()]
+    if [image.band for image in pair] != [blue.lower(), red.lower()] or (
+        pair[0].field != pair[1].field
+    ):
+        raise BadInput(
+            f"the field of {quoted(images[0].name)} has the bands {[each.band for each in images]}"
+            f": it needs one {blue!r} and one {red!r} image, reprojected to the same pixels"
+        )
+    blues, reds = pair
+    y, x = point_sources(reds.pixels, sigmas)
+    magnitudes = reds.zero_point - 2.5 * np.log10(fluxes(reds.pixels, y, x))
+    # What is unseen in blue is at least as red as the faintest light that would have shown.
+    faintest = 2 * noise(blues.pixels) * math.sqrt(APERTURE.sum()) or np.finfo(float).tiny
+    blue_fluxes = np.maximum(fluxes(blues.pixels, y, x), faintest)
+    colours = blues.zero_point - 2.5 * np.log10(blue_fluxes) - magnitudes
+    with warnings.catch_warnings(action="ignore"):  # of old keywords, which astropy mends
+        ra, dec = WCS(reds.header, naxis=2).wcs_pix2world(x, y, 0)
+    for row in np.column_stack([ra, dec, x, y, magnitudes, colours])[colours >= colour]:
+        out.write(ROW.format(*row, reds.name))
+
+
+def point_sources(pixels: Pixels, sigmas: float) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """The rows and columns of the peaks that stand out from the noise and are shaped like stars."""
+    level = noise(pixels)
+    inner = pixels[REACH:-REACH, REACH:-REACH]
+    y, x = np.add(np.nonzero(inner > np.nanmedian(pixels) + 3 * level), REACH)
+    for dy, dx in np.argwhere((RADII <= 2.5) & (RADII > 0)) - REACH:
+        beats = np.greater if (dy, dx) < (0, 0) else np.greater_equal  # one of two equal peaks
+        is_peak = beats(pixels[y, x], pixels[y + dy, x + dx])
+        y, x = y[is_peak], x[is_peak]
+    light, peaks = fluxes(pixels, y, x), cutouts(pixels, y, x)[:, REACH, REACH]
+    is_bright = light > sigmas * level * math.sqrt(APERTURE.sum())
+    is_star = is_bright & (PEAK_SHARE[0] * light < peaks) & (peaks < PEAK_SHARE[1] * light)
+    return y[is_star], x[is_star]
+
+
+def fluxes(pixels: Pixels, y: NDArray[np.intp], x: NDArray[np.intp]) -> Pixels:
+    light: Pixels = cutouts(pixels, y, x)[:, APERTURE].sum(axis=1)
+    return light
+
+
+def cutouts(pixels: Pixels, y: NDArray[np.intp], x: NDArray[np.intp]) -> Pixels:
+    """The pixels around each place, less its own sky."""
+    around = sliding_window_view(pixels, RADII.shape)[y - REACH, x - REACH]
+    above_sky: Pixels = around - np.median(around[:, SURROUNDINGS], axis=1)[:, None, None]
+    return above_sky
+
+
+def noise(pixels: Pixels) -> float:
+    """A pixel's standard deviation, from median differences, which stars hardly sway."""
+    return float(np.nanmedian(np.abs(pixels[:, 3:] - pixels[:, :-3]))) * 1.4826 / math.sqrt(2)
+
+
+def images_in(name: str, record: bytes) -> Iterator[Image]:
+    try:
+        from astropy.io import fits
+    except ImportError:
+        raise BadInput("the sky search needs astropy: install sector-sphere[sky]") from None
+    try:
+        if record.startswith((b"BZh", b"\x1f\x8b")):
+            record = bz2.decompress(record) if record[:1] == b"B" else gzip.decompress(record)
+        units = [
+            (unit.header, unit.data) for unit in fits.open(io.BytesIO(record)) if unit.is_image
+        ]
+    except (OSError, EOFError, ValueError, TypeError, zlib.error) as error:
+        raise BadInput(f"{quoted(name)} holds something that is not FITS: {error}") from None
+    planes = [
+        (h, d) for h, d in units if d is not None and d.ndim == 2 and min(d.shape) > 2 * REACH
+    ]
+    if not planes:
+        raise BadInput(f"{quoted(name)} has a record with no two-dimensional image")
+    for header, data in planes:
+        band = header.get("FILTER") or header.get("BAND") or header.get("EXTNAME", "")
+        yield Image(name, str(band).strip().lower(), header, data.astype(np.float32))
