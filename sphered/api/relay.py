@@ -14,14 +14,14 @@ from collections.abc import Iterator
 from sectorfs.errors import SectorError
 from sectorfs.wire.framing import pack
 from sphered.api.job import Job
-from sphered.jobs.requests import ReadFile, WriteFile
+from sphered.jobs import requests
 
 Answer = tuple[int, bytes]  # 0 and the reply, or an errno and its message
 
 
 def main(job: Job, folder: str, patience: float) -> None:
     name = os.urandom(16).hex()
-    job.channel.call(WriteFile(f"{folder}/relay", name.encode()))
+    job.channel.call(requests.WriteFile(f"{folder}/relay", name.encode()))
     for number in itertools.count():
         stem = f"{folder}/{name}-{number}"
         request = _next_request(job, f"{stem}.request", f"{folder}/alive", patience)
@@ -31,7 +31,7 @@ def main(job: Job, folder: str, patience: float) -> None:
             answer = 0, job.channel.exchange(request)
         except SectorError as error:
             answer = error.errno, str(error).encode(errors="backslashreplace")
-        job.channel.call(WriteFile(f"{stem}.reply", pack(answer)))
+        job.channel.call(requests.WriteFile(f"{stem}.reply", pack(answer)))
 
 
 def _next_request(job: Job, path: str, alive: str, patience: float) -> bytes:
@@ -48,7 +48,7 @@ def _next_request(job: Job, path: str, alive: str, patience: float) -> bytes:
 
 def _read(job: Job, path: str) -> bytes | None:
     try:
-        return job.channel.call(ReadFile(path))
+        return job.channel.call(requests.ReadFile(path))
     except SectorError as error:
         if error.errno != errno.ENOENT:
             raise

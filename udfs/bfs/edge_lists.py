@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from sectorfs.errors import quoted
 from sphered.api import BadInput, Segment
-from udfs.text import body_of, decode, head_lines
+from udfs.text import HEAD, body_of, decode, head_lines
 
 Columns = tuple[int, int] | tuple[str, str]
 Edges = NDArray[np.int64]  # a row for each: source and target
@@ -32,24 +32,29 @@ class Layout(NamedTuple):
 
 def find_layout(name: str, head: bytes, wanted: Columns | None) -> Layout:
     above: list[list[str]] = []
+    doubtful: dict[int, BadInput] = {}  # by width: a line with a number, a title or a broken edge
     for start, line in head_lines(name, head):
         if NOT_AN_EDGE.match(line):
             continue
         separator = separator_of(line)
         fields = split(line, separator)
         ids = [bool(ID.fullmatch(field)) for field in fields]
-        header = next((row for row in reversed(above) if len(row) == len(fields)), [])
-        if (all(ids[:2]) and len(ids) > 1) or (sum(ids) > 1 and (header or wanted)):
+        has_header = any(len(row) == len(fields) for row in above[-3:])
+        if ids[:2] == [True, True] or (sum(ids) > 1 and (has_header or wanted)):
+            if len(fields) in doubtful:
+                raise doubtful[len(fields)]
             return Layout(start, separator, find_columns(name, above, len(fields), wanted))
-        if (ids[0] and not any(ids[1:]) and len(ids) < 4) or re.match(r"[-+\d.,\s]+$", line):
+        if re.fullmatch(r"[-+\d.,;\s]+", line):
             raise not_an_edge(name, start, line)
+        if any(ids):
+            doubtful.setdefault(len(fields), not_an_edge(name, start, line))
         above.append([field.lower() for field in fields])
-    if len(above) > 1:
+    if len(above) > 1 or doubtful:
         raise BadInput(
             f"{quoted(name)} has no line of two vertex ids near its start, only such as "
             f"{' '.join(above[-1])[:80]!r}: vertices must be whole numbers"
         )
-    return Layout(len(head), " ", (0, 1))
+    return Layout(0 if len(head) == HEAD else len(head), " ", (0, 1))
 
 
 def find_columns(

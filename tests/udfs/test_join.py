@@ -1,0 +1,60 @@
+import csv
+import random
+import sqlite3
+
+import pytest
+
+NOTES = ["plain", "a, b", 'said "so"', "two\nlines", "Çé 簿", "", "#1", "x;y\tz"]
+
+
+def save(path, rows, **dialect):
+    with path.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file, **dialect).writerows(rows)
+
+
+def load(path):
+    with path.open(newline="", encoding="utf-8") as file:
+        return list(csv.reader(file))
+
+
+@pytest.mark.parametrize("how", ["inner", "left"])
+def test_the_join_equals_sqlites(apps, folder, how):
+    choose = random.Random(1).choice
+    keys = [*map(str, range(300)), *["hot"] * 40, *NOTES]
+    orders = [(str(n), choose(keys), choose(NOTES)) for n in range(1500)]
+    people = [(choose(NOTES), choose(keys)) for _ in range(400)]
+    save(folder / "z-orders.csv", [("order", "Person", "note"), *orders])
+    save(folder / "people.tsv", [("remark", "id"), *people], delimiter="\t")
+    database = sqlite3.connect(":memory:")
+    database.executescript("create table o(n, person, note); create table p(remark, id)")
+    database.executemany("insert into o values (?, ?, ?)", orders)
+    database.executemany("insert into p values (?, ?)", people)
+    expected = database.execute(
+        f"select o.*, ifnull(remark, '') from o {how} join p on person = id"
+    )
+
+    tables = [folder / "z-orders.csv", folder / "people.tsv"]
+    params = {"key": "person", "right_key": "id", "how": how, "buckets": 4}
+    header, *rows = load(apps.run("join", tables, {"segment_size": "4K"}, **params))
+    assert header == ["order", "Person", "note", "remark"]
+    assert sorted(map(tuple, rows)) == sorted(expected)
+
+
+def test_a_table_may_be_many_files_with_their_columns_in_any_order(apps, folder):
+    (folder / "left-1").write_text("a,b,n\n1,2,x\n1,3,y\n")
+    (folder / "left-2").write_text("N;B;A\nz;2;1\n")
+    (folder / "right").write_text("b a\n2 1\n")
+    output = apps.run("join", folder / "left-*", right=str(folder / "right"), key=["a", "b"])
+    assert output.read_text() == "a,b,n\n1,2,x\n1,2,z\n"
+
+
+def test_tables_without_headers_join_by_number(apps, folder):
+    (folder / "left").write_text("# made by hand\n1 one\n2  two\n3 three\n")
+    (folder / "right").write_text("zwei\t2\ndrei\t3\n")
+    output = apps.run("join", [folder / "left", folder / "right"], key=1, right_key=2)
+    assert output.read_text() == "2,two,zwei\n3,three,drei\n"
+
+
+def test_one_table_is_not_enough(apps, folder):
+    (folder / "left").write_text("id\n1\n")
+    assert "name two tables" in apps.refusal("join", folder / "left", key="id")

@@ -1,0 +1,24 @@
+import shutil
+import sysconfig
+import time
+from pathlib import Path
+
+
+def test_word_counts_equal_those_of_coreutils(apps, cluster, folder):
+    originals = Path(sysconfig.get_path("stdlib"), "json")
+    shutil.copytree(originals, folder / "text", ignore=shutil.ignore_patterns("__pycache__"))
+    output = apps.run("wordcount", folder / "text", {"merge": True, "segment_size": "10K"})
+    expected = cluster.shell(
+        r"""export LC_ALL=C; cat *.py | tr -s '[:space:]' '\n' | grep . | sort | uniq -c |
+        awk '{print $2 "\t" $1}'""",
+        cwd=originals,
+    )
+    assert output.read_text() == expected.stdout
+
+
+def test_the_null_udf_takes_its_time_over_every_record(apps, folder):
+    (folder / "in").write_bytes(bytes(8 * 100))
+    started = time.monotonic()
+    output = apps.run("null", folder / "in", {"records": "fixed:8"}, seconds=0.005, sleep=True)
+    assert time.monotonic() - started >= 100 * 0.005 * 0.9
+    assert (output / "part-00000").read_text() == "100\n"
