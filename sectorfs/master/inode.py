@@ -23,7 +23,7 @@ class Inode(msgspec.Struct, frozen=True, gc=False):
     atime: int
     mtime: int
     ctime: int
-    version: int
+    version: int  # 0 once an orphan has begun to be erased
     xattr_bytes: int  # of its stored attributes' names and values
     parent: int  # a folder that names it, whose policy it inherits; the last one, for an orphan
     replication: int = 0  # wanted copies; 0 inherits

@@ -43,6 +43,7 @@ class Tree:
         self.now = clock
         self.changed_inos: set[int] = set()
         self.changed_entries: set[tuple[int, bytes]] = set()
+        self.count: int = store.value("SELECT COUNT(*) FROM inodes")
         self._store = store
         self._cache: OrderedDict[int, Inode] = OrderedDict()
 
@@ -76,6 +77,7 @@ class Tree:
         blank = Inode(ino, mode, nlink, uid, gid, 0, size, 0, now, now, now, 1, 0, parent)
         inode = msgspec.structs.replace(blank, **columns)
         self._store.write(_INSERT, *msgspec.structs.astuple(inode))
+        self._count_up(1)
         return self._remember(inode)
 
     def update(self, ino: int, **columns: int) -> Inode:
@@ -87,6 +89,7 @@ class Tree:
     def erase(self, ino: int) -> None:
         self._store.write("DELETE FROM inodes WHERE ino = ?", ino)
         self._cache.pop(ino, None)
+        self._count_up(-1)
 
     def child(self, parent: int, name: bytes) -> Inode | None:
         sql = "SELECT ino FROM entries WHERE parent = ? AND name = ?"
@@ -154,6 +157,12 @@ class Tree:
             replication = replication or inode.replication
             sites = sites or inode.sites
         return replication, sites
+
+    def _count_up(self, more: int) -> None:
+        def apply() -> None:
+            self.count += more
+
+        self._store.after(apply)
 
     def _remember(self, inode: Inode) -> Inode:
         self._cache[inode.ino] = inode

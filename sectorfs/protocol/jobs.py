@@ -48,6 +48,7 @@ class Run(Message, frozen=True):
     refusal: str = ""  # why it must fail without running
     cancelled: bool = False  # its spec was removed: stop, and say so in NAME.failed
     published: bool = False  # its output is in place, so it can no longer be cancelled
+    mount_point: bytes = b""  # of the mount that it was submitted through
 
 
 class Runs(Message, frozen=True):

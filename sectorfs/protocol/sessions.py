@@ -47,6 +47,7 @@ class OpenSession(Request[Welcome], frozen=True):
 
     resume: bytes = b""
     caches: bool = False  # wants Invalidate
+    mount_point: bytes = b""  # specs that it submits may name paths below this
 
 
 class Reassert(Request[None], frozen=True):

@@ -28,7 +28,7 @@ def migrate(database: Database, schemas: Mapping[str, str]) -> None:
     database.execute("BEGIN")
     if not tables:
         database.define("CREATE TABLE versions (part TEXT PRIMARY KEY, version INTEGER NOT NULL)")
-    stored = dict(database.query("SELECT part, version FROM versions"))
+    stored: dict[str, int] = dict(database.query("SELECT part, version FROM versions"))
     steps = {part: _steps(text) for part, text in schemas.items()}
     for part, version in stored.items():
         if version > (known := len(steps.get(part, ()))):

@@ -1,0 +1,1 @@
+"""The content of files: maps, leases and locks."""

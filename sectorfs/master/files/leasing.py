@@ -1,0 +1,103 @@
+"""Granting, storing and recalling leases."""
+
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import trio
+
+from sectorfs.errors import Fenced
+from sectorfs.master.files.leases import Held, LeaseTable, Step
+from sectorfs.master.sessions.desk import MustWait
+from sectorfs.master.sessions.session import Session
+from sectorfs.master.sessions.sessions import Sessions
+from sectorfs.master.signals import Signals
+from sectorfs.master.spool.specs import Specs
+from sectorfs.master.store.store import Store
+from sectorfs.protocol.files import RecallLease, ReleaseLease
+
+log = logging.getLogger(__name__)
+
+
+class Leasing:
+    def __init__(
+        self, store: Store, sessions: Sessions, specs: Specs, timeout: float, nursery: trio.Nursery
+    ) -> None:
+        self._store = store
+        self._sessions = sessions
+        self._specs = specs
+        self._nursery = nursery
+        self._signals = Signals()
+        self._table = LeaseTable(timeout)
+        for ino, holder, fence in store.rows("SELECT ino, session, fence FROM leases"):
+            self._table.held[ino] = Held(holder, fence)
+        sessions.on_end.append(self._session_ended)
+
+    def require_turn(self, session: Session, ino: int) -> None:
+        """Has the request wait until no other session is buffering writes to the file."""
+        if not self._table.may_write(ino, session.id):
+            raise MustWait(self._turn(session, ino))
+
+    def take(self, session: Session, ino: int) -> int:
+        """Returns the lease's fence."""
+        self.require_turn(session, ino)
+        if fence := self._table.fence_of(ino, session.id):
+            return fence
+        fence = self._store.next_id("fence")
+        self._store.write("INSERT INTO leases VALUES (?, ?, ?)", ino, session.id, fence)
+        self._table.held[ino] = Held(session.id, fence)
+        self._store.on_rollback(lambda: self._table.held.pop(ino))
+        return fence
+
+    def use(self, session: Session, ino: int, fence: int) -> None:
+        if self._table.fence_of(ino, session.id) != fence:
+            raise Fenced("the lease on the file has ended, so the writes under it are lost")
+        self._table.committed(ino, trio.current_time())
+
+    def release(self, request: ReleaseLease, session: Session) -> None:
+        if self._table.fence_of(request.ino, session.id) == request.fence:
+            self._end(request.ino)
+
+    def give_up(self, session: Session, ino: int) -> None:
+        if self._table.fence_of(ino, session.id):
+            self._end(ino)
+
+    def _end(self, ino: int) -> None:
+        self._store.write("DELETE FROM leases WHERE ino = ?", ino)
+        held = self._table.held.pop(ino)
+        self._store.on_rollback(lambda: self._table.held.setdefault(ino, held))
+        self._signals.fire(ino)
+
+    def _revoke(self, ino: int) -> None:
+        with self._store.transaction():
+            self._end(ino)
+            self._specs.spoil(ino)
+
+    def _session_ended(self, session: Session) -> None:
+        for ino in [ino for ino, held in self._table.held.items() if held.holder == session.id]:
+            self._revoke(ino)
+            self._specs.settle(ino)
+
+    @asynccontextmanager
+    async def _turn(self, session: Session, ino: int) -> AsyncIterator[None]:
+        self._table.join_queue(ino, session.id)
+        try:
+            while not self._table.may_write(ino, session.id):
+                with trio.move_on_at(self._press(ino)):
+                    await self._signals.wait(ino)
+            yield
+        finally:
+            self._table.leave_queue(ino, session.id)
+            self._signals.fire(ino)
+
+    def _press(self, ino: int) -> float:
+        if not (held := self._table.held.get(ino)):
+            return float("inf")  # it is another waiter's turn
+        step, again_at = self._table.press(ino, trio.current_time())
+        holder = self._sessions.by_id[held.holder]
+        if step is Step.RECALL:
+            self._nursery.start_soon(self._sessions.tell, holder, RecallLease(ino, held.fence))
+        elif step is Step.REVOKE:
+            log.warning("%s did not give back its lease on inode %d", holder.identity, ino)
+            self._revoke(ino)
+        return again_at

@@ -1,0 +1,1 @@
+"""Names, attributes and rights, as POSIX has them."""

@@ -1,0 +1,81 @@
+"""Entering, moving and removing names, with the link counts and times that go with them.
+
+The callers have checked the rights.
+"""
+
+from sectorfs.master.inode import Inode
+from sectorfs.master.namespace.orphans import Orphans
+from sectorfs.master.replicas.service import Replicas
+from sectorfs.master.sessions.session import Session
+from sectorfs.master.tree import Tree
+
+Place = tuple[int, bytes]  # a folder and a name in it
+
+
+class Links:
+    def __init__(self, tree: Tree, orphans: Orphans, replicas: Replicas) -> None:
+        self._tree = tree
+        self._orphans = orphans
+        self._replicas = replicas
+
+    def enter(self, place: Place, inode: Inode) -> None:
+        """Gives a name to an inode that already counts it."""
+        self._tree.add_entry(*place, inode.ino)
+        self._touch(place[0], inode.ctime, inode.is_folder)
+
+    def remove(self, place: Place, inode: Inode, remover: Session | None) -> None:
+        now = self._tree.now()
+        self._tree.drop_entry(*place)
+        self._touch(place[0], now, -inode.is_folder)
+        self._unname(inode, now, remover)
+
+    def replace(self, place: Place, old: Inode, new: Inode, remover: Session) -> None:
+        self._tree.repoint_entry(*place, new.ino)
+        self._touch(place[0], new.ctime, new.is_folder - old.is_folder)
+        self._unname(old, new.ctime, remover)
+
+    def move(
+        self, source: Place, target: Place, inode: Inode, old: Inode | None, mover: Session
+    ) -> None:
+        now = self._tree.now()
+        if not old and source[0] == target[0]:
+            self._tree.rename_entry(*source, target[1])  # it keeps its place in a listing
+            self._touch(source[0], now, 0)
+            self._tree.update(inode.ino, ctime=now)
+            self._replicas.renamed(inode.ino, *target)
+            return
+        self._tree.drop_entry(*source)
+        self._touch(source[0], now, -inode.is_folder)
+        inode = self._reparent(inode, target[0], now)
+        if old:
+            self.replace(target, old, inode, mover)
+        else:
+            self.enter(target, inode)
+        self._replicas.renamed(inode.ino, *target)
+
+    def exchange(self, one: Place, inode: Inode, other: Place, other_inode: Inode) -> None:
+        now = self._tree.now()
+        for place, leaving, coming in ((one, inode, other_inode), (other, other_inode, inode)):
+            self._tree.repoint_entry(*place, coming.ino)
+            self._touch(place[0], now, coming.is_folder - leaving.is_folder)
+            self._reparent(coming, place[0], now)
+        self._replicas.renamed(inode.ino, *other)
+        self._replicas.renamed(other_inode.ino, *one)
+
+    def _touch(self, folder: int, now: int, more_folders: int) -> None:
+        nlink = self._tree.get(folder).nlink + more_folders
+        self._tree.update(folder, nlink=nlink, mtime=now, ctime=now)
+
+    def _reparent(self, inode: Inode, folder: int, now: int) -> Inode:
+        moved = self._tree.update(inode.ino, parent=folder, ctime=now)
+        self._follow_policy(moved, inode.parent)
+        return moved
+
+    def _unname(self, inode: Inode, now: int, remover: Session | None) -> None:
+        if survivor := self._orphans.unname(inode, now, remover):
+            self._follow_policy(survivor, inode.parent)
+
+    def _follow_policy(self, inode: Inode, old_folder: int) -> None:
+        policy = self._tree.policy
+        if inode.parent != old_folder and policy(inode.parent) != policy(old_folder):
+            self._replicas.policy_changed(inode.ino)

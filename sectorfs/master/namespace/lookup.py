@@ -1,0 +1,130 @@
+"""Finding names: lookups, whole paths, listings and symlinks."""
+
+import errno
+import os
+import stat
+from collections.abc import Iterable
+
+from sectorfs.errors import SectorError, quoted
+from sectorfs.master.inode import Inode
+from sectorfs.master.namespace.access import Access, User
+from sectorfs.master.sessions.session import Session
+from sectorfs.master.tree import Tree
+from sectorfs.protocol.namespace import (
+    MAX_NAME,
+    ROOT_INO,
+    Attr,
+    GetAttr,
+    ListFolder,
+    Listing,
+    Lookup,
+    ReadLink,
+    Resolve,
+)
+
+MAX_PATH = 4095
+MAX_SYMLINKS = 40
+MAX_LISTING = 4096
+_SHARED_AND_STICKY = stat.S_ISVTX | stat.S_IWOTH
+
+
+def check_name(name: bytes) -> None:
+    if len(name) > MAX_NAME:
+        raise SectorError(errno.ENAMETOOLONG, f"a name has at most {MAX_NAME} bytes")
+    if name in (b"", b".", b"..") or b"/" in name or b"\0" in name:
+        raise SectorError(errno.EINVAL, f"{quoted(name)} cannot be a file's name")
+
+
+def existing(tree: Tree, folder: Inode, name: bytes) -> Inode:
+    check_name(name)
+    if inode := tree.child(folder.ino, name):
+        return inode
+    raise SectorError(errno.ENOENT, f"there is no {quoted(name)}")
+
+
+class Lookups:
+    def __init__(self, tree: Tree, access: Access) -> None:
+        self._tree = tree
+        self._access = access
+
+    def get_attr(self, request: GetAttr, session: Session) -> Attr:
+        return self._access.user(session, request.caller).reach(request.ino).attr
+
+    def lookup(self, request: Lookup, session: Session) -> Attr:
+        folder = self._access.user(session, request.caller).folder(request.parent)
+        return self._step(folder, request.name).attr
+
+    def read_link(self, request: ReadLink, session: Session) -> bytes:
+        inode = self._access.user(session, request.caller).reach(request.ino)
+        if not stat.S_ISLNK(inode.mode):
+            raise SectorError(errno.EINVAL, "it is not a symlink")
+        return inode.target
+
+    def list_folder(self, request: ListFolder, session: Session) -> Listing:
+        user = self._access.user(session, request.caller)
+        folder = user.reach(request.ino)
+        if not folder.is_folder:
+            raise SectorError(errno.ENOTDIR)
+        user.require(folder, os.R_OK)
+        limit = max(1, min(request.limit, MAX_LISTING))
+        entries = self._tree.entries(folder.ino, request.after, limit + 1)
+        return Listing(folder.parent, entries[:limit], more=len(entries) > limit)
+
+    def resolve(self, request: Resolve, session: Session) -> Attr:
+        if len(request.path) > MAX_PATH:
+            raise SectorError(errno.ENAMETOOLONG, f"a path has at most {MAX_PATH} bytes")
+        user = self._access.user(session, request.caller)
+        here = user.reach(request.start)
+        ahead = _parts(request.path)[::-1]
+        followed = 0
+        while ahead:
+            name = ahead.pop()
+            if not here.is_folder:
+                raise SectorError(errno.ENOTDIR)
+            user.require(here, os.X_OK)
+            if name == b".." and here.ino == ROOT_INO:
+                raise SectorError(errno.EXDEV, "the path leads out of Sector")
+            found = self._step(here, name)
+            if not stat.S_ISLNK(found.mode) or not (ahead or request.follow):
+                here = found
+                continue
+            followed += 1
+            if followed > MAX_SYMLINKS:
+                raise SectorError(errno.ELOOP)
+            _check_may_follow(user, here, name, found)
+            if found.target.startswith(b"/"):
+                here = self._tree.get(ROOT_INO)
+                ahead += reversed(_below_mount_point(found.target, request.mount_points))
+            else:
+                ahead += reversed(_parts(found.target))
+        return here.attr
+
+    def _step(self, folder: Inode, name: bytes) -> Inode:
+        if name == b".":
+            return folder
+        if name == b"..":
+            return self._tree.get(folder.parent)
+        return existing(self._tree, folder, name)
+
+
+def _parts(path: bytes) -> list[bytes]:
+    parts = [part for part in path.split(b"/") if part]
+    return [*parts, b"."] if parts and path.endswith(b"/") else parts
+
+
+def _below_mount_point(target: bytes, mount_points: Iterable[bytes]) -> list[bytes]:
+    parts = _parts(target)
+    for mount_point in mount_points:
+        prefix = _parts(mount_point.rstrip(b"/"))
+        if parts[: len(prefix)] == prefix:
+            return parts[len(prefix) :]
+    raise SectorError(errno.EXDEV, f"a symlink leads out of Sector, to {quoted(target)}")
+
+
+def _check_may_follow(user: User, folder: Inode, name: bytes, link: Inode) -> None:
+    """As Linux's protected_symlinks has it."""
+    shared = folder.mode & _SHARED_AND_STICKY == _SHARED_AND_STICKY
+    if shared and link.uid not in (user.uid, folder.uid):
+        raise SectorError(
+            errno.EACCES, f"{quoted(name)} is another user's symlink in a shared sticky folder"
+        )

@@ -1,0 +1,1 @@
+"""Clients' sessions: their handles, their caches, and applying their requests once."""

@@ -1,0 +1,73 @@
+"""One client's session, and the handles that all sessions hold."""
+
+import errno
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from sectorfs.errors import SectorError
+from sectorfs.protocol.sessions import Handle
+from sectorfs.wire.identity import Peer, Role
+from sectorfs.wire.rpc import Connection
+
+MAX_HANDLES = 1 << 18  # in one session
+
+
+@dataclass(eq=False, slots=True)
+class Session:
+    id: bytes
+    identity: str  # only a peer with the same may resume it
+    caches: bool
+    peer: Peer = field(default_factory=lambda: Peer(Role.ANONYMOUS))  # until it connects
+    connection: Connection | None = None
+    mount_point: bytes = b""
+    absent_for: float = 0.0  # seconds without a connection
+    settled: int = 1  # mutations below this serial are refused
+    last_stored: int = 0  # no later serial has a stored reply
+    handles: dict[int, Handle] = field(default_factory=dict)
+    reasserted: set[int] = field(default_factory=set)  # on this connection, so far
+
+
+class Handles:
+    def __init__(self) -> None:
+        self._by_ino: dict[int, dict[Session, dict[int, Handle]]] = {}
+
+    def add(self, session: Session, handle: Handle) -> None:
+        if known := session.handles.get(handle.number):
+            self.remove(session, known)
+        if len(session.handles) >= MAX_HANDLES:
+            raise SectorError(errno.ENFILE, f"over the limit of {MAX_HANDLES} open files")
+        session.handles[handle.number] = handle
+        self._by_ino.setdefault(handle.ino, {}).setdefault(session, {})[handle.number] = handle
+
+    def remove(self, session: Session, handle: Handle) -> None:
+        del session.handles[handle.number]
+        holders = self._by_ino[handle.ino]
+        del holders[session][handle.number]
+        if not holders[session]:
+            del holders[session]
+        if not holders:
+            del self._by_ino[handle.ino]
+
+    def holders(self, ino: int) -> Collection[Session]:
+        return self._by_ino.get(ino, ())
+
+    def held(self, session: Session, ino: int) -> Collection[Handle]:
+        return self._by_ino.get(ino, {}).get(session, {}).values()
+
+    def writers(self, session: Session, ino: int) -> set[int]:
+        """The users who hold the file open for writing in this session."""
+        return {handle.uid for handle in self.held(session, ino) if handle.writable}
+
+    def has_writer(self, ino: int) -> bool:
+        return any(self.writers(session, ino) for session in self.holders(ino))
+
+
+def check_handle(
+    session: Session, handle: Handle, *, read: bool = False, write: bool = False
+) -> None:
+    if session.handles.get(handle.number) != handle:
+        raise SectorError(errno.EBADF, "the file is not open in this session")
+    if read and not handle.readable:
+        raise SectorError(errno.EBADF, "the file is not open for reading")
+    if write and not handle.writable:
+        raise SectorError(errno.EBADF, "the file is not open for writing")

@@ -1,0 +1,164 @@
+"""Opening, resuming and ending sessions.
+
+Sessions are stored and handles are not: a client names its handles again when it resumes. Until
+every stored session has done so or expired, any inode may be open somewhere.
+"""
+
+import contextlib
+import errno
+import logging
+import os
+from collections.abc import Callable, Iterable
+from typing import NoReturn
+
+import trio
+
+from sectorfs.errors import Fenced, SectorError, Unreachable
+from sectorfs.master.authority import Authority
+from sectorfs.master.sessions.session import Handles, Session
+from sectorfs.master.store.store import Store
+from sectorfs.protocol.sessions import EndSession, OpenSession, Reassert, Welcome
+from sectorfs.wire.identity import Role
+from sectorfs.wire.messages import Request
+from sectorfs.wire.rpc import Connection
+from sectorfs.wire.tls import require_role
+
+log = logging.getLogger(__name__)
+
+USER_ROLES = (Role.ADMIN, Role.HOST, Role.ACCOUNT, Role.SPHERED)
+MAX_SESSIONS_EACH = 4096  # of one host or account
+MAX_MOUNT_POINT = 4096
+TICK = 0.25
+CALL_SECONDS = 10.0
+
+
+class Sessions:
+    def __init__(
+        self, store: Store, authority: Authority, timeout: float, location: Callable[[str], str]
+    ) -> None:
+        self.handles = Handles()
+        # Each is called in the transaction that ends a session, with the handles that it had.
+        self.on_end: list[Callable[[Session], object]] = []
+        self.on_resumed: list[Callable[[Session], object]] = []
+        self.by_id = {
+            row[0]: Session(row[0], row[1], bool(row[2]))
+            for row in store.rows("SELECT id, identity, caches FROM sessions")
+        }
+        self._store = store
+        self._authority = authority
+        self._timeout = timeout
+        self._location = location
+        self._by_connection: dict[Connection, Session] = {}
+        self._awaited = set(self.by_id.values())
+        for id_, last in store.rows("SELECT session, MAX(serial) FROM replies GROUP BY session"):
+            self.by_id[id_].last_stored = last
+
+    @property
+    def recovering(self) -> bool:
+        return bool(self._awaited)
+
+    def of(self, connection: Connection) -> Session:
+        if session := self._by_connection.get(connection):
+            return session
+        raise Unreachable("this connection has no session")
+
+    async def open(self, request: OpenSession, connection: Connection) -> Welcome:
+        peer = connection.peer
+        require_role(peer, Role.SPE, *USER_ROLES)
+        if connection in self._by_connection:
+            raise SectorError(errno.EINVAL, "this connection already has a session")
+        identity = self._authority.identity(peer)
+        account = self._authority.account(peer)
+        if not request.resume:
+            session = self._start(identity, request.caches)
+        elif (known := self.by_id.get(request.resume)) and known.identity == identity:
+            session = known
+        else:
+            await self._store.synced()
+            raise Fenced("the session has ended, and its locks and unsaved writes with it")
+        self._hang_up(session, "the session has moved to another connection")
+        session.peer, session.connection, session.absent_for = peer, connection, 0.0
+        session.mount_point = request.mount_point[:MAX_MOUNT_POINT]
+        session.reasserted.clear()
+        self._by_connection[connection] = session
+        await self._store.synced()
+        cluster = self._authority.policy.cluster
+        return Welcome(session.id, cluster, self._timeout, self._location(peer.host), account)
+
+    def reassert(self, request: Reassert, session: Session) -> None:
+        for handle in request.handles:
+            self._authority.signer.check_handle(handle, session.id)
+            self.handles.add(session, handle)
+            session.reasserted.add(handle.number)
+        if request.last:
+            for number in session.handles.keys() - session.reasserted:
+                self.handles.remove(session, session.handles[number])
+            session.reasserted.clear()
+            self._awaited.discard(session)
+            for notice in self.on_resumed:
+                notice(session)
+
+    def end_own(self, request: EndSession, session: Session) -> None:
+        self._end(session)
+
+    def disconnected(self, connection: Connection) -> None:
+        if session := self._by_connection.pop(connection, None):
+            session.connection = None
+
+    def end_unadmitted(self) -> None:
+        admitted = self._authority.is_admitted
+        self._expel([s for s in self.by_id.values() if not admitted(s.identity)], "is not admitted")
+
+    async def tell(self, session: Session, request: Request[None]) -> bool:
+        """Whether the client answered."""
+        with trio.move_on_after(CALL_SECONDS), contextlib.suppress(SectorError):
+            await self._store.synced()
+            if session.connection:
+                await session.connection.call(request)
+                return True
+        return False
+
+    async def expire(self) -> NoReturn:
+        # Counting ticks keeps a master that was itself paused from blaming its clients.
+        while True:
+            await trio.sleep(TICK)
+            absent = [session for session in self.by_id.values() if not session.connection]
+            for session in absent:
+                session.absent_for += TICK
+            self._expel([s for s in absent if s.absent_for > self._timeout], "has not come back")
+
+    def _start(self, identity: str, caches: bool) -> Session:
+        if sum(other.identity == identity for other in self.by_id.values()) >= MAX_SESSIONS_EACH:
+            raise SectorError(errno.EMFILE, f"over the limit of {MAX_SESSIONS_EACH} sessions")
+        session = Session(os.urandom(16), identity, caches)
+        self._store.write(
+            "INSERT INTO sessions VALUES (?, ?, ?)", session.id, identity, int(caches)
+        )
+        self.by_id[session.id] = session
+        return session
+
+    def _expel(self, sessions: Iterable[Session], why: str) -> None:
+        for session in sessions:
+            log.info("ending a session of %s, which %s", session.identity, why)
+            self._hang_up(session, f"{session.identity} {why}")
+            self._end(session)
+
+    def _hang_up(self, session: Session, why: str) -> None:
+        if connection := session.connection:
+            self.disconnected(connection)
+            connection.close(why)
+
+    def _end(self, session: Session) -> None:
+        if session.connection:
+            self.disconnected(session.connection)
+        del self.by_id[session.id]
+        self._awaited.discard(session)
+        had = dict(session.handles)
+        for handle in had.values():
+            self.handles.remove(session, handle)
+        session.handles = had
+        with self._store.transaction():
+            for notice in self.on_end:
+                notice(session)
+            self._store.write("DELETE FROM replies WHERE session = ?", session.id)
+            self._store.write("DELETE FROM sessions WHERE id = ?", session.id)

@@ -1,0 +1,155 @@
+"""What sphered may do with a run. It acts as the run's owner, and only while it holds the claim."""
+
+import errno
+import os
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from sectorfs.errors import Fenced, SectorError, quoted
+from sectorfs.master.files.assembly import Assembly
+from sectorfs.master.inode import Inode
+from sectorfs.master.namespace.access import Access, User
+from sectorfs.master.namespace.lookup import check_name
+from sectorfs.master.namespace.names import Names
+from sectorfs.master.sessions.session import Session
+from sectorfs.master.spool.runs import RunTable
+from sectorfs.master.tree import Tree
+from sectorfs.protocol.jobs import (
+    RESULT_SUFFIXES,
+    CheckOutput,
+    ClaimRun,
+    PublishOutput,
+    Run,
+    Runs,
+    WatchRuns,
+    WriteResult,
+)
+from sectorfs.protocol.namespace import JOBS_INO, RENAME_EXCHANGE, RENAME_NOREPLACE, WORK_INO
+from sectorfs.protocol.security import Event
+from sectorfs.wire.identity import Role
+from sectorfs.wire.tls import require_role
+
+ENTRIES_AT_ONCE = 4096
+
+
+@dataclass
+class Claims:
+    tree: Tree
+    access: Access
+    runs: RunTable
+    names: Names
+    assembly: Assembly
+
+    async def watch(self, request: WatchRuns, session: Session) -> Runs:
+        require_role(session.peer, Role.SPHERED)
+        await self.runs.watched.wait_past(request.version)
+        return Runs(self.runs.watched.version, [run for _, run in sorted(self.runs.by_id.items())])
+
+    def claim(self, request: ClaimRun, session: Session) -> Run:
+        run = self._live(request.run, session)
+        if self.runs.claims[run.id] == session.id:
+            return run
+        if run.claimed:
+            raise SectorError(errno.EBUSY, f"another sphered has claimed {quoted(run.name)}")
+        return self.runs.put(run, session.id)
+
+    def write_result(self, request: WriteResult, session: Session) -> None:
+        run = self._claimed(request.run, session)
+        file = replace(request.file, mode=0o600, scratch=False)
+        suffix = file.name[len(run.name) :]
+        if (file.parent, file.name) != (
+            JOBS_INO,
+            run.name + suffix,
+        ) or suffix not in RESULT_SUFFIXES:
+            raise SectorError(errno.EINVAL, f"{quoted(file.name)} is not a result of this run")
+        if suffix == b".done":
+            _check_may_succeed(run)
+        # Even a user who has lost every right is told why the job failed.
+        owner = User(self.access, session, run.owner)
+        result = self.assembly.build(owner, self.tree.get(JOBS_INO), file)
+        old = self.tree.child(JOBS_INO, file.name)
+        self.names.enter(owner, (JOBS_INO, file.name), result, old)
+        if suffix in (b".done", b".failed"):
+            self.runs.end(run)
+            what = f"run {run.id}, {quoted(run.file_name)}: {suffix[1:].decode()}"
+            self.access.authority.audit(Event.JOB, f"uid {run.owner.uid}", what)
+
+    def check_output(self, request: CheckOutput, session: Session) -> None:
+        owner = self.access.user(session, self._live(request.run, session).owner)
+        self._replaceable(owner, request.parent, request.name, request.overwrite)
+
+    def publish(self, request: PublishOutput, session: Session) -> None:
+        run = self._claimed(request.run, session)
+        _check_may_succeed(run)
+        if run.published:
+            return  # by the sphered that had the run before
+        if not self.tree.is_below(request.parent, WORK_INO):
+            raise SectorError(errno.EINVAL, "an output comes from its job's folder")
+        owner = self.access.user(session, run.owner)
+        old = self._replaceable(owner, request.new_parent, request.new_name, request.overwrite)
+        self.runs.put(replace(run, published=True))
+        self.names.move(
+            owner,
+            (request.parent, request.name),
+            (request.new_parent, request.new_name),
+            RENAME_EXCHANGE if old else RENAME_NOREPLACE,
+        )
+
+    def review(self) -> None:
+        """Refuses the runs of users who have lost the right to run jobs."""
+        for run in list(self.runs.by_id.values()):
+            refusal = self.access.authority.job_refusal(run.owner.uid)
+            if refusal and not run.refusal and not run.published:
+                self.runs.put(replace(run, refusal=refusal))
+
+    def _live(self, run_id: int, session: Session) -> Run:
+        require_role(session.peer, Role.SPHERED)
+        if run := self.runs.by_id.get(run_id):
+            return run
+        raise Fenced(f"run {run_id} has ended")
+
+    def _claimed(self, run_id: int, session: Session) -> Run:
+        run = self._live(run_id, session)
+        if self.runs.claims[run_id] != session.id:
+            raise Fenced(f"this session does not hold the claim on run {run_id}")
+        return run
+
+    def _replaceable(self, owner: User, parent: int, name: bytes, overwrite: bool) -> Inode | None:
+        folder = owner.folder(parent)
+        check_name(name)
+        self.names.check_may_add(owner, folder, name)
+        old = self.tree.child(parent, name)
+        if old and old.from_job and not overwrite:
+            raise SectorError(
+                errno.EEXIST, f"{quoted(name)} exists: remove it, or set overwrite = true"
+            )
+        if old:
+            self._check_made_by_jobs(owner, folder, name, old)
+        return old
+
+    def _check_made_by_jobs(self, owner: User, parent: Inode, name: bytes, top: Inode) -> None:
+        ahead = [(parent, name, top)]
+        while ahead:
+            folder, path, inode = ahead.pop()
+            if not inode.from_job:
+                raise SectorError(
+                    errno.EEXIST,
+                    f"{quoted(path)} exists and is not an earlier job's output, so `overwrite` "
+                    "does not replace it: move it away, or choose another output",
+                )
+            owner.require_may_remove(folder, inode)
+            if inode.is_folder:
+                owner.require(inode, os.R_OK | os.W_OK)
+                after = 0
+                while entries := self.tree.entries(inode.ino, after, ENTRIES_AT_ONCE):
+                    after = entries[-1].cookie
+                    ahead += [
+                        (inode, path + b"/" + entry.name, self.tree.get(entry.attr.ino))
+                        for entry in entries
+                    ]
+
+
+def _check_may_succeed(run: Run) -> None:
+    if run.cancelled or run.refusal:
+        raise SectorError(errno.ECANCELED, run.refusal or "cancelled: the spec was removed")

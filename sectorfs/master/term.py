@@ -1,0 +1,163 @@
+"""The master's parts, wired together for as long as it holds the store."""
+
+import os
+
+import trio
+
+from sectorfs.master.authority import Authority
+from sectorfs.master.config import MasterConfig
+from sectorfs.master.files.assembly import Assembly
+from sectorfs.master.files.contents import Contents
+from sectorfs.master.files.leasing import Leasing
+from sectorfs.master.files.locking import Locking
+from sectorfs.master.files.maps import FileMaps
+from sectorfs.master.files.opening import OpenFiles
+from sectorfs.master.files.space import SpaceRequests
+from sectorfs.master.namespace.access import Access
+from sectorfs.master.namespace.attributes import Attributes
+from sectorfs.master.namespace.links import Links
+from sectorfs.master.namespace.lookup import Lookups
+from sectorfs.master.namespace.names import Names
+from sectorfs.master.namespace.orphans import Orphans
+from sectorfs.master.namespace.xattrs import Xattrs
+from sectorfs.master.replicas.service import Replicas
+from sectorfs.master.sessions.caches import Caches
+from sectorfs.master.sessions.desk import Desk
+from sectorfs.master.sessions.services import SpeHosts
+from sectorfs.master.sessions.sessions import Sessions
+from sectorfs.master.spool.claims import Claims
+from sectorfs.master.spool.runs import RunTable
+from sectorfs.master.spool.specs import Specs
+from sectorfs.master.store.store import Store
+from sectorfs.master.tree import Tree
+from sectorfs.protocol import extents, files, jobs, namespace
+from sectorfs.protocol.security import Event
+from sectorfs.protocol.sessions import (
+    Announce,
+    Caller,
+    EndSession,
+    OpenSession,
+    Reassert,
+    WatchServices,
+)
+from sectorfs.wire.rpc import Connection
+
+
+class Term:
+    """Starts its background work in `nursery`, and answers requests through `routes`."""
+
+    def __init__(self, store: Store, config: MasterConfig, nursery: trio.Nursery) -> None:
+        self.store = store
+        self.tree = tree = Tree(store)
+        tree.plant(*map(int, config.root_owner.split(":")))
+        self.authority = authority = Authority(store, squash_root=config.squash_root)
+        self.replicas = replicas = Replicas(store, tree, config, authority.signer)
+        self.sessions = sessions = Sessions(
+            store, authority, config.session_timeout, replicas.location
+        )
+        self.maps = FileMaps(store, replicas.slices_changed)
+        self._caches = caches = Caches(tree, sessions, nursery)
+        self._desk = Desk(store, sessions, caches, authority)
+        self._access = access = Access(tree, sessions.handles, authority)
+        self._spe_hosts = SpeHosts(replicas)
+        self.routes = self._desk.routes
+
+        orphans = Orphans(store, tree, self.maps, sessions, caches)
+        links = Links(tree, orphans, replicas)
+        runs = RunTable(store)
+        specs = Specs(store, tree, links, runs, sessions, authority, config)
+        names = Names(tree, access, links, specs)
+        xattrs = Xattrs(store, tree, access, replicas)
+        leasing = Leasing(store, sessions, specs, config.recall_timeout, nursery)
+        locking = Locking(store, tree, sessions)
+        self.contents = contents = Contents(store, tree, self.maps, replicas, specs, caches)
+        assembly = Assembly(tree, access, names, contents, leasing, xattrs, replicas)
+        claims = Claims(tree, access, runs, names, assembly)
+        open_files = OpenFiles(
+            store, tree, access, names, contents, leasing, locking, orphans, specs, replicas
+        )
+
+        self._route_sessions()
+        self._route_namespace(names, Attributes(tree, access, contents, leasing), xattrs)
+        self._route_files(open_files, assembly, leasing, locking)
+        self._route_space()
+        self._route_jobs(claims)
+        sessions.on_end += [runs.free_claims, lambda session: replicas.close_grants(session.id)]
+        authority.on_change += [sessions.end_unadmitted, claims.review]
+        caches.forget_changes()
+        for task in (store.run, sessions.expire, orphans.sweep, replicas.run):
+            nursery.start_soon(task)
+
+    async def attend(self, connection: Connection) -> None:
+        try:
+            await self.authority.attend(connection)
+        finally:
+            self.sessions.disconnected(connection)
+            self._spe_hosts.disconnected(connection)
+
+    def _route_sessions(self) -> None:
+        self.routes.add(OpenSession, self.sessions.open)
+        self.routes.add(Announce, self._spe_hosts.announce)
+        self._desk.add(Reassert, self.sessions.reassert)
+        self._desk.add(EndSession, self.sessions.end_own)
+        self._desk.add_slow(WatchServices, self._spe_hosts.watch)
+
+    def _route_namespace(self, names: Names, attributes: Attributes, xattrs: Xattrs) -> None:
+        desk, lookups = self._desk, Lookups(self.tree, self._access)
+        desk.add(namespace.Lookup, lookups.lookup)
+        desk.add(namespace.Resolve, lookups.resolve)
+        desk.add(namespace.GetAttr, lookups.get_attr)
+        desk.add(namespace.ReadLink, lookups.read_link)
+        desk.add(namespace.ListFolder, lookups.list_folder)
+        desk.add(namespace.SetAttr, attributes.set_attr)
+        desk.add(namespace.MakeNode, names.make_node)
+        desk.add(namespace.Link, names.link)
+        desk.add(namespace.Remove, names.remove)
+        desk.add(namespace.RemoveTree, names.remove_tree)
+        desk.add(namespace.Rename, names.rename)
+        desk.add_slow(namespace.GetXattr, xattrs.get)
+        desk.add(namespace.ListXattrs, xattrs.list_names)
+        desk.add(namespace.SetXattr, xattrs.set)
+
+    def _route_files(
+        self, open_files: OpenFiles, assembly: Assembly, leasing: Leasing, locking: Locking
+    ) -> None:
+        desk = self._desk
+        desk.add(files.Open, open_files.open)
+        desk.add(files.Create, open_files.create)
+        desk.add(files.Close, open_files.close, repeatable=True)
+        desk.add(files.GetLayout, open_files.get_layout)
+        desk.add(files.GetLayouts, open_files.get_layouts)
+        desk.add(files.TakeLease, open_files.take_lease)
+        desk.add(files.ReleaseLease, leasing.release, repeatable=True)
+        desk.add(files.Commit, open_files.commit)
+        desk.add(files.Assemble, assembly.assemble)
+        desk.add(files.SetLock, locking.set_lock)
+        desk.add(files.CancelLockWait, locking.cancel_wait)
+        desk.add(files.FindConflict, locking.find_conflict)
+
+    def _route_space(self) -> None:
+        desk, space = self._desk, SpaceRequests(self.tree, self._access, self.replicas)
+        desk.add(extents.OpenGrant, space.open_grant)
+        desk.add(extents.RenewGrant, space.renew_grant)
+        desk.add(extents.CloseGrant, space.close_grant)
+        desk.add(extents.Place, space.place)
+        desk.add(namespace.GetSpace, space.get_space)
+        self.replicas.add_routes(
+            self.routes,
+            self._check_readable,
+            lambda peer, text: self.authority.audit(Event.CHANGE, peer, text),
+        )
+
+    def _route_jobs(self, claims: Claims) -> None:
+        self._desk.add_slow(jobs.WatchRuns, claims.watch)
+        self._desk.add(jobs.ClaimRun, claims.claim)
+        self._desk.add(jobs.WriteResult, claims.write_result)
+        self._desk.add(jobs.CheckOutput, claims.check_output)
+        self._desk.add(jobs.PublishOutput, claims.publish)
+
+    def _check_readable(self, connection: Connection, caller: Caller, ino: int) -> None:
+        user = self._access.user(self.sessions.of(connection), caller)
+        inode = self.tree.get(ino)
+        user.require_path_to(inode)
+        user.require(inode, os.R_OK)
