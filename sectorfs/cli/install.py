@@ -1,6 +1,7 @@
 """`sector init`, `token` and `join`: making a real cluster, host by host."""
 
 import errno
+import ipaddress
 import os
 import shlex
 import socket
@@ -100,6 +101,25 @@ def _print_next_steps(layout: "Layout", roles: Iterable[Role]) -> None:
         click.echo(f"  {shlex.join(command)}")
 
 
+def _checked_address(address: str) -> str:
+    address = address.strip("[]")
+    try:
+        found = str(socket.getaddrinfo(address, None)[0][4][0])
+    except (OSError, UnicodeError):
+        raise click.BadParameter(
+            f"{address!r} is not a known host name or an IP address; a port goes in --port",
+            param_hint="ADDRESS",
+        ) from None
+    # Debian gives a host's own name a loopback address, at which its slave would then be listed.
+    if ipaddress.ip_address(found).is_loopback and address not in (found, "localhost"):
+        raise click.BadParameter(
+            f"here {address!r} stands for {found}, which other hosts cannot reach: "
+            "give this host's IP address, or mend /etc/hosts",
+            param_hint="ADDRESS",
+        )
+    return address
+
+
 @click.command()
 @click.argument("address")
 @click.option("--name", help="Of this host's certificates. Default: its host name.")
@@ -110,7 +130,7 @@ def init(address: str, name: str | None, **options: Any) -> None:
     Writes the configs and credentials of the security server, the master, sphered and the admin.
 
     \b
-    sudo sector init head.example.org
+    sudo sector init 10.1.0.1
     """
     from sectorfs.security.ca import create_cluster
     from sectorfs.security.layout import FIRST_HOST_ROLES
@@ -119,10 +139,7 @@ def init(address: str, name: str | None, **options: Any) -> None:
     layout = make_layout(**options)
     name = name or socket.gethostname().partition(".")[0]
     check_name(name)
-    if address.count(":") == 1 or "/" in address or address.split() != [address]:
-        raise click.BadParameter(
-            "write a host name or an IP address, and any port with --port", param_hint="ADDRESS"
-        )
+    address = _checked_address(address)
     for role in FIRST_HOST_ROLES:
         for path in (layout.config(role), layout.store(role), layout.credentials(role)):
             if os.path.lexists(path):
@@ -133,7 +150,7 @@ def init(address: str, name: str | None, **options: Any) -> None:
                 )
     layout.prepare()
     recovery_key = create_cluster(layout.store(Role.SECURITY))
-    layout.write_first_host(name, address.strip("[]"))
+    layout.write_first_host(name, address)
     click.echo(
         "The recovery key is shown only this once. Keep it secret, and away from this host:\n"
         "it rebuilds the cluster if this host is lost, and whoever has it controls the cluster.\n"

@@ -26,7 +26,9 @@ from sectorfs.protocol.security import (
     Event,
     Policy,
     ReportAudit,
+    Revoked,
     WatchPolicy,
+    WatchRevoked,
 )
 from sectorfs.protocol.sessions import Caller
 from sectorfs.security.credentials import lineage_of
@@ -48,6 +50,7 @@ FIRST_POLICY_SECONDS = 3.0
 FIRST_RETRY = 0.05
 SLOWEST_RETRY = 1.0
 REPORT_SECONDS = 0.25
+WATCH_SECONDS = 10.0
 MAX_UNREPORTED = 20_000
 MAX_LINKS_TRIED = 1024
 
@@ -63,7 +66,7 @@ class Authority:
         self._store = store
         self._squash_root = squash_root
         self._known_rules: Rules | None = None
-        self._has_policy = trio.Event()
+        self._new_policy = trio.Event()
         self._gate = Gate(lambda peer: self._rules.admit(peer), self.audit_refusal)
         self._refusals = RefusalBudget()
         self._unreported: deque[AuditEntry] = deque()
@@ -75,13 +78,20 @@ class Authority:
         return self._rules.policy
 
     async def wait_for_policy(self) -> None:
-        await self._has_policy.wait()
+        if self._known_rules is None:
+            await self._new_policy.wait()
 
     async def attend(self, connection: Connection) -> None:
         """Runs a connection for as long as the policy admits its peer."""
         with trio.move_on_after(FIRST_POLICY_SECONDS):
             await self.wait_for_policy()
         await self._gate.attend(connection)
+
+    async def watch_revoked(self, request: WatchRevoked, connection: Connection) -> Revoked:
+        if request.version == self.policy.version:
+            with trio.move_on_after(WATCH_SECONDS):
+                await self._new_policy.wait()
+        return Revoked(self.policy.version, self.policy.revoked)
 
     def account(self, peer: Peer) -> Caller | None:
         return self._rules.account(peer)
@@ -175,7 +185,8 @@ class Authority:
 
     def _enforce(self, policy: Policy) -> None:
         self._known_rules = Rules(policy)
-        self._has_policy.set()
+        self._new_policy.set()
+        self._new_policy = trio.Event()
         self._gate.review()
         old_key = self.signer.slave_key
         self.signer.use_generation(policy.key_generation)

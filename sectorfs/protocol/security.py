@@ -52,6 +52,17 @@ class WatchPolicy(Request[Policy | None], frozen=True):
     version: int = -1
 
 
+class Revoked(Message, frozen=True):
+    version: int
+    lineages: list[int]
+
+
+class WatchRevoked(Request[Revoked], frozen=True):
+    """To the master. Answers once the policy differs from `version`, or after some seconds."""
+
+    version: int = -1
+
+
 class Event(enum.StrEnum):
     LOGIN = "login"
     REFUSAL = "refusal"
