@@ -37,7 +37,6 @@ MODULES = {
 }
 # Those that write stop first, while what they write to still answers.
 STOP_ORDER = (("mount", "sphered"), ("spe", "slave"), ("master", "security"))
-MASTER_DEFAULTS = {"repair_grace": 5, "session_timeout": 10}
 
 
 class Shape(Config, frozen=True, omit_defaults=False):
@@ -180,10 +179,12 @@ class LocalCluster:
         except ValueError as error:
             raise SectorError(errno.EINVAL, f"{path}: {error}") from error
         slots = math.ceil(len(os.sched_getaffinity(0)) / self.shape.slaves)
-        defaults = {"master": MASTER_DEFAULTS, "spe": {"slots": slots}}.get(kind_of(service), {})
-        if service == "master":
-            defaults = {**defaults, "database": str(self.folder / "master" / "metadata.db")}
-        settings = {**defaults, **kept, **self.settings_of(service)}
+        database = str(self.folder / "master" / "metadata.db")
+        defaults: dict[str, dict[str, Any]] = {
+            "master": {"database": database, "repair_grace": 5, "session_timeout": 10},
+            "spe": {"slots": slots},
+        }
+        settings = {**defaults.get(kind_of(service), {}), **kept, **self.settings_of(service)}
         given = {key: value for key, value in settings.items() if value is not None}
         write_atomically(path, tomli_w.dumps(given).encode())
 

@@ -19,6 +19,7 @@ COMMANDS = {
     "join": "sectorfs.cli.install:join",
     "login": "sectorfs.cli.login:login",
     "logout": "sectorfs.cli.login:logout",
+    "passwd": "sectorfs.cli.login:passwd",
     "user": "sectorfs.cli.users:user",
     "cert": "sectorfs.cli.trust:cert",
     "allow-slaves": "sectorfs.cli.trust:allow_slaves",

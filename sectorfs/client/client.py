@@ -16,7 +16,7 @@ from sectorfs.client.session import FIRST_RETRY, SLOWEST_RETRY, Session
 from sectorfs.config import ClientConfig
 from sectorfs.errors import Fenced, SectorError, Unreachable
 from sectorfs.protocol.files import Close, Opened
-from sectorfs.protocol.sessions import EndSession, Mutation, Welcome
+from sectorfs.protocol.sessions import EndSession, Mutation, OpenSession, Welcome
 from sectorfs.security.renewal import keep_renewed, renew_if_due
 from sectorfs.wire.messages import Reply, Request
 from sectorfs.wire.rpc import Routes
@@ -100,6 +100,7 @@ async def open_client(
     *,
     routes: Routes | None = None,
     caches: bool = False,
+    mount_point: bytes = b"",
     patience: float = 10.0,
 ) -> AsyncIterator[Client]:
     """A client with a session. A daemon waits for the master with `patience=FOREVER`.
@@ -107,7 +108,8 @@ async def open_client(
     `routes` answers the master's calls: RecallLease, and with `caches` Invalidate.
     """
     credentials = Credentials(config.credentials)
-    session = Session(config.masters, credentials, routes or Routes(), caches=caches)
+    opening = OpenSession(caches=caches, mount_point=mount_point)
+    session = Session(config.masters, credentials, routes or Routes(), opening)
     async with open_background() as nursery, open_extent_io(credentials) as extents:
         if config.security:
             with contextlib.suppress(OSError):  # keep_renewed tries again, and reports

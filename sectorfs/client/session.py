@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from typing import NoReturn
 
 import trio
+from msgspec.structs import replace
 
 from sectorfs.errors import Fenced, SectorError, Unreachable
 from sectorfs.protocol.sessions import Handle, OpenSession, Reassert, Welcome
@@ -23,7 +24,7 @@ HANDLES_PER_PAGE = 4096
 
 class Session:
     def __init__(
-        self, masters: list[str], credentials: Credentials, routes: Routes, *, caches: bool
+        self, masters: list[str], credentials: Credentials, routes: Routes, opening: OpenSession
     ) -> None:
         self.welcome: Welcome | None = None
         self.handles: dict[int, Handle] = {}
@@ -34,7 +35,7 @@ class Session:
         self._masters = masters
         self._credentials = credentials
         self._routes = routes
-        self._caches = caches
+        self._opening = opening
         self._connection: Connection | None = None
         self._changed = trio.Event()
 
@@ -91,7 +92,7 @@ class Session:
     async def _open_or_resume(self, connection: Connection) -> None:
         if self.welcome is not None:
             try:
-                await connection.call(OpenSession(self.welcome.session, self._caches))
+                await connection.call(replace(self._opening, resume=self.welcome.session))
             except Fenced as error:
                 log.warning("starting a new session: %s", error)
                 self.welcome = None
@@ -101,7 +102,7 @@ class Session:
             else:
                 await self._reassert(connection)
                 return
-        self.welcome = await connection.call(OpenSession(caches=self._caches))
+        self.welcome = await connection.call(self._opening)
 
     async def _reassert(self, connection: Connection) -> None:
         handles = list(self.handles.values())

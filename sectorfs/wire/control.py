@@ -1,11 +1,10 @@
 """Making and accepting control connections: TCP, then TLS, then typed calls."""
 
+import contextlib
 import errno
 import logging
-import socket
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
 
 import trio
 
@@ -62,7 +61,7 @@ async def dial(
     raise Unreachable(f"the {role} at {address} did not answer in {CONNECT_TIMEOUT:.0f} s")
 
 
-@asynccontextmanager
+@contextlib.asynccontextmanager
 async def connect(
     address: str, credentials: Credentials, role: Role, routes: Routes | None = None
 ) -> AsyncIterator[Connection]:
@@ -113,7 +112,7 @@ async def serve(
             context = credentials.server_context(allow_anonymous=allow_anonymous)
             stream = trio.SSLStream(tcp, context, server_side=True, https_compatible=True)
             with trio.fail_after(1 if crowded else CONNECT_TIMEOUT):
-                await stream.do_handshake()
+                await _shake_hands(stream)
             try:
                 if crowded:
                     raise SectorError(
@@ -134,10 +133,25 @@ async def serve(
     await trio.serve_listeners(accept, [listener])
 
 
+async def _shake_hands(stream: trio.SSLStream[trio.SocketStream]) -> None:
+    try:
+        await stream.do_handshake()
+    except trio.BrokenResourceError:
+        # trio leaves unsent the alert that tells the peer what is wrong with its certificate.
+        with contextlib.suppress(trio.BrokenResourceError, OSError):
+            await stream.transport_stream.send_all(stream._outgoing.read())
+            await _part(stream.transport_stream)
+        raise
+
+
 async def _refuse(stream: trio.SSLStream[trio.SocketStream], refusal: SectorError) -> None:
     with trio.move_on_after(1):
         await stream.send_all(encode_frame(Kind.ERROR, 0, (refusal.errno, str(refusal))))
-        # Closing over unread bytes would reset the connection, and the reason with it.
-        stream.transport_stream.socket.shutdown(socket.SHUT_WR)
-        while await stream.transport_stream.receive_some():
-            pass
+        await _part(stream.transport_stream)
+
+
+async def _part(tcp: trio.SocketStream) -> None:
+    """Closing over unread bytes would reset the connection, and lose our last words with it."""
+    await tcp.send_eof()
+    while await tcp.receive_some():
+        pass

@@ -1,6 +1,7 @@
-"""Reliable byte streams over UDP, by libsrt in file mode. They carry no encryption of their own."""
+"""Reliable byte streams over UDP, by libsrt. They carry no encryption of their own."""
 
+from sectorfs.wire.srt.endpoint import Endpoint, SrtListener
 from sectorfs.wire.srt.library import is_available
-from sectorfs.wire.srt.stream import Endpoint, SrtListener, SrtStream
+from sectorfs.wire.srt.stream import SrtStream
 
 __all__ = ["Endpoint", "SrtListener", "SrtStream", "is_available"]

@@ -6,8 +6,9 @@ import errno
 import functools
 import socket
 import struct
+from collections.abc import Callable
 from ctypes import POINTER, c_char_p, c_int, c_int64, c_void_p
-from typing import Any
+from typing import Any, NamedTuple
 
 SONAME = "libsrt.so.1.5"
 FILE_MODE = 1
@@ -31,9 +32,14 @@ class Option(enum.IntEnum):
     SHARE_PORT = 15
     MAX_RATE = 16
     UNSENT_PACKETS = 19
+    REPEAT_LOSS_REPORTS = 33
     CONNECT_TIMEOUT = 36
+    CONGESTION_CONTROL = 47
+    MESSAGES = 48
+    PAYLOAD_SIZE = 49
     TRANSFER_TYPE = 50
     IPV6_ONLY = 54
+    RESEND_SPARINGLY = 61
 
 
 class State(enum.IntEnum):
@@ -50,6 +56,15 @@ class Ready(enum.IntFlag):
 
 class PollEvent(ctypes.Structure):
     _fields_ = [("socket", c_int), ("ready", c_int)]
+
+
+class Totals(NamedTuple):
+    packets_sent: int
+    packets_received: int
+    round_trip_ms: float
+
+
+_TOTALS = struct.Struct("=8xqq304xd")  # within SRT_TRACEBSTATS, which only grows at its end
 
 
 class SrtError(OSError):
@@ -69,8 +84,7 @@ _ARGUMENTS: dict[str, list[Any]] = {
     "connect": [c_int, c_char_p, c_int],
     "getsockname": [c_int, c_void_p, POINTER(c_int)],
     "getsockstate": [c_int],
-    "send": [c_int, c_void_p, c_int],
-    "recv": [c_int, c_void_p, c_int],
+    "bstats": [c_int, c_void_p, c_int],
     "close": [c_int],
     "epoll_create": [],
     "epoll_set": [c_int, c_int],
@@ -90,6 +104,19 @@ def _library() -> ctypes.CDLL:
     return library
 
 
+@functools.cache
+def packet_calls() -> tuple[Callable[..., int], Callable[..., int]]:
+    """`srt_sendmsg` and `srt_recvmsg`, bare. They never block, so they keep the GIL."""
+    library = ctypes.PyDLL(SONAME)
+    library.srt_recvmsg.argtypes = [c_int, c_void_p, c_int]
+    return library.srt_sendmsg, library.srt_recvmsg
+
+
+def last_error() -> SrtError:
+    library = _library()
+    return SrtError(library.srt_getlasterror(None), library.srt_getlasterror_str().decode())
+
+
 def is_available() -> bool:
     try:
         _library()
@@ -100,14 +127,13 @@ def is_available() -> bool:
 
 def call(name: str, *arguments: object) -> int:
     """Calls `srt_NAME`, and raises SrtError if it fails."""
-    library = _library()
-    result: int = getattr(library, f"srt_{name}")(*arguments)
+    result: int = getattr(_library(), f"srt_{name}")(*arguments)
     if result == -1:
-        raise SrtError(library.srt_getlasterror(None), library.srt_getlasterror_str().decode())
+        raise last_error()
     return result
 
 
-def set_option(handle: int, option: Option, layout: str, *values: int) -> None:
+def set_option(handle: int, option: Option, layout: str, *values: int | bytes) -> None:
     """`layout` is the C type of the option's value, as the struct module writes it."""
     value = struct.pack(layout, *values)
     call("setsockflag", handle, option, value, len(value))
@@ -117,6 +143,12 @@ def get_option(handle: int, option: Option) -> int:
     value = c_int()
     call("getsockflag", handle, option, ctypes.byref(value), c_int(ctypes.sizeof(value)))
     return value.value
+
+
+def get_totals(handle: int) -> Totals:
+    buffer = ctypes.create_string_buffer(2048)
+    call("bstats", handle, buffer, 0)
+    return Totals(*_TOTALS.unpack_from(buffer))
 
 
 def pack_address(host: str, port: int) -> bytes:

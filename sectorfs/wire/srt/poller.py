@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import trio
@@ -20,16 +20,15 @@ from sectorfs.wire.srt.library import (
 
 EVENTS_AT_ONCE = 64
 FIRST_RECHECK = 0.02
-SLOWEST_RECHECK = 1.0
+SLOWEST_RECHECK = 0.5
 
 Result = TypeVar("Result")
 
 
-class Watch:
-    """One socket's readiness."""
-
+class Socket:
     def __init__(self, handle: int) -> None:
-        self._handle = handle
+        self.handle = handle
+        self.closed = False
         self._token = trio.lowlevel.current_trio_token()
         self._changed = {Ready.READ: trio.Event(), Ready.WRITE: trio.Event()}
         _poller().add(handle, self)
@@ -50,14 +49,27 @@ class Watch:
             recheck = min(2 * recheck, SLOWEST_RECHECK)
 
     def close(self) -> None:
-        _poller().watches.pop(self._handle, None)
-        self._wake(Ready.BROKEN)
+        if not self.closed:
+            self.closed = True
+            del _poller().sockets[self.handle]
+            self.wake(Ready.BROKEN)
+            with contextlib.suppress(SrtError):  # libsrt may have reaped a broken socket
+                call("close", self.handle)
+
+    @contextlib.contextmanager
+    def as_trio_errors(self) -> Iterator[None]:
+        try:
+            if self.closed:
+                raise trio.ClosedResourceError
+            yield
+        except SrtError as error:
+            raise (trio.ClosedResourceError if self.closed else trio.BrokenResourceError) from error
 
     def wake_from_thread(self, ready: int) -> None:
         with contextlib.suppress(trio.RunFinishedError):
-            self._token.run_sync_soon(self._wake, ready)
+            self._token.run_sync_soon(self.wake, ready)
 
-    def _wake(self, ready: int) -> None:
+    def wake(self, ready: int) -> None:
         for direction, changed in self._changed.items():
             if ready & (direction | Ready.BROKEN):
                 changed.set()
@@ -65,13 +77,13 @@ class Watch:
 
 class _Poller:
     def __init__(self) -> None:
-        self.watches: dict[int, Watch] = {}
+        self.sockets: dict[int, Socket] = {}
         self._poll = call("epoll_create")
         call("epoll_set", self._poll, ALLOW_EMPTY_POLL)
         threading.Thread(target=self._run, name="srt-poller", daemon=True).start()
 
-    def add(self, handle: int, watch: Watch) -> None:
-        self.watches[handle] = watch
+    def add(self, handle: int, socket: Socket) -> None:
+        self.sockets[handle] = socket
         wanted = Ready.READ | Ready.WRITE | Ready.BROKEN | Ready.ON_EDGES
         call("epoll_add_usock", self._poll, handle, ctypes.c_uint(wanted))
 
@@ -80,8 +92,8 @@ class _Poller:
         while True:
             count = call("epoll_uwait", self._poll, events, EVENTS_AT_ONCE, -1)
             for event in events[:count]:
-                if watch := self.watches.get(event.socket):
-                    watch.wake_from_thread(event.ready)
+                if socket := self.sockets.get(event.socket):
+                    socket.wake_from_thread(event.ready)
 
 
 _poller = functools.cache(_Poller)

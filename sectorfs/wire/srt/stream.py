@@ -1,203 +1,200 @@
-"""SRT sockets as trio streams and listeners. Hosts are numeric addresses."""
+"""An SRT connection as a trio stream, paced by a Governor.
+
+A full packet is all data. A shorter one ends in a byte that says what it is: data, or a report of
+how many packets have arrived. Data may be empty, since only a later packet shows the receiver that
+the last one was lost.
+"""
 
 import contextlib
 import ctypes
-import errno
 import functools
-from collections.abc import Iterator, Sequence
+import math
+import struct
+import time
+from collections import deque
+from typing import NamedTuple
 
 import trio
 
+from sectorfs.wire.srt.governor import Governor, Round
 from sectorfs.wire.srt.library import (
     CONNECTION_LOST,
-    FILE_MODE,
-    WOULD_BLOCK,
     Option,
     Ready,
     SrtError,
     State,
     call,
-    call_for_address,
     get_option,
-    pack_address,
+    get_totals,
+    last_error,
+    packet_calls,
     set_option,
 )
-from sectorfs.wire.srt.poller import Watch
+from sectorfs.wire.srt.poller import Socket
 
-WINDOW = 32 << 20  # bytes in flight: a gigabit at 250 ms
-UDP_BUFFER = 4 << 20
-PACKET = 1456
-CHUNK = 1 << 20
-CONNECT_SECONDS = 3.0
+PACKET = 1500
+PAYLOAD = 1436  # what is left of a packet, over IPv6 too
+CHUNK = 256 * PAYLOAD
+DATA = b"\0"
+REPORT = struct.Struct(">qqc")  # a Count and REPORT_MARK
+REPORT_MARK = b"\1"
+REPORT_INTERVAL = 20_000_000
+FEWEST_REPORTED = 8  # packets; or reports would be about each other, for ever
+NEVER_EXPIRES = -1
+IN_ORDER = 1
+PACER_EXCESS = 1.12  # libsrt rounds its mean packet size and period down, and so sends too fast
+SHORTEST_ROUND = 0.05
 DRAIN_SECONDS = 10.0
 
 
-class _Socket:
-    def __init__(self, handle: int) -> None:
-        self.handle = handle
-        self.closed = False
-        self.watch = Watch(handle)
+class Count(NamedTuple):
+    time: int  # nanoseconds, by the receiver's clock
+    packets: int
 
-    def close(self) -> None:
-        if not self.closed:
-            self.closed = True
-            self.watch.close()
-            with contextlib.suppress(SrtError):  # libsrt may have reaped a broken socket
-                call("close", self.handle)
-
-    @contextlib.contextmanager
-    def as_trio_errors(self) -> Iterator[None]:
-        try:
-            if self.closed:
-                raise trio.ClosedResourceError
-            yield
-        except SrtError as error:
-            raise (trio.ClosedResourceError if self.closed else trio.BrokenResourceError) from error
+    def rate_since(self, earlier: "Count") -> float | None:
+        if self.time <= earlier.time:
+            return None
+        return (self.packets - earlier.packets) * 1e9 / (self.time - earlier.time)
 
 
 class SrtStream(trio.abc.Stream):
-    def __init__(self, socket: _Socket, peer: tuple[str, int]) -> None:
+    def __init__(self, socket: Socket, peer: tuple[str, int]) -> None:
         self.peer = peer
         self._socket = socket
-        self._inbox = ctypes.create_string_buffer(CHUNK)
+        self._send, self._receive = packet_calls()
+        self._inbox = ctypes.create_string_buffer(CHUNK + PAYLOAD)
+        self._unread = b""
+        self._told = self._heard = Count(0, 0)
+        self._limit = math.inf
+        self._governor = Governor()
+        self._governing = False
+        self._apply_rate()
 
-    def limit_rate(self, bytes_per_second: int | None) -> None:
-        """Paces what this side sends, retransmissions included."""
+    def round_trip(self) -> float:
         with self._socket.as_trio_errors():
-            set_option(self._socket.handle, Option.MAX_RATE, "q", bytes_per_second or -1)
+            return get_totals(self._socket.handle).round_trip_ms / 1000
+
+    def limit_rate(self, bytes_per_second: float | None) -> None:
+        """Caps what this side sends, resent packets included."""
+        self._limit = bytes_per_second or math.inf
+        with self._socket.as_trio_errors():
+            self._apply_rate()
 
     async def send_all(self, data: bytes | bytearray | memoryview) -> None:
-        await trio.lowlevel.checkpoint()
-        socket = self._socket
-        rest = memoryview(data).cast("B")
-        with socket.as_trio_errors():
-            while rest:
-                chunk = bytes(rest[:CHUNK])
-                send = functools.partial(call, "send", socket.handle, chunk, len(chunk))
-                rest = rest[await socket.watch.when_ready(Ready.WRITE, send) :]
+        view = memoryview(data).cast("B")
+        await trio.lowlevel.checkpoint_if_cancelled()
+        with self._socket.as_trio_errors():
+            for start in range(0, len(view), CHUNK):
+                packets = _cut_into_packets(bytes(view[start : start + CHUNK]))
+                send = functools.partial(self._send_packets, packets)
+                await self._socket.when_ready(Ready.WRITE, send)
+                await trio.lowlevel.cancel_shielded_checkpoint()
 
     async def wait_send_all_might_not_block(self) -> None:
         await trio.lowlevel.checkpoint()
 
     async def receive_some(self, max_bytes: int | None = None) -> bytes:
         await trio.lowlevel.checkpoint()
-        socket = self._socket
-        most = min(max_bytes or CHUNK, CHUNK)
-        with socket.as_trio_errors():
-            try:
-                count = await socket.watch.when_ready(
-                    Ready.READ, lambda: call("recv", socket.handle, self._inbox, most)
-                )
-            except SrtError as error:
-                if error.code != CONNECTION_LOST or socket.closed:
-                    raise
-                return b""
-        return ctypes.string_at(self._inbox, count)
+        take = functools.partial(self._take, max_bytes or CHUNK + PAYLOAD)
+        with self._socket.as_trio_errors():
+            return await self._socket.when_ready(Ready.READ, take)
 
     async def aclose(self) -> None:
         try:
             with trio.move_on_after(DRAIN_SECONDS), contextlib.suppress(SrtError):
-                while self._has_unsent():
+                while self._unsent_packets():
                     await trio.sleep(0.01)
         finally:
             self._socket.close()
         await trio.lowlevel.checkpoint()
 
-    def _has_unsent(self) -> bool:
+    def _send_packets(self, packets: deque[bytes]) -> None:
+        if not self._governing:
+            self._governing = True
+            trio.lowlevel.spawn_system_task(self._govern)
+        send, handle = self._send, self._socket.handle
+        while packets:
+            if send(handle, packets[0], len(packets[0]), NEVER_EXPIRES, IN_ORDER) < 0:
+                raise last_error()
+            packets.popleft()
+
+    def _take(self, most: int) -> bytes:
+        if not self._unread:
+            self._receive_packets()
+        data, self._unread = self._unread[:most], self._unread[most:]
+        return data
+
+    def _receive_packets(self) -> None:
+        receive, handle = self._receive, self._socket.handle
+        inbox = ctypes.addressof(self._inbox)
+        filled = 0
+        while filled < CHUNK and (length := receive(handle, inbox + filled, PAYLOAD)) > 0:
+            if length == PAYLOAD:
+                filled += length
+            elif length == REPORT.size and self._inbox[filled + length - 1] == REPORT_MARK:
+                self._heard = Count(*REPORT.unpack_from(self._inbox, filled)[:2])
+            else:
+                filled += length - 1
+        error = last_error() if length < 0 and not filled else None
+        self._unread = ctypes.string_at(inbox, filled)
+        self._report()
+        if error and error.code != CONNECTION_LOST:
+            raise error
+
+    def _report(self) -> None:
+        now = time.monotonic_ns()
+        if now - self._told.time >= REPORT_INTERVAL:
+            with contextlib.suppress(SrtError):
+                packets = get_totals(self._socket.handle).packets_received
+                if packets - self._told.packets > FEWEST_REPORTED:
+                    self._told = Count(now, packets)
+                    self._send_alone(REPORT.pack(*self._told, REPORT_MARK))
+
+    def _send_alone(self, packet: bytes) -> None:
+        self._send(self._socket.handle, packet, len(packet), NEVER_EXPIRES, IN_ORDER)
+
+    async def _govern(self) -> None:
+        """Runs for as long as something is unacknowledged."""
+        handle = self._socket.handle
+        self._governor.pause()
+        with contextlib.suppress(SrtError):
+            before, then, heard = get_totals(handle), trio.current_time(), self._heard
+            while self._unsent_packets():
+                await trio.sleep(max(before.round_trip_ms / 1000, SHORTEST_ROUND))
+                if not self._unread:  # reports must be heard though nobody is reading
+                    with contextlib.suppress(SrtError):
+                        self._receive_packets()
+                    self._socket.wake(Ready.READ)
+                totals, now = get_totals(handle), trio.current_time()
+                sent = (totals.packets_sent - before.packets_sent) / (now - then)
+                arrived = self._heard.rate_since(heard)
+                round_trip = totals.round_trip_ms / 1000
+                self._governor.observe(
+                    Round(
+                        sent * PACKET, (sent if arrived is None else arrived) * PACKET, round_trip
+                    )
+                )
+                self._apply_rate()
+                if not sent and self._unsent_packets():
+                    self._send_alone(DATA)
+                before, then, heard = totals, now, self._heard
+        self._governing = False
+
+    def _apply_rate(self) -> None:
+        rate = min(self._limit, self._governor.rate)
+        set_option(self._socket.handle, Option.MAX_RATE, "q", int(rate / PACER_EXCESS))
+
+    def _unsent_packets(self) -> int:
         handle = self._socket.handle
         connected = call("getsockstate", handle) == State.CONNECTED
-        return connected and get_option(handle, Option.UNSENT_PACKETS) > 0
+        return get_option(handle, Option.UNSENT_PACKETS) if connected else 0
 
 
-class SrtListener(trio.abc.Listener[SrtStream]):
-    def __init__(self, socket: _Socket, port: int) -> None:
-        self.port = port
-        self._socket = socket
-
-    async def accept(self) -> SrtStream:
-        await trio.lowlevel.checkpoint()
-        socket = self._socket
-        while True:
-            with socket.as_trio_errors():
-                handle, peer = await socket.watch.when_ready(
-                    Ready.READ, lambda: call_for_address("accept", socket.handle)
-                )
-            with contextlib.suppress(SrtError):  # the caller has gone already
-                return SrtStream(_Socket(handle), peer)
-
-    async def aclose(self) -> None:
-        self._socket.close()
-        await trio.lowlevel.checkpoint()
-
-
-class Endpoint:
-    """A bound UDP port that is yet to listen, call or meet. Raises OSError.
-
-    It takes the first free one of `ports`; port 0 is any.
-    """
-
-    def __init__(self, host: str, ports: Sequence[int] = (0,)) -> None:
-        for port in ports:
-            self._socket = _Socket(call("create_socket"))
-            try:
-                self._configure(ipv6=":" in host)
-                address = pack_address(host, port)
-                call("bind", self._socket.handle, address, len(address))
-            except SrtError:
-                self._socket.close()
-            else:
-                self.port = call_for_address("getsockname", self._socket.handle)[1][1]
-                return
-        raise OSError(errno.EADDRINUSE, f"UDP ports {ports[0]} to {ports[-1]} of {host} are taken")
-
-    def listen(self) -> SrtListener:
-        call("listen", self._socket.handle, 128)
-        return SrtListener(self._socket, self.port)
-
-    async def connect(
-        self, host: str, port: int, *, rendezvous: bool = False, seconds: float = CONNECT_SECONDS
-    ) -> SrtStream:
-        """Calls a listener or, with `rendezvous`, an endpoint that is calling this one."""
-        handle = self._socket.handle
-
-        def check_connected() -> None:
-            state = call("getsockstate", handle)
-            if state == State.CONNECTING:
-                raise SrtError(WOULD_BLOCK[0], "still connecting")
-            if state != State.CONNECTED:
-                raise OSError(errno.ECONNREFUSED, f"no SRT connection to {host} port {port}")
-
-        try:
-            set_option(handle, Option.RENDEZVOUS, "i", rendezvous)
-            set_option(handle, Option.CONNECT_TIMEOUT, "i", int(seconds * 1000))
-            address = pack_address(host, port)
-            call("connect", handle, address, len(address))
-            with trio.move_on_after(seconds):
-                await self._socket.watch.when_ready(Ready.WRITE, check_connected)
-                return SrtStream(self._socket, (host, port))
-            raise OSError(errno.ETIMEDOUT, f"{host} does not answer on UDP port {port}")
-        except BaseException:
-            self.close()
-            raise
-
-    def close(self) -> None:
-        self._socket.close()
-
-    def _configure(self, *, ipv6: bool) -> None:
-        handle = self._socket.handle
-        # The transfer type resets other options, and the flight limit caps the receive buffer.
-        for option, value in (
-            (Option.TRANSFER_TYPE, FILE_MODE),
-            (Option.SEND_BLOCKS, False),
-            (Option.RECEIVE_BLOCKS, False),
-            (Option.SHARE_PORT, False),
-            (Option.PACKETS_IN_FLIGHT, WINDOW // PACKET),
-            (Option.SEND_BUFFER, WINDOW),
-            (Option.RECEIVE_BUFFER, WINDOW),
-            (Option.UDP_SEND_BUFFER, UDP_BUFFER),
-            (Option.UDP_RECEIVE_BUFFER, UDP_BUFFER),
-        ):
-            set_option(handle, option, "i", value)
-        set_option(handle, Option.LINGER, "ii", 0, 0)  # SrtStream.aclose drains without blocking
-        if ipv6:
-            set_option(handle, Option.IPV6_ONLY, "i", False)
+def _cut_into_packets(data: bytes) -> deque[bytes]:
+    packets = deque([data[start : start + PAYLOAD] for start in range(0, len(data), PAYLOAD)])
+    if len(packets[-1]) == PAYLOAD - 1:  # with its mark it would pass for a full one
+        last = packets.pop()
+        packets += (last[:1] + DATA, last[1:])
+    if len(packets[-1]) < PAYLOAD:
+        packets[-1] += DATA
+    return packets
