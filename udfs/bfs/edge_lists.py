@@ -124,7 +124,7 @@ def separator_of(line: str) -> str:
 
 
 def split(line: str, separator: str) -> list[str]:
-    line = line.rstrip().lstrip(" ")
+    line = line.partition("#")[0].rstrip().lstrip(" ") or line
     (fields,) = csv.reader([line[:65536]], delimiter=separator, skipinitialspace=True)
     while len(fields) > 1 and not fields[-1]:
         fields.pop()

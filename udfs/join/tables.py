@@ -114,7 +114,7 @@ def find_separator(lines: list[str]) -> str:
         rows = csv.reader(lines, delimiter=separator, skipinitialspace=True)
         widths = Counter(len(row) for row in rows if row)
         agreeing = max((count for width, count in widths.items() if width > 1), default=0)
-        return agreeing / max(1, widths.total()) * (0.5 if separator == " " else 1)
+        return agreeing / max(1, widths.total()) * (0.7 if separator == " " else 1)
 
     csv.field_size_limit(MAX_FIELD)
     lines = [line for line in lines if not COMMENT.match(line)]

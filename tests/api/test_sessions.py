@@ -1,0 +1,142 @@
+import bz2
+import gzip
+import lzma
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import numpy as np
+import pytest
+import zstandard
+
+from sectorfs.errors import SectorError
+from sphered.api import BadInput, connect, map_reduce, per_record
+from tests.support.cluster import Cluster, Job
+
+
+@pytest.fixture(scope="module")
+def job(shared_cluster):
+    with connect(shared_cluster.mount) as session:
+        yield session
+
+
+def number_it(segment, out):
+    out.write(f"{segment.number}\n")
+    return np.arange(segment.number)
+
+
+def test_results_come_as_they_finish_or_in_order(job):
+    def slow_first(segment, out):
+        time.sleep(0 if segment.number else 1.5)
+        return segment.number * 10
+
+    run = job.start(slow_first, tasks=3, speculate=False)
+    assert next(run.as_finished()) in [(1, 10), (2, 20)]
+    assert list(run.in_order()) == [0, 10, 20]
+    assert run.progress() == 1
+
+
+def test_stages_chain_through_functions_commands_and_buckets(job, folder, tmp_path):
+    numbers = job.run(number_it, tasks=4)
+    assert [each.tolist() for each in numbers.results] == [[], [0], [0, 1], [0, 1, 2]]
+    keyed = job.run(
+        per_record(lambda line, out: b"%d\t" % (int(line) % 2) + line), numbers, buckets=2
+    )
+    lines = job.command("cat", keyed)
+    assert sorted(lines.read().splitlines()) == [b"0\t0", b"0\t2", b"1\t1", b"1\t3"]
+
+    job.publish(numbers, numbers, path=folder / "parts")
+    assert [part.read_text() for part in sorted((folder / "parts").iterdir())] == [
+        f"{n % 4}\n" for n in range(8)
+    ]
+    with pytest.raises(SectorError, match="exists"):
+        job.publish(lines, path=folder / "parts")
+    numbers.save(tmp_path / "local")
+    assert (tmp_path / "local").read_text() == "0\n1\n2\n3\n"
+
+
+def test_a_segment_gets_its_part_of_each_input_or_all_of_a_whole_one(job):
+    left, right = job.make(b"a", b"b", b"c"), job.make(b"1", b"2", b"3")
+    inputs = left.kept("letters"), right, right.whole()
+    joined = job.run(lambda segment, out: b"".join(segment.inputs), *inputs, only=[0, 2])
+    assert joined.results == [b"a1123", b"c3123"]
+
+
+def test_ranges_of_any_size_are_read(job, folder):
+    data = os.urandom(5 << 20)
+    (folder / "big").write_bytes(data)
+    ranges = [(0, 5, 9), (0, 1, len(data) + 7), (0, len(data), len(data) + 1)]
+    assert job.open(folder / "big").read_ranges(ranges) == [data[5:9], data[1:], b""]
+
+
+def test_a_head_is_decompressed(job, folder):
+    for suffix, module in {"gz": gzip, "bz2": bz2, "xz": lzma, "zst": zstandard}.items():
+        (folder / f"text.{suffix}").write_bytes(module.compress(b"abcdef" * 1000))
+    (folder / "z.gz").write_bytes(b"not compressed")
+    stream = job.open(folder)
+    assert [stream.head(part, 4) for part in range(4)] == [b"abcd"] * 4
+    with pytest.raises(BadInput, match=r"z\.gz' is not a sound \.gz file"):
+        stream.head(4)
+
+
+def test_a_reducer_gets_values_in_the_order_of_the_input(job):
+    def initials(segment):
+        return ((word[:1].decode(), word.decode()) for line in segment for word in line.split())
+
+    text = job.make(b"bee ant\nbat\n", b"ape cow\n")
+    lists = map_reduce(job, text, initials, lambda key, words: "+".join(words), buckets=2)
+    assert sorted(lists.read().splitlines()) == [b"a\tant+ape", b"b\tbee+bat", b"c\tcow"]
+
+
+def test_a_session_outlives_its_mistakes(job, folder):
+    with pytest.raises(SectorError, match="ZeroDivisionError"):
+        job.run(lambda segment, out: 1 / 0, tasks=1)
+    with pytest.raises(SectorError, match="missing"):
+        job.open(folder / "missing")
+    with pytest.raises(BadInput, match="cannot be sent"):
+        job.run(number_it, tasks=1, params={"lock": threading.Lock()})
+    with pytest.raises(BadInput, match="no option 'minimum'"):
+        job.run(number_it, tasks=1, minimum=3)
+    with pytest.raises(BadInput, match="inputs are streams"):
+        job.run(number_it, "/a/path")
+    job.start(lambda segment, out: time.sleep(600), tasks=job.slots).cancel()
+    assert job.run(number_it, tasks=1).read() == b"0\n"
+
+
+def test_a_script_brings_its_own_modules_and_leaves_nothing_behind(cluster, tmp_path):
+    (tmp_path / "helpers.py").write_text("def double(number):\n    return 2 * number\n")
+    (tmp_path / "script.py").write_text(
+        "import helpers\n"
+        "from sphered.api import connect\n"
+        "print(connect().run(lambda segment, out: helpers.double(21), tasks=1).results)\n"
+    )
+    before = {name for name in os.listdir(cluster.jobs) if "script-" in name}
+    assert cluster.run(sys.executable, tmp_path / "script.py").stdout == "[42]\n"
+    assert {name for name in os.listdir(cluster.jobs) if "script-" in name} <= before
+
+
+def test_the_job_of_a_killed_script_ends(cluster):
+    before = set(cluster.jobs.glob("script-*.json"))
+    code = "import os, sphered.api as api; api.connect(patience=6).slots; os.kill(os.getpid(), 9)"
+    done = subprocess.run([sys.executable, "-c", code], env=cluster.environment, timeout=120)
+    assert done.returncode == -signal.SIGKILL
+    (spec,) = set(cluster.jobs.glob("script-*.json")) - before
+    left = Job(cluster.jobs, spec.stem)
+    assert not left.wait()
+    assert "gone silent" in left.read("failed")
+
+
+def test_a_folder_that_is_no_mount_is_refused(tmp_path):
+    with pytest.raises(BadInput, match="no cluster is mounted"):
+        connect(tmp_path)
+
+
+def test_a_session_carries_on_when_sphered_is_restarted():
+    with Cluster(slaves=1) as cluster, connect(cluster.mount) as job:
+        numbers = job.run(number_it, tasks=2)
+        cluster.kill("sphered")
+        cluster.up()
+        assert job.command("tr 01 ab", numbers).read() == b"a\nb\n"
