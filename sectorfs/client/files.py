@@ -9,6 +9,7 @@ import contextlib
 import errno
 import functools
 from collections.abc import AsyncIterator, Callable, Iterable
+from typing import Any
 
 import msgspec
 import trio
@@ -141,11 +142,7 @@ class Files:
 
 @contextlib.asynccontextmanager
 async def open_files(
-    config: ClientConfig,
-    *,
-    routes: Routes | None = None,
-    caches: bool = False,
-    patience: float = 10.0,
+    config: ClientConfig, *, routes: Routes | None = None, **options: Any
 ) -> AsyncIterator[Files]:
     """A client that answers RecallLease, with its open files. The options are `open_client`'s."""
     files: Files | None = None
@@ -157,7 +154,7 @@ async def open_files(
     routes = routes or Routes()
     routes.add(RecallLease, recall)
     async with (
-        open_client(config, routes=routes, caches=caches, patience=patience) as client,
+        open_client(config, routes=routes, **options) as client,
         open_background() as nursery,
     ):
         files = Files(client, nursery)

@@ -251,7 +251,7 @@ class Writer:
                 began = trio.current_time()
                 extent, grant = await self._uploader.upload(batch.caller, batch.pieces.buffers())
                 batch.extent = extent
-                if predecessor:
+                if predecessor is not None:
                     await predecessor.wait()
                 if batch in self._batches:
                     await self._commit_uploaded()

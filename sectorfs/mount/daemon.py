@@ -54,7 +54,9 @@ async def run_mount(
         watchers.start_soon(stop_when_cancelled)
         with trio.CancelScope() as scope:
             async with (
-                open_files(config, routes=routes, caches=True, patience=patience) as files,
+                open_files(
+                    config, routes=routes, caches=True, patience=patience, mount_point=bytes(folder)
+                ) as files,
                 open_background() as nursery,
             ):
                 scope.shield = True

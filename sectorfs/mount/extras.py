@@ -47,8 +47,8 @@ class Extras:
         self._nursery.start_soon(self._answer, operation, request, arguments)
 
     def interrupt(self, request: int) -> None:
-        if interruption := self._interruptions.get(request):
-            interruption.set()
+        if request in self._interruptions:
+            self._interruptions[request].set()
 
     async def getlk(
         self, request: int, fh: int, owner: int, kind: int, start: int, length: int
