@@ -1,4 +1,4 @@
-"""Decompressing an input as a stream, in bounded memory. A truncated one is never taken as whole."""
+"""Decompressing an input as a stream, in bounded memory. A truncated one always fails."""
 
 import bz2
 import gzip

@@ -1,8 +1,9 @@
 """A UDF's output."""
 
 import operator
+from array import array
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -16,6 +17,8 @@ COST_OF_RECORD = 48
 
 class Sink(Protocol):
     def records(self, bucket: int, records: list[bytes]) -> None: ...
+
+    def framed(self, bucket: int, data: bytes, lengths: Sequence[int], text: bool) -> None: ...
 
     def bulk(self, bucket: int, data: memoryview) -> None: ...
 
@@ -31,7 +34,6 @@ class Output:
         buckets: int,
         folder: Path,
         report: Callable[[float], None],
-        *,
         default_bucket: int | None = None,
     ) -> None:
         self.buckets = buckets  # 0 if the stage does not shuffle
@@ -52,8 +54,9 @@ class Output:
             if not isinstance(record, str | bytes | bytearray):
                 self._write_bulk(_bytes_of(record), self._checked(bucket))
                 return
-            is_text = isinstance(record, str)
-            record = record.encode(errors="surrogateescape") if is_text else bytes(record)
+            if isinstance(record, str):
+                record = record.encode(errors="surrogateescape")
+            record = bytes(record)
         if bucket is not None:
             bucket = self._checked(bucket)
         elif (bucket := self._default_bucket) is None:
@@ -73,6 +76,19 @@ class Output:
         for bucket, length in enumerate(lengths):
             self._write_bulk(view[:length], bucket)
             view = view[length:]
+
+    def write_records(self, data: Any, lengths: Any, bucket: int | None = None) -> None:
+        """Writes a buffer of many records, given an array of their lengths."""
+        import numpy as np
+
+        view, sizes, bucket = _bytes_of(data), np.asarray(lengths, np.int64), self._checked(bucket)
+        if sizes.sum() != len(view) or (sizes < 0).any():
+            raise ValueError(f"the lengths do not add up to the data's {len(view)} bytes")
+        if len(sizes):
+            self._pass_on(bucket)
+            last_bytes = np.frombuffer(view, np.uint8)[sizes[sizes > 0].cumsum() - 1]
+            is_text = bool(sizes.all() and (last_bytes == ord("\n")).all())
+            self._sink.framed(bucket, bytes(view), array("q", sizes.tobytes()), is_text)
 
     def reserve(self, length: int) -> memoryview:
         """A buffer to fill and then write, which spares a copy. It holds until the next call of
@@ -99,10 +115,13 @@ class Output:
         self._room = PENDING_BYTES
 
     def _write_bulk(self, data: memoryview, bucket: int) -> None:
+        if data:
+            self._pass_on(bucket)
+            self._sink.bulk(bucket, data)
+
+    def _pass_on(self, bucket: int) -> None:
         if bucket in self._pending:
             self._sink.records(bucket, self._pending.pop(bucket))
-        if data:
-            self._sink.bulk(bucket, data)
 
     def _checked(self, bucket: int | None) -> int:
         if bucket is None:

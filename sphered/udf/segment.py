@@ -6,16 +6,22 @@ import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
+from sphered.records.formats import Kind
 from sphered.records.keys import key_of
+from sphered.records.stored import LARGEST_READ
 from sphered.spe.runner.inputs import Content, Joined
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
 Kept = TypeVar("Kept")
 
 
 class Segment:
-    """Whole records of one file or bucket. It is read when first used, and valid during the call."""
+    """Whole records of one file or bucket. It is read when first used, and lasts one call."""
 
     def __init__(self, content: Content, number: int, companions: Sequence["Segment"] = ()) -> None:
         self._content = content
@@ -57,6 +63,22 @@ class Segment:
     def data(self) -> memoryview:
         """All of it, as one read-only buffer."""
         return self._content.buffer
+
+    @functools.cached_property
+    def offsets(self) -> "NDArray[np.int64]":
+        """Where in `data` each record starts, and where the last one ends."""
+        import numpy as np
+
+        content, data = self._content, np.frombuffer(self.data, np.uint8)
+        if content.extent.offsets is not None:
+            return np.array(content.extent.offsets, np.int64) - content.extent.start
+        if content.format.kind is Kind.FIXED:
+            return np.arange(0, len(data) + 1, content.format.count, dtype=np.int64)
+        if content.format.kind is Kind.LINES:
+            starts = range(0, len(data), LARGEST_READ)
+            ends = (np.flatnonzero(data[at : at + LARGEST_READ] == 10) + at + 1 for at in starts)
+            return np.concatenate([[0], *ends])[:: content.format.count].copy()
+        return np.fromiter(itertools.accumulate(map(len, self), initial=0), np.int64)
 
     @property
     def inputs(self) -> list[memoryview]:

@@ -94,7 +94,7 @@ class Content:
             return Span(0, size)
         if given.is_bucket and self.format.kind is Kind.CSV:
             return Span(0, size, table_starting(given.header))
-        index = given.index and StoredSource(self.reading, given.index)
+        index = StoredSource(self.reading, given.index) if given.index else None
         if self.format.kind is Kind.INDEX and index is None:
             raise BadRecords(f"{quoted(self.stored.name)} has no index: run `sphere index` on it")
         start = Cut(given.start, given.state)
@@ -221,8 +221,8 @@ class Content:
 class Held(Content):
     """Records that are in memory already: a combiner's input, or none at all."""
 
-    def __init__(self, reading: Reading, name: bytes, records: list[bytes]) -> None:
-        super().__init__(reading, Input(Source(-1, name, sum(map(len, records)))))
+    def __init__(self, reading: Reading, records: list[bytes]) -> None:
+        super().__init__(reading, Input(Source(-1, b"", sum(map(len, records)))))
         self._records = records
 
     def records(self) -> Iterator[bytes]:

@@ -1,4 +1,4 @@
-"""In-memory objects, from a worker's side: sealed memory files that the host holds between tasks."""
+"""In-memory objects, as a worker sees them: sealed memory files that the host holds for it."""
 
 import fcntl
 import mmap

@@ -1,0 +1,30 @@
+"""python -m sphered.spe CONFIG"""
+
+from sectorfs.client.client import FOREVER, open_client
+from sectorfs.config import ClientConfig
+from sectorfs.protocol.sessions import Announce
+from sectorfs.service import notify_ready, run_service
+from sectorfs.wire.control import listen, port_of, serve
+from sectorfs.wire.tasks import open_background
+from sectorfs.wire.tls import Credentials
+from sphered.spe.config import SpeConfig
+from sphered.spe.host import open_host
+
+
+async def main(config: SpeConfig) -> None:
+    listener = await listen(config.listen)
+    announce = Announce(port_of(listener), config.slave)
+    masters = ClientConfig(config.masters, config.credentials, config.security)
+    async with (
+        open_client(masters, patience=FOREVER) as client,
+        open_host(config, client.extents) as host,
+        open_background() as nursery,
+    ):
+        nursery.start_soon(host.revocations.follow, client.call)
+        client.session.on_connected.append(lambda connection: connection.call(announce))
+        await client.call(announce, seconds=FOREVER)
+        notify_ready()
+        await serve(listener, Credentials(config.credentials), host.routes, attend=host.attend)
+
+
+run_service(SpeConfig, main)

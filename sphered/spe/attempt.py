@@ -1,0 +1,229 @@
+"""One attempt at a task: serving its worker, holding it to its limits, and checking its claims."""
+
+import errno
+import itertools
+import os
+from dataclasses import dataclass
+
+import trio
+from msgspec.structs import replace
+
+from sectorfs.client.extents import ExtentIO
+from sectorfs.errors import ProtocolError, SectorError
+from sectorfs.sizes import format_size, parse_size
+from sectorfs.wire.tasks import open_background
+from sphered.protocol import (
+    MAX_LOG,
+    MAX_OUTDIR_FILES,
+    MAX_VALUE,
+    Driver,
+    DriverCall,
+    Input,
+    OutdirFile,
+    Result,
+    RunTask,
+    Task,
+    Udf,
+)
+from sphered.records.tables import MAX_HEADER
+from sphered.spe.attachments import AttachmentCache, is_plain_path
+from sphered.spe.config import SpeConfig
+from sphered.spe.failures import describe_exit, describe_failure
+from sphered.spe.objects import ObjectName, ObjectStore
+from sphered.spe.runner.port import Failed, Lane, Outcome
+from sphered.spe.sandbox.line import HungUp
+from sphered.spe.sandbox.pool import Pool
+from sphered.spe.sandbox.sandbox import JobProcess, Sandbox, Tenancy, User
+from sphered.spe.transfer import Caller, Fetcher, Pusher
+from sphered.spe.worker import messages
+from sphered.spe.worker.messages import Answer, Fork
+
+WATCH_INTERVAL = 0.1
+FILES_WATCHED_EVERY = 3
+
+
+@dataclass(frozen=True)
+class Node:
+    """What all attempts on a host share."""
+
+    config: SpeConfig
+    io: ExtentIO
+    pool: Pool
+    objects: ObjectStore
+    attachments: AttachmentCache
+
+
+class Attempt:
+    def __init__(self, node: Node, sphered: Caller, request: RunTask) -> None:
+        self._node = node
+        self._sphered = sphered
+        self._request = request
+        self._task = request.task
+        self._fetcher = Fetcher(node.io, sphered, request, node.config.slave)
+        self._pusher = Pusher(node.io, sphered, request)
+        self._sandbox: Sandbox | None = None
+        self._log = ""
+        config, limits = node.config, request.task.limits
+        self._fork = Fork(
+            python=isinstance(self._task.program, Udf | Driver) or bool(self._task.combiner),
+            memory=limits.memory or parse_size(config.memory),
+            cpus=max(1, min(limits.cpus, config.slots)),
+            processes=config.processes,
+            scratch=parse_size(config.scratch),
+        )
+
+    @property
+    def slots(self) -> int:
+        return 0 if isinstance(self._task.program, Driver) else self._fork.cpus
+
+    @property
+    def progress(self) -> float:
+        return self._sandbox.progress if self._sandbox else 0.0
+
+    async def run(self) -> Result:
+        request = self._request
+        attached = tuple((each.name, each.mode, each.source.key) for each in request.attachments)
+        tenancy = Tenancy(request.job, self._fork, attached)
+        try:
+            self._check_limits()
+            async with self._node.pool.lease(User(request.uid, request.gid), tenancy) as sandbox:
+                job = sandbox.job or await self._begin(sandbox, tenancy)
+                return self._result(await self._supervise(sandbox, job))
+        except Failed as failure:
+            reason = describe_failure(self._task, str(failure), self._log, self._fork)
+            return Result(failure=reason, log=self._log)
+
+    def _check_limits(self) -> None:
+        config, limits = self._node.config, self._task.limits
+        if limits.memory > (most := parse_size(config.max_memory)):
+            raise Failed(f"`memory` is over this node's limit of {format_size(most)}")
+        if limits.timeout > config.max_timeout:
+            raise Failed(f"`timeout` is over this node's limit of {config.max_timeout:g} s")
+
+    async def _begin(self, sandbox: Sandbox, tenancy: Tenancy) -> JobProcess:
+        try:
+            await self._node.attachments.furnish(sandbox, self._request.attachments, self._fetcher)
+        except BaseException:
+            sandbox.remove_attachments()
+            raise
+        return await sandbox.begin(tenancy)
+
+    async def _supervise(self, sandbox: Sandbox, job: JobProcess) -> Outcome:
+        config = self._node.config
+        usual = config.max_timeout if isinstance(self._task.program, Driver) else config.timeout
+        seconds = self._task.limits.timeout or usual
+        sandbox.progress, self._sandbox = 0.0, sandbox
+        try:
+            with trio.move_on_after(seconds):
+                async with open_background() as nursery:
+                    nursery.start_soon(job.log.follow)
+                    nursery.start_soon(_watch, sandbox)
+                    outcome = await self._serve(sandbox, job)
+                return _checked(outcome)
+            raise Failed(f"it went over the time limit of {seconds:g} s: raise `timeout`")
+        except HungUp:
+            status, self._log = await sandbox.end_job(patience=1.0)
+            raise Failed(describe_exit(status)) from None
+        except ProtocolError as error:
+            raise Failed(f"its process broke the rules of the SPE: {error}") from None
+        finally:
+            self._sandbox = None
+            if sandbox.job:
+                self._log = job.log.take()
+
+    async def _serve(self, sandbox: Sandbox, job: JobProcess) -> Outcome:
+        objects = self._node.objects
+        await job.line.send(messages.Run(_without_tickets(self._task), objects.evictions))
+        while True:
+            answer, given = Answer(), None
+            match await job.line.receive(messages.FromJob):
+                case Outcome() as outcome:
+                    return outcome
+                case messages.Fetch(source, start, end, offset):
+                    if not 0 <= offset <= offset + end - start <= len(sandbox.inbox):
+                        raise ProtocolError("a read does not fit in the inbox")
+                    into = sandbox.inbox[offset : offset + end - start]
+                    await self._fetcher.read(source, start, into)
+                case messages.Push(chunks):
+                    await self._pusher.push(chunks, sandbox.outbox, sandbox.boxes)
+                case messages.Recall(name, lasting):
+                    if (held := objects.recall(self._object(name, lasting))) is not None:
+                        job.allow_object(given := os.dup(held))
+                case messages.Keep(name, lasting):
+                    descriptor = job.line.take_descriptor()
+                    if objects.keep(self._object(name, lasting), descriptor):
+                        job.allow_object(descriptor)
+                        answer = Answer(b"kept")
+                case messages.Call(body):
+                    answer = await self._relay(body)
+            try:
+                await job.line.send(answer, [] if given is None else [given])
+            finally:
+                if given is not None:
+                    os.close(given)
+
+    def _object(self, name: bytes, lasting: bool) -> ObjectName:
+        return ObjectName(self._request.uid, "" if lasting else self._request.job, name[:32])
+
+    async def _relay(self, body: bytes) -> Answer:
+        if not isinstance(self._task.program, Driver):
+            return Answer(errno=errno.EPERM, error="only a driver may submit stages")
+        try:
+            return Answer(await self._sphered.call(DriverCall(self._request.attempt, body)))
+        except SectorError as error:
+            return Answer(errno=error.errno, error=str(error))
+
+    def _result(self, outcome: Outcome) -> Result:
+        pusher = self._pusher
+        return Result(
+            log=self._log,
+            extents=pusher.extents,
+            pieces=pusher.pieces(with_lengths=not outcome.shape.unframed),
+            files=[
+                OutdirFile(name, mode & 0o777, pusher.slices(Lane.FILE, number))
+                for number, (name, mode) in enumerate(outcome.files)
+            ],
+            checksum=outcome.checksum,
+            shape=outcome.shape,
+            header=outcome.header,
+            open_line=outcome.open_line,
+            value=outcome.value,
+            skipped=outcome.skipped,
+            bytes_read=self._fetcher.bytes_read,
+            bytes_local=self._fetcher.bytes_local,
+            bytes_written=pusher.bytes_written,
+        )
+
+
+async def _watch(sandbox: Sandbox) -> None:
+    for round_number in itertools.count():
+        await trio.sleep(WATCH_INTERVAL)
+        if excess := await sandbox.excess(with_files=round_number % FILES_WATCHED_EVERY == 0):
+            raise Failed(excess)
+
+
+def _checked(outcome: Outcome) -> Outcome:
+    if outcome.failure:
+        raise Failed(outcome.failure[-MAX_LOG:])
+    names = {name for name, _ in outcome.files}
+    if not all(map(is_plain_path, names)) or sum(map(len, names)) > 100 * MAX_OUTDIR_FILES:
+        raise Failed("the names in $SPHERE_OUTDIR are too long, or lead out of it")
+    folders = {name[:at] for name in names for at, byte in enumerate(name) if byte == ord("/")}
+    if (
+        len(names - folders) != len(outcome.files)
+        or len(names) > MAX_OUTDIR_FILES
+        or len(outcome.value) > MAX_VALUE
+        or len(outcome.header) > MAX_HEADER
+        or min(outcome.checksum, outcome.shape.records, outcome.shape.size) < 0
+    ):
+        raise ProtocolError("its outcome is not within the limits")
+    return outcome
+
+
+def _without_tickets(task: Task) -> Task:
+    def bare(given: Input) -> Input:
+        index = given.index and replace(given.index, layout=None)
+        return replace(given, source=replace(given.source, layout=None), index=index)
+
+    inputs, companions = list(map(bare, task.inputs)), list(map(bare, task.companions))
+    return replace(task, inputs=inputs, companions=companions, routes=[])

@@ -1,0 +1,186 @@
+"""The SPE host: it takes tasks from sphered, and speaks for them while their workers are busy."""
+
+import contextlib
+import errno
+import fcntl
+import logging
+import os
+from collections.abc import AsyncIterator
+from typing import NoReturn
+
+import trio
+
+from sectorfs.client.extents import ExtentIO
+from sectorfs.errors import SectorError
+from sectorfs.security.revocations import Revocations
+from sectorfs.sizes import parse_size
+from sectorfs.wire.identity import Role
+from sectorfs.wire.rpc import Connection, Routes
+from sectorfs.wire.tasks import open_background
+from sectorfs.wire.tls import require_role
+from sphered.protocol import (
+    PROGRESS_INTERVAL,
+    DescribeHost,
+    EndJob,
+    HostInfo,
+    Progress,
+    Result,
+    RunTask,
+)
+from sphered.spe.attachments import AttachmentCache
+from sphered.spe.attempt import Attempt, Node
+from sphered.spe.config import SpeConfig
+from sphered.spe.objects import ObjectStore
+from sphered.spe.runner.workspace import remove_tree
+from sphered.spe.sandbox.pool import Pool
+from sphered.spe.sandbox.sandbox import Sandbox, User
+
+log = logging.getLogger(__name__)
+
+MOST_DRIVERS = 64
+
+
+class _Client:
+    """One sphered's attempts and jobs."""
+
+    def __init__(self) -> None:
+        self.attempts: dict[int, Attempt] = {}
+        self.jobs: set[str] = set()
+        self.is_busy = trio.Event()
+
+
+class Host:
+    def __init__(self, node: Node, refusal: str) -> None:
+        self.revocations = Revocations()
+        self.routes = Routes()
+        self.routes.add(DescribeHost, self._describe)
+        self.routes.add(RunTask, self._run_task)
+        self.routes.add(EndJob, self._end_job)
+        self._node = node
+        self._info = HostInfo(node.config.slots, refusal, os.geteuid() or None)
+        self._clients: dict[Connection, _Client] = {}
+        self._slots = trio.Semaphore(node.config.slots)
+        self._queue = trio.StrictFIFOLock()  # so that a task of many slots gets its turn
+        self._drivers = trio.Semaphore(MOST_DRIVERS)
+
+    async def attend(self, connection: Connection) -> None:
+        require_role(connection.peer, Role.SPHERED)
+        client = self._clients[connection] = _Client()
+        try:
+            async with open_background() as nursery:
+                nursery.start_soon(_report_progress, connection, client, nursery)
+                await self.revocations.attend(connection)
+        finally:
+            del self._clients[connection]
+            for job in client.jobs:
+                self._forget(job)
+
+    async def _describe(self, request: DescribeHost, connection: Connection) -> HostInfo:
+        return self._info
+
+    async def _run_task(self, request: RunTask, connection: Connection) -> Result:
+        if refusal := self._refusal(request.uid):
+            return Result(failure=refusal)
+        client = self._clients[connection]
+        attempt = client.attempts[request.attempt] = Attempt(self._node, connection, request)
+        client.jobs.add(request.job)
+        client.is_busy.set()
+        try:
+            async with self._taking(attempt.slots):
+                return await attempt.run()
+        except OSError as error:
+            if isinstance(error, SectorError):
+                raise
+            log.warning("a task could not be run: %s", error)
+            raise SectorError(errno.EIO, f"the SPE host cannot run tasks: {error}") from error
+        finally:
+            client.attempts.pop(request.attempt, None)
+            if request.job not in client.jobs:
+                self._forget(request.job)
+
+    async def _end_job(self, request: EndJob, connection: Connection) -> None:
+        self._clients[connection].jobs.discard(request.job)
+        self._forget(request.job)
+
+    def _forget(self, job: str) -> None:
+        self._node.pool.end_job(job)
+        self._node.objects.end_job(job)
+
+    def _refusal(self, uid: int) -> str:
+        if self._info.only_uid not in (None, uid):
+            return (
+                f"this SPE host runs as uid {self._info.only_uid}, so it cannot run the jobs of "
+                f"uid {uid}: start it as root to serve several users"
+            )
+        return self._info.refusal
+
+    @contextlib.asynccontextmanager
+    async def _taking(self, slots: int) -> AsyncIterator[None]:
+        async with contextlib.AsyncExitStack() as held:
+            if slots:
+                async with self._queue:
+                    for _ in range(slots):
+                        await held.enter_async_context(self._slots)
+            else:
+                await held.enter_async_context(self._drivers)
+            yield
+
+
+async def _report_progress(
+    connection: Connection, client: _Client, nursery: trio.Nursery
+) -> NoReturn:
+    async def send(progress: Progress) -> None:
+        with contextlib.suppress(SectorError):
+            await connection.call(progress)
+
+    while True:
+        await client.is_busy.wait()
+        await trio.sleep(PROGRESS_INTERVAL)
+        if client.attempts:
+            # In a task of its own, so that the beat does not slow down with the round trip.
+            attempts = {number: each.progress for number, each in client.attempts.items()}
+            nursery.start_soon(send, Progress(attempts))
+        else:
+            client.is_busy = trio.Event()
+
+
+@contextlib.asynccontextmanager
+async def open_host(config: SpeConfig, io: ExtentIO) -> AsyncIterator[Host]:
+    with _claim_folder(config):
+        if refusal := await _why_unconfined(config):
+            log.error("no job will run here: %s", refusal)
+        async with open_background() as nursery:
+            pool = Pool(config, nursery)
+            nursery.start_soon(pool.run)
+            objects = ObjectStore(parse_size(config.object_memory))
+            attachments = AttachmentCache(
+                config.data / "attachments", parse_size(config.file_cache)
+            )
+            yield Host(Node(config, io, pool, objects, attachments), refusal)
+
+
+def _claim_folder(config: SpeConfig) -> contextlib.AbstractContextManager[object]:
+    """Clears what an earlier host left in `data`, unless it is still running."""
+    try:
+        config.data.mkdir(0o700, parents=True, exist_ok=True)
+        lock = (config.data / "lock").open("w")
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        for name in ("sandboxes", "attachments"):
+            remove_tree(config.data / name)
+            (config.data / name).mkdir(0o700, exist_ok=True)
+    except BlockingIOError:
+        raise SectorError(errno.EBUSY, f"another SPE host is using {config.data}") from None
+    except OSError as error:
+        raise SectorError(errno.EIO, f"cannot use {config.data}: {error.strerror}") from error
+    return lock
+
+
+async def _why_unconfined(config: SpeConfig) -> str:
+    sandbox = Sandbox(config, User(os.geteuid(), os.getegid()))
+    try:
+        await sandbox.try_out()
+    except SectorError as error:
+        return str(error)
+    finally:
+        await sandbox.close()
+    return ""

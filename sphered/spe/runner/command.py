@@ -1,0 +1,192 @@
+"""Running a command on a segment."""
+
+import contextlib
+import fcntl
+import os
+import select
+import signal
+import subprocess
+import threading
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import IO
+
+from sphered.protocol import Command
+from sphered.records.formats import Kind
+from sphered.records.splitting import with_last_newline
+from sphered.records.stored import LARGEST_READ, lines_of
+from sphered.spe.runner.inputs import Content, Joined
+from sphered.spe.runner.port import Failed
+from sphered.spe.runner.shell import PRELUDE, forgiving_sigpipe
+from sphered.spe.runner.workspace import Workspace
+from sphered.udf import Output
+
+LARGEST_FILE_INPUT = 256 << 20  # a larger one is piped, unless $SPHERE_INPUT is wanted
+LARGEST_SCRIPT = 1 << 20
+SECONDS_FOR_STRAGGLERS = 5
+
+
+def run_command(
+    command: Command, content: Content, companions: list[Content], out: Output, space: Workspace
+) -> None:
+    script, prelude = space.private / "command", space.private / "prelude"
+    script.write_bytes(forgiving_sigpipe(command.text).encode())
+    prelude.write_text(f"{PRELUDE}ulimit -d {space.memory >> 10}" if space.memory else PRELUDE)
+    variables = {
+        "BASH_ENV": str(prelude),
+        "SPHERE_NAME": os.fsdecode(content.stored.name),
+        "SPHERE_OUTDIR": str(out.folder),
+    }
+    if companions:
+        variables["SPHERE_WITH"] = str(companions[0].save_in(space.new_folder("with")))
+    with contextlib.ExitStack() as stack:
+        is_small = content.extent.end - content.extent.start <= LARGEST_FILE_INPUT
+        stdin: IO[bytes] | Iterable[bytes] = _chunks_for_command(content)
+        if isinstance(content, Joined):
+            variables["SPHERE_INPUT"] = str(content.save_in(space.new_folder("input")))
+        elif (is_small and not content.is_compressed) or _wants_file(command, space.files):
+            path = stack.enter_context(_as_file(content, space))
+            variables["SPHERE_INPUT"] = str(path)
+            stdin = stack.enter_context(path.open("rb"))
+        status = _run(script, stdin, {**os.environ, **variables}, out)
+    if status not in command.ok_exit:
+        raise Failed(_explain(status, command))
+
+
+def _is_sorted_first(content: Content) -> bool:
+    return content.given.is_bucket and (content.format.is_text or content.format.kind is Kind.INDEX)
+
+
+def _chunks_for_command(content: Content) -> Iterator[bytes]:
+    if _is_sorted_first(content):
+        yield content.header
+        yield from content.rows_by_key()
+    else:
+        yield from content.chunks()
+
+
+def _wants_file(command: Command, files: Path) -> bool:
+    def may_name_it(path: Path) -> bool:
+        if path.stat().st_size > LARGEST_SCRIPT:
+            return os.access(path, os.X_OK)
+        return b"SPHERE_INPUT" in path.read_bytes()
+
+    attachments = filter(Path.is_file, files.rglob("*"))
+    return "SPHERE_INPUT" in command.text or any(map(may_name_it, attachments))
+
+
+@contextlib.contextmanager
+def _as_file(content: Content, space: Workspace) -> Iterator[Path]:
+    """Writes over the last segment's file, since fresh pages cost far more than the copy."""
+    path = space.new_folder("input") / content.base_name
+    with contextlib.suppress(FileNotFoundError):
+        space.spare_file.rename(path)
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o644), "wb", LARGEST_READ) as file:
+        if _is_sorted_first(content):
+            file.writelines(_chunks_for_command(content))
+        else:
+            content.copy_to(file)
+        file.truncate()
+    before = path.stat()
+    yield path
+    with contextlib.suppress(OSError):
+        if path.lstat()[:4] == before[:4] and before.st_size <= LARGEST_FILE_INPUT:
+            path.rename(space.spare_file)
+
+
+def _run(
+    script: Path, stdin: IO[bytes] | Iterable[bytes], environment: dict[str, str], out: Output
+) -> int:
+    all_ended, held_by_all = os.pipe()
+    file = stdin if hasattr(stdin, "fileno") else None
+    with open(all_ended, "rb") as ended:
+        with open(held_by_all, "wb"):
+            shell = subprocess.Popen(
+                ["bash", script],
+                stdin=file.fileno() if file else subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                env=environment,
+                pass_fds=[held_by_all],
+                process_group=0,
+            )
+        feeder = _Feeder(shell, () if file else stdin)
+        try:
+            assert shell.stdout
+            with shell.stdout:
+                _collect(shell.stdout.fileno(), out)
+            status = shell.wait()
+            finished = select.select([ended], [], [], SECONDS_FOR_STRAGGLERS)[0]
+        finally:
+            _kill(shell)
+            shell.wait()
+    feeder.finish()
+    if not finished and any(out.folder.iterdir()):
+        raise Failed(
+            "the command left processes running, which may still be writing to $SPHERE_OUTDIR: "
+            "end it with `wait`"
+        )
+    return 0 if status in (-signal.SIGPIPE, 128 + signal.SIGPIPE) else status
+
+
+def _kill(shell: subprocess.Popen[bytes]) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(shell.pid, signal.SIGKILL)
+
+
+def _widen(pipe: int) -> None:
+    with contextlib.suppress(PermissionError):  # the user's allowance of pipe pages is used up
+        fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, LARGEST_READ)
+
+
+class _Feeder(threading.Thread):
+    def __init__(self, shell: subprocess.Popen[bytes], chunks: Iterable[bytes]) -> None:
+        super().__init__(daemon=True)
+        self._shell = shell
+        self._chunks = chunks
+        self._failure: Exception | None = None
+        if shell.stdin:
+            self.start()
+
+    def run(self) -> None:
+        assert self._shell.stdin
+        try:
+            with self._shell.stdin as pipe:
+                _widen(pipe.fileno())
+                pipe.writelines(self._chunks)
+        except BrokenPipeError:
+            pass
+        except Exception as error:
+            self._failure = error
+            _kill(self._shell)
+
+    def finish(self) -> None:
+        if self._shell.stdin:
+            self.join()
+        if self._failure:
+            raise self._failure
+
+
+def _collect(pipe: int, out: Output) -> None:
+    _widen(pipe)
+    buffer = memoryview(bytearray(LARGEST_READ))
+    views = (buffer[:length] for length in iter(lambda: os.readv(pipe, [buffer]), 0))
+    if out.buckets:
+        for line in lines_of(with_last_newline(map(bytes, views))):
+            out.write(line)
+    else:
+        for view in views:
+            out.write(view)
+
+
+def _explain(status: int, command: Command) -> str:
+    reason = f"the command exited with status {status}"
+    number = -status if status < 0 else status - 128
+    if number in set(signal.Signals):
+        name = signal.Signals(number).name
+        return f"the command was killed by {name}" if status < 0 else f"{reason} ({name})"
+    if status == 1:
+        wanted = sorted({*command.ok_exit, 1})
+        return f"{reason} (if that only means no match, as with grep, set ok_exit = {wanted})"
+    if status in (126, 127):
+        return f"{reason} (a program must be on every node, or listed in `files` and run as ./NAME)"
+    return reason

@@ -1,0 +1,53 @@
+"""What may stand between a program and its buckets."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from sphered.records.splitting import by_lengths
+from sphered.udf.output import COST_OF_RECORD, Output
+
+COMBINED_AT_ONCE = 64 << 20
+
+
+class Combining:
+    """Holds each bucket's records back, and hands them to a combiner a batch at a time."""
+
+    def __init__(self, combine: Callable[[int, list[bytes]], None]) -> None:
+        self._combine = combine
+        self._held: defaultdict[int, list[bytes]] = defaultdict(list)
+        self._room = COMBINED_AT_ONCE
+
+    def records(self, bucket: int, records: list[bytes]) -> None:
+        self._held[bucket] += records
+        self._room -= sum(map(len, records)) + COST_OF_RECORD * len(records)
+        if self._room < 0:
+            self.flush()
+
+    def framed(self, bucket: int, data: bytes, lengths: Sequence[int], text: bool) -> None:
+        self.records(bucket, list(by_lengths([data], lengths)))
+
+    def bulk(self, bucket: int, data: memoryview) -> None:
+        self.records(bucket, [bytes(data)])
+
+    def reserve(self, length: int) -> memoryview:
+        return memoryview(bytearray(length))
+
+    def flush(self) -> None:
+        while self._held:
+            self._combine(*self._held.popitem())
+        self._room = COMBINED_AT_ONCE
+
+
+class HeadedOutput(Output):
+    """Its first record is a CSV header, which goes to no bucket."""
+
+    head = b""
+
+    def write(self, record: Any, bucket: int | None = None) -> None:
+        if not self.head:
+            data = record.encode() if isinstance(record, str) else bytes(record)
+            line, newline, record = data.partition(b"\n")
+            self.head = line + newline
+        if len(record):
+            super().write(record, bucket)

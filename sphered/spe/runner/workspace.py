@@ -1,0 +1,54 @@
+"""A task's folders, and removing whatever its program leaves in them."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Workspace:
+    scratch: Path
+    files: Path  # the attachments
+    memory: int = 0  # the limit, if there is one
+
+    @property
+    def private(self) -> Path:
+        """Lasts for one task."""
+        return self.scratch / ".task"
+
+    @property
+    def spare_file(self) -> Path:
+        return self.scratch / ".spare"
+
+    def new_folder(self, name: str) -> Path:
+        (self.private / name).mkdir()
+        return self.private / name
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        """In a fresh working directory, with a link to each attachment."""
+        self.private.mkdir()
+        try:
+            with contextlib.chdir(self.new_folder("work")):
+                for name in os.listdir(self.files):
+                    os.symlink(self.files / name, name)
+                yield
+        finally:
+            remove_tree(self.private)
+
+
+def remove_tree(path: Path) -> None:
+    """Never follows a link."""
+    try:
+        if path.is_symlink() or not path.is_dir():
+            path.unlink(missing_ok=True)
+        else:
+            shutil.rmtree(path)
+    except (OSError, RecursionError):
+        if os.geteuid():
+            subprocess.run(["chmod", "-Rf", "u+rwx", path], stdin=subprocess.DEVNULL)
+        subprocess.run(["rm", "-rf", path], stdin=subprocess.DEVNULL)

@@ -1,0 +1,1 @@
+"""The host's side of a sandbox: making it, talking to it, and holding it to its limits."""

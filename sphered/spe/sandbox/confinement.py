@@ -1,0 +1,115 @@
+"""The bubblewrap command that makes a sandbox.
+
+A sandbox sees the system's programs and settings, this Python and this package, all read-only,
+and its own scratch space. Nothing else is bound, so nothing else needs hiding.
+"""
+
+import errno
+import importlib.util
+import os
+import shutil
+import site
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from sectorfs.config import SYSTEM_CONFIG_FOLDER
+from sectorfs.errors import SectorError
+from sphered.spe.config import SpeConfig
+from sphered.spe.sandbox import launch
+from sphered.spe.worker.messages import FILES, SCRATCH, SHARED_MEMORY
+
+SYSTEM = ("/usr", "/etc", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
+PACKAGES = Path("/sphere/python")
+ISOLATION = (
+    *("--unshare-all", "--unshare-user", "--disable-userns", "--cap-drop", "ALL"),
+    *("--as-pid-1", "--die-with-parent", "--new-session", "--hostname", "sphere"),
+)
+HOW_TO_ALLOW = (
+    "Jobs need bubblewrap 0.8 or later, and user namespaces: see that the sysctl "
+    "user.max_user_namespaces is not 0, and on Ubuntu that AppArmor allows them to bwrap. A "
+    "container needs --cap-add SYS_ADMIN and --security-opt with seccomp=unconfined, "
+    "apparmor=unconfined and systempaths=unconfined. Python and this package must be readable by "
+    "all users, though the folders above them need not be"
+)
+
+
+def environment() -> dict[str, str]:
+    user_packages = [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
+    return {
+        "PATH": f"{Path(sys.executable).parent}:/usr/local/bin:/usr/bin:/bin",
+        "HOME": str(SCRATCH),
+        "TMPDIR": str(SCRATCH),
+        "LANG": "C.UTF-8",  # the same order and case rules on every node
+        "PYTHONPATH": ":".join([str(PACKAGES), *user_packages]),
+        "PYTHONHASHSEED": "0",  # so that a set's order is the same in every attempt
+        "OPENBLAS_NUM_THREADS": "1",
+    }
+
+
+def confined(config: SpeConfig, folder: Path, uid: int, gid: int, seccomp: int) -> list[str]:
+    """What goes before a command to run it confined. `folder` holds tmp, shm and files."""
+    if not (bwrap := shutil.which("bwrap")):
+        raise SectorError(errno.ENOTSUP, "bubblewrap is missing: apt-get install bubblewrap")
+    is_root = os.geteuid() == 0
+    sources: list[str] = []
+
+    def bind(option: str, source: Path, target: Path) -> list[str]:
+        sources.append(str(source))
+        return [option, launch.staged(len(sources) - 1) if is_root else str(source), str(target)]
+
+    options = [*ISOLATION, *(["--share-net"] if config.network else []), "--seccomp", str(seccomp)]
+    options += ["--proc", "/proc", "--dev", "/dev"]
+    options += bind("--bind", folder / "tmp", SCRATCH) + bind(
+        "--bind", folder / "shm", SHARED_MEMORY
+    )
+    options += bind("--ro-bind", folder / "files", FILES)
+    for name in ("sectorfs", "sphered", "udfs"):
+        if (found := importlib.util.find_spec(name)) and found.origin:
+            options += bind("--ro-bind", Path(found.origin).parent, PACKAGES / name)
+
+    visible = _outermost([*map(Path, SYSTEM), *_python_paths(), *_admins_paths(config)])
+    # What lies under /tmp gets a mount point of its own there, so that a job cannot replace it.
+    sealed = {Path(*path.parts[:3]) for path in visible if SCRATCH in path.parents} - {*visible}
+    for path in sealed:
+        options += ["--tmpfs", str(path)]
+    for path in visible:
+        if path.is_symlink() and (str(path) in SYSTEM or path.is_file()):
+            options += ["--symlink", os.readlink(path), str(path)]
+        else:
+            options += bind("--ro-bind", path, path)
+    private = [config.credentials, config.data, SYSTEM_CONFIG_FOLDER, *config.hide]
+    for path in _outermost([path.resolve() for path in private]):
+        for shown in visible:
+            if path.is_relative_to(shown.resolve()):
+                sealed.add(place := shown / path.relative_to(shown.resolve()))
+                options += ["--tmpfs", str(place)]
+    for path in (*sealed, Path("/dev"), Path("/")):
+        options += ["--remount-ro", str(path)]
+
+    command = [bwrap, *options, "--chdir", "/"]
+    if not is_root:
+        return command
+    return [sys.executable, "-IS", launch.__file__, str(uid), str(gid), *sources, "--", *command]
+
+
+def _python_paths() -> Iterator[Path]:
+    """Never a whole prefix, which may be a home folder or a checkout."""
+    prefixes = {Path(sys.prefix), Path(sys.base_prefix), Path(sys.base_prefix).resolve()}
+    for prefix in prefixes:
+        yield from (prefix / name for name in ("bin", "lib", "lib64", "pyvenv.cfg"))
+    if site.ENABLE_USER_SITE:
+        yield Path(site.getusersitepackages())
+    yield (link := Path(sys.executable))
+    while link.is_symlink():
+        yield (link := Path(os.path.normpath(link.parent / link.readlink())))
+
+
+def _admins_paths(config: SpeConfig) -> list[Path]:
+    resolver = [Path("/etc/resolv.conf").resolve()] if config.network else []
+    return [*config.expose, *resolver]
+
+
+def _outermost(paths: list[Path]) -> list[Path]:
+    existing = set(filter(os.path.exists, paths))
+    return sorted(path for path in existing if existing.isdisjoint(path.parents))

@@ -1,0 +1,243 @@
+"""One sandbox. It serves one user for all its life, and one job at a time."""
+
+import contextlib
+import ctypes
+import errno
+import fcntl
+import mmap
+import os
+import struct
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import trio
+
+from sectorfs.errors import SectorError
+from sectorfs.sizes import format_size
+from sphered.spe.config import SpeConfig
+from sphered.spe.runner.outbox import address_of
+from sphered.spe.runner.port import BOX_SIZE
+from sphered.spe.runner.workspace import remove_tree
+from sphered.spe.sandbox import usage
+from sphered.spe.sandbox.confinement import HOW_TO_ALLOW, PACKAGES, confined, environment
+from sphered.spe.sandbox.line import HungUp, Line, Log
+from sphered.spe.sandbox.syscalls import seccomp_filter
+from sphered.spe.worker.messages import OWN_MEMORY, PROGRESS_BYTES, Ended, Fork, Ready, Stop
+
+PATIENCE = 60.0  # seconds for a sandbox to start, or to clear up after a job
+
+
+@dataclass(frozen=True)
+class User:
+    uid: int
+    gid: int
+
+
+@dataclass(frozen=True)
+class Tenancy:
+    """Tasks may share a process only if all of this is the same."""
+
+    job: str
+    fork: Fork
+    attachments: tuple[tuple[bytes, int, bytes], ...]  # name, mode and key
+
+
+@dataclass
+class JobProcess:
+    tenancy: Tenancy
+    line: Line = field(default_factory=Line)
+    log: Log = field(default_factory=Log)
+    objects: dict[int, int] = field(default_factory=dict)  # the size of each that it was given
+
+    def allow_object(self, descriptor: int) -> None:
+        """An in-memory object counts against the host's budget, and not the job's memory."""
+        found = os.fstat(descriptor)
+        self.objects[found.st_ino] = found.st_size
+
+
+class Sandbox:
+    def __init__(self, config: SpeConfig, user: User) -> None:
+        self.user = user
+        self.runs_as = User(user.uid or config.unprivileged_id, user.gid or config.unprivileged_id)
+        self.job: JobProcess | None = None
+        self.folder = Path(tempfile.mkdtemp(dir=config.data / "sandboxes"))
+        self._config = config
+        self._control = Line()
+        self._process: subprocess.Popen[bytes] | None = None
+        self._proc = -1
+        # Sealed, since the host would crash on touching a page that a worker had cut off.
+        self.boxes = os.memfd_create("boxes", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        os.ftruncate(self.boxes, 2 * BOX_SIZE + PROGRESS_BYTES)
+        seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+        fcntl.fcntl(self.boxes, fcntl.F_ADD_SEALS, seals)
+        self._mapping = mmap.mmap(self.boxes, 0)
+        self.outbox = memoryview(self._mapping)[:BOX_SIZE]
+        self.inbox = memoryview(self._mapping)[BOX_SIZE : 2 * BOX_SIZE]
+
+    @property
+    def progress(self) -> float:
+        (claimed,) = struct.unpack_from("d", self._mapping, 2 * BOX_SIZE)
+        return float(claimed) if 0 <= claimed <= 1 else 0.0
+
+    @progress.setter
+    def progress(self, value: float) -> None:
+        struct.pack_into("d", self._mapping, 2 * BOX_SIZE, value)
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process is not None and self._process.poll() is None
+
+    @property
+    def boxes_in_use(self) -> int:
+        return os.fstat(self.boxes).st_blocks * 512
+
+    def unmap_boxes(self) -> None:
+        """Takes their pages off the host's own account. They keep their content."""
+        self._mapping.madvise(mmap.MADV_DONTNEED)
+
+    async def start(self) -> None:
+        far_end = self._control.far_end
+        worker = [
+            sys.executable,
+            "-sm",
+            "sphered.spe.worker",
+            f"{far_end.fileno()}",
+            f"{self.boxes}",
+        ]
+        with contextlib.closing(Log()) as log:
+            self._spawn(worker, log, far_end.fileno(), self.boxes)
+            far_end.close()
+            with trio.move_on_after(PATIENCE), contextlib.suppress(HungUp):
+                await self._control.receive(Ready)
+                self._proc = self._control.take_descriptor()
+                return
+            raise _unavailable(log)
+
+    async def try_out(self) -> None:
+        """Raises why jobs cannot be confined, at a fraction of the cost of starting."""
+        with contextlib.closing(Log()) as log:
+            package = PACKAGES / "sphered" / "__init__.py"
+            process = self._spawn(["test", "-x", sys.executable, "-a", "-r", str(package)], log)
+            if await trio.to_thread.run_sync(process.wait, abandon_on_cancel=True):
+                raise _unavailable(log)
+
+    async def begin(self, tenancy: Tenancy) -> JobProcess:
+        job = self.job = JobProcess(tenancy)
+        with job.line.far_end as socket, job.log.far_end as pipe:
+            await self._control.send(tenancy.fork, [socket.fileno(), pipe.fileno()])
+        return job
+
+    async def end_job(self, patience: float = 0.0) -> tuple[int, str]:
+        """Ends all of the job's processes and wipes its traces. Gives its status and last words.
+
+        It first waits `patience` seconds for the job's process to end by itself.
+        """
+        assert self.job
+        job, ended = self.job, None
+        with trio.move_on_after(patience):
+            ended = await self._control.receive(Ended)
+        with trio.move_on_after(PATIENCE):
+            await self._control.send(Stop())
+            ended = ended or await self._control.receive(Ended)
+        if ended is None:
+            raise HungUp
+        last_words = job.log.take()
+        self._drop_job()
+        with trio.CancelScope(shield=True):
+            await trio.to_thread.run_sync(self._wipe)
+        return ended.status, last_words
+
+    async def excess(self, *, with_files: bool) -> str:
+        """The limit that the job is over, if any."""
+        job = self.job
+        return await trio.to_thread.run_sync(self._excess, job, with_files) if job else ""
+
+    def _excess(self, job: JobProcess, with_files: bool) -> str:
+        limits, objects = job.tenancy.fork, dict(job.objects)
+        boxes = os.fstat(self.boxes)
+        objects[boxes.st_ino] = boxes.st_blocks * 512
+        memory, space = limits.memory + OWN_MEMORY, limits.scratch
+        if with_files:
+            for file in {file[1:3]: file for file in usage.unnamed_files(self._proc)}.values():
+                if file.st_dev != boxes.st_dev:
+                    space -= file.st_blocks * 512
+                elif file.st_ino not in objects:
+                    memory -= file.st_blocks * 512
+                    objects[file.st_ino] = file.st_blocks * 512
+            for name in ("tmp", "shm"):
+                space -= usage.space_in_use(self.folder / name, space)
+        if space < 0:
+            return f"it went over the limit of {format_size(limits.scratch)} on scratch space"
+        if usage.memory_in_use(self._proc, sum(objects.values()), memory) > memory:
+            return f"it went over the memory limit of {format_size(limits.memory)}: raise `memory`"
+        return ""
+
+    async def close(self) -> None:
+        with trio.CancelScope(shield=True):
+            self._drop_job()
+            self._control.close()
+            await trio.to_thread.run_sync(self._demolish)
+
+    def _spawn(self, command: list[str], log: Log, *descriptors: int) -> subprocess.Popen[bytes]:
+        for name in ("tmp", "shm", "files"):
+            (self.folder / name).mkdir(0o700)
+            self.hand_over(self.folder / name)
+        with open(os.memfd_create("seccomp"), "wb", buffering=0) as rules:
+            os.pwrite(rules.fileno(), seccomp_filter(), 0)
+            ids = (self.runs_as.uid, self.runs_as.gid)
+            # Not trio's open_process: --die-with-parent follows the thread that spawned it.
+            self._process = subprocess.Popen(
+                [*confined(self._config, self.folder, *ids, rules.fileno()), *command],
+                stdin=subprocess.DEVNULL,
+                stdout=log.far_end,
+                stderr=log.far_end,
+                pass_fds=[rules.fileno(), *descriptors],
+                env=environment(),
+                cwd="/",
+                umask=0o022,
+                start_new_session=True,
+            )
+        return self._process
+
+    def hand_over(self, path: Path) -> None:
+        if os.geteuid() == 0:
+            os.chown(path, self.runs_as.uid, self.runs_as.gid)
+
+    def _drop_job(self) -> None:
+        if self.job:
+            self.job.line.close()
+            self.job.log.close()
+            self.job = None
+
+    def remove_attachments(self) -> None:
+        for path in (self.folder / "files").iterdir():
+            remove_tree(path)
+
+    def _wipe(self) -> None:
+        self.remove_attachments()
+        # Zeroing the pages costs a tenth of what freeing them and faulting new ones in would.
+        end, base = 0, address_of(self.outbox)
+        with contextlib.suppress(OSError):  # there is no more data
+            while True:
+                start = os.lseek(self.boxes, end, os.SEEK_DATA)
+                end = os.lseek(self.boxes, start, os.SEEK_HOLE)
+                ctypes.memset(base + start, 0, end - start)
+
+    def _demolish(self) -> None:
+        if self._process:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(0.5)  # it ends by itself, and then nothing in it is left
+            self._process.kill()
+            self._process.wait()
+        if self._proc >= 0:
+            os.close(self._proc)
+        os.close(self.boxes)
+        remove_tree(self.folder)
+
+
+def _unavailable(log: Log) -> SectorError:
+    said = log.take().strip().rpartition("\n")[2] or "Python or this package is unreadable in it"
+    return SectorError(errno.ENOTSUP, f"a sandbox cannot be made ({said}). {HOW_TO_ALLOW}")

@@ -1,0 +1,219 @@
+"""Moving an attempt's bytes between the slaves and its worker's boxes."""
+
+import errno
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import trio
+
+from sectorfs.client.extents import ExtentIO, FileRanges
+from sectorfs.errors import ProtocolError, SectorError, quoted
+from sectorfs.protocol.data import MAX_RANGES
+from sectorfs.protocol.extents import MAX_EXTENT, Layout, NewExtent, Slice
+from sectorfs.wire.messages import Reply, Request
+from sectorfs.wire.tasks import open_tasks
+from sphered.protocol import (
+    MAX_OUTDIR_FILES,
+    MAX_RESULT_SLICES,
+    Locate,
+    Piece,
+    Retarget,
+    RunTask,
+    Source,
+    Task,
+    Trouble,
+)
+from sphered.spe.runner.port import Chunk, Failed, Lane
+
+TRIES = 3
+PAUSE = 0.1
+PUSHES_AT_ONCE = 16
+
+
+class Caller(Protocol):
+    async def call(self, request: Request[Reply]) -> Reply: ...
+
+
+def sources_of(task: Task) -> Iterator[Source]:
+    for given in (*task.inputs, *task.companions):
+        yield given.source
+        if given.index:
+            yield given.index
+
+
+def _trouble_from(error: SectorError) -> Trouble:
+    return Trouble.EXPIRED if error.errno == errno.EKEYEXPIRED else Trouble.FAILED
+
+
+class Fetcher:
+    def __init__(self, io: ExtentIO, sphered: Caller, request: RunTask, slave: str) -> None:
+        self.bytes_read = 0
+        self.bytes_local = 0
+        self._io = io
+        self._sphered = sphered
+        self._attempt = request.attempt
+        self._slave = slave
+        sources = [*sources_of(request.task), *(each.source for each in request.attachments)]
+        self._sources = {source.id: source for source in sources}
+        self._layouts = {source.id: source.layout for source in sources}
+
+    async def read(
+        self, source: int, start: int, into: memoryview, *, counted: bool = True
+    ) -> None:
+        end = start + len(into)
+        if source not in self._sources or not 0 <= start <= end <= self._sources[source].size:
+            raise ProtocolError("a read is not within the task's inputs")
+        tries, trouble = 0, Trouble.NONE
+        while start < end:
+            layout = self._layouts[source]
+            if trouble or not layout or not layout.start <= start < layout.end:
+                layout = await self._locate(source, start, end, trouble)
+            length = min(end, layout.end) - start
+            try:
+                await self._io.read_into(layout, start, into[:length])
+            except SectorError as error:
+                tries, trouble = tries + 1, _trouble_from(error)
+                if tries == TRIES:
+                    name = quoted(self._sources[source].name)
+                    raise SectorError(errno.ENODATA, f"cannot read {name}: {error}") from error
+                await trio.sleep(PAUSE * (tries - 1))
+                continue
+            if counted:
+                self._count(layout, start, start + length)
+            start, into, trouble = start + length, into[length:], Trouble.NONE
+
+    async def _locate(self, source: int, start: int, end: int, trouble: Trouble) -> Layout:
+        ahead = min(max(end, start + 4 * MAX_EXTENT), self._sources[source].size)
+        layout = await self._sphered.call(Locate(self._attempt, source, start, ahead, trouble))
+        if not layout.start <= start < layout.end:
+            raise SectorError(errno.ENODATA, f"byte {start} of an input cannot be found")
+        self._layouts[source] = layout
+        return layout
+
+    def _count(self, layout: Layout, start: int, end: int) -> None:
+        here = next((slave.id for slave in layout.slaves if slave.name == self._slave), None)
+        self.bytes_read += end - start
+        self.bytes_local += sum(
+            max(0, min(end, each.position + each.length) - max(start, each.position))
+            for each in layout.slices
+            if here in each.slaves
+        )
+
+
+@dataclass
+class Draft:
+    """An extent that is about to be written."""
+
+    destination: int
+    chunks: list[Chunk] = field(default_factory=list)
+    length: int = 0
+
+
+def draft_extents(chunks: Iterable[Chunk], routes: list[int]) -> list[Draft]:
+    """As few extents as can be for each destination, with each lane in one run."""
+
+    def destination(chunk: Chunk) -> int:
+        return routes[chunk.number] if routes and chunk.lane is not Lane.FILE else 0
+
+    drafts: list[Draft] = []
+    for chunk in sorted(chunks, key=lambda chunk: (destination(chunk), chunk.lane, chunk.number)):
+        offset, end = chunk.offset, chunk.offset + chunk.length
+        while offset < end:
+            last = drafts[-1] if drafts else None
+            if not last or last.destination != destination(chunk) or last.length == MAX_EXTENT:
+                drafts.append(last := Draft(destination(chunk)))
+            length = min(end - offset, MAX_EXTENT - last.length)
+            last.chunks.append(Chunk(chunk.lane, chunk.number, offset, length))
+            last.length += length
+            offset += length
+    return drafts
+
+
+class Pusher:
+    def __init__(self, io: ExtentIO, sphered: Caller, request: RunTask) -> None:
+        self.extents: list[NewExtent] = []
+        self._io = io
+        self._sphered = sphered
+        self._request = request
+        self._targets = request.targets
+        self._lanes: defaultdict[tuple[Lane, int], list[Slice]] = defaultdict(list)
+        self._slice_count = 0
+
+    @property
+    def bytes_written(self) -> int:
+        lanes = (slices for (lane, _), slices in self._lanes.items() if lane is not Lane.LENGTHS)
+        return sum(slices[-1].position + slices[-1].length for slices in lanes)
+
+    def slices(self, lane: Lane, number: int) -> list[Slice]:
+        return self._lanes.get((lane, number), [])
+
+    def pieces(self, *, with_lengths: bool) -> list[Piece]:
+        buckets = sorted({number for lane, number in self._lanes if lane is not Lane.FILE})
+        return [
+            Piece(
+                n, self.slices(Lane.DATA, n), self.slices(Lane.LENGTHS, n) if with_lengths else []
+            )
+            for n in buckets
+        ]
+
+    async def push(self, chunks: list[Chunk], outbox: memoryview, descriptor: int) -> None:
+        """`descriptor` is of a file that starts with the outbox."""
+        task = self._request.task
+        for chunk in chunks:
+            lanes = MAX_OUTDIR_FILES if chunk.lane is Lane.FILE else task.buckets or 1
+            end = chunk.offset + chunk.length
+            if not (0 <= chunk.number < lanes and 0 <= chunk.offset < end <= len(outbox)):
+                raise ProtocolError("some output is not within the outbox or the buckets")
+        drafts = draft_extents(chunks, task.routes)
+        written: dict[int, NewExtent] = {}
+        limiter = trio.Semaphore(PUSHES_AT_ONCE)
+
+        async def write(number: int, draft: Draft) -> None:
+            ranges = FileRanges(descriptor, [(each.offset, each.length) for each in draft.chunks])
+            written[number] = await self._write(ranges, outbox, draft.destination)
+            limiter.release()
+
+        async with open_tasks() as nursery:
+            for number, draft in enumerate(drafts):
+                await limiter.acquire()
+                nursery.start_soon(write, number, draft)
+        for number, draft in enumerate(drafts):
+            self._record(draft, written[number])
+
+    async def _write(self, ranges: FileRanges, outbox: memoryview, destination: int) -> NewExtent:
+        tries, trouble = 0, Trouble.NONE
+        while True:
+            if trouble or not self._targets:
+                self._targets = await self._sphered.call(Retarget(self._request.attempt, trouble))
+            placement, grant = self._targets.placements[destination], self._targets.grant
+            data: FileRanges | list[memoryview] = ranges
+            is_local = any(self._io.links.to(slave).local for slave in placement.slaves[:1])
+            if not is_local or len(ranges.ranges) > MAX_RANGES:
+                data = [outbox[offset : offset + length] for offset, length in ranges.ranges]
+            try:
+                return await self._io.write(data, placement, grant, sync=self._request.sync)
+            except SectorError as error:
+                tries, trouble = tries + 1, _trouble_from(error)
+                if tries == TRIES:
+                    raise
+            await trio.sleep(PAUSE * (tries - 1))
+
+    def _record(self, draft: Draft, extent: NewExtent) -> None:
+        self.extents.append(extent)
+        offset = 0
+        for chunk in draft.chunks:
+            slices = self._lanes[chunk.lane, chunk.number]
+            if slices and slices[-1].extent == extent.id:
+                last = slices[-1]
+                slices[-1] = Slice(
+                    last.position, last.length + chunk.length, extent.id, last.offset
+                )
+            else:
+                position = slices[-1].position + slices[-1].length if slices else 0
+                slices.append(Slice(position, chunk.length, extent.id, offset))
+                self._slice_count += 1
+            offset += chunk.length
+        if self._slice_count + 4 * len(self.extents) > MAX_RESULT_SLICES:
+            raise Failed("its output is in too many pieces: lower `buckets` or `segment_size`")

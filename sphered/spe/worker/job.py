@@ -1,0 +1,110 @@
+"""The process that runs one job's tasks, one at a time."""
+
+import contextlib
+import os
+import re
+import resource
+import signal
+import struct
+import sys
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+import msgspec
+
+from sectorfs.errors import error_from_wire
+from sphered.protocol import MAX_LOG
+from sphered.spe.runner.objects import Objects
+from sphered.spe.runner.port import BOX_SIZE, Chunk
+from sphered.spe.runner.run import run_task
+from sphered.spe.runner.workspace import Workspace
+from sphered.spe.worker import messages
+from sphered.spe.worker.line import Line
+from sphered.spe.worker.messages import FILES, OWN_MEMORY, SCRATCH
+
+MOST_OPEN_FILES = 4096
+
+
+class HostPort:
+    def __init__(self, line: Line, shared: memoryview) -> None:
+        self.outbox = shared[:BOX_SIZE]
+        self.inbox = shared[BOX_SIZE : 2 * BOX_SIZE]
+        self._shared = shared
+        self._line = line
+        self._lock = threading.Lock()
+        self._pid = os.getpid()
+
+    def fetch(self, source: int, start: int, end: int, offset: int) -> None:
+        self._ask(messages.Fetch(source, start, end, offset))
+
+    def push(self, chunks: list[Chunk]) -> None:
+        self._ask(messages.Push(chunks))
+
+    def recall(self, name: bytes, lasting: bool) -> int | None:
+        return next(iter(self._ask(messages.Recall(name, lasting))[1]), None)
+
+    def keep(self, name: bytes, lasting: bool, descriptor: int) -> bool:
+        return bool(self._ask(messages.Keep(name, lasting), [descriptor])[0])
+
+    def call(self, body: bytes) -> bytes:
+        return self._ask(messages.Call(body))[0]
+
+    def report(self, progress: float) -> None:
+        struct.pack_into("d", self._shared, 2 * BOX_SIZE, progress)
+
+    def _ask(self, message: object, descriptors: Sequence[int] = ()) -> tuple[bytes, list[int]]:
+        if os.getpid() != self._pid:
+            raise RuntimeError("a segment cannot be read or written from a forked process")
+        with self._lock:
+            self._line.send(message, descriptors)
+            answer, received = self._line.receive(messages.Answer)
+        if answer.errno:
+            raise error_from_wire(answer.errno, answer.error)
+        return answer.body, received
+
+
+def serve_job(line: Line, shared: memoryview, fork: messages.Fork) -> NoReturn:
+    _set_limits(fork)
+    for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "SPHERE_CPUS"):
+        os.environ[name] = str(fork.cpus)
+    port = HostPort(line, shared)
+    objects, evictions, pid = Objects(port), 0, os.getpid()
+    space = Workspace(SCRATCH, FILES, fork.memory)
+    while True:
+        run, _ = line.receive(messages.Run)
+        if run.evictions != evictions:
+            objects.forget()
+            evictions = run.evictions
+        outcome = run_task(run.task, port, objects, space)
+        if os.getpid() != pid:
+            os._exit(0)  # a UDF forked, and its child has returned
+        kill_all_others()
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(OSError, ValueError):
+                stream.flush()
+        line.send(msgspec.structs.replace(outcome, failure=outcome.failure[-MAX_LOG // 4 :]))
+
+
+def kill_all_others() -> None:
+    """All of the sandbox's processes but this one and the first."""
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(-1, signal.SIGKILL)
+
+
+def _set_limits(fork: messages.Fork) -> None:
+    """These stop one process at once. The host watches the totals."""
+    in_use = re.search(r"VmData:\s*(\d+)", Path("/proc/self/status").read_text())
+    assert in_use
+    limits = {
+        resource.RLIMIT_DATA: (int(in_use[1]) << 10) + OWN_MEMORY + fork.memory,
+        resource.RLIMIT_NPROC: fork.processes,
+        resource.RLIMIT_FSIZE: fork.scratch,
+        resource.RLIMIT_NOFILE: MOST_OPEN_FILES,
+        resource.RLIMIT_CORE: 0,
+    }
+    for kind, limit in limits.items():
+        most = resource.getrlimit(kind)[1]
+        resource.setrlimit(kind, (limit if most < 0 else min(limit, most),) * 2)
+    Path("/proc/self/oom_score_adj").write_text("1000")

@@ -1,0 +1,32 @@
+"""The sandbox's end of a socket to the host."""
+
+import os
+import socket
+from collections.abc import Sequence
+from typing import Any
+
+from sectorfs.wire.framing import HEADER, Kind, encode_frame, parse_header, unpack
+
+
+class Line:
+    def __init__(self, descriptor: int) -> None:
+        os.set_inheritable(descriptor, False)
+        self.socket = socket.socket(fileno=descriptor)
+
+    def send(self, message: object, descriptors: Sequence[int] = ()) -> None:
+        frame = encode_frame(Kind.REQUEST, 0, message)
+        sent = socket.send_fds(self.socket, [frame], descriptors) if descriptors else 0
+        if sent < len(frame):
+            self.socket.sendall(frame[sent:])
+
+    def receive(self, expected: Any) -> tuple[Any, list[int]]:
+        """Ends this process if the host has gone."""
+        header, descriptors, _, _ = socket.recv_fds(self.socket, HEADER.size, 2, socket.MSG_WAITALL)
+        if not header:
+            os._exit(0)
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
+        body, length = b"", parse_header(header)[2]
+        while len(body) < length:
+            body += self.socket.recv(length - len(body), socket.MSG_WAITALL) or os._exit(0)
+        return unpack(body, expected), descriptors

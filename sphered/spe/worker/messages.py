@@ -1,0 +1,80 @@
+"""What a host and the processes in its sandbox say to each other, as frames on Unix sockets."""
+
+from pathlib import Path
+
+from sectorfs.wire.messages import Message
+from sphered.protocol import Task
+from sphered.spe.runner.port import Chunk, Outcome
+
+SCRATCH = Path("/tmp")
+SHARED_MEMORY = Path("/dev/shm")
+FILES = Path("/sphere/files")
+PROGRESS_BYTES = 8  # after the outbox and the inbox: a double, for the host to read at will
+OWN_MEMORY = 32 << 20  # for the runner's buffers, on top of a job's limit
+
+
+class Ready(Message, frozen=True, tag=True):
+    """From the parent, when it has started. It comes with the sandbox's /proc."""
+
+
+class Fork(Message, frozen=True, tag=True):
+    """To the parent. It comes with the new process's socket, and the pipe for its log."""
+
+    python: bool  # it will run Python or C, and not only commands
+    memory: int
+    cpus: int
+    processes: int
+    scratch: int
+
+
+class Stop(Message, frozen=True, tag=True):
+    """To the parent: kill the job's processes, if there are any."""
+
+
+class Ended(Message, frozen=True, tag=True):
+    """From the parent: the job's processes are all gone, and its scratch space is empty."""
+
+    status: int  # negative for a signal
+
+
+class Run(Message, frozen=True, tag=True):
+    task: Task
+    evictions: int  # of in-memory objects, since the host started
+
+
+class Fetch(Message, frozen=True, tag=True):
+    source: int
+    start: int
+    end: int
+    offset: int
+
+
+class Push(Message, frozen=True, tag=True):
+    chunks: list[Chunk]
+
+
+class Recall(Message, frozen=True, tag=True):
+    """The answer comes with a descriptor, if the object is there."""
+
+    name: bytes
+    lasting: bool
+
+
+class Keep(Message, frozen=True, tag=True):
+    """It comes with a descriptor."""
+
+    name: bytes
+    lasting: bool
+
+
+class Call(Message, frozen=True, tag=True):
+    body: bytes
+
+
+class Answer(Message, frozen=True, tag=True):
+    body: bytes = b""
+    errno: int = 0
+    error: str = ""
+
+
+FromJob = Fetch | Push | Recall | Keep | Call | Outcome
