@@ -19,7 +19,7 @@ class Blobs:
         """Makes or replaces a blob, whole or not at all, and returns once it is on disk."""
         request = PutBlob(name, len(content))
         link = self._links.to(self._slave)
-        await link.run(lambda channel: channel.call(request, content), len(content))
+        await link.run(lambda channel: channel.call(request, content), len(content), sends=True)
 
     async def get(self, name: str) -> bytes:
         """Raises ENOENT, or EBADMSG if the blob is damaged."""

@@ -12,8 +12,11 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING
 
+import trio
+
 from sectorfs.client.extents_links import SlaveLinks
 from sectorfs.client.extents_read import Piece, Reader
+from sectorfs.client.extents_tunnels import AskMaster
 from sectorfs.client.extents_write import FileRanges, as_content, size_of, write_copies
 from sectorfs.errors import SectorError
 from sectorfs.protocol.blocks import CHUNK, chunks
@@ -40,20 +43,25 @@ _ZEROS = memoryview(bytes(CHUNK))
 
 
 class ExtentIO:
-    def __init__(self, credentials: Credentials) -> None:
-        self.links = SlaveLinks(credentials)
-        self.reader = Reader()
+    def __init__(self, credentials: Credentials, nursery: trio.Nursery) -> None:
+        self.links = SlaveLinks(credentials, nursery)
+        self._reader = Reader()
+        nursery.start_soon(self._reader.run)
+
+    def use_master(self, ask: AskMaster) -> None:
+        """Lets the master route links between sites, and show all links in its status."""
+        self.links.ask = ask
 
     async def read(self, layout: Layout, start: int, end: int) -> memoryview:
         buffer = new_buffer(end - start)
-        await self.reader.fetch(self._pieces(layout, start, buffer, zeroed=True))
+        await self._reader.fetch(self._pieces(layout, start, buffer, zeroed=True))
         return buffer
 
     async def read_into(self, layout: Layout, start: int, buffer: "WriteableBuffer") -> None:
         """Fills the whole buffer. After a failure, nothing in it is to be trusted."""
         pieces = self._pieces(layout, start, memoryview(buffer).cast("B"), zeroed=False)
         try:
-            await self.reader.fetch(pieces)
+            await self._reader.fetch(pieces)
         finally:
             for piece in pieces:
                 piece.target.release()  # or the owner of a mapping could not close it
@@ -114,8 +122,5 @@ def new_buffer(size: int) -> memoryview:
 
 @asynccontextmanager
 async def open_extent_io(credentials: Credentials) -> AsyncIterator[ExtentIO]:
-    io = ExtentIO(credentials)
     async with open_background() as nursery:
-        nursery.start_soon(io.links.run)
-        nursery.start_soon(io.reader.run)
-        yield io
+        yield ExtentIO(credentials, nursery)

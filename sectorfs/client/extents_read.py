@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import trio
 
-from sectorfs.client.extents_links import INLINE_BYTES, PASSING, SlaveLink
+from sectorfs.client.extents_link import INLINE_BYTES, PASSING, SlaveLink, learn_routes
 from sectorfs.errors import ProtocolError, SectorError, Unreachable
 from sectorfs.protocol.blocks import Damaged, ExtentFile
 from sectorfs.protocol.cluster import SMALL_EXTENT
@@ -17,8 +17,6 @@ from sectorfs.protocol.extents import Ticket
 from sectorfs.wire.channel import Channel, Steps
 from sectorfs.wire.tasks import open_tasks
 
-STREAMS_PER_READ = 4  # to one slave
-STREAM_BYTES = 4 << 20  # the least that is worth a stream of its own
 MAX_SHARED_FILES = 128
 SHARED_SECONDS = 2.0  # an open descriptor keeps a deleted extent's space
 
@@ -56,7 +54,15 @@ class Reader:
             source = next((link for link in piece.sources if not link.suspect), piece.sources[0])
             piece.sources.remove(source)
             by_source.setdefault(source, []).append(piece)
-        work = [(link, batch) for link, share in by_source.items() for batch in _batches(share)]
+        sizes = {
+            link: sum(len(piece.target) for piece in share) for link, share in by_source.items()
+        }
+        await learn_routes([link for link, size in sizes.items() if size > INLINE_BYTES])
+        work = [
+            (link, batch)
+            for link, share in by_source.items()
+            for batch in _batches(share, link.stream_bytes(sizes[link]))
+        ]
         if len(work) == 1:
             await self._fetch_from(*work[0])
             return
@@ -107,10 +113,8 @@ async def _read_file(file: ExtentFile, piece: Piece) -> None:
     await trio.to_thread.run_sync(file.read_into, piece.offset, piece.target)
 
 
-def _batches(pieces: list[Piece]) -> Iterator[list[Piece]]:
-    """Shares what one slave is to send evenly among a few streams."""
-    total = sum(len(piece.target) for piece in pieces)
-    share = max(STREAM_BYTES, total // STREAMS_PER_READ + -(total // STREAMS_PER_READ) % (1 << 20))
+def _batches(pieces: list[Piece], share: int) -> Iterator[list[Piece]]:
+    """Cuts what one slave is to send into requests for `share` bytes."""
     batch: list[Piece] = []
     room = share
     for piece in pieces:

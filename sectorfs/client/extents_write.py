@@ -1,5 +1,6 @@
 """Writing one extent to several slaves at once, and to others in place of those that fail."""
 
+import contextlib
 import errno
 import os
 from collections.abc import Sequence
@@ -7,8 +8,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import msgspec
+import trio
 
-from sectorfs.client.extents_links import INLINE_BYTES, PASSING, SlaveLink
+from sectorfs.client.extents_link import INLINE_BYTES, PASSING, SlaveLink, learn_routes
 from sectorfs.errors import ProtocolError, SectorError, Unreachable
 from sectorfs.protocol.blocks import chunks
 from sectorfs.protocol.data import MAX_RANGES, Write, Written
@@ -50,20 +52,39 @@ def size_of(content: Content) -> int:
 async def write_copies(
     request: Write, content: Content, candidates: list[SlaveLink], copies: int
 ) -> NewExtent:
-    untried = iter(sorted(candidates, key=lambda link: link.suspect))
+    candidates = sorted(candidates, key=lambda link: link.suspect)
+    untried = iter(candidates)
     written: list[Written] = []
     failures: list[SectorError] = []
+    crossings: dict[str, tuple[SlaveLink, trio.Event]] = {}  # the first write to each far site
+
+    async def write_to(link: SlaveLink) -> Written:
+        if not link.route.far or request.length <= INLINE_BYTES:
+            return await _send(link, request, content)
+        site = link.slave.location.split("/")[1]
+        first, ended = crossings.setdefault(site, (link, trio.Event()))
+        if first is not link:
+            await ended.wait()
+            with contextlib.suppress(SectorError):
+                relayed = msgspec.structs.replace(request, relay=first.slave.id)
+                return await link.run(lambda channel: channel.call(relayed))
+        try:
+            return await _send(link, request, content)
+        finally:
+            ended.set()
 
     async def write_one_copy() -> None:
         for link in untried:
             try:
-                written.append(await _write_to(link, request, content))
+                written.append(await write_to(link))
                 return
             except SectorError as error:
                 failures.append(SectorError(error.errno, f"{link.slave.name}: {error}"))
                 if error.errno == errno.EKEYEXPIRED:
                     return
 
+    if request.length > INLINE_BYTES:
+        await learn_routes(candidates[:copies])
     if copies <= 1:
         await write_one_copy()
     else:
@@ -79,11 +100,11 @@ async def write_copies(
     return NewExtent(request.extent, request.length, written[0].checksum, request.sync, receipts)
 
 
-async def _write_to(link: SlaveLink, request: Write, content: Content) -> Written:
+async def _send(link: SlaveLink, request: Write, content: Content) -> Written:
     size = request.length
     if isinstance(content, FileRanges):
         size = 0 if link.local and len(content.ranges) <= MAX_RANGES else INLINE_BYTES + size
-    return await link.run(lambda channel: _write(channel, request, content), size)
+    return await link.run(lambda channel: _write(channel, request, content), size, sends=True)
 
 
 def _write(channel: Channel, request: Write, content: Content) -> Steps[Written]:

@@ -60,13 +60,14 @@ class Written(Message, frozen=True):
 
 
 class Write(Request[Written], frozen=True):
-    """`length` bytes follow, unless the request comes with a descriptor to take them from."""
+    """`length` bytes follow, unless they are to be taken from a descriptor or another slave."""
 
     extent: bytes
     length: int
     grant: Grant
     sync: bool = True
-    source: list[tuple[int, int]] = []  # offsets and lengths behind the descriptor
+    source: list[tuple[int, int]] = []  # offsets and lengths behind the descriptor that comes along
+    relay: int = 0  # a slave near this one that has the extent, so that it crosses a long link once
 
 
 class PutBlob(Request[None], frozen=True):

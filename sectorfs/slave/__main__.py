@@ -10,6 +10,7 @@ import trio
 from sectorfs.client.extents import open_extent_io
 from sectorfs.errors import SectorError
 from sectorfs.protocol.cluster import ListSlaves, Register
+from sectorfs.protocol.links import Meet
 from sectorfs.security.credentials import read_identity
 from sectorfs.security.renewal import keep_renewed
 from sectorfs.service import notify_ready, run_service
@@ -18,8 +19,10 @@ from sectorfs.slave.blobs import BlobShelf
 from sectorfs.slave.config import SlaveConfig
 from sectorfs.slave.door import Door
 from sectorfs.slave.label import WITNESS_FILE, claim_store, has_vanished
+from sectorfs.slave.meetings import Meetings
 from sectorfs.slave.membership import Membership
 from sectorfs.slave.orders import Orders
+from sectorfs.slave.relay import Relay
 from sectorfs.slave.service import DataService
 from sectorfs.slave.store import Store
 from sectorfs.slave.upkeep import scrub, tend
@@ -46,29 +49,33 @@ async def main(config: SlaveConfig) -> None:
     label = claim_store(config.data, witness, identity.cluster, identity.name)
     try:
         store = Store(config.data, label.salt, parse_size(config.capacity or 0) or None)
-        service = DataService(store, BlobShelf(config.data / "blobs"))
+        blobs = BlobShelf(config.data / "blobs")
     except OSError as error:
         raise SectorError(errno.EIO, f"cannot open the store in {config.data}: {error}") from error
     with contextlib.closing(store.index):
-        await _serve(config, credentials, service, label.id)
+        await _serve(config, credentials, store, blobs, label.id)
 
 
 async def _serve(
-    config: SlaveConfig, credentials: Credentials, service: DataService, store_id: bytes
+    config: SlaveConfig, credentials: Credentials, store: Store, blobs: BlobShelf, store_id: bytes
 ) -> None:
     tcp = await listen(config.listen)
     unix, unix_address = listen_locally()
-    door = Door(service, credentials)
     async with open_extent_io(credentials) as io, open_tasks() as nursery:
+        service = DataService(store, blobs, Relay(io))
+        door = Door(service, credentials)
+        meetings = Meetings(tcp.socket.getsockname()[0], door, credentials, nursery)
         orders = Orders(service, io)
+        orders.routes.add(Meet, meetings.meet)
         hello = Register(store_id, port_of(tcp), orders.vitals(), config.advertise, unix_address)
         membership = Membership(service, orders, hello, config.data / "mark")
+        io.use_master(membership.ask)
         nursery.start_soon(door.serve, tcp.socket)
         nursery.start_soon(door.serve, trio.socket.from_stdlib_socket(unix))
         nursery.start_soon(keep_renewed, credentials, config.security)
-        nursery.start_soon(tend, service.store, config.data, membership.register_again)
+        nursery.start_soon(tend, store, config.data, membership.register_again)
         if rate := parse_size(config.scrub_rate):
-            nursery.start_soon(scrub, service.store, rate)
+            nursery.start_soon(scrub, store, rate)
         await membership.run(config.masters, credentials, functools.cache(notify_ready))
 
 

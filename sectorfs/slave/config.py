@@ -11,7 +11,7 @@ class SlaveConfig(Config, frozen=True):
     credentials: Path
     data: Path
     security: str = ""  # HOST:PORT of the security server, which renews the certificate
-    listen: str = "0.0.0.0:6001"
+    listen: str = "0.0.0.0:7502"
     advertise: str = ""  # the host that others reach it at; by default, as the master sees it
     capacity: str | int | None = None  # by default, the whole disk
     scrub_rate: str | int = "16M"  # bytes a second; 0 turns the background scrub off

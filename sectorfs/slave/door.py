@@ -12,7 +12,7 @@ import trio
 
 from sectorfs.errors import SectorError
 from sectorfs.slave.service import DataService, refuse
-from sectorfs.wire.bulk import local_channel, peer_uid
+from sectorfs.wire.bulk import local_channel, peer_uid, tune
 from sectorfs.wire.channel import Channel
 from sectorfs.wire.control import CONNECT_TIMEOUT
 from sectorfs.wire.identity import Peer, Role
@@ -54,7 +54,7 @@ class Door:
 
     def _admit_tcp(self, tcp: socket.socket, host: str) -> None:
         def greet() -> tuple[Channel, Peer]:
-            tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            tune(tcp)
             context = self._credentials.server_context()
             tls = context.wrap_socket(tcp, server_side=True, do_handshake_on_connect=False)
             channel = Channel(tls, host)

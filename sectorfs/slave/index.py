@@ -198,7 +198,9 @@ class Index:
                     os.fsync(file.fileno())  # the process that wrote it may have died too soon
                     file.seek(start)
                     for entry in find_records(file.read(), pack, start, self._salt):
-                        self._catalog.put(entry)
+                        held = self._catalog.get(entry.id)
+                        if not held or held[:3] == entry[:3]:
+                            self._catalog.put(entry)
                 self._catalog.set_indexed(pack, size)
 
     def _recover_files(self) -> None:

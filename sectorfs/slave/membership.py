@@ -12,13 +12,14 @@ import msgspec
 import trio
 
 from sectorfs.config import write_atomically
-from sectorfs.errors import SectorError
+from sectorfs.errors import SectorError, Unreachable
 from sectorfs.protocol.cluster import HEARTBEAT_SECONDS, MAX_EXTENT_IDS, Heartbeat, Register
 from sectorfs.security.tickets import Signer
 from sectorfs.slave.orders import Orders, on_disk
 from sectorfs.slave.service import DataService
 from sectorfs.wire.control import connect
 from sectorfs.wire.identity import Role
+from sectorfs.wire.messages import Reply, Request
 from sectorfs.wire.rpc import Connection
 from sectorfs.wire.tasks import open_background
 from sectorfs.wire.tls import Credentials
@@ -72,6 +73,11 @@ class Membership:
                     complaints.add(str(error))
             await trio.sleep(pause / len(masters))
             pause = min(1.3 * pause, _MOST_PAUSE)
+
+    async def ask(self, request: Request[Reply]) -> Reply:
+        if self.master is None:
+            raise Unreachable("it has yet to reach a master")
+        return await self.master.call(request)
 
     def register_again(self) -> None:
         """Makes the master take stock of this slave's extents afresh."""

@@ -19,6 +19,7 @@ from sectorfs.protocol.cluster import MAX_EXTENT_IDS
 from sectorfs.protocol.extents import MAX_EXTENT
 from sectorfs.security.tickets import Signer
 from sectorfs.slave.blobs import BlobShelf
+from sectorfs.slave.relay import Relay
 from sectorfs.slave.store import Store
 from sectorfs.wire.channel import Channel, Steps
 from sectorfs.wire.framing import Kind, convert, unpack
@@ -34,7 +35,8 @@ STALL_SECONDS = 60.0
 class DataService:
     """What the connections of one slave share."""
 
-    def __init__(self, store: Store, blobs: BlobShelf) -> None:
+    def __init__(self, store: Store, blobs: BlobShelf, relay: Relay) -> None:
+        self.relay = relay
         self.store = store
         self.blobs = blobs
         self.enrolment: tuple[int, Signer] | None = None  # the id and key from the master
@@ -164,7 +166,7 @@ class _Visit:
         yield from self._reply(None)
 
     def _write(self, request: data.Write) -> Steps[None]:
-        self._expect(0 if request.source else request.length, MAX_EXTENT)
+        self._expect(0 if request.source or request.relay else request.length, MAX_EXTENT)
         slave, signer = self._enrolment()
         signer.check_grant(request.grant, request.extent, time.time())
         if not 0 < request.length <= MAX_EXTENT:
@@ -173,6 +175,13 @@ class _Visit:
             if request.source:
                 for view in self._read_source(request):
                     draft.add(view)
+            elif request.relay:
+                ticket = signer.ticket(request.extent, 0, request.length, time.time())
+                with self._service.relay.turn:
+                    content = self._service.relay.fetch(request.relay, request.extent, ticket)
+                    for low, high in chunks(0, request.length):
+                        draft.add(content[low:high])
+                    content.release()
             while self._unread:
                 view = self._buffer[: self._unread]
                 yield from self._receive(view)

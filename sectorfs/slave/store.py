@@ -44,8 +44,12 @@ class Store:
         """The block fills the draft, which then becomes an extent."""
         with self.disk.room_for(length), Draft(extent, length, self._incoming) as draft:
             yield draft
-            self._check_clash(draft.entry, overrule=False)
-            self._keep([draft], sync, overrule=False)
+            if self.index.get(extent) is None:
+                self._keep([draft], sync, overrule=False)
+            else:  # a retry. Checksums can be made to collide, so it never replaces anything
+                held = self.check(extent, verify=True, sync=sync)
+                if held is None or held.bad or held[:3] != draft.entry[:3]:
+                    raise SectorError(errno.EEXIST, "it holds other content under that id")
 
     def keep_copies(self, copies: list[tuple[Entry, memoryview]]) -> None:
         """Syncs extents that the master vouches for, in place of whatever has their ids."""
@@ -157,7 +161,7 @@ class Store:
         for draft in drafts:
             if draft.path:
                 draft.finish(self._salt, sync)
-                self._enter(draft.entry, draft.path, sync, overrule)
+                self._enter(draft.entry, draft.path, overrule)
                 folders.add(Path(self.index.path_of(draft.entry)).parent)
         for folder in folders if sync else ():
             sync_folder(folder)
@@ -166,20 +170,14 @@ class Store:
             with self.index.appended(content, sync) as (pack, offset):
                 for draft in small:
                     entry = Entry(*draft.entry[:3], pack, offset)
-                    self._enter(entry, None, sync, overrule)
+                    self._enter(entry, None, overrule)
                     offset += entry.size
 
-    def _check_clash(self, entry: Entry, overrule: bool) -> Entry | None:
-        held = self.index.get(entry.id)
-        if held and held[:3] != entry[:3] and not overrule:
-            raise SectorError(errno.EEXIST, "it holds other content under that id")
-        return held
-
-    def _enter(self, entry: Entry, draft: str | None, synced: bool, overrule: bool) -> None:
+    def _enter(self, entry: Entry, draft: str | None, overrule: bool) -> None:
         with self.index.locked():
-            held = self._check_clash(entry, overrule)
-            if held and not held.bad and not synced:
-                return  # what is there may have been synced
+            held = self.index.get(entry.id)
+            if held and not overrule:
+                raise SectorError(errno.EAGAIN, "another write of that extent came first")
             if draft:
                 os.rename(draft, self.index.path_of(entry))
             elif held and not held.pack:

@@ -21,6 +21,9 @@ from sectorfs.wire.identity import Role
 from sectorfs.wire.rpc import describe
 from sectorfs.wire.tls import Credentials, peer_from, require_role
 
+LONG_ROUND_TRIP = 0.002  # seconds; over a shorter link, nothing beats plain TCP
+
+_TCP_INFO = struct.Struct("68xI")  # up to tcpi_rtt, in microseconds
 _LOCAL_BUFFER = 4 << 20
 _PEER_CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 
@@ -63,10 +66,19 @@ def dial_locally(address: str, peer: str) -> Channel | None:
     return None
 
 
-def prefer_bbr(tcp: socket.socket) -> None:
-    """Cubic takes every lost packet for congestion, which cripples it on a long link."""
-    with contextlib.suppress(OSError):
-        tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"bbr")
+def round_trip_of(tcp: socket.socket) -> float:
+    """In seconds, as the kernel has measured it."""
+    info = tcp.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+    return float(_TCP_INFO.unpack(info)[0] / 1e6)
+
+
+def tune(tcp: socket.socket) -> None:
+    tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 1 << 20)
+    if round_trip_of(tcp) >= LONG_ROUND_TRIP:
+        # Cubic takes every lost packet for congestion, which cripples it on a long link.
+        with contextlib.suppress(OSError):
+            tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"bbr")
 
 
 async def dial_tcp(host: str, port: int, credentials: Credentials, peer: str) -> Channel:
@@ -75,7 +87,7 @@ async def dial_tcp(host: str, port: int, credentials: Credentials, peer: str) ->
         try:
             stream = await trio.open_tcp_stream(host, port)
             tcp = socket.socket(fileno=stream.socket.detach())
-            tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 1 << 20)
+            tune(tcp)
             tls = context.wrap_socket(tcp, do_handshake_on_connect=False)
         except OSError as error:
             raise Unreachable(f"cannot reach {peer}: {describe(error)}") from error

@@ -11,6 +11,7 @@ import select
 import socket
 import ssl
 import sys
+import time
 from collections.abc import Callable, Generator
 from typing import Any, TypeVar, cast
 
@@ -19,6 +20,7 @@ import trio
 from sectorfs.errors import ProtocolError, Unreachable, error_from_wire
 from sectorfs.wire.framing import HEADER, MAX_BODY, Kind, encode_frame, parse_header, unpack
 from sectorfs.wire.messages import Reply, Request, reply_type
+from sectorfs.wire.pacing import Pacer
 
 Result = TypeVar("Result")
 Steps = Generator[int, None, Result]
@@ -26,6 +28,7 @@ Steps = Generator[int, None, Result]
 _TLS_RECORD = 16 << 10
 _DESCRIPTOR_BYTES = 4
 _TICK_MS = 250
+_PACED_BYTES = 16 << 10
 
 
 class Channel:
@@ -35,6 +38,7 @@ class Channel:
         self.peer = peer
         self.local = local  # a Unix socket to the peer itself, which can carry descriptors
         self.moved = 0  # bytes, in both directions
+        self.pacer: Pacer | None = None  # of what is sent; only for an exchange in a thread
         self._descriptor: int | None = None
         self._why_aborted = ""
 
@@ -50,12 +54,15 @@ class Channel:
         view = memoryview(data)
         while view:
             try:
-                sent = self.socket.send(view)
+                sent = self.socket.send(view[:_PACED_BYTES] if self.pacer else view)
             except OSError as error:
                 yield self._awaited(error, select.POLLOUT)
             else:
                 self.moved += sent
                 view = view[sent:]
+                if self.pacer:
+                    time.sleep(self.pacer.book(sent, time.monotonic()))
+                    yield select.POLLOUT  # a chance to be cancelled
 
     def receive_into(self, view: memoryview) -> Steps[None]:
         while view:
@@ -130,9 +137,9 @@ class Channel:
         finally:
             steps.close()
 
-    async def run_in_thread(self, steps: Steps[Result]) -> Result:
+    async def run_in_thread(self, steps: Steps[Result], threads: trio.CapacityLimiter) -> Result:
         return await trio.to_thread.run_sync(
-            self.block, steps, sys.maxsize, trio.from_thread.check_cancelled
+            self.block, steps, sys.maxsize, trio.from_thread.check_cancelled, limiter=threads
         )
 
     def block(

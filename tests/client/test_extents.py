@@ -8,7 +8,7 @@ import pytest
 import trio
 from msgspec.structs import replace
 
-from sectorfs.client import extents_links
+from sectorfs.client import extents_link
 from sectorfs.client.extents import FileRanges
 from sectorfs.errors import SectorError, Unreachable
 from sectorfs.protocol.blocks import BLOCK, CHUNK
@@ -99,8 +99,8 @@ async def test_readers_and_writers_move_on_from_a_dead_slave_and_come_back(tmp_p
 
 @both_ways
 async def test_a_frozen_slave_is_given_up_and_then_tried_last(tmp_path, local, monkeypatch):
-    monkeypatch.setattr(extents_links, "PROBE_SECONDS", 0.5)
-    monkeypatch.setattr(extents_links, "STALL_SECONDS", 1000)
+    monkeypatch.setattr(extents_link, "PROBE_SECONDS", 0.5)
+    monkeypatch.setattr(extents_link, "STALL_SECONDS", 1000)
     data = os.urandom(12 << 20)
     async with open_rig(tmp_path, 2, local=local) as rig:
         first, _ = rig.slaves
@@ -140,7 +140,7 @@ async def test_connections_are_reused_and_bounded(tmp_path):
             for _ in range(200):
                 nursery.start_soon(rig.read, extent)
         await until(
-            lambda: len(os.listdir("/proc/self/fd")) < before + extents_links.CHANNELS_PER_SLAVE
+            lambda: len(os.listdir("/proc/self/fd")) < before + extents_link.CHANNELS_PER_SLAVE
         )
 
 
