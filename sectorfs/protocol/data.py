@@ -4,7 +4,7 @@ A bulk connection carries one exchange at a time: a request, any bytes that it a
 the answer. A refusal leaves the connection ready for the next request.
 """
 
-from sectorfs.protocol.extents import Grant, Receipt, Ticket
+from sectorfs.protocol.extents import Grant, Layout, Receipt, Ticket
 from sectorfs.wire.messages import Message, Request, Row
 
 MAX_RANGES = 1024  # in one request
@@ -68,6 +68,13 @@ class Write(Request[Written], frozen=True):
     sync: bool = True
     source: list[tuple[int, int]] = []  # offsets and lengths behind the descriptor that comes along
     relay: int = 0  # a slave near this one that has the extent, so that it crosses a long link once
+
+
+class BuildExtent(Request[Written], frozen=True):
+    """From the master, on the slave's control connection: sync a layout's bytes as an extent."""
+
+    extent: bytes
+    layout: Layout
 
 
 class PutBlob(Request[None], frozen=True):

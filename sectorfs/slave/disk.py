@@ -13,6 +13,7 @@ from sectorfs.config import write_atomically
 from sectorfs.errors import SectorError
 from sectorfs.protocol.cluster import SMALL_EXTENT, reserve
 from sectorfs.sizes import format_size
+from sectorfs.wire.bulk import boot_id
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +24,8 @@ _MOST_MARGIN = 64 << 20  # left on the disk for the catalog, and for rewriting p
 class Disk:
     def __init__(self, folder: Path, capacity: int | None, used: Callable[[], int]) -> None:
         self.on_trouble: Callable[[], None] = lambda: None  # called in any thread
+        # Slaves with no capacity of their own may share a file system, which df counts once.
+        self.name = "" if capacity else f"{boot_id()}/{folder.stat().st_dev}"
         self._folder = folder
         self._capacity = capacity
         self._used = used

@@ -4,7 +4,7 @@ import contextlib
 import os
 from pathlib import Path
 
-from sectorfs.protocol.blocks import checksum_of, sum_blocks
+from sectorfs.protocol.blocks import checksum_of, chunks, sum_blocks
 from sectorfs.protocol.cluster import SMALL_EXTENT
 from sectorfs.slave.records import Entry, encode_head, write_at
 
@@ -26,9 +26,11 @@ class Draft:
 
     def add(self, data: memoryview) -> None:
         """Takes whole blocks, except at the end."""
-        self._sums += sum_blocks(data)
+        for low, high in chunks(0, len(data)):
+            self._sums += sum_blocks(data[low:high])
+            if self.path:
+                write_at(self._descriptor, data[low:high], self._offset + low)
         if self.path:
-            write_at(self._descriptor, data, self._offset)
             self._offset += len(data)
         else:
             self.content += data

@@ -1,15 +1,18 @@
 """Carrying out the master's orders."""
 
 import errno
+import itertools
 from collections.abc import Callable
 from typing import TypeVar
 
 import trio
+from msgspec.structs import replace
 
 from sectorfs.client.extents import ExtentIO
 from sectorfs.errors import SectorError
 from sectorfs.protocol import cluster
 from sectorfs.protocol.cluster import CopyOrder, Vitals
+from sectorfs.protocol.data import BuildExtent, Written
 from sectorfs.protocol.extents import Layout, SlaveInfo, Slice
 from sectorfs.slave.records import Entry
 from sectorfs.slave.service import DataService
@@ -34,11 +37,12 @@ class Orders:
         self.routes.add(cluster.CheckExtents, self._check)
         self.routes.add(cluster.DeleteExtents, self._delete)
         self.routes.add(cluster.CopyExtents, self._copy)
+        self.routes.add(BuildExtent, self._build)
 
     def vitals(self) -> Vitals:
         disk = self._store.disk
         load = len(self._service.busy) + self._batches.borrowed_tokens
-        return Vitals(*disk.space(), load, disk.fault)
+        return Vitals(*disk.space(), load, disk.fault, disk=disk.name)
 
     async def _list(self, order: cluster.ListExtents, _: Connection) -> cluster.Inventory:
         limit = min(order.limit, cluster.MAX_EXTENT_IDS)
@@ -48,12 +52,12 @@ class Orders:
     async def _check(self, order: cluster.CheckExtents, _: Connection) -> cluster.Findings:
         def check() -> cluster.Findings:
             findings = cluster.Findings()
-            for extent in order.extents:
+            for extent, checksum in itertools.zip_longest(order.extents, order.checksums):
                 trio.from_thread.check_cancelled()
                 entry = self._store.check(extent, verify=order.verify)
                 if entry is None:
                     findings.missing.append(extent)
-                elif entry.bad:
+                elif entry.bad or checksum not in (None, entry.checksum):
                     findings.bad.append(extent)
             return findings
 
@@ -70,6 +74,21 @@ class Orders:
             for batch in _in_batches(wanted):
                 nursery.start_soon(self._copy_batch, batch, request.slaves, failures)
         return cluster.Copied(self.vitals(), failures)
+
+    async def _build(self, order: BuildExtent, _: Connection) -> Written:
+        def keep(content: memoryview) -> Entry:
+            with self._store.writing(order.extent, len(content), sync=True) as draft:
+                draft.add(content)
+            return draft.entry
+
+        own = self._service.enrolled()[0]
+        slices = [
+            replace(each, slaves=tuple(sorted(each.slaves, key=lambda slave: slave != own)))
+            for each in order.layout.slices
+        ]
+        async with self._batches:
+            content = await self._io.read(replace(order.layout, slices=slices), 0, order.layout.end)
+            return self._service.acknowledge(await on_disk(lambda: keep(content)), synced=True)
 
     async def _copy_batch(
         self, batch: list[CopyOrder], slaves: list[SlaveInfo], failures: dict[bytes, str]

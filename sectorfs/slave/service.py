@@ -19,6 +19,7 @@ from sectorfs.protocol.cluster import MAX_EXTENT_IDS
 from sectorfs.protocol.extents import MAX_EXTENT
 from sectorfs.security.tickets import Signer
 from sectorfs.slave.blobs import BlobShelf
+from sectorfs.slave.records import Entry
 from sectorfs.slave.relay import Relay
 from sectorfs.slave.store import Store
 from sectorfs.wire.channel import Channel, Steps
@@ -42,6 +43,16 @@ class DataService:
         self.enrolment: tuple[int, Signer] | None = None  # the id and key from the master
         self.written: deque[bytes] = deque(maxlen=16 * MAX_EXTENT_IDS)  # for the master to hear of
         self.busy: set[Channel] = set()
+
+    def enrolled(self) -> tuple[int, Signer]:
+        if self.enrolment is None:
+            raise SectorError(errno.EAGAIN, "it has yet to reach a master")
+        return self.enrolment
+
+    def acknowledge(self, entry: Entry, synced: bool) -> data.Written:
+        slave, signer = self.enrolled()
+        self.written.append(entry.id)
+        return data.Written(entry.checksum, signer.receipt(slave, *entry[:3], synced))
 
     def attend(self, channel: Channel, peer: Peer) -> None:
         """Blocks until the connection ends."""
@@ -121,11 +132,6 @@ class _Visit:
         self._unread -= len(view)
         return self._channel.receive_into(view)
 
-    def _enrolment(self) -> tuple[int, Signer]:
-        if self._service.enrolment is None:
-            raise SectorError(errno.EAGAIN, "it has yet to reach a master")
-        return self._service.enrolment
-
     def _read(self, request: data.Read) -> Steps[None]:
         if len(request.ranges) > data.MAX_RANGES:
             raise ProtocolError(f"over the limit of {data.MAX_RANGES} ranges in a request")
@@ -135,7 +141,7 @@ class _Visit:
 
     def _read_range(self, wanted: data.Range, now: float) -> Steps[None]:
         start, end = wanted.offset, wanted.offset + wanted.length
-        self._enrolment()[1].check_ticket(wanted.ticket, wanted.extent, start, end, now)
+        self._service.enrolled()[1].check_ticket(wanted.ticket, wanted.extent, start, end, now)
         entry, file = self._store.open(wanted.extent)
         for low, high in chunks(start, end):
             view = self._buffer[: high - low]
@@ -147,7 +153,7 @@ class _Visit:
             yield from self._reply(len(view), view)
 
     def _check_ticket(self, request: data.Share | data.ReportDamage) -> None:
-        ticket, signer = request.ticket, self._enrolment()[1]
+        ticket, signer = request.ticket, self._service.enrolled()[1]
         signer.check_ticket(ticket, request.extent, ticket.start, ticket.end, time.time())
 
     def _share(self, request: data.Share) -> Steps[None]:
@@ -167,7 +173,7 @@ class _Visit:
 
     def _write(self, request: data.Write) -> Steps[None]:
         self._expect(0 if request.source or request.relay else request.length, MAX_EXTENT)
-        slave, signer = self._enrolment()
+        _, signer = self._service.enrolled()
         signer.check_grant(request.grant, request.extent, time.time())
         if not 0 < request.length <= MAX_EXTENT:
             raise SectorError(errno.EINVAL, f"an extent is 1 to {MAX_EXTENT} bytes")
@@ -179,17 +185,13 @@ class _Visit:
                 ticket = signer.ticket(request.extent, 0, request.length, time.time())
                 with self._service.relay.turn:
                     content = self._service.relay.fetch(request.relay, request.extent, ticket)
-                    for low, high in chunks(0, request.length):
-                        draft.add(content[low:high])
+                    draft.add(content)
                     content.release()
             while self._unread:
                 view = self._buffer[: self._unread]
                 yield from self._receive(view)
                 draft.add(view)
-        self._service.written.append(request.extent)
-        checksum = draft.entry.checksum
-        receipt = signer.receipt(slave, request.extent, request.length, checksum, request.sync)
-        yield from self._reply(data.Written(checksum, receipt))
+        yield from self._reply(self._service.acknowledge(draft.entry, request.sync))
 
     def _read_source(self, request: data.Write) -> Iterator[memoryview]:
         descriptor, filled = self._channel.take_descriptor(), 0

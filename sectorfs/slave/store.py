@@ -16,7 +16,7 @@ from pathlib import Path
 
 from sectorfs.config import sync_folder
 from sectorfs.errors import SectorError
-from sectorfs.protocol.blocks import Damaged, ExtentFile, chunks
+from sectorfs.protocol.blocks import Damaged, ExtentFile
 from sectorfs.protocol.cluster import MAX_EXTENT_IDS
 from sectorfs.slave import records
 from sectorfs.slave.disk import Disk
@@ -58,8 +58,7 @@ class Store:
             for entry, content in copies:
                 stack.enter_context(self.disk.room_for(entry.length))
                 draft = stack.enter_context(Draft(entry.id, entry.length, self._incoming))
-                for low, high in chunks(0, len(content)):
-                    draft.add(content[low:high])
+                draft.add(content)
                 if draft.entry != entry:
                     raise SectorError(errno.EIO, "the source differs from what the master knows")
                 drafts.append(draft)

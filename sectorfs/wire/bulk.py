@@ -29,13 +29,13 @@ _PEER_CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 
 
 @functools.cache
-def _boot_id() -> str:
+def boot_id() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
 def listen_locally() -> tuple[socket.socket, str]:
     """A listening Unix socket, and the address that `dial_locally` takes."""
-    address = f"sector/{_boot_id()}/{os.geteuid()}/{os.urandom(8).hex()}"
+    address = f"sector/{boot_id()}/{os.geteuid()}/{os.urandom(8).hex()}"
     listener = socket.socket(socket.AF_UNIX)
     listener.bind("\0" + address)
     listener.listen(socket.SOMAXCONN)
@@ -54,7 +54,7 @@ def local_channel(connected: socket.socket, peer: str) -> Channel:
 
 def dial_locally(address: str, peer: str) -> Channel | None:
     """None if the slave is not on this host and in this network namespace."""
-    if not address.startswith(f"sector/{_boot_id()}/"):
+    if not address.startswith(f"sector/{boot_id()}/"):
         return None
     with contextlib.suppress(OSError), contextlib.ExitStack() as undo:
         unix = undo.enter_context(socket.socket(socket.AF_UNIX))

@@ -57,7 +57,7 @@ class _Cipher:
             filled = 0
             with contextlib.suppress(ssl.SSLWantReadError):
                 while room := self._buffer[filled:]:
-                    got: int = self.tls.read(len(room), room)  # type: ignore[arg-type,assignment]
+                    got: int = self.tls.read(len(room), room)  # type: ignore[assignment]
                     if not got:
                         raise trio.BrokenResourceError("it hung up")
                     filled += got

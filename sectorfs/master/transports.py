@@ -57,7 +57,7 @@ class _Seen:
     status: LinkStatus
 
 
-class Links:
+class Transports:
     def __init__(
         self, config: MasterConfig, roster: Roster, connection_to: Callable[[int], Connection]
     ) -> None:
