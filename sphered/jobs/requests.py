@@ -33,6 +33,7 @@ class JobInfo(Message, frozen=True):
     output: str  # empty if the spec names none
     slots: int  # SPEs when the job began
     nodes: int
+    patterns: list[str] = []  # the spec's `input`, as written
 
 
 class DescribeJob(Request[JobInfo], frozen=True):
@@ -120,7 +121,8 @@ class Publish(Request[None], frozen=True):
 
 
 class Release(Request[None], frozen=True):
-    """Frees the space of stages' outputs. What is needed after all is computed again."""
+    """Gives up these streams' ids, stops the stages that are still making them, and frees their
+    space. What a later stage needs after all is computed again."""
 
     streams: list[str]
 
@@ -130,3 +132,9 @@ class WriteFile(Request[None], frozen=True):
 
     path: str
     content: bytes
+
+
+class ReadFile(Request[bytes], frozen=True):
+    """A small file as it is now. It is not pinned, so a restarted driver may read another text."""
+
+    path: str

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from sectorfs.errors import SectorError
+from sphered.records.formats import Format
 
 MAX_STAGES = 100
 MAX_BUCKETS = 4096
@@ -14,7 +15,6 @@ MAX_REPLICATION = 16
 MAX_CPUS = 1024
 MAX_SIZE = 1 << 50
 
-_RECORDS = re.compile(r"file|index|csv|all|lines|(lines|fixed):[1-9][0-9]{0,9}")
 _FUNCTION = re.compile(r".+:[^\W\d][\w.]*", re.DOTALL)
 
 
@@ -38,7 +38,7 @@ class Stage(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
     buckets: int = 0
     combiner: str = ""  # a UDF that shrinks each bucket of an attempt before it is pushed
     companions: str = msgspec.field(default="", name="with")
-    output_header: bool = True  # with csv records, each result starts with a header
+    output_header: bool | None = None  # csv results start with one, unless they are shuffled
     max_failures: int = 0
     files: list[str] = []
     ok_exit: list[int] = msgspec.field(default_factory=lambda: [0])
@@ -59,11 +59,10 @@ class Stage(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
                     f"{key} = {function!r} names no function: write it as "
                     "'package.module:function', 'lib/mine.py:function' or 'lib/libmine.so:function'"
                 )
-        if self.records and not _RECORDS.fullmatch(self.records):
-            raise SpecError(
-                f"records = {self.records[:80]!r} is not a format: write 'file', 'index', "
-                "'lines', 'lines:N', 'csv', 'fixed:N' or 'all'"
-            )
+        try:
+            Format.parse(self.records[:80] or "file")
+        except ValueError as error:
+            raise SpecError(f"records: {error}") from None
         if self.combiner and not self.buckets:
             raise SpecError("'combiner' works on buckets: give 'buckets' too")
         if self.companions and self.records not in ("", "file"):

@@ -1,0 +1,187 @@
+"""The commands of `sphere`."""
+
+import os
+import pwd
+import sys
+import time
+from pathlib import Path
+
+import click
+import msgspec
+
+from sectorfs.cli.common import Program, config_option
+from sectorfs.errors import quoted
+from sphered.cli.mounted import SpooledJob, find_spool, is_spec, name_of
+from sphered.cli.watching import polls, wait_for
+from sphered.spool.status import State
+
+COMMANDS = {"try": "sphered.spe.cli:try_spec", "index": "sphered.spe.cli:index"}
+CANCEL_SECONDS = 60.0
+FOLLOW_SECONDS = 0.5
+
+timeout_option = click.option(
+    "--timeout",
+    type=click.FloatRange(min=0),
+    metavar="SECONDS",
+    help="Stop waiting after this long, and exit 1. The job carries on.",
+)
+
+
+@click.group("sphere", cls=Program, lazy=COMMANDS)
+@click.version_option(package_name="sector-sphere", prog_name="sphere")
+def main() -> None:
+    """Run parallel jobs on the files in Sector.
+
+    A JOB is a name, such as `errors`, or a spec's path, such as /sector/.jobs/errors.toml.
+    """
+
+
+@main.command()
+@click.argument("spec", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.option("--name", help="The job's name. Default: the spec's, less its extension.")
+@click.option("--detach", is_flag=True, help="Print the job's name, and do not wait.")
+@timeout_option
+@config_option
+def run(
+    spec: Path, name: str | None, detach: bool, timeout: float | None, config: Path | None
+) -> None:
+    """Submit SPEC and show its progress. Exits 0 only if the job is done.
+
+    \b
+      sphere run errors.toml && cat /sector/reports/errors/*
+    """
+    from sphered.spool.parse import MAX_SPEC_BYTES, check_spec_size
+
+    file_name = name + (spec.suffix or ".toml") if name else spec.name
+    if "/" in file_name or not is_spec(file_name):
+        raise click.ClickException(f"{quoted(file_name)} cannot be a spec's name: use --name")
+    check_spec_size(spec.stat().st_size)
+    with spec.open("rb") as file:
+        content = file.read(MAX_SPEC_BYTES + 1)
+    if not content:
+        raise click.ClickException(f"{quoted(str(spec))} is empty")
+    spool = find_spool(config, spec.parent)
+    job = SpooledJob(spool, name_of(file_name), spool / file_name)
+    _submit(job, spool / file_name, content)
+    if detach:
+        click.echo(job.name)
+    else:
+        _wait([job], timeout)
+
+
+def _submit(job: SpooledJob, path: Path, content: bytes) -> None:
+    other = SpooledJob.all_in(job.spool).get(job.name)
+    if other and other.spec and other.spec != path:
+        raise click.ClickException(f"{quoted(str(other.spec))} has the same name: use --name")
+    draft = job.spool / f".submitted-{os.urandom(8).hex()}"
+    try:
+        draft.write_bytes(content)
+        draft.replace(path)
+    except PermissionError as error:
+        if other:
+            raise click.ClickException(
+                f"{quoted(job.name)} is another user's: use --name"
+            ) from error
+        raise
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@main.command()
+@click.argument("jobs", metavar="JOB...", nargs=-1, required=True)
+@timeout_option
+@config_option
+def wait(jobs: tuple[str, ...], timeout: float | None, config: Path | None) -> None:
+    """Wait for jobs to end. Exits 0 only if all are done."""
+    _wait([SpooledJob.find(job, config) for job in jobs], timeout)
+
+
+def _wait(jobs: list[SpooledJob], timeout: float | None) -> None:
+    began, done = time.monotonic(), True
+    try:
+        for job in jobs:
+            done &= wait_for(job, timeout and round(timeout - (time.monotonic() - began), 1))
+    except KeyboardInterrupt:
+        click.echo("\nThe job carries on: see `sphere wait` and `sphere cancel`.", err=True)
+        sys.exit(130)
+    sys.exit(0 if done else 1)
+
+
+@main.command("list")
+@click.option("--json", "as_json", is_flag=True, help="Print each job's whole status as JSON.")
+@config_option
+def list_jobs(as_json: bool, config: Path | None) -> None:
+    """List the jobs in the spool."""
+    found = [(job, job.status()) for job in SpooledJob.all_in(find_spool(config)).values()]
+    if as_json:
+        jobs = [
+            {"name": _shown(job.name), "uid": job.owner(), **msgspec.to_builtins(status)}
+            for job, status in found
+        ]
+        click.echo(msgspec.json.format(msgspec.json.encode(jobs)))
+        return
+    rows = [("NAME", "OWNER", "STATE", "PROGRESS", "TIME", "")]
+    for job, status in found:
+        took = f"{(status.ended or time.time()) - status.started:.1f} s" if status.started else ""
+        why = (status.error or "").partition("\n")[0][:70] if status.state is State.FAILED else ""
+        progress = f"{status.progress:.0%}"
+        rows.append((_shown(job.name), _user_name(job.owner()), status.state, progress, took, why))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def _shown(name: str) -> str:
+    return name if name.isprintable() else quoted(name)
+
+
+def _user_name(uid: int | None) -> str:
+    try:
+        return "" if uid is None else pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return str(uid)
+
+
+@main.command()
+@click.argument("job")
+@click.option("-f", "--follow", is_flag=True, help="Keep printing until the job ends.")
+@config_option
+def log(job: str, follow: bool, config: Path | None) -> None:
+    """Print what happened in a job, with its programs' standard error."""
+    found, shown = SpooledJob.find(job, config), b""
+
+    def show_news() -> None:
+        nonlocal shown
+        text = found.read("log") or b""
+        start = len(shown)
+        if not text.startswith(shown):  # a long log has lost its middle, or a new run has begun
+            seen = text.rfind(shown[-1024:])
+            start = seen + len(shown[-1024:]) if seen >= 0 else 0
+        click.echo(text[start:], nl=False)
+        shown = text
+
+    if follow:
+        for _ in polls(found, None):
+            show_news()
+            time.sleep(FOLLOW_SECONDS)
+    show_news()
+
+
+@main.command()
+@click.argument("jobs", metavar="JOB...", nargs=-1, required=True)
+@config_option
+def cancel(jobs: tuple[str, ...], config: Path | None) -> None:
+    """Stop jobs, and wait until they have stopped. Each spec is kept under a hidden name."""
+    for job in [SpooledJob.find(job, config) for job in jobs]:
+        if not job.ending() and job.spec:
+            kept = job.spec.with_name(f".{job.spec.name[:60]}.cancelled")
+            try:
+                job.spec.replace(kept)
+            except PermissionError as error:
+                raise click.ClickException(f"the job {quoted(job.name)} is not yours") from error
+            click.echo(f"Its spec is kept as {quoted(str(kept))}.", err=True)
+        for _ in polls(job, CANCEL_SECONDS):
+            pass
+        state = job.status().state
+        how = "is cancelled" if state is State.CANCELLED else f"had already ended as {state}"
+        click.echo(f"{quoted(job.name)} {how}", err=True)

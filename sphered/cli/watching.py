@@ -1,0 +1,84 @@
+"""Waiting for a job to end, with a progress bar on a terminal."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterator
+
+import click
+
+from sectorfs.errors import quoted
+from sphered.cli.mounted import SpooledJob
+from sphered.spool.status import State, Status
+
+REDRAW_SECONDS = 0.2
+HINT_AFTER = 10.0
+
+
+def polls(job: SpooledJob, timeout: float | None) -> Iterator[None]:
+    """Goes round until the job has ended."""
+    began = time.monotonic()
+    hinted = False
+    while not job.ending():
+        waited = time.monotonic() - began
+        if timeout is not None and waited > timeout:
+            raise click.ClickException(f"{quoted(job.name)} has not ended in {timeout:g} s")
+        if waited > HINT_AFTER and not job.file("status").exists():
+            if not (job.spec and job.spec.exists()):
+                raise click.ClickException(f"the job {quoted(job.name)} has been removed")
+            if not hinted:
+                click.echo(
+                    f"{quoted(job.name)} has not been taken up. It will be once its spec is "
+                    "closed and not empty, and sphered is running.",
+                    err=True,
+                )
+            hinted = True
+        yield
+        time.sleep(min(0.005 + waited / 50, REDRAW_SECONDS))
+
+
+def wait_for(job: SpooledJob, timeout: float | None) -> bool:
+    """Says how the job ended, on standard error, and returns whether it is done."""
+    drawn = time.monotonic()
+    with _progress_bar(job.name) as draw:
+        for _ in polls(job, timeout):
+            if draw and time.monotonic() - drawn >= REDRAW_SECONDS:
+                draw(job.status())
+                drawn = time.monotonic()
+    status = job.status()
+    if status.state is State.DONE:
+        click.echo(f"{quoted(job.name)} {_summary(status)}", err=True)
+        return True
+    reason = (job.read("failed") or b"").decode(errors="replace").rstrip()
+    verb = "was" if status.state is State.CANCELLED else "failed:"
+    click.echo(f"{quoted(job.name)} {verb} {reason or 'no room was left to say why'}", err=True)
+    return False
+
+
+def _summary(status: Status) -> str:
+    text = "is done"
+    if status.ended:
+        text += f" after {status.ended - status.submitted:.2f} s"
+    if skipped := sum(stage.failed for stage in status.stages):
+        text += f", with {skipped} segments skipped (see its .skipped file)"
+    return f"{text}: {quoted(status.output)}" if status.output else text
+
+
+@contextlib.contextmanager
+def _progress_bar(name: str) -> Iterator[Callable[[Status], None] | None]:
+    if not sys.stderr.isatty():
+        yield None
+        return
+    from tqdm import tqdm
+
+    layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
+    with tqdm(total=1.0, desc=quoted(name), bar_format=layout, leave=False) as bar:
+
+        def draw(status: Status) -> None:
+            bar.n, doing = status.progress, str(status.state)
+            if status.stages:
+                stage = status.stages[-1]
+                doing = f"{stage.name}: {stage.done}/{stage.segments} segments"
+            bar.set_postfix_str(doing)
+
+        yield draw

@@ -1,0 +1,41 @@
+"""What all the parts of one job share."""
+
+from dataclasses import dataclass, field
+from typing import NoReturn
+
+import trio
+
+from sphered.jobs.concurrency import Once
+from sphered.jobs.hosts import Pool
+from sphered.jobs.matching import Namespace
+from sphered.jobs.streams import Part, Stream
+from sphered.jobs.workspace import Workspace
+from sphered.spool.journal import Journal
+
+
+@dataclass(eq=False)
+class Context:
+    """It lasts for one replay of the job: each replay starts afresh from what is committed."""
+
+    run: int
+    name: bytes
+    tag: str  # by which SPE hosts know the job
+    namespace: Namespace
+    workspace: Workspace
+    pool: Pool
+    journal: Journal
+    file_mode: int  # of the files that it makes
+    slots: int = 1  # when the job began, so that every replay cuts the same segments
+    nodes: int = 1
+    replay: trio.CancelScope = field(default_factory=trio.CancelScope)
+    pins: Once[Stream] = field(default_factory=Once)
+    indexes: Once[list[Part | None]] = field(default_factory=Once)
+
+    @property
+    def folder_mode(self) -> int:
+        return self.file_mode | (self.file_mode & 0o444) >> 2
+
+    async def start_over(self, why: str) -> NoReturn:
+        self.journal.say(f"carrying on from committed work: {why}")
+        self.replay.cancel()
+        await trio.sleep_forever()

@@ -1,0 +1,88 @@
+"""Where an output is to appear, and whether it may."""
+
+import errno
+import os
+import stat
+from dataclasses import dataclass
+
+from sectorfs.errors import Fenced, SectorError, quoted
+from sectorfs.protocol.jobs import CheckOutput
+from sectorfs.protocol.namespace import JOBS_INO, JOBS_NAME, MAX_NAME, RESERVED_NAMES, Attr
+from sphered.jobs.context import Context
+from sphered.jobs.errors import JobFailure
+from sphered.jobs.matching import Reach
+
+
+@dataclass(frozen=True)
+class Destination:
+    job: Context
+    written: str
+    names: list[bytes]  # from the root
+    overwrite: bool
+    folder: Attr  # the deepest one on its path that exists
+    depth: int  # of that folder
+
+    @classmethod
+    async def find(cls, job: Context, written: str, *, overwrite: bool) -> "Destination":
+        try:
+            names = (await job.namespace.split(written))[1]
+            if not names or names[-1] == b"..":
+                raise JobFailure("name a new file or folder")
+            if names[0] in (JOBS_NAME, *RESERVED_NAMES):
+                raise JobFailure(f"{quoted(names[0])} is Sector's own: choose another place")
+            if any(len(name) > MAX_NAME for name in names):
+                raise JobFailure(f"a name in it is longer than {MAX_NAME} bytes")
+            if b"*" in names[-1]:
+                raise JobFailure("it cannot be a glob: name the folder that is to hold the parts")
+            depth = len(names) - 1
+            while not (folder := await job.namespace.find(b"/".join(names[:depth]))):
+                depth -= 1
+            if not stat.S_ISDIR(folder.mode):
+                raise JobFailure(f"{quoted(names[depth - 1])} is not a folder")
+            if b".." in names[depth:] or folder.ino == JOBS_INO:
+                raise JobFailure("choose a plainer path")
+        except SectorError as error:
+            raise _about(written, error) from error
+        return cls(job, written, names, overwrite, folder, depth)
+
+    @property
+    def parent(self) -> bytes:
+        return b"/".join(self.names[:-1])
+
+    @property
+    def name(self) -> bytes:
+        return self.names[-1]
+
+    async def check(self, suffix: bytes = b"") -> None:
+        """Refuses now what publishing would, before any work is done."""
+        is_last = self.depth == len(self.names) - 1
+        if suffix and not is_last:
+            return
+        name = self.names[self.depth] + suffix
+        try:
+            request = CheckOutput(self.job.run, self.folder.ino, name, self.overwrite and is_last)
+            await self.job.workspace.client.call(request)
+        except SectorError as error:
+            raise self.refusal(error, suffix) from error
+
+    async def keep_clear_of(self, reach: Reach) -> None:
+        namespace, name = self.job.namespace, self.names[self.depth]
+        overlaps = reach.would_match(self.folder.ino, name)
+        there = await namespace.find(name, follow=False, start=self.folder.ino)
+        unread = [there] if there else []
+        while unread and not overlaps:
+            attr = unread.pop()
+            overlaps = attr.ino in reach.inos
+            if stat.S_ISDIR(attr.mode) and self.overwrite and not overlaps:
+                unread += [entry.attr async for entry in namespace.entries(attr.ino)]
+        if overlaps:
+            raise JobFailure(f"output {self.written!r} overlaps the input: choose another place")
+
+    def refusal(self, error: SectorError, suffix: bytes = b"") -> SectorError:
+        return _about(self.written + os.fsdecode(suffix), error)
+
+
+def _about(written: str, error: SectorError) -> SectorError:
+    if isinstance(error, Fenced) or error.errno == errno.ECANCELED:
+        return error
+    return JobFailure(f"output {written[:200]!r}: {error}", error.errno)

@@ -1,0 +1,179 @@
+"""One job from its spec to its output.
+
+A job is always replayed from the top, and each step is skipped if its result is committed. So a
+first run, a take-over and a recovery are the same code.
+"""
+
+import errno
+import os
+
+import trio
+
+from sectorfs.errors import SectorError, quoted
+from sectorfs.protocol.jobs import ClaimRun, Run
+from sectorfs.protocol.namespace import JOBS_INO, GetAttr, GetXattr, SetXattr
+from sectorfs.wire.messages import Message
+from sectorfs.wire.tasks import open_tasks
+from sphered.jobs.concurrency import map_at_once
+from sphered.jobs.context import Context
+from sphered.jobs.destination import Destination
+from sphered.jobs.driver import DriverRun
+from sphered.jobs.errors import JobFailure
+from sphered.jobs.hosts import Pool
+from sphered.jobs.matching import Match, Namespace, Reach, match_all
+from sphered.jobs.output import REPLICATION, Publication, is_published
+from sphered.jobs.pairing import pair
+from sphered.jobs.pinning import pin
+from sphered.jobs.programs import prepare
+from sphered.jobs.segments import Feed
+from sphered.jobs.stages import StageRun
+from sphered.jobs.streams import Stream
+from sphered.jobs.workspace import Workspace
+from sphered.spool.journal import Journal
+from sphered.spool.parse import check_spec_size, parse_spec
+from sphered.spool.spec import Spec
+
+MAX_REPLAYS = 20
+OUTPUT = "output"
+QUICK_TO_PARSE = 16 << 10
+
+
+class _Plan(Message, frozen=True):
+    slots: int
+    nodes: int
+
+
+async def run_job(run: Run, namespace: Namespace, pool: Pool, journal: Journal) -> None:
+    """Returns once the output is in place, or raises the reason why it will not be."""
+    journal.start()
+    try:
+        spec, mode = await _read_spec(run, namespace)
+    except SectorError:
+        if run.published:  # all was done but to say so, and then the spec was removed
+            return
+        raise
+    journal.status.output = spec.output
+    tag = f"run-{run.id}-{os.urandom(4).hex()}"
+    try:
+        for replays in range(MAX_REPLAYS):
+            workspace = await Workspace.open(namespace, run.id)
+            if not replays:
+                await _open_log(run, workspace, journal)
+            job = Context(run.id, run.name, tag, namespace, workspace, pool, journal, mode)
+            with job.replay:
+                await _replay(job, spec)
+                return
+            journal.start()
+            await trio.sleep(min(0.1 * replays**2, 5.0))
+        raise JobFailure(f"gave up after losing its work {MAX_REPLAYS} times: see the log")
+    finally:
+        pool.end_job(tag)
+
+
+async def _read_spec(run: Run, namespace: Namespace) -> tuple[Spec, int]:
+    """The spec, and the mode for its output: those who may read the one may read the other."""
+    attr = await namespace.client.call(GetAttr(run.owner, run.spec))
+    check_spec_size(attr.size)
+    content = await namespace.read(run.spec, 0, attr.size)
+    await namespace.client.call(ClaimRun(run.id))  # a run that lasts has the text that was read
+    name = os.fsdecode(run.file_name)
+    if len(content) <= QUICK_TO_PARSE:
+        spec = parse_spec(content, name)
+    else:
+        spec = await trio.to_thread.run_sync(parse_spec, content, name)
+    return spec, 0o600 | attr.mode & 0o044
+
+
+async def _open_log(run: Run, workspace: Workspace, journal: Journal) -> None:
+    if not workspace.resumed:
+        journal.say(f"started {quoted(run.file_name)}")
+        return
+    try:
+        attr = await workspace.paths.stat(run.name + b".log", follow=False, start=JOBS_INO)
+        journal.append(await workspace.paths.read(attr.ino, 0, 2 << 20))
+    except SectorError as error:
+        if error.errno != errno.ENOENT:
+            journal.say(f"the earlier log cannot be read: {error}")
+    journal.say("taken over: carrying on from committed work")
+
+
+async def _replay(job: Context, spec: Spec) -> None:
+    destination = None
+    if spec.output.strip():
+        destination = await Destination.find(job, spec.output, overwrite=spec.overwrite)
+    async with open_tasks() as nursery:
+        nursery.start_soon(_fix_plan, job)
+        nursery.start_soon(_set_policy, job, spec, destination)
+        stream = await _pin_input(job, spec, destination) if spec.input else None
+        programs = await map_at_once(lambda stage: prepare(job, stage), spec.stages)
+        if destination and not await is_published(job, OUTPUT):
+            await destination.check()
+    merged = spec.merge
+    for number, (stage, prepared) in enumerate(zip(spec.stages, programs, strict=True)):
+        job.journal.stages_ahead = later = len(spec.stages) - number - 1
+        if stage.app:
+            driver = DriverRun(job, spec, number, prepared, destination)
+            await driver.run(stream)
+            stream, merged = driver.result, spec.merge or (driver.merge and not later)
+            continue
+        if stream is None:
+            raise JobFailure(f"stage {number + 1} has no input: the driver published nothing")
+        if any(part.side_files for part in stream.parts):
+            job.journal.say(
+                f"stage {number} left files in $SPHERE_OUTDIR: only the last's are kept"
+            )
+        status = job.journal.add_stage(stage.name)
+        run = StageRun(job, str(number), stage, status, [Feed(stream)], copies=1 if later else 0)
+        stream = await run.run(prepared)
+    if destination and stream:
+        publication = Publication(destination, OUTPUT, spec.replication, final=True)
+        await publication.publish(stream, merged=merged)
+        job.journal.say(f"published {spec.output!r}")
+    elif destination:
+        job.journal.say("the driver published nothing, so there is no output")
+
+
+async def _fix_plan(job: Context) -> None:
+    if saved := await job.workspace.note("plan", _Plan):
+        plan = saved[0]
+    else:
+        nodes = await job.pool.nodes_for(job.workspace.caller.uid)
+        plan = _Plan(sum(node.slots for node in nodes), len(nodes))
+        await job.workspace.save("plan", plan)
+    job.slots, job.nodes = plan.slots, plan.nodes
+
+
+async def _set_policy(job: Context, spec: Spec, destination: Destination | None) -> None:
+    """Output gets the copies that it is to have from the start, not those of the job's folder."""
+    workspace = job.workspace
+    call, caller = workspace.client.call, workspace.caller
+    folder = destination.folder.ino if destination else workspace.output_policy[0]
+    workspace.output_policy = folder, spec.replication
+    try:
+        wanted = b"%d" % spec.replication
+        if not spec.replication:
+            wanted = await call(GetXattr(caller, folder, REPLICATION))
+        await call(SetXattr(caller, workspace.folder, REPLICATION, wanted.strip()))
+    except SectorError as error:
+        if error.errno != errno.EACCES:  # a folder that can be written and not read
+            raise
+
+
+async def _pin_input(job: Context, spec: Spec, destination: Destination | None) -> Stream:
+    companions = spec.stages[0].companions
+
+    async def find() -> list[Match]:
+        found = await match_all(job.namespace, spec.input, reach := Reach())
+        if companions:
+            found += await pair(job.namespace, found, spec.input, companions, reach)
+        if destination:
+            await destination.keep_clear_of(reach)
+        return found
+
+    stream = await pin(job.workspace, "input", find)
+    if companions:
+        half = len(stream.parts) // 2
+        for part, companion in zip(stream.parts[:half], stream.parts[half:], strict=True):
+            part.companion = companion
+        del stream.parts[half:]
+    return stream

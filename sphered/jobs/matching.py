@@ -1,0 +1,257 @@
+"""Finding the files that a spec's paths, folders and globs name, with the submitter's rights."""
+
+import errno
+import fnmatch
+import itertools
+import operator
+import os
+import re
+import stat
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from sectorfs.client.client import Client
+from sectorfs.client.paths import Paths
+from sectorfs.errors import Fenced, SectorError, quoted
+from sectorfs.protocol.namespace import ROOT_INO, Attr
+from sectorfs.protocol.sessions import Caller
+from sphered.jobs.concurrency import map_at_once
+from sphered.jobs.errors import JobFailure
+from sphered.records.formats import INDEX_SUFFIX
+
+MAX_FILES = 1_000_000
+MAX_PATH = 4096
+ANY_DEPTH = b"**"
+_WILDCARD = re.compile(rb"[*?]|\[[^/]+\]")
+
+
+class Namespace(Paths):
+    """Sector's tree as a spec spells it: through a mount, or from the root."""
+
+    def __init__(self, client: Client, caller: Caller, mount_points: Sequence[bytes]) -> None:
+        self.mounts = sorted({point.rstrip(b"/") for point in mount_points}, key=len, reverse=True)
+        super().__init__(client, caller, tuple(self.mounts))
+
+    async def split(self, written: str) -> tuple[bytes, list[bytes]]:
+        """How the path spells the root, and its names from there on."""
+        path = os.fsencode(written)
+        if len(path) > MAX_PATH:
+            raise JobFailure(f"the path {written[:80]!r}... is longer than {MAX_PATH} bytes")
+        names = [name for name in path.split(b"/") if name not in (b"", b".")]
+        if not path.startswith(b"/"):
+            return b"", names
+        for mount in self.mounts:
+            leading = mount.split(b"/")[1:]
+            if names[: len(leading)] == leading:
+                return mount + b"/", names[len(leading) :]
+        if names and not await self.find(names[0]):
+            mounted = f" (mounted at {quoted(self.mounts[0])})" if self.mounts else ""
+            raise JobFailure(
+                f"{quoted(path)} is outside Sector{mounted}: "
+                "write a path in the mount, or one relative to its root",
+                errno.ENOENT,
+            )
+        return b"/", names
+
+    def bare(self, path: bytes) -> bytes:
+        """The path from the root, however it is spelled."""
+        mount = next((mount for mount in self.mounts if path.startswith(mount + b"/")), b"")
+        return os.path.normpath(path[len(mount) :].lstrip(b"/"))
+
+    async def find(self, path: bytes, *, follow: bool = True, start: int = ROOT_INO) -> Attr | None:
+        try:
+            return await self.stat(path, follow=follow, start=start)
+        except SectorError as error:
+            if error.errno in (errno.ENOENT, errno.ENAMETOOLONG):
+                return None
+            raise
+
+
+class Match(NamedTuple):
+    path: bytes  # from the root
+    name: bytes  # as the spec would spell it
+    relative: bytes  # below the pattern's fixed prefix
+    attr: Attr
+    idx: Attr | None  # of FILE.idx
+
+
+@dataclass
+class Reach:
+    """What patterns have looked at, so that an output can be kept out of it."""
+
+    inos: set[int] = field(default_factory=set)
+    wanted_in: defaultdict[int, set[bytes]] = field(default_factory=lambda: defaultdict(set))
+
+    def would_match(self, folder: int, name: bytes) -> bool:
+        return any(_matches(name, pattern) for pattern in self.wanted_in.get(folder, ()))
+
+
+class _Folder(NamedTuple):
+    ino: int
+    path: bytes  # from the root, with a slash after each name
+    rest: tuple[bytes, ...]  # the pattern for what is below it
+
+
+def has_wildcard(pattern: bytes) -> bool:
+    return bool(_WILDCARD.search(pattern))
+
+
+def _matches(name: bytes, pattern: bytes) -> bool:
+    if name.startswith(b".") and not pattern.startswith(b"."):
+        return False
+    # As text, so that `?` is one character and not one byte.
+    return name == pattern or fnmatch.fnmatchcase(os.fsdecode(name), os.fsdecode(pattern))
+
+
+async def match(
+    namespace: Namespace, key: str, pattern: str, reach: Reach, *, everything: bool = False
+) -> list[Match]:
+    """The files that a pattern names, in sorted order. `key` is the spec's key, for errors.
+
+    With `everything`, a folder keeps its own name, its dot-files and its index files.
+    """
+    try:
+        found = await _Search(namespace, reach, everything).run(pattern)
+    except Fenced:
+        raise
+    except SectorError as error:
+        raise JobFailure(f"{key} {pattern[:200]!r}: {error}", error.errno) from error
+    if not found:
+        raise JobFailure(f"{key} {pattern!r} matches no file: check the path", errno.ENOENT)
+    return sorted(found, key=lambda each: each.path)
+
+
+async def match_all(namespace: Namespace, patterns: list[str], reach: Reach) -> list[Match]:
+    """The files of several patterns, each once, in sorted order, with distinct relative names."""
+    found: dict[bytes, Match] = {}
+    lists = await map_at_once(lambda each: match(namespace, "input", each, reach), patterns)
+    for each in (each for matches in lists for each in matches):
+        found.setdefault(each.path, each)
+    if len(found) > MAX_FILES:
+        raise JobFailure(f"the input has over {MAX_FILES:,} files: split the job")
+    matches = [found[path] for path in sorted(found)]
+    if len({each.relative for each in matches}) == len(matches):
+        return matches
+    shared = len(common_folder(list(found)))
+    return [each._replace(relative=each.path[shared:]) for each in matches]
+
+
+def common_folder(paths: list[bytes]) -> bytes:
+    """The longest prefix of all the paths that ends in a slash."""
+    first, last = min(paths, default=b""), max(paths, default=b"")
+    same = sum(1 for _ in itertools.takewhile(bool, map(operator.eq, first, last)))
+    prefix = first[:same]
+    return prefix[: prefix.rfind(b"/") + 1]
+
+
+class _Search:
+    def __init__(self, namespace: Namespace, reach: Reach, everything: bool) -> None:
+        self._namespace = namespace
+        self._reach = reach
+        self._everything = everything
+        self._files: dict[bytes, tuple[Attr, Attr | None]] = {}
+        self._seen: set[tuple[int, tuple[bytes, ...]]] = set()
+        self._folders: list[_Folder] = []
+        self._linked: list[_Folder] = []
+
+    async def run(self, pattern: str) -> list[Match]:
+        root, names = await self._namespace.split(pattern)
+        fixed = next((at for at, name in enumerate(names) if has_wildcard(name)), len(names))
+        if fixed < len(names) and await self._is_literal(b"/".join(names)):
+            fixed = len(names)
+        if b".." in names[fixed:]:
+            raise JobFailure("'..' cannot follow a wildcard")
+        path, rest = b"/".join(names[:fixed]), tuple(names[fixed:])
+        top = await self._namespace.find(path)
+        prefix = path + b"/" if path else b""
+        if top and stat.S_ISDIR(top.mode):
+            await self._walk(_Folder(top.ino, prefix, rest or (ANY_DEPTH,)))
+            if self._everything and not rest and names[-1:] != [b".."]:
+                prefix = common_folder([path])
+        elif top and not rest:
+            if not stat.S_ISREG(top.mode):
+                raise JobFailure("it is neither a regular file nor a folder")
+            prefix = common_folder([path])
+            self._add(path, top, await self._namespace.find(path + INDEX_SUFFIX))
+        return [
+            Match(os.path.normpath(path), root + path, path[len(prefix) :], attr, index)
+            for path, (attr, index) in self._files.items()
+        ]
+
+    async def _is_literal(self, path: bytes) -> bool:
+        """A name with brackets or stars in it is taken as it stands, if there is such a file."""
+        return b"*" not in path and bool(await self._namespace.find(path))
+
+    async def _walk(self, top: _Folder) -> None:
+        # Folders behind symlinks come last, so each folder is read once, under its real name.
+        self._folders = [top]
+        while self._folders or self._linked:
+            level, self._folders = self._folders, []
+            if not level:
+                level, self._linked = self._linked, []
+            fresh = []
+            for folder in sorted(level, key=lambda folder: folder.path):
+                if (folder.ino, folder.rest) not in self._seen:
+                    self._seen.add((folder.ino, folder.rest))
+                    fresh.append(folder)
+            await map_at_once(self._read, fresh)
+
+    async def _read(self, folder: _Folder) -> None:
+        self._reach.inos.add(folder.ino)
+        try:
+            entries = {each.name: each.attr async for each in self._namespace.entries(folder.ino)}
+        except SectorError as error:
+            error.strerror = f"cannot list {quoted(folder.path or b'/')}: {error}"
+            raise
+        rest = folder.rest
+        deep = rest[0] == ANY_DEPTH
+        while len(rest) > 1 and rest[0] == ANY_DEPTH:
+            rest = rest[1:]
+        wanted, below = rest[0], rest[1:]
+        takes_all = wanted == ANY_DEPTH and self._everything
+        if not below:
+            self._reach.wanted_in[folder.ino].add(wanted)
+
+        async def consider(name: bytes) -> None:
+            attr, path = entries[name], folder.path + name
+            matches = takes_all or _matches(name, wanted)
+            descends = deep and not name.startswith(b".")
+            queue = self._folders
+            if stat.S_ISLNK(attr.mode) and (matches or descends):
+                needed = matches and not below
+                attr, queue = await self._follow(path, attr, needed=needed), self._linked
+            if stat.S_ISDIR(attr.mode):
+                if matches:
+                    queue.append(_Folder(attr.ino, path + b"/", below or (ANY_DEPTH,)))
+                if descends and (below or not matches):
+                    queue.append(_Folder(attr.ino, path + b"/", folder.rest))
+            elif matches and not below and stat.S_ISREG(attr.mode) and not is_index(name):
+                index = entries.get(name + INDEX_SUFFIX)
+                if index and stat.S_ISLNK(index.mode):
+                    index = await self._follow(path + INDEX_SUFFIX, index, needed=True)
+                self._add(path, attr, index)
+
+        def is_index(name: bytes) -> bool:
+            if self._everything or wanted.endswith(INDEX_SUFFIX):
+                return False
+            return name.endswith(INDEX_SUFFIX) and name.removesuffix(INDEX_SUFFIX) in entries
+
+        await map_at_once(consider, list(entries))
+
+    async def _follow(self, path: bytes, link: Attr, *, needed: bool) -> Attr:
+        try:
+            return await self._namespace.stat(path)
+        except SectorError as error:
+            if error.errno not in (errno.ENOENT, errno.EXDEV, errno.ELOOP, errno.ENOTDIR):
+                raise
+            if needed:
+                raise JobFailure(f"a symlink leads to nothing in Sector: {error}") from error
+            return link
+
+    def _add(self, path: bytes, attr: Attr, index: Attr | None) -> None:
+        if len(self._files) >= MAX_FILES:
+            raise JobFailure(f"it matches over {MAX_FILES:,} files: split the job")
+        self._reach.inos.add(attr.ino)
+        self._files[path] = attr, index if index and stat.S_ISREG(index.mode) else None

@@ -1,0 +1,260 @@
+"""Putting an output together from committed slices, and publishing it in one rename.
+
+It is built in the job's folder. A note that names the finished draft is saved before the rename,
+so a replay that finds the note and not the draft knows that the output is in place.
+"""
+
+import errno
+import os
+import stat
+from collections.abc import AsyncIterator, Sequence
+from typing import NamedTuple
+
+import trio
+
+from sectorfs.errors import SectorError, quoted
+from sectorfs.protocol.extents import Place
+from sectorfs.protocol.files import Assemble
+from sectorfs.protocol.jobs import PublishOutput
+from sectorfs.protocol.namespace import MakeNode, Remove, SetAttr, SetXattr
+from sectorfs.wire.messages import Message
+from sphered.jobs import recovery
+from sphered.jobs.concurrency import Once, digest, map_at_once
+from sphered.jobs.context import Context
+from sphered.jobs.destination import Destination
+from sphered.jobs.errors import JobFailure
+from sphered.jobs.indexes import indexes_of
+from sphered.jobs.merging import merge
+from sphered.jobs.streams import (
+    OUTPUT_SUFFIX,
+    Content,
+    Part,
+    Span,
+    Stream,
+    fixed,
+    joined,
+    numbered_name,
+    size_of,
+    slices_of,
+    window,
+)
+from sphered.jobs.workspace import require_present
+from sphered.records.formats import INDEX_SUFFIX, Kind
+
+REPLICATION = b"user.sector.replication"
+SIDE_SUFFIX = b".d/"
+COPIES_AT_ONCE = 4
+
+
+class _File(NamedTuple):
+    path: bytes  # below the output, or what a file beside a merged output adds to its name
+    content: Content
+    executable: bool = False
+
+
+class _Drafts(Message, frozen=True):
+    drafts: list[tuple[bytes, int, bytes]]  # name in the job's folder, inode, and suffix
+
+
+async def is_published(job: Context, key: str) -> bool:
+    """Whether the output itself is in place. Its index may have yet to follow."""
+    saved = await job.workspace.note(key, _Drafts)
+    return saved is not None and not _is_there(job, *saved[0].drafts[0][:2])
+
+
+def _is_there(job: Context, name: bytes, ino: int) -> bool:
+    return name in job.workspace.entries and job.workspace.entries[name].ino == ino
+
+
+class Publication:
+    def __init__(
+        self, destination: Destination, key: str, replication: int, *, final: bool
+    ) -> None:
+        self._job = destination.job
+        self._workspace = destination.job.workspace
+        self._caller = self._workspace.caller
+        self._call = self._workspace.client.call
+        self._destination = destination
+        self._key = key
+        self._replication = replication
+        self._final = final
+        self._place = Place(self._caller, destination.folder.ino, replication=replication)
+        self._literals: Once[Content] = Once()
+        self._folders: Once[int] = Once()
+        self._copying = trio.Semaphore(COPIES_AT_ONCE)
+
+    async def publish(self, stream: Stream, *, merged: bool) -> None:
+        if saved := await self._workspace.note(self._key, _Drafts):
+            drafts = [each for each in saved[0].drafts if _is_there(self._job, *each[:2])]
+        else:
+            files = await (self._one_file(stream) if merged else self._many_files(stream))
+            drafts = await recovery.persist(
+                self._workspace,
+                f"output {self._destination.written!r}",
+                joined([file.content for file in files]),
+                lambda: self._draft(files, merged=merged),
+            )
+            await self._workspace.save(self._key, _Drafts(drafts))
+        for name, _, suffix in drafts:
+            await self._rename(name, suffix)
+        if len(drafts) == 1 and not saved and self._destination.overwrite:
+            await self._remove_stale_index()
+
+    async def _one_file(self, stream: Stream) -> list[_File]:
+        parts = [part for part in stream.parts if not part.absent]
+        if any(part.side_files for part in parts):
+            raise JobFailure(
+                "a merged output has no place for $SPHERE_OUTDIR's files: drop `merge`"
+            )
+        content = joined([await self._stored(piece) for piece in merge(parts)])
+        files = [_File(b"", content)]
+        if stream.merged_format.kind is Kind.INDEX:
+            await self._destination.check(INDEX_SUFFIX)
+            lengths = joined([part.lengths for part in parts if part.lengths])
+            whole = Part(self._destination.name, size_of(content()), content, lengths=lengths)
+            as_one = Stream(digest(stream.fingerprint, "merged"), [whole])
+            indexes = await indexes_of(self._job, as_one, durable=True)
+            files += [_File(INDEX_SUFFIX, index.content) for index in indexes if index]
+        return files
+
+    async def _many_files(self, stream: Stream) -> list[_File]:
+        indexes: Sequence[Part | None] = [None] * len(stream.parts)
+        if any(part.format.kind is Kind.INDEX for part in stream.parts):
+            indexes = await indexes_of(self._job, stream, durable=True)
+        present = [pair for pair in zip(stream.parts, indexes, strict=True) if not pair[0].absent]
+        relatives = {part.relative for part, _ in present}
+        named = len(relatives) == len(present) and b"" not in relatives
+        files = []
+        for number, (part, index) in enumerate(present):
+            path = part.relative + OUTPUT_SUFFIX if named else numbered_name(number, len(present))
+            content = part.content
+            if part.is_bucket and part.header:
+                content = joined([await self._stored(part.header), content])
+            files.append(_File(path, content))
+            if index and part.format.kind is Kind.INDEX:
+                files.append(_File(path + INDEX_SUFFIX, index.content))
+            files += [
+                _File(path + SIDE_SUFFIX + side.name, side.content, bool(side.mode & 0o100))
+                for side in part.side_files
+            ]
+        return files
+
+    async def _stored(self, piece: Content | bytes) -> Content:
+        if not isinstance(piece, bytes):
+            return piece
+
+        async def text() -> AsyncIterator[bytes]:
+            yield piece
+
+        async def store() -> Content:
+            return fixed([await self._write(text())])
+
+        return await self._literals.get(digest(piece), store)
+
+    async def _write(self, chunks: AsyncIterator[bytes]) -> Span:
+        name = f"copy.{os.urandom(8).hex()}"
+        file = await self._workspace.write(name, chunks, await self._call(self._place))
+        return Span(file, 0, file.size)
+
+    async def _draft(self, files: list[_File], *, merged: bool) -> list[tuple[bytes, int, bytes]]:
+        spans = [span for file in files for span in file.content()]
+        await recovery.find_losses(self._workspace, spans)
+        require_present(spans)
+        copies = (await self._call(self._place)).copies
+        name = b"draft." + os.urandom(8).hex().encode()
+        if merged:
+            folder = self._workspace.folder
+            inos = [await self._make_file(folder, name + f.path, f, copies) for f in files]
+            if self._group is not None:
+                await map_at_once(self._give_group, inos)
+            return [(name + f.path, ino, f.path) for f, ino in zip(files, inos, strict=True)]
+        top = await self._make_top(name)
+
+        async def add(file: _File) -> None:
+            above, last = os.path.split(file.path)
+            try:
+                await self._make_file(await self._folder(top, above), last, file, copies)
+            except SectorError as error:
+                if error.errno in (errno.EEXIST, errno.ENAMETOOLONG):
+                    raise JobFailure(f"cannot name a part {quoted(file.path)}: {error}") from error
+                raise
+
+        await map_at_once(add, files)
+        return [(name, top, b"")]
+
+    @property
+    def _group(self) -> int | None:
+        """The group that a setgid folder hands down, if the submitter can give files to it."""
+        folder, caller = self._destination.folder, self._caller
+        may = caller.uid == 0 or folder.gid in (caller.gid, *caller.groups)
+        return folder.gid if folder.mode & stat.S_ISGID and may else None
+
+    async def _give_group(self, ino: int, mode: int | None = None) -> None:
+        await self._call(SetAttr(self._caller, ino, gid=self._group, mode=mode))
+
+    async def _make_top(self, name: bytes) -> int:
+        top = await self._make_folder(self._workspace.folder, name)
+        if self._group is not None:
+            await self._give_group(top, self._job.folder_mode | stat.S_ISGID)
+        if self._replication:
+            await self._call(SetXattr(self._caller, top, REPLICATION, b"%d" % self._replication))
+        return top
+
+    async def _make_folder(self, parent: int, name: bytes) -> int:
+        mode = stat.S_IFDIR | self._job.folder_mode
+        return (await self._call(MakeNode(self._caller, parent, name, mode))).ino
+
+    async def _folder(self, top: int, path: bytes) -> int:
+        if not path:
+            return top
+
+        async def make() -> int:
+            above, name = os.path.split(path)
+            return await self._make_folder(await self._folder(top, above), name)
+
+        return await self._folders.get(digest(top, path), make)
+
+    async def _make_file(self, parent: int, name: bytes, file: _File, copies: int) -> int:
+        spans = file.content()
+        await self._workspace.locate(spans)
+        durable = all(span.file.durable for span in spans)
+        if not durable or any(len(each.slaves) < copies for each in slices_of(spans)):
+            spans = await self._copy(spans)
+        require_present(spans)
+        mode = self._job.folder_mode if file.executable else self._job.file_mode
+        own = self._replication if parent == self._workspace.folder else 0
+        made = Assemble(self._caller, parent, name, mode, size_of(spans), [], replication=own)
+        return (await self._workspace.assemble(made, slices_of(spans))).ino
+
+    async def _copy(self, spans: list[Span]) -> list[Span]:
+        """For what was not written as output: it must become as durable as a closed file."""
+
+        async def chunks() -> AsyncIterator[bytes]:
+            for at in range(0, size_of(spans), recovery.CHUNK):
+                yield await self._workspace.read(window(spans.copy, at, at + recovery.CHUNK)())
+
+        async with self._copying:
+            copy = [await self._write(chunks())]
+        await self._workspace.locate(copy)
+        return copy
+
+    async def _rename(self, draft: bytes, suffix: bytes) -> None:
+        job, to = self._job, self._destination
+        try:
+            parent = await job.namespace.make_folders(to.parent, job.folder_mode)
+            folder, name = self._workspace.folder, to.name + suffix
+            await self._call(PublishOutput(job.run, folder, draft, parent.ino, name, to.overwrite))
+        except SectorError as error:
+            raise to.refusal(error, suffix) from error
+
+    async def _remove_stale_index(self) -> None:
+        """The index of the file that has just been replaced would misdescribe the new one."""
+        to = self._destination
+        name = to.name + INDEX_SUFFIX
+        if not await self._job.namespace.find(name, follow=False, start=to.folder.ino):
+            return
+        try:
+            await to.check(INDEX_SUFFIX)
+            await self._call(Remove(self._caller, to.folder.ino, name))
+        except SectorError as error:
+            self._job.journal.say(f"{quoted(name)} is left as it was, and is out of date: {error}")

@@ -1,0 +1,75 @@
+"""Pairing each input file with its companion, for a spec's `with`."""
+
+import errno
+import fnmatch
+import os
+import re
+
+from sectorfs.errors import quoted
+from sphered.jobs.errors import JobFailure
+from sphered.jobs.matching import Match, Namespace, Reach, common_folder, match
+
+
+async def pair(
+    namespace: Namespace, inputs: list[Match], patterns: list[str], companions: str, reach: Reach
+) -> list[Match]:
+    """Each input's companion: the file in whose name the wildcards match the same text."""
+    shapes = [await _shape(namespace, pattern) for pattern in patterns]
+    folder = common_folder([shapes[0][0]])
+    try:
+        candidates = await match(namespace, "with", companions, reach)
+    except JobFailure as missing:
+        if "/" in companions or not folder or missing.errno != errno.ENOENT:
+            raise
+        # A bare glob, such as *_R2.fq, is also looked for beside the inputs.
+        companions = os.fsdecode(folder) + companions
+        candidates = await match(namespace, "with", companions, reach)
+    wanted = (await _shape(namespace, companions))[1]
+    by_stem = {_stem([wanted], each): each for each in candidates}
+    found = []
+    for each in inputs:
+        stem = _stem([pieces for _, pieces in shapes], each)
+        if stem not in by_stem:
+            raise JobFailure(
+                f"{quoted(each.name)} has no companion among with = {companions!r}: "
+                "the wildcards of `input` and `with` must match the same text"
+            )
+        found.append(by_stem[stem])
+    return found
+
+
+async def _shape(namespace: Namespace, pattern: str) -> tuple[bytes, list[str]]:
+    """The pattern from the root, and its pieces: text and wildcards in turn."""
+    path = os.path.normpath(b"/".join((await namespace.split(pattern))[1]))
+    return path, re.split(r"(\*\*/|\*+|\?|\[[^/]+?\])", os.fsdecode(path))
+
+
+def _stem(shapes: list[list[str]], file: Match) -> tuple[str, ...]:
+    """What the wildcards matched; for a file that a folder gave, its path in there."""
+    path = os.fsdecode(file.path)
+    for pieces in shapes:
+        if path == "".join(pieces):
+            return ()
+        if (stem := _capture(pieces, path)) is not None:
+            return stem
+    return (os.fsdecode(file.relative),)
+
+
+def _capture(pieces: list[str], path: str) -> tuple[str, ...] | None:
+    """Each wildcard takes the shortest text after which the rest of the pattern still matches."""
+    if not _fits(pieces, path):
+        return None
+    stem = []
+    for at in range(1, len(pieces), 2):
+        path = path[len(pieces[at - 1]) :]
+        lengths = range(len(path) + 1) if pieces[at].startswith("*") else [1]
+        if pieces[at] == "**/":
+            lengths = [n for n in lengths if not n or path[n - 1] == "/"][::-1]
+        length = next((n for n in lengths if _fits(pieces[at + 1 :], path[n:])), 0)
+        stem.append(path[:length])
+        path = path[length:]
+    return tuple(stem)
+
+
+def _fits(pieces: list[str], path: str) -> bool:
+    return fnmatch.fnmatchcase(path, "".join(pieces).replace("**/", "*"))

@@ -1,0 +1,269 @@
+"""Running one program over a list of segments, each to exactly one commit.
+
+A commit's name holds the fingerprints of the streams that it was computed from. If a lost commit
+comes out differently the second time, the job is replayed, and finds no commits of its consumers.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import msgspec
+import trio
+
+from sectorfs.client.grants import SharedGrant
+from sectorfs.errors import SectorError
+from sphered.jobs.commits import Note, look_up
+from sphered.jobs.concurrency import digest, map_at_once
+from sphered.jobs.context import Context
+from sphered.jobs.errors import JobFailure
+from sphered.jobs.hosts import Host
+from sphered.jobs.recovery import find_losses, persist
+from sphered.jobs.segments import Segment
+from sphered.jobs.streams import Span, WorkFile, holders_of
+from sphered.jobs.tasks import NO_ATTACHMENTS, Attachments, Attendant, Outlet
+from sphered.jobs.workspace import require_present
+from sphered.protocol import Result, RunTask, Task
+from sphered.records.formats import Kind
+from sphered.scheduler.work import Attempt, Backlog, Home, Work
+from sphered.spool.status import StageStatus
+
+SEGMENTS_IN_VIEW = 2048  # of one pass, that the scheduler chooses among
+
+
+class Commit(NamedTuple):
+    note: Note
+    file: WorkFile
+
+
+NOTHING = Commit(Note(), WorkFile(0, 0))
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What holds for every segment of a pass."""
+
+    task: Task
+    attachments: Attachments = NO_ATTACHMENTS
+    owners: Sequence[Home] = ()  # of the buckets
+    copies: int = 1  # unsynced; 0 writes as the job's output must be
+    max_failures: int = 0
+    speculate: bool = True
+
+
+@dataclass(eq=False)
+class Pass:
+    job: Context
+    key: str
+    rules: Rules
+    segments: list[Segment]
+    status: StageStatus
+    on_value: Callable[[int, bytes], object] = lambda number, value: None
+    commits: list[Commit] = field(init=False)
+
+    def __post_init__(self) -> None:
+        rules, self._workspace = self.rules, self.job.workspace
+        self.commits = [NOTHING] * len(self.segments)
+        self.backlog = Backlog(
+            self._workspace.caller.uid,
+            self.job.run,
+            cpus=rules.task.limits.cpus,
+            speculate=rules.speculate,
+        )
+        self._failures = 0
+        self._remaking: dict[int, trio.Lock] = {}
+        self._owners = list(dict.fromkeys(owner.slave for owner in rules.owners))
+        place = {slave: number for number, slave in enumerate(self._owners)}
+        self._routes = [place[owner.slave] for owner in rules.owners]
+
+    @property
+    def fingerprint(self) -> str:
+        return digest(self.key, [commit.note.fingerprint for commit in self.commits])
+
+    def data(self, number: int, bucket: int = 0) -> list[Span]:
+        note, file = self.commits[number]
+        return look_up(note.data, bucket, file)
+
+    def lengths(self, number: int, bucket: int = 0) -> list[Span]:
+        note, file = self.commits[number]
+        return look_up(note.lengths, bucket, file)
+
+    def side_file(self, number: int, place: int) -> list[Span]:
+        note, file = self.commits[number]
+        return look_up(note.side_data, place, file)
+
+    async def run(self, only: Sequence[int] | None = None) -> None:
+        numbers = range(len(self.segments)) if only is None else only
+        self.status.segments = len(numbers)
+        resumed = await map_at_once(self._resume, numbers) if self._workspace.resumed else ()
+        waiting = [n for at, n in enumerate(numbers) if not (resumed and resumed[at])]
+        parts = {each.part for n in waiting for each in self.segments[n].inputs}
+        await self._workspace.locate(span for part in parts for span in part.content())
+        await map_at_once(self._complete, waiting, SEGMENTS_IN_VIEW)
+
+    async def release(self) -> None:
+        files = [file for _, file in self.commits if file.size and not file.lost]
+        await map_at_once(self._workspace.empty, files)
+
+    def _name(self, number: int) -> str:
+        return f"{self.key}.{number}"
+
+    async def _resume(self, number: int) -> bool:
+        if not (found := await self._workspace.note(self._name(number), Note)):
+            return False
+        note, attr = found
+        file = WorkFile(attr.ino, note.size, not self.rules.copies, lost=attr.size != note.size)
+        self._failures += bool(note.failure)
+        self.status.resumed += 1
+        self._count(number, note, file)
+        return True
+
+    async def _complete(self, number: int) -> None:
+        self._count(number, *await self._compute(number))
+
+    def _count(self, number: int, note: Note, file: WorkFile) -> None:
+        self._keep(number, note, file)
+        status = self.status
+        if note.failure:
+            status.failed += 1
+            self.job.journal.skip(note.failure)
+            return
+        status.done += 1
+        status.bytes_read += note.bytes_read
+        status.bytes_local += note.bytes_local
+        status.bytes_written += note.bytes_written
+        self.on_value(number, note.value)
+
+    def _keep(self, number: int, note: Note, file: WorkFile) -> None:
+        file.remake = functools.partial(self._remake, number, file)
+        self.commits[number] = Commit(msgspec.structs.replace(note, value=b""), file)
+
+    async def _remake(self, number: int, lost: WorkFile) -> None:
+        async with self._remaking.setdefault(number, trio.Lock()):
+            if self.commits[number].file is not lost:
+                return
+            what = f"{self.status.name}: {self.segments[number].describe(number)}"
+            self.job.journal.say(f"{what}: its output is lost, and is computed again")
+            self.status.recomputed += 1
+            before = self.commits[number].note
+            saved = await self._workspace.note(self._name(number), Note)
+            note, file = await self._compute(number, saved[0] if saved else before)
+            if note.fingerprint == before.fingerprint:
+                self._keep(number, note, file)
+                return
+            await self._forget_losses(but=number)
+            await self.job.start_over(f"{what} came out differently the second time")
+
+    async def _forget_losses(self, but: int) -> None:
+        """Each of them would otherwise cost a replay of its own."""
+        others = {n: file for n, (_, file) in enumerate(self.commits) if file.size and n != but}
+        await find_losses(self._workspace, [Span(f, 0, f.size) for f in others.values()])
+        names = [self._name(number) for number, file in others.items() if file.lost]
+        await map_at_once(self._workspace.remove, names)
+
+    async def _compute(self, number: int, earlier: Note | None = None) -> Commit:
+        segment = self.segments[number]
+        what = f"{self.status.name}: {segment.describe(number)}"
+
+        def note_retry(error: SectorError) -> None:
+            self.status.retries += 1
+            self.job.journal.say(f"{what}: trying again: {error}")
+
+        action = functools.partial(self._run_and_commit, number, earlier)
+        return await persist(self._workspace, what, segment.needs, action, note_retry)
+
+    async def _run_and_commit(self, number: int, earlier: Note | None) -> Commit:
+        segment = self.segments[number]
+        if segment.failure:
+            return await self._commit_failure(number, segment.failure)
+        await self._workspace.locate(segment.needs())
+        grant = await self._workspace.client.grants.acquire()
+        attempts: list[Attempt] = []
+        committed = False
+        try:
+            result = await self._run_anywhere(number, grant, attempts)
+            if result.failure:
+                return await self._commit_failure(number, result.failure)
+            if result.log:
+                self.job.journal.say(f"{self.status.name}: {segment.describe(number)}:", result.log)
+            note = Note.of(result)
+            if earlier and earlier.fingerprint == note.fingerprint:
+                note = msgspec.structs.replace(note, value=earlier.value)  # the driver has seen it
+            file = await self._workspace.save_extents(
+                self._name(number), note, result.extents, durable=not self.rules.copies
+            )
+            committed = True
+            return Commit(note, file)
+        finally:
+            grant.release(wasted=not committed or len(attempts) > 1)
+
+    async def _commit_failure(self, number: int, failure: str) -> Commit:
+        self._failures += 1
+        if self._failures > (allowed := self.rules.max_failures):
+            self.status.failed += 1
+            over = f"more than max_failures = {allowed} segments failed; the last: "
+            raise JobFailure(f"{self.status.name}: {over if allowed else ''}{failure}")
+        note = Note(failure=failure)
+        return Commit(note, await self._workspace.save(self._name(number), note))
+
+    async def _run_anywhere(
+        self, number: int, grant: SharedGrant, attempts: list[Attempt]
+    ) -> Result:
+        segment, status = self.segments[number], self.status
+
+        async def perform(attempt: Attempt, host: Host) -> Result:
+            attempts.append(attempt)
+            status.attempts += 1
+            status.duplicates += attempt.duplicate
+            if len(attempts) > 1:
+                why = "it lags" if attempt.duplicate else f"{attempts[-2].node.name} is silent"
+                what = f"{status.name}: {segment.describe(number)}"
+                self.job.journal.say(f"{what}: also given to {host.node.name}, since {why}")
+            result = await self._attempt(number, grant, attempt, host)
+            status.nodes[host.node.name] = status.nodes.get(host.node.name, 0) + 1
+            here = Home(host.node.slave, host.node.location)
+            for reading in segment.inputs:
+                if reading.keep and here not in reading.part.kept_at:
+                    reading.part.kept_at += (here,)
+            return result
+
+        work = Work(self.backlog, segment.part, segment.size, self._homes(segment))
+        return await self.job.pool.run(work, perform)
+
+    def _homes(self, segment: Segment) -> tuple[Home, ...]:
+        if segment.part and segment.inputs[0].keep:
+            live = self.job.pool.homes()
+            if kept := tuple(home for home in segment.part.kept_at if home in live):
+                return kept
+        spans = [span for reading in segment.inputs for span in reading.spans]
+        holders = holders_of(segment.beside.content() if segment.beside else spans)
+        if not holders and segment.home:
+            return (segment.home,)
+        return tuple(Home(slave.name, slave.location) for slave in holders)
+
+    async def _attempt(
+        self, number: int, grant: SharedGrant, attempt: Attempt, host: Host
+    ) -> Result:
+        segment, rules, workspace = self.segments[number], self.rules, self._workspace
+        outlet = Outlet(grant, self._owners or [host.node.slave], rules.copies, segment.beside)
+        attendant = Attendant(workspace, rules.attachments, outlet)
+        targets = await attendant.targets()
+        needs = segment.needs()
+        await workspace.locate(needs)
+        require_present(needs)
+        task = msgspec.structs.replace(
+            rules.task,
+            number=number,
+            inputs=[attendant.input(reading) for reading in segment.inputs],
+            companions=[attendant.input(reading) for reading in segment.companions],
+            folder=segment.folder,
+            routes=self._routes,
+            output_header=rules.task.output_header and segment.format.kind is Kind.CSV,
+            limits=msgspec.structs.replace(rules.task.limits, cpus=attempt.cpus),
+        )
+        caller, files = workspace.caller, rules.attachments.messages
+        request = RunTask(
+            0, self.job.tag, caller.uid, caller.gid, task, files, targets, sync=not rules.copies
+        )
+        return await host.run(request, attendant.answer, attempt)

@@ -1,0 +1,118 @@
+"""Fixing a job's input files as they are, by cloning them into its folder. No bytes move.
+
+Many files share one clone, end to end. The list of the clones is saved last, so a set of files is
+either pinned or not.
+"""
+
+import errno
+import stat
+from collections.abc import Awaitable, Callable
+
+import msgspec
+
+from sectorfs.errors import Fenced, SectorError, quoted
+from sectorfs.protocol.files import FileLayout
+from sectorfs.wire.messages import Message, Row
+from sphered.jobs.concurrency import digest, map_at_once
+from sphered.jobs.errors import JobFailure
+from sphered.jobs.matching import Match
+from sphered.jobs.streams import Part, Span, Stream, WorkFile, fixed
+from sphered.jobs.workspace import PIN_TRIES, Workspace
+from sphered.records.formats import INDEX_SUFFIX, Format, Kind
+
+FILES_PER_CLONE = 256
+
+
+class _Pinned(Row, frozen=True):
+    name: bytes
+    relative: bytes
+    mode: int
+    size: int
+    index_size: int | None  # its index follows it in the clone
+
+
+class _Clone(Message, frozen=True):
+    files: list[_Pinned]
+    clones: int  # in the set
+
+
+async def pin(workspace: Workspace, key: str, find: Callable[[], Awaitable[list[Match]]]) -> Stream:
+    """The files that were pinned under `key`, or else those that `find` gives now."""
+    if first := await workspace.note(f"{key}.0", _Clone):
+        names = [f"{key}.{number}" for number in range(1, first[0].clones)]
+        others = await map_at_once(lambda name: workspace.note(name, _Clone), names)
+        clones = [(note, WorkFile(a.ino, a.size)) for note, a in filter(None, [first, *others])]
+    else:
+        found = await find()
+        batches = [found[at : at + FILES_PER_CLONE] for at in range(0, len(found), FILES_PER_CLONE)]
+
+        async def clone(number: int) -> tuple[_Clone, WorkFile]:
+            return await _clone(workspace, f"{key}.{number}", batches[number], len(batches))
+
+        clones = await map_at_once(clone, range(1, len(batches)), 4)
+        clones.insert(0, await clone(0))
+    parts = [part for note, file in clones for part in _parts(note, file)]
+    return Stream(digest([file.ino for _, file in clones]), parts)
+
+
+async def _clone(
+    workspace: Workspace, name: str, matches: list[Match], clones: int
+) -> tuple[_Clone, WorkFile]:
+    for _ in range(PIN_TRIES):
+        layouts = await _layouts(workspace, matches)
+        sizes = iter(each.attr.size for each in layouts)
+        files = [
+            _Pinned(
+                m.name,
+                m.relative,
+                stat.S_IMODE(m.attr.mode),
+                next(sizes),
+                next(sizes) if m.idx else None,
+            )
+            for m in matches
+        ]
+        slices, size = [], 0
+        for each in layouts:
+            slices += [
+                msgspec.structs.replace(piece, position=piece.position + size)
+                for piece in each.layout.slices
+            ]
+            size += each.attr.size
+        note = _Clone(files, clones)
+        try:
+            return note, await workspace.save(name, note, size, slices)
+        except SectorError as error:
+            if error.errno != errno.ESTALE:  # a file was rewritten after its layout was read
+                raise
+    raise JobFailure(f"{quoted(matches[0].name)} or a file near it keeps being rewritten")
+
+
+async def _layouts(workspace: Workspace, matches: list[Match]) -> list[FileLayout]:
+    inos = [attr.ino for each in matches for attr in (each.attr, each.idx) if attr]
+    try:
+        return await workspace.layouts(inos)
+    except Fenced:
+        raise
+    except SectorError as error:
+        if len(matches) == 1 or error.errno == errno.EIO:
+            which = " or its index" if matches[0].idx else ""
+            raise JobFailure(
+                f"cannot read {quoted(matches[0].name)}{which}: {error}", error.errno
+            ) from error
+    # The master does not say which file it refused.
+    return [layout for each in matches for layout in await _layouts(workspace, [each])]
+
+
+def _parts(note: _Clone, clone: WorkFile) -> list[Part]:
+    parts, position = [], 0
+    for file in note.files:
+        content = fixed([Span(clone, position, file.size)])
+        part = Part(file.name, file.size, content, file.relative, file.name, file.mode)
+        position += file.size
+        if file.index_size is not None:
+            content = fixed([Span(clone, position, file.index_size)])
+            part.index = Part(file.name + INDEX_SUFFIX, file.index_size, content)
+            part.format = Format(Kind.INDEX)
+            position += file.index_size
+        parts.append(part)
+    return parts

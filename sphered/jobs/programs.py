@@ -1,0 +1,99 @@
+"""From a stage's keys to the program that SPE hosts run, and the files that go with it."""
+
+import difflib
+import os
+import pkgutil
+import re
+from typing import NamedTuple
+
+import udfs
+from sectorfs.errors import quoted
+from sectorfs.wire.framing import pack
+from sphered.jobs.concurrency import digest, map_at_once
+from sphered.jobs.context import Context
+from sphered.jobs.errors import JobFailure
+from sphered.jobs.matching import Reach, match
+from sphered.jobs.pinning import pin
+from sphered.jobs.streams import Part, Stream
+from sphered.jobs.tasks import NO_ATTACHMENTS, Attachments
+from sphered.protocol import Command, Driver, Limits, Program, Task, Udf
+from sphered.spool.spec import Stage
+
+MAX_ATTACHMENTS = 20_000
+_CODE_FILE = re.compile(r".*/.*|.*\.py|.*\.so(\.\d+)*", re.DOTALL)
+
+
+class Prepared(NamedTuple):
+    task: Task
+    attachments: Attachments
+
+
+async def prepare(job: Context, stage: Stage, inherited: Attachments = NO_ATTACHMENTS) -> Prepared:
+    """Pins the stage's code and `files`. Hosts fetch them, and cache them by content."""
+    files = dict(inherited.parts)
+
+    async def pinned(key: str, pattern: str) -> Stream:
+        name = digest("files", pattern)
+        return await job.pins.get(
+            name,
+            lambda: pin(
+                job.workspace,
+                name,
+                lambda: match(job.namespace, key, pattern, Reach(), everything=True),
+            ),
+        )
+
+    def attach(part: Part) -> None:
+        other = files.setdefault(part.relative, part)
+        if job.namespace.bare(other.name) != job.namespace.bare(part.name):
+            raise JobFailure(
+                f"{quoted(other.name)} and {quoted(part.name)} would both be "
+                f"{quoted(part.relative)} in the working directory: rename one, or name its folder"
+            )
+
+    async def shipped(key: str, function: str) -> str:
+        path, _, name = function.rpartition(":")
+        if not _CODE_FILE.fullmatch(path) or os.fsencode(path) in files:
+            return function
+        parts = (await pinned(key, path)).parts
+        if len(parts) != 1:
+            raise JobFailure(f"{key} {path!r} names {len(parts)} files, not one")
+        attach(parts[0])
+        return f"{os.fsdecode(parts[0].relative)}:{name}"
+
+    for stream in await map_at_once(lambda pattern: pinned("files", pattern), stage.files):
+        for part in stream.parts:
+            attach(part)
+    if len(files) > MAX_ATTACHMENTS:
+        raise JobFailure(f"'files' names over {MAX_ATTACHMENTS:,} files: pack them in an archive")
+    program: Program
+    if stage.command:
+        program = Command(stage.command, tuple(stage.ok_exit))
+    elif stage.udf:
+        program = Udf(await shipped("udf", stage.udf), pack(stage.params))
+    else:
+        program = Driver(await shipped("app", _driver_of(stage.app)), pack(stage.params))
+    task = Task(
+        program,
+        buckets=stage.buckets,
+        combiner=stage.combiner and await shipped("combiner", stage.combiner),
+        # In a shuffle, a keyed line must not be taken for a header.
+        output_header=not stage.buckets if stage.output_header is None else stage.output_header,
+        limits=Limits(stage.memory, 0.0 if stage.app else stage.timeout, stage.cpus),
+    )
+    if len(files) == len(inherited.parts):
+        return Prepared(task, inherited)
+    await job.workspace.locate(span for part in files.values() for span in part.content())
+    return Prepared(task, Attachments(files))
+
+
+def _driver_of(app: str) -> str:
+    if ":" in app:
+        return app
+    modules = pkgutil.iter_modules(udfs.__path__)
+    known = [module.name for module in modules if not module.name.startswith("_")]
+    if (name := app.strip().lower()) in known:
+        return f"udfs.{name}:main"
+    near = difflib.get_close_matches(name[:80], known, n=1)
+    fix = f"did you mean {near[0]!r}?" if near else "name a driver as 'lib/mine.py:main'"
+    raise JobFailure(f"app = {app[:80]!r} is not a built-in application: {fix}")

@@ -1,0 +1,233 @@
+"""One stage: its segments, the passes over them, and the stream that comes out."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import trio
+
+from sectorfs.errors import SectorError, quoted
+from sectorfs.sizes import format_size
+from sphered.jobs.concurrency import digest
+from sphered.jobs.context import Context
+from sphered.jobs.errors import JobFailure
+from sphered.jobs.indexes import indexes_of
+from sphered.jobs.merging import one_header
+from sphered.jobs.passes import Pass, Rules
+from sphered.jobs.programs import Prepared
+from sphered.jobs.segments import Feed, Reading, Segment, segment
+from sphered.jobs.streams import (
+    OUTPUT_SUFFIX,
+    WHOLE_FILE,
+    Part,
+    SideFile,
+    Span,
+    Stream,
+    holders_of,
+    numbered_name,
+    size_of,
+)
+from sphered.protocol import Survey, Task
+from sphered.records import plan
+from sphered.records.formats import Format, Kind
+from sphered.scheduler.buckets import spread
+from sphered.scheduler.sizes import even_share
+from sphered.scheduler.work import Home
+from sphered.spool.spec import Stage
+from sphered.spool.status import StageStatus, State
+
+
+@dataclass(eq=False)
+class StageRun:
+    job: Context
+    id: str  # the same in every replay
+    stage: Stage
+    status: StageStatus
+    feeds: Sequence[Feed] = ()
+    tasks: int = 0  # how many empty segments, if there are no feeds
+    only: Sequence[int] | None = None
+    like: Stream | None = None  # whose parts its buckets are to lie beside
+    copies: int = 1  # unsynced; 0 writes as the job's output must be
+    on_value: Callable[[int, bytes], object] = lambda number, value: None
+    main: Pass | None = field(default=None, init=False)
+
+    async def run(self, prepared: Prepared) -> Stream:
+        journal, status, began = self.job.journal, self.status, trio.current_time()
+
+        def update() -> None:
+            attempts = self.main.backlog.attempts if self.main else {}
+            furthest = {attempt.work: attempt.progress for attempt in reversed(attempts)}
+            finished = status.done + status.failed + sum(furthest.values())
+            status.running = len(attempts) if status.state is State.RUNNING else 0
+            status.progress = round(finished / status.segments, 4) if status.segments else 0.0
+            status.seconds = round(trio.current_time() - began, 3)
+
+        journal.gauge(status, update)
+        try:
+            output = await self._run(prepared)
+            status.state = State.DONE
+        except SectorError:
+            status.state = State.FAILED
+            raise
+        finally:
+            if status.state is State.RUNNING:
+                status.state = State.CANCELLED
+            journal.gauge(status, None)
+        status.progress = 1.0
+        sizes = status.bytes_read, status.bytes_local, status.bytes_written
+        read, local, written = map(format_size, sizes)
+        journal.say(
+            f"{status.name}: {status.done} of {status.segments} segments done in "
+            f"{status.seconds:.2f} s; read {read} ({local} locally), wrote {written}"
+        )
+        return output
+
+    async def _run(self, prepared: Prepared) -> Stream:
+        job, stage = self.job, self.stage
+        key = digest(self.id, [feed.stream.fingerprint for feed in self.feeds])
+        nodes = await job.pool.nodes_for(job.workspace.caller.uid)
+        if self.feeds:
+            segments = await self._cut(key)
+        else:
+            segments = [Segment([], home=home) for home in spread(self.tasks, nodes)]
+        if self.only and not 0 <= min(self.only) <= max(self.only) < len(segments):
+            raise JobFailure(f"{self.status.name}: `only` goes beyond its {len(segments)} segments")
+        owners = await self._owners(spread(stage.buckets, nodes))
+        rules = Rules(*prepared, owners, self.copies, stage.max_failures, stage.speculate)
+        main = self.main = Pass(job, key, rules, segments, self.status, self.on_value)
+        await main.run(None if self.only is None else sorted(set(self.only)))
+        return self._output(main)
+
+    async def _cut(self, key: str) -> list[Segment]:
+        job, stage = self.job, self.stage
+        records = Format.parse(stage.records) if stage.records else None
+        total = sum(part.size for part in self.feeds[0].stream.parts)
+        size = stage.segment_size or even_share(total, max(job.slots // stage.cpus, 1))
+        for feed in self.feeds:
+            if not feed.whole:
+                await self._find_indexes(feed.stream, records)
+        segments = segment(self.feeds, records, size)
+        for each in segments:
+            if (part := each.part) and part.size > size and each.size == part.size:
+                if each.format.decompresses(part.name):
+                    why = "it is compressed"
+                elif stage.segment_size and each.format.kind is Kind.FILE and not part.is_bucket:
+                    why = "its `records` are 'file'"
+                else:
+                    continue
+                job.journal.note(self.status, f"{quoted(part.name)} is one segment, since {why}")
+            if each.part and each.format.kind is Kind.INDEX and not each.part.index:
+                name = quoted(each.part.name)
+                each.failure = f"{name} has no index: make one with `sphere index`"
+        await self._survey(key, segments)
+        return segments
+
+    async def _find_indexes(self, stream: Stream, records: Format | None) -> None:
+        wanting = [p for p in stream.parts if (records or p.format).kind is Kind.INDEX]
+        if any(part.lengths and not part.index for part in wanting):
+            indexes = await indexes_of(self.job, stream, durable=False)
+            for part, index in zip(stream.parts, indexes, strict=True):
+                part.index = index
+
+    async def _survey(self, key: str, segments: list[Segment]) -> None:
+        """Finds out, for each cut in CSV or in records of several lines, what it falls inside."""
+        cut = [each.inputs[0] for each in segments if each.part and plan.needs_survey(each.format)]
+        files = [list(ranges) for _, ranges in itertools.groupby(cut, lambda each: each.part)]
+        surveyed = [Reading(r.part, r.format, r.start, r.end) for file in files for r in file[:-1]]
+        if not surveyed:
+            return
+        values: dict[int, bytes] = {}
+        ranges = [Segment([reading]) for reading in surveyed]
+        status, rules = StageStatus(self.status.name), Rules(Task(Survey()))
+        await Pass(self.job, digest(key, "survey"), rules, ranges, status, values.__setitem__).run()
+        found = (values[number] for number in range(len(surveyed)))
+        for file in files:
+            states = plan.states_from(file[0].format, itertools.islice(found, len(file) - 1))
+            for reading, state, following in zip(file, states, [*states[1:], 0], strict=True):
+                reading.state, reading.end_state = state, following
+
+    async def _owners(self, dealt: list[Home]) -> list[Home]:
+        if not (self.like and self.like.parts and dealt):
+            return dealt
+        parts, live = self.like.parts[: len(dealt)], self.job.pool.homes()
+        await self.job.workspace.locate(span for part in parts for span in part.content())
+        for number, part in enumerate(parts):
+            holders = [Home(slave.name, slave.location) for slave in holders_of(part.content())]
+            wanted = (*part.kept_at, *holders, part.owner)
+            dealt[number] = next((home for home in wanted if home and home in live), dealt[number])
+        return dealt
+
+    def _output(self, main: Pass) -> Stream:
+        notes = [note for note, _ in main.commits]
+        shapes = [note.shape for note in notes if note.data]
+        formats = {each.format for each in main.segments}
+        read_as = next((each for each in formats if each != WHOLE_FILE), WHOLE_FILE)
+        if read_as.kind is Kind.CSV and not main.rules.task.output_header:
+            read_as = Format(Kind.LINES)
+        merged = plan.format_of(shapes, read_as, joined=True)
+        framed = not any(shape.unframed for shape in shapes)
+        if self.stage.buckets:
+            parts = _buckets(main, merged, framed)
+        else:
+            parts = _parts(main, plan.format_of(shapes, read_as, joined=False), framed)
+        return Stream(main.fingerprint, parts, merged)
+
+
+def _parts(main: Pass, format: Format, framed: bool) -> list[Part]:
+    sources = [each.part for each in main.segments]
+    whole_files = all(each.format == WHOLE_FILE for each in main.segments)
+    named = whole_files and all(source and source.relative for source in sources)
+    parts = []
+    for number, (source, (note, _)) in enumerate(zip(sources, main.commits, strict=True)):
+        relative = source.relative if source and named else b""
+        content = functools.partial(main.data, number)
+        side_files = [
+            SideFile(name, mode, functools.partial(main.side_file, number, place))
+            for place, (name, mode) in enumerate(note.side_files)
+        ]
+        parts.append(
+            Part(
+                relative + OUTPUT_SUFFIX if relative else numbered_name(number, len(sources)),
+                size_of(content()),
+                content,
+                relative,
+                source.origin if source else b"",
+                format=format,
+                lengths=functools.partial(main.lengths, number) if framed else None,
+                open_line=note.open_line,
+                header=note.header,
+                absent=note.skipped or bool(note.failure),
+                side_files=side_files,
+            )
+        )
+    return parts
+
+
+def _buckets(main: Pass, format: Format, framed: bool) -> list[Part]:
+    notes = [note for note, _ in main.commits]
+    if any(note.side_files for note in notes):
+        raise JobFailure(
+            "a stage with `buckets` has no parts to keep $SPHERE_OUTDIR's files beside"
+        )
+    header = one_header(
+        [(main.segments[n].describe(n), note.header) for n, note in enumerate(notes) if note.header]
+    )
+    writers = [number for number, note in enumerate(notes) if note.data]
+
+    def gather(spans_of: Callable[[int, int], list[Span]], bucket: int) -> list[Span]:
+        return [span for number in writers for span in spans_of(number, bucket)]
+
+    return [
+        Part(
+            numbered_name(bucket, len(main.rules.owners)),
+            size_of(gather(main.data, bucket)),
+            functools.partial(gather, main.data, bucket),
+            format=format,
+            lengths=functools.partial(gather, main.lengths, bucket) if framed else None,
+            header=header,
+            is_bucket=True,
+            owner=owner,
+        )
+        for bucket, owner in enumerate(main.rules.owners)
+    ]

@@ -1,0 +1,153 @@
+"""Streams, as ranges of the files in a job's folder. No I/O happens here."""
+
+import bisect
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import NamedTuple
+
+from sectorfs.protocol.extents import SlaveInfo, Slice
+from sphered.jobs.concurrency import digest
+from sphered.records.formats import Format, Kind
+from sphered.scheduler.work import Home
+
+WHOLE_FILE = Format(Kind.FILE)
+OUTPUT_SUFFIX = b".out"
+
+
+@dataclass(eq=False, slots=True)
+class WorkFile:
+    """Pinned inputs, or all that one attempt wrote. It never changes."""
+
+    ino: int
+    size: int
+    durable: bool = False  # written as the job's output must be
+    lost: bool = False
+    remake: Callable[[], Awaitable[None]] | None = None  # computes a file to take its place
+    slices: list[Slice] = field(default_factory=list)
+    slaves: dict[int, SlaveInfo] = field(default_factory=dict)
+    located: float = 0.0  # when the slices were fetched, by the clock of their tickets
+
+
+class Span(NamedTuple):
+    file: WorkFile
+    start: int
+    length: int
+
+
+# Asked anew at each use, since what is lost and computed again lies somewhere else.
+Content = Callable[[], list[Span]]
+
+
+def fixed(spans: Iterable[Span]) -> Content:
+    return [span for span in spans if span.length].copy
+
+
+def joined(contents: Sequence[Content]) -> Content:
+    return lambda: [span for content in contents for span in content()]
+
+
+def window(content: Content, start: int, end: int) -> Content:
+    return lambda: list(_clip(content(), start, end))
+
+
+def _clip(spans: list[Span], start: int, end: int) -> Iterator[Span]:
+    position = 0
+    for span in spans:
+        low, high = max(start - position, 0), min(end - position, span.length)
+        if low < high:
+            yield Span(span.file, span.start + low, high - low)
+        position += span.length
+        if position >= end:
+            return
+
+
+def size_of(spans: Iterable[Span]) -> int:
+    return sum(span.length for span in spans)
+
+
+def slices_of(spans: Iterable[Span], position: int = 0) -> Iterator[Slice]:
+    """The spans' slices, laid end to end from `position`. Their files must have been located."""
+    for file, start, length in spans:
+        first = bisect.bisect_right(file.slices, start, key=attrgetter("position")) - 1
+        for number in range(max(first, 0), len(file.slices)):
+            each = file.slices[number]
+            if each.position >= start + length:
+                break
+            low, high = max(start, each.position), min(start + length, each.position + each.length)
+            if low < high:
+                at, offset = position + low - start, each.offset + low - each.position
+                yield Slice(at, high - low, each.extent, offset, each.slaves, each.ticket)
+        position += length
+
+
+def slaves_of(spans: Iterable[Span]) -> dict[int, SlaveInfo]:
+    slaves: dict[int, SlaveInfo] = {}
+    for file in {span.file for span in spans}:
+        slaves |= file.slaves
+    return slaves
+
+
+def holders_of(spans: list[Span]) -> list[SlaveInfo]:
+    """The slaves that hold the most of these bytes, or nearly."""
+    held: Counter[int] = Counter()
+    for each in slices_of(spans):
+        for slave in each.slaves:
+            held[slave] += each.length
+    slaves, most = slaves_of(spans), max(held.values(), default=0)
+    return [slaves[slave] for slave, size in held.most_common() if size >= 0.9 * most]
+
+
+class SideFile(NamedTuple):
+    """What a command left in $SPHERE_OUTDIR."""
+
+    name: bytes
+    mode: int
+    content: Content
+
+
+@dataclass(eq=False, slots=True)
+class Part:
+    """An input file, the output of one segment, or a bucket."""
+
+    name: bytes  # as users know it
+    size: int
+    content: Content
+    relative: bytes = b""  # below the glob's fixed prefix, if it stems from one whole input file
+    origin: bytes = b""  # the input file that it stems from, if one
+    mode: int = 0o644
+    format: Format = WHOLE_FILE
+    index: "Part | None" = None
+    companion: "Part | None" = None
+    lengths: Content | None = None  # of its records, if known, from which an index is made
+    open_line: bool = False  # it is text, and lacks its last newline
+    header: bytes = b""  # of CSV. A bucket is without it, and any other part starts with it
+    is_bucket: bool = False
+    owner: Home | None = None  # where a bucket was sent
+    absent: bool = False  # stands for a segment that failed, or held no record
+    side_files: Sequence[SideFile] = ()
+    kept_at: tuple[Home, ...] = ()  # the nodes that have it in memory
+
+
+@dataclass(eq=False, slots=True)
+class Stream:
+    fingerprint: str  # changes if the content does
+    parts: list[Part]
+    merged_format: Format = WHOLE_FILE  # of its parts when joined
+
+
+def concatenate(streams: Sequence[Stream]) -> Stream:
+    if len(streams) == 1:
+        return streams[0]
+    formats = {stream.merged_format for stream in streams}
+    return Stream(
+        digest([stream.fingerprint for stream in streams]),
+        [part for stream in streams for part in stream.parts],
+        formats.pop() if len(formats) == 1 else WHOLE_FILE,
+    )
+
+
+def numbered_name(number: int, count: int) -> bytes:
+    """Names of one width, so that they sort in order however many there are."""
+    return b"part-%0*d" % (max(5, len(str(count - 1))), number)

@@ -1,0 +1,146 @@
+"""One attempt's side of the talk with an SPE host: its task, its tickets and where it writes."""
+
+import errno
+import itertools
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+
+from sectorfs.client.grants import SharedGrant
+from sectorfs.errors import SectorError, quoted
+from sectorfs.protocol.extents import Layout, Placement
+from sectorfs.protocol.files import MAX_SLICES
+from sphered.jobs.concurrency import digest, map_at_once
+from sphered.jobs.hosts import Callback
+from sphered.jobs.segments import Reading
+from sphered.jobs.streams import Part, holders_of, slaves_of, slices_of, window
+from sphered.jobs.workspace import Workspace, require_present
+from sphered.protocol import Attachment, Input, Locate, Retarget, Source, Targets, Trouble
+from sphered.records.formats import Kind
+
+LAYOUTS_SENT_AHEAD = 64  # for one task; the host asks for the others
+READ_BEYOND = 1 << 20  # where a segment's last record will usually end
+
+
+def content_key(part: Part) -> bytes:
+    """Extents never change, so the same slices are the same bytes, in this job or a later one."""
+    slices = [(s.position, s.length, s.extent, s.offset) for s in slices_of(part.content())]
+    return digest(part.size, slices).encode()
+
+
+class Attachments:
+    """The files in a stage's working directory. Their sources are numbered from -1 down."""
+
+    def __init__(self, parts: dict[bytes, Part]) -> None:
+        self.parts = parts
+        self.sources = {-number: part for number, part in enumerate(parts.values(), 1)}
+        self.messages = [
+            Attachment(name, part.mode, Source(number, part.name, part.size, key=content_key(part)))
+            for name, (number, part) in zip(parts, self.sources.items(), strict=True)
+        ]
+
+
+NO_ATTACHMENTS = Attachments({})
+
+
+@dataclass(frozen=True)
+class Outlet:
+    """Where an attempt's output goes."""
+
+    grant: SharedGrant
+    slaves: Sequence[str]  # one for each placement
+    copies: int  # 0 for as many as the job's output needs
+    beside: Part | None = None
+
+
+class Attendant:
+    """Answers the host's questions about one attempt."""
+
+    def __init__(
+        self,
+        workspace: Workspace,
+        attachments: Attachments,
+        outlet: Outlet | None = None,
+        serve_driver: Callable[[bytes], Awaitable[bytes]] | None = None,
+    ) -> None:
+        self._workspace = workspace
+        self._attachments = attachments
+        self._outlet = outlet
+        self._serve_driver = serve_driver
+        self._sources: list[Part] = []
+        self._offered: dict[int, set[int]] = {}  # the slaves that each source was said to be at
+
+    def input(self, reading: Reading) -> Input:
+        """The reading's files must have been located."""
+        part, index = reading.part, reading.part.index
+        start = max(reading.start - 1, 0) if reading.start > READ_BEYOND else 0
+        source = self._source(part, start, reading.end + READ_BEYOND, keep=reading.keep)
+        indexed = index and reading.format.kind is Kind.INDEX
+        return Input(
+            source,
+            reading.start,
+            reading.end,
+            str(reading.format),
+            self._source(index, 0, index.size) if index and indexed else None,
+            reading.state,
+            reading.end_state,
+            part.header if part.is_bucket else b"",
+            part.is_bucket,
+        )
+
+    async def targets(self, *, fresh: bool = False) -> Targets:
+        if not (outlet := self._outlet):
+            raise SectorError(errno.EPERM, "this task may not write")
+        placements = await map_at_once(
+            lambda slave: self._workspace.placement(slave, outlet.copies, fresh=fresh),
+            outlet.slaves,
+        )
+        if outlet.beside and not fresh:
+            holders = holders_of(outlet.beside.content())
+            others = [slave for slave in placements[0].slaves if slave not in holders]
+            placements = [Placement(holders + others, placements[0].copies)]
+        return Targets(await outlet.grant.signed(), placements)
+
+    async def answer(self, request: Callback) -> object:
+        if isinstance(request, Locate):
+            return await self._locate(request)
+        if isinstance(request, Retarget):
+            return await self.targets(fresh=request.trouble is Trouble.FAILED)
+        if not self._serve_driver:
+            raise SectorError(errno.EPERM, "only a driver may start stages")
+        return await self._serve_driver(request.body)
+
+    def _source(self, part: Part, start: int, end: int, *, keep: bool = False) -> Source:
+        number = len(self._sources)
+        self._sources.append(part)
+        layout = self._layout(number, part, start, end) if number < LAYOUTS_SENT_AHEAD else None
+        return Source(
+            number, part.name, part.size, layout, content_key(part) if keep else b"", keep
+        )
+
+    async def _locate(self, request: Locate) -> Layout:
+        number = request.source
+        known = 0 <= number < len(self._sources)
+        part = self._sources[number] if known else self._attachments.sources.get(number)
+        if not part or not 0 <= request.start <= part.size:
+            raise SectorError(errno.EINVAL, "the task has no such input")
+        spans = window(part.content, request.start, request.end)()
+        await self._workspace.locate(spans, since=time.time() if request.trouble else 0.0)
+        offered = set(self._offered.get(number, ()))
+        layout = self._layout(number, part, request.start, request.end)
+        if request.trouble is Trouble.FAILED and self._offered[number] == offered:
+            # Waiting here would hold a slot that the lost data may need to be computed again.
+            raise SectorError(errno.ENODATA, f"no slave gives the bytes of {quoted(part.name)}")
+        return layout
+
+    def _layout(self, number: int, part: Part, start: int, end: int) -> Layout:
+        end = min(max(start, end), part.size)
+        spans = window(part.content, start, end)()
+        require_present(spans)
+        slices = list(itertools.islice(slices_of(spans, start), MAX_SLICES + 1))
+        if len(slices) > MAX_SLICES:
+            end = slices.pop().position
+        holders = {slave for each in slices for slave in each.slaves}
+        self._offered.setdefault(number, set()).update(holders)
+        slaves = slaves_of(spans)
+        return Layout(start, end, slices, [slaves[slave] for slave in holders])

@@ -1,0 +1,211 @@
+"""A run's folder in WORK_INO: all that another sphered needs to carry on.
+
+Each file there is made in one transaction, and has a note that says what it holds.
+"""
+
+import errno
+import itertools
+import stat
+import time
+from collections.abc import AsyncIterator, Iterable, Sequence
+from typing import TypeVar
+
+import msgspec
+import trio
+
+from sectorfs.client.paths import Paths
+from sectorfs.errors import SectorError
+from sectorfs.protocol.extents import Layout, NewExtent, Place, Placement, Slice
+from sectorfs.protocol.files import MAX_SLICES, Assemble, FileLayout, GetLayouts
+from sectorfs.protocol.namespace import (
+    ROOT_INO,
+    WORK_INO,
+    Attr,
+    GetXattr,
+    Lookup,
+    MakeNode,
+    Remove,
+    SetAttr,
+)
+from sectorfs.security.tickets import TICKET_SECONDS
+from sectorfs.wire.framing import pack, unpack
+from sphered.jobs.concurrency import map_at_once
+from sphered.jobs.streams import Span, WorkFile, size_of, slaves_of, slices_of
+
+NOTE = b"user.sphere.note"
+FOLDER_PREFIX = b"run-"
+FILES_PER_CALL = 1024
+PLACEMENT_SECONDS = 2.0
+PIN_TRIES = 5
+
+Note = TypeVar("Note")
+
+
+def folder_name(run: int) -> bytes:
+    return FOLDER_PREFIX + b"%d" % run
+
+
+class Workspace:
+    def __init__(self, paths: Paths, folder: int, entries: dict[bytes, Attr] | None) -> None:
+        self.paths = paths
+        self.client = paths.client
+        self.caller = paths.caller
+        self.folder = folder
+        self.resumed = entries is not None
+        self.entries = entries or {}
+        self.output_policy = (ROOT_INO, 0)  # the folder and replication that durable files go by
+        self._locating = trio.Lock()
+        self._placements: dict[Place, tuple[float, Placement]] = {}
+
+    @classmethod
+    async def open(cls, paths: Paths, run: int) -> "Workspace":
+        client, caller, name = paths.client, paths.caller, folder_name(run)
+        try:
+            made = await client.call(MakeNode(caller, WORK_INO, name, stat.S_IFDIR | 0o700))
+            return cls(paths, made.ino, None)
+        except SectorError as error:
+            if error.errno != errno.EEXIST:
+                raise
+        folder = (await client.call(Lookup(caller, WORK_INO, name))).ino
+        return cls(paths, folder, {entry.name: entry.attr async for entry in paths.entries(folder)})
+
+    async def note(self, name: str, expected: type[Note]) -> tuple[Note, Attr] | None:
+        if not (attr := self.entries.get(name.encode())):
+            return None
+        return unpack(await self.client.call(GetXattr(self.caller, attr.ino, NOTE)), expected), attr
+
+    async def save(
+        self,
+        name: str,
+        note: object,
+        size: int = 0,
+        slices: Iterable[Slice] = (),
+        extents: Sequence[NewExtent] = (),
+        *,
+        durable: bool = False,
+    ) -> WorkFile:
+        """Replaces a file of that name. Its note comes with its last slices."""
+        file = Assemble(self.caller, self.folder, name.encode(), 0o600, size, [], list(extents))
+        file = msgspec.structs.replace(file, scratch=not durable, replace=True)
+        attr = await self.assemble(file, slices, {NOTE: pack(note)})
+        self.entries[file.name] = attr
+        return WorkFile(attr.ino, size, durable)
+
+    async def assemble(
+        self, file: Assemble, slices: Iterable[Slice], xattrs: dict[bytes, bytes] | None = None
+    ) -> Attr:
+        """Makes a file of any number of slices."""
+        slices = iter(slices)
+        page = list(itertools.islice(slices, MAX_SLICES))
+        while following := list(itertools.islice(slices, MAX_SLICES)):
+            await self.client.call(_with_slices(file, page, {}))
+            file, page = msgspec.structs.replace(file, extend=True, replace=False), following
+        return await self.client.call(_with_slices(file, page, xattrs or {}))
+
+    async def write(self, name: str, chunks: AsyncIterator[bytes], to: Placement) -> WorkFile:
+        """A file of bytes that pass through this process. It is synced."""
+        held = await self.client.grants.acquire()
+        committed = False
+        try:
+            extents = [
+                await self.client.extents.write(chunk, to, await held.signed())
+                async for chunk in chunks
+                if chunk
+            ]
+            file = await self.save_extents(name, None, extents)
+            committed = file.durable = True
+            return file
+        finally:
+            held.release(wasted=not committed)
+
+    async def save_extents(
+        self, name: str, note: object, extents: Sequence[NewExtent], *, durable: bool = False
+    ) -> WorkFile:
+        """A file of whole extents, end to end."""
+        starts = [0, *itertools.accumulate(extent.length for extent in extents)]
+        slices = [Slice(at, e.length, e.id, 0) for at, e in zip(starts, extents, strict=False)]
+        return await self.save(name, note, starts[-1], slices, extents, durable=durable)
+
+    async def empty(self, file: WorkFile) -> None:
+        """Frees a file's space, and keeps its note."""
+        file.lost = True
+        await self.client.call(SetAttr(self.caller, file.ino, size=0))
+
+    async def remove(self, name: str) -> None:
+        if self.entries.pop(name.encode(), None):
+            await self.client.call(Remove(self.caller, self.folder, name.encode()))
+
+    async def placement(self, near: str, copies: int = 0, *, fresh: bool = False) -> Placement:
+        """Where to write that many copies, or by default as many as the job's output needs."""
+        folder, replication = (self.folder, copies) if copies else self.output_policy
+        request = Place(self.caller, folder, near, replication)
+        known = self._placements.get(request)
+        if fresh or not known or trio.current_time() - known[0] > PLACEMENT_SECONDS:
+            known = self._placements[request] = trio.current_time(), await self.client.call(request)
+        return known[1]
+
+    async def locate(self, spans: Iterable[Span], *, since: float = 0.0) -> None:
+        """Sees that the files' slices are known, with live tickets, and fetched after `since`."""
+        since = max(since, time.time() - TICKET_SECONDS / 2)
+        files = {span.file for span in spans if span.file.located < since and not span.file.lost}
+        if not files:
+            return
+        async with self._locating:
+            stale = [file for file in files if file.located < since]
+            asked = time.time()
+            found = await self.layouts([file.ino for file in stale])
+            for file, each in zip(stale, found, strict=True):
+                file.lost |= each.attr.size != file.size
+                file.slices, file.located = each.layout.slices, asked
+                file.slaves = {slave.id: slave for slave in each.layout.slaves}
+
+    async def layouts(self, inos: list[int]) -> list[FileLayout]:
+        """The whole layout of one version of each file."""
+
+        async def fetch(batch: list[int]) -> list[FileLayout]:
+            found: list[FileLayout] = []
+            while len(found) < len(batch):
+                page = await self.client.call(GetLayouts(self.caller, batch[len(found) :]))
+                found += [await self._complete(each) for each in page]
+            return found
+
+        batches = [inos[at : at + FILES_PER_CALL] for at in range(0, len(inos), FILES_PER_CALL)]
+        return [each for found in await map_at_once(fetch, batches, 4) for each in found]
+
+    async def _complete(self, first: FileLayout) -> FileLayout:
+        ino = first.attr.ino
+        for _ in range(PIN_TRIES):
+            attr, end = first.attr, first.layout.end
+            if end >= attr.size:
+                return first
+            slices, slaves = list(first.layout.slices), set(first.layout.slaves)
+            while end < attr.size:
+                (page,) = await self.client.call(GetLayouts(self.caller, [ino], end))
+                if page.attr.version != attr.version:
+                    break
+                slices += page.layout.slices
+                slaves.update(page.layout.slaves)
+                end = page.layout.end
+            else:
+                return FileLayout(attr, Layout(0, end, slices, list(slaves)))
+            (first,) = await self.client.call(GetLayouts(self.caller, [ino]))
+        raise SectorError(errno.EBUSY, "it keeps changing: run the job once it is written")
+
+    async def read(self, spans: list[Span]) -> bytes:
+        await self.locate(spans)
+        require_present(spans)
+        size = size_of(spans)
+        layout = Layout(0, size, list(slices_of(spans)), list(slaves_of(spans).values()))
+        return bytes(await self.client.extents.read(layout, 0, size)) if size else b""
+
+
+def require_present(spans: Iterable[Span]) -> None:
+    """A lost file has no slices, and must not be taken for a hole."""
+    if any(span.file.lost for span in spans):
+        raise SectorError(errno.ENODATA, "the output of an earlier stage is lost")
+
+
+def _with_slices(file: Assemble, slices: list[Slice], xattrs: dict[bytes, bytes]) -> Assemble:
+    named = {each.extent for each in slices}
+    extents = [extent for extent in file.extents if extent.id in named]
+    return msgspec.structs.replace(file, slices=slices, extents=extents, xattrs=xattrs)

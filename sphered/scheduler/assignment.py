@@ -1,0 +1,254 @@
+"""Which segment runs where, and when it is given to someone else.
+
+1. The next free SPE goes to the user who holds the fewest, then to that user's smallest job.
+2. A segment runs on a node that holds its data, if one is free.
+3. Segments of one file run at the same time only if an SPE would otherwise be idle.
+4. A segment goes to the nearest free node once fetching it beats waiting for one of its own.
+5. The segments of a silent node are assigned again.
+6. SPEs with nothing else to do duplicate segments that lag. The first result wins.
+"""
+
+import functools
+import math
+from collections import Counter
+from typing import NamedTuple
+
+from sphered.scheduler.work import Attempt, Backlog, Node, Work
+
+TICK = 0.05  # how often `plan` is to be called while there is work
+LEAST_SILENCE = 1.0
+SILENT_ROUND_TRIPS = 4
+LEAST_PATIENCE = 0.1  # seconds that any segment may wait for its own node
+PATIENT_SHARE = 0.05  # or this share of the time that its stage has run
+BYTES_PER_SECOND = (200e6, 100e6, 30e6)  # assumed within a rack, within a site, between sites
+LEAST_LAG = 1.0
+LAG_FACTOR = 2.0
+MOST_ATTEMPTS_AT_ONCE = 3
+FIRST_REST, LONGEST_REST = 0.1, 5.0
+
+
+class Plan(NamedTuple):
+    start: list[Attempt]
+    stop: list[Attempt]  # these hold no slot any more, and their results are not wanted
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def distance(here: str, there: str) -> int:
+    """0 within a rack, 1 within a site, 2 between sites."""
+    if here == there:
+        return 0
+    return 1 if here.split("/")[:2] == there.split("/")[:2] else 2
+
+
+class Scheduler:
+    def __init__(self) -> None:
+        self.nodes: dict[str, Node] = {}
+        self._backlogs: dict[Backlog, None] = {}  # the longest without a turn first
+        self._user_cpus: Counter[int] = Counter()
+        self._job_cpus: Counter[int] = Counter()
+        self._stops: list[Attempt] = []
+        self._last_plan = math.inf
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._backlogs)
+
+    def join(self, node: Node) -> None:
+        self.nodes[node.name] = node
+
+    def leave(self, node: Node) -> None:
+        """Its attempts are still to be reported as spoiled."""
+        del self.nodes[node.name]
+
+    def heard(self, node: Node, round_trip: float) -> None:
+        node.silence, node.round_trip = 0.0, round_trip
+        if node.silent:
+            node.silent = False
+            for attempt in node.attempts:
+                attempt.work.backlog.discard(attempt.work)
+
+    def submit(self, work: Work) -> None:
+        work.backlog.add(work)
+        self._backlogs.setdefault(work.backlog)
+
+    def withdraw(self, work: Work) -> None:
+        work.backlog.discard(work)
+        for attempt in list(work.attempts):
+            self._stop(attempt)
+
+    def finished(self, attempt: Attempt, now: float) -> None:
+        """It gave a result, or an error of the UDF's own. Either way no other attempt is wanted."""
+        attempt.node.faults = 0
+        attempt.work.backlog.note_finished(attempt, now)
+        self._end(attempt)
+        self.withdraw(attempt.work)
+
+    def spoiled(self, attempt: Attempt, now: float, *, by_node: bool) -> bool:
+        """It failed through no fault of the UDF. Says whether another attempt may yet succeed."""
+        self._end(attempt)
+        if by_node:
+            node = attempt.node
+            node.rests_until = now + min(FIRST_REST * 2 ** min(node.faults, 16), LONGEST_REST)
+            node.faults += 1
+        work = attempt.work
+        return work in work.backlog.waiting or any(not each.node.silent for each in work.attempts)
+
+    def plan(self, now: float) -> Plan:
+        self._notice_silence(now)
+        self._backlogs = {each: None for each in self._backlogs if each.waiting or each.attempts}
+        self._make_room()
+        idle = [node for node in self.nodes.values() if node.free > 0 and node.serves(now)]
+        starts = self._assign(idle, now)
+        starts += self._duplicate(idle, now)
+        stops, self._stops = self._stops, []
+        return Plan(starts, stops)
+
+    def _notice_silence(self, now: float) -> None:
+        # A long gap means that we were paused ourselves, and have yet to read what was sent.
+        listened = min(max(now - self._last_plan, 0.0), 2 * TICK)
+        self._last_plan = now
+        for node in self.nodes.values():
+            if node.silent or not node.attempts:
+                continue
+            node.silence += listened
+            if node.silence > max(LEAST_SILENCE, SILENT_ROUND_TRIPS * node.round_trip):
+                node.silent = True
+                for attempt in list(node.attempts):
+                    if not attempt.work.backlog.speculate:
+                        self._stop(attempt)
+                    if all(other.node.silent for other in attempt.work.attempts):
+                        self.submit(attempt.work)
+
+    def _make_room(self) -> None:
+        """Duplicates give way to segments that have no SPE at all."""
+        if not any(backlog.waiting for backlog in self._backlogs):
+            return
+        if any(node.free > 0 and not node.silent for node in self.nodes.values()):
+            return
+        for backlog in self._backlogs:
+            for attempt in reversed(backlog.attempts):
+                first = attempt.work.attempts[0]
+                if attempt is not first and not first.node.silent and attempt.duplicate:
+                    self._stop(attempt)
+                    return
+
+    def _assign(self, idle: list[Node], now: float) -> list[Attempt]:
+        starts = []
+        hopeful = [backlog for backlog in self._backlogs if backlog.waiting]
+        while idle and hopeful:
+            backlog = min(hopeful, key=lambda b: (self._user_cpus[b.user], self._job_cpus[b.job]))
+            hopeful.remove(backlog)
+            cpus = self._cpus(backlog)
+            large = [node for node in idle if node.slots >= cpus and node.admits(backlog.user)]
+            roomy = [node for node in large if node.free >= cpus]
+            if not roomy:
+                # Smaller segments would take each slot as it came free, so a node is held back.
+                if large:
+                    idle.remove(max(large, key=lambda node: node.free))
+            elif choice := self._local(backlog, roomy) or self._remote(backlog, roomy, now):
+                starts.append(self._start(*choice, cpus, idle, now))
+                if backlog.waiting:
+                    hopeful.append(backlog)
+        return starts
+
+    def _cpus(self, backlog: Backlog) -> int:
+        """A segment that wants more SPEs than any node has gets the largest to itself."""
+        if backlog.cpus == 1:
+            return 1
+        nodes = [n for n in self.nodes.values() if n.admits(backlog.user) and not n.silent]
+        return min(backlog.cpus, max((node.slots for node in nodes), default=1))
+
+    def _local(self, backlog: Backlog, nodes: list[Node]) -> tuple[Work, Node] | None:
+        holders = [node for node in nodes if backlog.has_work_at(node.slave)]
+        if not holders:
+            return None
+        node = max(holders, key=lambda node: node.free)
+        return backlog.next_at(node.slave), node
+
+    def _remote(self, backlog: Backlog, nodes: list[Node], now: float) -> tuple[Work, Node] | None:
+        beside = {node.slave: node for node in self.nodes.values() if node.serves(now)}
+        freest_in = {node.location: node for node in sorted(nodes, key=lambda node: node.free)}
+        age = 0.0 if backlog.began is None else now - backlog.began
+        choices = []
+        for (slave, location), waiting in backlog.waiting_at.items():
+            wait = self._wait_for(beside.get(slave), waiting, backlog, now)
+            node = min(freest_in.values(), key=lambda n: (distance(n.location, location), -n.free))
+            choices.append((distance(node.location, location), wait, slave, node))
+        for far, wait, slave, node in sorted(choices, key=lambda choice: (choice[0], -choice[1])):
+            if wait > max(LEAST_PATIENCE, PATIENT_SHARE * age):
+                work = backlog.next_at(slave)
+                if wait > LEAST_PATIENCE + work.size / BYTES_PER_SECOND[far]:
+                    return work, node
+        return None
+
+    def _wait_for(self, node: Node | None, waiting: int, backlog: Backlog, now: float) -> float:
+        """A guess at how long the last of the segments that wait for `node` has yet to wait."""
+        if node is None or not node.attempts:
+            return math.inf
+        running = now - next(iter(node.attempts)).started
+        usual = backlog.usual_seconds()
+        rounds = math.ceil(waiting * min(backlog.cpus, node.slots) / node.slots)
+        return abs(usual - running) + (rounds - 1) * (usual or running)
+
+    def _duplicate(self, idle: list[Node], now: float) -> list[Attempt]:
+        starts = []
+        for backlog in list(self._backlogs):
+            if not idle or backlog.waiting or not (backlog.speculate and backlog.finished):
+                continue
+            for attempt in list(backlog.attempts):
+                if now - attempt.started < LEAST_LAG:
+                    break
+                work = attempt.work
+                tried = {other.node for other in work.attempts}
+                roomy = [n for n in idle if n.free >= attempt.cpus and n.admits(backlog.user)]
+                others = [node for node in roomy if node not in tried]
+                if others and self._lags(work, now):
+                    node = min(others, key=lambda node: (_distance_to(work, node), -node.free))
+                    starts.append(self._start(work, node, attempt.cpus, idle, now))
+                    starts[-1].duplicate = True
+        return starts
+
+    def _lags(self, work: Work, now: float) -> bool:
+        latest = work.attempts[-1]
+        limit = max(LEAST_LAG, LAG_FACTOR * work.backlog.usual_seconds(work.size))
+        tries = len(work.attempts)
+        return tries < MOST_ATTEMPTS_AT_ONCE and now - latest.started > limit * tries**2
+
+    def _start(self, work: Work, node: Node, cpus: int, idle: list[Node], now: float) -> Attempt:
+        attempt = Attempt(work, node, now, cpus)
+        backlog = work.backlog
+        backlog.discard(work)
+        if backlog.began is None:
+            backlog.began = now
+        self._backlogs[backlog] = self._backlogs.pop(backlog)
+        work.attempts.append(attempt)
+        node.attempts[attempt] = backlog.attempts[attempt] = None
+        self._count(attempt, cpus)
+        if not node.free:
+            idle.remove(node)
+        return attempt
+
+    def _stop(self, attempt: Attempt) -> None:
+        self._end(attempt)
+        self._stops.append(attempt)
+
+    def _end(self, attempt: Attempt) -> None:
+        attempt.work.attempts.remove(attempt)
+        del attempt.node.attempts[attempt], attempt.work.backlog.attempts[attempt]
+        self._count(attempt, -attempt.cpus)
+
+    def _count(self, attempt: Attempt, cpus: int) -> None:
+        attempt.node.used += cpus
+        backlog = attempt.work.backlog
+        for held, holder in ((self._user_cpus, backlog.user), (self._job_cpus, backlog.job)):
+            held[holder] += cpus
+            if not held[holder]:
+                del held[holder]
+
+
+def _distance_to(work: Work, node: Node) -> int:
+    """-1 if the node holds the segment."""
+    return min(
+        (-1 if slave == node.slave else distance(node.location, at) for slave, at in work.homes),
+        default=0,
+    )

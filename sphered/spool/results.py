@@ -1,0 +1,102 @@
+"""Writing a run's result files, as its owner, and no more often than is of use."""
+
+import errno
+import logging
+
+import trio
+
+from sectorfs.client.client import Client
+from sectorfs.errors import Fenced, SectorError
+from sectorfs.protocol.cluster import SMALL_EXTENT
+from sectorfs.protocol.extents import Place, Slice
+from sectorfs.protocol.files import Assemble
+from sectorfs.protocol.jobs import Run, WriteResult
+from sectorfs.protocol.namespace import JOBS_INO
+from sphered.jobs.concurrency import map_at_once
+from sphered.spool.journal import Journal
+from sphered.spool.status import State
+
+log = logging.getLogger(__name__)
+
+SHORTEST_PAUSE, LONGEST_PAUSE = 0.25, 2.0
+LOG_BYTES_PER_SECOND = 128 << 10
+FINAL_TRIES = 6
+
+
+class Results:
+    def __init__(self, client: Client, run: Run, journal: Journal) -> None:
+        self._client = client
+        self._run = run
+        self._journal = journal
+        self._written: dict[bytes, bytes] = {}
+        self._writing = trio.Lock()
+
+    async def keep_current(self) -> None:
+        """Returns once the job has ended."""
+        began = log_due = trio.current_time()
+        while True:
+            age = trio.current_time() - began
+            await trio.sleep(min(max(age / 20, SHORTEST_PAUSE), LONGEST_PAUSE))
+            async with self._writing:
+                if self._journal.status.ended:
+                    return
+                files = {b".status": self._journal.status_text()}
+                if trio.current_time() >= log_due:
+                    text = files[b".log"] = self._journal.log_text()
+                    log_due = trio.current_time() + len(text) / LOG_BYTES_PER_SECOND
+                try:
+                    await self._write_all(files)
+                except Fenced:
+                    raise
+                except SectorError as error:
+                    log.warning("run %d: cannot write its status: %s", self._run.id, error)
+
+    async def finish(self) -> None:
+        """Writes the last status and log, and then the file that ends the run."""
+        journal = self._journal
+        async with self._writing:
+            files = {b".status": journal.status_text(), b".log": journal.log_text()}
+            if skipped := journal.skipped_text():
+                files[b".skipped"] = skipped
+            done = journal.status.state is State.DONE
+            last = {b".done": b""} if done else {b".failed": f"{journal.status.error}\n".encode()}
+            await self._insist(files)
+            if not await self._insist(last):
+                await self._write_all(dict.fromkeys(last, b""))
+
+    async def _insist(self, files: dict[bytes, bytes]) -> bool:
+        """A run must end even where nothing more can be stored."""
+        for tries in range(FINAL_TRIES):
+            try:
+                await self._write_all(files)
+                return True
+            except SectorError as error:
+                if error.errno in (errno.ENOLINK, errno.ECANCELED):
+                    raise
+                log.warning("run %d: cannot write its results: %s", self._run.id, error)
+            await trio.sleep(0.1 * 2**tries)
+        return False
+
+    async def _write_all(self, files: dict[bytes, bytes]) -> None:
+        changed = [suffix for suffix, text in files.items() if self._written.get(suffix) != text]
+        await map_at_once(lambda suffix: self._write(suffix, files[suffix]), changed)
+
+    async def _write(self, suffix: bytes, text: bytes) -> None:
+        client, run = self._client, self._run
+        held = await client.grants.acquire()
+        committed = False
+        try:
+            extents, slices = [], []
+            # Small extents fit in the space that a full cluster keeps back.
+            for at in range(0, len(text), SMALL_EXTENT):
+                placement = await client.call(Place(run.owner, JOBS_INO))
+                chunk = text[at : at + SMALL_EXTENT]
+                extents.append(await client.extents.write(chunk, placement, await held.signed()))
+                slices.append(Slice(at, len(chunk), extents[-1].id, 0))
+            name = run.name + suffix
+            file = Assemble(run.owner, JOBS_INO, name, 0o600, len(text), slices, extents)
+            await client.call(WriteResult(run.id, file))
+            self._written[suffix] = text
+            committed = True
+        finally:
+            held.release(wasted=not committed)

@@ -1,0 +1,165 @@
+"""Following the master's list of runs: claiming each, seeing it to its end, and clearing up.
+
+A run's folder is removed only once the run has left the list, since until then this sphered or
+another may carry on from it.
+"""
+
+import contextlib
+import errno
+import logging
+import os
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import NoReturn
+
+import trio
+
+from sectorfs.client.client import FOREVER, Client
+from sectorfs.errors import Fenced, SectorError, quoted
+from sectorfs.protocol.jobs import ClaimRun, Run, WatchRuns
+from sectorfs.protocol.namespace import WORK_INO, RemoveTree
+from sectorfs.protocol.sessions import Caller
+from sectorfs.service import notify_ready
+from sectorfs.wire.tasks import open_background
+from sphered.config import SpheredConfig
+from sphered.jobs.hosts import Pool
+from sphered.jobs.job import run_job
+from sphered.jobs.matching import Namespace
+from sphered.jobs.workspace import FOLDER_PREFIX, folder_name
+from sphered.spool.journal import Journal
+from sphered.spool.results import Results
+from sphered.spool.status import State
+
+log = logging.getLogger(__name__)
+
+SWEEP_SECONDS = 60.0
+CANCELLED = "cancelled: its spec was removed"
+
+
+@dataclass(eq=False)
+class _Attended:
+    whole: trio.CancelScope = field(default_factory=trio.CancelScope)  # cancel to say no more
+    work: trio.CancelScope = field(default_factory=trio.CancelScope)  # cancel to report so
+    over: trio.Event = field(default_factory=trio.Event)
+
+
+class Spool:
+    def __init__(self, config: SpheredConfig, client: Client, nursery: trio.Nursery) -> None:
+        self._config = config
+        self._client = client
+        self._nursery = nursery
+        self._pool = Pool(client, nursery)
+        self._attended: dict[int, _Attended] = {}
+        self._places = trio.Semaphore(config.max_jobs)
+        self._users_places: defaultdict[int, trio.Semaphore] = defaultdict(
+            lambda: trio.Semaphore(config.max_jobs_per_user)
+        )
+        client.session.on_lost.append(self._drop_all)
+
+    async def run(self) -> NoReturn:
+        self._nursery.start_soon(self._sweep)
+        listed: dict[int, Run] = {}
+        version = -1
+        while True:
+            try:
+                news = await self._client.call(WatchRuns(version), seconds=FOREVER)
+            except SectorError as error:
+                log.warning("cannot list the runs: %s", error)
+                await trio.sleep(1)
+                continue
+            if version == -1:
+                notify_ready()
+            before, listed, version = listed, {run.id: run for run in news.runs}, news.version
+            for number in before.keys() - listed.keys():
+                self._nursery.start_soon(self._clear_up, before[number])
+            for run in listed.values():
+                if run.id not in self._attended and not run.claimed:
+                    self._attended[run.id] = _Attended()
+                    self._nursery.start_soon(self._attend, run, self._attended[run.id])
+                elif run.id in self._attended and (run.cancelled or run.refusal):
+                    self._attended[run.id].work.cancel()
+
+    def _drop_all(self) -> None:
+        """Our claims ended with the session, so another sphered may be running these jobs."""
+        for attended in self._attended.values():
+            attended.whole.cancel()
+
+    async def _attend(self, run: Run, attended: _Attended) -> None:
+        with attended.whole:
+            while not await self._try_to_end(run, attended):
+                await trio.sleep(1)
+        del self._attended[run.id]
+        attended.over.set()
+
+    async def _try_to_end(self, run: Run, attended: _Attended) -> bool:
+        """Says whether there is nothing more for this sphered to do about the run."""
+        try:
+            run = await self._client.call(ClaimRun(run.id))
+        except SectorError as error:
+            return error.errno in (errno.EBUSY, errno.ENOLINK)
+        try:
+            await self._see_through(run, attended)
+        except SectorError as error:
+            log.warning("run %d was interrupted: %s", run.id, error)
+            return False
+        except Exception:
+            log.exception("run %d met a bug", run.id)
+            return False
+        return True
+
+    async def _see_through(self, run: Run, attended: _Attended) -> None:
+        log.info("run %d: %s of uid %d", run.id, quoted(run.file_name), run.owner.uid)
+        journal = Journal(round(run.submitted / 1e9, 3))
+        results = Results(self._client, run, journal)
+        async with open_background() as nursery:
+            nursery.start_soon(results.keep_current)
+            outcome = None
+            if not (run.cancelled or run.refusal):
+                with trio.CancelScope() as attended.work:
+                    outcome = await self._work(run, journal)
+            if outcome is None or outcome[0] is State.FAILED:
+                # A job that was stopped from outside may have noticed only the consequences.
+                run = await self._client.call(ClaimRun(run.id))
+                if run.cancelled or run.refusal or outcome is None:
+                    outcome = (State.FAILED, run.refusal) if run.refusal else None
+            journal.end(*outcome or (State.CANCELLED, CANCELLED))
+            await results.finish()
+        log.info("run %d: %s", run.id, journal.status.state)
+
+    async def _work(self, run: Run, journal: Journal) -> tuple[State, str]:
+        points = [*map(os.fsencode, self._config.mount_points), run.mount_point]
+        namespace = Namespace(self._client, run.owner, [point for point in points if point])
+        try:
+            async with self._users_places[run.owner.uid], self._places:
+                await run_job(run, namespace, self._pool, journal)
+        except Fenced:
+            raise
+        except SectorError as error:
+            return State.FAILED, str(error)
+        except Exception:
+            log.exception("run %d met a bug", run.id)
+            return State.FAILED, f"internal error: see run {run.id} in sphered's log"
+        return State.DONE, ""
+
+    async def _clear_up(self, run: Run) -> None:
+        if attended := self._attended.get(run.id):
+            attended.whole.cancel()
+            await attended.over.wait()
+        with contextlib.suppress(SectorError):  # it has none, or the next sweep removes it
+            await self._client.call(RemoveTree(run.owner, folder_name(run.id)))
+
+    async def _sweep(self) -> NoReturn:
+        """Removes the folders of runs that ended while no sphered was watching."""
+        admin = Namespace(self._client, Caller(0, 0), [])
+        while True:
+            try:
+                folders = [entry async for entry in admin.entries(WORK_INO)]
+                runs = await self._client.call(WatchRuns())
+                live = {folder_name(run.id) for run in runs.runs}
+                for folder in folders:
+                    if folder.name.startswith(FOLDER_PREFIX) and folder.name not in live:
+                        owner = Caller(folder.attr.uid, folder.attr.gid)
+                        await self._client.call(RemoveTree(owner, folder.name))
+            except SectorError as error:
+                log.info("cannot clear up after ended runs: %s", error)
+            await trio.sleep(SWEEP_SECONDS)

@@ -1,0 +1,46 @@
+"""What NAME.status holds."""
+
+import enum
+
+import msgspec
+
+
+class State(enum.StrEnum):
+    QUEUED = "queued"
+    RUNNING = "running"
+    DONE = "done"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+
+class StageStatus(msgspec.Struct):
+    name: str
+    state: State = State.QUEUED
+    progress: float = 0.0
+    seconds: float = 0.0
+    segments: int = 0
+    done: int = 0
+    resumed: int = 0  # of those done, the ones that had been committed before a take-over
+    running: int = 0
+    failed: int = 0
+    attempts: int = 0
+    duplicates: int = 0  # attempts at segments that lagged
+    retries: int = 0  # after trouble with a host or a slave
+    recomputed: int = 0  # segments whose output was lost
+    bytes_read: int = 0
+    bytes_local: int = 0  # read on a node that holds a copy
+    bytes_written: int = 0
+    nodes: dict[str, int] = {}  # segments done by each SPE host
+    notes: list[str] = []
+
+
+class Status(msgspec.Struct):
+    state: State = State.QUEUED
+    progress: float = 0.0
+    error: str | None = None
+    output: str = ""
+    submitted: float = 0.0  # Unix seconds, like the next two
+    started: float | None = None
+    ended: float | None = None
+    earlier_stages: int = 0  # of a driver, that are no longer listed
+    stages: list[StageStatus] = []
