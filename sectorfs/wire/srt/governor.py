@@ -10,11 +10,12 @@ from dataclasses import dataclass
 FIRST_RATE = 5e6  # bytes a second
 LOWEST_RATE = 64e3
 KEEPING_UP = 0.88  # the least share of what was sent that must arrive
-QUEUE_SECONDS = 0.015
-BACK_OFF = 0.92
-DEEPEST_CUT = 0.25
+QUEUE_SECONDS = 0.01
+BACK_OFF = 0.9
+DEEPEST_CUT = 0.2
 FIRST_GROWTH = 0.4  # of the rate in each round, until the link first pushes back
-GROWTH_STEP = 0.004  # after that, each clear round grows it by this much more than the last
+CAREFUL_GROWTH = 0.01  # near where it did, since an overrun costs other flows their packets
+WELL_PAST = 1.1
 FASTEST_GROWTH = 0.25
 # Flows that fill any queue, as cubic does, would push one that yields to delay down to nothing.
 SHARE_KEPT = 0.45
@@ -35,24 +36,25 @@ class Governor:
         self.rate = FIRST_RATE
         self._sent: deque[float] = deque([0.0], maxlen=3)
         self._shortest_round_trip = float("inf")
-        self._previous_queue = 0.0
+        self._previous: Round | None = None
         self._capacity = 0.0  # what arrived when the link last pushed back, after a clear spell
-        self._clear_rounds = 0
+        self._grew = False
 
     def observe(self, seen: Round) -> None:
         self._shortest_round_trip = min(self._shortest_round_trip + FORGETTING, seen.round_trip)
-        queue = seen.round_trip - self._shortest_round_trip
-        growing = queue > self._previous_queue
-        self._previous_queue = queue
+        earlier, self._previous = self._previous or seen, seen
         self._sent.append(seen.sent)
+        # A busy host stalls now and then, so one bad round alone counts for nothing.
+        queue = min(earlier.round_trip, seen.round_trip) - self._shortest_round_trip
+        arrived = max(earlier.arrived, seen.arrived)
         steady = min(self._sent)
-        busy = steady > self.rate / 4  # or too little was sent to say anything about the rate
-        if busy and seen.arrived < KEEPING_UP * steady:
-            self._cut_to(BACK_OFF * seen.arrived, seen.arrived)
+        busy = steady > self.rate / 5  # or too little was sent to say anything about the rate
+        if busy and arrived < KEEPING_UP * steady:
+            self._cut_to(BACK_OFF * arrived, arrived)
         elif queue <= QUEUE_SECONDS:
             self._grow(seen.sent)
-        elif busy and growing:
-            self._cut_to(max(BACK_OFF * seen.arrived, SHARE_KEPT * self._capacity), seen.arrived)
+        elif busy and seen.round_trip > earlier.round_trip:
+            self._cut_to(max(BACK_OFF * arrived, SHARE_KEPT * self._capacity), arrived)
 
     def pause(self) -> None:
         """There has been nothing to send, so earlier rounds say nothing about the next."""
@@ -60,13 +62,17 @@ class Governor:
 
     def _cut_to(self, rate: float, arrived: float) -> None:
         self.rate = max(min(rate, self.rate), DEEPEST_CUT * self.rate, LOWEST_RATE)
-        if self._clear_rounds or not self._capacity:
+        if self._grew or not self._capacity:
             self._capacity = max(arrived, self.rate)
-        self._clear_rounds = 0
+        self._grew = False
         self.pause()  # the next rounds' news is from before the cut
 
     def _grow(self, sent: float) -> None:
-        if sent > 0.8 * self.rate:
-            self._clear_rounds += 1
-            gently = min(GROWTH_STEP * self._clear_rounds, FASTEST_GROWTH)
-            self.rate *= 1 + (gently if self._capacity else FIRST_GROWTH)
+        if sent < 0.8 * self.rate:
+            return
+        self._grew = True
+        if self._capacity:
+            beyond = self.rate / self._capacity - WELL_PAST
+            self.rate *= 1 + min(max(beyond, CAREFUL_GROWTH), FASTEST_GROWTH)
+        else:
+            self.rate *= 1 + FIRST_GROWTH
