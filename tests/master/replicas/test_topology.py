@@ -1,0 +1,76 @@
+import pytest
+
+from sectorfs.errors import SectorError
+from sectorfs.master.replicas.topology import Topology, TopologyFile
+from sectorfs.master.store.database import Sqlite
+from sectorfs.master.store.store import Store
+
+
+@pytest.fixture
+def store(tmp_path):
+    opened = Store(Sqlite(tmp_path / "db"))
+    yield opened
+    opened.close()
+
+
+def test_a_name_wins_over_an_address_and_a_narrow_range_over_a_wide_one():
+    topology = Topology(
+        "10.0.0.0/8 /a/wide\n10.1.2.0/24 /a/narrow\n10.1.2.3 /a/one\nnode-7 /b/named\nfd00::/8 /c/six"
+    )
+    hosts = ["10.9.9.9", "10.1.2.4", "::ffff:10.1.2.3", "fd00::1", "192.168.0.1", "elsewhere"]
+    found = [topology.locate(host) for host in hosts]
+    assert [place and place.rack for place in found] == ["wide", "narrow", "one", "six", None, None]
+    assert str(topology.locate("10.1.2.3", "node-7")) == "/b/named"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufeff10.1.0.0/16 /a/1\r\nnode /b/2\r\n",
+        "# Our racks\n\n  10.1.0.7/16\t/a/1/  # the old room\n\nNODE   b/2",
+        '"10.1.0.0/16","/a/1"\n,\nnode;/b/2;\n',
+    ],
+)
+def test_a_file_is_read_as_people_save_it(tmp_path, store, text):
+    (path := tmp_path / "topology").write_text(text, newline="")
+    clean = Topology("10.1.0.0/16 /a/1\nnode /b/2")
+    assert TopologyFile(path, store).topology.locations == clean.locations
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("address location", "start the line with #"),
+        ("10.2.0.0/16 /b", "/site/rack"),
+        ("10.2.0.0/16 /b/1/shelf", "/site/rack"),
+        ("10.2.0.300 /b/1", "not an address"),
+        ("10.2.*.* /b/1", "such as 10.1.0.0/16"),
+        ("10.1.0.0/16 /b/1", "already at /a/1"),
+        ("10.2.0.0/16 /A/2", "one spelling"),
+    ],
+)
+def test_a_bad_line_is_named_with_its_cause(line, cause):
+    with pytest.raises(ValueError, match=f"line 2: .*{cause}"):
+        Topology(f"10.1.0.0/16 /a/1\n{line}")
+
+
+@pytest.mark.parametrize(
+    "bad", [b"node /b", b"", b"\xff\xfe", b"#" * (2 << 20), None], ids=range(5)
+)
+def test_a_bad_file_leaves_the_last_good_one_in_force_even_after_a_restart(tmp_path, store, bad):
+    (path := tmp_path / "topology").write_text("node /a/1")
+    followed = TopologyFile(path, store)
+    path.unlink() if bad is None else path.write_bytes(bad)
+    assert not followed.reload() and not followed.reload()
+    for file in (followed, TopologyFile(path, store)):
+        assert str(path) in file.complaint
+        assert file.topology.locate("", "node").site == "a"
+
+    path.write_text("node /c/1")
+    assert [followed.reload() for _ in range(3)] == [False, True, False]
+    assert (followed.topology.locate("", "node").site, followed.complaint) == ("c", "")
+
+
+def test_a_master_does_not_start_on_a_first_file_that_is_bad(tmp_path, store):
+    with pytest.raises(SectorError, match="No such file"):
+        TopologyFile(tmp_path / "misspelt", store)
