@@ -36,6 +36,7 @@ class Client:
         self.grants = Grants(self, nursery)
         self._serials = itertools.count(1)
         self._unsettled: dict[int, None] = {}  # serials in flight, oldest first
+        extents.use_master(self.call)
 
     @property
     def welcome(self) -> Welcome:
