@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 import msgspec
@@ -12,7 +12,13 @@ import msgspec
 from sectorfs.cli.common import config_option, run_with_client
 from sectorfs.errors import quoted
 from sectorfs.protocol.cluster import Amount, ForeseeOutage, GetStatus, Health, Outage, Status
+from sectorfs.protocol.links import LinkStatus, ListLinks
 from sectorfs.sizes import format_size
+
+if TYPE_CHECKING:
+    from sectorfs.client.client import Client
+
+NEAR_LINKS_SHOWN = 20
 
 
 @click.command()
@@ -33,13 +39,17 @@ def status(config: Path | None, as_json: bool, without: tuple[str, ...]) -> None
     sector status --without /site-1/rack-2
     """
     if not without:
-        state = run_with_client(config, lambda client: client.call(GetStatus()))
-        click.echo(json.dumps(status_as_json(state), indent=2) if as_json else describe(state))
+        found = run_with_client(config, _fetch)
+        click.echo(json.dumps(status_as_json(*found), indent=2) if as_json else describe(*found))
         return
     outage = run_with_client(config, lambda client: client.call(ForeseeOutage(list(without))))
     click.echo(json.dumps(outage_as_json(outage), indent=2) if as_json else describe_outage(outage))
     if not is_safe(outage):
         raise SystemExit(1)
+
+
+async def _fetch(client: "Client") -> tuple[Status, list[LinkStatus]]:
+    return await client.call(GetStatus()), await client.call(ListLinks())
 
 
 def overall_health(state: Status) -> Health:
@@ -50,7 +60,7 @@ def is_safe(outage: Outage) -> bool:
     return not outage.lost.extents and not outage.single.extents
 
 
-def status_as_json(state: Status) -> dict[str, Any]:
+def status_as_json(state: Status, links: list[LinkStatus]) -> dict[str, Any]:
     slaves = [
         {
             "name": slave.info.name,
@@ -65,13 +75,13 @@ def status_as_json(state: Status) -> dict[str, Any]:
             "quarantined": slave.quarantined,
             "load": slave.vitals.load,
             "fault": slave.vitals.fault,
-            "links": msgspec.to_builtins(slave.vitals.links),
         }
         for slave in state.slaves
     ]
     return {
         "health": overall_health(state),
         "slaves": slaves,
+        "links": [msgspec.structs.asdict(link) for link in links],
         "data": msgspec.to_builtins(state.health),
         "copying": state.copying,
         "deleting": state.deleting,
@@ -91,7 +101,7 @@ def outage_as_json(outage: Outage) -> dict[str, Any]:
     }
 
 
-def describe(state: Status) -> str:
+def describe(state: Status, links: list[LinkStatus]) -> str:
     slaves = [
         (
             slave.info.name,
@@ -110,17 +120,17 @@ def describe(state: Status) -> str:
         )
         for slave in state.slaves
     ]
-    links = [
+    shown = [link for link in links if link.far]
+    shown += [link for link in links if not link.far][:NEAR_LINKS_SHOWN]
+    rows = [
         (
-            slave.info.name,
-            link.peer,
+            link.source,
+            link.slave,
             link.transport,
             f"{link.round_trip * 1000:.1f} ms",
-            f"{link.rate * 8 / 1e6:.0f} Mbit/s",
+            f"{link.rate * 8 / 1e6:.0f} Mbit/s" if link.rate else "-",
         )
-        for slave in state.slaves
-        if slave.state != "down"
-        for link in slave.vitals.links
+        for link in shown
     ]
     data = [f"{_amount(amount)} {name}" for name, amount in state.health.items() if amount.extents]
     summary = [f"Data: {'; '.join(data) or 'none yet'}"]
@@ -130,7 +140,7 @@ def describe(state: Status) -> str:
     parts = [
         _table(("SLAVE", "STATE", "LOCATION", "STORED", "FREE", "SIZE", "LOAD"), slaves)
         or "No slave has joined yet.",
-        _table(("FROM", "TO", "TRANSPORT", "ROUND TRIP", "RATE"), links),
+        _table(("FROM", "TO", "TRANSPORT", "ROUND TRIP", "RATE"), rows),
         "\n".join(summary),
     ]
     return "\n\n".join(filter(None, parts))

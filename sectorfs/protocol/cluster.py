@@ -22,21 +22,11 @@ def reserve(total: int) -> int:
     return min(total // 25, 256 << 20)
 
 
-class Link(Message, frozen=True):
-    """A slave's bulk connection to another slave, as last measured."""
-
-    peer: str
-    transport: str
-    round_trip: float  # seconds
-    rate: float  # bytes a second
-
-
 class Vitals(Message, frozen=True):
     total: int  # bytes
     free: int  # the reserve included
     load: int = 0  # transfers in progress
     fault: str = ""  # why its disk takes no writes
-    links: list[Link] = []
     disk: str = ""  # names the file system that `total` is of, if other slaves may share it
 
 

@@ -27,6 +27,7 @@ from sectorfs.protocol.namespace import JOBS_INO
 from sectorfs.security.tickets import Signer
 
 SLAVES_OFFERED = 12
+ERASED_WITHIN_NANOSECONDS = 5 * 10**9  # a removed file that stays longer is held open
 SliceRow = tuple[int, int, bytes, int]  # position, length, extent and offset
 
 
@@ -101,12 +102,16 @@ class Ledger:
             if not 0 <= start < end <= known[piece.extent].length:
                 raise SectorError(errno.EINVAL, "a slice reaches outside its extent")
 
-    def slices_changed(self, ids: Iterable[bytes]) -> None:
+    def slices_changed(self, ids: Iterable[bytes]) -> list[Extent]:
+        """Releases those that no file uses any more, and returns the others."""
+        kept = []
         for extent in self._catalog.find_all(list(set(ids))).values():
             if self._catalog.files_of(extent.id, limit=1):
                 self._policies.review(extent, after_removal=True)
+                kept.append(extent)
             else:
                 self._release(extent)
+        return kept
 
     def locate(
         self,
@@ -160,10 +165,11 @@ class Ledger:
 
     def _takers(self, copies: int, use_reserve: bool) -> list[Slave]:
         everyone = self._roster.slaves.values()
+        clearing = self._clearing()
         if use_reserve:
             takers = [slave for slave in everyone if slave.willing and slave.vitals.free]
         else:
-            takers = [slave for slave in self._roster.writable if not _is_clearing(slave)]
+            takers = [slave for slave in self._roster.writable if slave not in clearing]
         if len(takers) >= copies:
             return takers
         willing = [slave for slave in everyone if slave.willing]
@@ -172,10 +178,22 @@ class Ledger:
                 f"a write needs {copies} of the slaves, and {len(willing)} can take one: "
                 "see `sector status`"
             )
-        awaited = [s for s in everyone if _is_clearing(s) or not (s.up or s.gone or s.draining)]
-        if len({*takers, *awaited}) >= copies:
+        awaited = [slave for slave in everyone if not (slave.up or slave.gone or slave.draining)]
+        if len({*takers, *clearing, *awaited}) >= copies:
             raise Unreachable("waiting for deleted data to go, or for a slave with room to return")
         raise SectorError(errno.ENOSPC, "the cluster is full: delete files, or add a slave")
+
+    def _clearing(self) -> list[Slave]:
+        """Slaves short of room that deletions are about to give them, so a writer should wait."""
+        tight = [s for s in self._roster.slaves.values() if s.willing and s.room < MAX_EXTENT]
+        if not tight:
+            return []
+        just_removed = self._store.value(
+            "SELECT COALESCE(SUM(allocated), 0) FROM inodes "
+            "WHERE ino IN (SELECT ino FROM orphans) AND ctime > ?",
+            self._tree.now() - ERASED_WITHIN_NANOSECONDS,
+        )
+        return [slave for slave in tight if slave.room < just_removed + slave.backlog.doomed_bytes]
 
     def _check_written(self, extent: NewExtent, session: bytes | None) -> None:
         if len(extent.id) != EXTENT_ID_BYTES or not 0 < extent.length <= MAX_EXTENT:
@@ -212,8 +230,3 @@ class Ledger:
         self._catalog.remove(extent)
         self._grants.bury(extent.id)
         self._store.after(doom)
-
-
-def _is_clearing(slave: Slave) -> bool:
-    """It is short of room that deletions are about to give it, so a writer does well to wait."""
-    return slave.room < min(MAX_EXTENT, slave.backlog.doomed_bytes)

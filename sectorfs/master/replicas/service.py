@@ -6,13 +6,14 @@ The synchronous methods are for use inside its transactions. `host` is a client'
 import errno
 import itertools
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import trio
 
 from sectorfs.errors import SectorError
 from sectorfs.master.config import MasterConfig
 from sectorfs.master.replicas import files
+from sectorfs.master.replicas.catalog import Extent
 from sectorfs.master.replicas.chores import Chores
 from sectorfs.master.replicas.core import Core
 from sectorfs.master.replicas.families import INDEX_SUFFIX
@@ -42,15 +43,16 @@ WATCH_SECONDS = 0.25
 class Replicas:
     def __init__(self, store: Store, tree: Tree, config: MasterConfig, signer: Signer) -> None:
         self.signer = signer
+        self.on_thinned: list[Callable[[Extent], object]] = []  # it lost a slice, and has others
         self._topology = TopologyFile(config.topology, store)
         roster = Roster(store, self._topology.topology, config.repair_grace, trio.current_time())
-        self._core = Core(store, tree, signer, roster, parse_size(config.repair_rate))
-        self._fleet = Fleet(self._core)
-        self._chores = Chores(self._core, self._fleet)
+        self.core = Core(store, tree, signer, roster, parse_size(config.repair_rate))
+        self._fleet = Fleet(self.core)
+        self._chores = Chores(self.core, self._fleet)
 
     def add_routes(self, routes: Routes, check_readable: CheckReadable, audit: Audit) -> None:
         """`check_readable` raises unless the user could reach the file by a path and read it."""
-        parts = (self._core, self._fleet, self._chores, self._topology)
+        parts = (self.core, self._fleet, self._chores, self._topology)
         ClusterRoutes(*parts, check_readable, audit).add_to(routes)
 
     async def run(self) -> None:
@@ -59,48 +61,48 @@ class Replicas:
             nursery.start_soon(self._chores.run)
             nursery.start_soon(self._follow_topology)
             while True:
-                await run_in_turns(self._core.policies.walk())
+                await run_in_turns(self.core.policies.walk())
                 await trio.sleep(WATCH_SECONDS)
 
     def location(self, host: str) -> str:
-        return str(self._core.roster.locate(host))
+        return str(self.core.roster.locate(host))
 
     def slave_location(self, name: str) -> str | None:
-        slave = self._core.roster.find(name)
+        slave = self.core.roster.find(name)
         return slave.info.location if slave else None
 
     def slave_connection(self, id: int) -> Connection:
-        for slave in self._core.roster.among([id]):
+        for slave in self.core.roster.among([id]):
             return self._fleet.link(slave).connection
         raise SectorError(errno.ENOENT, f"there is no slave with the id {id}")
 
     def live_slaves(self) -> list[SlaveInfo]:
         """Any first few of them are spread over sites and racks."""
-        live = sorted(self._core.roster.live(), key=lambda slave: (not slave.willing, slave.id))
+        live = sorted(self.core.roster.live(), key=lambda slave: (not slave.willing, slave.id))
         willing = [slave for slave in live if slave.willing]
         return [slave.info for slave in spread(willing, len(willing)) + live[len(willing) :]]
 
     def space(self) -> tuple[int, int]:
-        return self._core.roster.space()
+        return self.core.roster.space()
 
     def open_grant(self, session: bytes) -> Grant:
-        return self.signer.grant(self._core.grants.open(session), time.time())
+        return self.signer.grant(self.core.grants.open(session), time.time())
 
     def renew_grant(self, session: bytes, id: bytes) -> Grant:
-        self._core.grants.check_open(id, session)
+        self.core.grants.check_open(id, session)
         return self.signer.grant(id, time.time())
 
     def close_grant(self, session: bytes, id: bytes) -> None:
-        self._core.ledger.close_grant(id, session)
+        self.core.ledger.close_grant(id, session)
 
     def close_grants(self, session: bytes) -> None:
-        for id in self._core.grants.of_session(session):
+        for id in self.core.grants.of_session(session):
             self.close_grant(session, id)
 
     def place(
         self, ino: int, host: str, near: str = "", replication: int = 0, name: bytes = b""
     ) -> Placement:
-        return self._core.ledger.place(ino, host, near, replication, name)
+        return self.core.ledger.place(ino, host, near, replication, name)
 
     def adopt(
         self,
@@ -113,17 +115,19 @@ class Replicas:
 
         With no session the master itself is the writer, and needs no tickets.
         """
-        self._core.ledger.adopt(session, ino, extents, slices, time.time())
+        self.core.ledger.adopt(session, ino, extents, slices, time.time())
 
     def slices_changed(self, extents: Iterable[bytes]) -> None:
         """Slices of these extents were dropped."""
-        self._core.ledger.slices_changed(extents)
+        for extent in self.core.ledger.slices_changed(extents):
+            for notice in self.on_thinned:
+                notice(extent)
 
     def policy_changed(self, ino: int) -> None:
-        self._core.policies.changed(ino)
+        self.core.policies.changed(ino)
 
     def renamed(self, ino: int, folder: int, name: bytes) -> None:
-        core = self._core
+        core = self.core
         if core.policies.is_walking():  # it may have moved to where the walk has been
             core.policies.changed(ino)
         if name.endswith(INDEX_SUFFIX) or core.tree.child(folder, name + INDEX_SUFFIX):
@@ -134,15 +138,15 @@ class Replicas:
 
     def locate(self, rows: Sequence[SliceRow], start: int, end: int, host: str) -> Layout:
         """Clips the slices to the range. Their tickets cover them whole."""
-        return self._core.ledger.locate(rows, start, end, host, time.time())
+        return self.core.ledger.locate(rows, start, end, host, time.time())
 
     def setting_from(self, name: bytes, value: bytes) -> int:
         """What an inode keeps for that value of REPLICATION or SITES."""
-        policies = self._core.policies
+        policies = self.core.policies
         return policies.parse_sites(value) if name == SITES else policies.parse_replication(value)
 
     async def xattr(self, ino: int, name: bytes) -> bytes:
-        core = self._core
+        core = self.core
         inode, policy = core.tree.get(ino), core.policies.of(ino)
         if name == REPLICATION:
             return b"%d" % wanted(policy, core.roster)
@@ -163,4 +167,4 @@ class Replicas:
         while True:
             await trio.sleep(2 * WATCH_SECONDS)
             if self._topology.reload():
-                self._core.roster.relocate(self._topology.topology)
+                self.core.roster.relocate(self._topology.topology)

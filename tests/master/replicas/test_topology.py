@@ -15,7 +15,8 @@ def store(tmp_path):
 
 def test_a_name_wins_over_an_address_and_a_narrow_range_over_a_wide_one():
     topology = Topology(
-        "10.0.0.0/8 /a/wide\n10.1.2.0/24 /a/narrow\n10.1.2.3 /a/one\nnode-7 /b/named\nfd00::/8 /c/six"
+        "10.0.0.0/8 /a/wide\n10.1.2.0/24 /a/narrow\n10.1.2.3 /a/one\n"
+        "node-7 /b/named\nfd00::/8 /c/six"
     )
     hosts = ["10.9.9.9", "10.1.2.4", "::ffff:10.1.2.3", "fd00::1", "192.168.0.1", "elsewhere"]
     found = [topology.locate(host) for host in hosts]
