@@ -9,6 +9,7 @@ import gzip
 import io
 import math
 import pickle
+import re
 import warnings
 import zlib
 from collections import defaultdict
@@ -31,6 +32,7 @@ RADII = np.hypot(*np.ogrid[-REACH : REACH + 1, -REACH : REACH + 1])
 APERTURE, SURROUNDINGS = RADII <= 2.5, RADII >= 4.5
 PEAK_SHARE = (0.09, 0.6)  # of a star's light in one pixel: a galaxy has less, a cosmic ray more
 NANOMAGGY = 22.5  # the zero point of SDSS, for images that state none
+BAND_IN_NAME = re.compile(r"(?<![^-_.])([ugrizyjhk])(?=(?:[-_.].*)?\.fits?\b)", re.IGNORECASE)
 SAME_FIELD = ("NAXIS1", "NAXIS2", "CRVAL1", "CRVAL2", "CRPIX1", "CRPIX2")
 
 
@@ -166,6 +168,9 @@ def images_in(name: str, record: bytes) -> Iterator[Image]:
     ]
     if not planes:
         raise BadInput(f"{quoted(name)} has a record with no two-dimensional image")
+    # A reprojected image often has the header of another band, so its name counts for more.
+    named = BAND_IN_NAME.findall(name.rpartition("/")[2]) if len(planes) == 1 else []
     for header, data in planes:
-        band = header.get("FILTER") or header.get("BAND") or header.get("EXTNAME", "")
+        stated = header.get("FILTER") or header.get("BAND") or header.get("EXTNAME", "")
+        band = named[0] if len(named) == 1 else stated
         yield Image(name, str(band).strip().lower(), header, data.astype(np.float32))

@@ -67,16 +67,20 @@ def test_sources_planted_in_real_images_are_found(
     apps, folder, public_data, pattern, blue, red, flux, colour
 ):
     for band in (blue, red):
-        shutil.copy(public_data / pattern.format(band), folder / f"real-{band}")
+        shutil.copy(public_data / pattern.format(band), folder / f"real-{band}.fits")
     params = {"blue": blue, "red": red, "colour": colour}
     before = places(found_in(apps.run("sky", folder / "real-*", **params)))
     planted = {(100, 100), (602, 155), (255, 431)}
     pixels, header = fits.getdata(public_data / pattern.format(red), header=True)
     for x, y in planted:
         add_star(pixels, x, y, flux)
-    fits.writeto(folder / "planted", pixels, header)
+    fits.writeto(folder / f"planted-{red}.fits", pixels, header)
     after = places(
-        found_in(apps.run("sky", [folder / f"real-{blue}", folder / "planted"], **params))
+        found_in(
+            apps.run(
+                "sky", [folder / f"real-{blue}.fits", folder / f"planted-{red}.fits"], **params
+            )
+        )
     )
     assert after - before == planted
 

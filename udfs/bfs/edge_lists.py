@@ -1,5 +1,6 @@
 """Edge lists as people save them. The head of each file shows how the rest is laid out."""
 
+import contextlib
 import csv
 import io
 import re
@@ -17,8 +18,9 @@ from udfs.text import HEAD, body_of, decode, head_lines
 Columns = tuple[int, int] | tuple[str, str]
 Edges = NDArray[np.int64]  # a row for each: source and target
 
-NOT_AN_EDGE = re.compile(r"""\s*("?(#|%|//)|[\s,;|"]*$)""")
-ID = re.compile(r"([-+]?\d{1,20})(\.0)?")
+ERROR_CELL = r"#(N/A|REF!|VALUE!|DIV/0!|NAME\?|NUM!)"  # a spreadsheet's, and no comment
+NOT_AN_EDGE = re.compile(rf"""\s*("?(?!{ERROR_CELL})(#|%|//)|[\s,;|"]*$)""")
+LARGEST_FLOAT_ID = 10**11  # spreadsheets round from here on
 SOURCE = re.compile(r"(source|src|from|start|origin)([ _]?(node|vertex))?([ _]?id)?")
 TARGET = re.compile(r"(target|dst|dest|destination|to|end)([ _]?(node|vertex))?([ _]?id)?")
 ATTRIBUTE = re.compile(r"$|.*(weight|time|date|label|type|rating|cost|dist|count|value|sign)")
@@ -38,7 +40,7 @@ def find_layout(name: str, head: bytes, wanted: Columns | None) -> Layout:
             continue
         separator = separator_of(line)
         fields = split(line, separator)
-        ids = [bool(ID.fullmatch(field)) for field in fields]
+        ids = [vertex_id(field) is not None for field in fields]
         has_header = any(len(row) == len(fields) for row in above[-3:])
         if ids[:2] == [True, True] or (sum(ids) > 1 and (has_header or wanted)):
             if len(fields) in doubtful:
@@ -86,9 +88,9 @@ def find_columns(
 
 def read_edges(segment: Segment, layout: Layout) -> Edges:
     offset, data = body_of(segment, layout.start)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("error")  # some releases only warn as they round an id
+    if not re.search(ERROR_CELL.encode(), data):
+        # Some releases of NumPy only warn as they round an id.
+        with contextlib.suppress(ValueError, Warning), warnings.catch_warnings(action="error"):
             return np.loadtxt(
                 io.TextIOWrapper(io.BytesIO(data), encoding="utf-8"),
                 np.int64,
@@ -97,9 +99,8 @@ def read_edges(segment: Segment, layout: Layout) -> Edges:
                 quotechar='"',
                 ndmin=2,
             )
-    except (ValueError, Warning):
-        text = decode(segment.name, data, offset)
-        return np.fromiter(untidy_edges(segment.name, text, offset, layout), (np.int64, 2))
+    text = decode(segment.name, data, offset)
+    return np.fromiter(untidy_edges(segment.name, text, offset, layout), (np.int64, 2))
 
 
 def untidy_edges(name: str, text: str, offset: int, layout: Layout) -> Iterator[list[int]]:
@@ -107,12 +108,22 @@ def untidy_edges(name: str, text: str, offset: int, layout: Layout) -> Iterator[
     for line in io.StringIO(text, newline=""):
         if not NOT_AN_EDGE.match(line):
             fields = split(line, separator_of(line))
-            ends = [ID.fullmatch(fields[n]) if n < len(fields) else None for n in layout.columns]
-            edge = [int(end[1]) for end in ends if end]
+            ends = (vertex_id(fields[column]) for column in layout.columns if column < len(fields))
+            edge = [end for end in ends if end is not None]
             if len(edge) < 2 or not -(1 << 63) <= min(edge) <= max(edge) < 1 << 63:
                 raise not_an_edge(name, offset, line)
             yield edge
         offset += len(line.encode())
+
+
+def vertex_id(field: str) -> int | None:
+    """Whole numbers are also saved as floats. Large ones have then been rounded, so are no ids."""
+    if re.fullmatch(r"[-+]?\d{1,20}", field):
+        return int(field)
+    is_float = re.fullmatch(r"[-+]?\d+(\.0|(\.\d+)?[eE]\+?\d+)", field)
+    if is_float and float(field).is_integer() and abs(float(field)) < LARGEST_FLOAT_ID:
+        return int(float(field))
+    return None
 
 
 def separator_of(line: str) -> str:
