@@ -5,6 +5,7 @@ import os
 import trio
 
 from sectorfs.master.authority import Authority
+from sectorfs.master.compaction import Compactor
 from sectorfs.master.config import MasterConfig
 from sectorfs.master.files.assembly import Assembly
 from sectorfs.master.files.contents import Contents
@@ -29,9 +30,10 @@ from sectorfs.master.spool.claims import Claims
 from sectorfs.master.spool.runs import RunTable
 from sectorfs.master.spool.specs import Specs
 from sectorfs.master.store.store import Store
+from sectorfs.master.transports import Transports
 from sectorfs.master.tree import Tree
 from sectorfs.protocol import extents, files, jobs, namespace
-from sectorfs.protocol.security import Event
+from sectorfs.protocol.security import Event, WatchRevoked
 from sectorfs.protocol.sessions import (
     Announce,
     Caller,
@@ -72,7 +74,7 @@ class Term:
         locking = Locking(store, tree, sessions)
         self.contents = contents = Contents(store, tree, self.maps, replicas, specs, caches)
         assembly = Assembly(tree, access, names, contents, leasing, xattrs, replicas)
-        claims = Claims(tree, access, runs, names, assembly)
+        claims = Claims(tree, access, runs, links, names, assembly)
         open_files = OpenFiles(
             store, tree, access, names, contents, leasing, locking, orphans, specs, replicas
         )
@@ -82,10 +84,12 @@ class Term:
         self._route_files(open_files, assembly, leasing, locking)
         self._route_space()
         self._route_jobs(claims)
+        Transports(config, replicas.core.roster, replicas.slave_connection).add_routes(self.routes)
         sessions.on_end += [runs.free_claims, lambda session: replicas.close_grants(session.id)]
         authority.on_change += [sessions.end_unadmitted, claims.review]
         caches.forget_changes()
-        for task in (store.run, sessions.expire, orphans.sweep, replicas.run):
+        compactor = Compactor(replicas, self.maps, contents)
+        for task in (store.run, sessions.expire, orphans.sweep, replicas.run, compactor.run):
             nursery.start_soon(task)
 
     async def attend(self, connection: Connection) -> None:
@@ -98,6 +102,7 @@ class Term:
     def _route_sessions(self) -> None:
         self.routes.add(OpenSession, self.sessions.open)
         self.routes.add(Announce, self._spe_hosts.announce)
+        self.routes.add(WatchRevoked, self.authority.watch_revoked)
         self._desk.add(Reassert, self.sessions.reassert)
         self._desk.add(EndSession, self.sessions.end_own)
         self._desk.add_slow(WatchServices, self._spe_hosts.watch)

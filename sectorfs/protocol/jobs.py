@@ -86,7 +86,7 @@ class PublishOutput(Mutation[None], frozen=True):
     """Renames a job's output into place as its owner, fenced like WriteResult.
 
     What is there already is replaced only with `overwrite`, and only if jobs made all of it. It
-    then takes the new output's place in the job's folder. Raises ECANCELED like `.done`.
+    is then removed. Raises ECANCELED like `.done`.
     """
 
     run: int
@@ -95,6 +95,7 @@ class PublishOutput(Mutation[None], frozen=True):
     new_parent: int
     new_name: bytes
     overwrite: bool = False
+    final: bool = True  # the job's result, not one of a driver's outputs on the way
 
 
 class CheckOutput(Request[None], frozen=True):

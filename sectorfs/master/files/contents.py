@@ -17,6 +17,8 @@ from sectorfs.protocol.extents import Layout, NewExtent, Slice
 from sectorfs.protocol.files import MAX_SLICES
 from sectorfs.protocol.namespace import MAX_FILE_SIZE, WORK_INO
 
+LONGEST_BUFFERING = 10 * 10**9
+
 
 def require_file(inode: Inode) -> None:
     if inode.is_folder:
@@ -120,6 +122,7 @@ class Contents:
         return True
 
     def _changed(self, inode: Inode, writers: set[int], size: int, more: int, mtime: int) -> Inode:
+        now = self._tree.now()
         authors = (writers | {inode.author}) - {NOBODY_YET}
         changed = self._tree.update(
             inode.ino,
@@ -127,7 +130,8 @@ class Contents:
             size=size,
             allocated=inode.allocated + more,
             mtime=mtime,
-            ctime=self._tree.now(),
+            # A program that called fstat before it closed the file saw the time of its write.
+            ctime=min(now, max(mtime, inode.ctime + 1, now - LONGEST_BUFFERING)),
             version=inode.version + 1,
             from_job=int(inode.from_job and self._tree.is_below(inode.ino, WORK_INO)),
             author=NOBODY_YET if not size else authors.pop() if len(authors) == 1 else SEVERAL,

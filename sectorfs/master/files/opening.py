@@ -1,4 +1,4 @@
-"""Handles: the right to a file's data is checked when it is opened, and lasts until it is closed."""
+"""Handles. The right to a file's data is checked at the open, and lasts until the close."""
 
 import errno
 import os
@@ -142,8 +142,9 @@ class OpenFiles:
         require_file(inode)
         if execute:
             user.require(inode, os.X_OK)
+        if execute and user.has_walked:  # only a trusted kernel runs what it may not show
             user.require_privilege(inode, os.R_OK)
-        elif request.read:
+        elif execute or request.read:
             user.require(inode, os.R_OK)
         if request.write or request.truncate:
             user.require(inode, os.W_OK)

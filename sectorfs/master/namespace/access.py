@@ -1,5 +1,6 @@
 """What a user may do: mode bits as on Linux, and the security server's privileges besides."""
 
+import contextlib
 import errno
 import os
 import stat
@@ -41,13 +42,13 @@ class Access:
 class User:
     """The effective user of one request."""
 
-    __slots__ = ("_access", "_has_walked", "caller", "is_root", "session", "uid")
+    __slots__ = ("_access", "has_walked", "caller", "is_root", "session", "uid")
 
     def __init__(
         self, access: Access, session: Session, caller: Caller, has_walked: bool = False
     ) -> None:
         self._access = access
-        self._has_walked = has_walked
+        self.has_walked = has_walked
         self.session = session
         self.caller = caller
         self.uid = caller.uid
@@ -73,6 +74,9 @@ class User:
         self.require_privilege(inode, want)
 
     def require_privilege(self, inode: Inode, want: int) -> None:
+        """What holds whatever the modes say."""
+        if want & os.W_OK and self._is_foreign_job_state(inode):
+            raise SectorError(errno.EACCES, "only sphered may change the state of running jobs")
         self._access.authority.check_privilege(self.uid, inode.ino, want)
 
     def require_owner(self, inode: Inode) -> None:
@@ -84,9 +88,6 @@ class User:
         self.require(folder, os.W_OK | os.X_OK)
         if not folder.nlink:
             raise SectorError(errno.ENOENT, "the folder has been removed")
-        steers_jobs = self.session.peer.role in (Role.SPHERED, Role.ADMIN)
-        if not steers_jobs and self._access.tree.is_below(folder.ino, WORK_INO):
-            raise SectorError(errno.EACCES, "only sphered may change the state of running jobs")
 
     def require_may_remove(self, folder: Inode, inode: Inode) -> None:
         self.require_may_add(folder)
@@ -101,17 +102,21 @@ class User:
     def reach(self, ino: int) -> Inode:
         """The inode, if the user has it open or could have come to it by a path."""
         inode = self._access.tree.get(ino)
-        if not (self._has_walked or self._holds(ino)):
+        if not (self.has_walked or self._holds(ino)):
             self.require_path_to(inode)
         return inode
 
     def require_path_to(self, inode: Inode) -> None:
         if self.is_root or inode.ino == ROOT_INO:
             return
-        if not any(self._may_search_down_to(folder) for folder in self._folders_of(inode)):
-            raise SectorError(
-                errno.EACCES, f"uid {self.uid} may not search a folder above inode {inode.ino}"
-            )
+        for folder in self._folders_of(inode):
+            if self._may_search_down_to(folder):
+                with contextlib.suppress(SectorError):
+                    self._access.authority.check_privilege(self.uid, folder, os.X_OK)
+                    return
+        raise SectorError(
+            errno.EACCES, f"uid {self.uid} may not search a folder above inode {inode.ino}"
+        )
 
     def folder(self, ino: int) -> Inode:
         """A folder in which the user may look names up."""
@@ -120,6 +125,10 @@ class User:
             raise SectorError(errno.ENOTDIR)
         self.require(folder, os.X_OK)
         return folder
+
+    def _is_foreign_job_state(self, inode: Inode) -> bool:
+        steers_jobs = self.session.peer.role in (Role.SPHERED, Role.ADMIN)
+        return not steers_jobs and self._access.tree.is_below(inode.ino, WORK_INO)
 
     def _holds(self, ino: int) -> bool:
         return any(held.uid == self.uid for held in self._access.handles.held(self.session, ino))

@@ -14,6 +14,7 @@ from sectorfs.protocol.namespace import (
     MAX_NAME,
     ROOT_INO,
     Attr,
+    Entry,
     GetAttr,
     ListFolder,
     Listing,
@@ -68,6 +69,8 @@ class Lookups:
         user.require(folder, os.R_OK)
         limit = max(1, min(request.limit, MAX_LISTING))
         entries = self._tree.entries(folder.ino, request.after, limit + 1)
+        if not (user.may(folder, os.X_OK) or user.has_walked):
+            entries = [_name_only(entry) for entry in entries]
         return Listing(folder.parent, entries[:limit], more=len(entries) > limit)
 
     def resolve(self, request: Resolve, session: Session) -> Attr:
@@ -105,6 +108,11 @@ class Lookups:
         if name == b"..":
             return self._tree.get(folder.parent)
         return existing(self._tree, folder, name)
+
+
+def _name_only(entry: Entry) -> Entry:
+    kind = stat.S_IFMT(entry.attr.mode)
+    return Entry(entry.name, entry.cookie, Attr(entry.attr.ino, kind, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0))
 
 
 def _parts(path: bytes) -> list[bytes]:

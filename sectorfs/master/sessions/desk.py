@@ -35,11 +35,32 @@ class MustWait(Exception):
         self.turn = turn
 
 
+class AuditedRoutes(Routes):
+    def __init__(self, authority: Authority) -> None:
+        super().__init__()
+        self._authority = authority
+
+    def add(
+        self,
+        request: type[AnyRequest],
+        handler: Callable[[AnyRequest, Connection], Awaitable[object]],
+    ) -> None:
+        async def answer(asked: AnyRequest, connection: Connection) -> object:
+            try:
+                return await handler(asked, connection)
+            except SectorError as error:
+                if error.errno in (errno.EACCES, errno.EPERM):
+                    self._authority.audit_refusal(connection.peer, f"{request.__name__}: {error}")
+                raise
+
+        super().add(request, answer)
+
+
 class Desk:
     def __init__(
         self, store: Store, sessions: Sessions, caches: Caches, authority: Authority
     ) -> None:
-        self.routes = Routes()
+        self.routes = AuditedRoutes(authority)
         self._store = store
         self._sessions = sessions
         self._caches = caches
@@ -149,8 +170,6 @@ class Desk:
     async def _refused(
         self, request: Request[Any], connection: Connection, error: SectorError
     ) -> None:
-        if error.errno in (errno.EACCES, errno.EPERM):
-            self._authority.audit_refusal(connection.peer, f"{type(request).__name__}: {error}")
-        elif error.errno in (errno.ENOENT, errno.ENODATA):  # clients cache these too
+        if error.errno in (errno.ENOENT, errno.ENODATA):  # clients cache these too
             self._caches.note(self._sessions.of(connection), request, None)
         await self._store.synced()

@@ -10,6 +10,7 @@ from sectorfs.errors import Fenced, SectorError, quoted
 from sectorfs.master.files.assembly import Assembly
 from sectorfs.master.inode import Inode
 from sectorfs.master.namespace.access import Access, User
+from sectorfs.master.namespace.links import Links
 from sectorfs.master.namespace.lookup import check_name
 from sectorfs.master.namespace.names import Names
 from sectorfs.master.sessions.session import Session
@@ -38,6 +39,7 @@ class Claims:
     tree: Tree
     access: Access
     runs: RunTable
+    links: Links
     names: Names
     assembly: Assembly
 
@@ -82,19 +84,19 @@ class Claims:
     def publish(self, request: PublishOutput, session: Session) -> None:
         run = self._claimed(request.run, session)
         _check_may_succeed(run)
-        if run.published:
+        source = (request.parent, request.name)
+        if run.published and not self.tree.child(*source):
             return  # by the sphered that had the run before
         if not self.tree.is_below(request.parent, WORK_INO):
             raise SectorError(errno.EINVAL, "an output comes from its job's folder")
         owner = self.access.user(session, run.owner)
         old = self._replaceable(owner, request.new_parent, request.new_name, request.overwrite)
-        self.runs.put(replace(run, published=True))
-        self.names.move(
-            owner,
-            (request.parent, request.name),
-            (request.new_parent, request.new_name),
-            RENAME_EXCHANGE if old else RENAME_NOREPLACE,
-        )
+        if request.final:
+            self.runs.put(replace(run, published=True))
+        target = (request.new_parent, request.new_name)
+        self.names.move(owner, source, target, RENAME_EXCHANGE if old else RENAME_NOREPLACE)
+        if old:
+            self.links.remove(source, self.tree.get(old.ino), session)
 
     def review(self) -> None:
         """Refuses the runs of users who have lost the right to run jobs."""

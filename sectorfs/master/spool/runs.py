@@ -20,7 +20,7 @@ class RunTable:
         self.watched = Watched()
         self._store = store
         for run_id, run, claim in store.rows("SELECT id, run, claim FROM runs"):
-            self._remember(run_id, unpack(run, Run), claim)
+            self._remember(run_id, replace(unpack(run, Run), claimed=bool(claim)), claim)
 
     def put(self, run: Run, claim: bytes | None = None) -> Run:
         """Adds or changes a run. It keeps its claim unless one is given; b"" frees it."""

@@ -4,7 +4,7 @@ import errno
 import fcntl
 import os
 import sqlite3
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -42,7 +42,7 @@ class Database(Protocol):
 class Sqlite:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._guard = _lock_beside(path)
+        self._guard = lock_beside(path)
         try:
             os.close(os.open(path, os.O_CREAT | os.O_RDWR, 0o600))
             self._connection = sqlite3.connect(path, isolation_level=None, cached_statements=512)
@@ -66,6 +66,10 @@ class Sqlite:
     def execute(self, sql: str, values: Sequence[Any] = ()) -> int:
         self.query(sql, values)
         return self._cursor.rowcount
+
+    def pages(self, sql: str) -> Iterator[list[Row]]:
+        cursor = self._connection.execute(sql)
+        return iter(lambda: cursor.fetchmany(4096), [])
 
     def define(self, sql: str) -> None:
         self.query(sql)
@@ -92,7 +96,8 @@ class Sqlite:
         return StoreFailed(f"the database {self.path} failed: {error}")
 
 
-def _lock_beside(path: Path) -> int:
+def lock_beside(path: Path) -> int:
+    """Keeps masters away from the database until the descriptor is closed."""
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         guard = os.open(f"{path}.lock", os.O_CREAT | os.O_RDWR, 0o600)

@@ -30,7 +30,8 @@ class Store:
         migrate(database, installed_schemas())
         self.database = database
         self.committed = self._counter("position")  # the number of the latest commit
-        self.on_commit: Callable[[int, list[Statement]], None] | None = None  # the backup's
+        # The backup's hook. What it writes to the database itself joins the commit, unlogged.
+        self.on_commit: Callable[[int, list[Statement]], None] | None = None
         self.backup_position = 0  # the latest commit that the backup holds
         self._log: list[Statement] = []  # since the latest commit
         self._open: list[Transaction] = []
@@ -127,11 +128,10 @@ class Store:
             self._open[-1].undos.append(undo)
 
     async def synced(self) -> None:
-        """Waits until all that was written so far is durable."""
+        """Waits until all that was written so far is durable, and no other master has written."""
         if self._log and not self._failure:
             await self._commit_done.wait()
-        if self._failure:
-            raise self._failure
+        self._run(self.database.keep_alive)
 
     async def run(self) -> None:
         """Commits until cancelled. Raises StoreFailed if the database fails."""
@@ -149,14 +149,14 @@ class Store:
         if self._log:
             self._log.append((_SET_COUNTER, ("position", self.position)))
             self._run(self.database.execute, *self._log[-1])
+            if self.on_commit:
+                self._run(self.on_commit, self.position, self._log)
         if self._begun:
             self._run(self.database.commit)
             self._begun = False
         if self._log:
             self.committed += 1
-            statements, self._log = self._log, []
-            if self.on_commit:
-                self.on_commit(self.committed, statements)
+            self._log = []
             self._commit_done.set()
             self._commit_done = trio.Event()
 

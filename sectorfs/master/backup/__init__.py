@@ -1,0 +1,1 @@
+"""A sealed copy of a SQLite store, kept current on slaves, and restoring from it."""

@@ -1,0 +1,115 @@
+"""The blobs of a backup: their names, their content, and the chains that they form.
+
+A series is the history of one database. It has snapshots, each of parts and a manifest that is
+written last, and logs of commits. A new, restored or rolled-back database starts a new series,
+and no master touches the blobs of another series than its own.
+"""
+
+import errno
+import re
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, TypeVar
+
+import msgspec
+import zstandard
+
+from sectorfs.errors import SectorError
+from sectorfs.security.recovery import seal
+
+VERSION = 1
+PART_BYTES = 3 << 20
+DIRECTORY_NAME = "slaves"  # on every slave: where the others are
+SERIES_SETTING = "backup_series"
+
+Content = TypeVar("Content")
+
+
+class Stamp(NamedTuple):
+    """A commit. The term tells apart those that two copies of a database gave one position."""
+
+    position: int
+    term: str
+
+
+class Series(msgspec.Struct, frozen=True):
+    id: str
+    schema: list[tuple[str, int]]  # statements replay only on the tables that they were made for
+    follows: list[str]  # earlier series that this one supersedes
+
+
+class Manifest(msgspec.Struct, frozen=True):
+    """Makes a snapshot or a log complete."""
+
+    series: Series
+    time: float
+    inodes: int
+    parts: int
+
+
+class Commit(NamedTuple):
+    position: int
+    term: str
+    statements: bytes
+
+
+class Item(NamedTuple):
+    """A snapshot, with `first` 0, or the log of the commits from `first` on."""
+
+    series: str
+    first: int
+    last: Stamp
+    nonce: str  # two snapshots at one commit need not have the same bytes
+
+    @property
+    def name(self) -> str:
+        return f"{self.series}.{self.first}.{self.last.position}.{self.last.term}.{self.nonce}"
+
+    def part_name(self, number: int) -> str:
+        return f"{self.name}.{number}"
+
+
+class Head(msgspec.Struct, frozen=True):
+    """The blob under an item's own name. The item's bytes are its parts', and then `tail`."""
+
+    manifest: Manifest
+    tail: bytes
+
+
+def item_of(name: str) -> Item | None:
+    """Of a head or a part."""
+    if not (match := re.fullmatch(r"(\w+)\.(\d+)\.(\d+)\.(\w+)\.(\w+)(\.\d+)?", name)):
+        return None
+    return Item(match[1], int(match[2]), Stamp(int(match[3]), match[4]), match[5])
+
+
+def whole_items(names: Iterable[str]) -> list[Item]:
+    return [item for name in names if (item := item_of(name)) and item.name == name]
+
+
+def chain(items: Iterable[Item]) -> list[Item]:
+    """Of one series: the newest snapshot, and the logs that follow it without a gap."""
+    ordered = sorted(items)
+    snapshots = [item for item in ordered if not item.first]
+    links = snapshots[-1:]
+    for item in ordered[len(snapshots) :] if links else ():
+        if item.first <= links[-1].last.position + 1 <= item.last.position:
+            links.append(item)
+    return links
+
+
+def wrap(public_key: bytes, name: str, content: object) -> bytes:
+    # The name is sealed in, so that a slave cannot pass one blob off as another.
+    plain = msgspec.msgpack.encode((VERSION, name, content))
+    return seal(public_key, zstandard.compress(plain, level=1))
+
+
+def unwrap(
+    unseal: Callable[[bytes], bytes], name: str, blob: bytes, expected: type[Content]
+) -> Content:
+    plain = zstandard.decompress(unseal(blob))
+    version, sealed_as, content = msgspec.msgpack.decode(plain, type=tuple[int, str, msgspec.Raw])
+    if version > VERSION:
+        raise SectorError(errno.EINVAL, "the backup is from a newer release: upgrade Sector here")
+    if sealed_as != name:
+        raise SectorError(errno.EBADMSG, f"the blob {name} was made as {sealed_as}")
+    return msgspec.msgpack.decode(content, type=expected)
