@@ -1,0 +1,51 @@
+import fcntl
+import os
+
+import pytest
+
+from sectorfs.errors import ProtocolError
+from sphered.spe.objects import ObjectName, ObjectStore
+from sphered.spe.runner.objects import SEALS
+
+UNIT = 1 << 20
+
+
+def memory_file(units=1, seals=SEALS):
+    descriptor = os.memfd_create("test", os.MFD_ALLOW_SEALING)
+    os.ftruncate(descriptor, units * UNIT)
+    fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, seals)
+    return descriptor
+
+
+def name(letter, uid=1, job=""):
+    return ObjectName(uid, job, letter.encode())
+
+
+def test_the_largest_holder_gives_up_its_least_lately_used():
+    store = ObjectStore(4 * UNIT)
+    names = [name("z", uid=2), name("a"), name("b"), name("c")]
+    assert all(store.keep(each, memory_file()) for each in names)
+    store.recall(name("a"))
+    assert store.keep(name("y", uid=2), memory_file())
+    assert [each for each in names if store.recall(each) is None] == [name("b")]
+
+
+def test_an_object_over_the_whole_budget_drops_nothing():
+    store = ObjectStore(2 * UNIT)
+    store.keep(name("a"), memory_file())
+    assert not store.keep(name("b"), memory_file(3))
+    assert store.recall(name("a")) is not None
+
+
+def test_objects_are_private_to_their_user_and_end_with_their_job():
+    store = ObjectStore(2 * UNIT)
+    store.keep(name("a"), memory_file())
+    store.keep(name("a", job="j"), memory_file())
+    store.end_job("j")
+    held = [store.recall(each) for each in (name("a"), name("a", uid=2), name("a", job="j"))]
+    assert [each is not None for each in held] == [True, False, False]
+
+
+def test_a_file_that_could_still_grow_is_refused():
+    with pytest.raises(ProtocolError, match="not a sealed"):
+        ObjectStore(UNIT).keep(name("a"), memory_file(seals=fcntl.F_SEAL_WRITE))

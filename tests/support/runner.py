@@ -1,0 +1,101 @@
+"""The segment runner in the test's own process, on bytes in memory."""
+
+import inspect
+import sys
+import textwrap
+from collections import defaultdict
+
+from sectorfs.wire.framing import pack
+from sphered.protocol import Command, Input, Source, Task, Udf
+from sphered.records import plan
+from sphered.records.boundaries import survey
+from sphered.records.formats import Format
+from sphered.spe.runner.inputs import Content, Reading, StoredSource
+from sphered.spe.runner.local import LocalPort
+from sphered.spe.runner.objects import Objects
+from sphered.spe.runner.port import WINDOW, Lane
+from sphered.spe.runner.run import run_task
+from sphered.spe.runner.workspace import Workspace
+
+BOX = WINDOW + (1 << 20)
+
+
+def source_of(*functions):
+    """A script with these functions, which must import what they need themselves."""
+    return "\n\n".join(textwrap.dedent(inspect.getsource(function)) for function in functions)
+
+
+class Bench:
+    """Its boxes are small, so that little data overflows them."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.files = folder / "files"
+        self.files.mkdir()
+        self.memory = 0
+        self.lanes = defaultdict(bytearray)
+        self.largest_read = 0
+        self.port = LocalPort(self._read, self._write, BOX)
+        self._contents = []
+
+    def source(self, content, name=b"/data/in"):
+        self._contents.append(content)
+        return Source(len(self._contents) - 1, name, len(content))
+
+    def input(self, content, records="lines", name=b"/data/in", **fields):
+        return Input(self.source(content, name), records=records, **fields)
+
+    def content(self, given):
+        return Content(self._reading(), given)
+
+    def segments(self, data, records, segment_size, *, name=b"/data/in", index=None):
+        """The contents of a file's segments, planned as sphered plans them."""
+        format, source = Format.parse(records), self.source(data, name)
+        ranges = plan.cut(format, name, len(data), segment_size)
+        states = [0] * len(ranges)
+        if plan.needs_survey(format):
+            stored = StoredSource(self._reading(), source)
+            states = plan.states_from(format, [survey(format, stored, *r) for r in ranges[:-1]])
+        index = index if index is None else self.source(index, name + b".idx")
+        for (start, end), state, end_state in zip(ranges, states, [*states[1:], 0], strict=False):
+            content = self.content(Input(source, start, end, records, index, state, end_state))
+            if content.span:
+                yield content
+
+    def run(self, program, *inputs, **fields):
+        self.lanes.clear()
+        task = Task(program, inputs=list(inputs), **fields)
+        space = Workspace(self.folder, self.files, self.memory)
+        path, modules = list(sys.path), set(sys.modules)
+        try:
+            return run_task(task, self.port, Objects(self.port), space)
+        finally:
+            sys.path[:] = path
+            for name in set(sys.modules) - modules:
+                if str(self.files) in str(getattr(sys.modules[name], "__file__", "")):
+                    del sys.modules[name]
+
+    def command(self, text, *inputs, ok_exit=(0,), **fields):
+        return self.run(Command(text, ok_exit), *inputs, **fields)
+
+    def script(self, function):
+        (self.files / f"{function.__name__}.py").write_text(source_of(function))
+        return f"{function.__name__}.py:{function.__name__}"
+
+    def udf(self, function, *inputs, params=None, **fields):
+        name = function if isinstance(function, str) else self.script(function)
+        return self.run(Udf(name, pack(params or {})), *inputs, **fields)
+
+    def output(self, outcome, bucket=0, lane=Lane.DATA):
+        assert not outcome.failure
+        return bytes(self.lanes[lane, bucket])
+
+    def _reading(self):
+        return Reading(self.port, Objects(self.port), self.folder, self.memory)
+
+    def _read(self, source, start, into):
+        self.largest_read = max(self.largest_read, len(into))
+        into[:] = memoryview(self._contents[source])[start : start + len(into)]
+
+    def _write(self, lane, number, data):
+        self.lanes[lane, number] += data
