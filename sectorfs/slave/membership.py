@@ -98,6 +98,7 @@ class Membership:
         async with open_background() as nursery:
             nursery.start_soon(self._beat, master)
             nursery.start_soon(self._keep_mark)
+            nursery.start_soon(self._service.revocations.follow, master.call)
             await master.closed.wait()
 
     async def _beat(self, master: Connection) -> None:

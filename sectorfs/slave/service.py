@@ -17,6 +17,7 @@ from sectorfs.protocol import data
 from sectorfs.protocol.blocks import CHUNK, Damaged, chunks
 from sectorfs.protocol.cluster import MAX_EXTENT_IDS
 from sectorfs.protocol.extents import MAX_EXTENT
+from sectorfs.security.revocations import Revocations
 from sectorfs.security.tickets import Signer
 from sectorfs.slave.blobs import BlobShelf
 from sectorfs.slave.records import Entry
@@ -38,6 +39,7 @@ class DataService:
 
     def __init__(self, store: Store, blobs: BlobShelf, relay: Relay) -> None:
         self.relay = relay
+        self.revocations = Revocations()
         self.store = store
         self.blobs = blobs
         self.enrolment: tuple[int, Signer] | None = None  # the id and key from the master
@@ -132,6 +134,10 @@ class _Visit:
         self._unread -= len(view)
         return self._channel.receive_into(view)
 
+    def _signer(self) -> Signer:
+        self._service.revocations.check(self._peer)
+        return self._service.enrolled()[1]
+
     def _read(self, request: data.Read) -> Steps[None]:
         if len(request.ranges) > data.MAX_RANGES:
             raise ProtocolError(f"over the limit of {data.MAX_RANGES} ranges in a request")
@@ -141,7 +147,7 @@ class _Visit:
 
     def _read_range(self, wanted: data.Range, now: float) -> Steps[None]:
         start, end = wanted.offset, wanted.offset + wanted.length
-        self._service.enrolled()[1].check_ticket(wanted.ticket, wanted.extent, start, end, now)
+        self._signer().check_ticket(wanted.ticket, wanted.extent, start, end, now)
         entry, file = self._store.open(wanted.extent)
         for low, high in chunks(start, end):
             view = self._buffer[: high - low]
@@ -153,7 +159,7 @@ class _Visit:
             yield from self._reply(len(view), view)
 
     def _check_ticket(self, request: data.Share | data.ReportDamage) -> None:
-        ticket, signer = request.ticket, self._service.enrolled()[1]
+        ticket, signer = request.ticket, self._signer()
         signer.check_ticket(ticket, request.extent, ticket.start, ticket.end, time.time())
 
     def _share(self, request: data.Share) -> Steps[None]:
@@ -173,7 +179,7 @@ class _Visit:
 
     def _write(self, request: data.Write) -> Steps[None]:
         self._expect(0 if request.source or request.relay else request.length, MAX_EXTENT)
-        _, signer = self._service.enrolled()
+        signer = self._signer()
         signer.check_grant(request.grant, request.extent, time.time())
         if not 0 < request.length <= MAX_EXTENT:
             raise SectorError(errno.EINVAL, f"an extent is 1 to {MAX_EXTENT} bytes")
@@ -217,6 +223,7 @@ class _Visit:
 
     def _blobs(self) -> BlobShelf:
         require_role(self._peer, Role.MASTER)
+        self._service.revocations.check(self._peer)
         return self._service.blobs
 
     def _put_blob(self, request: data.PutBlob) -> Steps[None]:

@@ -10,6 +10,7 @@ from contextlib import asynccontextmanager
 import trio
 
 from sectorfs.client.extents import open_extent_io
+from sectorfs.errors import Unreachable
 from sectorfs.protocol import cluster
 from sectorfs.protocol.extents import Layout, Placement, SlaveInfo, Slice
 from sectorfs.security.ca import create_cluster, issue_credentials
@@ -101,6 +102,7 @@ class Rig:
         self.slaves = []
         self.listed = []  # the answer to ListSlaves
         self.io = None
+        self.serving = True
         self.routes = Routes()
         self.routes.add(cluster.Register, self._register)
         self.routes.add(cluster.Heartbeat, self._heartbeat)
@@ -141,6 +143,8 @@ class Rig:
     async def _register(self, request, connection):
         slave = self._slave(connection)
         slave.registration = request
+        if not self.serving:
+            raise Unreachable("this master is not serving")
         socket = request.socket if self.local else ""
         slave.info = SlaveInfo(slave.id, slave.name, "127.0.0.1", request.port, "/a/b", socket)
         return cluster.Registered(slave.info, self.signer.slave_key)

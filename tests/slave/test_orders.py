@@ -1,0 +1,134 @@
+"""A slave's life, and the master's orders."""
+
+import errno
+import json
+import os
+import shutil
+
+import pytest
+from msgspec.structs import replace
+
+from sectorfs.errors import SectorError
+from sectorfs.protocol import cluster
+from sectorfs.protocol.data import BuildExtent
+from sectorfs.protocol.extents import NewExtent
+from sectorfs.slave.config import SlaveConfig
+from tests.support.slaves import open_rig, until
+
+
+async def copy(rig, extents, target, sources):
+    ids = tuple(source.id for source in sources)
+    orders = [cluster.CopyOrder(e.id, e.length, e.checksum, ids, rig.ticket(e)) for e in extents]
+    return (await target.order(cluster.CopyExtents(orders, [s.info for s in sources]))).failures
+
+
+async def test_copies_arrive_verified_and_one_failure_spoils_no_other(tmp_path):
+    contents = [os.urandom(size) for size in (100, 200, 300, 400, 1 << 20, 17 << 20)]
+    async with open_rig(tmp_path, 2, local=False) as rig:
+        source, target = rig.slaves
+        extents = [await rig.write(content, [source]) for content in contents]
+        source.flip(contents[0])
+        extents[2] = replace(extents[2], checksum=1)
+        failures = await copy(rig, extents, target, [source])
+        assert "damaged" in failures.pop(extents[0].id)
+        assert "differs" in failures.pop(extents[2].id)
+        assert not failures
+        del extents[2], extents[0], contents[2], contents[0]
+        assert await target.extents() == sorted(extent.id for extent in extents)
+        assert await rig.read(*extents, slaves=[target]) == b"".join(contents)
+
+
+async def test_a_check_finds_bad_and_missing_copies_and_a_copy_replaces_them(tmp_path):
+    contents = [os.urandom(size) for size in (100, 200, 1 << 20, 1 << 20, 1 << 20)]
+    async with open_rig(tmp_path, 2) as rig:
+        harmed, sound = rig.slaves
+        extents = [await rig.write(content) for content in contents]
+        ids = [extent.id for extent in extents]
+        await until(lambda: harmed.new == set(ids))
+        harmed.flip(contents[1])
+        os.truncate(harmed.file_with(contents[2]), 500_000)
+        harmed.file_with(contents[3]).unlink()
+        findings = await harmed.order(cluster.CheckExtents(ids, verify=True))
+        assert findings == cluster.Findings(missing=[ids[3]], bad=ids[1:3])
+        assert (await sound.order(cluster.CheckExtents(ids[:1], checksums=[1]))).bad == ids[:1]
+
+        assert not await copy(rig, extents, harmed, [sound])
+        assert await harmed.order(cluster.CheckExtents(ids, verify=True)) == cluster.Findings()
+        assert await rig.read(*extents, slaves=[harmed]) == b"".join(contents)
+
+
+async def test_an_extent_is_built_from_slices_wherever_they_are(tmp_path):
+    async with open_rig(tmp_path, 2) as rig:
+        builder, other = rig.slaves
+        parts = [await rig.write(b"here, ", [builder]), await rig.write(b"there", [other])]
+        id = os.urandom(16)
+        built = await builder.order(BuildExtent(id, rig.layout(parts)))
+        extent = NewExtent(id, 11, built.checksum, True, [built.receipt])
+        rig.signer.check_receipts(extent)
+        assert await rig.read(extent, slaves=[builder]) == b"here, there"
+
+
+async def test_a_full_slave_keeps_its_reserve_and_takes_writes_again_after_deletions(tmp_path):
+    async with open_rig(tmp_path, capacity="10M") as rig:
+        (slave,) = rig.slaves
+        extents = [await rig.write(bytes(1 << 20)) for _ in range(9)]
+        with pytest.raises(SectorError) as refusal:
+            await rig.write(bytes(800 << 10))
+        assert refusal.value.errno == errno.ENOSPC
+        await rig.write(b"small ones may use the reserve")
+        vitals = await slave.order(cluster.DeleteExtents([extent.id for extent in extents]))
+        assert 9 << 20 < vitals.free <= vitals.total == 10 << 20
+        await rig.write(bytes(9 << 20))
+
+
+async def test_a_failing_disk_takes_only_that_slave_out_of_writing_until_it_mends(tmp_path):
+    async with open_rig(tmp_path, 2) as rig:
+        failing, _ = rig.slaves
+        extent = await rig.write(b"still readable")
+        (failing.data / "incoming").rmdir()
+        assert [r.slave for r in (await rig.write(bytes(1 << 20), copies=1)).receipts] == [2]
+        await until(lambda: failing.vitals.fault)
+        assert [r.slave for r in (await rig.write(b"small", copies=1)).receipts] == [2]
+        assert await rig.read(extent, slaves=[failing]) == b"still readable"
+        (failing.data / "incoming").mkdir()
+        await until(lambda: not failing.vitals.fault)
+        await rig.write(b"again", [failing])
+
+
+async def test_a_slave_whose_store_has_vanished_starts_only_once_it_is_forgotten(tmp_path):
+    async with open_rig(tmp_path) as rig:
+        (slave,) = rig.listed = rig.slaves
+        extent, store = await rig.write(b"kept"), slave.registration.store
+        await until((slave.data / "mark").exists)
+        slave.kill()
+        slave.data.rename(tmp_path / "unmounted")
+        assert "has vanished: mount its disk" in await slave.refusal()
+        assert not slave.data.exists()
+
+        (tmp_path / "unmounted").rename(slave.data)
+        await slave.start()
+        assert (slave.registration.store, slave.registration.mark) == (store, b"mark")
+        assert await rig.read(extent) == b"kept"
+
+        shutil.rmtree(slave.data)
+        await until(lambda: slave.process.poll() == 1)
+        rig.listed = []
+        await slave.start()
+        assert slave.registration.store != store
+
+
+async def test_a_store_that_is_in_use_foreign_or_newer_is_refused_untouched(tmp_path):
+    async with open_rig(tmp_path, 2) as rig:
+        first, second = rig.slaves
+        extent = await rig.write(b"kept", [first])
+        second.kill()
+        replace(SlaveConfig.load(second.config), data=first.data).save(second.config)
+        assert "another slave is using" in await second.refusal()
+        first.kill()
+        assert "belongs to 'slave-1'" in await second.refusal()
+        label = first.data / "store.json"
+        label.write_text(json.dumps({"version": 99}))
+        assert "has version 99" in await first.refusal()
+        label.write_text("a bad sector")
+        await first.start()
+        assert await rig.read(extent, slaves=[first]) == b"kept"
