@@ -65,7 +65,7 @@ class Cluster(LocalCluster):
                         print(self.testbed.network(site), f"/site-{site}/clients", file=topology)
             self.up()
         except BaseException:
-            self._remove()
+            self.remove()
             raise
         return self
 
@@ -76,7 +76,7 @@ class Cluster(LocalCluster):
             elif self.check_at_end:
                 self.check()
         finally:
-            self._remove()
+            self.remove()
 
     def check(self):
         for log in (self.folder / "log").iterdir():
@@ -196,7 +196,7 @@ class Cluster(LocalCluster):
         assert job.wait(seconds), job.read("failed")
         return job
 
-    def _remove(self):
+    def remove(self):
         for _, process in list(self.processes()):
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()

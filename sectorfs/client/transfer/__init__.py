@@ -1,0 +1,1 @@
+"""Copying whole trees between a local disk and Sector, with no mount."""

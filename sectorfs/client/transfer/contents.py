@@ -1,0 +1,124 @@
+"""Copying one file so that it can be resumed, and takes its name only once it is verified.
+
+The copy grows under a draft name. A journal on this host keeps a digest of each chunk as the
+source gave it, and the finished draft is read back against those. So a resumed copy is checked
+whole, and no byte of the source crosses the link twice.
+"""
+
+import errno
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import xxhash
+
+from sectorfs.client.transfer.sides import Facts, OpenFile, Side, find
+from sectorfs.errors import SectorError
+
+CHUNK = 4 << 20
+DIGEST_BYTES = 16
+PERMISSIONS = 0o777  # a copy has another owner, so it must not be set-user-id
+
+
+def draft_of(path: bytes) -> bytes:
+    folder, name = os.path.split(path)
+    return os.path.join(folder, f".{xxhash.xxh3_64_hexdigest(name)}.sector-draft".encode())
+
+
+class Journal:
+    def __init__(self, copy: "FileCopy") -> None:
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sector"
+        identity = (type(copy.source).__name__, copy.source_path, copy.target_path, copy.facts)
+        self._path = cache / "copies" / xxhash.xxh3_128_hexdigest(repr(identity).encode())
+        self._stored = copy.facts.size > CHUNK  # a small file just starts again
+        self.digests = bytearray()
+
+    def resume(self, most_chunks: int) -> int:
+        """How many chunks need no copying."""
+        if self._stored:
+            self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            self._path.touch()
+            chunks = min(most_chunks, self._path.stat().st_size // DIGEST_BYTES)
+            os.truncate(self._path, chunks * DIGEST_BYTES)
+            self.digests = bytearray(self._path.read_bytes())
+        return len(self.digests) // DIGEST_BYTES
+
+    def add(self, chunk: bytes) -> None:
+        digest = xxhash.xxh3_128_digest(chunk)
+        self.digests += digest
+        if self._stored:
+            with self._path.open("ab") as file:
+                file.write(digest)
+
+    def remove(self) -> None:
+        if self._stored:
+            self._path.unlink(missing_ok=True)
+
+
+async def digests_of(file: OpenFile, size: int) -> bytes:
+    chunks = range(0, size, CHUNK)
+    return b"".join([xxhash.xxh3_128_digest(await file.read(start, CHUNK)) for start in chunks])
+
+
+@dataclass(frozen=True, slots=True)
+class FileCopy:
+    source: Side
+    source_path: bytes
+    target: Side
+    target_path: bytes
+    facts: Facts  # of the source
+
+    async def has_equal_content(self) -> bool:
+        async with (
+            self.source.open(self.source_path) as original,
+            self.target.open(self.target_path) as copy,
+        ):
+            size = self.facts.size
+            return await digests_of(original, size) == await digests_of(copy, size)
+
+    async def run(self, advance: Callable[[int], object]) -> int:
+        """Returns how many bytes an earlier try had copied. `advance` hears of progress."""
+        draft = draft_of(self.target_path)
+        journal = Journal(self)
+        earlier = await find(self.target, draft)
+        resumed = CHUNK * journal.resume(earlier.size // CHUNK if earlier else 0)
+        if earlier and not resumed:
+            await self.target.remove(draft)
+        advance(resumed)
+        intact = await self._fill(draft, journal, resumed, advance)
+        unchanged = await self.source.facts(self.source_path, follow=True) == self.facts
+        if intact and unchanged:
+            await self.target.stamp(draft, self.facts.mode & PERMISSIONS, self.facts.mtime)
+            await self.target.rename(draft, self.target_path)
+            journal.remove()
+            return resumed
+        journal.remove()
+        await self.target.remove(draft)
+        if not unchanged:
+            raise SectorError(errno.EAGAIN, "it changed while it was being copied")
+        if not resumed:
+            raise SectorError(errno.EIO, "the copy did not read back as it was written")
+        advance(-self.facts.size)
+        return await self.run(advance)
+
+    async def _fill(
+        self, draft: bytes, journal: Journal, resumed: int, advance: Callable[[int], object]
+    ) -> bool:
+        size = self.facts.size
+        async with (
+            self.source.open(self.source_path) as original,
+            self.target.open(draft, write=True) as copy,
+        ):
+            ends_in_hole = False
+            for start in range(resumed, size, CHUNK):
+                chunk = bytes(await original.read(start, min(CHUNK, size - start)))
+                journal.add(chunk)
+                ends_in_hole = chunk == bytes(len(chunk))
+                if not ends_in_hole:
+                    await copy.write(start, chunk)
+                advance(len(chunk))
+            if ends_in_hole:
+                await copy.grow(size)
+            await copy.sync()
+            return await digests_of(copy, size) == journal.digests

@@ -1,0 +1,165 @@
+"""A local disk and Sector, behind the one interface that a copy needs of either end."""
+
+import contextlib
+import errno
+import functools
+import os
+import stat
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import Protocol
+
+import trio
+
+from sectorfs.client.committed import Data
+from sectorfs.client.files import Files
+from sectorfs.client.paths import Paths
+from sectorfs.protocol.files import Create, Open
+from sectorfs.protocol.namespace import Attr, MakeNode, ReadLink, Remove, Rename, SetAttr
+
+
+@dataclass(frozen=True, slots=True)
+class Facts:
+    mode: int
+    size: int
+    mtime: int
+
+    @classmethod
+    def of(cls, found: Attr | os.stat_result) -> "Facts":
+        if isinstance(found, Attr):
+            return cls(found.mode, found.size, found.mtime)
+        return cls(found.st_mode, found.st_size, found.st_mtime_ns)
+
+
+class OpenFile(Protocol):
+    async def read(self, position: int, size: int) -> Data: ...
+    async def write(self, position: int, data: bytes) -> object: ...
+    async def grow(self, size: int) -> None: ...
+    async def sync(self) -> None: ...
+
+
+class LocalFile:
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+
+    async def read(self, position: int, size: int) -> Data:
+        return await trio.to_thread.run_sync(os.pread, self._descriptor, size, position)
+
+    async def write(self, position: int, data: bytes) -> None:
+        rest = memoryview(data)
+        while rest:
+            done = await trio.to_thread.run_sync(os.pwrite, self._descriptor, rest, position)
+            rest, position = rest[done:], position + done
+
+    async def grow(self, size: int) -> None:
+        os.ftruncate(self._descriptor, size)
+
+    async def sync(self) -> None:
+        await trio.to_thread.run_sync(os.fsync, self._descriptor)
+
+
+class LocalSide:
+    async def facts(self, path: bytes, *, follow: bool = False) -> Facts:
+        return Facts.of(os.stat(path, follow_symlinks=follow))
+
+    async def children(self, folder: bytes) -> dict[bytes, Facts]:
+        with os.scandir(folder) as entries:
+            return {each.name: Facts.of(each.stat(follow_symlinks=False)) for each in entries}
+
+    async def make_folders(self, path: bytes, mode: int) -> None:
+        os.makedirs(path, mode, exist_ok=True)
+
+    async def read_link(self, path: bytes) -> bytes:
+        return os.readlink(path)
+
+    async def make_link(self, path: bytes, target: bytes) -> None:
+        os.symlink(target, path)
+
+    async def remove(self, path: bytes) -> None:
+        os.unlink(path)
+
+    async def rename(self, path: bytes, new_path: bytes) -> None:
+        os.replace(path, new_path)
+
+    async def stamp(self, path: bytes, mode: int, mtime: int) -> None:
+        os.chmod(path, mode)
+        os.utime(path, ns=(mtime, mtime))
+
+    @contextlib.asynccontextmanager
+    async def open(self, path: bytes, *, write: bool = False) -> AsyncIterator[OpenFile]:
+        flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW if write else os.O_RDONLY
+        descriptor = os.open(path, flags, 0o600)
+        try:
+            yield LocalFile(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+class SectorSide:
+    def __init__(self, files: Files, paths: Paths) -> None:
+        self._files = files
+        self._paths = paths
+        self._call = paths.client.call
+        self._caller = paths.caller
+        self._folders: dict[bytes, int] = {}  # spares each file a round trip to a distant master
+
+    async def facts(self, path: bytes, *, follow: bool = False) -> Facts:
+        return Facts.of(await self._paths.stat(path, follow=follow))
+
+    async def children(self, folder: bytes) -> dict[bytes, Facts]:
+        entries = self._paths.entries(await self._folder(folder))
+        return {each.name: Facts.of(each.attr) async for each in entries}
+
+    async def make_folders(self, path: bytes, mode: int) -> None:
+        await self._paths.make_folders(os.path.dirname(path))
+        self._folders[path] = (await self._paths.make_folders(path, mode)).ino
+
+    async def read_link(self, path: bytes) -> bytes:
+        link = await self._paths.stat(path, follow=False)
+        return await self._call(ReadLink(self._caller, link.ino))
+
+    async def make_link(self, path: bytes, target: bytes) -> None:
+        link = functools.partial(MakeNode, mode=stat.S_IFLNK | 0o777, target=target)
+        await self._call(link(self._caller, *await self._entry(path)))
+
+    async def remove(self, path: bytes) -> None:
+        await self._call(Remove(self._caller, *await self._entry(path)))
+
+    async def rename(self, path: bytes, new_path: bytes) -> None:
+        old, new = await self._entry(path), await self._entry(new_path)
+        await self._call(Rename(self._caller, *old, *new))
+
+    async def stamp(self, path: bytes, mode: int, mtime: int) -> None:
+        ino = (await self._paths.stat(path)).ino
+        await self._files.set_attr(SetAttr(self._caller, ino, mode=mode, atime=mtime, mtime=mtime))
+
+    @contextlib.asynccontextmanager
+    async def open(self, path: bytes, *, write: bool = False) -> AsyncIterator[OpenFile]:
+        request: Create | Open
+        if write:
+            request = Create(self._caller, *await self._entry(path), 0o600, read=True)
+        else:
+            request = Open(self._caller, (await self._paths.stat(path)).ino)
+        async with await self._files.open(request) as file:
+            yield file
+
+    async def _folder(self, path: bytes) -> int:
+        if path not in self._folders:
+            self._folders[path] = (await self._paths.stat(path)).ino
+        return self._folders[path]
+
+    async def _entry(self, path: bytes) -> tuple[int, bytes]:
+        folder, name = os.path.split(path)
+        return await self._folder(folder), name
+
+
+Side = LocalSide | SectorSide
+
+
+async def find(side: Side, path: bytes, *, follow: bool = False) -> Facts | None:
+    try:
+        return await side.facts(path, follow=follow)
+    except OSError as error:
+        if error.errno != errno.ENOENT:
+            raise
+        return None

@@ -1,0 +1,158 @@
+"""Making one tree like another, many files at once. A failure costs only its own file."""
+
+import contextlib
+import errno
+import os
+import stat
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from sectorfs.client.transfer.contents import PERMISSIONS, FileCopy, draft_of
+from sectorfs.client.transfer.sides import Facts, Side, find
+from sectorfs.errors import SectorError, quoted
+from sectorfs.wire.tasks import open_tasks
+
+UNFINISHED = 0o1700  # a new folder's mode while it is being filled
+MOST_FAULTS_IN_A_ROW = 16  # then the cluster or a disk is down or full
+
+
+@dataclass(frozen=True, slots=True)
+class Pair:
+    source: bytes
+    target: bytes
+    facts: Facts
+    existing: Facts | None  # at the target
+
+
+@dataclass
+class Outcome:
+    copied: int = 0
+    copied_bytes: int = 0
+    resumed_bytes: int = 0
+    unchanged: int = 0
+    failures: list[str] = field(default_factory=list)
+
+
+class TreeCopy:
+    def __init__(self, source: Side, target: Side, *, parallel: int, by_content: bool) -> None:
+        self.outcome = Outcome()
+        self._source = source
+        self._target = target
+        self._parallel = parallel
+        self._by_content = by_content
+        self._faults = 0
+        self._leaves: list[Pair] = []
+        self._levels: list[list[Pair]] = []  # of folders, the top one first
+
+    async def survey(self, source: bytes, target: bytes, *, into: bool) -> int:
+        """Makes the folders, and returns the size of all that is in them.
+
+        The copy is `target` itself, or with `into`, or for a file bound for a folder, is put in it.
+        """
+        facts = await self._source.facts(source, follow=True)
+        existing = await find(self._target, target, follow=True)
+        if into or (existing and stat.S_ISDIR(existing.mode) and not stat.S_ISDIR(facts.mode)):
+            target = os.path.normpath(os.path.join(target, os.path.basename(source)))
+            existing = await find(self._target, target, follow=True)
+        await self._target.make_folders(os.path.dirname(target), 0o755)
+        self._levels.append([])
+        self._note(Pair(source, target, facts, existing))
+        while folders := self._levels[-1]:
+            self._levels.append([])
+            await self._for_each(folders, self._survey_folder)
+        return sum(pair.facts.size for pair in self._leaves if stat.S_ISREG(pair.facts.mode))
+
+    async def run(self, advance: Callable[[int], object]) -> None:
+        await self._for_each(self._leaves, lambda pair: self._copy(pair, advance))
+        for folders in reversed(self._levels):
+            await self._for_each(folders, self._finish_folder)
+
+    def _note(self, pair: Pair) -> None:
+        is_folder = stat.S_ISDIR(pair.facts.mode)
+        with self._reporting(pair):
+            if pair.existing and stat.S_ISDIR(pair.existing.mode) != is_folder:
+                problem = "is not a folder" if is_folder else "is a folder"
+                raise SectorError(errno.EEXIST, f"{quoted(pair.target)} {problem}")
+            (self._levels[-1] if is_folder else self._leaves).append(pair)
+
+    async def _survey_folder(self, folder: Pair) -> None:
+        children = await self._source.children(folder.source)
+        if folder.existing:
+            there = await self._target.children(folder.target)
+        else:
+            there = {}
+            await self._target.make_folders(folder.target, UNFINISHED)
+        for name, facts in sorted(children.items()):
+            paths = os.path.join(folder.source, name), os.path.join(folder.target, name)
+            self._note(Pair(*paths, facts, there.get(name)))
+
+    async def _finish_folder(self, folder: Pair) -> None:
+        # A folder that was there keeps its own mode, unless it has the one of an unfinished copy.
+        if not folder.existing or stat.S_IMODE(folder.existing.mode) == UNFINISHED:
+            mode = folder.facts.mode & (PERMISSIONS | stat.S_ISVTX)
+            await self._target.stamp(folder.target, mode, folder.facts.mtime)
+
+    async def _copy(self, pair: Pair, advance: Callable[[int], object]) -> None:
+        if stat.S_ISLNK(pair.facts.mode):
+            await self._copy_link(pair)
+            return
+        if not stat.S_ISREG(pair.facts.mode):
+            raise SectorError(errno.EINVAL, "only files, folders and symlinks are copied")
+        copy = FileCopy(self._source, pair.source, self._target, pair.target, pair.facts)
+        if await self._is_there(copy, pair.existing):
+            self.outcome.unchanged += 1
+            advance(pair.facts.size)
+            return
+        resumed = await copy.run(advance)
+        self.outcome.copied += 1
+        self.outcome.copied_bytes += pair.facts.size - resumed
+        self.outcome.resumed_bytes += resumed
+
+    async def _is_there(self, copy: FileCopy, existing: Facts | None) -> bool:
+        if not existing or not stat.S_ISREG(existing.mode) or existing.size != copy.facts.size:
+            return False
+        if self._by_content:
+            return await copy.has_equal_content()
+        return existing.mtime == copy.facts.mtime
+
+    async def _copy_link(self, pair: Pair) -> None:
+        points_to = await self._source.read_link(pair.source)
+        is_link = pair.existing and stat.S_ISLNK(pair.existing.mode)
+        if is_link and await self._target.read_link(pair.target) == points_to:
+            self.outcome.unchanged += 1
+            return
+        draft = draft_of(pair.target)
+        if await find(self._target, draft):
+            await self._target.remove(draft)
+        await self._target.make_link(draft, points_to)
+        await self._target.rename(draft, pair.target)
+        self.outcome.copied += 1
+
+    async def _for_each(
+        self, pairs: Sequence[Pair], work: Callable[[Pair], Awaitable[None]]
+    ) -> None:
+        waiting = iter(pairs)
+
+        async def take_turns() -> None:
+            for pair in waiting:
+                with self._reporting(pair):
+                    await work(pair)
+
+        async with open_tasks() as nursery:
+            for _ in range(min(self._parallel, len(pairs))):
+                nursery.start_soon(take_turns)
+
+    @contextlib.contextmanager
+    def _reporting(self, pair: Pair) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            failure = f"{quoted(pair.source)}: {error.strerror}"
+            self.outcome.failures.append(failure)
+            self._faults = self._faults + 1 if error.errno in (errno.EIO, errno.ENOSPC) else 0
+            if self._faults >= MOST_FAULTS_IN_A_ROW:
+                raise SectorError(
+                    errno.EIO, f"giving up, as every file fails: {failure}"
+                ) from error
+        else:
+            self._faults = 0

@@ -1,0 +1,121 @@
+import os
+import random
+import stat
+
+import pytest
+
+from sectorfs.client.files import open_files
+from sectorfs.client.paths import Paths
+from sectorfs.client.transfer.contents import CHUNK, draft_of
+from sectorfs.client.transfer.sides import LocalSide, SectorSide
+from sectorfs.client.transfer.trees import TreeCopy
+from sectorfs.config import ClientConfig
+
+
+def snapshot(top):
+    found = {}
+    for path in top.rglob("*"):
+        facts = path.lstat()
+        if path.is_symlink():
+            found[path.relative_to(top)] = os.readlink(path)
+        else:
+            content = path.read_bytes() if path.is_file() else None
+            found[path.relative_to(top)] = (facts.st_mode, facts.st_mtime_ns, content)
+    return found
+
+
+@pytest.fixture
+def tree(tmp_path):
+    top = tmp_path / "tree"
+    (top / "deep/er/empty").mkdir(parents=True)
+    (top / "deep/er/large").write_bytes(random.Random(1).randbytes(2 * CHUNK + 5))
+    (top / "nothing").touch()
+    (top / os.fsdecode(b"odd \xff\n" + b"x" * 249)).write_text("name")
+    (top / "link").symlink_to("deep/missing")
+    (top / "deep/script").write_text("#!/bin/sh\n")
+    (top / "deep/script").chmod(0o550)
+    with (top / "sparse").open("wb") as sparse:
+        sparse.write(b"start")
+        sparse.truncate(3 * CHUNK)
+    return top
+
+
+def test_a_tree_goes_in_and_comes_out_the_same(cluster, folder, tree, tmp_path):
+    cluster.sector("put", tree, f"{folder.name}/new/copy")
+    assert snapshot(folder / "new/copy") == snapshot(tree)
+    assert (folder / "new/copy/sparse").stat().st_blocks * 512 < 2 * CHUNK
+    cluster.sector("get", folder / "new/copy", f"{tmp_path}/out/")
+    assert snapshot(tmp_path / "out/copy") == snapshot(tree)
+
+
+def test_a_second_run_copies_only_what_differs(cluster, folder, tree):
+    cluster.sector("put", tree, folder)
+    (tree / "nothing").write_text("something")
+    assert "Copied and verified 1 files" in cluster.sector("put", tree, folder).stdout
+
+    before = (folder / "nothing").stat()
+    (folder / "nothing").write_text("SOMETHING")
+    os.utime(folder / "nothing", ns=(before.st_atime_ns, before.st_mtime_ns))
+    cluster.sector("put", "--checksum", tree, folder)
+    assert snapshot(folder) == snapshot(tree)
+
+
+def test_what_cannot_be_copied_is_named_and_the_rest_arrives(cluster, folder, tree):
+    os.mkfifo(tree / "pipe")
+    (folder / "deep").write_text("mine")
+    done = cluster.sector("put", tree, folder, check=False)
+    assert done.returncode == 1
+    assert "pipe" in done.stderr
+    assert "deep' is not a folder" in done.stderr
+    assert (folder / "deep").read_text() == "mine"
+    assert (folder / "nothing").exists()
+
+    missing = cluster.sector("get", "/no/such", tree, check=False)
+    assert missing.returncode == 1
+    assert "'/no/such': there is no" in missing.stderr
+
+
+class Interrupted(Exception):
+    pass
+
+
+@pytest.mark.parametrize("upload", [True, False])
+@pytest.mark.parametrize("damaged", [False, True])
+async def test_an_interrupted_copy_resumes_unless_its_draft_is_damaged(
+    cluster, folder, tmp_path, monkeypatch, upload, damaged
+):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    content = random.Random(2).randbytes(4 * CHUNK)
+    ends = [(tmp_path / "file",) * 2, (folder / "file", f"/{folder.name}/file")]
+    (original, source), (copy, target) = ends if upload else ends[::-1]
+    original.write_bytes(content)
+
+    async def run(advance):
+        async with open_files(ClientConfig.load(cluster.client_config)) as files:
+            sides = [LocalSide(), SectorSide(files, Paths(files.client))]
+            tree = TreeCopy(*(sides if upload else sides[::-1]), parallel=1, by_content=False)
+            await tree.survey(os.fsencode(source), os.fsencode(target), into=False)
+            await tree.run(advance)
+            return tree.outcome
+
+    steps = []
+
+    def stop_half_way(size):
+        steps.append(size)
+        if sum(steps) == 2 * CHUNK:
+            raise Interrupted
+
+    with pytest.raises(Interrupted):
+        await run(stop_half_way)
+    assert not copy.exists()
+    draft = draft_of(os.fsencode(copy))
+    assert stat.S_IMODE(os.stat(draft).st_mode) == 0o600
+    if damaged:
+        with open(draft, "r+b") as file:
+            file.write(b"damage")
+
+    outcome = await run(lambda _: None)
+    assert outcome.resumed_bytes == (0 if damaged else 2 * CHUNK)
+    assert copy.read_bytes() == content
+    assert not os.path.exists(draft)
+    assert not list((tmp_path / "cache").rglob("copies/*"))
