@@ -4,6 +4,7 @@ It has no sampling, checksums, scheduling or metadata, and its processes are run
 """
 
 import os
+import time
 from concurrent.futures import Executor
 from pathlib import Path
 
@@ -29,6 +30,11 @@ def sort_file(pool: Executor, source: Path, folder: Path, *, sync: bool) -> list
 
 
 _buffers = np.empty((2, 2 * SEGMENT), np.uint8)  # used again, so that no task pays for new pages
+
+
+def warm_up(_: int) -> None:
+    _buffers[:] = 0
+    time.sleep(0.5)  # so that the other process takes the other call
 
 
 def read(ranges: list[tuple[Path, int, int]]) -> memoryview:

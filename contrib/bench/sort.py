@@ -26,7 +26,7 @@ def main(report: Report) -> None:
     pool = ProcessPoolExecutor(2, multiprocessing.get_context("spawn"))
     with Cluster(slaves=3) as cluster, pool:
         source = generate(cluster)
-        list(pool.map(bare_sort.read, [[]] * 8))
+        list(pool.map(bare_sort.warm_up, range(2)))
         for number in range(ROUNDS):
             for name in (FLOOR, SYNCED):
                 folder = cluster.home / "bare"

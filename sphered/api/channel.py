@@ -13,6 +13,7 @@ Exchange = Callable[[bytes], bytes]  # a request's body for the reply's; raises 
 class Channel:
     def __init__(self, exchange: Exchange) -> None:
         self.exchange = exchange
+        self.restarts = 0  # of the job, while its program went on; only a script's does
         self._turn = threading.Lock()
 
     def call(self, request: Request[Reply]) -> Reply:

@@ -53,6 +53,8 @@ class Run:
         self._channel = channel
         self._stage = stage
         self._finished: list[tuple[int, Any]] = []
+        self._numbers: set[int] = set()
+        self._seen = {channel.restarts: 0}  # a restarted job gives its results again, in any order
         self._segments = 0
         self._output: requests.Stream | None = None
 
@@ -96,8 +98,15 @@ class Run:
     def _watch(self, eager: bool) -> None:
         if self._output:
             return
-        news = self._channel.call(requests.WatchStage(self._stage, len(self._finished), eager))
-        self._finished += [(each.segment, calls.returned(each.value)) for each in news.results]
+        restarts = self._channel.restarts
+        seen = self._seen.get(restarts, 0)
+        news = self._channel.call(requests.WatchStage(self._stage, seen, eager))
+        if restarts != self._channel.restarts:
+            return
+        fresh = [each for each in news.results if each.segment not in self._numbers]
+        self._finished += [(each.segment, calls.returned(each.value)) for each in fresh]
+        self._numbers.update(each.segment for each in fresh)
+        self._seen = {restarts: seen + len(news.results)}
         self._segments, self._output = news.segments, news.output
 
 

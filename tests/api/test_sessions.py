@@ -135,8 +135,16 @@ def test_a_folder_that_is_no_mount_is_refused(tmp_path):
 
 
 def test_a_session_carries_on_when_sphered_is_restarted():
-    with Cluster(slaves=1) as cluster, connect(cluster.mount) as job:
-        numbers = job.run(number_it, tasks=2)
+    settings = {"master": {"session_timeout": 4}}
+    with Cluster(slaves=1, settings=settings) as cluster, connect(cluster.mount) as job:
+        with pytest.raises(SectorError):
+            job.open("late")
+        (cluster.mount / "late").write_text("0\n1\n")
+        letters = job.command("tr 01 ab", job.command("cat", job.open("late")))
+        job.start(lambda segment, out: time.sleep(600), tasks=1).cancel()
+        unread = job.start(lambda segment, out: segment.number, tasks=5)
+        next(unread.as_finished())
         cluster.kill("sphered")
         cluster.up()
-        assert job.command("tr 01 ab", numbers).read() == b"a\nb\n"
+        assert job.command("tr ab AB", letters).read() == b"A\nB\n"
+        assert list(unread.in_order()) == [0, 1, 2, 3, 4]
