@@ -171,6 +171,9 @@ class StageRun:
             parts = _buckets(main, merged, framed)
         else:
             parts = _parts(main, plan.format_of(shapes, read_as, joined=False), framed)
+        if {read_as.kind, merged.kind} & {Kind.FIXED, Kind.INDEX}:
+            for part in parts:  # its records may look like text, but they are not lines
+                part.open_line = False
         return Stream(main.fingerprint, parts, merged)
 
 

@@ -21,6 +21,7 @@ SILENT_ROUND_TRIPS = 4
 LEAST_PATIENCE = 0.1  # seconds that any segment may wait for its own node
 PATIENT_SHARE = 0.05  # or this share of the time that its stage has run
 BYTES_PER_SECOND = (200e6, 100e6, 30e6)  # assumed within a rack, within a site, between sites
+REMOTE_WEIGHT = 1.2  # how far from fair shares it goes to keep reads local
 LEAST_LAG = 1.0
 LAG_FACTOR = 2.0
 MOST_ATTEMPTS_AT_ONCE = 3
@@ -134,21 +135,31 @@ class Scheduler:
 
     def _assign(self, idle: list[Node], now: float) -> list[Attempt]:
         starts = []
-        hopeful = [backlog for backlog in self._backlogs if backlog.waiting]
-        while idle and hopeful:
-            backlog = min(hopeful, key=lambda b: (self._user_cpus[b.user], self._job_cpus[b.job]))
-            hopeful.remove(backlog)
+        # A backlog with nothing local to the idle nodes counts as holding a little more.
+        weights = {backlog: 1.0 for backlog in self._backlogs if backlog.waiting}
+
+        def held(each: Backlog) -> tuple[float, float]:
+            return self._user_cpus[each.user] * weights[each], self._job_cpus[each.job] * weights[
+                each
+            ]
+
+        while idle and weights:
+            backlog = min(weights, key=held)
             cpus = self._cpus(backlog)
             large = [node for node in idle if node.slots >= cpus and node.admits(backlog.user)]
             roomy = [node for node in large if node.free >= cpus]
-            if not roomy:
+            choice = self._local(backlog, roomy)
+            if roomy and not choice and weights[backlog] < REMOTE_WEIGHT:
+                weights[backlog] = REMOTE_WEIGHT
+                continue
+            weight = weights.pop(backlog)
+            if large and not roomy:
                 # Smaller segments would take each slot as it came free, so a node is held back.
-                if large:
-                    idle.remove(max(large, key=lambda node: node.free))
-            elif choice := self._local(backlog, roomy) or self._remote(backlog, roomy, now):
+                idle.remove(max(large, key=lambda node: node.free))
+            elif roomy and (choice := choice or self._remote(backlog, roomy, now)):
                 starts.append(self._start(*choice, cpus, idle, now))
                 if backlog.waiting:
-                    hopeful.append(backlog)
+                    weights[backlog] = weight
         return starts
 
     def _cpus(self, backlog: Backlog) -> int:

@@ -1,0 +1,163 @@
+"""Each test holds a job at a gate, harms a service, and compares the output with the right one."""
+
+import contextlib
+import zlib
+from collections import Counter
+
+import pytest
+
+from sectorfs.cli.processes import Launch, wait_until_ready
+from tests.support.cluster import Cluster
+from tests.support.jobs import Gate, Jobs, stage_status, work_folders, write_files
+from tests.support.waiting import wait_for
+
+FILES = {
+    f"{n}": "".join(f"{zlib.crc32(b'%d %d' % (n, k)) % 97}\t{n}.{k}\n" for k in range(300))
+    for n in range(6)
+}
+DRIVER = """
+def main(job, gate):
+    stamped = job.command("date +%N; cat", job.input)
+    job.publish(stamped, path="{folder}/side")
+    job.publish(job.command(gate + "; cat", stamped))
+"""
+
+
+@pytest.fixture(scope="module")
+def harmable():
+    with Cluster(settings={"master": {"session_timeout": 3}, "spe": {"slots": 2}}) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def jobs(harmable, request):
+    folder = harmable.mount / f"t{zlib.crc32(request.node.name.encode())}"
+    jobs = Jobs(harmable, folder)
+    jobs.given(FILES)
+    yield jobs
+    for service in harmable.services():
+        if harmable.is_running(service):
+            harmable.thaw(service)
+    harmable.up()
+    wait_for(lambda: not work_folders(harmable), "the job's folder to go")
+
+
+@contextlib.contextmanager
+def second_sphered(cluster):
+    log = cluster.log_file("sphered-2")
+    launch = Launch("sphered-2", ["sphered", str(cluster.config_file("sphered"))], log)
+    try:
+        wait_until_ready([launch])
+        yield log
+    finally:
+        launch.process.terminate()
+        launch.process.wait()
+
+
+def shuffle(gate, program="cat"):
+    """Two stages, of which the first is held at its last file."""
+    first = f"case $SPHERE_NAME in */5) {gate.command};; esac; {program}"
+    return {
+        "stage": [{"command": first, "buckets": 6}, {"command": "cat"}],
+        "merge": True,
+        "speculate": False,
+    }
+
+
+def hold_in_mid_shuffle(jobs, gate, **options):
+    job = jobs.submit(**shuffle(gate, **options))
+    wait_for(lambda: stage_status(job).get("done") == 5, "five segments")
+    return job, gate.reached()[0][0]
+
+
+@pytest.fixture(scope="module")
+def unharmed(harmable):
+    jobs, gate = Jobs(harmable, harmable.mount / "unharmed"), Gate(harmable)
+    jobs.given(FILES)
+    gate.open_for(jobs.submit(**shuffle(gate)))
+    output = jobs.out.read_text()
+    assert sorted(output.splitlines()) == sorted("".join(FILES.values()).splitlines())
+    return output
+
+
+@pytest.mark.parametrize("harm", ["kill", "freeze"])
+@pytest.mark.parametrize("victim", ["spe", "slave", "sphered"])
+def test_the_output_is_identical_after_a_service_is_harmed_in_mid_shuffle(
+    jobs, unharmed, victim, harm
+):
+    cluster, gate = jobs.cluster, Gate(jobs.cluster)
+    job, host = hold_in_mid_shuffle(jobs, gate)
+    stuck = [process for _, process in gate.held()] if victim == "spe" else []
+    getattr(cluster, harm)({"spe": host, "slave": "slave-2"}.get(victim, victim))
+    if victim == "sphered":
+        with second_sphered(cluster):
+            wait_for(lambda: stage_status(job).get("resumed") == 5, "the take-over")
+            if harm == "freeze":
+                cluster.thaw("sphered")
+            gate.open_for(job)
+        assert stage_status(job)["attempts"] == 1
+    else:
+        gate.open_for(job, but=stuck)
+    assert jobs.out.read_text() == unharmed
+    assert (stage_status(job)["recomputed"] > 0) == (victim == "slave")
+
+
+def test_a_job_outlasts_a_restart_of_the_master(jobs, unharmed):
+    gate = Gate(jobs.cluster)
+    job, _ = hold_in_mid_shuffle(jobs, gate)
+    jobs.cluster.kill("master")
+    jobs.cluster.up()
+    gate.open_for(job)
+    assert jobs.out.read_text() == unharmed
+
+
+def test_consumers_are_computed_again_if_lost_data_comes_out_differently(jobs):
+    cluster, gate = jobs.cluster, Gate(jobs.cluster)
+    # Every attempt tags its lines anew, so a mix of two attempts at one file would show.
+    tag = "awk -v tag=$(date +%N) '{print $0 \"\\t\" tag}'"
+    held = f"case $SPHERE_NAME in *[345]) {gate.command};; esac; cat"
+    stages = [{"command": tag, "buckets": 18}, {"command": held}]
+    job = jobs.submit(stage=stages, merge=True, speculate=False, replication=1)
+    wait_for(lambda: stage_status(job, 1).get("done", 0) >= 4 and len(gate.held()) >= 3)
+    cluster.kill("slave-1")
+    gate.open_for(job)
+    lines = [line.split("\t") for line in jobs.out.read_text().splitlines()]
+    tags = Counter((record.partition(".")[0], tag) for _, record, tag in lines)
+    assert sorted(file for file, _ in tags) == list(FILES) and set(tags.values()) == {300}
+    assert "came out differently" in job.read("log")
+
+
+@pytest.mark.parametrize("victim", ["sphered", "driver"])
+def test_a_restarted_driver_meets_its_finished_stages_and_publishes_once(jobs, victim):
+    cluster, gate = jobs.cluster, Gate(jobs.cluster)
+    write_files(jobs.folder, {"driver.py": DRIVER.format(folder=jobs.folder)})
+    job = jobs.submit(app=f"{jobs.folder}/driver.py:main", params={"gate": gate.command})
+    wait_for(lambda: stage_status(job, 1) and "runs on" in job.read("log"))
+    cluster.kill(job.read("log").split("runs on ")[1].split()[0] if victim == "driver" else victim)
+    cluster.up()
+    wait_for(lambda: stage_status(job).get("resumed") == 6, "the replay")
+    gate.open_for(job)
+    published = [
+        sorted(path.read_text() for path in (jobs.folder / name).iterdir())
+        for name in ("side", "out")
+    ]
+    assert published[0] == published[1] and len(published[0]) == 6
+
+
+def test_what_happened_to_specs_while_sphered_was_down_is_acted_on(jobs):
+    cluster, gate = jobs.cluster, Gate(jobs.cluster)
+    removed, _ = hold_in_mid_shuffle(jobs, gate)
+    cluster.kill("sphered")
+    removed.path("toml").unlink()
+    submitted = jobs.submit(command="wc -l", output="counts")
+    cluster.up()
+    assert submitted.wait() and not removed.wait()
+    assert removed.status()["state"] == "cancelled" and not jobs.out.exists()
+
+
+def test_two_sphereds_never_both_run_a_job(jobs):
+    with second_sphered(jobs.cluster) as second_log:
+        submitted = [jobs.submit(input="in/0", output=f"out-{n}", command="cat") for n in range(8)]
+        assert all(job.wait() for job in submitted)
+    logs = second_log.read_text() + jobs.cluster.log_file("sphered").read_text()
+    assert [logs.count(f"'{job.name}.toml'") for job in submitted] == [1] * 8
