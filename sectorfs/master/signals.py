@@ -16,7 +16,7 @@ class Signals:
         await self._events.setdefault(subject, trio.Event()).wait()
 
     def fire(self, subject: Hashable) -> None:
-        if event := self._events.pop(subject, None):
+        if (event := self._events.pop(subject, None)) is not None:
             event.set()
 
 

@@ -15,7 +15,7 @@ _TEMPORARY = re.compile(
     | .*(~|___jb_\w+___|\._COPYING_)
     | .*\.(?i:sw[a-p]|swx|kate-swp|te?mp|bak|bck|old|new|orig|rej|save|lock
             |part|partial|filepart|download|crdownload)([.-]?\d+)*
-    | .*\.(?i:toml|json)\.[^.]+(?<!toml)(?<!json)   # a spec's name with mkstemp's suffix
+    | .*\.(?i:toml|json)\.[^.]+(?i:(?<!toml)(?<!json))  # a spec's name with mkstemp's suffix
     | sed\w{6} | XX\w{6} | tmp\w{8} | tmp\.\w{6,}   # sed -i, perl -i, tempfile, mktemp
     """,
     re.VERBOSE | re.DOTALL,

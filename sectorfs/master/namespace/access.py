@@ -42,7 +42,7 @@ class Access:
 class User:
     """The effective user of one request."""
 
-    __slots__ = ("_access", "has_walked", "caller", "is_root", "session", "uid")
+    __slots__ = ("_access", "caller", "has_walked", "is_root", "session", "uid")
 
     def __init__(
         self, access: Access, session: Session, caller: Caller, has_walked: bool = False

@@ -45,7 +45,7 @@ _DEPOSE = f"""
 SELECT pg_terminate_backend(pid) FROM pg_locks JOIN pg_stat_activity USING (pid)
 WHERE locktype = 'advisory' AND objid = {LOCK} AND granted AND datname = current_database()
     AND wait_event IN ('ClientRead', 'ClientWrite')
-    AND state_change < clock_timestamp() - interval '{SILENT_SECONDS} seconds'"""
+    AND state_change < clock_timestamp() - make_interval(secs => ?)"""
 _TYPES = {"INTEGER": "BIGINT", "BLOB": "BYTEA", "TEXT": 'TEXT COLLATE "C"', "WITHOUT ROWID": ""}
 
 
@@ -73,7 +73,7 @@ class Postgres:
         if self.query(f"SELECT pg_try_advisory_lock({LOCK})")[0][0]:
             return True
         if depose:
-            self.query(_DEPOSE)
+            self.query(_DEPOSE, [SILENT_SECONDS])
         return False
 
     def query(self, sql: str, values: Sequence[Any] = ()) -> list[Row]:
