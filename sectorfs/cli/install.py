@@ -3,6 +3,7 @@
 import errno
 import ipaddress
 import os
+import re
 import shlex
 import socket
 import sys
@@ -101,10 +102,11 @@ def _print_next_steps(layout: "Layout", roles: Iterable[Role]) -> None:
         click.echo(f"  {shlex.join(command)}")
 
 
-def _checked_address(address: str) -> str:
+def checked_address(address: str) -> str:
     address = address.strip("[]")
+    flags = 0 if re.fullmatch(r"[\w.-]+", address) else socket.AI_NUMERICHOST
     try:
-        found = str(socket.getaddrinfo(address, None)[0][4][0])
+        found = str(socket.getaddrinfo(address, None, flags=flags)[0][4][0])
     except (OSError, UnicodeError):
         raise click.BadParameter(
             f"{address!r} is not a known host name or an IP address; a port goes in --port",
@@ -139,7 +141,7 @@ def init(address: str, name: str | None, **options: Any) -> None:
     layout = make_layout(**options)
     name = name or socket.gethostname().partition(".")[0]
     check_name(name)
-    address = _checked_address(address)
+    address = checked_address(address)
     for role in FIRST_HOST_ROLES:
         for path in (layout.config(role), layout.store(role), layout.credentials(role)):
             if os.path.lexists(path):

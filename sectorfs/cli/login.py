@@ -6,6 +6,7 @@ from pathlib import Path
 
 import click
 
+from sectorfs.cli.common import config_option, load_client_config
 from sectorfs.cli.security import read_secret, secret_option
 from sectorfs.config import ClientConfig, user_config_folder
 from sectorfs.errors import SectorError
@@ -41,21 +42,37 @@ def _current_login(folder: Path) -> ClientConfig:
     return config
 
 
+def _known_cluster(given: Path | None, earlier: ClientConfig | None) -> tuple[str, bytes]:
+    """The security server and the CA, from what this machine already has."""
+    try:
+        config = earlier if earlier and not given else load_client_config(given)
+        return config.security, read_ca(config.credentials)
+    except SectorError as error:
+        if given:
+            raise
+        raise click.UsageError(
+            "the first login needs --server and --fingerprint, which an admin can tell you"
+        ) from error
+
+
 @click.command()
 @click.argument("name", required=False)
-@click.option("--server", metavar="HOST:PORT", help="The security server; needed the first time.")
+@click.option("--server", metavar="HOST:PORT", help="The security server.")
 @click.option("--fingerprint", help="Of the cluster's CA, from an admin; needed with --server.")
 @secret_option("password")
 @folder_option
+@config_option
 def login(
     name: str | None,
     server: str | None,
     fingerprint: str | None,
     password_file: Path | None,
     folder: Path,
+    config: Path | None,
 ) -> None:
     """Log in to an account, for commands and mounts that act as it.
 
+    Without --server, the cluster is that of the last login, or of a config that you can read.
     A login lasts while it is in use, and ends after about a day unused.
 
     \b
@@ -69,23 +86,21 @@ def login(
 
     credentials = folder / LOGIN_FOLDER
     earlier = _earlier_login(folder)
-    server = server or (earlier.security if earlier else None)
     if server and fingerprint:
         ca = trio.run(fetch_ca, server, fingerprint)
-    elif server and earlier:
-        ca = read_ca(credentials)
     else:
-        raise click.UsageError(
-            "the first login needs --server and --fingerprint, which an admin can tell you"
-        )
+        known, ca = _known_cluster(config, earlier)
+        server = server or known
+        if fingerprint:
+            ca = trio.run(fetch_ca, server, fingerprint)
     if name is None:
         logged_in = (credentials / IDENTITY_FILE).exists()
         name = read_identity(credentials).name if logged_in else getpass.getuser()
     password = read_secret(f"Password of {name}", password_file)
     masters = trio.run(log_in, server, ca, name, password, credentials)
-    config = earlier or ClientConfig(masters, Path(LOGIN_FOLDER))
-    config = replace(config, masters=masters, credentials=Path(LOGIN_FOLDER), security=server)
-    config.save(folder / "client.toml")
+    kept = earlier or ClientConfig(masters, credentials)
+    settings = replace(kept, masters=masters, credentials=Path(LOGIN_FOLDER), security=server)
+    settings.save(folder / "client.toml")
     click.echo(f"Logged in as {name}; the config is {folder / 'client.toml'}")
 
 

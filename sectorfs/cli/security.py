@@ -35,7 +35,9 @@ def read_secret(what: str, file: Path | None, *, new: bool = False) -> str:
     if file is None and sys.stdin.isatty():
         return str(click.prompt(what, hide_input=True, confirmation_prompt=new, err=True))
     with click.open_file(file or "-", "rb") as source:
-        line: bytes = source.readline(MAX_SECRET_BYTES)
+        line: bytes = b"\n"
+        while line.isspace():
+            line = source.readline(MAX_SECRET_BYTES)
     origin = file or "standard input"
     try:
         secret = line.decode("utf-8-sig").rstrip("\r\n")

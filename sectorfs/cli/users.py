@@ -94,10 +94,10 @@ def _group_number(group: str) -> int:
 
 
 def _from_root(folder: str, mount: Path | None) -> str:
-    """As in a spec, a path is as seen through the mount, or from the cluster's root."""
+    """A path is as seen through the mount, or from the cluster's root."""
     path = PurePosixPath(folder)
-    if not folder:  # an unset shell variable must not grant the whole tree
-        raise click.UsageError("a folder's path is empty: write / for the whole cluster")
+    if not path.is_absolute():  # neither "." nor an unset variable may come to mean everything
+        raise click.UsageError(f"{folder!r} is not a whole path: write such as /projects/sky")
     if mount and path.is_relative_to(mount):
         path = path.relative_to(mount)
     return str("/" / path)

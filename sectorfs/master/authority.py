@@ -107,8 +107,8 @@ class Authority:
         role, name, lineage = identity.split(" ")
         try:
             self._rules.check_standing(Role(role), name, int(lineage))
-        except SectorError as error:
-            return isinstance(error, Unreachable)
+        except SectorError:
+            return False
         return True
 
     def job_refusal(self, uid: int) -> str:
@@ -143,6 +143,12 @@ class Authority:
         self._report(self._refusals.entries(str(who), what, time.time()))
 
     async def run(self, credentials: Credentials, security: str) -> NoReturn:
+        try:
+            await self._follow(credentials, security)
+        finally:
+            self._spill_reports(keep=0)
+
+    async def _follow(self, credentials: Credentials, security: str) -> NoReturn:
         pause, trouble = FIRST_RETRY, ""
         while True:
             try:
@@ -216,10 +222,11 @@ class Authority:
         for entry in entries:
             what = entry.what[:MAX_AUDIT_TEXT].encode(errors="backslashreplace").decode()
             self._unreported.append(msgspec.structs.replace(entry, what=what))
-        while len(self._unreported) > MAX_UNREPORTED:
-            log.warning(
-                "not in the audit log, whose server is away: %r", self._unreported.popleft()
-            )
+        self._spill_reports(keep=MAX_UNREPORTED)
+
+    def _spill_reports(self, keep: int) -> None:
+        while len(self._unreported) > keep:
+            log.warning("this has not reached the audit log: %r", self._unreported.popleft())
 
     async def _send_reports(self, connection: Connection) -> NoReturn:
         while True:

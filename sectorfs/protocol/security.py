@@ -44,6 +44,7 @@ class Policy(Message, frozen=True):
     key_generation: int  # grows when a slave is revoked
     recovery_public_key: bytes
     sealed_state: bytes  # from which `RecoveryKey.rebuild` makes the server's data folder
+    revoked_slaves: list[str] = []  # the names that have not joined again
 
 
 class WatchPolicy(Request[Policy | None], frozen=True):

@@ -8,10 +8,9 @@ from msgspec.structs import replace
 from sectorfs.errors import SectorError, quoted
 from sectorfs.protocol.security import Account, ChangeAccount, ChangeRules
 from sectorfs.security.members import check_name, new_lineage
-from sectorfs.security.rules import NOBODY, parse_ranges
+from sectorfs.security.rules import MAX_ID, NOBODY, parse_ranges
 from sectorfs.security.state import State
 
-MAX_ID = (1 << 32) - 2
 MAX_LIST = 1024  # groups, folders or address ranges of one account
 _CHANGEABLE = ("gid", "groups", "read", "write", "jobs", "addresses")
 

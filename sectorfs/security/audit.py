@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 FORMAT = 1
 AUDIT_FILE = "audit.db"
 KEPT_OF_EACH_EVENT = 1_000_000
+SEARCHED_AT_ONCE = 200_000  # so that a search does not hold up logins
 
 _SCHEMA = f"""
 PRAGMA journal_mode = WAL;
@@ -65,19 +66,21 @@ class AuditLog:
 
     def read(self, request: ReadAudit) -> AuditPage:
         limit = min(max(request.limit, 1), MAX_AUDIT_PAGE)
+        (last,) = self._database.execute("SELECT coalesce(max(id), 0) FROM entries").fetchone()
+        before = last + 1 if request.before is None else max(0, min(request.before, last + 1))
+        lowest = before - SEARCHED_AT_ONCE
         rows = self._database.execute(
-            "SELECT id, time, event, who, what FROM entries "
-            "WHERE id < coalesce(:before, 1 << 62) AND event = coalesce(:event, event) "
-            "AND instr(who || ' ' || what, :text) ORDER BY id DESC LIMIT :limit",
-            {
-                "before": request.before,
-                "event": request.event,
-                "text": request.containing,
-                "limit": limit,
-            },
+            "SELECT id, time, event, who, what FROM entries WHERE id >= ? AND id < ? "
+            "AND event = coalesce(?, event) AND instr(who || ' ' || what, ?) "
+            "ORDER BY id DESC LIMIT ?",
+            (lowest, before, request.event, request.containing, limit),
         ).fetchall()
         entries = [AuditEntry(when, Event(event), who, what) for _, when, event, who, what in rows]
-        return AuditPage(entries, rows[-1][0] if len(rows) == limit else None)
+        (older,) = self._database.execute(
+            "SELECT max(id) + 1 FROM entries WHERE id < ?",
+            (rows[-1][0] if len(rows) == limit else lowest,),
+        ).fetchone()
+        return AuditPage(entries, older)
 
     def close(self) -> None:
         self._database.close()

@@ -9,4 +9,4 @@ class SecurityConfig(Config, frozen=True):
     listen: str
     data: Path
     credentials: Path
-    masters: list[str] = []  # HOST:PORT, as told to those who join or log in
+    masters: list[str]  # HOST:PORT, as told to those who join or log in

@@ -9,6 +9,7 @@ from sectorfs.protocol.security import Applied, Policy, WatchPolicy
 from sectorfs.security.recovery import seal
 from sectorfs.security.rules import Rules
 from sectorfs.security.state import State, StateFile
+from sectorfs.wire.identity import Role
 from sectorfs.wire.rpc import Connection
 
 WATCH_SECONDS = 30.0
@@ -16,6 +17,8 @@ CONFIRM_SECONDS = 5.0
 
 
 def make_policy(state: State) -> Policy:
+    slaves = [member for member in state.members.values() if member.role is Role.SLAVE]
+    trusted = {slave.name for slave in slaves if not slave.revoked}
     return Policy(
         version=state.version,
         cluster=state.cluster,
@@ -24,6 +27,7 @@ def make_policy(state: State) -> Policy:
         accounts_required=state.accounts_required,
         slave_ranges=state.slave_ranges,
         revoked=[member.lineage for member in state.members.values() if member.revoked],
+        revoked_slaves=sorted({slave.name for slave in slaves} - trusted),
         key_generation=state.key_generation,
         recovery_public_key=state.recovery_public_key,
         sealed_state=seal(state.recovery_public_key, msgspec.json.encode(state)),

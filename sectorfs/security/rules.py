@@ -18,6 +18,7 @@ from sectorfs.wire.identity import Peer, Role
 from sectorfs.wire.tls import require_role
 
 NOBODY = 65534
+MAX_ID = (1 << 32) - 2
 
 Names = tuple[bytes, ...]  # a path, as the names from the root down
 
@@ -119,6 +120,8 @@ class Rules:
         if account_user := self.account(peer):
             return account_user
         require_role(peer, Role.HOST, Role.ADMIN, Role.SPHERED, Role.ACCOUNT)
+        if not (0 <= caller.uid <= MAX_ID and 0 <= caller.gid <= MAX_ID):
+            raise SectorError(errno.EINVAL, f"{caller.uid}:{caller.gid} is not a user and a group")
         if peer.role is Role.HOST and squash_root:
             groups = tuple(group for group in caller.groups if group)
             caller = Caller(caller.uid or NOBODY, caller.gid or NOBODY, groups)

@@ -134,15 +134,17 @@ class SecurityServer:
 
     async def _authenticate(self, name: str, password: str, host: str) -> Account:
         members.check_name(name)
+        state = self._file.read()
+        if account := state.accounts.get(name):  # first, so that outsiders get no guess at all
+            check_address(host, account.addresses, f"the account {quoted(name)}")
         self._throttle.begin(name, host, trio.current_time())
-        stored = self._file.read().password_hashes.get(name)
+        stored = state.password_hashes.get(name)
         matches = await self._passwords.matches(password, stored)
         state = self._file.read()
         if not matches or state.password_hashes.get(name) != stored:
             raise SectorError(
                 errno.EACCES, f"wrong password for {quoted(name)}, or no such account"
             )
-        check_address(host, state.accounts[name].addresses, f"the account {quoted(name)}")
         self._throttle.succeeded(name, host)
         return state.accounts[name]
 

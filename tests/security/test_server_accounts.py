@@ -86,8 +86,9 @@ async def test_an_old_login_is_nothing_to_a_new_account_of_that_name(realm):
 
 async def test_an_account_logs_in_only_from_its_addresses(realm):
     await realm.add("ana", 2001, addresses=("10.0.0.0/8",))
-    with refused("may not connect from 127.0.0.1"):
-        await realm.log_in("ana")
+    for password in (PASSWORD, "a wrong guess"):
+        with refused("may not connect from 127.0.0.1"):
+            await realm.log_in("ana", password)
     await realm.ask(ChangeAccount("ana", addresses=("10.0.0.0/8", "127.0.0.1")))
     assert await realm.greet_master(await realm.log_in("ana")) == b"ana"
 

@@ -196,6 +196,7 @@ async def test_revoking_a_slave_changes_the_key_and_has_the_others_fetch_it(real
         with pytest.raises(SectorError):
             await connection.call(GetCa())
     assert realm.authority.signer.slave_key != key
+    assert realm.authority.policy.revoked_slaves == ["node1"]
     assert await realm.greet_master(other) == b"node2"
     with refused("is revoked"):
         await realm.greet_master(spe)

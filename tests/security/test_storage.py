@@ -79,6 +79,18 @@ def test_a_flood_of_refusals_is_counted_rather_than_listed():
     ]
 
 
+def test_a_search_goes_on_through_pages_that_have_no_match(tmp_path, monkeypatch):
+    monkeypatch.setattr(audit, "SEARCHED_AT_ONCE", 2)
+    with contextlib.closing(audit.AuditLog(tmp_path)) as log:
+        for what in ("needle 1", *["hay"] * 5, "needle 2"):
+            log.record(Event.JOB, "uid 5", what)
+        pages = [log.read(ReadAudit(9, containing="needle"))]
+        while pages[-1].before:
+            pages.append(log.read(ReadAudit(9, containing="needle", before=pages[-1].before)))
+    found = [[entry.what for entry in page.entries] for page in pages]
+    assert found == [["needle 2"], [], [], ["needle 1"]]
+
+
 def test_refusals_push_no_change_out_of_the_audit_log(tmp_path, monkeypatch):
     monkeypatch.setattr(audit, "KEPT_OF_EACH_EVENT", 3)
     with contextlib.closing(audit.AuditLog(tmp_path)) as log:

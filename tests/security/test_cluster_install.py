@@ -1,0 +1,145 @@
+"""The commands of docs/install.md, with real processes and a folder for each host."""
+
+import contextlib
+import json
+import os
+import re
+import shlex
+import socket
+import subprocess
+
+import pytest
+
+from sectorfs.cli import processes
+from sectorfs.security.recovery import RecoveryKey
+from tests.support.cluster import PROGRAMS, Job
+from tests.support.waiting import wait_for
+
+
+class Hosts:
+    def __init__(self, folder):
+        self.folder = folder
+        self.mount = folder / "mount"
+        self.launches = {}
+
+    def sector(self, *arguments, check=True, **options):
+        environment = {**os.environ, "SECTOR_CONFIG": str(self.folder / "head/etc/client.toml")}
+        command = [PROGRAMS / "sector", *map(str, arguments)]
+        done = subprocess.run(
+            command, env=environment, text=True, capture_output=True, timeout=120, **options
+        )
+        assert done.returncode == (0 if check else 1), done.stderr
+        assert "Traceback" not in done.stderr
+        return done.stdout if check else done.stderr
+
+    def places(self, host):
+        folders = [
+            "--config-dir",
+            self.folder / host / "etc",
+            "--data-dir",
+            self.folder / host / "var",
+        ]
+        return [*folders, "--mount", self.mount, "--listen", "127.0.0.1"]
+
+    def join(self, host, token, **options):
+        ports = ["--port", "slave=0", "--port", "spe=0"]
+        return self.sector("join", *self.places(host), *ports, input=token, **options)
+
+    def start(self, host, advice, *modules):
+        """Runs those of the commands that `init` or `join` printed."""
+        started = []
+        for module in modules:
+            (line,) = re.findall(rf"^  (.* -m {module} .*)$", advice, re.MULTILINE)
+            started.append(self.launch(f"{host}-{module}", shlex.split(line)[2:]))
+        processes.wait_until_ready(started)
+
+    def launch(self, name, arguments):
+        self.launches[name] = processes.Launch(name, arguments, self.folder / f"{name}.log")
+        return self.launches[name]
+
+    def stop(self):
+        for launch in reversed(self.launches.values()):
+            launch.process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                launch.process.wait(30)
+            launch.process.kill()
+            launch.process.wait()
+        subprocess.run(["fusermount3", "-uzq", self.mount], check=False)
+
+
+@pytest.fixture
+def hosts(tmp_path):
+    made = Hosts(tmp_path)
+    made.mount.mkdir()
+    yield made
+    made.stop()
+
+
+def replicas(path):
+    return sorted(
+        line.split()[0] for line in os.getxattr(path, "user.sector.replicas").splitlines()
+    )
+
+
+def test_hosts_join_run_a_job_and_one_is_revoked(hosts):
+    with (
+        socket.create_server(("127.0.0.1", 0)) as one,
+        socket.create_server(("127.0.0.1", 0)) as two,
+    ):
+        ports = [f"--port=security={one.getsockname()[1]}", f"--port=master={two.getsockname()[1]}"]
+    init = ["init", "127.0.0.1", "--name", "head", *hosts.places("head"), *ports]
+    advice = hosts.sector(*init)
+    (recovery_key,) = re.findall(r"^  ([A-Z2-7-]{63})$", advice, re.MULTILINE)
+    assert RecoveryKey.parse(recovery_key).cluster
+    assert "may belong to a cluster" in hosts.sector(*init, check=False)
+    hosts.start("head", advice, "sectorfs.security", "sectorfs.master", "sphered")
+
+    tokens = {host: hosts.sector("token", "slave", host) for host in ("head", "node1", "node2")}
+    assert "not a whole token" in hosts.join("node1", tokens["node1"][:-9], check=False)
+    for host, token in tokens.items():
+        services = ["sectorfs.slave", "sphered.spe"] if host == "node1" else ["sectorfs.slave"]
+        hosts.start(host, hosts.join(host, token), *services)
+    assert "used up" in hosts.join("node3", tokens["node1"], check=False)
+
+    config = hosts.folder / "head/etc/client.toml"
+    mount = ["sectorfs.cli", "mount", "--config", str(config), str(hosts.mount)]
+    processes.wait_until_ready([hosts.launch("mount", mount)])
+    before, after = hosts.mount / "before", hosts.mount / "after"
+    before.write_text("hello\n")
+    wait_for(lambda: replicas(before) == [b"head", b"node1", b"node2"])
+
+    with before.open() as still_open, after.open("w") as being_written:
+        being_written.write("world\n")
+        hosts.sector("cert", "revoke", "node2")
+        assert b"node2" not in replicas(before)
+        assert still_open.read() == "hello\n"
+    wait_for(lambda: replicas(after) == [b"head", b"node1"])
+    spec = f"input = ['{before}', 'after']\noutput = 'out'\ncommand = 'tr a-z A-Z'\nmerge = true"
+    (hosts.mount / ".jobs/loud.toml").write_text(spec)
+    job = Job(hosts.mount / ".jobs", "loud")
+    assert job.wait(), job.read("failed")
+    assert sorted((hosts.mount / "out").read_text().split()) == ["HELLO", "WORLD"]
+
+    listed = json.loads(hosts.sector("cert", "list", "--json"))
+    revoked = [(one["role"], one["name"]) for one in listed if one["state"] == "revoked"]
+    assert revoked == [("slave", "node2"), ("spe", "node2")]
+    wait_for(lambda: "is revoked" in (hosts.folder / "node2-sectorfs.slave.log").read_text())
+    hosts.join("node2", hosts.sector("token", "slave", "node2"))
+    wait_for(lambda: b"node2" in replicas(before))
+
+    secrets = [recovery_key, *(token.strip() for token in tokens.values())]
+    for path in [*hosts.folder.glob("*/*/**/*"), *hosts.folder.glob("*.log")]:
+        if path.is_file() and hosts.mount not in path.parents:
+            text = path.read_text(errors="replace")
+            assert not any(secret in text for secret in secrets), path
+            assert "Traceback" not in text, text
+            if "PRIVATE KEY" in text or "ca_key" in text:
+                assert path.stat().st_mode & 0o777 == 0o600, path
+
+
+@pytest.mark.parametrize("address", ["127.0.0.1:7500", "two words"])
+def test_init_refuses_what_is_no_address_and_writes_nothing(hosts, address):
+    command = [PROGRAMS / "sector", "init", address, *hosts.places("head")]
+    done = subprocess.run(command, text=True, capture_output=True, timeout=120)
+    assert (done.returncode, "host name or an IP address" in done.stderr) == (2, True)
+    assert not (hosts.folder / "head").exists()
