@@ -47,6 +47,7 @@ class AttachmentCache:
                 f"its libraries and `files` come to {format_size(size)}, and this node's "
                 f"`file_cache` is {format_size(self._budget)}"
             )
+        # The folders stay the host's own, so that nobody can plant a link in them.
         root = sandbox.folder / "files"
         for attachment in {attachment.name: attachment for attachment in wanted}.values():
             if not is_plain_path(attachment.name):
@@ -56,7 +57,7 @@ class AttachmentCache:
             try:
                 for folder in reversed(name.parents[:-1]):
                     (root / folder).mkdir(exist_ok=True)
-                    sandbox.hand_over(root / folder)
+                    (root / folder).chmod(0o755)
                 os.link(cached, root / name)
             except (FileExistsError, NotADirectoryError):
                 raise Failed(f"{quoted(attachment.name)} clashes with another of `files`") from None

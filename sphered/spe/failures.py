@@ -14,7 +14,7 @@ CHARACTERS_OF_LOG = 4000
 
 def describe_failure(task: Task, reason: str, log: str = "", limits: Fork | None = None) -> str:
     tail = "\n".join(log[-CHARACTERS_OF_LOG:].rstrip().split("\n")[-LINES_OF_LOG:])
-    lines = [reason if isinstance(task.program, Driver) else f"{_subject(task)}: {reason}"]
+    lines = [reason if isinstance(task.program, Driver) else f"{describe_segment(task)}: {reason}"]
     if tail:
         lines += ["Its standard error ends with:", tail]
     if limits and (hint := _limit_behind(reason + tail, limits)):
@@ -29,7 +29,7 @@ def describe_exit(status: int) -> str:
     return f"its process ended with status {status} before it had finished"
 
 
-def _subject(task: Task) -> str:
+def describe_segment(task: Task) -> str:
     if task.folder is not None:
         return f"all {len(task.inputs)} inputs"
     if not task.inputs:

@@ -104,6 +104,7 @@ class Segment:
         user's jobs under its name alone, so the name must say all that it depends on. Treat it as
         read-only: its NumPy arrays are mapped, not copied.
         """
-        scope = name if lasting else (name, self._content.identity)
-        kept: Kept = self._content.reading.objects.value(scope, lasting, build)
+        content = self._content
+        scope = name if lasting else (name, content.identity, content.stored.size or self.number)
+        kept: Kept = content.reading.objects.value(scope, lasting, build)
         return kept

@@ -3,8 +3,10 @@
 import difflib
 import functools
 import importlib
+import importlib.machinery
 import importlib.util
 import inspect
+import re
 import sys
 import traceback
 from collections.abc import Callable
@@ -18,19 +20,26 @@ from sphered.spe.runner.port import Failed
 
 Function = Callable[..., Any]
 
+_LIBRARY = re.compile(r"\.so(\.\d+)*$")
 _OUR_FRAMES = (str(Path(sphered.__file__).parent) + "/", "<frozen ", str(importlib.__path__[0]))
+
+
+def is_code_file(where: str) -> bool:
+    """Whether what stands before a function's name is a file, and not a module."""
+    return "/" in where or where.endswith(".py") or bool(_LIBRARY.search(where))
 
 
 @functools.cache
 def load(name: str, files: Path) -> Function:
     where, _, attribute = name.rpartition(":")
-    if where.endswith(".so"):
+    if _LIBRARY.search(where):
         from sphered.spe.runner.native import NativeUdf
 
         return NativeUdf(files / where, attribute)
     if str(files) not in sys.path:
         sys.path.append(str(files))
-    module = _import_file(files / where) if where.endswith(".py") else _import_module(where)
+    is_file = is_code_file(where) or (files / where).is_file()
+    module = _import_file(files / where) if is_file else _import_module(where)
     function: Any = module
     for step in attribute.split("."):
         function = getattr(function, step, None)
@@ -85,9 +94,10 @@ def _import_module(name: str) -> ModuleType:
 def _import_file(path: Path) -> ModuleType:
     # A script named like a module that is loaded already, such as random.py, must not replace it.
     name = f"udf_{path.stem}" if path.stem in sys.modules else path.stem
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec and spec.loader
+    loader = importlib.machinery.SourceFileLoader(name, str(path))
+    spec = importlib.util.spec_from_loader(name, loader)
+    assert spec
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     sys.path.append(str(path.parent))
-    spec.loader.exec_module(module)
+    loader.exec_module(module)
     return module

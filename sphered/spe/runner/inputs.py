@@ -76,11 +76,12 @@ class Content:
         self.is_compressed = not given.is_bucket and self.format.decompresses(given.source.name)
         self._is_main = is_main
 
-    @property
+    @functools.cached_property
     def identity(self) -> tuple[object, ...]:
-        """Equal for equal content. Without a key, that holds only within a job."""
+        """Never equal for different content."""
         given, source = self.given, self.given.source
-        return source.key or (source.id, source.name), given.start, given.end, given.records
+        key = source.key or (os.urandom(16) if source.size else b"")
+        return key, given.start, given.end, given.records, given.header, self.is_compressed
 
     @property
     def base_name(self) -> str:
@@ -180,7 +181,7 @@ class Content:
                 file.write(b"\n")
 
     def save_in(self, folder: Path) -> Path:
-        with (folder / self.base_name).open("wb") as file:
+        with (folder / self.base_name).open("xb") as file:
             self.copy_to(file)
         return folder / self.base_name
 
@@ -243,6 +244,10 @@ class Joined(Content):
         size = sum(part.stored.size for part in parts)
         super().__init__(reading, Input(Source(-1, prefix, size)))
         self.parts = parts
+
+    @functools.cached_property
+    def identity(self) -> tuple[object, ...]:
+        return tuple(part.identity for part in self.parts)
 
     def chunks(self) -> Iterator[bytes]:
         tail = b""

@@ -4,11 +4,13 @@ A sandbox sees the system's programs and settings, this Python and this package,
 and its own scratch space. Nothing else is bound, so nothing else needs hiding.
 """
 
+import contextlib
 import errno
 import importlib.util
 import os
 import shutil
 import site
+import stat
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -84,6 +86,14 @@ def confined(config: SpeConfig, folder: Path, uid: int, gid: int, seccomp: int) 
             if path.is_relative_to(shown.resolve()):
                 sealed.add(place := shown / path.relative_to(shown.resolve()))
                 options += ["--tmpfs", str(place)]
+    for path in secrets_of(uid, gid, Path("/etc")):
+        if any(path.is_relative_to(place) for place in sealed):
+            continue
+        if path.is_dir():
+            sealed.add(path)
+            options += ["--tmpfs", str(path)]
+        else:
+            options += ["--ro-bind", os.devnull, str(path)]
     for path in (*sealed, Path("/dev"), Path("/")):
         options += ["--remount-ro", str(path)]
 
@@ -91,6 +101,17 @@ def confined(config: SpeConfig, folder: Path, uid: int, gid: int, seccomp: int) 
     if not is_root:
         return command
     return [sys.executable, "-IS", launch.__file__, str(uid), str(gid), *sources, "--", *command]
+
+
+def secrets_of(uid: int, gid: int, folder: Path) -> Iterator[Path]:
+    """What not everyone may read there, but these ids might: they could be a service's here."""
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+        for entry in entries:
+            found = entry.stat(follow_symlinks=False)
+            if not found.st_mode & stat.S_IROTH and (found.st_uid == uid or found.st_gid == gid):
+                yield Path(entry)
+            elif entry.is_dir(follow_symlinks=False):
+                yield from secrets_of(uid, gid, Path(entry))
 
 
 def _python_paths() -> Iterator[Path]:

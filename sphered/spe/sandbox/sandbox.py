@@ -182,9 +182,11 @@ class Sandbox:
             await trio.to_thread.run_sync(self._demolish)
 
     def _spawn(self, command: list[str], log: Log, *descriptors: int) -> subprocess.Popen[bytes]:
-        for name in ("tmp", "shm", "files"):
+        for name in ("tmp", "shm"):
             (self.folder / name).mkdir(0o700)
             self.hand_over(self.folder / name)
+        (self.folder / "files").mkdir()
+        (self.folder / "files").chmod(0o755)
         with open(os.memfd_create("seccomp"), "wb", buffering=0) as rules:
             os.pwrite(rules.fileno(), seccomp_filter(), 0)
             ids = (self.runs_as.uid, self.runs_as.gid)
@@ -204,7 +206,7 @@ class Sandbox:
 
     def hand_over(self, path: Path) -> None:
         if os.geteuid() == 0:
-            os.chown(path, self.runs_as.uid, self.runs_as.gid)
+            os.chown(path, self.runs_as.uid, self.runs_as.gid, follow_symlinks=False)
 
     def _drop_job(self) -> None:
         if self.job:

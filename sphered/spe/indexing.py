@@ -1,0 +1,102 @@
+"""Making and checking the index of a file in a mount."""
+
+import itertools
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import IO
+
+from tqdm import tqdm
+
+from sectorfs.errors import quoted
+from sphered.records.formats import COMPRESSED_SUFFIXES, INDEX_SUFFIX, BadRecords, Format, Kind
+from sphered.records.index import ENTRY, index_from, offsets_between
+from sphered.records.plan import require_whole_records
+from sphered.records.splitting import in_whole_groups, line_groups, with_last_newline
+from sphered.records.stored import chunks_of, lines_of
+from sphered.records.tables import read_table
+
+CHECKED_AT_ONCE = 16 << 20
+
+
+class _Opened:
+    def __init__(self, file: IO[bytes]) -> None:
+        self.name = os.fsencode(file.name)
+        self.size = os.fstat(file.fileno()).st_size
+        self._file = file
+
+    def read(self, start: int, end: int) -> bytes:
+        self._file.seek(start)
+        return self._file.read(end - start)
+
+
+def write_index(path: Path, format: Format, marker: bytes | None = None) -> int:
+    """With a `marker`, a record starts at each line that starts with it. Returns their count."""
+    place = Path(os.fsdecode(bytes(path) + INDEX_SUFFIX))
+    draft = path.with_name(f".index-{os.urandom(8).hex()}")
+    try:
+        with path.open("rb") as file, draft.open("xb") as index:
+            draft.chmod(path.stat().st_mode & 0o666)
+            index.writelines(index_from(_lengths(_Opened(file), format, marker)))
+        draft.replace(place)
+    finally:
+        draft.unlink(missing_ok=True)
+    return place.stat().st_size // ENTRY - 1
+
+
+def check_index(path: Path) -> int:
+    size = path.stat().st_size
+    with open(bytes(path) + INDEX_SUFFIX, "rb") as file:
+        index = _Opened(file)
+        for start in range(0, size or 1, CHECKED_AT_ONCE):
+            offsets_between(index, size, start, start + CHECKED_AT_ONCE)
+    return index.size // ENTRY - 1
+
+
+def _lengths(file: _Opened, format: Format, marker: bytes | None) -> Iterator[int]:
+    if format.kind is Kind.FIXED:
+        require_whole_records(file.name, file.size, format.count)
+        return itertools.repeat(format.count, file.size // format.count)
+    if file.name.lower().endswith(COMPRESSED_SUFFIXES):
+        raise BadRecords(f'{quoted(file.name)} is compressed: use records = "{format}" on it')
+    chunks = _with_progress(file)
+    if format.kind is Kind.CSV:
+        table, beyond = read_table(file.name, chunks)
+        rows = table.rows(lines_of(itertools.chain([beyond], chunks)))
+        return itertools.chain([table.body] if table.body else [], map(len, rows))
+    if marker is not None:
+        return _from_marker_to_marker(lines_of(chunks), marker)
+    if format.count == 1:
+        return map(len, lines_of(chunks))
+    return _of_groups(file, format.count, chunks)
+
+
+def _of_groups(file: _Opened, count: int, chunks: Iterable[bytes]) -> Iterator[int]:
+    """The last one takes in any blank lines after it, and may lack its newline."""
+    groups = line_groups(in_whole_groups(file.name, with_last_newline(chunks), count), count)
+    rest = file.size
+    for length, _ in itertools.pairwise(map(len, groups)):
+        yield length
+        rest -= length
+    if rest:
+        yield rest
+
+
+def _from_marker_to_marker(lines: Iterable[bytes], marker: bytes) -> Iterator[int]:
+    length = 0
+    for line in lines:
+        if length and line.startswith(marker):
+            yield length
+            length = 0
+        length += len(line)
+    if length:
+        yield length
+
+
+def _with_progress(file: _Opened) -> Iterator[bytes]:
+    with tqdm(
+        total=file.size, unit="B", unit_scale=True, disable=None, delay=1, leave=False
+    ) as bar:
+        for chunk in chunks_of(file, 0, file.size):
+            bar.update(len(chunk))
+            yield chunk

@@ -1,0 +1,171 @@
+"""Running one segment of a spec in this process, on the files of a mount."""
+
+import contextlib
+import errno
+import os
+import shutil
+import sys
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import IO
+
+import msgspec
+import trio
+
+from sectorfs.errors import SectorError, quoted
+from sectorfs.protocol.namespace import ROOT_INO, Attr, Entry
+from sectorfs.wire.framing import pack
+from sphered.jobs.matching import Match, Namespace, Reach, common_folder, match, match_all
+from sphered.jobs.pairing import pair
+from sphered.protocol import Command, Input, Source, Survey, Task, Udf
+from sphered.records import plan
+from sphered.records.formats import INDEX_SUFFIX, Format, Kind
+from sphered.scheduler.sizes import even_share
+from sphered.spe.failures import describe_failure
+from sphered.spe.runner.functions import is_code_file
+from sphered.spe.runner.local import LocalPort
+from sphered.spe.runner.objects import Objects
+from sphered.spe.runner.port import Failed, Lane, Outcome
+from sphered.spe.runner.run import run_task
+from sphered.spe.runner.workspace import Workspace
+from sphered.spool.spec import Spec
+
+
+class Mounted(Namespace):
+    """Finds files by sphered's own rules, but through a mount, so it needs no credentials."""
+
+    def __init__(self, mount: Path) -> None:
+        self.mount = mount
+        self.mounts = [bytes(mount)]
+        self._paths: dict[int, bytes] = {}
+
+    async def stat(self, path: bytes | str, *, follow: bool = True, start: int = ROOT_INO) -> Attr:
+        return self._attr(bytes(self.mount / os.fsdecode(path)), follow)
+
+    async def entries(self, folder: int) -> AsyncIterator[Entry]:
+        try:
+            names = os.listdir(self._paths[folder])
+        except OSError as error:
+            raise SectorError(error.errno or errno.EIO) from error
+        for name in names:
+            yield Entry(name, 0, self._attr(os.path.join(self._paths[folder], name), False))
+
+    def _attr(self, path: bytes, follow: bool) -> Attr:
+        try:
+            found = os.stat(path, follow_symlinks=follow)
+        except OSError as error:
+            raise SectorError(error.errno or errno.EIO) from error
+        self._paths[found.st_ino] = path
+        return Attr(found.st_ino, found.st_mode, 1, 0, 0, 0, found.st_size, 0, 0, 0, 0, 0)
+
+
+class Trial:
+    """The first stage of a spec."""
+
+    def __init__(self, spec: Spec, mount: Path, scratch: Path) -> None:
+        self._spec = spec
+        self._stage = spec.stages[0]
+        self._namespace = Mounted(mount)
+        self._space = Workspace(scratch, scratch / "files")
+        self._space.files.mkdir()
+        self._paths: list[Path] = []  # by source
+        self._output: IO[bytes] = sys.stdout.buffer
+        self._port = LocalPort(self._read, self._write)
+        if self._stage.app:
+            raise Failed("an `app` has no one segment to try: use `sphere run`")
+
+    def task(self, number: int) -> tuple[Task, int]:
+        """Segment `number`, and how many there are."""
+        return trio.run(self._plan, number)
+
+    def run(self, task: Task) -> Outcome:
+        with contextlib.redirect_stdout(sys.stderr):
+            outcome = run_task(task, self._port, Objects(self._port), self._space)
+        self._output.flush()
+        if outcome.failure:
+            raise Failed(describe_failure(task, outcome.failure))
+        return outcome
+
+    async def _plan(self, number: int) -> tuple[Task, int]:
+        stage = self._stage
+        files = await match_all(self._namespace, self._spec.input, Reach())
+        for pattern in stage.files:
+            await self._attach("files", pattern)
+        task = Task(
+            Command(stage.command, tuple(stage.ok_exit))
+            if stage.command
+            else Udf(await self._shipped("udf", stage.udf), pack(stage.params)),
+            number,
+            buckets=stage.buckets,
+            combiner=stage.combiner and await self._shipped("combiner", stage.combiner),
+            output_header=bool(stage.output_header),
+        )
+        if stage.records == "all":
+            inputs = [Input(self._source(file), records="all") for file in files]
+            folder = common_folder([file.name.removesuffix(file.relative) for file in files])
+            return msgspec.structs.replace(task, number=0, inputs=inputs, folder=folder), 1
+        size = stage.segment_size or even_share(sum(file.attr.size for file in files), 1)
+        segments = [(file, place) for file in files for place in range(len(self._cut(file, size)))]
+        if number >= len(segments):
+            raise Failed(f"there is no segment {number}: the stage has {len(segments)}")
+        file, place = segments[number]
+        companions = []
+        if stage.companions:
+            companions = await pair(
+                self._namespace, [file], self._spec.input, stage.companions, Reach()
+            )
+        inputs = [self._input(file, self._cut(file, size)[: place + 1])]
+        others = [Input(self._source(companion)) for companion in companions]
+        return msgspec.structs.replace(task, inputs=inputs, companions=others), len(segments)
+
+    def _format(self, file: Match) -> Format:
+        indexed = file.idx and not self._stage.companions
+        return Format.parse(self._stage.records or ("index" if indexed else "file"))
+
+    def _cut(self, file: Match, size: int) -> list[tuple[int, int]]:
+        return plan.cut(self._format(file), file.name, file.attr.size, size)
+
+    def _input(self, file: Match, ranges: list[tuple[int, int]]) -> Input:
+        """The last of a file's first `ranges`."""
+        format, source, index = self._format(file), self._source(file), None
+        if format.kind is Kind.INDEX and file.idx:
+            path, name = file.path + INDEX_SUFFIX, file.name + INDEX_SUFFIX
+            index = self._source(file._replace(path=path, name=name, attr=file.idx))
+        states = [0, 0]
+        if plan.needs_survey(format) and not format.decompresses(file.name):
+            surveys = (
+                Task(Survey(), inputs=[Input(source, *each, str(format))]) for each in ranges
+            )
+            states = plan.states_from(format, (self.run(task).value for task in surveys))
+        return Input(source, *ranges[-1], str(format), index, states[-2], states[-1])
+
+    def _source(self, file: Match) -> Source:
+        self._paths.append(self._namespace.mount / os.fsdecode(file.path))
+        return Source(len(self._paths) - 1, file.name, file.attr.size)
+
+    async def _shipped(self, key: str, function: str) -> str:
+        path, _, name = function.rpartition(":")
+        is_attached = not os.path.isabs(path) and (self._space.files / path).exists()
+        if is_attached or not is_code_file(path):
+            return function
+        return f"{os.fsdecode((await self._attach(key, path))[0].relative)}:{name}"
+
+    async def _attach(self, key: str, pattern: str) -> list[Match]:
+        files = await match(self._namespace, key, pattern, Reach(), everything=True)
+        for file in files:
+            copy = self._space.files / os.fsdecode(file.relative)
+            if not copy.exists():
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(self._namespace.mount / os.fsdecode(file.path), copy)
+                copy.chmod(file.attr.mode & 0o555 | 0o400)
+        return files
+
+    def _read(self, source: int, start: int, into: memoryview) -> None:
+        with self._paths[source].open("rb") as file:
+            file.seek(start)
+            if file.readinto(into) < len(into):
+                raise Failed(f"{quoted(str(self._paths[source]))} has been cut short meanwhile")
+
+    def _write(self, lane: Lane, number: int, data: memoryview) -> None:
+        if lane is Lane.DATA:
+            self._output.write(data)
