@@ -8,13 +8,16 @@ import contextlib
 import os
 import statistics
 import subprocess
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Protocol
 
 import psutil
+import xxhash
 
 from tests.support.cluster import Cluster
 
@@ -34,6 +37,41 @@ def spread(values: Sequence[float], digits: int = 2) -> str:
     return f"{middle:,.{digits}f} ({low:,.{digits}f} to {high:,.{digits}f})"
 
 
+def write_random(path: Path, size: int) -> str:
+    """Writes and syncs bytes in which no two MiB are alike, and returns their digest."""
+    block = bytearray(os.urandom(MIB))
+    digest = xxhash.xxh3_128()
+    with path.open("wb") as file:
+        for start in range(0, size, MIB):
+            block[:8] = start.to_bytes(8)
+            piece = memoryview(block)[: size - start]
+            digest.update(piece)
+            file.write(piece)
+        file.flush()
+        os.fsync(file.fileno())
+    return digest.hexdigest()
+
+
+def digest_of(paths: Iterable[Path]) -> str:
+    """Of the files' contents, one after another."""
+    block = memoryview(bytearray(MIB))
+    digest = xxhash.xxh3_128()
+    for path in paths:
+        with path.open("rb", buffering=0) as file:
+            while length := file.readinto(block):
+                digest.update(block[:length])
+    return digest.hexdigest()
+
+
+def run_parts(report: "Report", parts: Sequence[Callable[["Report"], None]]) -> None:
+    """Runs those that the command line names after the benchmark, or all."""
+    known = {part.__name__: part for part in parts}
+    if unknown := set(sys.argv[2:]) - set(known):
+        sys.exit(f"There is no part {min(unknown)!r}. The parts are: {', '.join(known)}")
+    for name in sys.argv[2:] or known:
+        known[name](report)
+
+
 def drop_caches() -> None:
     subprocess.run(["sync"], check=True)
     Path("/proc/sys/vm/drop_caches").write_text("3")
@@ -51,6 +89,10 @@ def time_job(cluster: Cluster, name: str, spec: dict[str, object], seconds: floa
     return time.perf_counter() - start
 
 
+class HasProcesses(Protocol):
+    def processes(self) -> Iterable[tuple[str, psutil.Process]]: ...
+
+
 @dataclass
 class Usage:
     peaks: dict[str, int] = field(default_factory=dict)  # of the largest process of each service
@@ -58,13 +100,13 @@ class Usage:
 
 
 @contextlib.contextmanager
-def watch_usage(cluster: Cluster) -> Iterator[Usage]:
+def watch_usage(system: HasProcesses | None) -> Iterator[Usage]:
     """Memory comes from the kernel's high-water marks, so no peak falls between two samples."""
     usage = Usage()
     finished = threading.Event()
 
     def sample() -> None:
-        for service, process in cluster.processes():
+        for service, process in system.processes() if system else ():
             with contextlib.suppress(OSError, IndexError):  # it has just ended
                 status = Path(f"/proc/{process.pid}/status").read_text()
                 peak = int(status.split("VmHWM:")[1].split()[0]) << 10

@@ -55,6 +55,13 @@ class Cluster(LocalCluster):
         self._more_mounts = {}
         self._launched = []
 
+    @classmethod
+    def apart(cls, testbed, **options):
+        """One site, with each slave and its SPE host in a namespace of their own: 2, 3, …"""
+        slaves = range(1, len(testbed.sites))
+        placed = {f"{kind}-{slave}": slave + 1 for kind in ("slave", "spe") for slave in slaves}
+        return cls(testbed=testbed, placed=placed, slaves=len(slaves), sites=1, **options)
+
     def __enter__(self):
         try:
             self.mount.mkdir()

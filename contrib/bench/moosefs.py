@@ -1,0 +1,106 @@
+"""MooseFS from Debian's packages, as a peer: a master, three chunkservers and a mount."""
+
+import contextlib
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Self
+
+import psutil
+
+from contrib.testbed import Testbed
+from tests.support.waiting import wait_for
+
+EMPTY_METADATA = "MFSM NEW"
+FIRST_PORT = 9422
+
+
+class MooseFS:
+    """It refuses loopback addresses, so it runs on a test bed: the master and the mount at site
+    1, and a chunkserver at each of `sites`."""
+
+    def __init__(self, bed: Testbed, sites: Sequence[int], *, chunk_fsync: bool) -> None:
+        self.home = Path(tempfile.mkdtemp(prefix="moosefs-"))
+        self.mount = self.home / "mount"
+        self._bed = bed
+        self._sites = sites
+        self._chunk_fsync = chunk_fsync
+        self._daemons: dict[str, subprocess.Popen[bytes]] = {}
+
+    def __enter__(self) -> Self:
+        with contextlib.ExitStack() as undo:
+            undo.callback(self.__exit__)
+            self._start_master()
+            for number, site in enumerate(self._sites):
+                self._start_chunkserver(number, site)
+            self.mount.mkdir()
+            self.remount()
+            subprocess.run(["mfssetgoal", "2", self.mount], check=True, capture_output=True)
+            subprocess.run(["mfssettrashtime", "0", self.mount], check=True, capture_output=True)
+            wait_for(self._keeps_two_copies, "MooseFS's chunkservers")
+            undo.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._unmount()
+        for daemon in self._daemons.values():
+            daemon.kill()
+            daemon.wait()
+        shutil.rmtree(self.home)
+
+    def processes(self) -> list[tuple[str, psutil.Process]]:
+        return [(name, psutil.Process(daemon.pid)) for name, daemon in self._daemons.items()]
+
+    def remount(self) -> None:
+        self._unmount()
+        self._start("mount", 1, "mfsmount", "-f", self.mount, "-H", self._bed.address(1))
+        wait_for(self.mount.is_mount, "MooseFS's mount")
+
+    def _unmount(self) -> None:
+        if mount := self._daemons.pop("mount", None):
+            subprocess.run(["umount", "--lazy", self.mount], check=False)
+            mount.kill()
+            mount.wait()
+
+    def _keeps_two_copies(self) -> bool:
+        probe = self.mount / "probe"
+        probe.write_text("probe")
+        copies = subprocess.run(["mfsfileinfo", probe], capture_output=True, text=True).stdout
+        probe.unlink()
+        return "copy 2" in copies
+
+    def _start_master(self) -> None:
+        data = self.home / "master"
+        data.mkdir()
+        (data / "metadata.mfs").write_text(EMPTY_METADATA)
+        (data / "exports").write_text("* / rw,alldirs,admin,maproot=0:0\n")
+        self._start_server("master", 1, "mfsmaster", EXPORTS_FILENAME=data / "exports")
+        log = self.home / "master.log"
+        wait_for(lambda: "initialized properly" in log.read_text(), "MooseFS's master")
+
+    def _start_chunkserver(self, number: int, site: int) -> None:
+        data = self.home / f"chunkserver-{number}"
+        (data / "chunks").mkdir(parents=True)
+        (data / "disks").write_text(f"{data / 'chunks'}\n")
+        self._start_server(
+            data.name,
+            site,
+            "mfschunkserver",
+            HDD_CONF_FILENAME=data / "disks",
+            HDD_FSYNC_BEFORE_CLOSE=int(self._chunk_fsync),
+            MASTER_HOST=self._bed.address(1),
+            CSSERV_LISTEN_PORT=FIRST_PORT + number,
+        )
+
+    def _start_server(self, name: str, site: int, program: str, **settings: object) -> None:
+        data = self.home / name
+        settings |= {"WORKING_USER": "root", "WORKING_GROUP": "root", "DATA_PATH": data}
+        (data / "config").write_text("".join(f"{k} = {v}\n" for k, v in settings.items()))
+        self._start(name, site, program, "-f", "-c", data / "config")
+
+    def _start(self, name: str, site: int, *command: object) -> None:
+        with (self.home / f"{name}.log").open("ab") as log:
+            words = [*self._bed.prefix(site), *map(str, command)]
+            self._daemons[name] = subprocess.Popen(words, stdout=log, stderr=log)
