@@ -69,12 +69,19 @@ class SlaveLink:
         self._probing = False
         self._failed = 0.0
         self._meter = Meter()
+        self._reported: Transport | None = None
+        self._used_since_report = False
         if channel := self._dial_locally():
             links.keep_idle(self, channel)
 
     @property
     def busy(self) -> bool:
         return self._slots.value < CHANNELS_PER_SLAVE or self._turn.locked()
+
+    @property
+    def has_news(self) -> bool:
+        changed = self._reported not in (None, self.transport)
+        return bool(self.slave.id) and (self._used_since_report or self.busy or changed)
 
     @property
     def transport(self) -> Transport:
@@ -102,7 +109,11 @@ class SlaveLink:
 
     def ask_for_route(self) -> bool:
         """Whether an answer is on its way."""
-        return not self.local and not self.routed.is_set() and self._links.report_soon(self)
+        if self.local or self.routed.is_set() or not (self._links.ask and self.slave.id):
+            return False
+        self._used_since_report = True
+        self._links.report_soon()
+        return True
 
     def follow(self, route: Route) -> None:
         self.route = Route() if self.local else route
@@ -113,6 +124,7 @@ class SlaveLink:
         rate, moved, eager = self._meter.read(trio.current_time())
         round_trip = self.round_trip if self.round_trip < math.inf else 0.0
         eager = eager or self._turn.locked() or not self.routed.is_set()
+        self._reported, self._used_since_report = self.transport, False
         return LinkUse(self.slave.id, self.transport, round_trip, rate, moved, eager)
 
     async def run(self, exchange: Exchange[Result], size: int = 0, sends: bool = False) -> Result:
@@ -191,7 +203,7 @@ class SlaveLink:
             reusable = not isinstance(refusal, Unreachable | ProtocolError)
             raise
         finally:
-            self.used = trio.current_time()
+            self.used, self._used_since_report = trio.current_time(), True
             self._transfers.remove(transfer)
             self._count(transfer)
             if large:

@@ -37,11 +37,8 @@ class SlaveLinks:
             self._links[key] = SlaveLink(self, slave)
         return self._links[key]
 
-    def report_soon(self, link: SlaveLink) -> bool:
-        """Whether there is a master to report to."""
-        link.used = trio.current_time()
+    def report_soon(self) -> None:
         self._route_wanted.set()
-        return self.ask is not None and link.slave.id != 0
 
     def take_idle(self, link: SlaveLink) -> Channel | None:
         for channel, (owner, _) in reversed(self._idle.items()):
@@ -67,14 +64,12 @@ class SlaveLinks:
                 self._close(channel)
 
     async def _report(self) -> None:
-        reported = trio.current_time()
         while True:
             with trio.move_on_after(REPORT_SECONDS):
                 await self._route_wanted.wait()
             self._route_wanted = trio.Event()
-            since, reported = reported, trio.current_time()
-            used = [link for link in self._links.values() if link.busy or link.used >= since]
-            if self.ask and (links := [link for link in used if link.slave.id][:MAX_LINKS]):
+            links = [link for link in self._links.values() if link.has_news][:MAX_LINKS]
+            if self.ask and links:
                 with contextlib.suppress(SectorError), trio.move_on_after(ANSWER_SECONDS):
                     routes = await self.ask(ReportLinks([link.report() for link in links]))
                     for link, route in zip(links, routes, strict=True):

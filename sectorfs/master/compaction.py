@@ -56,6 +56,7 @@ class Compactor:
         self._thinned: set[bytes] = set()
         self._grant: tuple[bytes, float] | None = None  # its id, and when it is to close
         self._turn_ends = 0.0
+        self._obstacle = ""  # the last that was logged
         contents.on_written.append(self._note_file)
         replicas.on_thinned.append(self._note_extent)
 
@@ -113,7 +114,9 @@ class Compactor:
                     changed = True
                 start, seen = pieces[-1].end if len(pieces) == PAGE else ALL, seen + len(pieces)
         except SectorError as error:
-            log.debug("the compaction of inode %d is put off: %s", ino, error)
+            if error.errno not in (errno.EBUSY, errno.ESTALE) and str(error) != self._obstacle:
+                log.info("compaction waits: %s", error)
+                self._obstacle = str(error)
             self._waiting[ino] = trio.current_time() + RETRY_SECONDS
             return
         if changed or ino in self._waiting:
@@ -183,7 +186,7 @@ class Compactor:
         for cohort in {extent.cohort for extent in sources.values()}:
             holders = [slave for slave in roster.among(cohort.holders) if not slave.gone]
             if any(map(int.__lt__, new, _spread_of(holders, policy, count))):
-                raise SectorError(errno.EAGAIN, "its copies would be fewer or less spread")
+                raise SectorError(errno.EAGAIN, "copies would be fewer or less spread")
         if len(targets) < durable_count(policy, roster):
             raise SectorError(errno.EAGAIN, "too few slaves have room")
         return targets
