@@ -110,7 +110,7 @@ def describe(state: Status, links: list[LinkStatus]) -> str:
             format_size(slave.stored),
             *(
                 ("-", "-", "-")
-                if slave.state == "down"
+                if slave.state in ("down", "revoked")
                 else (
                     format_size(slave.vitals.free),
                     format_size(slave.vitals.total),

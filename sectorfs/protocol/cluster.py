@@ -28,6 +28,7 @@ class Vitals(Message, frozen=True):
     load: int = 0  # transfers in progress
     fault: str = ""  # why its disk takes no writes
     disk: str = ""  # names the file system that `total` is of, if other slaves may share it
+    draining: bool = False  # it refuses clients' writes, as Pulse asked
 
 
 class Registered(Message, frozen=True):
@@ -55,6 +56,7 @@ class Pulse(Message, frozen=True):
     # How far the master's database has come. The slave keeps it across restarts, so that a
     # master on an older database finds that out, and deletes nothing that came later.
     mark: bytes
+    draining: bool = False  # it is to refuse clients' writes, as they may hold an old Placement
 
 
 class Heartbeat(Request[Pulse], frozen=True):
@@ -133,7 +135,7 @@ class Health(enum.StrEnum):
 
 class SlaveStatus(Message, frozen=True):
     info: SlaveInfo
-    state: str  # up, full, failing, draining, drained or down
+    state: str  # up, full, failing, draining, drained, down or revoked
     vitals: Vitals  # the last known
     extents: int
     stored: int  # bytes of those extents

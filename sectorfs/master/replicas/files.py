@@ -62,7 +62,7 @@ async def folder_health(core: Core, folder: int) -> Health:
             for _, ino in _files_in(core, state):
                 if _SEVERITY.index(found) >= _SEVERITY.index(state):
                     return
-                links = core.tree.names(ino, PAGE) if ino else ()
+                links = core.tree.names(ino, PAGE) if ino and core.tree.path(ino) else ()
                 if any(core.tree.is_below(parent, folder) for parent, _ in links):
                     look_at(ino)
                 yield

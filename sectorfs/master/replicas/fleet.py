@@ -10,7 +10,7 @@ import trio
 from sectorfs.errors import SectorError, Unreachable, quoted
 from sectorfs.master.replicas.core import Core
 from sectorfs.master.replicas.link import Link
-from sectorfs.master.replicas.pacing import TURN_SECONDS
+from sectorfs.master.replicas.pacing import TURN_SECONDS, Metronome
 from sectorfs.master.replicas.placement import read_order
 from sectorfs.master.replicas.reconciler import Survey
 from sectorfs.master.replicas.repair import Order
@@ -33,6 +33,7 @@ from sectorfs.wire.tls import require_role
 log = logging.getLogger(__name__)
 
 ROUND_SECONDS = 0.05
+INVENTORY_PAGE_SECONDS = 0.015
 
 
 class Fleet:
@@ -40,6 +41,7 @@ class Fleet:
         self._core = core
         self._links: dict[str, Link] = {}
         self._dismissed: set[bytes] = set()  # stores whose slave is yet to be told to stop
+        self._pace = Metronome(INVENTORY_PAGE_SECONDS)
         self._nursery: trio.Nursery | None = None
 
     async def run(self) -> NoReturn:
@@ -75,7 +77,7 @@ class Fleet:
             await earlier.ended.wait()
         core.grants.check_mark(request.mark, peer.name)
         slave = core.roster.join(peer.name, peer.host, request)
-        self._links[peer.name] = link = Link(slave, connection, core)
+        self._links[peer.name] = link = Link(slave, connection, core, self._pace)
         self._nursery.start_soon(link.run)
         await core.store.synced()
         return Registered(slave.info, core.signer.slave_key)
@@ -89,7 +91,7 @@ class Fleet:
         # What is written under an open grant is looked at when the grant closes.
         late = core.grants.not_open(request.new[:MAX_EXTENT_IDS])
         core.reconciler.listed(link.slave, late, Survey())
-        return Pulse(link.slave.info, core.grants.mark)
+        return Pulse(link.slave.info, core.grants.mark, link.slave.draining)
 
     async def _copy(self, order: Order) -> None:
         core, target = self._core, order.slave

@@ -7,7 +7,13 @@ from sectorfs.errors import SectorError, Unreachable
 from sectorfs.master.replicas.catalog import SCRATCH, Catalog, Cohort, Extent, Policy
 from sectorfs.master.replicas.families import Families
 from sectorfs.master.replicas.grants import Grants
-from sectorfs.master.replicas.placement import durable_count, read_order, write_order
+from sectorfs.master.replicas.placement import (
+    Leaning,
+    durable_count,
+    read_order,
+    wanted,
+    write_order,
+)
 from sectorfs.master.replicas.policies import MAX_REPLICATION, Policies
 from sectorfs.master.replicas.recent import Recent
 from sectorfs.master.replicas.roster import Roster, Slave
@@ -63,8 +69,12 @@ class Ledger:
         if copies == 1 and inode.is_file and not replication:
             self._offered_one.put(ino, None)
         slaves = self._takers(copies, use_reserve=JOBS_INO in (ino, inode.parent))
-        families = self._families
-        leaning = families.of_name(ino, name) if inode.is_folder else families.of_file(ino)
+        if inode.is_folder:
+            leaning = self._families.of_name(ino, name)
+        elif replication or wanted(policy, self._roster) < len(self._roster.slaves):
+            leaning = self._families.of_file(ino)
+        else:
+            leaning = Leaning(b"%d" % ino)  # every slave gets a copy in the end
         first = self._roster.find(near) if near else None
         origin = (first.info.host, first.location) if first else (host, self._roster.locate(host))
         order = write_order(slaves, *origin, policy, leaning, first)
@@ -129,7 +139,8 @@ class Ledger:
         for position, length, id, offset in rows:
             cohort = extents[id].cohort if id in extents else Cohort((), SCRATCH)
             if cohort not in orders:
-                order = read_order(self._roster.among(cohort.holders), host, location, id)
+                trusted = [s for s in self._roster.among(cohort.holders) if not s.revoked]
+                order = read_order(trusted, host, location, id)
                 # A slave that the master misses may still answer; but a job had better recompute.
                 orders[cohort] = tuple(s.id for s in order if s.up or cohort.policy != SCRATCH)
             first, last = max(position, start), min(position + length, end)

@@ -3,13 +3,14 @@
 import contextlib
 import itertools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 
 import trio
 
 from sectorfs.errors import SectorError, Unreachable
 from sectorfs.master.replicas.catalog import PAGE
 from sectorfs.master.replicas.core import Core
+from sectorfs.master.replicas.pacing import Metronome
 from sectorfs.master.replicas.reconciler import Survey
 from sectorfs.master.replicas.roster import Slave
 from sectorfs.protocol.cluster import (
@@ -32,10 +33,12 @@ LIST_PAGE = 4 * PAGE
 
 
 class Link:
-    def __init__(self, slave: Slave, connection: Connection, core: Core) -> None:
+    def __init__(self, slave: Slave, connection: Connection, core: Core, pace: Metronome) -> None:
+        """`pace` is shared by all links, for the pages of their routine inventories."""
         self.slave = slave
         self.connection = connection
         self.ended = trio.Event()
+        self._pace = pace
         self._backlog = slave.backlog
         self._store = core.store
         self._roster = core.roster
@@ -69,13 +72,15 @@ class Link:
         self.connection.close("it did not carry out an order")
         raise Unreachable(f"{self.slave.name} did not answer")
 
-    async def survey(self, survey: Survey, *, verify: bool = False) -> None:
+    async def survey(self, survey: Survey, *, verify: bool = False, routine: bool = False) -> None:
         """Compares all that the slave holds with all that it should."""
-        await self._list(b"", survey)
+        pause = self._pace.wait if routine else trio.lowlevel.checkpoint
+        await self._list(b"", survey, pause)
         self.slave.quarantined = 0 if survey.purge else survey.unknown
         await self._check_suspects(survey)
         for batch in self._recorded(most_bytes=4 * MAX_EXTENT if verify else 1 << 62):
             await self._check(batch, survey, verify=verify)
+            await pause()
 
     async def _keep_deleting(self) -> None:
         while True:
@@ -99,7 +104,7 @@ class Link:
             await trio.sleep(POLL_SECONDS)
             with self._tolerating_refusal():
                 for _ in range(min(len(self._backlog.closed_grants), PAGE)):
-                    await self._list(self._backlog.closed_grants.pop(), Survey())
+                    await self._list(self._backlog.closed_grants.pop(), Survey(), self._pace.wait)
                 if turn % 10 == 0:
                     self._reconciler.recheck_spoiled(self.slave)
                 await self._check_suspects(Survey())
@@ -111,11 +116,13 @@ class Link:
                 self._backlog.needs_inventory = False
                 due = trio.current_time() + 60
                 with self._tolerating_refusal():
-                    await self.survey(Survey())
+                    await self.survey(Survey(), routine=True)
                     due = trio.current_time() + INVENTORY_SECONDS
             await trio.sleep(5 * POLL_SECONDS)
 
-    async def _list(self, prefix: bytes, survey: Survey) -> None:
+    async def _list(
+        self, prefix: bytes, survey: Survey, pause: Callable[[], Awaitable[None]]
+    ) -> None:
         after = b""
         while True:
             page = await self.call(ListExtents(after, prefix, LIST_PAGE))
@@ -123,6 +130,7 @@ class Link:
             if not page.more or not page.extents:
                 return
             after = page.extents[-1]
+            await pause()
             await self._check_suspects(survey)
 
     async def _check_suspects(self, survey: Survey) -> None:

@@ -47,7 +47,7 @@ def left_to_drain(core: Core, slave: Slave) -> list[Cohort]:
 def slave_statuses(core: Core) -> list[SlaveStatus]:
     def state_of(slave: Slave) -> str:
         if not slave.up:
-            return "down"
+            return "revoked" if slave.revoked else "down"
         if slave.draining:
             return "draining" if left_to_drain(core, slave) else "drained"
         if slave.vitals.fault:

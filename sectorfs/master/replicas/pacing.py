@@ -8,6 +8,18 @@ import trio
 TURN_SECONDS = 0.005
 
 
+class Metronome:
+    """Lets all who wait on it go, in turn, at one fixed rate."""
+
+    def __init__(self, interval: float) -> None:
+        self._interval = interval
+        self._next = 0.0
+
+    async def wait(self) -> None:
+        self._next = max(self._next + self._interval, trio.current_time())
+        await trio.sleep_until(self._next)
+
+
 async def run_in_turns(steps: Iterable[object]) -> None:
     turn_ends = time.monotonic() + TURN_SECONDS
     for _ in steps:

@@ -7,7 +7,7 @@ import stat
 from collections.abc import Iterable, Iterator
 
 from sectorfs.errors import SectorError, quoted
-from sectorfs.master.replicas.catalog import PAGE, Catalog, Cohort, Extent, Policy
+from sectorfs.master.replicas.catalog import PAGE, SCRATCH, Catalog, Cohort, Extent, Policy
 from sectorfs.master.replicas.recent import Recent
 from sectorfs.master.replicas.roster import Roster
 from sectorfs.master.store.store import Store
@@ -73,6 +73,8 @@ class Policies:
     def review(self, extent: Extent, *, after_removal: bool = False) -> None:
         """Gives the extent the most that any of its files wants."""
         if after_removal:
+            if extent.cohort.policy == SCRATCH:
+                return
             # The policy can only have fallen, so a few files that want all of it settle that.
             some = self._catalog.files_of(extent.id, _A_FEW)
             if self._most(some) == extent.cohort.policy:

@@ -120,8 +120,8 @@ class Planner:
         )
 
     def wish(self, extents: Iterable[bytes], slaves: Collection[int]) -> None:
-        if len(self.wishes) < REMEMBERED:
-            self.wishes.update(dict.fromkeys(extents, slaves))
+        room = max(0, REMEMBERED - len(self.wishes))
+        self.wishes.update(dict.fromkeys(itertools.islice(extents, room), slaves))
 
     def plan(self, now: float) -> list[Order]:
         """One short round. Each order must be answered with `copied` or `verified`."""

@@ -26,6 +26,7 @@ class Slave:
     down_since: float | None
     draining: bool = False
     gone: bool = False  # down for longer than the grace period, so its copies no longer count
+    revoked: bool = False  # its certificate was, so it gets no grace and no readers
     location: Location = UNLISTED
     vitals: Vitals = field(default_factory=lambda: Vitals(0, 0))
     backlog: Backlog = field(default_factory=Backlog)
@@ -127,7 +128,7 @@ class Roster:
         self.ever_joined = self._store.value("SELECT COUNT(DISTINCT name) FROM slaves")
         slave = self.slaves.setdefault(id, Slave(info, request.store, None))
         slave.info, slave.vitals, slave.backlog = info, request.vitals, Backlog()
-        slave.down_since, slave.gone = None, False
+        slave.down_since, slave.gone, slave.revoked = None, False, False
         self.relocate(self._topology)
         log.info("%s is up at %s", name, slave.location)
         return slave
@@ -146,7 +147,7 @@ class Roster:
     def expire(self, now: float) -> None:
         for slave in self.slaves.values():
             if not slave.gone and slave.down_since is not None:
-                slave.gone = now - slave.down_since >= self._grace
+                slave.gone = slave.revoked or now - slave.down_since >= self._grace
                 if slave.gone:
                     log.warning("%s has not come back: replacing its copies", slave.name)
                     self._changed()

@@ -6,7 +6,7 @@ The synchronous methods are for use inside its transactions. `host` is a client'
 import errno
 import itertools
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import trio
 
@@ -81,6 +81,11 @@ class Replicas:
         live = sorted(self.core.roster.live(), key=lambda slave: (not slave.willing, slave.id))
         willing = [slave for slave in live if slave.willing]
         return [slave.info for slave in spread(willing, len(willing)) + live[len(willing) :]]
+
+    def distrust(self, names: Collection[str]) -> None:
+        """All the slaves whose certificates are revoked."""
+        for slave in self.core.roster.slaves.values():
+            slave.revoked = slave.name in names
 
     def space(self) -> tuple[int, int]:
         return self.core.roster.space()

@@ -311,3 +311,44 @@ def test_random_trouble_loses_nothing_and_ends_in_order(make_world, seed):
     world.assert_disks_match_the_catalog()
     assert not any(world.rotten.values())
     assert not world.complaints()
+
+
+def test_lowering_the_count_of_10000_files_never_holds_the_master_for_long(make_world):
+    world = make_world()
+    folder = world.make(folder=True)
+    for _ in range(10_000):
+        ino = world.make(parent=folder)
+        world.commit(ino, world.upload(ino, length=100, copies=3))
+    world.settle()
+    world.set_policy(folder, 2, walk=False)
+
+    statements = [0]  # in each stretch between two chances to answer a request
+    query = world.store.database.query
+
+    def count(*statement):
+        statements[-1] += 1
+        return query(*statement)
+
+    world.store.database.query = count
+    for _ in world.core.policies.walk():
+        statements.append(0)
+    while not world.core.planner.is_idle:
+        world.now += TICK
+        for order in world.core.planner.plan(world.now):
+            statements.append(0)
+            world.core.planner.verified(order, (), world.now)
+        statements.append(0)
+    assert sum(world.catalog.held_counts.values()) == 20_000
+    assert max(statements) < 2000
+
+
+def test_a_revoked_slave_gets_no_grace_and_no_readers(make_world):
+    world = make_world(racks=4)
+    ino = world.write()
+    world.settle()
+    stolen = world.holders(ino)[0]
+    stolen.revoked = True
+    world.stop(stolen.name)
+    world.run(5)
+    assert len(world.names(ino)) == 3
+    assert stolen.id not in world.layout(ino).slices[0].slaves

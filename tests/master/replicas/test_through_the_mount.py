@@ -1,0 +1,247 @@
+"""What users and admins see of replicas, on real processes."""
+
+import errno
+import json
+import os
+import shutil
+
+import pytest
+
+from sectorfs.errors import SectorError
+from tests.faults.harness import stored_files
+from tests.support.cluster import Cluster
+from tests.support.waiting import wait_for
+
+MIB = 1 << 20
+QUICK = {"master": {"repair_grace": 0.5}, "admin": {"deadline": 15}}
+
+
+@pytest.fixture(scope="module")
+def two_sites():
+    """slave-1, -3 and -5 are in site-1, with the mount; slave-2 and -4 in site-2."""
+    with Cluster(compute=False, slaves=5, sites=2, settings=QUICK) as started:
+        yield started
+
+
+@pytest.fixture
+def sites(two_sites, request):
+    two_sites.here = two_sites.mount / request.node.name[:40]
+    two_sites.here.mkdir()
+    yield two_sites
+    two_sites.up()
+    shutil.rmtree(two_sites.here)
+
+
+def attribute(path, name):
+    return os.getxattr(path, f"user.sector.{name}").decode()
+
+
+def holders(path):
+    return {line.split()[0]: line.split()[1] for line in attribute(path, "replicas").splitlines()}
+
+
+def status(cluster):
+    return json.loads(cluster.sector("status", "--json").stdout)
+
+
+def written(path, size=2 * MIB):
+    path.write_bytes(content := os.urandom(size))
+    return content
+
+
+def settled(path, count=3):
+    def is_settled():
+        return attribute(path, "health") == "healthy" and len(holders(path)) == count
+
+    wait_for(is_settled, f"{count} well placed copies")
+    return holders(path)
+
+
+def copies_on_disk(cluster, slave, content):
+    return [path for path in stored_files(cluster, slave) if content[:64] in read_or_empty(path)]
+
+
+def read_or_empty(path):
+    try:
+        return path.read_bytes()
+    except FileNotFoundError:
+        return b""
+
+
+def test_replicas_are_shown_read_and_steered_by_attributes(sites):
+    content = written(path := sites.here / "file")
+    times = path.stat().st_mtime_ns, path.stat().st_ctime_ns
+    names = settled(path)
+    assert {place.split("/")[1] for place in names.values()} == {"site-1", "site-2"}
+    assert attribute(path, "replicas").count(" 100%\n") == 3
+    copies = sites.mount / ".replicas" / sites.here.name / "file"
+    assert {copy.name: copy.read_bytes() for copy in copies.iterdir()} == dict.fromkeys(
+        names, content
+    )
+
+    os.setxattr(sites.here, "user.sector.replication", b"1")
+    os.setxattr(sites.here, "user.sector.sites", b"site-2")
+    assert (attribute(path, "replication"), attribute(path, "sites")) == ("1", "site-2")
+    assert set(settled(path, 1)) <= {"slave-2", "slave-4"}
+    assert (path.stat().st_mtime_ns, path.stat().st_ctime_ns) == times
+
+    for name, value in (("replication", b"0"), ("sites", b"mars")):
+        with pytest.raises(OSError) as refusal:
+            os.setxattr(path, f"user.sector.{name}", value)
+        assert refusal.value.errno == errno.EINVAL
+
+    outside = path.rename(sites.mount / "moved-out")
+    settled(outside)
+    outside.unlink()
+
+
+def test_the_first_copy_is_at_the_writers_site(sites):
+    os.setxattr(sites.here, "user.sector.replication", b"1")
+    used = set()
+    for number in range(40):
+        written(path := sites.here / str(number), 100)
+        used |= set(holders(path))
+    assert used == {"slave-1", "slave-3", "slave-5"}
+
+
+def test_an_index_that_is_renamed_in_joins_its_file(sites):
+    os.setxattr(sites.here, "user.sector.replication", b"1")
+    for number in range(8):
+        written(sites.here / f"{number}.dat", 1000)
+        written(draft := sites.here / f".{number}.draft", 16)
+        draft.rename(sites.here / f"{number}.dat.idx")
+    for data in sites.here.glob("*.dat"):
+        wait_for(lambda data=data: holders(f"{data}.idx") == holders(data), "the index to move")
+
+
+def test_a_returning_slave_is_trimmed_and_drops_what_was_deleted_meanwhile(sites):
+    os.setxattr(sites.here, "user.sector.replication", b"4")
+    kept, removed = sites.here / "kept", sites.here / "removed"
+    content, removed_content = written(kept), written(removed)
+    absent = min(settled(kept, 4).keys() & settled(removed, 4).keys())
+    sites.kill(absent)
+    removed.unlink()
+    wait_for(lambda: absent not in holders(kept), "the master to notice")
+    settled(kept, 4)
+    assert copies_on_disk(sites, absent, removed_content)
+
+    sites.up()
+    slaves = [f"slave-{number}" for number in range(1, 6)]
+    wait_for(lambda: not copies_on_disk(sites, absent, removed_content), "the space to return")
+    wait_for(lambda: sum(len(copies_on_disk(sites, s, content)) for s in slaves) == 4, "the trim")
+    assert os.listdir(sites.here) == ["kept"]
+    assert len(settled(kept, 4)) == 4
+
+
+def test_a_copy_moves_to_a_site_that_was_down_during_the_write(sites):
+    sites.kill("slave-2", "slave-4")
+    written(path := sites.here / "file")
+    assert set(settled(path)) == {"slave-1", "slave-3", "slave-5"}
+    sites.up()
+    assert set(settled(path)) & {"slave-2", "slave-4"}
+
+
+def test_lost_and_under_replicated_files_are_listed_and_foreseen(sites):
+    for name, copies in (("fragile", b"1"), ("everywhere", b"5")):
+        (sites.here / name).touch()
+        os.setxattr(sites.here / name, "user.sector.replication", copies)
+        written(sites.here / name)
+    settled(sites.here / "everywhere", 5)
+    ((holder, rack),) = settled(sites.here / "fragile", 1).items()
+    assert "Safe" in sites.sector("status", "--without", "/site-2").stdout
+    foreseen = sites.sector("status", "--without", rack, check=False)
+    assert foreseen.returncode == 1
+    assert "would be lost" in foreseen.stdout and "/fragile'" in foreseen.stdout
+
+    sites.kill(holder)
+    wait_for(lambda: attribute(sites.here, "health") == "lost", "the master to notice")
+    for folder, name in (("lost", "fragile"), ("under-replicated", "everywhere")):
+        links = (sites.mount / ".cluster" / folder).iterdir()
+        assert [link.resolve() for link in links] == [sites.here / name]
+    assert "state: down" in (sites.mount / ".cluster/slaves" / holder).read_text()
+    assert status(sites)["health"] == "lost"
+    assert "/fragile'" in sites.sector("fsck", check=False).stdout
+    assert "--force" in sites.sector("forget", holder, check=False).stderr
+
+
+def test_scrub_replaces_a_bad_copy_and_fsck_reports_a_missing_one(sites):
+    content = written(path := sites.here / "file")
+    (copy,) = copies_on_disk(sites, min(settled(path)), content)
+    copy.write_bytes(copy.read_bytes().replace(content[MIB : MIB + 32], bytes(32)))
+    assert "1 copies were bad" in sites.sector("scrub", "--wait").stdout
+    assert attribute(path, "health") == "healthy"
+
+    (copy,) = copies_on_disk(sites, second := min(settled(path)), content)
+    copy.unlink()
+    found = sites.sector("fsck", check=False)
+    assert found.returncode == 1 and f"{second} lacks 1 copies" in found.stdout
+    for name in settled(path):
+        assert (sites.mount / ".replicas" / sites.here.name / "file" / name).read_bytes() == content
+    sites.sector("fsck")
+
+
+def test_the_topology_is_reloaded_and_a_bad_one_is_reported(sites):
+    topology = sites.folder / "topology"
+    original = topology.read_text()
+    written(path := sites.here / "file")
+    outsider = min({"slave-1", "slave-3", "slave-5"} - set(settled(path)))
+    topology.write_text(f"{original}slave-9 nowhere\n")
+    wait_for(lambda: "line 7" in "".join(status(sites)["warnings"]), "the warning")
+    lines = [line for line in original.splitlines() if not line.startswith(outsider)]
+    topology.write_text("\n".join([*lines, f"{outsider} /site-3/rack-1"]))
+    wait_for(lambda: holders(path).get(outsider) == "/site-3/rack-1", "a copy in the new site")
+    topology.write_text(original)
+
+
+def test_a_slave_is_added_rebalanced_to_drained_and_replaced():
+    with Cluster(compute=False, settings=QUICK) as cluster:
+        paths = [cluster.mount / str(number) for number in range(24)]
+        contents = [written(path, 50_000) for path in paths]
+        refused = cluster.sector("drain", "slave-1", "--wait", check=False)
+        assert refused.returncode == 1 and "Add a slave" in refused.stderr
+        cluster.sector("drain", "slave-1", "--cancel")
+        assert "did you mean slave-1" in cluster.sector("drain", "slave1", check=False).stderr
+        wait_for(lambda: attribute(cluster.mount, "health") == "healthy", "the third copies")
+
+        cluster.configure(slaves=4)
+        cluster.up()
+        cluster.sector("rebalance")
+        assert [slave["extents"] for slave in status(cluster)["slaves"]] == [18] * 4
+
+        assert "sector drain" in cluster.sector("forget", "slave-2", check=False).stderr
+        cluster.sector("drain", "slave-2", "--wait")
+        assert all(set(holders(path)) == {"slave-1", "slave-3", "slave-4"} for path in paths)
+        cluster.sector("forget", "slave-2")
+        wait_for(lambda: not cluster.is_running("slave-2"), "the forgotten slave to stop")
+
+        cluster.kill("slave-3")
+        shutil.rmtree(cluster.folder / "slave-3")
+        with pytest.raises(SectorError, match="sector forget"):
+            cluster.start(["slave-3"])
+        cluster.sector("forget", "slave-3")
+        cluster.start(["slave-3"])
+        assert all(set(settled(path)) == {"slave-1", "slave-3", "slave-4"} for path in paths)
+        copies = [cluster.mount / ".replicas" / path.name / "slave-3" for path in paths]
+        assert [copy.read_bytes() for copy in copies] == contents
+        cluster.sector("fsck")
+
+
+def test_a_master_on_an_old_database_quarantines_what_came_later():
+    with Cluster(compute=False, slaves=2, settings=QUICK) as cluster:
+        written(cluster.mount / "early")
+        database = cluster.folder / "master"
+        cluster.kill("master")
+        shutil.copytree(database, cluster.home / "old")
+        cluster.up()
+        content = written(cluster.mount / "late")
+
+        cluster.kill("mount", "master")
+        shutil.rmtree(database)
+        shutil.copytree(cluster.home / "old", database)
+        cluster.up()
+        assert "2 copies are in quarantine" in cluster.sector("fsck").stdout
+        assert not (cluster.mount / "late").exists()
+        assert copies_on_disk(cluster, "slave-1", content)
+        cluster.sector("fsck", "--purge")
+        wait_for(lambda: not copies_on_disk(cluster, "slave-1", content), "the purge")
+        assert len((cluster.mount / "early").read_bytes()) == 2 * MIB
