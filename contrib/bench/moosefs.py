@@ -37,8 +37,8 @@ class MooseFS:
                 self._start_chunkserver(number, site)
             self.mount.mkdir()
             self.remount()
-            subprocess.run(["mfssetgoal", "2", self.mount], check=True, capture_output=True)
-            subprocess.run(["mfssettrashtime", "0", self.mount], check=True, capture_output=True)
+            self._ask("mfssetgoal", 2, self.mount)
+            self._ask("mfssettrashtime", 0, self.mount)
             wait_for(self._keeps_two_copies, "MooseFS's chunkservers")
             undo.pop_all()
         return self
@@ -58,6 +58,10 @@ class MooseFS:
         self._start("mount", 1, "mfsmount", "-f", self.mount, "-H", self._bed.address(1))
         wait_for(self.mount.is_mount, "MooseFS's mount")
 
+    def _ask(self, *command: object) -> str:
+        words = [*self._bed.prefix(1), *map(str, command)]
+        return subprocess.run(words, check=True, capture_output=True, text=True).stdout
+
     def _unmount(self) -> None:
         if mount := self._daemons.pop("mount", None):
             subprocess.run(["umount", "--lazy", self.mount], check=False)
@@ -67,7 +71,7 @@ class MooseFS:
     def _keeps_two_copies(self) -> bool:
         probe = self.mount / "probe"
         probe.write_text("probe")
-        copies = subprocess.run(["mfsfileinfo", probe], capture_output=True, text=True).stdout
+        copies = self._ask("mfsfileinfo", probe)
         probe.unlink()
         return "copy 2" in copies
 

@@ -39,12 +39,13 @@ async def dial(
     """A connection to the service with `role` at `address`. The caller runs it."""
     context = credentials.client_context()
     host, port = split_address(address)
+    service = f"the {role.noun} at {address}"
     with trio.move_on_after(CONNECT_TIMEOUT):
         try:
             tcp = await trio.open_tcp_stream(host, port)
         except OSError as error:
             why = describe(error)
-            raise Unreachable(f"cannot reach the {role} at {address}: {why}") from error
+            raise Unreachable(f"cannot reach {service}: {why}") from error
         try:
             stream = trio.SSLStream(tcp, context, https_compatible=True)
             await stream.do_handshake()
@@ -54,11 +55,11 @@ async def dial(
             tcp.socket.close()
             if isinstance(error, trio.BrokenResourceError):
                 failure = distrust(error) or Unreachable(describe(error))
-                failure.strerror = f"TLS with the {role} at {address} failed: {failure}"
+                failure.strerror = f"TLS with {service} failed: {failure}"
                 raise failure from error
             raise
         return Connection(stream, peer, routes)
-    raise Unreachable(f"the {role} at {address} did not answer in {CONNECT_TIMEOUT:.0f} s")
+    raise Unreachable(f"{service} did not answer in {CONNECT_TIMEOUT:.0f} s")
 
 
 @contextlib.asynccontextmanager

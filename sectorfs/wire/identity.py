@@ -15,6 +15,10 @@ class Role(enum.StrEnum):
     ACCOUNT = "account"  # acts as one account, whatever user it names
     ANONYMOUS = "anonymous"  # showed no certificate
 
+    @property
+    def noun(self) -> str:
+        return {Role.SECURITY: "security server", Role.SPE: "SPE host"}.get(self, self.value)
+
 
 @dataclass(frozen=True, slots=True)
 class Peer:

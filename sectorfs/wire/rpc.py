@@ -141,7 +141,7 @@ class Connection:
     def _lost(self) -> SectorError:
         if self._refusal:
             return error_from_wire(
-                self._refusal.errno, f"the {self.peer.role} refuses: {self._refusal}"
+                self._refusal.errno, f"the {self.peer.role.noun} refuses: {self._refusal}"
             )
         return Unreachable(f"lost the connection to {self.peer}: {self._why_closed}")
 
@@ -229,4 +229,7 @@ class Connection:
 
 def describe(error: BaseException) -> str:
     """Why a stream or a connection attempt failed. trio keeps the reason in the cause."""
-    return str(error.__cause__ or error) or type(error).__name__
+    cause = error.__cause__ or error
+    while isinstance(cause, BaseExceptionGroup):
+        cause = cause.exceptions[0]
+    return str(getattr(cause, "strerror", None) or cause) or type(cause).__name__
