@@ -8,7 +8,6 @@ import bz2
 import gzip
 import io
 import math
-import pickle
 import re
 import warnings
 import zlib
@@ -21,12 +20,22 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from sectorfs.errors import quoted
-from sphered.api import MAX_BUCKETS, BadInput, Job, Output, Segment, bucket_of
+from sphered.api import (
+    MAX_BUCKETS,
+    BadInput,
+    Job,
+    Output,
+    Segment,
+    bucket_of,
+    objects_in,
+    write_object,
+)
 
 Pixels = NDArray[np.float64]
 
 COLUMNS = "ra\tdec\tx\ty\tmagnitude\tcolour\timage\n"
 ROW = "{:.6f}\t{:.6f}\t{:.0f}\t{:.0f}\t{:.2f}\t{:.2f}\t{}\n"
+INPUT_PER_BUCKET = 16 << 20
 REACH = 5  # pixels from a source to the edge of its cut-out
 RADII = np.hypot(*np.ogrid[-REACH : REACH + 1, -REACH : REACH + 1])
 APERTURE, SURROUNDINGS = RADII <= 2.5, RADII >= 4.5
@@ -54,7 +63,7 @@ class Image(NamedTuple):
 def main(job: Job, blue: str, red: str, colour: float = 2.0, sigmas: float = 10.0) -> None:
     if blue.lower() == red.lower():
         raise BadInput("'blue' and 'red' must name two bands, such as 'g' and 'i'")
-    buckets = min(MAX_BUCKETS, max(job.slots, job.input.size >> 26))
+    buckets = min(MAX_BUCKETS, 1 + job.input.size // INPUT_PER_BUCKET)
     fields = job.run(send_to_field, job.input, params={"bands": [blue, red]}, buckets=buckets)
     bands = {band for each in fields.results for band in each or ()}
     if not {blue.lower(), red.lower()} <= bands:
@@ -70,14 +79,13 @@ def send_to_field(segment: Segment, out: Output, bands: list[str]) -> set[str]:
         for image in images_in(segment.name, record):
             seen.add(image.band)
             if image.band in map(str.lower, bands):
-                out.write(memoryview(pickle.dumps(image)), bucket_of(image.field, out.buckets))
+                write_object(out, image, bucket_of(image.field, out.buckets))
     return seen
 
 
 def search_bucket(segment: Segment, out: Output, **params: Any) -> None:
-    fields, file = defaultdict(list), io.BytesIO(segment.data)
-    while file.tell() < segment.size:
-        image = pickle.load(file)
+    fields = defaultdict(list)
+    for image in objects_in(segment.data):
         fields[image.field].append(image)
     if segment.number == 0:
         out.write(COLUMNS)

@@ -1,12 +1,25 @@
-"""What edge lists and tables share: UTF-8 text, with some lines above the data."""
+"""Reading text in bounded memory, and the lines above a table's data."""
 
 import codecs
+import re
 from collections.abc import Iterator
 
 from sectorfs.errors import quoted
 from sphered.api import BadInput, Segment
 
 HEAD = 256 << 10
+BLOCK = 4 << 20
+LINE_END = re.compile(rb"\r?\n|\r")
+
+
+def blocks(segment: Segment, start: int = 0) -> Iterator[tuple[int, bytes]]:
+    """Whole lines from the file's offset `start` on, a few megabytes at a time, with offsets."""
+    data, position = segment.data, max(0, start - segment.offset)
+    while position < len(data):
+        found = LINE_END.search(data, position + BLOCK)
+        end = found.end() if found else len(data)
+        yield segment.offset + position, bytes(data[position:end])
+        position = end
 
 
 def head_lines(name: str, head: bytes) -> Iterator[tuple[int, str]]:
@@ -20,15 +33,9 @@ def head_lines(name: str, head: bytes) -> Iterator[tuple[int, str]]:
         offset += len(line)
 
 
-def body_of(segment: Segment, start: int) -> tuple[int, memoryview]:
-    """The segment's bytes from its file's offset `start` on, and the offset of the first."""
-    skipped = max(0, start - segment.offset)
-    return segment.offset + skipped, segment.data[skipped:]
-
-
-def decode(name: str, data: bytes | memoryview, offset: int) -> str:
+def decode(name: str, data: bytes, offset: int) -> str:
     try:
-        return str(data, "utf-8")
+        return data.decode()
     except UnicodeDecodeError as error:
         raise BadInput(
             f"{quoted(name)} is not UTF-8 text at byte {offset + error.start}: save it as UTF-8"

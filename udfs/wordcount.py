@@ -1,12 +1,10 @@
 """Counts words, which are whatever stands between ASCII white space."""
 
-import io
 from collections import Counter
 from collections.abc import Iterator
 
 from sphered.api import Job, Segment, map_reduce
-
-BYTES_AT_ONCE = 4 << 20  # as a list of words, text takes ten times its size
+from udfs.text import blocks
 
 
 def main(job: Job) -> None:
@@ -14,8 +12,7 @@ def main(job: Job) -> None:
 
 
 def count_words(segment: Segment) -> Iterator[tuple[bytes, int]]:
-    text = io.BytesIO(segment.data)
-    while lines := text.read(BYTES_AT_ONCE) + text.readline():
+    for _, lines in blocks(segment):
         yield from Counter(lines.split()).items()
 
 

@@ -2,6 +2,7 @@
 
 from sphered.api.job import Job, Run, StageOptions
 from sphered.api.mapreduce import map_reduce
+from sphered.api.objects import objects_in, write_object
 from sphered.api.params import BadInput
 from sphered.api.script import Session, connect
 from sphered.api.stream import Part, Stream
@@ -22,7 +23,9 @@ __all__ = [
     "bucket_of",
     "connect",
     "map_reduce",
+    "objects_in",
     "per_file",
     "per_group",
     "per_record",
+    "write_object",
 ]

@@ -14,7 +14,9 @@ from typing import Any
 
 import cloudpickle
 
+from sectorfs.sizes import format_size
 from sphered.api.params import BadInput
+from sphered.jobs.requests import MAX_REPLY_BYTES
 from sphered.udf import Output, Segment
 from sphered.udf.elements import write_what_is_given
 
@@ -33,7 +35,7 @@ def packed(function: Function, combiner: Function | None) -> dict[str, Any]:
     for module in own:
         cloudpickle.register_pickle_by_value(module)
     try:
-        return {"python": _PYTHON, "functions": cloudpickle.dumps((function, combiner))}
+        functions = cloudpickle.dumps((function, combiner))
     except (TypeError, pickle.PicklingError) as error:
         raise BadInput(
             f"the function or its params cannot be sent to the SPEs ({error}): "
@@ -42,6 +44,13 @@ def packed(function: Function, combiner: Function | None) -> dict[str, Any]:
     finally:
         for module in own:
             cloudpickle.unregister_pickle_by_value(module)
+    if len(functions) > MAX_REPLY_BYTES:
+        raise BadInput(
+            f"the function, with its params and the globals that it uses, takes "
+            f"{format_size(len(functions))}, over the limit of {format_size(MAX_REPLY_BYTES)}: "
+            "put large data in a file, and give it as `files` or as a `whole()` input"
+        )
+    return {"python": _PYTHON, "functions": functions}
 
 
 def _own_modules() -> set[ModuleType]:

@@ -7,7 +7,7 @@ from typing import Any, TypedDict, Unpack
 
 import msgspec
 
-from sectorfs.sizes import parse_size
+from sectorfs.sizes import format_size, parse_size
 from sphered.api import calls
 from sphered.api.channel import Channel
 from sphered.api.params import BadInput
@@ -155,6 +155,9 @@ class Job:
 
     def make(self, *parts: bytes) -> Stream:
         """A stream of a few megabytes that the program has in hand."""
+        if sum(map(len, parts)) > requests.MAX_REPLY_BYTES:
+            limit = format_size(requests.MAX_REPLY_BYTES)
+            raise BadInput(f"`make` takes up to {limit}: write more to a file, and `open` that")
         return Stream(self.channel, self.channel.call(requests.MakeStream(list(parts))))
 
     def run(self, udf: Udf, *inputs: Stream, **options: Unpack[StageOptions]) -> Stream:

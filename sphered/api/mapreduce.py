@@ -1,13 +1,12 @@
 """Map, combine and reduce, as two stages with a shuffle between them."""
 
-import io
 import itertools
-import pickle
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from sphered.api.job import Job
+from sphered.api.objects import objects_in, write_object
 from sphered.api.params import BadInput
 from sphered.api.stream import Stream
 from sphered.spool.spec import MAX_BUCKETS
@@ -59,11 +58,11 @@ def _map(segment: Segment, out: Output, mapper: Mapper[Any], combiner: Reducer[A
             share = shares[bucket_of(_text(key), out.buckets)]
             share.append((key, [combiner(key, values)] if combiner else values))
         for bucket, share in shares.items():
-            out.write(memoryview(pickle.dumps(share)), bucket=bucket)
+            write_object(out, share, bucket)
 
 
 def _reduce(segment: Segment, out: Output, reducer: Reducer[Any]) -> None:
-    groups = _grouped(_unpickled(segment.data))
+    groups = _grouped(itertools.chain.from_iterable(objects_in(segment.data)))
     for key in sorted(groups):
         value = reducer(key, list(itertools.chain.from_iterable(groups[key])))
         out.write(b"%b\t%b\n" % (_text(key), _text(value)))
@@ -74,12 +73,6 @@ def _grouped(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, list[Any]]:
     for key, value in pairs:
         groups[key].append(value)
     return groups
-
-
-def _unpickled(data: memoryview) -> Iterator[tuple[Any, Any]]:
-    file = io.BytesIO(data)
-    while file.tell() < len(data):
-        yield from pickle.load(file)
 
 
 def _text(value: object) -> bytes:

@@ -98,6 +98,8 @@ def test_a_session_outlives_its_mistakes(job, folder):
         job.open(folder / "missing")
     with pytest.raises(BadInput, match="cannot be sent"):
         job.run(number_it, tasks=1, params={"lock": threading.Lock()})
+    with pytest.raises(BadInput, match="over the limit"):
+        job.run(number_it, tasks=1, params={"table": bytes(5 << 20)})
     with pytest.raises(BadInput, match="no option 'minimum'"):
         job.run(number_it, tasks=1, minimum=3)
     with pytest.raises(BadInput, match="inputs are streams"):
@@ -127,6 +129,29 @@ def test_the_job_of_a_killed_script_ends(cluster):
     left = Job(cluster.jobs, spec.stem)
     assert not left.wait()
     assert "gone silent" in left.read("failed")
+
+
+@pytest.mark.needs_root
+def test_a_script_has_its_users_rights_and_a_private_mailbox(cluster, folder):
+    (folder / "open").write_text("shared")
+    (folder / "private").write_text("secret")
+    (folder / "private").chmod(0o600)
+    code = f"""
+import os, stat, sphered.api as api
+os.setgroups([]); os.setgid(4242); os.setuid(4242)
+with api.connect({str(cluster.mount)!r}) as job:
+    print(job.run(lambda segment, out: bytes(segment.data), job.open("{folder}/open")).results)
+    for attempt in lambda: job.open("{folder}/private"), lambda: job.publish(path="{folder}/new"):
+        try:
+            attempt()
+        except OSError as error:
+            print(error)
+    own = [each.stat() for each in (job.mount / ".jobs").glob(".script-*")]
+    print([stat.filemode(each.st_mode) for each in own if each.st_uid == 4242])
+"""
+    results, reading, writing, modes = cluster.run(sys.executable, "-c", code).stdout.splitlines()
+    assert (results, modes) == ("[b'shared']", "['drwx------']")
+    assert "uid 4242 may not read" in reading and "uid 4242 may not" in writing
 
 
 def test_a_folder_that_is_no_mount_is_refused(tmp_path):

@@ -1,5 +1,3 @@
-from types import SimpleNamespace
-
 import pytest
 
 from sphered.api import BadInput
@@ -8,8 +6,8 @@ from udfs.bfs.edge_lists import find_layout, read_edges
 
 def edges_of(text, columns=None):
     data = text if isinstance(text, bytes) else text.encode()
-    segment = SimpleNamespace(name="edges", offset=0, data=memoryview(data))
-    return read_edges(segment, find_layout("edges", data, columns)).tolist()
+    layout = find_layout("edges", data, columns)
+    return read_edges("edges", data[layout.start :], layout.start, layout).tolist()
 
 
 @pytest.mark.parametrize(

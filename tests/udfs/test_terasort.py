@@ -102,3 +102,15 @@ def test_a_ragged_file_is_refused_by_name(apps, folder):
 )
 def test_bad_params_are_explained(apps, app, params, complaint):
     assert complaint in apps.refusal(app, **params)
+
+
+def test_a_sort_may_stand_between_other_stages(cluster, folder):
+    stages = [
+        {"app": "teragen", "params": {"records": 3000, "ascii": True}},
+        {"command": "cat", "records": "lines", "segment_size": "100K"},
+        {"app": "terasort", "params": {"buckets": 3}},
+        {"command": "cut -c -10"},
+    ]
+    cluster.run_job(folder.name, {"output": str(folder / "keys"), "merge": True, "stage": stages})
+    keys = (folder / "keys").read_bytes().splitlines()
+    assert len(keys) == 3000 and keys == sorted(keys)

@@ -9,6 +9,7 @@ from sphered.api import MAX_BUCKETS, Job
 from udfs.bfs.edge_lists import Columns
 from udfs.bfs.graph import Graph, Tuning, load_graph
 from udfs.bfs.search import shortest_paths
+from udfs.text import BLOCK
 
 __all__ = ["Graph", "Tuning", "load_graph", "shortest_paths"]
 
@@ -26,5 +27,6 @@ def main(
     graph = load_graph(job, job.input, directed=directed, columns=columns, segments=segments)
     paths = shortest_paths(graph, pairs, bidirectional=bidirectional)
     rows = ((*pair, len(path) - 1, *path) for pair, path in zip(pairs, paths, strict=True))
-    lines = ("\t".join(map(str, row)) + "\n" for row in rows)
-    job.publish(job.make("".join(lines).encode()), merge=True)
+    text = "".join("\t".join(map(str, row)) + "\n" for row in rows).encode()
+    pieces = (text[start : start + BLOCK] for start in range(0, len(text), BLOCK))
+    job.publish(*map(job.make, pieces), merge=True)

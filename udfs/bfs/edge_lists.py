@@ -12,10 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sectorfs.errors import quoted
-from sphered.api import BadInput, Segment
-from udfs.text import HEAD, body_of, decode, head_lines
+from sphered.api import BadInput
+from udfs.text import HEAD, decode, head_lines
 
-Columns = tuple[int, int] | tuple[str, str]
+Columns = tuple[int | str, int | str]  # by name, or counted from 1
 Edges = NDArray[np.int64]  # a row for each: source and target
 
 ERROR_CELL = r"#(N/A|REF!|VALUE!|DIV/0!|NAME\?|NUM!)"  # a spreadsheet's, and no comment
@@ -63,10 +63,10 @@ def find_columns(
     name: str, above: list[list[str]], width: int, wanted: Columns | None
 ) -> tuple[int, int]:
     """Which fields are the source and the target, given the lines above the first edge."""
-    if wanted and isinstance(wanted[0], int):
+    if wanted and all(isinstance(column, int) for column in wanted):
         if not all(1 <= int(column) <= width for column in wanted):
             raise BadInput(f"{quoted(name)} has columns 1 to {width}, so not {list(wanted)}")
-        return wanted[0] - 1, int(wanted[1]) - 1
+        return int(wanted[0]) - 1, int(wanted[1]) - 1
     patterns = [re.escape(str(each).lower()) for each in wanted] if wanted else [SOURCE, TARGET]
     headers = [row for row in above if len(row) >= 2]
     for row in reversed(headers):
@@ -86,8 +86,7 @@ def find_columns(
     return ends[0], ends[1]
 
 
-def read_edges(segment: Segment, layout: Layout) -> Edges:
-    offset, data = body_of(segment, layout.start)
+def read_edges(name: str, data: bytes, offset: int, layout: Layout) -> Edges:
     if not re.search(ERROR_CELL.encode(), data):
         # Some releases of NumPy only warn as they round an id.
         with contextlib.suppress(ValueError, Warning), warnings.catch_warnings(action="error"):
@@ -99,8 +98,8 @@ def read_edges(segment: Segment, layout: Layout) -> Edges:
                 quotechar='"',
                 ndmin=2,
             )
-    text = decode(segment.name, data, offset)
-    return np.fromiter(untidy_edges(segment.name, text, offset, layout), (np.int64, 2))
+    text = decode(name, data, offset)
+    return np.fromiter(untidy_edges(name, text, offset, layout), (np.int64, 2))
 
 
 def untidy_edges(name: str, text: str, offset: int, layout: Layout) -> Iterator[list[int]]:

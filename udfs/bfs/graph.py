@@ -12,11 +12,12 @@ from numpy.typing import NDArray
 
 from sphered.api import MAX_BUCKETS, BadInput, Job, Output, Segment, Stream
 from udfs.bfs.edge_lists import Columns, Layout, find_layout, read_edges
-from udfs.text import HEAD
+from udfs.text import HEAD, blocks
 
 Ids = NDArray[np.int64]
 
-TEXT_SEGMENT_SIZE = 16 << 20
+EDGE = 16  # bytes
+TEXT_SEGMENT_SIZE, EDGE_SEGMENT_SIZE = 16 << 20, 32 << 20
 SAMPLE_SIZE = 4096  # from each segment of text
 FEWEST_ARCS, MOST_ARCS = 1 << 20, 12 << 20  # in an adjacency segment, unless the user says
 
@@ -81,9 +82,10 @@ def load_graph(
     )
     if not edges.size:
         raise BadInput("the input has no edges")
-    arcs = edges.size // (16 if directed else 8)
+    arcs = edges.size // EDGE * (1 if directed else 2)
     segments = segments or max(-(-arcs // MOST_ARCS), min(job.nodes, -(-arcs // FEWEST_ARCS)))
-    cuts = choose_cuts([each for each in edges.results if each], min(segments, MAX_BUCKETS))
+    samples = [sample for sample in edges.results if sample]
+    cuts = np.unique(quantiles(samples, min(segments, MAX_BUCKETS)))
 
     built: list[Stream] = []
     for ways in ([1], [-1]) if directed else ([1, -1],):
@@ -91,7 +93,8 @@ def load_graph(
             scatter,
             edges,
             params={"cuts": cuts, "ways": ways},
-            records="file",
+            records=f"fixed:{EDGE}",
+            segment_size=EDGE_SEGMENT_SIZE,
             buckets=len(cuts) + 1,
             like=built[0] if built else None,
         )
@@ -102,25 +105,28 @@ def load_graph(
     return Graph(job, tuning, cuts, adjacency, arcs, sum(built[0].results) / arcs)
 
 
-def choose_cuts(samples: list[tuple[Ids, int]], segments: int) -> Ids:
-    """Each sample comes with the count of ids that it was drawn from."""
+def quantiles(samples: list[tuple[Ids, int]], shares: int) -> Ids:
+    """The ids that part equal shares. Each sample comes with the count that it stands for."""
     ids = np.concatenate([sample for sample, _ in samples])
     weights = np.concatenate([np.full(len(each), count / len(each)) for each, count in samples])
     order = np.argsort(ids)
     reached = np.cumsum(weights[order])
-    places = np.searchsorted(reached, np.arange(1, segments) * reached[-1] / segments)
-    return np.unique(ids[order[places]])
+    places = np.searchsorted(reached, np.arange(1, shares) * reached[-1] / shares)
+    return ids.take(order[places])
 
 
 def parse(
     segment: Segment, out: Output, layouts: dict[str, Layout], equal_edges: bool
 ) -> tuple[Ids, int] | None:
-    ends = read_edges(segment, layouts[segment.name]).astype("<i8", copy=False).ravel()
-    if not len(ends):
-        return None
-    out.write(ends)
-    ids = ends if equal_edges else np.unique(ends)
-    return np.random.default_rng(0).choice(ids, min(len(ids), SAMPLE_SIZE), replace=False), len(ids)
+    """Returns a sample of the edges' ends, and their count."""
+    layout, random = layouts[segment.name], np.random.default_rng(0)
+    samples = []
+    for offset, text in blocks(segment, layout.start):
+        ends = read_edges(segment.name, text, offset, layout).astype("<i8", copy=False).ravel()
+        out.write(ends)
+        if len(ids := ends if equal_edges else np.unique(ends)):
+            samples.append((random.choice(ids, SAMPLE_SIZE), len(ids)))
+    return (quantiles(samples, SAMPLE_SIZE), sum(n for _, n in samples)) if samples else None
 
 
 def scatter(segment: Segment, out: Output, cuts: Ids, ways: list[int]) -> None:
@@ -132,13 +138,24 @@ def scatter(segment: Segment, out: Output, cuts: Ids, ways: list[int]) -> None:
 def build(segment: Segment, out: Output) -> float:
     """Returns the sum of the squared degrees."""
     sources, targets = np.frombuffer(segment.data, "<i8").reshape(-1, 2).T
-    order = np.argsort(sources)
+    order = order_of(sources)
     sources = sources[order]
     firsts = np.flatnonzero(first_of_each(sources))
     starts = np.append(firsts, len(sources))
     for numbers in ([len(firsts)], sources[firsts], starts, targets[order]):
         out.write(np.asarray(numbers, "<i8"))
     return float(np.square(np.diff(starts), dtype=float).sum())
+
+
+def order_of(ids: Ids) -> Ids:
+    """As argsort, but several times quicker where an id and its place fit in one integer."""
+    bits = len(ids).bit_length()
+    if not len(ids) or (int(ids.max()) - int(ids.min())).bit_length() + bits > 63:
+        return np.argsort(ids)
+    packed: Ids = (ids - ids.min()) << bits | np.arange(len(ids))
+    packed.sort()
+    packed &= (1 << bits) - 1
+    return packed
 
 
 def send_to_owners(rows: NDArray[Any], vertices: Ids, cuts: Ids, out: Output) -> None:

@@ -1,21 +1,24 @@
 """Joins two delimited tables on a key. Both are shuffled by key into buckets that lie together,
 so each pair of buckets is joined where it is."""
 
-import io
 import itertools
-import pickle
 import zlib
-from collections.abc import Iterator
 from typing import Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sectorfs.errors import SectorError
-from sphered.api import MAX_BUCKETS, BadInput, Job, Output, Segment, Stream
+from sphered.api import (
+    MAX_BUCKETS,
+    BadInput,
+    Job,
+    Output,
+    Segment,
+    Stream,
+    objects_in,
+    write_object,
+)
 from udfs.join.tables import Key, Table, as_csv, describe, read_rows, require_same_spelling
-
-Texts = NDArray[np.object_]
 
 BUCKET_SIZE = SEGMENT_SIZE = 16 << 20
 WHOLE_FILES = 1 << 50
@@ -90,7 +93,7 @@ def scatter(segment: Segment, out: Output, table: Table, columns: list[int]) -> 
         order = np.argsort(owners, kind="stable")
         buckets, starts = np.unique(owners[order], return_index=True)
         for bucket, rows in zip(buckets, np.split(order, starts[1:]), strict=True):
-            out.write(memoryview(pickle.dumps((keys[rows], texts[rows]))), bucket=bucket)
+            write_object(out, (keys[rows], texts[rows]), bucket)
 
 
 def match(
@@ -99,13 +102,13 @@ def match(
     """Holds the right bucket in memory, and passes the left by it."""
     left, right = segment.inputs
     nothing = np.empty((2, 0), object)
-    keys, texts = np.concatenate([nothing, *map(np.stack, unpickled(right))], axis=1)
+    keys, texts = np.concatenate([nothing, *map(np.stack, objects_in(right))], axis=1)
     order = np.argsort(keys, kind="stable")
     keys, texts = keys[order], np.append(separator + texts[order], np.array([padding], object))
     if header and segment.number == 0:
         out.write(f"{header}\n")
     written = unmatched = 0
-    for left_keys, left_texts in unpickled(left):
+    for left_keys, left_texts in objects_in(left):
         starts = np.searchsorted(keys, left_keys, side="left")
         counts = np.searchsorted(keys, left_keys, side="right") - starts
         unmatched += int(np.sum(counts == 0))
@@ -119,9 +122,3 @@ def match(
             out.write(memoryview("\n".join(itertools.chain(lines, [""])).encode()))
         written += int(ends[-1])
     return written, unmatched
-
-
-def unpickled(bucket: memoryview) -> Iterator[tuple[Texts, Texts]]:
-    file = io.BytesIO(bucket)
-    while file.tell() < len(bucket):
-        yield pickle.load(file)

@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 
 from sectorfs.errors import quoted
 from sphered.api import BadInput, Segment, Stream
-from udfs.text import HEAD, body_of, head_lines
+from udfs.text import HEAD, blocks, decode, head_lines
 
-Key = str | int | list[str] | list[int]  # columns, by name or counted from 1
+Key = str | int | list[str | int]  # columns, by name or counted from 1
 Row = list[str]
 Cells = NDArray[np.object_]
 
@@ -56,6 +56,8 @@ def describe(stream: Stream, key: Key, has_header: bool, separator: str) -> Tabl
     if len(separator) > 1 or separator in ('"', "\n", "\r"):
         raise BadInput("the parameter 'separator' must be one character, such as ';'")
     wanted = key if isinstance(key, list) else [key]
+    if len(set(map(type, wanted))) != 1:
+        raise BadInput(f"the key {key} must be columns' names, or else their numbers")
     tables = [
         table
         for number, (name, _) in enumerate(stream.parts)
@@ -161,9 +163,9 @@ def read_rows(segment: Segment, table: Table) -> Iterator[tuple[Cells, Cells]]:
     if not (layout := table.layouts.get(segment.name)):
         return
     csv.field_size_limit(MAX_FIELD)
-    offset, data = body_of(segment, layout.start)
-    text = io.TextIOWrapper(io.BytesIO(data), encoding="utf-8", newline="")
-    reader = csv.reader(text, delimiter=layout.separator, skipinitialspace=True, strict=True)
+    texts = (decode(segment.name, data, offset) for offset, data in blocks(segment, layout.start))
+    lines = itertools.chain.from_iterable(io.StringIO(text, newline="") for text in texts)
+    reader = csv.reader(lines, delimiter=layout.separator, skipinitialspace=True, strict=True)
     try:
         while rows := list(itertools.islice(reader, ROWS_AT_ONCE)):
             for uneven in np.flatnonzero(np.fromiter(map(len, rows), int) != table.width):
@@ -174,10 +176,9 @@ def read_rows(segment: Segment, table: Table) -> Iterator[tuple[Cells, Cells]]:
                 keys = np.add.reduce(cells[:, table.key] + "\x1f", axis=1)
                 yield np.asarray(compose(keys)), cells
     except csv.Error as error:
+        offset = max(segment.offset, layout.start)
         where = f"{quoted(segment.name)}, {reader.line_num} lines after byte {offset}"
         raise BadInput(f"{where}: {error}. Look for a stray or unclosed quote") from None
-    except UnicodeDecodeError:
-        raise BadInput(f"{quoted(segment.name)} is not UTF-8 text: save it as UTF-8") from None
 
 
 def evened(name: str, row: Row, width: int) -> Row:
