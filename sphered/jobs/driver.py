@@ -44,6 +44,7 @@ from sphered.jobs.streams import (
 from sphered.jobs.tasks import Attendant
 from sphered.protocol import RunTask
 from sphered.spool.spec import MAX_REPLICATION, Spec, Stage
+from sphered.spool.status import State
 
 MAX_STAGES_AT_ONCE = 256
 MAX_RESULT_BYTES = 256 << 20  # of all the stages that a driver has not released
@@ -251,7 +252,7 @@ class DriverRun:
             except Fenced:
                 raise
             except SectorError as error:
-                started.failure = JobFailure(str(error))
+                started.failure, run.status.state = JobFailure(str(error)), State.FAILED
         self._running -= 1
         started.ended.set()
         started.news.set()
@@ -301,8 +302,8 @@ class DriverRun:
             published = (
                 self.result and output and not set(output.parts).isdisjoint(self.result.parts)
             )
-            if started.run.main and not published:
-                await started.run.main.release()
+            if not published:
+                await started.run.release()
 
         for name in request.streams:
             if started := self._stages.pop(name, None):

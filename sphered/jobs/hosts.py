@@ -5,7 +5,7 @@ import errno
 import itertools
 import logging
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -18,7 +18,6 @@ from sectorfs.protocol.sessions import Service, WatchServices
 from sectorfs.wire.control import connect, join_address
 from sectorfs.wire.identity import Role
 from sectorfs.wire.rpc import Connection, Routes
-from sectorfs.wire.tasks import open_background
 from sectorfs.wire.tls import Credentials
 from sphered.jobs.errors import JobFailure
 from sphered.protocol import (
@@ -37,6 +36,8 @@ from sphered.scheduler.work import Attempt, Home, Node, Work
 log = logging.getLogger(__name__)
 
 HOST_PATIENCE = 600.0  # seconds that a job waits while there is no SPE host at all
+NO_HOSTS = f"no SPE host has been up for {HOST_PATIENCE:.0f} s: start one, and submit the job again"
+UNLISTED_SECONDS = 10.0  # a restarted master lists nobody at first
 REDIAL_AFTER = 0.5
 ASK_AFTER = 0.3  # seconds of silence
 
@@ -113,6 +114,10 @@ class _Order:
     settled: trio.Event = field(default_factory=trio.Event)
     outcome: Result | Exception | None = None
 
+    def settle(self, outcome: Result | Exception | None) -> None:
+        self.outcome = outcome
+        self.settled.set()
+
 
 class Pool:
     """Every job's segments go through here."""
@@ -123,12 +128,12 @@ class Pool:
         self._credentials = Credentials(client.config.credentials)
         self._scheduler = Scheduler()
         self._hosts: dict[Node, Host] = {}
-        self._refusals: dict[Service, str] = {}
-        self._undialled: set[Service] = set()
+        self._refusals: dict[str, str] = {}
+        self._undialled: set[str] = set()
         self._orders: dict[Work, _Order] = {}
         self._scopes: dict[Attempt, trio.CancelScope] = {}
         self._news = trio.Event()
-        self._listed = False
+        self._listed: dict[str, Service] | None = None
         nursery.start_soon(self._follow_hosts)
         nursery.start_soon(self._dispatch)
 
@@ -138,7 +143,7 @@ class Pool:
         while True:
             waited = trio.current_time() - began
             # Hosts that are just being dialled would otherwise be left out of a job's plan.
-            settled = self._listed and (not self._undialled or waited > 1)
+            settled = self._listed is not None and (not self._undialled or waited > 1)
             nodes = [node for node in self._hosts if node.admits(user)]
             if settled and nodes:
                 return [node for node in nodes if not node.silent] or nodes
@@ -148,11 +153,13 @@ class Pool:
             if settled and self._refusals:
                 raise JobFailure(f"no SPE host can run jobs: {next(iter(self._refusals.values()))}")
             if waited > HOST_PATIENCE:
-                raise JobFailure(f"no SPE host has been up for {HOST_PATIENCE:.0f} s: start one")
+                raise JobFailure(NO_HOSTS)
             await trio.sleep(min(0.01 + waited / 10, 0.5))
 
-    def homes(self) -> set[Home]:
-        return {Home(node.slave, node.location) for node in self._hosts if not node.silent}
+    def homes(self, slaves: Iterable[str]) -> tuple[Home, ...]:
+        """Those of the slaves that have a live SPE host beside them."""
+        live = {node.slave: node.location for node in self._hosts if not node.silent}
+        return tuple(Home(slave, live[slave]) for slave in slaves if slave in live)
 
     async def host_for_driver(self, user: int) -> Host:
         hosts = [self._hosts[node] for node in await self.nodes_for(user)]
@@ -185,11 +192,18 @@ class Pool:
                 self._nursery.start_soon(tell, host)
 
     async def _dispatch(self) -> NoReturn:
+        last_served = trio.current_time()
         while True:
             with trio.move_on_after(TICK if self._scheduler.busy else math.inf):
                 await self._news.wait()
             self._news = trio.Event()
-            plan = self._scheduler.plan(trio.current_time())
+            now = trio.current_time()
+            if self._hosts or not self._scheduler.busy:
+                last_served = now
+            elif now - last_served > HOST_PATIENCE:
+                for order in self._orders.values():
+                    order.settle(JobFailure(NO_HOSTS))
+            plan = self._scheduler.plan(now)
             for attempt in plan.stop:
                 self._scopes.pop(attempt).cancel()
             for attempt in plan.start:
@@ -219,75 +233,81 @@ class Pool:
             if self._scheduler.spoiled(attempt, now, by_node=not blameless):
                 return
             self._scheduler.withdraw(attempt.work)
-        order.outcome = outcome
-        order.settled.set()
+        order.settle(outcome)
 
     async def _follow_hosts(self) -> NoReturn:
-        courted: dict[Service, trio.CancelScope] = {}
+        courted: set[str] = set()
+
+        async def court(name: str) -> None:
+            await self._court(name)
+            courted.remove(name)
+
         version = -1
         while True:
             try:
-                listed = await self._client.call(WatchServices(version), seconds=FOREVER)
+                news = await self._client.call(WatchServices(version), seconds=FOREVER)
             except SectorError as error:
                 log.warning("cannot list the SPE hosts: %s", error)
                 await trio.sleep(1)
                 continue
-            version = listed.version
-            for service in courted.keys() - listed.spe_hosts:
-                # A restarted master lists nobody at first, so a live connection is left alone.
-                courted.pop(service).cancel()
-            for service in set(listed.spe_hosts) - courted.keys():
-                courted[service] = trio.CancelScope()
-                self._undialled.add(service)
-                self._nursery.start_soon(self._court, service, courted[service])
-            self._listed = True
+            version, self._listed = news.version, {host.name: host for host in news.spe_hosts}
+            for name in self._listed.keys() - courted:
+                courted.add(name)
+                self._undialled.add(name)
+                self._nursery.start_soon(court, name)
 
-    async def _court(self, service: Service, listed: trio.CancelScope) -> None:
-        address = join_address(service.host, service.port)
+    def _service(self, name: str) -> Service | None:
+        return (self._listed or {}).get(name)
+
+    async def _court(self, name: str) -> None:
         complaint = ""
-        while not listed.cancel_called:
+        while service := self._service(name):
             try:
-                if service.name not in self._scheduler.nodes:
-                    await self._stay_with(service, address)
+                await self._stay_with(service)
             except SectorError as error:
                 if complaint != str(error):
-                    log.warning("no use of %s: %s", service.name, complaint := str(error))
-            self._undialled.discard(service)
+                    log.warning("no use of %s: %s", name, complaint := str(error))
+            self._undialled.discard(name)
             await trio.sleep(REDIAL_AFTER)
-        self._undialled.discard(service)
-        self._refusals.pop(service, None)
+        self._undialled.discard(name)
+        self._refusals.pop(name, None)
 
-    async def _stay_with(self, service: Service, address: str) -> None:
-        host = Host(self._scheduler)
+    async def _stay_with(self, service: Service) -> NoReturn:
+        host, name = Host(self._scheduler), service.name
+        address = join_address(service.host, service.port)
         async with connect(address, self._credentials, Role.SPE, host.routes) as connection:
+            if connection.peer.name != name:
+                raise Unreachable(f"{connection.peer} answers at its address")
             info = await connection.call(DescribeHost())
             if info.refusal or info.slots < 1:
-                self._refusals[service] = info.refusal or "it has no slots"
-                raise Unreachable(self._refusals[service])
-            self._refusals.pop(service, None)
-            if service.name in self._scheduler.nodes:
-                return
-            node = Node(service.name, service.slave, service.location, info.slots, info.only_uid)
+                self._refusals[name] = info.refusal or "it has no slots"
+                raise Unreachable(self._refusals[name])
+            self._refusals.pop(name, None)
+            node = Node(name, service.slave, service.location, info.slots, info.only_uid)
             host.node, host.connection = node, connection
             self._hosts[node] = host
             self._scheduler.join(node)
-            self._undialled.discard(service)
+            self._undialled.discard(name)
             self._news.set()
-            log.info("%s joined with %d SPEs", node.name, node.slots)
+            log.info("%s joined with %d SPEs", name, node.slots)
             try:
-                async with open_background() as nursery:
-                    nursery.start_soon(self._break_silences, host)
-                    await connection.closed.wait()
+                await self._watch_over(host)
             finally:
                 del self._hosts[node]
                 self._scheduler.leave(node)
-        log.warning("lost %s", node.name)
 
-    async def _break_silences(self, host: Host) -> NoReturn:
-        """A host reports only on the attempts that have reached it, so a quiet one is asked."""
-        while True:
-            await trio.sleep(ASK_AFTER)
-            if host.node.silence > ASK_AFTER:
+    async def _watch_over(self, host: Host) -> NoReturn:
+        node, unlisted = host.node, 0.0
+        while unlisted < UNLISTED_SECONDS:
+            with trio.move_on_after(ASK_AFTER):
+                await host.connection.closed.wait()
+            # A host reports only on the attempts that have reached it, so a quiet one is asked.
+            if node.silence > ASK_AFTER or host.connection.closed.is_set():
                 await host.connection.call(DescribeHost())
                 host.note_alive()
                 self._news.set()
+            if service := self._service(node.name):
+                node.location, unlisted = service.location, 0.0
+            else:
+                unlisted += ASK_AFTER
+        raise Unreachable("the master no longer lists it")

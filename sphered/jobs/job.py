@@ -34,6 +34,7 @@ from sphered.spool.parse import check_spec_size, parse_spec
 from sphered.spool.spec import Spec
 
 MAX_REPLAYS = 20
+STAGES_KEPT = 2  # the next stage's input, and what a lost piece of that is computed from
 OUTPUT = "output"
 QUICK_TO_PARSE = 16 << 10
 
@@ -109,6 +110,7 @@ async def _replay(job: Context, spec: Spec) -> None:
         if destination and not await is_published(job, OUTPUT):
             await destination.check()
     merged = spec.merge
+    finished: list[StageRun] = []
     for number, (stage, prepared) in enumerate(zip(spec.stages, programs, strict=True)):
         job.journal.stages_ahead = later = len(spec.stages) - number - 1
         if stage.app:
@@ -125,6 +127,9 @@ async def _replay(job: Context, spec: Spec) -> None:
         status = job.journal.add_stage(stage.name)
         run = StageRun(job, str(number), stage, status, [Feed(stream)], copies=1 if later else 0)
         stream = await run.run(prepared)
+        finished.append(run)
+        if later and len(finished) > STAGES_KEPT:
+            await finished.pop(0).release()
     if destination and stream:
         publication = Publication(destination, OUTPUT, spec.replication, final=True)
         await publication.publish(stream, merged=merged)
@@ -137,6 +142,10 @@ async def _fix_plan(job: Context) -> None:
     if saved := await job.workspace.note("plan", _Plan):
         plan = saved[0]
     else:
+        with trio.move_on_after(1) as quick:
+            await job.pool.nodes_for(job.workspace.caller.uid)
+        if quick.cancelled_caught:
+            job.journal.say("waiting for an SPE host")
         nodes = await job.pool.nodes_for(job.workspace.caller.uid)
         plan = _Plan(sum(node.slots for node in nodes), len(nodes))
         await job.workspace.save("plan", plan)

@@ -21,7 +21,7 @@ from sphered.jobs.concurrency import map_at_once
 from sphered.jobs.errors import JobFailure
 from sphered.records.formats import INDEX_SUFFIX
 
-MAX_FILES = 1_000_000
+MAX_FILES = 250_000
 MAX_PATH = 4096
 ANY_DEPTH = b"**"
 _WILDCARD = re.compile(rb"[*?]|\[[^/]+\]")

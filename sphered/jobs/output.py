@@ -243,7 +243,9 @@ class Publication:
         try:
             parent = await job.namespace.make_folders(to.parent, job.folder_mode)
             folder, name = self._workspace.folder, to.name + suffix
-            await self._call(PublishOutput(job.run, folder, draft, parent.ino, name, to.overwrite))
+            await self._call(
+                PublishOutput(job.run, folder, draft, parent.ino, name, to.overwrite, self._final)
+            )
         except SectorError as error:
             raise to.refusal(error, suffix) from error
 

@@ -102,10 +102,6 @@ class Pass:
         await self._workspace.locate(span for part in parts for span in part.content())
         await map_at_once(self._complete, waiting, SEGMENTS_IN_VIEW)
 
-    async def release(self) -> None:
-        files = [file for _, file in self.commits if file.size and not file.lost]
-        await map_at_once(self._workspace.empty, files)
-
     def _name(self, number: int) -> str:
         return f"{self.key}.{number}"
 
@@ -222,25 +218,24 @@ class Pass:
                 self.job.journal.say(f"{what}: also given to {host.node.name}, since {why}")
             result = await self._attempt(number, grant, attempt, host)
             status.nodes[host.node.name] = status.nodes.get(host.node.name, 0) + 1
-            here = Home(host.node.slave, host.node.location)
             for reading in segment.inputs:
-                if reading.keep and here not in reading.part.kept_at:
-                    reading.part.kept_at += (here,)
+                if reading.keep and host.node.slave not in reading.part.kept_at:
+                    reading.part.kept_at += (host.node.slave,)
             return result
 
         work = Work(self.backlog, segment.part, segment.size, self._homes(segment))
         return await self.job.pool.run(work, perform)
 
     def _homes(self, segment: Segment) -> tuple[Home, ...]:
-        if segment.part and segment.inputs[0].keep:
-            live = self.job.pool.homes()
-            if kept := tuple(home for home in segment.part.kept_at if home in live):
-                return kept
+        pool, part = self.job.pool, segment.part
+        if part and segment.inputs[0].keep and (kept := pool.homes(part.kept_at)):
+            return kept
         spans = [span for reading in segment.inputs for span in reading.spans]
         holders = holders_of(segment.beside.content() if segment.beside else spans)
         if not holders and segment.home:
             return (segment.home,)
-        return tuple(Home(slave.name, slave.location) for slave in holders)
+        anywhere = tuple(Home(slave.name, slave.location) for slave in holders)
+        return pool.homes(slave.name for slave in holders) or anywhere
 
     async def _attempt(
         self, number: int, grant: SharedGrant, attempt: Attempt, host: Host

@@ -3,7 +3,6 @@
 import difflib
 import os
 import pkgutil
-import re
 from typing import NamedTuple
 
 import udfs
@@ -17,10 +16,10 @@ from sphered.jobs.pinning import pin
 from sphered.jobs.streams import Part, Stream
 from sphered.jobs.tasks import NO_ATTACHMENTS, Attachments
 from sphered.protocol import Command, Driver, Limits, Program, Task, Udf
+from sphered.spe.runner.functions import is_code_file
 from sphered.spool.spec import Stage
 
 MAX_ATTACHMENTS = 20_000
-_CODE_FILE = re.compile(r".*/.*|.*\.py|.*\.so(\.\d+)*", re.DOTALL)
 
 
 class Prepared(NamedTuple):
@@ -53,7 +52,7 @@ async def prepare(job: Context, stage: Stage, inherited: Attachments = NO_ATTACH
 
     async def shipped(key: str, function: str) -> str:
         path, _, name = function.rpartition(":")
-        if not _CODE_FILE.fullmatch(path) or os.fsencode(path) in files:
+        if not is_code_file(path) or os.fsencode(path) in files:
             return function
         parts = (await pinned(key, path)).parts
         if len(parts) != 1:

@@ -1,7 +1,6 @@
 """Getting past lost slaves and hosts: trying again, and computing again what has been lost."""
 
 import errno
-import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
@@ -46,6 +45,8 @@ async def persist(
         except SectorError as error:
             tries += 1
             deadline = deadline or trio.current_time() + PATIENCE
+            if error.errno == errno.ENOSPC:
+                raise JobFailure(f"{what}: there is no space left: {error}", error.errno) from error
             if error.errno in FINAL_ERRORS:
                 raise JobFailure(f"{what}: {error}", error.errno) from error
             if tries >= MOST_TRIES or (tries >= LEAST_TRIES and trio.current_time() > deadline):
@@ -65,7 +66,7 @@ async def find_losses(workspace: Workspace, spans: list[Span], *, thorough: bool
 
     One byte from each set of holders finds dead slaves. `thorough` reads all, to find bad copies.
     """
-    await workspace.locate(spans, since=time.time() - 0.1)
+    await workspace.locate(spans, since=trio.current_time() - 0.1)
     samples: dict[object, tuple[Span, list[WorkFile]]] = {}
     for span in spans:
         if not span.file.remake or span.file.lost:

@@ -9,7 +9,7 @@ from sphered.spool.spec import Stage
 
 MAX_REPLY_BYTES = 4 << 20  # of data in one reply
 MAX_PARTS_LISTED = 8192
-MAX_TASKS = 1 << 20  # in one stage
+MAX_TASKS = 250_000  # in one stage
 
 
 class Part(Row, frozen=True):

@@ -12,6 +12,8 @@ from sphered.records import plan
 from sphered.records.formats import BadRecords, Format, Kind
 from sphered.scheduler.work import Home
 
+MAX_FILES_IN_ONE_TASK = 20_000
+
 
 @dataclass(eq=False, slots=True)
 class Reading:
@@ -42,6 +44,7 @@ class Segment:
     home: Home | None = None  # for one with no bytes to be near
     beside: Part | None = None  # its output goes to the slaves that hold this
     failure: str = ""  # known before it is run
+    place: int = 0  # of its part in the stream
 
     @property
     def format(self) -> Format:
@@ -82,6 +85,8 @@ class Feed:
 def cut_stream(stream: Stream, records: Format | None, size: int) -> list[Segment]:
     parts = [part for part in stream.parts if not part.absent]
     if records and records.kind is Kind.ALL:
+        if len(parts) > MAX_FILES_IN_ONE_TASK:
+            raise JobFailure(f"records = 'all' takes up to {MAX_FILES_IN_ONE_TASK:,} files")
         folder = common_folder([part.name.removesuffix(part.relative) for part in parts])
         return [Segment([Reading.of_all(part, records) for part in parts], folder=folder)]
     segments: list[Segment] = []
@@ -128,6 +133,9 @@ def segment(feeds: Sequence[Feed], records: Format | None, size: int) -> list[Se
         ]
     else:
         segments = cut_stream(first.stream, records, size)
+    places = {part: place for place, part in enumerate(first.stream.parts)}
+    for each in segments:
+        each.place = places.get(each.part, 0) if each.part else 0
     for feed in others:
         if feed.whole:
             readings = [_all_of(feed)] * len(segments)

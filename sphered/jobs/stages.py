@@ -9,7 +9,7 @@ import trio
 
 from sectorfs.errors import SectorError, quoted
 from sectorfs.sizes import format_size
-from sphered.jobs.concurrency import digest
+from sphered.jobs.concurrency import digest, map_at_once
 from sphered.jobs.context import Context
 from sphered.jobs.errors import JobFailure
 from sphered.jobs.indexes import indexes_of
@@ -83,6 +83,11 @@ class StageRun:
         )
         return output
 
+    async def release(self) -> None:
+        """Frees the output's space. What is needed after all is computed again."""
+        files = [file for _, file in self.main.commits] if self.main else []
+        await map_at_once(self.job.workspace.empty, [f for f in files if f.size and not f.lost])
+
     async def _run(self, prepared: Prepared) -> Stream:
         job, stage = self.job, self.stage
         key = digest(self.id, [feed.stream.fingerprint for feed in self.feeds])
@@ -150,12 +155,12 @@ class StageRun:
     async def _owners(self, dealt: list[Home]) -> list[Home]:
         if not (self.like and self.like.parts and dealt):
             return dealt
-        parts, live = self.like.parts[: len(dealt)], self.job.pool.homes()
+        parts = self.like.parts[: len(dealt)]
         await self.job.workspace.locate(span for part in parts for span in part.content())
         for number, part in enumerate(parts):
-            holders = [Home(slave.name, slave.location) for slave in holders_of(part.content())]
-            wanted = (*part.kept_at, *holders, part.owner)
-            dealt[number] = next((home for home in wanted if home and home in live), dealt[number])
+            holders = [slave.name for slave in holders_of(part.content())]
+            wanted = [*part.kept_at, *holders, *([part.owner.slave] if part.owner else [])]
+            dealt[number] = (*self.job.pool.homes(wanted), dealt[number])[0]
         return dealt
 
     def _output(self, main: Pass) -> Stream:

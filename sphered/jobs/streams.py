@@ -1,6 +1,7 @@
 """Streams, as ranges of the files in a job's folder. No I/O happens here."""
 
 import bisect
+import math
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -27,7 +28,7 @@ class WorkFile:
     remake: Callable[[], Awaitable[None]] | None = None  # computes a file to take its place
     slices: list[Slice] = field(default_factory=list)
     slaves: dict[int, SlaveInfo] = field(default_factory=dict)
-    located: float = 0.0  # when the slices were fetched, by the clock of their tickets
+    located: float = -math.inf  # when the slices were fetched
 
 
 class Span(NamedTuple):
@@ -127,7 +128,15 @@ class Part:
     owner: Home | None = None  # where a bucket was sent
     absent: bool = False  # stands for a segment that failed, or held no record
     side_files: Sequence[SideFile] = ()
-    kept_at: tuple[Home, ...] = ()  # the nodes that have it in memory
+    kept_at: tuple[str, ...] = ()  # the slaves whose nodes have it in memory
+    _key: bytes = b""
+
+    def key(self) -> bytes:
+        """Names its bytes, in this job or a later one. Its files must have been located."""
+        if not self._key:
+            slices = [(s.position, s.length, s.extent, s.offset) for s in slices_of(self.content())]
+            self._key = digest(self.size, slices).encode()
+        return self._key
 
 
 @dataclass(eq=False, slots=True)

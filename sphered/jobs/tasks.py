@@ -2,15 +2,16 @@
 
 import errno
 import itertools
-import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+
+import trio
 
 from sectorfs.client.grants import SharedGrant
 from sectorfs.errors import SectorError, quoted
 from sectorfs.protocol.extents import Layout, Placement
 from sectorfs.protocol.files import MAX_SLICES
-from sphered.jobs.concurrency import digest, map_at_once
+from sphered.jobs.concurrency import map_at_once
 from sphered.jobs.hosts import Callback
 from sphered.jobs.segments import Reading
 from sphered.jobs.streams import Part, holders_of, slaves_of, slices_of, window
@@ -22,12 +23,6 @@ LAYOUTS_SENT_AHEAD = 64  # for one task; the host asks for the others
 READ_BEYOND = 1 << 20  # where a segment's last record will usually end
 
 
-def content_key(part: Part) -> bytes:
-    """Extents never change, so the same slices are the same bytes, in this job or a later one."""
-    slices = [(s.position, s.length, s.extent, s.offset) for s in slices_of(part.content())]
-    return digest(part.size, slices).encode()
-
-
 class Attachments:
     """The files in a stage's working directory. Their sources are numbered from -1 down."""
 
@@ -35,7 +30,7 @@ class Attachments:
         self.parts = parts
         self.sources = {-number: part for number, part in enumerate(parts.values(), 1)}
         self.messages = [
-            Attachment(name, part.mode, Source(number, part.name, part.size, key=content_key(part)))
+            Attachment(name, part.mode, Source(number, part.name, part.size, key=part.key()))
             for name, (number, part) in zip(parts, self.sources.items(), strict=True)
         ]
 
@@ -114,9 +109,7 @@ class Attendant:
         number = len(self._sources)
         self._sources.append(part)
         layout = self._layout(number, part, start, end) if number < LAYOUTS_SENT_AHEAD else None
-        return Source(
-            number, part.name, part.size, layout, content_key(part) if keep else b"", keep
-        )
+        return Source(number, part.name, part.size, layout, part.key(), keep)
 
     async def _locate(self, request: Locate) -> Layout:
         number = request.source
@@ -125,7 +118,7 @@ class Attendant:
         if not part or not 0 <= request.start <= part.size:
             raise SectorError(errno.EINVAL, "the task has no such input")
         spans = window(part.content, request.start, request.end)()
-        await self._workspace.locate(spans, since=time.time() if request.trouble else 0.0)
+        await self._workspace.locate(spans, since=trio.current_time() if request.trouble else 0.0)
         offered = set(self._offered.get(number, ()))
         layout = self._layout(number, part, request.start, request.end)
         if request.trouble is Trouble.FAILED and self._offered[number] == offered:

@@ -3,11 +3,11 @@
 Each file there is made in one transaction, and has a note that says what it holds.
 """
 
+import contextlib
 import errno
 import itertools
 import stat
-import time
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 import msgspec
@@ -72,7 +72,11 @@ class Workspace:
     async def note(self, name: str, expected: type[Note]) -> tuple[Note, Attr] | None:
         if not (attr := self.entries.get(name.encode())):
             return None
-        return unpack(await self.client.call(GetXattr(self.caller, attr.ino, NOTE)), expected), attr
+        with _unless_replaced():
+            return unpack(
+                await self.client.call(GetXattr(self.caller, attr.ino, NOTE)), expected
+            ), attr
+        return None
 
     async def save(
         self,
@@ -129,7 +133,8 @@ class Workspace:
     async def empty(self, file: WorkFile) -> None:
         """Frees a file's space, and keeps its note."""
         file.lost = True
-        await self.client.call(SetAttr(self.caller, file.ino, size=0))
+        with _unless_replaced():
+            await self.client.call(SetAttr(self.caller, file.ino, size=0))
 
     async def remove(self, name: str) -> None:
         if self.entries.pop(name.encode(), None):
@@ -146,18 +151,28 @@ class Workspace:
 
     async def locate(self, spans: Iterable[Span], *, since: float = 0.0) -> None:
         """Sees that the files' slices are known, with live tickets, and fetched after `since`."""
-        since = max(since, time.time() - TICKET_SECONDS / 2)
-        files = {span.file for span in spans if span.file.located < since and not span.file.lost}
-        if not files:
-            return
-        async with self._locating:
-            stale = [file for file in files if file.located < since]
-            asked = time.time()
-            found = await self.layouts([file.ino for file in stale])
-            for file, each in zip(stale, found, strict=True):
-                file.lost |= each.attr.size != file.size
-                file.slices, file.located = each.layout.slices, asked
-                file.slaves = {slave.id: slave for slave in each.layout.slaves}
+        since = max(since, trio.current_time() - TICKET_SECONDS / 2)
+        files = {span.file for span in spans}
+
+        def stale() -> list[WorkFile]:
+            return [file for file in files if file.located < since and not file.lost]
+
+        while stale():
+            async with self._locating:
+                await self._fetch_slices(stale())
+
+    async def _fetch_slices(self, files: list[WorkFile]) -> None:
+        asked = trio.current_time()
+        try:
+            found = await self.layouts([file.ino for file in files])
+        except SectorError as error:
+            if error.errno == errno.ESTALE and any(file.lost for file in files):
+                return  # it was computed again meanwhile
+            raise
+        for file, each in zip(files, found, strict=True):
+            file.lost |= each.attr.size != file.size
+            file.slices, file.located = each.layout.slices, asked
+            file.slaves = {slave.id: slave for slave in each.layout.slaves}
 
     async def layouts(self, inos: list[int]) -> list[FileLayout]:
         """The whole layout of one version of each file."""
@@ -203,6 +218,15 @@ def require_present(spans: Iterable[Span]) -> None:
     """A lost file has no slices, and must not be taken for a hole."""
     if any(span.file.lost for span in spans):
         raise SectorError(errno.ENODATA, "the output of an earlier stage is lost")
+
+
+@contextlib.contextmanager
+def _unless_replaced() -> Iterator[None]:
+    try:
+        yield
+    except SectorError as error:
+        if error.errno != errno.ESTALE:
+            raise
 
 
 def _with_slices(file: Assemble, slices: list[Slice], xattrs: dict[bytes, bytes]) -> Assemble:

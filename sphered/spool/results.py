@@ -18,7 +18,7 @@ from sphered.spool.status import State
 
 log = logging.getLogger(__name__)
 
-SHORTEST_PAUSE, LONGEST_PAUSE = 0.25, 2.0
+SHORTEST_PAUSE, LONGEST_PAUSE = 0.25, 5.0
 LOG_BYTES_PER_SECOND = 128 << 10
 FINAL_TRIES = 6
 

@@ -111,6 +111,17 @@ def test_a_job_outlasts_a_restart_of_the_master(jobs, unharmed):
     assert jobs.out.read_text() == unharmed
 
 
+def test_a_loss_late_in_a_chain_is_made_good_from_stages_that_were_already_freed(jobs):
+    gate = Gate(jobs.cluster)
+    stages = [{"command": "cat", "buckets": 6}] * 4 + [{"command": f"{gate.command}; cat"}]
+    job = jobs.submit(stage=stages, merge=True, replication=1, cpus=2)
+    gate.reached()
+    jobs.cluster.kill("slave-3")
+    gate.open_for(job)
+    assert sorted(jobs.out.read_text().split("\n")) == sorted("".join(FILES.values()).split("\n"))
+    assert stage_status(job)["recomputed"] == 6
+
+
 def test_consumers_are_computed_again_if_lost_data_comes_out_differently(jobs):
     cluster, gate = jobs.cluster, Gate(jobs.cluster)
     # Every attempt tags its lines anew, so a mix of two attempts at one file would show.

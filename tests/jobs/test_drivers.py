@@ -1,0 +1,56 @@
+import os
+
+from tests.support.jobs import read_files, write_files
+
+DRIVERS = """
+def spread(segment, out):
+    for bucket in range(out.buckets):
+        out.write(b"%d.%d\\n" % (segment.number, bucket), bucket=bucket)
+
+def copy(segment, out):
+    out.write(segment.data)
+
+def placed(job):
+    shuffled = job.run(spread, tasks=2, buckets=4, like=job.input, final=True)
+    job.publish(shuffled)
+
+def released(job):
+    first = job.run(spread, tasks=2, buckets=2)
+    job.publish(job.run(copy, first), merge=True)
+    job.release(first)
+
+def together(job):
+    runs = [job.start(spread, tasks=1, buckets=count) for count in (1, 2)]
+    job.publish(*[run.wait() for run in runs])
+"""
+
+
+def driver(jobs, name):
+    write_files(jobs.folder, {"drivers.py": DRIVERS})
+    return f"{jobs.folder}/drivers.py:{name}"
+
+
+def holders(folder):
+    paths = sorted(folder.iterdir())
+    return [os.getxattr(path, "user.sector.replicas").split()[::3] for path in paths]
+
+
+def test_buckets_go_to_the_slaves_that_hold_another_streams_parts(jobs):
+    (jobs.folder / "in").mkdir()
+    os.setxattr(jobs.folder / "in", "user.sector.replication", b"1")
+    jobs.given({name: name * 100 for name in "abcd"})
+    jobs.run(app=driver(jobs, "placed"), replication=1)
+    assert holders(jobs.out) == holders(jobs.folder / "in")
+
+
+def test_a_stream_that_was_not_final_is_made_durable_when_it_is_published(jobs):
+    jobs.given({"a": ""})
+    jobs.run(app=driver(jobs, "together"))
+    assert list(read_files(jobs.out).values()) == [b"0.0\n", b"0.0\n", b"0.1\n"]
+    assert all(len(slaves) >= 2 for slaves in holders(jobs.out))
+
+
+def test_a_driver_may_be_one_stage_among_others(jobs):
+    jobs.given({"a": ""})
+    stages = [{"command": "cat"}, {"app": driver(jobs, "released")}, {"command": "tac"}]
+    assert jobs.output(stage=stages, merge=True) == b"1.0\n0.0\n1.1\n0.1\n"
