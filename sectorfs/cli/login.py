@@ -15,6 +15,8 @@ from sectorfs.security.credentials import read_ca, read_identity
 from sectorfs.wire.tls import IDENTITY_FILE
 
 LOGIN_FOLDER = "login"
+CONFIG = "client.toml"
+RESTING_CONFIG = "logged-out.toml"  # under this name it hides no other config from commands
 
 folder_option = click.option(
     "--dir",
@@ -26,8 +28,8 @@ folder_option = click.option(
 
 
 def _earlier_login(folder: Path) -> ClientConfig | None:
-    path = folder / "client.toml"
-    if not path.exists():
+    path = folder / CONFIG
+    if not path.exists() and not (path := folder / RESTING_CONFIG).exists():
         return None
     config = ClientConfig.load(path)
     if config.credentials != folder / LOGIN_FOLDER:
@@ -100,8 +102,9 @@ def login(
     masters = trio.run(log_in, server, ca, name, password, credentials)
     kept = earlier or ClientConfig(masters, credentials)
     settings = replace(kept, masters=masters, credentials=Path(LOGIN_FOLDER), security=server)
-    settings.save(folder / "client.toml")
-    click.echo(f"Logged in as {name}; the config is {folder / 'client.toml'}")
+    settings.save(folder / CONFIG)
+    (folder / RESTING_CONFIG).unlink(missing_ok=True)
+    click.echo(f"Logged in as {name}; the config is {folder / CONFIG}")
 
 
 @click.command()
@@ -109,6 +112,7 @@ def login(
 def logout(folder: Path) -> None:
     """Delete the login's key from this machine. Unmount first."""
     (_current_login(folder).credentials / IDENTITY_FILE).unlink()
+    (folder / CONFIG).replace(folder / RESTING_CONFIG)
     click.echo("Logged out.")
 
 

@@ -1,6 +1,7 @@
 """Decisions about accounts: what is a valid one, and what adding or removing one entails."""
 
 import errno
+import json
 import posixpath
 
 from msgspec.structs import replace
@@ -26,14 +27,14 @@ def add(state: State, account: Account, password_hash: str) -> str:
     account = state.accounts[account.name] = _checked(replace(account, lineage=new_lineage()))
     state.password_hashes[account.name] = password_hash
     state.barred_uids.discard(account.uid)
-    fields = ", ".join(f"{field} {getattr(account, field)}" for field in ("uid", *_CHANGEABLE))
+    fields = ", ".join(_shown(account, field) for field in ("uid", *_CHANGEABLE))
     return f"added the account {account.name}: {fields}"
 
 
 def change(state: State, request: ChangeAccount, password_hash: str | None) -> str:
     fields = {key: value for key in _CHANGEABLE if (value := getattr(request, key)) is not None}
     account = _checked(replace(find(state, request.name), **fields))
-    changes = [f"{field} {getattr(account, field)}" for field in fields]
+    changes = [_shown(account, field) for field in fields]
     if password_hash:
         state.password_hashes[account.name] = password_hash
         changes.append("a new password")
@@ -76,6 +77,10 @@ def find(state: State, name: str) -> Account:
             errno.ENOENT, f"there is no account {quoted(name)}: see `sector user list`"
         )
     return state.accounts[name]
+
+
+def _shown(account: Account, field: str) -> str:
+    return f"{field} {json.dumps(getattr(account, field), ensure_ascii=False)}"
 
 
 def _checked(account: Account) -> Account:

@@ -15,11 +15,14 @@ class RefusalBudget:
         self._window_end = 0.0
         self._recorded: Counter[str] = Counter()
         self._left_out: Counter[str] = Counter()
+        self._seen: set[tuple[str, str]] = set()
 
     def entries(self, who: str, what: str, now: float) -> list[AuditEntry]:
-        """What to record for one refusal."""
+        """What to record for one refusal. A repeat is only counted."""
         entries = self.summaries(now)
-        if self._recorded[who] < MOST_FROM_ONE and self._recorded.total() < MOST_IN_ALL:
+        has_room = self._recorded[who] < MOST_FROM_ONE and len(self._seen) < MOST_IN_ALL
+        if has_room and (who, what) not in self._seen:
+            self._seen.add((who, what))
             self._recorded[who] += 1
             entries.append(AuditEntry(now, Event.REFUSAL, who, what))
         else:
@@ -37,4 +40,5 @@ class RefusalBudget:
         self._window_end = now + WINDOW_SECONDS
         self._recorded.clear()
         self._left_out.clear()
+        self._seen.clear()
         return entries

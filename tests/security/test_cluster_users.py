@@ -351,6 +351,9 @@ def test_a_logins_mount_acts_as_the_account_and_ends_with_it(ana, bob, cluster):
     cluster.sector("user", "logout", ana.name)
     with pytest.raises(PermissionError):
         (mount / ana.home / "new").read_text()
-    cluster.sector("logout", "--dir", folder)
-    assert not (folder / "login" / "identity.pem").exists()
     cluster.stop([mount.name])
+    cluster.sector("logout", "--dir", folder)
+    assert sorted(path.name for path in folder.rglob("*.*")) == ["ca.pem", "logged-out.toml"]
+    alone = {**cluster.environment, "SECTOR_CONFIG": str(folder / "client.toml")}
+    cluster.sector("login", ana.name, "--dir", folder, input="her second password", env=alone)
+    assert "slave-1" in cluster.sector("status", env=alone).stdout

@@ -68,13 +68,14 @@ def test_a_token_cut_short_is_refused_as_such(length, junk):
 
 def test_a_flood_of_refusals_is_counted_rather_than_listed():
     budget = refusals.RefusalBudget()
-    listed = [entry for _ in range(1000) for entry in budget.entries("eve", "no", 100)]
+    listed = [entry for n in range(1000) for entry in budget.entries("eve", f"no {n}", 100)]
     assert len(listed) == refusals.MOST_FROM_ONE
-    assert budget.entries("ana", "no", 101)
+    assert [len(budget.entries("ana", "no", 101)) for _ in range(3)] == [1, 0, 0]
     listed += [entry for number in range(1000) for entry in budget.entries(f"{number}", "no", 102)]
     assert len(listed) == refusals.MOST_IN_ALL - 1
     assert [(entry.who, entry.what) for entry in budget.summaries(160)] == [
         ("eve", "940 more refusals within a minute"),
+        ("ana", "2 more refusals within a minute"),
         ("others", "461 more refusals within a minute"),
     ]
 
