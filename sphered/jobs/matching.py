@@ -36,7 +36,7 @@ class Namespace(Paths):
 
     async def split(self, written: str) -> tuple[bytes, list[bytes]]:
         """How the path spells the root, and its names from there on."""
-        path = os.fsencode(written)
+        path = written.encode()
         if len(path) > MAX_PATH:
             raise JobFailure(f"the path {written[:80]!r}... is longer than {MAX_PATH} bytes")
         names = [name for name in path.split(b"/") if name not in (b"", b".")]

@@ -62,7 +62,7 @@ def parse_spec(content: bytes, file_name: str) -> Spec:
 def _read_table(content: bytes, file_name: str) -> Table:
     language = "JSON" if file_name.lower().endswith(".json") else "TOML"
     try:
-        text = content.decode("utf-8-sig")
+        text = re.sub("\r\n?", "\n", content.decode("utf-8-sig"))
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise SpecError(f"line {line} of the spec is not UTF-8 text: save it as UTF-8") from None
@@ -87,6 +87,12 @@ def _hint(text: str, error: ValueError) -> str:
         return ". The name of a spec in JSON ends in .json"
     if re.search("[\u2018\u2019\u201c\u201d]", text):
         return ". It has curly quotes: type straight ones"
+    if "\xa0" in text:
+        return ". It has no-break spaces: type plain ones"
+    if text.lstrip().startswith("```"):
+        return ". Remove the ``` lines around it"
+    if isinstance(error, json.JSONDecodeError) and re.search(r"^ *+(//|#)|,\s*+[]}]", text, re.M):
+        return ". JSON allows no comments, and no comma after the last item"
     if isinstance(error, tomllib.TOMLDecodeError) and "Unescaped" in str(error):
         return ". Put text that has backslashes between ''' and '''"
     if isinstance(error, tomllib.TOMLDecodeError) and "Invalid value" in str(error):

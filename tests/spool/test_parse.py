@@ -29,6 +29,7 @@ def test_a_spec_with_no_stages_is_one_stage():
     [
         "\ufeff" + CLEAN,
         CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
         "# nightly\n\n" + CLEAN.replace("\n", "  \n\n"),
         CLEAN.replace("input", "Input").replace("segment_size", "Segment-Size"),
         CLEAN.replace("lines:4", "Lines: 4").replace("16M", "16 MiB"),
