@@ -107,6 +107,7 @@ class Task(Message, frozen=True):
     combiner: str = ""  # a UDF that is run on each bucket's records before they are pushed
     output_header: bool = False  # the output starts with a CSV header
     limits: Limits = Limits()
+    part: int = 0  # the place of its input among the parts of their stream
 
 
 class Shape(Message, frozen=True):

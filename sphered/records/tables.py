@@ -5,6 +5,7 @@ A quote opens a quoted field only at a field's start, so the one in `5" pipe` is
 
 import functools
 import io
+import itertools
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from sectorfs.sizes import format_size
 from sphered.records.formats import BadRecords
 
 MAX_HEADER = 1 << 20
+TITLE_ROWS, TITLE_BYTES = 20, 16 << 10  # how far a table is looked for below a possible title
 SEPARATORS = (b",", b";", b"\t", b"|")
 
 _REST_OF_FIELD = rb'(?>(?:[^"]+|"")*)"'
@@ -73,8 +75,8 @@ def read_table(name: bytes, chunks: Iterator[bytes]) -> tuple[Table, bytes]:
     head = b""
     for chunk in chunks:
         head += chunk
-        table = _after_preamble(head)
-        if len(head) > MAX_HEADER or re.search(rb"\w.*\n", head[table.body : table.body + 65536]):
+        has_next_row = b"\n" in head[_after_preamble(head).body :].lstrip(b" \t,;\r\n")
+        if has_next_row or len(head) > MAX_HEADER:
             break
     table = _after_preamble(head)
     if problem := _problem(head, table):
@@ -98,18 +100,27 @@ def _problem(head: bytes, table: Table) -> str:
         return "its lines end with a carriage return alone. Save it with LF or CRLF"
     if table.body > MAX_HEADER:
         return f"its header is over {format_size(MAX_HEADER)} long. Look for an unclosed quote"
-    following = _after_preamble(head[table.body :])
-    first, second = _filled_fields(table), _filled_fields(following)
-    if first[:1] == [True] and sum(first) == 1 and sum(second) > 1:
+    if _may_be_title(head):
         return (
-            f"its first row, {quoted(table.header.strip()[:60])}, has one field and the next has "
-            f'{sum(second)}, so it may be a title. Remove it, or use records = "lines"'
+            f"its first row, {quoted(table.header.strip()[:60])}, has other fields than the rows "
+            'below, so it may be a title or a comment. Remove it, or use records = "lines"'
         )
     return ""
 
 
-def _filled_fields(table: Table) -> list[bool]:
-    return [bool(field.strip()) for field in _unquoted(table.header).split(table.separator)]
+def _may_be_title(head: bytes) -> bool:
+    """Whether a lone field, or a comment of another width, stands above a table."""
+    widths: list[int] = []
+    head, first = head[:TITLE_BYTES], _after_preamble(head)
+    while len(widths) < TITLE_ROWS and (row := _after_preamble(head)).header:
+        fields = _unquoted(row.header).rstrip(row.separator + b" \r\n").split(row.separator)
+        widths.append(len(fields))
+        head = head[row.body :]
+    if len(widths) < 2:
+        return False
+    if widths[0] > 1:
+        return first.header.startswith(b"# ") and widths[0] != widths[1]
+    return widths[1] > 1 or any(1 < above == below for above, below in itertools.pairwise(widths))
 
 
 def _unquoted(text: bytes) -> bytes:

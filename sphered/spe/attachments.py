@@ -9,11 +9,13 @@ import trio
 from sectorfs.client.extents import new_buffer
 from sectorfs.errors import quoted
 from sectorfs.sizes import format_size
+from sectorfs.wire.tasks import open_tasks
 from sphered.protocol import Attachment
 from sphered.spe.runner.port import WINDOW, Failed
 from sphered.spe.sandbox.sandbox import Sandbox, User
 from sphered.spe.transfer import Fetcher
 
+FETCHED_AT_ONCE = 8
 LEAST_COST = 16 << 10  # bounds the number of files
 
 
@@ -47,20 +49,17 @@ class AttachmentCache:
                 f"its libraries and `files` come to {format_size(size)}, and this node's "
                 f"`file_cache` is {format_size(self._budget)}"
             )
-        # The folders stay the host's own, so that nobody can plant a link in them.
-        root = sandbox.folder / "files"
-        for attachment in {attachment.name: attachment for attachment in wanted}.values():
-            if not is_plain_path(attachment.name):
-                raise Failed(f"{quoted(attachment.name)} cannot stand in a working directory")
-            cached = await self._get(attachment, sandbox, fetcher)
-            name = Path(os.fsdecode(attachment.name))
-            try:
-                for folder in reversed(name.parents[:-1]):
-                    (root / folder).mkdir(exist_ok=True)
-                    (root / folder).chmod(0o755)
-                os.link(cached, root / name)
-            except (FileExistsError, NotADirectoryError):
-                raise Failed(f"{quoted(attachment.name)} clashes with another of `files`") from None
+        remaining = iter({attachment.name: attachment for attachment in wanted}.values())
+
+        async def work() -> None:
+            for attachment in remaining:
+                await trio.lowlevel.checkpoint()
+                cached = await self._get(attachment, sandbox, fetcher)
+                _link(cached, sandbox.folder / "files", attachment.name)
+
+        async with open_tasks() as nursery:
+            for _ in wanted[:FETCHED_AT_ONCE]:
+                nursery.start_soon(work)
 
     async def _get(self, attachment: Attachment, sandbox: Sandbox, fetcher: Fetcher) -> Path:
         source = attachment.source
@@ -90,6 +89,20 @@ class AttachmentCache:
         finally:
             self._fetching.pop(key).set()
         return path
+
+
+def _link(cached: Path, root: Path, name: bytes) -> None:
+    """The folders stay the host's own, so that nobody can plant a symlink in them."""
+    if not is_plain_path(name):
+        raise Failed(f"{quoted(name)} cannot stand in a working directory")
+    path = Path(os.fsdecode(name))
+    try:
+        for folder in reversed(path.parents[:-1]):
+            (root / folder).mkdir(exist_ok=True)
+            (root / folder).chmod(0o755)
+        os.link(cached, root / path)
+    except (FileExistsError, NotADirectoryError):
+        raise Failed(f"{quoted(name)} clashes with another of `files`") from None
 
 
 async def _download(attachment: Attachment, path: Path, fetcher: Fetcher) -> None:

@@ -1,7 +1,6 @@
 """One attempt at a task: serving its worker, holding it to its limits, and checking its claims."""
 
 import errno
-import itertools
 import os
 from dataclasses import dataclass
 
@@ -33,13 +32,10 @@ from sphered.spe.objects import ObjectName, ObjectStore
 from sphered.spe.runner.port import Failed, Lane, Outcome
 from sphered.spe.sandbox.line import HungUp
 from sphered.spe.sandbox.pool import Pool
-from sphered.spe.sandbox.sandbox import JobProcess, Sandbox, Tenancy, User
+from sphered.spe.sandbox.sandbox import PATIENCE, JobProcess, Sandbox, Tenancy, User
 from sphered.spe.transfer import Caller, Fetcher, Pusher
 from sphered.spe.worker import messages
-from sphered.spe.worker.messages import Answer, Fork
-
-WATCH_INTERVAL = 0.1
-FILES_WATCHED_EVERY = 3
+from sphered.spe.worker.messages import Answer, Fork, Run
 
 
 @dataclass(frozen=True)
@@ -112,12 +108,18 @@ class Attempt:
         config = self._node.config
         usual = config.max_timeout if isinstance(self._task.program, Driver) else config.timeout
         seconds = self._task.limits.timeout or usual
-        sandbox.progress, self._sandbox = 0.0, sandbox
+        sandbox.progress = 0.0
+        # A process that has died before this is no fault of the task's, which may be tried again.
+        with trio.move_on_after(PATIENCE) as sending:
+            await job.line.send(Run(_without_tickets(self._task), self._node.objects.evictions))
+        if sending.cancelled_caught:
+            raise HungUp
+        self._sandbox = sandbox
         try:
             with trio.move_on_after(seconds):
                 async with open_background() as nursery:
                     nursery.start_soon(job.log.follow)
-                    nursery.start_soon(_watch, sandbox)
+                    nursery.start_soon(_hold_to_limits, sandbox, job)
                     outcome = await self._serve(sandbox, job)
                 return _checked(outcome)
             raise Failed(f"it went over the time limit of {seconds:g} s: raise `timeout`")
@@ -133,7 +135,6 @@ class Attempt:
 
     async def _serve(self, sandbox: Sandbox, job: JobProcess) -> Outcome:
         objects = self._node.objects
-        await job.line.send(messages.Run(_without_tickets(self._task), objects.evictions))
         while True:
             answer, given = Answer(), None
             match await job.line.receive(messages.FromJob):
@@ -195,11 +196,8 @@ class Attempt:
         )
 
 
-async def _watch(sandbox: Sandbox) -> None:
-    for round_number in itertools.count():
-        await trio.sleep(WATCH_INTERVAL)
-        if excess := await sandbox.excess(with_files=round_number % FILES_WATCHED_EVERY == 0):
-            raise Failed(excess)
+async def _hold_to_limits(sandbox: Sandbox, job: JobProcess) -> None:
+    raise Failed(await sandbox.watch(job))
 
 
 def _checked(outcome: Outcome) -> Outcome:

@@ -23,9 +23,12 @@ Kept = TypeVar("Kept")
 class Segment:
     """Whole records of one file or bucket. It is read when first used, and lasts one call."""
 
-    def __init__(self, content: Content, number: int, companions: Sequence["Segment"] = ()) -> None:
+    def __init__(
+        self, content: Content, number: int, companions: Sequence["Segment"] = (), part: int = 0
+    ) -> None:
         self._content = content
         self.number = number  # its place in the stage
+        self.part = part  # its file's or bucket's place in their stream
         self.companions = list(companions)  # its `with` file, or its parts of other streams
 
     def __iter__(self) -> Iterator[bytes]:

@@ -92,15 +92,22 @@ def test_what_spreadsheets_put_before_a_header_is_left_out(bench, preamble, size
     [
         (b"Sales in May\n\nitem,price\nnail,3\n", "may be a title"),
         (b"Sales in May;\nitem;price\nnail;3\n", "may be a title"),
+        (b"# Sales\n# May\nitem,price\nnail,3\n", "may be a title or a comment"),
+        (b"# Sales, May, all\nitem,price\nnail,3\n", "may be a title or a comment"),
         ("a,b\n1,2\n".encode("utf-16"), "UTF-16"),
         (b"a,b\r1,2\r", "carriage return"),
         (b'a,"b\n' + b"1,2\n" * 300_000, "unclosed quote"),
     ],
-    ids=range(5),
+    ids=range(7),
 )
 def test_an_ambiguous_table_is_refused_with_the_cause(bench, text, cause):
     with pytest.raises(BadRecords, match=f"'/data/in'.*{cause}"):
         list(bench.segments(text, "csv", 1 << 30))
+
+
+@pytest.mark.parametrize("text", [b",a\n0,1\n", b"# a,b\n1,2\n", b"a\nx\ny; z\nw\n", b"a,b\n1,\n"])
+def test_an_odd_header_is_not_taken_for_a_title(bench, text):
+    assert records_of(bench.segments(text, "csv", 100)) == text.splitlines(True)
 
 
 def test_a_table_without_rows_is_one_segment(bench):

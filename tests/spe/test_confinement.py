@@ -2,7 +2,6 @@
 
 import os
 import socket
-import subprocess
 import tempfile
 from pathlib import Path
 

@@ -22,6 +22,7 @@ from sphered.spe.runner.workspace import Workspace
 from sphered.udf import Output
 
 LARGEST_FILE_INPUT = 256 << 20  # a larger one is piped, unless $SPHERE_INPUT is wanted
+SMALL_READ = 64 << 10
 LARGEST_SCRIPT = 1 << 20
 SECONDS_FOR_STRAGGLERS = 5
 
@@ -40,7 +41,7 @@ def run_command(
     if companions:
         variables["SPHERE_WITH"] = str(companions[0].save_in(space.new_folder("with")))
     with contextlib.ExitStack() as stack:
-        is_small = content.extent.end - content.extent.start <= LARGEST_FILE_INPUT
+        is_small = content.extent.end - content.extent.start <= _largest_file(space)
         stdin: IO[bytes] | Iterable[bytes] = _chunks_for_command(content)
         if isinstance(content, Joined):
             variables["SPHERE_INPUT"] = str(content.save_in(space.new_folder("input")))
@@ -51,6 +52,10 @@ def run_command(
         status = _run(script, stdin, {**os.environ, **variables}, out)
     if status not in command.ok_exit:
         raise Failed(_explain(status, command))
+
+
+def _largest_file(space: Workspace) -> int:
+    return min(space.room // 4 or LARGEST_FILE_INPUT, LARGEST_FILE_INPUT)
 
 
 def _is_sorted_first(content: Content) -> bool:
@@ -90,7 +95,7 @@ def _as_file(content: Content, space: Workspace) -> Iterator[Path]:
     before = path.stat()
     yield path
     with contextlib.suppress(OSError):
-        if path.lstat()[:4] == before[:4] and before.st_size <= LARGEST_FILE_INPUT:
+        if path.lstat()[:4] == before[:4] and before.st_size <= _largest_file(space):
             path.rename(space.spare_file)
 
 
@@ -113,7 +118,7 @@ def _run(
         try:
             assert shell.stdout
             with shell.stdout:
-                _collect(shell.stdout.fileno(), out)
+                _collect(shell.stdout.fileno(), all_ended, out)
             status = shell.wait()
             finished = select.select([ended], [], [], SECONDS_FOR_STRAGGLERS)[0]
         finally:
@@ -166,16 +171,20 @@ class _Feeder(threading.Thread):
             raise self._failure
 
 
-def _collect(pipe: int, out: Output) -> None:
+def _collect(pipe: int, all_ended: int, out: Output) -> None:
+    def chunks() -> Iterator[bytes]:
+        while chunk := os.read(pipe, LARGEST_READ):
+            yield chunk
+            if len(chunk) < SMALL_READ:  # most programs write 4 KiB at a time: let the pipe fill
+                select.select([all_ended], [], [], 0.001)
+
     _widen(pipe)
-    buffer = memoryview(bytearray(LARGEST_READ))
-    views = (buffer[:length] for length in iter(lambda: os.readv(pipe, [buffer]), 0))
     if out.buckets:
-        for line in lines_of(with_last_newline(map(bytes, views))):
+        for line in lines_of(with_last_newline(chunks())):
             out.write(line)
     else:
-        for view in views:
-            out.write(view)
+        for chunk in chunks():
+            out.write(memoryview(chunk))
 
 
 def _explain(status: int, command: Command) -> str:

@@ -67,14 +67,17 @@ def params_named_by(function: Function, params: dict[str, Any]) -> dict[str, Any
 def explain(error: BaseException, files: Path) -> str:
     """A refusal's message, or else a traceback of the user's frames alone."""
     if isinstance(error, SectorError):
-        return str(error)
+        return _sendable(str(error))
     report = traceback.TracebackException.from_exception(error)
     pending = [report]
     while pending:
         link = pending.pop()
         link.stack[:] = [each for each in link.stack if not each.filename.startswith(_OUR_FRAMES)]
         pending += filter(None, [link.__cause__, link.__context__, *(link.exceptions or [])])
-    text = "".join(report.format()).replace(f"{files}/", "").rstrip()
+    return _sendable("".join(report.format()).replace(f"{files}/", "").rstrip())
+
+
+def _sendable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 

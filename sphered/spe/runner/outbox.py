@@ -85,7 +85,7 @@ class Writer:
 
     def __init__(self, port: Port) -> None:
         self.outbox = Outbox(port)
-        self.head = b""  # of the output
+        self.head = bytearray()  # of the output
         self.tail = b""
         self._records = 0
         self._sizes: set[int] = set()

@@ -72,7 +72,7 @@ class _Run:
     def _process(self, program: Command | Udf, content: Content) -> Outcome:
         task = self._task
         companions = [Content(self._reading, given) for given in task.companions]
-        combining = Combining(self._combine) if task.combiner else None
+        combining = Combining(self._combine, task.limits.memory) if task.combiner else None
         kind = HeadedOutput if task.output_header and task.buckets else Output
         out = kind(combining or self._writer, task.buckets, self._folder, self._port.report)
         if isinstance(program, Command):
@@ -81,13 +81,15 @@ class _Run:
             udf = self._load(program.function)
             functions.check_params(program.function, udf, self._params)
             others = [Segment(companion, task.number) for companion in companions]
-            segment = Segment(content, task.number, others)
+            segment = Segment(content, task.number, others, task.part)
             write_what_is_given(udf(segment, out, **self._params), out)
         out.flush()
         if combining:
             combining.flush()
         head = out.head if isinstance(out, HeadedOutput) else self._writer.head
-        return self._finish(table_starting(head).header if task.output_header else b"", out.value)
+        return self._finish(
+            table_starting(bytes(head)).header if task.output_header else b"", out.value
+        )
 
     def _combine(self, bucket: int, records: list[bytes]) -> None:
         combiner = self._load(self._task.combiner)

@@ -13,10 +13,12 @@ COMBINED_AT_ONCE = 64 << 20
 class Combining:
     """Holds each bucket's records back, and hands them to a combiner a batch at a time."""
 
-    def __init__(self, combine: Callable[[int, list[bytes]], None]) -> None:
+    def __init__(self, combine: Callable[[int, list[bytes]], None], memory: int) -> None:
+        """`memory` is the spec's limit and not the node's, so that all nodes batch alike."""
         self._combine = combine
+        self._batch = min(memory // 8 or COMBINED_AT_ONCE, COMBINED_AT_ONCE)
         self._held: defaultdict[int, list[bytes]] = defaultdict(list)
-        self._room = COMBINED_AT_ONCE
+        self._room = self._batch
 
     def records(self, bucket: int, records: list[bytes]) -> None:
         self._held[bucket] += records
@@ -36,7 +38,7 @@ class Combining:
     def flush(self) -> None:
         while self._held:
             self._combine(*self._held.popitem())
-        self._room = COMBINED_AT_ONCE
+        self._room = self._batch
 
 
 class HeadedOutput(Output):

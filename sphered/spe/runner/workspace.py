@@ -14,6 +14,7 @@ class Workspace:
     scratch: Path
     files: Path  # the attachments
     memory: int = 0  # the limit, if there is one
+    room: int = 0  # in the scratch space, likewise
 
     @property
     def private(self) -> Path:
@@ -31,6 +32,7 @@ class Workspace:
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
         """In a fresh working directory, with a link to each attachment."""
+        remove_tree(self.private)
         self.private.mkdir()
         try:
             with contextlib.chdir(self.new_folder("work")):

@@ -30,8 +30,8 @@ ISOLATION = (
 HOW_TO_ALLOW = (
     "Jobs need bubblewrap 0.8 or later, and user namespaces: see that the sysctl "
     "user.max_user_namespaces is not 0, and on Ubuntu that AppArmor allows them to bwrap. A "
-    "container needs --cap-add SYS_ADMIN and --security-opt with seccomp=unconfined, "
-    "apparmor=unconfined and systempaths=unconfined. Python and this package must be readable by "
+    "container needs --cap-add SYS_ADMIN and --security-opt apparmor=unconfined, "
+    "and without root also systempaths=unconfined. Python and this package must be readable by "
     "all users, though the folders above them need not be"
 )
 
@@ -66,9 +66,8 @@ def confined(config: SpeConfig, folder: Path, uid: int, gid: int, seccomp: int) 
         "--bind", folder / "shm", SHARED_MEMORY
     )
     options += bind("--ro-bind", folder / "files", FILES)
-    for name in ("sectorfs", "sphered", "udfs"):
-        if (found := importlib.util.find_spec(name)) and found.origin:
-            options += bind("--ro-bind", Path(found.origin).parent, PACKAGES / name)
+    for package in package_folders():
+        options += bind("--ro-bind", package, PACKAGES / package.name)
 
     visible = _outermost([*map(Path, SYSTEM), *_python_paths(), *_admins_paths(config)])
     # What lies under /tmp gets a mount point of its own there, so that a job cannot replace it.
@@ -101,6 +100,11 @@ def confined(config: SpeConfig, folder: Path, uid: int, gid: int, seccomp: int) 
     if not is_root:
         return command
     return [sys.executable, "-IS", launch.__file__, str(uid), str(gid), *sources, "--", *command]
+
+
+def package_folders() -> list[Path]:
+    found = map(importlib.util.find_spec, ("sectorfs", "sphered", "udfs"))
+    return [Path(spec.origin).parent for spec in found if spec and spec.origin]
 
 
 def secrets_of(uid: int, gid: int, folder: Path) -> Iterator[Path]:

@@ -30,6 +30,8 @@ def main(uid: int, gid: int, paths: list[str], command: list[str]) -> None:
 
     check(libc.unshare(CLONE_NEWNS), "make a mount namespace")
     mount("none", "/", None, MS_REC | MS_SLAVE)
+    # A container covers parts of /proc, and only root may then mount one that is whole.
+    libc.mount(b"proc", b"/proc", b"proc", ctypes.c_ulong(0), None)
     sources = [f"/proc/self/fd/{os.open(path, os.O_PATH)}" for path in paths]
     mount("tmpfs", "/tmp", b"tmpfs", 0)
     for number, source in enumerate(sources):

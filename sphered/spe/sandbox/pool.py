@@ -1,20 +1,30 @@
 """Warm sandboxes, started only when a task finds none of its user's idle."""
 
+import compileall
 import contextlib
-import math
+import functools
+import os
+import sys
 from collections.abc import AsyncIterator
-from typing import NoReturn
 
 import trio
 
 from sectorfs.errors import SectorError
 from sphered.spe.config import SpeConfig
+from sphered.spe.sandbox.confinement import package_folders
 from sphered.spe.sandbox.sandbox import Sandbox, Tenancy, User
 
 IDLE_SECONDS = 600.0
 SPARE_SANDBOXES = 4  # idle, beyond one for each slot: for drivers and other users
 MOST_MAPPED = 600 << 20  # of all the sandboxes' boxes, in the host's own address space
-WATCH_INTERVAL = 0.5
+
+
+@functools.cache
+def _compile_packages() -> None:
+    """Sandboxes cannot save bytecode, so in a checkout every job would compile its imports."""
+    for folder in package_folders():
+        if os.access(folder, os.W_OK) and not sys.dont_write_bytecode:
+            compileall.compile_dir(folder, quiet=2)
 
 
 class Pool:
@@ -22,7 +32,7 @@ class Pool:
         self._config = config
         self._nursery = nursery
         self._all: set[Sandbox] = set()
-        self._idle: dict[Sandbox, float] = {}  # since when, the longest idle first
+        self._idle: dict[Sandbox, trio.CancelScope] = {}  # the longest idle first
         self._clearing: dict[Sandbox, trio.Event] = {}
 
     @contextlib.asynccontextmanager
@@ -43,34 +53,28 @@ class Pool:
             if sandbox.job and sandbox.job.tenancy.job == job:
                 self._start_clearing(sandbox)
 
-    async def run(self) -> NoReturn:
-        """Closes what has long been idle, and watches jobs whose threads outlast their tasks."""
+    async def run(self) -> None:
         try:
-            while True:
-                await trio.sleep(WATCH_INTERVAL)
-                for sandbox in list(self._idle):
-                    await self._inspect(sandbox)
+            await trio.sleep_forever()
         finally:
             for sandbox in list(self._all):
                 await self._close(sandbox)
 
-    async def _inspect(self, sandbox: Sandbox) -> None:
-        idle_for = trio.current_time() - self._idle.get(sandbox, math.inf)
-        if idle_for > IDLE_SECONDS:
+    async def _mind(self, sandbox: Sandbox, idling: trio.CancelScope) -> None:
+        """Closes a sandbox that stays idle, or in which a job's leftover threads pass a limit."""
+        with idling, trio.move_on_after(IDLE_SECONDS):
+            await (sandbox.watch(sandbox.job) if sandbox.job else trio.sleep_forever())
+        if not idling.cancel_called:
             await self._close(sandbox)
-        elif idle_for > WATCH_INTERVAL and sandbox.job:
-            excess = await sandbox.excess(with_files=True)
-            if excess and sandbox in self._idle:
-                self._start_clearing(sandbox)
 
     async def _take(self, user: User, tenancy: Tenancy) -> Sandbox:
-        def fitness(sandbox: Sandbox) -> tuple[bool, bool, float]:
+        def fitness(sandbox: Sandbox) -> tuple[bool, bool]:
             fits = sandbox.job is not None and sandbox.job.tenancy == tenancy
-            return fits, sandbox.job is None, self._idle[sandbox]
+            return fits, sandbox.job is None
 
         while True:
             if idle := [sandbox for sandbox in self._idle if sandbox.user == user]:
-                del self._idle[best := max(idle, key=fitness)]
+                self._rouse(best := max(reversed(idle), key=fitness))
                 if best.is_alive:
                     return best
                 await self._close(best)
@@ -80,6 +84,7 @@ class Pool:
                 return await self._start(user)
 
     async def _start(self, user: User) -> Sandbox:
+        await trio.to_thread.run_sync(_compile_packages)
         self._all.add(sandbox := Sandbox(self._config, user))
         try:
             await sandbox.start()
@@ -89,15 +94,20 @@ class Pool:
         return sandbox
 
     def _rest(self, sandbox: Sandbox) -> None:
-        self._idle[sandbox] = trio.current_time()
+        self._idle[sandbox] = trio.CancelScope()
+        self._nursery.start_soon(self._mind, sandbox, self._idle[sandbox])
         if sum(each.boxes_in_use for each in self._all) > MOST_MAPPED:
             sandbox.unmap_boxes()
         if len(self._idle) > self._config.slots + SPARE_SANDBOXES:
-            del self._idle[oldest := next(iter(self._idle))]
+            self._rouse(oldest := next(iter(self._idle)))
             self._nursery.start_soon(self._close, oldest)
 
+    def _rouse(self, sandbox: Sandbox) -> None:
+        if sandbox in self._idle:
+            self._idle.pop(sandbox).cancel()
+
     def _start_clearing(self, sandbox: Sandbox) -> None:
-        self._idle.pop(sandbox, None)
+        self._rouse(sandbox)
         self._clearing[sandbox] = trio.Event()
         self._nursery.start_soon(self._clear, sandbox)
 
@@ -112,7 +122,7 @@ class Pool:
             self._clearing.pop(sandbox).set()
 
     async def _close(self, sandbox: Sandbox) -> None:
-        self._idle.pop(sandbox, None)
+        self._rouse(sandbox)
         if sandbox in self._all:
             self._all.remove(sandbox)
             await sandbox.close()

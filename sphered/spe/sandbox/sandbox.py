@@ -16,8 +16,9 @@ from pathlib import Path
 import trio
 
 from sectorfs.errors import SectorError
-from sectorfs.sizes import format_size
+from sectorfs.sizes import format_size, parse_size
 from sphered.spe.config import SpeConfig
+from sphered.spe.objects import MOST_OBJECTS
 from sphered.spe.runner.outbox import address_of
 from sphered.spe.runner.port import BOX_SIZE
 from sphered.spe.runner.workspace import remove_tree
@@ -28,6 +29,8 @@ from sphered.spe.sandbox.syscalls import seccomp_filter
 from sphered.spe.worker.messages import OWN_MEMORY, PROGRESS_BYTES, Ended, Fork, Ready, Stop
 
 PATIENCE = 60.0  # seconds for a sandbox to start, or to clear up after a job
+WATCH_INTERVAL = 0.1
+FILES_WATCHED_EVERY = 3
 
 
 @dataclass(frozen=True)
@@ -50,12 +53,17 @@ class JobProcess:
     tenancy: Tenancy
     line: Line = field(default_factory=Line)
     log: Log = field(default_factory=Log)
-    objects: dict[int, int] = field(default_factory=dict)  # the size of each that it was given
+    objects: set[int] = field(default_factory=set)  # the inodes of those that it was given
+    object_bytes: int = 0
+    looks: int = 0  # at what it uses
+    next_look: float = field(default_factory=lambda: trio.current_time() + WATCH_INTERVAL)
 
     def allow_object(self, descriptor: int) -> None:
         """An in-memory object counts against the host's budget, and not the job's memory."""
         found = os.fstat(descriptor)
-        self.objects[found.st_ino] = found.st_size
+        if found.st_ino not in self.objects and len(self.objects) < MOST_OBJECTS:
+            self.objects.add(found.st_ino)
+            self.object_bytes += found.st_size + mmap.PAGESIZE
 
 
 class Sandbox:
@@ -150,28 +158,33 @@ class Sandbox:
             await trio.to_thread.run_sync(self._wipe)
         return ended.status, last_words
 
-    async def excess(self, *, with_files: bool) -> str:
-        """The limit that the job is over, if any."""
-        job = self.job
-        return await trio.to_thread.run_sync(self._excess, job, with_files) if job else ""
+    async def watch(self, job: JobProcess) -> str:
+        """Returns the limit that the job has gone over. The beat carries on from the last call."""
+        while True:
+            await trio.sleep_until(job.next_look)
+            with_files = job.looks % FILES_WATCHED_EVERY == 0
+            job.looks += 1
+            job.next_look = trio.current_time() + WATCH_INTERVAL
+            if excess := await trio.to_thread.run_sync(self._excess, job, with_files):
+                return excess
 
     def _excess(self, job: JobProcess, with_files: bool) -> str:
-        limits, objects = job.tenancy.fork, dict(job.objects)
-        boxes = os.fstat(self.boxes)
-        objects[boxes.st_ino] = boxes.st_blocks * 512
-        memory, space = limits.memory + OWN_MEMORY, limits.scratch
+        limits, boxes = job.tenancy.fork, os.fstat(self.boxes)
+        space, in_memory_files = limits.scratch, 0
         if with_files:
             for file in {file[1:3]: file for file in usage.unnamed_files(self._proc)}.values():
                 if file.st_dev != boxes.st_dev:
                     space -= file.st_blocks * 512
-                elif file.st_ino not in objects:
-                    memory -= file.st_blocks * 512
-                    objects[file.st_ino] = file.st_blocks * 512
+                elif file.st_ino != boxes.st_ino:
+                    in_memory_files += file.st_blocks * 512
             for name in ("tmp", "shm"):
                 space -= usage.space_in_use(self.folder / name, space)
         if space < 0:
             return f"it went over the limit of {format_size(limits.scratch)} on scratch space"
-        if usage.memory_in_use(self._proc, sum(objects.values()), memory) > memory:
+        objects = min(job.object_bytes, parse_size(self._config.object_memory))
+        memory = limits.memory + OWN_MEMORY - max(0, in_memory_files - objects)
+        counted = boxes.st_blocks * 512 + max(in_memory_files, objects)
+        if usage.memory_in_use(self._proc, counted, memory) > memory:
             return f"it went over the memory limit of {format_size(limits.memory)}: raise `memory`"
         return ""
 

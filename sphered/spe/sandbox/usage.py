@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 COST_OF_ENTRY = 4096  # so that empty files are not free
-DEEPEST = 100
+DEEPEST = 200
 
 
 def memory_in_use(proc: int, shared_allowance: int, limit: int) -> int:
@@ -35,25 +35,23 @@ def unnamed_files(proc: int) -> Iterator[os.stat_result]:
 
 
 def space_in_use(folder: Path | str, limit: int, parent: int | None = None, depth: int = 0) -> int:
-    """Follows no link, and stops counting at `limit`. What it cannot look into counts as full."""
+    """Follows no link, and stops counting at `limit`. A bottomless tree counts as full."""
     if depth > DEEPEST:
         return limit + 1
     try:
         descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
-    except OSError as error:
-        return limit + 1 if isinstance(error, PermissionError) else 0
+    except OSError:
+        return 0
     used = 0
     try:
-        with os.scandir(descriptor) as entries:
+        with contextlib.suppress(OSError), os.scandir(descriptor) as entries:
             for entry in entries:
-                with contextlib.suppress(FileNotFoundError):
+                with contextlib.suppress(OSError):
                     used += max(entry.stat(follow_symlinks=False).st_blocks * 512, COST_OF_ENTRY)
                     if entry.is_dir(follow_symlinks=False):
                         used += space_in_use(entry.name, limit - used, descriptor, depth + 1)
                 if used > limit:
                     break
-    except OSError as error:
-        return limit + 1 if isinstance(error, PermissionError) else used
     finally:
         os.close(descriptor)
     return used

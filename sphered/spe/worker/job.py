@@ -1,6 +1,7 @@
 """The process that runs one job's tasks, one at a time."""
 
 import contextlib
+import ctypes
 import os
 import re
 import resource
@@ -25,6 +26,7 @@ from sphered.spe.worker.line import Line
 from sphered.spe.worker.messages import FILES, OWN_MEMORY, SCRATCH
 
 MOST_OPEN_FILES = 4096
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
 class HostPort:
@@ -69,9 +71,11 @@ def serve_job(line: Line, shared: memoryview, fork: messages.Fork) -> NoReturn:
     _set_limits(fork)
     for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "SPHERE_CPUS"):
         os.environ[name] = str(fork.cpus)
+    _reuse_freed_memory(fork.memory)
+    sys.stdout = open(1, "w", buffering=1, errors="backslashreplace", closefd=False)  # noqa: SIM115
     port = HostPort(line, shared)
     objects, evictions, pid = Objects(port), 0, os.getpid()
-    space = Workspace(SCRATCH, FILES, fork.memory)
+    space = Workspace(SCRATCH, FILES, fork.memory, fork.scratch)
     while True:
         run, _ = line.receive(messages.Run)
         if run.evictions != evictions:
@@ -81,6 +85,9 @@ def serve_job(line: Line, shared: memoryview, fork: messages.Fork) -> NoReturn:
         if os.getpid() != pid:
             os._exit(0)  # a UDF forked, and its child has returned
         kill_all_others()
+        with contextlib.suppress(ChildProcessError):
+            while True:
+                os.wait()
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(OSError, ValueError):
                 stream.flush()
@@ -91,6 +98,13 @@ def kill_all_others() -> None:
     """All of the sandbox's processes but this one and the first."""
     with contextlib.suppress(ProcessLookupError):
         os.kill(-1, signal.SIGKILL)
+
+
+def _reuse_freed_memory(limit: int) -> None:
+    """By default each large array is mapped afresh, and faults on every page in every segment."""
+    libc = ctypes.CDLL(None)
+    libc.mallopt(M_MMAP_THRESHOLD, min(limit // 16, 32 << 20))
+    libc.mallopt(M_TRIM_THRESHOLD, min(limit // 8, 128 << 20))
 
 
 def _set_limits(fork: messages.Fork) -> None:
