@@ -172,12 +172,6 @@ class Authority:
             pause = min(pause * 1.5, SLOWEST_RETRY)
 
     def adopt(self, policy: Policy) -> None:
-        if self._known_rules and policy.cluster != self.policy.cluster:
-            raise SectorError(
-                errno.EINVAL,
-                f"the database is of the cluster {self.policy.cluster}, and the security server "
-                f"of {policy.cluster}: give the master its own database",
-            )
         self._store.set_setting(POLICY_SETTING, msgspec.msgpack.encode(policy))
         self._enforce(policy)
         for notice in self.on_change:

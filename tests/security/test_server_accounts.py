@@ -175,3 +175,11 @@ async def test_the_audit_log_has_logins_refusals_and_changes_but_no_password(rea
         assert path.stat().st_mode & 0o077 == 0
         assert PASSWORD.encode() not in path.read_bytes()
         assert b"mistyped" not in path.read_bytes()
+
+
+async def test_a_change_that_no_master_has_confirmed_says_so(tmp_path, nursery):
+    alone = Realm(tmp_path, nursery)
+    await nursery.start(alone.serve)
+    assert not (await alone.ask(protocol.ChangeRules(accounts_required=True))).in_force
+    await nursery.start(alone.serve_master)
+    assert alone.authority.policy.accounts_required
