@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from sectorfs.cli.install import layout_options, make_layout
+from sectorfs.cli.install import checked_address, layout_options, make_layout
 from sectorfs.cli.local_cluster import LocalCluster, kind_of
 from sectorfs.cli.security import read_secret, secret_option
 from sectorfs.errors import SectorError
@@ -68,6 +68,7 @@ def restore(
     sudo sector restore head.example.org --slave node1
     sector restore --dir ~/cluster && sector up --dir ~/cluster
     """
+    from sectorfs.security.members import check_name
     from sectorfs.security.recovery import RecoveryKey
 
     if folder:
@@ -81,6 +82,8 @@ def restore(
         ]
         config, data = cluster.config_file("master"), cluster.folder
     elif address and (slaves or database):
+        address = checked_address(address)
+        check_name(name := name or socket.gethostname().partition(".")[0])
         layout = make_layout(**options)
         layout.prepare()
         config, data = layout.config(Role.MASTER), layout.data
@@ -100,9 +103,9 @@ def restore(
     if not any((data / Role.SECURITY).glob("*")):
         key.rebuild(sealed_state, data / Role.SECURITY)
         click.echo("Restored the accounts and the CA.")
-    if address and not folder:
+    if address and name and not folder:
         had_config = config.exists()
-        layout.write_first_host(name or socket.gethostname().partition(".")[0], address.strip("[]"))
+        layout.write_first_host(name, address)
         if not had_config:
             _set_database(config, database)
     click.echo("Start the services, then run `sector fsck`.")

@@ -8,6 +8,7 @@ from typing import NoReturn
 
 import trio
 
+from sectorfs.client.blobs import Blobs
 from sectorfs.client.extents import open_extent_io
 from sectorfs.errors import SectorError, Unreachable
 from sectorfs.master.backup.journal import Journal
@@ -95,7 +96,12 @@ class Master:
             nursery.start_soon(term.authority.run, self.credentials, self._config.security)
             nursery.start_soon(self._tell_when_ready, term)
             if isinstance(store.database, Sqlite):
-                backup = Backup(Journal(store), store.database.path, term, io)
+                backup = Backup(
+                    Journal(store),
+                    store.database.path,
+                    term,
+                    lambda slave: Blobs(io, slave.host, slave.port),
+                )
                 nursery.start_soon(backup.run)
             await serve(self._share_listener(), self.credentials, term.routes, attend=term.attend)
 

@@ -4,7 +4,7 @@ import os
 
 import trio
 
-from sectorfs.master.authority import Authority
+from sectorfs.master.authority import POLICY_SETTING, Authority
 from sectorfs.master.compaction import Compactor
 from sectorfs.master.config import MasterConfig
 from sectorfs.master.files.assembly import Assembly
@@ -86,7 +86,9 @@ class Term:
         self._route_jobs(claims)
         Transports(config, replicas.core.roster, replicas.slave_connection).add_routes(self.routes)
         sessions.on_end += [runs.free_claims, lambda session: replicas.close_grants(session.id)]
-        authority.on_change += [sessions.end_unadmitted, claims.review]
+        authority.on_change += [sessions.end_unadmitted, claims.review, self._distrust_revoked]
+        if store.setting(POLICY_SETTING):
+            self._distrust_revoked()
         caches.forget_changes()
         compactor = Compactor(replicas, self.maps, contents)
         for task in (store.run, sessions.expire, orphans.sweep, replicas.run, compactor.run):
@@ -160,6 +162,9 @@ class Term:
         self._desk.add(jobs.WriteResult, claims.write_result)
         self._desk.add(jobs.CheckOutput, claims.check_output)
         self._desk.add(jobs.PublishOutput, claims.publish)
+
+    def _distrust_revoked(self) -> None:
+        self.replicas.distrust(self.authority.policy.revoked_slaves)
 
     def _check_readable(self, connection: Connection, caller: Caller, ino: int) -> None:
         user = self._access.user(self.sessions.of(connection), caller)

@@ -18,7 +18,6 @@ import msgspec
 import trio
 
 from sectorfs.client.blobs import Blobs
-from sectorfs.client.extents import ExtentIO
 from sectorfs.errors import SectorError
 from sectorfs.master.backup import format
 from sectorfs.master.backup.format import PART_BYTES, Head, Item, Manifest, Stamp
@@ -51,11 +50,13 @@ class Keeper:
 
 
 class Backup:
-    def __init__(self, journal: Journal, database: Path, term: Term, io: ExtentIO) -> None:
+    def __init__(
+        self, journal: Journal, database: Path, term: Term, blobs_of: Callable[[SlaveInfo], Blobs]
+    ) -> None:
         self._journal = journal
         self._database = database
         self._term = term
-        self._io = io
+        self._blobs_of = blobs_of
         self._keepers: dict[SlaveInfo, Keeper] = {}
         self._resting: dict[SlaveInfo, float] = {}
 
@@ -74,7 +75,7 @@ class Backup:
         chosen = [s for s in self._term.replicas.live_slaves() if s not in self._resting][:KEEPERS]
         for slave in chosen:
             if slave not in self._keepers:
-                self._keepers[slave] = Keeper(slave, self._blobs(slave))
+                self._keepers[slave] = Keeper(slave, self._blobs_of(slave))
                 nursery.start_soon(self._feed, self._keepers[slave])
         # One that is no longer chosen goes on until those that are can stand in for it.
         if all(self._keepers[slave].head for slave in chosen):
@@ -198,7 +199,7 @@ class Backup:
             enough = sum(bool(keeper.head) for keeper in self._keepers.values()) >= KEEPERS
             return enough and slave not in self._keepers and slave not in self._resting
 
-        blobs = self._blobs(slave)
+        blobs = self._blobs_of(slave)
         await blobs.put(format.DIRECTORY_NAME, directory)
         if slave not in self._keepers:
             await self._delete(blobs, is_spare)
@@ -229,9 +230,6 @@ class Backup:
 
     def _new_item(self, first: int, last: Stamp) -> Item:
         return Item(self._journal.series.id, first, last, os.urandom(4).hex())
-
-    def _blobs(self, slave: SlaveInfo) -> Blobs:
-        return Blobs(self._io, slave.host, slave.port)
 
     def _public_key(self) -> bytes:
         return self._term.authority.policy.recovery_public_key

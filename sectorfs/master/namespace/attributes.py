@@ -12,8 +12,8 @@ from sectorfs.master.namespace.access import Access, User, without_set_ids
 from sectorfs.master.sessions.session import Session, check_handle
 from sectorfs.master.tree import Tree
 from sectorfs.protocol.namespace import Attr, SetAttr
+from sectorfs.security.rules import MAX_ID
 
-MAX_ID = (1 << 32) - 2
 _SET_IDS = stat.S_ISUID | stat.S_ISGID
 
 

@@ -1,0 +1,80 @@
+"""A cluster moves from SQLite to PostgreSQL, and then loses one master after another."""
+
+import os
+import shutil
+import socket
+import subprocess
+
+import pytest
+
+from sectorfs.cli.local_cluster import kind_of
+from tests.support.cluster import Cluster
+from tests.support.waiting import wait_for
+
+
+class TwoMasters(Cluster):
+    def __init__(self):
+        super().__init__(compute=False, slaves=2)
+        self.url = None
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self._standby = f"127.0.0.1:{probe.getsockname()[1]}"
+
+    def services(self):
+        return super().services() + (["master-2"] if self.url else [])
+
+    def settings_of(self, service):
+        settings = super().settings_of(service)
+        if service == "master-2":
+            return {**settings, "listen": self._standby, "database": self.url}
+        if kind_of(service) != "master":
+            settings["masters"] = [*settings["masters"], self._standby]
+        return settings
+
+    def terms_of(self, master):
+        return self.log_file(master).read_text().count("taking over")
+
+
+@pytest.fixture
+def moved(postgres):
+    with TwoMasters() as cluster:
+        (cluster.mount / "before").write_text("from SQLite")
+        url, config = postgres.new_database(), cluster.config_file("master")
+        assert "stop it first" in cluster.sector("move-metadata", config, url, check=False).stderr
+        cluster.stop(["master"])
+        left_behind = shutil.copy(config, config.with_name("old.toml"))
+        cluster.sector("move-metadata", config, url)
+        old = cluster.run("python", "-m", "sectorfs.master", left_behind, check=False)
+        assert "was moved to PostgreSQL" in old.stderr
+        cluster.up()
+        cluster.url = url
+        cluster.configure()
+        cluster.up()
+        yield cluster
+
+
+def test_a_running_cp_sees_no_error_as_masters_and_the_database_fail(moved, postgres):
+    def send_more():
+        sent.append(os.urandom(300_000))
+        cp.stdin.write(sent[-1])
+        cp.stdin.flush()
+        (moved.mount / f"step-{len(sent)}").write_bytes(sent[-1])
+
+    sent = []
+    assert (moved.mount / "before").read_text() == "from SQLite"
+    with subprocess.Popen(["cp", "/dev/stdin", moved.mount / "copy"], stdin=subprocess.PIPE) as cp:
+        send_more()
+        moved.kill("master")
+        send_more()
+        assert moved.terms_of("master-2") == 1
+        moved.up()
+        moved.freeze("master-2")
+        send_more()
+        assert moved.terms_of("master") == 2
+        moved.thaw("master-2")
+        wait_for(lambda: moved.log_file("master-2").read_text().count("it is a standby") == 2)
+        postgres.stop()
+        postgres.start()
+        send_more()
+    assert cp.returncode == 0
+    assert (moved.mount / "copy").read_bytes() == b"".join(sent)
+    assert [(moved.mount / f"step-{n}").read_bytes() for n in range(1, 5)] == sent
