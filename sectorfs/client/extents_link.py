@@ -178,6 +178,8 @@ class SlaveLink:
             raise Unreachable(f"{self._name} does not answer")
         try:
             channel, is_lane = await self._dial()
+            if size > INLINE_BYTES and self._prefers_srt:  # now that the round trip is known
+                self._want_tunnel()
             return await self._run_on(channel, exchange, size, is_lane)
         except Unreachable:
             self._note_failure()
@@ -222,11 +224,15 @@ class SlaveLink:
         return moved
 
     async def _open_lane(self, *, wait: bool) -> Channel | None:
-        if self._links.ask:
-            self._srt.want(self._links.nursery, self._links.ask, self.route.ports)
+        self._want_tunnel()
         if wait:
             await self._srt.settled.wait()
-        return Channel(self._srt.tunnel.open_lane(), self._name) if self._srt.tunnel else None
+        lane = self._srt.tunnel.open_lane() if self._srt.tunnel else None
+        return Channel(lane, self._name) if lane else None
+
+    def _want_tunnel(self) -> None:
+        if self._links.ask:
+            self._srt.want(self._links.nursery, self._links.ask, self.route.ports)
 
     def _dial_locally(self) -> Channel | None:
         channel = dial_locally(self.slave.socket, self._name)

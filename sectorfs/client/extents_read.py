@@ -12,7 +12,7 @@ from sectorfs.client.extents_link import INLINE_BYTES, PASSING, SlaveLink, learn
 from sectorfs.errors import ProtocolError, SectorError, Unreachable
 from sectorfs.protocol.blocks import Damaged, ExtentFile
 from sectorfs.protocol.cluster import SMALL_EXTENT
-from sectorfs.protocol.data import MAX_RANGES, Range, Read, ReportDamage, Share
+from sectorfs.protocol.data import MAX_RANGES, Range, Read, Share
 from sectorfs.protocol.extents import Ticket
 from sectorfs.wire.channel import Channel, Steps
 from sectorfs.wire.tasks import open_tasks
@@ -76,7 +76,8 @@ class Reader:
             size = sum(len(piece.target) for piece in rest)
             failed = await link.run(lambda channel: _read(channel, rest), size) if rest else []
         except SectorError as error:
-            failed = [(piece, error) for piece in batch]
+            # A copy of it, since its traceback would keep views of the caller's buffer alive.
+            failed = [(piece, SectorError(error.errno, str(error))) for piece in batch]
         for piece, failure in failed:
             piece.failures.append(failure)
         if failed:
@@ -100,7 +101,6 @@ class Reader:
             await _read_file(file, piece)
         except Damaged:
             self._shared[key] = None
-            await link.run(lambda channel: channel.call(ReportDamage(piece.extent, ticket)))
             return False
         return True
 
@@ -152,7 +152,12 @@ def _read(channel: Channel, pieces: list[Piece]) -> Steps[list[tuple[Piece, Sect
 
 
 def _share(channel: Channel, request: Share) -> Steps[ExtentFile | None]:
-    shared = (yield from channel.call(request)) if channel.local else None
+    try:
+        shared = (yield from channel.call(request)) if channel.local else None
+    except (Unreachable, ProtocolError):
+        raise
+    except SectorError:
+        return None  # Read will say why, for that piece alone
     if shared is None:
         return None
     return ExtentFile(channel.take_descriptor(), shared.start, shared.length, shared.sums)

@@ -65,9 +65,10 @@ async def write_copies(
         first, ended = crossings.setdefault(site, (link, trio.Event()))
         if first is not link:
             await ended.wait()
-            with contextlib.suppress(SectorError):
+            if not first.suspect:
                 relayed = msgspec.structs.replace(request, relay=first.slave.id)
-                return await link.run(lambda channel: channel.call(relayed))
+                with contextlib.suppress(SectorError):
+                    return await link.run(lambda channel: channel.call(relayed))
         try:
             return await _send(link, request, content)
         finally:

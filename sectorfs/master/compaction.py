@@ -72,7 +72,10 @@ class Compactor:
                     await self._share_time()
                 now = trio.current_time()
                 for ino in [ino for ino, due in self._waiting.items() if due <= now]:
-                    await self._review(ino)
+                    try:
+                        await self._review(ino)
+                    except Exception:  # a master is worth more than a tidy file
+                        log.exception("the compaction of inode %d met a bug", ino)
                     await self._share_time()
                 if self._grant and self._grant[1] < now:
                     self._close_grant()
@@ -185,6 +188,8 @@ class Compactor:
         new = _spread_of(targets, policy, count)
         for cohort in {extent.cohort for extent in sources.values()}:
             holders = [slave for slave in roster.among(cohort.holders) if not slave.gone]
+            if not any(slave.up for slave in holders):
+                raise SectorError(errno.EAGAIN, "some of the data has no live copy")
             if any(map(int.__lt__, new, _spread_of(holders, policy, count))):
                 raise SectorError(errno.EAGAIN, "copies would be fewer or less spread")
         if len(targets) < durable_count(policy, roster):

@@ -18,7 +18,7 @@ LEAST_SLICES = 8  # in a merge
 BYTES_PER_SLICE = 64 << 10
 WHOLE_DISCOUNT = 16
 MERGED_BYTES = 16 << 20
-MOST_SOURCES = 16384  # of one new extent
+MOST_SOURCES = 4096  # of one new extent
 DEAD_SHARE = 1 / 3
 
 
@@ -67,7 +67,7 @@ def merges(ino: int, pieces: Sequence[Piece], lengths: dict[bytes, int]) -> list
             candidates += [run[:worst], run[worst + 1 :]]
 
     rewrites: list[Rewrite] = []
-    for run in sorted(chosen):
+    for run in sorted(chosen, key=lambda run: run[0].position):
         rewrite = _with_room(rewrites, _span(run), len(run))
         rewrite.moves.append(Move(ino, run, rewrite.length))
         for piece in run:

@@ -33,7 +33,10 @@ class Read(Request[int], frozen=True):
 
 
 class Shared(Message, frozen=True):
-    """Comes with a read-only descriptor. The reader must verify what it reads through it."""
+    """Comes with a read-only descriptor. The reader must verify what it reads through it.
+
+    It reports damage by sending Read for the same bytes, so that the slave sees it for itself.
+    """
 
     start: int  # of the extent's bytes in the file
     length: int
@@ -42,13 +45,6 @@ class Shared(Message, frozen=True):
 
 class Share(Request[Shared | None], frozen=True):
     """Over the Unix socket. None unless the ticket covers all that the extent's file holds."""
-
-    extent: bytes
-    ticket: Ticket
-
-
-class ReportDamage(Request[None], frozen=True):
-    """A reader found a bad block behind a descriptor. The slave checks for itself."""
 
     extent: bytes
     ticket: Ticket

@@ -4,12 +4,16 @@ It trails the records: what a crash takes from it is found again in them. Caller
 """
 
 import sqlite3
+import struct
 from pathlib import Path
 from typing import Any
+
+from xxhash import xxh32_intdigest
 
 from sectorfs.slave.records import Entry
 
 _SIGN = 1 << 63  # SQLite's integers are signed
+_ROW = struct.Struct("<16s6q")
 _SCHEMA = """
 PRAGMA locking_mode = EXCLUSIVE;
 PRAGMA auto_vacuum = FULL;
@@ -20,7 +24,7 @@ PRAGMA journal_size_limit = 524288;
 PRAGMA cache_size = -32768;
 CREATE TABLE IF NOT EXISTS extents (
     id BLOB PRIMARY KEY, length INTEGER, checksum INTEGER, pack INTEGER, offset INTEGER,
-    bad INTEGER, size INTEGER
+    bad INTEGER, size INTEGER, seal INTEGER
 ) WITHOUT ROWID;
 CREATE INDEX IF NOT EXISTS extents_by_pack ON extents (pack, size);
 CREATE TABLE IF NOT EXISTS packs (number INTEGER PRIMARY KEY, indexed INTEGER);
@@ -29,11 +33,11 @@ CREATE TABLE IF NOT EXISTS notes (name TEXT PRIMARY KEY, value BLOB);
 
 
 class Catalog:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path | str) -> None:
         self._db = sqlite3.connect(path, check_same_thread=False)
         try:
             self._db.executescript(_SCHEMA)
-        except sqlite3.Error:
+        except BaseException:
             self._db.close()
             raise
 
@@ -43,20 +47,27 @@ class Catalog:
 
     def put(self, entry: Entry) -> None:
         row = (entry.id, entry.length, entry.checksum - _SIGN, *entry[3:], entry.size)
-        self._db.execute("REPLACE INTO extents VALUES (?, ?, ?, ?, ?, ?, ?)", row)
+        self._db.execute("REPLACE INTO extents VALUES (?, ?, ?, ?, ?, ?, ?, ?)", (*row, _seal(row)))
 
     def remove(self, extent: bytes) -> None:
         self._db.execute("DELETE FROM extents WHERE id = ?", (extent,))
 
     def after(self, extent: bytes, prefix: bytes, limit: int) -> list[bytes]:
         bounds = (max(extent + b"\0", prefix), prefix + b"\xff" * 17)
-        sql = "SELECT id FROM extents WHERE id >= ? AND id < ? ORDER BY id LIMIT ?"
-        return [row[0] for row in self._db.execute(sql, (*bounds, limit))]
+        sql = "SELECT * FROM extents WHERE id >= ? AND id < ? ORDER BY id LIMIT ?"
+        return [_entry(row).id for row in self._db.execute(sql, (*bounds, limit))]
 
     def ids_in(self, pack: int) -> list[bytes]:
         return [
             row[0] for row in self._db.execute("SELECT id FROM extents WHERE pack = ?", (pack,))
         ]
+
+    def entries_in(self, pack: int) -> list[Entry]:
+        return [*map(_entry, self._db.execute("SELECT * FROM extents WHERE pack = ?", (pack,)))]
+
+    def check(self) -> None:
+        if (verdict := self._db.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
+            raise sqlite3.DatabaseError(verdict)
 
     def live_bytes(self) -> dict[int, int]:
         """By pack."""
@@ -91,5 +102,15 @@ class Catalog:
         self._db.close()
 
 
+def _seal(row: Any) -> int:
+    """SQLite has no checksums, and a wrong row would condemn a sound record."""
+    try:
+        return xxh32_intdigest(_ROW.pack(*row))
+    except struct.error as error:
+        raise sqlite3.DatabaseError("a row is malformed") from error
+
+
 def _entry(row: Any) -> Entry:
+    if row[-1] != _seal(row[:-1]):
+        raise sqlite3.DatabaseError("a row fails its checksum")
     return Entry(row[0], row[1], row[2] + _SIGN, row[3], row[4], bool(row[5]))

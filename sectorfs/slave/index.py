@@ -6,6 +6,7 @@ import logging
 import os
 import sqlite3
 import threading
+import time
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,6 +20,7 @@ from sectorfs.slave.records import OWN_FILE, Entry, find_records, read_header
 log = logging.getLogger(__name__)
 
 _SHELVES = "0123456789abcdef"  # folders of large extents, by the id's last digit
+_GARBLED = (sqlite3.Error, ValueError, TypeError)  # what damaged pages can make a query raise
 _LEAST_WASTE = 512 << 10  # that is worth sealing a pack early for
 
 
@@ -33,17 +35,13 @@ class Index:
         self._live: Counter[int] = Counter()  # bytes, by pack
         self._sizes: dict[int, int] = {}  # of the packs' files
         self._last_pack = 0
-        self._failure: sqlite3.Error | None = None
+        self._failure: Exception | None = None
         self.used = 0  # bytes, dead ones in packs included
         for path in (folder / "packs", *(folder / "extents" / shelf for shelf in _SHELVES)):
             path.mkdir(parents=True, exist_ok=True)
         sync_folder(folder / "extents")
         sync_folder(folder)
-        try:
-            self._load()
-        except sqlite3.Error as error:
-            self._failure = error
-            self.mend()
+        self._recover(damaged=False)
 
     def path_of(self, entry: Entry) -> str:
         if entry.pack:
@@ -58,7 +56,7 @@ class Index:
                 if self._failure:
                     raise self._failure.with_traceback(None)
                 yield self._catalog
-            except sqlite3.Error as error:
+            except _GARBLED as error:
                 self._failure = error
                 full = getattr(error, "sqlite_errorname", "") == "SQLITE_FULL"
                 code = errno.ENOSPC if full else errno.EIO
@@ -90,7 +88,8 @@ class Index:
         """Gives the pack and offset that `records` went to. The block is to list them."""
         with self._lock:
             if not self._open or self._open[-1].sealed:
-                self._last_pack += 1
+                # By the clock, so that no catalog, however stale, has seen the number.
+                self._last_pack = max(self._last_pack + 1, int(time.time()))
                 self._open.append(OpenPack(self._pack_path(self._last_pack), self._last_pack))
             pack = self._open[-1]
             offset = pack.append(records)
@@ -140,23 +139,15 @@ class Index:
             return lost
 
     def mend(self) -> bool:
-        """Loads the catalog again if it has failed, or failing that, builds a new one."""
+        """Returns whether the catalog had failed, and has now been recovered."""
         with self._lock:
             if not self._failure or any(pack.unlisted for pack in self._open):
                 return False
-            log.warning(
-                "the catalog in %s failed, and is recovered: %s", self._folder, self._failure
-            )
-            self._close_files()
-            cause = getattr(self._failure, "sqlite_errorname", "")
-            if not cause.startswith(("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_READONLY")):
-                for path in self._folder.glob("catalog.db*"):
-                    path.unlink()
-            try:
-                self._load()
-            except sqlite3.Error as error:
-                self._failure = error
-                raise OSError(errno.EIO, f"the catalog failed: {error}") from error
+            log.warning("the catalog in %s failed: %s", self._folder, self._failure)
+            self._catalog.close()
+            while self._open:
+                self._open.pop().close()
+            self._recover(damaged=not _is_disks_fault(self._failure))
             self._failure = None
             return True
 
@@ -168,22 +159,34 @@ class Index:
                 self.commit()
             self._catalog.close()
 
-    def _close_files(self) -> None:
-        while self._open:
-            self._open.pop().close()
-        if hasattr(self, "_catalog"):
-            self._catalog.close()
-
     def _pack_path(self, pack: int) -> Path:
         return Path(self.path_of(Entry(b"", 0, 0, pack)))
 
-    def _load(self) -> None:
-        self._catalog = Catalog(self._folder / "catalog.db")
-        self._recover_packs()
-        self._recover_files()
-        self._catalog.commit()
-        self._live = Counter(self._catalog.live_bytes())
-        self.used = self._live[OWN_FILE] + sum(self._sizes.values())
+    def _recover(self, *, damaged: bool) -> None:
+        path = self._folder / "catalog.db"
+        try:
+            if damaged:
+                for file in self._folder.glob("catalog.db*"):
+                    file.unlink()
+            self._load(path)
+        except (*_GARBLED, OSError) as error:
+            log.warning("cannot load %s, so it is rebuilt: %s", path, error)
+            if damaged or _is_disks_fault(error):
+                self._load(":memory:")  # a disk that takes no writes can still be read from
+            else:
+                self._recover(damaged=True)
+
+    def _load(self, path: Path | str) -> None:
+        self._catalog = Catalog(path)
+        try:
+            self._recover_packs()
+            self._recover_files()
+            self._catalog.commit()
+            self._live = Counter(self._catalog.live_bytes())
+            self.used = self._live[OWN_FILE] + sum(self._sizes.values())
+        except BaseException:
+            self._catalog.close()
+            raise
 
     def _recover_packs(self) -> None:
         indexed = self._catalog.indexed_bytes()
@@ -223,6 +226,12 @@ class Index:
             if header and header.id == extent:
                 return header
         return unreadable
+
+
+def _is_disks_fault(error: Exception) -> bool:
+    """As opposed to damage in the catalog."""
+    causes = ("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_READONLY", "SQLITE_CANTOPEN")
+    return isinstance(error, OSError) or getattr(error, "sqlite_errorname", "").startswith(causes)
 
 
 def _extent_named(name: str) -> bytes | None:

@@ -106,7 +106,7 @@ class Membership:
         while True:
             self._news = trio.Event()
             pulse = await master.call(Heartbeat(self._orders.vitals(), _take(written), _take(lost)))
-            self._mark = pulse.mark
+            self._mark, self._service.draining = pulse.mark, pulse.draining
             await trio.sleep(_LEAST_PAUSE)
             if not lost and len(written) < MAX_EXTENT_IDS:
                 with trio.move_on_after(HEARTBEAT_SECONDS - _LEAST_PAUSE):

@@ -1,5 +1,6 @@
 """Carrying out the master's orders."""
 
+import contextlib
 import errno
 import itertools
 from collections.abc import Callable
@@ -42,7 +43,9 @@ class Orders:
     def vitals(self) -> Vitals:
         disk = self._store.disk
         load = len(self._service.busy) + self._batches.borrowed_tokens
-        return Vitals(*disk.space(), load, disk.fault, disk=disk.name)
+        return Vitals(
+            *disk.space(), load, disk.fault, disk=disk.name, draining=self._service.draining
+        )
 
     async def _list(self, order: cluster.ListExtents, _: Connection) -> cluster.Inventory:
         limit = min(order.limit, cluster.MAX_EXTENT_IDS)
@@ -65,6 +68,8 @@ class Orders:
 
     async def _delete(self, order: cluster.DeleteExtents, _: Connection) -> Vitals:
         await on_disk(lambda: self._store.delete(order.extents))
+        with contextlib.suppress(SectorError):
+            await on_disk(self._store.tidy)  # so that the answer shows the space that came back
         return self.vitals()
 
     async def _copy(self, request: cluster.CopyExtents, _: Connection) -> cluster.Copied:

@@ -3,7 +3,6 @@ request goes from the socket to the disk and back with no hand-off, and may bloc
 
 import contextlib
 import errno
-import functools
 import logging
 import os
 import stat
@@ -39,12 +38,14 @@ class DataService:
 
     def __init__(self, store: Store, blobs: BlobShelf, relay: Relay) -> None:
         self.relay = relay
+        self.draining = False
         self.revocations = Revocations()
         self.store = store
         self.blobs = blobs
         self.enrolment: tuple[int, Signer] | None = None  # the id and key from the master
         self.written: deque[bytes] = deque(maxlen=16 * MAX_EXTENT_IDS)  # for the master to hear of
         self.busy: set[Channel] = set()
+        self.spare_buffers: deque[memoryview] = deque(maxlen=32)
 
     def enrolled(self) -> tuple[int, Signer]:
         if self.enrolment is None:
@@ -90,7 +91,6 @@ class _Visit:
             data.Probe: lambda _: self._reply(None),
             data.Read: self._read,
             data.Share: self._share,
-            data.ReportDamage: self._report_damage,
             data.Write: self._write,
             data.PutBlob: self._put_blob,
             data.GetBlob: self._get_blob,
@@ -99,16 +99,18 @@ class _Visit:
         }
         self._handlers = {kind.__name__: (kind, handler) for kind, handler in handlers.items()}
 
-    @functools.cached_property
-    def _buffer(self) -> memoryview:
-        return memoryview(bytearray(CHUNK))
-
     def answer(self, body: bytes) -> Steps[None]:
         name, fields = unpack(body, tuple[str, Any])
         if name not in self._handlers:
             raise ProtocolError(f"{quoted(name[:80])} is not a request that is answered here")
         kind, handler = self._handlers[name]
-        return self._or_refuse(handler(convert(fields, kind)))
+        try:
+            self._buffer = self._service.spare_buffers.pop()
+        except IndexError:
+            self._buffer = memoryview(bytearray(CHUNK))
+        yield from self._or_refuse(handler(convert(fields, kind)))
+        self._service.spare_buffers.append(self._buffer)
+        del self._buffer  # an idle connection holds none
 
     def _or_refuse(self, steps: Steps[None]) -> Steps[None]:
         try:
@@ -158,29 +160,22 @@ class _Visit:
                 raise
             yield from self._reply(len(view), view)
 
-    def _check_ticket(self, request: data.Share | data.ReportDamage) -> None:
-        ticket, signer = request.ticket, self._signer()
-        signer.check_ticket(ticket, request.extent, ticket.start, ticket.end, time.time())
-
     def _share(self, request: data.Share) -> Steps[None]:
-        self._check_ticket(request)
+        ticket = request.ticket
+        self._signer().check_ticket(ticket, request.extent, ticket.start, ticket.end, time.time())
         entry, file = self._store.open(request.extent)
-        covered = request.ticket.start == 0 and request.ticket.end >= entry.length
+        covered = ticket.start == 0 and ticket.end >= entry.length
         if self._channel.local and covered and not entry.pack and not entry.bad:
             shared = data.Shared(file.start, file.length, file.sums)
             yield from self._channel.send_frame(Kind.REPLY, shared, descriptor=file.descriptor)
         else:
             yield from self._reply(None)
 
-    def _report_damage(self, request: data.ReportDamage) -> Steps[None]:
-        self._check_ticket(request)
-        self._store.check(request.extent, verify=True)
-        yield from self._reply(None)
-
     def _write(self, request: data.Write) -> Steps[None]:
         self._expect(0 if request.source or request.relay else request.length, MAX_EXTENT)
         signer = self._signer()
         signer.check_grant(request.grant, request.extent, time.time())
+        self._check_not_draining()
         if not 0 < request.length <= MAX_EXTENT:
             raise SectorError(errno.EINVAL, f"an extent is 1 to {MAX_EXTENT} bytes")
         with self._store.writing(request.extent, request.length, sync=request.sync) as draft:
@@ -197,7 +192,12 @@ class _Visit:
                 view = self._buffer[: self._unread]
                 yield from self._receive(view)
                 draft.add(view)
+        self._check_not_draining()
         yield from self._reply(self._service.acknowledge(draft.entry, request.sync))
+
+    def _check_not_draining(self) -> None:
+        if self._service.draining:
+            raise SectorError(errno.EAGAIN, "it is being drained")
 
     def _read_source(self, request: data.Write) -> Iterator[memoryview]:
         descriptor, filled = self._channel.take_descriptor(), 0

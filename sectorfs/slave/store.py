@@ -9,7 +9,7 @@ import errno
 import functools
 import logging
 import os
-import shutil
+import threading
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
@@ -26,15 +26,16 @@ from sectorfs.slave.records import Entry
 
 log = logging.getLogger(__name__)
 
-_MOVED_AT_ONCE = 256  # records, when a pack is rewritten
-
 
 class Store:
     def __init__(self, folder: Path, salt: int, capacity: int | None = None) -> None:
         self._salt = salt
         self._incoming = folder / "incoming"
-        shutil.rmtree(self._incoming, ignore_errors=True)
         self._incoming.mkdir(exist_ok=True)
+        for draft in self._incoming.iterdir():
+            with contextlib.suppress(OSError):
+                draft.unlink()
+        self._tidying = threading.Lock()
         self.index = Index(folder, salt)
         self.disk = Disk(folder, capacity, lambda: self.index.used)
         self.lost: deque[bytes] = deque(maxlen=16 * MAX_EXTENT_IDS)  # for the master to hear of
@@ -88,7 +89,8 @@ class Store:
             if not verify:
                 return entry
             records.verify(descriptor, entry, self._salt)
-            if entry.bad:
+            if entry.bad:  # the damage was in the page cache, or has been undone
+                os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
                 self.index.replace(entry, entry._replace(bad=False))
             return entry._replace(bad=False)
         except Damaged as damage:
@@ -121,25 +123,22 @@ class Store:
         self.index.commit()
 
     def tidy(self) -> None:
-        """Commits the catalog, and rewrites a few packs that are mostly dead. For one thread."""
+        """Commits the catalog, and rewrites a few packs that are mostly dead."""
         total, free = self.disk.space()
-        for pack in self.index.wasteful_packs(0.5 if free > total // 10 else 0.1)[:16]:
-            self._empty_pack(pack)
+        with self._tidying, self.disk.writing():
+            for pack in self.index.wasteful_packs(0.5 if free > total // 10 else 0.1)[:16]:
+                self._empty_pack(pack)
 
     def _empty_pack(self, pack: int) -> None:
         with self.index.locked() as catalog:
-            extents = catalog.ids_in(pack)
-        for first in range(0, len(extents), _MOVED_AT_ONCE):
-            found = map(self.index.get, extents[first : first + _MOVED_AT_ONCE])
-            entries = [entry for entry in found if entry and entry.pack == pack]
+            entries = catalog.entries_in(pack)
+        if entries:
             content = b"".join(map(self._raw_record, entries))
-            with self.index.appended(content, sync=bool(content)) as (new_pack, offset):
+            with self.index.appended(content, sync=True) as (new_pack, offset):
                 for entry in entries:
-                    moved = entry._replace(pack=new_pack, offset=offset)
-                    # It may have been condemned or cleared meanwhile.
-                    flipped = not entry.bad
-                    if not self.index.replace(entry, moved):
-                        self.index.replace(entry._replace(bad=flipped), moved._replace(bad=flipped))
+                    with self.index.locked():  # it may have been deleted or condemned meanwhile
+                        if (now := self.index.get(entry.id)) and now.pack == pack:
+                            self.index.replace(now, now._replace(pack=new_pack, offset=offset))
                     offset += entry.size
         self._report(self.index.remove_pack(pack))
 

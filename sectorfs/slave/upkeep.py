@@ -24,20 +24,15 @@ MOST_REST = 7 * 86400.0
 
 
 async def tend(store: Store, folder: Path, on_recovered: Callable[[], None]) -> None:
-    def tend_once() -> bool:
-        with store.disk.writing():
-            recovered = store.index.mend()
-            store.tidy()
-        return recovered
-
     while True:
         await trio.sleep(TEND_SECONDS)
         if not await on_disk(lambda: is_labelled(folder)):
             raise SectorError(errno.ESTALE, f"the store in {folder} has vanished")
-        with contextlib.suppress(SectorError):  # the disk's state says what is wrong
-            await on_disk(store.disk.probe)
+        for chore in (store.disk.probe, store.tidy):
+            with contextlib.suppress(SectorError):  # the disk's state says what is wrong
+                await on_disk(chore)
         with contextlib.suppress(SectorError):
-            if await on_disk(tend_once):
+            if await on_disk(store.index.mend):
                 on_recovered()
 
 
@@ -68,4 +63,6 @@ def scrub_step(store: Store) -> int:
     if last != before:
         with store.index.locked() as catalog:
             catalog.set_note("scrubbed", last)
+            if not last:
+                catalog.check()
     return cost

@@ -111,8 +111,10 @@ class Tunnel:
             for lane in self._lanes.values():
                 lane.close()
 
-    def open_lane(self) -> socket.socket:
-        return self._add_lane(next(self._numbers))
+    def open_lane(self) -> socket.socket | None:
+        """None if the tunnel is closing."""
+        closing = self._nursery.cancel_scope.cancel_called
+        return None if closing else self._add_lane(next(self._numbers))
 
     def _add_lane(self, number: int) -> socket.socket:
         ours, theirs = socket.socketpair()

@@ -77,11 +77,21 @@ async def test_a_damaged_copy_is_passed_over_and_reported(tmp_path, local, size)
         first, _ = rig.slaves
         extent = await rig.write(data)
         first.flip(data[-100:])
-        assert await rig.read(extent) == data
+        with mmap.mmap(-1, size) as buffer:
+            await rig.io.read_into(rig.layout([extent]), 0, buffer)
+            assert buffer[:] == data
         await until(lambda: extent.id in first.lost)
         with pytest.raises(SectorError, match=r"slave-1.*damaged") as failure:
             await rig.read(extent, slaves=[first])
         assert failure.value.errno == errno.EIO
+
+
+async def test_a_missing_copy_fails_no_other_slice_of_the_same_read(tmp_path):
+    async with open_rig(tmp_path, 2) as rig:
+        contents = [os.urandom(SMALL_EXTENT + 1) for _ in rig.slaves]
+        extents = [await rig.write(c, [s]) for c, s in zip(contents, rig.slaves, strict=True)]
+        assert await rig.read(*extents) == b"".join(contents)
+        await until(lambda: rig.slaves[0].lost == {extents[1].id})
 
 
 async def test_readers_and_writers_move_on_from_a_dead_slave_and_come_back(tmp_path):

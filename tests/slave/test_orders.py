@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import shutil
+import subprocess
 
 import pytest
 from msgspec.structs import replace
@@ -93,6 +94,44 @@ async def test_a_failing_disk_takes_only_that_slave_out_of_writing_until_it_mend
         (failing.data / "incoming").mkdir()
         await until(lambda: not failing.vitals.fault)
         await rig.write(b"again", [failing])
+
+
+@pytest.mark.needs_root
+async def test_a_disk_that_others_have_filled_or_that_is_read_only_is_still_read_from(tmp_path):
+    disk = tmp_path / "slave-1"
+    disk.mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8M", "none", disk], check=True)
+    try:
+        async with open_rig(tmp_path) as rig:
+            (slave,) = rig.slaves
+            content = [b"small", os.urandom(1 << 20)]
+            extents = [await rig.write(part) for part in content]
+            with pytest.raises(OSError, match="No space"):
+                (disk / "ballast").write_bytes(bytes(8 << 20))
+            with pytest.raises(SectorError) as refusal:
+                await rig.write(b"more")
+            assert refusal.value.errno == errno.ENOSPC
+            slave.kill()
+            await slave.start()
+            assert await rig.read(*extents) == b"".join(content)
+
+            (disk / "ballast").unlink()
+            extents.append(await rig.write(b"more"))
+            slave.kill()
+            subprocess.run(["mount", "-o", "remount,ro", disk], check=True)
+            await slave.start()
+            assert await rig.read(*extents) == b"".join(content) + b"more"
+    finally:
+        subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+async def test_a_slave_that_is_being_drained_sends_writers_on_to_the_next(tmp_path):
+    async with open_rig(tmp_path, 2) as rig:
+        leaving, _ = rig.slaves
+        leaving.draining = True
+        await until(lambda: leaving.vitals.draining)
+        assert [r.slave for r in (await rig.write(b"new", copies=1)).receipts] == [2]
+        assert await leaving.extents() == []
 
 
 async def test_a_slave_whose_store_has_vanished_starts_only_once_it_is_forgotten(tmp_path):

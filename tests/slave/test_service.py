@@ -50,7 +50,6 @@ async def test_only_a_valid_ticket_or_grant_gets_through(tmp_path, local):
                 assert await refusal(channel, request) == errno.EACCES
             for ticket in (forged, rig.ticket(other)):
                 assert await refusal(channel, data.Share(extent.id, ticket)) == errno.EACCES
-                assert await refusal(channel, data.ReportDamage(extent.id, ticket)) == errno.EACCES
             for request in (
                 data.Write(grant.id + bytes(8), 3, stranger.grant(grant.id, now)),
                 data.Write(bytes(16), 3, grant),

@@ -105,6 +105,22 @@ def test_a_lost_catalog_is_rebuilt_from_the_sound_records(folder, harm):
     assert everything(Store(folder, SALT)) == model
 
 
+def test_no_flipped_byte_in_the_catalog_costs_an_extent(folder):
+    chance, store = random.Random(1), Store(folder, SALT)
+    model = {put(store, content): content for content in map(chance.randbytes, range(1, 200))}
+    store.index.close()
+    sound = (folder / "catalog.db").read_bytes()
+    for at in chance.sample([at for at, byte in enumerate(sound) if byte], 40):
+        (folder / "catalog.db").write_bytes(sound[:at] + bytes([sound[at] ^ 16]) + sound[at + 1 :])
+        store = Store(folder, SALT)
+        with contextlib.suppress(OSError):
+            while upkeep.scrub_step(store):
+                pass
+        store.index.mend()
+        assert everything(store) == model, at
+        store.index.close()
+
+
 def test_a_record_inside_a_users_file_is_not_taken_for_one(folder, tmp_path):
     (tmp_path / "other").mkdir()
     put(Store(tmp_path / "other", SALT + 1), b"planted")

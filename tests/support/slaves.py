@@ -38,6 +38,7 @@ class Slave:
         self.log = rig.folder / f"{self.name}.log"
         self.config = rig.folder / f"{self.name}.toml"
         self.process = self.connection = self.info = self.vitals = self.registration = None
+        self.draining = False
         self.new, self.lost = set(), set()
         credentials = rig.credentials(Role.SLAVE, self.name).folder
         config = SlaveConfig(
@@ -154,7 +155,7 @@ class Rig:
         slave.connection, slave.vitals = connection, request.vitals
         slave.new.update(request.new)
         slave.lost.update(request.lost)
-        return cluster.Pulse(slave.info, b"mark")
+        return cluster.Pulse(slave.info, b"mark", draining=slave.draining)
 
     async def _list_slaves(self, request, connection):
         return [cluster.SlaveStatus(s.info, "down", s.vitals, 0, 0, 0) for s in self.listed]
