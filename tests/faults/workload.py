@@ -61,6 +61,16 @@ def opened(name, flags, folder=None):
         os.close(descriptor)
 
 
+@contextlib.contextmanager
+def entered(mount, name):
+    """Through descriptors, a mount that has gone is never taken for a missing file."""
+    with opened(mount, os.O_DIRECTORY) as root:
+        if os.fstat(root).st_dev == mount.parent.stat().st_dev:
+            raise OSError(errno.ENOTCONN, "nothing is mounted")
+        with opened(name, os.O_DIRECTORY, root) as folder:
+            yield folder
+
+
 def read(name, folder):
     try:
         with opened(name, os.O_RDONLY, folder) as file:
@@ -90,10 +100,11 @@ class Worker:
             actions |= {self.change: 3, self.rename: 2, self.remove: 1, self.check_one: 4}
         (action,) = self.chance.choices(list(actions), list(actions.values()))
         try:
-            # Through a descriptor, a mount that has gone is never taken for a missing file.
-            with opened(self.chance.choice(self.mounts) / self.name, os.O_DIRECTORY) as folder:
+            with entered(self.chance.choice(self.mounts), self.name) as folder:
                 action(folder, *self.chance.sample(settled, min(2, len(settled))))
             self.tally[action.__name__] += 1
+        except (FileNotFoundError, FileExistsError) as error:
+            self.violations.append(f"{action.__name__}: {error}")
         except OSError as error:
             self.tally[f"failed with {errno.errorcode[error.errno]}"] += 1
         except Violation as violation:
@@ -156,7 +167,7 @@ class Worker:
         """With the cluster whole again, not even an error is allowed."""
         published = [File([f"../{SHARED}/{name}"], shared_content(name)) for name in self.published]
         for mount in self.mounts:
-            with opened(mount / self.name, os.O_DIRECTORY) as folder:
+            with entered(mount, self.name) as folder:
                 for file in self.files + published:
                     try:
                         self._check(folder, file)

@@ -73,6 +73,7 @@ class Catalog:
             "SELECT cohort, COUNT(*), SUM(length) FROM extents GROUP BY cohort"
         ):
             self._tally(cohort_from(key), count, int(size))
+        self.grown.clear()
 
     def find(self, id: bytes) -> Extent | None:
         row = self._store.row(f"SELECT {_COLUMNS} FROM extents WHERE id = ?", id)
@@ -94,6 +95,8 @@ class Catalog:
         """The catalog may change between pages."""
         while page := self.page(cohort, after):
             yield page
+            if len(page) < PAGE:
+                return
             after = page[-1].id
 
     def pages_on(self, slave: int) -> Iterator[list[Extent]]:

@@ -10,7 +10,7 @@ import trio
 from sectorfs.errors import SectorError, Unreachable, quoted
 from sectorfs.master.replicas.core import Core
 from sectorfs.master.replicas.link import Link
-from sectorfs.master.replicas.pacing import TURN_SECONDS, Metronome
+from sectorfs.master.replicas.pacing import Metronome
 from sectorfs.master.replicas.placement import read_order
 from sectorfs.master.replicas.reconciler import Survey
 from sectorfs.master.replicas.repair import Order
@@ -48,9 +48,11 @@ class Fleet:
         planner = self._core.planner
         async with open_tasks() as self._nursery:
             while True:
-                for order in planner.plan(trio.current_time()):
+                start = trio.current_time()
+                for order in planner.plan(start):
                     self._nursery.start_soon(self._trim if order.keepers else self._copy, order)
-                await trio.sleep(TURN_SECONDS if planner.has_more else ROUND_SECONDS)
+                # With more to do, it rests as long as it worked.
+                await trio.sleep(trio.current_time() - start if planner.has_more else ROUND_SECONDS)
 
     def link(self, slave: Slave) -> Link:
         link = self._links.get(slave.name)

@@ -62,13 +62,19 @@ def slave_statuses(core: Core) -> list[SlaveStatus]:
 
 
 async def status(core: Core, topology_complaint: str) -> Status:
-    amounts = {state: amount(core, found) for state, found in (await by_health(core)).items()}
+    cohorts = await by_health(core)
+    amounts = {state: amount(core, found) for state, found in cohorts.items()}
     slaves = core.roster.slaves.values()
     warnings = [topology_complaint] if topology_complaint else []
     warnings += [f"{s.name} takes no writes: {s.vitals.fault}" for s in slaves if s.vitals.fault]
     unlisted = [slave.name for slave in slaves if slave.location == UNLISTED]
     if 0 < len(unlisted) < len(slaves):
         warnings.append(f"the topology file does not place {', '.join(unlisted)}")
+    asked = {c.policy for c in (*cohorts[Health.MISPLACED], *cohorts[Health.UNDER_REPLICATED])}
+    if (most := max((policy.replication for policy in asked), default=0)) > len(slaves):
+        warnings.append(f"some files want {most} copies, and only {len(slaves)} slaves have joined")
+    empty = {site for policy in asked for site in policy.sites} - {s.location.site for s in slaves}
+    warnings += [f"some files want a copy in {site}, which has no slave" for site in sorted(empty)]
     if quarantined := sum(slave.quarantined for slave in slaves):
         warnings.append(quarantine_notice(quarantined))
     deleting = sum(len(slave.backlog.doomed) for slave in slaves)

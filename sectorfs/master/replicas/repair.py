@@ -6,12 +6,13 @@ data crosses to a site once, and a second copy there is made from the first.
 """
 
 import enum
+import heapq
 import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from sectorfs.master.replicas.catalog import PAGE, SCRATCH, Catalog, Cohort, Extent
+from sectorfs.master.replicas.catalog import SCRATCH, Catalog, Cohort, Extent
 from sectorfs.master.replicas.families import Families
 from sectorfs.master.replicas.placement import (
     Leaning,
@@ -26,8 +27,10 @@ from sectorfs.master.replicas.roster import Roster, Slave
 from sectorfs.master.store.store import Store
 from sectorfs.protocol.extents import MAX_EXTENT
 
-COHORTS_PER_ROUND = 2048
-EXTENTS_PER_ROUND = 256
+COHORTS_PER_ROUND = 1024
+EXTENTS_PER_ROUND = 64
+ROUNDS_PER_BATCH = 16  # orders are held back this long while there is more, to fill them
+WOKEN_PER_ROUND = 8  # of the cohorts that wait for one lane
 ORDER_EXTENTS = 128
 LANE_EXTENTS = 2 * ORDER_EXTENTS
 LANE_BYTES = 4 * MAX_EXTENT
@@ -55,10 +58,13 @@ class _Lane:
     size: int = 0
     incoming: int = 0  # the part of `size` that will take up room
     paid_until: float = 0.0  # when the rate allows more
-    waiting: set[Cohort] = field(default_factory=set)
+    waiting: list[tuple[int, Cohort]] = field(default_factory=list)  # a heap, by urgency
 
     def is_open(self, now: float) -> bool:
         return self.extents < LANE_EXTENTS and self.size < LANE_BYTES and self.paid_until <= now
+
+    def admits(self, urgency: int, now: float) -> bool:
+        return self.is_open(now) and not (self.waiting and self.waiting[0][0] < urgency)
 
 
 @dataclass(slots=True)
@@ -108,7 +114,8 @@ class Planner:
         self._resting: dict[Cohort, float] = {}  # until when
         self._lanes: defaultdict[int, _Lane] = defaultdict(_Lane)
         self._setbacks: Recent[bytes, _Setback] = Recent()
-        self._orders: list[Order] = []  # of this round
+        self._orders: defaultdict[tuple[Slave, ...], list[Order]] = defaultdict(list)  # unsent
+        self._rounds_held = 0
 
     @property
     def is_idle(self) -> bool:
@@ -136,11 +143,16 @@ class Planner:
             while queue and budget > 0:
                 cohort = next(iter(queue))
                 del queue[cohort]
-                budget -= 1 + self._advance(cohort, budget, now)
+                budget -= 1 + self._advance(cohort, urgency, budget, now)
         if budget > 0:
             self._grant_wishes(budget, now)
         self.has_more = budget <= 0 or bool(self._unreviewed)
-        orders, self._orders = self._orders, []
+        self._rounds_held += 1
+        if self.has_more and self._rounds_held < ROUNDS_PER_BATCH:
+            return []
+        orders = list(itertools.chain.from_iterable(self._orders.values()))
+        self._orders.clear()
+        self._rounds_held = 0
         return orders
 
     def copied(self, order: Order, failed: Collection[bytes], now: float) -> None:
@@ -198,8 +210,8 @@ class Planner:
             for lane in self._lanes.values():
                 lane.waiting.clear()
         for lane in self._lanes.values():
-            while lane.waiting and lane.is_open(now):
-                self._enqueue(lane.waiting.pop())
+            for _ in range(min(len(lane.waiting), WOKEN_PER_ROUND) if lane.is_open(now) else 0):
+                self._enqueue(heapq.heappop(lane.waiting)[1])
         for cohort in [cohort for cohort, until in self._resting.items() if until <= now]:
             del self._resting[cohort]
             self._enqueue(cohort)
@@ -233,22 +245,21 @@ class Planner:
             return MENDING
         return TRIMMING if live > count else None
 
-    def _advance(self, cohort: Cohort, budget: int, now: float) -> int:
+    def _advance(self, cohort: Cohort, urgency: int, budget: int, now: float) -> int:
         """Carries the cohort's pass on. Returns how many extents it looked at."""
         walk = self._passes[cohort]
-        if not next_step(cohort, self._roster, self._roster.writable, Leaning()):
-            del self._passes[cohort]  # only a change in the roster can help it
-            return 0
-        limit = min(budget, PAGE)
-        page = self._catalog.page(cohort, walk.after, limit)
+        page = self._catalog.page(cohort, walk.after, budget)
         for seen, extent in enumerate(page):
-            outcome = self._consider(extent, now)
+            outcome = self._consider(extent, urgency, now)
             if isinstance(outcome, _Lane):
-                outcome.waiting.add(cohort)
+                heapq.heappush(outcome.waiting, (urgency, cohort))
+                return seen
+            if outcome is _Outcome.LATER and not walk.skipped and self._is_beyond_help(cohort):
+                del self._passes[cohort]
                 return seen
             walk.after = extent.id
             walk.skipped |= outcome is _Outcome.LATER
-        if len(page) == limit:
+        if len(page) == budget:
             self._enqueue(cohort)
         elif walk.skipped:
             self._passes[cohort] = _Pass()
@@ -260,15 +271,19 @@ class Planner:
                 self._catalog.grown.add(cohort)
         return len(page)
 
+    def _is_beyond_help(self, cohort: Cohort) -> bool:
+        """Until the roster changes."""
+        return not next_step(cohort, self._roster, self._roster.writable, Leaning())
+
     def _grant_wishes(self, budget: int, now: float) -> None:
         idle = (id for id in self.wishes if id not in self.in_flight)
         ids = list(itertools.islice(idle, budget))
         present = self._catalog.find_all(ids)
         for id in ids:
-            if id not in present or self._consider(present[id], now) is _Outcome.LATER:
+            if id not in present or self._consider(present[id], TRIMMING, now) is _Outcome.LATER:
                 del self.wishes[id]
 
-    def _consider(self, extent: Extent, now: float) -> _Outcome | _Lane:
+    def _consider(self, extent: Extent, urgency: int, now: float) -> _Outcome | _Lane:
         """Returns the lane that it must wait for, if any."""
         if extent.id in self.in_flight:
             return _Outcome.HANDLED
@@ -290,7 +305,7 @@ class Planner:
             return _Outcome.LATER
         slave = step.target or step.surplus[0]
         lane = self._lanes[slave.id]
-        if not lane.is_open(now):
+        if not lane.admits(urgency, now):
             return lane
         lane.paid_until = max(lane.paid_until, now - 0.1) + extent.length / self._rate
         keepers = () if step.target else tuple(sorted(step.chosen, key=lambda keeper: keeper.id))
@@ -308,11 +323,10 @@ class Planner:
         return step
 
     def _add_to_order(self, extent: Extent, slave: Slave, keepers: tuple[Slave, ...]) -> None:
-        alike = (o for o in reversed(self._orders) if o.slave is slave and o.keepers == keepers)
-        order = next(alike, None)
-        if not order or len(order.extents) == ORDER_EXTENTS or order.size >= MAX_EXTENT:
-            order = Order(slave, keepers)
-            self._orders.append(order)
+        alike = self._orders[slave, *keepers]
+        if not alike or len(alike[-1].extents) == ORDER_EXTENTS or alike[-1].size >= MAX_EXTENT:
+            alike.append(Order(slave, keepers))
+        order = alike[-1]
         order.extents.append(extent)
         order.size += extent.length
         self.in_flight[extent.id] = order

@@ -89,6 +89,17 @@ def test_an_outage_is_foreseen_by_site_rack_or_slave(make_world):
         without("/site-1/rack")
 
 
+def test_status_says_why_some_wishes_cannot_be_met(make_world):
+    world = make_world(sites=2, racks=2)
+    world.set_policy(world.write(), 3, b"site-2")
+    for name in world.names_at(2):
+        world.roster.forget(world.roster.named(name))
+    assert trio.run(overview.status, world.core, "").warnings == [
+        "some files want 3 copies, and only 2 slaves have joined",
+        "some files want a copy in site-2, which has no slave",
+    ]
+
+
 @pytest.mark.parametrize(
     ("damage", "complaint"),
     [
