@@ -2,9 +2,9 @@
 
 import contextlib
 import shutil
+import socket
 import subprocess
 import tempfile
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
@@ -14,24 +14,27 @@ from contrib.testbed import Testbed
 from tests.support.waiting import wait_for
 
 EMPTY_METADATA = "MFSM NEW"
+MASTER_PORT = 9421
 FIRST_PORT = 9422
 
 
 class MooseFS:
-    """It refuses loopback addresses, so it runs on a test bed: the master and the mount at site
-    1, and a chunkserver at each of `sites`."""
+    """It refuses loopback addresses, so it runs in a namespace. With `apart`, each chunkserver
+    has its own."""
 
-    def __init__(self, bed: Testbed, sites: Sequence[int], *, chunk_fsync: bool) -> None:
+    def __init__(self, *, apart: bool, chunk_fsync: bool) -> None:
         self.home = Path(tempfile.mkdtemp(prefix="moosefs-"))
         self.mount = self.home / "mount"
-        self._bed = bed
-        self._sites = sites
+        self._sites = [2, 3, 4] if apart else [1, 1, 1]
+        self._bed = Testbed(max(self._sites))
         self._chunk_fsync = chunk_fsync
         self._daemons: dict[str, subprocess.Popen[bytes]] = {}
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as undo:
-            undo.callback(self.__exit__)
+            undo.callback(shutil.rmtree, self.home)
+            undo.enter_context(self._bed)
+            undo.callback(self._stop)
             self._start_master()
             for number, site in enumerate(self._sites):
                 self._start_chunkserver(number, site)
@@ -40,15 +43,17 @@ class MooseFS:
             self._ask("mfssetgoal", 2, self.mount)
             self._ask("mfssettrashtime", 0, self.mount)
             wait_for(self._keeps_two_copies, "MooseFS's chunkservers")
-            undo.pop_all()
+            self._undo = undo.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._undo.close()
+
+    def _stop(self) -> None:
         self._unmount()
         for daemon in self._daemons.values():
             daemon.kill()
             daemon.wait()
-        shutil.rmtree(self.home)
 
     def processes(self) -> list[tuple[str, psutil.Process]]:
         return [(name, psutil.Process(daemon.pid)) for name, daemon in self._daemons.items()]
@@ -81,8 +86,13 @@ class MooseFS:
         (data / "metadata.mfs").write_text(EMPTY_METADATA)
         (data / "exports").write_text("* / rw,alldirs,admin,maproot=0:0\n")
         self._start_server("master", 1, "mfsmaster", EXPORTS_FILENAME=data / "exports")
-        log = self.home / "master.log"
-        wait_for(lambda: "initialized properly" in log.read_text(), "MooseFS's master")
+        wait_for(self._master_listens, "MooseFS's master")
+
+    def _master_listens(self) -> bool:
+        if self._daemons["master"].poll() is not None:
+            raise SystemExit((self.home / "master.log").read_text())
+        with self._bed.inside(1), socket.socket() as probe:
+            return not probe.connect_ex((self._bed.address(1), MASTER_PORT))
 
     def _start_chunkserver(self, number: int, site: int) -> None:
         data = self.home / f"chunkserver-{number}"

@@ -66,8 +66,7 @@ def main(report: Report) -> None:
 
 
 def one_host(report: Report) -> None:
-    with Testbed(1) as bed:
-        rates = compare(report, "One host", bed, Cluster(compute=False), [1, 1, 1])
+    rates = compare(report, "One host", Cluster(compute=False))
     for work, (peer, goal) in GOALS.items():
         ratio = statistics.median(rates[work][SECTOR]) / statistics.median(rates[work][peer])
         report.at_least(f"{work}, over {peer}", ratio, round(goal, 3))
@@ -75,20 +74,19 @@ def one_host(report: Report) -> None:
 
 def namespaces(report: Report) -> None:
     with Testbed(4) as bed:
-        cluster = Cluster.apart(bed, compute=False)
-        compare(report, "A namespace for each slave", bed, cluster, [2, 3, 4])
+        compare(report, "A namespace for each slave", Cluster.apart(bed, compute=False))
 
 
-def compare(
-    report: Report, title: str, bed: Testbed, cluster: Cluster, sites: list[int]
-) -> dict[str, dict[str, list[float]]]:
+def compare(report: Report, title: str, cluster: Cluster) -> dict[str, dict[str, list[float]]]:
     rates: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     cpu, peaks = defaultdict(list), defaultdict(int)
     with contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         subjects = {SECTOR: sector(stack.enter_context(cluster))}
         for name, chunk_fsync in ((PEER, True), (PEER_AT_DEFAULTS, False)):
-            peer = stack.enter_context(MooseFS(bed, sites, chunk_fsync=chunk_fsync))
+            peer = stack.enter_context(
+                MooseFS(apart=bool(cluster.testbed), chunk_fsync=chunk_fsync)
+            )
             subjects[name] = Subject(peer.mount, peer.remount, peer)
         subjects[DISK] = Subject(scratch)
         archive = source_archive(scratch)

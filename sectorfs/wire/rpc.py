@@ -8,6 +8,7 @@ on a dead or frozen one.
 import errno
 import itertools
 import logging
+import os
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -232,4 +233,6 @@ def describe(error: BaseException) -> str:
     cause = error.__cause__ or error
     while isinstance(cause, BaseExceptionGroup):
         cause = cause.exceptions[0]
-    return str(getattr(cause, "strerror", None) or cause) or type(cause).__name__
+    if isinstance(cause, ConnectionError | TimeoutError) and cause.errno:
+        return os.strerror(cause.errno)
+    return str(cause) or type(cause).__name__
