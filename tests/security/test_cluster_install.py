@@ -112,6 +112,7 @@ def test_hosts_join_run_a_job_and_one_is_revoked(hosts):
         being_written.write("world\n")
         hosts.sector("cert", "revoke", "node2")
         assert b"node2" not in replicas(before)
+        assert re.search(r"^node2 +revoked", hosts.sector("status"), re.MULTILINE)
         assert still_open.read() == "hello\n"
     wait_for(lambda: replicas(after) == [b"head", b"node1"])
     spec = f"input = ['{before}', 'after']\noutput = 'out'\ncommand = 'tr a-z A-Z'\nmerge = true"
