@@ -1,8 +1,8 @@
 """Reading slices from slaves: many at once, each from the first copy that serves it."""
 
-import contextlib
 import errno
 import os
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -10,13 +10,14 @@ import trio
 
 from sectorfs.client.extents_link import INLINE_BYTES, PASSING, SlaveLink, learn_routes
 from sectorfs.errors import ProtocolError, SectorError, Unreachable
-from sectorfs.protocol.blocks import Damaged, ExtentFile
+from sectorfs.protocol.blocks import BLOCK, Damaged, ExtentFile
 from sectorfs.protocol.cluster import SMALL_EXTENT
 from sectorfs.protocol.data import MAX_RANGES, Range, Read, Share
 from sectorfs.protocol.extents import Ticket
 from sectorfs.wire.channel import Channel, Steps
 from sectorfs.wire.tasks import open_tasks
 
+POLL_SECONDS = 0.0002
 MAX_SHARED_FILES = 128
 SHARED_SECONDS = 2.0  # an open descriptor keeps a deleted extent's space
 
@@ -106,11 +107,25 @@ class Reader:
 
 
 async def _read_file(file: ExtentFile, piece: Piece) -> None:
-    if len(piece.target) <= 4 * INLINE_BYTES:
-        with contextlib.suppress(BlockingIOError):
-            file.read_into(piece.offset, piece.target, os.RWF_NOWAIT)
-            return
+    size = len(piece.target)
+    if size <= 4 * INLINE_BYTES and _read_if_cached(file, piece):
+        return
+    if size <= 4 * BLOCK:
+        # A flash disk answers sooner than a thread could be woken, twice.
+        file.prefetch(piece.offset, size)
+        deadline = time.monotonic() + POLL_SECONDS
+        while time.monotonic() < deadline:
+            if _read_if_cached(file, piece):
+                return
     await trio.to_thread.run_sync(file.read_into, piece.offset, piece.target)
+
+
+def _read_if_cached(file: ExtentFile, piece: Piece) -> bool:
+    try:
+        file.read_into(piece.offset, piece.target, os.RWF_NOWAIT)
+    except BlockingIOError:
+        return False
+    return True
 
 
 def _batches(pieces: list[Piece], share: int) -> Iterator[list[Piece]]:

@@ -65,6 +65,11 @@ class ExtentFile:
                 self._read_blocks(first, blocks, flags)
                 part[:] = blocks[low - first : high - first]
 
+    def prefetch(self, offset: int, length: int) -> None:
+        first, end = offset - offset % BLOCK, offset + length
+        size = end + -end % BLOCK - first
+        os.posix_fadvise(self.descriptor, self.start + first, size, os.POSIX_FADV_WILLNEED)
+
     def _read_blocks(self, offset: int, blocks: memoryview, flags: int) -> None:
         try:
             got = os.preadv(self.descriptor, [blocks], self.start + offset, flags)
