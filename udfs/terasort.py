@@ -14,8 +14,8 @@ from sphered.api import MAX_BUCKETS, BadInput, Job, Output, Segment, Stream
 
 RECORD, KEY = 100, 10
 FORMAT = f"fixed:{RECORD}"
-BUCKET_SIZE = 32 << 20
-SEGMENT_SIZE = 32 << 20
+BUCKET_SIZE, SEGMENT_SIZE = 48 << 20, 64 << 20
+PART_BITS = 40  # a position is a part's number, above a record's number in that part
 RUNS_PER_BUCKET = 8  # with these, under one bucket in a million is 4 times its size, on any input
 RECORDS_IN_RUN = 32
 
@@ -32,15 +32,10 @@ def main(job: Job, buckets: int = 0) -> None:
     if not 0 <= buckets <= MAX_BUCKETS:
         raise BadInput(f"the parameter 'buckets' must be from 1 to {MAX_BUCKETS}, not {buckets}")
     buckets = buckets or min(MAX_BUCKETS, 1 + source.size // BUCKET_SIZE)
-    firsts = np.cumsum([0, *(part.size // RECORD for part in source.parts)])
-    params = {
-        "splitters": choose_splitters(source, firsts, buckets),
-        "firsts": {part.name: int(firsts[n]) for n, part in enumerate(source.parts)},
-    }
     shuffled = job.run(
         partition,
         source,
-        params=params,
+        params={"splitters": choose_splitters(source, buckets)},
         records=FORMAT,
         segment_size=job.segment_size or SEGMENT_SIZE,
         buckets=buckets,
@@ -48,8 +43,9 @@ def main(job: Job, buckets: int = 0) -> None:
     job.publish(job.run(sort_bucket, shuffled, records=FORMAT, final=True))
 
 
-def choose_splitters(source: Stream, firsts: NDArray[np.int64], buckets: int) -> Ranks:
+def choose_splitters(source: Stream, buckets: int) -> Ranks:
     """The ranks at which buckets begin, from a short run of records in each stretch of input."""
+    firsts = np.cumsum([0, *(part.size // RECORD for part in source.parts)])
     total = int(firsts[-1])
     runs = min(total, RUNS_PER_BUCKET * buckets) if buckets > 1 else 0
     if not runs:
@@ -62,13 +58,13 @@ def choose_splitters(source: Stream, firsts: NDArray[np.int64], buckets: int) ->
     found = source.read_ranges(zip(parts.tolist(), offsets.tolist(), ends.tolist(), strict=True))
     sample = [
         ranks(field(run, f"V{KEY}"), start + np.arange(len(run) // RECORD))
-        for run, start in zip(found, starts, strict=True)
+        for run, start in zip(found, (parts << PART_BITS) + offsets // RECORD, strict=True)
     ]
     ordered = np.sort(np.concatenate(sample))
     return ordered[np.arange(1, buckets) * len(ordered) // buckets]
 
 
-def partition(segment: Segment, out: Output, splitters: Ranks, firsts: dict[str, int]) -> None:
+def partition(segment: Segment, out: Output, splitters: Ranks) -> None:
     data = segment.data
     # A key's first two bytes decide its bucket, unless a splitter begins with them too.
     marks = np.ascontiguousarray(splitters).view(">u2")[:: RANK.itemsize // 2]
@@ -76,7 +72,7 @@ def partition(segment: Segment, out: Output, splitters: Ranks, firsts: dict[str,
     table[marks] = -1
     buckets = table.take(field(data, ">u2"))
     close = np.flatnonzero(buckets < 0)
-    positions = close + (firsts[segment.name] + segment.offset // RECORD)
+    positions = close + ((segment.part << PART_BITS) + segment.offset // RECORD)
     buckets[close] = np.searchsorted(splitters, ranks(field(data, f"V{KEY}")[close], positions))
     grouped = gather(data, np.argsort(buckets, kind="stable"), out)
     out.write_buckets(grouped, (np.bincount(buckets, minlength=out.buckets) * RECORD).tolist())

@@ -2,10 +2,13 @@
 
 import codecs
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
 
 from sectorfs.errors import quoted
 from sphered.api import BadInput, Segment
+
+Layout = TypeVar("Layout")
 
 HEAD = 256 << 10
 BLOCK = 4 << 20
@@ -31,6 +34,12 @@ def head_lines(name: str, head: bytes) -> Iterator[tuple[int, str]]:
     for line in lines[:-1] if len(head) == HEAD else lines:
         yield offset, decode(name, line, offset)
         offset += len(line)
+
+
+def shared(layouts: Iterable[Layout]) -> list[Layout]:
+    """Equal layouts as one object, so that those of many files are small to send with a task."""
+    first: dict[Layout, Layout] = {}
+    return [first.setdefault(layout, layout) for layout in layouts]
 
 
 def decode(name: str, data: bytes, offset: int) -> str:

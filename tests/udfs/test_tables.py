@@ -13,7 +13,7 @@ def table_of(data, key="id", header=False):
 
 def rows_of(text, **options):
     data = text if isinstance(text, bytes) else text.encode()
-    segment = SimpleNamespace(name="table", offset=0, data=memoryview(data))
+    segment = SimpleNamespace(name="table", part=0, offset=0, data=memoryview(data))
     chunks = read_rows(segment, table_of(data, **options))
     return [row for _, cells in chunks for row in cells.tolist()]
 

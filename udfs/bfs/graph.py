@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from sphered.api import MAX_BUCKETS, BadInput, Job, Output, Segment, Stream
 from udfs.bfs.edge_lists import Columns, Layout, find_layout, read_edges
-from udfs.text import HEAD, blocks
+from udfs.text import HEAD, blocks, shared
 
 Ids = NDArray[np.int64]
 
@@ -69,10 +69,10 @@ def load_graph(
     segments: int = 0,
     tuning: Tuning = Tuning(),
 ) -> Graph:
-    layouts = {
-        part.name: find_layout(part.name, edge_lists.head(number, HEAD), columns)
+    layouts = shared(
+        find_layout(part.name, edge_lists.head(number, HEAD), columns)
         for number, part in enumerate(edge_lists.parts)
-    }
+    )
     edges = job.run(
         parse,
         edge_lists,
@@ -116,10 +116,10 @@ def quantiles(samples: list[tuple[Ids, int]], shares: int) -> Ids:
 
 
 def parse(
-    segment: Segment, out: Output, layouts: dict[str, Layout], equal_edges: bool
+    segment: Segment, out: Output, layouts: list[Layout], equal_edges: bool
 ) -> tuple[Ids, int] | None:
     """Returns a sample of the edges' ends, and their count."""
-    layout, random = layouts[segment.name], np.random.default_rng(0)
+    layout, random = layouts[segment.part], np.random.default_rng(0)
     samples = []
     for offset, text in blocks(segment, layout.start):
         ends = read_edges(segment.name, text, offset, layout).astype("<i8", copy=False).ravel()

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from sectorfs.errors import quoted
 from sphered.api import BadInput, Segment, Stream
-from udfs.text import HEAD, blocks, decode, head_lines
+from udfs.text import HEAD, blocks, decode, head_lines, shared
 
 Key = str | int | list[str | int]  # columns, by name or counted from 1
 Row = list[str]
@@ -34,11 +34,12 @@ compose = np.frompyfunc(partial(unicodedata.normalize, "NFC"), 1, 1)
 class Layout(NamedTuple):
     start: int  # the offset of the first row of data
     separator: str
-    order: list[int]  # where this file has each of the table's columns
+    order: tuple[int, ...]  # where this file has each of the table's columns
 
 
 class Table(NamedTuple):
-    layouts: dict[str, Layout]  # of each file that has rows
+    name: str  # of its first file
+    layouts: list[Layout | None]  # for each file; None for an empty one
     names: Row  # none if there is no header
     width: int
     key: list[int]
@@ -58,21 +59,24 @@ def describe(stream: Stream, key: Key, has_header: bool, separator: str) -> Tabl
     wanted = key if isinstance(key, list) else [key]
     if len(set(map(type, wanted))) != 1:
         raise BadInput(f"the key {key} must be columns' names, or else their numbers")
-    tables = [
-        table
-        for number, (name, _) in enumerate(stream.parts)
-        if (table := describe_file(name, stream.head(number, HEAD), wanted, has_header, separator))
-    ]
-    if not tables:
+    first: Table | None = None
+    layouts: list[Layout | None] = []
+    for number, (name, _) in enumerate(stream.parts):
+        table = describe_file(name, stream.head(number, HEAD), wanted, has_header, separator)
+        first = first or table
+        layouts.append(aligned(table, first) if table and first else None)
+    if not first:
         raise BadInput(f"{quoted(stream.parts[0].name)} is empty")
-    first, layouts = tables[0], {}
-    for table in tables:
-        ((name, layout),) = table.layouts.items()
-        names, own = folded(first.names), folded(table.names)
-        if table.width != first.width or sorted(own) != sorted(names):
-            raise BadInput(f"{quoted(name)} and {quoted(min(first.layouts))} differ in columns")
-        layouts[name] = layout if own == names else layout._replace(order=[*map(own.index, names)])
-    return first._replace(layouts=layouts)
+    return first._replace(layouts=shared(layouts))
+
+
+def aligned(file: Table, first: Table) -> Layout | None:
+    """A further file's layout, with its columns in the order of the first's."""
+    (layout,) = file.layouts
+    names, own = folded(first.names), folded(file.names)
+    if file.width != first.width or sorted(own) != sorted(names):
+        raise BadInput(f"{quoted(file.name)} and {quoted(first.name)} differ in their columns")
+    return layout._replace(order=(*map(own.index, names),)) if layout and own != names else layout
 
 
 def describe_file(
@@ -104,9 +108,9 @@ def describe_file(
     columns = [folded(names).index(each) for each in key_names] or [int(n) - 1 for n in key]
     if not columns or not all(0 <= column < width for column in columns):
         raise BadInput(f"{quoted(name)} has columns 1 to {width}, so the key cannot be {key}")
-    layout = Layout(first_row, separator, list(range(width)))
+    layout = Layout(first_row, separator, tuple(range(width)))
     first_keys = [row[columns[0]] for row in body if len(row) > columns[0] and row[columns[0]]]
-    return Table({name: layout}, names, width, columns, first_keys[:100])
+    return Table(name, [layout], names, width, columns, first_keys[:100])
 
 
 def find_separator(lines: list[str]) -> str:
@@ -153,14 +157,14 @@ def require_same_spelling(left: Table, right: Table) -> None:
         with_point = [key for key in one.first_keys if re.fullmatch(r"-?\d+\.0", key)]
         if with_point and other.first_keys and all(map(str.isdigit, other.first_keys)):
             raise BadInput(
-                f"{quoted(min(one.layouts))} has keys such as {with_point[0]}, and the other table "
+                f"{quoted(one.name)} has keys such as {with_point[0]}, and the other table "
                 "whole numbers. Keys are compared as text: save both in one way"
             )
 
 
 def read_rows(segment: Segment, table: Table) -> Iterator[tuple[Cells, Cells]]:
     """Keys and cells, of many rows at a time."""
-    if not (layout := table.layouts.get(segment.name)):
+    if not (layout := table.layouts[segment.part]):
         return
     csv.field_size_limit(MAX_FIELD)
     texts = (decode(segment.name, data, offset) for offset, data in blocks(segment, layout.start))
@@ -171,7 +175,7 @@ def read_rows(segment: Segment, table: Table) -> Iterator[tuple[Cells, Cells]]:
             for uneven in np.flatnonzero(np.fromiter(map(len, rows), int) != table.width):
                 rows[uneven] = evened(segment.name, rows[uneven], table.width)
             cells = strip(np.array(rows, object))
-            cells = cells[cells.astype(bool).any(axis=1)][:, layout.order]
+            cells = cells[cells.astype(bool).any(axis=1)][:, list(layout.order)]
             if len(cells):
                 keys = np.add.reduce(cells[:, table.key] + "\x1f", axis=1)
                 yield np.asarray(compose(keys)), cells
