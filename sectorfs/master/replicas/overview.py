@@ -44,12 +44,18 @@ def left_to_drain(core: Core, slave: Slave) -> list[Cohort]:
     return [cohort for cohort in held if slave.up or not is_elsewhere(cohort)]
 
 
+def is_drained(core: Core, slave: Slave) -> bool:
+    # Until it has heard of the drain, it takes writes from clients that were sent to it earlier.
+    is_shut = slave.draining and (slave.vitals.draining or not slave.up)
+    return is_shut and not left_to_drain(core, slave)
+
+
 def slave_statuses(core: Core) -> list[SlaveStatus]:
     def state_of(slave: Slave) -> str:
         if not slave.up:
             return "revoked" if slave.revoked else "down"
         if slave.draining:
-            return "draining" if left_to_drain(core, slave) else "drained"
+            return "drained" if is_drained(core, slave) else "draining"
         if slave.vitals.fault:
             return "failing"
         return "up" if slave.room else "full"

@@ -5,7 +5,7 @@ import errno
 from sectorfs.errors import SectorError
 from sectorfs.master.replicas.catalog import SCRATCH, Cohort
 from sectorfs.master.replicas.core import Core
-from sectorfs.master.replicas.overview import amount, left_to_drain
+from sectorfs.master.replicas.overview import amount, is_drained, left_to_drain
 from sectorfs.master.replicas.placement import wanted
 from sectorfs.master.replicas.roster import Slave
 from sectorfs.protocol.cluster import Progress
@@ -18,11 +18,12 @@ def drain_progress(core: Core, slave: Slave) -> Progress:
     left = left_to_drain(core, slave)
     obstacle = _obstacle(core, slave, left) if left else ""
     problems = [f"{slave.name} cannot be emptied: {obstacle}"] if obstacle else []
-    return Progress(0, amount(core, left).size, bool(obstacle) or not left, problems)
+    finished = bool(obstacle) or is_drained(core, slave)
+    return Progress(0, amount(core, left).size, finished, problems)
 
 
 def check_forgettable(core: Core, slave: Slave) -> None:
-    if slave.up and (not slave.draining or left_to_drain(core, slave)):
+    if slave.up and not is_drained(core, slave):
         raise SectorError(
             errno.EBUSY, f"{slave.name} is in use: run `sector drain {slave.name} --wait` first"
         )

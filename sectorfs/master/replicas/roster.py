@@ -51,7 +51,7 @@ class Slave:
     @property
     def willing(self) -> bool:
         """It would take a write, if it had the room."""
-        return self.up and not self.draining and not self.vitals.fault
+        return self.up and not (self.draining or self.vitals.draining or self.vitals.fault)
 
     @property
     def writable(self) -> bool:

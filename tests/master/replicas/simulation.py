@@ -239,7 +239,9 @@ class World:
         heapq.heappush(self._events, (when, next(self._numbers), action, arguments))
 
     def _vitals(self, name):
-        return Vitals(self.capacity[name], self.capacity[name] - sum(self.disks[name].values()))
+        total, slave = self.capacity[name], self.roster.find(name)
+        used = sum(self.disks[name].values())
+        return Vitals(total, total - used, draining=bool(slave and slave.draining))
 
     def _store_copy(self, name, id, length):
         self.disks[name][id] = length
@@ -285,6 +287,8 @@ class World:
 
     def _attend(self, slave):
         backlog, disk, reconciler = slave.backlog, self.disks[slave.name], self.core.reconciler
+        if slave.draining != slave.vitals.draining:
+            self.roster.report(slave, self._vitals(slave.name))
         if backlog.needs_inventory:
             backlog.needs_inventory = False
             reconciler.listed(slave, list(disk), survey := Survey())

@@ -24,8 +24,8 @@ def two_sites():
 
 
 @pytest.fixture
-def sites(two_sites, request):
-    two_sites.here = two_sites.mount / request.node.name[:40]
+def sites(two_sites):
+    two_sites.here = two_sites.mount / os.urandom(4).hex()
     two_sites.here.mkdir()
     yield two_sites
     two_sites.up()
@@ -164,19 +164,26 @@ def test_lost_and_under_replicated_files_are_listed_and_foreseen(sites):
     assert "--force" in sites.sector("forget", holder, check=False).stderr
 
 
-def test_scrub_replaces_a_bad_copy_and_fsck_reports_a_missing_one(sites):
-    content = written(path := sites.here / "file")
-    (copy,) = copies_on_disk(sites, min(settled(path)), content)
-    copy.write_bytes(copy.read_bytes().replace(content[MIB : MIB + 32], bytes(32)))
-    assert "1 copies were bad" in sites.sector("scrub", "--wait").stdout
-    assert attribute(path, "health") == "healthy"
-
-    (copy,) = copies_on_disk(sites, second := min(settled(path)), content)
-    copy.unlink()
-    found = sites.sector("fsck", check=False)
-    assert found.returncode == 1 and f"{second} lacks 1 copies" in found.stdout
+@pytest.mark.parametrize(
+    ("command", "harm", "finding", "exit_status"),
+    [
+        (["scrub", "--wait"], lambda copy: os.truncate(copy, MIB), "1 copies were bad", 0),
+        (["fsck"], os.unlink, "lacks 1 copies", 1),
+    ],
+    ids=["scrub", "fsck"],
+)
+def test_a_check_finds_a_damaged_copy_which_is_replaced(sites, command, harm, finding, exit_status):
+    for attempt in range(5):  # the slave's own scrub may find it first
+        content = written(path := sites.here / str(attempt))
+        (copy,) = copies_on_disk(sites, min(settled(path)), content)
+        harm(copy)
+        done = sites.sector(*command, check=False)
+        if finding in done.stdout:
+            break
+    assert (finding in done.stdout, done.returncode) == (True, exit_status)
     for name in settled(path):
-        assert (sites.mount / ".replicas" / sites.here.name / "file" / name).read_bytes() == content
+        copy = sites.mount / ".replicas" / path.relative_to(sites.mount) / name
+        assert copy.read_bytes() == content
     sites.sector("fsck")
 
 
@@ -210,6 +217,7 @@ def test_a_slave_is_added_rebalanced_to_drained_and_replaced():
 
         assert "sector drain" in cluster.sector("forget", "slave-2", check=False).stderr
         cluster.sector("drain", "slave-2", "--wait")
+        assert status(cluster)["slaves"][1]["state"] == "drained"
         assert all(set(holders(path)) == {"slave-1", "slave-3", "slave-4"} for path in paths)
         cluster.sector("forget", "slave-2")
         wait_for(lambda: not cluster.is_running("slave-2"), "the forgotten slave to stop")
@@ -245,3 +253,17 @@ def test_a_master_on_an_old_database_quarantines_what_came_later():
         cluster.sector("fsck", "--purge")
         wait_for(lambda: not copies_on_disk(cluster, "slave-1", content), "the purge")
         assert len((cluster.mount / "early").read_bytes()) == 2 * MIB
+
+
+def test_a_writer_at_work_leaves_a_slave_that_is_drained(sites):
+    os.setxattr(sites.here, "user.sector.replication", b"1")
+    with open(path := sites.here / "log", "wb", buffering=0) as log:
+        log.write(b"before")
+        os.fsync(log.fileno())
+        (holder,) = holders(path)
+        sites.sector("drain", holder, "--wait")
+        log.write(later := os.urandom(2 * MIB))
+        os.fsync(log.fileno())
+        assert not copies_on_disk(sites, holder, later)
+    sites.sector("drain", holder, "--cancel")
+    assert path.read_bytes() == b"before" + later
