@@ -76,3 +76,13 @@ def look_up(table: bytes, key: int, file: WorkFile) -> list[Span]:
     first = bisect.bisect_left(numbers, key, 0, rows)
     last = bisect.bisect_right(numbers, key, first, rows)
     return [Span(file, numbers[rows + at], numbers[2 * rows + at]) for at in range(first, last)]
+
+
+def sizes_by_key(tables: Iterable[bytes], keys: int) -> list[int]:
+    sizes = [0] * keys
+    for table in tables:
+        numbers = memoryview(table).cast("q")
+        rows = len(numbers) // 3
+        for key, length in zip(numbers[:rows], numbers[2 * rows :], strict=True):
+            sizes[key] += length
+    return sizes

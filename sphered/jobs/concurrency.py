@@ -30,8 +30,10 @@ async def map_at_once(
             results[number] = await work(item)
 
     async with open_tasks() as nursery:
-        for _ in range(min(limit, len(items))):
+        for started in range(1, min(limit, len(items)) + 1):
             nursery.start_soon(take_turns)
+            if not started % CALLS_AT_ONCE:  # or their first steps would keep heartbeats waiting
+                await trio.lowlevel.checkpoint()
     return [results[number] for number in range(len(items))]
 
 

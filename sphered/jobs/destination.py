@@ -28,8 +28,6 @@ class Destination:
             names = (await job.namespace.split(written))[1]
             if not names or names[-1] == b"..":
                 raise JobFailure("name a new file or folder")
-            if names[0] in (JOBS_NAME, *RESERVED_NAMES):
-                raise JobFailure(f"{quoted(names[0])} is Sector's own: choose another place")
             if any(len(name) > MAX_NAME for name in names):
                 raise JobFailure(f"a name in it is longer than {MAX_NAME} bytes")
             if b"*" in names[-1]:
@@ -39,8 +37,10 @@ class Destination:
                 depth -= 1
             if not stat.S_ISDIR(folder.mode):
                 raise JobFailure(f"{quoted(names[depth - 1])} is not a folder")
-            if b".." in names[depth:] or folder.ino == JOBS_INO:
-                raise JobFailure("choose a plainer path")
+            if b".." in names[depth:]:
+                raise JobFailure("'..' cannot follow a folder that does not exist")
+            if folder.ino == JOBS_INO or names[0] in (JOBS_NAME, *RESERVED_NAMES):
+                raise JobFailure("that folder is Sector's own: choose another place")
         except SectorError as error:
             raise _about(written, error) from error
         return cls(job, written, names, overwrite, folder, depth)

@@ -125,16 +125,18 @@ async def match(
 
 async def match_all(namespace: Namespace, patterns: list[str], reach: Reach) -> list[Match]:
     """The files of several patterns, each once, in sorted order, with distinct relative names."""
-    found: dict[bytes, Match] = {}
+    found: dict[tuple[bytes, int], Match] = {}
     lists = await map_at_once(lambda each: match(namespace, "input", each, reach), patterns)
     for each in (each for matches in lists for each in matches):
-        found.setdefault(each.path, each)
+        found.setdefault((each.path, each.attr.ino), each)
     if len(found) > MAX_FILES:
         raise JobFailure(f"the input has over {MAX_FILES:,} files: split the job")
-    matches = [found[path] for path in sorted(found)]
+    matches = [found[key] for key in sorted(found)]
+    if len({each.name.startswith(b"/") for each in matches}) > 1:  # so that they share a prefix
+        matches = [each._replace(name=each.path) for each in matches]
     if len({each.relative for each in matches}) == len(matches):
         return matches
-    shared = len(common_folder(list(found)))
+    shared = len(common_folder([each.path for each in matches]))
     return [each._replace(relative=each.path[shared:]) for each in matches]
 
 

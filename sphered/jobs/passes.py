@@ -5,7 +5,9 @@ comes out differently the second time, the job is replayed, and finds no commits
 """
 
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -21,7 +23,7 @@ from sphered.jobs.errors import JobFailure
 from sphered.jobs.hosts import Host
 from sphered.jobs.recovery import find_losses, persist
 from sphered.jobs.segments import Segment
-from sphered.jobs.streams import Span, WorkFile, holders_of
+from sphered.jobs.streams import Part, Span, WorkFile, holders_of
 from sphered.jobs.tasks import NO_ATTACHMENTS, Attachments, Attendant, Outlet
 from sphered.jobs.workspace import require_present
 from sphered.protocol import Result, RunTask, Task
@@ -99,7 +101,10 @@ class Pass:
         resumed = await map_at_once(self._resume, numbers) if self._workspace.resumed else ()
         waiting = [n for at, n in enumerate(numbers) if not (resumed and resumed[at])]
         parts = {each.part for n in waiting for each in self.segments[n].inputs}
-        await self._workspace.locate(span for part in parts for span in part.content())
+        await self._workspace.locate(s for p in parts if not p.is_bucket for s in p.content())
+        # Files take turns, so that the scheduler has many of them, on many nodes, to choose from.
+        turns: defaultdict[Part | None, Iterator[int]] = defaultdict(itertools.count)
+        waiting.sort(key=lambda number: next(turns[self.segments[number].part]))
         await map_at_once(self._complete, waiting, SEGMENTS_IN_VIEW)
 
     def _name(self, number: int) -> str:
@@ -250,6 +255,7 @@ class Pass:
         task = msgspec.structs.replace(
             rules.task,
             number=number,
+            part=segment.place,
             inputs=[attendant.input(reading) for reading in segment.inputs],
             companions=[attendant.input(reading) for reading in segment.companions],
             folder=segment.folder,

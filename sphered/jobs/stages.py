@@ -9,6 +9,7 @@ import trio
 
 from sectorfs.errors import SectorError, quoted
 from sectorfs.sizes import format_size
+from sphered.jobs.commits import sizes_by_key
 from sphered.jobs.concurrency import digest, map_at_once
 from sphered.jobs.context import Context
 from sphered.jobs.errors import JobFailure
@@ -222,6 +223,7 @@ def _buckets(main: Pass, format: Format, framed: bool) -> list[Part]:
         [(main.segments[n].describe(n), note.header) for n, note in enumerate(notes) if note.header]
     )
     writers = [number for number, note in enumerate(notes) if note.data]
+    sizes = sizes_by_key((note.data for note in notes), len(main.rules.owners))
 
     def gather(spans_of: Callable[[int, int], list[Span]], bucket: int) -> list[Span]:
         return [span for number in writers for span in spans_of(number, bucket)]
@@ -229,7 +231,7 @@ def _buckets(main: Pass, format: Format, framed: bool) -> list[Part]:
     return [
         Part(
             numbered_name(bucket, len(main.rules.owners)),
-            size_of(gather(main.data, bucket)),
+            sizes[bucket],
             functools.partial(gather, main.data, bucket),
             format=format,
             lengths=functools.partial(gather, main.lengths, bucket) if framed else None,

@@ -99,6 +99,12 @@ class Spec(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_field
             raise SpecError("a path in 'input' is empty")
         if any(stage.companions for stage in self.stages[1:]):
             raise SpecError("'with' pairs the job's input files, so it belongs to the first stage")
+        params = [key for stage in self.stages for key in stage.params]
+        if params and all(stage.command for stage in self.stages):
+            raise SpecError(
+                f"a command takes no [params]: if {params[0][:80]!r} is one of the job's keys, "
+                "move it above that line"
+            )
         _check_range("replication", self.replication, 0, MAX_REPLICATION)
 
 

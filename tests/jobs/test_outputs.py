@@ -138,7 +138,11 @@ def test_records_that_need_an_index_get_one_beside_them_and_reach_the_next_stage
     shown = jobs.output(stage=[halves, {"udf": f"{jobs.folder}/lib.py:show"}], merge=True)
     assert shown.split() == [b"<a>", b"<bc>", b"<d>", b"<e>", b"<f>", b"<ghi>"]
 
-    jobs.run(merge=True, replication=1, **halves)
+    jobs.run(output="single", replication=1, **halves)
+    holders = [os.getxattr(p, "user.sector.replicas") for p in sorted(jobs.folder.glob("single/*"))]
+    assert holders[0::2] == holders[1::2] and len(holders) == 4
+
+    jobs.run(merge=True, **halves)
     index = jobs.folder / "out.idx"
     assert index.read_bytes() == struct.pack("<7q", 0, 1, 3, 4, 5, 6, 9)
     jobs.run(merge=True, overwrite=True, command="cat")

@@ -25,7 +25,7 @@ def main(job, gate):
 
 @pytest.fixture(scope="module")
 def harmable():
-    with Cluster(settings={"master": {"session_timeout": 3}, "spe": {"slots": 2}}) as cluster:
+    with Cluster(settings={"master": {"session_timeout": 2}, "spe": {"slots": 2}}) as cluster:
         yield cluster
 
 

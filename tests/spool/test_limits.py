@@ -10,7 +10,7 @@ from tests.support.waiting import wait_for
 @pytest.fixture(scope="module")
 def small():
     settings = {"sphered": {"max_jobs_per_user": 1}}
-    with Cluster(slaves=1, slave_capacity="20M", settings=settings) as cluster:
+    with Cluster(slaves=1, slave_capacity=20 << 20, settings=settings) as cluster:
         jobs = Jobs(cluster, cluster.mount / "small")
         jobs.given({"a": "1"})
         yield jobs

@@ -72,6 +72,7 @@ def test_stages_inherit_limits_and_files_and_the_first_gets_records():
         ('{"input": "a"}', "ends in .json"),
         (CLEAN.encode("utf-16"), "save it as UTF-8"),
         (CLEAN + 'Output = "other"', "'output' is given twice"),
+        (CLEAN + "[params]\nmerge = true", "takes no .params.: if 'merge'"),
         (PATHS, "nothing to run"),
         (CLEAN + 'udf = "m:f"', "not both"),
         (PATHS + 'udf = "mine.py"', "names no function"),
