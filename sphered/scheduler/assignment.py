@@ -18,9 +18,10 @@ from sphered.scheduler.work import Attempt, Backlog, Node, Work
 TICK = 0.05  # how often `plan` is to be called while there is work
 LEAST_SILENCE = 1.0
 SILENT_ROUND_TRIPS = 4
-LEAST_PATIENCE = 0.1  # seconds that any segment may wait for its own node
+LEAST_PATIENCE = 0.25  # seconds that any segment may wait for its own node
 PATIENT_SHARE = 0.05  # or this share of the time that its stage has run
-BYTES_PER_SECOND = (200e6, 100e6, 30e6)  # assumed within a rack, within a site, between sites
+LOCALITY_LOST = 0.25  # once this share of a stage has run away from home, its segments do not wait
+BYTES_PER_SECOND = (500e6, 250e6, 50e6)  # assumed within a rack, within a site, between sites
 REMOTE_WEIGHT = 1.2  # how far from fair shares it goes to keep reads local
 LEAST_LAG = 1.0
 LAG_FACTOR = 2.0
@@ -180,15 +181,18 @@ class Scheduler:
         beside = {node.slave: node for node in self.nodes.values() if node.serves(now)}
         freest_in = {node.location: node for node in sorted(nodes, key=lambda node: node.free)}
         age = 0.0 if backlog.began is None else now - backlog.began
+        patience = max(LEAST_PATIENCE, PATIENT_SHARE * age)
+        if backlog.away > LOCALITY_LOST * backlog.started:
+            patience = 0.0
         choices = []
         for (slave, location), waiting in backlog.waiting_at.items():
             wait = self._wait_for(beside.get(slave), waiting, backlog, now)
             node = min(freest_in.values(), key=lambda n: (distance(n.location, location), -n.free))
             choices.append((distance(node.location, location), wait, slave, node))
         for far, wait, slave, node in sorted(choices, key=lambda choice: (choice[0], -choice[1])):
-            if wait > max(LEAST_PATIENCE, PATIENT_SHARE * age):
+            if wait > patience:
                 work = backlog.next_at(slave)
-                if wait > LEAST_PATIENCE + work.size / BYTES_PER_SECOND[far]:
+                if wait > patience + work.size / BYTES_PER_SECOND[far]:
                     return work, node
         return None
 
@@ -231,6 +235,8 @@ class Scheduler:
         backlog.discard(work)
         if backlog.began is None:
             backlog.began = now
+        backlog.started += 1
+        backlog.away += _distance_to(work, node) >= 0
         self._backlogs[backlog] = self._backlogs.pop(backlog)
         work.attempts.append(attempt)
         node.attempts[attempt] = backlog.attempts[attempt] = None

@@ -75,7 +75,8 @@ class Backlog:
         self.waiting_at: Counter[Home] = Counter()
         self.attempts: dict[Attempt, None] = {}  # oldest first
         self.began: float | None = None
-        self.finished = 0
+        self.started = self.finished = 0
+        self.away = 0  # of the attempts started, those on a node that lacks the data
         self._seconds = 0.0
         self._bytes = 0
         self._by_slave: dict[str, OrderedDict[Hashable, OrderedDict[Work, None]]] = {}

@@ -62,9 +62,10 @@ def test_ten_spes_are_nine_times_as_fast_as_one_though_three_hold_the_data(segme
 @pytest.mark.parametrize("seed", range(5))
 def test_over_nine_tenths_are_read_locally_with_one_copy_on_six_slaves(seed):
     chance, sim, backlog = random.Random(seed), Simulation(make_nodes(6)), Backlog(1, 1)
-    for number in range(60):
-        sim.submit(backlog, chance.uniform(0.2, 0.4), [sim.nodes[number % 6]])
-    assert sim.run() < 3.6
+    for node, files in zip(sim.nodes, [7, 8, 10, 10, 12, 13], strict=True):
+        for _ in range(files):
+            sim.submit(backlog, chance.uniform(0.1, 0.2), [node])
+    assert sim.run() < 2
     assert sim.local_share() > 0.9
 
 
