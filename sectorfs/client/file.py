@@ -122,12 +122,13 @@ class File:
         client's should not come between them.
         """
         self._require_writable()
-        caller = self._reopen.caller
-        try:
+
+        def write(handle: Handle) -> Awaitable[int]:
             self._raise_loss()
-            return await self._use(
-                lambda handle: self._writer.write(handle, caller, position, data, continues)
-            )
+            return self._writer.write(handle, self._reopen.caller, position, data, continues)
+
+        try:
+            return await self._use(write)
         except SectorError as error:
             if error is self._writer.why_lost:
                 self._losses_reported = self._writer.losses
@@ -245,7 +246,7 @@ class File:
                 await self._client.call(SetLock(self._handle, everything), seconds=seconds)
         writable, self.writable = self.writable, False
         if writable and not any(file.holds_for_writing() for file in self._shared.files):
-            self._writer.end_lease()
+            self._writer.doubt_lease()
         spoiled = writable and self._writer.losses != self._losses_at_open
         with contextlib.suppress(Fenced):
             await self._client.call(Close(self._handle, spoiled), seconds=seconds)

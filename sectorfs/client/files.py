@@ -54,14 +54,17 @@ class Files:
         """Commits what is buffered first, so that it cannot undo the change later."""
         async with self._drained(request.ino):
             attr = await self.client.call(request)
-            return self.current(attr)
+            return self.current(attr, ours=request.size is not None)
 
-    def current(self, attr: Attr) -> Attr:
+    def is_open(self, ino: int) -> bool:
+        return ino in self._shared
+
+    def current(self, attr: Attr, *, ours: bool = False) -> Attr:
         """Attributes from the master, brought up to date with what was written here."""
         shared = self._shared.get(attr.ino)
         if shared is None:
             return attr
-        shared.committed.observe(attr)
+        shared.committed.observe(attr, ours=ours)
         return shared.writer.overlay(shared.committed.attr)
 
     def invalidate(self, inos: Iterable[int]) -> None:
@@ -136,8 +139,10 @@ class Files:
                     file.lost_locks = True
 
     async def _distrust_everything(self, _: Connection) -> None:
-        """No Invalidate arrives while there is no connection."""
+        """No Invalidate or RecallLease arrives while there is no connection."""
         self.invalidate(self._shared)
+        for shared in self._shared.values():
+            shared.writer.doubt_lease()
 
 
 @contextlib.asynccontextmanager

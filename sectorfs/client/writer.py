@@ -119,23 +119,25 @@ class Writer:
         losses = self.losses
         await self._take_turn()
         try:
-            fence = await self._hold_lease(handle)
-            position = self.size if position is None else position
-            if position + len(data) > MAX_FILE_SIZE:
-                raise SectorError(errno.EFBIG)
             for offset in range(0, len(data), BATCH_BYTES):
                 part = memoryview(data)[offset : offset + BATCH_BYTES]
                 while len(self._batches) >= self._most_batches and not self._filling():
                     await self._batches[0].ended.wait()
                 await self._budget.take(len(part) + PIECE_OVERHEAD)
-                if self.losses != losses or self._fence != fence:
+                try:
+                    fence = await self._hold_lease(handle)
+                    position = self.size if position is None else position
+                    if self.losses != losses:
+                        raise self.why_lost
+                    if position + len(data) > MAX_FILE_SIZE:
+                        raise SectorError(errno.EFBIG)
+                except BaseException:
                     self._budget.give_back(len(part) + PIECE_OVERHEAD)
-                    raise self.why_lost
-                self._add(
-                    self._filling() or self._begin(handle, caller, fence), position + offset, part
-                )
+                    raise
+                batch = self._filling() or self._begin(handle, caller, fence)
+                self._add(batch, position + offset, part)
             self._append_continues_until = continues * (trio.current_time() + CONTINUATION_SECONDS)
-            return position
+            return self.size if position is None else position
         finally:
             self._turn.release()
 
@@ -170,9 +172,10 @@ class Writer:
             self._recalling = True
             self._nursery.start_soon(self._release, fence)
 
-    def end_lease(self) -> None:
-        """The master has ended the lease, or is about to."""
-        self._fence = None
+    def doubt_lease(self) -> None:
+        """The lease may have ended, so the next write must ask for it before it is buffered."""
+        if not self._batches:
+            self._fence = None
 
     def lose(self, error: SectorError) -> None:
         """Drops what is buffered."""

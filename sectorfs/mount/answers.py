@@ -5,7 +5,10 @@ then. The notice of a change can overtake the answer that it outdates, so change
 """
 
 import math
+import stat
 from typing import Generic, NamedTuple, TypeVar
+
+from msgspec.structs import replace
 
 from sectorfs.protocol.namespace import JOBS_INO, Attr
 from sectorfs.protocol.sessions import CACHE_SECONDS
@@ -41,6 +44,7 @@ class Recent(Generic[Key, Value]):
 class Answer(NamedTuple):
     attr: Attr
     asked: float
+    amended: float = -math.inf  # it includes this mount's changes from before then
 
 
 class _Binding(NamedTuple):
@@ -60,26 +64,31 @@ class Answers:
         self._all_changed = -math.inf
         self._contended: Recent[int, float] = Recent(CONTENTION_SECONDS)
 
-    def trust(self, subject: int | Name, asked: float, now: float) -> float:
-        """For how many more seconds an answer about an inode or a name holds."""
-        if max(self._changes.get(subject, -math.inf), self._all_changed) >= asked:
+    def trust(self, subject: int | Name, answer: Answer, now: float) -> float:
+        """For how many more seconds an answer holds, about its inode or a name of it."""
+        changed = max(self._changes.get(subject, -math.inf), self._all_changed)
+        if changed >= answer.asked and not (
+            subject == answer.attr.ino and changed < answer.amended
+        ):
             return 0.0
-        return max(asked + TRUST_SECONDS - now, 0.0)
+        return max(answer.asked + TRUST_SECONDS - now, 0.0)
 
     def attr(self, ino: int, now: float) -> Answer | None:
         answer = self._attrs.get(ino, None)
-        return answer if answer and self.trust(ino, answer.asked, now) else None
+        return answer if answer and self.trust(ino, answer, now) else None
 
     def lookup(self, name: Name, now: float) -> Answer | None:
         binding = self._names.get(name, _UNBOUND)
-        if name[0] == JOBS_INO or not self.trust(name, binding.asked, now):
+        if name[0] == JOBS_INO or not (known := self.attr(binding.ino, now)):
             return None
-        answer = self.attr(binding.ino, now)
-        return answer and Answer(answer.attr, min(answer.asked, binding.asked))
+        answer = Answer(
+            known.attr, min(known.asked, binding.asked), max(known.asked, known.amended)
+        )
+        return answer if self.trust(name, answer, now) else None
 
     def note_attr(self, answer: Answer, now: float) -> float:
         """Returns the kernel's time-out."""
-        seconds = self.trust(answer.attr.ino, answer.asked, now)
+        seconds = self.trust(answer.attr.ino, answer, now)
         if seconds:
             self._attrs.put(answer.attr.ino, answer, now)
         return seconds
@@ -92,7 +101,7 @@ class Answers:
         in which that has just been necessary.
         """
         uncached = name[0] == JOBS_INO or self._contended.get(name[0], -math.inf) > now
-        seconds = 0.0 if uncached else self.trust(name, answer.asked, now)
+        seconds = 0.0 if uncached else self.trust(name, answer, now)
         until = self._names.get(name, _UNBOUND).in_kernel_until
         if seconds:
             until = max(until, answer.asked + CACHE_SECONDS)
@@ -101,6 +110,15 @@ class Answers:
 
     def changed(self, ino: int, now: float) -> None:
         self._changes.put(ino, now, now)
+
+    def made_here(self, folder: int, child: Attr, now: float) -> None:
+        """The kernel asks for the folder's attributes next, and they follow from the child's."""
+        before = self.attr(folder, now)
+        self.changed(folder, now)
+        if before:
+            nlink = before.attr.nlink + stat.S_ISDIR(child.mode)
+            after = replace(before.attr, nlink=nlink, mtime=child.ctime, ctime=child.ctime)
+            self.note_attr(Answer(after, before.asked, math.nextafter(now, math.inf)), now)
 
     def ino_of(self, name: Name) -> int:
         """What `name` last led to, or 0."""

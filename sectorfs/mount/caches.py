@@ -3,11 +3,9 @@
 import contextlib
 import errno
 import math
-import stat
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Callable
 
-import msgspec
 import pyfuse3
 import trio
 
@@ -15,12 +13,13 @@ from sectorfs.client.files import Files
 from sectorfs.errors import SectorError
 from sectorfs.mount.answers import Answer, Answers, Name, Recent
 from sectorfs.protocol.namespace import FIRST_VIRTUAL_INO, JOBS_INO, Attr, GetAttr
-from sectorfs.protocol.sessions import Caller, Invalidate
+from sectorfs.protocol.sessions import CACHE_SECONDS, Caller, Invalidate
 
 BLOCK_SIZE = 256 << 10  # what programs are advised to read and write at once
 REMEMBERED_VERSIONS = 1 << 17
 THREADS = 64
 INSTANTIATION_SECONDS = 0.1
+PAGE_WAIT_SECONDS = 0.02
 
 
 def to_kernel(attr: Attr, attr_seconds: float = 0.0) -> pyfuse3.EntryAttributes:
@@ -48,14 +47,18 @@ def require_real(*inos: int) -> None:
 
 
 class Caches:
+    """The kernel discards attributes that were on their way when a notice about the inode came,
+    and then reads up to the size that it had before. So no notice is sent without need."""
+
     def __init__(self, files: Files, nursery: trio.Nursery) -> None:
         self.answers = Answers()
         self._files = files
         self._nursery = nursery
+        self._attr_told: Recent[int, float] = Recent(CACHE_SECONDS)  # when, if not taken back
+        self._forgotten: Recent[int, float] = Recent(INSTANTIATION_SECONDS)
         self._page_versions: OrderedDict[int, int] = OrderedDict()  # least lately used first
-        self._arriving: Recent[int, float] = Recent(INSTANTIATION_SECONDS)
-        self._drops_waiting: set[int] = set()
-        self._drops_unfinished: Counter[int] = Counter()
+        self._paged: set[int] = set()  # open files of which the kernel may have pages
+        self._drops: dict[int, trio.Event] = {}  # the latest, until it has finished
         self._threads = trio.CapacityLimiter(THREADS)
         self._mounted = False
         files.on_commit = self.attr_changed
@@ -82,98 +85,99 @@ class Caches:
         return answer
 
     def tell_attr(self, answer: Answer) -> pyfuse3.EntryAttributes:
-        seconds = self.answers.note_attr(answer, trio.current_time())
-        return to_kernel(self._files.current(answer.attr), seconds)
+        now = trio.current_time()
+        attr = self._files.current(answer.attr)
+        if seconds := self.answers.note_attr(answer, now):
+            self._attr_told.put(attr.ino, now, now)
+        return to_kernel(attr, seconds)
 
     def tell_entry(self, name: Name, answer: Answer) -> pyfuse3.EntryAttributes:
         entry = self.tell_attr(answer)
-        now = trio.current_time()
-        entry.entry_timeout = self.answers.note_name(name, answer, now)
-        self._arriving.put(answer.attr.ino, now + INSTANTIATION_SECONDS, now)
+        entry.entry_timeout = self.answers.note_name(name, answer, trio.current_time())
         if name[0] == JOBS_INO:
             entry.attr_timeout = 0
         return entry
 
     def tell_new_entry(self, name: Name, answer: Answer) -> pyfuse3.EntryAttributes:
-        """The kernel asks for the folder's attributes next, and they follow from the child's."""
-        now = trio.current_time()
-        child = answer.attr
-        if folder := self.answers.attr(name[0], now):
-            nlink = folder.attr.nlink + stat.S_ISDIR(child.mode)
-            after = msgspec.structs.replace(
-                folder.attr, nlink=nlink, mtime=child.ctime, ctime=child.ctime
-            )
-            self.answers.note_attr(Answer(after, folder.asked), now)
-        else:
-            self.answers.changed(name[0], now)
+        self.answers.made_here(name[0], answer.attr, trio.current_time())
         return self.tell_entry(name, answer)
 
     def forgotten(self, ino: int) -> None:
         self._page_versions.pop(ino, None)
-        if self._is_arriving(ino):
-            self._arriving.put(ino, -math.inf, trio.current_time())
+        self._forgotten.put(ino, trio.current_time(), trio.current_time())
 
     def attr_changed(self, ino: int) -> bool:
-        """Returns whether the kernel had the inode. It never waits for a lock to forget these."""
-        self.answers.changed(ino, trio.current_time())
-        try:
-            if self._mounted:
-                pyfuse3.invalidate_inode(ino, attr_only=True)
-        except OSError:
-            return False
+        """Returns False if the kernel was told of the inode but does not have it."""
+        now = trio.current_time()
+        self.answers.changed(ino, now)
+        if self._mounted and now < self._attr_told.get(ino, -math.inf) + CACHE_SECONDS:
+            try:
+                pyfuse3.invalidate_inode(ino, attr_only=True)  # waits for no lock
+            except OSError:
+                return False
+            self._attr_told.put(ino, -math.inf, now)
         return True
 
     async def invalidate(self, notice: Invalidate) -> None:
-        """Returns when no path leads to what is out of date. Pages follow in the background, and
-        are checked at the next open, read or lock."""
+        """Returns when no path leads to what is out of date."""
         now = trio.current_time()
-        self._files.invalidate(notice.inos)
         async with trio.open_nursery() as nursery:
             for ino in notice.inos:
-                if not self.attr_changed(ino) and self._is_arriving(ino):
+                if not self.attr_changed(ino):
                     nursery.start_soon(self._chase_attr, ino)
             for name in notice.entries:
                 if (until := self.answers.changed_elsewhere(name, now)) > now:
                     nursery.start_soon(self._drop_name, name, until)
+            self._files.invalidate(notice.inos)
+            # A page may be locked by a write that waits for the author's lease.
+            with trio.move_on_after(PAGE_WAIT_SECONDS):
+                for ino in notice.inos:
+                    await self.finish_dropping_pages(ino)
 
-    def has_pages_of(self, attr: Attr) -> bool:
-        """Whether whatever pages the kernel has of the file are of this version."""
-        return self._page_versions.get(attr.ino) == attr.version
+    def may_keep_pages(self, attr: Attr) -> bool:
+        """For an open: whether the kernel's pages of the file are of this version."""
+        current = self._page_versions.get(attr.ino) == attr.version
+        if current:
+            self._paged.add(attr.ino)
+        return current
 
-    def note_pages(self, ino: int, version: int) -> None:
+    def note_version(self, ino: int, version: int) -> None:
         self._page_versions[ino] = version
         self._page_versions.move_to_end(ino)
         if len(self._page_versions) > REMEMBERED_VERSIONS:
             self._page_versions.popitem(last=False)
 
+    def note_pages(self, ino: int) -> None:
+        self._paged.add(ino)
+
+    def closed(self, ino: int) -> None:
+        if not self._files.is_open(ino):
+            self._paged.discard(ino)
+
     def drop_pages_soon(self, ino: int) -> None:
-        self.attr_changed(ino)
-        self._page_versions.pop(ino, None)
-        if ino not in self._drops_waiting:
-            self._drops_waiting.add(ino)
-            self._drops_unfinished[ino] += 1
-            self._nursery.start_soon(self._drop_pages, ino)
+        if ino in self._paged:
+            self._paged.remove(ino)
+            self._page_versions.pop(ino, None)
+            self._drops[ino] = trio.Event()
+            self._nursery.start_soon(self._drop_pages, ino, self._drops[ino])
 
     async def finish_dropping_pages(self, ino: int) -> None:
-        if ino in self._drops_unfinished:
-            await self._in_thread(pyfuse3.invalidate_inode, ino)
+        if ino in self._drops:
+            await self._drops[ino].wait()
 
-    async def _drop_pages(self, ino: int) -> None:
-        self._drops_waiting.remove(ino)
+    async def _drop_pages(self, ino: int, dropped: trio.Event) -> None:
         await self._in_thread(pyfuse3.invalidate_inode, ino)
-        self._drops_unfinished[ino] -= 1
-        if not self._drops_unfinished[ino]:
-            del self._drops_unfinished[ino]
-
-    def _is_arriving(self, ino: int) -> bool:
-        """The kernel makes an inode only when the process that looked it up wakes."""
-        return self._arriving.get(ino, -math.inf) > trio.current_time()
+        dropped.set()
+        if self._drops.get(ino) is dropped:
+            del self._drops[ino]
 
     async def _chase_attr(self, ino: int) -> None:
-        while self._is_arriving(ino):
-            await trio.sleep(0.001)
-            if self.attr_changed(ino):
+        """The kernel makes an inode only when the process that looked it up wakes."""
+        told = self._attr_told.get(ino, -math.inf)
+        while self._forgotten.get(ino, -math.inf) < told:
+            if self.attr_changed(ino) or trio.current_time() > told + INSTANTIATION_SECONDS:
                 return
+            await trio.sleep(0.001)
 
     async def _drop_name(self, name: Name, until: float) -> None:
         dropped = trio.Event()

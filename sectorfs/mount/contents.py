@@ -90,7 +90,8 @@ class Contents:
         if view := self._open_views.get(fh):
             return await view.read(position, size)
         opened = self._open[fh]
-        self._note_pages(opened)
+        self._note_version(opened)
+        self._caches.note_pages(opened.file.ino)
         return await opened.file.read(position, size)
 
     @handler
@@ -98,6 +99,8 @@ class Contents:
         appends = _hooks.detail()
         opened = self._open[fh]
         file = opened.file
+        if not opened.is_direct:
+            self._caches.note_pages(file.ino)
         if not appends:
             await file.write(position, data)
         elif opened.is_direct:
@@ -131,22 +134,31 @@ class Contents:
             file = view.file
         else:
             opened = self._open.pop(fh)
-            self._note_pages(opened)
+            self._note_version(opened)
             file = opened.file
         if file:
             file.closing = True
-            self._nursery.start_soon(_close, file)
+            self._nursery.start_soon(self._close, file)
+
+    async def _close(self, file: File) -> None:
+        try:
+            await file.close(patient=True)
+        except Exception as error:
+            errno_for("release", error)
+        self._caches.closed(file.ino)
 
     def _register(self, file: File, flags: int) -> FileInfo:
         fh = next(self._numbers)
         attr = file.attr
         opened = self._open[fh] = OpenFile(file, flags, attr.version)
-        return FileInfo(fh, direct_io=opened.is_direct, keep_cache=self._caches.has_pages_of(attr))
+        return FileInfo(
+            fh, direct_io=opened.is_direct, keep_cache=self._caches.may_keep_pages(attr)
+        )
 
-    def _note_pages(self, opened: OpenFile) -> None:
+    def _note_version(self, opened: OpenFile) -> None:
         """The kernel drops older pages only after our answer to the open, so not before now."""
         if opened.opened_version is not None:
-            self._caches.note_pages(opened.file.ino, opened.opened_version)
+            self._caches.note_version(opened.file.ino, opened.opened_version)
             opened.opened_version = None
 
 
@@ -154,10 +166,3 @@ def _wants(flags: int) -> tuple[bool, bool, bool]:
     """Whether an open reads, writes and truncates."""
     access = flags & os.O_ACCMODE
     return access != os.O_WRONLY, access != os.O_RDONLY, bool(flags & os.O_TRUNC)
-
-
-async def _close(file: File) -> None:
-    try:
-        await file.close(patient=True)
-    except Exception as error:
-        errno_for("release", error)

@@ -73,8 +73,9 @@ class OpenFolder:
     def _is_old(self, page: Page, entry: Entry) -> bool:
         """The kernel would take old attributes for news, and cut its pages to an old size."""
         trust, now = self._caches.answers.trust, trio.current_time()
+        answer = Answer(entry.attr, page.asked)
         subjects = (entry.attr.ino, (self._ino, entry.name))
-        return any(trust(subject, page.asked, now) < USEFUL_SECONDS for subject in subjects)
+        return any(trust(subject, answer, now) < USEFUL_SECONDS for subject in subjects)
 
 
 class OpenVirtualFolder:

@@ -93,8 +93,7 @@ class Namespace:
         )
         asked = trio.current_time()
         try:
-            attr = await self._files.set_attr(request)
-            return to_kernel(attr, self._answers.trust(ino, asked, trio.current_time()))
+            return self._caches.tell_attr(Answer(await self._files.set_attr(request), asked))
         finally:
             self._answers.changed(ino, trio.current_time())
 

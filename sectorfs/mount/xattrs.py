@@ -99,8 +99,12 @@ class Xattrs:
         is_file = await self._is_file(ino, context)
         facts = {}
         for name in ["replication", "sites", "health", *["replicas"] * is_file]:
-            value = await self._call(GetXattr(caller_of(context), ino, COMPUTED + name.encode()))
-            facts[name] = os.fsdecode(value).strip()
+            request = GetXattr(caller_of(context), ino, COMPUTED + name.encode())
+            try:
+                facts[name] = os.fsdecode(await self._call(request)).strip()
+            except SectorError as error:
+                if error.errno != errno.ENODATA:
+                    raise
         if is_file and facts["health"] != Health.LOST:
             facts["checksum"] = (await self._checksum(ino, context)).decode()
         margin = max(map(len, facts)) + 2
