@@ -7,12 +7,12 @@ import threading
 from typing import Any
 
 from contrib.bench.graph import Rmat
-from contrib.bench.harness import SCALE, Report, time_job
+from contrib.bench.harness import MIB, SCALE, Report, time_job
 from tests.support.cluster import Cluster
 
 SPES = 10
 SEGMENTS = 90  # whole rounds on 1, 9 and 10 SPEs
-RECORDS_IN_SEGMENT = max(1, int(400 * SCALE))
+RECORDS_IN_SEGMENT = max(1, int(600 * SCALE))
 RECORD = 8
 CHANGES: list[tuple[str, dict[str, Any], str]] = [  # and the slides' own figure
     ("As shipped", {}, "100%"),
@@ -85,11 +85,15 @@ def locality(cluster: Cluster, report: Report) -> None:
 
 
 def components(cluster: Cluster, report: Report) -> None:
-    graph = Rmat(cluster, 16 + round(math.log2(SCALE)), queries=10)
+    graph = Rmat(cluster, 17 + round(math.log2(SCALE)), queries=6)
     rows, shipped = [], 0.0
     for number, (change, tuning, slides) in enumerate(CHANGES):
         answer = graph.ask(f"change-{number}", tuning, bidirectional=False, segments=6)
         seconds = statistics.mean(answer["seconds"])
         shipped = shipped or seconds
-        rows.append((change, f"{seconds:.3f}", f"{seconds / shipped:.0%}", slides))
-    report.table(["One-directional search", "Seconds a query", "Time", "In the slides"], rows)
+        levels = [stage for stage in answer["status"]["stages"] if stage["name"] == "advance"]
+        read, local = (sum(each[key] for each in levels) for key in ("bytes_read", "bytes_local"))
+        traffic = (f"{size / MIB:.0f}" for size in (read, read - local))
+        rows.append((change, f"{seconds:.3f}", f"{seconds / shipped:.0%}", slides, *traffic))
+    header = ["Seconds a query", "Time", "In the slides", "MiB read", "From other nodes"]
+    report.table(["One-directional search", *header], rows)

@@ -112,7 +112,8 @@ def quantiles(samples: list[tuple[Ids, int]], shares: int) -> Ids:
     order = np.argsort(ids)
     reached = np.cumsum(weights[order])
     places = np.searchsorted(reached, np.arange(1, shares) * reached[-1] / shares)
-    return ids.take(order[places])
+    found: Ids = ids[order[places]]
+    return found
 
 
 def parse(
