@@ -137,6 +137,16 @@ class Tree:
                 return
             ino = inode.parent
 
+    def walk(self, name: bytes, top: Inode) -> Iterator[tuple[bytes, Inode]]:
+        """The inode and all below it, each with its path from `name` on."""
+        ahead = [(name, top.ino)]
+        while ahead:
+            path, ino = ahead.pop()
+            yield path, (inode := self.get(ino))
+            if inode.is_folder:
+                rows = self._store.rows("SELECT name, ino FROM entries WHERE parent = ?", ino)
+                ahead += [(path + b"/" + child, child_ino) for child, child_ino in rows]
+
     def is_below(self, ino: int, folder: int) -> bool:
         return any(inode.ino == folder for inode in self.lineage(ino))
 

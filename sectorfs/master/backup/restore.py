@@ -6,6 +6,7 @@ on a slave is changed, and the database appears whole or not at all.
 
 import contextlib
 import errno
+import functools
 import os
 import time
 from collections.abc import AsyncIterator, Callable, Iterable
@@ -46,10 +47,14 @@ class SlaveFolder:
         self._folder = data / "blobs"
 
     async def names(self) -> list[str]:
-        return BlobShelf(self._folder).names()
+        return os.listdir(self._folder)
 
     async def get(self, name: str) -> bytes:
-        return BlobShelf(self._folder).get(name)
+        return self._shelf.get(name)
+
+    @functools.cached_property
+    def _shelf(self) -> BlobShelf:
+        return BlobShelf(self._folder)
 
 
 @dataclass
@@ -159,6 +164,8 @@ async def restore(
                     "more slaves, or pass --allow-gap, and files deleted since will show as lost",
                 )
             restored = _start_epoch(Store(database), (await pool.get(last.name, Head)).manifest)
+        if os.geteuid() == 0:  # the master may run as the folder's owner
+            os.chown(draft, path.parent.stat().st_uid, path.parent.stat().st_gid)
         os.link(draft, path)
         sync_folder(path.parent)
         return restored

@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 KEEPERS = 3
 ROUND_SECONDS = 0.5
 REST_SECONDS = 5.0  # for a slave that failed
+LATE_SECONDS = 5.0
 DIRECTORY_SECONDS = 60.0
 MOST_LOGS = 2048  # after a snapshot; they bound the time that a restore takes
 LEAST_LOG_BYTES = 64 << 20  # that are worth a snapshot, however small the database
@@ -65,9 +66,22 @@ class Backup:
         async with open_tasks() as nursery:
             nursery.start_soon(self._keep_sending_snapshots)
             nursery.start_soon(self._keep_visiting)
+            nursery.start_soon(self._keep_watch)
             while True:
                 await trio.sleep(ROUND_SECONDS)
                 self._choose_keepers(nursery)
+
+    async def _keep_watch(self) -> NoReturn:
+        store = self._journal.store
+        while True:
+            due = store.committed
+            await trio.sleep(LATE_SECONDS)
+            if store.backed_up < due:
+                log.warning("the metadata's backup is behind: deletions wait for it")
+                while store.backed_up < due:
+                    due = store.committed
+                    await trio.sleep(LATE_SECONDS)
+                log.info("the metadata's backup has caught up")
 
     def _choose_keepers(self, nursery: trio.Nursery) -> None:
         now = trio.current_time()

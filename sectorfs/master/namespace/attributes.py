@@ -48,7 +48,7 @@ class Attributes:
             self._leasing.require_turn(session, inode.ino)
         if request.size is not None:
             self._contents.truncate(user, inode, request.size)
-        if not columns and not user.owns(inode):
+        if not columns and (request.size is not None or not user.owns(inode)):
             return self._tree.get(inode.ino).attr
         return self._tree.update(inode.ino, ctime=now, **columns).attr
 

@@ -62,7 +62,9 @@ class Caches:
                     yield notices[session]
 
         for ino in self._tree.changed_inos:
-            holders = dict.fromkeys(self._sessions.handles.holders(ino), now + CACHE_SECONDS)
+            # One that is away hears of all its open files when it resumes.
+            present = (one for one in self._sessions.handles.holders(ino) if one.connection)
+            holders = dict.fromkeys(present, now + CACHE_SECONDS)
             for notice in notices_for(self._interests.readers(ino, now) | holders):
                 notice.inos.append(ino)
         for entry in self._tree.changed_entries:

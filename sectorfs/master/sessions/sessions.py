@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 USER_ROLES = (Role.ADMIN, Role.HOST, Role.ACCOUNT, Role.SPHERED)
 MAX_SESSIONS_EACH = 4096  # of one host or account
-MAX_MOUNT_POINT = 4096
+MAX_MOUNT_POINT = 512
 TICK = 0.25
 CALL_SECONDS = 10.0
 

@@ -11,7 +11,7 @@ from sectorfs.master.files.assembly import Assembly
 from sectorfs.master.inode import Inode
 from sectorfs.master.namespace.access import Access, User
 from sectorfs.master.namespace.links import Links
-from sectorfs.master.namespace.lookup import check_name
+from sectorfs.master.namespace.lookup import check_name, existing
 from sectorfs.master.namespace.names import Names
 from sectorfs.master.sessions.session import Session
 from sectorfs.master.spool.runs import RunTable
@@ -30,8 +30,6 @@ from sectorfs.protocol.namespace import JOBS_INO, RENAME_EXCHANGE, RENAME_NOREPL
 from sectorfs.protocol.security import Event
 from sectorfs.wire.identity import Role
 from sectorfs.wire.tls import require_role
-
-ENTRIES_AT_ONCE = 4096
 
 
 @dataclass
@@ -89,6 +87,9 @@ class Claims:
             return  # by the sphered that had the run before
         if not self.tree.is_below(request.parent, WORK_INO):
             raise SectorError(errno.EINVAL, "an output comes from its job's folder")
+        output = existing(self.tree, self.tree.get(request.parent), request.name)
+        if any(inode.scratch for _, inode in self.tree.walk(request.name, output)):
+            raise SectorError(errno.EINVAL, "scratch files are not durable, and cannot be output")
         owner = self.access.user(session, run.owner)
         old = self._replaceable(owner, request.new_parent, request.new_name, request.overwrite)
         if request.final:
@@ -131,25 +132,16 @@ class Claims:
         return old
 
     def _check_made_by_jobs(self, owner: User, parent: Inode, name: bytes, top: Inode) -> None:
-        ahead = [(parent, name, top)]
-        while ahead:
-            folder, path, inode = ahead.pop()
+        for path, inode in self.tree.walk(name, top):
             if not inode.from_job:
                 raise SectorError(
                     errno.EEXIST,
                     f"{quoted(path)} exists and is not an earlier job's output, so `overwrite` "
                     "does not replace it: move it away, or choose another output",
                 )
-            owner.require_may_remove(folder, inode)
+            owner.require_may_remove(parent if path == name else self.tree.get(inode.parent), inode)
             if inode.is_folder:
                 owner.require(inode, os.R_OK | os.W_OK)
-                after = 0
-                while entries := self.tree.entries(inode.ino, after, ENTRIES_AT_ONCE):
-                    after = entries[-1].cookie
-                    ahead += [
-                        (inode, path + b"/" + entry.name, self.tree.get(entry.attr.ino))
-                        for entry in entries
-                    ]
 
 
 def _check_may_succeed(run: Run) -> None:

@@ -17,6 +17,7 @@ class RunTable:
         self.by_name: dict[bytes, Run] = {}
         self.claims: dict[int, bytes] = {}
         self.per_user = Counter[int]()
+        self.packed_bytes = 0
         self.watched = Watched()
         self._store = store
         for run_id, run, claim in store.rows("SELECT id, run, claim FROM runs"):
@@ -48,7 +49,9 @@ class RunTable:
         if old := self.by_id.pop(run_id, None):
             del self.by_name[old.name], self.claims[run_id]
             self.per_user[old.owner.uid] -= 1
+            self.packed_bytes -= len(pack(old))
         if run:
             self.by_id[run_id] = self.by_name[run.name] = run
             self.claims[run_id] = claim
             self.per_user[run.owner.uid] += 1
+            self.packed_bytes += len(pack(run))

@@ -24,9 +24,9 @@ from sectorfs.protocol.jobs import RESULT_SUFFIXES, Run, is_spec_name, job_name
 from sectorfs.protocol.namespace import JOBS_INO, MAX_NAME
 from sectorfs.protocol.security import Event
 from sectorfs.protocol.sessions import Caller
-from sectorfs.wire.framing import pack, unpack
+from sectorfs.wire.framing import MAX_BODY, pack, unpack
 
-MAX_RUNS = 16384  # of all users; their list must fit in one message
+MAX_RUNS_BYTES = MAX_BODY // 2  # the list of all users' runs must fit in one message
 MAX_JOB_NAME = MAX_NAME - max(map(len, RESULT_SUFFIXES))
 
 Submitter = tuple[Caller, bytes]  # and the mount point
@@ -105,7 +105,10 @@ class Specs:
         owner, mount_point = submitter
         refusal = self._refusal(owner.uid, spec, spoiled)
         run = Run(self._store.next_id("run"), file_name, name, spec.ino, owner, self._tree.now())
-        self._runs.put(replace(run, refusal=refusal, mount_point=mount_point))
+        if self._has_room(owner.uid):
+            self._runs.put(replace(run, refusal=refusal, mount_point=mount_point))
+        else:
+            refusal = "dropped, as the queue filled up while the spec was open"
         what = f"run {run.id}, {quoted(file_name)}: {refusal or 'submitted'}"
         self._store.after(lambda: self._authority.audit(Event.JOB, f"uid {owner.uid}", what))
 
@@ -128,14 +131,14 @@ class Specs:
             return f"over the limit of {most_jobs} queued jobs for a user: wait for some to end"
         return self._authority.job_refusal(uid)
 
-    def _check_room(self, user: User) -> None:
+    def _has_room(self, uid: int) -> bool:
         """Refused runs wait for sphered too, so past a point they are not even recorded."""
-        most = self._config.max_queued_jobs
-        if self._runs.per_user[user.uid] > 2 * most or len(self._runs.by_id) >= MAX_RUNS:
-            raise SectorError(
-                errno.EDQUOT,
-                f"over the limit of {most} queued jobs for a user, or {MAX_RUNS} in all",
-            )
+        is_modest = self._runs.per_user[uid] <= 2 * self._config.max_queued_jobs
+        return is_modest and self._runs.packed_bytes < MAX_RUNS_BYTES
+
+    def _check_room(self, user: User) -> None:
+        if not self._has_room(user.uid):
+            raise SectorError(errno.EDQUOT, "too many jobs are queued: wait for some to end")
 
     def _check_name_is_free(self, user: User, file_name: bytes) -> None:
         name = job_name(file_name)

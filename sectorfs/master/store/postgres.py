@@ -83,8 +83,7 @@ class Postgres:
     def execute(self, sql: str, values: Sequence[Any] = ()) -> int:
         asked = time.monotonic()
         with _translating_errors():
-            # psycopg forgets its prepared statements at each rollback, and these need none.
-            self._cursor.execute(_numbered(sql), values, prepare=None if values else False)
+            self._cursor.execute(_numbered(sql), values)
         self._answered = asked
         return self._cursor.rowcount
 

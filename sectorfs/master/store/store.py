@@ -8,9 +8,9 @@ clock, randomness or unordered LIMIT), because the backup replays them.
 """
 
 import errno
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from types import TracebackType
-from typing import Any
+from typing import Any, TypeVar
 
 import trio
 
@@ -23,6 +23,8 @@ IDS_RESERVED_AT_ONCE = 1024
 _SET_COUNTER = (
     "INSERT INTO counters VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET value = excluded.value"
 )
+
+Result = TypeVar("Result")
 
 
 class Store:
@@ -57,7 +59,7 @@ class Store:
         return len(self._log)
 
     def rows(self, sql: str, *values: Any) -> list[Row]:
-        return self._run(self.database.query, sql, values)  # type: ignore[no-any-return]
+        return self._run(self.database.query, sql, values)
 
     def row(self, sql: str, *values: Any) -> Row | None:
         rows = self.rows(sql, *values)
@@ -78,15 +80,10 @@ class Store:
                 return self.write(sql, *values)
         if not self._open[-1].has_savepoint:
             self._make_savepoints()
-        changed: int = self._run(self.database.execute, sql, values)
+        changed = self._run(self.database.execute, sql, values)
         if changed:
             self._log.append((sql, values))
         return changed
-
-    def write_many(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
-        with self.transaction():
-            for values in rows:
-                self.write(sql, *values)
 
     def setting(self, name: str) -> bytes | None:
         value: bytes | None = self.value("SELECT value FROM settings WHERE name = ?", name)
@@ -162,28 +159,24 @@ class Store:
 
     def close(self) -> None:
         """Drops what was not committed."""
-        self._fail(StoreFailed("this master has stopped serving"))
         self.database.close()
 
     def _counter(self, name: str) -> int:
         rows = self.database.query("SELECT value FROM counters WHERE name = ?", (name,))
         return int(rows[0][0]) if rows else 0
 
-    def _run(self, step: Callable[..., Any], *arguments: Any) -> Any:
+    def _run(self, step: Callable[..., Result], *arguments: Any) -> Result:
         if self._failure:
             raise self._failure
         try:
             return step(*arguments)
         except StoreFailed as failure:
-            self._fail(failure)
+            self._failure = failure
+            self._wake.set()
+            self._commit_done.set()
             raise
         except UnicodeEncodeError:
             raise SectorError(errno.EINVAL, "a text in the request is not Unicode") from None
-
-    def _fail(self, failure: StoreFailed) -> None:
-        self._failure = self._failure or failure
-        self._wake.set()
-        self._commit_done.set()
 
     def _make_savepoints(self) -> None:
         # Made at the first write, so that a block that only reads costs nothing.

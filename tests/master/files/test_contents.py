@@ -77,7 +77,8 @@ async def test_a_copy_shares_extents_and_needs_a_ticket(master, alice, bob):
 
 async def test_a_write_drops_set_ids_unless_root_makes_it(root, bob):
     await root.write("f", mode=0o6777)
-    assert (await root.commit(opened := await root.open("f", write=True))).mode & 0o7777 == 0o6777
+    opened = await root.open("f", write=True)
+    assert (await root.commit(opened)).mode & 0o7777 == 0o6777
     await root.close(opened)
     assert (await bob.commit(await bob.open("f", write=True))).mode & 0o7777 == 0o777
 

@@ -5,7 +5,7 @@ import pytest
 import trio
 
 from sectorfs.protocol.jobs import CheckOutput, ClaimRun, PublishOutput, WatchRuns, WriteResult
-from sectorfs.protocol.namespace import JOBS_INO, ROOT_INO, WORK_INO, MakeNode, RemoveTree
+from sectorfs.protocol.namespace import JOBS_INO, ROOT_INO, WORK_INO, Lookup, MakeNode, RemoveTree
 from sectorfs.wire.identity import Role
 from tests.support.master import SESSION_TIMEOUT, on_both_stores, refused
 
@@ -107,3 +107,11 @@ async def test_overwrite_needs_the_right_to_remove_the_output(root, alice, spher
     await root.change("out", uid=0)
     with refused(errno.EACCES):
         await sphered.call((await prepare(alice, sphered, overwrite=True))[1])
+
+
+async def test_scratch_files_are_never_published(alice, sphered):
+    _, publish = await prepare(alice, sphered)
+    output = await sphered.ask(Lookup, publish.parent, publish.name)
+    await sphered.call(await sphered.file(output.ino, b"unsynced", scratch=True))
+    with refused(errno.EINVAL, "scratch"):
+        await sphered.call(publish)
