@@ -184,7 +184,7 @@ class Attempt:
                 OutdirFile(name, mode & 0o777, pusher.slices(Lane.FILE, number))
                 for number, (name, mode) in enumerate(outcome.files)
             ],
-            checksum=outcome.checksum,
+            checksum=pusher.checksum(outcome.files),
             shape=outcome.shape,
             header=outcome.header,
             open_line=outcome.open_line,
@@ -212,7 +212,7 @@ def _checked(outcome: Outcome) -> Outcome:
         or len(names) > MAX_OUTDIR_FILES
         or len(outcome.value) > MAX_VALUE
         or len(outcome.header) > MAX_HEADER
-        or min(outcome.checksum, outcome.shape.records, outcome.shape.size) < 0
+        or min(outcome.shape.records, outcome.shape.size) < 0
     ):
         raise ProtocolError("its outcome is not within the limits")
     return outcome

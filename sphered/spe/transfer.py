@@ -7,11 +7,13 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 import trio
+import xxhash
 
 from sectorfs.client.extents import ExtentIO, FileRanges
 from sectorfs.errors import ProtocolError, SectorError, quoted
 from sectorfs.protocol.data import MAX_RANGES
 from sectorfs.protocol.extents import MAX_EXTENT, Layout, NewExtent, Slice
+from sectorfs.wire.framing import pack
 from sectorfs.wire.messages import Reply, Request
 from sectorfs.wire.tasks import open_tasks
 from sphered.protocol import (
@@ -145,6 +147,19 @@ class Pusher:
     def bytes_written(self) -> int:
         lanes = (slices for (lane, _), slices in self._lanes.items() if lane is not Lane.LENGTHS)
         return sum(slices[-1].position + slices[-1].length for slices in lanes)
+
+    def checksum(self, files: list[tuple[bytes, int]]) -> int:
+        """From the extents' own checksums, so no byte is hashed twice."""
+        content = {extent.id: extent.checksum for extent in self.extents}
+        lanes = [
+            (
+                int(lane),
+                number,
+                [(content[each.extent], each.offset, each.length) for each in slices],
+            )
+            for (lane, number), slices in sorted(self._lanes.items())
+        ]
+        return xxhash.xxh3_64_intdigest(pack([lanes, files]))
 
     def slices(self, lane: Lane, number: int) -> list[Slice]:
         return self._lanes.get((lane, number), [])

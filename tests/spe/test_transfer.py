@@ -1,11 +1,18 @@
+import errno
+import mmap
+import os
 from collections import Counter
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sectorfs.protocol.extents import MAX_EXTENT
+from sectorfs.errors import SectorError
+from sectorfs.protocol.extents import MAX_EXTENT, Placement
+from sphered.protocol import Command, Input, Locate, RunTask, Source, Targets, Task, Trouble
 from sphered.spe.runner.port import Chunk, Lane
-from sphered.spe.transfer import draft_extents
+from sphered.spe.transfer import Fetcher, Pusher, draft_extents
+from tests.support.slaves import open_rig
 
 ROUTES = [0, 1, 0, 2]
 
@@ -24,3 +31,54 @@ def test_each_destination_gets_the_fewest_extents_with_lanes_in_order(writes):
     for lane in {(chunk.lane, chunk.number) for chunk in chunks}:
         offsets = [c.offset for d in drafts for c in d.chunks if (c.lane, c.number) == lane]
         assert offsets == sorted(offsets)
+
+
+class Sphered:
+    """Answers with whichever slaves are set."""
+
+    def __init__(self, rig):
+        self.rig = rig
+        self.slaves = rig.slaves
+        self.extents = []
+        self.troubles = []
+
+    def targets(self):
+        return Targets(self.rig.grant(), [Placement([self.slaves[0].info], 1)])
+
+    async def call(self, request):
+        self.troubles.append(request.trouble)
+        is_locate = isinstance(request, Locate)
+        return self.rig.layout(self.extents, self.slaves) if is_locate else self.targets()
+
+
+async def test_transfers_go_round_a_lost_slave_and_the_checksum_stays(tmp_path):
+    async def push(chunks, targets):
+        task = RunTask(1, "job", 0, 0, Task(Command("cat"), buckets=2), targets=targets)
+        pusher = Pusher(rig.io, sphered, task)
+        await pusher.push(chunks, memoryview(mmap.mmap(outbox.fileno(), 0)), outbox.fileno())
+        return pusher.checksum([])
+
+    async with open_rig(tmp_path, 2) as rig:
+        with open(os.memfd_create("outbox"), "wb", buffering=0) as outbox:
+            outbox.write(b"abcd")
+            sphered = Sphered(rig)
+            sphered.extents = [await rig.write(b"input")]
+            source = Source(0, b"/in", 5, rig.layout(sphered.extents, rig.slaves[:1]))
+            stale, ab = sphered.targets(), [Chunk(Lane.DATA, 0, 0, 2)]
+            before = await push(ab, stale)
+            assert await push([Chunk(Lane.DATA, 1, 0, 2)], stale) != before
+            assert await push([Chunk(Lane.DATA, 0, 2, 2)], stale) != before
+
+            rig.slaves[0].kill()
+            sphered.slaves = rig.slaves[1:]
+            assert await push(ab, stale) == before
+        task = RunTask(1, "job", 0, 0, Task(Command("cat"), inputs=[Input(source)]))
+        fetcher, buffer = Fetcher(rig.io, sphered, task, "slave-2"), memoryview(bytearray(4))
+        await fetcher.read(0, 1, buffer)
+        assert (buffer, fetcher.bytes_local) == (b"nput", 4)
+        assert sphered.troubles == [Trouble.FAILED] * 2
+
+        rig.slaves[1].kill()
+        with pytest.raises(SectorError, match="cannot read '/in'") as failure:
+            await fetcher.read(0, 1, buffer)
+        assert failure.value.errno == errno.ENODATA

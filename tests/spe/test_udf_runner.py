@@ -84,17 +84,18 @@ def test_a_partitioned_buffer_goes_to_its_buckets(bench, count):
     assert bench.output(outcome, 2) == np.arange(1, count).tobytes()
 
 
-def test_the_checksum_follows_content_and_buckets_alone(bench):
-    def write(segment, out, pieces, bucket):
-        for piece in pieces:
-            out.write(memoryview(piece), bucket)
-            out.write(memoryview(b"-"), 2) if piece == b"a" or piece == b"ab" else None
+@pytest.mark.parametrize("step", [1000, 70_000])
+def test_where_output_is_cut_does_not_depend_on_how_it_was_written(bench, monkeypatch, step):
+    def write(segment, out, step):
+        for _ in range(21_000_000 // step):
+            out.write(memoryview(bytes(step)))
 
-    def checksum(pieces, bucket=0):
-        return bench.udf(write, params={"pieces": pieces, "bucket": bucket}, buckets=3).checksum
-
-    assert checksum([b"a", b"b"]) == checksum([b"ab"]) != 0
-    assert len({checksum([b"ab"]), checksum([b"ab"], 1), checksum([b"a", b"c"])}) == 3
+    pushes = []
+    monkeypatch.setattr(
+        bench.port, "push", lambda chunks: pushes.append([c.length for c in chunks])
+    )
+    bench.udf(write, params={"step": step})
+    assert pushes == [[BOX], [BOX], [21_000_000 - 2 * BOX]]
 
 
 def test_the_lengths_of_records_become_their_index(bench):
@@ -179,7 +180,9 @@ def test_the_c_example_agrees_with_python(bench, data, records):
     given, params = bench.input(data, records), {"minimum": 3}
     expected = bench.udf(keep_long, given, params=params)
     assert expected.shape.records == 2
+    written = dict(bench.lanes)
     assert bench.udf("libexample.so:keep_long", given, params=params) == expected
+    assert bench.lanes == written
 
 
 def test_a_c_udf_shuffles_more_than_it_holds_and_reports_failures(bench):

@@ -1,12 +1,12 @@
-"""A task's output on its way out: gathered in the outbox, and pushed whenever that is full."""
+"""A task's output on its way out: gathered in the outbox, and pushed whenever that is full.
+
+Where it is cut depends on the output alone, never on timing, so every attempt makes equal extents.
+"""
 
 import ctypes
 import itertools
-import struct
 from array import array
 from collections.abc import Sequence
-
-import xxhash
 
 from sphered.protocol import Shape
 from sphered.records.stored import TAIL
@@ -25,7 +25,6 @@ class Outbox:
         self._chunks: list[Chunk] = []
         self._used = 0
         self._reserved = range(0)
-        self._digests: dict[tuple[int, int], xxhash.xxh3_64] = {}
 
     def reserve(self, length: int) -> memoryview:
         """Room to build output in. It holds until the next reservation."""
@@ -55,19 +54,10 @@ class Outbox:
             self._note(Chunk(lane, number, offset, length))
 
     def flush(self) -> None:
-        for chunk in self._chunks:
-            if (lane := (chunk.lane, chunk.number)) not in self._digests:
-                self._digests[lane] = xxhash.xxh3_64()
-            self._digests[lane].update(self._box[chunk.offset : chunk.offset + chunk.length])
         if self._chunks:
             self._port.push(self._chunks)
         self._chunks = []
         self._used = self._reserved.stop
-
-    def checksum(self) -> int:
-        lanes = sorted(self._digests.items())
-        sums = (struct.pack("<3Q", *lane, digest.intdigest()) for lane, digest in lanes)
-        return xxhash.xxh3_64_intdigest(b"".join(sums))
 
     def _note(self, chunk: Chunk) -> None:
         last = self._chunks[-1] if self._chunks else None

@@ -40,7 +40,6 @@ class Outcome(Message, frozen=True, tag=True):
 
     failure: str = ""
     files: list[tuple[bytes, int]] = []  # name and mode
-    checksum: int = 0
     shape: Shape = Shape()
     header: bytes = b""
     open_line: bool = False

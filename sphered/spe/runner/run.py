@@ -112,7 +112,6 @@ class _Run:
         outbox.flush()
         return Outcome(
             files=files,
-            checksum=outbox.checksum(),
             shape=self._writer.shape,
             header=header,
             open_line=not self._task.buckets and is_open_line(self._writer.tail),
