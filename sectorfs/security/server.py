@@ -9,6 +9,7 @@ from contextlib import closing
 
 import trio
 
+from sectorfs import metrics
 from sectorfs.errors import SectorError, quoted
 from sectorfs.protocol import security as protocol
 from sectorfs.protocol.security import Account, Applied, Enrolled, Event, Issued
@@ -19,6 +20,7 @@ from sectorfs.security.certificates import DAY, Issuer, lifetime
 from sectorfs.security.config import SecurityConfig
 from sectorfs.security.credentials import lineage_of, read_identity
 from sectorfs.security.gate import Gate
+from sectorfs.security.metrics import of_state
 from sectorfs.security.passwords import Passwords
 from sectorfs.security.publisher import Publisher
 from sectorfs.security.rules import check_address
@@ -38,8 +40,9 @@ UPKEEP_SECONDS = 1.0
 
 
 async def run_server(config: SecurityConfig) -> None:
-    StateFile(config.data).read()
-    with closing(AuditLog(config.data)) as audit:
+    file = StateFile(config.data)
+    file.read()
+    with closing(AuditLog(config.data)) as audit, metrics.reporting(lambda: of_state(file)):
         server = SecurityServer(config, audit)
         listener = await listen(config.listen)
         notify_ready()

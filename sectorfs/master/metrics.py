@@ -1,0 +1,72 @@
+"""What a master tells Prometheus. A standby says only that it is not serving."""
+
+from collections import Counter
+
+from sectorfs.master.replicas import overview
+from sectorfs.master.store.database import Sqlite
+from sectorfs.master.term import Term
+from sectorfs.metrics import Metric
+
+SLAVE_STATES = ("up", "full", "failing", "draining", "drained", "down", "revoked")
+
+
+def serving(is_serving: bool) -> list[Metric]:
+    return [Metric("master_serving", "1 if it answers clients, 0 if it stands by", is_serving)]
+
+
+async def of_term(term: Term) -> list[Metric]:
+    return [*await _of_copies(term), *_of_slaves(term), *_of_metadata(term)]
+
+
+async def _of_copies(term: Term) -> list[Metric]:
+    core = term.replicas.core
+    cohorts = await overview.by_health(core)
+    amounts = {health: overview.amount(core, found) for health, found in cohorts.items()}
+    extents = {health: amount.extents for health, amount in amounts.items()}
+    sizes = {health: amount.size for health, amount in amounts.items()}
+    slaves = core.roster.slaves.values()
+    return [
+        Metric("extents", "Extents in each state of health", extents, ("health",)),
+        Metric("data_bytes", "Their size, counting one copy", sizes, ("health",)),
+        Metric("copies_in_flight", "Copies being made", len(core.planner.in_flight)),
+        Metric(
+            "copies_to_delete",
+            "Copies that wait to be deleted",
+            sum(len(slave.backlog.doomed) for slave in slaves),
+        ),
+        Metric(
+            "copies_quarantined",
+            "Copies that the database does not know",
+            sum(slave.quarantined for slave in slaves),
+        ),
+    ]
+
+
+def _of_slaves(term: Term) -> list[Metric]:
+    statuses = overview.slave_statuses(term.replicas.core)
+    states = Counter(dict.fromkeys(SLAVE_STATES, 0))
+    states.update(status.state for status in statuses)
+    connected = {
+        (status.info.name, status.info.location): status.state not in ("down", "revoked")
+        for status in statuses
+    }
+    total, free = term.replicas.space()
+    return [
+        Metric("slaves", "Slaves in each state", states, ("state",)),
+        Metric("slave_connected", "1 if the master hears it", connected, ("slave", "location")),
+        Metric("capacity_bytes", "The cluster's size, as df shows it", total),
+        Metric("free_bytes", "What is free of that", free),
+    ]
+
+
+def _of_metadata(term: Term) -> list[Metric]:
+    store = term.store
+    found = [
+        Metric("inodes", "Files, folders and links", term.tree.count),
+        Metric("sessions", "Mounts and other clients", len(term.sessions.by_id)),
+        Metric("metadata_commits_total", "Commits to the database", store.committed),
+    ]
+    if isinstance(store.database, Sqlite):
+        lag = store.committed - store.backup_position
+        found.append(Metric("backup_lag_commits", "Commits that the slaves' backup lacks", lag))
+    return found
