@@ -34,6 +34,7 @@ STALL_SECONDS = 30.0
 LANE_STALL_SECONDS = 300.0  # a lane may queue behind others, and SRT notices a dead peer itself
 SUSPECT_SECONDS = 10.0
 ROUTE_SECONDS = 2.0
+IDLE_SECONDS = 120.0  # after which connections close, and the slave is forgotten
 PASSING = {errno.EHOSTUNREACH, errno.EAGAIN, errno.EMFILE}  # down, starting or crowded
 
 Exchange = Callable[[Channel], Steps[Result]]
@@ -143,7 +144,8 @@ class SlaveLink:
 
     def watch(self) -> None:
         """Called every tick."""
-        in_doubt = self.suspect and trio.current_time() > self._failed + SUSPECT_SECONDS
+        now = trio.current_time()
+        in_doubt = self.suspect and self._failed + SUSPECT_SECONDS < now < self.used + IDLE_SECONDS
         for transfer in self._transfers:
             transfer.stalled = 0.0 if self._count(transfer) else transfer.stalled + TICK_SECONDS
             in_doubt |= transfer.stalled > 0
@@ -210,7 +212,7 @@ class SlaveLink:
             self._count(transfer)
             if large:
                 self._meter.end(self.used)
-            if reusable and (channel.local or self._tcp_blocked):
+            if reusable and is_lane and self._tcp_blocked:
                 self.round_trip = min(self.round_trip, self.used - began)
             if reusable and not is_lane:
                 self._links.keep_idle(self, channel)
@@ -280,6 +282,8 @@ class SlaveLink:
     def _note_failure(self) -> None:
         self.suspect = True
         self._failed = trio.current_time()
+        while channel := self._links.take_idle(self):  # each might take as long to fail
+            channel.close()
 
 
 async def learn_routes(links: list[SlaveLink]) -> None:

@@ -1,10 +1,11 @@
 """This program's links to all slaves: a bounded cache of connections, and reports to the master."""
 
 import contextlib
+import weakref
 
 import trio
 
-from sectorfs.client.extents_link import TICK_SECONDS, SlaveLink
+from sectorfs.client.extents_link import IDLE_SECONDS, TICK_SECONDS, SlaveLink
 from sectorfs.client.extents_tunnels import MAX_TUNNELS, AskMaster
 from sectorfs.errors import SectorError
 from sectorfs.protocol.extents import SlaveInfo
@@ -14,7 +15,6 @@ from sectorfs.wire.tls import Credentials
 
 MAX_IDLE_CHANNELS = 256
 MAX_THREADS = 128
-IDLE_SECONDS = 120.0
 ANSWER_SECONDS = 5.0
 
 
@@ -26,6 +26,7 @@ class SlaveLinks:
         self.threads = trio.CapacityLimiter(MAX_THREADS)
         self.room_for_tunnels = trio.Semaphore(MAX_TUNNELS)
         self._links: dict[tuple[int, str, int, str], SlaveLink] = {}
+        self._watched = weakref.WeakSet[SlaveLink]()  # a reader may still hold an expired one
         self._idle: dict[Channel, tuple[SlaveLink, float]] = {}  # the longest idle first
         self._route_wanted = trio.Event()
         nursery.start_soon(self._watch)
@@ -35,6 +36,7 @@ class SlaveLinks:
         key = (slave.id, slave.host, slave.port, slave.socket)
         if key not in self._links:
             self._links[key] = SlaveLink(self, slave)
+            self._watched.add(self._links[key])
         return self._links[key]
 
     def report_soon(self) -> None:
@@ -57,7 +59,7 @@ class SlaveLinks:
             while True:
                 await trio.sleep(TICK_SECONDS)
                 self._expire(trio.current_time() - IDLE_SECONDS)
-                for link in self._links.values():
+                for link in self._watched:
                     link.watch()
         finally:
             for channel in list(self._idle):

@@ -175,7 +175,7 @@ def _share(channel: Channel, request: Share) -> Steps[ExtentFile | None]:
         return None  # Read will say why, for that piece alone
     if shared is None:
         return None
-    return ExtentFile(channel.take_descriptor(), shared.start, shared.length, shared.sums)
+    return ExtentFile(channel.take_descriptor(), 0, shared.length, shared.sums)
 
 
 def _unreadable(piece: Piece) -> SectorError:

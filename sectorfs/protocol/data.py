@@ -33,12 +33,12 @@ class Read(Request[int], frozen=True):
 
 
 class Shared(Message, frozen=True):
-    """Comes with a read-only descriptor. The reader must verify what it reads through it.
+    """Comes with a read-only descriptor to a file that starts with the extent's bytes.
 
-    It reports damage by sending Read for the same bytes, so that the slave sees it for itself.
+    The reader must verify them. It reports damage by sending Read for the same bytes, so that the
+    slave sees it for itself.
     """
 
-    start: int  # of the extent's bytes in the file
     length: int
     sums: bytes
 

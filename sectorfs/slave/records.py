@@ -1,11 +1,13 @@
-"""An extent as it lies on disk: a header, the blocks' checksums, then the bytes.
+"""An extent as it lies on disk: its bytes, and a head made of a header and the blocks' checksums.
 
-A large extent is a file of its own, with its bytes aligned. Small ones follow each other in
-packs. Records describe themselves, so the catalog can always be rebuilt from them.
+Small extents follow each other in packs, head first. A large one is a file of its own, head last,
+since the page cache takes aligned bytes in larger and cheaper pieces. Records describe themselves,
+so the catalog can always be rebuilt from them.
 """
 
 import contextlib
 import fcntl
+import math
 import mmap
 import os
 import struct
@@ -14,7 +16,16 @@ from typing import NamedTuple
 
 from xxhash import xxh3_64_digest
 
-from sectorfs.protocol.blocks import CHUNK, Damaged, checksum_of, chunks, sum_blocks, sums_size
+from sectorfs.protocol.blocks import (
+    BLOCK,
+    CHUNK,
+    SUM_BYTES,
+    Damaged,
+    checksum_of,
+    chunks,
+    sum_blocks,
+    sums_size,
+)
 
 OWN_FILE = 0  # in place of a pack's number
 
@@ -35,15 +46,14 @@ class Entry(NamedTuple):
     bad: bool = False
 
     @property
-    def start(self) -> int:
-        """Of the extent's bytes in the file."""
-        head = _HEADER_BYTES + sums_size(self.length)
-        return self.offset + head if self.pack else head + -head % _PAGE
-
-    @property
     def size(self) -> int:
         """Of the whole record."""
-        return self.start - self.offset + self.length
+        return _HEADER_BYTES + sums_size(self.length) + self.length
+
+    @property
+    def start(self) -> int:
+        """Of the extent's bytes in the file."""
+        return self.offset + self.size - self.length if self.pack else 0
 
 
 def encode_head(extent: bytes, length: int, sums: bytes, salt: int) -> bytes:
@@ -59,13 +69,16 @@ def parse_header(data: bytes, salt: int) -> Entry | None:
 
 
 def read_header(descriptor: int, salt: int) -> Entry | None:
-    return parse_header(os.pread(descriptor, _HEADER_BYTES, 0), salt)
+    """Of an extent that has a file of its own."""
+    rest = os.fstat(descriptor).st_size - _HEADER_BYTES
+    length = rest - SUM_BYTES * math.ceil(rest / (BLOCK + SUM_BYTES))
+    return parse_header(os.pread(descriptor, _HEADER_BYTES, length), salt)
 
 
 def read_sums(read: Callable[[int, int], bytes | memoryview], entry: Entry, salt: int) -> bytes:
     """The checksums of the blocks. `read` takes a length and an offset."""
     try:
-        head = bytes(read(_HEADER_BYTES + sums_size(entry.length), entry.offset))
+        head = bytes(read(entry.size - entry.length, entry.offset if entry.pack else entry.length))
     except OSError as error:
         raise Damaged(f"reading its header: {error.strerror}") from error
     sums = head[_HEADER_BYTES:]

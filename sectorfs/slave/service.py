@@ -166,7 +166,7 @@ class _Visit:
         entry, file = self._store.open(request.extent)
         covered = ticket.start == 0 and ticket.end >= entry.length
         if self._channel.local and covered and not entry.pack and not entry.bad:
-            shared = data.Shared(file.start, file.length, file.sums)
+            shared = data.Shared(file.length, file.sums)
             yield from self._channel.send_frame(Kind.REPLY, shared, descriptor=file.descriptor)
         else:
             yield from self._reply(None)

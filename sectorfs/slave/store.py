@@ -43,7 +43,7 @@ class Store:
     @contextlib.contextmanager
     def writing(self, extent: bytes, length: int, *, sync: bool) -> Iterator[Draft]:
         """The block fills the draft, which then becomes an extent."""
-        with self.disk.room_for(length), Draft(extent, length, self._incoming) as draft:
+        with self.disk.room_for(length), Draft(extent, length, self._incoming, sync=sync) as draft:
             yield draft
             if self.index.get(extent) is None:
                 self._keep([draft], sync, overrule=False)
@@ -58,7 +58,9 @@ class Store:
             drafts = []
             for entry, content in copies:
                 stack.enter_context(self.disk.room_for(entry.length))
-                draft = stack.enter_context(Draft(entry.id, entry.length, self._incoming))
+                draft = stack.enter_context(
+                    Draft(entry.id, entry.length, self._incoming, sync=True)
+                )
                 draft.add(content)
                 if draft.entry != entry:
                     raise SectorError(errno.EIO, "the source differs from what the master knows")
@@ -158,7 +160,7 @@ class Store:
         folders = set()
         for draft in drafts:
             if draft.path:
-                draft.finish(self._salt, sync)
+                draft.finish(self._salt)
                 self._enter(draft.entry, draft.path, overrule)
                 folders.add(Path(self.index.path_of(draft.entry)).parent)
         for folder in folders if sync else ():

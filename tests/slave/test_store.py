@@ -93,7 +93,10 @@ def test_dead_space_in_packs_comes_back_while_readers_carry_on(folder):
 @pytest.mark.parametrize("harm", ["remove", "garble"])
 def test_a_lost_catalog_is_rebuilt_from_the_sound_records(folder, harm):
     store = Store(folder, SALT)
-    model = {put(store, content): content for content in map(os.urandom, [10, 20, 30, 1 << 20])}
+    model = {
+        put(store, content): content
+        for content in map(os.urandom, [10, 20, 30, 1 << 20, (1 << 20) + 1])
+    }
     store.index.close()
     (pack,) = folder.glob("packs/*")
     pack.write_bytes(b"?" + pack.read_bytes()[1:])
@@ -180,7 +183,7 @@ async def test_the_scrub_finds_damage_that_nobody_reads_and_keeps_its_rate(folde
     store = Store(folder, SALT)
     extents = [put(store, bytes(1 << 20), bytes([number] * 16)) for number in range(9)]
     with open(store.index.path_of(store.index.get(extents[-1])), "r+b") as file:
-        file.seek(-1, os.SEEK_END)
+        file.seek(500_000)
         file.write(b"!")
     with contextlib.suppress(trio.TooSlowError), trio.fail_after(1e6) as scope:
         token = trio.lowlevel.current_trio_token()
