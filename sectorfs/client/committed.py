@@ -38,13 +38,14 @@ def slices_within(layout: Layout, start: int, end: int) -> list[Slice]:
 
 
 class Committed:
-    def __init__(self, client: Client, attr: Attr, on_foreign_change: Callable[[], object]) -> None:
+    def __init__(self, client: Client, attr: Attr, on_stale: Callable[[], object]) -> None:
         self.attr = attr
         self.generation = 0  # grows whenever what was read before may be out of date
         self._client = client
-        self._on_foreign_change = on_foreign_change
+        self._on_stale = on_stale
         self._windows: deque[Layout] = deque(maxlen=MAX_WINDOWS)
         self._sure_of_size = False
+        self._forewarned = False  # of the next version, so that it is not reported twice
         self._span = WIDEST_SPAN
         self._fetching = trio.Lock()
         self._gave_up = -math.inf
@@ -57,8 +58,15 @@ class Committed:
         self.attr = attr
         if changed:
             self.forget()
-            if not ours:
-                self._on_foreign_change()
+            if not (ours or self._forewarned):
+                self._on_stale()
+            self._forewarned = False
+
+    def invalidate(self) -> None:
+        """Another client may have changed the file."""
+        self.forget()
+        self._forewarned = True
+        self._on_stale()
 
     def forget(self) -> None:
         self.generation += 1

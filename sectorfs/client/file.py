@@ -115,20 +115,20 @@ class File:
         end = position + size
         return await self._use(lambda handle: self._committed.read(handle, position, end, slave))
 
-    async def write(self, position: int | None, data: bytes, *, continues: bool = False) -> int:
-        """Buffers `data`, and returns its position. None appends, at the cluster's idea of the end.
+    async def write(self, position: int | None, data: bytes, *, continues: bool = False) -> None:
+        """Buffers `data`. With no `position` it goes to the file's true end.
 
         `continues` says that the next append may be the rest of this one, so that another
         client's should not come between them.
         """
         self._require_writable()
 
-        def write(handle: Handle) -> Awaitable[int]:
+        def write(handle: Handle) -> Awaitable[None]:
             self._raise_loss()
             return self._writer.write(handle, self._reopen.caller, position, data, continues)
 
         try:
-            return await self._use(write)
+            await self._use(write)
         except SectorError as error:
             if error is self._writer.why_lost:
                 self._losses_reported = self._writer.losses

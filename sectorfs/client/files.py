@@ -59,6 +59,10 @@ class Files:
     def is_open(self, ino: int) -> bool:
         return ino in self._shared
 
+    def is_being_written(self, ino: int) -> bool:
+        """Whether a write is held up, perhaps for another client's lease."""
+        return ino in self._shared and self._shared[ino].writer.is_busy
+
     def current(self, attr: Attr, *, ours: bool = False) -> Attr:
         """Attributes from the master, brought up to date with what was written here."""
         shared = self._shared.get(attr.ino)
@@ -72,8 +76,7 @@ class Files:
         self._invalidations += 1
         for ino in inos:
             if shared := self._shared.get(ino):
-                shared.committed.forget()
-                self.on_stale(ino)
+                shared.committed.invalidate()
 
     def recall(self, request: RecallLease) -> None:
         # With no open file, the lease is either ending with a Close or about to be adopted.

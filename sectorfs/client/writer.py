@@ -84,6 +84,10 @@ class Writer:
         self._turn = trio.Lock()  # held to write, and to take or release the lease
 
     @property
+    def is_busy(self) -> bool:
+        return self._turn.locked()
+
+    @property
     def buffered_end(self) -> int:
         return max((each.pieces.end for each in self._batches), default=0)
 
@@ -114,8 +118,7 @@ class Writer:
 
     async def write(
         self, handle: Handle, caller: Caller, position: int | None, data: bytes, continues: bool
-    ) -> int:
-        """Returns where the data went: with no `position`, to the file's true end."""
+    ) -> None:
         losses = self.losses
         await self._take_turn()
         try:
@@ -137,7 +140,6 @@ class Writer:
                 batch = self._filling() or self._begin(handle, caller, fence)
                 self._add(batch, position + offset, part)
             self._append_continues_until = continues * (trio.current_time() + CONTINUATION_SECONDS)
-            return self.size if position is None else position
         finally:
             self._turn.release()
 

@@ -19,7 +19,6 @@ BLOCK_SIZE = 256 << 10  # what programs are advised to read and write at once
 REMEMBERED_VERSIONS = 1 << 17
 THREADS = 64
 INSTANTIATION_SECONDS = 0.1
-PAGE_WAIT_SECONDS = 0.02
 
 
 def to_kernel(attr: Attr, attr_seconds: float = 0.0) -> pyfuse3.EntryAttributes:
@@ -129,10 +128,8 @@ class Caches:
                 if (until := self.answers.changed_elsewhere(name, now)) > now:
                     nursery.start_soon(self._drop_name, name, until)
             self._files.invalidate(notice.inos)
-            # A page may be locked by a write that waits for the author's lease.
-            with trio.move_on_after(PAGE_WAIT_SECONDS):
-                for ino in notice.inos:
-                    await self.finish_dropping_pages(ino)
+            for ino in self._drops.keys() & notice.inos:
+                nursery.start_soon(self._await_drop, ino, self._drops[ino], now + CACHE_SECONDS)
 
     def may_keep_pages(self, attr: Attr) -> bool:
         """For an open: whether the kernel's pages of the file are of this version."""
@@ -170,6 +167,14 @@ class Caches:
         dropped.set()
         if self._drops.get(ino) is dropped:
             del self._drops[ino]
+
+    async def _await_drop(self, ino: int, dropped: trio.Event, until: float) -> None:
+        """Not for a page that is locked by a write, which may wait for the author's lease."""
+        while not dropped.is_set() and trio.current_time() < until:
+            with trio.move_on_after(0.005):
+                await dropped.wait()
+            if self._files.is_being_written(ino):
+                return
 
     async def _chase_attr(self, ino: int) -> None:
         """The kernel makes an inode only when the process that looked it up wakes."""

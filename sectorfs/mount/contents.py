@@ -106,9 +106,8 @@ class Contents:
         elif opened.is_direct:
             await file.write(None, data, continues=len(data) >= FULL_REQUEST)
         else:
-            at_page_edge = (position + len(data)) % mmap.PAGESIZE == 0
-            if await file.write(None, data, continues=at_page_edge) != position:
-                self._caches.drop_pages_soon(file.ino)
+            # If its end was stale, the kernel drops the pages when it next learns the size.
+            await file.write(None, data, continues=(position + len(data)) % mmap.PAGESIZE == 0)
         if opened.is_direct and opened.flags & os.O_DSYNC:  # else the kernel sends an fsync
             await file.sync()
         return len(data)

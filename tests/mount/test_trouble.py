@@ -1,0 +1,187 @@
+"""A mount outlives dead masters, dead slaves, full disks and its own death."""
+
+import errno
+import fcntl
+import os
+import signal
+import subprocess
+
+import psutil
+import pytest
+
+from tests.support.cluster import Cluster
+from tests.support.files import fails_with, opened
+from tests.support.waiting import wait_for
+
+MIB = 1 << 20
+SLAVES = ["slave-1", "slave-2", "slave-3"]
+TRY = fcntl.LOCK_EX | fcntl.LOCK_NB
+
+
+@pytest.fixture(scope="module")
+def own_cluster():
+    settings = {"master": {"session_timeout": 4}}
+    with Cluster(compute=False, slave_capacity=50 * MIB, settings=settings) as started:
+        started.second = started.add_mount()
+        yield started
+
+
+@pytest.fixture
+def cluster(own_cluster):
+    yield own_cluster
+    own_cluster.up()
+
+
+@pytest.fixture
+def second_mount(cluster):
+    return cluster.second
+
+
+def can_lock(cluster, path):
+    return cluster.run("flock", "-n", path, "true", check=False).returncode == 0
+
+
+def is_mounted(path):
+    return str(path) in [mount.mountpoint for mount in psutil.disk_partitions(all=True)]
+
+
+def test_open_files_buffered_writes_and_locks_outlive_a_restart_of_the_master(cluster, a, b):
+    # Another process writes, since starting the master from here would flush this one's files.
+    command = ["flock", a / "file", "tee", a / "file"]
+    with (
+        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as writer,
+        opened(a / "unlinked") as unlinked,
+    ):
+
+        def write(word):
+            os.write(writer.stdin.fileno(), word)
+            assert writer.stdout.read(len(word)) == word
+
+        os.write(unlinked, b"nameless")
+        os.fsync(unlinked)
+        (a / "unlinked").unlink()
+        write(b"before ")
+        wait_for(lambda: (b / "file").read_bytes() == b"before ", "the commit")
+        cluster.kill("master")
+        write(b"during ")
+        cluster.up()
+        write(b"after")
+        assert not can_lock(cluster, b / "file")
+        writer.stdin.close()
+        assert writer.wait(60) == 0
+        assert (b / "file").read_bytes() == b"before during after"
+        os.posix_fadvise(unlinked, 0, 0, os.POSIX_FADV_DONTNEED)
+        assert os.pread(unlinked, 100, 0) == b"nameless"
+
+
+def test_a_killed_mount_loses_its_lock_and_is_cleared_by_the_next(cluster, a, b):
+    file = os.open(a / "file", os.O_RDWR | os.O_CREAT)
+    os.write(file, b"synced")
+    os.fsync(file)
+    fcntl.flock(file, TRY)
+    assert not can_lock(cluster, b / "file")
+    cluster.kill("mount")
+    cluster.up()
+    with fails_with(errno.ENOTCONN):
+        os.close(file)
+    assert (a / "file").read_bytes() == b"synced"
+    wait_for(lambda: can_lock(cluster, b / "file"), "the lock")
+
+
+def test_a_mount_that_was_cut_off_commits_nothing_and_carries_on(cluster, a, b):
+    (a / "untouched").write_text("still readable")
+    locked, written = (os.open(a / name, os.O_RDWR | os.O_CREAT) for name in ("locked", "written"))
+    with opened(a / "untouched") as untouched:
+        fcntl.flock(locked, TRY)
+        os.write(written, b"first")
+        for slave in SLAVES:  # so that no commit slips in before the mount is frozen
+            cluster.freeze(slave)
+        os.write(written, b" and stale")
+        cluster.freeze("mount")
+        try:
+            for slave in SLAVES:
+                cluster.thaw(slave)
+            with opened(b / "locked") as waiter:
+                fcntl.flock(waiter, fcntl.LOCK_EX)
+            (b / "written").write_text("the other mount's")
+        finally:
+            cluster.thaw("mount")
+        with fails_with(errno.EIO):
+            os.fsync(written)
+        for use in (lambda: os.write(locked, b"unprotected"), lambda: os.close(locked)):
+            with fails_with(errno.EIO):
+                use()
+        assert os.read(untouched, 100) == b"still readable"
+    assert (a / "written").read_text() == (b / "written").read_text() == "the other mount's"
+    os.pwrite(written, b"THE", 0)
+    os.close(written)
+    assert (b / "written").read_text() == "THE other mount's"
+
+
+def test_a_full_cluster_says_so_and_recovers(cluster, a):
+    def space_is_sane():
+        space = os.statvfs(a)
+        return 0 <= space.f_bavail <= space.f_bfree <= space.f_blocks > 0
+
+    free = os.statvfs(a).f_bfree
+    block = os.urandom(MIB)
+    with fails_with(errno.ENOSPC), opened(a / "huge") as file:
+        for _ in range(500):
+            os.write(file, block)
+    assert os.listdir(a) == ["huge"]
+    assert space_is_sane() and os.statvfs(a).f_bfree < free
+    kept = (a / "huge").read_bytes()
+    assert kept == block * (len(kept) // MIB)
+    (a / "huge").unlink()
+    (a / "new").write_bytes(block * 20)
+    cluster.kill("slave-1")
+    assert space_is_sane()
+    assert (a / "new").read_bytes() == block * 20
+    (a / "new").unlink()
+
+
+def test_troubled_files_are_linked_and_a_dead_slaves_copy_is_not_faked(cluster, a):
+    def links(health):
+        folder = cluster.mount / ".cluster" / health
+        return {link.resolve() for link in folder.iterdir()}
+
+    short, long, single = a / "50% done", a / ("long" * 63), a / "single"
+    single.touch()
+    os.setxattr(single, "user.sector.replication", b"1")
+    for path in (short, long, single):
+        path.write_text("text")
+    for path in (short, long):
+        wait_for(lambda path=path: os.getxattr(path, "user.sector.health") == b"healthy")
+    holder = os.getxattr(single, "user.sector.replicas").split()[0].decode()
+    with opened(cluster.mount / ".replicas" / a.name / short.name / holder, os.O_RDONLY) as copy:
+        cluster.kill(holder)
+        with fails_with(errno.EIO):
+            os.read(copy, 10)
+    wait_for(lambda: {short, long} <= links("under-replicated"), "the links")
+    wait_for(lambda: links("lost") == {single}, "the lost file's link")
+
+
+def test_a_call_gives_up_at_its_deadline(cluster, a):
+    config = cluster.folder / "impatient.toml"
+    config.write_text("deadline = 2\n" + cluster.client_config.read_text())
+    impatient = cluster.add_mount(config=config)
+    cluster.freeze("master")
+    try:
+        with fails_with(errno.EIO):
+            (impatient / a.name / "new").mkdir()
+    finally:
+        cluster.thaw("master")
+    wait_for(lambda: os.path.isdir(impatient / a.name), "the mount to work again")
+    cluster.run("fusermount3", "-u", impatient)
+    wait_for(lambda: not cluster.is_running(impatient.name), "the mount to exit")
+
+
+def test_sigterm_commits_what_is_buffered_and_unmounts(cluster, a, b):
+    file = os.open(a / "file", os.O_WRONLY | os.O_CREAT)
+    os.write(file, b"buffered")
+    os.kill(cluster.pid("mount"), signal.SIGTERM)
+    wait_for(lambda: not cluster.is_running("mount"), "the mount to exit")
+    with fails_with(errno.ENOTCONN):
+        os.close(file)
+    assert not is_mounted(cluster.mount)
+    assert (b / "file").read_bytes() == b"buffered"

@@ -1,0 +1,40 @@
+"""System calls that `os` lacks, and a way to expect an errno."""
+
+import contextlib
+import ctypes
+import os
+
+import pytest
+
+KEEP_SIZE, PUNCH_HOLE, ZERO_RANGE = 0x01, 0x02, 0x10
+_AT_FDCWD = -100
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def fallocate(descriptor, mode, start, length):
+    _check(_libc.fallocate(descriptor, mode, ctypes.c_int64(start), ctypes.c_int64(length)))
+
+
+def rename(old, new, flags):
+    _check(_libc.renameat2(_AT_FDCWD, bytes(old), _AT_FDCWD, bytes(new), flags))
+
+
+@contextlib.contextmanager
+def opened(path, flags=os.O_RDWR | os.O_CREAT, mode=0o644):
+    descriptor = os.open(path, flags, mode)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def fails_with(*codes):
+    with pytest.raises(OSError) as failure:
+        yield
+    assert failure.value.errno in codes, failure.value
+
+
+def _check(result):
+    if result:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
