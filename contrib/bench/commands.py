@@ -39,9 +39,10 @@ def awk(report: Report) -> None:
         os.setxattr(cluster.mount / "logs", "user.sector.replication", b"2")
         cluster.shell(f"cp {logs}/* logs")
         xargs = f"""ls *.log | xargs -P {os.cpu_count()} -I@ sh -c "{AWK} < @ > @.out" """
+        environment = {**cluster.environment, "LANG": "C.UTF-8"}  # as in a job
         for number in range(ROUNDS):
             os.sync()
-            local.append(timed(partial(cluster.shell, xargs, cwd=logs)))
+            local.append(timed(partial(cluster.shell, xargs, cwd=logs, env=environment)))
             spec = {"input": "logs", "output": f"errors-{number}", "records": "lines"}
             ours.append(time_job(cluster, f"awk-{number}", {**spec, "command": AWK}))
             parts = sorted((cluster.mount / spec["output"]).iterdir())

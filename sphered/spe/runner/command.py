@@ -22,7 +22,7 @@ from sphered.spe.runner.workspace import Workspace
 from sphered.udf import Output
 
 LARGEST_FILE_INPUT = 256 << 20  # a larger one is piped, unless $SPHERE_INPUT is wanted
-SMALL_READ = 64 << 10
+SHORTEST_PAUSE, LONGEST_PAUSE = 0.0002, 0.02
 LARGEST_SCRIPT = 1 << 20
 SECONDS_FOR_STRAGGLERS = 5
 
@@ -173,10 +173,15 @@ class _Feeder(threading.Thread):
 
 def _collect(pipe: int, all_ended: int, out: Output) -> None:
     def chunks() -> Iterator[bytes]:
-        while chunk := os.read(pipe, LARGEST_READ):
+        # Most programs write 4 KiB at a time. Waking for each would cost more than they do.
+        pause, capacity = SHORTEST_PAUSE, fcntl.fcntl(pipe, fcntl.F_GETPIPE_SZ)
+        while chunk := os.read(pipe, capacity):
             yield chunk
-            if len(chunk) < SMALL_READ:  # most programs write 4 KiB at a time: let the pipe fill
-                select.select([all_ended], [], [], 0.001)
+            if len(chunk) < capacity // 4:
+                select.select([all_ended], [], [], pause)
+                pause = min(2 * pause, LONGEST_PAUSE)
+            else:
+                pause = max(pause / 4, SHORTEST_PAUSE)
 
     _widen(pipe)
     if out.buckets:

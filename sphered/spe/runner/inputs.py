@@ -36,11 +36,14 @@ class Reading:
         self.window_lock = threading.RLock()
         self._taken = WINDOW
 
+    def has_room(self, length: int) -> bool:
+        return self._taken + length <= len(self.port.inbox)
+
     def allot(self, length: int) -> int | None:
         """An offset in the inbox, if there is room."""
         with self.window_lock:
             offset = self._taken
-            if offset + length > len(self.port.inbox):
+            if not self.has_room(length):
                 return None
             self._taken += length + -length % 64
             return offset
@@ -150,8 +153,7 @@ class Content:
         if self._is_kept:
             return self.reading.objects.buffer(self.identity, self._read_chunks)
         span, header, inbox = self.extent, self.header, self.reading.port.inbox
-        length = len(header) + span.end - span.start
-        offset = self.reading.allot(length + 1) if self._is_verbatim else None
+        offset = self.reading.allot(self._length + 1) if self._is_verbatim else None
         if offset is None:
             with tempfile.TemporaryFile(dir=self.reading.scratch) as file:
                 self.copy_to(file)
@@ -162,8 +164,8 @@ class Content:
             self.reading.port.fetch(
                 self.given.source.id, span.start, span.end, offset + len(header)
             )
-        end = offset + length
-        if self.format.is_text and length and inbox[end - 1] != ord("\n"):
+        end = offset + self._length
+        if self.format.is_text and self._length and inbox[end - 1] != ord("\n"):
             inbox[end] = ord("\n")
             end += 1
         return inbox[offset:end].toreadonly()
@@ -171,6 +173,9 @@ class Content:
     def copy_to(self, file: IO[bytes]) -> None:
         if self._is_kept or not self._is_verbatim:
             file.writelines(self.chunks())
+            return
+        if self._is_main and self.reading.has_room(self._length + 1):
+            file.write(self.buffer)  # in one fetch
             return
         file.write(self.header)
         with self.reading.window_lock:
@@ -184,6 +189,11 @@ class Content:
         with (folder / self.base_name).open("xb") as file:
             self.copy_to(file)
         return folder / self.base_name
+
+    @property
+    def _length(self) -> int:
+        """Of a verbatim input, before any newline is added."""
+        return len(self.header) + self.extent.end - self.extent.start
 
     @property
     def _is_kept(self) -> bool:
