@@ -21,7 +21,7 @@ groups:
         annotations:
           summary: Some data has no live copy. `.cluster/lost` lists the files; bring their slaves back
       - alert: SectorRepairBehind
-        expr: min_over_time(sector_extents{health="under-replicated"}[1h]) > 0
+        expr: sector_extents{health="under-replicated"} > 0
         for: 1h
         labels: {severity: warning}
         annotations:

@@ -13,7 +13,6 @@ import os
 import random
 import socket
 import subprocess
-import tomllib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -22,7 +21,7 @@ import msgspec
 import tomli_w
 
 from sectorfs.cli import processes
-from sectorfs.config import Config, write_atomically
+from sectorfs.config import TomlFile, read_toml, write_atomically
 from sectorfs.errors import SectorError
 from sectorfs.wire.identity import Role
 
@@ -39,7 +38,7 @@ MODULES = {
 STOP_ORDER = (("mount", "sphered"), ("spe", "slave"), ("master", "security"))
 
 
-class Shape(Config, frozen=True, omit_defaults=False):
+class Shape(TomlFile, frozen=True, omit_defaults=False):
     slaves: int = 3
     sites: int = 1
     slave_capacity: int = 0  # 0 is the disk's own
@@ -174,10 +173,7 @@ class LocalCluster:
 
     def _write_config(self, service: str) -> None:
         path = self.client_config if service == "admin" else self.config_file(service)
-        try:
-            kept = tomllib.loads(path.read_text(encoding="utf-8-sig")) if path.exists() else {}
-        except ValueError as error:
-            raise SectorError(errno.EINVAL, f"{path}: {error}") from error
+        kept = read_toml(path) if path.exists() else {}
         slots = math.ceil(len(os.sched_getaffinity(0)) / self.shape.slaves)
         database = str(self.folder / "master" / "metadata.db")
         defaults: dict[str, dict[str, Any]] = {

@@ -66,7 +66,11 @@ def up(folder: Path, mount: str | None, no_mount: bool, detach: bool, **shape: i
 @click.command()
 @folder_option
 def down(folder: Path) -> None:
-    """Unmount and stop the cluster that `sector up` started. Its data is kept."""
+    """Unmount and stop the cluster that `sector up` started. Its data is kept.
+
+    \b
+    sector down --dir ~/cluster
+    """
     cluster = LocalCluster(folder)
     if not cluster.exists():
         raise click.ClickException(f"there is no cluster in {cluster.folder}: check --dir")

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import trio
 
+from sectorfs import metrics
 from sectorfs.errors import ProtocolError, SectorError, Unreachable, error_from_wire, quoted
 from sectorfs.wire.framing import (
     MAX_BODY,
@@ -214,15 +215,19 @@ class Connection:
                 self.round_trip = trio.current_time() - self._ping_sent
 
     async def _answer(self, frame: Frame) -> None:
+        name = "unreadable"
         try:
             with self._handling[frame.call]:
                 request, handler = self._routes.parse(frame.body)
+                metrics.requests[name := type(request).__name__] += 1
                 self._send(Kind.REPLY, frame.call, await handler(request, self))
         except SectorError as error:
+            metrics.count_error(name, error.errno)
             message = str(error).encode(errors="backslashreplace").decode()
             self._send(Kind.ERROR, frame.call, (error.errno, message))
         except Exception:
             log.exception("a request from %s met a bug", self.peer)
+            metrics.count_error(name, errno.EIO)
             self._send(Kind.ERROR, frame.call, (errno.EIO, "internal error: see the service's log"))
         finally:
             del self._handling[frame.call]
