@@ -19,6 +19,7 @@ hooks = Extension(
     "sectorfs.mount._hooks",
     ["sectorfs/mount/_hooks.c"],
     extra_compile_args=libfuse_flags("--cflags"),
-    extra_link_args=[*libfuse_flags("--libs"), "-ldl"],
+    library_dirs=libfuse_flags("--variable=libdir"),
+    libraries=["fuse3", "dl"],
 )
 setup(ext_modules=[hooks])
