@@ -38,6 +38,9 @@ def scrub(config: Path | None, wait: bool, as_json: bool) -> None:
     """Read every copy, check it, and replace the bad ones.
 
     With --wait, exits 0 unless some data has no good copy left.
+
+    \b
+    sector scrub --wait
     """
     _run_chore(config, Chore.SCRUB, wait, as_json)
 
@@ -50,6 +53,9 @@ def fsck(config: Path | None, purge: bool, as_json: bool) -> None:
     """Check the metadata, and compare it with what the slaves hold.
 
     Exits 0 if they agree. The cluster may be in use meanwhile.
+
+    \b
+    sector fsck --json
     """
     _run_chore(config, Chore.PURGE if purge else Chore.FSCK, True, as_json)
 
@@ -59,7 +65,11 @@ def fsck(config: Path | None, purge: bool, as_json: bool) -> None:
 @click.option("--wait/--no-wait", default=True, help="Show progress until it is done (default).")
 @json_option
 def rebalance(config: Path | None, wait: bool, as_json: bool) -> None:
-    """Move files from the fullest slaves to the emptiest, such as after adding one."""
+    """Move files from the fullest slaves to the emptiest, such as after adding one.
+
+    \b
+    sector rebalance --no-wait
+    """
     _run_chore(config, Chore.REBALANCE, wait, as_json)
 
 
@@ -99,7 +109,11 @@ def drain(config: Path | None, slave: str, wait: bool, cancel: bool) -> None:
 @click.argument("slave")
 @click.option("--force", is_flag=True, help="Give up data of which it has the only copy.")
 def forget(config: Path | None, slave: str, force: bool) -> None:
-    """Take a drained or dead slave off the list. Its name may then join with a new disk."""
+    """Take a drained or dead slave off the list. Its name may then join with a new disk.
+
+    \b
+    sector forget slave-4
+    """
     run_with_client(config, lambda client: client.call(Forget(slave, force)))
     click.echo(f"{slave} is forgotten.")
 

@@ -10,9 +10,9 @@ from tests.master.replicas.simulation import World
 def make_world(tmp_path, monkeypatch):
     worlds = []
 
-    def make(seed=0, **shape):
+    def make(seed=0, database=None, **shape):
         monkeypatch.setattr(os, "urandom", random.Random(f"ids {seed}").randbytes)
-        worlds.append(World(tmp_path / str(len(worlds)), seed=seed, **shape))
+        worlds.append(World(database or tmp_path / f"{len(worlds)}.db", seed=seed, **shape))
         return worlds[-1]
 
     yield make

@@ -19,6 +19,7 @@ from sectorfs.master.replicas.reconciler import Survey
 from sectorfs.master.replicas.roster import Roster
 from sectorfs.master.replicas.topology import Topology
 from sectorfs.master.store.database import Sqlite
+from sectorfs.master.store.postgres import Postgres
 from sectorfs.master.store.store import Store
 from sectorfs.master.tree import Tree
 from sectorfs.protocol.cluster import Findings, Register, Vitals
@@ -38,11 +39,11 @@ def client_at(site):
 
 class World:
     def __init__(
-        self, folder, sites=1, racks=3, per_rack=1, seed=0, capacity=1 << 40, rate=1 << 30
+        self, database, sites=1, racks=3, per_rack=1, seed=0, capacity=1 << 40, rate=1 << 30
     ):
         self.random = random.Random(seed)
         self.now = 0.0
-        self.database = Path(folder) / "metadata.db"
+        self.database = database  # a path, or PostgreSQL's URL
         self.rate = rate
         places = itertools.product(range(1, sites + 1), range(1, racks + 1), range(1, per_rack + 1))
         self.hosts = {f"slave-{n}": "10.%d.%d.%d" % at for n, at in enumerate(places, 1)}  # noqa: UP031
@@ -65,8 +66,11 @@ class World:
         self.start_master()
 
     def start_master(self, slaves=None):
-        self.store = Store(Sqlite(self.database))
-        self.store.database.execute("PRAGMA synchronous = OFF")
+        if isinstance(self.database, Path):
+            self.store = Store(Sqlite(self.database))
+            self.store.database.execute("PRAGMA synchronous = OFF")
+        else:
+            self.store = Store(Postgres(self.database))
         self.tree = Tree(self.store)
         self.tree.plant(0, 0)
         self.roster = Roster(self.store, self.topology, GRACE, self.now)

@@ -245,7 +245,10 @@ def test_a_rebalance_moves_whole_files_to_new_slaves_and_keeps_their_spread(make
 
 @pytest.mark.parametrize("seed", range(8))
 def test_random_trouble_loses_nothing_and_ends_in_order(make_world, seed):
-    world = make_world(sites=2, racks=2, per_rack=2, seed=seed)
+    run_random_trouble(make_world(sites=2, racks=2, per_rack=2, seed=seed), steps=250)
+
+
+def run_random_trouble(world, steps):
     world.failure_rate = 0.1
     chance, written = world.random, []
 
@@ -291,7 +294,7 @@ def test_random_trouble_loses_nothing_and_ends_in_order(make_world, seed):
         restart_master: 0.5,
     }
     written.append(world.write())
-    for action in chance.choices(list(actions), list(actions.values()), k=250):
+    for action in chance.choices(list(actions), list(actions.values()), k=steps):
         action()
         world.run(TICK)
         extents = itertools.chain.from_iterable(map(world.extents_of, written))
@@ -352,3 +355,11 @@ def test_a_revoked_slave_gets_no_grace_and_no_readers(make_world):
     world.run(5)
     assert len(world.names(ino)) == 3
     assert stolen.id not in world.layout(ino).slices[0].slaves
+
+
+def test_the_same_holds_on_postgresql(make_world, postgres):
+    def make_small_world(**shape):
+        return make_world(database=postgres.new_database(), capacity=60 * MIB, **shape)
+
+    test_a_folders_sites_and_count_reach_all_below_that_set_none(make_small_world)
+    run_random_trouble(make_small_world(sites=2, racks=4, per_rack=2), steps=60)
