@@ -174,7 +174,7 @@ def cancel(jobs: tuple[str, ...], config: Path | None) -> None:
     """Stop jobs, and wait until they have stopped. Each spec is kept under a hidden name."""
     for job in [SpooledJob.find(job, config) for job in jobs]:
         if not job.ending() and job.spec:
-            kept = job.spec.with_name(f".{job.spec.name[:60]}.cancelled")
+            kept = job.spec.with_name(f".{os.fsdecode(os.fsencode(job.spec.name)[:240])}.cancelled")
             try:
                 job.spec.replace(kept)
             except PermissionError as error:

@@ -147,7 +147,8 @@ class Publication:
             yield piece
 
         async def store() -> Content:
-            return fixed([await self._write(text())])
+            stored = recovery.persist(self._workspace, "output", list, lambda: self._write(text()))
+            return fixed([await stored])
 
         return await self._literals.get(digest(piece), store)
 

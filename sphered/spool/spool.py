@@ -4,7 +4,6 @@ A run's folder is removed only once the run has left the list, since until then 
 another may carry on from it.
 """
 
-import contextlib
 import errno
 import logging
 import os
@@ -15,6 +14,7 @@ from typing import NoReturn
 import trio
 
 from sectorfs.client.client import FOREVER, Client
+from sectorfs.client.paths import Paths
 from sectorfs.errors import Fenced, SectorError, quoted
 from sectorfs.protocol.jobs import ClaimRun, Run, WatchRuns
 from sectorfs.protocol.namespace import WORK_INO, RemoveTree
@@ -33,7 +33,16 @@ from sphered.spool.status import State
 log = logging.getLogger(__name__)
 
 SWEEP_SECONDS = 60.0
-CANCELLED = "cancelled: its spec was removed"
+
+Outcome = tuple[State, str]
+CANCELLED: Outcome = State.CANCELLED, "cancelled: its spec was removed"
+
+
+def _verdict(run: Run) -> Outcome | None:
+    """How the master says that the run must end, if it does."""
+    if run.refusal:
+        return State.FAILED, run.refusal
+    return CANCELLED if run.cancelled else None
 
 
 @dataclass(eq=False)
@@ -76,7 +85,7 @@ class Spool:
                 if run.id not in self._attended and not run.claimed:
                     self._attended[run.id] = _Attended()
                     self._nursery.start_soon(self._attend, run, self._attended[run.id])
-                elif run.id in self._attended and (run.cancelled or run.refusal):
+                elif run.id in self._attended and _verdict(run):
                     self._attended[run.id].work.cancel()
 
     def _drop_all(self) -> None:
@@ -113,20 +122,18 @@ class Spool:
         results = Results(self._client, run, journal)
         async with open_background() as nursery:
             nursery.start_soon(results.keep_current)
-            outcome = None
-            if not (run.cancelled or run.refusal):
+            outcome = CANCELLED
+            if not _verdict(run):
                 with trio.CancelScope() as attended.work:
                     outcome = await self._work(run, journal)
-            if outcome is None or outcome[0] is State.FAILED:
+            if outcome[0] is not State.DONE:
                 # A job that was stopped from outside may have noticed only the consequences.
-                run = await self._client.call(ClaimRun(run.id))
-                if run.cancelled or run.refusal or outcome is None:
-                    outcome = (State.FAILED, run.refusal) if run.refusal else None
-            journal.end(*outcome or (State.CANCELLED, CANCELLED))
+                outcome = _verdict(await self._client.call(ClaimRun(run.id))) or outcome
+            journal.end(*outcome)
             await results.finish()
         log.info("run %d: %s", run.id, journal.status.state)
 
-    async def _work(self, run: Run, journal: Journal) -> tuple[State, str]:
+    async def _work(self, run: Run, journal: Journal) -> Outcome:
         points = [*map(os.fsencode, self._config.mount_points), run.mount_point]
         namespace = Namespace(self._client, run.owner, [point for point in points if point])
         try:
@@ -145,12 +152,18 @@ class Spool:
         if attended := self._attended.get(run.id):
             attended.whole.cancel()
             await attended.over.wait()
-        with contextlib.suppress(SectorError):  # it has none, or the next sweep removes it
-            await self._client.call(RemoveTree(run.owner, folder_name(run.id)))
+        await self._remove(run.owner, folder_name(run.id))
+
+    async def _remove(self, owner: Caller, folder: bytes) -> None:
+        try:
+            await self._client.call(RemoveTree(owner, folder))
+        except SectorError as error:
+            if error.errno != errno.ENOENT:  # it had none, or another sphered was quicker
+                log.warning("cannot remove %s yet: %s", quoted(folder), error)
 
     async def _sweep(self) -> NoReturn:
         """Removes the folders of runs that ended while no sphered was watching."""
-        admin = Namespace(self._client, Caller(0, 0), [])
+        admin = Paths(self._client, Caller(0, 0))
         while True:
             try:
                 folders = [entry async for entry in admin.entries(WORK_INO)]
@@ -158,8 +171,7 @@ class Spool:
                 live = {folder_name(run.id) for run in runs.runs}
                 for folder in folders:
                     if folder.name.startswith(FOLDER_PREFIX) and folder.name not in live:
-                        owner = Caller(folder.attr.uid, folder.attr.gid)
-                        await self._client.call(RemoveTree(owner, folder.name))
+                        await self._remove(Caller(folder.attr.uid, folder.attr.gid), folder.name)
             except SectorError as error:
                 log.info("cannot clear up after ended runs: %s", error)
             await trio.sleep(SWEEP_SECONDS)

@@ -1,6 +1,8 @@
 import os
+from collections import Counter
 
 from tests.support.jobs import read_files, write_files
+from tests.support.waiting import wait_for
 
 DRIVERS = """
 def spread(segment, out):
@@ -18,6 +20,12 @@ def released(job):
     first = job.run(spread, tasks=2, buckets=2)
     job.publish(job.run(copy, first), merge=True)
     job.release(first)
+
+def revisited(job):
+    kept = job.input.kept("table")
+    job.run(copy, kept)
+    for part in range(3):
+        job.run(copy, kept, only=[part])
 
 def together(job):
     runs = [job.start(spread, tasks=1, buckets=count) for count in (1, 2)]
@@ -54,3 +62,11 @@ def test_a_driver_may_be_one_stage_among_others(jobs):
     jobs.given({"a": ""})
     stages = [{"command": "cat"}, {"app": driver(jobs, "released")}, {"command": "tac"}]
     assert jobs.output(stage=stages, merge=True) == b"1.0\n0.0\n1.1\n0.1\n"
+
+
+def test_a_part_that_is_kept_in_memory_draws_later_tasks_to_its_node(jobs):
+    jobs.given({name: name for name in "abc"})
+    wait_for(lambda: all(len(slaves) == 3 for slaves in holders(jobs.folder / "in")))
+    first, *later = jobs.run(app=driver(jobs, "revisited")).status()["stages"]
+    assert len(first["nodes"]) > 1
+    assert sum((Counter(stage["nodes"]) for stage in later), Counter()) == first["nodes"]

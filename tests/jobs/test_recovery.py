@@ -158,11 +158,13 @@ def test_a_restarted_driver_meets_its_finished_stages_and_publishes_once(jobs, v
 def test_what_happened_to_specs_while_sphered_was_down_is_acted_on(jobs):
     cluster, gate = jobs.cluster, Gate(jobs.cluster)
     removed, _ = hold_in_mid_shuffle(jobs, gate)
+    rewritten = jobs.submit(command=gate.command, input="in/0", output="counts")
+    wait_for(lambda: stage_status(rewritten))
     cluster.kill("sphered")
     removed.path("toml").unlink()
-    submitted = jobs.submit(command="wc -l", output="counts")
+    cluster.submit(rewritten.name, jobs.spec(command="wc -l", output="counts"))
     cluster.up()
-    assert submitted.wait() and not removed.wait()
+    assert rewritten.wait() and not removed.wait()
     assert removed.status()["state"] == "cancelled" and not jobs.out.exists()
 
 
