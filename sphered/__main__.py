@@ -1,5 +1,6 @@
 """sphered: runs the jobs whose specs are dropped into `.jobs`."""
 
+from sectorfs import metrics
 from sectorfs.client.client import FOREVER, open_client
 from sectorfs.config import ClientConfig
 from sectorfs.service import run_service
@@ -15,7 +16,9 @@ async def main(config: SpheredConfig) -> None:
         config.masters, config.credentials, config.security, deadline=MASTER_PATIENCE
     )
     async with open_client(access, patience=FOREVER) as client, open_background() as nursery:
-        await Spool(config, client, nursery).run()
+        spool = Spool(config, client, nursery)
+        with metrics.reporting(spool.metrics):
+            await spool.run()
 
 
 if __name__ == "__main__":

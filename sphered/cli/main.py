@@ -92,7 +92,11 @@ def _submit(job: SpooledJob, path: Path, content: bytes) -> None:
 @timeout_option
 @config_option
 def wait(jobs: tuple[str, ...], timeout: float | None, config: Path | None) -> None:
-    """Wait for jobs to end. Exits 0 only if all are done."""
+    """Wait for jobs to end. Exits 0 only if all are done.
+
+    \b
+    sphere wait errors --timeout 600
+    """
     _wait([SpooledJob.find(job, config) for job in jobs], timeout)
 
 
@@ -111,7 +115,11 @@ def _wait(jobs: list[SpooledJob], timeout: float | None) -> None:
 @click.option("--json", "as_json", is_flag=True, help="Print each job's whole status as JSON.")
 @config_option
 def list_jobs(as_json: bool, config: Path | None) -> None:
-    """List the jobs in the spool."""
+    """List the jobs in the spool.
+
+    \b
+    sphere list --json | jq -r '.[] | select(.state == "failed").name'
+    """
     found = [(job, job.status()) for job in SpooledJob.all_in(find_spool(config)).values()]
     if as_json:
         jobs = [
@@ -147,7 +155,11 @@ def _user_name(uid: int | None) -> str:
 @click.option("-f", "--follow", is_flag=True, help="Keep printing until the job ends.")
 @config_option
 def log(job: str, follow: bool, config: Path | None) -> None:
-    """Print what happened in a job, with its programs' standard error."""
+    """Print what happened in a job, with its programs' standard error.
+
+    \b
+    sphere log errors --follow
+    """
     found, shown = SpooledJob.find(job, config), b""
 
     def show_news() -> None:
@@ -171,7 +183,11 @@ def log(job: str, follow: bool, config: Path | None) -> None:
 @click.argument("jobs", metavar="JOB...", nargs=-1, required=True)
 @config_option
 def cancel(jobs: tuple[str, ...], config: Path | None) -> None:
-    """Stop jobs, and wait until they have stopped. Each spec is kept under a hidden name."""
+    """Stop jobs, and wait until they have stopped. Each spec is kept under a hidden name.
+
+    \b
+    sphere cancel errors
+    """
     for job in [SpooledJob.find(job, config) for job in jobs]:
         if not job.ending() and job.spec:
             kept = job.spec.with_name(f".{os.fsdecode(os.fsencode(job.spec.name)[:240])}.cancelled")

@@ -14,6 +14,7 @@ import trio
 
 from sectorfs.client.client import FOREVER, Client
 from sectorfs.errors import SectorError, Unreachable
+from sectorfs.metrics import Metric
 from sectorfs.protocol.sessions import Service, WatchServices
 from sectorfs.wire.control import connect, join_address
 from sectorfs.wire.identity import Role
@@ -180,6 +181,16 @@ class Pool:
             raise order.outcome
         assert order.outcome is not None
         return order.outcome
+
+    def metrics(self) -> list[Metric]:
+        slots = sum(node.slots for node in self._hosts)
+        waiting = sum(not work.attempts for work in self._orders)
+        return [
+            Metric("scheduler_hosts", "SPE hosts that it can use", len(self._hosts)),
+            Metric("scheduler_slots", "Their slots", slots),
+            Metric("scheduler_attempts", "Attempts that are running", len(self._scopes)),
+            Metric("scheduler_waiting_segments", "Segments offered that wait for a slot", waiting),
+        ]
 
     def end_job(self, job: str) -> None:
         async def tell(host: Host) -> None:

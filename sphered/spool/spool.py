@@ -16,6 +16,7 @@ import trio
 from sectorfs.client.client import FOREVER, Client
 from sectorfs.client.paths import Paths
 from sectorfs.errors import Fenced, SectorError, quoted
+from sectorfs.metrics import Metric
 from sectorfs.protocol.jobs import ClaimRun, Run, WatchRuns
 from sectorfs.protocol.namespace import WORK_INO, RemoveTree
 from sectorfs.protocol.sessions import Caller
@@ -63,6 +64,7 @@ class Spool:
         self._users_places: defaultdict[int, trio.Semaphore] = defaultdict(
             lambda: trio.Semaphore(config.max_jobs_per_user)
         )
+        self._ended = dict.fromkeys((State.DONE, State.FAILED, State.CANCELLED), 0)
         client.session.on_lost.append(self._drop_all)
 
     async def run(self) -> NoReturn:
@@ -87,6 +89,16 @@ class Spool:
                     self._nursery.start_soon(self._attend, run, self._attended[run.id])
                 elif run.id in self._attended and _verdict(run):
                     self._attended[run.id].work.cancel()
+
+    async def metrics(self) -> list[Metric]:
+        running = self._config.max_jobs - self._places.value
+        jobs = {State.RUNNING: running, State.QUEUED: len(self._attended) - running}
+        return [
+            Metric.of_connection(self._client.session.connection is not None),
+            Metric("jobs", "Jobs that it has claimed", jobs, ("state",)),
+            Metric("jobs_ended_total", "Jobs that it saw to their end", self._ended, ("state",)),
+            *self._pool.metrics(),
+        ]
 
     def _drop_all(self) -> None:
         """Our claims ended with the session, so another sphered may be running these jobs."""
@@ -130,6 +142,7 @@ class Spool:
                 # A job that was stopped from outside may have noticed only the consequences.
                 outcome = _verdict(await self._client.call(ClaimRun(run.id))) or outcome
             journal.end(*outcome)
+            self._ended[journal.status.state] += 1
             await results.finish()
         log.info("run %d: %s", run.id, journal.status.state)
 
