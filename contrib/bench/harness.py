@@ -5,6 +5,7 @@ it measures. SCALE shrinks its data for a quick try, and then no goal counts as 
 """
 
 import contextlib
+import itertools
 import os
 import statistics
 import subprocess
@@ -81,11 +82,13 @@ def time_job(cluster: Cluster, name: str, spec: dict[str, object], seconds: floa
     """Seconds from dropping the spec to `.done`."""
     start = time.perf_counter()
     job = cluster.submit(name, spec)
+    looks = itertools.count(1)
     while not job.path("done").exists():
         elapsed = time.perf_counter() - start
-        if job.path("failed").exists() or elapsed > seconds:
+        # Each look costs the cluster a little of the time that is being measured.
+        if next(looks) % 20 == 0 and (job.path("failed").exists() or elapsed > seconds):
             raise SystemExit(f"the job {name} did not succeed:\n{job.read('log')}")
-        time.sleep(0.002 + elapsed / 100)
+        time.sleep(0.004 + min(elapsed / 100, 0.2))
     return time.perf_counter() - start
 
 

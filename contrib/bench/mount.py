@@ -33,7 +33,7 @@ ROUNDS = 3
 LARGE = int(1024 * SCALE) * MIB
 FILES = int(2000 * SCALE)
 RANDOM_READS = int(5000 * SCALE)
-WARM_CALLS = 200_000
+WARM_CALLS = 50_000
 SMALL = bytes(range(256)) * 16
 SECTOR, PEER, PEER_AT_DEFAULTS, DISK = "Sector", "MooseFS", "MooseFS, no chunk fsync", "Local disk"
 # The peer, and how many times as fast as it Sector is to be.

@@ -1,0 +1,73 @@
+"""The async client for programs that are not async: it runs in a thread of its own."""
+
+import atexit
+import concurrent.futures
+import functools
+import os
+import threading
+from collections.abc import Awaitable, Callable
+from typing import ParamSpec, TypeVar
+
+import trio
+
+from sectorfs.client.files import Files, open_files
+from sectorfs.client.paths import Paths
+from sectorfs.config import ClientConfig
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+class BlockingClient:
+    """Any thread may use it. It does not survive a fork: see `shared_client`."""
+
+    def __init__(self, config: ClientConfig) -> None:
+        self._opened: concurrent.futures.Future[Files] = concurrent.futures.Future()
+        self._closing = trio.Event()
+        self._pid = os.getpid()
+        self._thread = threading.Thread(target=trio.run, args=(self._serve, config), daemon=True)
+        self._thread.start()
+        self.files = self._opened.result()
+        mounts = (os.fsencode(config.mount),) if config.mount else ()
+        self.paths = Paths(self.files.client, mount_points=mounts)
+        atexit.register(self._close)
+
+    def run(
+        self,
+        function: Callable[Arguments, Awaitable[Result]],
+        *arguments: Arguments.args,
+        **options: Arguments.kwargs,
+    ) -> Result:
+        if self._pid != os.getpid():
+            raise RuntimeError("this was opened before a fork: open it again in this process")
+        work = functools.partial(function, *arguments, **options)
+        return trio.from_thread.run(work, trio_token=self._token)
+
+    async def _serve(self, config: ClientConfig) -> None:
+        self._token = trio.lowlevel.current_trio_token()
+        try:
+            async with open_files(config) as files:
+                self._opened.set_result(files)
+                await self._closing.wait()
+        except Exception as error:
+            if self._opened.done():
+                raise
+            self._opened.set_exception(error)
+
+    def _close(self) -> None:
+        if self._pid == os.getpid() and self._thread.is_alive():
+            self._token.run_sync_soon(self._closing.set)
+            self._thread.join()
+
+
+_clients: dict[tuple[int, str], BlockingClient] = {}
+_opening: dict[tuple[int, str], threading.Lock] = {}
+
+
+def shared_client(config: ClientConfig) -> BlockingClient:
+    """One for each process and cluster."""
+    key = os.getpid(), repr(config)
+    with _opening.setdefault(key, threading.Lock()):
+        if key not in _clients:
+            _clients[key] = BlockingClient(config)
+        return _clients[key]

@@ -1,0 +1,256 @@
+"""`sector://` for fsspec, through which pandas, PyArrow and Dask reach Sector with no mount."""
+
+import contextlib
+import datetime
+import errno
+import functools
+import math
+import os
+import stat
+import time
+import uuid
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from fsspec import AbstractFileSystem
+from fsspec.spec import AbstractBufferedFile
+
+from sectorfs.client.blocking import BlockingClient, shared_client
+from sectorfs.client.file import File
+from sectorfs.config import ClientConfig, find_client_config
+from sectorfs.errors import SectorError
+from sectorfs.protocol.files import Create, Open
+from sectorfs.protocol.namespace import Attr, MakeNode, Remove, Rename, SetAttr
+from sectorfs.protocol.sessions import Caller
+from sectorfs.wire.messages import Request
+
+Result = TypeVar("Result")
+
+TYPES = {stat.S_IFREG: "file", stat.S_IFDIR: "directory"}
+
+
+class SectorFileSystem(AbstractFileSystem):  # type: ignore[misc]
+    """`config` is the cluster's client.toml; by default, the one that `sector` would use.
+
+    Writing a file makes its missing folders.
+    """
+
+    protocol = "sector"
+    root_marker = "/"
+
+    def __init__(self, config: str | os.PathLike[str] | None = None, **options: Any) -> None:
+        super().__init__(**options)
+        self._config = ClientConfig.load(find_client_config(Path(config) if config else None))
+
+    @classmethod
+    def _strip_protocol(cls, path: Any) -> Any:
+        if isinstance(path, list):
+            return [cls._strip_protocol(one) for one in path]
+        return "/" + super()._strip_protocol(path).lstrip("/")
+
+    def info(self, path: str, **_: Any) -> dict[str, Any]:
+        path = self._strip_protocol(path)
+        return self._describe(path, self._stat(path, follow=False))
+
+    def ls(self, path: str, detail: bool = True, **_: Any) -> list[Any]:
+        path = self._strip_protocol(path)
+        paths = self._client.paths
+        found = self._stat(path)
+
+        async def children() -> list[tuple[str, Attr]]:
+            entries = [entry async for entry in paths.entries(found.ino)]
+            return [(os.path.join(path, os.fsdecode(one.name)), one.attr) for one in entries]
+
+        listed = self._run(path, children) if stat.S_ISDIR(found.mode) else [(path, found)]
+        listed.sort(key=lambda child: child[0])
+        return [
+            self._describe(name, attr, listed=True) if detail else name for name, attr in listed
+        ]
+
+    def modified(self, path: str) -> datetime.datetime:
+        return datetime.datetime.fromtimestamp(self.info(path)["mtime"], datetime.UTC)
+
+    def mkdir(self, path: str, create_parents: bool = True, **_: Any) -> None:
+        entry = self._entry(path, make_folders=create_parents)
+        self._call(path, MakeNode(self._caller, *entry, stat.S_IFDIR | _folder_mode()))
+
+    def makedirs(self, path: str, exist_ok: bool = False) -> None:
+        if not exist_ok:
+            self.mkdir(path)
+            return
+        self._run(path, self._client.paths.make_folders, self._strip_protocol(path), _folder_mode())
+
+    def rmdir(self, path: str) -> None:
+        self._call(path, Remove(self._caller, *self._entry(path), folder=True))
+
+    def rm_file(self, path: str) -> None:
+        self._call(path, Remove(self._caller, *self._entry(path)))
+
+    def rm(self, path: Any, recursive: bool = False, maxdepth: int | None = None) -> None:
+        for top in reversed(self.expand_path(path)):
+            self._remove(self.info(top), recursive, math.inf if maxdepth is None else maxdepth)
+
+    def mv(
+        self, path1: Any, path2: Any, recursive: bool = False, maxdepth: int | None = None, **_: Any
+    ) -> None:
+        if isinstance(path1, str) and maxdepth is None and self.exists(path1):
+            if self.isdir(path2) or path2.endswith("/"):
+                path2 = os.path.join(path2, os.path.basename(self._strip_protocol(path1)))
+            self.rename_exactly(path1, path2)
+        else:
+            super().mv(path1, path2, recursive, maxdepth)
+
+    def rename_exactly(self, path: str, new_path: str) -> None:
+        old, new = self._entry(path), self._entry(new_path, make_folders=True)
+        self._call(path, Rename(self._caller, *old, *new))
+
+    def cp_file(self, path1: str, path2: str, **_: Any) -> None:
+        """Shares the source's extents, so no data moves."""
+        original = self._stat(path1)
+        if stat.S_ISDIR(original.mode):
+            self.makedirs(path2, exist_ok=True)
+            return
+        with contextlib.suppress(FileNotFoundError):
+            if self._stat(path2).ino == original.ino:
+                raise OSError(errno.EINVAL, "a file cannot be copied onto itself", path2)
+        opening = self.opening(path2, "wb")
+
+        async def clone() -> None:
+            files = self._client.files
+            async with (
+                await files.open(Open(self._caller, original.ino)) as source,
+                await files.open(opening) as target,
+            ):
+                done = 0
+                while more := await target.clone(source, done, done, original.size - done):
+                    done += more
+
+        self._run(path2, clone)
+
+    def touch(self, path: str, truncate: bool = True, **_: Any) -> None:
+        self.open(path, "wb" if truncate else "ab").close()
+        ino = self._stat(path).ino
+        now = time.time_ns()
+        self._call(path, SetAttr(self._caller, ino, atime=now, mtime=now, times_are_now=True))
+
+    def _open(self, path: str, mode: str = "rb", **options: Any) -> "SectorFile":
+        options["block_size"] = options.get("block_size") or "default"
+        return SectorFile(self, path, mode, **options)
+
+    def opening(self, path: str, mode: str) -> Open | Create:
+        """The request that opens a path in one of fsspec's modes."""
+        if mode == "rb":
+            return Open(self._caller, self._stat(path).ino)
+        if mode != "xb":
+            with contextlib.suppress(FileNotFoundError):  # through any symlink, as `open` does
+                ino = self._stat(path).ino
+                return Open(self._caller, ino, read=False, write=True, truncate=mode == "wb")
+        entry = self._entry(path, make_folders=True)
+        how = {"truncate": mode == "wb", "exclusive": mode == "xb"}
+        return Create(self._caller, *entry, 0o666 & ~_umask(), **how)
+
+    @property
+    def _client(self) -> BlockingClient:
+        return shared_client(self._config)
+
+    @property
+    def _caller(self) -> Caller:
+        return self._client.paths.caller
+
+    def _run(self, path: str, function: Callable[..., Awaitable[Result]], *values: Any) -> Result:
+        """Raises OSError's own subclasses, such as FileNotFoundError, which callers rely on."""
+        try:
+            return self._client.run(function, *values)
+        except SectorError as error:
+            raise OSError(error.errno, str(error), path) from None
+
+    def _call(self, path: str, request: Request[Result]) -> Result:
+        return self._run(path, self._client.paths.client.call, request)
+
+    def _stat(self, path: str, *, follow: bool = True) -> Attr:
+        look = functools.partial(self._client.paths.stat, follow=follow)
+        return self._run(path, look, self._strip_protocol(path))
+
+    def _entry(self, path: str, *, make_folders: bool = False) -> tuple[int, bytes]:
+        folder, name = os.path.split(self._strip_protocol(path))
+        if make_folders:
+            parent = self._run(path, self._client.paths.make_folders, folder, _folder_mode())
+        else:
+            parent = self._stat(folder)
+        return parent.ino, os.fsencode(name or ".")
+
+    def _describe(self, path: str, attr: Attr, *, listed: bool = False) -> dict[str, Any]:
+        """A symlink is described as its target, but a listing does not lead a walk through one."""
+        is_link = stat.S_ISLNK(attr.mode)
+        if is_link:
+            with contextlib.suppress(OSError):
+                target = self._stat(path)
+                attr = attr if listed and stat.S_ISDIR(target.mode) else target
+        return {
+            "name": path,
+            "type": TYPES.get(stat.S_IFMT(attr.mode), "other"),
+            "islink": is_link,
+            "mtime": attr.mtime / 1e9,
+            **{key: getattr(attr, key) for key in ("size", "mode", "uid", "gid", "ino", "version")},
+        }
+
+    def _remove(self, found: dict[str, Any], recursive: bool, depth: float) -> None:
+        if found["islink"] or found["type"] != "directory":
+            self.rm_file(found["name"])
+            return
+        for child in self.ls(found["name"]) if recursive and depth > 0 else ():
+            self._remove(child, recursive, depth - 1)
+        self.rmdir(found["name"])
+
+
+class SectorFile(AbstractBufferedFile):  # type: ignore[misc]
+    """In a transaction it is written under a draft name, and takes its own at the commit."""
+
+    fs: SectorFileSystem
+
+    def __init__(self, fs: SectorFileSystem, path: str, mode: str, **options: Any) -> None:
+        if mode not in ("rb", "wb", "ab", "xb"):
+            raise ValueError(f"the mode {mode!r} is not supported: use rb, wb, ab or xb")
+        self._written_as = path
+        if mode != "rb" and not options.get("autocommit", True):
+            if mode != "wb":
+                raise ValueError(f"the mode {mode!r} is not supported in a transaction")
+            self._written_as = os.path.join(os.path.dirname(path), f".{uuid.uuid4().hex}.draft")
+        self._file: File = fs._run(path, fs._client.files.open, fs.opening(self._written_as, mode))
+        super().__init__(fs, path, mode, size=self._file.attr.size, **options)
+
+    def _fetch_range(self, start: int, end: int) -> bytes:
+        size = max(0, min(end, self.size) - start)
+        return bytes(self.fs._run(self.path, self._file.read, start, size))
+
+    def _upload_chunk(self, final: bool = False) -> bool:
+        position = None if self.mode == "ab" else self.offset
+        if data := self.buffer.getvalue():
+            self.fs._run(self.path, self._file.write, position, data)
+        if final:
+            self.fs._run(self.path, self._file.flush)
+        return True
+
+    def close(self) -> None:
+        if not self.closed:
+            try:
+                super().close()
+            finally:
+                self.closed = True
+                self.fs._run(self.path, self._file.close)
+
+    def commit(self) -> None:
+        self.fs.rename_exactly(self._written_as, self.path)
+
+    def discard(self) -> None:
+        self.fs.rm_file(self._written_as)
+
+
+def _folder_mode() -> int:
+    return 0o777 & ~_umask()
+
+
+def _umask() -> int:
+    # os.umask can only read it by changing it, under other threads' feet.
+    return int(Path("/proc/self/status").read_text().split("Umask:")[1].split()[0], 8)
