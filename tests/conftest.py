@@ -3,6 +3,7 @@ stays in its own `folder` and harms no service. Other tests start a `Cluster` of
 
 import os
 import re
+import signal
 import sys
 
 import hypothesis
@@ -22,6 +23,7 @@ hypothesis.settings.load_profile("repeatable")
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "needs_root: skipped unless run as root")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that clusters are taken down
 
 
 def pytest_runtest_setup(item):
