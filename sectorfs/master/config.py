@@ -40,9 +40,13 @@ class MasterConfig(Config, frozen=True):
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[0-9]{1,10}:[0-9]{1,10}", self.root_owner):
             raise ValueError(f"root_owner is {self.root_owner!r}: write UID:GID, such as 0:0")
+        for key in ("repair_rate", "wan_rate"):
+            try:
+                parse_size(getattr(self, key))
+            except ValueError as error:
+                raise ValueError(f"for the key {key!r}, {error}") from None
         if not parse_size(self.repair_rate):
             raise ValueError("repair_rate must be above 0")
-        parse_size(self.wan_rate)
         if not 0 < self.wan_ports[0] <= self.wan_ports[1] <= 65535:
             raise ValueError("wan_ports must be a first and a last port, such as [7600, 7855]")
         if "://" in self.database and not is_postgres(self.database):

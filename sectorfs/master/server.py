@@ -8,17 +8,20 @@ from typing import NoReturn
 
 import trio
 
+from sectorfs import metrics
 from sectorfs.client.blobs import Blobs
 from sectorfs.client.extents import open_extent_io
 from sectorfs.errors import SectorError, Unreachable
 from sectorfs.master.backup.journal import Journal
 from sectorfs.master.backup.shipping import Backup
 from sectorfs.master.config import MasterConfig
+from sectorfs.master.metrics import of_term, serving
 from sectorfs.master.store.database import Database, Sqlite, StoreFailed
 from sectorfs.master.store.move import check_not_moved
 from sectorfs.master.store.store import Store
 from sectorfs.master.store.urls import connect_postgres, is_postgres
 from sectorfs.master.term import Term
+from sectorfs.metrics import Metric
 from sectorfs.security.credentials import read_identity
 from sectorfs.security.renewal import keep_renewed
 from sectorfs.service import notify_ready
@@ -36,7 +39,8 @@ async def run_master(config: MasterConfig) -> None:
     master = Master(config, await listen(config.listen))
     async with open_background() as nursery:
         nursery.start_soon(keep_renewed, master.credentials, config.security)
-        await master.run()
+        with metrics.reporting(master.metrics):
+            await master.run()
 
 
 class Master:
@@ -46,6 +50,9 @@ class Master:
         self._listener = listener
         self._cluster = read_identity(config.credentials).cluster
         self._why_idle = "it is starting"
+
+    async def metrics(self) -> list[Metric]:
+        return serving(not self._why_idle)
 
     async def run(self) -> NoReturn:
         while True:
@@ -103,7 +110,10 @@ class Master:
                     lambda slave: Blobs(io, slave.host, slave.port),
                 )
                 nursery.start_soon(backup.run)
-            await serve(self._share_listener(), self.credentials, term.routes, attend=term.attend)
+            with metrics.reporting(lambda: of_term(term)):
+                await serve(
+                    self._share_listener(), self.credentials, term.routes, attend=term.attend
+                )
 
     async def _tell_when_ready(self, term: Term) -> None:
         await term.authority.wait_for_policy()
