@@ -7,6 +7,7 @@ import os
 
 import trio
 
+from sectorfs import metrics
 from sectorfs.client.extents import open_extent_io
 from sectorfs.errors import SectorError
 from sectorfs.protocol.cluster import ListSlaves, Register
@@ -21,6 +22,7 @@ from sectorfs.slave.door import Door
 from sectorfs.slave.label import WITNESS_FILE, claim_store, has_vanished
 from sectorfs.slave.meetings import Meetings
 from sectorfs.slave.membership import Membership
+from sectorfs.slave.metrics import of_slave
 from sectorfs.slave.orders import Orders
 from sectorfs.slave.relay import Relay
 from sectorfs.slave.service import DataService
@@ -76,7 +78,8 @@ async def _serve(
         nursery.start_soon(tend, store, config.data, membership.register_again)
         if rate := parse_size(config.scrub_rate):
             nursery.start_soon(scrub, store, rate)
-        await membership.run(config.masters, credentials, functools.cache(notify_ready))
+        with metrics.reporting(lambda: of_slave(service, orders, membership)):
+            await membership.run(config.masters, credentials, functools.cache(notify_ready))
 
 
 async def _is_forgotten(config: SlaveConfig, name: str) -> bool:

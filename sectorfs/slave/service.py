@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from sectorfs import metrics
 from sectorfs.errors import ProtocolError, SectorError, Unreachable, quoted
 from sectorfs.protocol import data
 from sectorfs.protocol.blocks import CHUNK, Damaged, chunks
@@ -44,6 +45,7 @@ class DataService:
         self.blobs = blobs
         self.enrolment: tuple[int, Signer] | None = None  # the id and key from the master
         self.written: deque[bytes] = deque(maxlen=16 * MAX_EXTENT_IDS)  # for the master to hear of
+        self.transferred = {"in": 0, "out": 0}  # bytes
         self.busy: set[Channel] = set()
         self.spare_buffers: deque[memoryview] = deque(maxlen=32)
 
@@ -55,6 +57,7 @@ class DataService:
     def acknowledge(self, entry: Entry, synced: bool) -> data.Written:
         slave, signer = self.enrolled()
         self.written.append(entry.id)
+        self.transferred["in"] += entry.length
         return data.Written(entry.checksum, signer.receipt(slave, *entry[:3], synced))
 
     def attend(self, channel: Channel, peer: Peer) -> None:
@@ -86,6 +89,7 @@ class _Visit:
         self._store = service.store
         self._channel = channel
         self._peer = peer
+        self._request = ""  # the name of the one being answered
         self._unread = 0  # bytes that the request announced and that have yet to be taken
         handlers: dict[type, Callable[[Any], Steps[None]]] = {
             data.Probe: lambda _: self._reply(None),
@@ -104,6 +108,8 @@ class _Visit:
         if name not in self._handlers:
             raise ProtocolError(f"{quoted(name[:80])} is not a request that is answered here")
         kind, handler = self._handlers[name]
+        self._request = name
+        metrics.requests[name] += 1
         try:
             self._buffer = self._service.spare_buffers.pop()
         except IndexError:
@@ -122,6 +128,7 @@ class _Visit:
                 yield from self._receive(self._buffer[: self._unread])
             if not isinstance(error, SectorError):
                 error = SectorError(errno.EIO, f"its disk failed: {error.strerror}")
+            metrics.count_error(self._request, error.errno)
             yield from refuse(self._channel, error)
 
     def _reply(self, value: object, content: bytes | memoryview = b"") -> Steps[None]:
@@ -151,6 +158,7 @@ class _Visit:
         start, end = wanted.offset, wanted.offset + wanted.length
         self._signer().check_ticket(wanted.ticket, wanted.extent, start, end, now)
         entry, file = self._store.open(wanted.extent)
+        self._service.transferred["out"] += wanted.length
         for low, high in chunks(start, end):
             view = self._buffer[: high - low]
             try:

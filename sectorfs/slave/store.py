@@ -38,6 +38,7 @@ class Store:
         self._tidying = threading.Lock()
         self.index = Index(folder, salt)
         self.disk = Disk(folder, capacity, lambda: self.index.used)
+        self.condemned = 0  # copies found damaged
         self.lost: deque[bytes] = deque(maxlen=16 * MAX_EXTENT_IDS)  # for the master to hear of
 
     @contextlib.contextmanager
@@ -103,6 +104,7 @@ class Store:
 
     def condemn(self, entry: Entry, damage: Damaged) -> None:
         if not entry.bad and self.index.replace(entry, entry._replace(bad=True)):
+            self.condemned += 1
             log.warning("extent %s in %s: %s", entry.id.hex(), self.index.path_of(entry), damage)
         self._report([entry.id])
 
