@@ -14,6 +14,7 @@ import xxhash
 from contrib.bench import bare_sort
 from contrib.bench.harness import MIB, SCALE, Report, spread, time_job, timed, watch_usage
 from tests.support.cluster import Cluster
+from tests.support.waiting import wait_for
 
 RECORDS = int(10_000_000 * min(SCALE, 1))
 ROUNDS = 3
@@ -28,6 +29,9 @@ def main(report: Report) -> None:
         source = generate(cluster)
         list(pool.map(bare_sort.warm_up, range(2)))
         for number in range(ROUNDS):
+            wait_for(
+                lambda: stored(cluster) < 1.1 * RECORDS * 100 + 256 * MIB, "the slaves to tidy up"
+            )
             for name in (FLOOR, SYNCED):
                 folder = cluster.home / "bare"
                 folder.mkdir()
@@ -45,8 +49,9 @@ def main(report: Report) -> None:
             cpu_seconds.append(usage.cpu_seconds)
             peaks |= {name: max(peak, peaks.get(name, 0)) for name, peak in usage.peaks.items()}
             validate(cluster, output.name)
-        if digest(sorted(output.iterdir())) != expected:
-            raise SystemExit("Sphere's output differs from that of the bare sort")
+            if number == 0 and digest(sorted(output.iterdir())) != expected:
+                raise SystemExit("Sphere's output differs from that of the bare sort")
+            shutil.rmtree(output)
 
     floor = statistics.median(seconds[FLOOR])
     ratios = {name: statistics.median(times) / floor for name, times in seconds.items()}
@@ -73,6 +78,11 @@ def validate(cluster: Cluster, name: str) -> None:
     cluster.run_job(f"validate-{name}", spec | {"params": {"original": "unsorted"}})
     if json.loads((cluster.mount / f"{name}.json").read_text())["records"] != RECORDS:
         raise SystemExit(f"{name} has not {RECORDS} records")
+
+
+def stored(cluster: Cluster) -> int:
+    taken = cluster.shell("du -scB1 slave-? | tail -1", cwd=cluster.folder, check=False)
+    return int(taken.stdout.split()[0])
 
 
 def digest(parts: list[Path]) -> str:

@@ -7,6 +7,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import shortest_path
 
 from sphered.api import connect
+from tests.support.cluster import Cluster
 from udfs.bfs import Tuning, load_graph, shortest_paths
 from udfs.bfs.graph import Adjacency
 
@@ -106,3 +107,16 @@ def test_files_in_different_styles_make_one_graph(apps, folder):
 def test_bad_input_is_explained(apps, folder, text, params, complaint):
     (folder / "edges").write_text(text)
     assert complaint in apps.refusal("bfs", folder / "edges", **params)
+
+
+def test_a_loaded_graph_is_rebuilt_when_a_node_is_lost():
+    edges = sparse_graph()
+    pairs = pairs_in(edges, 10)
+    with Cluster() as cluster, connect(cluster.mount) as job:
+        np.savetxt(cluster.mount / "edges", edges, "%d")
+        graph = load_graph(job, job.open("edges"), segments=3)
+        paths = shortest_paths(graph, pairs)
+        bystander = "2" if "runs on spe-1" in job.log() else "1"  # the session itself goes on
+        cluster.kill(f"spe-{bystander}", f"slave-{bystander}")
+        assert shortest_paths(graph, pairs) == paths
+    assert [len(path) - 1 for path in paths] == scipy_hops(edges, pairs, directed=False)
