@@ -99,6 +99,6 @@ slave=${slave%%$'\n'*}
 show "kill -9 \$(cat ../cluster/run/$slave.pid)"
 show "dd if=python/os.py iflag=nocache count=0 status=none  # drop the kernel's cached copy"
 show "cmp python/os.py $library/os.py && echo identical"
-show "sector status || true"
+show "sector status | sed '/^FROM/,/^\$/d'"
 
 step "For a cluster that stays: source .venv/bin/activate && sector up"
