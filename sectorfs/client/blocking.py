@@ -2,6 +2,7 @@
 
 import atexit
 import concurrent.futures
+import contextlib
 import functools
 import os
 import threading
@@ -10,9 +11,11 @@ from typing import ParamSpec, TypeVar
 
 import trio
 
+from sectorfs.client.file import File
 from sectorfs.client.files import Files, open_files
 from sectorfs.client.paths import Paths
 from sectorfs.config import ClientConfig
+from sectorfs.errors import SectorError
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -42,6 +45,14 @@ class BlockingClient:
             raise RuntimeError("this was opened before a fork: open it again in this process")
         work = functools.partial(function, *arguments, **options)
         return trio.from_thread.run(work, trio_token=self._token)
+
+    def close_soon(self, file: File) -> None:
+        async def close() -> None:
+            with contextlib.suppress(SectorError):
+                await file.close()
+
+        if self._pid == os.getpid() and not self._closing.is_set():
+            self._token.run_sync_soon(trio.lowlevel.spawn_system_task, close)
 
     async def _serve(self, config: ClientConfig) -> None:
         self._token = trio.lowlevel.current_trio_token()

@@ -217,7 +217,10 @@ class SectorFile(AbstractBufferedFile):  # type: ignore[misc]
             if mode != "wb":
                 raise ValueError(f"the mode {mode!r} is not supported in a transaction")
             self._written_as = os.path.join(os.path.dirname(path), f".{uuid.uuid4().hex}.draft")
-        self._file: File = fs._run(path, fs._client.files.open, fs.opening(self._written_as, mode))
+        self._client = fs._client
+        self._file: File = fs._run(
+            path, self._client.files.open, fs.opening(self._written_as, mode)
+        )
         super().__init__(fs, path, mode, size=self._file.attr.size, **options)
 
     def _fetch_range(self, start: int, end: int) -> bytes:
@@ -238,7 +241,10 @@ class SectorFile(AbstractBufferedFile):  # type: ignore[misc]
                 super().close()
             finally:
                 self.closed = True
-                self.fs._run(self.path, self._file.close)
+                if self.mode == "rb":  # often left to the collector, which must not block
+                    self._client.close_soon(self._file)
+                else:
+                    self.fs._run(self.path, self._file.close)
 
     def commit(self) -> None:
         self.fs.rename_exactly(self._written_as, self.path)
