@@ -76,7 +76,7 @@ def mount(
             errno.ENOSYS, f"cannot mount: {error}. Install libfuse3-dev, then sector-sphere again"
         ) from error
     patience = wait or (math.inf if "NOTIFY_SOCKET" in os.environ else USUAL_WAIT)
-    run_daemon(lambda: run_mount(settings, folder, chosen, patience))
+    run_daemon(lambda: run_mount(settings, folder, chosen, patience), settings)
 
 
 def _usual_log(folder: Path) -> Path:

@@ -7,6 +7,7 @@ from pathlib import Path
 import pyfuse3
 import trio
 
+from sectorfs import metrics
 from sectorfs.client.files import Files, open_files
 from sectorfs.config import ClientConfig
 from sectorfs.errors import SectorError, quoted
@@ -16,6 +17,7 @@ from sectorfs.mount.contents import Contents
 from sectorfs.mount.extras import Extras
 from sectorfs.mount.folders import Folders
 from sectorfs.mount.handlers import gather
+from sectorfs.mount.metrics import of_mount
 from sectorfs.mount.namespace import Namespace
 from sectorfs.mount.options import kernel_options
 from sectorfs.mount.views import Views
@@ -64,7 +66,8 @@ async def run_mount(
                 operations = _assemble(files, caches, nursery)
                 account = files.client.welcome.account is not None
                 chosen = kernel_options(options, root=os.geteuid() == 0, account=account)
-                await _serve(operations, folder, chosen, files, caches, stop)
+                with metrics.reporting(lambda: of_mount(files)):
+                    await _serve(operations, folder, chosen, files, caches, stop)
 
 
 def _assemble(files: Files, caches: Caches, nursery: trio.Nursery) -> pyfuse3.Operations:

@@ -9,6 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import pyfuse3
 
+from sectorfs import metrics
 from sectorfs.errors import SectorError
 
 log = logging.getLogger(__name__)
@@ -35,12 +36,16 @@ def handler(
 ) -> Callable[Arguments, Coroutine[Any, Any, Result]]:
     """Marks a method as the pyfuse3 operation of the same name."""
 
+    name = method.__name__
+
     @functools.wraps(method)
     async def guarded(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
+        metrics.requests[name] += 1
         try:
             return await method(*arguments, **options)
         except Exception as error:
-            code = errno_for(method.__name__, error)
+            code = errno_for(name, error)
+        metrics.count_error(name, code)
         raise pyfuse3.FUSEError(code)
 
     guarded.is_handler = True  # type: ignore[attr-defined]
