@@ -28,6 +28,7 @@ ROUND_TRIP_MS = 80
 LIMITED_MBITS = 200
 SORT_MBITS = 25
 IPERF_SECONDS = 10
+SLOW_START_SECONDS = 5
 LISTED_FILES = 2000
 
 
@@ -66,7 +67,7 @@ def limited(report: Report) -> None:
                 again = threading.Thread(target=read)
                 again.start()
                 time.sleep(3)
-                beside = iperf(bed, "cubic", seconds=max(1, int(15 * SCALE)))
+                beside = iperf(bed, "cubic", seconds=max(1, int(IPERF_SECONDS * SCALE)))
                 overlapped = again.is_alive()
                 again.join()
             rate = mbits(size, seconds)
@@ -193,13 +194,14 @@ def bytes_between_sites(bed: Testbed) -> int:
 
 
 def iperf(bed: Testbed, congestion: str, seconds: int = IPERF_SECONDS) -> float:
-    """Mbit/s of one stream from site 2 to site 1."""
+    """Mbit/s of one stream from site 2 to site 1, once its slow start is over."""
     serve = [*bed.prefix(1), "iperf3", "--server", "--one-off", "--forceflush"]
     send = [*bed.prefix(2), "iperf3", "--json", "--client", bed.address(1), "-C", congestion]
     with subprocess.Popen(serve, stdout=subprocess.PIPE, text=True) as server:
         try:
             next(line for line in server.stdout if "listening" in line)
-            done = subprocess.run([*send, "-t", str(seconds)], capture_output=True, check=True)
+            timing = ["--omit", str(SLOW_START_SECONDS), "--time", str(seconds)]
+            done = subprocess.run([*send, *timing], capture_output=True, check=True)
         finally:
             server.kill()
     return json.loads(done.stdout)["end"]["sum_received"]["bits_per_second"] / 1e6
