@@ -5,7 +5,7 @@ tests:
     interval: 1m
     input_series:
       - {series: sector_master_serving, values: 1x180}
-      - {series: 'sector_extents{health="under-replicated"}', values: 5x50 0 5x50 0 5x78}
+      - {series: 'sector_extents{health="under-replicated"}', values: 5x50 0 5x50 0 5x50 0 5x30}
       - {series: sector_metadata_commits_total, values: 10+10x180}
       - {series: sector_backup_lag_commits, values: 2x180}
     promql_expr_test:

@@ -1,6 +1,8 @@
 """What the commands of `sector` and `sphere` share."""
 
+import difflib
 import importlib
+import os
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -8,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from sectorfs.config import ClientConfig, find_client_config
+from sectorfs.errors import quoted
 from sectorfs.sizes import parse_size
 
 if TYPE_CHECKING:
@@ -36,21 +39,54 @@ class Size(click.ParamType):  # type: ignore[type-arg]
 class Program(click.Group):
     """Imports a command only when it is used, and turns a refusal into one line and exit 1."""
 
-    def __init__(self, *args: Any, lazy: dict[str, str], **options: Any) -> None:
-        """`lazy` maps each command's name to its "module:attribute"."""
+    def __init__(
+        self,
+        *args: Any,
+        lazy: dict[str, str],
+        headings: dict[str, str] | None = None,
+        **options: Any,
+    ) -> None:
+        """`lazy` maps each command's name to its "module:attribute". In the help, each of
+        `headings` stands above the command that it is keyed by."""
         super().__init__(*args, **options)
-        self.context_settings["help_option_names"] = ["-h", "--help"]
+        self.context_settings |= {"help_option_names": ["-h", "--help"], "max_content_width": 100}
         self._lazy = lazy
+        self._headings = headings or {}
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return [*self._lazy, *self.commands]
+        return [*self.commands, *self._lazy, "completion"]
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name == "completion":
+            return _completion_command(str(self.name))
         if cmd_name not in self._lazy:
             return super().get_command(ctx, cmd_name)
         module, attribute = self._lazy[cmd_name].split(":")
         command: click.Command = getattr(importlib.import_module(module), attribute)
         return command
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        names = self.list_commands(ctx)
+        if args[0] == "help":
+            args = [*args[1:], "--help"]
+        elif args[0] not in names and not ctx.resilient_parsing:
+            for near in difflib.get_close_matches(args[0].lower(), names, n=1):
+                ctx.fail(f"No such command {args[0]!r}. Did you mean {near!r}?")
+        return super().resolve_command(ctx, args)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {}
+        heading, names = "Commands", self.list_commands(ctx)
+        for name in names:
+            heading = self._headings.get(name, heading)
+            if (command := self.get_command(ctx, name)) and not command.hidden:
+                row = (name.ljust(max(map(len, names))), command.get_short_help_str(120))
+                sections.setdefault(heading, []).append(row)
+        for heading, rows in sections.items():
+            with formatter.section(heading):
+                formatter.write_dl(rows)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -58,7 +94,35 @@ class Program(click.Group):
         except BrokenPipeError:
             raise  # click ends quietly on this one
         except OSError as error:
-            raise click.ClickException(str(error)) from error
+            raise click.ClickException(_in_words(error)) from error
+        except UnicodeError as error:
+            raise click.ClickException(
+                f"an argument or input is not UTF-8 text: {error}"
+            ) from error
+
+
+def _in_words(error: OSError) -> str:
+    if isinstance(error.filename, str | bytes | Path):
+        return f"{quoted(os.fsdecode(error.filename))}: {error.strerror}"
+    return error.strerror or str(error)
+
+
+def completion_script(program: str, shell: str) -> str:
+    from click.shell_completion import get_completion_class
+
+    kind = get_completion_class(shell)
+    assert kind
+    return kind(click.Command(program), {}, program, f"_{program.upper()}_COMPLETE").source()
+
+
+def _completion_command(program: str) -> click.Command:
+    return click.Command(
+        "completion",
+        params=[click.Argument(["shell"], type=click.Choice(["bash", "zsh", "fish"]))],
+        callback=lambda shell: click.echo(completion_script(program, shell)),
+        help="Print the script that makes Tab complete commands and options.\n\n"
+        f'\b\neval "$({program} completion bash)"',
+    )
 
 
 def load_client_config(given: Path | None) -> ClientConfig:

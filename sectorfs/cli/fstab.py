@@ -22,12 +22,10 @@ NOT_FOR_THE_MOUNT = {
 def mount_arguments(source: str, folder: str, options: str) -> list[str]:
     """Those of `sector mount`."""
     settings, passed = {}, []
-    if source != "sector":
-        raise click.UsageError(
-            f"the source is {source!r}: write `sector`, and name a config with -o config=FILE"
-        )
+    if source.endswith(".toml"):  # any other is only a label
+        settings["config"] = source
     if os.geteuid() == 0:
-        settings["config"] = str(SYSTEM_CONFIG_FOLDER / "client.toml")
+        settings.setdefault("config", str(SYSTEM_CONFIG_FOLDER / "client.toml"))
         settings["log"] = str(LOG_FOLDER / "mount.log")
     for option in options.split(","):
         name, _, value = option.partition("=")

@@ -2,11 +2,11 @@
 
 import errno
 import ipaddress
+import json
 import os
 import re
 import shlex
 import socket
-import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from sectorfs.cli.common import config_option, load_client_config
+from sectorfs.cli.host import UNITS
 from sectorfs.cli.security import Command, ask_security, read_secret, secret_option
 from sectorfs.config import SYSTEM_CONFIG_FOLDER, user_config_folder
 from sectorfs.errors import SectorError
@@ -26,6 +27,7 @@ from sectorfs.wire.tls import IDENTITY_FILE
 if TYPE_CHECKING:
     from sectorfs.security.layout import Layout
 
+SYSTEM_DATA_FOLDER = Path("/var/lib/sector")
 STANDBY_DATABASE = "postgresql://DATABASE-HOST/sector"
 
 
@@ -51,6 +53,13 @@ def layout_options(command: Command) -> Command:
             help="The local address that services bind; :: for IPv6.",
         ),
         click.option(
+            "--metrics",
+            default="127.0.0.1",
+            show_default=True,
+            metavar="ADDRESS",
+            help="The local address on which they answer Prometheus.",
+        ),
+        click.option(
             "--port",
             "ports",
             multiple=True,
@@ -68,11 +77,18 @@ def make_layout(
     data_dir: Path | None,
     mount: Path | None,
     listen: str,
+    metrics: str,
     ports: Iterable[str],
 ) -> "Layout":
     """From the values of `layout_options`."""
     from sectorfs.security.layout import PORTS, Layout
 
+    for option, address in (("--listen", listen), ("--metrics", metrics)):
+        try:
+            ipaddress.ip_address(address)
+        except ValueError:
+            hint = f"{address!r}: write an IP address of this host, with no port"
+            raise click.BadParameter(hint, param_hint=option) from None
     chosen = dict(PORTS)
     for choice in ports:
         service, _, port = choice.lower().partition("=")
@@ -83,23 +99,40 @@ def make_layout(
             )
         chosen[Role(service)] = int(port)
     if os.geteuid() == 0:
-        usual = (SYSTEM_CONFIG_FOLDER, Path("/var/lib/sector"), Path("/sector"))
+        usual = (SYSTEM_CONFIG_FOLDER, SYSTEM_DATA_FOLDER, Path("/sector"))
     else:
         usual = (user_config_folder(), Path.home() / ".local/share/sector", Path.home() / "sector")
-    return Layout(config_dir or usual[0], data_dir or usual[1], mount or usual[2], listen, chosen)
+    folders = (config_dir or usual[0], data_dir or usual[1], mount or usual[2])
+    return Layout(*folders, listen, chosen, metrics)
+
+
+def _start_commands(layout: "Layout", roles: Iterable[Role]) -> list[str]:
+    from sectorfs.security.layout import SERVICES
+
+    units, commands = [], []
+    for role in roles:
+        config = ["--config", str(layout.config(role))]
+        if role in SERVICES:
+            units.append(role if role is Role.SPHERED else f"sector-{role}")
+            commands.append(["sector", "serve", role, *config])
+        else:
+            units.append(f"sector-mount@{_unit_instance(layout.mount)}")
+            commands.append(["sector", "mount", *config, str(layout.mount)])
+    usual = (layout.configs, layout.data) == (SYSTEM_CONFIG_FOLDER, SYSTEM_DATA_FOLDER)
+    if usual and (UNITS / "sphered.service").exists():
+        commands = [["systemctl", "enable", "--now", *units]]
+    return [shlex.join(command) for command in commands]
+
+
+def _unit_instance(folder: Path) -> str:
+    """As `systemd-escape --path` writes it."""
+    name = bytes(folder).strip(b"/")
+    escaped = re.sub(rb"^\.|[^\w.:/]", lambda odd: b"\\x%02x" % odd[0][0], name)
+    return escaped.decode().replace("/", "-")
 
 
 def _print_next_steps(layout: "Layout", roles: Iterable[Role]) -> None:
-    from sectorfs.security.layout import SERVICES
-
-    click.echo("Start on this host:")
-    for role in roles:
-        config = str(layout.config(role))
-        if role in SERVICES:
-            command = [sys.executable, "-m", SERVICES[role], config]
-        else:
-            command = ["sector", "mount", "--config", config, str(layout.mount)]
-        click.echo(f"  {shlex.join(command)}")
+    click.echo("\n  ".join(["Start on this host:", *_start_commands(layout, roles)]))
 
 
 def checked_address(address: str) -> str:
@@ -125,8 +158,9 @@ def checked_address(address: str) -> str:
 @click.command()
 @click.argument("address")
 @click.option("--name", help="Of this host's certificates. Default: its host name.")
+@click.option("--json", "as_json", is_flag=True, help="Print the key and the next steps as JSON.")
 @layout_options
-def init(address: str, name: str | None, **options: Any) -> None:
+def init(address: str, name: str | None, as_json: bool, **options: Any) -> None:
     """Make a new cluster, on its first host, which others reach at ADDRESS.
 
     Writes the configs and credentials of the security server, the master, sphered and the admin.
@@ -153,6 +187,10 @@ def init(address: str, name: str | None, **options: Any) -> None:
     layout.prepare()
     recovery_key = create_cluster(layout.store(Role.SECURITY))
     layout.write_first_host(name, address)
+    if as_json:
+        start = _start_commands(layout, FIRST_HOST_ROLES)
+        click.echo(json.dumps({"recovery_key": recovery_key, "start": start}, indent=2))
+        return
     click.echo(
         "The recovery key is shown only this once. Keep it secret, and away from this host:\n"
         "it rebuilds the cluster if this host is lost, and whoever has it controls the cluster.\n"
@@ -165,7 +203,9 @@ def init(address: str, name: str | None, **options: Any) -> None:
 @click.command()
 @click.argument("role", type=click.Choice([role.value for role in JOIN_ROLES], False))
 @click.argument("name")
-@click.option("--minutes", type=click.IntRange(1, 1440), default=15, show_default=True)
+@click.option(
+    "--minutes", type=click.IntRange(1, 1440), default=15, show_default=True, help="Until it ends."
+)
 @config_option
 def token(role: str, name: str, minutes: int, config: Path | None) -> None:
     """Print a token with which one host can join, once, in that role and under that name.
@@ -186,6 +226,9 @@ def join(token_file: Path | None, **options: Any) -> None:
     """Join a cluster with a token from `sector token`. A slave gets its SPE host too.
 
     Configs that exist are kept, so a host whose certificate has ended can join again.
+
+    \b
+    sudo sector join --token-file node1.token
     """
     import trio
 

@@ -110,7 +110,11 @@ def login(
 @click.command()
 @folder_option
 def logout(folder: Path) -> None:
-    """Delete the login's key from this machine. Unmount first."""
+    """Delete the login's key from this machine. Unmount first.
+
+    \b
+    fusermount3 -u ~/sector && sector logout
+    """
     (_current_login(folder).credentials / IDENTITY_FILE).unlink()
     (folder / CONFIG).replace(folder / RESTING_CONFIG)
     click.echo("Logged out.")
@@ -122,6 +126,9 @@ def passwd(folder: Path) -> None:
     """Change your password, which ends your logins on other machines.
 
     From standard input, it takes the old password and the new as two lines.
+
+    \b
+    sector passwd
     """
     import trio
 

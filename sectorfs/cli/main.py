@@ -18,9 +18,11 @@ COMMANDS = {
     "rebalance": "sectorfs.cli.admin:rebalance",
     "restore": "sectorfs.cli.metadata:restore",
     "move-metadata": "sectorfs.cli.metadata:move_metadata",
+    "install": "sectorfs.cli.host:install",
     "init": "sectorfs.cli.install:init",
     "token": "sectorfs.cli.install:token",
     "join": "sectorfs.cli.install:join",
+    "serve": "sectorfs.cli.host:serve",
     "login": "sectorfs.cli.login:login",
     "logout": "sectorfs.cli.login:logout",
     "passwd": "sectorfs.cli.login:passwd",
@@ -29,9 +31,17 @@ COMMANDS = {
     "allow-slaves": "sectorfs.cli.trust:allow_slaves",
     "audit": "sectorfs.cli.trust:audit",
 }
+HEADINGS = {
+    "up": "Try it on one machine",
+    "mount": "Use files",
+    "status": "Look after a cluster",
+    "install": "Set up hosts",
+    "login": "Accounts and trust",
+    "completion": "Shells",
+}
 
 
-@click.group("sector", cls=Program, lazy=COMMANDS)
+@click.group("sector", cls=Program, lazy=COMMANDS, headings=HEADINGS)
 @click.version_option(package_name="sector-sphere", prog_name="sector")
 def main() -> None:
     """Run, mount and look after a Sector cluster.

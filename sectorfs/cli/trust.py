@@ -38,7 +38,11 @@ def cert() -> None:
 @json_option
 @config_option
 def list_certificates(as_json: bool, config: Path | None) -> None:
-    """Show the certificates."""
+    """Show the certificates.
+
+    \b
+    sector cert list --json
+    """
     members = ask_security(config, protocol.GetOverview()).members
     columns = ("role", "name", "state", "expires")
     rows = sorted((one.role, one.name, _standing(one), _local_time(one.expires)) for one in members)
@@ -57,6 +61,9 @@ def revoke(name: str, role: str | None, config: Path | None) -> None:
 
     A slave's data stops counting and is copied again from the others. To retire a slave that you
     still trust, run `sector drain` first.
+
+    \b
+    sector cert revoke node2
     """
     apply(config, protocol.Revoke(name, Role(role) if role else None), f"Revoked {name}.")
 
@@ -96,14 +103,19 @@ def issue(role: str, name: str, folder: Path, data: Path) -> None:
 @cert.command("fingerprint")
 @config_option
 def show_fingerprint(config: Path | None) -> None:
-    """Print the CA's fingerprint, which a first `sector login` needs."""
+    """Print the CA's fingerprint, which a first `sector login` needs.
+
+    \b
+    sector cert fingerprint
+    """
     click.echo(fingerprint(read_ca(load_client_config(config).credentials)))
 
 
 @click.command("allow-slaves")
 @click.argument("ranges", nargs=-1)
+@json_option
 @config_option
-def allow_slaves(ranges: tuple[str, ...], config: Path | None) -> None:
+def allow_slaves(ranges: tuple[str, ...], as_json: bool, config: Path | None) -> None:
     """Show or replace the address ranges that slaves and SPE hosts may connect from.
 
     \b
@@ -111,16 +123,23 @@ def allow_slaves(ranges: tuple[str, ...], config: Path | None) -> None:
     sector allow-slaves any
     """
     if not ranges:
-        click.echo("\n".join(ask_security(config, protocol.GetOverview()).slave_ranges) or "any")
+        allowed = ask_security(config, protocol.GetOverview()).slave_ranges
+        click.echo(msgspec.json.encode(allowed) if as_json else "\n".join(allowed) or "any")
         return
+    if as_json:
+        raise click.UsageError("--json is for showing the ranges: give none with it")
     request = protocol.ChangeRules(slave_ranges=[] if ranges == ("any",) else list(ranges))
     apply(config, request, f"Slaves may connect from: {' '.join(ranges)}")
 
 
 @click.command()
 @click.argument("text", default="")
-@click.option("--event", type=click.Choice([event.value for event in Event], False))
-@click.option("--last", "-n", type=click.IntRange(1), default=100, show_default=True)
+@click.option(
+    "--event", type=click.Choice([event.value for event in Event], False), help="Only this kind."
+)
+@click.option(
+    "--last", "-n", type=click.IntRange(1), default=100, show_default=True, help="How many."
+)
 @json_option
 @config_option
 def audit(text: str, event: str | None, last: int, as_json: bool, config: Path | None) -> None:

@@ -152,7 +152,11 @@ def change(name: str, **options: Any) -> None:
 @secret_option("password")
 @config_option
 def passwd(name: str, password_file: Path | None, config: Path | None) -> None:
-    """Give an account a new password, and end its logins."""
+    """Give an account a new password, and end its logins.
+
+    \b
+    sector user passwd ana
+    """
     password = read_secret("New password", password_file, new=True)
     apply(config, protocol.ChangeAccount(name, password=password), f"Changed {name}'s password.")
 
@@ -161,7 +165,11 @@ def passwd(name: str, password_file: Path | None, config: Path | None) -> None:
 @click.argument("name")
 @config_option
 def logout(name: str, config: Path | None) -> None:
-    """End all of an account's logins."""
+    """End all of an account's logins.
+
+    \b
+    sector user logout ana
+    """
     apply(config, protocol.ChangeAccount(name, end_logins=True), f"Ended {name}'s logins.")
 
 
@@ -169,7 +177,11 @@ def logout(name: str, config: Path | None) -> None:
 @click.argument("name")
 @config_option
 def remove(name: str, config: Path | None) -> None:
-    """Remove an account, and bar its uid on trusted hosts too. Its files stay."""
+    """Remove an account, and bar its uid on trusted hosts too. Its files stay.
+
+    \b
+    sector user remove ana
+    """
     apply(config, protocol.RemoveAccount(name), f"Removed {name}, and barred its uid.")
 
 
@@ -177,7 +189,11 @@ def remove(name: str, config: Path | None) -> None:
 @click.argument("uid", type=int)
 @config_option
 def unbar(uid: int, config: Path | None) -> None:
-    """Let trusted hosts use the uid of a removed account again."""
+    """Let trusted hosts use the uid of a removed account again.
+
+    \b
+    sector user unbar 2001
+    """
     apply(config, protocol.ChangeRules(unbar_uid=uid), f"uid {uid} is no longer barred.")
 
 
@@ -185,7 +201,11 @@ def unbar(uid: int, config: Path | None) -> None:
 @click.argument("required", type=bool, metavar="yes|no")
 @config_option
 def require(required: bool, config: Path | None) -> None:
-    """Say whether users of trusted hosts need an account too."""
+    """Say whether users of trusted hosts need an account too.
+
+    \b
+    sector user require yes
+    """
     done = f"Users of trusted hosts {'need an' if required else 'need no'} account."
     apply(config, protocol.ChangeRules(accounts_required=required), done)
 
@@ -194,7 +214,11 @@ def require(required: bool, config: Path | None) -> None:
 @json_option
 @config_option
 def list_accounts(as_json: bool, config: Path | None) -> None:
-    """Show the accounts."""
+    """Show the accounts.
+
+    \b
+    sector user list --json
+    """
     overview = ask_security(config, protocol.GetOverview())
     accounts = sorted(overview.accounts, key=lambda account: account.name)
     if as_json:

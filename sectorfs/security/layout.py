@@ -19,13 +19,9 @@ from sectorfs.wire.identity import Role
 
 PORTS = {Role.SECURITY: 7500, Role.MASTER: 7501, Role.SLAVE: 7502, Role.SPE: 7503}
 FIRST_HOST_ROLES = (Role.SECURITY, Role.MASTER, Role.SPHERED, Role.ADMIN)
-SERVICES = {
-    Role.SECURITY: "sectorfs.security",
-    Role.MASTER: "sectorfs.master",
-    Role.SLAVE: "sectorfs.slave",
-    Role.SPE: "sphered.spe",
-    Role.SPHERED: "sphered",
-}
+SERVICES = (Role.SECURITY, Role.MASTER, Role.SLAVE, Role.SPE, Role.SPHERED)
+METRICS_PORTS = {role: 7510 + number for number, role in enumerate(SERVICES)}
+MOUNT_METRICS_PORT = 7515
 _TOPOLOGY = b"# An address, a range or a slave's name, then its place:\n# 10.1.0.0/24 /site/rack\n"
 
 
@@ -36,6 +32,7 @@ class Layout:
     mount: Path  # where hosts mount the cluster
     listen: str  # the address that services bind
     ports: dict[Role, int]
+    metrics: str  # the address on which daemons answer Prometheus
 
     def config(self, role: Role) -> Path:
         return self.configs / f"{role if role in SERVICES else 'client'}.toml"
@@ -78,6 +75,7 @@ class Layout:
             table["security"] = security
         if role is not Role.MASTER:
             table["masters"] = masters
+        table["metrics"] = join_address(self.metrics, METRICS_PORTS.get(role, MOUNT_METRICS_PORT))
         match role:
             case Role.SECURITY | Role.SLAVE:
                 table["data"] = str(self.store(role))

@@ -1,4 +1,4 @@
-"""The commands of docs/install.md, with real processes and a folder for each host."""
+"""Joining and revoking without systemd, with real processes and a folder for each host."""
 
 import contextlib
 import json
@@ -45,12 +45,12 @@ class Hosts:
         ports = ["--port", "slave=0", "--port", "spe=0"]
         return self.sector("join", *self.places(host), *ports, input=token, **options)
 
-    def start(self, host, advice, *modules):
+    def start(self, host, advice, *services):
         """Runs those of the commands that `init` or `join` printed."""
         started = []
-        for module in modules:
-            (line,) = re.findall(rf"^  (.* -m {module} .*)$", advice, re.MULTILINE)
-            started.append(self.launch(f"{host}-{module}", shlex.split(line)[2:]))
+        for service in services:
+            (line,) = re.findall(rf"^  sector (serve {service} .*)$", advice, re.MULTILINE)
+            started.append(self.launch(f"{host}-{service}", ["sectorfs.cli", *shlex.split(line)]))
         processes.wait_until_ready(started)
 
     def launch(self, name, arguments):
@@ -92,12 +92,12 @@ def test_hosts_join_run_a_job_and_one_is_revoked(hosts):
     (recovery_key,) = re.findall(r"^  ([A-Z2-7-]{63})$", advice, re.MULTILINE)
     assert RecoveryKey.parse(recovery_key).cluster
     assert "may belong to a cluster" in hosts.sector(*init, check=False)
-    hosts.start("head", advice, "sectorfs.security", "sectorfs.master", "sphered")
+    hosts.start("head", advice, "security", "master", "sphered")
 
     tokens = {host: hosts.sector("token", "slave", host) for host in ("head", "node1", "node2")}
     assert "not a whole token" in hosts.join("node1", tokens["node1"][:-9], check=False)
     for host, token in tokens.items():
-        services = ["sectorfs.slave", "sphered.spe"] if host == "node1" else ["sectorfs.slave"]
+        services = ["slave", "spe"] if host == "node1" else ["slave"]
         hosts.start(host, hosts.join(host, token), *services)
     assert "used up" in hosts.join("node3", tokens["node1"], check=False)
 
@@ -124,7 +124,7 @@ def test_hosts_join_run_a_job_and_one_is_revoked(hosts):
     listed = json.loads(hosts.sector("cert", "list", "--json"))
     revoked = [(one["role"], one["name"]) for one in listed if one["state"] == "revoked"]
     assert revoked == [("slave", "node2"), ("spe", "node2")]
-    wait_for(lambda: "is revoked" in (hosts.folder / "node2-sectorfs.slave.log").read_text())
+    wait_for(lambda: "is revoked" in (hosts.folder / "node2-slave.log").read_text())
     hosts.join("node2", hosts.sector("token", "slave", "node2"))
     wait_for(lambda: b"node2" in replicas(before))
 

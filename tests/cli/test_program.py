@@ -1,0 +1,77 @@
+"""What `sector` and `sphere` do alike, and what people get wrong."""
+
+import os
+import subprocess
+
+import click
+import pytest
+from click.testing import CliRunner
+
+from contrib.reference import contexts, sector, sphere
+from sectorfs.cli.fstab import mount_arguments
+from tests.support.cluster import PROGRAMS
+
+CLIENTS = [
+    context
+    for top in (sector, sphere)
+    for context in contexts(top)
+    if any(each.name == "config" for each in context.command.params)
+    and context.command.name != "serve"
+]
+
+
+@pytest.mark.parametrize("program", [sector, sphere])
+def test_version_and_help(program):
+    assert f"{program.name}, version 0." in CliRunner().invoke(program, ["--version"]).output
+    assert CliRunner().invoke(program, ["help", "completion"]).output.startswith("Usage:")
+    assert "..." not in CliRunner().invoke(program, ["-h"]).output.partition("Options")[2]
+
+
+def test_a_misspelt_command_gets_the_nearest():
+    result = CliRunner().invoke(sector, ["staus"])
+    assert (result.exit_code, "Did you mean 'status'?" in result.output) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"), [("sector serve sl", "slave"), ("sphere run --det", "--detach")]
+)
+def test_bash_completes(typed, offered):
+    program = typed.split()[0]
+    script = f"""
+        eval "$({program} completion bash)"
+        COMP_WORDS=({typed}) COMP_CWORD=2
+        _{program}_completion {program}
+        echo "${{COMPREPLY[@]}}"
+    """
+    environment = {**os.environ, "PATH": f"{PROGRAMS}:{os.environ['PATH']}"}
+    assert subprocess.check_output(["bash", "-c", script], env=environment, text=True).split() == [
+        offered
+    ]
+
+
+@pytest.mark.parametrize("context", CLIENTS, ids=lambda context: context.command_path)
+@pytest.mark.parametrize("word", ["1", "\udcff\n"])
+def test_a_broken_config_and_odd_words_get_no_traceback(context, word, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    (tmp_path / "client.toml").write_text("masters = oops\n")
+    arguments = [each for each in context.command.params if isinstance(each, click.Argument)]
+    words = [*context.command_path.split()[1:], *[word] * len(arguments), "--config=client.toml"]
+    result = CliRunner().invoke(context.find_root().command, words, catch_exceptions=False)
+    assert result.exit_code in (1, 2) and "Error: " in result.output
+
+
+def test_the_mount_helper_keeps_only_the_options_that_are_ours():
+    arguments = mount_arguments("sector", "/a", "ro,_netdev,x-systemd.automount,config=/c,wait=5")
+    assert {"--config=/c", "--wait=5"} <= set(arguments)
+    assert arguments[-5:] == ["-o", "ro", "--detach", "--", "/a"]
+
+
+def test_install_under_a_root_writes_there_and_remove_leaves_no_file(tmp_path):
+    def files():
+        return {path.name for path in tmp_path.rglob("*") if not path.is_dir()}
+
+    subprocess.run([PROGRAMS / "sector", "install", "--root", tmp_path], check=True)
+    assert {"sphered.service", "mount.fuse.sector", "slave.toml", "_sphere"} <= files()
+    subprocess.run([PROGRAMS / "sector", "install", "--root", tmp_path, "--remove"], check=True)
+    assert not files()
