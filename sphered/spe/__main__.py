@@ -1,7 +1,9 @@
 """python -m sphered.spe CONFIG"""
 
+from sectorfs import metrics
 from sectorfs.client.client import FOREVER, open_client
 from sectorfs.config import ClientConfig
+from sectorfs.metrics import Metric
 from sectorfs.protocol.sessions import Announce
 from sectorfs.service import notify_ready, run_service
 from sectorfs.wire.control import listen, port_of, serve
@@ -12,6 +14,9 @@ from sphered.spe.host import open_host
 
 
 async def main(config: SpeConfig) -> None:
+    async def report() -> list[Metric]:
+        return [Metric.of_connection(client.session.connection is not None), *host.metrics()]
+
     listener = await listen(config.listen)
     announce = Announce(port_of(listener), config.slave)
     masters = ClientConfig(config.masters, config.credentials, config.security)
@@ -24,7 +29,8 @@ async def main(config: SpeConfig) -> None:
         client.session.on_connected.append(lambda connection: connection.call(announce))
         await client.call(announce, seconds=FOREVER)
         notify_ready()
-        await serve(listener, Credentials(config.credentials), host.routes, attend=host.attend)
+        with metrics.reporting(report):
+            await serve(listener, Credentials(config.credentials), host.routes, attend=host.attend)
 
 
 run_service(SpeConfig, main)

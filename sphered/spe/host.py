@@ -12,6 +12,7 @@ import trio
 
 from sectorfs.client.extents import ExtentIO
 from sectorfs.errors import SectorError
+from sectorfs.metrics import Metric
 from sectorfs.security.revocations import Revocations
 from sectorfs.sizes import parse_size
 from sectorfs.wire.identity import Role
@@ -74,6 +75,21 @@ class Host:
             del self._clients[connection]
             for job in client.jobs:
                 self._forget(job)
+
+    def metrics(self) -> list[Metric]:
+        slots = self._info.slots
+        attempts = sum(len(client.attempts) for client in self._clients.values())
+        return [
+            Metric("spe_usable", "1 if it can confine jobs", not self._info.refusal),
+            Metric("spe_slots", "Segments that it can run at once", slots),
+            Metric("spe_slots_busy", "Slots in use", slots - self._slots.value),
+            Metric("spe_attempts", "Attempts and drivers, running or waiting", attempts),
+            Metric(
+                "spe_object_evictions_total",
+                "In-memory objects dropped for room",
+                self._node.objects.evictions,
+            ),
+        ]
 
     async def _describe(self, request: DescribeHost, connection: Connection) -> HostInfo:
         return self._info

@@ -81,7 +81,6 @@ class Trial:
     def run(self, task: Task) -> Outcome:
         with contextlib.redirect_stdout(sys.stderr):
             outcome = run_task(task, self._port, Objects(self._port), self._space)
-        self._output.flush()
         if outcome.failure:
             raise Failed(describe_failure(task, outcome.failure))
         return outcome
@@ -168,4 +167,8 @@ class Trial:
 
     def _write(self, lane: Lane, number: int, data: memoryview) -> None:
         if lane is Lane.DATA:
-            self._output.write(data)
+            try:
+                self._output.write(data)
+                self._output.flush()
+            except BrokenPipeError:  # as after `| head`
+                os.dup2(os.open(os.devnull, os.O_WRONLY), self._output.fileno())

@@ -15,6 +15,8 @@ def test_try_prints_one_segment_and_publishes_nothing(jobs):
     assert done.stdout == "A,B\n2,W\n"
     assert "Segment 1 of 2" in done.stderr
     assert not jobs.output.exists()
+    script.write_text("#!/bin/sh\nseq 100000")
+    assert jobs.cluster.shell(f"sphere try {jobs.folder}/spec.toml | head -1").stdout == "1\n"
 
 
 def test_try_shows_a_udfs_prints_and_its_traceback(jobs):

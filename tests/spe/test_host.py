@@ -70,6 +70,15 @@ def test_output_larger_than_the_outbox_arrives_whole(jobs):
     assert jobs.run(stage=stages, memory="16M") == expected.hexdigest()
 
 
+def test_a_bucket_larger_than_memory_reaches_a_command_sorted(jobs):
+    def descend(segment, out):
+        for number in reversed(range(20_000)):
+            out.write(b"%05d\t%b\n" % (number, b"x" * 4000))
+
+    stages = [{"udf": jobs.script(descend), "buckets": 1}, {"command": "cut -f1"}]
+    assert jobs.run(stage=stages, memory="24M").split() == [f"{n:05}" for n in range(20_000)]
+
+
 def test_an_object_is_built_once_on_each_node_and_outlasts_a_job_only_if_asked(jobs):
     def remember(segment, out, name):
         import os

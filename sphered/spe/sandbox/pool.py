@@ -9,7 +9,6 @@ from collections.abc import AsyncIterator
 
 import trio
 
-from sectorfs.errors import SectorError
 from sphered.spe.config import SpeConfig
 from sphered.spe.sandbox.confinement import package_folders
 from sphered.spe.sandbox.sandbox import Sandbox, Tenancy, User
@@ -62,7 +61,7 @@ class Pool:
 
     async def _mind(self, sandbox: Sandbox, idling: trio.CancelScope) -> None:
         """Closes a sandbox that stays idle, or in which a job's leftover threads pass a limit."""
-        with idling, trio.move_on_after(IDLE_SECONDS):
+        with idling, trio.move_on_after(IDLE_SECONDS), contextlib.suppress(OSError):
             await (sandbox.watch(sandbox.job) if sandbox.job else trio.sleep_forever())
         if not idling.cancel_called:
             await self._close(sandbox)
@@ -116,7 +115,7 @@ class Pool:
             if sandbox.job:
                 await sandbox.end_job()
             self._rest(sandbox)
-        except SectorError:
+        except OSError:
             await self._close(sandbox)
         finally:
             self._clearing.pop(sandbox).set()

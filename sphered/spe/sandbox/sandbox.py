@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import errno
 import fcntl
+import functools
 import mmap
 import os
 import struct
@@ -76,6 +77,7 @@ class Sandbox:
         self._control = Line()
         self._process: subprocess.Popen[bytes] | None = None
         self._proc = -1
+        self._one_thread = trio.CapacityLimiter(1)  # so that no look outlasts the descriptors
         # Sealed, since the host would crash on touching a page that a worker had cut off.
         self.boxes = os.memfd_create("boxes", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
         os.ftruncate(self.boxes, 2 * BOX_SIZE + PROGRESS_BYTES)
@@ -165,7 +167,8 @@ class Sandbox:
             with_files = job.looks % FILES_WATCHED_EVERY == 0
             job.looks += 1
             job.next_look = trio.current_time() + WATCH_INTERVAL
-            if excess := await trio.to_thread.run_sync(self._excess, job, with_files):
+            look = functools.partial(self._excess, job, with_files)
+            if excess := await trio.to_thread.run_sync(look, limiter=self._one_thread):
                 return excess
 
     def _excess(self, job: JobProcess, with_files: bool) -> str:
@@ -192,7 +195,7 @@ class Sandbox:
         with trio.CancelScope(shield=True):
             self._drop_job()
             self._control.close()
-            await trio.to_thread.run_sync(self._demolish)
+            await trio.to_thread.run_sync(self._demolish, limiter=self._one_thread)
 
     def _spawn(self, command: list[str], log: Log, *descriptors: int) -> subprocess.Popen[bytes]:
         for name in ("tmp", "shm"):
