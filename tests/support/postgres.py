@@ -1,6 +1,5 @@
 """A real PostgreSQL server for tests, reached by a Unix socket in a private folder."""
 
-import itertools
 import os
 import pwd
 import shutil
@@ -21,7 +20,7 @@ class PostgresServer:
         assert newest, "PostgreSQL is not installed: run `contrib/run test`"
         self._programs = newest.parent
         self._home = Path(tempfile.mkdtemp(prefix="sector-pg-"))
-        self._numbers = itertools.count(1)
+        self._url = f"postgresql://sector@/postgres?host={self._home}"
         self._as_user = {"cwd": self._home}
         if os.geteuid() == 0:  # the server refuses to run as root
             user = pwd.getpwnam("nobody")
@@ -50,18 +49,15 @@ class PostgresServer:
         self._process.wait()
 
     def new_database(self):
-        name = f"sector_{next(self._numbers)}"
-        with psycopg.connect(self._url("postgres"), autocommit=True) as connection:
-            connection.execute(f"CREATE DATABASE {name}")
-        return self._url(name)
-
-    def _url(self, name):
-        return f"postgresql://sector@/{name}?host={self._home}"
+        """The server's one database, emptied, which is much quicker than making another."""
+        with psycopg.connect(self._url) as connection:
+            connection.execute("DROP SCHEMA public CASCADE; CREATE SCHEMA public")
+        return self._url
 
     def _answers(self):
         assert self._process.poll() is None, (self._home / "log").read_text()
         try:
-            psycopg.connect(self._url("postgres")).close()
+            psycopg.connect(self._url).close()
         except psycopg.OperationalError:
             return False
         return True
