@@ -23,10 +23,12 @@ QUADRANTS = [0, 1, 2, 3], [57, 19, 19, 5]  # Graph500's percentages
 class Rmat:
     """A graph in a cluster's `edges` folder, with pairs to ask of it and SciPy's answers."""
 
-    def __init__(self, cluster: Cluster, bits: int, queries: int) -> None:
+    def __init__(self, cluster: Cluster, bits: int, queries: int, *, mixed: bool = True) -> None:
+        """Unless the ids are `mixed`, the vertices with most edges have the lowest."""
         self._cluster = cluster
         random = np.random.default_rng(bits)
-        edges = random.permutation(1 << bits).astype(np.int32)[rmat_edges(bits, random)]
+        ids = random.permutation(1 << bits) if mixed else np.arange(1 << bits)
+        edges = ids.astype(np.int32)[rmat_edges(bits, random)]
         (cluster.mount / "edges").mkdir()
         for number, share in enumerate(np.array_split(edges, 16)):
             (cluster.mount / "edges" / f"{number:02}").write_bytes(as_text(share))

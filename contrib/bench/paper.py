@@ -17,7 +17,7 @@ RECORD = 8
 CHANGES: list[tuple[str, dict[str, Any], str]] = [  # and the slides' own figure
     ("As shipped", {}, "100%"),
     ("Without in-memory objects", {"in_memory": False}, "117%"),
-    ("Without placing the buckets", {"place_buckets": False}, "146%"),
+    ("All buckets on one node", {"place_buckets": False}, "146%"),
     ("Without the bucket combiner", {"combine": False}, "94%"),
     ("With two copies of each bucket", {"bucket_copies": 2}, "110%"),
     ("Segments of equal vertex count", {"equal_edges": False}, "118%"),
@@ -85,7 +85,7 @@ def locality(cluster: Cluster, report: Report) -> None:
 
 
 def components(cluster: Cluster, report: Report) -> None:
-    graph = Rmat(cluster, 17 + round(math.log2(SCALE)), queries=6)
+    graph = Rmat(cluster, 17 + round(math.log2(SCALE)), queries=6, mixed=False)
     rows, shipped = [], 0.0
     for number, (change, tuning, slides) in enumerate(CHANGES):
         answer = graph.ask(f"change-{number}", tuning, bidirectional=False, segments=6)

@@ -27,7 +27,7 @@ class Tuning:
     """What the slides switch on and off, to show the worth of each."""
 
     in_memory: bool = True
-    place_buckets: bool = True
+    place_buckets: bool = True  # beside their segments, or else all on one node
     combine: bool = True
     bucket_copies: int = 1
     equal_edges: bool = True  # or else equal vertices
@@ -39,6 +39,7 @@ class Graph:
     tuning: Tuning
     cuts: Ids  # the first vertex id of each segment but the first
     adjacency: list[Stream]  # by source; for a directed graph, then by target
+    homes: Stream  # a level's buckets go where its parts lie
     arcs: int  # an undirected edge is two
     growth: float  # the mean degree of the vertex that an arc leads to
 
@@ -102,7 +103,8 @@ def load_graph(
         job.release(shuffled)
     job.release(edges)
     adjacency = [each.kept(f"graph-{each.id}") if tuning.in_memory else each for each in built]
-    return Graph(job, tuning, cuts, adjacency, arcs, sum(built[0].results) / arcs)
+    homes = built[0] if tuning.place_buckets else job.make(*[b"\0"] * (len(cuts) + 1))
+    return Graph(job, tuning, cuts, adjacency, homes, arcs, sum(built[0].results) / arcs)
 
 
 def quantiles(samples: list[tuple[Ids, int]], shares: int) -> Ids:

@@ -94,7 +94,7 @@ def run_level(
         records="file",
         only=busy,
         buckets=len(graph.cuts) + 1,
-        like=graph.adjacency[0] if tuning.place_buckets else None,
+        like=graph.homes,
         combiner=drop_repeats if tuning.combine and expand.any() else None,
         copies=tuning.bucket_copies,
     )
