@@ -84,8 +84,7 @@ class File:
         return self._writer.overlay(self._committed.attr)
 
     async def handle(self) -> Handle:
-        if self.lost_locks:
-            raise SectorError(errno.EIO, "the locks on this file were lost: open it again")
+        self._require_locks()
         if not self._is_held(self._handle):
             async with self._reopening:
                 if not self._is_held(self._handle):
@@ -273,6 +272,9 @@ class File:
     def _raise_loss(self) -> None:
         if self._losses_reported != self._writer.losses:
             raise self._writer.why_lost.with_traceback(None)
+        self._require_locks()
+
+    def _require_locks(self) -> None:
         if self.lost_locks:
             raise SectorError(errno.EIO, "the locks on this file were lost: open it again")
 

@@ -139,7 +139,8 @@ class Writer:
                     raise
                 batch = self._filling() or self._begin(handle, caller, fence)
                 self._add(batch, position + offset, part)
-            self._append_continues_until = continues * (trio.current_time() + CONTINUATION_SECONDS)
+            hold = CONTINUATION_SECONDS if continues else 0.0
+            self._append_continues_until = trio.current_time() + hold
         finally:
             self._turn.release()
 

@@ -185,6 +185,19 @@ struct fuse_session *fuse_session_new(struct fuse_args *args, const struct fuse_
 }
 #endif
 
+/* A killed process takes its unread request back. If that happens after pyfuse3 has seen the device
+ * readable, a blocking read would stop the whole event loop, and EAGAIN would end it. */
+int fuse_session_receive_buf(struct fuse_session *session, struct fuse_buf *buffer)
+{
+    static __typeof__(&fuse_session_receive_buf) real;
+    if (!real) {
+        real = dlsym(RTLD_NEXT, __func__);
+        fcntl(fuse_session_fd(session), F_SETFL, O_NONBLOCK);
+    }
+    int result = real(session, buffer);
+    return result == -EAGAIN ? -EINTR : result;
+}
+
 /* The module. A request is known by its address, and must get exactly one reply. */
 
 static int to_request(PyObject *number, fuse_req_t *request)

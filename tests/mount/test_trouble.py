@@ -172,6 +172,15 @@ def test_a_call_gives_up_at_its_deadline(cluster, a):
     finally:
         cluster.thaw("master")
     wait_for(lambda: os.path.isdir(impatient / a.name), "the mount to work again")
+    lonely = impatient / a.name / "lonely"
+    lonely.touch()
+    os.setxattr(lonely, "user.sector.replication", b"1")
+    lonely.write_text("text")
+    cluster.kill(os.getxattr(lonely, "user.sector.replicas").split()[0].decode())
+    with fails_with(errno.EIO):
+        lonely.read_text()
+    cluster.up()
+    assert lonely.read_text() == "text"
     cluster.run("fusermount3", "-u", impatient)
     wait_for(lambda: not cluster.is_running(impatient.name), "the mount to exit")
 
