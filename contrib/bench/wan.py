@@ -29,6 +29,7 @@ LIMITED_MBITS = 200
 SORT_MBITS = 25
 IPERF_SECONDS = 10
 SLOW_START_SECONDS = 5
+BESIDE_SECONDS = 30
 LISTED_FILES = 2000
 
 
@@ -55,7 +56,7 @@ def lossy(report: Report) -> None:
 
 
 def limited(report: Report) -> None:
-    size = int(500e6 * SCALE)
+    size = int(1e9 * SCALE)
     rows = []
     with Testbed(2, Link(ROUND_TRIP_MS, mbits=LIMITED_MBITS)) as bed:
         cubic = iperf(bed, "cubic")
@@ -67,7 +68,7 @@ def limited(report: Report) -> None:
                 again = threading.Thread(target=read)
                 again.start()
                 time.sleep(3)
-                beside = iperf(bed, "cubic", seconds=max(1, int(IPERF_SECONDS * SCALE)))
+                beside = iperf(bed, "cubic", seconds=max(1, int(BESIDE_SECONDS * SCALE)))
                 overlapped = again.is_alive()
                 again.join()
             rate = mbits(size, seconds)
