@@ -39,7 +39,10 @@ class OpenFile:
 
 
 class Contents:
-    def __init__(self, files: Files, caches: Caches, views: Views, nursery: trio.Nursery) -> None:
+    def __init__(
+        self, files: Files, caches: Caches, views: Views, nursery: trio.Nursery, *, sync: bool
+    ) -> None:
+        self._sync = sync  # the mount's option
         self._files = files
         self._caches = caches
         self._views = views
@@ -108,7 +111,8 @@ class Contents:
         else:
             # If its end was stale, the kernel drops the pages when it next learns the size.
             await file.write(None, data, continues=(position + len(data)) % mmap.PAGESIZE == 0)
-        if opened.is_direct and opened.flags & os.O_DSYNC:  # else the kernel sends an fsync
+        # After any other write, the kernel sends the fsync.
+        if opened.is_direct and (self._sync or opened.flags & os.O_DSYNC):
             await file.sync()
         return len(data)
 

@@ -63,16 +63,18 @@ async def run_mount(
             ):
                 scope.shield = True
                 caches = Caches(files, nursery)
-                operations = _assemble(files, caches, nursery)
                 account = files.client.welcome.account is not None
                 chosen = kernel_options(options, root=os.geteuid() == 0, account=account)
+                operations = _assemble(files, caches, nursery, sync="sync" in chosen)
                 with metrics.reporting(lambda: of_mount(files)):
                     await _serve(operations, folder, chosen, files, caches, stop)
 
 
-def _assemble(files: Files, caches: Caches, nursery: trio.Nursery) -> pyfuse3.Operations:
+def _assemble(
+    files: Files, caches: Caches, nursery: trio.Nursery, *, sync: bool
+) -> pyfuse3.Operations:
     views = Views(files)
-    contents = Contents(files, caches, views, nursery)
+    contents = Contents(files, caches, views, nursery, sync=sync)
     extras = Extras(files, caches, contents, nursery)
     _hooks.attach(extras.submit, extras.interrupt)
     return gather(

@@ -1,4 +1,5 @@
 import errno
+import os
 import sys
 
 import psutil
@@ -8,7 +9,7 @@ import pytest
 from sectorfs.errors import Fenced, SectorError
 from sectorfs.mount.handlers import handler
 from sectorfs.mount.options import kernel_options, parse_options
-from tests.support.files import fails_with
+from tests.support.files import fails_with, opened
 from tests.support.waiting import wait_for
 
 
@@ -28,6 +29,15 @@ def test_a_detached_mount_works_at_once_and_ends_with_its_unmounting(cluster, a)
     finally:
         cluster.run("fusermount3", "-uz", point)
     wait_for(lambda: not daemon.is_running() or daemon.status() == psutil.STATUS_ZOMBIE)
+
+
+def test_on_a_synchronous_mount_each_write_is_committed_when_it_returns(cluster, a):
+    point = cluster.add_mount("-o", "sync")
+    for flags in (os.O_WRONLY, os.O_WRONLY | os.O_APPEND):
+        with opened(point / a.name / "file", flags | os.O_CREAT | os.O_TRUNC) as file:
+            os.write(file, b"text")
+            assert (a / "file").read_bytes() == b"text"
+    cluster.run("fusermount3", "-uz", point)
 
 
 def test_mistakes_are_refused_in_one_line(cluster):
