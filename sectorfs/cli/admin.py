@@ -48,8 +48,9 @@ def scrub(config: Path | None, wait: bool, as_json: bool) -> None:
 @click.command()
 @config_option
 @click.option("--purge", is_flag=True, help="Delete the copies in quarantine, for good.")
+@click.option("--force", is_flag=True, help="Purge even if most copies are in quarantine.")
 @json_option
-def fsck(config: Path | None, purge: bool, as_json: bool) -> None:
+def fsck(config: Path | None, purge: bool, force: bool, as_json: bool) -> None:
     """Check the metadata, and compare it with what the slaves hold.
 
     Exits 0 if they agree. The cluster may be in use meanwhile.
@@ -57,7 +58,10 @@ def fsck(config: Path | None, purge: bool, as_json: bool) -> None:
     \b
     sector fsck --json
     """
-    _run_chore(config, Chore.PURGE if purge else Chore.FSCK, True, as_json)
+    if force and not purge:
+        raise click.UsageError("--force goes with --purge")
+    chore = Chore.FORCED_PURGE if force else Chore.PURGE if purge else Chore.FSCK
+    _run_chore(config, chore, True, as_json)
 
 
 @click.command()
@@ -100,6 +104,8 @@ def drain(config: Path | None, slave: str, wait: bool, cancel: bool) -> None:
         raise click.ClickException(f"{progress.problems[0]}. {undo}")
     elif progress.finished:
         click.echo(f"{slave} is safe to remove: stop it, then run `sector forget {slave}`.")
+    elif not progress.total:
+        click.echo(f"Draining {slave}: waiting for writes under way. --wait follows it.")
     else:
         click.echo(f"Draining {slave}: {format_size(progress.total)} to move. --wait follows it.")
 

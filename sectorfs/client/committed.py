@@ -10,6 +10,7 @@ import msgspec
 import trio
 
 from sectorfs.client.client import Client
+from sectorfs.client.extents_read import AllDamaged
 from sectorfs.client.session import FIRST_RETRY, SLOWEST_RETRY
 from sectorfs.errors import SectorError
 from sectorfs.protocol.extents import Layout, Slice
@@ -152,9 +153,10 @@ class Committed:
             try:
                 source = layout if slave is None else _held_by(slave, layout, start, stop)
                 return await self._client.extents.read(source, start, stop)
-            except SectorError:
+            except SectorError as error:
                 no_copy = not all(one.slaves for one in slices_within(layout, start, stop))
-                if pause and (no_copy or trio.current_time() >= deadline):
+                hopeless = no_copy or isinstance(error, AllDamaged)
+                if pause and (hopeless or trio.current_time() >= deadline):
                     self._gave_up = trio.current_time()
                     raise
             self._windows.clear()

@@ -22,6 +22,10 @@ MAX_SHARED_FILES = 128
 SHARED_SECONDS = 2.0  # an open descriptor keeps a deleted extent's space
 
 
+class AllDamaged(SectorError):
+    """Every copy that was named fails its checksum there, so waiting does not help."""
+
+
 @dataclass(slots=True)
 class Piece:
     """Bytes of one extent, and where they are to go."""
@@ -31,11 +35,21 @@ class Piece:
     target: memoryview
     ticket: Ticket | None
     sources: list[SlaveLink]  # still to try, in order
-    failures: list[SectorError] = field(default_factory=list)
+    failures: dict[SlaveLink, SectorError] = field(default_factory=dict)
 
     def part(self, start: int, end: int) -> "Piece":
         target, offset = self.target[start:end], self.offset + start
-        return Piece(self.extent, offset, target, self.ticket, [*self.sources], [*self.failures])
+        return Piece(self.extent, offset, target, self.ticket, [*self.sources], {**self.failures})
+
+    def halves(self) -> list["Piece"]:
+        """To try afresh once all copies have failed, as they may be damaged in different blocks."""
+        damaged = [link for link, why in self.failures.items() if why.errno == errno.EBADMSG]
+        first, last = self.offset // BLOCK, (self.offset + len(self.target) - 1) // BLOCK
+        if len(damaged) < 2 or first == last:
+            raise _unreadable(self)
+        middle = (first + last + 1) // 2 * BLOCK - self.offset
+        fresh = Piece(self.extent, self.offset, self.target, self.ticket, [*self.failures])
+        return [fresh.part(0, middle), fresh.part(middle, len(self.target))]
 
 
 class Reader:
@@ -49,9 +63,7 @@ class Reader:
 
     async def fetch(self, pieces: list[Piece]) -> None:
         by_source: dict[SlaveLink, list[Piece]] = {}
-        for piece in pieces:
-            if not piece.sources:
-                raise _unreadable(piece)
+        for piece in (part for one in pieces for part in ([one] if one.sources else one.halves())):
             source = next((link for link in piece.sources if not link.suspect), piece.sources[0])
             piece.sources.remove(source)
             by_source.setdefault(source, []).append(piece)
@@ -80,7 +92,7 @@ class Reader:
             # A copy of it, since its traceback would keep views of the caller's buffer alive.
             failed = [(piece, SectorError(error.errno, str(error))) for piece in batch]
         for piece, failure in failed:
-            piece.failures.append(failure)
+            piece.failures[link] = failure
         if failed:
             await self.fetch([piece for piece, _ in failed])
 
@@ -179,10 +191,12 @@ def _share(channel: Channel, request: Share) -> Steps[ExtentFile | None]:
 
 
 def _unreadable(piece: Piece) -> SectorError:
-    reasons = "; ".join(map(str, piece.failures)) or "no live slave holds it"
+    reasons = "; ".join(map(str, piece.failures.values())) or "no live slave holds it"
     message = f"cannot read extent {piece.extent.hex()}: {reasons}"
-    codes = {failure.errno for failure in piece.failures}
+    codes = {failure.errno for failure in piece.failures.values()}
     for code in (errno.EKEYEXPIRED, errno.EACCES):
         if code in codes:
             return SectorError(code, message)
+    if codes == {errno.EBADMSG}:
+        return AllDamaged(errno.EIO, message)
     return Unreachable(message) if codes & PASSING else SectorError(errno.EIO, message)

@@ -159,6 +159,8 @@ class Compactor:
         files = {move.ino for move in rewrite.moves}
         if any(self._core.tree.is_below(ino, WORK_INO) for ino in files):
             raise SectorError(errno.EBUSY, "a job is still using it")
+        if any(self._core.grants.is_held(piece.extent) for piece in rewrite.sources):
+            raise SectorError(errno.EAGAIN, "the database is behind the slaves")
         targets = self._targets(rewrite, files)
         adopted = False
         try:

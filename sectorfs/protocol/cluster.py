@@ -85,7 +85,8 @@ class ListExtents(Request[Inventory], frozen=True):
 
 class Findings(Message, frozen=True):
     missing: list[bytes] = []
-    bad: list[bytes] = []  # kept, but never served, until deleted or replaced by a copy
+    bad: list[bytes] = []  # kept until deleted or replaced; only their sound blocks are served
+    unlike: list[bytes] = []  # those of `bad` that were stored with other content, or may have been
 
 
 class CheckExtents(Request[Findings], frozen=True):
@@ -255,6 +256,7 @@ class Chore(enum.StrEnum):
     SCRUB = "scrub"
     FSCK = "fsck"
     PURGE = "purge"  # an fsck that deletes what is in quarantine
+    FORCED_PURGE = "forced purge"  # even if that is most of what the slaves hold
     REBALANCE = "rebalance"
 
 

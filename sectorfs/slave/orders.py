@@ -60,7 +60,10 @@ class Orders:
                 entry = self._store.check(extent, verify=order.verify)
                 if entry is None:
                     findings.missing.append(extent)
-                elif entry.bad or checksum not in (None, entry.checksum):
+                elif checksum not in (None, entry.checksum):
+                    findings.bad.append(extent)
+                    findings.unlike.append(extent)
+                elif entry.bad:
                     findings.bad.append(extent)
             return findings
 

@@ -54,7 +54,12 @@ class DataService:
             raise SectorError(errno.EAGAIN, "it has yet to reach a master")
         return self.enrolment
 
+    def check_not_draining(self) -> None:
+        if self.draining:
+            raise SectorError(errno.EAGAIN, "it is being drained")
+
     def acknowledge(self, entry: Entry, synced: bool) -> data.Written:
+        self.check_not_draining()
         slave, signer = self.enrolled()
         self.written.append(entry.id)
         self.transferred["in"] += entry.length
@@ -183,7 +188,7 @@ class _Visit:
         self._expect(0 if request.source or request.relay else request.length, MAX_EXTENT)
         signer = self._signer()
         signer.check_grant(request.grant, request.extent, time.time())
-        self._check_not_draining()
+        self._service.check_not_draining()
         if not 0 < request.length <= MAX_EXTENT:
             raise SectorError(errno.EINVAL, f"an extent is 1 to {MAX_EXTENT} bytes")
         with self._store.writing(request.extent, request.length, sync=request.sync) as draft:
@@ -200,12 +205,7 @@ class _Visit:
                 view = self._buffer[: self._unread]
                 yield from self._receive(view)
                 draft.add(view)
-        self._check_not_draining()
         yield from self._reply(self._service.acknowledge(draft.entry, request.sync))
-
-    def _check_not_draining(self) -> None:
-        if self._service.draining:
-            raise SectorError(errno.EAGAIN, "it is being drained")
 
     def _read_source(self, request: data.Write) -> Iterator[memoryview]:
         descriptor, filled = self._channel.take_descriptor(), 0

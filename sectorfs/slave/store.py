@@ -95,6 +95,7 @@ class Store:
             if entry.bad:  # the damage was in the page cache, or has been undone
                 os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
                 self.index.replace(entry, entry._replace(bad=False))
+                self._report([extent])
             return entry._replace(bad=False)
         except Damaged as damage:
             self.condemn(entry, damage)

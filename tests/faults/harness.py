@@ -45,6 +45,7 @@ class Faults:
         self.cluster = cluster
         self.chance = chance
         self.victim = chance.choice(SLAVES)
+        self.drained = None
         self.active = []  # when it ends, what is harmed, how to undo it
         self.kinds = {
             "kill a slave": lambda: self._kill(self._one_of(SLAVES)),
@@ -57,6 +58,7 @@ class Faults:
             "flip stored bytes": lambda: self._damage(_flip),
             "truncate stored bytes": lambda: self._damage(os.truncate),
             "delete stored bytes": lambda: self._damage(lambda path, _: path.unlink()),
+            "steer the copies": self._steer,
         }
         if cluster.testbed:
             self.kinds["cut the link"] = self._cut
@@ -70,7 +72,7 @@ class Faults:
             self._end_next()
         harmed, undo = fault
         if undo is None:
-            return f"{kind}: {self.victim}"
+            return f"{kind}: {' '.join(harmed)}"
         self.active.append((time.monotonic() + seconds, harmed, undo))
         return f"{kind}: {' '.join(harmed)}, for {seconds:.1f} s"
 
@@ -134,7 +136,31 @@ class Faults:
         if not harm_some():
             self.end_all()
             wait_for(harm_some, f"{self.victim} to hold something")
-        return [], None
+        return [self.victim], None
+
+    def _steer(self):
+        """The copying and trimming that this starts goes on through the faults that follow."""
+
+        def set_count():
+            with contextlib.suppress(OSError), workload.entered(self.cluster.mount, ".") as root:
+                os.setxattr(root, "user.sector.replication", b"%d" % count)
+                return True
+
+        count, slave = self.chance.choice([2, 3]), self.chance.choice(SLAVES)
+        self.end_all()
+        wait_for(set_count, "the mount")
+        self.cancel_drain()
+        self.drained = slave
+        self.cluster.sector("drain", slave, check=False)  # it complains if a slave is not yet back
+        return [f"{count} copies, none on {slave}"], None
+
+    def cancel_drain(self):
+        def cancel():
+            return not self.cluster.sector("drain", slave, "--cancel", check=False).returncode
+
+        slave, self.drained = self.drained, None
+        if slave:
+            wait_for(cancel, "the master")
 
 
 def _flip(path, position):
@@ -172,12 +198,14 @@ def run(seed, count, long_share=0.15, kinds=None, say=print):
             faults.pause(faults.chance.uniform(0.3, 1.5))
             if number % FAULTS_PER_VICTIM == 0 and number < count:
                 faults.end_all()
+                faults.cancel_drain()
                 result.violations += _mend(cluster)
                 faults.victim = faults.chance.choice(SLAVES)
             if result.violations:
                 break
 
         faults.end_all()
+        faults.cancel_drain()
         for worker in workers:
             _ask(worker)
         result.violations += _mend(cluster)

@@ -6,9 +6,9 @@ from tests.faults import harness
 
 
 def test_every_kind_of_fault_leaves_acknowledged_data_whole():
-    result = harness.run(seed=1, count=11, long_share=0)
+    result = harness.run(seed=1, count=12, long_share=0)
     assert not result.violations
-    assert len(result.faults) >= 10
+    assert len(result.faults) >= 11
     assert all(result.calls[call] for call in ("change", "rename", "remove", "read_shared"))
     assert result.calls["whole copies checked"] > 20
 

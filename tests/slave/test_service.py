@@ -13,6 +13,7 @@ import pytest
 
 from sectorfs.client.blobs import Blobs
 from sectorfs.client.extents import open_extent_io
+from sectorfs.client.extents_read import AllDamaged
 from sectorfs.errors import ProtocolError, SectorError, Unreachable
 from sectorfs.protocol import data
 from sectorfs.protocol.cluster import SMALL_EXTENT, DeleteExtents
@@ -157,3 +158,16 @@ async def test_blobs_are_for_masters_and_outlast_a_restart_with_no_master(tmp_pa
         assert await blobs.get("log-1") == content
         with pytest.raises(SectorError, match="fails its checksum"):
             await blobs.get("log-3")
+
+
+@pytest.mark.parametrize("local", [True, False], ids=["unix", "tls"])
+async def test_a_read_takes_each_block_from_a_copy_in_which_it_is_sound(tmp_path, local):
+    content = os.urandom(1 << 20)
+    async with open_rig(tmp_path, 2, local=local) as rig:
+        extent = await rig.write(content)
+        for slave, position in zip(rig.slaves, (100_000, 120_000), strict=True):
+            slave.flip(content[position : position + 64])
+        assert await rig.read(extent) == content
+        rig.slaves[0].flip(content[120_000:120_064])
+        with pytest.raises(AllDamaged):
+            await rig.read(extent)

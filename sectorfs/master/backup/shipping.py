@@ -78,9 +78,11 @@ class Backup:
             await trio.sleep(LATE_SECONDS)
             if store.backed_up < due:
                 log.warning("the metadata's backup is behind: deletions wait for it")
+                store.backup_is_late = True
                 while store.backed_up < due:
                     due = store.committed
                     await trio.sleep(LATE_SECONDS)
+                store.backup_is_late = False
                 log.info("the metadata's backup has caught up")
 
     def _choose_keepers(self, nursery: trio.Nursery) -> None:

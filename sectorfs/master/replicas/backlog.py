@@ -18,9 +18,11 @@ class Backlog:
     doomed: dict[bytes, int] = field(default_factory=dict)  # lengths; kept until it is deleted
     doomed_bytes: int = 0
     suspects: set[bytes] = field(default_factory=set)  # the slave and the catalog may disagree
-    spoiled: set[bytes] = field(default_factory=set)  # bad copies, kept until they are replaced
+    # Bad copies, kept until they are replaced; and whether their sound blocks can be trusted.
+    spoiled: dict[bytes, bool] = field(default_factory=dict)
     closed_grants: set[bytes] = field(default_factory=set)
     needs_inventory: bool = True
+    awaits_commits: bool = True  # it may hold writes that are yet to be committed; for a drain
 
     def doom(self, extent: bytes, length: int = GUESSED_LENGTH) -> None:
         if len(self.doomed) >= MAX_QUEUED:
@@ -29,7 +31,7 @@ class Backlog:
             self.doomed[extent] = length
             self.doomed_bytes += length
 
-    def deleted(self, extents: Iterable[bytes]) -> None:
+    def undoom(self, extents: Iterable[bytes]) -> None:
         self.doomed_bytes -= sum(self.doomed.pop(extent) for extent in extents)
 
     def suspect(self, extents: Iterable[bytes]) -> None:

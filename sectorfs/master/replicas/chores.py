@@ -106,7 +106,8 @@ class Chores:
         size = format_size(sum(survey.checked_bytes for survey in surveys))
         bad, missing = sum(s.bad for s in surveys), sum(s.missing for s in surveys)
         run.notes.append(f"verified {size}: {bad} copies were bad, and {missing} missing")
-        await _wait_until(lambda: core.planner.is_idle, SETTLE_SECONDS)
+        to_mend = core.reconciler.to_mend
+        await _wait_until(lambda: core.planner.is_idle and not to_mend, SETTLE_SECONDS)
         await self._report_health(run)
 
     async def _fsck(self, run: _Run) -> None:
@@ -130,10 +131,18 @@ class Chores:
                 )
         unknown = sum(survey.unknown for survey in run.surveys.values())
         run.notes.append(f"checked {rows} records, and {copies} copies on the slaves")
-        if run.chore is Chore.PURGE:
+        if run.chore is Chore.FSCK:
+            run.notes += overview.quarantine_notices(core, unknown)
+        elif unknown > copies and run.chore is not Chore.FORCED_PURGE:
+            run.complain(
+                f"nothing was purged: the database knows only {copies} of the slaves' "
+                f"{copies + unknown} copies, so it may be the wrong one. Put the right one back, "
+                "or run `sector restore`. If it is the right one, add --force"
+            )
+        else:
+            core.grants.accept_database()
+            await self._survey_all(run, purge=True)
             run.notes.append(f"deleting {unknown} copies that were in quarantine")
-        elif unknown:
-            run.notes.append(overview.quarantine_notice(unknown))
         await self._report_health(run)
 
     async def _rebalance(self, run: _Run) -> None:
@@ -168,9 +177,9 @@ class Chores:
         with trio.move_on_at(roster.started + RETURN_SECONDS):
             await _wait_until(lambda: len(roster.live()) == len(roster.slaves), RETURN_SECONDS)
 
-    async def _survey_all(self, run: _Run) -> None:
+    async def _survey_all(self, run: _Run, *, purge: bool = False) -> None:
         async def survey(slave: Slave) -> None:
-            run.surveys[slave] = found = Survey(purge=run.chore is Chore.PURGE)
+            run.surveys[slave] = found = Survey(purge=purge)
             try:
                 await self._fleet.link(slave).survey(found, verify=run.chore is Chore.SCRUB)
             except SectorError as error:
@@ -180,7 +189,7 @@ class Chores:
             for slave in self._core.roster.slaves.values():
                 if slave.up:
                     nursery.start_soon(survey, slave)
-                else:
+                elif not purge:
                     run.notes.append(f"{slave.name} is down, and was not checked")
 
     async def _report_health(self, run: _Run) -> None:

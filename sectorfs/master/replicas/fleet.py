@@ -1,17 +1,20 @@
 """The slaves' connections: registration, heartbeats, and the carrying out of repair's orders."""
 
+import contextlib
 import errno
 import logging
 import time
+from collections.abc import Mapping
 from typing import NoReturn
 
 import trio
 
 from sectorfs.errors import SectorError, Unreachable, quoted
+from sectorfs.master.replicas.catalog import Extent
 from sectorfs.master.replicas.core import Core
 from sectorfs.master.replicas.link import Link
 from sectorfs.master.replicas.pacing import Metronome
-from sectorfs.master.replicas.placement import read_order
+from sectorfs.master.replicas.placement import health, read_order
 from sectorfs.master.replicas.reconciler import Survey
 from sectorfs.master.replicas.repair import Order
 from sectorfs.master.replicas.roster import Slave
@@ -20,6 +23,7 @@ from sectorfs.protocol.cluster import (
     CheckExtents,
     CopyExtents,
     CopyOrder,
+    Health,
     Heartbeat,
     Pulse,
     Register,
@@ -33,6 +37,7 @@ from sectorfs.wire.tls import require_role
 log = logging.getLogger(__name__)
 
 ROUND_SECONDS = 0.05
+MEND_SECONDS = 0.5
 INVENTORY_PAGE_SECONDS = 0.015
 
 
@@ -47,6 +52,7 @@ class Fleet:
     async def run(self) -> NoReturn:
         planner = self._core.planner
         async with open_tasks() as self._nursery:
+            self._nursery.start_soon(self._keep_mending)
             while True:
                 start = trio.current_time()
                 for order in planner.plan(start):
@@ -97,9 +103,32 @@ class Fleet:
 
     async def _copy(self, order: Order) -> None:
         core, target = self._core, order.slave
+        wanted = {extent: core.roster.among(extent.cohort.holders) for extent in order.extents}
+        core.planner.copied(order, await self._fetch(target, wanted), trio.current_time())
+
+    async def _keep_mending(self) -> NoReturn:
+        """An extent with no sound copy is pieced together from the sound blocks of the others."""
+        core = self._core
+        while True:
+            await trio.sleep(MEND_SECONDS)
+            for id in list(core.reconciler.to_mend):
+                extent, remains = core.catalog.find(id), core.roster.with_remains(id)
+                if extent and remains and health(extent.cohort, core.roster) is Health.LOST:
+                    target = max(remains, key=lambda slave: (slave.writable, slave.room))
+                    await self._fetch(target, {extent: remains})
+                    with contextlib.suppress(SectorError):
+                        await self.link(target).check([id], Survey())
+                    if core.roster.with_remains(id) != remains:
+                        continue  # more has turned up meanwhile
+                core.reconciler.to_mend.remove(id)
+                await trio.lowlevel.checkpoint()
+
+    async def _fetch(self, target: Slave, wanted: Mapping[Extent, list[Slave]]) -> dict[bytes, str]:
+        """Has `target` copy each extent from those slaves. Returns the failures."""
+        core = self._core
         copies, sources = [], {}
-        for id, length, checksum, _, cohort in order.extents:
-            live = [slave for slave in core.roster.among(cohort.holders) if slave.up]
+        for (id, length, checksum, *_), holders in wanted.items():
+            live = [slave for slave in holders if slave.up]
             nearest = read_order(live, target.info.host, target.location, id)
             sources.update({slave.id: slave.info for slave in nearest})
             ticket = core.signer.ticket(id, 0, length, time.time())
@@ -109,11 +138,11 @@ class Fleet:
             core.roster.report(target, copied.vitals)
             failures = copied.failures
         except SectorError as error:
-            failures = {extent.id: str(error) for extent in order.extents}
+            failures = {extent.id: str(error) for extent in wanted}
         if failures and target.up:
             why = quoted(next(iter(failures.values())))
             log.info("%s could not copy %d extents: %s", target.name, len(failures), why)
-        core.planner.copied(order, failures, trio.current_time())
+        return failures
 
     async def _trim(self, order: Order) -> None:
         ids = [extent.id for extent in order.extents]

@@ -2,7 +2,8 @@
 
 Such an extent is garbage only if this database saw it released, or saw its grant closed. A
 database that turns out to be behind the slaves forgets its grants, so whatever came after it
-ends in quarantine.
+ends in quarantine. So does what it releases of the earlier data, which the right database may
+still need, until an admin accepts it.
 """
 
 import enum
@@ -17,6 +18,7 @@ from sectorfs.protocol.extents import EXTENT_ID_BYTES, GRANT_ID_BYTES
 log = logging.getLogger(__name__)
 
 TERM_ID_BYTES = 8
+_BEHIND = "behind_the_slaves"
 _CLOSED = b""
 _SERVING = -1
 _ALLOWED_FOR = (1 << 63) - 1
@@ -32,13 +34,13 @@ class Grants:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._term = os.urandom(TERM_ID_BYTES)
+        self.is_behind = bool(store.setting(_BEHIND))
         with store.transaction():
             sql = "UPDATE terms SET last_commit = ? WHERE last_commit = ?"
             store.write(sql, store.committed, _SERVING)
             store.write("INSERT INTO terms VALUES (?, ?)", self._term, _SERVING)
-            restored = store.setting("restored")
-            if restored and restored != store.setting("grants_since_restore"):
-                store.set_setting("grants_since_restore", restored)
+            if store.setting("restored"):
+                store.set_setting("restored", b"")
                 self._forget_earlier()
 
     @property
@@ -54,13 +56,23 @@ class Grants:
             return
         log.warning(
             "%s has seen changes that this database lacks: it is new, restored or an old copy. "
-            "Extents that it does not know are kept in quarantine",
+            "No earlier data is deleted until `sector fsck --purge` accepts it",
             slave,
         )
         with self._store.transaction():
             self._forget_earlier()
             self._store.write("DELETE FROM terms WHERE id = ?", term)
             self._store.write("INSERT INTO terms VALUES (?, ?)", term, _ALLOWED_FOR)
+            self._store.set_setting(_BEHIND, b"yes")
+        self.is_behind = True
+
+    def accept_database(self) -> None:
+        self._store.set_setting(_BEHIND, b"")
+        self.is_behind = False
+
+    def is_held(self, extent: bytes) -> bool:
+        """Whether it must stay on the slaves, whatever this database says of it."""
+        return self.is_behind and self._owner(extent[:GRANT_ID_BYTES]) is None
 
     def open(self, session: bytes) -> bytes:
         grant = os.urandom(GRANT_ID_BYTES)
@@ -98,6 +110,8 @@ class Grants:
         return bool(self._store.row("SELECT 1 FROM tombstones WHERE extent = ?", extent))
 
     def judge(self, extent: bytes) -> Stray:
+        if self.is_held(extent):
+            return Stray.UNKNOWN
         owner = self._owner(extent[:GRANT_ID_BYTES])
         if owner == _CLOSED or self.is_buried(extent):
             return Stray.GARBAGE

@@ -134,6 +134,7 @@ class Ledger:
         extents = self._catalog.find_all(list({row[2] for row in rows}))
         location = self._roster.locate(host)
         orders: dict[Cohort, tuple[int, ...]] = {}
+        damaged = [slave for slave in self._roster.slaves.values() if slave.backlog.spoiled]
         tickets = self._tickets(rows, now)
         slices = []
         for position, length, id, offset in rows:
@@ -146,8 +147,10 @@ class Ledger:
             first, last = max(position, start), min(position + length, end)
             if first < last:
                 inside, ticket = offset + first - position, tickets[id, offset]
-                slices.append(Slice(first, last - first, id, inside, orders[cohort], ticket))
-        slaves = self._roster.among({id for order in orders.values() for id in order})
+                remains = (slave.id for slave in damaged if slave.has_remains_of(id))
+                sources = tuple(dict.fromkeys((*orders[cohort], *remains)))
+                slices.append(Slice(first, last - first, id, inside, sources, ticket))
+        slaves = self._roster.among({id for piece in slices for id in piece.slaves})
         return Layout(start, end, slices, [slave.info for slave in slaves])
 
     def close_grant(self, grant: bytes, session: bytes) -> None:
@@ -218,11 +221,14 @@ class Ledger:
         if policy == SCRATCH:
             return
         needed = 1 if ino in self._offered_one else durable_count(policy, self._roster)
-        copies = len(self._roster.among(extent.cohort.holders)) if extent.synced else 0
-        if copies < needed:
+        holders = self._roster.among(extent.cohort.holders) if extent.synced else []
+        if len(holders) < needed:
             raise SectorError(
-                errno.EIO, f"the data is on disk at {copies} of the {needed} slaves that it needs"
+                errno.EIO,
+                f"the data is on disk at {len(holders)} of the {needed} slaves that it needs",
             )
+        if sum(slave.up or not slave.draining for slave in holders) < needed:
+            raise Unreachable("the data is on a slave that was drained and has stopped")
 
     def _share(self, extent: Extent, ino: int, policy: Policy) -> None:
         holders, present = extent.cohort

@@ -10,6 +10,7 @@ import trio
 from sectorfs.errors import SectorError, Unreachable
 from sectorfs.master.replicas.catalog import PAGE
 from sectorfs.master.replicas.core import Core
+from sectorfs.master.replicas.overview import left_to_drain
 from sectorfs.master.replicas.pacing import Metronome
 from sectorfs.master.replicas.reconciler import Survey
 from sectorfs.master.replicas.roster import Slave
@@ -38,6 +39,7 @@ class Link:
         self.slave = slave
         self.connection = connection
         self.ended = trio.Event()
+        self._core = core
         self._pace = pace
         self._backlog = slave.backlog
         self._store = core.store
@@ -54,6 +56,7 @@ class Link:
                 nursery.start_soon(self._keep_deleting)
                 nursery.start_soon(self._keep_checking)
                 nursery.start_soon(self._keep_taking_inventory)
+                nursery.start_soon(self._keep_watching_a_drain)
                 await self.connection.closed.wait()
         except SectorError as error:
             log.warning("dropping %s: %s", self.slave.name, error)
@@ -78,8 +81,11 @@ class Link:
         await self._list(b"", survey, pause)
         self.slave.quarantined = 0 if survey.purge else survey.unknown
         await self._check_suspects(survey)
+        for id in list(self._backlog.spoiled) if verify else ():  # the damage may have passed
+            await self.check([id], Survey(), verify=True)
+            self._reconciler.to_mend.add(id)
         for batch in self._recorded(most_bytes=4 * MAX_EXTENT if verify else 1 << 62):
-            await self._check(batch, survey, verify=verify)
+            await self.check(batch, survey, verify=verify)
             await pause()
 
     async def _keep_deleting(self) -> None:
@@ -93,11 +99,12 @@ class Link:
             while self._store.backed_up < released:
                 await trio.sleep(POLL_SECONDS / 4)
             for start in range(0, len(doomed), MAX_EXTENT_IDS):
-                batch = doomed[start : start + MAX_EXTENT_IDS]
                 async with self._checking_or_deleting:
+                    due = doomed[start : start + MAX_EXTENT_IDS]
+                    batch = self._reconciler.to_delete(self.slave, due)
                     with self._tolerating_refusal():
                         self._roster.report(self.slave, await self.call(DeleteExtents(batch)))
-                    self._backlog.deleted(batch)
+                    self._backlog.undoom(batch)
 
     async def _keep_checking(self) -> None:
         for turn in itertools.count():
@@ -120,6 +127,21 @@ class Link:
                     due = trio.current_time() + INVENTORY_SECONDS
             await trio.sleep(5 * POLL_SECONDS)
 
+    async def _keep_watching_a_drain(self) -> None:
+        """What was written before the slave shut its door may be committed much later."""
+        while True:
+            await trio.sleep(POLL_SECONDS)
+            if self._backlog.awaits_commits and self._is_shut_and_empty():
+                with self._tolerating_refusal():
+                    await self._list(b"", survey := Survey(), self._pace.wait)
+                    await self._check_suspects(survey)
+                    is_clear = not survey.pending and self._is_shut_and_empty()
+                    self._backlog.awaits_commits = not is_clear
+
+    def _is_shut_and_empty(self) -> bool:
+        slave = self.slave
+        return slave.draining and slave.vitals.draining and not left_to_drain(self._core, slave)
+
     async def _list(
         self, prefix: bytes, survey: Survey, pause: Callable[[], Awaitable[None]]
     ) -> None:
@@ -136,9 +158,9 @@ class Link:
     async def _check_suspects(self, survey: Survey) -> None:
         suspects = self._backlog.suspects
         while suspects:
-            await self._check([suspects.pop() for _ in range(min(PAGE, len(suspects)))], survey)
+            await self.check([suspects.pop() for _ in range(min(PAGE, len(suspects)))], survey)
 
-    async def _check(self, ids: Sequence[bytes], survey: Survey, *, verify: bool = False) -> None:
+    async def check(self, ids: Sequence[bytes], survey: Survey, *, verify: bool = False) -> None:
         async with self._checking_or_deleting:
             before = self._reconciler.to_check(self.slave, ids)
             if before:

@@ -44,10 +44,16 @@ def left_to_drain(core: Core, slave: Slave) -> list[Cohort]:
     return [cohort for cohort in held if slave.up or not is_elsewhere(cohort)]
 
 
+def has_last_remains(core: Core, slave: Slave) -> bool:
+    """Whether a damaged copy on it is all that is left of something."""
+    cohorts = {e.cohort for e in core.catalog.find_all(list(slave.backlog.spoiled)).values()}
+    return any(health(cohort, core.roster) is Health.LOST for cohort in cohorts)
+
+
 def is_drained(core: Core, slave: Slave) -> bool:
-    # Until it has heard of the drain, it takes writes from clients that were sent to it earlier.
-    is_shut = slave.draining and (slave.vitals.draining or not slave.up)
-    return is_shut and not left_to_drain(core, slave)
+    if not slave.draining or (slave.up and slave.backlog.awaits_commits):
+        return False
+    return not left_to_drain(core, slave) and not has_last_remains(core, slave)
 
 
 def slave_statuses(core: Core) -> list[SlaveStatus]:
@@ -72,6 +78,11 @@ async def status(core: Core, topology_complaint: str) -> Status:
     amounts = {state: amount(core, found) for state, found in cohorts.items()}
     slaves = core.roster.slaves.values()
     warnings = [topology_complaint] if topology_complaint else []
+    if core.store.backup_is_late:
+        warnings.append(
+            "the metadata's backup on the slaves is late: a restore would lack the latest "
+            "changes, and deletions wait. The master's log says why"
+        )
     warnings += [f"{s.name} takes no writes: {s.vitals.fault}" for s in slaves if s.vitals.fault]
     unlisted = [slave.name for slave in slaves if slave.location == UNLISTED]
     if 0 < len(unlisted) < len(slaves):
@@ -81,17 +92,24 @@ async def status(core: Core, topology_complaint: str) -> Status:
         warnings.append(f"some files want {most} copies, and only {len(slaves)} slaves have joined")
     empty = {site for policy in asked for site in policy.sites} - {s.location.site for s in slaves}
     warnings += [f"some files want a copy in {site}, which has no slave" for site in sorted(empty)]
-    if quarantined := sum(slave.quarantined for slave in slaves):
-        warnings.append(quarantine_notice(quarantined))
+    warnings += quarantine_notices(core, sum(slave.quarantined for slave in slaves))
     deleting = sum(len(slave.backlog.doomed) for slave in slaves)
     return Status(slave_statuses(core), amounts, len(core.planner.in_flight), deleting, warnings)
 
 
-def quarantine_notice(copies: int) -> str:
-    return (
-        f"{copies} copies are in quarantine, as the master's database does not know them. "
-        "If it is the right database, `sector fsck --purge` deletes them"
-    )
+def quarantine_notices(core: Core, copies: int) -> list[str]:
+    notices = []
+    if core.grants.is_behind:
+        notices.append(
+            "the master's database is behind the slaves: it is new, restored or an old copy. Data "
+            "from before keeps its space, even if removed, until `sector fsck --purge`"
+        )
+    if copies:
+        notices.append(
+            f"{copies} copies are in quarantine, as the master's database does not know them. "
+            "If it is the right database, `sector fsck --purge` deletes them"
+        )
+    return notices
 
 
 async def foresee_outage(core: Core, without: list[str], with_paths: bool) -> Outage:

@@ -3,6 +3,8 @@
 It only makes wishes. Repair carries them out, so a move is a copy and then a trim like any other.
 """
 
+import bisect
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -11,8 +13,10 @@ from sectorfs.master.replicas.core import Core
 from sectorfs.master.replicas.placement import is_well_placed
 from sectorfs.master.replicas.recent import Recent
 from sectorfs.master.replicas.roster import Slave
+from sectorfs.protocol.extents import MAX_EXTENT
 
 TOLERANCE = 0.05  # of a slave's fair share
+LEAST_PART = MAX_EXTENT  # of a file that is split, so that jobs still find whole segments local
 
 
 class Move(NamedTuple):
@@ -44,7 +48,8 @@ class Balance:
         """None stands for a look that led to nothing. The catalog may change between items."""
         catalog = self._core.catalog
         seen: Recent[int, None] = Recent()
-        for source in sorted(self._excess, key=self._excess.__getitem__, reverse=True):
+        fullest = sorted(self._excess, key=self._excess.__getitem__, reverse=True)
+        for may_split, source in itertools.product((False, True), fullest):
             seen.clear()
             extents = (extent for page in catalog.pages_on(source.id) for extent in page)
             while self._is_over(source) and (extent := next(extents, None)):
@@ -55,42 +60,54 @@ class Balance:
                 family = self._core.families.members(files[0])
                 for ino in family:
                     seen.put(ino, None)
-                yield self._move_of(family, source)
+                movable = self._extents_of(family, source)
+                if not may_split:
+                    yield self._move_of(movable, source, may_split)
+                    continue
+                while self._is_over(source) and (move := self._move_of(movable, source, may_split)):
+                    del movable[: len(move.extents)]
+                    yield move
+                yield None
 
     def _is_over(self, slave: Slave) -> bool:
         return self._excess[slave] > TOLERANCE * self._fair[slave]
 
-    def _move_of(self, family: list[int], source: Slave) -> Move | None:
+    def _extents_of(self, family: list[int], source: Slave) -> list[Extent]:
+        """In the order that the files have them."""
         core = self._core
         ids = [id for ino in family for page in core.catalog.pages_of(ino) for id in page]
-        extents = [
+        found = core.catalog.find_all(ids)
+        return [
             extent
-            for extent in core.catalog.find_all(ids).values()
+            for extent in (found[id] for id in dict.fromkeys(ids) if id in found)
             if source.id in extent.cohort.holders
             and extent.cohort.policy != SCRATCH
             and extent.id not in core.planner.wishes
         ]
-        size = sum(extent.length for extent in extents)
-        cohorts = {extent.cohort for extent in extents}
 
-        def can_take(target: Slave) -> bool:
-            if not target.writable or target.room < size:
-                return False
-            for holders, policy in cohorts:
-                others = [s for s in core.roster.among(holders) if s is not source and s.up]
-                if target in others or not is_well_placed([*others, target], policy, core.roster):
-                    return False
-            return True
-
+    def _move_of(self, extents: list[Extent], source: Slave, may_split: bool) -> Move | None:
+        ends = list(itertools.accumulate(extent.length for extent in extents))
         for target in sorted(self._excess, key=self._excess.__getitem__):
-            gap = self._excess[source] - self._excess[target]
-            if self._excess[target] >= 0 or not 0 < size < gap:
+            surplus, lack = self._excess[source], -self._excess[target]
+            count = bisect.bisect_right(ends, min(surplus, lack)) if may_split else len(ends)
+            size = ends[count - 1] if count else 0
+            if lack <= 0 or not may_split * LEAST_PART < size < surplus + lack:
                 break
-            if can_take(target):
+            if self._can_take(move := Move(extents[:count], source, target)):
                 self._excess[source] -= size
                 self._excess[target] += size
-                return Move(extents, source, target)
+                return move
         return None
+
+    def _can_take(self, move: Move) -> bool:
+        roster, target = self._core.roster, move.target
+        if not target.writable or target.room < move.size:
+            return False
+        for holders, policy in {extent.cohort for extent in move.extents}:
+            others = [s for s in roster.among(holders) if s is not move.source and s.up]
+            if target in others or not is_well_placed([*others, target], policy, roster):
+                return False
+        return True
 
 
 def wish_for(core: Core, move: Move) -> None:

@@ -30,12 +30,14 @@ class Survey:
     missing: int = 0
     bad: int = 0
     unknown: int = 0
+    pending: int = 0
 
 
 class Reconciler:
     def __init__(
         self, store: Store, roster: Roster, catalog: Catalog, grants: Grants, planner: Planner
     ) -> None:
+        self.to_mend: set[bytes] = set()  # extents of which a damaged copy has turned up
         self._store = store
         self._roster = roster
         self._catalog = catalog
@@ -51,8 +53,19 @@ class Reconciler:
                 continue
             stray = self._grants.judge(id)
             survey.unknown += stray is Stray.UNKNOWN
+            survey.pending += stray is Stray.PENDING
             if stray is Stray.GARBAGE or (stray is Stray.UNKNOWN and survey.purge):
                 slave.backlog.doom(id)
+
+    def to_delete(self, slave: Slave, doomed: Sequence[bytes]) -> list[bytes]:
+        """The last look before a deletion, since the copies that were to stay may have gone."""
+        known = self._catalog.find_all(doomed)
+        needed = {id for id, extent in known.items() if not self._is_replaced(extent)}
+        held = set(filter(self._grants.is_held, doomed))
+        slave.backlog.undoom(spared := needed | held)
+        slave.backlog.suspect(needed)
+        slave.quarantined += len(held - known.keys())
+        return [id for id in doomed if id not in spared]
 
     def to_check(self, slave: Slave, ids: Sequence[bytes]) -> dict[bytes, Extent]:
         """Those worth asking about, as they stand before the question is sent."""
@@ -61,7 +74,7 @@ class Reconciler:
     def checked(
         self, slave: Slave, before: Mapping[bytes, Extent], findings: Findings, survey: Survey
     ) -> None:
-        missing, bad = set(findings.missing), set(findings.bad)
+        missing, bad, unlike = set(findings.missing), set(findings.bad), set(findings.unlike)
         survey.checked += len(before)
         survey.checked_bytes += sum(extent.length for extent in before.values())
         in_doubt = [
@@ -74,19 +87,23 @@ class Reconciler:
                 recorded = slave.id in extent.cohort.holders
                 if recorded != (slave.id in before[id].cohort.holders) or self._is_busy(slave, id):
                     continue
+                if id in bad and not recorded and self._is_replaced(extent):
+                    slave.backlog.doom(id, extent.length)
+                elif id in bad:
+                    self._keep_until_replaced(slave, id, is_usable=id not in unlike)
+                else:
+                    slave.backlog.spoiled.pop(id, None)
                 if id not in missing and id not in bad:
                     self._catalog.add_holder(extent, slave.id)
-                    continue
-                if recorded:
+                elif recorded:
                     self._lose(slave, extent, id in bad, survey)
-                if id in bad:
-                    self._discard_when_replaced(slave, extent, was_recorded=recorded)
 
     def recheck_spoiled(self, slave: Slave) -> None:
         spoiled = slave.backlog.spoiled
         known = self._catalog.find_all(list(spoiled))
         due = [id for id in spoiled if id not in known or self._is_replaced(known[id])]
-        spoiled.difference_update(due)
+        for id in due:
+            del spoiled[id]
         self.listed(slave, due, Survey())
 
     def _is_busy(self, slave: Slave, id: bytes) -> bool:
@@ -102,12 +119,12 @@ class Reconciler:
             fault = "bad" if is_bad else "missing"
             log.warning("the copy of extent %s on %s is %s", extent.id.hex(), slave.name, fault)
 
-    def _discard_when_replaced(self, slave: Slave, extent: Extent, was_recorded: bool) -> None:
-        # Until then, most of a bad copy is still worth more than nothing.
-        if not was_recorded and self._is_replaced(extent):
-            slave.backlog.doom(extent.id, extent.length)
-        elif len(slave.backlog.spoiled) < REMEMBERED:
-            slave.backlog.spoiled.add(extent.id)
+    def _keep_until_replaced(self, slave: Slave, id: bytes, is_usable: bool) -> None:
+        spoiled = slave.backlog.spoiled
+        if id in spoiled or len(spoiled) < REMEMBERED:
+            if is_usable and not spoiled.get(id):
+                self.to_mend.add(id)
+            spoiled[id] = is_usable
 
     def _is_replaced(self, extent: Extent) -> bool:
         return health(extent.cohort, self._roster) in (Health.HEALTHY, Health.MISPLACED)

@@ -5,7 +5,7 @@ import errno
 from sectorfs.errors import SectorError
 from sectorfs.master.replicas.catalog import SCRATCH, Cohort
 from sectorfs.master.replicas.core import Core
-from sectorfs.master.replicas.overview import amount, is_drained, left_to_drain
+from sectorfs.master.replicas.overview import amount, has_last_remains, is_drained, left_to_drain
 from sectorfs.master.replicas.placement import wanted
 from sectorfs.master.replicas.roster import Slave
 from sectorfs.protocol.cluster import Progress
@@ -17,6 +17,11 @@ def drain_progress(core: Core, slave: Slave) -> Progress:
         return Progress(0, 0, True, [f"{slave.name} is not being drained"])
     left = left_to_drain(core, slave)
     obstacle = _obstacle(core, slave, left) if left else ""
+    if has_last_remains(core, slave):
+        obstacle = (
+            "it has the only copy of some data, which is damaged. Save what can be read of the "
+            "files in .cluster/lost, and remove them"
+        )
     problems = [f"{slave.name} cannot be emptied: {obstacle}"] if obstacle else []
     finished = bool(obstacle) or is_drained(core, slave)
     return Progress(0, amount(core, left).size, finished, problems)

@@ -57,6 +57,10 @@ class Slave:
     def writable(self) -> bool:
         return self.willing and self.room > 0
 
+    def has_remains_of(self, extent: bytes) -> bool:
+        """A damaged copy, whose other blocks can be read."""
+        return self.backlog.spoiled.get(extent, False)
+
 
 class Roster:
     def __init__(self, store: Store, topology: Topology, grace: float, now: float) -> None:
@@ -84,6 +88,9 @@ class Roster:
 
     def live(self) -> list[Slave]:
         return [slave for slave in self.slaves.values() if slave.up]
+
+    def with_remains(self, extent: bytes) -> list[Slave]:
+        return [slave for slave in self.slaves.values() if slave.has_remains_of(extent)]
 
     def find(self, name: str) -> Slave | None:
         return next((slave for slave in self.slaves.values() if slave.name == name), None)
@@ -141,6 +148,7 @@ class Roster:
         if vitals.fault and vitals.fault != slave.vitals.fault:
             log.warning("%s takes no writes: %s", slave.name, quoted(vitals.fault))
         was_writable, slave.vitals = slave.writable, vitals
+        slave.backlog.awaits_commits |= not vitals.draining
         if slave.writable != was_writable:
             self._changed()
 
@@ -155,6 +163,7 @@ class Roster:
     def drain(self, slave: Slave, draining: bool) -> None:
         self._store.write("UPDATE slaves SET draining = ? WHERE id = ?", int(draining), slave.id)
         slave.draining = draining
+        slave.backlog.awaits_commits |= not draining
         self._changed()
 
     def forget(self, slave: Slave) -> None:

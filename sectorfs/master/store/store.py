@@ -35,6 +35,7 @@ class Store:
         # The backup's hook. What it writes to the database itself joins the commit, unlogged.
         self.on_commit: Callable[[int, list[Statement]], None] | None = None
         self.backup_position = 0  # the latest commit that the backup holds
+        self.backup_is_late = False
         self._log: list[Statement] = []  # since the latest commit
         self._open: list[Transaction] = []
         self._ids: dict[str, range] = {}

@@ -142,7 +142,8 @@ async def test_after_a_crash_the_backup_goes_on_with_no_new_snapshot(world):
     assert await world.restored() == rows
 
 
-async def test_the_position_stands_still_while_no_slave_takes_the_backup(world):
+async def test_the_position_stands_still_while_no_slave_takes_the_backup(world, monkeypatch):
+    monkeypatch.setattr(shipping, "LATE_SECONDS", 0.05)
     async with world.master():
         await world.backed_up()
         for shelf in world.shelves.values():
@@ -150,9 +151,11 @@ async def test_the_position_stands_still_while_no_slave_takes_the_backup(world):
         position = world.store.backed_up
         await world.change(3)
         await trio.sleep(0.1)
+        await world.until(lambda: world.store.backup_is_late)
         assert world.store.backed_up == position
         world.shelves["slave-4"].up = True
         rows = await world.backed_up()
+        await world.until(lambda: not world.store.backup_is_late)
     assert await world.restored() == rows
 
 

@@ -301,6 +301,9 @@ class World:
         while backlog.closed_grants:
             grant = backlog.closed_grants.pop()
             reconciler.listed(slave, [id for id in disk if id.startswith(grant)], Survey())
+        if slave.vitals.draining and backlog.awaits_commits:
+            reconciler.listed(slave, list(disk), survey := Survey())
+            backlog.awaits_commits = bool(survey.pending)
         if backlog.spoiled:
             reconciler.recheck_spoiled(slave)
         if id(backlog) in self._asked or not (backlog.doomed or backlog.suspects):
@@ -327,6 +330,7 @@ class World:
         self._asked.remove(id(backlog))
         if slave.backlog is not backlog:
             return
+        ids = self.core.reconciler.to_delete(slave, ids)
         for extent in self.catalog.find_all(ids).values():
             assert slave.id not in extent.cohort.holders, "a recorded copy was deleted"
         for extent_id in ids:
@@ -334,7 +338,7 @@ class World:
             self.rotten[slave.name].discard(extent_id)
             self.known_bad[slave.name].discard(extent_id)
             self.deleted[slave.name] += 1
-        backlog.deleted(ids)
+        backlog.undoom(ids)
         self.roster.report(slave, self._vitals(slave.name))
 
     def least_margin(self):

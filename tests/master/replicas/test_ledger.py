@@ -5,6 +5,8 @@ import msgspec
 import pytest
 
 from sectorfs.errors import SectorError
+from sectorfs.master.replicas.reconciler import Survey
+from sectorfs.protocol.cluster import Findings
 from sectorfs.protocol.extents import Slice
 from sectorfs.protocol.namespace import ROOT_INO, WORK_INO
 from tests.master.replicas.simulation import MIB, SESSION
@@ -191,6 +193,50 @@ def test_a_master_on_the_wrong_database_deletes_nothing(make_world, kind, tmp_pa
     world.settle()
     assert len(world.names(late)) == 3
     assert not world.deleted
+
+
+def test_an_old_database_deletes_no_earlier_data_until_it_is_accepted(make_world, tmp_path):
+    world = make_world()
+    removed, thinned = world.write(), world.write()
+    world.settle()
+    world.stop_master()
+    shutil.copy(world.database, tmp_path / "stale.db")
+    world.start_master()
+    world.stop_master()
+    world.database = tmp_path / "stale.db"
+    world.start_master()
+    world.remove(removed)
+    world.set_policy(thinned, 1)
+    world.remove(world.write())
+    for _ in range(2):
+        world.settle()
+        assert [len(disk) for disk in world.disks.values()] == [2, 2, 2]
+        world.stop_master()
+        world.start_master()
+
+    world.core.grants.accept_database()
+    world.settle()
+    assert sum(map(len, world.disks.values())) == len(world.names(thinned)) == 1
+
+
+def test_a_copy_on_a_drained_slave_that_has_stopped_does_not_count(make_world):
+    world = make_world()
+    extent = world.upload(ino := world.make(replication=1))
+    (name,) = world.disks_with(extent.id)
+    world.stop(name)
+    world.roster.drain(world.roster.named(name), True)
+    assert refusal(world.commit, ino, extent) == errno.EHOSTUNREACH
+
+
+def test_a_damaged_copy_is_offered_last_unless_it_was_stored_with_other_content(make_world):
+    world = make_world()
+    ino = world.write()
+    world.settle()
+    before = world.catalog.find_all(ids := world.extents_of(ino))
+    damaged, unlike, sound = world.roster.live()
+    world.core.reconciler.checked(damaged, before, Findings(bad=ids), Survey())
+    world.core.reconciler.checked(unlike, before, Findings(bad=ids, unlike=ids), Survey())
+    assert world.layout(ino).slices[0].slaves == (sound.id, damaged.id)
 
 
 def test_a_slave_with_another_store_is_refused_until_it_is_forgotten(make_world):

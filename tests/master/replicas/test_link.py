@@ -2,8 +2,10 @@
 
 import pytest
 import trio
+from msgspec.structs import replace
 
 from sectorfs.master.replicas.link import ORDER_SECONDS, Link
+from sectorfs.master.replicas.overview import is_drained
 from sectorfs.master.replicas.pacing import Metronome
 from sectorfs.protocol.cluster import DeleteExtents, Findings, Inventory, ListExtents
 
@@ -13,7 +15,7 @@ class SlaveEnd:
         self.disk = world.disks[slave.name]
         self.closed = trio.Event()
         self.may_answer_checks = trio.Event()
-        self._vitals = slave.vitals
+        self.vitals = slave.vitals
 
     def close(self, why=""):
         self.closed.set()
@@ -25,7 +27,7 @@ class SlaveEnd:
         if isinstance(request, DeleteExtents):
             for extent in request.extents:
                 del self.disk[extent]
-            return self._vitals
+            return self.vitals
         findings = Findings(missing=[id for id in request.extents if id not in self.disk])
         await self.may_answer_checks.wait()
         return findings
@@ -59,6 +61,7 @@ async def test_nothing_is_deleted_until_the_backup_holds_its_release(linked, aut
 async def test_a_check_that_crosses_a_trim_does_not_record_the_copy_again(linked, autojump_clock):
     world, ino, slave, end = linked
     await trio.sleep(3)  # the inventory has been told that the copy is there
+    world.set_policy(ino, 2)
     extent = world.catalog.find(*world.extents_of(ino))
     world.catalog.drop_holders(extent, [slave.id])
     slave.backlog.doom(extent.id)
@@ -68,6 +71,25 @@ async def test_a_check_that_crosses_a_trim_does_not_record_the_copy_again(linked
     await trio.sleep(5)
     assert not end.disk
     assert slave.id not in world.catalog.find(extent.id).cohort.holders
+
+
+async def test_a_drain_waits_for_a_write_that_is_yet_to_be_committed(linked, autojump_clock):
+    world, ino, slave, end = linked
+    end.may_answer_checks.set()
+    world.remove(ino)
+    extent = world.upload(late := world.make(), copies=3)
+    world.roster.drain(slave, True)
+    end.vitals = replace(slave.vitals, draining=True)
+    world.roster.report(slave, end.vitals)
+    await trio.sleep(30)
+    assert list(end.disk) == [extent.id]
+    assert not is_drained(world.core, slave)
+    world.commit(late, extent)
+    await trio.sleep(30)
+    assert not is_drained(world.core, slave)
+    world.remove(late)
+    await trio.sleep(30)
+    assert is_drained(world.core, slave)
 
 
 async def test_a_slave_whose_disk_hangs_is_dropped(linked, autojump_clock):

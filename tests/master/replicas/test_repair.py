@@ -170,6 +170,18 @@ def test_a_trim_is_called_off_if_the_count_is_raised_meanwhile(make_world):
     assert not world.deleted
 
 
+def test_a_trimmed_copy_is_spared_if_the_one_that_was_to_stay_is_lost_first(make_world):
+    world = make_world(racks=2)
+    ino = world.write()
+    world.set_policy(ino, 1)
+    (order,) = world.core.planner.plan(world.now)
+    world.core.planner.verified(order, (), world.now)
+    world.stop(order.keepers[0].name)
+    world.settle()
+    assert not world.deleted
+    assert (world.names(ino), world.health(ino)) == ({order.slave.name}, "healthy")
+
+
 def test_the_last_copy_is_kept_even_if_it_is_bad(make_world):
     world = make_world()
     (extent,) = world.extents_of(ino := world.write(replication=1))
@@ -178,6 +190,11 @@ def test_the_last_copy_is_kept_even_if_it_is_bad(make_world):
     world.run(10)
     assert world.health(ino) == "lost"
     assert extent in world.disks[name]
+    world.roster.drain(slave := world.roster.named(name), True)
+    world.run(10)
+    assert "damaged" in retirement.drain_progress(world.core, slave).problems[0]
+    with pytest.raises(SectorError):
+        retirement.check_forgettable(world.core, slave)
     world.remove(ino)
     world.settle()
     assert not world.disks[name]
@@ -241,6 +258,17 @@ def test_a_rebalance_moves_whole_files_to_new_slaves_and_keeps_their_spread(make
     assert all(54 <= len(disk) <= 66 for disk in world.disks.values())
     assert all(len(world.names(ino)) == 3 for ino in written)
     assert world.states() == {"healthy"}
+
+
+def test_a_rebalance_splits_a_file_that_is_too_large_to_move_whole(make_world):
+    world = make_world(racks=3)
+    ino = world.write(extents=60, length=32 * MIB, replication=1)
+    world.settle()
+    for move in filter(None, rebalance.Balance(world.core).moves()):
+        rebalance.wish_for(world.core, move)
+    settle_watching_the_count(world)
+    holders = [min(world.disks_with(piece.extent)) for piece in world.layout(ino).slices]
+    assert [19 <= len(list(run)) <= 22 for _, run in itertools.groupby(holders)] == [True] * 3
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -8,12 +8,13 @@ import shutil
 import pytest
 
 from sectorfs.errors import SectorError
+from sectorfs.protocol.blocks import BLOCK
 from tests.faults.harness import stored_files
 from tests.support.cluster import Cluster
 from tests.support.waiting import wait_for
 
 MIB = 1 << 20
-QUICK = {"master": {"repair_grace": 0.5}, "admin": {"deadline": 15}}
+QUICK = {"master": {"repair_grace": 0.5, "session_timeout": 5}, "admin": {"deadline": 15}}
 
 
 @pytest.fixture(scope="module")
@@ -187,6 +188,40 @@ def test_a_check_finds_a_damaged_copy_which_is_replaced(sites, command, harm, fi
     sites.sector("fsck")
 
 
+def flip(copy, position):
+    with copy.open("r+b") as file:
+        os.pwrite(file.fileno(), bytes([os.pread(file.fileno(), 1, position)[0] ^ 1]), position)
+
+
+def test_copies_that_are_all_damaged_in_different_blocks_are_pieced_together(sites):
+    os.setxattr(sites.here, "user.sector.replication", b"2")
+    content = written(path := sites.here / "file")
+    for number, slave in enumerate(settled(path, 2)):
+        flip(*copies_on_disk(sites, slave, content), MIB + number * BLOCK)
+    sites.sector("scrub", "--wait")
+    for name in settled(path, 2):
+        copy = sites.mount / ".replicas" / path.relative_to(sites.mount) / name
+        assert copy.read_bytes() == content
+
+
+def test_a_damaged_last_copy_loses_only_the_bad_block_and_returns_if_that_mends(sites):
+    os.setxattr(sites.here, "user.sector.replication", b"1")
+    content = written(path := sites.here / "file")
+    (copy,) = copies_on_disk(sites, *settled(path, 1), content)
+    flip(copy, MIB)
+    assert "/file'" in sites.sector("scrub", "--wait", check=False).stdout
+    with path.open("rb", buffering=0) as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        with pytest.raises(OSError) as failure:
+            os.pread(file.fileno(), 1, MIB)
+        assert failure.value.errno == errno.EIO
+        assert os.pread(file.fileno(), MIB, 0) == content[:MIB]
+        assert os.pread(file.fileno(), MIB, MIB + 4 * BLOCK) == content[MIB + 4 * BLOCK :]
+    flip(copy, MIB)
+    sites.sector("scrub", "--wait")
+    assert path.read_bytes() == content
+
+
 def test_the_topology_is_reloaded_and_a_bad_one_is_reported(sites):
     topology = sites.folder / "topology"
     original = topology.read_text()
@@ -237,6 +272,7 @@ def test_a_slave_is_added_rebalanced_to_drained_and_replaced():
 def test_a_master_on_an_old_database_quarantines_what_came_later():
     with Cluster(compute=False, slaves=2, settings=QUICK) as cluster:
         written(cluster.mount / "early")
+        wanted_later = written(cluster.mount / "removed")
         database = cluster.folder / "master"
         cluster.kill("master")
         shutil.copytree(database, cluster.home / "old")
@@ -250,8 +286,15 @@ def test_a_master_on_an_old_database_quarantines_what_came_later():
         assert "2 copies are in quarantine" in cluster.sector("fsck").stdout
         assert not (cluster.mount / "late").exists()
         assert copies_on_disk(cluster, "slave-1", content)
-        cluster.sector("fsck", "--purge")
-        wait_for(lambda: not copies_on_disk(cluster, "slave-1", content), "the purge")
+        (cluster.mount / "removed").unlink()
+        wait_for(lambda: status(cluster)["slaves"][0]["quarantined"] == 2, "the deletion's turn")
+        assert "behind the slaves" in cluster.sector("status").stdout
+        assert "wrong one" in cluster.sector("fsck", "--purge", check=False).stdout
+        assert copies_on_disk(cluster, "slave-1", wanted_later)
+
+        cluster.sector("fsck", "--purge", "--force")
+        wait_for(lambda: len(stored_files(cluster, "slave-1")) == 1, "the purge")
+        assert not status(cluster)["warnings"]
         assert len((cluster.mount / "early").read_bytes()) == 2 * MIB
 
 
