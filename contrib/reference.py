@@ -22,8 +22,8 @@ CONFIGS = ("client", "security", "master", "slave", "spe", "sphered")
 COMMANDS_INTRODUCTION = """\
 # Commands
 
-`--help` prints the same text as this page, and `--version` the release. `sector install` sets up Tab
-completion for a host; `sector completion` and `sphere completion` print the scripts.
+`--help` prints the same text as this page, and `--version` the release. `sector install` sets up
+Tab completion for a host; `sector completion` and `sphere completion` print the scripts.
 
 | Exit status | Means |
 |---|---|

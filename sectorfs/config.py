@@ -108,7 +108,7 @@ def read_toml(path: Path) -> dict[str, Any]:
         key = re.match(r"\s*([\w-]{1,80})\s*[=:]", line)
         raise BadConfig(
             f"{path}: {f'at the key {key[1]!r}: ' if key else ''}{error}: write each key once, as "
-            'key = "text", key = 12 or key = ["a", "b"], with straight quotes'
+            'key = "text", key = 12 or key = ["a", "b"], with plain spaces and straight quotes'
         ) from error
 
 

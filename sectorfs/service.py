@@ -108,4 +108,4 @@ async def _feed_watchdog() -> None:
     ours = os.environ.get("WATCHDOG_PID") in (None, str(os.getpid()))
     while ours and microseconds.isdecimal() and int(microseconds):
         notify("WATCHDOG=1")
-        await trio.sleep(int(microseconds) / 4e6)
+        await trio.sleep(min(int(microseconds) / 4e6, 5))

@@ -5,6 +5,8 @@ tests:
     interval: 1m
     input_series:
       - {series: sector_master_serving, values: 1x180}
+      - {series: 'up{job="sector", instance="mount"}', values: 1x180}
+      - {series: 'sector_master_connected{instance="mount"}', values: 1x180}
       - {series: 'sector_extents{health="under-replicated"}', values: 5x50 0 5x50 0 5x50 0 5x30}
       - {series: sector_metadata_commits_total, values: 10+10x180}
       - {series: sector_backup_lag_commits, values: 2x180}
@@ -14,6 +16,7 @@ tests:
     interval: 1m
     input_series:
       - {series: sector_master_serving, values: 1x150 0x30}
+      - {series: 'up{job="sector", instance="mount"}', values: 1x180}
       - {series: 'sector_extents{health="under-replicated"}', values: 5x180}
       - {series: sector_metadata_commits_total, values: 10+10x180}
       - {series: sector_backup_lag_commits, values: 0+10x180}
@@ -23,4 +26,5 @@ tests:
         exp_samples:
           - {labels: '{alertname="SectorBackupStalled"}', value: 1}
           - {labels: '{alertname="SectorRepairBehind"}', value: 1}
+          - {labels: '{alertname="SectorCutOff"}', value: 1}
           - {labels: '{alertname="SectorNoMaster"}', value: 1}

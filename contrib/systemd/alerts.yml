@@ -58,7 +58,10 @@ groups:
         annotations:
           summary: "The {{ $labels.role }} {{ $labels.name }} has not renewed its certificate"
       - alert: SectorCutOff
-        expr: sector_master_connected == 0
+        # One that has never been connected lacks the metric.
+        expr: >-
+          up{job="sector"} == 1 unless on (instance)
+          (sector_master_connected == 1 or sector_master_serving or sector_accounts)
         for: 5m
         labels: {severity: warning}
         annotations:

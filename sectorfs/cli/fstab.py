@@ -8,6 +8,7 @@ import click
 
 from sectorfs.cli.mount import mount
 from sectorfs.config import SYSTEM_CONFIG_FOLDER
+from sectorfs.mount.point import device_at
 
 MOUNT_FAILED = 32  # mount(8)'s status
 LOG_FOLDER = Path("/var/log/sector")
@@ -39,6 +40,14 @@ def mount_arguments(source: str, folder: str, options: str) -> list[str]:
     return [*flags, "-o", ",".join(passed), "--detach", "--", folder]
 
 
+def _is_mounted(folder: str) -> bool:
+    """`mount -a` misses that it is, when it takes the source for a folder of the same name."""
+    try:
+        return bool(device_at(Path(folder)) and os.statvfs(folder))
+    except OSError:  # a dead mount, which the new one clears
+        return False
+
+
 @click.command("mount.sector", context_settings={"help_option_names": ["-h", "--help"]})
 @click.argument("source")
 @click.argument("folder")
@@ -58,7 +67,7 @@ def main(source: str, folder: str, options: str, fake: bool, **_: object) -> Non
       sector  /sector  fuse.sector  _netdev,nofail  0  0
     """
     arguments = mount_arguments(source, folder, options)
-    if fake:
+    if fake or _is_mounted(folder):
         return
     try:
         if os.geteuid() == 0:

@@ -22,6 +22,7 @@ NAMES = ("head", "node1", "node2")
 PREFIX = "/opt/sector-sphere"
 UNITS = "sector-security sector-master sphered sector-slave sector-spe sector-mount@sector"
 AS_ANA = "setpriv --reuid 2001 --regid 2001 --clear-groups env HOME=/tmp/ana"
+SCRAPE = r"exec 3<>/dev/tcp/127.0.0.1/{}; printf 'GET /metrics HTTP/1.0\r\n\r\n' >&3; cat <&3"
 PASSWORD = "correct horse battery\n"
 
 
@@ -77,7 +78,7 @@ def test_the_page_ends_in_three_copies_and_a_finished_job(site, head):
     assert f"systemctl enable --now {UNITS.replace(' sector-slave sector-spe', '')}\n" in site[1]
     replicas = "getfattr --only-values -n user.sector.replicas /sector/hello.txt"
     wait_for(lambda: len(head.run(replicas).stdout.splitlines()) == 3, "the third copy")
-    wait_for(lambda: "node2 /chicago/rack-2 100%" in head.run(replicas).stdout, "the topology")
+    wait_for(lambda: "node2 /baltimore/rack-1 100%" in head.run(replicas).stdout, "the topology")
     head.run("sector fsck")
 
 
@@ -117,13 +118,30 @@ def test_mount_a_passes_over_what_is_mounted_and_options_reach_the_kernel(node1)
     assert (refused.returncode, "unknown mount option 'rwx'" in refused.stderr) == (32, True)
 
 
+def test_systemd_mounts_and_unmounts_the_fstab_line_as_at_boot(node1):
+    node1.run("umount /sector")
+    wait_for(lambda: node1.show("sector.mount", "ActiveState") == "inactive")
+    for _ in range(2):
+        assert (
+            node1.run("systemctl restart sector.mount; cat /sector/hello.txt").stdout == "hello\n"
+        )
+
+
+def test_drivers_and_the_memory_limit_work_under_the_spe_hosts_confinement(head):
+    def run(name, **spec):
+        head.run(f"cat >/sector/.jobs/{name}.json", input=json.dumps({"output": name, **spec}))
+        return head.run(f"sphere wait {name}", check=False)
+
+    assert run("made", app="teragen", params={"records": 1000}).returncode == 0
+    hold = "python -c 'import os, time; held = os.urandom(8 * 10**7); time.sleep(60)'"
+    hog = f"{hold} & " * 4 + "wait"
+    assert "memory" in run("hog", input="hello.txt", command=hog, memory="200M").stderr
+
+
 def test_every_daemon_answers_on_the_port_in_the_docs(head):
-    scrape = (
-        "exec 3<>/dev/tcp/127.0.0.1/{}; printf 'GET /metrics HTTP/1.0\\r\\n\\r\\n' >&3; cat <&3"
-    )
     own = ["accounts", "extents", "disk_free_bytes", "spe_slots", "jobs", "open_files"]
     for port, name in enumerate(own, 7510):
-        assert f"# TYPE sector_{name} " in head.run(scrape.format(port)).stdout
+        assert f"# TYPE sector_{name} " in head.run(SCRAPE.format(port)).stdout
 
 
 def test_a_bad_config_is_reported_once_with_its_fix(node1):
@@ -135,10 +153,36 @@ def test_a_bad_config_is_reported_once_with_its_fix(node1):
     node1.run("sed -i '/^slot /d' /etc/sector/spe.toml; systemctl start sector-spe")
 
 
+def test_a_slave_whose_disk_vanishes_is_not_restarted_on_an_empty_one(site):
+    node2 = site[0]["node2"]
+    node2.run("mv /var/lib/sector/slave /var/lib/sector/away")
+    wait_for(lambda: node2.show("sector-slave", "ActiveState") == "failed")
+    assert "has vanished" in node2.show("sector-slave", "StatusText")
+    node2.run("mv -T /var/lib/sector/away /var/lib/sector/slave; systemctl start sector-slave")
+
+
 def test_a_killed_master_and_mount_come_back_by_themselves(head):
     head.run("systemctl kill -s KILL --kill-who=main sector-master sector-mount@sector")
     wait_for(lambda: head.run("cat /sector/hello.txt", check=False).stdout == "hello\n")
     assert head.show("sector-master", "NRestarts") == "1"
+
+
+def test_the_services_take_over_a_database_that_root_restored(site, head):
+    (key,) = re.findall(r"^  ([A-Z2-7-]{63})$", site[1], re.MULTILINE)
+    wait_for(lambda: "sector_backup_lag_commits 0.0" in head.run(SCRAPE.format(7511)).stdout)
+    head.run("systemctl stop sector-master sector-security; rm /var/lib/sector/{master,security}/*")
+    head.run("sector restore 10.77.1.1 --slave 10.77.2.1", input=key)
+    head.run("systemctl start sector-master sector-security")
+    assert head.run("sector get /hello.txt /tmp/back >&2; cat /tmp/back").stdout == "hello\n"
+
+
+def test_the_restart_after_an_upgrade_reaches_every_unit(head):
+    before = {head.show(unit, "MainPID") for unit in UNITS.split()}
+    head.run(
+        (ROOT / "docs/install.md").read_text().rpartition("# On every host")[2].split("```")[0]
+    )
+    assert before.isdisjoint(head.show(unit, "MainPID") for unit in UNITS.split())
+    assert head.run("cat /sector/hello.txt").stdout == "hello\n"
 
 
 def test_a_stop_is_clean_and_keeps_what_an_open_file_had_buffered(head, node1):

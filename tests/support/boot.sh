@@ -39,7 +39,8 @@ umount -l /old
 cd /
 rm -rf etc/fstab etc/machine-id etc/hostname etc/sector etc/systemd/system var/lib/sector{,-local}
 rm -rf usr/local/lib/systemd root/.config/sector
-mkdir -p etc/systemd/system run/units run/no-generators
+mkdir -p etc/systemd/system run/units run/generators
+ln -s /lib/systemd/system-generators/systemd-fstab-generator run/generators
 cp -r lib/systemd/system/{systemd-journald{.service,.socket},{shutdown,umount,final,exit}.target} run/units
 cp lib/systemd/system/systemd-exit.service run/units
 for target in sysinit basic network-online; do echo '[Unit]' >run/units/$target.target; done
@@ -47,6 +48,6 @@ printf '[Unit]\nWants=systemd-journald.service\n' >run/units/multi-user.target
 printf '[Journal]\nReadKMsg=no\nAudit=\nStorage=volatile\n' >etc/systemd/journald.conf
 hostname "$name"
 
-exec env -i container=test SYSTEMD_GENERATOR_PATH=/run/no-generators \
-    SYSTEMD_UNIT_PATH=/etc/systemd/system:/usr/local/lib/systemd/system:/run/units \
+exec env -i container=test SYSTEMD_GENERATOR_PATH=/run/generators \
+    SYSTEMD_UNIT_PATH=/etc/systemd/system:/usr/local/lib/systemd/system:/run/systemd/generator:/run/units \
     /lib/systemd/systemd --unit=multi-user.target --log-target=journal

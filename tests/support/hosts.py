@@ -47,9 +47,10 @@ class Host:
         def booted():
             assert self._process.poll() is None, f"{self.name} did not boot"
             first = psutil.Process(self._process.pid).children()
-            if first and first[0].name() == "systemd":
-                self.pid = first[0].pid
-                return not self.run("systemctl is-active systemd-journald", check=False).returncode
+            if not first or first[0].name() != "systemd":
+                return False
+            self.pid = first[0].pid
+            return not self.run("systemctl is-active systemd-journald", check=False).returncode
 
         wait_for(booted, f"{self.name} to boot")
 
