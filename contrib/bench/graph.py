@@ -16,6 +16,7 @@ from scipy.sparse.csgraph import breadth_first_order
 from contrib.bench.harness import MIB, SCALE, Report, spread, timed, watch_usage
 from tests.support.cluster import Cluster
 
+BITS = 20 + round(math.log2(SCALE))
 QUERIES = 12
 QUADRANTS = [0, 1, 2, 3], [57, 19, 19, 5]  # Graph500's percentages
 
@@ -37,21 +38,25 @@ class Rmat:
         arcs = np.concatenate([edges, edges[:, ::-1]]).T
         self._matrix = coo_array((np.ones(arcs.shape[1]), arcs), (1 << bits,) * 2).tocsr()
         present = np.flatnonzero(np.diff(self._matrix.indptr))
-        self._pairs = random.choice(present, (1 + queries, 2)).tolist()
+        self.pairs = random.choice(present, (1 + queries, 2)).tolist()
         self._hops: list[int] = []
-        self.scipy_seconds = [timed(partial(self._solve, *pair)) for pair in self._pairs[1:]]
+        self.scipy_seconds = [timed(partial(self._solve, *pair)) for pair in self.pairs[1:]]
 
     def ask(self, name: str, tuning: dict[str, Any], **params: Any) -> dict[str, Any]:
         """The checked paths, the seconds that each took, and the job's status."""
         spec = {"app": "timed_queries.py:time_queries", "input": "edges", "output": name}
-        params |= {"pairs": self._pairs, "tuning": tuning}
+        params |= {"pairs": self.pairs, "tuning": tuning}
         job = self._cluster.run_job(name, spec | {"params": params}, seconds=900)
         answer = json.loads((self._cluster.mount / name).read_text())
-        for pair, hops, path in zip(self._pairs[1:], self._hops, answer["paths"], strict=True):
+        self.check(answer["paths"])
+        return {**answer, "status": job.status()}
+
+    def check(self, paths: list[list[int]]) -> None:
+        """The first pair is for warming up, and has no path here."""
+        for pair, hops, path in zip(self.pairs[1:], self._hops, paths, strict=True):
             is_real = all(self._matrix[a, b] for a, b in itertools.pairwise(path))
             if len(path) != hops + 1 or not is_real or (path and [path[0], path[-1]] != pair):
                 raise SystemExit(f"{path} is no shortest path for {pair}")
-        return {**answer, "status": job.status()}
 
     def _solve(self, source: int, target: int) -> None:
         _, parents = breadth_first_order(self._matrix, source)
@@ -78,7 +83,7 @@ def as_text(edges: np.ndarray) -> bytes:
 
 def main(report: Report) -> None:
     with Cluster(slaves=3) as cluster:
-        graph = Rmat(cluster, 20 + round(math.log2(SCALE)), QUERIES)
+        graph = Rmat(cluster, BITS, QUERIES)
         with watch_usage(cluster) as usage:
             answer = graph.ask("queries", {})
     rows = {

@@ -1,12 +1,11 @@
 """The experiments of the Sphere paper and of the graph search slides, on one machine."""
 
-import math
 import os
 import statistics
 import threading
 from typing import Any
 
-from contrib.bench.graph import Rmat
+from contrib.bench.graph import BITS, Rmat
 from contrib.bench.harness import MIB, SCALE, Report, time_job
 from tests.support.cluster import Cluster
 
@@ -85,7 +84,7 @@ def locality(cluster: Cluster, report: Report) -> None:
 
 
 def components(cluster: Cluster, report: Report) -> None:
-    graph = Rmat(cluster, 17 + round(math.log2(SCALE)), queries=6, mixed=False)
+    graph = Rmat(cluster, BITS - 3, queries=6, mixed=False)
     rows, shipped = [], 0.0
     for number, (change, tuning, slides) in enumerate(CHANGES):
         answer = graph.ask(f"change-{number}", tuning, bidirectional=False, segments=6)

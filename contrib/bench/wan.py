@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from contrib.bench import sort
 from contrib.bench.harness import (
     MIB,
     SCALE,
@@ -20,6 +19,7 @@ from contrib.bench.harness import (
     timed,
     write_random,
 )
+from contrib.bench.sorters import GIGABYTE, generate, validate
 from contrib.testbed import Link, Testbed
 from tests.support.cluster import Cluster
 from tests.support.waiting import wait_for
@@ -91,13 +91,12 @@ def terasort(report: Report) -> None:
     for delay in (0, ROUND_TRIP_MS):
         link = Link(delay, mbits=SORT_MBITS, emulated=True)
         with Testbed(4, link) as bed, Cluster(slaves=4, testbed=bed) as cluster:
-            spec = {"app": "teragen", "output": "unsorted", "replication": 1}
-            cluster.run_job("generate", spec | {"params": {"records": sort.RECORDS}}, 900)
+            generate(cluster, "unsorted", GIGABYTE)
             before = bytes_between_sites(bed)
             spec = {"app": "terasort", "input": "unsorted", "output": "sorted", "replication": 1}
             seconds[delay] = time_job(cluster, "sorted", spec)
             crossed[delay] = bytes_between_sites(bed) - before
-            sort.validate(cluster, "sorted")
+            validate(cluster, "sorted", "unsorted", GIGABYTE)
     report.table(
         [
             f"TeraSort of 1 GB, four sites, {SORT_MBITS} Mbit/s links",
