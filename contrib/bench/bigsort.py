@@ -23,7 +23,7 @@ def tenfold(report: Report) -> None:
     show(report, *tallies)
     small, large = tallies
     report.at_most("Time for 10 GB over that for 1 GB", large.median / small.median, 12)
-    report.at_most("The largest process, likewise", large.peak / small.peak, 1.1)
+    report.at_most("The largest process, likewise", large.peak / small.peak, 1)
 
 
 def namespaces(report: Report) -> None:
