@@ -168,8 +168,8 @@ class Chores:
         run.notes.append(f"moved {format_size(run.done)}")
         if left := Balance(core).to_move:
             run.notes.append(
-                f"{format_size(left)} stays above the slaves' shares, as files move whole and "
-                "keep their spread over sites and racks"
+                f"{format_size(left)} stays above the slaves' shares, as only large files are "
+                "split, and all keep their spread over sites and racks"
             )
 
     async def _wait_for_returning_slaves(self) -> None:
