@@ -147,8 +147,8 @@ class SectorFileSystem(AbstractFileSystem):  # type: ignore[misc]
                 ino = self._stat(path).ino
                 return Open(self._caller, ino, read=False, write=True, truncate=mode == "wb")
         entry = self._entry(path, make_folders=True)
-        how = {"truncate": mode == "wb", "exclusive": mode == "xb"}
-        return Create(self._caller, *entry, 0o666 & ~_umask(), **how)
+        modes = 0o666 & ~_umask()
+        return Create(self._caller, *entry, modes, truncate=mode == "wb", exclusive=mode == "xb")
 
     @property
     def _client(self) -> BlockingClient:
@@ -166,7 +166,7 @@ class SectorFileSystem(AbstractFileSystem):  # type: ignore[misc]
             raise OSError(error.errno, str(error), path) from None
 
     def _call(self, path: str, request: Request[Result]) -> Result:
-        return self._run(path, self._client.paths.client.call, request)
+        return self._run(path, lambda: self._client.paths.client.call(request))
 
     def _stat(self, path: str, *, follow: bool = True) -> Attr:
         look = functools.partial(self._client.paths.stat, follow=follow)
@@ -208,6 +208,7 @@ class SectorFile(AbstractBufferedFile):  # type: ignore[misc]
     """In a transaction it is written under a draft name, and takes its own at the commit."""
 
     fs: SectorFileSystem
+    closed: bool
 
     def __init__(self, fs: SectorFileSystem, path: str, mode: str, **options: Any) -> None:
         if mode not in ("rb", "wb", "ab", "xb"):
