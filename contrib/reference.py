@@ -33,8 +33,8 @@ Tab completion for a host; `sector completion` and `sphere completion` print the
 | 70, 78 | From `sector serve`: a bug, and a bad config |
 
 A command with `[--config FILE]` finds the cluster through that `client.toml`. Without it, it takes
-`$SECTOR_CONFIG`, or the first in `~/.config/sector`, the default folder of `sector up`, and
-`/etc/sector`.
+`$SECTOR_CONFIG`, or the first in `~/.config/sector`, the default folder of `sector up`,
+`/etc/sector`, and the default folder of root's `sector up`.
 """
 
 CONFIGURATION_INTRODUCTION = """\

@@ -14,6 +14,7 @@ import tomli_w
 from sectorfs.errors import SectorError
 
 SYSTEM_CONFIG_FOLDER = Path("/etc/sector")
+ROOTS_LOCAL_FOLDER = Path("/var/lib/sector-local")
 
 ANY_LOCAL_PORT = "127.0.0.1:0"
 MAX_CONFIG_BYTES = 1 << 20
@@ -142,7 +143,7 @@ def user_config_folder() -> Path:
 def default_local_folder() -> Path:
     """Where `sector up` keeps its cluster, unless told otherwise."""
     if os.geteuid() == 0:
-        return Path("/var/lib/sector-local")
+        return ROOTS_LOCAL_FOLDER
     return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "sector"
 
 
@@ -152,7 +153,7 @@ def find_client_config(given: Path | None = None) -> Path:
     if named := os.environ.get("SECTOR_CONFIG"):
         return Path(named)
     usual = [user_config_folder(), default_local_folder(), SYSTEM_CONFIG_FOLDER]
-    for folder in usual:
+    for folder in [*usual, ROOTS_LOCAL_FOLDER]:  # any user may run jobs through root's mount
         if os.path.exists(folder / "client.toml"):
             return folder / "client.toml"
     raise SectorError(

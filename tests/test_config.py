@@ -1,5 +1,6 @@
 import pytest
 
+from sectorfs import config as configs
 from sectorfs.config import BadConfig
 from sectorfs.master.config import MasterConfig
 from sectorfs.slave.config import SlaveConfig
@@ -73,3 +74,16 @@ def test_a_file_saved_on_windows_reads_the_same_and_paths_start_from_its_folder(
     (tmp_path / "a.toml").write_text(text_of(SLAVE), encoding="utf-8-sig", newline="\r\n")
     config = SlaveConfig.load(tmp_path / "a.toml")
     assert (config.masters, config.credentials) == (["head:7501"], tmp_path / "keys")
+
+
+def test_a_user_finds_roots_local_cluster_only_for_want_of_another(tmp_path, monkeypatch):
+    monkeypatch.delenv("SECTOR_CONFIG", raising=False)
+    monkeypatch.setattr("os.geteuid", lambda: 2001)
+    for variable in ("XDG_CONFIG_HOME", "XDG_DATA_HOME"):
+        monkeypatch.setenv(variable, str(tmp_path))
+    for name in ("ROOTS_LOCAL_FOLDER", "SYSTEM_CONFIG_FOLDER"):
+        monkeypatch.setattr(configs, name, tmp_path / name)
+    for name in ("ROOTS_LOCAL_FOLDER", "SYSTEM_CONFIG_FOLDER", "sector"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "client.toml").touch()
+        assert configs.find_client_config() == tmp_path / name / "client.toml"

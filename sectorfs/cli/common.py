@@ -49,7 +49,7 @@ class Program(click.Group):
         """`lazy` maps each command's name to its "module:attribute". In the help, each of
         `headings` stands above the command that it is keyed by."""
         super().__init__(*args, **options)
-        self.context_settings |= {"help_option_names": ["-h", "--help"], "max_content_width": 100}
+        self.context_settings.update(help_option_names=["-h", "--help"], max_content_width=100)
         self._lazy = lazy
         self._headings = headings or {}
 

@@ -55,7 +55,7 @@ def host_files() -> dict[Path, bytes | Path]:
     metavar="FOLDER",
     help="Only write the files, under this folder: to read them, or to build a package.",
 )
-@click.option("--remove", is_flag=True, help="Take the files away. Configs and data stay.")
+@click.option("--remove", is_flag=True, help="Take the files away, once the units are disabled.")
 def install(root: Path | None, remove: bool) -> None:
     """Give this host the systemd units, their accounts, the mount helper and example configs.
 

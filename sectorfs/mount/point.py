@@ -29,11 +29,17 @@ def device_at(folder: Path) -> str | None:
 
 def prepare(folder: Path) -> None:
     """Leaves a folder that can be mounted on, or says why not."""
-    if not os.access("/dev/fuse", os.R_OK | os.W_OK):
+    if not os.path.exists("/dev/fuse"):
         raise SectorError(
             errno.ENODEV,
-            "cannot open /dev/fuse: run `modprobe fuse`, or start the container with "
+            "there is no /dev/fuse: run `modprobe fuse`, or start the container with "
             "--device /dev/fuse --cap-add SYS_ADMIN",
+        )
+    if not os.access("/dev/fuse", os.R_OK | os.W_OK):
+        raise SectorError(
+            errno.EACCES,
+            "you may not open /dev/fuse: ask an admin to let you, or do without a mount, "
+            "with `sector up --no-mount`, `sector put` and `sector get`",
         )
     while device := device_at(folder):
         if _answers(folder):

@@ -1,5 +1,6 @@
 """What `sector` and `sphere` do alike, and what people get wrong."""
 
+import json
 import os
 import subprocess
 
@@ -9,6 +10,7 @@ from click.testing import CliRunner
 
 from contrib.reference import contexts, sector, sphere
 from sectorfs.cli.fstab import mount_arguments
+from sectorfs.security.recovery import RecoveryKey
 from tests.support.cluster import PROGRAMS
 
 CLIENTS = [
@@ -65,6 +67,18 @@ def test_the_mount_helper_keeps_only_the_options_that_are_ours():
     arguments = mount_arguments("sector", "/a", "ro,_netdev,x-systemd.automount,config=/c,wait=5")
     assert {"--config=/c", "--wait=5"} <= set(arguments)
     assert arguments[-5:] == ["-o", "ro", "--detach", "--", "/a"]
+
+
+def test_init_prints_json_and_puts_the_metrics_where_it_is_told(tmp_path):
+    places = [f"--config-dir={tmp_path}/etc", f"--data-dir={tmp_path}/var"]
+    result = CliRunner().invoke(sector, ["init", "127.0.0.1", "--metrics=::1", "--json", *places])
+    printed = json.loads(result.output)
+    assert RecoveryKey.parse(printed["recovery_key"])
+    assert f"sector serve master --config {tmp_path}/etc/master.toml" in printed["start"]
+    assert 'metrics = "[::1]:7511"' in (tmp_path / "etc/master.toml").read_text()
+    for service, status in (("master", 0), ("slave", 78)):
+        check = ["serve", service, "--check", f"--config={tmp_path}/etc/master.toml"]
+        assert subprocess.run([PROGRAMS / "sector", *check], timeout=100).returncode == status
 
 
 def test_install_under_a_root_writes_there_and_remove_leaves_no_file(tmp_path):

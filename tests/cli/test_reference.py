@@ -50,3 +50,9 @@ def test_help_has_an_example_that_uses_real_options(context):
         context.command.make_parser(context).parse_args(shlex.split(use))
     options = [each for each in context.command.params if isinstance(each, click.Option)]
     assert [each.name for each in options if not each.help and not each.hidden] == []
+
+
+def test_the_install_page_names_the_packages_that_setup_installs():
+    listed = (reference.ROOT / "contrib/system-packages.txt").read_text()
+    (named,) = re.findall("apt-get install (.*)", (reference.ROOT / "docs/install.md").read_text())
+    assert set(named.split()) == set(re.findall("^run (.*)", listed, re.MULTILINE))
