@@ -67,7 +67,7 @@ class Authority:
         self._squash_root = squash_root
         self._known_rules: Rules | None = None
         self._new_policy = trio.Event()
-        self._gate = Gate(lambda peer: self._rules.admit(peer), self.audit_refusal)
+        self._gate = Gate(self._admit, self.audit_refusal)
         self._refusals = RefusalBudget()
         self._unreported: deque[AuditEntry] = deque()
         if stored := store.setting(POLICY_SETTING):
@@ -86,6 +86,11 @@ class Authority:
         with trio.move_on_after(FIRST_POLICY_SECONDS):
             await self.wait_for_policy()
         await self._gate.attend(connection)
+
+    def _admit(self, peer: Peer) -> None:
+        if peer.role is Role.DASK:
+            raise SectorError(errno.EACCES, f"{peer} is refused: its role is for slaves alone")
+        self._rules.admit(peer)
 
     async def watch_revoked(self, request: WatchRevoked, connection: Connection) -> Revoked:
         if request.version == self.policy.version:

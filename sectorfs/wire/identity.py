@@ -10,6 +10,7 @@ class Role(enum.StrEnum):
     SLAVE = "slave"
     SPE = "spe"
     SPHERED = "sphered"
+    DASK = "dask"  # Dask's workers: may show tickets to slaves, and nothing else
     ADMIN = "admin"  # a trusted host that may also steer the cluster
     HOST = "host"  # trusted to name its local users
     ACCOUNT = "account"  # acts as one account, whatever user it names

@@ -15,7 +15,11 @@ from sphered.cli.mounted import SpooledJob, find_spool, is_spec, name_of
 from sphered.cli.watching import polls, wait_for
 from sphered.spool.status import State
 
-COMMANDS = {"try": "sphered.spe.cli:try_spec", "index": "sphered.spe.cli:index"}
+COMMANDS = {
+    "report": "sphered.report.cli:report",
+    "try": "sphered.spe.cli:try_spec",
+    "index": "sphered.spe.cli:index",
+}
 CANCEL_SECONDS = 60.0
 FOLLOW_SECONDS = 0.5
 
@@ -62,19 +66,20 @@ def run(
         raise click.ClickException(f"{quoted(str(spec))} is empty")
     spool = find_spool(config, spec.parent)
     job = SpooledJob(spool, name_of(file_name), spool / file_name)
-    _submit(job, spool / file_name, content)
+    _submit(job, spool / file_name, content, spec.stat().st_mode & 0o666 | 0o600)
     if detach:
         click.echo(job.name)
     else:
         _wait([job], timeout)
 
 
-def _submit(job: SpooledJob, path: Path, content: bytes) -> None:
+def _submit(job: SpooledJob, path: Path, content: bytes, mode: int) -> None:
     other = SpooledJob.all_in(job.spool).get(job.name)
     if other and other.spec and other.spec != path:
         raise click.ClickException(f"{quoted(str(other.spec))} has the same name: use --name")
     draft = job.spool / f".submitted-{os.urandom(8).hex()}"
     try:
+        draft.touch(mode, exist_ok=False)  # a private spec stays so, and its output with it
         draft.write_bytes(content)
         draft.replace(path)
     except PermissionError as error:

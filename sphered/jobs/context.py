@@ -1,16 +1,24 @@
 """What all the parts of one job share."""
 
 from dataclasses import dataclass, field
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import trio
 
+from sectorfs.client.grants import Grants
 from sphered.jobs.concurrency import Once
 from sphered.jobs.hosts import Pool
 from sphered.jobs.matching import Namespace
 from sphered.jobs.streams import Part, Stream
 from sphered.jobs.workspace import Workspace
 from sphered.spool.journal import Journal
+
+
+class Engine(NamedTuple):
+    """Where a job's segments run, and the grants under which they write."""
+
+    pool: Pool
+    grants: Grants
 
 
 @dataclass(eq=False)
@@ -23,6 +31,7 @@ class Context:
     namespace: Namespace
     workspace: Workspace
     pool: Pool
+    grants: Grants
     journal: Journal
     file_mode: int  # of the files that it makes
     slots: int = 1  # when the job began, so that every replay cuts the same segments

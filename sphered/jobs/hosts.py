@@ -1,25 +1,21 @@
 """The connections to the SPE hosts, and the I/O around the scheduler."""
 
+import abc
 import contextlib
 import errno
 import itertools
 import logging
 import math
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import msgspec
 import trio
 
-from sectorfs.client.client import FOREVER, Client
 from sectorfs.errors import SectorError, Unreachable
 from sectorfs.metrics import Metric
-from sectorfs.protocol.sessions import Service, WatchServices
-from sectorfs.wire.control import connect, join_address
-from sectorfs.wire.identity import Role
 from sectorfs.wire.rpc import Connection, Routes
-from sectorfs.wire.tls import Credentials
 from sphered.jobs.errors import JobFailure
 from sphered.protocol import (
     DescribeHost,
@@ -37,9 +33,7 @@ from sphered.scheduler.work import Attempt, Home, Node, Work
 log = logging.getLogger(__name__)
 
 HOST_PATIENCE = 600.0  # seconds that a job waits while there is no SPE host at all
-NO_HOSTS = f"no SPE host has been up for {HOST_PATIENCE:.0f} s: start one, and submit the job again"
-UNLISTED_SECONDS = 10.0  # a restarted master lists nobody at first
-REDIAL_AFTER = 0.5
+MAX_SLOTS = 4096  # that one host is believed to have
 ASK_AFTER = 0.3  # seconds of silence
 
 Callback = Locate | Retarget | DriverCall
@@ -56,15 +50,10 @@ class _Running:
 class Host:
     """One connection to an SPE host."""
 
-    node: Node
-    connection: Connection
-
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, scheduler: Scheduler, node: Node, connection: Connection) -> None:
+        self.node = node
+        self.connection = connection
         self.jobs: set[str] = set()  # that may have processes there
-        self.routes = Routes()
-        self.routes.add(Progress, self._note_progress)
-        for callback in (Locate, Retarget, DriverCall):
-            self.routes.add(callback, self._call_back)
         self._scheduler = scheduler
         self._running: dict[int, _Running] = {}
         self._numbers = itertools.count(1)
@@ -89,13 +78,19 @@ class Host:
         # A ping that a pause delayed says nothing of the distance, and must not excuse a freeze.
         self._scheduler.heard(self.node, min(self.connection.round_trip, 1.0))
 
-    async def _note_progress(self, progress: Progress, _: Connection) -> None:
+    async def answer(self, request: Progress | Callback) -> object:
+        if not isinstance(request, Progress):
+            return await self._call_back(request)
+        self._note_progress(request)
+        return None
+
+    def _note_progress(self, progress: Progress) -> None:
         self.note_alive()
         for number, fraction in progress.attempts.items():
             if (running := self._running.get(number)) and running.attempt and 0 <= fraction <= 1:
                 running.attempt.progress = fraction
 
-    async def _call_back(self, request: Any, _: Connection) -> object:
+    async def _call_back(self, request: Callback) -> object:
         if running := self._running.get(request.attempt):
             with trio.CancelScope() as scope:
                 running.callbacks.add(scope)
@@ -120,41 +115,58 @@ class _Order:
         self.settled.set()
 
 
-class Pool:
-    """Every job's segments go through here."""
+class Pool(abc.ABC):
+    """Every job's segments go through one. A subclass finds the hosts."""
 
-    def __init__(self, client: Client, nursery: trio.Nursery) -> None:
-        self._client = client
+    article, noun = "an", "SPE host"
+
+    def __init__(self, nursery: trio.Nursery) -> None:
         self._nursery = nursery
-        self._credentials = Credentials(client.config.credentials)
         self._scheduler = Scheduler()
         self._hosts: dict[Node, Host] = {}
+        self._by_connection: dict[Connection, Host] = {}
         self._refusals: dict[str, str] = {}
-        self._undialled: set[str] = set()
         self._orders: dict[Work, _Order] = {}
         self._scopes: dict[Attempt, trio.CancelScope] = {}
         self._news = trio.Event()
-        self._listed: dict[str, Service] | None = None
-        nursery.start_soon(self._follow_hosts)
+        self._routes = Routes()
+        for request in (Progress, Locate, Retarget, DriverCall):
+            self._routes.add(request, self._route)
         nursery.start_soon(self._dispatch)
+
+    @property
+    def has_hosts(self) -> bool:
+        return bool(self._hosts)
+
+    @abc.abstractmethod
+    def _is_settled(self, waited: float) -> bool:
+        """False while hosts are just joining, which would be left out of a job's plan."""
+
+    def _refusal(self) -> str:
+        return next(iter(self._refusals.values()), "")
+
+    def _no_hosts(self) -> JobFailure:
+        return JobFailure(
+            f"no {self.noun} has been up for {HOST_PATIENCE:.0f} s: "
+            "start one, and submit the job again"
+        )
 
     async def nodes_for(self, user: int) -> list[Node]:
         """Waits until some node can run this user's segments."""
         began = trio.current_time()
         while True:
             waited = trio.current_time() - began
-            # Hosts that are just being dialled would otherwise be left out of a job's plan.
-            settled = self._listed is not None and (not self._undialled or waited > 1)
+            settled = self._is_settled(waited)
             nodes = [node for node in self._hosts if node.admits(user)]
             if settled and nodes:
                 return [node for node in nodes if not node.silent] or nodes
             if settled and self._hosts:
                 owner = next(iter(self._hosts)).only_user
                 raise JobFailure(f"the SPE hosts run the jobs of uid {owner} only, not of {user}")
-            if settled and self._refusals:
-                raise JobFailure(f"no SPE host can run jobs: {next(iter(self._refusals.values()))}")
+            if settled and (refusal := self._refusal()):
+                raise JobFailure(f"no {self.noun} can run jobs: {refusal}")
             if waited > HOST_PATIENCE:
-                raise JobFailure(NO_HOSTS)
+                raise self._no_hosts()
             await trio.sleep(min(0.01 + waited / 10, 0.5))
 
     def homes(self, slaves: Iterable[str]) -> tuple[Home, ...]:
@@ -213,7 +225,7 @@ class Pool:
                 last_served = now
             elif now - last_served > HOST_PATIENCE:
                 for order in self._orders.values():
-                    order.settle(JobFailure(NO_HOSTS))
+                    order.settle(self._no_hosts())
             plan = self._scheduler.plan(now)
             for attempt in plan.stop:
                 self._scopes.pop(attempt).cancel()
@@ -246,79 +258,41 @@ class Pool:
             self._scheduler.withdraw(attempt.work)
         order.settle(outcome)
 
-    async def _follow_hosts(self) -> NoReturn:
-        courted: set[str] = set()
+    async def _route(self, request: Progress | Callback, connection: Connection) -> object:
+        if host := self._by_connection.get(connection):
+            return await host.answer(request)
+        raise SectorError(errno.ECANCELED, "it has been given no attempt")
 
-        async def court(name: str) -> None:
-            await self._court(name)
-            courted.remove(name)
-
-        version = -1
-        while True:
-            try:
-                news = await self._client.call(WatchServices(version), seconds=FOREVER)
-            except SectorError as error:
-                log.warning("cannot list the SPE hosts: %s", error)
-                await trio.sleep(1)
-                continue
-            version, self._listed = news.version, {host.name: host for host in news.spe_hosts}
-            for name in self._listed.keys() - courted:
-                courted.add(name)
-                self._undialled.add(name)
-                self._nursery.start_soon(court, name)
-
-    def _service(self, name: str) -> Service | None:
-        return (self._listed or {}).get(name)
-
-    async def _court(self, name: str) -> None:
-        complaint = ""
-        while service := self._service(name):
-            try:
-                await self._stay_with(service)
-            except SectorError as error:
-                if complaint != str(error):
-                    log.warning("no use of %s: %s", name, complaint := str(error))
-            self._undialled.discard(name)
-            await trio.sleep(REDIAL_AFTER)
-        self._undialled.discard(name)
+    @contextlib.asynccontextmanager
+    async def _employing(
+        self, connection: Connection, name: str, slave: str, location: str
+    ) -> AsyncIterator[Host]:
+        """Gives the host segments for the length of a block."""
+        info = await connection.call(DescribeHost())
+        if info.refusal or info.slots < 1:
+            self._refusals[name] = info.refusal or "it has no slots"
+            raise Unreachable(self._refusals[name])
+        if name in self._scheduler.nodes:
+            raise Unreachable("another host has its name")
         self._refusals.pop(name, None)
+        node = Node(name, slave, location, min(info.slots, MAX_SLOTS), info.only_uid)
+        host = Host(self._scheduler, node, connection)
+        self._hosts[node] = self._by_connection[connection] = host
+        self._scheduler.join(node)
+        self._news.set()
+        log.info("%s joined with %d SPEs", name, node.slots)
+        try:
+            yield host
+        finally:
+            del self._hosts[node], self._by_connection[connection]
+            self._scheduler.leave(node)
 
-    async def _stay_with(self, service: Service) -> NoReturn:
-        host, name = Host(self._scheduler), service.name
-        address = join_address(service.host, service.port)
-        async with connect(address, self._credentials, Role.SPE, host.routes) as connection:
-            if connection.peer.name != name:
-                raise Unreachable(f"{connection.peer} answers at its address")
-            info = await connection.call(DescribeHost())
-            if info.refusal or info.slots < 1:
-                self._refusals[name] = info.refusal or "it has no slots"
-                raise Unreachable(self._refusals[name])
-            self._refusals.pop(name, None)
-            node = Node(name, service.slave, service.location, info.slots, info.only_uid)
-            host.node, host.connection = node, connection
-            self._hosts[node] = host
-            self._scheduler.join(node)
-            self._undialled.discard(name)
+    async def _check_on(self, host: Host) -> None:
+        """Takes about ASK_AFTER, and raises if the host is gone."""
+        with trio.move_on_after(ASK_AFTER):
+            await host.connection.closed.wait()
+        # A host reports only on the attempts that have reached it, so a quiet one is asked.
+        if host.node.silence > ASK_AFTER or host.connection.closed.is_set():
+            await host.connection.call(DescribeHost())
+            host.note_alive()
             self._news.set()
-            log.info("%s joined with %d SPEs", name, node.slots)
-            try:
-                await self._watch_over(host)
-            finally:
-                del self._hosts[node]
-                self._scheduler.leave(node)
-
-    async def _watch_over(self, host: Host) -> NoReturn:
-        node, unlisted = host.node, 0.0
-        while unlisted < UNLISTED_SECONDS:
-            with trio.move_on_after(ASK_AFTER):
-                await host.connection.closed.wait()
-            # A host reports only on the attempts that have reached it, so a quiet one is asked.
-            if node.silence > ASK_AFTER or host.connection.closed.is_set():
-                await host.connection.call(DescribeHost())
-                host.note_alive()
-                self._news.set()
-            if service := self._service(node.name):
-                node.location, unlisted = service.location, 0.0
-            else:
-                unlisted += ASK_AFTER
-        raise Unreachable("the master no longer lists it")

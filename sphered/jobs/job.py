@@ -6,20 +6,21 @@ first run, a take-over and a recovery are the same code.
 
 import errno
 import os
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 
 import trio
 
 from sectorfs.errors import SectorError, quoted
 from sectorfs.protocol.jobs import ClaimRun, Run
-from sectorfs.protocol.namespace import JOBS_INO, GetAttr, GetXattr, SetXattr
+from sectorfs.protocol.namespace import JOBS_INO, GetAttr, GetXattr, ListXattrs, SetXattr
 from sectorfs.wire.messages import Message
 from sectorfs.wire.tasks import open_tasks
 from sphered.jobs.concurrency import map_at_once
-from sphered.jobs.context import Context
+from sphered.jobs.context import Context, Engine
 from sphered.jobs.destination import Destination
 from sphered.jobs.driver import DriverRun
 from sphered.jobs.errors import JobFailure
-from sphered.jobs.hosts import Pool
 from sphered.jobs.matching import Match, Namespace, Reach, match_all
 from sphered.jobs.output import REPLICATION, Publication, is_published
 from sphered.jobs.pairing import pair
@@ -29,6 +30,7 @@ from sphered.jobs.segments import Feed
 from sphered.jobs.stages import StageRun
 from sphered.jobs.streams import Stream
 from sphered.jobs.workspace import Workspace
+from sphered.report.record import Record
 from sphered.spool.journal import Journal
 from sphered.spool.parse import check_spec_size, parse_spec
 from sphered.spool.spec import Spec
@@ -38,13 +40,17 @@ STAGES_KEPT = 2  # the next stage's input, and what a lost piece of that is comp
 OUTPUT = "output"
 QUICK_TO_PARSE = 16 << 10
 
+OpenEngine = Callable[[str, int], AbstractAsyncContextManager[Engine]]  # by name, for a uid
+
 
 class _Plan(Message, frozen=True):
     slots: int
     nodes: int
 
 
-async def run_job(run: Run, namespace: Namespace, pool: Pool, journal: Journal) -> None:
+async def run_job(
+    run: Run, namespace: Namespace, open_engine: OpenEngine, journal: Journal
+) -> None:
     """Returns once the output is in place, or raises the reason why it will not be."""
     journal.start()
     try:
@@ -54,13 +60,20 @@ async def run_job(run: Run, namespace: Namespace, pool: Pool, journal: Journal) 
             return
         raise
     journal.status.output = spec.output
+    async with open_engine(spec.engine, run.owner.uid) as engine:
+        await _run_on(engine, run, namespace, journal, spec, mode)
+
+
+async def _run_on(
+    engine: Engine, run: Run, namespace: Namespace, journal: Journal, spec: Spec, mode: int
+) -> None:
     tag = f"run-{run.id}-{os.urandom(4).hex()}"
     try:
         for replays in range(MAX_REPLAYS):
             workspace = await Workspace.open(namespace, run.id)
             if not replays:
                 await _open_log(run, workspace, journal)
-            job = Context(run.id, run.name, tag, namespace, workspace, pool, journal, mode)
+            job = Context(run.id, run.name, tag, namespace, workspace, *engine, journal, mode)
             with job.replay:
                 await _replay(job, spec)
                 return
@@ -68,7 +81,7 @@ async def run_job(run: Run, namespace: Namespace, pool: Pool, journal: Journal) 
             await trio.sleep(min(0.1 * replays**2, 5.0))
         raise JobFailure(f"gave up after losing its work {MAX_REPLAYS} times: see the log")
     finally:
-        pool.end_job(tag)
+        engine.pool.end_job(tag)
 
 
 async def _read_spec(run: Run, namespace: Namespace) -> tuple[Spec, int]:
@@ -91,7 +104,11 @@ async def _open_log(run: Run, workspace: Workspace, journal: Journal) -> None:
         return
     try:
         attr = await workspace.paths.stat(run.name + b".log", follow=False, start=JOBS_INO)
-        journal.append(await workspace.paths.read(attr.ino, 0, 2 << 20))
+        call, log = workspace.client.call, await workspace.paths.read(attr.ino, 0, 2 << 20)
+        names = await call(ListXattrs(run.owner, attr.ino))
+        xattrs = {name: await call(GetXattr(run.owner, attr.ino, name)) for name in names}
+        journal.append(log)
+        journal.attempts.carry_on(Record.from_xattrs(xattrs))
     except SectorError as error:
         if error.errno != errno.ENOENT:
             journal.say(f"the earlier log cannot be read: {error}")
@@ -145,7 +162,7 @@ async def _fix_plan(job: Context) -> None:
         with trio.move_on_after(1) as quick:
             await job.pool.nodes_for(job.workspace.caller.uid)
         if quick.cancelled_caught:
-            job.journal.say("waiting for an SPE host")
+            job.journal.say(f"waiting for {job.pool.article} {job.pool.noun}")
         nodes = await job.pool.nodes_for(job.workspace.caller.uid)
         plan = _Plan(sum(node.slots for node in nodes), len(nodes))
         await job.workspace.save("plan", plan)

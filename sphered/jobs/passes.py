@@ -25,9 +25,12 @@ from sphered.jobs.recovery import find_losses, persist
 from sphered.jobs.segments import Segment
 from sphered.jobs.streams import Part, Span, WorkFile, holders_of
 from sphered.jobs.tasks import NO_ATTACHMENTS, Attachments, Attendant, Outlet
+from sphered.jobs.tracing import note_result, tracing
 from sphered.jobs.workspace import require_present
-from sphered.protocol import Result, RunTask, Task
+from sphered.protocol import Result, RunTask, Survey, Task
 from sphered.records.formats import Kind
+from sphered.report.record import Cause
+from sphered.report.recorder import Trace
 from sphered.scheduler.work import Attempt, Backlog, Home, Work
 from sphered.spool.status import StageStatus
 
@@ -73,6 +76,7 @@ class Pass:
             cpus=rules.task.limits.cpus,
             speculate=rules.speculate,
         )
+        self._label = self.status.name + (" (survey)" if rules.task.program == Survey() else "")
         self._failures = 0
         self._remaking: dict[int, trio.Lock] = {}
         self._owners = list(dict.fromkeys(owner.slave for owner in rules.owners))
@@ -167,23 +171,29 @@ class Pass:
         segment = self.segments[number]
         what = f"{self.status.name}: {segment.describe(number)}"
 
+        cause = Cause.RECOMPUTE if earlier else Cause.FIRST
+
         def note_retry(error: SectorError) -> None:
+            nonlocal cause
+            cause = Cause.RETRY
             self.status.retries += 1
             self.job.journal.say(f"{what}: trying again: {error}")
 
-        action = functools.partial(self._run_and_commit, number, earlier)
+        async def action() -> Commit:
+            return await self._run_and_commit(number, earlier, cause)
+
         return await persist(self._workspace, what, segment.needs, action, note_retry)
 
-    async def _run_and_commit(self, number: int, earlier: Note | None) -> Commit:
+    async def _run_and_commit(self, number: int, earlier: Note | None, cause: Cause) -> Commit:
         segment = self.segments[number]
         if segment.failure:
             return await self._commit_failure(number, segment.failure)
         await self._workspace.locate(segment.needs())
-        grant = await self._workspace.client.grants.acquire()
+        grant = await self.job.grants.acquire()
         attempts: list[Attempt] = []
         committed = False
         try:
-            result = await self._run_anywhere(number, grant, attempts)
+            result = await self._run_anywhere(number, grant, attempts, cause)
             if result.failure:
                 return await self._commit_failure(number, result.failure)
             if result.log:
@@ -209,7 +219,7 @@ class Pass:
         return Commit(note, await self._workspace.save(self._name(number), note))
 
     async def _run_anywhere(
-        self, number: int, grant: SharedGrant, attempts: list[Attempt]
+        self, number: int, grant: SharedGrant, attempts: list[Attempt], cause: Cause
     ) -> Result:
         segment, status = self.segments[number], self.status
 
@@ -221,7 +231,10 @@ class Pass:
                 why = "it lags" if attempt.duplicate else f"{attempts[-2].node.name} is silent"
                 what = f"{status.name}: {segment.describe(number)}"
                 self.job.journal.say(f"{what}: also given to {host.node.name}, since {why}")
-            result = await self._attempt(number, grant, attempt, host)
+            reason = Cause.DUPLICATE if attempt.duplicate else Cause.RETRY
+            trace = Trace(self._label, host.node, number, reason if len(attempts) > 1 else cause)
+            with tracing(self.job.journal.attempts, trace, segment):
+                result = await self._attempt(number, grant, attempt, host, trace)
             status.nodes[host.node.name] = status.nodes.get(host.node.name, 0) + 1
             for reading in segment.inputs:
                 if reading.keep and host.node.slave not in reading.part.kept_at:
@@ -243,11 +256,11 @@ class Pass:
         return pool.homes(slave.name for slave in holders) or anywhere
 
     async def _attempt(
-        self, number: int, grant: SharedGrant, attempt: Attempt, host: Host
+        self, number: int, grant: SharedGrant, attempt: Attempt, host: Host, trace: Trace
     ) -> Result:
         segment, rules, workspace = self.segments[number], self.rules, self._workspace
-        outlet = Outlet(grant, self._owners or [host.node.slave], rules.copies, segment.beside)
-        attendant = Attendant(workspace, rules.attachments, outlet)
+        outlet = Outlet(grant, self._owners or [host.node.outlet], rules.copies, segment.beside)
+        attendant = Attendant(workspace, rules.attachments, outlet, node=host.node)
         targets = await attendant.targets()
         needs = segment.needs()
         await workspace.locate(needs)
@@ -267,4 +280,6 @@ class Pass:
         request = RunTask(
             0, self.job.tag, caller.uid, caller.gid, task, files, targets, sync=not rules.copies
         )
-        return await host.run(request, attendant.answer, attempt)
+        result = await host.run(request, attendant.answer, attempt)
+        note_result(trace, result, segment, attendant.destinations)
+        return result

@@ -6,10 +6,11 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
 import trio
+from msgspec.structs import replace
 
 from sectorfs.client.grants import SharedGrant
 from sectorfs.errors import SectorError, quoted
-from sectorfs.protocol.extents import Layout, Placement
+from sectorfs.protocol.extents import Layout, Placement, SlaveInfo
 from sectorfs.protocol.files import MAX_SLICES
 from sphered.jobs.concurrency import map_at_once
 from sphered.jobs.hosts import Callback
@@ -18,9 +19,21 @@ from sphered.jobs.streams import Part, holders_of, slaves_of, slices_of, window
 from sphered.jobs.workspace import Workspace, require_present
 from sphered.protocol import Attachment, Input, Locate, Retarget, Source, Targets, Trouble
 from sphered.records.formats import Kind
+from sphered.scheduler.assignment import distance
+from sphered.scheduler.work import Node
 
 LAYOUTS_SENT_AHEAD = 64  # for one task; the host asks for the others
 READ_BEYOND = 1 << 20  # where a segment's last record will usually end
+
+
+def nearest_first(
+    holders: tuple[int, ...], slaves: dict[int, SlaveInfo], node: Node
+) -> tuple[int, ...]:
+    def remoteness(holder: int) -> int:
+        slave = slaves[holder]
+        return -1 if slave.name == node.slave else distance(node.location, slave.location)
+
+    return tuple(sorted(holders, key=remoteness))
 
 
 class Attachments:
@@ -57,7 +70,10 @@ class Attendant:
         attachments: Attachments,
         outlet: Outlet | None = None,
         serve_driver: Callable[[bytes], Awaitable[bytes]] | None = None,
+        node: Node | None = None,
     ) -> None:
+        self.destinations: dict[int, SlaveInfo] = {}  # all that it was told it may write to
+        self._node = node
         self._workspace = workspace
         self._attachments = attachments
         self._outlet = outlet
@@ -94,6 +110,7 @@ class Attendant:
             holders = holders_of(outlet.beside.content())
             others = [slave for slave in placements[0].slaves if slave not in holders]
             placements = [Placement(holders + others, placements[0].copies)]
+        self.destinations |= {slave.id: slave for each in placements for slave in each.slaves}
         return Targets(await outlet.grant.signed(), placements)
 
     async def answer(self, request: Callback) -> object:
@@ -136,4 +153,8 @@ class Attendant:
         holders = {slave for each in slices for slave in each.slaves}
         self._offered.setdefault(number, set()).update(holders)
         slaves = slaves_of(spans)
+        if self._node:  # the master has ordered them for sphered, which may be far from the host
+            orders = {each.slaves for each in slices if len(each.slaves) > 1}
+            near = {order: nearest_first(order, slaves, self._node) for order in orders}
+            slices = [replace(each, slaves=near.get(each.slaves, each.slaves)) for each in slices]
         return Layout(start, end, slices, [slaves[slave] for slave in holders])

@@ -23,6 +23,7 @@ class Node:
     location: str  # /site/rack
     slots: int  # its quota of SPEs
     only_user: int | None = None
+    store: str = ""  # the slave that it writes to, if it is beside none
     used: int = 0
     attempts: dict["Attempt", None] = field(default_factory=dict)  # oldest first
     round_trip: float = 0.0
@@ -34,6 +35,10 @@ class Node:
     @property
     def free(self) -> int:
         return self.slots - self.used
+
+    @property
+    def outlet(self) -> str:
+        return self.slave or self.store
 
     def serves(self, now: float) -> bool:
         return not self.silent and now >= self.rests_until

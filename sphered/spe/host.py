@@ -51,14 +51,14 @@ class _Client:
 
 
 class Host:
-    def __init__(self, node: Node, refusal: str) -> None:
+    def __init__(self, node: Node, refusal: str, only_uid: int | None) -> None:
         self.revocations = Revocations()
         self.routes = Routes()
         self.routes.add(DescribeHost, self._describe)
         self.routes.add(RunTask, self._run_task)
         self.routes.add(EndJob, self._end_job)
         self._node = node
-        self._info = HostInfo(node.config.slots, refusal, os.geteuid() or None)
+        self._info = HostInfo(node.config.slots, refusal, only_uid)
         self._clients: dict[Connection, _Client] = {}
         self._slots = trio.Semaphore(node.config.slots)
         self._queue = trio.StrictFIFOLock()  # so that a task of many slots gets its turn
@@ -161,7 +161,11 @@ async def _report_progress(
 
 
 @contextlib.asynccontextmanager
-async def open_host(config: SpeConfig, io: ExtentIO) -> AsyncIterator[Host]:
+async def open_host(
+    config: SpeConfig, io: ExtentIO, *, for_all_users: bool = False
+) -> AsyncIterator[Host]:
+    """Without root it serves its own user, or with `for_all_users` everyone, under its own uid."""
+    only_uid = None if for_all_users else os.geteuid() or None
     with _claim_folder(config):
         if refusal := await _why_unconfined(config):
             log.error("no job will run here: %s", refusal)
@@ -172,7 +176,7 @@ async def open_host(config: SpeConfig, io: ExtentIO) -> AsyncIterator[Host]:
             attachments = AttachmentCache(
                 config.data / "attachments", parse_size(config.file_cache)
             )
-            yield Host(Node(config, io, pool, objects, attachments), refusal)
+            yield Host(Node(config, io, pool, objects, attachments), refusal, only_uid)
 
 
 def _claim_folder(config: SpeConfig) -> contextlib.AbstractContextManager[object]:

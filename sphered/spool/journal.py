@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import msgspec
 
+from sphered.report.recorder import Recorder
 from sphered.spool.status import StageStatus, State, Status
 
 LOG_HEAD = 256 << 10  # a log keeps its start and its end
@@ -33,6 +34,7 @@ def shortened(text: str, limit: int) -> str:
 class Journal:
     def __init__(self, submitted: float, clock: Callable[[], float] = time.time) -> None:
         self.status = Status(submitted=submitted)
+        self.attempts = Recorder(lambda: clock() - submitted)
         self.stages_ahead = 0  # that are known of, or guessed at, and have not begun
         self._clock = clock
         self._head = bytearray()
@@ -104,6 +106,7 @@ class Journal:
         for stage in status.stages:
             if stage.state is State.RUNNING:
                 stage.state = State.CANCELLED
+        self.attempts.end_all()
         took = status.ended - (status.started or status.submitted)
         self.say(f"{state} after {took:.2f} s", status.error or "")
 

@@ -2,6 +2,7 @@
 
 import errno
 import logging
+from typing import NamedTuple
 
 import trio
 
@@ -19,8 +20,15 @@ from sphered.spool.status import State
 log = logging.getLogger(__name__)
 
 SHORTEST_PAUSE, LONGEST_PAUSE = 0.25, 5.0
+LOG_PAUSE = 0.9  # at least, since a running attempt's record is always changing
 LOG_BYTES_PER_SECOND = 128 << 10
+XATTR_COST = 16  # times a byte of the log: an attribute goes into the master's database and backup
 FINAL_TRIES = 6
+
+
+class _File(NamedTuple):
+    text: bytes
+    xattrs: dict[bytes, bytes] = {}
 
 
 class Results:
@@ -28,7 +36,7 @@ class Results:
         self._client = client
         self._run = run
         self._journal = journal
-        self._written: dict[bytes, bytes] = {}
+        self._written: dict[bytes, _File] = {}
         self._writing = trio.Lock()
 
     async def keep_current(self) -> None:
@@ -40,10 +48,14 @@ class Results:
             async with self._writing:
                 if self._journal.status.ended:
                     return
-                files = {b".status": self._journal.status_text()}
-                if trio.current_time() >= log_due:
-                    text = files[b".log"] = self._journal.log_text()
-                    log_due = trio.current_time() + len(text) / LOG_BYTES_PER_SECOND
+                files = {b".status": _File(self._journal.status_text())}
+                # An empty log would replace the one that a take-over has yet to read.
+                if trio.current_time() >= log_due and (log_text := self._journal.log_text()):
+                    files[b".log"] = self._log_file(log_text)
+                    cost = len(log_text) + XATTR_COST * sum(
+                        map(len, files[b".log"].xattrs.values())
+                    )
+                    log_due = trio.current_time() + max(cost / LOG_BYTES_PER_SECOND, LOG_PAUSE)
                 try:
                     await self._write_all(files)
                 except Fenced:
@@ -55,16 +67,21 @@ class Results:
         """Writes the last status and log, and then the file that ends the run."""
         journal = self._journal
         async with self._writing:
-            files = {b".status": journal.status_text(), b".log": journal.log_text()}
+            files = {b".status": _File(journal.status_text())}
+            files[b".log"] = self._log_file(journal.log_text())
             if skipped := journal.skipped_text():
-                files[b".skipped"] = skipped
-            done = journal.status.state is State.DONE
-            last = {b".done": b""} if done else {b".failed": f"{journal.status.error}\n".encode()}
+                files[b".skipped"] = _File(skipped)
+            last = {b".done": _File(b"")}
+            if journal.status.state is not State.DONE:
+                last = {b".failed": _File(f"{journal.status.error}\n".encode())}
             await self._insist(files)
             if not await self._insist(last):
-                await self._write_all(dict.fromkeys(last, b""))
+                await self._write_all(dict.fromkeys(last, _File(b"")))
 
-    async def _insist(self, files: dict[bytes, bytes]) -> bool:
+    def _log_file(self, text: bytes) -> _File:
+        return _File(text, self._journal.attempts.snapshot().to_xattrs())
+
+    async def _insist(self, files: dict[bytes, _File]) -> bool:
         """A run must end even where nothing more can be stored."""
         for tries in range(FINAL_TRIES):
             try:
@@ -77,12 +94,12 @@ class Results:
             await trio.sleep(0.1 * 2**tries)
         return False
 
-    async def _write_all(self, files: dict[bytes, bytes]) -> None:
-        changed = [suffix for suffix, text in files.items() if self._written.get(suffix) != text]
+    async def _write_all(self, files: dict[bytes, _File]) -> None:
+        changed = [suffix for suffix, file in files.items() if self._written.get(suffix) != file]
         await map_at_once(lambda suffix: self._write(suffix, files[suffix]), changed)
 
-    async def _write(self, suffix: bytes, text: bytes) -> None:
-        client, run = self._client, self._run
+    async def _write(self, suffix: bytes, content: _File) -> None:
+        client, run, (text, xattrs) = self._client, self._run, content
         held = await client.grants.acquire()
         committed = False
         try:
@@ -94,9 +111,9 @@ class Results:
                 extents.append(await client.extents.write(chunk, placement, await held.signed()))
                 slices.append(Slice(at, len(chunk), extents[-1].id, 0))
             name = run.name + suffix
-            file = Assemble(run.owner, JOBS_INO, name, 0o600, len(text), slices, extents)
+            file = Assemble(run.owner, JOBS_INO, name, 0o600, len(text), slices, extents, xattrs)
             await client.call(WriteResult(run.id, file))
-            self._written[suffix] = text
+            self._written[suffix] = content
             committed = True
         finally:
             held.release(wasted=not committed)

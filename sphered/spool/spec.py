@@ -87,8 +87,8 @@ class Spec(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_field
     engine: str = "sphere"
 
     def check(self) -> None:
-        if self.engine != "sphere":
-            raise SpecError(f"engine = {self.engine[:80]!r} is not available: write 'sphere'")
+        if self.engine not in ("sphere", "dask"):
+            raise SpecError(f"engine = {self.engine[:80]!r} is unknown: write 'sphere' or 'dask'")
         if not 1 <= len(self.stages) <= MAX_STAGES:
             raise SpecError(f"a job has 1 to {MAX_STAGES} stages, not {len(self.stages)}")
         if not self.input and not self.stages[0].app:

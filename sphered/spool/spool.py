@@ -8,6 +8,7 @@ import errno
 import logging
 import os
 from collections import defaultdict
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import NoReturn
 
@@ -23,9 +24,11 @@ from sectorfs.protocol.sessions import Caller
 from sectorfs.service import notify_ready
 from sectorfs.wire.tasks import open_background
 from sphered.config import SpheredConfig
-from sphered.jobs.hosts import Pool
+from sphered.dask.engine import DaskEngine
+from sphered.jobs.context import Engine
 from sphered.jobs.job import run_job
 from sphered.jobs.matching import Namespace
+from sphered.jobs.roster import ListedPool
 from sphered.jobs.workspace import FOLDER_PREFIX, folder_name
 from sphered.spool.journal import Journal
 from sphered.spool.results import Results
@@ -58,7 +61,8 @@ class Spool:
         self._config = config
         self._client = client
         self._nursery = nursery
-        self._pool = Pool(client, nursery)
+        self._pool = ListedPool(client, nursery)
+        self._dask = DaskEngine(config, client, nursery)
         self._attended: dict[int, _Attended] = {}
         self._places = trio.Semaphore(config.max_jobs)
         self._users_places: defaultdict[int, trio.Semaphore] = defaultdict(
@@ -151,7 +155,7 @@ class Spool:
         namespace = Namespace(self._client, run.owner, [point for point in points if point])
         try:
             async with self._users_places[run.owner.uid], self._places:
-                await run_job(run, namespace, self._pool, journal)
+                await run_job(run, namespace, self._open_engine, journal)
         except Fenced:
             raise
         except SectorError as error:
@@ -160,6 +164,11 @@ class Spool:
             log.exception("run %d met a bug", run.id)
             return State.FAILED, f"internal error: see run {run.id} in sphered's log"
         return State.DONE, ""
+
+    def _open_engine(self, name: str, uid: int) -> AbstractAsyncContextManager[Engine]:
+        if name == "dask":
+            return self._dask.open(uid)
+        return nullcontext(Engine(self._pool, self._client.grants))
 
     async def _clear_up(self, run: Run) -> None:
         if attended := self._attended.get(run.id):

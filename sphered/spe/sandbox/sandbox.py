@@ -71,6 +71,8 @@ class Sandbox:
     def __init__(self, config: SpeConfig, user: User) -> None:
         self.user = user
         self.runs_as = User(user.uid or config.unprivileged_id, user.gid or config.unprivileged_id)
+        if os.geteuid() not in (0, user.uid):
+            self.runs_as = User(os.geteuid(), os.getegid())
         self.job: JobProcess | None = None
         self.folder = Path(tempfile.mkdtemp(dir=config.data / "sandboxes"))
         self._config = config

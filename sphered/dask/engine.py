@@ -1,0 +1,89 @@
+"""Who may use the Dask cluster, and for how long its workers are held."""
+
+import contextlib
+import errno
+import pwd
+from collections.abc import AsyncIterator
+
+import trio
+
+from sectorfs.client.client import Client
+from sectorfs.client.grants import Grants
+from sectorfs.security.renewal import keep_renewed
+from sectorfs.wire.tasks import open_background
+from sectorfs.wire.tls import Credentials
+from sphered.config import SpheredConfig
+from sphered.dask.pool import DaskPool
+from sphered.jobs.context import Engine
+from sphered.jobs.errors import JobFailure
+
+LINGER_SECONDS = 10.0  # so that the next job of a script finds the hosts warm
+
+
+class _JobGrants(Grants):
+    """A job's own, so that what Dask's workers hold is shared with no other writer."""
+
+    def close(self) -> None:
+        self.client.session.on_lost.remove(self._forget)
+        if self._current and not self._current.wasteful:
+            self.close_soon(self._current._grant)
+
+
+class DaskEngine:
+    def __init__(self, config: SpheredConfig, client: Client, nursery: trio.Nursery) -> None:
+        self._config = config
+        self._client = client
+        self._nursery = nursery
+        self._pool: DaskPool | None = None
+        self._holding = trio.CancelScope()  # the pool lasts until this is cancelled
+        self._starting = trio.Lock()
+        self._jobs = 0
+        if config.dask_credentials:
+            nursery.start_soon(keep_renewed, Credentials(config.dask_credentials), config.security)
+
+    @contextlib.asynccontextmanager
+    async def open(self, uid: int) -> AsyncIterator[Engine]:
+        await self._check_allowed(uid)
+        self._jobs += 1
+        grants = _JobGrants(self._client, self._nursery)
+        try:
+            async with self._starting:
+                if not self._pool or self._holding.cancel_called:
+                    self._pool = await self._nursery.start(self._hold)
+            self._holding.deadline = float("inf")
+            assert self._pool
+            yield Engine(self._pool, grants)
+        finally:
+            grants.close()
+            self._jobs -= 1
+            if not self._jobs:
+                # Without hosts there is nothing to keep warm, and no old complaint should stay.
+                warm = self._pool and self._pool.has_hosts
+                self._holding.deadline = trio.current_time() + (LINGER_SECONDS if warm else 0)
+
+    async def _hold(self, task_status: trio.TaskStatus[DaskPool]) -> None:
+        with trio.CancelScope() as self._holding:
+            async with open_background() as nursery:
+                task_status.started(DaskPool(self._config, self._client, nursery))
+                await trio.sleep_forever()
+
+    async def _check_allowed(self, uid: int) -> None:
+        if not self._config.dask_scheduler:
+            raise JobFailure(
+                "engine = 'dask' is not set up here: leave `engine` out, or ask the admin to set "
+                "`dask_scheduler` in sphered's config"
+            )
+        if uid not in await trio.to_thread.run_sync(_uids_of, self._config.dask_users):
+            raise JobFailure(
+                f"uid {uid} may not use engine = 'dask': ask the admin to add it to `dask_users` "
+                "in sphered's config",
+                errno.EACCES,
+            )
+
+
+def _uids_of(users: list[int | str]) -> set[int]:
+    uids = set()
+    for user in users:
+        with contextlib.suppress(KeyError, ValueError):  # a name that this host does not know
+            uids.add(int(user) if str(user).isdecimal() else pwd.getpwnam(str(user)).pw_uid)
+    return uids

@@ -1,0 +1,87 @@
+"""The functions that run in Dask's own processes. Only they import Dask."""
+
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from sectorfs.wire.framing import pack
+from sectorfs.wire.messages import Message
+from sphered.dask.messages import Invitation, Muster
+
+TOPIC = "sphere"  # of Dask's event log
+MAX_COMPLAINT = 1000
+
+
+class Posting(Message, frozen=True):
+    """What a worker tells its host."""
+
+    invitation: Invitation
+    name: str
+    rank: int
+    slots: int
+    folder: str
+    settings: dict[str, Any]
+
+
+async def recruit(invitation: Invitation, dask_scheduler: Any) -> bytes:
+    """On the scheduler: gives each worker a task that runs a host, unless it has one."""
+    workers = sorted(dask_scheduler.workers.values(), key=lambda worker: str(worker.name))
+    # With no worker, a task that waits makes an adaptive cluster start one.
+    addresses = [worker.address for worker in workers] or [""]
+    wanted = {
+        key: (address, rank)
+        for rank, address in enumerate(addresses)
+        if (key := ("sphere-host", invitation.id, address)) not in dask_scheduler.tasks
+    }
+    if wanted:
+        await _submit(dask_scheduler, invitation, wanted)
+    events = (event for _, event in dask_scheduler.get_events(TOPIC))
+    complaints = {e["name"]: e["complaint"] for e in events if e["invitation"] == invitation.id}
+    return pack(Muster([str(worker.name) for worker in workers], complaints))
+
+
+async def _submit(
+    scheduler: Any, invitation: Invitation, wanted: dict[Any, tuple[str, int]]
+) -> None:
+    import distributed
+
+    options = {"asynchronous": True, "set_as_default": False, "security": scheduler.security}
+    async with distributed.Client(scheduler.address, **options) as client:
+        for key, (address, rank) in wanted.items():
+            # Bound loosely, or the task of a worker that is gone would wait for it for ever.
+            place = {"workers": [address], "allow_other_workers": True} if address else {}
+            task = client.submit(run_host, invitation, address, rank, key=key, **place)
+            distributed.fire_and_forget(task)
+
+
+def run_host(invitation: Invitation, address: str, rank: int) -> None:
+    """On a worker: runs a host until sphered dismisses it."""
+    import dask.config
+    from distributed import get_worker
+
+    worker: Any = get_worker()
+    if worker.address != address:
+        return
+    name, slots = str(worker.name), worker.state.nthreads
+    with tempfile.TemporaryDirectory(prefix="sphere-", dir=worker.local_directory) as folder:
+        given = dask.config.get("sphere", {})
+        settings = {key.replace("-", "_"): value for key, value in given.items()}
+        complaint = _run_process(Posting(invitation, name, rank, slots, folder, settings))
+    worker.log_event(TOPIC, {"invitation": invitation.id, "name": name, "complaint": complaint})
+
+
+def _run_process(posting: Posting) -> str:
+    """Apart from the worker, so that other tasks' hold on the GIL cannot silence its heartbeats."""
+    command = [sys.executable, "-m", "sphered.dask.host"]
+    with (Path(posting.folder) / "log").open("w+", errors="replace") as log:
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=log, bufsize=0) as host:
+            assert host.stdin  # it stays open, and so tells the host that the worker lives
+            host.stdin.write(msgspec.json.encode(posting) + b"\n")
+            status = host.wait()
+        log.seek(0)
+        last_words = log.read().strip().rpartition("\n")[2][-MAX_COMPLAINT:]
+    return (last_words or f"its host ended with status {status}") if status else ""

@@ -1,0 +1,85 @@
+"""Finding and dialling the SPE hosts that the master lists."""
+
+import logging
+from typing import NoReturn
+
+import trio
+
+from sectorfs.client.client import FOREVER, Client
+from sectorfs.errors import SectorError, Unreachable
+from sectorfs.protocol.sessions import Service, WatchServices
+from sectorfs.wire.control import connect, join_address
+from sectorfs.wire.identity import Role
+from sectorfs.wire.tls import Credentials
+from sphered.jobs.hosts import ASK_AFTER, Pool
+
+log = logging.getLogger(__name__)
+
+UNLISTED_SECONDS = 10.0  # a restarted master lists nobody at first
+REDIAL_AFTER = 0.5
+
+
+class ListedPool(Pool):
+    def __init__(self, client: Client, nursery: trio.Nursery) -> None:
+        super().__init__(nursery)
+        self._client = client
+        self._credentials = Credentials(client.config.credentials)
+        self._undialled: set[str] = set()
+        self._listed: dict[str, Service] | None = None
+        nursery.start_soon(self._follow_hosts)
+
+    def _is_settled(self, waited: float) -> bool:
+        return self._listed is not None and (not self._undialled or waited > 1)
+
+    async def _follow_hosts(self) -> NoReturn:
+        courted: set[str] = set()
+
+        async def court(name: str) -> None:
+            await self._court(name)
+            courted.remove(name)
+
+        version = -1
+        while True:
+            try:
+                news = await self._client.call(WatchServices(version), seconds=FOREVER)
+            except SectorError as error:
+                log.warning("cannot list the SPE hosts: %s", error)
+                await trio.sleep(1)
+                continue
+            version, self._listed = news.version, {host.name: host for host in news.spe_hosts}
+            for name in self._listed.keys() - courted:
+                courted.add(name)
+                self._undialled.add(name)
+                self._nursery.start_soon(court, name)
+
+    def _service(self, name: str) -> Service | None:
+        return (self._listed or {}).get(name)
+
+    async def _court(self, name: str) -> None:
+        complaint = ""
+        while service := self._service(name):
+            try:
+                await self._stay_with(service)
+            except SectorError as error:
+                if complaint != str(error):
+                    log.warning("no use of %s: %s", name, complaint := str(error))
+            self._undialled.discard(name)
+            await trio.sleep(REDIAL_AFTER)
+        self._undialled.discard(name)
+        self._refusals.pop(name, None)
+
+    async def _stay_with(self, service: Service) -> NoReturn:
+        name, address = service.name, join_address(service.host, service.port)
+        async with connect(address, self._credentials, Role.SPE, self._routes) as connection:
+            if connection.peer.name != name:
+                raise Unreachable(f"{connection.peer} answers at its address")
+            async with self._employing(connection, name, service.slave, service.location) as host:
+                self._undialled.discard(name)
+                unlisted = 0.0
+                while unlisted < UNLISTED_SECONDS:
+                    await self._check_on(host)
+                    if listed := self._service(name):
+                        host.node.location, unlisted = listed.location, 0.0
+                    else:
+                        unlisted += ASK_AFTER
+        raise Unreachable("the master no longer lists it")

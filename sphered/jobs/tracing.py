@@ -1,0 +1,63 @@
+"""Telling the job's record how an attempt went, and between which sites its bytes moved."""
+
+import contextlib
+import functools
+from collections import Counter
+from collections.abc import Iterator
+
+from sectorfs.errors import SectorError
+from sectorfs.protocol.extents import SlaveInfo
+from sphered.jobs.segments import Segment
+from sphered.jobs.streams import Span, slaves_of, slices_of
+from sphered.jobs.tasks import nearest_first
+from sphered.protocol import Result
+from sphered.report.record import Ending
+from sphered.report.recorder import Recorder, Trace, site_of
+
+MOST_BYTES = 1 << 44  # that an attempt is believed to have moved
+
+
+@contextlib.contextmanager
+def tracing(recorder: Recorder, trace: Trace, segment: Segment) -> Iterator[None]:
+    trace.describe = functools.partial(segment.describe, trace.segment)
+    recorder.begin(trace)
+    try:
+        yield
+    except SectorError as error:
+        trace.ending, trace.why = Ending.LOST, str(error)
+        raise
+    finally:
+        recorder.end(trace)
+
+
+def note_result(
+    trace: Trace, result: Result, segment: Segment, destinations: dict[int, SlaveInfo]
+) -> None:
+    trace.ending = Ending.FAILED if result.failure else Ending.DONE
+    trace.why = result.failure.partition("\n")[0]
+    trace.bytes_read, trace.bytes_local, trace.bytes_written = (
+        min(max(size, 0), MOST_BYTES)
+        for size in (result.bytes_read, result.bytes_local, result.bytes_written)
+    )
+    for extent in result.extents:
+        for receipt in extent.receipts:
+            if (slave := destinations.get(receipt.slave)) and slave.name != trace.node.slave:
+                trace.written_to[site_of(slave.location)] += min(max(extent.length, 0), MOST_BYTES)
+    if (fetched := trace.bytes_read - trace.bytes_local) > 0:
+        readings = (*segment.inputs, *segment.companions)
+        held = _nearest_copies(trace, [span for each in readings for span in each.spans])
+        for site, size in held.items():
+            trace.read_from[site] = fetched * size // held.total()
+
+
+def _nearest_copies(trace: Trace, inputs: list[Span]) -> Counter[str]:
+    """The bytes that the node lacks, by the site that it was told to ask first."""
+    by_holders: Counter[tuple[int, ...]] = Counter()
+    for each in slices_of(inputs):
+        by_holders[each.slaves] += each.length
+    slaves, held = slaves_of(inputs), Counter[str]()
+    for holders, size in by_holders.items():
+        for nearest in nearest_first(holders, slaves, trace.node)[:1]:
+            if slaves[nearest].name != trace.node.slave:
+                held[site_of(slaves[nearest].location)] += size
+    return held

@@ -1,0 +1,130 @@
+import os
+
+import pytest
+import trio
+
+from sectorfs.config import ClientConfig
+from sectorfs.errors import SectorError
+from sectorfs.protocol.security import WatchRevoked
+from sectorfs.wire.control import connect
+from sectorfs.wire.identity import Role
+from sectorfs.wire.tls import Credentials
+from sphered.config import SpheredConfig
+from sphered.dask.line import SchedulerLine
+from tests.support.dask import cluster_with_dask
+from tests.support.jobs import Gate, Jobs, read_files, stage_status, write_files
+from tests.support.waiting import wait_for
+
+WORKERS = {"slave-1", "slave-2"}
+TEXT = {f"{n}.txt": "".join(f"w{n * i % 17} w{i % 5}\n" for i in range(200)) for n in range(3)}
+UDF = """
+def shout(segment, out, mark):
+    for record in segment:
+        out.write(mark.encode() + record.upper())
+"""
+
+
+@pytest.fixture(scope="module")
+def shared_cluster():
+    with cluster_with_dask() as started:
+        yield started
+
+
+@pytest.fixture
+def jobs(cluster, folder):
+    return Jobs(cluster, folder)
+
+
+def same_on_both(jobs, **keys):
+    job = jobs.run(engine="dask", **keys)
+    assert {node for stage in job.status()["stages"] for node in stage["nodes"]} <= WORKERS
+    output = read_files(jobs.out) if jobs.out.is_dir() else jobs.out.read_bytes()
+    assert output == jobs.output(**keys)
+    return output
+
+
+def test_a_shuffle_of_commands_udfs_and_files_gives_what_sphere_gives(jobs, folder):
+    jobs.given(TEXT)
+    write_files(folder, {"mine.py": UDF, "split.sh": "tr ' ' '\\n'"})
+    stages = [
+        {"command": "bash split.sh", "records": "lines", "segment_size": 700, "buckets": 3},
+        {"command": "uniq -c"},
+        {"udf": f"{folder}/mine.py:shout", "records": "lines", "params": {"mark": ">"}},
+    ]
+    output = same_on_both(jobs, stage=stages, files="split.sh")
+    counted = [line.split() for part in output.values() for line in part.splitlines()]
+    assert (len(counted), sum(int(count) for _, count, _ in counted)) == (17, 1200)
+
+
+def test_a_driver_gives_what_sphere_gives(jobs):
+    jobs.given({"edges": "1 2\n2 3\n3 4\n"})
+    output = same_on_both(jobs, app="bfs", params={"pairs": [[1, 3]]})
+    assert output == b"1\t3\t2\t1\t2\t3\n"
+
+
+def test_segments_go_to_the_worker_beside_their_only_copy(jobs, folder):
+    os.setxattr(folder, "user.sector.replication", b"1")
+    for number in range(3):
+        write_files(folder, {f"in-{number}": "text\n" * 1000})
+        holder = os.getxattr(folder / f"in-{number}", "user.sector.replicas").split()[0].decode()
+        job = jobs.run(engine="dask", command="wc", input=f"in-{number}", output=f"out-{number}")
+        assert (stage_status(job)["nodes"], stage_status(job)["bytes_local"]) == ({holder: 1}, 5000)
+
+
+def test_failures_and_time_limits_name_their_cause(jobs):
+    jobs.given({"a": "text\n"})
+    reason = jobs.failure(engine="dask", command="echo no such column >&2; exit 3")
+    assert "in/a" in reason and "no such column" in reason and "3" in reason
+    assert "time limit of 0.2 s" in jobs.failure(engine="dask", command="sleep 60", timeout=0.2)
+
+
+def test_a_job_sees_neither_the_workers_folder_nor_its_key(jobs, cluster):
+    jobs.given({"a": "text\n"})
+    jobs.run(engine="dask", command=f"! ls {cluster.dask.folder} 2>/dev/null")
+    keys = {path.read_bytes() for path in cluster.dask.folder.rglob("identity.pem")}
+    assert keys == {(cluster.credentials("dask") / "identity.pem").read_bytes()}
+
+
+def test_cancelling_ends_the_jobs_processes(jobs, cluster):
+    jobs.given({"a": "text\n"})
+    gate = Gate(cluster.dask)
+    job = jobs.submit(engine="dask", command=gate.command)
+    gate.reached()
+    job.path("toml").unlink()
+    assert not job.wait() and job.status()["state"] == "cancelled"
+    wait_for(lambda: not gate.held(), "the segment to be ended")
+
+
+@pytest.mark.needs_root
+def test_a_user_who_is_not_listed_is_refused(cluster, folder):
+    spec = f'input = "{folder}"\noutput = "/x"\ncommand = "cat"\nengine = "dask"\n'
+    cluster.run("tee", cluster.jobs / "unlisted.toml", input=spec, user=2001, group=2001)
+    waited = cluster.sphere("wait", "unlisted", check=False)
+    assert "uid 2001 may not use engine = 'dask'" in waited.stderr
+
+
+async def test_the_master_refuses_the_workers_key(cluster):
+    master = ClientConfig.load(cluster.client_config).masters[0]
+    with pytest.raises(SectorError, match="for slaves alone"):
+        async with connect(master, Credentials(cluster.credentials("dask")), Role.MASTER) as line:
+            await line.call(WatchRevoked(-1))
+
+
+def test_a_failure_on_the_scheduler_comes_back_as_text(cluster):
+    config = SpheredConfig(
+        [], cluster.folder, dask_scheduler=cluster.dask.address(), dask_credentials=cluster.folder
+    )
+    with pytest.raises(SectorError, match=r"ValueError.*same version of sector-sphere"):
+        trio.run(SchedulerLine(config).call, os.path.commonpath, [])
+
+
+def test_a_lost_workers_segments_go_to_the_other(jobs, cluster):
+    jobs.given({"a": "text\n"})
+    gate = Gate(cluster.dask)
+    job = jobs.submit(engine="dask", command=f"{gate.command}; cat")
+    ((worker, held),) = gate.reached()
+    cluster.dask.kill(worker)
+    gate.open_for(job)
+    assert read_files(jobs.out) == {"a.out": b"text\n"}
+    assert stage_status(job)["nodes"] == dict.fromkeys(WORKERS - {worker}, 1)
+    wait_for(lambda: not held.is_running(), "the lost worker's sandbox to end")
