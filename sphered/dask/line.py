@@ -51,7 +51,7 @@ class SchedulerLine:
             with trio.socket.socket(family, kind) as probe:
                 await probe.connect(target)
                 return str(probe.getsockname()[0])
-        except OSError as error:
+        except (OSError, UnicodeError) as error:
             raise Unreachable(f"it cannot be reached: {describe(error)}") from error
 
     async def call(self, function: Callable[..., Any], *arguments: object) -> bytes:

@@ -78,6 +78,9 @@ class DaskPool(Pool):
                 await self._recruit()
             except SectorError as error:
                 self._note_trouble(error)
+            except Exception:  # it fails the jobs on Dask, and no others
+                log.exception("the use of Dask met a bug")
+                self._note_trouble(SectorError(errno.EIO, "internal error: see sphered's log"))
             await trio.sleep(MUSTER_SECONDS)
 
     def _note_trouble(self, error: SectorError) -> None:

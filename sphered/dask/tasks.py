@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from sphered.dask.messages import Invitation, Muster
 
 TOPIC = "sphere"  # of Dask's event log
 MAX_COMPLAINT = 1000
+REST_SECONDS = 10.0  # before a host that has ended is started again
 
 
 class Posting(Message, frozen=True):
@@ -30,17 +32,21 @@ class Posting(Message, frozen=True):
 async def recruit(invitation: Invitation, dask_scheduler: Any) -> bytes:
     """On the scheduler: gives each worker a task that runs a host, unless it has one."""
     workers = sorted(dask_scheduler.workers.values(), key=lambda worker: str(worker.name))
+    ends = [
+        end for end in dask_scheduler.get_events(TOPIC) if end[1]["invitation"] == invitation.id
+    ]
+    resting = {event["address"] for when, event in ends if abs(time.time() - when) < REST_SECONDS}
     # With no worker, a task that waits makes an adaptive cluster start one.
     addresses = [worker.address for worker in workers] or [""]
     wanted = {
         key: (address, rank)
         for rank, address in enumerate(addresses)
         if (key := ("sphere-host", invitation.id, address)) not in dask_scheduler.tasks
+        and address not in resting
     }
     if wanted:
         await _submit(dask_scheduler, invitation, wanted)
-    events = (event for _, event in dask_scheduler.get_events(TOPIC))
-    complaints = {e["name"]: e["complaint"] for e in events if e["invitation"] == invitation.id}
+    complaints = {event["name"]: event["complaint"] for _, event in ends}
     return pack(Muster([str(worker.name) for worker in workers], complaints))
 
 
@@ -71,7 +77,8 @@ def run_host(invitation: Invitation, address: str, rank: int) -> None:
         given = dask.config.get("sphere", {})
         settings = {key.replace("-", "_"): value for key, value in given.items()}
         complaint = _run_process(Posting(invitation, name, rank, slots, folder, settings))
-    worker.log_event(TOPIC, {"invitation": invitation.id, "name": name, "complaint": complaint})
+    event = {"invitation": invitation.id, "address": address, "name": name, "complaint": complaint}
+    worker.log_event(TOPIC, event)
 
 
 def _run_process(posting: Posting) -> str:

@@ -8,7 +8,7 @@ import logging
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import msgspec
 import trio
@@ -258,7 +258,7 @@ class Pool(abc.ABC):
             self._scheduler.withdraw(attempt.work)
         order.settle(outcome)
 
-    async def _route(self, request: Progress | Callback, connection: Connection) -> object:
+    async def _route(self, request: Any, connection: Connection) -> object:
         if host := self._by_connection.get(connection):
             return await host.answer(request)
         raise SectorError(errno.ECANCELED, "it has been given no attempt")

@@ -3,12 +3,13 @@
 import itertools
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 
 from sphered.report.record import Bar, Cause, Ending, Record
 from sphered.report.words import Markup, describe, duration, tag
 
 ZOOMS = (1, 4, 16)
-TICKS = 8  # at most, across the window
+TICKS = 10  # at most, across the window
 STEPS = (  # between ticks, in milliseconds
     *(unit * step for unit in (1, 10, 100) for step in (1, 2, 5)),
     *(unit * step for unit in (1000, 60_000) for step in (1, 2, 5, 10, 15, 30)),
@@ -40,18 +41,21 @@ def timeline(record: Record, span: int, slow: list[Bar]) -> list[Markup]:
         by_host[bar.host].append(bar)
     lanes = {host: max(bar.lane for bar in bars) + 1 for host, bars in by_host.items()}
     lane = max(LEAST_LANE, min(ROW, USUAL_HEIGHT // max(sum(lanes.values()), 1)))
-    marked = {(bar.host, bar.lane, bar.start) for bar in slow}
 
-    def rect(bar: Bar) -> Markup:
-        is_slow = (bar.host, bar.lane, bar.start) in marked and bar.count == 1
-        return tag(
-            "rect",
-            tag("title", describe(bar, record)),
-            class_=_kind(bar) + " slow" * is_slow,
-            y=bar.lane * lane + (lane > 8),
-            height=lane - 1 - (lane > 8),
-            **_extent(bar.start, bar.end, span),
-        )
+    def box(bar: Bar, kind: str, *children: Markup, start: int = 0) -> Markup:
+        place = _extent(max(start, bar.start), bar.end, span)
+        top, height = bar.lane * lane + (lane > 8), lane - 1 - (lane > 8)
+        return tag("rect", *children, class_=kind, y=top, height=height, **place)
+
+    def boxes(host: int) -> Iterator[Markup]:
+        """What is unusual comes last, and so lies on top."""
+        for bar in sorted(by_host[host], key=lambda bar: not bar.is_plain):
+            yield box(bar, _kind(bar), tag("title", describe(bar, record)))
+            if bar.is_plain and 0 < bar.away < bar.count:
+                yield box(bar, "away share", start=bar.end - bar.length * bar.away // bar.count)
+        for bar in slow:
+            if bar.host == host:
+                yield box(bar, f"{_kind(bar)} slow", tag("title", describe(bar, record)))
 
     labels, rows = [tag("div", class_="axis")], [_axis(span)]
     if record.stages:
@@ -65,14 +69,13 @@ def timeline(record: Record, span: int, slow: list[Bar]) -> list[Markup]:
         height, name = max(lanes[host] * lane, 14), hosts[host].name
         label = tag("b", name), " ", tag("small", hosts[host].location)
         labels.append(tag("div", *label, style=f"height:{height}px", title=name))
-        rows.append(
-            tag("svg", *map(rect, by_host[host]), height=height, role="img", aria_label=name)
-        )
+        rows.append(tag("svg", *boxes(host), height=height, role="img", aria_label=name))
     for moment in record.take_overs:
         style = f"left:{100 * moment / span:.3f}%"
         rows.append(tag("div", tag("span", "taken over"), class_="take-over", style=style))
     plot = tag("div", tag("div", *rows, class_="plot"), class_="window", tabindex=0)
     drawn = {_kind(bar) for bar in record.bars} | ({"slow"} if slow else set())
+    drawn |= {"away" for bar in record.bars if bar.away and bar.is_plain}
     keys = [tag("li", tag("i", class_=kind), LEGEND[kind]) for kind in LEGEND if kind in drawn]
     return [
         *_zoom_buttons(),
@@ -88,7 +91,7 @@ def _kind(bar: Bar) -> str:
         return "running" if bar.ending is Ending.RUNNING else "stopped"
     if bar.cause is not Cause.FIRST:
         return "again"
-    return "away" if 2 * bar.away > bar.count else "local"
+    return "away" if bar.away == bar.count else "local"
 
 
 def _extent(start: int, end: int, span: int) -> dict[str, str]:
@@ -127,7 +130,8 @@ def _stage_bands(record: Record, span: int) -> tuple[int, list[Markup]]:
     """Stages that overlap stand in different rows."""
     ends = [stage.end for stage in record.stages]
     for bar in record.bars:
-        ends[bar.stage] = max(ends[bar.stage], bar.end)
+        if bar.ending is Ending.RUNNING:
+            ends[bar.stage] = max(ends[bar.stage], bar.end)
     row_ends: list[int] = []
     bands = []
     for stage, end in zip(record.stages, ends, strict=True):

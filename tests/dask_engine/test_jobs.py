@@ -2,9 +2,13 @@ import os
 
 import pytest
 import trio
+from msgspec.structs import replace
 
+from sectorfs.client.extents import open_extent_io
+from sectorfs.client.paths import Paths
 from sectorfs.config import ClientConfig
 from sectorfs.errors import SectorError
+from sectorfs.protocol.files import GetLayouts
 from sectorfs.protocol.security import WatchRevoked
 from sectorfs.wire.control import connect
 from sectorfs.wire.identity import Role
@@ -103,6 +107,20 @@ def test_a_user_who_is_not_listed_is_refused(cluster, folder):
     assert "uid 2001 may not use engine = 'dask'" in waited.stderr
 
 
+async def test_the_workers_key_reads_over_tcp_with_a_ticket_and_not_without(cluster, folder):
+    write_files(folder, {"a": "text"})
+    async with cluster.client() as client:
+        paths = Paths(client)
+        attr = await paths.stat(f"{folder.name}/a")
+        (found,) = await client.call(GetLayouts(paths.caller, [attr.ino]))
+    layout = replace(found.layout, slaves=[replace(s, socket="") for s in found.layout.slaves])
+    bare = replace(layout, slices=[replace(each, ticket=None) for each in layout.slices])
+    async with open_extent_io(Credentials(cluster.credentials("dask"))) as io:
+        assert await io.read(layout, 0, 4) == b"text"
+        with pytest.raises(SectorError, match="ticket"):
+            await io.read(bare, 0, 4)
+
+
 async def test_the_master_refuses_the_workers_key(cluster):
     master = ClientConfig.load(cluster.client_config).masters[0]
     with pytest.raises(SectorError, match="for slaves alone"):
@@ -111,9 +129,7 @@ async def test_the_master_refuses_the_workers_key(cluster):
 
 
 def test_a_failure_on_the_scheduler_comes_back_as_text(cluster):
-    config = SpheredConfig(
-        [], cluster.folder, dask_scheduler=cluster.dask.address(), dask_credentials=cluster.folder
-    )
+    config = SpheredConfig.load(cluster.folder / "config" / "sphered.toml")
     with pytest.raises(SectorError, match=r"ValueError.*same version of sector-sphere"):
         trio.run(SchedulerLine(config).call, os.path.commonpath, [])
 

@@ -3,6 +3,7 @@ import re
 
 import pytest
 
+from sectorfs.errors import SectorError
 from sphered.cli.mounted import SpooledJob
 from sphered.report.cli import read_record
 from sphered.report.record import Ending
@@ -24,7 +25,7 @@ def test_a_done_job_has_a_bar_for_each_attempt_and_no_further_file(jobs, cluster
     jobs.given(dict.fromkeys("abc", "text\n"))
     job = jobs.run(command="cat", speculate=False, name="<b>copy</b>")
     page = cluster.sphere("report", job.name).stdout
-    assert page.count("<rect") == job.status()["stages"][0]["attempts"] >= 3
+    assert len(re.findall(r'<rect class="\w+"', page)) == job.status()["stages"][0]["attempts"] >= 3
     assert "&lt;b&gt;copy&lt;/b&gt;" in page and "of 15 B" in page
     suffixes = {path.suffix for path in cluster.jobs.iterdir() if f"{job.name}." in path.name}
     assert suffixes == {".toml", ".status", ".log", ".done"}
@@ -50,10 +51,18 @@ def test_a_failed_job_shows_its_reason_with_or_without_attempts(jobs, cluster):
 @pytest.mark.needs_root
 def test_only_the_submitter_reads_the_record(jobs, cluster):
     jobs.given({"a": "text\n"})
-    log = jobs.run(command="cat").path("log")
+    job = jobs.run(command="cat")
+    log = job.path("log")
     (name,) = os.listxattr(log)
-    denied = cluster.run("getfattr", "-n", name, log, user=2001, group=2001, check=False)
-    assert "Permission denied" in denied.stderr
+    assert os.getxattr(log, name)
+    os.seteuid(2001)
+    try:
+        with pytest.raises(PermissionError):
+            os.getxattr(log, name)
+        with pytest.raises(SectorError, match="is not yours"):
+            record_of(job)
+    finally:
+        os.seteuid(0)
 
 
 def test_a_take_over_keeps_the_record_with_its_bytes_between_sites():

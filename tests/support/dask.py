@@ -6,9 +6,13 @@ import os
 import subprocess
 import sys
 import tempfile
+from datetime import datetime
 from pathlib import Path
 
 import psutil
+from cryptography import x509
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
 from sectorfs.security.ca import reissue_credentials
 from sectorfs.wire.identity import Role
@@ -20,12 +24,21 @@ class Dask:
     def __init__(self, folder):
         self.folder = folder
         self._started = {}
+        self.pem = folder / "dask.pem"  # its own CA, and every member's key
+        key, name = Ed25519PrivateKey.generate(), x509.Name.from_rfc4514_string("CN=dask")
+        dates = datetime(2020, 1, 1), datetime(2100, 1, 1)
+        certificate = x509.CertificateBuilder(name, name, key.public_key(), 1, *dates).sign(
+            key, None
+        )
+        secret = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
+        self.pem.write_bytes(secret + certificate.public_bytes(Encoding.PEM))
 
     def start(self, name, module, *options):
         environment = {**os.environ, "DASK_TEMPORARY_DIRECTORY": str(self.folder)}
         environment["DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED"] = "False"
         command = [sys.executable, "-m", f"distributed.cli.{module}", "--no-dashboard"]
         command += ["--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0"]
+        command += ["--protocol", "tls", "--tls-ca-file", self.pem, "--tls-cert", self.pem]
         command += ["--scheduler-file", self.folder / "scheduler.json", *options]
         with (self.folder / f"{name}.log").open("a") as log:
             self._started[name] = subprocess.Popen(command, stdout=log, stderr=log, env=environment)
@@ -69,6 +82,8 @@ class ClusterWithDask(Cluster):
             return super().settings_of(service)
         return super().settings_of(service) | {
             "dask_scheduler": self.dask.address(),
+            "dask_tls_ca": str(self.dask.pem),
+            "dask_tls_identity": str(self.dask.pem),
             "dask_users": [os.getuid()],
             "dask_credentials": str(self.credentials("dask")),
         }
