@@ -1,6 +1,7 @@
 """What every daemon shares: its command line, notices to systemd, metrics and clean stop."""
 
 import faulthandler
+import gc
 import logging
 import os
 import re
@@ -64,6 +65,8 @@ def run_daemon(main: Callable[[], Awaitable[None]], config: Monitored | None = N
                 await main()
 
     faulthandler.enable()  # the watchdog's SIGABRT then logs where each thread was stuck
+    gc.freeze()  # what the imports made is never garbage
+    gc.set_threshold(10_000)  # requests make many objects, but few cycles
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     try:

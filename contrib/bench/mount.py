@@ -1,10 +1,14 @@
-"""The mount beside MooseFS and the local disk, with two copies each. Needs root."""
+"""The mount beside MooseFS and the local disk, with two copies each. Needs root.
+
+ONLY=large,small,warm chooses among the groups of rows, and ROUNDS=1 shortens a run.
+"""
 
 import contextlib
 import os
 import random
 import statistics
 import subprocess
+import sys
 import sysconfig
 import tempfile
 from collections import defaultdict
@@ -29,25 +33,32 @@ from contrib.testbed import Testbed
 from tests.support.cluster import Cluster
 from tests.support.waiting import wait_for
 
-ROUNDS = 3
-LARGE = int(1024 * SCALE) * MIB
-FILES = int(2000 * SCALE)
-RANDOM_READS = int(5000 * SCALE)
-WARM_CALLS = 50_000
+ROUNDS = int(os.environ.get("ROUNDS", "3"))
+LARGE = max(int(512 * SCALE), 16) * MIB
+FILES = int(1000 * SCALE)
+RANDOM_READS = int(2000 * SCALE)
+WARM_SECONDS = min(SCALE, 1.0)  # long enough for what the kernel has cached to run out
+WARM_BATCH = 500
 SMALL = bytes(range(256)) * 16
 SECTOR, PEER, PEER_AT_DEFAULTS, DISK = "Sector", "MooseFS", "MooseFS, no chunk fsync", "Local disk"
+WRITE, READ, SEEK = "Write and fsync, MiB/s", "Cold read, MiB/s", "Cold 4 KiB reads a second"
+MAKE, UNTAR = "4 KiB files made a second", "Files untarred a second"
+LIST, FIND = "Cold ls -l, entries a second", "Cold find, entries a second"
+STAT, REREAD = "Warm stats a second", "Warm 4 KiB reads a second"
 # The peer, and how many times as fast as it Sector is to be.
 GOALS = {
-    "Write and fsync, MiB/s": (PEER, 1.25),
-    "Cold read, MiB/s": (PEER, 1.5),
-    "Cold 4 KiB reads a second": (PEER, 1),
-    "4 KiB files made a second": (PEER, 1),
-    "Files untarred a second": (PEER, 1),
-    "Cold ls -l, entries a second": (PEER, 2),
-    "Cold find, entries a second": (PEER, 2),
-    "Warm stats a second": (DISK, 1 / 1.2),
-    "Warm 4 KiB reads a second": (DISK, 1 / 1.2),
+    WRITE: (PEER, 1.25),
+    READ: (PEER, 1.5),
+    SEEK: (PEER, 1),
+    MAKE: (PEER, 1),
+    UNTAR: (PEER, 1),
+    LIST: (PEER, 2),
+    FIND: (PEER, 2),
+    STAT: (DISK, 1 / 1.2),
+    REREAD: (DISK, 1 / 1.2),
 }
+
+Rates = Iterator[tuple[str, float]]
 
 
 @dataclass
@@ -56,9 +67,13 @@ class Subject:
     restart: Callable[[], object] = lambda: None
     system: Cluster | MooseFS | None = None
 
-    def go_cold(self) -> None:
+    def go_cold(self, *programs: str) -> None:
+        """Restarts all of Sector, or MooseFS's mount: its master has no cache to drop, since it
+        holds everything in memory."""
         self.restart()
         drop_caches()
+        for program in programs:
+            output(program, "--version")  # loading it is no part of the work
 
 
 def main(report: Report) -> None:
@@ -66,10 +81,9 @@ def main(report: Report) -> None:
 
 
 def one_host(report: Report) -> None:
-    rates = compare(report, "One host", Cluster(compute=False))
-    for work, (peer, goal) in GOALS.items():
-        ratio = statistics.median(rates[work][SECTOR]) / statistics.median(rates[work][peer])
-        report.at_least(f"{work}, over {peer}", ratio, round(goal, 3))
+    for work, rates in compare(report, "One host", Cluster(compute=False)).items():
+        peer, goal = GOALS[work]
+        report.at_least(f"{work}, over {peer}", ratio(work, rates), round(goal, 3))
 
 
 def namespaces(report: Report) -> None:
@@ -78,6 +92,7 @@ def namespaces(report: Report) -> None:
 
 
 def compare(report: Report, title: str, cluster: Cluster) -> dict[str, dict[str, list[float]]]:
+    groups = chosen_groups()
     rates: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     cpu, peaks = defaultdict(list), defaultdict(int)
     with contextlib.ExitStack() as stack:
@@ -88,19 +103,21 @@ def compare(report: Report, title: str, cluster: Cluster) -> dict[str, dict[str,
                 MooseFS(apart=bool(cluster.testbed), chunk_fsync=chunk_fsync)
             )
             subjects[name] = Subject(peer.mount, peer.remount, peer)
-        subjects[DISK] = Subject(scratch)
-        archive = source_archive(scratch)
+        subjects[DISK] = Subject(scratch / "local")  # paths as deep as the others'
+        subjects[DISK].root.mkdir()
         for number in range(ROUNDS):
             for name, subject in subjects.items():
+                folder = subject.root / f"round-{number}"
+                folder.mkdir()
                 with watch_usage(subject.system) as usage:
-                    measured = exercise(subject, subject.root / f"round-{number}", archive)
-                    for work, rate in zip(GOALS, measured, strict=True):
-                        rates[work][name].append(rate)
+                    for group in groups:
+                        for work, rate in group(subject, folder):
+                            rates[work][name].append(rate)
                 cpu[name].append(usage.cpu_seconds)
                 peaks[name] = max(peaks[name], *usage.peaks.values(), 0)
     rows = [
-        [work, *(spread(rates[work][name], 0) for name in subjects), ratio_text(rates[work], peer)]
-        for work, (peer, _) in GOALS.items()
+        [work, *(spread(found[name], 0) for name in subjects), f"{ratio(work, found):.2f}"]
+        for work, found in rates.items()
     ]
     rows.append(["CPU seconds for a round", *(spread(cpu[name], 1) for name in subjects), ""])
     rows.append(["Largest process, MiB", *(peaks[name] // MIB or "" for name in subjects), ""])
@@ -108,8 +125,16 @@ def compare(report: Report, title: str, cluster: Cluster) -> dict[str, dict[str,
     return rates
 
 
-def ratio_text(rates: dict[str, list[float]], peer: str) -> str:
-    return f"{statistics.median(rates[SECTOR]) / statistics.median(rates[peer]):.2f}"
+def chosen_groups() -> list[Callable[[Subject, Path], Rates]]:
+    known = {group.__name__: group for group in (large, small, warm)}
+    names = os.environ.get("ONLY", ",".join(known)).split(",")
+    if unknown := set(names) - set(known):
+        sys.exit(f"There is no group {min(unknown)!r}. The groups are: {', '.join(known)}")
+    return [known[name] for name in names]
+
+
+def ratio(work: str, rates: dict[str, list[float]]) -> float:
+    return statistics.median(rates[SECTOR]) / statistics.median(rates[GOALS[work][0]])
 
 
 def sector(cluster: Cluster) -> Subject:
@@ -123,62 +148,84 @@ def sector(cluster: Cluster) -> Subject:
     return Subject(cluster.mount, restart, cluster)
 
 
-def source_archive(folder: Path) -> Path:
+def large(subject: Subject, folder: Path) -> Rates:
+    path = folder / "large"
+    digests = []
+    os.sync()
+    yield WRITE, LARGE / MIB / timed(lambda: digests.append(write_random(path, LARGE)))
+    subject.go_cold()
+    yield READ, LARGE / MIB / timed(lambda: digests.append(digest_of([path])))
+    check(digests[0] == digests[1], "the large file")
+    subject.go_cold()
+    with path.open("rb") as file:
+        offsets = random_offsets(RANDOM_READS, LARGE)
+        yield SEEK, RANDOM_READS / timed(lambda: read_blocks(file.fileno(), offsets))
+    path.unlink()
+
+
+def small(subject: Subject, folder: Path) -> Rates:
+    flat, tree = folder / "flat", folder / "tree"
+    with tempfile.NamedTemporaryFile() as archive:
+        sources = archive_sources(archive.name)
+        os.sync()
+        flat.mkdir()
+        paths = [flat / str(number) for number in range(FILES)]
+        yield MAKE, FILES / timed(lambda: [path.write_bytes(SMALL) for path in paths])
+        tree.mkdir()
+        seconds = timed(lambda: output("tar", "--extract", "-f", archive.name, "-C", tree))
+        yield UNTAR, len(sources) / seconds
+        folders = {parent for source in sources for parent in source.parents}
+        subject.go_cold("ls", "find")
+        yield LIST, list_all(FILES + 1, "ls", "-l", flat)
+        yield FIND, list_all(len(sources) + len(folders), "find", tree)
+        output("tar", "--compare", "-f", archive.name, "-C", tree)
+    check(all(path.read_bytes() == SMALL for path in paths), "a small file")
+
+
+def warm(subject: Subject, folder: Path) -> Rates:
+    path, size = folder / "warm", 16 * MIB
+    write_random(path, size)
+    name = str(path)
+    os.stat(name)
+    yield STAT, sustained(lambda: [os.stat(name).st_size for _ in range(WARM_BATCH)])
+    with path.open("rb") as file:
+        file.read()
+        offsets = random_offsets(WARM_BATCH, size)
+        yield REREAD, sustained(lambda: read_blocks(file.fileno(), offsets))
+    path.unlink()
+
+
+def sustained(batch: Callable[[], object]) -> float:
+    calls, seconds = 0, 0.0
+    while seconds < WARM_SECONDS:
+        calls, seconds = calls + WARM_BATCH, seconds + timed(batch)
+    return calls / seconds
+
+
+def archive_sources(archive: str) -> list[Path]:
     """The sources of Python's standard library."""
     library = Path(sysconfig.get_path("stdlib"))
     names = [path.relative_to(library) for path in sorted(library.rglob("*.py"))]
-    wanted = [str(name) for name in names if name.parts[0] not in ("site-packages", "test")]
-    archive = folder / "sources.tar"
+    wanted = [name for name in names if name.parts[0] not in ("site-packages", "test")][:FILES]
     command = ["tar", "--create", "--dereference", "-f", archive, "-C", library, "-T", "-"]
-    subprocess.run(command, input="\n".join(wanted[:FILES]), text=True, check=True)
-    return archive
+    subprocess.run(command, input="\n".join(map(str, wanted)), text=True, check=True)
+    return wanted
 
 
-def exercise(subject: Subject, folder: Path, archive: Path) -> Iterator[float]:
-    """A rate for each row of GOALS."""
-    large, small, tree = folder / "large", folder / "small", folder / "tree"
-    small.mkdir(parents=True)
-    tree.mkdir()
-    digests = []
-    os.sync()
-    yield LARGE / MIB / timed(lambda: digests.append(write_random(large, LARGE)))
-    subject.go_cold()
-    yield LARGE / MIB / timed(lambda: digests.append(digest_of([large])))
-    check(digests[0] == digests[1], "the large file")
-    subject.go_cold()
-    yield read_at_random(large, RANDOM_READS, LARGE)
-
-    yield FILES / timed(lambda: [(small / f"{n}").write_bytes(SMALL) for n in range(FILES)])
-    sources = output("tar", "--list", "-f", archive).count("\n")
-    yield sources / timed(lambda: output("tar", "--extract", "-f", archive, "-C", tree))
-    output("tar", "--compare", "-f", archive, "-C", tree)
-    check(all(path.read_bytes() == SMALL for path in small.iterdir()), "a small file")
-
-    for command, expected in (
-        (["ls", "-l", small], FILES + 1),
-        (["find", tree], 1 + sum(1 for _ in tree.rglob("*"))),
-    ):
-        subject.go_cold()
-        output(command[0], "--version")  # loading the program is no part of it
-        lines = []
-        yield expected / timed(lambda c=command, lines=lines: lines.extend(output(*c).splitlines()))
-        check(len(lines) == expected, "a listing")
-
-    name = str(small / "0")
-    os.stat(name)
-    yield WARM_CALLS / timed(lambda: [os.stat(name).st_size for _ in range(WARM_CALLS)])
-    yield read_at_random(large, WARM_CALLS, 16 * MIB, warm=True)
-    large.unlink()
+def list_all(expected: int, *command: object) -> float:
+    lines = []
+    seconds = timed(lambda: lines.extend(output(*command).splitlines()))
+    check(len(lines) == expected, "a listing")
+    return expected / seconds
 
 
-def read_at_random(path: Path, count: int, span: int, *, warm: bool = False) -> float:
-    offsets = random.Random(1).choices(range(0, span, len(SMALL)), k=count)
-    with path.open("rb") as file:
-        descriptor = file.fileno()
-        if warm:
-            file.read(span)
-        seconds = timed(lambda: [len(os.pread(descriptor, len(SMALL), at)) for at in offsets])
-    return count / seconds
+def random_offsets(count: int, span: int) -> list[int]:
+    return random.Random(1).sample(range(0, span, len(SMALL)), count)
+
+
+def read_blocks(descriptor: int, offsets: list[int]) -> None:
+    size = len(SMALL)
+    check({len(os.pread(descriptor, size, at)) for at in offsets} == {size}, "a block")
 
 
 def output(*command: object) -> str:

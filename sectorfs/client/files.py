@@ -22,7 +22,7 @@ from sectorfs.client.readahead import ReadAhead
 from sectorfs.client.writer import Writer
 from sectorfs.config import ClientConfig
 from sectorfs.errors import SectorError
-from sectorfs.protocol.files import Create, Open, Opened, RecallLease
+from sectorfs.protocol.files import Create, Open, Opened, RecallLease, ReleaseLease
 from sectorfs.protocol.namespace import Attr, SetAttr
 from sectorfs.wire.rpc import Connection, Routes
 from sectorfs.wire.tasks import open_background
@@ -40,15 +40,28 @@ class Files:
         self._nursery = nursery
         self._shared: dict[int, SharedFile] = {}
         self._invalidations = 0
+        self._opening = 0  # opens under way
         client.session.on_lost.append(self._lose_session)
         client.session.on_connected.append(self._distrust_everything)
 
     async def open(self, request: Open | Create) -> File:
-        invalidations = self._invalidations
         if isinstance(request, Open) and request.truncate:
             async with self._drained(request.ino):
-                return self._admit(request, await self.client.call(request), invalidations)
-        return self._admit(request, await self.client.call(request), invalidations)
+                return await self._open(request)
+        if isinstance(request, Open):
+            await self.commit_rights(request.ino)
+        return await self._open(request)
+
+    def amend(self, request: SetAttr) -> bool:
+        """Whether the change could join the file's buffered writes, to be committed with them."""
+        shared = self._shared.get(request.ino)
+        user = self.client.welcome.account or request.caller
+        return shared is not None and shared.writer.amend(request, user.uid)
+
+    async def commit_rights(self, ino: int) -> None:
+        """Before a request that the master judges by the file's mode."""
+        if (shared := self._shared.get(ino)) and shared.writer.adds_rights:
+            await shared.writer.flush()
 
     async def set_attr(self, request: SetAttr) -> Attr:
         """Commits what is buffered first, so that it cannot undo the change later."""
@@ -79,9 +92,10 @@ class Files:
                 shared.committed.invalidate()
 
     def recall(self, request: RecallLease) -> None:
-        # With no open file, the lease is either ending with a Close or about to be adopted.
         if shared := self._shared.get(request.ino):
             shared.writer.recall(request.fence)
+        elif not self._opening:  # else the lease may be about to be adopted
+            self._nursery.start_soon(self._disown, request)
 
     async def settle(self) -> None:
         """Commits all that is buffered, and lets the files that are closing finish."""
@@ -90,6 +104,19 @@ class Files:
                 nursery.start_soon(shared.writer.flush)
         while any(file.closing for shared in self._shared.values() for file in shared.files):
             await trio.sleep(0.01)
+
+    async def _open(self, request: Open | Create) -> File:
+        invalidations = self._invalidations
+        self._opening += 1
+        try:
+            return self._admit(request, await self.client.call(request), invalidations)
+        finally:
+            self._opening -= 1
+
+    async def _disown(self, recall: RecallLease) -> None:
+        """A master that has restarted may not know that the file was closed."""
+        with contextlib.suppress(SectorError):  # it will ask again
+            await self.client.call(ReleaseLease(recall.ino, recall.fence))
 
     def _drained(self, ino: int) -> contextlib.AbstractAsyncContextManager[None]:
         shared = self._shared.get(ino)

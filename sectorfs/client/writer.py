@@ -8,6 +8,7 @@ write without an earlier one.
 import contextlib
 import errno
 import logging
+import stat
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable
@@ -23,8 +24,16 @@ from sectorfs.client.pieces import Piece, Pieces
 from sectorfs.client.uploads import Uploader
 from sectorfs.errors import Fenced, SectorError
 from sectorfs.protocol.extents import NewExtent, Slice
-from sectorfs.protocol.files import MAX_SLICES, Commit, Lease, ReleaseLease, TakeLease
-from sectorfs.protocol.namespace import MAX_FILE_SIZE, Attr
+from sectorfs.protocol.files import (
+    MAX_SLICES,
+    OTHERS_RIGHTS,
+    Amendment,
+    Commit,
+    Lease,
+    ReleaseLease,
+    TakeLease,
+)
+from sectorfs.protocol.namespace import MAX_FILE_SIZE, Attr, SetAttr
 from sectorfs.protocol.sessions import Caller, Handle
 
 log = logging.getLogger(__name__)
@@ -47,6 +56,7 @@ class Batch:
     written: int = 0  # bytes, overwritten ones included
     charged: int = 0  # to the budget
     mtime: int = 0
+    amendment: Amendment | None = None  # includes those of the batches before it
     extent: NewExtent | None = None
     committed: bool = False
     sealed: trio.Event = field(default_factory=trio.Event)
@@ -88,6 +98,10 @@ class Writer:
         return self._turn.locked()
 
     @property
+    def adds_rights(self) -> bool:
+        return any(each.amendment and each.amendment.more_rights for each in self._batches)
+
+    @property
     def buffered_end(self) -> int:
         return max((each.pieces.end for each in self._batches), default=0)
 
@@ -101,10 +115,42 @@ class Writer:
             return attr
         size = self.size
         allocated = min(size, attr.allocated + sum(each.written for each in self._batches))
-        mtime = self._batches[-1].mtime
+        last = self._batches[-1]
+        amendment = last.amendment or Amendment(last.mtime)
         return msgspec.structs.replace(
-            attr, size=size, allocated=allocated, mtime=mtime, ctime=max(attr.ctime, mtime)
+            attr,
+            mode=attr.mode | amendment.more_rights,
+            size=size,
+            allocated=allocated,
+            atime=attr.atime if amendment.atime is None else amendment.atime,
+            mtime=last.mtime,
+            ctime=max(attr.ctime, amendment.ctime),
         )
+
+    def amend(self, request: SetAttr, uid: int) -> bool:
+        """Buffers what tar and `cp -p` do before they close a file, if it is safe to: the master
+        could not refuse it, and nobody loses a right. Returns whether it did."""
+        if not (batch := self._filling()):
+            return False
+        attr = self.overlay(self._committed.attr)
+        before = stat.S_IMODE(attr.mode)
+        mode = before if request.mode is None else request.mode
+        if (
+            request.size is not None
+            or (request.times_are_now and None in (request.atime, request.mtime))
+            or {uid, *(each.handle.uid for each in self._batches)} != {attr.uid}
+            or request.uid not in (None, attr.uid)
+            or request.gid not in (None, attr.gid)
+            or before & (stat.S_ISUID | stat.S_ISGID)
+            or mode != before | mode & OTHERS_RIGHTS
+        ):
+            return False
+        earlier = batch.amendment or Amendment(0)
+        atime = earlier.atime if request.atime is None else request.atime
+        batch.amendment = Amendment(time.time_ns(), atime, earlier.more_rights | mode & ~before)
+        if request.mtime is not None:
+            batch.mtime = request.mtime
+        return True
 
     def buffered(self, start: int, end: int) -> list[Piece]:
         """Oldest first."""
@@ -233,15 +279,18 @@ class Writer:
 
     def _begin(self, handle: Handle, caller: Caller, fence: int) -> Batch:
         batch = Batch(handle, caller, fence)
-        self._nursery.start_soon(
-            self._store, batch, self._batches[-1].ended if self._batches else None
-        )
+        predecessor = None
+        if self._batches:
+            predecessor, batch.amendment = self._batches[-1].ended, self._batches[-1].amendment
+        self._nursery.start_soon(self._store, batch, predecessor)
         self._batches.append(batch)
         return batch
 
     def _add(self, batch: Batch, position: int, data: memoryview) -> None:
         batch.pieces.add(position, data)
         batch.mtime = time.time_ns()
+        if batch.amendment:
+            batch.amendment = msgspec.structs.replace(batch.amendment, ctime=batch.mtime)
         batch.written += len(data)
         batch.charged += len(data) + PIECE_OVERHEAD
         if batch.charged >= BATCH_BYTES or len(batch.pieces) >= MAX_SLICES - 1:
@@ -290,8 +339,9 @@ class Writer:
             extents.append(batch.extent)
             slices += more
         first, last = group[0], group[-1]
+        size, mtime = last.pieces.end, last.mtime
         await self._send(
-            Commit(first.handle, first.fence, extents, slices, last.pieces.end, last.mtime)
+            Commit(first.handle, first.fence, extents, slices, size, mtime, [], last.amendment)
         )
         for batch in group:
             batch.committed = True

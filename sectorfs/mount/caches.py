@@ -98,7 +98,7 @@ class Caches:
         return entry
 
     def tell_new_entry(self, name: Name, answer: Answer) -> pyfuse3.EntryAttributes:
-        self.answers.made_here(name[0], answer.attr, trio.current_time())
+        self.answers.made_here(name, answer.attr, trio.current_time())
         return self.tell_entry(name, answer)
 
     def forgotten(self, ino: int) -> None:

@@ -29,6 +29,7 @@ FULL_REQUEST = (1 << 20) - mmap.PAGESIZE  # a write that long may have been cut 
 class OpenFile:
     file: File
     flags: int
+    pid: int  # of the opener
     opened_version: int | None  # until it is noted as that of the kernel's pages
 
     @property
@@ -49,12 +50,17 @@ class Contents:
         self._nursery = nursery
         self._open: dict[int, OpenFile] = {}
         self._open_views: dict[int, OpenView] = {}
+        self._writing: set[tuple[int, int]] = set()  # inode and pid
         self._numbers = itertools.count(1)
 
     def file(self, fh: int) -> File:
         if fh in self._open_views:
             raise SectorError(errno.EOPNOTSUPP)
         return self._open[fh].file
+
+    def is_writing(self, ino: int, pid: int) -> bool:
+        """If so, the process has yet to close the file, which commits it and reports any loss."""
+        return (ino, pid) in self._writing
 
     @handler
     async def open(self, ino: int, flags: int, context: RequestContext) -> FileInfo:
@@ -74,7 +80,7 @@ class Contents:
             raise
         if truncate:
             self._caches.attr_changed(ino)
-        return self._register(file, flags)
+        return self._register(file, flags, context.pid)
 
     @handler
     async def create(
@@ -86,7 +92,7 @@ class Contents:
         asked = trio.current_time()
         file = await self._files.open(request)
         entry = self._caches.tell_new_entry((parent, name), Answer(file.attr, asked))
-        return self._register(file, flags), entry
+        return self._register(file, flags, context.pid), entry
 
     @handler
     async def read(self, fh: int, position: int, size: int) -> Data:
@@ -120,6 +126,7 @@ class Contents:
     async def flush(self, fh: int) -> None:
         lock_owner = _hooks.detail()
         if opened := self._open.get(fh):
+            self._writing.discard((opened.file.ino, opened.pid))
             try:
                 await opened.file.flush()
             finally:
@@ -137,6 +144,7 @@ class Contents:
             file = view.file
         else:
             opened = self._open.pop(fh)
+            self._writing.discard((opened.file.ino, opened.pid))
             self._note_version(opened)
             file = opened.file
         if file:
@@ -150,10 +158,12 @@ class Contents:
             errno_for("release", error)
         self._caches.closed(file.ino)
 
-    def _register(self, file: File, flags: int) -> FileInfo:
+    def _register(self, file: File, flags: int, pid: int) -> FileInfo:
         fh = next(self._numbers)
         attr = file.attr
-        opened = self._open[fh] = OpenFile(file, flags, attr.version)
+        opened = self._open[fh] = OpenFile(file, flags, pid, attr.version)
+        if file.writable and pid:  # 0 stands for any process of another PID namespace
+            self._writing.add((file.ino, pid))
         return FileInfo(
             fh, direct_io=opened.is_direct, keep_cache=self._caches.may_keep_pages(attr)
         )

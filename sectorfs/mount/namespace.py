@@ -1,5 +1,6 @@
 """The handlers for names and attributes."""
 
+import errno
 import stat
 from collections.abc import Sequence
 
@@ -7,6 +8,7 @@ import trio
 from pyfuse3 import EntryAttributes, RequestContext, SetattrFields, StatvfsData
 
 from sectorfs.client.files import Files
+from sectorfs.errors import SectorError
 from sectorfs.mount import _hooks
 from sectorfs.mount.answers import Answer
 from sectorfs.mount.caches import Caches, require_real, to_kernel
@@ -47,6 +49,8 @@ class Namespace:
         if is_virtual(parent) or (parent == ROOT_INO and name in RESERVED_NAMES):
             return to_kernel(await self._views.lookup(caller_of(context), parent, name))
         now = trio.current_time()
+        if self._answers.is_absent((parent, name), now):
+            raise SectorError(errno.ENOENT)
         answer = self._answers.lookup((parent, name), now)
         if answer is None:
             answer = Answer(await self._call(Lookup(caller_of(context), parent, name)), now)
@@ -91,6 +95,8 @@ class Namespace:
             mtime=_storable(wanted.st_mtime_ns) if sets_mtime else None,
             times_are_now=(sets_mtime or fields.update_atime) and not times_given,
         )
+        if self._contents.is_writing(ino, context.pid) and self._files.amend(request):
+            return self._caches.tell_attr(await self._caches.attr(request.caller, ino))
         asked = trio.current_time()
         try:
             return self._caches.tell_attr(Answer(await self._files.set_attr(request), asked))
@@ -139,6 +145,7 @@ class Namespace:
         self, ino: int, parent: int, name: bytes, context: RequestContext
     ) -> EntryAttributes:
         require_real(ino, parent)
+        await self._files.commit_rights(ino)
         asked = trio.current_time()
         try:
             attr = await self._call(Link(caller_of(context), ino, parent, name))

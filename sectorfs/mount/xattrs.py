@@ -44,6 +44,7 @@ class Xattrs:
             return await self._info(ino, context)
         if not name.startswith(COMPUTED) and self._has_none(ino):
             raise SectorError(errno.ENODATA)
+        await self._files.commit_rights(ino)
         return await self._call(GetXattr(caller_of(context), ino, name))
 
     @handler
@@ -63,6 +64,7 @@ class Xattrs:
     async def _set(self, request: SetXattr) -> None:
         _require_user_namespace(request.name)
         require_real(request.ino)
+        await self._files.commit_rights(request.ino)
         try:
             await self._call(request)
         finally:

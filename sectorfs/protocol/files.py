@@ -8,6 +8,7 @@ from sectorfs.protocol.sessions import Caller, Handle, Mutation
 from sectorfs.wire.messages import Message, Request, Row
 
 MAX_SLICES = 4096  # in one message
+OTHERS_RIGHTS = 0o077
 
 
 class Lease(Message, frozen=True):
@@ -98,6 +99,14 @@ class RecallLease(Request[None], frozen=True):
     fence: int
 
 
+class Amendment(Row, frozen=True):
+    """What a file's owner did to its attributes while writes to it were buffered."""
+
+    ctime: int  # of the last change of any kind
+    atime: int | None = None
+    more_rights: int = 0  # mode bits among OTHERS_RIGHTS, to be added
+
+
 class Commit(Mutation[Attr], frozen=True):
     """In one transaction: punches `holes`, lays `slices` over the file, and grows it to `size`.
 
@@ -109,8 +118,9 @@ class Commit(Mutation[Attr], frozen=True):
     extents: list[NewExtent]
     slices: list[Slice]
     size: int  # never shrinks the file
-    mtime: int  # when the last of the writes was made
+    mtime: int  # when the last of the writes was made, unless it was set after that
     holes: list[tuple[int, int]] = []  # start and end
+    amendment: Amendment | None = None
 
 
 class Assemble(Mutation[Attr], frozen=True):

@@ -32,7 +32,7 @@ class Attr(Row, frozen=True):
     atime: int
     mtime: int
     ctime: int
-    version: int  # grows whenever the content changes
+    version: int  # 1 at first; grows whenever the content changes, or a folder's entries
     has_xattrs: bool = False  # stored ones
 
 
@@ -59,7 +59,7 @@ class GetAttr(Request[Attr], frozen=True):
 
 
 class SetAttr(Mutation[Attr], frozen=True):
-    """A change of size or mtime first recalls another session's lease."""
+    """First recalls another session's lease, under which changes may be buffered."""
 
     caller: Caller
     ino: int

@@ -5,6 +5,7 @@ import errno
 import logging
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any
 
 import trio
 
@@ -14,6 +15,7 @@ from sectorfs.wire.identity import Role
 from sectorfs.wire.rpc import Connection, Routes, describe
 from sectorfs.wire.tasks import open_background
 from sectorfs.wire.tls import Credentials, distrust, peer_from, require_role
+from sectorfs.wire.tls_stream import TlsStream
 
 log = logging.getLogger(__name__)
 
@@ -47,17 +49,16 @@ async def dial(
             why = describe(error)
             raise Unreachable(f"cannot reach {service}: {why}") from error
         try:
-            stream = trio.SSLStream(tcp, context, https_compatible=True)
-            await stream.do_handshake()
-            peer = peer_from(stream.getpeercert(), host)
-            require_role(peer, role)
-        except BaseException as error:
-            tcp.socket.close()
-            if isinstance(error, trio.BrokenResourceError):
-                failure = distrust(error) or Unreachable(describe(error))
-                failure.strerror = f"TLS with {service} failed: {failure}"
-                raise failure from error
-            raise
+            with contextlib.ExitStack() as on_failure:
+                stream = TlsStream(tcp, context, server=False)
+                on_failure.callback(stream.close)
+                peer = peer_from(await stream.shake_hands(), host)
+                require_role(peer, role)
+                on_failure.pop_all()
+        except trio.BrokenResourceError as error:
+            failure = distrust(error) or Unreachable(describe(error))
+            failure.strerror = f"TLS with {service} failed: {failure}"
+            raise failure from error
         return Connection(stream, peer, routes)
     raise Unreachable(f"{service} did not answer in {CONNECT_TIMEOUT:.0f} s")
 
@@ -111,19 +112,15 @@ async def serve(
         open_from[host] += 1
         try:
             context = credentials.server_context(allow_anonymous=allow_anonymous)
-            stream = trio.SSLStream(tcp, context, server_side=True, https_compatible=True)
-            with trio.fail_after(1 if crowded else CONNECT_TIMEOUT):
-                await _shake_hands(stream)
-            try:
-                if crowded:
-                    raise SectorError(
-                        errno.EMFILE,
-                        f"over the limit of {MAX_CONNECTIONS_PER_HOST} connections from one host, "
-                        f"or {MAX_CONNECTIONS} in all",
-                    )
-                await attend(Connection(stream, peer_from(stream.getpeercert(), host), routes))
-            except SectorError as refusal:
-                await _refuse(stream, refusal)
+            with contextlib.closing(TlsStream(tcp, context, server=True)) as stream:
+                with trio.fail_after(1 if crowded else CONNECT_TIMEOUT):
+                    certificate = await _shake_hands(stream)
+                try:
+                    if crowded:
+                        raise SectorError(errno.EMFILE, _crowded())
+                    await attend(Connection(stream, peer_from(certificate, host), routes))
+                except SectorError as refusal:
+                    await _refuse(stream, refusal)
         except (trio.BrokenResourceError, trio.TooSlowError, OSError) as error:
             log.info("no connection with %s: %s", host, describe(error))
         finally:
@@ -134,25 +131,24 @@ async def serve(
     await trio.serve_listeners(accept, [listener])
 
 
-async def _shake_hands(stream: trio.SSLStream[trio.SocketStream]) -> None:
+def _crowded() -> str:
+    return (
+        f"over the limit of {MAX_CONNECTIONS_PER_HOST} connections from one host, "
+        f"or {MAX_CONNECTIONS} in all"
+    )
+
+
+async def _shake_hands(stream: TlsStream) -> dict[str, Any] | None:
     try:
-        await stream.do_handshake()
+        return await stream.shake_hands()
     except trio.BrokenResourceError:
-        # trio leaves unsent the alert that tells the peer what is wrong with its certificate.
+        # An alert is on its way, to tell the peer what is wrong with its certificate.
         with contextlib.suppress(trio.BrokenResourceError, OSError):
-            await stream.transport_stream.send_all(stream._outgoing.read())
-            await _part(stream.transport_stream)
+            await stream.part()
         raise
 
 
-async def _refuse(stream: trio.SSLStream[trio.SocketStream], refusal: SectorError) -> None:
+async def _refuse(stream: TlsStream, refusal: SectorError) -> None:
     with trio.move_on_after(1):
         await stream.send_all(encode_frame(Kind.ERROR, 0, (refusal.errno, str(refusal))))
-        await _part(stream.transport_stream)
-
-
-async def _part(tcp: trio.SocketStream) -> None:
-    """Closing over unread bytes would reset the connection, and lose our last words with it."""
-    await tcp.send_eof()
-    while await tcp.receive_some():
-        pass
+        await stream.part()

@@ -28,6 +28,7 @@ from sectorfs.wire.framing import (
 from sectorfs.wire.identity import Peer, Role
 from sectorfs.wire.messages import Reply, Request, reply_type
 from sectorfs.wire.tls import distrust
+from sectorfs.wire.tls_stream import TlsStream
 
 log = logging.getLogger(__name__)
 
@@ -95,7 +96,8 @@ class Connection:
         self._calls: dict[int, _Call] = {}
         self._handling: dict[int, trio.CancelScope] = {}
         self._unsent = bytearray()
-        self._has_unsent = trio.Event()
+        self._has_unsent = trio.Event()  # stays set until all is sent
+        self._send_nowait = stream.send_nowait if isinstance(stream, TlsStream) else None
         self._unanswered_pings = 0
         self._ping_sent = 0.0
         self._scope = trio.CancelScope()
@@ -151,17 +153,22 @@ class Connection:
         if len(self._unsent) > self._limits.unsent:
             self.close("it does not read what it is sent")
             return
-        self._unsent += encode_frame(kind, number, value)
-        self._has_unsent.set()
+        frame = encode_frame(kind, number, value)
+        if self._why_closed:
+            return
+        if self._has_unsent.is_set() or not (self._send_nowait and self._send_nowait(frame)):
+            self._unsent += frame
+            self._has_unsent.set()
 
     async def _write(self) -> None:
-        # One task writes, so that a cancelled caller never leaves half a frame on the stream.
+        # Only this task waits to write, so that a cancelled caller never leaves half a frame on the stream.
         try:
             while True:
                 await self._has_unsent.wait()
+                while self._unsent:
+                    data, self._unsent = self._unsent, bytearray()
+                    await self._stream.send_all(data)
                 self._has_unsent = trio.Event()
-                data, self._unsent = self._unsent, bytearray()
-                await self._stream.send_all(data)
         except (trio.BrokenResourceError, trio.ClosedResourceError) as error:
             self.close(describe(error))
 

@@ -52,6 +52,51 @@ def test_a_rewrite_that_keeps_size_and_time_is_seen_at_once(a, b):
         assert (b / "file").read_bytes() == b"%d" % number
 
 
+def test_a_name_made_elsewhere_in_a_folder_that_is_being_filled_is_seen_at_once(a, b):
+    for number in range(5):
+        home, away = a / str(number), b / str(number)
+        home.mkdir()
+        (home / "ours").touch()
+        assert not (home / "theirs").exists()
+        (away / "theirs").touch()
+        (home / "more").touch()
+        assert (home / "theirs").exists()
+
+
+@pytest.mark.parametrize("mode", [0o664, 0o400, 0o4755])
+def test_attributes_set_before_a_close_are_the_same_on_both_mounts_after_it(a, b, mode):
+    def facts(status):
+        return status.st_mode, status.st_atime_ns, status.st_mtime_ns, status.st_ctime_ns
+
+    with opened(a / "file", mode=0o600) as file:
+        os.write(file, b"content")
+        os.utime(file, ns=(1, 2))
+        os.fchown(file, os.getuid(), os.getgid())
+        os.fchmod(file, mode)
+        before = facts(os.fstat(file))
+    assert before[:3] == (0o100000 | mode, 1, 2)
+    assert before == facts((a / "file").stat()) == facts((b / "file").stat())
+
+
+def test_a_change_by_another_process_than_the_writer_is_seen_at_once(a, b):
+    with opened(a / "file", mode=0o600) as file, ThreadPoolExecutor() as other:
+        os.write(file, b"content")
+        other.submit(os.chmod, a / "file", 0o644).result()
+        assert (b / "file").stat().st_mode & 0o777 == 0o644
+
+
+def test_a_buffered_change_of_attributes_undoes_no_later_change(a, b):
+    with opened(a / "file", mode=0o600) as file:
+        os.write(file, b"content")
+        os.utime(file, ns=(1, 2))
+        os.fchmod(file, 0o644)
+        os.write(file, b"more")
+        (b / "file").chmod(0o600)
+    for status in ((a / "file").stat(), (b / "file").stat()):
+        assert (status.st_mode & 0o777, status.st_atime_ns) == (0o600, 1)
+        assert status.st_mtime_ns > 2
+
+
 def test_a_name_that_is_replaced_removed_and_made_again_is_followed_at_once(a, b):
     for number in range(8):
         home, away = a / str(number), b / str(number)

@@ -194,3 +194,13 @@ def test_sigterm_commits_what_is_buffered_and_unmounts(cluster, a, b):
         os.close(file)
     assert not is_mounted(cluster.mount)
     assert (b / "file").read_bytes() == b"buffered"
+
+
+def test_a_file_closed_just_before_the_master_died_can_be_written_elsewhere(cluster, a, b):
+    (a / "file").write_text("first")
+    cluster.kill("master")
+    cluster.up()
+    with (b / "file").open("a") as file:
+        file.write(" second")
+    assert (a / "file").read_text() == "first second"
+    assert "did not give back its lease" not in cluster.log_file("master").read_text()

@@ -14,7 +14,7 @@ from sectorfs.master.spool.specs import Specs
 from sectorfs.master.store.store import Store
 from sectorfs.master.tree import Tree
 from sectorfs.protocol.extents import Layout, NewExtent, Slice
-from sectorfs.protocol.files import MAX_SLICES
+from sectorfs.protocol.files import MAX_SLICES, OTHERS_RIGHTS, Amendment
 from sectorfs.protocol.namespace import MAX_FILE_SIZE, WORK_INO
 
 LONGEST_BUFFERING = 10 * 10**9
@@ -90,6 +90,14 @@ class Contents:
         more = self._maps.overlay(inode.ino, inode.size, holes, pieces)
         return self._changed(inode, writers, size, more, clamp_time(mtime))
 
+    def amend(self, before: Inode, written: Inode, amendment: Amendment) -> Inode:
+        return self._tree.update(
+            written.ino,
+            mode=written.mode | amendment.more_rights & OTHERS_RIGHTS,
+            atime=written.atime if amendment.atime is None else clamp_time(amendment.atime),
+            ctime=self._ctime(before, amendment.ctime),
+        )
+
     def truncate(self, user: User, inode: Inode, size: int) -> Inode:
         _check_size(size)
         holes = [(size, ALL)] if size < inode.size else []
@@ -122,7 +130,6 @@ class Contents:
         return True
 
     def _changed(self, inode: Inode, writers: set[int], size: int, more: int, mtime: int) -> Inode:
-        now = self._tree.now()
         authors = (writers | {inode.author}) - {NOBODY_YET}
         changed = self._tree.update(
             inode.ino,
@@ -130,8 +137,7 @@ class Contents:
             size=size,
             allocated=inode.allocated + more,
             mtime=mtime,
-            # A program that called fstat before it closed the file saw the time of its write.
-            ctime=min(now, max(mtime, inode.ctime + 1, now - LONGEST_BUFFERING)),
+            ctime=self._ctime(inode, mtime),
             version=inode.version + 1,
             from_job=int(inode.from_job and self._tree.is_below(inode.ino, WORK_INO)),
             author=NOBODY_YET if not size else authors.pop() if len(authors) == 1 else SEVERAL,
@@ -140,6 +146,11 @@ class Contents:
         for notice in self.on_written:
             notice(inode.ino)
         return changed
+
+    def _ctime(self, inode: Inode, claimed: int) -> int:
+        """A program that called fstat before it closed the file saw the time of its change."""
+        now = self._tree.now()
+        return min(now, max(claimed, inode.ctime + 1, now - LONGEST_BUFFERING))
 
 
 def _pieces(slices: Sequence[Piece | Slice]) -> list[Piece]:

@@ -18,6 +18,9 @@ from sectorfs.protocol.files import RecallLease, ReleaseLease
 
 log = logging.getLogger(__name__)
 
+TIDY_SECONDS = 0.25
+_DELETE = "DELETE FROM leases WHERE ino = ?"
+
 
 class Leasing:
     def __init__(
@@ -29,6 +32,7 @@ class Leasing:
         self._nursery = nursery
         self._signals = Signals()
         self._table = LeaseTable(timeout)
+        self._ended: set[int] = set()  # inodes whose stored lease may be out of date
         for ino, holder, fence in store.rows("SELECT ino, session, fence FROM leases"):
             self._table.held[ino] = Held(holder, fence)
         sessions.on_end.append(self._session_ended)
@@ -44,7 +48,13 @@ class Leasing:
         if fence := self._table.fence_of(ino, session.id):
             return fence
         fence = self._store.next_id("fence")
-        self._store.write("INSERT INTO leases VALUES (?, ?, ?)", ino, session.id, fence)
+        self._store.write(
+            "INSERT INTO leases VALUES (?, ?, ?) "
+            "ON CONFLICT (ino) DO UPDATE SET session = excluded.session, fence = excluded.fence",
+            ino,
+            session.id,
+            fence,
+        )
         self._table.held[ino] = Held(session.id, fence)
         self._store.on_rollback(lambda: self._table.held.pop(ino))
         return fence
@@ -59,11 +69,26 @@ class Leasing:
             self._end(request.ino)
 
     def give_up(self, session: Session, ino: int) -> None:
+        """The row goes a moment later, so that closing a file needs no commit. If the master
+        stops before then, the next one recalls the lease like any other."""
         if self._table.fence_of(ino, session.id):
-            self._end(ino)
+            self._free(ino)
+            if not self._ended:
+                self._nursery.start_soon(self._tidy_soon)
+            self._ended.add(ino)
+
+    async def _tidy_soon(self) -> None:
+        await trio.sleep(TIDY_SECONDS)
+        with self._store.transaction():
+            for ino in self._ended - self._table.held.keys():
+                self._store.write(_DELETE, ino)
+        self._ended.clear()
 
     def _end(self, ino: int) -> None:
-        self._store.write("DELETE FROM leases WHERE ino = ?", ino)
+        self._store.write(_DELETE, ino)
+        self._free(ino)
+
+    def _free(self, ino: int) -> None:
         held = self._table.held.pop(ino)
         self._store.on_rollback(lambda: self._table.held.setdefault(ino, held))
         self._signals.fire(ino)

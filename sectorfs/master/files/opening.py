@@ -115,7 +115,7 @@ class OpenFiles:
     def commit(self, request: Commit, session: Session) -> Attr:
         inode = self._through(request.handle, session, os.W_OK)
         self.leasing.use(session, inode.ino, request.fence)
-        return self.contents.write(
+        written = self.contents.write(
             session,
             inode,
             # A mount keeps one buffer for a file, whichever of its users write to it.
@@ -125,7 +125,10 @@ class OpenFiles:
             extents=request.extents,
             slices=request.slices,
             holes=request.holes,
-        ).attr
+        )
+        if request.amendment and request.handle.uid == inode.uid:
+            written = self.contents.amend(inode, written, request.amendment)
+        return written.attr
 
     def _through(self, handle: Handle, session: Session, want: int) -> Inode:
         check_handle(session, handle, read=want == os.R_OK, write=want == os.W_OK)

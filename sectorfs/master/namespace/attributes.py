@@ -44,7 +44,7 @@ class Attributes:
                 user.require_privilege(inode, os.W_OK)
             else:
                 user.require(inode, os.W_OK)
-        if request.size is not None or "mtime" in columns:
+        if request.size is not None or columns:
             self._leasing.require_turn(session, inode.ino)
         if request.size is not None:
             self._contents.truncate(user, inode, request.size)

@@ -63,8 +63,9 @@ class Links:
         self._replicas.renamed(other_inode.ino, *one)
 
     def _touch(self, folder: int, now: int, more_folders: int) -> None:
-        nlink = self._tree.get(folder).nlink + more_folders
-        self._tree.update(folder, nlink=nlink, mtime=now, ctime=now)
+        before = self._tree.get(folder)
+        nlink, version = before.nlink + more_folders, before.version and before.version + 1
+        self._tree.update(folder, nlink=nlink, mtime=now, ctime=now, version=version)
 
     def _reparent(self, inode: Inode, folder: int, now: int) -> Inode:
         moved = self._tree.update(inode.ino, parent=folder, ctime=now)

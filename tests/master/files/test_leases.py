@@ -1,4 +1,5 @@
 import errno
+import stat
 
 import pytest
 import trio
@@ -6,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sectorfs.master.files.leases import LONGEST_FLUSH, Held, LeaseTable, Step
-from sectorfs.protocol.files import RecallLease, ReleaseLease, TakeLease
+from sectorfs.protocol.files import Amendment, Commit, RecallLease, ReleaseLease, TakeLease
 from tests.support.master import RECALL_TIMEOUT, on_both_stores, refused
 
 SESSIONS = [b"a", b"b", b"c"]
@@ -77,8 +78,8 @@ async def test_a_holder_that_is_flushing_keeps_its_lease_to_the_end(alice, bob, 
     assert (await bob.call(TakeLease(second.handle))).attr.size == 40
 
 
-@pytest.mark.parametrize("change", [{"size": 3}, {"mtime": 5}])
-async def test_a_size_or_time_is_set_only_after_the_holders_flush(alice, root, nursery, change):
+@pytest.mark.parametrize("change", [{"size": 3}, {"mtime": 5}, {"atime": 5}, {"uid": 7}])
+async def test_attributes_are_set_only_after_the_holders_flush(alice, root, nursery, change):
     async def flush():
         await trio.sleep(1)
         await alice.commit(opened, lease=opened.lease)
@@ -89,6 +90,36 @@ async def test_a_size_or_time_is_set_only_after_the_holders_flush(alice, root, n
     await root.change("f", **change)
     attr = await root.stat("f")
     assert attr.allocated and {key: getattr(attr, key) for key in change} == change
+
+
+async def test_closing_needs_no_commit_and_leaves_no_lease_for_long(master, alice):
+    opened = await alice.create("f")
+    before = master.term.store.committed
+    await alice.close(opened)
+    assert master.term.store.committed == before
+    await trio.sleep(1)
+    assert master.count("leases") == 0
+
+
+async def test_a_lease_taken_right_after_a_close_is_stored(master, alice, bob):
+    await alice.close(await alice.create("f", 0o666))
+    opened = await bob.open("f", write=True)
+    lease = await bob.call(TakeLease(opened.handle))
+    await trio.sleep(1)
+    await master.restart()
+    await bob.connect([opened.handle])
+    assert (await bob.commit(opened, lease=lease)).size == 10
+
+
+async def test_a_commit_adds_rights_only_for_the_owner_and_only_those_of_others(alice, bob):
+    await alice.close(await alice.create("f", 0o606))
+    for user, mode in ((bob, 0o606), (alice, 0o677)):
+        opened = await user.open("f", write=True)
+        fence = (await user.call(TakeLease(opened.handle))).fence
+        commit = Commit(opened.handle, fence, [], [], 0, 1, [], Amendment(1, 2, 0o177777))
+        attr = await user.call(commit)
+        assert (attr.mode, attr.atime == 2) == (stat.S_IFREG | mode, user is alice)
+        await user.close(opened)
 
 
 @on_both_stores

@@ -1,0 +1,94 @@
+"""TLS straight on a non-blocking socket.
+
+A small message costs trio.SSLStream several visits to the scheduler each way. Here it is sent at
+once, and received after one.
+"""
+
+import socket
+import ssl
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import trio
+
+Result = TypeVar("Result")
+
+RECORD_BYTES = 16 << 10
+
+
+class TlsStream(trio.abc.Stream):
+    """For one task that sends and one that receives. TLS 1.3 never renegotiates, so once the
+    handshake is over they do not wait for the same event."""
+
+    def __init__(self, tcp: trio.SocketStream, context: ssl.SSLContext, *, server: bool) -> None:
+        """Takes the socket over from `tcp`."""
+        plain = socket.socket(fileno=tcp.socket.detach())
+        plain.setblocking(False)
+        try:
+            self._socket = context.wrap_socket(plain, server, do_handshake_on_connect=False)
+        except OSError as error:
+            plain.close()
+            raise trio.BrokenResourceError from error
+
+    async def shake_hands(self) -> dict[str, Any] | None:
+        """Returns the peer's certificate."""
+        await self._retry(self._socket.do_handshake)
+        return await self._retry(self._socket.getpeercert)
+
+    def send_nowait(self, data: bytes) -> bool:
+        """False if `data` has to go to `send_all`, ahead of anything else. That also reports
+        any failure."""
+        try:
+            return len(data) <= RECORD_BYTES and self._socket.send(data) == len(data)
+        except OSError:
+            return False
+
+    async def send_all(self, data: bytes | bytearray | memoryview) -> None:
+        view = memoryview(data)
+        while view:
+            view = view[await self._retry(self._socket.send, view) :]
+        await trio.lowlevel.checkpoint()
+
+    async def wait_send_all_might_not_block(self) -> None:
+        await trio.lowlevel.wait_writable(self._socket)
+
+    async def receive_some(self, max_bytes: int | None = None) -> bytes:
+        if self._socket.pending():
+            await trio.lowlevel.checkpoint()
+        else:
+            await trio.lowlevel.wait_readable(self._socket)
+        most = max_bytes or RECORD_BYTES
+        data = await self._retry(self._socket.recv, most)
+        try:
+            while len(data) < most and (record := self._socket.recv(most - len(data))):
+                data += record
+        except OSError:  # no more has come; a real failure shows again in the next call
+            pass
+        return data
+
+    async def part(self) -> None:
+        """Closing over unread bytes would reset the connection, and lose our last words with it."""
+        self._socket.shutdown(socket.SHUT_WR)
+        while await self._retry(self._socket.recv, RECORD_BYTES):
+            await trio.lowlevel.checkpoint()
+
+    def close(self) -> None:
+        if self._socket.fileno() >= 0:
+            trio.lowlevel.notify_closing(self._socket)
+            self._socket.close()
+
+    async def aclose(self) -> None:
+        self.close()
+        await trio.lowlevel.checkpoint()
+
+    async def _retry(self, step: Callable[..., Result], *arguments: object) -> Result:
+        while True:
+            try:
+                return step(*arguments)
+            except (ssl.SSLWantReadError, BlockingIOError):
+                wait = trio.lowlevel.wait_readable
+            except ssl.SSLWantWriteError:
+                wait = trio.lowlevel.wait_writable
+            except OSError as error:
+                raise trio.BrokenResourceError from error
+            await wait(self._socket)
