@@ -105,7 +105,7 @@ class Task(Message, frozen=True):
     buckets: int = 0
     routes: list[int] = []  # for each bucket, its placement; all go to the first by default
     combiner: str = ""  # a UDF that is run on each bucket's records before they are pushed
-    output_header: bool = False  # the output starts with a CSV header
+    output_header: bool | None = False  # the output starts with a CSV header; None if not stated
     limits: Limits = Limits()
     part: int = 0  # the place of its input among the parts of their stream
 

@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Iterator
 
 from sphered.api import Job, Segment, map_reduce
-from udfs.text import blocks
+from udfs._text import blocks
 
 
-def main(job: Job) -> None:
-    job.publish(map_reduce(job, job.input, count_words, add, combiner=add))
+def main(job: Job, buckets: int = 0) -> None:
+    job.publish(map_reduce(job, job.input, count_words, add, combiner=add, buckets=buckets))
 
 
 def count_words(segment: Segment) -> Iterator[tuple[bytes, int]]:

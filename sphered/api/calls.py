@@ -1,20 +1,21 @@
 """Carries Python functions to the SPEs, and their return values back.
 
 Installed code travels by name. The user's own, from a script, a notebook or the modules beside
-them, travels by value. Only that user's confined workers and own program unpickle any of it.
+them, travels by value. Only that user's confined workers unpickle any of it.
 """
 
 import inspect
 import os
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
 import cloudpickle
 
 from sectorfs.sizes import format_size
+from sphered.api import values
 from sphered.api.params import BadInput
 from sphered.jobs.requests import MAX_REPLY_BYTES
 from sphered.udf import Output, Segment
@@ -81,10 +82,10 @@ def _unpacked(python: str, functions: bytes) -> tuple[Function, Function]:
 
 def call(segment: Segment, out: Output, python: str, functions: bytes) -> None:
     value = _unpacked(python, functions)[0](segment, out)
-    if inspect.isgenerator(value):
+    if isinstance(value, Iterator) or inspect.iscoroutine(value):
         write_what_is_given(value, out)
     elif value is not None:
-        out.result(_RETURNED + cloudpickle.dumps(value))
+        out.result(_RETURNED + values.encode(value))
 
 
 def combine(segment: Segment, out: Output, python: str, functions: bytes) -> None:
@@ -93,5 +94,5 @@ def combine(segment: Segment, out: Output, python: str, functions: bytes) -> Non
 
 def returned(result: bytes) -> Any:
     if result.startswith(_RETURNED):
-        return pickle.loads(result[len(_RETURNED) :])
+        return values.decode(result[len(_RETURNED) :])
     return result or None

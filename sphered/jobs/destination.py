@@ -68,7 +68,7 @@ class Destination:
     async def keep_clear_of(self, reach: Reach) -> None:
         namespace, name = self.job.namespace, self.names[self.depth]
         overlaps = reach.would_match(self.folder.ino, name)
-        there = await namespace.find(name, follow=False, start=self.folder.ino)
+        there = await self._find(name)
         unread = [there] if there else []
         while unread and not overlaps:
             attr = unread.pop()
@@ -77,6 +77,20 @@ class Destination:
                 unread += [entry.attr async for entry in namespace.entries(attr.ino)]
         if overlaps:
             raise JobFailure(f"output {self.written!r} overlaps the input: choose another place")
+
+    async def readers(self, group: int) -> int:
+        """The read bits that a new output of `group` may have, so as not to open up an old one."""
+        if self.depth < len(self.names) - 1 or not (old := await self._find(self.name)):
+            return 0o044
+        if old.mode & stat.S_IROTH:
+            return old.mode & 0o044
+        return old.mode & stat.S_IRGRP if old.gid == group else 0
+
+    async def _find(self, name: bytes) -> Attr | None:
+        try:
+            return await self.job.namespace.find(name, follow=False, start=self.folder.ino)
+        except SectorError as error:
+            raise self.refusal(error) from error
 
     def refusal(self, error: SectorError, suffix: bytes = b"") -> SectorError:
         return _about(self.written + os.fsdecode(suffix), error)

@@ -2,7 +2,9 @@
 
 import errno
 import fnmatch
+import functools
 import itertools
+import math
 import operator
 import os
 import re
@@ -23,8 +25,10 @@ from sphered.records.formats import INDEX_SUFFIX
 
 MAX_FILES = 250_000
 MAX_PATH = 4096
+MAX_CHOICES = 1024  # that the braces in one name stand for
 ANY_DEPTH = b"**"
-_WILDCARD = re.compile(rb"[*?]|\[[^/]+\]")
+BRACES = r"\{[^{}/,]*,[^{}/]*\}"
+_WILDCARD = re.compile(rb"[*?]|\[[^/]+\]|" + BRACES.encode())
 
 
 class Namespace(Paths):
@@ -94,15 +98,23 @@ class _Folder(NamedTuple):
     rest: tuple[bytes, ...]  # the pattern for what is below it
 
 
-def has_wildcard(pattern: bytes) -> bool:
-    return bool(_WILDCARD.search(pattern))
+@functools.lru_cache(maxsize=64)
+def choices(pattern: str) -> list[str]:
+    """The patterns that one with `{a,b}` in it stands for."""
+    pieces = re.split(f"({BRACES})", pattern)
+    options = [piece[1:-1].split(",") if at % 2 else [piece] for at, piece in enumerate(pieces)]
+    if math.prod(map(len, options)) > MAX_CHOICES:
+        raise JobFailure(f"its braces stand for over {MAX_CHOICES:,} names: use * or a list")
+    return list(map("".join, itertools.product(*options)))
 
 
 def _matches(name: bytes, pattern: bytes) -> bool:
-    if name.startswith(b".") and not pattern.startswith(b"."):
-        return False
-    # As text, so that `?` is one character and not one byte.
-    return name == pattern or fnmatch.fnmatchcase(os.fsdecode(name), os.fsdecode(pattern))
+    text = os.fsdecode(name)  # so that `?` is one character and not one byte
+    return name == pattern or any(
+        fnmatch.fnmatchcase(text, choice)
+        for choice in choices(os.fsdecode(pattern))
+        if choice.startswith(".") or not text.startswith(".")
+    )
 
 
 async def match(
@@ -160,12 +172,14 @@ class _Search:
 
     async def run(self, pattern: str) -> list[Match]:
         root, names = await self._namespace.split(pattern)
-        fixed = next((at for at, name in enumerate(names) if has_wildcard(name)), len(names))
+        fixed = next((at for at, name in enumerate(names) if _WILDCARD.search(name)), len(names))
         if fixed < len(names) and await self._is_literal(b"/".join(names)):
             fixed = len(names)
         if b".." in names[fixed:]:
             raise JobFailure("'..' cannot follow a wildcard")
         path, rest = b"/".join(names[:fixed]), tuple(names[fixed:])
+        if rest and pattern.endswith("/"):  # as in a shell, it matches folders only
+            rest += (ANY_DEPTH,)
         top = await self._namespace.find(path)
         prefix = path + b"/" if path else b""
         if top and stat.S_ISDIR(top.mode):

@@ -1,6 +1,7 @@
 """Joining parts into one file: one CSV header, and no two files' lines run together."""
 
 import codecs
+import re
 from collections.abc import Sequence
 
 from sectorfs.errors import quoted
@@ -23,6 +24,17 @@ def one_header(headers: Sequence[tuple[str, bytes]]) -> bytes:
     return header if header.endswith(b"\n") else header + b"\n"
 
 
+def _refuse_lone_numbers(parts: Sequence[Part], header: bytes) -> None:
+    """Counts or sums that happen to be equal must not pass for one header with no rows."""
+    results = [part for part in parts if part.size and not part.is_bucket]
+    is_all_there_is = len(results) > 1 and all(part.size == len(part.header) for part in results)
+    if is_all_there_is and re.fullmatch(rb"[-+\d.,;\s]+", header):
+        raise JobFailure(
+            f"each result is just {quoted(_bare(header)[:200])}, which would be kept once as "
+            "their header. If the results have no header, set output_header = false"
+        )
+
+
 def _bare(header: bytes) -> bytes:
     return header.removeprefix(codecs.BOM_UTF8).rstrip(b"\r\n")
 
@@ -30,6 +42,7 @@ def _bare(header: bytes) -> bytes:
 def merge(parts: Sequence[Part]) -> list[Content | bytes]:
     """What the merged file is made of, in order: stored content, and bytes to be added."""
     header = one_header([(quoted(p.origin or p.name), p.header) for p in parts if p.header])
+    _refuse_lone_numbers(parts, header)
     pieces: list[Content | bytes] = []
     last: Part | None = None
     for part in parts:

@@ -16,7 +16,7 @@ from sectorfs.errors import SectorError, quoted
 from sectorfs.protocol.extents import Place
 from sectorfs.protocol.files import Assemble
 from sectorfs.protocol.jobs import PublishOutput
-from sectorfs.protocol.namespace import MakeNode, Remove, SetAttr, SetXattr
+from sectorfs.protocol.namespace import MAX_NAME, MakeNode, Remove, SetAttr, SetXattr
 from sectorfs.wire.messages import Message
 from sphered.jobs import recovery
 from sphered.jobs.concurrency import Once, digest, map_at_once
@@ -62,6 +62,11 @@ async def is_published(job: Context, key: str) -> bool:
     return saved is not None and not _is_there(job, *saved[0].drafts[0][:2])
 
 
+def _can_be_named(part: Part) -> bool:
+    beside = INDEX_SUFFIX if part.format.kind is Kind.INDEX else b".d" if part.side_files else b""
+    return len(os.path.basename(part.relative) + OUTPUT_SUFFIX + beside) <= MAX_NAME
+
+
 def _is_there(job: Context, name: bytes, ino: int) -> bool:
     return name in job.workspace.entries and job.workspace.entries[name].ino == ino
 
@@ -78,6 +83,7 @@ class Publication:
         self._key = key
         self._replication = replication
         self._final = final
+        self._mask = 0o777
         self._place = Place(self._caller, destination.folder.ino, replication=replication)
         self._literals: Once[Content] = Once()
         self._folders: Once[int] = Once()
@@ -87,6 +93,9 @@ class Publication:
         if saved := await self._workspace.note(self._key, _Drafts):
             drafts = [each for each in saved[0].drafts if _is_there(self._job, *each[:2])]
         else:
+            if self._destination.overwrite:
+                readers = await self._destination.readers(self._group or self._caller.gid)
+                self._mask = 0o700 | readers | readers >> 2
             files = await (self._one_file(stream) if merged else self._many_files(stream))
             drafts = await recovery.persist(
                 self._workspace,
@@ -124,6 +133,9 @@ class Publication:
         present = [pair for pair in zip(stream.parts, indexes, strict=True) if not pair[0].absent]
         relatives = {part.relative for part, _ in present}
         named = len(relatives) == len(present) and b"" not in relatives
+        if named and not all(_can_be_named(part) for part, _ in present):
+            self._job.journal.say("an input's name is too long for a part's, so parts are numbered")
+            named = False
         files = []
         for number, (part, index) in enumerate(present):
             path = part.relative + OUTPUT_SUFFIX if named else numbered_name(number, len(present))
@@ -196,13 +208,13 @@ class Publication:
     async def _make_top(self, name: bytes) -> int:
         top = await self._make_folder(self._workspace.folder, name)
         if self._group is not None:
-            await self._give_group(top, self._job.folder_mode | stat.S_ISGID)
+            await self._give_group(top, self._job.folder_mode & self._mask | stat.S_ISGID)
         if self._replication:
             await self._call(SetXattr(self._caller, top, REPLICATION, b"%d" % self._replication))
         return top
 
     async def _make_folder(self, parent: int, name: bytes) -> int:
-        mode = stat.S_IFDIR | self._job.folder_mode
+        mode = stat.S_IFDIR | self._job.folder_mode & self._mask
         return (await self._call(MakeNode(self._caller, parent, name, mode))).ino
 
     async def _folder(self, top: int, path: bytes) -> int:
@@ -222,7 +234,7 @@ class Publication:
         if not durable or any(len(each.slaves) < copies for each in slices_of(spans)):
             spans = await self._copy(spans)
         require_present(spans)
-        mode = self._job.folder_mode if file.executable else self._job.file_mode
+        mode = (self._job.folder_mode if file.executable else self._job.file_mode) & self._mask
         own = self._replication if parent == self._workspace.folder else 0
         made = Assemble(self._caller, parent, name, mode, size_of(spans), [], replication=own)
         return (await self._workspace.assemble(made, slices_of(spans))).ino

@@ -7,7 +7,7 @@ import re
 
 from sectorfs.errors import quoted
 from sphered.jobs.errors import JobFailure
-from sphered.jobs.matching import Match, Namespace, Reach, common_folder, match
+from sphered.jobs.matching import BRACES, Match, Namespace, Reach, choices, common_folder, match
 
 
 async def pair(
@@ -41,7 +41,7 @@ async def pair(
 async def _shape(namespace: Namespace, pattern: str) -> tuple[bytes, list[str]]:
     """The pattern from the root, and its pieces: text and wildcards in turn."""
     path = os.path.normpath(b"/".join((await namespace.split(pattern))[1]))
-    return path, re.split(r"(\*\*/|\*+|\?|\[[^/]+?\])", os.fsdecode(path))
+    return path, re.split(rf"(\*\*/|\*+|\?|\[[^/]+?\]|{BRACES})", os.fsdecode(path))
 
 
 def _stem(shapes: list[list[str]], file: Match) -> tuple[str, ...]:
@@ -62,7 +62,7 @@ def _capture(pieces: list[str], path: str) -> tuple[str, ...] | None:
     stem = []
     for at in range(1, len(pieces), 2):
         path = path[len(pieces[at - 1]) :]
-        lengths = range(len(path) + 1) if pieces[at].startswith("*") else [1]
+        lengths = [n for n in range(len(path) + 1) if _fits([pieces[at]], path[:n])]
         if pieces[at] == "**/":
             lengths = [n for n in lengths if not n or path[n - 1] == "/"][::-1]
         length = next((n for n in lengths if _fits(pieces[at + 1 :], path[n:])), 0)
@@ -72,4 +72,5 @@ def _capture(pieces: list[str], path: str) -> tuple[str, ...] | None:
 
 
 def _fits(pieces: list[str], path: str) -> bool:
-    return fnmatch.fnmatchcase(path, "".join(pieces).replace("**/", "*"))
+    pattern = "".join(pieces).replace("**/", "*")
+    return any(fnmatch.fnmatchcase(path, choice) for choice in choices(pattern))

@@ -71,13 +71,14 @@ async def prepare(job: Context, stage: Stage, inherited: Attachments = NO_ATTACH
     elif stage.udf:
         program = Udf(await shipped("udf", stage.udf), pack(stage.params))
     else:
-        program = Driver(await shipped("app", _driver_of(stage.app)), pack(stage.params))
+        # Only the application knows which of its stages shuffle.
+        params = ({"buckets": stage.buckets} if stage.buckets else {}) | stage.params
+        program = Driver(await shipped("app", _driver_of(stage.app)), pack(params))
     task = Task(
         program,
         buckets=stage.buckets,
         combiner=stage.combiner and await shipped("combiner", stage.combiner),
-        # In a shuffle, a keyed line must not be taken for a header.
-        output_header=not stage.buckets if stage.output_header is None else stage.output_header,
+        output_header=stage.output_header,
         limits=Limits(stage.memory, 0.0 if stage.app else stage.timeout, stage.cpus),
     )
     if len(files) == len(inherited.parts):
@@ -94,5 +95,6 @@ def _driver_of(app: str) -> str:
     if (name := app.strip().lower()) in known:
         return f"udfs.{name}:main"
     near = difflib.get_close_matches(name[:80], known, n=1)
-    fix = f"did you mean {near[0]!r}?" if near else "name a driver as 'lib/mine.py:main'"
+    others = f"use one of {', '.join(known)}, or name a driver as 'lib/mine.py:main'"
+    fix = f"did you mean {near[0]!r}?" if near else others
     raise JobFailure(f"app = {app[:80]!r} is not a built-in application: {fix}")

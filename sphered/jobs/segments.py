@@ -98,9 +98,11 @@ def cut_stream(stream: Stream, records: Format | None, size: int) -> list[Segmen
         if part.is_bucket or format.kind is Kind.FILE:
             segments.append(Segment([Reading.of_all(part, format)], companions, home=part.owner))
             continue
-        _check_count(len(segments) + _count(part, format, size))
+        # An earlier stage's text may lack a header or have records of several lines.
+        most = part.size if format.is_text and not records else size
+        _check_count(len(segments) + _count(part, format, most))
         try:
-            ranges = plan.cut(format, part.name, part.size, size)
+            ranges = plan.cut(format, part.name, part.size, most)
         except BadRecords as error:
             segments.append(Segment([Reading.of_all(part, format)], failure=str(error)))
         else:

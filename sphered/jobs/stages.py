@@ -120,6 +120,8 @@ class StageRun:
                     why = "it is compressed"
                 elif stage.segment_size and each.format.kind is Kind.FILE and not part.is_bucket:
                     why = "its `records` are 'file'"
+                elif each.format.is_text and not (records or part.is_bucket):
+                    why = "this stage gives no `records`"
                 else:
                     continue
                 job.journal.note(self.status, f"{quoted(part.name)} is one segment, since {why}")
@@ -169,7 +171,7 @@ class StageRun:
         shapes = [note.shape for note in notes if note.data]
         formats = {each.format for each in main.segments}
         read_as = next((each for each in formats if each != WHOLE_FILE), WHOLE_FILE)
-        if read_as.kind is Kind.CSV and not main.rules.task.output_header:
+        if read_as.kind is Kind.CSV and not any(note.header for note in notes):
             read_as = Format(Kind.LINES)
         merged = plan.format_of(shapes, read_as, joined=True)
         framed = not any(shape.unframed for shape in shapes)

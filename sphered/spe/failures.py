@@ -51,5 +51,8 @@ def _limit_behind(text: str, limits: Fork) -> str:
         r"Resource temporarily unavailable|can't start new thread": (
             f"The limit on processes and threads is {limits.processes}."
         ),
+        "No such file or directory": (
+            "A job does not see the mount: what `files` lists is in its working directory, by name."
+        ),
     }
     return next((hint for sign, hint in hints.items() if re.search(sign, text, re.IGNORECASE)), "")

@@ -97,7 +97,7 @@ class Trial:
             number,
             buckets=stage.buckets,
             combiner=stage.combiner and await self._shipped("combiner", stage.combiner),
-            output_header=bool(stage.output_header),
+            output_header=stage.output_header,
         )
         if stage.records == "all":
             inputs = [Input(self._source(file), records="all") for file in files]

@@ -19,6 +19,7 @@ from sphered.spool.spec import Spec, SpecError, Stage
 
 MAX_SPEC_BYTES = 1 << 20
 MAX_NESTING = 32
+LEAST_MEMORY = 1 << 20
 
 Table = dict[str, Any]
 Parsed = TypeVar("Parsed", Spec, Stage)
@@ -145,6 +146,8 @@ def _known_keys(table: Table, known: Sequence[str]) -> Table:
             raise SpecError(f"{key!r} is for the whole job: move it above the first [[stage]]")
         near = difflib.get_close_matches(key[:80], [*JOB_KEYS, *STAGE_KEYS], n=1)
         fix = f"did you mean {near[0]!r}?" if near else f"the keys are {', '.join(known)}"
+        if {"udf", "app"} & {key for key, _ in spelled}:
+            fix = f"if it is a parameter, put it below a [params] line. If not, {fix}"
         raise SpecError(f"unknown key {written[:80]!r}: {fix}")
     return {key: value for key, value in _without_repeats(spelled).items() if value is not None}
 
@@ -180,7 +183,10 @@ def _stage(table: Table, inherited: Table | None = None) -> Stage:
         elif key == "params" and isinstance(above, dict) and isinstance(value, dict):
             value = above | value
         fields[key] = value
-    return _convert(fields, Stage)
+    stage = _convert(fields, Stage)
+    if 0 < stage.memory < LEAST_MEMORY:
+        raise SpecError(f"memory = {stage.memory} is in bytes: write such as '512M' or '4G'")
+    return stage
 
 
 def _plain(key: str, value: Any) -> Any:
@@ -195,6 +201,11 @@ def _plain(key: str, value: Any) -> Any:
                 return parse_size(value)
             except ValueError as error:
                 raise SpecError(f"{key}: {str(error)[-200:]}") from None
+        case "records", int():
+            raise SpecError(
+                "'records' is a format, such as 'lines' or 'fixed:100': "
+                "put an application's count of records below a [params] line"
+            )
         case "timeout", str():
             if span := re.fullmatch(r"(\d{1,9}(?:\.\d+)?) *([smhd]?)", value.strip().lower()):
                 return float(span[1]) * _SECONDS[span[2]]

@@ -35,19 +35,27 @@ def per_file(function: Function) -> Function:
 
 
 def write_what_is_given(given: object, out: Output) -> None:
-    """A UDF may return a record, or yield records, as well as write them."""
-    if isinstance(given, bytes | str):
-        out.write(given)
-    elif inspect.isgenerator(given) or isinstance(given, list):
+    """A UDF may return a record or a buffer, or return or yield records, as well as write them."""
+    if given is None:
+        return
+    if inspect.iscoroutine(given) or inspect.isasyncgen(given):
+        raise TypeError("a UDF cannot be `async`: call asyncio.run or trio.run inside a plain one")
+    if isinstance(given, list | tuple | Iterator | Segment):
         for record in given:
             out.write(record)
+    elif isinstance(given, bytes | str | bytearray) or getattr(given, "strides", ()):
+        out.write(given)
+    else:
+        raise TypeError(
+            f"the UDF returned {type(given).__name__}, which cannot be output: "
+            "return bytes, text or records, or use out.write and return nothing"
+        )
 
 
 def _for_each(elements: Callable[[Segment], Iterable[object]], function: Function) -> Function:
     @functools.wraps(function)
     def udf(segment: Segment, out: Output, /, **params: Any) -> None:
         for element in elements(segment):
-            if (given := function(element, out, **params)) is not None:
-                write_what_is_given(given, out)
+            write_what_is_given(function(element, out, **params), out)
 
     return udf

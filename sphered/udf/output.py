@@ -10,6 +10,7 @@ from typing import Any, Protocol
 from sectorfs.sizes import format_size
 from sphered.protocol import MAX_VALUE
 from sphered.records.keys import bucket_of, key_of
+from sphered.records.stored import is_open_line
 
 PENDING_BYTES = 16 << 20
 COST_OF_RECORD = 48
@@ -39,6 +40,7 @@ class Output:
         self.buckets = buckets  # 0 if the stage does not shuffle
         self.folder = folder  # files left here appear in PART.d/
         self.value = b""
+        self.keys_are_for_lines = False  # the next stage takes text line by line
         self._sink = sink
         self._report = report
         self._default_bucket = default_bucket if buckets else 0
@@ -61,6 +63,8 @@ class Output:
             bucket = self._checked(bucket)
         elif (bucket := self._default_bucket) is None:
             bucket = bucket_of(key_of(record), self.buckets)
+            if self.keys_are_for_lines and record.find(b"\n", 0, -1) >= 0:
+                _require_one_key(record)
         self._pending[bucket].append(record)
         self._room -= len(record) + COST_OF_RECORD
         if self._room < 0:
@@ -133,6 +137,16 @@ class Output:
         if not 0 <= bucket < self.buckets:
             raise ValueError(f"there is no bucket {bucket}: they are 0 to {self.buckets - 1}")
         return operator.index(bucket)
+
+
+def _require_one_key(record: bytes) -> None:
+    """Lines that went by the first one's key would be missing from their own keys' buckets."""
+    is_text = record.endswith(b"\n") and is_open_line(record.rstrip(b"\n"))
+    if is_text and len(set(map(key_of, record.splitlines()))) > 1:
+        raise ValueError(
+            "this record is several lines with different keys: write each line by itself, or "
+            "give `bucket` to keep them together"
+        )
 
 
 def _bytes_of(data: Any) -> memoryview:

@@ -21,6 +21,8 @@ def test_folders_and_globs_give_files_in_sorted_order_without_dot_files(jobs):
         ("in/**/*.log", ["a.log", "b.log", "sub/c.log", "sub/deep/d.log"]),
         ("in/s*/*/?.log", ["sub/deep/d.log"]),
         ("in/.*.log", [".hidden.log"]),
+        ("in/{a,sub,.hidden}{,.log}", [".hidden.log", "a.log", "sub/c.log", "sub/deep/d.log"]),
+        ("in/*/", ["sub/c.log", "sub/deep/d.log"]),
         (["in/b.log", "in/[ab].log"], ["a.log", "b.log"]),
     ]:
         assert names_read(jobs, pattern) == expected
@@ -62,6 +64,7 @@ def test_paths_may_be_relative_to_the_root_or_go_through_another_mount(jobs, sec
         ({"input": "nothing"}, "/nothing' matches no file"),
         ({"input": ["in", "in/*.csv"]}, "*.csv' matches no file"),
         ({"input": "/no-such-mount/data"}, "is outside Sector"),
+        ({"input": "in/" + "{a,b}" * 40}, "braces stand for over"),
         ({"records": "fixed:4"}, "not a whole number of 4-byte records"),
         ({"records": "index"}, "has no index: make one with `sphere index`"),
         ({"files": "missing.py"}, "missing.py' matches no file"),
@@ -87,8 +90,10 @@ def test_a_job_reads_its_input_as_it_was_at_the_start(jobs):
 
 def test_companions_are_paired_by_what_the_star_matched(jobs):
     jobs.given({"s1_R1.fq": "a", "s1_R2.fq": "b", "s10_R1.fq": "c", "s10_R2.fq": "d"})
-    parts = jobs.output(input="in/*_R1.fq", with_="in/*_R2.fq", command='cat - "$SPHERE_WITH"')
-    assert parts == {"s1_R1.fq.out": b"ab", "s10_R1.fq.out": b"cd"}
+    for stem in ("in/*", "in/{s1,s10}"):
+        keys = {"input": f"{stem}_R1.fq", "with_": f"{stem}_R2.fq"}
+        parts = jobs.output(command='cat - "$SPHERE_WITH"', **keys)
+        assert parts == {"s1_R1.fq.out": b"ab", "s10_R1.fq.out": b"cd"}
 
 
 def test_files_stand_in_the_working_directory_with_their_modes(jobs):
@@ -120,6 +125,14 @@ def test_records_of_four_lines_are_never_cut(jobs):
     parts = jobs.output(records="lines:4", segment_size=100, command="cat").values()
     assert b"".join(parts).decode() == reads
     assert len(parts) > 5 and all(part.startswith(b"@read") for part in parts)
+
+
+def test_a_later_stage_cuts_an_earlier_ones_text_only_if_it_gives_records(jobs):
+    jobs.given({"a.fq": "@read\nACGT\n+\n@@@@\n"})
+    first = {"records": "lines:4", "command": "cat - $SPHERE_INPUT $SPHERE_INPUT"}
+    for records, expected in [({}, b"12\n"), ({"records": "lines:4"}, b"4\n4\n4\n")]:
+        stages = [first, {"command": "wc -l", **records}]
+        assert jobs.output(stage=stages, segment_size=18, merge=True) == expected
 
 
 def test_a_gzip_file_gives_every_line_once_and_the_status_says_why_it_was_not_cut(jobs):

@@ -176,3 +176,33 @@ def test_a_private_spec_gives_a_private_output(jobs):
         os.umask(before)
     modes = [stat.S_IMODE(path.stat().st_mode) for path in (jobs.out, jobs.out / "a.out")]
     assert modes == [0o700, 0o600]
+
+
+def test_overwrite_opens_the_output_to_nobody_new(jobs):
+    jobs.given({"a": "1"})
+    jobs.run(command="cat")
+    jobs.out.chmod(0o750)
+    jobs.run(command="cat", overwrite=True)
+    modes = [stat.S_IMODE(path.stat().st_mode) for path in (jobs.out, jobs.out / "a.out")]
+    assert modes == [0o750, 0o640]
+
+
+def test_parts_are_numbered_if_an_inputs_name_has_no_room_for_the_suffix(jobs):
+    jobs.given({"a": "1", "n" * 252: "2"})
+    assert jobs.output(command="cat") == {"part-00000": b"1", "part-00001": b"2"}
+
+
+def test_equal_counts_are_not_merged_away_as_a_header(jobs):
+    jobs.given({"a.csv": "n\n1\n", "b.csv": "n\n2\n"})
+    assert "output_header = false" in jobs.failure(records="csv", command="wc -l", merge=True)
+    assert jobs.output(records="csv", command="head -1", merge=True) == b"n\n"
+
+
+def test_a_shuffled_csv_keeps_its_rows_whole_and_its_header_once(jobs):
+    jobs.given({"t.csv": TABLE})
+    first = {"records": "csv", "segment_size": 250, "buckets": 3}
+    stages = [{**first, "command": "cat"}, {"command": "cat"}]
+    header, *found = rows(jobs.output(stage=stages, merge=True))
+    assert [header, *sorted(found, key=lambda row: int(row[0]))] == rows(TABLE.encode())
+    keyed = jobs.output(command=r"grep -o '^[0-9]\+'", merge=True, **first)
+    assert sorted(map(int, keyed.split())) == list(range(40))

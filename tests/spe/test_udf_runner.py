@@ -55,6 +55,36 @@ def test_a_udf_may_take_a_record_a_group_or_a_file(bench):
     assert bench.output(bench.udf("mine.py:describe", given)) == b"in 6"
 
 
+@pytest.mark.parametrize(
+    ("start", "returned", "expected"),
+    [
+        ("def", "map(bytes.upper, segment)", b"A\nB\n"),
+        ("def", "segment.data[2:]", b"b\n"),
+        ("def", "segment.offsets.astype('u1')", b"\0\2\4"),
+        ("def", "segment.size", "returned int, which cannot be output"),
+        ("def", "segment.offsets.sum()", "returned int64"),
+        ("async def", "b'a'", "cannot be `async`"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:coroutine")
+def test_what_a_udf_returns_is_written_or_refused(bench, start, returned, expected):
+    (bench.files / "mine.py").write_text(f"{start} udf(segment, out): return {returned}")
+    outcome = bench.udf("mine.py:udf", bench.input(b"a\nb\n"))
+    if isinstance(expected, bytes):
+        assert bench.output(outcome) == expected
+    else:
+        assert expected in outcome.failure
+
+
+def test_lines_with_different_keys_do_not_go_to_one_bucket_unnoticed(bench):
+    def join(segment, out):
+        out.write(b"".join(segment))
+
+    assert "each line by itself" in bench.udf(join, bench.input(b"a\nb\n"), buckets=2).failure
+    for data, records in [(b"a\t1\na\t2\n", "lines"), (b"a\nb\n", "lines:2"), (b"\0\nb\n", "file")]:
+        assert bench.output(bench.udf(join, bench.input(data, records), buckets=1)) == data
+
+
 @pytest.mark.parametrize("size", [0, 1000, 3 * BOX])
 def test_data_is_one_read_only_buffer_at_any_size(bench, size):
     def copy(segment, out):

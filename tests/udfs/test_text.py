@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from udfs import text
+from udfs import _text as text
 
 
 @pytest.mark.parametrize("size", range(1, 12))

@@ -16,6 +16,12 @@ def test_word_counts_equal_those_of_coreutils(apps, cluster, folder):
     assert output.read_text() == expected.stdout
 
 
+def test_a_specs_buckets_reach_the_application_or_are_refused(apps, folder):
+    (folder / "in").write_text("a b\n")
+    assert len(list(apps.run("wordcount", folder / "in", {"buckets": 3}).iterdir())) == 3
+    assert "no parameter 'buckets'" in apps.refusal("null", folder / "in", {"buckets": 3})
+
+
 def test_the_null_udf_takes_its_time_over_every_record(apps, folder):
     (folder / "in").write_bytes(bytes(8 * 100))
     started = time.monotonic()

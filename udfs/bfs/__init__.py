@@ -6,10 +6,10 @@ from typing import Annotated
 from msgspec import Meta
 
 from sphered.api import MAX_BUCKETS, Job
+from udfs._text import BLOCK
 from udfs.bfs.edge_lists import Columns
 from udfs.bfs.graph import Graph, Tuning, load_graph
 from udfs.bfs.search import shortest_paths
-from udfs.text import BLOCK
 
 __all__ = ["Graph", "Tuning", "load_graph", "shortest_paths"]
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from sectorfs.errors import quoted
 from sphered.api import BadInput
-from udfs.text import HEAD, decode, head_lines
+from udfs._text import HEAD, decode, head_lines
 
 Columns = tuple[int | str, int | str]  # by name, or counted from 1
 Edges = NDArray[np.int64]  # a row for each: source and target

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sphered.api import MAX_BUCKETS, BadInput, Job, Output, Segment, Stream
+from udfs._text import HEAD, blocks, shared
 from udfs.bfs.edge_lists import Columns, Layout, find_layout, read_edges
-from udfs.text import HEAD, blocks, shared
 
 Ids = NDArray[np.int64]
 

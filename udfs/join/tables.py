@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from sectorfs.errors import quoted
 from sphered.api import BadInput, Segment, Stream
-from udfs.text import HEAD, blocks, decode, head_lines, shared
+from udfs._text import HEAD, blocks, decode, head_lines, shared
 
 Key = str | int | list[str | int]  # columns, by name or counted from 1
 Row = list[str]

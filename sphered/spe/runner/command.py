@@ -15,9 +15,11 @@ from sphered.protocol import Command
 from sphered.records.formats import Kind
 from sphered.records.splitting import with_last_newline
 from sphered.records.stored import LARGEST_READ, lines_of
+from sphered.records.tables import table_starting
 from sphered.spe.runner.inputs import Content, Joined
 from sphered.spe.runner.port import Failed
 from sphered.spe.runner.shell import PRELUDE, forgiving_sigpipe
+from sphered.spe.runner.shuffle import HeadedOutput
 from sphered.spe.runner.workspace import Workspace
 from sphered.udf import Output
 
@@ -59,7 +61,7 @@ def _largest_file(space: Workspace) -> int:
 
 
 def _is_sorted_first(content: Content) -> bool:
-    return content.given.is_bucket and (content.format.is_text or content.format.kind is Kind.INDEX)
+    return content.given.is_bucket and content.format.kind is not Kind.FILE
 
 
 def _chunks_for_command(content: Content) -> Iterator[bytes]:
@@ -185,8 +187,12 @@ def _collect(pipe: int, all_ended: int, out: Output) -> None:
 
     _widen(pipe)
     if out.buckets:
-        for line in lines_of(with_last_newline(chunks())):
-            out.write(line)
+        records = lines_of(with_last_newline(chunks()))
+        if isinstance(out, HeadedOutput):
+            out.write(next(records, b""))
+            records = table_starting(out.head).rows(records) if out.head else records
+        for record in records:
+            out.write(record)
     else:
         for chunk in chunks():
             out.write(memoryview(chunk))

@@ -9,6 +9,7 @@ from sectorfs.errors import quoted
 from sectorfs.wire.framing import unpack
 from sphered.protocol import MAX_OUTDIR_FILES, Command, Driver, MakeIndex, Survey, Task, Udf
 from sphered.records.boundaries import survey
+from sphered.records.formats import Format, Kind
 from sphered.records.index import index_from
 from sphered.records.stored import LARGEST_READ, is_open_line
 from sphered.records.tables import table_starting
@@ -73,8 +74,12 @@ class _Run:
         task = self._task
         companions = [Content(self._reading, given) for given in task.companions]
         combining = Combining(self._combine, task.limits.memory) if task.combiner else None
-        kind = HeadedOutput if task.output_header and task.buckets else Output
+        is_headed = bool(content.header) if task.output_header is None else task.output_header
+        kind = HeadedOutput if is_headed and task.buckets else Output
         out = kind(combining or self._writer, task.buckets, self._folder, self._port.report)
+        out.keys_are_for_lines = content.format in (Format(Kind.LINES), Format(Kind.FILE))
+        if isinstance(out, HeadedOutput) and task.output_header is None:
+            out.only_head = content.header
         if isinstance(program, Command):
             run_command(program, content, companions, out, self._space)
         else:
@@ -87,9 +92,7 @@ class _Run:
         if combining:
             combining.flush()
         head = out.head if isinstance(out, HeadedOutput) else self._writer.head
-        return self._finish(
-            table_starting(bytes(head)).header if task.output_header else b"", out.value
-        )
+        return self._finish(table_starting(bytes(head)).header if is_headed else b"", out.value)
 
     def _combine(self, bucket: int, records: list[bytes]) -> None:
         combiner = self._load(self._task.combiner)

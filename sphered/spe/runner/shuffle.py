@@ -42,14 +42,21 @@ class Combining:
 
 
 class HeadedOutput(Output):
-    """Its first record is a CSV header, which goes to no bucket."""
+    """Its first line is a CSV header, which goes to no bucket.
 
-    head = b""
+    Most shuffles write keyed lines and no header. So unless the spec says that there is one, only
+    the input's own header, `only_head`, is taken for it.
+    """
+
+    head = only_head = b""
+    _has_begun = False
 
     def write(self, record: Any, bucket: int | None = None) -> None:
-        if not self.head:
-            data = record.encode() if isinstance(record, str) else bytes(record)
-            line, newline, record = data.partition(b"\n")
-            self.head = line + newline
+        if not self._has_begun:
+            data = record.encode(errors="surrogateescape") if isinstance(record, str) else record
+            line, newline, rest = bytes(data).partition(b"\n")
+            self._has_begun = bool(line or newline)
+            if not self.only_head or line.rstrip(b"\r") == self.only_head.rstrip(b"\r\n"):
+                self.head, record = line + newline, rest
         if len(record):
             super().write(record, bucket)
