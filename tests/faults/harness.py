@@ -135,6 +135,7 @@ class Faults:
 
         if not harm_some():
             self.end_all()
+            self.cancel_drain()
             wait_for(harm_some, f"{self.victim} to hold something")
         return [self.victim], None
 

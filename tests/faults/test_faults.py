@@ -1,6 +1,8 @@
 import shutil
 from pathlib import Path
 
+import pytest
+
 import sectorfs
 from tests.faults import harness
 
@@ -13,16 +15,31 @@ def test_every_kind_of_fault_leaves_acknowledged_data_whole():
     assert result.calls["whole copies checked"] > 20
 
 
-def test_the_harness_catches_a_master_that_forgets_extents_when_it_restarts(tmp_path, monkeypatch):
-    shutil.copytree(Path(sectorfs.__file__).parent, tmp_path / "sectorfs")
-    source = tmp_path / "sectorfs/master/replicas/catalog.py"
-    sound = "        for key, count, size in store.rows("
-    assert source.read_text().count(sound) == 1
-    forgetful = "        store.write(\"UPDATE extents SET cohort = ':0:', checksum = 0\")\n"
-    source.write_text(source.read_text().replace(sound, forgetful + sound))
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    monkeypatch.setitem(harness.SETTINGS, "admin", {"deadline": 2})
+@pytest.fixture
+def break_build(tmp_path, monkeypatch):
+    """The services that start afterwards run a copy of the source, with one line put in."""
 
+    def put_in(file, line, before):
+        shutil.copytree(Path(sectorfs.__file__).parent, tmp_path / "sectorfs")
+        source = tmp_path / "sectorfs" / file
+        assert source.read_text().count(before) == 1
+        source.write_text(source.read_text().replace(before, f"{line}\n        {before}"))
+        monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+        monkeypatch.setitem(harness.SETTINGS, "admin", {"deadline": 2})
+
+    return put_in
+
+
+def test_the_harness_catches_a_master_that_forgets_extents_when_it_restarts(break_build):
+    forget = "store.write(\"UPDATE extents SET cohort = ':0:', checksum = 0\")"
+    break_build("master/replicas/catalog.py", forget, before="for key, count, size in store.rows(")
     result = harness.run(seed=1, count=1, long_share=0, kinds=["kill the master"])
     assert any("cannot be read" in violation for violation in result.violations)
     assert any("no live copy" in violation for violation in result.violations)
+
+
+def test_the_harness_catches_wrong_bytes_that_no_error_or_checksum_shows(break_build):
+    zero = "data[0] = memoryview(b'\\0' + bytes(data[0])[1:])"
+    break_build("client/extents.py", zero, before="content = as_content(data)")
+    result = harness.run(seed=1, count=1, long_share=0, kinds=["freeze a slave"])
+    assert any("differs" in violation for violation in result.violations)

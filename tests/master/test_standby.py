@@ -2,36 +2,12 @@
 
 import os
 import shutil
-import socket
 import subprocess
 
 import pytest
 
-from sectorfs.cli.local_cluster import kind_of
-from tests.support.cluster import Cluster
+from tests.support.standby import TwoMasters
 from tests.support.waiting import wait_for
-
-
-class TwoMasters(Cluster):
-    def __init__(self):
-        super().__init__(compute=False, slaves=2)
-        self.url = None
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self._standby = f"127.0.0.1:{probe.getsockname()[1]}"
-
-    def services(self):
-        return super().services() + (["master-2"] if self.url else [])
-
-    def settings_of(self, service):
-        settings = super().settings_of(service)
-        if service == "master-2":
-            return {**settings, "listen": self._standby, "database": self.url}
-        if kind_of(service) != "master":
-            settings["masters"] = [*settings["masters"], self._standby]
-        return settings
-
-    def terms_of(self, master):
-        return self.log_file(master).read_text().count("taking over")
 
 
 @pytest.fixture
@@ -45,10 +21,7 @@ def moved(postgres):
         cluster.sector("move-metadata", config, url)
         old = cluster.run("python", "-m", "sectorfs.master", left_behind, check=False)
         assert "was moved to PostgreSQL" in old.stderr
-        cluster.up()
-        cluster.url = url
-        cluster.configure()
-        cluster.up()
+        cluster.add_standby(url)
         yield cluster
 
 

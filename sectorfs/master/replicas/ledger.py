@@ -228,7 +228,7 @@ class Ledger:
                 f"the data is on disk at {len(holders)} of the {needed} slaves that it needs",
             )
         if sum(slave.up or not slave.draining for slave in holders) < needed:
-            raise Unreachable("the data is on a slave that was drained and has stopped")
+            raise Unreachable("the data is on a slave that is being drained, and is down")
 
     def _share(self, extent: Extent, ino: int, policy: Policy) -> None:
         holders, present = extent.cohort

@@ -1,0 +1,43 @@
+"""A cluster that can be given a standby master."""
+
+import socket
+
+from sectorfs.cli.local_cluster import kind_of
+from tests.support.cluster import Cluster
+
+
+class TwoMasters(Cluster):
+    def __init__(self):
+        super().__init__(compute=False, slaves=2)
+        self.url = None
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self._standby = f"127.0.0.1:{probe.getsockname()[1]}"
+
+    def services(self):
+        return super().services() + (["master-2"] if self.url else [])
+
+    def settings_of(self, service):
+        settings = super().settings_of(service)
+        if service == "master-2":
+            return {**settings, "listen": self._standby, "database": self.url}
+        if kind_of(service) != "master":
+            settings["masters"] = [*settings["masters"], self._standby]
+        return settings
+
+    def add_standby(self, url):
+        """Once the metadata has been moved there."""
+        self.up()
+        self.url = url
+        self.configure()
+        self.up()
+
+    def serving(self):
+        def has_the_lock(master):
+            log = self.log_file(master).read_text()
+            return log.rfind("taking over") > log.rfind("not serving")
+
+        (master,) = filter(has_the_lock, ["master", "master-2"])
+        return master
+
+    def terms_of(self, master):
+        return self.log_file(master).read_text().count("taking over")
