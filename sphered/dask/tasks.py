@@ -1,5 +1,6 @@
 """The functions that run in Dask's own processes. Only they import Dask."""
 
+import copy
 import subprocess
 import sys
 import tempfile
@@ -55,7 +56,10 @@ async def _submit(
 ) -> None:
     import distributed
 
-    options = {"asynchronous": True, "set_as_default": False, "security": scheduler.security}
+    security = copy.copy(scheduler.security)  # it need not have a client's key beside its own
+    security.tls_client_cert = security.tls_scheduler_cert
+    security.tls_client_key = security.tls_scheduler_key
+    options = {"asynchronous": True, "set_as_default": False, "security": security}
     async with distributed.Client(scheduler.address, **options) as client:
         for key, (address, rank) in wanted.items():
             # Bound loosely, or the task of a worker that is gone would wait for it for ever.
