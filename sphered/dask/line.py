@@ -84,8 +84,8 @@ class SchedulerLine:
         if reply.status != "OK":
             raise SectorError(
                 errno.EIO,
-                f"it failed with {reply.exception_text[:500]}. See its log, and that it and the workers "
-                "have the same version of sector-sphere as sphered",
+                f"it failed with {reply.exception_text[:500]}. See its log, and that it and "
+                "the workers have the same version of sector-sphere as sphered",
             )
         return frames[-1]
 
