@@ -13,13 +13,14 @@ from sectorfs.cli.processes import Launch, wait_until_ready
 from sectorfs.config import ClientConfig, find_client_config
 from sectorfs.errors import SectorError
 from sectorfs.mount.options import parse_options
+from sectorfs.mount.point import device_at
 
 USUAL_WAIT = 10.0
 
 
 @click.command()
 @config_option
-@click.argument("folder", metavar="MNT", type=click.Path(path_type=Path, readable=False))
+@click.argument("folder", metavar="MNT", type=Path)
 @click.option(
     "-o",
     "options",
@@ -59,7 +60,7 @@ def mount(
     config = find_client_config(config).absolute()
     settings = ClientConfig.load(config)
     chosen = parse_options(options)
-    folder = Path(os.path.realpath(folder))
+    folder = _resolved(folder)
     if detach:
         arguments = ["--config", str(config), "--wait", str(wait or USUAL_WAIT), str(folder)]
         arguments += ["-o", ",".join(chosen)]
@@ -77,6 +78,12 @@ def mount(
         ) from error
     patience = wait or (math.inf if "NOTIFY_SOCKET" in os.environ else USUAL_WAIT)
     run_daemon(lambda: run_mount(settings, folder, chosen, patience), settings)
+
+
+def _resolved(folder: Path) -> Path:
+    """Does not look at a mount that is there, which may never answer."""
+    place = Path(os.path.realpath(folder.parent), folder.name)
+    return place if device_at(place) else Path(os.path.realpath(place))
 
 
 def _usual_log(folder: Path) -> Path:

@@ -15,7 +15,7 @@ from sectorfs.client.grants import Grants
 from sectorfs.client.session import FIRST_RETRY, SLOWEST_RETRY, Session
 from sectorfs.config import ClientConfig
 from sectorfs.errors import Fenced, SectorError, Unreachable
-from sectorfs.protocol.files import Close, Opened
+from sectorfs.protocol.files import Abandon, Close, Create, Open, Opened
 from sectorfs.protocol.sessions import EndSession, Mutation, OpenSession, Welcome
 from sectorfs.security.renewal import keep_renewed, renew_if_due
 from sectorfs.wire.messages import Reply, Request
@@ -34,6 +34,7 @@ class Client:
         self.session = session
         self.extents = extents
         self.grants = Grants(self, nursery)
+        self._nursery = nursery
         self._serials = itertools.count(1)
         self._unsettled: dict[int, None] = {}  # serials in flight, oldest first
         extents.use_master(self.call)
@@ -58,6 +59,11 @@ class Client:
             request = msgspec.structs.replace(request, serial=serial, settled=settled)
         try:
             reply = await self._deliver(request, seconds)
+        except (SectorError, trio.Cancelled) as error:
+            refused = isinstance(error, SectorError) and error.errno != errno.EIO
+            if isinstance(request, Open | Create) and not refused:
+                self._nursery.start_soon(self._abandon, serial)
+            raise
         finally:
             self._unsettled.pop(serial, None)
             if isinstance(request, Close) and self._holds(request):
@@ -89,6 +95,10 @@ class Client:
         raise SectorError(
             errno.EIO, f"gave up after {seconds:.0f} s: {why or 'the master did not answer'}"
         )
+
+    async def _abandon(self, serial: int) -> None:
+        with contextlib.suppress(SectorError):  # the next connection does not reassert it
+            await self.call(Abandon(serial))
 
     def _holds(self, request: Request[Any]) -> bool:
         handle = getattr(request, "handle", None)

@@ -29,6 +29,7 @@ from sectorfs.protocol.sessions import Handle
 from sectorfs.wire.tasks import open_background
 
 Result = TypeVar("Result")
+Locker = tuple[int, bool]  # an owner, and whether of flock locks
 
 LOCK_WAIT_SECONDS = 20.0  # for one request; a blocking lock asks again and again
 CLONE_TRIES = 3
@@ -39,8 +40,12 @@ class SharedFile:
     committed: Committed
     writer: Writer
     files: set["File"] = field(default_factory=set)
-    # Who may hold locks, by owner and whether they are flock locks, and through which opening.
-    lockers: dict[tuple[int, bool], "File"] = field(default_factory=dict)
+    lockers: dict[Locker, "File"] = field(default_factory=dict)  # who may hold locks, through what
+    exclusive: set[Locker] = field(default_factory=set)  # those who may hold exclusive ones
+
+    def forget_locker(self, locker: Locker) -> None:
+        self.lockers.pop(locker, None)
+        self.exclusive.discard(locker)
 
 
 class File:
@@ -56,11 +61,13 @@ class File:
         reopen: Open,
         read_ahead: ReadAhead,
         on_closed: Callable[["File"], None],
+        flush_all: Callable[[], Awaitable[None]],
     ) -> None:
         self.ino = handle.ino
         self.writable = handle.writable
         self.lost_locks = False
         self.closing = False
+        self.closed = trio.Event()
         self._client = client
         self._shared = shared
         self._committed = shared.committed
@@ -70,6 +77,7 @@ class File:
         self._reopening = trio.Lock()
         self._read_ahead = read_ahead
         self._on_closed = on_closed
+        self._flush_all = flush_all
         self._losses_at_open = self._losses_reported = shared.writer.losses
 
     async def __aenter__(self) -> "File":
@@ -182,7 +190,9 @@ class File:
         locker = (lock.owner, lock.flock)
         if lock.kind is LockKind.NONE and locker not in self._shared.lockers:
             return
-        await self._writer.flush()  # whoever gets the lock next must see what it guarded
+        await self._flush_guarded(locker, lock.kind)
+        if lock.kind is not LockKind.NONE:
+            await self._outlast_closing_lockers()
         seconds = self._client.config.deadline + wait
         try:
             attr = await self._use(
@@ -193,10 +203,12 @@ class File:
                 self._shared.lockers[locker] = self
             raise
         self._committed.observe(attr)
+        if lock.kind is LockKind.EXCLUSIVE:
+            self._shared.exclusive.add(locker)
         if lock.kind is not LockKind.NONE:
             self._shared.lockers[locker] = self
         elif (lock.start, lock.end) == (0, LOCK_END):
-            self._shared.lockers.pop(locker, None)
+            self._shared.forget_locker(locker)
 
     async def wait_for_lock(self, lock: Lock, interrupted: trio.Event) -> None:
         """Returns with the lock, or raises EINTR without it."""
@@ -234,15 +246,32 @@ class File:
                 await self._let_go(FOREVER if patient else None)
             finally:
                 self._on_closed(self)
+                self.closed.set()
+
+    async def _flush_guarded(self, locker: Locker, kind: LockKind) -> None:
+        """Whoever gets a lock next must see what it guarded, which may lie in other files."""
+        if locker in self._shared.exclusive and kind is not LockKind.EXCLUSIVE:
+            await self._flush_all()
+        else:
+            await self._writer.flush()
+
+    async def _outlast_closing_lockers(self) -> None:
+        """A program's close returns before its locks have ended. They must not stand in the way of
+        its next lock, nor take that with them if the kernel gives it the same owner."""
+        with trio.move_on_after(self._client.config.deadline):
+            for file in [file for file in self._shared.lockers.values() if file.closing]:
+                await file.closed.wait()
+            return
+        raise SectorError(errno.EIO, "the locks of a closed file could not be released")
 
     async def _let_go(self, seconds: float | None) -> None:
         lockers = self._shared.lockers
         for owner, flock in [locker for locker, file in lockers.items() if file is self]:
-            await self._writer.flush()
-            lockers.pop((owner, flock), None)
+            await self._flush_guarded((owner, flock), LockKind.NONE)
             everything = Lock(LockKind.NONE, owner, 0, LOCK_END, 0, flock)
             with contextlib.suppress(SectorError):  # then it ends with the session
                 await self._client.call(SetLock(self._handle, everything), seconds=seconds)
+            self._shared.forget_locker((owner, flock))
         writable, self.writable = self.writable, False
         if writable and not any(file.holds_for_writing() for file in self._shared.files):
             self._writer.doubt_lease()

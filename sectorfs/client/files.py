@@ -74,7 +74,7 @@ class Files:
 
     def is_being_written(self, ino: int) -> bool:
         """Whether a write is held up, perhaps for another client's lease."""
-        return ino in self._shared and self._shared[ino].writer.is_busy
+        return ino in self._shared and self._shared[ino].writer.is_writing
 
     def current(self, attr: Attr, *, ours: bool = False) -> Attr:
         """Attributes from the master, brought up to date with what was written here."""
@@ -97,11 +97,22 @@ class Files:
         elif not self._opening:  # else the lease may be about to be adopted
             self._nursery.start_soon(self._disown, request)
 
-    async def settle(self) -> None:
-        """Commits all that is buffered, and lets the files that are closing finish."""
+    async def commit(self, ino: int, *, whole: bool) -> None:
+        """`whole` raises any loss of writes that their author has not yet heard of."""
+        if shared := self._shared.get(ino):
+            await shared.writer.flush()
+            for file in list(shared.files) if whole else ():
+                await file.flush()
+
+    async def commit_all(self) -> None:
         async with trio.open_nursery() as nursery:
             for shared in self._shared.values():
-                nursery.start_soon(shared.writer.flush)
+                if shared.writer.buffered_end:
+                    nursery.start_soon(shared.writer.flush)
+
+    async def settle(self) -> None:
+        """Commits all that is buffered, and lets the files that are closing finish."""
+        await self.commit_all()
         while any(file.closing for shared in self._shared.values() for file in shared.files):
             await trio.sleep(0.01)
 
@@ -135,7 +146,9 @@ class Files:
         else:
             reopen = Open(request.caller, ino, request.read, request.write)
         read_ahead = ReadAhead(shared.committed, self.budget, self._nursery)
-        file = File(self.client, shared, opened.handle, reopen, read_ahead, self._remove)
+        file = File(
+            self.client, shared, opened.handle, reopen, read_ahead, self._remove, self.commit_all
+        )
         shared.files.add(file)
         return file
 
@@ -165,6 +178,7 @@ class Files:
             shared.writer.lose_session()
             if shared.lockers:
                 shared.lockers.clear()
+                shared.exclusive.clear()
                 for file in shared.files:
                     file.lost_locks = True
 

@@ -77,6 +77,7 @@ class Writer:
     ) -> None:
         self.losses = 0  # how often buffered writes were dropped
         self.why_lost = SectorError(errno.EIO)
+        self.is_writing = False
         self._client = client
         self._committed = committed
         self._budget = budget
@@ -92,10 +93,6 @@ class Writer:
         self._recalling = False
         self._append_continues_until = 0.0
         self._turn = trio.Lock()  # held to write, and to take or release the lease
-
-    @property
-    def is_busy(self) -> bool:
-        return self._turn.locked()
 
     @property
     def adds_rights(self) -> bool:
@@ -167,6 +164,7 @@ class Writer:
     ) -> None:
         losses = self.losses
         await self._take_turn()
+        self.is_writing = True
         try:
             for offset in range(0, len(data), BATCH_BYTES):
                 part = memoryview(data)[offset : offset + BATCH_BYTES]
@@ -188,6 +186,7 @@ class Writer:
             hold = CONTINUATION_SECONDS if continues else 0.0
             self._append_continues_until = trio.current_time() + hold
         finally:
+            self.is_writing = False
             self._turn.release()
 
     async def flush(self) -> None:

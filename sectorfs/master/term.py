@@ -133,6 +133,7 @@ class Term:
         desk.add(files.Open, open_files.open)
         desk.add(files.Create, open_files.create)
         desk.add(files.Close, open_files.close, repeatable=True)
+        desk.add(files.Abandon, open_files.abandon, repeatable=True)
         desk.add(files.GetLayout, open_files.get_layout)
         desk.add(files.GetLayouts, open_files.get_layouts)
         desk.add(files.TakeLease, open_files.take_lease)

@@ -16,6 +16,7 @@
 #define MAX_BACKGROUND 64 /* requests that no caller waits for, such as read-ahead */
 
 typedef unsigned long long u64;
+enum { APPENDS = 1, WRITES_BACK = 2 };
 
 static PyObject *on_submit, *on_interrupt;
 static struct fuse_lowlevel_ops stock, extended;
@@ -108,11 +109,18 @@ static void hook_copy_file_range(fuse_req_t request, fuse_ino_t source_ino, off_
 /* Requests that pyfuse3 answers. Its handler starts before the next request is read, and finds
  * the detail that pyfuse3 drops in detail(). */
 
+static void hook_read(fuse_req_t request, fuse_ino_t ino, size_t size, off_t position,
+                      struct fuse_file_info *file)
+{
+    latest_detail = !!(file->flags & O_DIRECT);
+    stock.read(request, ino, size, position, file);
+}
+
 static void hook_write_buf(fuse_req_t request, fuse_ino_t ino, struct fuse_bufvec *data,
                            off_t position, struct fuse_file_info *file)
 {
     /* A mapped page is written back through any open handle, even one that appends. */
-    latest_detail = (file->flags & O_APPEND) && !file->writepage;
+    latest_detail = file->writepage ? WRITES_BACK : file->flags & O_APPEND ? APPENDS : 0;
     stock.write_buf(request, ino, data, position, file);
 }
 
@@ -150,10 +158,11 @@ static const struct fuse_lowlevel_ops *extend(const struct fuse_lowlevel_ops *gi
 {
     memcpy(&stock, given, size < sizeof stock ? size : sizeof stock);
     extended = stock;
-    attached = on_submit && stock.init && stock.write_buf && stock.flush && stock.setattr &&
-               stock.setxattr;
+    attached = on_submit && stock.init && stock.read && stock.write_buf && stock.flush &&
+               stock.setattr && stock.setxattr;
     if (attached) {
         extended.init = hook_init;
+        extended.read = hook_read;
         extended.write_buf = hook_write_buf;
         extended.flush = hook_flush;
         extended.setattr = hook_setattr;

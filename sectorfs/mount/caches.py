@@ -3,21 +3,26 @@
 import contextlib
 import errno
 import math
+import stat
 from collections import OrderedDict
 from collections.abc import Callable
 
 import pyfuse3
 import trio
+from msgspec.structs import replace
 
 from sectorfs.client.files import Files
 from sectorfs.errors import SectorError
-from sectorfs.mount.answers import Answer, Answers, Name, Recent
+from sectorfs.mount.answers import Answer, Answers, Name, Recent, Value
+from sectorfs.mount.sizes import Sizes
 from sectorfs.protocol.namespace import FIRST_VIRTUAL_INO, JOBS_INO, Attr, GetAttr
 from sectorfs.protocol.sessions import CACHE_SECONDS, Caller, Invalidate
 
 BLOCK_SIZE = 256 << 10  # what programs are advised to read and write at once
 REMEMBERED_VERSIONS = 1 << 17
+REMEMBERED_NODES = 1 << 16
 THREADS = 64
+NOTICE_START_SECONDS = 0.01  # for a thread that has been given a notice to send it
 INSTANTIATION_SECONDS = 0.1
 
 
@@ -45,9 +50,15 @@ def require_real(*inos: int) -> None:
         raise SectorError(errno.EROFS)
 
 
+def _remember(recent: OrderedDict[int, Value], ino: int, value: Value, limit: int) -> None:
+    recent[ino] = value
+    recent.move_to_end(ino)
+    if len(recent) > limit:
+        recent.popitem(last=False)
+
+
 class Caches:
-    """The kernel discards attributes that were on their way when a notice about the inode came,
-    and then reads up to the size that it had before. So no notice is sent without need."""
+    """No notice is sent without need, since each can cost the kernel a size: see `Sizes`."""
 
     def __init__(self, files: Files, nursery: trio.Nursery) -> None:
         self.answers = Answers()
@@ -57,10 +68,14 @@ class Caches:
         self._forgotten: Recent[int, float] = Recent(INSTANTIATION_SECONDS)
         self._page_versions: OrderedDict[int, int] = OrderedDict()  # least lately used first
         self._paged: set[int] = set()  # open files of which the kernel may have pages
+        self._unreported: set[int] = set()  # open files with a commit that the kernel has missed
         self._drops: dict[int, trio.Event] = {}  # the latest, until it has finished
+        # The master is not told when a folder or a pipe is open, so it does not keep a removed one.
+        self._nodes: OrderedDict[int, Attr] = OrderedDict()
+        self._sizes = Sizes()
         self._threads = trio.CapacityLimiter(THREADS)
         self._mounted = False
-        files.on_commit = self.attr_changed
+        files.on_commit = self._committed
         files.on_stale = self.drop_pages_soon
 
     def start(self) -> None:
@@ -79,7 +94,12 @@ class Caches:
         now = trio.current_time()
         if known := self.answers.attr(ino, now):
             return known
-        answer = Answer(await self._files.client.call(GetAttr(caller, ino)), now)
+        try:
+            answer = Answer(await self._files.client.call(GetAttr(caller, ino)), now)
+        except SectorError as error:
+            if error.errno != errno.ESTALE or ino not in self._nodes:
+                raise
+            answer = Answer(replace(self._nodes[ino], nlink=0), now)
         self.answers.note_attr(answer, trio.current_time())
         return answer
 
@@ -88,6 +108,10 @@ class Caches:
         attr = self._files.current(answer.attr)
         if seconds := self.answers.note_attr(answer, now):
             self._attr_told.put(attr.ino, now, now)
+        if not stat.S_ISREG(attr.mode):
+            _remember(self._nodes, attr.ino, attr, REMEMBERED_NODES)
+        else:
+            self._sizes.told(attr.ino, attr.size, now, is_open=self._files.is_open(attr.ino))
         return to_kernel(attr, seconds)
 
     def tell_entry(self, name: Name, answer: Answer) -> pyfuse3.EntryAttributes:
@@ -103,6 +127,7 @@ class Caches:
 
     def forgotten(self, ino: int) -> None:
         self._page_versions.pop(ino, None)
+        self._nodes.pop(ino, None)
         self._forgotten.put(ino, trio.current_time(), trio.current_time())
 
     def attr_changed(self, ino: int) -> bool:
@@ -117,8 +142,15 @@ class Caches:
             self._attr_told.put(ino, -math.inf, now)
         return True
 
+    def report_commits(self, ino: int) -> None:
+        """At a close or an fsync. A notice for each commit would come in the midst of reads."""
+        if ino in self._unreported:
+            self._unreported.remove(ino)
+            self.attr_changed(ino)
+
     async def invalidate(self, notice: Invalidate) -> None:
         """Returns when no path leads to what is out of date."""
+        await self._keep_quiet(*notice.inos)
         now = trio.current_time()
         async with trio.open_nursery() as nursery:
             for ino in notice.inos:
@@ -139,15 +171,13 @@ class Caches:
         return current
 
     def note_version(self, ino: int, version: int) -> None:
-        self._page_versions[ino] = version
-        self._page_versions.move_to_end(ino)
-        if len(self._page_versions) > REMEMBERED_VERSIONS:
-            self._page_versions.popitem(last=False)
+        _remember(self._page_versions, ino, version, REMEMBERED_VERSIONS)
 
     def note_pages(self, ino: int) -> None:
         self._paged.add(ino)
 
     def closed(self, ino: int) -> None:
+        self.report_commits(ino)
         if not self._files.is_open(ino):
             self._paged.discard(ino)
 
@@ -162,7 +192,22 @@ class Caches:
         if ino in self._drops:
             await self._drops[ino].wait()
 
+    async def check_short_read(self, ino: int, end: int, began: float) -> None:
+        if self._sizes.must_refuse(ino, end, began, trio.current_time()):
+            await trio.sleep(NOTICE_START_SECONDS)
+            raise SectorError(errno.ESTALE)
+
+    def _committed(self, ino: int) -> None:
+        self.answers.changed(ino, trio.current_time())
+        self._unreported.add(ino)
+
+    async def _keep_quiet(self, *inos: int) -> None:
+        until = max(map(self._sizes.quiet_until, inos), default=-math.inf)
+        if until > trio.current_time():
+            await trio.sleep_until(until)
+
     async def _drop_pages(self, ino: int, dropped: trio.Event) -> None:
+        await self._keep_quiet(ino)
         await self._in_thread(pyfuse3.invalidate_inode, ino)
         dropped.set()
         if self._drops.get(ino) is dropped:

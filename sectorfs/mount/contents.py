@@ -22,7 +22,9 @@ from sectorfs.mount.views import OpenView, Views, is_virtual
 from sectorfs.protocol.files import Create, Open
 
 FMODE_EXEC = 0x20  # among the flags of an open by execve
-FULL_REQUEST = (1 << 20) - mmap.PAGESIZE  # a write that long may have been cut from a longer one
+FULL_REQUEST = 1 << 19  # a write that long may have been cut from a longer one
+APPENDS, WRITES_BACK = 1, 2  # the hooks' detail of a write
+WRITEBACK_GATHER_SECONDS = 0.005
 
 
 @dataclass(slots=True)
@@ -31,6 +33,7 @@ class OpenFile:
     flags: int
     pid: int  # of the opener
     opened_version: int | None  # until it is noted as that of the kernel's pages
+    flushed: bool = False  # so the program may have closed it
 
     @property
     def is_direct(self) -> bool:
@@ -96,21 +99,26 @@ class Contents:
 
     @handler
     async def read(self, fh: int, position: int, size: int) -> Data:
+        direct = _hooks.detail()
         if view := self._open_views.get(fh):
             return await view.read(position, size)
         opened = self._open[fh]
         self._note_version(opened)
         self._caches.note_pages(opened.file.ino)
-        return await opened.file.read(position, size)
+        began = trio.current_time()
+        data = await opened.file.read(position, size)
+        if len(data) < size and not direct:
+            await self._caches.check_short_read(opened.file.ino, position + len(data), began)
+        return data
 
     @handler
     async def write(self, fh: int, position: int, data: bytes) -> int:
-        appends = _hooks.detail()
+        kind = _hooks.detail()
         opened = self._open[fh]
         file = opened.file
         if not opened.is_direct:
             self._caches.note_pages(file.ino)
-        if not appends:
+        if kind != APPENDS:
             await file.write(position, data)
         elif opened.is_direct:
             await file.write(None, data, continues=len(data) >= FULL_REQUEST)
@@ -120,6 +128,9 @@ class Contents:
         # After any other write, the kernel sends the fsync.
         if opened.is_direct and (self._sync or opened.flags & os.O_DSYNC):
             await file.sync()
+        elif kind == WRITES_BACK and opened.flushed:  # no close will follow the unmapping
+            await trio.sleep(WRITEBACK_GATHER_SECONDS)
+            await file.flush()
         return len(data)
 
     @handler
@@ -127,15 +138,18 @@ class Contents:
         lock_owner = _hooks.detail()
         if opened := self._open.get(fh):
             self._writing.discard((opened.file.ino, opened.pid))
+            opened.flushed = True
             try:
                 await opened.file.flush()
             finally:
+                self._caches.report_commits(opened.file.ino)
                 await opened.file.unlock(lock_owner)
 
     @handler
     async def fsync(self, fh: int, data_only: bool) -> None:
         if opened := self._open.get(fh):
             await opened.file.sync()
+            self._caches.report_commits(opened.file.ino)
 
     @handler
     async def release(self, fh: int) -> None:

@@ -51,7 +51,7 @@ async def run_mount(
 
     routes = Routes()
     routes.add(Invalidate, invalidate)
-    point.prepare(folder)
+    point.prepare(folder, clear=False)
     async with open_background() as watchers:
         watchers.start_soon(stop_when_cancelled)
         with trio.CancelScope() as scope:
@@ -61,6 +61,7 @@ async def run_mount(
                 ) as files,
                 open_background() as nursery,
             ):
+                await trio.to_thread.run_sync(lambda: point.prepare(folder, clear=True))
                 scope.shield = True
                 caches = Caches(files, nursery)
                 account = files.client.welcome.account is not None

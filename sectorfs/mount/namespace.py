@@ -175,6 +175,8 @@ class Namespace:
         require_real(parent, new_parent)
         old, new = (parent, name), (new_parent, new_name)
         inos = [self._answers.ino_of(old), self._answers.ino_of(new)]
+        # As on ext4, a crash must not leave an empty file in the place of a whole one.
+        await self._files.commit(inos[0], whole=bool(inos[1]))
         try:
             await self._call(Rename(caller_of(context), *old, *new, flags))
         finally:

@@ -12,6 +12,7 @@ from sectorfs.errors import SectorError, quoted
 
 SUBTYPE = "sector"
 PROBE_SECONDS = 10.0
+GLANCE_SECONDS = 2.0
 READ_AHEAD_KIB = 1024
 
 
@@ -27,8 +28,9 @@ def device_at(folder: Path) -> str | None:
     return device
 
 
-def prepare(folder: Path) -> None:
-    """Leaves a folder that can be mounted on, or says why not."""
+def prepare(folder: Path, *, clear: bool) -> None:
+    """Leaves a folder that can be mounted on, or says why not. Only `clear` takes a dead mount
+    away, after which programs could write into the bare folder."""
     if not os.path.exists("/dev/fuse"):
         raise SectorError(
             errno.ENODEV,
@@ -42,8 +44,10 @@ def prepare(folder: Path) -> None:
             "with `sector up --no-mount`, `sector put` and `sector get`",
         )
     while device := device_at(folder):
-        if _answers(folder):
+        if _answers(folder, PROBE_SECONDS if clear else GLANCE_SECONDS):
             raise SectorError(errno.EBUSY, f"{quoted(str(folder))} is already mounted")
+        if not clear:
+            return
         _clear(folder, device)
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -58,7 +62,7 @@ def widen_read_ahead(device: str) -> None:
         Path("/sys/class/bdi", device, "read_ahead_kb").write_text(str(READ_AHEAD_KIB))
 
 
-def _answers(folder: Path) -> bool:
+def _answers(folder: Path, seconds: float) -> bool:
     """Asks for something that the kernel does not cache, and a live mount needs no master for."""
     codes = []
 
@@ -70,7 +74,7 @@ def _answers(folder: Path) -> bool:
 
     thread = threading.Thread(target=probe, daemon=True)
     thread.start()
-    thread.join(PROBE_SECONDS)
+    thread.join(seconds)
     return bool(codes) and codes[0] not in (errno.ENOTCONN, errno.ECONNABORTED)
 
 

@@ -57,6 +57,12 @@ class Close(Mutation[None], frozen=True):
     spoiled: bool = False  # a write through it was lost, so a spec is not to be run
 
 
+class Abandon(Mutation[None], frozen=True):
+    """Ends the handle, if any, of an Open or Create whose answer was not waited for."""
+
+    opening: int  # that request's serial
+
+
 class FileLayout(Message, frozen=True):
     attr: Attr
     layout: Layout

@@ -10,6 +10,7 @@ from sectorfs.client.paths import local_caller
 from sectorfs.config import ClientConfig
 from sectorfs.errors import SectorError
 from sectorfs.protocol.files import MAX_SLICES, Create, Open
+from sectorfs.protocol.namespace import GetAttr
 
 ME = local_caller()
 MIB = 1 << 20
@@ -96,3 +97,19 @@ async def test_a_file_open_for_reading_refuses_writes(files, folder):
         with pytest.raises(SectorError) as refusal:
             await file.write(0, b"x")
     assert refusal.value.errno == errno.EBADF
+
+
+async def test_an_open_that_is_given_up_leaves_no_handle(files, folder):
+    (folder / "file").write_text("text")
+    ino = (folder / "file").stat().st_ino
+    with trio.CancelScope() as scope:
+        scope.cancel()  # takes effect only once the request is on its way
+        await files.open(Open(ME, ino, write=True, truncate=True))
+    with trio.fail_after(60):
+        while (await files.client.call(GetAttr(ME, ino))).size:
+            await trio.sleep(0.01)
+        (folder / "file").unlink()
+        with pytest.raises(SectorError, match="removed"):
+            while True:
+                await files.client.call(GetAttr(ME, ino))
+                await trio.sleep(0.05)

@@ -1,14 +1,18 @@
 """Two mounts never disagree about a closed file. Nothing here waits for a cache to run out."""
 
 import contextlib
+import ctypes
 import mmap
 import os
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.support.files import opened
 from tests.support.waiting import wait_for
+
+KERNEL = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
 
 
 def test_lines_appended_in_turn_stay_in_order(cluster, a, b):
@@ -154,9 +158,9 @@ def test_a_reader_always_finds_a_whole_version_while_the_file_is_replaced(a, b):
         writer.result()
 
 
-def test_rewriting_and_removing_under_a_reader_does_not_deadlock(a, b):
+def test_rewriting_and_removing_under_a_reader_neither_deadlocks_nor_shows_zeros(a, b):
     def rewrite():
-        for number in range(30):
+        for number in range(1, 30):
             (b / "file").write_bytes(bytes([number]) * 300_000)
             if number % 3 == 0:
                 (b / "file").unlink()
@@ -165,7 +169,7 @@ def test_rewriting_and_removing_under_a_reader_does_not_deadlock(a, b):
         writer = threads.submit(rewrite)
         while not writer.done():
             with contextlib.suppress(FileNotFoundError):
-                (a / "file").read_bytes()
+                assert not (a / "file").read_bytes().count(0)
         writer.result()
     assert (a / "file").read_bytes() == bytes([29]) * 300_000
 
@@ -192,3 +196,24 @@ def test_warm_reads_do_not_reach_the_mount(cluster, a):
     before = bytes_sent_by_the_mount()
     assert (a / "file").read_bytes() == data
     assert bytes_sent_by_the_mount() - before < len(data) / 2
+
+
+def test_a_file_that_is_renamed_while_open_takes_its_content_along(a, b):
+    (a / "file").write_text("old")
+    with opened(a / "draft") as draft:
+        os.write(draft, b"new")
+        (a / "draft").rename(a / "file")
+        assert (b / "file").read_text() == "new"
+
+
+@pytest.mark.skipif(KERNEL < (6, 16), reason="older kernels do not wait for the pages' write")
+def test_a_mapping_that_outlives_its_descriptor_is_committed_when_it_is_unmapped(a, b):
+    libc = ctypes.CDLL(None)  # Python's own mappings keep a descriptor
+    libc.mmap.restype = ctypes.c_void_p
+    size, shared = ctypes.c_size_t(4), (mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED)
+    (a / "file").write_bytes(b"....")
+    with opened(a / "file") as file:
+        address = ctypes.c_void_p(libc.mmap(None, size, *shared, file, ctypes.c_long(0)))
+    ctypes.memmove(address, b"new!", 4)
+    libc.munmap(address, size)
+    assert (b / "file").read_bytes() == b"new!"

@@ -140,3 +140,28 @@ def test_a_deadlock_between_mounts_is_refused(a, b):
         fcntl.lockf(there, TRY, 1, 1)
         with ThreadPoolExecutor() as threads, fails_with(errno.EDEADLK):
             list(threads.map(take, [here, there], [1, 0]))
+
+
+@both_kinds
+def test_a_lock_on_one_file_guards_writes_to_another(a, b, lock):
+    def count(folder):
+        with opened(folder / "lock") as guard, opened(folder / "counter") as file:
+            for _ in range(15):
+                lock(guard, fcntl.LOCK_EX)
+                os.pwrite(file, b"%05d" % (int(os.pread(file, 5, 0)) + 1), 0)
+                lock(guard, fcntl.LOCK_UN)
+
+    (a / "counter").write_text("00000")
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(count, [a, b]))
+    assert (a / "counter").read_text() == "00030"
+
+
+def test_a_closed_descriptions_lock_neither_blocks_nor_undoes_the_next(a, b):
+    exclusive = struct.pack(FLOCK, fcntl.F_WRLCK, 0, 0, 0, 0)
+    with opened(a / "busy") as busy, opened(b / "file") as there:
+        for _ in range(8):
+            with opened(a / "file") as here:
+                fcntl.fcntl(here, fcntl.F_OFD_SETLK, exclusive)
+                assert not is_free(fcntl.lockf, there)
+                os.write(busy, b"holds up the release")

@@ -39,7 +39,7 @@ def facts(path):
         status.st_nlink,
         status.st_size,
         content,
-        os.listxattr(path, follow_symlinks=False),
+        {name: os.getxattr(path, name) for name in os.listxattr(path, follow_symlinks=False)},
     )
 
 

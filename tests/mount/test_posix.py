@@ -196,3 +196,28 @@ def test_another_users_write_clears_setuid(cluster, a, change):
     (a / "file").chmod(0o6777)
     cluster.shell(change, cwd=a, user=1234, group=1234)
     assert stat.S_IMODE((a / "file").stat().st_mode) == 0o777
+
+
+def test_a_removed_pipe_or_folder_can_be_looked_at_while_it_is_open(a):
+    os.mkfifo(a / "pipe")
+    (a / "folder").mkdir()
+    with opened(a / "pipe") as pipe, opened(a / "folder", os.O_RDONLY) as folder:
+        (a / "pipe").unlink()
+        (a / "folder").rmdir()
+        assert stat.S_ISFIFO(os.fstat(pipe).st_mode)
+        assert os.fstat(pipe).st_nlink == os.fstat(folder).st_nlink == 0
+        assert os.listdir(folder) == []
+
+
+def test_direct_reads_and_writes_agree_with_cached_ones(a, b):
+    data = random.Random(3).randbytes(2 * MIB)
+    with mmap.mmap(-1, len(data)) as aligned:
+        aligned[:] = data
+        with opened(a / "file", os.O_RDWR | os.O_CREAT | os.O_DIRECT) as file:
+            os.write(file, aligned)
+        assert (b / "file").read_bytes() == data
+        with opened(b / "file", os.O_RDONLY | os.O_DIRECT) as file:
+            os.fstat(file)
+            os.truncate(a / "file", 5000)
+            assert os.preadv(file, [aligned], 4096) == 5000 - 4096
+        assert aligned[: 5000 - 4096] == data[4096:5000]

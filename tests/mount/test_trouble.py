@@ -3,8 +3,10 @@
 import errno
 import fcntl
 import os
+import re
 import signal
 import subprocess
+from pathlib import Path
 
 import psutil
 import pytest
@@ -86,6 +88,42 @@ def test_a_killed_mount_loses_its_lock_and_is_cleared_by_the_next(cluster, a, b)
         os.close(file)
     assert (a / "file").read_bytes() == b"synced"
     wait_for(lambda: can_lock(cluster, b / "file"), "the lock")
+
+
+def test_a_dead_mount_stays_in_the_way_until_a_master_answers(cluster, a):
+    cluster.kill("mount", "master")
+    assert cluster.sector("mount", cluster.mount, "--wait", "1", check=False).returncode
+    with fails_with(errno.ENOTCONN):
+        (cluster.mount / "misplaced").touch()
+
+
+@pytest.mark.needs_root
+def test_a_mount_that_is_killed_inside_a_notice_to_the_kernel_is_cleared(cluster, a, b):
+    def is_waiting(pid):
+        threads = Path(f"/proc/{pid}/task").glob("*/wchan")
+        return any(re.search("folio|page", thread.read_text()) for thread in threads)
+
+    (b / "file").write_text("text")
+    stuck = psutil.Process(cluster.pid("mount"))
+    for slave in SLAVES:
+        cluster.freeze(slave)
+    with subprocess.Popen(["cat", a / "file"], stderr=subprocess.DEVNULL) as reader:
+        try:
+            wait_for(lambda: is_waiting(reader.pid), "the read to hold a page")
+            (b / "file").chmod(0o600)
+            wait_for(lambda: is_waiting(stuck.pid), "the notice to wait for that page")
+            stuck.kill()
+        finally:
+            for slave in SLAVES:
+                cluster.thaw(slave)
+        log = cluster.home / "successor.log"
+        cluster.sector("mount", cluster.mount, "--detach", "--log", log)
+        try:
+            assert reader.wait(60) == 1
+            assert (a / "file").read_text() == "text"
+        finally:
+            cluster.run("fusermount3", "-uz", cluster.mount)
+    wait_for(lambda: not cluster.is_running("mount"), "the killed mount to exit")
 
 
 def test_a_mount_that_was_cut_off_commits_nothing_and_carries_on(cluster, a, b):

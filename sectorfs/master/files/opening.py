@@ -22,6 +22,7 @@ from sectorfs.master.store.store import Store
 from sectorfs.master.tree import Tree
 from sectorfs.protocol.files import (
     MAX_SLICES,
+    Abandon,
     Close,
     Commit,
     Create,
@@ -85,6 +86,10 @@ class OpenFiles:
         if not handles.held(session, handle.ino):
             self.locking.give_up(session, handle.ino)
             self.orphans.closed(handle.ino, session)
+
+    def abandon(self, request: Abandon, session: Session) -> None:
+        if handle := session.handles.get(request.opening):
+            self.close(Close(handle, spoiled=True), session)
 
     def get_layout(self, request: GetLayout, session: Session) -> FileLayout:
         inode = self._through(request.handle, session, os.R_OK)
