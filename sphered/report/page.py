@@ -112,7 +112,7 @@ def _figures(record: Record, slow: int) -> Markup:
 def _timeline_notes(record: Record, status: Status) -> str:
     notes = ["A row for each SPE, from submission. Point at a bar for its details."]
     if any(bar.count > 1 for bar in record.bars):
-        notes.append("Short attempts that followed each other share a bar, split by locality.")
+        notes.append("Short attempts that followed each other share a bar, tinted by remote reads.")
     if record.undrawn:
         notes.append(f"{record.undrawn:,} attempts on further SPEs are counted and not drawn.")
     if record.take_overs:

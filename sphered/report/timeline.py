@@ -42,8 +42,8 @@ def timeline(record: Record, span: int, slow: list[Bar]) -> list[Markup]:
     lanes = {host: max(bar.lane for bar in bars) + 1 for host, bars in by_host.items()}
     lane = max(LEAST_LANE, min(ROW, USUAL_HEIGHT // max(sum(lanes.values()), 1)))
 
-    def box(bar: Bar, kind: str, *children: Markup, start: int = 0) -> Markup:
-        place = _extent(max(start, bar.start), bar.end, span)
+    def box(bar: Bar, kind: str, *children: Markup, **more: str) -> Markup:
+        place = _extent(bar.start, bar.end, span) | more
         top, height = bar.lane * lane + (lane > 8), lane - 1 - (lane > 8)
         return tag("rect", *children, class_=kind, y=top, height=height, **place)
 
@@ -52,7 +52,7 @@ def timeline(record: Record, span: int, slow: list[Bar]) -> list[Markup]:
         for bar in sorted(by_host[host], key=lambda bar: not bar.is_plain):
             yield box(bar, _kind(bar), tag("title", describe(bar, record)))
             if bar.is_plain and 0 < bar.away < bar.count:
-                yield box(bar, "away share", start=bar.end - bar.length * bar.away // bar.count)
+                yield box(bar, "away share", opacity=f"{bar.away / bar.count:.2f}")
         for bar in slow:
             if bar.host == host:
                 yield box(bar, f"{_kind(bar)} slow", tag("title", describe(bar, record)))
