@@ -11,6 +11,7 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -35,10 +36,11 @@ from tests.support.waiting import wait_for
 
 ROUNDS = int(os.environ.get("ROUNDS", "3"))
 LARGE = max(int(512 * SCALE), 16) * MIB
-FILES = int(1000 * SCALE)
+FILES = int(2000 * SCALE)
 RANDOM_READS = int(2000 * SCALE)
 WARM_SECONDS = min(SCALE, 1.0)  # long enough for what the kernel has cached to run out
 WARM_BATCH = 500
+SETTLE_SECONDS = 1.0  # a listing is so short that the end of a start-up would swamp it
 SMALL = bytes(range(256)) * 16
 SECTOR, PEER, PEER_AT_DEFAULTS, DISK = "Sector", "MooseFS", "MooseFS, no chunk fsync", "Local disk"
 WRITE, READ, SEEK = "Write and fsync, MiB/s", "Cold read, MiB/s", "Cold 4 KiB reads a second"
@@ -67,13 +69,11 @@ class Subject:
     restart: Callable[[], object] = lambda: None
     system: Cluster | MooseFS | None = None
 
-    def go_cold(self, *programs: str) -> None:
+    def go_cold(self) -> None:
         """Restarts all of Sector, or MooseFS's mount: its master has no cache to drop, since it
         holds everything in memory."""
         self.restart()
         drop_caches()
-        for program in programs:
-            output(program, "--version")  # loading it is no part of the work
 
 
 def main(report: Report) -> None:
@@ -175,7 +175,10 @@ def small(subject: Subject, folder: Path) -> Rates:
         seconds = timed(lambda: output("tar", "--extract", "-f", archive.name, "-C", tree))
         yield UNTAR, len(sources) / seconds
         folders = {parent for source in sources for parent in source.parents}
-        subject.go_cold("ls", "find")
+        subject.go_cold()
+        output("ls", "-l", archive.name)  # loading the programs is no part of the work
+        output("find", archive.name)
+        time.sleep(SETTLE_SECONDS)
         yield LIST, list_all(FILES + 1, "ls", "-l", flat)
         yield FIND, list_all(len(sources) + len(folders), "find", tree)
         output("tar", "--compare", "-f", archive.name, "-C", tree)

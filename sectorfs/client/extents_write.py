@@ -38,8 +38,8 @@ def as_content(data: "ReadableBuffer | Sequence[ReadableBuffer] | FileRanges") -
         return data
     parts: Any = data if isinstance(data, list | tuple) else [data]
     views = [memoryview(part).cast("B") for part in parts if memoryview(part).nbytes]
-    if len(views) > 1 and size_of(views) < len(views) * 4096:
-        return [memoryview(b"".join(views))]  # a copy costs less than a system call for each
+    if len(views) > 1 and size_of(views) < max(len(views) * 4096, INLINE_BYTES):
+        return [memoryview(b"".join(views))]  # a copy costs less than waking the slave for each
     return views
 
 

@@ -64,17 +64,24 @@ class Answers:
         self._names: Recent[Name, _Binding] = Recent(CACHE_SECONDS)
         self._changes: Recent[int | Name, float] = Recent(CACHE_SECONDS)
         self._all_changed = -math.inf
+        self._any_changed = -math.inf
         self._contended: Recent[int, float] = Recent(CONTENTION_SECONDS)
         self._filled: Recent[int, set[bytes] | None] = Recent(FILLING_SECONDS)
 
     def trust(self, subject: int | Name, answer: Answer, now: float) -> float:
         """For how many more seconds an answer holds, about its inode or a name of it."""
+        if self._any_changed < answer.asked:
+            return self.trust_all(answer.asked, now)
         changed = max(self._changes.get(subject, -math.inf), self._all_changed)
         if changed >= answer.asked and not (
             subject == answer.attr.ino and changed < answer.amended
         ):
             return 0.0
         return max(answer.asked + TRUST_SECONDS - now, 0.0)
+
+    def trust_all(self, asked: float, now: float) -> float:
+        """For how many more seconds every answer holds that was asked for then."""
+        return max(asked + TRUST_SECONDS - now, 0.0) if self._any_changed < asked else 0.0
 
     def attr(self, ino: int, now: float) -> Answer | None:
         answer = self._attrs.get(ino, None)
@@ -120,8 +127,9 @@ class Answers:
         self._names.put(name, _Binding(answer.attr.ino, answer.asked, until), now)
         return seconds
 
-    def changed(self, ino: int, now: float) -> None:
-        self._changes.put(ino, now, now)
+    def changed(self, subject: int | Name, now: float) -> None:
+        self._changes.put(subject, now, now)
+        self._any_changed = now
 
     def made_here(self, name: Name, child: Attr, now: float) -> None:
         """The kernel asks for the folder's attributes next, and they follow from the child's."""
@@ -151,12 +159,12 @@ class Answers:
         until = max(self._names.get(name, _UNBOUND).in_kernel_until for name in names)
         for name, ino in zip(names, inos, strict=True):
             for subject in (name, name[0], ino):
-                self._changes.put(subject, now, now)
+                self.changed(subject, now)
             self._names.put(name, _Binding(in_kernel_until=until), now)
 
     def changed_elsewhere(self, name: Name, now: float) -> float:
         """Returns the time until which the kernel may go on using the name."""
-        self._changes.put(name, now, now)
+        self.changed(name, now)
         until = self._names.get(name, _UNBOUND).in_kernel_until
         if max(until, self._contended.get(name[0], -math.inf)) > now:
             self._contended.put(name[0], now + CONTENTION_SECONDS, now)

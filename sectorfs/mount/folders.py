@@ -56,9 +56,10 @@ class OpenFolder:
                 first = 0
         reply_dots(token, position, self._ino, page.listing.parent)
         entries = page.listing.entries
+        all_fresh = just_fetched or self._is_untouched(page)
         for index in range(first, len(entries)):
             entry = entries[index]
-            if not just_fetched and index > first and self._is_old(page, entry):
+            if not all_fresh and index > first and self._is_old(page, entry):
                 return
             told = self._caches.tell_entry((self._ino, entry.name), Answer(entry.attr, page.asked))
             if not pyfuse3.readdir_reply(token, entry.name, told, entry.cookie + DOTS):
@@ -70,12 +71,15 @@ class OpenFolder:
         self._page = Page(listing, after, asked)
         return self._page
 
+    def _is_untouched(self, page: Page) -> bool:
+        return self._caches.answers.trust_all(page.asked, trio.current_time()) >= USEFUL_SECONDS
+
     def _is_old(self, page: Page, entry: Entry) -> bool:
         """The kernel would take old attributes for news, and cut its pages to an old size."""
         trust, now = self._caches.answers.trust, trio.current_time()
         answer = Answer(entry.attr, page.asked)
-        subjects = (entry.attr.ino, (self._ino, entry.name))
-        return any(trust(subject, answer, now) < USEFUL_SECONDS for subject in subjects)
+        name = (self._ino, entry.name)
+        return min(trust(entry.attr.ino, answer, now), trust(name, answer, now)) < USEFUL_SECONDS
 
 
 class OpenVirtualFolder:

@@ -161,7 +161,7 @@ class Connection:
             self._has_unsent.set()
 
     async def _write(self) -> None:
-        # Only this task waits to write, so that a cancelled caller never leaves half a frame on the stream.
+        # Only this task waits to write, so a cancelled caller never leaves half a frame sent.
         try:
             while True:
                 await self._has_unsent.wait()
