@@ -129,6 +129,8 @@ class Testbed:
             far_end = f"peer name to-{left} netns {self.namespace(right)}"
             self._ip(left, f"link add name to-{right} type veth {far_end}")
         for here, there in ((left, right), (right, left)):
+            if self.link.mbits:
+                self._limit_arrivals(here, there)
             device = f"to-{there}"
             self._ip(
                 here,
@@ -137,19 +139,24 @@ class Testbed:
                 f"route add {self.network(there)} via {self.address(there)} dev {device} onlink"
                 f" src {self.address(here)}",
             )
-            if self.link.mbits:
-                burst = max(int(self.link.mbits * 1e6 / 8 * 0.004), 32_000)
-                shaping = f"tbf rate {self.link.mbits}mbit burst {burst} latency 50ms"
-                run(
-                    *self.prefix(here),
-                    "tc",
-                    "qdisc",
-                    "add",
-                    "dev",
-                    device,
-                    "root",
-                    *shaping.split(),
-                )
+
+    def _limit_arrivals(self, here: int, there: int) -> None:
+        """Puts the bottleneck at the far end of the wire. In the sender's own queue, Linux would
+        hold TCP to a few packets, which no router does."""
+        wire, queue, bridge = f"wire-{there}", f"queue-{there}", f"bridge-{there}"
+        self._ip(
+            here,
+            f"link set to-{there} down",
+            f"link set to-{there} name {wire}",
+            f"link add name {queue} type veth peer name to-{there}",
+            f"link add name {bridge} type bridge",
+            f"link set {wire} txqueuelen 10000 master {bridge} up",
+            f"link set {queue} master {bridge} up",
+            f"link set {bridge} up",
+        )
+        burst = max(int(self.link.mbits * 1e6 / 8 * 0.004), 32_000)
+        shaping = f"tbf rate {self.link.mbits}mbit burst {burst} latency 50ms"
+        run(*self.prefix(here), "tc", "qdisc", "add", "dev", queue, "root", *shaping.split())
 
     def _join_by_wirefilter(self, left: int, right: int) -> None:
         # wirefilter splits its argument at the first colon, so the first tap is named in a file.

@@ -14,11 +14,12 @@ QUEUE_SECONDS = 0.01
 BACK_OFF = 0.9
 DEEPEST_CUT = 0.2
 FIRST_GROWTH = 0.4  # of the rate in each round, until the link first pushes back
-CAREFUL_GROWTH = 0.01  # near where it did, since an overrun costs other flows their packets
-WELL_PAST = 1.1
+CAREFUL_GROWTH = 0.006  # near where it did, since an overrun costs other flows their packets
+WELL_PAST = 1.06
 FASTEST_GROWTH = 0.25
 # Flows that fill any queue, as cubic does, would push one that yields to delay down to nothing.
 SHARE_KEPT = 0.45
+CAPACITY_KEPT = 0.998  # at each cut
 FORGETTING = 1e-5  # seconds added to the shortest round trip each round, as routes change
 
 
@@ -37,8 +38,7 @@ class Governor:
         self._sent: deque[float] = deque([0.0], maxlen=3)
         self._shortest_round_trip = float("inf")
         self._previous: Round | None = None
-        self._capacity = 0.0  # what arrived when the link last pushed back, after a clear spell
-        self._grew = False
+        self._capacity = 0.0  # about the most that has arrived when the link pushed back
 
     def observe(self, seen: Round) -> None:
         self._shortest_round_trip = min(self._shortest_round_trip + FORGETTING, seen.round_trip)
@@ -62,17 +62,15 @@ class Governor:
 
     def _cut_to(self, rate: float, arrived: float) -> None:
         self.rate = max(min(rate, self.rate), DEEPEST_CUT * self.rate, LOWEST_RATE)
-        if self._grew or not self._capacity:
-            self._capacity = max(arrived, self.rate)
-        self._grew = False
+        self._capacity = max(arrived, self.rate, CAPACITY_KEPT * self._capacity)
         self.pause()  # the next rounds' news is from before the cut
 
     def _grow(self, sent: float) -> None:
         if sent < 0.8 * self.rate:
             return
-        self._grew = True
         if self._capacity:
-            beyond = self.rate / self._capacity - WELL_PAST
-            self.rate *= 1 + min(max(beyond, CAREFUL_GROWTH), FASTEST_GROWTH)
+            level = self.rate / self._capacity
+            growth = max((BACK_OFF - level) / 10, CAREFUL_GROWTH, level - WELL_PAST)
+            self.rate *= 1 + min(growth, FASTEST_GROWTH)
         else:
             self.rate *= 1 + FIRST_GROWTH
