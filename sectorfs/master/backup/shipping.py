@@ -134,9 +134,12 @@ class Backup:
         keeper.logs += 1
         keeper.log_bytes += len(content)
         self._account()
-        worth = max(LEAST_LOG_BYTES, self._database.stat().st_size)
-        keeper.wants_snapshot |= keeper.logs > MOST_LOGS or keeper.log_bytes > worth
+        keeper.wants_snapshot |= self._has_long_logs(keeper)
         return len(content) >= PART_BYTES
+
+    def _has_long_logs(self, keeper: Keeper) -> bool:
+        worth = max(LEAST_LOG_BYTES, self._database.stat().st_size)
+        return keeper.logs > MOST_LOGS or keeper.log_bytes > worth
 
     def _account(self) -> None:
         heads = [keeper.head.position for keeper in self._keepers.values() if keeper.head]
@@ -159,12 +162,15 @@ class Backup:
 
     async def _send_snapshot(self, keepers: list[Keeper]) -> None:
         await self._term.store.synced()
+        covered = {keeper: (keeper.logs, keeper.log_bytes) for keeper in keepers}
         async with _open_snapshot(self._database) as (stamp, parts):
             item = self._new_item(0, stamp)
             await self._send(keepers, item, parts)
         for keeper in _still_chosen(keepers):
             keeper.head = keeper.head or stamp
-            keeper.wants_snapshot, keeper.logs, keeper.log_bytes = False, 0, 0
+            keeper.logs -= covered[keeper][0]
+            keeper.log_bytes -= covered[keeper][1]
+            keeper.wants_snapshot = self._has_long_logs(keeper)
         for keeper in _still_chosen(keepers):
             with self._resting_on_failure(keeper):
                 await self._delete(keeper.blobs, lambda old: _is_outdated(old, by=item))
