@@ -11,7 +11,6 @@ from sectorfs.protocol.extents import Grant, Layout, NewExtent, Placement, Slice
 from sectorfs.wire.messages import Message, Request, Row
 
 PROGRESS_INTERVAL = 0.1
-MAX_BUCKETS = 1 << 14
 MAX_VALUE = 1 << 20  # bytes that one task may hand back
 MAX_LOG = 64 << 10  # the end of a task's standard error
 MAX_OUTDIR_FILES = 10_000

@@ -1,25 +1,22 @@
 """A stream: input files, or a stage's output, as a fixed list of parts."""
 
-import bz2
-import lzma
 import os
-import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from sectorfs.errors import quoted
 from sphered.api.channel import Channel
 from sphered.api.params import BadInput
 from sphered.jobs import requests
 from sphered.jobs.requests import MAX_REPLY_BYTES, ListParts, ReadStream
+from sphered.records.compression import decompressed
+from sphered.records.formats import COMPRESSED_SUFFIXES
 
 Range = tuple[int, int, int]  # a part's number, and the start and end of some of its bytes
 
 _RANGES_IN_REQUEST = 1024
-_COMPRESSED_HEAD = 1 << 20  # holds bzip2's largest block
 
 
 class Part(NamedTuple):
@@ -82,22 +79,15 @@ class Stream:
 
     def head(self, part: int, size: int = 64 << 10) -> bytes:
         """The start of a part, decompressed if its name says that it is compressed."""
-        name = self.parts[part].name
-        suffix = os.path.splitext(name)[1].lower()
-        if suffix not in (".gz", ".bz2", ".xz", ".zst"):
-            return self.read_ranges([(part, 0, size)])[0]
-        import zstandard
-
-        (data,) = self.read_ranges([(part, 0, size + _COMPRESSED_HEAD)])
-        try:
-            if suffix == ".zst":
-                return zstandard.ZstdDecompressor().stream_reader(data).read(size)
-            if suffix == ".gz":
-                return zlib.decompressobj(wbits=31).decompress(data, size)
-            decompressor = bz2.BZ2Decompressor() if suffix == ".bz2" else lzma.LZMADecompressor()
-            return decompressor.decompress(data, size)
-        except (OSError, zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:
-            raise BadInput(f"{quoted(name)} is not a sound {suffix} file: {error}") from None
+        stored = _StoredPart(self, part)
+        if not stored.name.lower().endswith(COMPRESSED_SUFFIXES):
+            return stored.read(0, size)
+        head = bytearray()
+        for chunk in decompressed(stored):
+            head += chunk
+            if len(head) >= size:
+                break
+        return bytes(head[:size])
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Copies the parts, joined, to a file of this host, which appears whole or not at all."""
@@ -130,3 +120,14 @@ class Stream:
                     batch, room = [], MAX_REPLY_BYTES
         if batch:
             yield batch
+
+
+class _StoredPart:
+    def __init__(self, stream: Stream, number: int) -> None:
+        self.name = os.fsencode(stream.parts[number].name)
+        self.size = stream.parts[number].size
+        self._stream = stream
+        self._number = number
+
+    def read(self, start: int, end: int) -> bytes:
+        return self._stream.read_ranges([(self._number, start, end)])[0]

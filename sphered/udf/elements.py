@@ -43,13 +43,19 @@ def write_what_is_given(given: object, out: Output) -> None:
     if isinstance(given, list | tuple | Iterator | Segment):
         for record in given:
             out.write(record)
-    elif isinstance(given, bytes | str | bytearray) or getattr(given, "strides", ()):
+    elif isinstance(given, bytes | str | bytearray) or _is_array(given):
         out.write(given)
     else:
         raise TypeError(
             f"the UDF returned {type(given).__name__}, which cannot be output: "
             "return bytes, text or records, or use out.write and return nothing"
         )
+
+
+def _is_array(given: object) -> bool:
+    """A NumPy number is a buffer too, but has no strides."""
+    strides: tuple[int, ...] = getattr(given, "strides", ())
+    return bool(strides)
 
 
 def _for_each(elements: Callable[[Segment], Iterable[object]], function: Function) -> Function:

@@ -74,11 +74,12 @@ def test_ranges_of_any_size_are_read(job, folder):
 
 def test_a_head_is_decompressed(job, folder):
     for suffix, module in {"gz": gzip, "bz2": bz2, "xz": lzma, "zst": zstandard}.items():
-        (folder / f"text.{suffix}").write_bytes(module.compress(b"abcdef" * 1000))
+        members = module.compress(b"ab") + module.compress(b"cdef" * 1000)
+        (folder / f"text.{suffix}").write_bytes(members)
     (folder / "z.gz").write_bytes(b"not compressed")
     stream = job.open(folder)
     assert [stream.head(part, 4) for part in range(4)] == [b"abcd"] * 4
-    with pytest.raises(BadInput, match=r"z\.gz' is not a sound \.gz file"):
+    with pytest.raises(SectorError, match=r"z\.gz' cannot be decompressed"):
         stream.head(4)
 
 

@@ -148,4 +148,8 @@ class User:
 
 
 def _describe(inode: Inode) -> str:
-    return f"inode {inode.ino} ({stat.filemode(inode.mode)} {inode.uid}:{inode.gid})"
+    """Not by its name, which the user may have no right to list."""
+    rights = f"{stat.filemode(inode.mode)} {inode.uid}:{inode.gid}"
+    if inode.ino == ROOT_INO:
+        return f"the root folder ({rights})"
+    return f"the {'folder' if inode.is_folder else 'file'} ({rights}, inode {inode.ino})"
