@@ -22,8 +22,10 @@ BLOCK_SIZE = 256 << 10  # what programs are advised to read and write at once
 REMEMBERED_VERSIONS = 1 << 17
 REMEMBERED_NODES = 1 << 16
 THREADS = 64
-NOTICE_START_SECONDS = 0.01  # for a thread that has been given a notice to send it
+NOTICE_START_SECONDS = 0.03  # for a thread that has been given a notice to send it
 INSTANTIATION_SECONDS = 0.1
+LONGEST_QUIET_SECONDS = 0.7 * CACHE_SECONDS
+QUIET_POLL_SECONDS = 0.002
 
 
 def to_kernel(attr: Attr, attr_seconds: float = 0.0) -> pyfuse3.EntryAttributes:
@@ -202,13 +204,18 @@ class Caches:
         self._unreported.add(ino)
 
     async def _keep_quiet(self, *inos: int) -> None:
-        until = max(map(self._sizes.quiet_until, inos), default=-math.inf)
-        if until > trio.current_time():
-            await trio.sleep_until(until)
+        """A hold may be lengthened or shortened while we wait."""
+        latest = trio.current_time() + LONGEST_QUIET_SECONDS
+        while trio.current_time() < min(latest, max(map(self._sizes.quiet_until, inos), default=0)):
+            await trio.sleep(QUIET_POLL_SECONDS)
 
     async def _drop_pages(self, ino: int, dropped: trio.Event) -> None:
-        await self._keep_quiet(ino)
-        await self._in_thread(pyfuse3.invalidate_inode, ino)
+        def drop() -> None:
+            # In the thread, since on a busy host a hold may begin before that gets to run.
+            trio.from_thread.run(self._keep_quiet, ino)
+            pyfuse3.invalidate_inode(ino)
+
+        await self._in_thread(drop)
         dropped.set()
         if self._drops.get(ino) is dropped:
             del self._drops[ino]

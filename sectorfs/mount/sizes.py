@@ -12,7 +12,8 @@ import math
 from sectorfs.mount.answers import Recent
 
 WAKING_SECONDS = 0.005  # for a caller to take in its answer
-REPEATING_SECONDS = 0.1
+REPEATING_SECONDS = 0.4  # for the kernel to repeat a read, and for us to answer it
+SHRINKING_SECONDS = 0.1  # for the kernel to take in that answer
 MEMORY_SECONDS = 2.0  # a read begins within a second of the kernel's asking for the size
 
 
@@ -20,6 +21,7 @@ class Sizes:
     def __init__(self) -> None:
         self._told: Recent[int, int] = Recent(MEMORY_SECONDS)
         self._refused: Recent[int, float] = Recent(MEMORY_SECONDS)
+        self._repeating: Recent[int, bool] = Recent(MEMORY_SECONDS)
         self._quiet: Recent[int, float] = Recent(REPEATING_SECONDS)
 
     def told(self, ino: int, size: int, now: float, *, is_open: bool) -> None:
@@ -31,9 +33,13 @@ class Sizes:
         """For a read that found the file to end at `end`. The kernel repeats it only once."""
         overlaps_refusal = began <= self._refused.get(ino, -math.inf)
         if end >= self._told.get(ino, 0) and not overlaps_refusal:
+            if self._repeating.get(ino, False):
+                self._repeating.put(ino, False, now)
+                self._quiet.put(ino, now + SHRINKING_SECONDS, now)
             return False
         self._told.put(ino, 0, now)
         self._refused.put(ino, now, now)
+        self._repeating.put(ino, True, now)
         self._hold_notices(ino, now + REPEATING_SECONDS, now)
         return True
 
