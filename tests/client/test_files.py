@@ -99,15 +99,24 @@ async def test_a_file_open_for_reading_refuses_writes(files, folder):
     assert refusal.value.errno == errno.EBADF
 
 
-async def test_an_open_that_is_given_up_leaves_no_handle(files, folder):
+async def test_an_open_that_is_given_up_leaves_no_handle(files, folder, monkeypatch):
     (folder / "file").write_text("text")
     ino = (folder / "file").stat().st_ino
+    connection = files.client.session.connection
+    call = connection.call
+
+    async def give_up_once_it_is_open(request):
+        reply = await call(request)
+        if isinstance(request, Open):
+            scope.cancel()
+            await trio.sleep_forever()
+        return reply
+
+    monkeypatch.setattr(connection, "call", give_up_once_it_is_open)
     with trio.CancelScope() as scope:
-        scope.cancel()  # takes effect only once the request is on its way
-        await files.open(Open(ME, ino, write=True, truncate=True))
+        await files.open(Open(ME, ino))
+    assert scope.cancelled_caught
     with trio.fail_after(60):
-        while (await files.client.call(GetAttr(ME, ino))).size:
-            await trio.sleep(0.01)
         (folder / "file").unlink()
         with pytest.raises(SectorError, match="removed"):
             while True:
