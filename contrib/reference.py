@@ -48,6 +48,8 @@ examples are in `contrib/systemd/examples`, and `sector install` copies them to
 - An address is `"HOST:PORT"`, or `"[fd00::1]:7501"` for IPv6.
 - A size is a number of bytes, or such as `"16M"`. Units are powers of 1024.
 - A relative path starts from the file's folder.
+- `sector up` writes `repair_grace = 5` and `session_timeout = 10`, and shares the cores out as
+  `slots`.
 
 An unknown key is an error. To check a file before a restart:
 
