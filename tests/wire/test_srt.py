@@ -5,6 +5,7 @@ import pytest
 import trio
 
 from sectorfs.wire.srt import Endpoint
+from sectorfs.wire.srt.stream import CHUNK, PAYLOAD, REPORT, REPORT_MARK
 
 LOOPBACK = "127.0.0.1"
 
@@ -47,6 +48,20 @@ async def test_two_endpoints_meet_with_no_listener():
         assert await right.receive_some() == b"?"
         await right.send_all(b"!")
         assert await left.receive_some() == b"!"
+
+
+@pytest.mark.parametrize("filler", [b"\0", REPORT_MARK])
+async def test_data_that_looks_like_a_mark_or_a_report_arrives_as_it_is(filler):
+    edges = (2, REPORT.size, PAYLOAD, 2 * PAYLOAD, CHUNK, CHUNK + PAYLOAD)
+    left, right = await meet()
+    async with left, right:
+        for size in (edge + step for edge in edges for step in (-2, -1, 0, 1)):
+            sent, arrived = filler * size + b"end", b""
+            await left.send_all(sent[:size])
+            await left.send_all(sent[size:])
+            while not arrived.endswith(b"end"):
+                arrived += await right.receive_some()
+            assert arrived == sent
 
 
 async def test_closing_a_stream_wakes_its_reader(nursery):

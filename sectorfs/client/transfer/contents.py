@@ -7,6 +7,7 @@ whole, and no byte of the source crosses the link twice.
 
 import errno
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,7 @@ from sectorfs.errors import SectorError
 CHUNK = 4 << 20
 DIGEST_BYTES = 16
 PERMISSIONS = 0o777  # a copy has another owner, so it must not be set-user-id
+DRAFT_NAME = re.compile(rb"\.[0-9a-f]{16}\.sector-draft")
 
 
 def draft_of(path: bytes) -> bytes:
@@ -82,7 +84,8 @@ class FileCopy:
         draft = draft_of(self.target_path)
         journal = Journal(self)
         earlier = await find(self.target, draft)
-        resumed = CHUNK * journal.resume(earlier.size // CHUNK if earlier else 0)
+        usable = earlier.size if earlier and earlier.size <= self.facts.size else 0
+        resumed = CHUNK * journal.resume(usable // CHUNK)
         if earlier and not resumed:
             await self.target.remove(draft)
         advance(resumed)
@@ -121,4 +124,8 @@ class FileCopy:
             if ends_in_hole:
                 await copy.grow(size)
             await copy.sync()
-            return await digests_of(copy, size) == journal.digests
+            intact = await digests_of(copy, size) == journal.digests
+            named = await find(self.target, draft)
+            if not named or named.ino != copy.ino:
+                raise SectorError(errno.EBUSY, "another copy to the same target took its draft")
+            return intact

@@ -6,7 +6,7 @@ import functools
 import os
 import stat
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import trio
@@ -23,15 +23,18 @@ class Facts:
     mode: int
     size: int
     mtime: int
+    ino: int = field(compare=False, repr=False)  # some disks keep it only while the file is open
 
     @classmethod
     def of(cls, found: Attr | os.stat_result) -> "Facts":
         if isinstance(found, Attr):
-            return cls(found.mode, found.size, found.mtime)
-        return cls(found.st_mode, found.st_size, found.st_mtime_ns)
+            return cls(found.mode, found.size, found.mtime, found.ino)
+        return cls(found.st_mode, found.st_size, found.st_mtime_ns, found.st_ino)
 
 
 class OpenFile(Protocol):
+    ino: int
+
     async def read(self, position: int, size: int) -> Data: ...
     async def write(self, position: int, data: bytes) -> object: ...
     async def grow(self, size: int) -> None: ...
@@ -40,6 +43,7 @@ class OpenFile(Protocol):
 
 class LocalFile:
     def __init__(self, descriptor: int) -> None:
+        self.ino = os.fstat(descriptor).st_ino
         self._descriptor = descriptor
 
     async def read(self, position: int, size: int) -> Data:

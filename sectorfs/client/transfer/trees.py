@@ -7,7 +7,7 @@ import stat
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from sectorfs.client.transfer.contents import PERMISSIONS, FileCopy, draft_of
+from sectorfs.client.transfer.contents import DRAFT_NAME, PERMISSIONS, FileCopy, draft_of
 from sectorfs.client.transfer.sides import Facts, Side, find
 from sectorfs.errors import SectorError, quoted
 from sectorfs.wire.tasks import open_tasks
@@ -83,12 +83,14 @@ class TreeCopy:
             there = {}
             await self._target.make_folders(folder.target, UNFINISHED)
         for name, facts in sorted(children.items()):
+            if DRAFT_NAME.fullmatch(name):  # its copy would take the place of one of our own
+                continue
             paths = os.path.join(folder.source, name), os.path.join(folder.target, name)
             self._note(Pair(*paths, facts, there.get(name)))
 
     async def _finish_folder(self, folder: Pair) -> None:
         # A folder that was there keeps its own mode, unless it has the one of an unfinished copy.
-        if not folder.existing or stat.S_IMODE(folder.existing.mode) == UNFINISHED:
+        if not folder.existing or stat.S_IMODE(folder.existing.mode) & ~stat.S_ISGID == UNFINISHED:
             mode = folder.facts.mode & (PERMISSIONS | stat.S_ISVTX)
             await self._target.stamp(folder.target, mode, folder.facts.mtime)
 

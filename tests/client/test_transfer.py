@@ -1,0 +1,94 @@
+"""Drafts and unfinished folders, between two local folders."""
+
+import os
+import random
+import stat
+
+import pytest
+
+from sectorfs.client.transfer.contents import CHUNK, draft_of
+from sectorfs.client.transfer.sides import LocalSide
+from sectorfs.client.transfer.trees import TreeCopy
+
+
+class Interrupted(Exception):
+    pass
+
+
+@pytest.fixture(autouse=True)
+def own_journals(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+async def copy(source, target, advance=lambda _: None):
+    tree = TreeCopy(LocalSide(), LocalSide(), parallel=2, by_content=False)
+    await tree.survey(os.fsencode(source), os.fsencode(target), into=False)
+    await tree.run(advance)
+    return tree.outcome
+
+
+async def interrupt(source, target, after):
+    steps = []
+
+    def advance(size):
+        steps.append(size)
+        if sum(steps) >= after:
+            raise Interrupted
+
+    with pytest.raises(Interrupted):
+        await copy(source, target, advance)
+
+
+async def test_a_draft_left_in_the_source_is_not_copied_over_the_new_one(tmp_path):
+    source, target = tmp_path / "source", tmp_path / "target"
+    source.mkdir()
+    content = random.Random(1).randbytes(3 * CHUNK)
+    (source / "file").write_bytes(content)
+    with open(draft_of(os.fsencode(source / "file")), "wb") as draft:
+        draft.write(b"unfinished")
+
+    assert not (await copy(source, target)).failures
+    assert os.listdir(target) == ["file"]
+    assert (target / "file").read_bytes() == content
+
+
+async def test_a_draft_that_another_copy_has_replaced_does_not_take_the_name(tmp_path):
+    source, target = tmp_path / "source", tmp_path / "target"
+    source.write_bytes(b"new")
+    target.write_bytes(b"earlier")
+
+    def begin_another_copy(size):
+        if size:
+            draft = draft_of(os.fsencode(target))
+            os.unlink(draft)
+            with open(draft, "wb") as file:
+                file.write(b"n")
+
+    outcome = await copy(source, target, begin_another_copy)
+    assert target.read_bytes() == b"earlier"
+    assert "another copy" in outcome.failures[0]
+
+
+async def test_the_draft_of_a_longer_file_is_not_resumed(tmp_path):
+    short, long, target = tmp_path / "short", tmp_path / "long", tmp_path / "target"
+    content = random.Random(2).randbytes(4 * CHUNK)
+    short.write_bytes(content[: 2 * CHUNK])
+    long.write_bytes(content)
+    await interrupt(short, target, after=CHUNK)
+    await interrupt(long, target, after=3 * CHUNK)
+
+    assert not (await copy(short, target)).failures
+    assert target.stat().st_size == 2 * CHUNK
+    assert target.read_bytes() == content[: 2 * CHUNK]
+
+
+async def test_a_resumed_folder_gets_its_mode_under_a_set_group_id_parent(tmp_path):
+    source, parent = tmp_path / "source", tmp_path / "parent"
+    for folder, mode in ((source, 0o750), (parent, 0o2775)):
+        folder.mkdir()
+        folder.chmod(mode)
+    (source / "file").write_text("content")
+    await interrupt(source, parent / "target", after=1)
+
+    await copy(source, parent / "target")
+    assert stat.S_IMODE((parent / "target").stat().st_mode) == 0o750
