@@ -59,6 +59,8 @@ def get(**arguments: Any) -> None:
 def _transfer(
     *, upload: bool, source: str, target: str, config: Path | None, parallel: int, checksum: bool
 ) -> None:
+    if not (source and target):  # an unset shell variable, which would mean . or Sector's root
+        raise click.UsageError("SOURCE and TARGET must not be empty")
     settings = load_client_config(config)
     local, remote = (source, target) if upload else (target, source)
     ends = [os.fsencode(os.path.abspath(local)), _within_sector(remote, settings)]

@@ -3,7 +3,9 @@ import random
 import stat
 
 import pytest
+from click.testing import CliRunner
 
+from sectorfs.cli.transfer import get, put
 from sectorfs.client.files import open_files
 from sectorfs.client.paths import Paths
 from sectorfs.client.transfer.contents import CHUNK, draft_of
@@ -73,6 +75,14 @@ def test_what_cannot_be_copied_is_named_and_the_rest_arrives(cluster, folder, tr
     missing = cluster.sector("get", "/no/such", tree, check=False)
     assert missing.returncode == 1
     assert "'/no/such': there is no" in missing.stderr
+
+
+@pytest.mark.parametrize("command", [put, get])
+@pytest.mark.parametrize("paths", [["", "there"], ["here", ""]])
+def test_an_empty_path_is_refused(command, paths):
+    done = CliRunner().invoke(command, paths)
+    assert done.exit_code == 2
+    assert "must not be empty" in done.output
 
 
 class Interrupted(Exception):
