@@ -7,6 +7,7 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from contrib.bench.harness import (
@@ -61,16 +62,15 @@ def limited(report: Report) -> None:
     with Testbed(2, Link(ROUND_TRIP_MS, mbits=LIMITED_MBITS)) as bed:
         cubic = iperf(bed, "cubic")
         for transport in ("auto", "parallel-tcp"):
-            with two_sites(bed, transport) as cluster:
+            with two_sites(bed, transport) as cluster, ThreadPoolExecutor() as threads:
                 read = far_file(cluster, size)
                 seconds, slowest_call = time_with_lookups(cluster, read)
                 used = transports_between_sites(cluster)
-                again = threading.Thread(target=read)
-                again.start()
+                again = threads.submit(read)
                 time.sleep(3)
                 beside = iperf(bed, "cubic", seconds=max(1, int(BESIDE_SECONDS * SCALE)))
-                overlapped = again.is_alive()
-                again.join()
+                overlapped = not again.done()
+                again.result()
             rate = mbits(size, seconds)
             rows.append(
                 (f"{transport} ({used})", *(f"{n:.0f}" for n in (rate, slowest_call, beside)))

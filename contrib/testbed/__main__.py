@@ -14,7 +14,8 @@ from contrib.testbed import Link, Testbed
 @click.option("--loss", type=float, default=0.1, show_default=True, help="Percent, each way.")
 @click.option("--rate", type=float, default=0, help="Mbit/s of each link. Default: unlimited.")
 def main(sites: int, round_trip: float, loss: float, rate: float) -> None:
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda *_: sys.exit())
     with Testbed(sites, Link(round_trip, loss, rate)) as bed:
         for site in bed.sites:
             print(f"site {site} is {bed.address(site)}: {' '.join(bed.prefix(site))} COMMAND")
