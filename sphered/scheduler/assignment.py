@@ -21,7 +21,9 @@ SILENT_ROUND_TRIPS = 4
 LEAST_PATIENCE = 0.25  # seconds that any segment may wait for its own node
 PATIENT_SHARE = 0.05  # or this share of the time that its stage has run
 LOCALITY_LOST = 0.25  # once this share of a stage has run away from home, its segments do not wait
-BYTES_PER_SECOND = (500e6, 250e6, 50e6)  # assumed within a rack, within a site, between sites
+# Assumed within a rack, within a site, and between sites. The last is low, since a long link may be
+# slow or carrying the shuffle, and a segment that is stuck on it holds the whole stage up.
+BYTES_PER_SECOND = (500e6, 250e6, 2e6)
 REMOTE_WEIGHT = 1.2  # how far from fair shares it goes to keep reads local
 LEAST_LAG = 1.0
 LAG_FACTOR = 2.0
@@ -219,8 +221,10 @@ class Scheduler:
                 others = [node for node in roomy if node not in tried]
                 if others and self._lags(work, now):
                     node = min(others, key=lambda node: (_distance_to(work, node), -node.free))
-                    starts.append(self._start(work, node, attempt.cpus, idle, now))
-                    starts[-1].duplicate = True
+                    far = max(_distance_to(work, node), 0)
+                    if now - attempt.started > work.size / BYTES_PER_SECOND[far]:
+                        starts.append(self._start(work, node, attempt.cpus, idle, now))
+                        starts[-1].duplicate = True
         return starts
 
     def _lags(self, work: Work, now: float) -> bool:

@@ -5,7 +5,7 @@ import pytest
 
 from sphered.scheduler.assignment import TICK
 from sphered.scheduler.work import Backlog
-from tests.scheduler.simulation import Simulation, make_nodes
+from tests.scheduler.simulation import MEGABYTE, Simulation, make_nodes
 
 
 def test_a_segment_runs_on_the_node_that_holds_it():
@@ -210,3 +210,12 @@ def test_a_node_that_spoils_an_attempt_is_passed_over_for_the_retry():
     sim.scheduler.submit(work)
     sim.run()
     assert sim.winners[work].node is sim.nodes[1]
+
+
+def test_a_large_segment_waits_long_rather_than_cross_to_another_site():
+    sim = Simulation(make_nodes(2, sites=2))
+    backlog = Backlog(user=1, job=1)
+    for _ in range(3):
+        sim.submit(backlog, 5.0, sim.nodes[:1], size=64 * MEGABYTE)
+    sim.run()
+    assert {attempt.node for attempt in sim.started} == {sim.nodes[0]}
