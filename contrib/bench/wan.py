@@ -28,6 +28,7 @@ from tests.support.waiting import wait_for
 ROUND_TRIP_MS = 80
 LIMITED_MBITS = 200
 SORT_MBITS = 25
+SORT_NODES = {"spe": {"slots": 2}}  # as on a real node; `sector up` shares this one's cores out
 IPERF_SECONDS = 10
 SLOW_START_SECONDS = 5
 BESIDE_SECONDS = 30
@@ -90,7 +91,10 @@ def terasort(report: Report) -> None:
     seconds, crossed = {}, {}
     for delay in (0, ROUND_TRIP_MS):
         link = Link(delay, mbits=SORT_MBITS, emulated=True)
-        with Testbed(4, link) as bed, Cluster(slaves=4, testbed=bed) as cluster:
+        with (
+            Testbed(4, link) as bed,
+            Cluster(slaves=4, testbed=bed, settings=SORT_NODES) as cluster,
+        ):
             generate(cluster, "unsorted", GIGABYTE)
             before = bytes_between_sites(bed)
             spec = {"app": "terasort", "input": "unsorted", "output": "sorted", "replication": 1}
