@@ -98,4 +98,4 @@ class TunnelKeeper:
             undo.callback(endpoint.close)
             port = await ask(Rendezvous(self._slave.id, endpoint.port))
             undo.pop_all()
-        return await endpoint.connect(host, port, rendezvous=True)
+        return await endpoint.connect(host, port)

@@ -58,7 +58,7 @@ class Term:
             store, authority, config.session_timeout, replicas.location
         )
         self.maps = FileMaps(store, replicas.slices_changed)
-        self._caches = caches = Caches(tree, sessions, nursery)
+        caches = Caches(tree, sessions, nursery)
         self._desk = Desk(store, sessions, caches, authority)
         self._access = access = Access(tree, sessions.handles, authority)
         self._spe_hosts = SpeHosts(replicas)

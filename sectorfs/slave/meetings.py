@@ -56,7 +56,7 @@ class Meetings:
 
         try:
             async with contextlib.AsyncExitStack() as stack:
-                stream = await endpoint.connect(order.host, order.port, rendezvous=True)
+                stream = await endpoint.connect(order.host, order.port)
                 stack.push_async_callback(trio.aclose_forcefully, stream)
                 tunnel = Tunnel(stream, self._credentials, accept)
                 peer = await tunnel.handshake(order.host)

@@ -19,7 +19,7 @@ async def meet():
     streams = []
 
     async def call(endpoint, other):
-        streams.append(await endpoint.connect(LOOPBACK, other.port, rendezvous=True, seconds=30))
+        streams.append(await endpoint.connect(LOOPBACK, other.port, seconds=30))
 
     async with trio.open_nursery() as nursery:
         nursery.start_soon(call, left, right)
@@ -29,19 +29,18 @@ async def meet():
 
 async def test_more_than_a_window_arrives_whole_and_then_the_stream_ends(nursery):
     data = random.Random(1).randbytes(40 << 20)
-    async with Endpoint(LOOPBACK).listen() as listener:
+    left, right = await meet()
 
-        async def send():
-            async with await Endpoint(LOOPBACK).connect(LOOPBACK, listener.port, seconds=30) as out:
-                await out.send_all(data)
+    async def send():
+        async with left:
+            await left.send_all(data)
 
-        nursery.start_soon(send)
-        async with await listener.accept() as stream:
-            assert stream.peer[0] == LOOPBACK
-            assert await receive_all(stream) == data
+    nursery.start_soon(send)
+    async with right:
+        assert await receive_all(right) == data
 
 
-async def test_two_endpoints_meet_with_no_listener():
+async def test_two_endpoints_that_meet_can_both_send():
     left, right = await meet()
     async with left, right:
         await left.send_all(b"?")

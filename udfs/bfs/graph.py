@@ -24,7 +24,7 @@ FEWEST_ARCS, MOST_ARCS = 1 << 20, 12 << 20  # in an adjacency segment, unless th
 
 @dataclass(frozen=True)
 class Tuning:
-    """What the slides switch on and off, to show the worth of each."""
+    """What `contrib/run bench paper` switches off, to show the worth of each."""
 
     in_memory: bool = True
     place_buckets: bool = True  # beside their segments, or else all on one node

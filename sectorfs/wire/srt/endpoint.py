@@ -1,6 +1,5 @@
-"""Setting SRT connections up: listening, calling and rendezvous. Hosts are numeric addresses."""
+"""Setting SRT connections up, by rendezvous. Hosts are numeric addresses."""
 
-import contextlib
 import errno
 from collections.abc import Sequence
 
@@ -13,8 +12,8 @@ from sectorfs.wire.srt.library import (
     Ready,
     SrtError,
     State,
+    bound_port,
     call,
-    call_for_address,
     pack_address,
     set_option,
 )
@@ -26,56 +25,28 @@ UDP_BUFFER = 4 << 20
 CONNECT_SECONDS = 3.0
 
 
-class SrtListener(trio.abc.Listener[SrtStream]):
-    def __init__(self, socket: Socket, port: int) -> None:
-        self.port = port
-        self._socket = socket
-
-    async def accept(self) -> SrtStream:
-        await trio.lowlevel.checkpoint()
-        socket = self._socket
-        while True:
-            with socket.as_trio_errors():
-                handle, peer = await socket.when_ready(
-                    Ready.READ, lambda: call_for_address("accept", socket.handle)
-                )
-            with contextlib.suppress(SrtError):  # the caller has gone already
-                return SrtStream(Socket(handle), peer)
-
-    async def aclose(self) -> None:
-        self._socket.close()
-        await trio.lowlevel.checkpoint()
-
-
 class Endpoint:
-    """A bound UDP port that is yet to listen, call or meet. Raises OSError.
+    """A bound UDP port that is yet to meet another. Raises OSError.
 
-    It takes the first free one of `ports`; port 0 is any. Within a process, `shared` endpoints
-    may take the same port.
+    It takes the first free one of `ports`; port 0 is any.
     """
 
-    def __init__(self, host: str, ports: Sequence[int] = (0,), *, shared: bool = False) -> None:
+    def __init__(self, host: str, ports: Sequence[int] = (0,)) -> None:
         for port in ports:
             self._socket = Socket(call("create_socket"))
             try:
-                self._configure(ipv6=":" in host, shared=shared)
+                self._configure(ipv6=":" in host)
                 address = pack_address(host, port)
                 call("bind", self._socket.handle, address, len(address))
             except SrtError:
                 self._socket.close()
             else:
-                self.port = call_for_address("getsockname", self._socket.handle)[1][1]
+                self.port = bound_port(self._socket.handle)
                 return
         raise OSError(errno.EADDRINUSE, f"UDP ports {ports[0]} to {ports[-1]} of {host} are taken")
 
-    def listen(self) -> SrtListener:
-        call("listen", self._socket.handle, 128)
-        return SrtListener(self._socket, self.port)
-
-    async def connect(
-        self, host: str, port: int, *, rendezvous: bool = False, seconds: float = CONNECT_SECONDS
-    ) -> SrtStream:
-        """Calls a listener or, with `rendezvous`, an endpoint that is calling this one."""
+    async def connect(self, host: str, port: int, *, seconds: float = CONNECT_SECONDS) -> SrtStream:
+        """Calls an endpoint that is calling this one."""
         handle = self._socket.handle
 
         def check_connected() -> None:
@@ -86,13 +57,13 @@ class Endpoint:
                 raise OSError(errno.ECONNREFUSED, f"no SRT connection to {host} port {port}")
 
         try:
-            set_option(handle, Option.RENDEZVOUS, "i", rendezvous)
+            set_option(handle, Option.RENDEZVOUS, "i", True)
             set_option(handle, Option.CONNECT_TIMEOUT, "i", int(seconds * 1000))
             address = pack_address(host, port)
             call("connect", handle, address, len(address))
             with trio.move_on_after(seconds):
                 await self._socket.when_ready(Ready.WRITE, check_connected)
-                return SrtStream(self._socket, (host, port))
+                return SrtStream(self._socket)
             raise OSError(errno.ETIMEDOUT, f"{host} does not answer on UDP port {port}")
         except BaseException:
             self.close()
@@ -101,7 +72,7 @@ class Endpoint:
     def close(self) -> None:
         self._socket.close()
 
-    def _configure(self, *, ipv6: bool, shared: bool) -> None:
+    def _configure(self, *, ipv6: bool) -> None:
         handle = self._socket.handle
         # The transfer type resets other options, and the flight limit caps the receive buffer.
         for option, value in (
@@ -110,7 +81,7 @@ class Endpoint:
             (Option.RECEIVE_BLOCKS, False),
             (Option.MESSAGES, True),
             (Option.PAYLOAD_SIZE, PAYLOAD),
-            (Option.SHARE_PORT, shared),
+            (Option.SHARE_PORT, False),
             (Option.REPEAT_LOSS_REPORTS, True),  # or a lost resend has the whole window resent
             (Option.RESEND_SPARINGLY, True),
             (Option.PACKETS_IN_FLIGHT, WINDOW // PACKET),

@@ -79,8 +79,6 @@ _ARGUMENTS: dict[str, list[Any]] = {
     "setsockflag": [c_int, c_int, c_char_p, c_int],
     "getsockflag": [c_int, c_int, c_void_p, POINTER(c_int)],
     "bind": [c_int, c_char_p, c_int],
-    "listen": [c_int, c_int],
-    "accept": [c_int, c_void_p, POINTER(c_int)],
     "connect": [c_int, c_char_p, c_int],
     "getsockname": [c_int, c_void_p, POINTER(c_int)],
     "getsockstate": [c_int],
@@ -160,11 +158,7 @@ def pack_address(host: str, port: int) -> bytes:
     return struct.pack("H", socket.AF_INET) + struct.pack(">H4s8x", port, address)
 
 
-def call_for_address(name: str, handle: int) -> tuple[int, tuple[str, int]]:
-    """The result of a function that fills in a `struct sockaddr`, and that host and port."""
-    buffer = ctypes.create_string_buffer(SOCKADDR_BYTES)
-    result = call(name, handle, buffer, c_int(SOCKADDR_BYTES))
-    (family,) = struct.unpack_from("H", buffer.raw)
-    (port,) = struct.unpack_from(">H", buffer.raw, 2)
-    address = buffer.raw[8:24] if family == socket.AF_INET6 else buffer.raw[4:8]
-    return result, (socket.inet_ntop(family, address), port)
+def bound_port(handle: int) -> int:
+    address = ctypes.create_string_buffer(SOCKADDR_BYTES)
+    call("getsockname", handle, address, c_int(SOCKADDR_BYTES))
+    return int.from_bytes(address.raw[2:4], "big")  # in the same place for IPv4 and IPv6

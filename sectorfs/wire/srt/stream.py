@@ -8,7 +8,6 @@ the last one was lost.
 import contextlib
 import ctypes
 import functools
-import math
 import struct
 import time
 from collections import deque
@@ -58,27 +57,15 @@ class Count(NamedTuple):
 
 
 class SrtStream(trio.abc.Stream):
-    def __init__(self, socket: Socket, peer: tuple[str, int]) -> None:
-        self.peer = peer
+    def __init__(self, socket: Socket) -> None:
         self._socket = socket
         self._send, self._receive = packet_calls()
         self._inbox = ctypes.create_string_buffer(CHUNK + PAYLOAD)
         self._unread = b""
         self._told = self._heard = Count(0, 0)
-        self._limit = math.inf
         self._governor = Governor()
         self._governing = False
         self._apply_rate()
-
-    def round_trip(self) -> float:
-        with self._socket.as_trio_errors():
-            return get_totals(self._socket.handle).round_trip_ms / 1000
-
-    def limit_rate(self, bytes_per_second: float | None) -> None:
-        """Caps what this side sends, resent packets included."""
-        self._limit = bytes_per_second or math.inf
-        with self._socket.as_trio_errors():
-            self._apply_rate()
 
     async def send_all(self, data: bytes | bytearray | memoryview) -> None:
         view = memoryview(data).cast("B")
@@ -181,7 +168,7 @@ class SrtStream(trio.abc.Stream):
         self._governing = False
 
     def _apply_rate(self) -> None:
-        rate = min(self._limit, self._governor.rate)
+        rate = self._governor.rate
         set_option(self._socket.handle, Option.MAX_RATE, "q", int(rate / PACER_EXCESS))
 
     def _unsent_packets(self) -> int:
