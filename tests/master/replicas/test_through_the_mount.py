@@ -247,6 +247,10 @@ def test_a_slave_is_added_rebalanced_to_drained_and_replaced():
 
         cluster.configure(slaves=4)
         cluster.up()
+        wait_for(
+            lambda: status(cluster)["slaves"][3]["location"] == "/site-1/rack-4",
+            "the master to read the new topology",
+        )
         cluster.sector("rebalance")
         assert [slave["extents"] for slave in status(cluster)["slaves"]] == [18] * 4
 
