@@ -50,8 +50,9 @@ class Slave:
 
     @property
     def willing(self) -> bool:
-        """It would take a write, if it had the room."""
-        return self.up and not (self.draining or self.vitals.draining or self.vitals.fault)
+        """It would take a write, if it had the room. Until it hears that a drain is cancelled it
+        still refuses clients, who then turn to another; copies it takes at once."""
+        return self.up and not (self.draining or self.vitals.fault)
 
     @property
     def writable(self) -> bool:

@@ -260,6 +260,23 @@ def test_a_rebalance_moves_whole_files_to_new_slaves_and_keeps_their_spread(make
     assert world.states() == {"healthy"}
 
 
+def test_a_rebalance_counts_a_slave_that_has_yet_to_hear_that_its_drain_is_cancelled(make_world):
+    world = make_world(racks=3)
+    for _ in range(24):
+        world.write()
+    world.settle()
+    slave = world.roster.named("slave-1")
+    world.roster.drain(slave, True)
+    world.run(TICK)
+    world.roster.drain(slave, False)
+    world.start("slave-4", "10.1.4.1")
+    assert slave.vitals.draining
+    for move in filter(None, rebalance.Balance(world.core).moves()):
+        rebalance.wish_for(world.core, move)
+    world.settle()
+    assert [len(disk) for disk in world.disks.values()] == [18] * 4
+
+
 def test_a_rebalance_splits_a_file_that_is_too_large_to_move_whole(make_world):
     world = make_world(racks=3)
     ino = world.write(extents=60, length=32 * MIB, replication=1)
