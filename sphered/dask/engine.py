@@ -16,6 +16,7 @@ from sphered.config import SpheredConfig
 from sphered.dask.pool import DaskPool
 from sphered.jobs.context import Engine
 from sphered.jobs.errors import JobFailure
+from sphered.jobs.hosts import Pool
 
 LINGER_SECONDS = 10.0  # so that the next job of a script finds the hosts warm
 
@@ -30,9 +31,12 @@ class _JobGrants(Grants):
 
 
 class DaskEngine:
-    def __init__(self, config: SpheredConfig, client: Client, nursery: trio.Nursery) -> None:
+    def __init__(
+        self, config: SpheredConfig, client: Client, spe_hosts: Pool, nursery: trio.Nursery
+    ) -> None:
         self._config = config
         self._client = client
+        self._spe_hosts = spe_hosts
         self._nursery = nursery
         self._pool: DaskPool | None = None
         self._holding = trio.CancelScope()  # the pool lasts until this is cancelled
@@ -52,7 +56,7 @@ class DaskEngine:
                     self._pool = await self._nursery.start(self._hold)
             self._holding.deadline = float("inf")
             assert self._pool
-            yield Engine(self._pool, grants)
+            yield Engine(self._pool, grants, driver_pool=self._spe_hosts)
         finally:
             grants.close()
             self._jobs -= 1

@@ -19,6 +19,7 @@ class Engine(NamedTuple):
 
     pool: Pool
     grants: Grants
+    driver_pool: Pool  # the cluster's own hosts, since a driver has all of its submitter's rights
 
 
 @dataclass(eq=False)
@@ -32,6 +33,7 @@ class Context:
     workspace: Workspace
     pool: Pool
     grants: Grants
+    driver_pool: Pool
     journal: Journal
     file_mode: int  # of the files that it makes
     slots: int = 1  # when the job began, so that every replay cuts the same segments

@@ -110,7 +110,9 @@ class DriverRun:
         if given:
             self._streams[INPUT] = given
         caller = job.workspace.caller
-        host = await job.pool.host_for_driver(caller.uid)
+        if not job.driver_pool.has_hosts:
+            job.journal.say("waiting for an SPE host, since drivers run nowhere else")
+        host = await job.driver_pool.host_for_driver(caller.uid)
         job.journal.say(f"the driver {self._stage.app!r} runs on {host.node.name}")
         attendant = Attendant(job.workspace, attachments, serve_driver=self._serve)
         request = RunTask(0, job.tag, caller.uid, caller.gid, task, attachments.messages)

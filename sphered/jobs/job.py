@@ -82,6 +82,7 @@ async def _run_on(
         raise JobFailure(f"gave up after losing its work {MAX_REPLAYS} times: see the log")
     finally:
         engine.pool.end_job(tag)
+        engine.driver_pool.end_job(tag)
 
 
 async def _read_spec(run: Run, namespace: Namespace) -> tuple[Spec, int]:

@@ -62,7 +62,7 @@ class Spool:
         self._client = client
         self._nursery = nursery
         self._pool = ListedPool(client, nursery)
-        self._dask = DaskEngine(config, client, nursery)
+        self._dask = DaskEngine(config, client, self._pool, nursery)
         self._attended: dict[int, _Attended] = {}
         self._places = trio.Semaphore(config.max_jobs)
         self._users_places: defaultdict[int, trio.Semaphore] = defaultdict(
@@ -168,7 +168,7 @@ class Spool:
     def _open_engine(self, name: str, uid: int) -> AbstractAsyncContextManager[Engine]:
         if name == "dask":
             return self._dask.open(uid)
-        return nullcontext(Engine(self._pool, self._client.grants))
+        return nullcontext(Engine(self._pool, self._client.grants, self._pool))
 
     async def _clear_up(self, run: Run) -> None:
         if attended := self._attended.get(run.id):

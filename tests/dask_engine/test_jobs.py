@@ -1,4 +1,5 @@
 import os
+import random
 
 import pytest
 import trio
@@ -11,10 +12,14 @@ from sectorfs.errors import SectorError
 from sectorfs.protocol.files import GetLayouts
 from sectorfs.protocol.security import WatchRevoked
 from sectorfs.wire.control import connect
+from sectorfs.wire.framing import pack
 from sectorfs.wire.identity import Role
 from sectorfs.wire.tls import Credentials
 from sphered.config import SpheredConfig
 from sphered.dask.line import SchedulerLine
+from sphered.jobs.requests import ReadFile
+from sphered.jobs.tasks import NO_ATTACHMENTS, Attendant
+from sphered.protocol import DriverCall, Locate
 from tests.support.dask import cluster_with_dask
 from tests.support.jobs import Gate, Jobs, read_files, stage_status, write_files
 from tests.support.waiting import wait_for
@@ -25,6 +30,13 @@ UDF = """
 def shout(segment, out, mark):
     for record in segment:
         out.write(mark.encode() + record.upper())
+"""
+DRIVER = """
+import subprocess
+
+def main(job, first, then):
+    subprocess.run(["bash", "-c", first], check=True)
+    job.publish(job.command(then, job.input))
 """
 
 
@@ -60,10 +72,35 @@ def test_a_shuffle_of_commands_udfs_and_files_gives_what_sphere_gives(jobs, fold
     assert (len(counted), sum(int(count) for _, count, _ in counted)) == (17, 1200)
 
 
-def test_a_driver_gives_what_sphere_gives(jobs):
+def test_bfs_gives_what_sphere_gives(jobs):
     jobs.given({"edges": "1 2\n2 3\n3 4\n"})
     output = same_on_both(jobs, app="bfs", params={"pairs": [[1, 3]]})
     assert output == b"1\t3\t2\t1\t2\t3\n"
+
+
+def test_terasort_gives_what_sphere_gives(jobs):
+    records = [random.Random(number).randbytes(100) for number in range(300)]
+    jobs.given({"records": b"".join(records)})
+    output = same_on_both(jobs, app="terasort", segment_size=10_000, params={"buckets": 3})
+    assert b"".join(output.values()) == b"".join(sorted(records))
+
+
+def test_a_join_with_a_table_that_only_its_driver_opens_gives_what_sphere_gives(jobs, folder):
+    write_files(folder, {"in/left": "1,a\n2,b\n", "right": "2,x\n3,y\n"})
+    output = same_on_both(jobs, app="join", params={"key": 1, "right": f"{folder}/right"})
+    assert output == b"2,b,x\n"
+
+
+def test_a_driver_runs_on_an_spe_host_and_its_stages_on_dask(jobs, cluster, folder):
+    for_driver, for_stage = Gate(cluster), Gate(cluster.dask)
+    write_files(folder, {"in/a": "text\n", "driver.py": DRIVER})
+    params = {"first": for_driver.command, "then": f"{for_stage.command}; cat"}
+    job = jobs.submit(engine="dask", app=f"{folder}/driver.py:main", params=params)
+    ((service, _),) = for_driver.reached()
+    assert service.startswith("spe-")
+    for_driver.open_until(for_stage.held)
+    for_stage.open_for(job)
+    assert read_files(jobs.out) == {"a.out": b"text\n"}
 
 
 def test_segments_go_to_the_worker_beside_their_only_copy(jobs, folder):
@@ -119,6 +156,14 @@ async def test_the_workers_key_reads_over_tcp_with_a_ticket_and_not_without(clus
         assert await io.read(layout, 0, 4) == b"text"
         with pytest.raises(SectorError, match="ticket"):
             await io.read(bare, 0, 4)
+
+
+async def test_a_segments_host_can_ask_for_no_path_and_no_bytes_but_its_own():
+    attendant = Attendant(None, NO_ATTACHMENTS)
+    with pytest.raises(SectorError, match="only a driver"):
+        await attendant.answer(DriverCall(1, pack(("ReadFile", ReadFile("/home/ana/secret")))))
+    with pytest.raises(SectorError, match="no such input"):
+        await attendant.answer(Locate(1, source=0, start=0, end=1))
 
 
 async def test_the_master_refuses_the_workers_key(cluster):
