@@ -8,6 +8,7 @@ and is tried last for a while.
 import contextlib
 import errno
 import math
+import select
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -20,7 +21,8 @@ from sectorfs.protocol.data import Probe
 from sectorfs.protocol.extents import SlaveInfo
 from sectorfs.protocol.links import LinkUse, Route, Transport
 from sectorfs.wire.bulk import LONG_ROUND_TRIP, dial_locally, dial_tcp, round_trip_of
-from sectorfs.wire.channel import Channel, Result, Steps
+from sectorfs.wire.channel import Channel, Result, Steps, encode_request
+from sectorfs.wire.messages import Reply, Request
 from sectorfs.wire.pacing import Meter, Pacer
 
 if TYPE_CHECKING:
@@ -141,6 +143,42 @@ class SlaveLink:
             return await self._run_somehow(exchange, size, asked)
         finally:
             self._slots.release()
+
+    @property
+    def is_prompt(self) -> bool:
+        """Whether it is near, has no rules to follow, and answered when it was last asked."""
+        return not (self.suspect or self.route.far or self.route.forced or self._pacer.rate)
+
+    @classmethod
+    async def call_all(
+        cls, links: list["SlaveLink"], request: Request[Reply], data: list[memoryview]
+    ) -> dict["SlaveLink", Reply]:
+        """A quick try at a small request, on the links that have a connection idle. All are sent
+        it before any answer is awaited, which costs less than a task for each. Leaves out those
+        that fail, for `run` to try properly."""
+        message = b"".join([encode_request(request), *data])
+        replies: dict[SlaveLink, Reply] = {}
+        asked = []
+        for link in links:
+            if channel := link._links.take_idle(link):
+                asked.append((link, channel, channel.send_at_once(message)))
+
+        def finish(channel: Channel) -> Steps[Reply]:
+            if unsent:
+                yield from channel.send(unsent)
+            if not replies:
+                yield select.POLLIN  # the first answer cannot be there yet
+            return (yield from channel.answer_to(request))
+
+        try:
+            while asked:
+                link, channel, unsent = asked.pop(0)
+                with contextlib.suppress(SectorError):
+                    replies[link] = await link._run_on(channel, finish, size=0)
+        finally:
+            for _, channel, _ in asked:
+                channel.close()
+        return replies
 
     def watch(self) -> None:
         """Called every tick."""

@@ -3,7 +3,7 @@
 import contextlib
 import errno
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +20,8 @@ from sectorfs.wire.tasks import open_tasks
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
+
+_AT_ONCE_BYTES = 64 << 10  # about what a socket takes without waiting
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,8 +55,33 @@ async def write_copies(
     request: Write, content: Content, candidates: list[SlaveLink], copies: int
 ) -> NewExtent:
     candidates = sorted(candidates, key=lambda link: link.suspect)
-    untried = iter(candidates)
-    written: list[Written] = []
+    first, written = candidates[: max(copies, 1)], {}
+    if request.length > INLINE_BYTES:
+        await learn_routes(first)
+    elif (
+        request.length <= _AT_ONCE_BYTES
+        and not isinstance(content, FileRanges)
+        and all(link.is_prompt for link in first)
+    ):
+        written = await SlaveLink.call_all(first, request, content)
+    if len(written) < max(copies, 1):
+        untried = [link for link in candidates if link not in written]
+        untried.sort(key=lambda link: link.suspect)  # it may just have been found out
+        await _write_the_rest(request, content, iter(untried), max(copies, 1), written)
+    checksums = {copy.checksum for copy in written.values()}
+    if len(checksums) > 1:
+        raise SectorError(errno.EIO, "the data changed while it was being written")
+    receipts = [copy.receipt for copy in written.values()]
+    return NewExtent(request.extent, request.length, checksums.pop(), request.sync, receipts)
+
+
+async def _write_the_rest(
+    request: Write,
+    content: Content,
+    untried: Iterator[SlaveLink],
+    copies: int,
+    written: dict[SlaveLink, Written],
+) -> None:
     failures: list[SectorError] = []
     crossings: dict[str, tuple[SlaveLink, trio.Event]] = {}  # the first write to each far site
 
@@ -77,28 +104,22 @@ async def write_copies(
     async def write_one_copy() -> None:
         for link in untried:
             try:
-                written.append(await write_to(link))
+                written[link] = await write_to(link)
                 return
             except SectorError as error:
                 failures.append(SectorError(error.errno, f"{link.slave.name}: {error}"))
                 if error.errno == errno.EKEYEXPIRED:
                     return
 
-    if request.length > INLINE_BYTES:
-        await learn_routes(candidates[:copies])
-    if copies <= 1:
+    if copies - len(written) == 1:
         await write_one_copy()
     else:
         async with open_tasks() as nursery:
-            for _ in range(copies - 1):
+            for _ in range(copies - len(written) - 1):
                 nursery.start_soon(write_one_copy)
             await write_one_copy()
-    if len(written) < max(copies, 1):
+    if len(written) < copies:
         raise _unwritable(copies, len(written), failures)
-    if len({copy.checksum for copy in written}) > 1:
-        raise SectorError(errno.EIO, "the data changed while it was being written")
-    receipts = [copy.receipt for copy in written]
-    return NewExtent(request.extent, request.length, written[0].checksum, request.sync, receipts)
 
 
 async def _send(link: SlaveLink, request: Write, content: Content) -> Written:

@@ -46,8 +46,12 @@ class Catalog:
         return _entry(row) if row else None
 
     def put(self, entry: Entry) -> None:
-        row = (entry.id, entry.length, entry.checksum - _SIGN, *entry[3:], entry.size)
-        self._db.execute("REPLACE INTO extents VALUES (?, ?, ?, ?, ?, ?, ?, ?)", (*row, _seal(row)))
+        self._db.execute("REPLACE INTO extents VALUES (?, ?, ?, ?, ?, ?, ?, ?)", _row(entry))
+
+    def add(self, entry: Entry) -> bool:
+        """Does nothing, and returns False, if the id is taken."""
+        sql = "INSERT OR IGNORE INTO extents VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
+        return self._db.execute(sql, _row(entry)).rowcount > 0
 
     def remove(self, extent: bytes) -> None:
         self._db.execute("DELETE FROM extents WHERE id = ?", (extent,))
@@ -108,6 +112,12 @@ def _seal(row: Any) -> int:
         return xxh32_intdigest(_ROW.pack(*row))
     except struct.error as error:
         raise sqlite3.DatabaseError("a row is malformed") from error
+
+
+def _row(entry: Entry) -> tuple[object, ...]:
+    extent, length, checksum, pack, offset, bad = entry
+    row = (extent, length, checksum - _SIGN, pack, offset, int(bad), entry.size)
+    return (*row, _seal(row))
 
 
 def _entry(row: Any) -> Entry:

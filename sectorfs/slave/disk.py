@@ -67,8 +67,11 @@ class Disk:
                 raise SectorError(errno.ENOSPC, f"it has {room} left, for {format_size(length)}")
             self._promised += length
         try:
-            with self.writing():
-                yield
+            yield
+        except SectorError:
+            raise
+        except OSError as error:
+            raise self._refusal(error) from error
         finally:
             with self._lock:
                 self._promised -= length
@@ -81,14 +84,7 @@ class Disk:
         except SectorError:
             raise
         except OSError as error:
-            full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-            if error.errno not in (errno.ENOSPC, errno.EMFILE, errno.ENFILE, errno.ENOMEM):
-                if not self._fault:
-                    log.error("the store in %s takes no writes: %s", self._folder, error)
-                self._fault = str(error.strerror)
-            self.on_trouble()
-            code = errno.ENOSPC if full else errno.EIO
-            raise SectorError(code, f"its disk failed a write: {error.strerror}") from error
+            raise self._refusal(error) from error
 
     def probe(self) -> None:
         """Finds out whether a faulty disk works again, or a busy one has stopped."""
@@ -105,3 +101,13 @@ class Disk:
             self._fault = ""
         finally:
             self._probe_started = None
+
+    def _refusal(self, error: OSError) -> SectorError:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        if error.errno not in (errno.ENOSPC, errno.EMFILE, errno.ENFILE, errno.ENOMEM):
+            if not self._fault:
+                log.error("the store in %s takes no writes: %s", self._folder, error)
+            self._fault = str(error.strerror)
+        self.on_trouble()
+        code = errno.ENOSPC if full else errno.EIO
+        return SectorError(code, f"its disk failed a write: {error.strerror}")

@@ -1,4 +1,4 @@
-"""An extent's bytes as they come in: in memory if it is small, else in a file."""
+"""A large extent's file, while its bytes come in."""
 
 import contextlib
 import ctypes
@@ -6,7 +6,6 @@ import os
 from pathlib import Path
 
 from sectorfs.protocol.blocks import checksum_of, chunks, sum_blocks
-from sectorfs.protocol.cluster import SMALL_EXTENT
 from sectorfs.slave.records import Entry, encode_head, write_at
 
 # Both calls only save time, so their failures are of no concern.
@@ -19,16 +18,14 @@ _WRITE_BEHIND = 2 << 20
 
 class Draft:
     def __init__(self, extent: bytes, length: int, folder: Path, *, sync: bool) -> None:
-        self.content = bytearray()
-        self.path = f"{folder}/{os.urandom(8).hex()}" if length > SMALL_EXTENT else ""
+        self.path = f"{folder}/{os.urandom(8).hex()}"
         self._extent = extent
         self._length = length
         self._sync = sync
         self._sums = bytearray()
         self._filled = 0
-        if self.path:
-            self._descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-            _libc.fallocate(self._descriptor, 0, 0, self.entry.size)
+        self._descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        _libc.fallocate(self._descriptor, 0, 0, self.entry.size)
 
     @property
     def entry(self) -> Entry:
@@ -38,17 +35,12 @@ class Draft:
         """Takes whole blocks, except at the end."""
         for low, high in chunks(0, len(data)):
             self._sums += sum_blocks(data[low:high])
-            if self.path:
-                self._write(data[low:high])
-            else:
-                self.content += data[low:high]
-
-    def head(self, salt: int) -> bytes:
-        return encode_head(self._extent, self._length, bytes(self._sums), salt)
+            self._write(data[low:high])
 
     def finish(self, salt: int) -> None:
         """Completes the file."""
-        write_at(self._descriptor, self.head(salt), self._length)
+        head = encode_head(self._extent, self._length, bytes(self._sums), salt)
+        write_at(self._descriptor, head, self._length)
         if self._sync:
             os.fsync(self._descriptor)
 
@@ -62,7 +54,6 @@ class Draft:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self.path:
-            os.close(self._descriptor)
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(self.path)
+        os.close(self._descriptor)
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(self.path)

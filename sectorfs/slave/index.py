@@ -53,18 +53,16 @@ class Index:
     def locked(self) -> Iterator[Catalog]:
         with self._lock:
             try:
-                if self._failure:
-                    raise self._failure.with_traceback(None)
-                yield self._catalog
+                yield self._sound_catalog()
             except _GARBLED as error:
-                self._failure = error
-                full = getattr(error, "sqlite_errorname", "") == "SQLITE_FULL"
-                code = errno.ENOSPC if full else errno.EIO
-                raise OSError(code, f"the catalog failed: {error}") from error
+                raise self._failed(error) from error
 
     def get(self, extent: bytes) -> Entry | None:
-        with self.locked() as catalog:
-            return catalog.get(extent)
+        with self._lock:  # `locked` costs more than the query, and every request comes here
+            try:
+                return self._sound_catalog().get(extent)
+            except _GARBLED as error:
+                raise self._failed(error) from error
 
     def replace(self, old: Entry | None, new: Entry | None) -> bool:
         """Does nothing, and returns False, unless `old` is what the catalog has."""
@@ -83,21 +81,28 @@ class Index:
                     self.used += 0 if entry.pack else sign * entry.size
             return True
 
-    @contextlib.contextmanager
-    def appended(self, records: bytes, sync: bool) -> Iterator[tuple[int, int]]:
-        """Gives the pack and offset that `records` went to. The block is to list them."""
-        with self._lock:
-            if not self._open or self._open[-1].sealed:
-                # By the clock, so that no catalog, however stale, has seen the number.
-                self._last_pack = max(self._last_pack + 1, int(time.time()))
-                self._open.append(OpenPack(self._pack_path(self._last_pack), self._last_pack))
-            pack = self._open[-1]
-            offset = pack.append(records)
-            self.used += pack.size - self._sizes.get(pack.number, 0)
-            self._sizes[pack.number] = pack.size
+    def add_to_pack(self, entry: Entry, record: bytes, sync: bool) -> bool:
+        """Stores and lists a new extent. Returns False if another has taken its id meanwhile."""
+        pack, offset = self._append(record)
         try:
             if sync:
                 pack.sync(offset)
+            with self._lock:
+                added = self._sound_catalog().add(Entry(*entry[:3], pack.number, offset))
+                self._live[pack.number] += len(record) * added
+                return added
+        except _GARBLED as error:
+            raise self._failed(error) from error
+        finally:
+            with self._lock:
+                pack.unlisted.remove(offset)
+
+    @contextlib.contextmanager
+    def appended(self, records: bytes) -> Iterator[tuple[int, int]]:
+        """Gives the pack and offset at which `records` are synced. The block is to list them."""
+        pack, offset = self._append(records)
+        try:
+            pack.sync(offset)
             yield pack.number, offset
         finally:
             with self._lock:
@@ -158,6 +163,28 @@ class Index:
             with contextlib.suppress(OSError):
                 self.commit()
             self._catalog.close()
+
+    def _sound_catalog(self) -> Catalog:
+        if self._failure:
+            raise self._failure.with_traceback(None)
+        return self._catalog
+
+    def _failed(self, error: Exception) -> OSError:
+        self._failure = error
+        full = getattr(error, "sqlite_errorname", "") == "SQLITE_FULL"
+        return OSError(errno.ENOSPC if full else errno.EIO, f"the catalog failed: {error}")
+
+    def _append(self, records: bytes) -> tuple[OpenPack, int]:
+        with self._lock:
+            if not self._open or self._open[-1].sealed:
+                # By the clock, so that no catalog, however stale, has seen the number.
+                self._last_pack = max(self._last_pack + 1, int(time.time()))
+                self._open.append(OpenPack(self._pack_path(self._last_pack), self._last_pack))
+            pack = self._open[-1]
+            offset = pack.append(records)
+            self.used += pack.size - self._sizes.get(pack.number, 0)
+            self._sizes[pack.number] = pack.size
+            return pack, offset
 
     def _pack_path(self, pack: int) -> Path:
         return Path(self.path_of(Entry(b"", 0, 0, pack)))

@@ -84,11 +84,6 @@ class Orders:
         return cluster.Copied(self.vitals(), failures)
 
     async def _build(self, order: BuildExtent, _: Connection) -> Written:
-        def keep(content: memoryview) -> Entry:
-            with self._store.writing(order.extent, len(content), sync=True) as draft:
-                draft.add(content)
-            return draft.entry
-
         own = self._service.enrolled()[0]
         slices = [
             replace(each, slaves=tuple(sorted(each.slaves, key=lambda slave: slave != own)))
@@ -96,7 +91,8 @@ class Orders:
         ]
         async with self._batches:
             content = await self._io.read(replace(order.layout, slices=slices), 0, order.layout.end)
-            return self._service.acknowledge(await on_disk(lambda: keep(content)), synced=True)
+            entry = await on_disk(lambda: self._store.write(order.extent, content, sync=True))
+            return self._service.acknowledge(entry, synced=True)
 
     async def _copy_batch(
         self, batch: list[CopyOrder], slaves: list[SlaveInfo], failures: dict[bytes, str]

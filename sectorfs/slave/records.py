@@ -61,6 +61,13 @@ def encode_head(extent: bytes, length: int, sums: bytes, salt: int) -> bytes:
     return fields + xxh3_64_digest(fields, salt) + sums
 
 
+def encode_record(extent: bytes, content: memoryview, salt: int) -> tuple[Entry, bytes]:
+    """For a pack."""
+    sums = sum_blocks(content)
+    head = encode_head(extent, len(content), sums, salt)
+    return Entry(extent, len(content), checksum_of(sums)), head + content
+
+
 def parse_header(data: bytes, salt: int) -> Entry | None:
     fields = data[: _FIELDS.size]
     if data[_FIELDS.size : _HEADER_BYTES] != xxh3_64_digest(fields, salt):

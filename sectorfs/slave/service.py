@@ -15,7 +15,7 @@ from sectorfs import metrics
 from sectorfs.errors import ProtocolError, SectorError, Unreachable, quoted
 from sectorfs.protocol import data
 from sectorfs.protocol.blocks import CHUNK, Damaged, chunks
-from sectorfs.protocol.cluster import MAX_EXTENT_IDS
+from sectorfs.protocol.cluster import MAX_EXTENT_IDS, SMALL_EXTENT
 from sectorfs.protocol.extents import MAX_EXTENT
 from sectorfs.security.revocations import Revocations
 from sectorfs.security.tickets import Signer
@@ -32,6 +32,7 @@ log = logging.getLogger(__name__)
 
 IDLE_SECONDS = 150.0  # longer than clients keep a connection, so that they are the ones to close
 STALL_SECONDS = 60.0
+_ENVELOPE = tuple[str, Any]  # a request's name and fields
 
 
 class DataService:
@@ -70,7 +71,7 @@ class DataService:
         visit = _Visit(self, channel, peer)
         try:
             while True:
-                _, body = channel.block(channel.receive_frame(data.MAX_REQUEST), IDLE_SECONDS)
+                _, body = channel.block(channel.next_frame(data.MAX_REQUEST), IDLE_SECONDS)
                 self.busy.add(channel)
                 channel.block(visit.answer(body), STALL_SECONDS)
                 self.busy.remove(channel)
@@ -109,7 +110,7 @@ class _Visit:
         self._handlers = {kind.__name__: (kind, handler) for kind, handler in handlers.items()}
 
     def answer(self, body: bytes) -> Steps[None]:
-        name, fields = unpack(body, tuple[str, Any])
+        name, fields = unpack(body, _ENVELOPE)
         if name not in self._handlers:
             raise ProtocolError(f"{quoted(name[:80])} is not a request that is answered here")
         kind, handler = self._handlers[name]
@@ -191,21 +192,34 @@ class _Visit:
         self._service.check_not_draining()
         if not 0 < request.length <= MAX_EXTENT:
             raise SectorError(errno.EINVAL, f"an extent is 1 to {MAX_EXTENT} bytes")
-        with self._store.writing(request.extent, request.length, sync=request.sync) as draft:
-            if request.source:
-                for view in self._read_source(request):
+        if request.source:
+            entry = self._write_from_source(request)
+        elif request.relay:
+            ticket = signer.ticket(request.extent, 0, request.length, time.time())
+            relay = self._service.relay
+            with relay.turn, relay.fetch(request.relay, request.extent, ticket) as content:
+                entry = self._store.write(request.extent, content, sync=request.sync)
+        elif request.length <= SMALL_EXTENT:
+            content = self._buffer[: request.length]
+            yield from self._receive(content)
+            entry = self._store.write(request.extent, content, sync=request.sync)
+        else:
+            with self._store.writing(request.extent, request.length, sync=request.sync) as draft:
+                while self._unread:
+                    view = self._buffer[: self._unread]
+                    yield from self._receive(view)
                     draft.add(view)
-            elif request.relay:
-                ticket = signer.ticket(request.extent, 0, request.length, time.time())
-                with self._service.relay.turn:
-                    content = self._service.relay.fetch(request.relay, request.extent, ticket)
-                    draft.add(content)
-                    content.release()
-            while self._unread:
-                view = self._buffer[: self._unread]
-                yield from self._receive(view)
+            entry = draft.entry
+        yield from self._reply(self._service.acknowledge(entry, request.sync))
+
+    def _write_from_source(self, request: data.Write) -> Entry:
+        if request.length <= SMALL_EXTENT:
+            (content,) = self._read_source(request)
+            return self._store.write(request.extent, content, sync=request.sync)
+        with self._store.writing(request.extent, request.length, sync=request.sync) as draft:
+            for view in self._read_source(request):
                 draft.add(view)
-        yield from self._reply(self._service.acknowledge(draft.entry, request.sync))
+        return draft.entry
 
     def _read_source(self, request: data.Write) -> Iterator[memoryview]:
         descriptor, filled = self._channel.take_descriptor(), 0

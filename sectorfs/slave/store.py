@@ -17,7 +17,7 @@ from pathlib import Path
 from sectorfs.config import sync_folder
 from sectorfs.errors import SectorError
 from sectorfs.protocol.blocks import Damaged, ExtentFile
-from sectorfs.protocol.cluster import MAX_EXTENT_IDS
+from sectorfs.protocol.cluster import MAX_EXTENT_IDS, SMALL_EXTENT
 from sectorfs.slave import records
 from sectorfs.slave.disk import Disk
 from sectorfs.slave.draft import Draft
@@ -41,32 +41,50 @@ class Store:
         self.condemned = 0  # copies found damaged
         self.lost: deque[bytes] = deque(maxlen=16 * MAX_EXTENT_IDS)  # for the master to hear of
 
+    def write(self, extent: bytes, content: memoryview, *, sync: bool) -> Entry:
+        if len(content) > SMALL_EXTENT:
+            with self.writing(extent, len(content), sync=sync) as draft:
+                draft.add(content)
+            return draft.entry
+        entry, record = records.encode_record(extent, content, self._salt)
+        with self.disk.room_for(entry.length):
+            if self.index.get(extent):
+                self._confirm(entry, sync)
+            elif not self.index.add_to_pack(entry, record, sync):
+                raise _overtaken()
+        return entry
+
     @contextlib.contextmanager
     def writing(self, extent: bytes, length: int, *, sync: bool) -> Iterator[Draft]:
-        """The block fills the draft, which then becomes an extent."""
+        """The block fills the draft, which then becomes an extent with a file of its own."""
         with self.disk.room_for(length), Draft(extent, length, self._incoming, sync=sync) as draft:
             yield draft
-            if self.index.get(extent) is None:
-                self._keep([draft], sync, overrule=False)
-            else:  # a retry. Checksums can be made to collide, so it never replaces anything
-                held = self.check(extent, verify=True, sync=sync)
-                if held is None or held.bad or held[:3] != draft.entry[:3]:
-                    raise SectorError(errno.EEXIST, "it holds other content under that id")
+            if self.index.get(extent):
+                self._confirm(draft.entry, sync)
+            else:
+                self._keep_files([draft], sync, overrule=False)
 
     def keep_copies(self, copies: list[tuple[Entry, memoryview]]) -> None:
         """Syncs extents that the master vouches for, in place of whatever has their ids."""
         with contextlib.ExitStack() as stack:
-            drafts = []
+            drafts, small = [], {}
             for entry, content in copies:
                 stack.enter_context(self.disk.room_for(entry.length))
-                draft = stack.enter_context(
-                    Draft(entry.id, entry.length, self._incoming, sync=True)
-                )
-                draft.add(content)
-                if draft.entry != entry:
+                if entry.length > SMALL_EXTENT:
+                    draft = Draft(entry.id, entry.length, self._incoming, sync=True)
+                    drafts.append(stack.enter_context(draft))
+                    draft.add(content)
+                    found = draft.entry
+                else:
+                    found, small[entry] = records.encode_record(entry.id, content, self._salt)
+                if found != entry:
                     raise SectorError(errno.EIO, "the source differs from what the master knows")
-                drafts.append(draft)
-            self._keep(drafts, sync=True, overrule=True)
+            self._keep_files(drafts, sync=True, overrule=True)
+            if small:
+                with self.index.appended(b"".join(small.values())) as (pack, offset):
+                    for entry in small:
+                        self._enter(entry._replace(pack=pack, offset=offset), None, overrule=True)
+                        offset += entry.size
 
     def open(self, extent: bytes) -> tuple[Entry, ExtentFile]:
         """Raises ENOENT or Damaged, and reports either."""
@@ -139,7 +157,7 @@ class Store:
             entries = catalog.entries_in(pack)
         if entries:
             content = b"".join(map(self._raw_record, entries))
-            with self.index.appended(content, sync=True) as (new_pack, offset):
+            with self.index.appended(content) as (new_pack, offset):
                 for entry in entries:
                     with self.index.locked():  # it may have been deleted or condemned meanwhile
                         if (now := self.index.get(entry.id)) and now.pack == pack:
@@ -159,28 +177,26 @@ class Store:
             self.condemn(entry, Damaged("its record cannot be read"))
         return record.ljust(entry.size, b"\0")
 
-    def _keep(self, drafts: list[Draft], sync: bool, overrule: bool) -> None:
+    def _confirm(self, entry: Entry, sync: bool) -> None:
+        """For a retry. Checksums can be made to collide, so it never replaces anything."""
+        held = self.check(entry.id, verify=True, sync=sync)
+        if held is None or held.bad or held[:3] != entry[:3]:
+            raise SectorError(errno.EEXIST, "it holds other content under that id")
+
+    def _keep_files(self, drafts: list[Draft], sync: bool, overrule: bool) -> None:
         folders = set()
         for draft in drafts:
-            if draft.path:
-                draft.finish(self._salt)
-                self._enter(draft.entry, draft.path, overrule)
-                folders.add(Path(self.index.path_of(draft.entry)).parent)
+            draft.finish(self._salt)
+            self._enter(draft.entry, draft.path, overrule)
+            folders.add(Path(self.index.path_of(draft.entry)).parent)
         for folder in folders if sync else ():
             sync_folder(folder)
-        if small := [draft for draft in drafts if not draft.path]:
-            content = b"".join([draft.head(self._salt) + draft.content for draft in small])
-            with self.index.appended(content, sync) as (pack, offset):
-                for draft in small:
-                    entry = Entry(*draft.entry[:3], pack, offset)
-                    self._enter(entry, None, overrule)
-                    offset += entry.size
 
     def _enter(self, entry: Entry, draft: str | None, overrule: bool) -> None:
         with self.index.locked():
             held = self.index.get(entry.id)
             if held and not overrule:
-                raise SectorError(errno.EAGAIN, "another write of that extent came first")
+                raise _overtaken()
             if draft:
                 os.rename(draft, self.index.path_of(entry))
             elif held and not held.pack:
@@ -214,3 +230,7 @@ class Store:
         if extents:
             self.lost.extend(extents)
             self.disk.on_trouble()
+
+
+def _overtaken() -> SectorError:
+    return SectorError(errno.EAGAIN, "another write of that extent came first")

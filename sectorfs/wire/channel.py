@@ -26,7 +26,8 @@ Result = TypeVar("Result")
 Steps = Generator[int, None, Result]
 
 _TLS_RECORD = 16 << 10
-_DESCRIPTOR_BYTES = 4
+_DESCRIPTOR_ROOM = socket.CMSG_LEN(4)
+_CLOSE_ON_EXEC = int(socket.MSG_CMSG_CLOEXEC)
 _TICK_MS = 250
 _PACED_BYTES = 16 << 10
 
@@ -39,6 +40,7 @@ class Channel:
         self.local = local  # a Unix socket to the peer itself, which can carry descriptors
         self.moved = 0  # bytes, in both directions
         self.pacer: Pacer | None = None  # of what is sent; only for an exchange in a thread
+        self._ahead = memoryview(b"")  # came along with a frame, and has yet to be taken
         self._descriptor: int | None = None
         self._why_aborted = ""
 
@@ -65,9 +67,12 @@ class Channel:
                     yield select.POLLOUT  # a chance to be cancelled
 
     def receive_into(self, view: memoryview) -> Steps[None]:
+        if ahead := self._ahead[: len(view)]:
+            view[: len(ahead)] = ahead
+            view, self._ahead = view[len(ahead) :], self._ahead[len(ahead) :]
         while view:
             try:
-                got = self._receive_local(view) if self.local else self.socket.recv_into(view)
+                got = self.socket.recv_into(view)
             except OSError as error:
                 yield self._awaited(error, select.POLLIN)
             else:
@@ -94,13 +99,32 @@ class Channel:
             yield from self.send(data)
 
     def receive_frame(self, max_body: int = MAX_BODY) -> Steps[tuple[Kind, bytes]]:
-        self._drop_descriptor()
-        header = bytearray(HEADER.size)
-        yield from self.receive_into(memoryview(header))
-        kind, _, length = parse_header(header, max_body)
-        body = bytearray(length)
+        if self._descriptor is not None:
+            self._drop_descriptor()
+        while len(self._ahead) < HEADER.size:
+            try:
+                arrived = self._receive_some()
+            except OSError as error:
+                yield self._awaited(error, select.POLLIN)
+            else:
+                if not arrived:
+                    raise self._lost("it hung up")
+                self.moved += len(arrived)
+                self._ahead = memoryview(bytes(self._ahead) + arrived)
+        kind, _, length = parse_header(bytes(self._ahead[: HEADER.size]), max_body)
+        rest = self._ahead[HEADER.size :]
+        if length <= len(rest):
+            self._ahead = rest[length:]
+            return kind, bytes(rest[:length])
+        self._ahead, body = rest, bytearray(length)
         yield from self.receive_into(memoryview(body))
         return kind, bytes(body)
+
+    def next_frame(self, max_body: int = MAX_BODY) -> Steps[tuple[Kind, bytes]]:
+        """For a frame that cannot have come yet, which spares a read that would find nothing."""
+        if self.local and not self._ahead:
+            yield select.POLLIN
+        return (yield from self.receive_frame(max_body))
 
     def take_descriptor(self) -> int:
         """The one that came with the latest frame. The caller closes it."""
@@ -112,7 +136,7 @@ class Channel:
     def ask(
         self, request: Request[Any], data: bytes | memoryview = b"", descriptor: int = -1
     ) -> Steps[None]:
-        return self.send_frame(Kind.REQUEST, (type(request).__name__, request), data, descriptor)
+        return self.send_frame(Kind.REQUEST, _named(request), data, descriptor)
 
     def answer_to(self, request: Request[Reply]) -> Steps[Reply]:
         kind, body = yield from self.receive_frame()
@@ -123,6 +147,15 @@ class Channel:
     def call(self, request: Request[Reply], data: bytes | memoryview = b"") -> Steps[Reply]:
         yield from self.ask(request, data)
         return (yield from self.answer_to(request))
+
+    def send_at_once(self, data: bytes) -> memoryview:
+        """Returns what could not be sent without waiting. A failure is left for `send` to meet."""
+        try:
+            sent = self.socket.send(data)
+        except OSError:
+            sent = 0
+        self.moved += sent
+        return memoryview(data)[sent:]
 
     async def run(self, steps: Steps[Result]) -> Result:
         """Runs an exchange on the event loop."""
@@ -172,15 +205,16 @@ class Channel:
         self._drop_descriptor()
         self.socket.close()
 
-    def _receive_local(self, view: memoryview) -> int:
-        got, extras, _, _ = self.socket.recvmsg_into(
-            [view], socket.CMSG_LEN(_DESCRIPTOR_BYTES), socket.MSG_CMSG_CLOEXEC
-        )
+    def _receive_some(self) -> bytes:
+        """Enough for a frame and a small extent after it, so that they take one system call."""
+        if not self.local:
+            return self.socket.recv(_TLS_RECORD)
+        arrived, extras, _, _ = self.socket.recvmsg(_TLS_RECORD, _DESCRIPTOR_ROOM, _CLOSE_ON_EXEC)
         for _, kind, content in extras:
             if kind == socket.SCM_RIGHTS and content:
                 self._drop_descriptor()
                 self._descriptor = int.from_bytes(content, sys.byteorder)
-        return got
+        return arrived
 
     def _drop_descriptor(self) -> None:
         if self._descriptor is not None:
@@ -198,3 +232,11 @@ class Channel:
 
     def _lost(self, why: str) -> Unreachable:
         return Unreachable(f"lost the connection to {self.peer}: {self._why_aborted or why}")
+
+
+def encode_request(request: Request[Any]) -> bytes:
+    return encode_frame(Kind.REQUEST, 0, _named(request))
+
+
+def _named(request: Request[Any]) -> tuple[str, Request[Any]]:
+    return type(request).__name__, request

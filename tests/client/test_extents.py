@@ -125,6 +125,33 @@ async def test_a_frozen_slave_is_given_up_and_then_tried_last(tmp_path, local, m
         assert not rig.io.links.to(first.info).suspect
 
 
+@both_ways
+@pytest.mark.parametrize("frozen", [0, 1])
+async def test_a_small_write_passes_over_a_frozen_slave(tmp_path, local, frozen, monkeypatch):
+    monkeypatch.setattr(extents_link, "PROBE_SECONDS", 2.0)
+    async with open_rig(tmp_path, 3, local=local) as rig:
+        await rig.write(b"opens the connections")
+        rig.slaves[frozen].freeze()
+        extent = await rig.write(b"small", copies=2)
+        others = [slave for slave in rig.slaves if slave is not rig.slaves[frozen]]
+        assert sorted(receipt.slave for receipt in extent.receipts) == [s.id for s in others]
+        for slave in others:
+            assert await rig.read(extent, slaves=[slave]) == b"small"
+
+
+async def test_a_cancelled_small_write_leaves_no_answer_for_the_next_request(tmp_path):
+    async with open_rig(tmp_path, 2) as rig:
+        await rig.write(b"opens the connections")
+        rig.slaves[0].freeze()
+        with trio.move_on_after(0.1) as scope:
+            await rig.write(b"given up")
+        assert scope.cancelled_caught
+        rig.slaves[0].thaw()
+        extent = await rig.write(b"wanted")
+        rig.signer.check_receipts(extent)
+        assert await rig.read(extent) == b"wanted"
+
+
 async def test_a_cancelled_transfer_leaves_nothing_behind(tmp_path):
     async with open_rig(tmp_path) as rig:
         (slave,) = rig.slaves

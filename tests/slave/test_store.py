@@ -18,9 +18,7 @@ SALT = 7
 
 def put(store, content, extent=None, sync=False):
     extent = extent or os.urandom(16)
-    with store.writing(extent, len(content), sync=sync) as draft:
-        draft.add(memoryview(content))
-    return extent
+    return store.write(extent, memoryview(content), sync=sync).id
 
 
 def get(store, extent):

@@ -73,6 +73,7 @@ class Slave:
 
     def freeze(self):
         self.process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self.process.pid, os.WSTOPPED)  # until every thread has stopped
 
     def thaw(self):
         self.process.send_signal(signal.SIGCONT)
