@@ -22,7 +22,7 @@ class OpenPack:
         self.size = 0
         self.sealed = False
         self.unlisted: set[int] = set()  # offsets of records that the catalog has yet to get
-        self._file = open(path, "xb", buffering=0)  # noqa: SIM115
+        self._file = open(str(path), "xb", buffering=0)  # noqa: SIM115
         self._flushing = threading.Lock()
         self._synced = 0
         self._failure: OSError | None = None
@@ -53,7 +53,8 @@ class OpenPack:
                 end = self.end
                 try:
                     os.fdatasync(self._file.fileno())
-                    if not os.fstat(self._file.fileno()).st_nlink:
+                    # Not by stat: Linux would then stamp, and flush, the inode for the next write.
+                    if not os.access(self._file.name, os.F_OK):
                         raise OSError(errno.ENOENT, f"{self._file.name} has been removed")
                     self._synced = end
                 except OSError as error:
