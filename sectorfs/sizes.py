@@ -1,4 +1,4 @@
-"""Sizes as people write and read them. Every unit is a power of 1024."""
+"""Sizes and counts as people write and read them. Every unit is a power of 1024."""
 
 import re
 
@@ -19,3 +19,7 @@ def format_size(size: float) -> str:
         return f"{size:.0f} B"
     power = min(len(_UNITS), (int(size).bit_length() - 1) // 10)
     return f"{size / 1024**power:.1f} {_UNITS[power - 1]}iB"
+
+
+def counted(number: int, noun: str, plural: str = "") -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"

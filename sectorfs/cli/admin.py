@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 import msgspec
 
-from sectorfs.cli.common import config_option, run_with_client
+from sectorfs.cli.common import config_option, json_option, run_with_client
 from sectorfs.errors import SectorError
 from sectorfs.protocol.cluster import (
     Chore,
@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 
 STALL_SECONDS = 900.0
 
-json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
 wait_option = click.option("--wait", is_flag=True, help="Show progress until it is done.")
 
 

@@ -24,6 +24,7 @@ config_option = click.option(
     metavar="FILE",
     help="The cluster's client.toml. Default: $SECTOR_CONFIG, ~/.config/sector, /etc/sector.",
 )
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
 
 
 class Size(click.ParamType):  # type: ignore[type-arg]

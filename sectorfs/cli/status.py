@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 import click
 import msgspec
 
-from sectorfs.cli.common import config_option, run_with_client
+from sectorfs.cli.common import config_option, json_option, run_with_client
 from sectorfs.errors import quoted
 from sectorfs.protocol.cluster import Amount, ForeseeOutage, GetStatus, Health, Outage, Status
 from sectorfs.protocol.links import LinkStatus, ListLinks
-from sectorfs.sizes import format_size
+from sectorfs.sizes import counted, format_size
 
 if TYPE_CHECKING:
     from sectorfs.client.client import Client
@@ -23,7 +23,7 @@ NEAR_LINKS_SHOWN = 20
 
 @click.command()
 @config_option
-@click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+@json_option
 @click.option(
     "--without",
     multiple=True,
@@ -135,7 +135,8 @@ def describe(state: Status, links: list[LinkStatus]) -> str:
     data = [f"{_amount(amount)} {name}" for name, amount in state.health.items() if amount.extents]
     summary = [f"Data: {'; '.join(data) or 'none yet'}"]
     if state.copying or state.deleting:
-        summary.append(f"Under way: {state.copying} copies, {state.deleting} deletions")
+        copies = counted(state.copying, "copy", "copies")
+        summary.append(f"Under way: {copies}, {counted(state.deleting, 'deletion')}")
     summary += [f"Warning: {warning}" for warning in state.warnings]
     parts = [
         _table(("SLAVE", "STATE", "LOCATION", "STORED", "FREE", "SIZE", "LOAD"), slaves)
@@ -160,7 +161,7 @@ def describe_outage(outage: Outage) -> str:
 
 
 def _amount(amount: Amount) -> str:
-    return f"{format_size(amount.size)} in {amount.extents} extent{'s' * (amount.extents != 1)}"
+    return f"{format_size(amount.size)} in {counted(amount.extents, 'extent')}"
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

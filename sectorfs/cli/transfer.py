@@ -11,11 +11,10 @@ from tqdm import tqdm
 
 from sectorfs.cli.common import config_option, load_client_config
 from sectorfs.client.files import open_files
-from sectorfs.client.paths import Paths
 from sectorfs.client.transfer.sides import LocalSide, SectorSide
 from sectorfs.client.transfer.trees import Outcome, TreeCopy
 from sectorfs.config import ClientConfig
-from sectorfs.sizes import format_size
+from sectorfs.sizes import counted, format_size
 
 RULES = """TARGET becomes a copy of SOURCE; end it with / to put the copy inside it. Files,
 folders and symlinks are copied with their modes and times. A file takes its name only once it has
@@ -68,8 +67,7 @@ def _transfer(
 
     async def copy() -> Outcome:
         async with open_files(settings) as files:
-            mounts = (os.fsencode(settings.mount),) if settings.mount else ()
-            disk, sector = LocalSide(), SectorSide(files, Paths(files.client, None, mounts))
+            disk, sector = LocalSide(), SectorSide(files)
             sides = (disk, sector) if upload else (sector, disk)
             tree = TreeCopy(*sides, parallel=parallel, by_content=checksum)
             size = await tree.survey(*(ends if upload else ends[::-1]), into=into)
@@ -80,13 +78,18 @@ def _transfer(
     outcome = trio.run(copy)
     for failure in outcome.failures:
         click.echo(f"Not copied: {failure}", err=True)
-    resumed = f", after {format_size(outcome.resumed_bytes)} from an earlier try"
-    click.echo(
-        f"Copied and verified {outcome.copied} files ({format_size(outcome.copied_bytes)}"
-        f"{resumed if outcome.resumed_bytes else ''}); {outcome.unchanged} were there already."
-    )
+    click.echo(_summary(outcome))
     if outcome.failures:
         raise click.ClickException(f"{len(outcome.failures)} could not be copied")
+
+
+def _summary(outcome: Outcome) -> str:
+    size = format_size(outcome.copied_bytes)
+    if outcome.resumed_bytes:
+        size += f", after {format_size(outcome.resumed_bytes)} from an earlier try"
+    kept = f"; {counted(outcome.unchanged, 'was', 'were')} there already"
+    copied = counted(outcome.copied, "file")
+    return f"Copied and verified {copied} ({size}){kept if outcome.unchanged else ''}."
 
 
 def _within_sector(path: str, settings: ClientConfig) -> bytes:

@@ -31,8 +31,7 @@ class BlockingClient:
         self._thread = threading.Thread(target=trio.run, args=(self._serve, config), daemon=True)
         self._thread.start()
         self.files = self._opened.result()
-        mounts = (os.fsencode(config.mount),) if config.mount else ()
-        self.paths = Paths(self.files.client, mount_points=mounts)
+        self.paths = Paths(self.files.client)
         atexit.register(self._close)
 
     def run(

@@ -18,14 +18,18 @@ def local_caller() -> Caller:
 
 
 class Paths:
-    """Paths are relative to Sector's root, with or without a leading slash."""
+    """Paths are relative to Sector's root, with or without a leading slash.
+
+    An absolute symlink is followed below `mount_points`: by default, the client's configured mount.
+    """
 
     def __init__(
         self, client: Client, caller: Caller | None = None, mount_points: tuple[bytes, ...] = ()
     ) -> None:
+        mount = client.config.mount
         self.client = client
         self.caller = caller or local_caller()
-        self._mount_points = mount_points
+        self._mount_points = mount_points or ((os.fsencode(mount),) if mount else ())
 
     async def stat(self, path: bytes | str, *, follow: bool = True, start: int = ROOT_INO) -> Attr:
         request = Resolve(self.caller, os.fsencode(path), follow, start, self._mount_points)

@@ -9,6 +9,7 @@ from sectorfs.protocol.sessions import Caller, Mutation
 from sectorfs.wire.messages import Message, Request, Row
 
 MAX_EXTENT = 64 << 20
+MAX_REPLICATION = 32
 EXTENT_ID_BYTES = 16
 GRANT_ID_BYTES = 8
 

@@ -15,6 +15,7 @@ from typing import Any
 import trio
 
 from sectorfs.errors import Fenced, SectorError, quoted
+from sectorfs.protocol.extents import MAX_REPLICATION
 from sectorfs.sizes import format_size
 from sectorfs.wire.framing import convert, pack, unpack
 from sectorfs.wire.tasks import open_background
@@ -43,7 +44,7 @@ from sphered.jobs.streams import (
 )
 from sphered.jobs.tasks import Attendant
 from sphered.protocol import RunTask
-from sphered.spool.spec import MAX_REPLICATION, Spec, Stage
+from sphered.spool.spec import Spec, Stage
 from sphered.spool.status import State
 
 MAX_STAGES_AT_ONCE = 256

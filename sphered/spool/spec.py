@@ -7,11 +7,11 @@ from typing import Any
 import msgspec
 
 from sectorfs.errors import SectorError
+from sectorfs.protocol.extents import MAX_REPLICATION
 from sphered.records.formats import Format
 
 MAX_STAGES = 100
 MAX_BUCKETS = 4096
-MAX_REPLICATION = 16
 MAX_CPUS = 1024
 MAX_SIZE = 1 << 50
 

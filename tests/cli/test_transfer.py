@@ -7,11 +7,11 @@ from click.testing import CliRunner
 
 from sectorfs.cli.transfer import get, put
 from sectorfs.client.files import open_files
-from sectorfs.client.paths import Paths
 from sectorfs.client.transfer.contents import CHUNK, draft_of
 from sectorfs.client.transfer.sides import LocalSide, SectorSide
 from sectorfs.client.transfer.trees import TreeCopy
 from sectorfs.config import ClientConfig
+from tests.support.cluster import Cluster
 
 
 def snapshot(top):
@@ -53,7 +53,8 @@ def test_a_tree_goes_in_and_comes_out_the_same(cluster, folder, tree, tmp_path):
 def test_a_second_run_copies_only_what_differs(cluster, folder, tree):
     cluster.sector("put", tree, folder)
     (tree / "nothing").write_text("something")
-    assert "Copied and verified 1 files" in cluster.sector("put", tree, folder).stdout
+    summary = cluster.sector("put", tree, folder).stdout
+    assert summary == "Copied and verified 1 file (9 B); 5 were there already.\n"
 
     before = (folder / "nothing").stat()
     (folder / "nothing").write_text("SOMETHING")
@@ -68,13 +69,42 @@ def test_what_cannot_be_copied_is_named_and_the_rest_arrives(cluster, folder, tr
     done = cluster.sector("put", tree, folder, check=False)
     assert done.returncode == 1
     assert "pipe" in done.stderr
-    assert "deep' is not a folder" in done.stderr
+    assert f"'{tree}/deep' to '/{folder.name}/deep': the target is not a folder" in done.stderr
     assert (folder / "deep").read_text() == "mine"
     assert (folder / "nothing").exists()
 
     missing = cluster.sector("get", "/no/such", tree, check=False)
     assert missing.returncode == 1
     assert "'/no/such': there is no" in missing.stderr
+
+
+def test_a_folder_in_the_mount_is_not_copied_into_itself(cluster, folder):
+    (folder / "data/deep").mkdir(parents=True)
+    (folder / "link").symlink_to(folder / "data/deep")
+    before = snapshot(folder)
+    for command in ("put", "get"):
+        for target in ("data", "data/new/copy", "link/copy"):
+            done = cluster.sector(command, folder / "data", folder / target, check=False)
+            assert done.returncode == 1
+            assert "cannot be copied into itself" in done.stderr
+    assert snapshot(folder) == before
+    cluster.sector("put", folder / "data", folder / "data-2")
+    assert (folder / "data-2/deep").is_dir()
+
+
+def test_a_tree_with_a_mount_in_it_is_copied_but_for_the_copy_itself(tmp_path):
+    with Cluster(slaves=1, compute=False) as cluster:
+        home = tmp_path / "home"
+        (home / "sector").mkdir(parents=True)
+        (cluster.mount / "file").write_text("text")
+        cluster.sector("mount", "--detach", home / "sector")
+        try:
+            done = cluster.sector("put", home, "/backup", check=False)
+        finally:
+            cluster.run("fusermount3", "-u", home / "sector")
+        assert "it is the copy itself" in done.stderr
+        assert (cluster.mount / "backup/sector/file").read_text() == "text"
+        assert not (cluster.mount / "backup/sector/backup").exists()
 
 
 @pytest.mark.parametrize("command", [put, get])
@@ -102,7 +132,7 @@ async def test_an_interrupted_copy_resumes_unless_its_draft_is_damaged(
 
     async def run(advance):
         async with open_files(ClientConfig.load(cluster.client_config)) as files:
-            sides = [LocalSide(), SectorSide(files, Paths(files.client))]
+            sides = [LocalSide(), SectorSide(files)]
             tree = TreeCopy(*(sides if upload else sides[::-1]), parallel=1, by_content=False)
             await tree.survey(os.fsencode(source), os.fsencode(target), into=False)
             await tree.run(advance)

@@ -3,6 +3,8 @@
 import os
 import random
 import stat
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -18,6 +20,18 @@ class Interrupted(Exception):
 @pytest.fixture(autouse=True)
 def own_journals(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def home():
+    """A folder of an ordinary user, as whom the test runs: modes do not hold root back."""
+    own = os.geteuid()
+    os.seteuid(own or 4242)
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            yield Path(folder)
+    finally:
+        os.seteuid(own)
 
 
 async def copy(source, target, advance=lambda _: None):
@@ -92,3 +106,60 @@ async def test_a_resumed_folder_gets_its_mode_under_a_set_group_id_parent(tmp_pa
 
     await copy(source, parent / "target")
     assert stat.S_IMODE((parent / "target").stat().st_mode) == 0o750
+
+
+@pytest.mark.parametrize("interrupted", [False, True])
+async def test_a_second_run_adds_to_a_read_only_folder_and_leaves_it_so(home, interrupted):
+    source, target = home / "source", home / "target"
+    source.mkdir(0o555)
+    await copy(source, target)
+    source.chmod(0o755)
+    (source / "new").write_text("content")
+    source.chmod(0o555)
+    if interrupted:
+        await interrupt(source, target, after=1)
+
+    assert not (await copy(source, target)).failures
+    assert (target / "new").read_text() == "content"
+    assert target.stat().st_mode == source.stat().st_mode
+
+
+async def test_a_folder_that_its_owner_made_read_only_is_not_written(home):
+    source, target = home / "source", home / "target"
+    source.mkdir()
+    (source / "new").touch()
+    target.mkdir(0o555)
+    outcome = await copy(source, target)
+    assert outcome.failures == [f"'{source}/new' to '{target}/new': Permission denied"]
+    assert stat.S_IMODE(target.stat().st_mode) == 0o555
+
+
+async def test_a_draft_that_had_become_read_only_is_replaced(home, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(home / "cache"))
+    source, target = home / "source", home / "target"
+    source.write_bytes(random.Random(3).randbytes(3 * CHUNK))
+    await interrupt(source, target, after=2 * CHUNK)
+    os.chmod(draft_of(os.fsencode(target)), 0o444)
+
+    assert not (await copy(source, target)).failures
+    assert target.read_bytes() == source.read_bytes()
+
+
+async def test_every_folder_is_synced_with_its_new_names_in_it(tmp_path, monkeypatch):
+    synced, fsync = {}, os.fsync
+
+    def note(descriptor):
+        if (path := Path(f"/proc/self/fd/{descriptor}").readlink()).is_dir():
+            synced[str(path.relative_to(tmp_path))] = sorted(os.listdir(path))
+        fsync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", note)
+    (tmp_path / "source/deep").mkdir(parents=True)
+    (tmp_path / "source/deep/file").touch()
+    await copy(tmp_path / "source", tmp_path / "new/target")
+    assert synced == {
+        ".": ["new", "source"],
+        "new": ["target"],
+        "new/target": ["deep"],
+        "new/target/deep": ["file"],
+    }

@@ -87,6 +87,7 @@ def test_stages_inherit_limits_and_files_and_the_first_gets_records():
         (CLEAN + "buckets = true", "'buckets' has the wrong type"),
         (CLEAN + "timeout = nan", "'timeout' must be from"),
         (CLEAN + "replication = 0", "at least 1"),
+        (CLEAN + "replication = 33", "to 32, not 33"),
         (CLEAN + "ok_exit = []", "ok_exit"),
         (CLEAN + 'with = "*_R2.fq"', "pairs whole files"),
         (CLEAN + 'engine = "spark"', "'spark' is unknown: write 'sphere' or 'dask'"),

@@ -84,7 +84,10 @@ class FileCopy:
         draft = draft_of(self.target_path)
         journal = Journal(self)
         earlier = await find(self.target, draft)
-        usable = earlier.size if earlier and earlier.size <= self.facts.size else 0
+        usable = 0
+        # One that was stopped just before its rename has its final mode, and may be read-only.
+        if earlier and earlier.size <= self.facts.size and earlier.mode & 0o600 == 0o600:
+            usable = earlier.size
         resumed = CHUNK * journal.resume(usable // CHUNK)
         if earlier and not resumed:
             await self.target.remove(draft)

@@ -24,12 +24,13 @@ class Facts:
     size: int
     mtime: int
     ino: int = field(compare=False, repr=False)  # some disks keep it only while the file is open
+    ctime: int = field(compare=False, repr=False)
 
     @classmethod
     def of(cls, found: Attr | os.stat_result) -> "Facts":
         if isinstance(found, Attr):
-            return cls(found.mode, found.size, found.mtime, found.ino)
-        return cls(found.st_mode, found.st_size, found.st_mtime_ns, found.st_ino)
+            return cls(found.mode, found.size, found.mtime, found.ino, found.ctime)
+        return cls(found.st_mode, found.st_size, found.st_mtime_ns, found.st_ino, found.st_ctime_ns)
 
 
 class OpenFile(Protocol):
@@ -89,6 +90,14 @@ class LocalSide:
         os.chmod(path, mode)
         os.utime(path, ns=(mtime, mtime))
 
+    async def sync_folder(self, path: bytes) -> None:
+        try:
+            async with self.open(path) as folder:
+                await folder.sync()
+        except OSError as error:
+            if error.errno not in (errno.EACCES, errno.EINVAL):  # a drop box, or a disk that cannot
+                raise
+
     @contextlib.asynccontextmanager
     async def open(self, path: bytes, *, write: bool = False) -> AsyncIterator[OpenFile]:
         flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW if write else os.O_RDONLY
@@ -100,11 +109,11 @@ class LocalSide:
 
 
 class SectorSide:
-    def __init__(self, files: Files, paths: Paths) -> None:
+    def __init__(self, files: Files) -> None:
         self._files = files
-        self._paths = paths
-        self._call = paths.client.call
-        self._caller = paths.caller
+        self._paths = Paths(files.client)
+        self._call = files.client.call
+        self._caller = self._paths.caller
         self._folders: dict[bytes, int] = {}  # spares each file a round trip to a distant master
 
     async def facts(self, path: bytes, *, follow: bool = False) -> Facts:
@@ -136,6 +145,9 @@ class SectorSide:
     async def stamp(self, path: bytes, mode: int, mtime: int) -> None:
         ino = (await self._paths.stat(path)).ino
         await self._files.set_attr(SetAttr(self._caller, ino, mode=mode, atime=mtime, mtime=mtime))
+
+    async def sync_folder(self, path: bytes) -> None:
+        """The master answers only once a change of names is durable."""
 
     @contextlib.asynccontextmanager
     async def open(self, path: bytes, *, write: bool = False) -> AsyncIterator[OpenFile]:

@@ -8,11 +8,12 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from sectorfs.client.transfer.contents import DRAFT_NAME, PERMISSIONS, FileCopy, draft_of
+from sectorfs.client.transfer.overlap import is_same_folder, lies_within
 from sectorfs.client.transfer.sides import Facts, Side, find
 from sectorfs.errors import SectorError, quoted
 from sectorfs.wire.tasks import open_tasks
 
-UNFINISHED = 0o1700  # a new folder's mode while it is being filled
+UNFINISHED = 0o1700  # a folder being filled has this mode if new, and gains it if read-only
 MOST_FAULTS_IN_A_ROW = 16  # then the cluster or a disk is down or full
 
 
@@ -22,6 +23,13 @@ class Pair:
     target: bytes
     facts: Facts
     existing: Facts | None  # at the target
+
+    @property
+    def folder_mode(self) -> int:
+        return self.facts.mode & (PERMISSIONS | stat.S_ISVTX)
+
+    def target_has(self, mode: int) -> bool:
+        return bool(self.existing and stat.S_IMODE(self.existing.mode) & ~stat.S_ISGID == mode)
 
 
 @dataclass
@@ -43,6 +51,10 @@ class TreeCopy:
         self._faults = 0
         self._leaves: list[Pair] = []
         self._levels: list[list[Pair]] = []  # of folders, the top one first
+        self._above: list[bytes] = []  # the target's parents, up to the first that was there
+        self._top: tuple[bytes, int] | None = None  # the target folder, and its inode
+        self._surveyed: set[bytes] = set()
+        self._unfinished: set[bytes] = set()
 
     async def survey(self, source: bytes, target: bytes, *, into: bool) -> int:
         """Makes the folders, and returns the size of all that is in them.
@@ -54,7 +66,19 @@ class TreeCopy:
         if into or (existing and stat.S_ISDIR(existing.mode) and not stat.S_ISDIR(facts.mode)):
             target = os.path.normpath(os.path.join(target, os.path.basename(source)))
             existing = await find(self._target, target, follow=True)
-        await self._target.make_folders(os.path.dirname(target), 0o755)
+        self._above = [os.path.dirname(target)]
+        while not await find(self._target, self._above[-1], follow=True):
+            self._above.append(os.path.dirname(self._above[-1]))
+        nearest = target if existing else self._above[-1]
+        if stat.S_ISDIR(facts.mode) and await lies_within(
+            self._target, nearest, self._source, source
+        ):
+            raise SectorError(
+                errno.EINVAL,
+                f"{quoted(source)} cannot be copied into itself, at {quoted(target)}: "
+                "choose a target outside it",
+            )
+        await self._target.make_folders(self._above[0], 0o755)
         self._levels.append([])
         self._note(Pair(source, target, facts, existing))
         while folders := self._levels[-1]:
@@ -65,34 +89,62 @@ class TreeCopy:
     async def run(self, advance: Callable[[int], object]) -> None:
         await self._for_each(self._leaves, lambda pair: self._copy(pair, advance))
         for folders in reversed(self._levels):
-            await self._for_each(folders, self._finish_folder)
+            surveyed = [folder for folder in folders if folder.target in self._surveyed]
+            await self._for_each(surveyed, self._finish_folder)
+        for folder in self._above:
+            await self._target.sync_folder(folder)
 
     def _note(self, pair: Pair) -> None:
         is_folder = stat.S_ISDIR(pair.facts.mode)
         with self._reporting(pair):
             if pair.existing and stat.S_ISDIR(pair.existing.mode) != is_folder:
                 problem = "is not a folder" if is_folder else "is a folder"
-                raise SectorError(errno.EEXIST, f"{quoted(pair.target)} {problem}")
+                raise SectorError(errno.EEXIST, f"the target {problem}")
             (self._levels[-1] if is_folder else self._leaves).append(pair)
 
     async def _survey_folder(self, folder: Pair) -> None:
+        if await self._is_the_copy(folder):
+            raise SectorError(errno.EINVAL, "it is the copy itself, seen through a mount")
         children = await self._source.children(folder.source)
         if folder.existing:
+            await self._reopen(folder)
             there = await self._target.children(folder.target)
         else:
             there = {}
             await self._target.make_folders(folder.target, UNFINISHED)
+            self._unfinished.add(folder.target)
+        if not self._top:
+            self._top = folder.target, (await self._target.facts(folder.target, follow=True)).ino
         for name, facts in sorted(children.items()):
             if DRAFT_NAME.fullmatch(name):  # its copy would take the place of one of our own
                 continue
             paths = os.path.join(folder.source, name), os.path.join(folder.target, name)
             self._note(Pair(*paths, facts, there.get(name)))
+        self._surveyed.add(folder.target)
+
+    async def _is_the_copy(self, folder: Pair) -> bool:
+        if not self._top or self._top[1] != folder.facts.ino:
+            return False
+        return await is_same_folder(self._target, self._top[0], self._source, folder.source)
+
+    async def _reopen(self, folder: Pair) -> None:
+        """A folder that was there keeps its own mode, unless an earlier copy gave it that."""
+        mode = folder.folder_mode
+        read_only = mode & stat.S_IRWXU != stat.S_IRWXU
+        if folder.target_has(UNFINISHED) or (read_only and folder.target_has(mode | UNFINISHED)):
+            self._unfinished.add(folder.target)
+        elif read_only and folder.target_has(mode):
+            try:
+                await self._target.stamp(folder.target, mode | UNFINISHED, folder.facts.mtime)
+                self._unfinished.add(folder.target)
+            except OSError as error:
+                if error.errno != errno.EPERM:  # another's, which matters only if it lacks a file
+                    raise
 
     async def _finish_folder(self, folder: Pair) -> None:
-        # A folder that was there keeps its own mode, unless it has the one of an unfinished copy.
-        if not folder.existing or stat.S_IMODE(folder.existing.mode) & ~stat.S_ISGID == UNFINISHED:
-            mode = folder.facts.mode & (PERMISSIONS | stat.S_ISVTX)
-            await self._target.stamp(folder.target, mode, folder.facts.mtime)
+        await self._target.sync_folder(folder.target)
+        if folder.target in self._unfinished:
+            await self._target.stamp(folder.target, folder.folder_mode, folder.facts.mtime)
 
     async def _copy(self, pair: Pair, advance: Callable[[int], object]) -> None:
         if stat.S_ISLNK(pair.facts.mode):
@@ -149,7 +201,7 @@ class TreeCopy:
         try:
             yield
         except OSError as error:
-            failure = f"{quoted(pair.source)}: {error.strerror}"
+            failure = f"{quoted(pair.source)} to {quoted(pair.target)}: {error.strerror}"
             self.outcome.failures.append(failure)
             self._faults = self._faults + 1 if error.errno in (errno.EIO, errno.ENOSPC) else 0
             if self._faults >= MOST_FAULTS_IN_A_ROW:

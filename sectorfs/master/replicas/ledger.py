@@ -14,7 +14,7 @@ from sectorfs.master.replicas.placement import (
     wanted,
     write_order,
 )
-from sectorfs.master.replicas.policies import MAX_REPLICATION, Policies
+from sectorfs.master.replicas.policies import Policies
 from sectorfs.master.replicas.recent import Recent
 from sectorfs.master.replicas.roster import Roster, Slave
 from sectorfs.master.store.store import Store
@@ -23,6 +23,7 @@ from sectorfs.protocol.extents import (
     EXTENT_ID_BYTES,
     GRANT_ID_BYTES,
     MAX_EXTENT,
+    MAX_REPLICATION,
     Layout,
     NewExtent,
     Placement,

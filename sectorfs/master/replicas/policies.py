@@ -12,9 +12,9 @@ from sectorfs.master.replicas.recent import Recent
 from sectorfs.master.replicas.roster import Roster
 from sectorfs.master.store.store import Store
 from sectorfs.master.tree import Tree
+from sectorfs.protocol.extents import MAX_REPLICATION
 from sectorfs.protocol.namespace import WORK_INO
 
-MAX_REPLICATION = 32
 _A_FEW = 4
 
 

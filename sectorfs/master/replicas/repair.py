@@ -21,11 +21,11 @@ from sectorfs.master.replicas.placement import (
     next_step,
     wanted,
 )
-from sectorfs.master.replicas.policies import MAX_REPLICATION, Policies
+from sectorfs.master.replicas.policies import Policies
 from sectorfs.master.replicas.recent import REMEMBERED, Recent
 from sectorfs.master.replicas.roster import Roster, Slave
 from sectorfs.master.store.store import Store
-from sectorfs.protocol.extents import MAX_EXTENT
+from sectorfs.protocol.extents import MAX_EXTENT, MAX_REPLICATION
 
 COHORTS_PER_ROUND = 1024
 EXTENTS_PER_ROUND = 64
