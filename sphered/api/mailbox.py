@@ -1,11 +1,13 @@
 """The script's end of sphered.api.relay.
 
 When a job is restarted, sphered expects its driver to make the same requests again. A script
-cannot go back, so the mailbox remembers those requests and repeats them to the new relay.
+cannot go back, so the mailbox gives each request a key, and repeats to the new relay those that
+made the streams in its history.
 """
 
 import contextlib
 import errno
+import itertools
 import json
 import os
 import shutil
@@ -13,34 +15,44 @@ import tempfile
 import threading
 import time
 from pathlib import Path
+from typing import Any
+
+import msgspec
 
 from sectorfs.errors import SectorError, error_from_wire, quoted
 from sectorfs.protocol.jobs import RESULT_SUFFIXES
-from sectorfs.wire.framing import pack, unpack
+from sectorfs.wire.framing import unpack
+from sectorfs.wire.messages import Reply, Request
 from sphered.api import relay
-from sphered.api.channel import Channel
+from sphered.api.channel import Channel, body_of
+from sphered.api.history import History, Step
 from sphered.api.params import BadInput
+from sphered.jobs import requests
 from sphered.jobs.requests import MAX_TASKS, StageNews, WatchStage
 
-_NUMBERED = ("OpenStream", "MakeStream", "StartStage")  # by sphered, even if they fail
 _SLOW = ("OpenStream", "ReadStream", "Publish")  # may pin many files, or compute lost parts again
 _SLOW_TIME = 3600.0  # seconds
 _CLOSING_TIME = 10.0  # seconds
 _LOOK_AROUND = 0.2  # seconds between looks at the job, while a reply is awaited
+_FORGOTTEN = (
+    "The session's job has been restarted, and a long session does not keep all its streams "
+    "through that: make this one again"
+)
 
 
 class _Restarted(Exception):
     pass
 
 
-class Mailbox:
+class Mailbox(Channel):
     def __init__(self, spool: Path, patience: float) -> None:
-        self.channel = Channel(self._exchange)
+        super().__init__(self._exchange)
         self._patience = patience
         self._folder = Path(tempfile.mkdtemp(prefix=".script-", dir=spool))
         self._spec = spool / f"{self._folder.name[1:]}.json"
         self._relay, self._number = "", 0
-        self._history: list[bytes | str] = []  # requests, and the ids of stages seen to end
+        self._history = History()
+        self._keys = itertools.count()
         self._in_step = False  # the relay has heard all of the history
         self._closed = threading.Event()
         params = {"folder": f".jobs/{self._folder.name}", "patience": patience}
@@ -68,15 +80,43 @@ class Mailbox:
             self._spec.with_suffix(suffix.decode()).unlink(missing_ok=True)
         shutil.rmtree(self._folder, ignore_errors=True)
 
+    def call(self, request: Request[Reply]) -> Reply:
+        with self._turn:
+            request = self._with_key(request)
+            try:
+                reply = super().call(request)
+            except SectorError as error:
+                known = _streams_in(request) <= self._history.steps.keys()
+                if self._history.has_forgotten and self.restarts > 1 and not known:
+                    error.strerror = f"{error}. {_FORGOTTEN}"
+                raise
+            self._remember(request, reply)
+            return reply
+
+    def _with_key(self, request: Request[Any]) -> Request[Any]:
+        if not isinstance(request, requests.Keyed):
+            return request
+        return msgspec.structs.replace(request, key=str(next(self._keys)))
+
+    def _remember(self, request: Request[Any], reply: Any) -> None:
+        streams = _streams_in(request)
+        for stream in streams:
+            self._history.use(stream)
+        match request:
+            case requests.OpenStream() | requests.MakeStream():
+                self._history.add(Step(reply.id, body_of(request), streams))
+            case requests.StartStage():
+                self._history.add(Step(reply, body_of(request), streams))
+            case WatchStage() if reply.output:
+                self._history.end(request.stage)
+            case requests.Release():
+                for stream in request.streams:
+                    self._history.release(stream)
+
     def _exchange(self, request: bytes) -> bytes:
         if self._closed.is_set():
             raise BadInput("the session is closed: use its streams inside the `with` block")
         code, body = self._answer(request)
-        kind, fields = unpack(request, tuple[str, dict[str, object]])
-        if kind in _NUMBERED or (kind in ("Publish", "Release") and not code):
-            self._history.append(request)
-        elif kind == "WatchStage" and not code and unpack(body, StageNews).output:
-            self._history.append(fields["stage"])
         if code:
             raise error_from_wire(code, body.decode())
         return body
@@ -89,17 +129,22 @@ class Mailbox:
                 return self._ask(request)
             except _Restarted:
                 self._relay, self._number, self._in_step = self._current_relay(), 0, False
-                self.channel.restarts += 1
+                self.restarts += 1
 
     def _bring_relay_up_to_date(self) -> None:
-        for past in self._history:
-            if isinstance(past, bytes):
-                self._ask(past)
-                continue
-            watch = pack((WatchStage.__name__, WatchStage(past, seen=MAX_TASKS)))
-            while not (answer := self._ask(watch))[0] and not unpack(answer[1], StageNews).output:
-                pass
+        steps = self._history.steps.values()
+        for step in steps:
+            self._ask(step.request)
+            if step.ended:
+                self._await_end(step.stream)
+        if released := [step.stream for step in steps if step.released]:
+            self._ask(body_of(requests.Release(released)))
         self._in_step = bool(self._relay)
+
+    def _await_end(self, stage: str) -> None:
+        watch = body_of(WatchStage(stage, seen=MAX_TASKS))
+        while not (answer := self._ask(watch))[0] and not unpack(answer[1], StageNews).output:
+            pass
 
     def _ask(self, request: bytes) -> relay.Answer:
         sent = self._send(request)
@@ -154,6 +199,19 @@ class Mailbox:
         draft = self._folder / f".{path.name}"
         draft.write_bytes(os.fsencode(content))
         draft.replace(path)
+
+
+def _streams_in(request: Request[Any]) -> frozenset[str]:
+    match request:
+        case requests.StartStage():
+            return frozenset([request.like, *(each.stream for each in request.inputs)]) - {""}
+        case requests.ListParts() | requests.ReadStream():
+            return frozenset([request.stream])
+        case WatchStage():
+            return frozenset([request.stage])
+        case requests.Publish():
+            return frozenset(request.streams)
+    return frozenset()
 
 
 def _text_of(path: Path) -> str | None:

@@ -22,7 +22,7 @@ class Session(Job):
         self.mount = mount
         self._shows_progress = progress
         self._mailbox = Mailbox(mount / ".jobs", patience)
-        super().__init__(self._mailbox.channel)
+        super().__init__(self._mailbox)
         atexit.register(self.close)
 
     def __enter__(self) -> Self:

@@ -1,7 +1,7 @@
 """Running a driver on an SPE host, and doing what it asks.
 
-A request is named by its content and by how often the driver has made it, so a driver that is
-started again meets the streams and commits of the first time.
+A request is named by its key, or else by its content and how often it has been made. So a driver
+that is started again meets the streams and commits of the first time.
 """
 
 import errno
@@ -137,7 +137,9 @@ class DriverRun:
         kind, handle = self._handlers[name]
         return pack(await handle(convert(fields, kind)))
 
-    def _name(self, request: object) -> str:
+    def _name(self, request: requests.Keyed) -> str:
+        if request.key:
+            return digest(self._number, request.key)
         asked = digest(self._number, type(request).__name__, request)
         self._asked[asked] += 1
         return digest(asked, self._asked[asked])
@@ -213,6 +215,8 @@ class DriverRun:
         return ranges
 
     async def _start_stage(self, request: requests.StartStage) -> str:
+        if request.key and self._name(request) in self._stages:
+            return self._name(request)
         stage, journal = request.stage, self._job.journal
         stage.check()
         if stage.app or stage.companions:

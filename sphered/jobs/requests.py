@@ -1,7 +1,8 @@
 """What a driver asks of sphered. Everything is done with the rights of the job's submitter.
 
 A driver may be started again at any time, on another host. A request that it repeats is answered
-from committed work, so a driver that asks the same things in turn loses no time.
+from committed work, so a driver that asks the same things in turn loses no time. A request with
+a `key` is known by that alone, whatever came before it.
 """
 
 from sectorfs.wire.messages import Message, Request, Row
@@ -44,12 +45,14 @@ class OpenStream(Request[Stream], frozen=True):
     """Pins files, folders or globs as `input` does. Raises ENOENT if one matches nothing."""
 
     paths: list[str]
+    key: str = ""
 
 
 class MakeStream(Request[Stream], frozen=True):
     """A stream of small parts that the driver has in hand."""
 
     parts: list[bytes]
+    key: str = ""
 
 
 class ListParts(Request[list[Part]], frozen=True):
@@ -83,6 +86,7 @@ class StartStage(Request[str], frozen=True):
     like: str = ""  # a stream: bucket i goes to the node that has its part i
     final: bool = False  # will be published, so is written as durable as the job's output
     copies: int = 0  # otherwise: unsynced copies to write, if more than one
+    key: str = ""
 
 
 class SegmentResult(Row, frozen=True):
@@ -118,6 +122,7 @@ class Publish(Request[None], frozen=True):
     path: str = ""
     merge: bool = False
     overwrite: bool = False
+    key: str = ""
 
 
 class Release(Request[None], frozen=True):
@@ -138,3 +143,6 @@ class ReadFile(Request[bytes], frozen=True):
     """A small file as it is now. It is not pinned, so a restarted driver may read another text."""
 
     path: str
+
+
+Keyed = OpenStream | MakeStream | StartStage | Publish

@@ -13,7 +13,7 @@ import pytest
 import zstandard
 
 from sectorfs.errors import SectorError
-from sphered.api import BadInput, connect, map_reduce, per_record
+from sphered.api import BadInput, connect, history, map_reduce, per_record
 from tests.support.cluster import Cluster, Job
 
 
@@ -160,17 +160,26 @@ def test_a_folder_that_is_no_mount_is_refused(tmp_path):
         connect(tmp_path)
 
 
-def test_a_session_carries_on_when_sphered_is_restarted():
+def test_a_session_carries_on_when_sphered_is_restarted(monkeypatch):
+    monkeypatch.setattr(history, "MAX_STEPS", 4)
     settings = {"master": {"session_timeout": 4}}
     with Cluster(slaves=1, settings=settings) as cluster, connect(cluster.mount) as job:
         with pytest.raises(SectorError):
             job.open("late")
         (cluster.mount / "late").write_text("0\n1\n")
-        letters = job.command("tr 01 ab", job.command("cat", job.open("late")))
+        forgotten = job.make(b"text")
+        job.publish(forgotten, path="published", merge=True)
+        digits = job.command("cat", job.open("late"))
+        letters = job.command("tr 01 ab", digits)
+        job.release(digits)
         job.start(lambda segment, out: time.sleep(600), tasks=1).cancel()
         unread = job.start(lambda segment, out: segment.number, tasks=5)
         next(unread.as_finished())
         cluster.kill("sphered")
         cluster.up()
-        assert job.command("tr ab AB", letters).read() == b"A\nB\n"
         assert list(unread.in_order()) == [0, 1, 2, 3, 4]
+        assert job.command("tr ab AB", letters).read() == b"A\nB\n"
+        with pytest.raises(SectorError, match="make this one again"):
+            forgotten.read()
+        with pytest.raises(SectorError, match="exists"):
+            job.publish(job.make(b"text"), path="published", merge=True)

@@ -63,16 +63,15 @@ class TreeCopy:
         """
         facts = await self._source.facts(source, follow=True)
         existing = await find(self._target, target, follow=True)
-        if into or (existing and stat.S_ISDIR(existing.mode) and not stat.S_ISDIR(facts.mode)):
+        is_folder = stat.S_ISDIR(facts.mode)
+        if into or (existing and stat.S_ISDIR(existing.mode) and not is_folder):
             target = os.path.normpath(os.path.join(target, os.path.basename(source)))
             existing = await find(self._target, target, follow=True)
         self._above = [os.path.dirname(target)]
         while not await find(self._target, self._above[-1], follow=True):
             self._above.append(os.path.dirname(self._above[-1]))
         nearest = target if existing else self._above[-1]
-        if stat.S_ISDIR(facts.mode) and await lies_within(
-            self._target, nearest, self._source, source
-        ):
+        if is_folder and await lies_within(self._target, nearest, self._source, source):
             raise SectorError(
                 errno.EINVAL,
                 f"{quoted(source)} cannot be copied into itself, at {quoted(target)}: "
