@@ -3,7 +3,7 @@
 import difflib
 import importlib
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -124,6 +124,12 @@ def _completion_command(program: str) -> click.Command:
         help="Print the script that makes Tab complete commands and options.\n\n"
         f'\b\neval "$({program} completion bash)"',
     )
+
+
+def table(rows: Sequence[Sequence[object]]) -> str:
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
 def load_client_config(given: Path | None) -> ClientConfig:

@@ -10,8 +10,6 @@ import errno
 import fcntl
 import math
 import os
-import random
-import socket
 import subprocess
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -21,12 +19,11 @@ import msgspec
 import tomli_w
 
 from sectorfs.cli import processes
+from sectorfs.cli.ports import LOOPBACK, Ports
 from sectorfs.config import TomlFile, read_toml, write_atomically
 from sectorfs.errors import SectorError
 from sectorfs.wire.identity import Role
 
-LOOPBACK = "127.0.0.1"
-PORTS = range(20000, 32000)  # below those that the kernel hands to outgoing connections
 MODULES = {
     "security": "sectorfs.security",
     "master": "sectorfs.master",
@@ -57,6 +54,7 @@ class LocalCluster:
         self.client_config = self.folder / "client.toml"
         self.recovery_key = self.folder / "recovery.key"
         self._shape_file = self.folder / "cluster.toml"
+        self._ports = Ports()
         self.shape = Shape.load(self._shape_file) if self.exists() else Shape()
 
     def exists(self) -> bool:
@@ -165,11 +163,8 @@ class LocalCluster:
                 subprocess.run(["fusermount3", "-uz", self.shape.mount], check=False)
 
     def _choose_ports(self) -> None:
-        candidates = [self.shape.master_port, self.shape.security_port, *random.sample(PORTS, 200)]
-        free = (port for port in dict.fromkeys(candidates) if port and _is_free(port))
-        self.shape = msgspec.structs.replace(
-            self.shape, master_port=next(free), security_port=next(free)
-        )
+        master, security = self._ports.choose(self.shape.master_port, self.shape.security_port)
+        self.shape = msgspec.structs.replace(self.shape, master_port=master, security_port=security)
 
     def _write_config(self, service: str) -> None:
         path = self.client_config if service == "admin" else self.config_file(service)
@@ -218,11 +213,3 @@ class LocalCluster:
             if f"slave-{number}" not in text.split():
                 text = f"{text.rstrip()}\nslave-{number} {self.location_of(number)}\n"
         write_atomically(path, text.encode())
-
-
-def _is_free(port: int) -> bool:
-    try:
-        socket.create_server((LOOPBACK, port)).close()
-    except OSError:
-        return False
-    return True

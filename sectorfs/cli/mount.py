@@ -13,7 +13,7 @@ from sectorfs.cli.processes import Launch, wait_until_ready
 from sectorfs.config import ClientConfig, find_client_config
 from sectorfs.errors import SectorError
 from sectorfs.mount.options import parse_options
-from sectorfs.mount.point import device_at
+from sectorfs.mount.point import device_at, require_device
 
 USUAL_WAIT = 10.0
 
@@ -62,6 +62,7 @@ def mount(
     chosen = parse_options(options)
     folder = _resolved(folder)
     if detach:
+        require_device()
         arguments = ["--config", str(config), "--wait", str(wait or USUAL_WAIT), str(folder)]
         arguments += ["-o", ",".join(chosen)]
         log = log or _usual_log(folder)

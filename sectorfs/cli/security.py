@@ -18,8 +18,6 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 
 MAX_SECRET_BYTES = 8192
 
-json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
-
 
 def secret_option(name: str) -> Callable[[Command], Command]:
     return click.option(
@@ -76,10 +74,3 @@ def apply(given: Path | None, request: Request[Applied], done: str) -> None:
     click.echo(done)
     if not in_force:
         click.echo("No master has confirmed this: it applies as soon as one connects.", err=True)
-
-
-def print_table(rows: list[tuple[object, ...]]) -> None:
-    cells = [[str(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 import msgspec
 
-from sectorfs.cli.common import config_option, json_option, run_with_client
+from sectorfs.cli.common import config_option, json_option, run_with_client, table
 from sectorfs.errors import quoted
 from sectorfs.protocol.cluster import Amount, ForeseeOutage, GetStatus, Health, Outage, Status
 from sectorfs.protocol.links import LinkStatus, ListLinks
@@ -165,7 +165,4 @@ def _amount(amount: Amount) -> str:
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    if not rows:
-        return ""
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in (header, *rows))
+    return table([header, *rows]) if rows else ""

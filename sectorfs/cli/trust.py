@@ -7,8 +7,8 @@ from pathlib import Path
 import click
 import msgspec
 
-from sectorfs.cli.common import config_option, load_client_config
-from sectorfs.cli.security import apply, ask_security, json_option, print_table
+from sectorfs.cli.common import config_option, json_option, load_client_config, table
+from sectorfs.cli.security import apply, ask_security
 from sectorfs.protocol import security as protocol
 from sectorfs.protocol.security import AuditEntry, Event, Member
 from sectorfs.security.credentials import fingerprint, read_ca
@@ -49,7 +49,7 @@ def list_certificates(as_json: bool, config: Path | None) -> None:
     if as_json:
         click.echo(msgspec.json.encode([dict(zip(columns, row, strict=True)) for row in rows]))
     else:
-        print_table([tuple(map(str.upper, columns)), *rows])
+        click.echo(table([tuple(map(str.upper, columns)), *rows]))
 
 
 @cert.command()

@@ -11,6 +11,7 @@ import click
 from sectorfs.cli.common import Size
 from sectorfs.cli.local_cluster import LocalCluster
 from sectorfs.config import default_local_folder
+from sectorfs.mount.point import require_device
 
 STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 
@@ -46,6 +47,8 @@ def up(folder: Path, mount: str | None, no_mount: bool, detach: bool, **shape: i
     cluster = LocalCluster(folder)
     mount = os.path.abspath(mount or cluster.shape.mount or _default_mount())
     _check_folders(cluster, Path(mount))
+    if not (no_mount or cluster.is_running("mount")):
+        require_device()
     changes = {key: value for key, value in shape.items() if value is not None}
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with cluster.locked():
@@ -104,15 +107,19 @@ def _welcome(cluster: LocalCluster, *, mounted: bool, detached: bool) -> str:
     if not usual:
         lines.append(f"  export SECTOR_CONFIG={shlex.quote(str(cluster.client_config))}")
     lines.append("  sector status")
+    spec = """printf '%s\\n' 'input = "numbers"' 'output = "sevens"' 'command = "grep -c 7"'"""
+    lines += ["", "A first job to try:", ""]
     if mounted:
         lines += [
-            "",
-            "A first job to try:",
-            "",
             f"  mkdir {mount}/numbers && seq 100000 | split -l 25000 - {mount}/numbers/",
-            f"""  printf '%s\\n' 'input = "numbers"' 'output = "sevens"' 'command = "grep -c 7"' """
-            f"> {mount}/.jobs/sevens.toml",
+            f"  {spec} > {mount}/.jobs/sevens.toml",
             f"  sphere wait {mount}/.jobs/sevens.toml && head {mount}/sevens/*",
+        ]
+    else:
+        lines += [
+            "  mkdir numbers && seq 100000 | split -l 25000 - numbers/ && sector put numbers /",
+            f"  {spec} > sevens.toml",
+            "  sphere run sevens.toml && sector get /sevens . && head sevens/*",
         ]
     down = "sector down" if usual else f"sector down --dir {shlex.quote(str(cluster.folder))}"
     return "\n".join([*lines, "", f"To stop it: {down if detached else 'Ctrl-C'}"])

@@ -10,13 +10,11 @@ from typing import Any
 import click
 import msgspec
 
-from sectorfs.cli.common import config_option, load_client_config
+from sectorfs.cli.common import config_option, json_option, load_client_config, table
 from sectorfs.cli.security import (
     Command,
     apply,
     ask_security,
-    json_option,
-    print_table,
     read_secret,
     secret_option,
 )
@@ -241,7 +239,7 @@ def list_accounts(as_json: bool, config: Path | None) -> None:
         )
         for account in accounts
     ]
-    print_table(rows)
+    click.echo(table(rows))
     if overview.barred_uids:
         click.echo(f"Barred uids: {', '.join(map(str, overview.barred_uids))}")
     if overview.accounts_required:

@@ -18,6 +18,7 @@ from fsspec.spec import AbstractBufferedFile
 
 from sectorfs.client.blocking import BlockingClient, shared_client
 from sectorfs.client.file import File
+from sectorfs.client.paths import local_umask
 from sectorfs.config import ClientConfig, find_client_config
 from sectorfs.errors import SectorError
 from sectorfs.protocol.files import Create, Open
@@ -147,7 +148,7 @@ class SectorFileSystem(AbstractFileSystem):  # type: ignore[misc]
                 ino = self._stat(path).ino
                 return Open(self._caller, ino, read=False, write=True, truncate=mode == "wb")
         entry = self._entry(path, make_folders=True)
-        modes = 0o666 & ~_umask()
+        modes = 0o666 & ~local_umask()
         return Create(self._caller, *entry, modes, truncate=mode == "wb", exclusive=mode == "xb")
 
     @property
@@ -255,9 +256,4 @@ class SectorFile(AbstractBufferedFile):  # type: ignore[misc]
 
 
 def _folder_mode() -> int:
-    return 0o777 & ~_umask()
-
-
-def _umask() -> int:
-    # os.umask can only read it by changing it, under other threads' feet.
-    return int(Path("/proc/self/status").read_text().split("Umask:")[1].split()[0], 8)
+    return 0o777 & ~local_umask()

@@ -4,6 +4,7 @@ import errno
 import os
 import stat
 from collections.abc import AsyncIterator
+from pathlib import Path
 
 from sectorfs.client.client import Client
 from sectorfs.errors import SectorError, quoted
@@ -15,6 +16,11 @@ from sectorfs.protocol.sessions import Caller
 
 def local_caller() -> Caller:
     return Caller(os.geteuid(), os.getegid(), tuple(os.getgroups()))
+
+
+def local_umask() -> int:
+    # os.umask can only read it by changing it, under other threads' feet.
+    return int(Path("/proc/self/status").read_text().split("Umask:")[1].split()[0], 8)
 
 
 class Paths:

@@ -28,9 +28,7 @@ def device_at(folder: Path) -> str | None:
     return device
 
 
-def prepare(folder: Path, *, clear: bool) -> None:
-    """Leaves a folder that can be mounted on, or says why not. Only `clear` takes a dead mount
-    away, after which programs could write into the bare folder."""
+def require_device() -> None:
     if not os.path.exists("/dev/fuse"):
         raise SectorError(
             errno.ENODEV,
@@ -41,8 +39,14 @@ def prepare(folder: Path, *, clear: bool) -> None:
         raise SectorError(
             errno.EACCES,
             "you may not open /dev/fuse: ask an admin to let you, or do without a mount, "
-            "with `sector up --no-mount`, `sector put` and `sector get`",
+            "with `sector up --no-mount`, `sector put`, `sphere run` and `sector get`",
         )
+
+
+def prepare(folder: Path, *, clear: bool) -> None:
+    """Leaves a folder that can be mounted on, or says why not. Only `clear` takes a dead mount
+    away, after which programs could write into the bare folder."""
+    require_device()
     while device := device_at(folder):
         if _answers(folder, PROBE_SECONDS if clear else GLANCE_SECONDS):
             raise SectorError(errno.EBUSY, f"{quoted(str(folder))} is already mounted")

@@ -10,16 +10,13 @@ import errno
 import itertools
 import json
 import os
-import shutil
-import tempfile
 import threading
 import time
-from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from sectorfs.errors import SectorError, error_from_wire, quoted
+from sectorfs.errors import SectorError, error_from_wire
 from sectorfs.protocol.jobs import RESULT_SUFFIXES
 from sectorfs.wire.framing import unpack
 from sectorfs.wire.messages import Reply, Request
@@ -29,6 +26,7 @@ from sphered.api.history import History, Step
 from sphered.api.params import BadInput
 from sphered.jobs import requests
 from sphered.jobs.requests import MAX_TASKS, StageNews, WatchStage
+from sphered.spool.folder import SPOOL, SpoolFolder
 
 _SLOW = ("OpenStream", "ReadStream", "Publish")  # may pin many files, or compute lost parts again
 _SLOW_TIME = 3600.0  # seconds
@@ -45,23 +43,26 @@ class _Restarted(Exception):
 
 
 class Mailbox(Channel):
-    def __init__(self, spool: Path, patience: float) -> None:
+    def __init__(self, spool: SpoolFolder, patience: float) -> None:
         super().__init__(self._exchange)
         self._patience = patience
-        self._folder = Path(tempfile.mkdtemp(prefix=".script-", dir=spool))
-        self._spec = spool / f"{self._folder.name[1:]}.json"
+        self._spool = spool
+        self._job = f"script-{os.urandom(6).hex()}"
+        self._folder, self._spec = f".{self._job}", f"{self._job}.json"
         self._relay, self._number = "", 0
         self._history = History()
         self._keys = itertools.count()
         self._in_step = False  # the relay has heard all of the history
         self._closed = threading.Event()
-        params = {"folder": f".jobs/{self._folder.name}", "patience": patience}
-        self._write(self._spec, json.dumps({"app": f"{relay.__name__}:main", "params": params}))
+        params = {"folder": f"{SPOOL}/{self._folder}", "patience": patience}
+        spec = {"app": f"{relay.__name__}:main", "params": params}
+        spool.make_private_folder(self._folder)
+        spool.write(self._spec, json.dumps(spec).encode())
         self._heart = threading.Thread(target=self._show_life, daemon=True)
         self._heart.start()
 
     def result(self, suffix: str) -> str | None:
-        return _text_of(self._spec.with_suffix(suffix))
+        return self._text_of(self._job + suffix)
 
     def close(self) -> None:
         if self._closed.is_set():
@@ -71,14 +72,14 @@ class Mailbox(Channel):
         if self._in_step:
             self._send(b"")
         else:
-            self._spec.unlink(missing_ok=True)
+            self._spool.remove(self._spec)
         deadline = time.monotonic() + _CLOSING_TIME
         for _ in relay.polls():
             if self._ending() is not None or time.monotonic() > deadline:
                 break
         for suffix in (b".json", *RESULT_SUFFIXES):
-            self._spec.with_suffix(suffix.decode()).unlink(missing_ok=True)
-        shutil.rmtree(self._folder, ignore_errors=True)
+            self._spool.remove(self._job + suffix.decode())
+        self._spool.remove_folder(self._folder)
 
     def call(self, request: Request[Reply]) -> Reply:
         with self._turn:
@@ -148,20 +149,20 @@ class Mailbox(Channel):
 
     def _ask(self, request: bytes) -> relay.Answer:
         sent = self._send(request)
-        reply = sent.with_suffix(".reply")
+        reply = sent.replace(".request", ".reply")
         patience = self._patience
         if self._relay and unpack(request, tuple[str, object])[0] in _SLOW:
             patience += _SLOW_TIME
         looked = started = time.monotonic()
         for _ in relay.polls():
-            if reply.exists():
+            if self._spool.exists(reply):
                 break
             if not self._relay or time.monotonic() - looked > _LOOK_AROUND:
                 looked = time.monotonic()
                 self._require_relay(looked - started, patience)
-        answer: relay.Answer = unpack(reply.read_bytes(), relay.Answer)
-        sent.unlink()
-        reply.unlink()
+        answer: relay.Answer = unpack(self._spool.read(reply), relay.Answer)
+        self._spool.remove(sent)
+        self._spool.remove(reply)
         return answer
 
     def _require_relay(self, waited: float, patience: float) -> None:
@@ -172,20 +173,20 @@ class Mailbox(Channel):
         if waited > patience:
             raise SectorError(
                 errno.ETIMEDOUT,
-                f"{quoted(str(self._spec))} has not answered for {waited:.0f} s: "
+                f"{self._spool.shown(self._spec)} has not answered for {waited:.0f} s: "
                 "see `sphere list`, and check that sphered and an SPE host are running",
             )
 
-    def _send(self, request: bytes) -> Path:
-        path = self._folder / f"{self._relay}-{self._number}.request"
+    def _send(self, request: bytes) -> str:
+        name = f"{self._folder}/{self._relay}-{self._number}.request"
         try:
-            self._write(path, request)
+            self._spool.write(name, request)
         finally:
-            self._number += path.exists()  # stays in step after a KeyboardInterrupt
-        return path
+            self._number += self._spool.exists(name)  # stays in step after a KeyboardInterrupt
+        return name
 
     def _current_relay(self) -> str:
-        return _text_of(self._folder / "relay") or ""
+        return self._text_of(f"{self._folder}/relay") or ""
 
     def _ending(self) -> str | None:
         return self.result(".failed") if self.result(".done") is None else "it is done"
@@ -193,12 +194,13 @@ class Mailbox(Channel):
     def _show_life(self) -> None:
         while not self._closed.wait(self._patience / 8):
             with contextlib.suppress(OSError):  # the next request will meet the same trouble
-                self._write(self._folder / "alive", str(time.time()))
+                self._spool.write(f"{self._folder}/alive", str(time.time()).encode())
 
-    def _write(self, path: Path, content: bytes | str) -> None:
-        draft = self._folder / f".{path.name}"
-        draft.write_bytes(os.fsencode(content))
-        draft.replace(path)
+    def _text_of(self, name: str) -> str | None:
+        try:
+            return self._spool.read(name).decode(errors="replace").strip()
+        except FileNotFoundError:
+            return None
 
 
 def _streams_in(request: Request[Any]) -> frozenset[str]:
@@ -212,10 +214,3 @@ def _streams_in(request: Request[Any]) -> frozenset[str]:
         case requests.Publish():
             return frozenset(request.streams)
     return frozenset()
-
-
-def _text_of(path: Path) -> str | None:
-    try:
-        return path.read_text(encoding="utf-8", errors="replace").strip()
-    except FileNotFoundError:
-        return None

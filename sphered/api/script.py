@@ -1,5 +1,5 @@
-"""Sphere from a script or notebook. The session is a job in the spool, submitted through the
-mount, so it has the user's own rights and needs no credentials."""
+"""Sphere from a script or notebook. The session is a job in the spool, so it has the user's own
+rights, and through a mount needs no credentials."""
 
 import atexit
 import os
@@ -7,21 +7,21 @@ import sys
 from pathlib import Path
 from typing import Self
 
-from sectorfs.config import ClientConfig, find_client_config
 from sectorfs.errors import quoted
 from sphered.api.job import AnyPath, Job, Run
 from sphered.api.mailbox import Mailbox
 from sphered.api.params import BadInput
 from sphered.api.stream import Stream
+from sphered.spool.folder import MountedSpool, SpoolFolder, configured_spool, is_mount
 
 
 class Session(Job):
     """A Job that lasts until it is closed. What it has not published goes with it."""
 
-    def __init__(self, mount: Path, progress: bool, patience: float) -> None:
-        self.mount = mount
+    def __init__(self, spool: SpoolFolder, progress: bool, patience: float) -> None:
+        self.mount = spool.mount
         self._shows_progress = progress
-        self._mailbox = Mailbox(mount / ".jobs", patience)
+        self._mailbox = Mailbox(spool, patience)
         super().__init__(self._mailbox)
         atexit.register(self.close)
 
@@ -48,7 +48,7 @@ class Session(Job):
 
     def _path(self, path: AnyPath) -> str:
         """sphered may know the cluster under another mount point."""
-        return os.fspath(path).removeprefix(f"{self.mount}/")
+        return os.fspath(path).removeprefix(f"{self.mount}/" if self.mount else "")
 
     def _finish(self, run: Run) -> Stream:
         try:
@@ -73,17 +73,18 @@ def _wait_with_bar(run: Run) -> Stream:
 def connect(
     mount: AnyPath | None = None, *, progress: bool | None = None, patience: float = 120.0
 ) -> Session:
-    """Starts a session on the cluster that is mounted at `mount`, or on the configured one.
+    """Starts a session on the cluster that is mounted at `mount`, or else on the configured one,
+    which need not be mounted.
 
     Progress bars are shown in terminals and notebooks, unless `progress` says otherwise. The
     script and the cluster each give up on the other after `patience` seconds of silence.
     """
-    mount = mount or ClientConfig.load(find_client_config()).mount
     if not mount:
-        raise BadInput("the client's config names no mount: say where it is, as connect('/sector')")
-    root = Path(mount).expanduser().absolute()
-    if not (root / ".jobs").is_dir() or not os.path.ismount(root.resolve()):
+        spool = configured_spool(None)
+    elif is_mount(root := Path(mount).expanduser().absolute()):
+        spool = MountedSpool(root)
+    else:
         raise BadInput(f"no cluster is mounted at {quoted(str(root))}: run `sector mount` first")
     if progress is None:
         progress = sys.stderr.isatty() or "ipykernel" in sys.modules
-    return Session(root, progress, patience)
+    return Session(spool, progress, patience)

@@ -9,10 +9,11 @@ from pathlib import Path
 import click
 import msgspec
 
-from sectorfs.cli.common import Program, config_option
+from sectorfs.cli.common import Program, config_option, table
 from sectorfs.errors import quoted
-from sphered.cli.mounted import SpooledJob, find_spool, is_spec, name_of
+from sphered.cli.spooled import SpooledJob, is_spec, name_of
 from sphered.cli.watching import polls, wait_for
+from sphered.spool.folder import find_spool
 from sphered.spool.status import State
 
 COMMANDS = {
@@ -64,32 +65,26 @@ def run(
         content = file.read(MAX_SPEC_BYTES + 1)
     if not content:
         raise click.ClickException(f"{quoted(str(spec))} is empty")
-    spool = find_spool(config, spec.parent)
-    job = SpooledJob(spool, name_of(file_name), spool / file_name)
-    _submit(job, spool / file_name, content, spec.stat().st_mode & 0o666 | 0o600)
+    job = SpooledJob(find_spool(config, spec.parent), name_of(file_name), file_name)
+    _submit(job, file_name, content, spec.stat().st_mode & 0o666 | 0o600)
     if detach:
         click.echo(job.name)
     else:
         _wait([job], timeout)
 
 
-def _submit(job: SpooledJob, path: Path, content: bytes, mode: int) -> None:
+def _submit(job: SpooledJob, file_name: str, content: bytes, mode: int) -> None:
     other = SpooledJob.all_in(job.spool).get(job.name)
-    if other and other.spec and other.spec != path:
-        raise click.ClickException(f"{quoted(str(other.spec))} has the same name: use --name")
-    draft = job.spool / f".submitted-{os.urandom(8).hex()}"
+    if other and other.spec and other.spec != file_name:
+        raise click.ClickException(f"{job.spool.shown(other.spec)} has the same name: use --name")
     try:
-        draft.touch(mode, exist_ok=False)  # a private spec stays so, and its output with it
-        draft.write_bytes(content)
-        draft.replace(path)
+        job.spool.write(file_name, content, mode)  # a private spec stays so, and its output with it
     except PermissionError as error:
         if other:
             raise click.ClickException(
                 f"{quoted(job.name)} is another user's: use --name"
             ) from error
         raise
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 @main.command()
@@ -139,9 +134,7 @@ def list_jobs(as_json: bool, config: Path | None) -> None:
         why = (status.error or "").partition("\n")[0][:70] if status.state is State.FAILED else ""
         progress = f"{status.progress:.0%}"
         rows.append((_shown(job.name), _user_name(job.owner()), status.state, progress, took, why))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
+    click.echo(table(rows))
 
 
 def _shown(name: str) -> str:
@@ -195,12 +188,12 @@ def cancel(jobs: tuple[str, ...], config: Path | None) -> None:
     """
     for job in [SpooledJob.find(job, config) for job in jobs]:
         if not job.ending() and job.spec:
-            kept = job.spec.with_name(f".{os.fsdecode(os.fsencode(job.spec.name)[:240])}.cancelled")
+            kept = f".{os.fsdecode(os.fsencode(job.spec)[:240])}.cancelled"
             try:
-                job.spec.replace(kept)
+                job.spool.rename(job.spec, kept)
             except PermissionError as error:
                 raise click.ClickException(f"the job {quoted(job.name)} is not yours") from error
-            click.echo(f"Its spec is kept as {quoted(str(kept))}.", err=True)
+            click.echo(f"Its spec is kept as {job.spool.shown(kept)}.", err=True)
         for _ in polls(job, CANCEL_SECONDS):
             pass
         state = job.status().state

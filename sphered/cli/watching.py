@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator
 import click
 
 from sectorfs.errors import quoted
-from sphered.cli.mounted import SpooledJob
+from sectorfs.sizes import counted
+from sphered.cli.spooled import SpooledJob
 from sphered.spool.status import State, Status
 
 REDRAW_SECONDS = 0.2
@@ -23,8 +24,8 @@ def polls(job: SpooledJob, timeout: float | None) -> Iterator[None]:
         waited = time.monotonic() - began
         if timeout is not None and waited > timeout:
             raise click.ClickException(f"{quoted(job.name)} has not ended in {timeout:g} s")
-        if waited > HINT_AFTER and not job.file("status").exists():
-            if not (job.spec and job.spec.exists()):
+        if waited > HINT_AFTER and not job.has("status"):
+            if not (job.spec and job.spool.exists(job.spec)):
                 raise click.ClickException(f"the job {quoted(job.name)} has been removed")
             if not hinted:
                 click.echo(
@@ -60,7 +61,7 @@ def _summary(status: Status) -> str:
     if status.ended:
         text += f" after {status.ended - status.submitted:.2f} s"
     if skipped := sum(stage.failed for stage in status.stages):
-        text += f", with {skipped} segments skipped (see its .skipped file)"
+        text += f", with {counted(skipped, 'segment')} skipped (see its .skipped file)"
     return f"{text}: {quoted(status.output)}" if status.output else text
 
 

@@ -10,9 +10,10 @@ import click
 
 from sectorfs.cli.common import config_option
 from sectorfs.errors import SectorError, quoted
-from sphered.cli.mounted import SPOOL, SpooledJob
+from sphered.cli.spooled import SpooledJob
 from sphered.report.page import OPENING, render
 from sphered.report.record import Record
+from sphered.spool.folder import SPOOL
 
 TRIES = 5
 
@@ -57,10 +58,7 @@ def read_record(job: SpooledJob) -> Record:
     """From one version of the log, which is replaced while the job runs."""
     for _ in range(TRIES):
         try:
-            with job.file("log").open("rb") as log:
-                held = log.fileno()
-                xattrs = {os.fsencode(name): os.getxattr(held, name) for name in os.listxattr(held)}
-            return Record.from_xattrs(xattrs)
+            return Record.from_xattrs(job.spool.xattrs(job.file("log")))
         except PermissionError:
             raise SectorError(errno.EACCES, f"the job {quoted(job.name)} is not yours") from None
         except OSError as error:

@@ -8,9 +8,9 @@ import click
 
 from sectorfs.cli.common import config_option
 from sectorfs.errors import quoted
-from sphered.cli.mounted import find_spool
 from sphered.records.formats import Format, Kind
 from sphered.spe.indexing import check_index, write_index
+from sphered.spool.folder import find_mount
 
 existing_file = click.Path(exists=True, dir_okay=False, path_type=Path)
 
@@ -35,7 +35,7 @@ def try_spec(spec: Path, segment: int, config: Path | None) -> None:
     parsed = parse_spec(spec.read_bytes(), spec.name)
     os.environ["LC_ALL"] = "C.UTF-8"
     with tempfile.TemporaryDirectory(prefix="sphere-try-") as scratch:
-        trial = Trial(parsed, find_spool(config, spec.parent).parent.resolve(), Path(scratch))
+        trial = Trial(parsed, find_mount(config, spec.parent).resolve(), Path(scratch))
         task, count = trial.task(segment)
         click.echo(f"Segment {task.number} of {count}: {describe_segment(task)}", err=True)
         outcome = trial.run(task)

@@ -4,7 +4,9 @@ import subprocess
 
 import pytest
 
+from sectorfs.cli import ports
 from sectorfs.cli.local_cluster import LocalCluster
+from sectorfs.errors import SectorError
 from tests.support.cluster import PROGRAMS, Cluster
 from tests.support.waiting import wait_for
 
@@ -89,3 +91,12 @@ def test_a_stale_pid_file_is_not_taken_for_a_service(tmp_path):
         cluster.pid_file("master").write_text(str(bystander.pid))
         cluster.stop()
         assert bystander.poll() is None
+
+
+def test_two_clusters_that_start_together_do_not_choose_the_same_port(monkeypatch):
+    first = ports.Ports()
+    chosen = first.choose(0, 0)
+    monkeypatch.setattr(ports, "PORTS", chosen)
+    with pytest.raises(SectorError, match="no port"):
+        ports.Ports().choose(0)
+    assert first.choose(*chosen) == chosen

@@ -4,9 +4,10 @@ import re
 import pytest
 
 from sectorfs.errors import SectorError
-from sphered.cli.mounted import SpooledJob
+from sphered.cli.spooled import SpooledJob
 from sphered.report.cli import read_record
 from sphered.report.record import Ending
+from sphered.spool.folder import MountedSpool
 from tests.support.cluster import Cluster
 from tests.support.jobs import Gate, Jobs
 from tests.support.waiting import wait_for
@@ -18,7 +19,7 @@ def jobs(cluster, folder):
 
 
 def record_of(job):
-    return read_record(SpooledJob(job.spool, job.name, None))
+    return read_record(SpooledJob(MountedSpool(job.spool.parent), job.name, None))
 
 
 def test_a_done_job_has_a_bar_for_each_attempt_and_no_further_file(jobs, cluster, tmp_path):
