@@ -5,9 +5,11 @@ import pytest
 import trio
 
 from sectorfs.wire.srt import Endpoint
+from sectorfs.wire.srt.library import call
 from sectorfs.wire.srt.stream import CHUNK, PAYLOAD, REPORT, REPORT_MARK
 
 LOOPBACK = "127.0.0.1"
+REAPED = 8  # SRTS_CLOSED, and then SRTS_NONEXIST
 
 
 async def receive_all(stream):
@@ -18,12 +20,12 @@ async def meet():
     left, right = Endpoint(LOOPBACK), Endpoint(LOOPBACK)
     streams = []
 
-    async def call(endpoint, other):
+    async def dial(endpoint, other):
         streams.append(await endpoint.connect(LOOPBACK, other.port, seconds=30))
 
     async with trio.open_nursery() as nursery:
-        nursery.start_soon(call, left, right)
-        nursery.start_soon(call, right, left)
+        nursery.start_soon(dial, left, right)
+        nursery.start_soon(dial, right, left)
     return streams
 
 
@@ -69,6 +71,18 @@ async def test_closing_a_stream_wakes_its_reader(nursery):
         nursery.start_soon(left.aclose)
         with pytest.raises(trio.ClosedResourceError):
             await left.receive_some()
+
+
+async def test_a_reader_that_comes_after_libsrt_has_reaped_the_socket_sees_the_end():
+    left, right = await meet()
+    async with right:
+        await left.send_all(b"last")
+        assert await right.receive_some() == b"last"
+        await left.aclose()
+        with trio.fail_after(60):
+            while call("getsockstate", right._socket.handle) < REAPED:
+                await trio.sleep(0.02)
+        assert await right.receive_some() == b""
 
 
 async def test_a_port_that_never_answers_is_given_up():

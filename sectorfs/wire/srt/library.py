@@ -14,7 +14,7 @@ SONAME = "libsrt.so.1.5"
 FILE_MODE = 1
 ALLOW_EMPTY_POLL = 1
 WOULD_BLOCK = (6001, 6002, 6003)
-CONNECTION_LOST = 2001
+ENDED = (2001, 5004)  # the connection is lost, or libsrt has since reaped its socket
 SOCKADDR_BYTES = 128
 _LOG_ONLY_FATAL = 2
 

@@ -17,7 +17,7 @@ import trio
 
 from sectorfs.wire.srt.governor import Governor, Round
 from sectorfs.wire.srt.library import (
-    CONNECTION_LOST,
+    ENDED,
     Option,
     Ready,
     SrtError,
@@ -125,7 +125,7 @@ class SrtStream(trio.abc.Stream):
         error = last_error() if length < 0 and not filled else None
         self._unread = ctypes.string_at(inbox, filled)
         self._report()
-        if error and error.code != CONNECTION_LOST:
+        if error and (error.code not in ENDED or self._socket.closed):
             raise error
 
     def _report(self) -> None:
