@@ -10,6 +10,7 @@ import hypothesis
 import pytest
 
 from tests.support.cluster import Cluster
+from tests.support.metrics import wait_until_whole
 
 hypothesis.settings.register_profile(
     "repeatable",
@@ -34,6 +35,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session")
 def shared_cluster():
     with Cluster() as started:
+        wait_until_whole(started)
         yield started
 
 

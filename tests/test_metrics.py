@@ -5,39 +5,17 @@ import shutil
 import socket
 import subprocess
 import time
-import urllib.request
 from pathlib import Path
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.cluster import Cluster
+from tests.support.metrics import address_of, text_of, value, wait_until_whole
 from tests.support.waiting import wait_for
 
 ROOT = Path(__file__).parents[1]
 ALERTS = ROOT / "contrib/systemd/alerts.yml"
 KINDS = ("security", "master", "slave-1", "spe-1", "sphered", "mount")
-
-
-def address_of(cluster, service):
-    found = re.findall(r"metrics at http://(\S+):(\d+)/", cluster.log_file(service).read_text())
-    return found[-1][0], int(found[-1][1])
-
-
-def text_of(cluster, service):
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with opener.open("http://{}:{}/metrics".format(*address_of(cluster, service))) as reply:
-        return reply.read().decode()
-
-
-def value(cluster, service, name, **labels):
-    families = text_string_to_metric_families(text_of(cluster, service))
-    return sum(
-        sample.value
-        for family in families
-        for sample in family.samples
-        if sample.name == f"sector_{name}" and labels.items() <= sample.labels.items()
-    )
 
 
 @pytest.fixture(scope="module")
@@ -50,6 +28,7 @@ def taken():
 def cluster(taken):
     settings = {"security": {"metrics": f"127.0.0.1:{taken}"}, "spe-2": {"metrics": ""}}
     with Cluster(slaves=2, settings=settings) as started:
+        wait_until_whole(started)
         yield started
 
 

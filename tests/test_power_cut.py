@@ -82,11 +82,11 @@ class MortalCluster(Cluster):
             disk.restore_power()
         self._careless = None
 
-    def _remove(self):
+    def remove(self):
         self.kill(*filter(self.is_running, self.storage))
         for disk in self.disks:
             disk.unmount()
-        super()._remove()
+        super().remove()
 
 
 def keep_writing(mount, acknowledged, seed):
@@ -132,8 +132,7 @@ def test_nothing_acknowledged_is_lost(tmp_path):
 def test_the_power_cut_catches_a_missing_fsync(tmp_path, careless):
     with MortalCluster(tmp_path, careless) as cluster:
         cluster.check_at_end = False
-        for (
-            disk
-        ) in cluster.disks:  # so that it is users' data that goes missing, and not the set-up
+        # So that it is users' data that goes missing, and not the set-up.
+        for disk in cluster.disks:
             subprocess.run(["sync", "--file-system", disk.place], check=True)
         assert next(lost_in_a_power_cut(cluster, seed=0), None)

@@ -15,6 +15,7 @@ import zstandard
 from sectorfs.errors import SectorError
 from sphered.api import BadInput, connect, history, map_reduce, per_record
 from tests.support.cluster import Cluster, Job
+from tests.support.jobs import Gate
 
 
 @pytest.fixture(scope="module")
@@ -28,13 +29,16 @@ def number_it(segment, out):
     return np.arange(segment.number)
 
 
-def test_results_come_as_they_finish_or_in_order(job):
-    def slow_first(segment, out):
-        time.sleep(0 if segment.number else 1.5)
+def test_results_come_as_they_finish_or_in_order(job, cluster):
+    def slow_first(segment, out, hold):
+        if not segment.number:
+            subprocess.run(["bash", "-c", hold], check=True)
         return segment.number * 10
 
-    run = job.start(slow_first, tasks=3, speculate=False)
+    gate = Gate(cluster)
+    run = job.start(slow_first, tasks=3, speculate=False, params={"hold": gate.command})
     assert next(run.as_finished()) in [(1, 10), (2, 20)]
+    gate.open_until(lambda: run.progress() == 1)
     assert list(run.in_order()) == [0, 10, 20]
     assert run.progress() == 1
 
@@ -123,7 +127,7 @@ def test_a_script_brings_its_own_modules_and_leaves_nothing_behind(cluster, tmp_
 
 def test_the_job_of_a_killed_script_ends(cluster):
     before = set(cluster.jobs.glob("script-*.json"))
-    code = "import os, sphered.api as api; api.connect(patience=6).slots; os.kill(os.getpid(), 9)"
+    code = "import os, sphered.api as api; api.connect(patience=1); os.kill(os.getpid(), 9)"
     done = subprocess.run([sys.executable, "-c", code], env=cluster.environment, timeout=120)
     assert done.returncode == -signal.SIGKILL
     (spec,) = set(cluster.jobs.glob("script-*.json")) - before

@@ -108,7 +108,8 @@ def test_segments_go_to_the_worker_beside_their_only_copy(jobs, folder):
     for number in range(3):
         write_files(folder, {f"in-{number}": "text\n" * 1000})
         holder = os.getxattr(folder / f"in-{number}", "user.sector.replicas").split()[0].decode()
-        job = jobs.run(engine="dask", command="wc", input=f"in-{number}", output=f"out-{number}")
+        paths = {"input": f"in-{number}", "output": f"out-{number}"}
+        job = jobs.run(engine="dask", command="wc", speculate=False, **paths)
         assert (stage_status(job)["nodes"], stage_status(job)["bytes_local"]) == ({holder: 1}, 5000)
 
 

@@ -25,10 +25,7 @@ sector up --dir cluster --slaves 1 --no-mount --detach
 echo 'to be or not to be' >text
 sector put text /text
 printf '%s\n' 'input = "text"' 'output = "out"' 'command = "wc -w"' 'merge = true' >count.toml
-sector put count.toml /.jobs/count.toml
-until sector get /.jobs/count.done done 2>/dev/null; do
-    if sector get /.jobs/count.failed failed 2>/dev/null; then cat failed; exit 1; fi
-done
+sphere run count.toml
 sector get /out result
 """
 

@@ -67,6 +67,6 @@ def test_a_driver_may_be_one_stage_among_others(jobs):
 def test_a_part_that_is_kept_in_memory_draws_later_tasks_to_its_node(jobs):
     jobs.given({name: name for name in "abc"})
     wait_for(lambda: all(len(slaves) == 3 for slaves in holders(jobs.folder / "in")))
-    first, *later = jobs.run(app=driver(jobs, "revisited")).status()["stages"]
+    first, *later = jobs.run(app=driver(jobs, "revisited"), speculate=False).status()["stages"]
     assert len(first["nodes"]) > 1
     assert sum((Counter(stage["nodes"]) for stage in later), Counter()) == first["nodes"]

@@ -9,6 +9,7 @@ import pytest
 from sectorfs.cli.processes import Launch, wait_until_ready
 from tests.support.cluster import Cluster
 from tests.support.jobs import Gate, Jobs, stage_status, work_folders, write_files
+from tests.support.metrics import wait_until_whole
 from tests.support.waiting import wait_for
 
 FILES = {
@@ -33,6 +34,7 @@ def harmable():
 def jobs(harmable, request):
     folder = harmable.mount / f"t{zlib.crc32(request.node.name.encode())}"
     jobs = Jobs(harmable, folder)
+    wait_until_whole(harmable)
     jobs.given(FILES)
     yield jobs
     for service in harmable.services():
@@ -143,7 +145,8 @@ def test_a_restarted_driver_meets_its_finished_stages_and_publishes_once(jobs, v
     cluster, gate = jobs.cluster, Gate(jobs.cluster)
     write_files(jobs.folder, {"driver.py": DRIVER.format(folder=jobs.folder)})
     job = jobs.submit(app=f"{jobs.folder}/driver.py:main", params={"gate": gate.command})
-    wait_for(lambda: stage_status(job, 1) and "runs on" in job.read("log"))
+    wait_for(lambda: stage_status(job, 1) and job.path("log").exists())
+    wait_for(lambda: "runs on" in job.read("log"))
     cluster.kill(job.read("log").split("runs on ")[1].split()[0] if victim == "driver" else victim)
     cluster.up()
     wait_for(lambda: stage_status(job).get("resumed") == 6, "the replay")

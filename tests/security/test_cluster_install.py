@@ -5,12 +5,12 @@ import json
 import os
 import re
 import shlex
-import socket
 import subprocess
 
 import pytest
 
 from sectorfs.cli import processes
+from sectorfs.cli.ports import Ports
 from sectorfs.security.recovery import RecoveryKey
 from tests.support.cluster import PROGRAMS, Job
 from tests.support.waiting import wait_for
@@ -21,6 +21,7 @@ class Hosts:
         self.folder = folder
         self.mount = folder / "mount"
         self.launches = {}
+        self.ports = Ports()
 
     def sector(self, *arguments, check=True, **options):
         environment = {**os.environ, "SECTOR_CONFIG": str(self.folder / "head/etc/client.toml")}
@@ -82,11 +83,7 @@ def replicas(path):
 
 
 def test_hosts_join_run_a_job_and_one_is_revoked(hosts):
-    with (
-        socket.create_server(("127.0.0.1", 0)) as one,
-        socket.create_server(("127.0.0.1", 0)) as two,
-    ):
-        ports = [f"--port=security={one.getsockname()[1]}", f"--port=master={two.getsockname()[1]}"]
+    ports = map("--port={}={}".format, ("security", "master"), hosts.ports.choose(0, 0))
     init = ["init", "127.0.0.1", "--name", "head", *hosts.places("head"), *ports]
     advice = hosts.sector(*init)
     (recovery_key,) = re.findall(r"^  ([A-Z2-7-]{63})$", advice, re.MULTILINE)

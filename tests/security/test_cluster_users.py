@@ -1,6 +1,7 @@
 """Users of a real cluster: by mount, library, `.replicas` and job, from a host and from a login."""
 
 import errno
+import functools
 import itertools
 import json
 import os
@@ -270,15 +271,17 @@ def test_an_accounts_limits_follow_its_uid_to_trusted_hosts_and_jobs(ana, cluste
     cluster.sector("user", "unbar", ana.uid)
     assert ana.shell(f"cat {ana.home}/diary").stdout == SECRET
 
-    lines = cluster.sector("audit", "--json", "-n", 1000).stdout.splitlines()
-    entries = [json.loads(line) for line in lines]
+    def is_logged(event, words):
+        lines = cluster.sector("audit", "--json", "-n", 1000).stdout.splitlines()
+        return any(one["event"] == event and words in one["what"] for one in map(json.loads, lines))
+
     for event, words in (
         ("change", f"removed the account {ana.name}"),
         ("refusal", f"{ana.name}' has no privilege to read"),
         ("job", f"{running.name}.toml': submitted"),
         ("job", f"{running.name}.toml': failed"),
     ):
-        assert any(one["event"] == event and words in one["what"] for one in entries), words
+        wait_for(functools.partial(is_logged, event, words), words)  # the master sends in batches
 
 
 def test_a_job_reads_and_writes_only_what_its_submitter_may(ana, bob, cluster):

@@ -1,8 +1,7 @@
 """A cluster that can be given a standby master."""
 
-import socket
-
 from sectorfs.cli.local_cluster import kind_of
+from sectorfs.cli.ports import LOOPBACK
 from tests.support.cluster import Cluster
 
 
@@ -10,8 +9,7 @@ class TwoMasters(Cluster):
     def __init__(self):
         super().__init__(compute=False, slaves=2)
         self.url = None
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self._standby = f"127.0.0.1:{probe.getsockname()[1]}"
+        self._standby = f"{LOOPBACK}:{self._ports.choose(0)[0]}"
 
     def services(self):
         return super().services() + (["master-2"] if self.url else [])

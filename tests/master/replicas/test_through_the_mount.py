@@ -52,10 +52,11 @@ def written(path, size=2 * MIB):
 
 def settled(path, count=3):
     def is_settled():
-        return attribute(path, "health") == "healthy" and len(holders(path)) == count
+        if attribute(path, "health") == "healthy" and len(found := holders(path)) == count:
+            return found
+        return None
 
-    wait_for(is_settled, f"{count} well placed copies")
-    return holders(path)
+    return wait_for(is_settled, f"{count} well placed copies")
 
 
 def copies_on_disk(cluster, slave, content):
@@ -233,6 +234,7 @@ def test_the_topology_is_reloaded_and_a_bad_one_is_reported(sites):
     topology.write_text("\n".join([*lines, f"{outsider} /site-3/rack-1"]))
     wait_for(lambda: holders(path).get(outsider) == "/site-3/rack-1", "a copy in the new site")
     topology.write_text(original)
+    wait_for(lambda: "/site-3" not in sites.sector("status").stdout, "the topology as it was")
 
 
 def test_a_slave_is_added_rebalanced_to_drained_and_replaced():
