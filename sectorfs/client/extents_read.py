@@ -2,6 +2,7 @@
 
 import errno
 import os
+import resource
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -18,7 +19,8 @@ from sectorfs.wire.channel import Channel, Steps
 from sectorfs.wire.tasks import open_tasks
 
 POLL_SECONDS = 0.0002
-MAX_SHARED_FILES = 128
+MAX_SHARED_FILES = 1024
+FILES_AT_ONCE = 16  # that one thread is given to read
 SHARED_SECONDS = 2.0  # an open descriptor keeps a deleted extent's space
 
 
@@ -55,6 +57,9 @@ class Piece:
 class Reader:
     def __init__(self) -> None:
         self._shared: dict[tuple[SlaveLink, bytes], ExtentFile | None] = {}
+        self._most_shared = min(
+            MAX_SHARED_FILES, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8
+        )
 
     async def run(self) -> None:
         while True:
@@ -85,7 +90,7 @@ class Reader:
 
     async def _fetch_from(self, link: SlaveLink, batch: list[Piece]) -> None:
         try:
-            rest = [p for p in batch if not (link.local and await self._read_shared(link, p))]
+            rest = await self._read_shared(link, batch) if link.local else batch
             size = sum(len(piece.target) for piece in rest)
             failed = await link.run(lambda channel: _read(channel, rest), size) if rest else []
         except SectorError as error:
@@ -96,46 +101,68 @@ class Reader:
         if failed:
             await self.fetch([piece for piece, _ in failed])
 
-    async def _read_shared(self, link: SlaveLink, piece: Piece) -> bool:
-        """Reads straight from the slave's file, if it will hand that over and all is well."""
+    async def _read_shared(self, link: SlaveLink, batch: list[Piece]) -> list[Piece]:
+        """Reads straight from the slave's files, as far as it hands them over and all is well.
+        Returns the other pieces."""
+        rest: list[Piece] = []
+        for first in range(0, len(batch), FILES_AT_ONCE):
+            reads = []
+            for piece in batch[first : first + FILES_AT_ONCE]:
+                if file := await self._file_of(link, piece):
+                    reads.append((file, piece))
+                else:
+                    rest.append(piece)
+            if reads and not _read_promptly(reads):
+                for piece in await trio.to_thread.run_sync(_read_files, reads):
+                    self._shared[link, piece.extent] = None
+                    rest.append(piece)
+        return rest
+
+    async def _file_of(self, link: SlaveLink, piece: Piece) -> ExtentFile | None:
         ticket, key = piece.ticket, (link, piece.extent)
         if ticket is None or ticket.start > 0 or ticket.end <= SMALL_EXTENT:
-            return False
-        if key in self._shared:
-            file = self._shared[key]
-        else:
+            return None
+        if key not in self._shared:
             file = await link.run(lambda channel: _share(channel, Share(piece.extent, ticket)))
-            if len(self._shared) >= MAX_SHARED_FILES:
+            if len(self._shared) >= self._most_shared:
                 del self._shared[next(iter(self._shared))]
             self._shared[key] = file
-        if file is None:
-            return False
-        try:
-            await _read_file(file, piece)
-        except Damaged:
-            self._shared[key] = None
-            return False
+        return self._shared[key]
+
+
+def _read_promptly(reads: list[tuple[ExtentFile, Piece]]) -> bool:
+    """On the event loop, if that is quicker than a thread. False leaves all to be read again."""
+    size = sum(len(piece.target) for _, piece in reads)
+    if size > 4 * INLINE_BYTES:
+        return False
+    if all(_read_if_cached(*read) for read in reads):
         return True
-
-
-async def _read_file(file: ExtentFile, piece: Piece) -> None:
-    size = len(piece.target)
-    if size <= 4 * INLINE_BYTES and _read_if_cached(file, piece):
-        return
     if size <= 4 * BLOCK:
         # A flash disk answers sooner than a thread could be woken, twice.
-        file.prefetch(piece.offset, size)
+        for file, piece in reads:
+            file.prefetch(piece.offset, len(piece.target))
         deadline = time.monotonic() + POLL_SECONDS
         while time.monotonic() < deadline:
-            if _read_if_cached(file, piece):
-                return
-    await trio.to_thread.run_sync(file.read_into, piece.offset, piece.target)
+            if all(_read_if_cached(*read) for read in reads):
+                return True
+    return False
+
+
+def _read_files(reads: list[tuple[ExtentFile, Piece]]) -> list[Piece]:
+    """Returns the pieces that are damaged."""
+    damaged = []
+    for file, piece in reads:
+        try:
+            file.read_into(piece.offset, piece.target)
+        except Damaged:
+            damaged.append(piece)
+    return damaged
 
 
 def _read_if_cached(file: ExtentFile, piece: Piece) -> bool:
     try:
         file.read_into(piece.offset, piece.target, os.RWF_NOWAIT)
-    except BlockingIOError:
+    except (BlockingIOError, Damaged):
         return False
     return True
 
