@@ -16,8 +16,9 @@ import trio
 
 from sectorfs.client.extents_links import SlaveLinks
 from sectorfs.client.extents_read import Piece, Reader
+from sectorfs.client.extents_staging import Staging
 from sectorfs.client.extents_tunnels import AskMaster
-from sectorfs.client.extents_write import FileRanges, as_content, size_of, write_copies
+from sectorfs.client.extents_write import FileRanges, as_content, size_of
 from sectorfs.errors import SectorError
 from sectorfs.protocol.blocks import CHUNK, chunks
 from sectorfs.protocol.data import Write
@@ -46,7 +47,9 @@ class ExtentIO:
     def __init__(self, credentials: Credentials, nursery: trio.Nursery) -> None:
         self.links = SlaveLinks(credentials, nursery)
         self._reader = Reader()
+        self._staging = Staging()
         nursery.start_soon(self._reader.run)
+        nursery.start_soon(self._staging.run)
 
     def use_master(self, ask: AskMaster) -> None:
         """Lets the master route links between sites, and show all links in its status."""
@@ -73,16 +76,18 @@ class ExtentIO:
         grant: Grant,
         *,
         sync: bool = True,
+        cache: bool = True,
     ) -> NewExtent:
-        """Makes one extent. `data` must not change meanwhile."""
+        """Makes one extent. `data` must not change meanwhile. Without `cache`, a synced extent
+        goes to the slaves' disks and does not stay in their memory."""
         content = as_content(data)
         length = size_of(content)
         if not 0 < length <= MAX_EXTENT:
             raise SectorError(errno.EINVAL, f"an extent is 1 to {MAX_EXTENT} bytes, not {length}")
         extent = grant.id + os.urandom(EXTENT_ID_BYTES - GRANT_ID_BYTES)
-        candidates = [self.links.to(slave) for slave in placement.slaves]
-        request = Write(extent, length, grant, sync)
-        return await write_copies(request, content, candidates, placement.copies)
+        candidates = sorted(map(self.links.to, placement.slaves), key=lambda link: link.suspect)
+        request = Write(extent, length, grant, sync, cache)
+        return await self._staging.write_copies(request, content, candidates, placement.copies)
 
     def _pieces(self, layout: Layout, start: int, buffer: memoryview, zeroed: bool) -> list[Piece]:
         end = start + len(buffer)

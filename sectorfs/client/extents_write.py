@@ -54,7 +54,7 @@ def size_of(content: Content) -> int:
 async def write_copies(
     request: Write, content: Content, candidates: list[SlaveLink], copies: int
 ) -> NewExtent:
-    candidates = sorted(candidates, key=lambda link: link.suspect)
+    """Tries the candidates in order."""
     first, written = candidates[: max(copies, 1)], {}
     if request.length > INLINE_BYTES:
         await learn_routes(first)

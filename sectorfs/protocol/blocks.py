@@ -1,6 +1,7 @@
 """An extent's checksums: one xxh3 for each block, and one over those for the whole."""
 
 import errno
+import itertools
 import os
 from collections.abc import Iterator
 
@@ -38,6 +39,14 @@ def chunks(start: int, end: int) -> Iterator[tuple[int, int]]:
         start = stop
 
 
+def _reads(start: int, end: int) -> Iterator[tuple[int, int]]:
+    """Chunks, with the ragged ends of a long range apart, since those are copied twice."""
+    if end - start <= 4 * BLOCK:
+        return chunks(start, end)
+    first, last = start + -start % BLOCK, end - end % BLOCK
+    return itertools.chain(chunks(start, first), chunks(first, last), chunks(last, end))
+
+
 class ExtentFile:
     """An extent's bytes behind a descriptor, which closes when the last reader lets go."""
 
@@ -55,7 +64,7 @@ class ExtentFile:
         end = offset + len(target)
         if end > self.length:
             raise SectorError(errno.EINVAL, f"the extent ends at {self.length}, before {end}")
-        for low, high in chunks(offset, end):
+        for low, high in _reads(offset, end):
             part = target[low - offset : high - offset]
             first, last = low - low % BLOCK, min(self.length, high + -high % BLOCK)
             if (first, last) == (low, high):
@@ -81,3 +90,10 @@ class ExtentFile:
             raise BlockingIOError if flags else Damaged(f"it is cut short at byte {offset + got}")
         if not self.sums.startswith(sum_blocks(blocks), sums_size(offset)):
             raise Damaged(f"a checksum fails in bytes {offset} to {offset + len(blocks)}")
+
+
+def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> None:
+    view = memoryview(data)
+    while view:
+        written = os.pwrite(descriptor, view, offset)
+        view, offset = view[written:], offset + written

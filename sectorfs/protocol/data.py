@@ -62,6 +62,7 @@ class Write(Request[Written], frozen=True):
     length: int
     grant: Grant
     sync: bool = True
+    cache: bool = True  # False spares the page cache, if it is synced
     source: list[tuple[int, int]] = []  # offsets and lengths behind the descriptor that comes along
     relay: int = 0  # a slave near this one that has the extent, so that it crosses a long link once
 

@@ -6,7 +6,7 @@ import threading
 from pathlib import Path
 
 from sectorfs.config import sync_folder
-from sectorfs.slave.records import write_at
+from sectorfs.protocol.blocks import write_at
 
 PACK_BYTES = 16 << 20
 # Flushing over blocks that are already written changes no metadata, so it skips the journal.

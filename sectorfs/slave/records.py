@@ -129,10 +129,3 @@ def find_records(data: bytes, pack: int, base: int, salt: int) -> Iterator[Entry
                 yield entry
                 step = entry.size
         at = data.find(_MAGIC, at + step)
-
-
-def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> None:
-    view = memoryview(data)
-    while view:
-        written = os.pwrite(descriptor, view, offset)
-        view, offset = view[written:], offset + written

@@ -4,6 +4,7 @@ request goes from the socket to the disk and back with no hand-off, and may bloc
 import contextlib
 import errno
 import logging
+import mmap
 import os
 import stat
 import time
@@ -20,6 +21,7 @@ from sectorfs.protocol.extents import MAX_EXTENT
 from sectorfs.security.revocations import Revocations
 from sectorfs.security.tickets import Signer
 from sectorfs.slave.blobs import BlobShelf
+from sectorfs.slave.draft import Draft
 from sectorfs.slave.records import Entry
 from sectorfs.slave.relay import Relay
 from sectorfs.slave.store import Store
@@ -119,7 +121,7 @@ class _Visit:
         try:
             self._buffer = self._service.spare_buffers.pop()
         except IndexError:
-            self._buffer = memoryview(bytearray(CHUNK))
+            self._buffer = memoryview(mmap.mmap(-1, CHUNK, mmap.MAP_PRIVATE))  # aligned
         yield from self._or_refuse(handler(convert(fields, kind)))
         self._service.spare_buffers.append(self._buffer)
         del self._buffer  # an idle connection holds none
@@ -204,7 +206,7 @@ class _Visit:
             yield from self._receive(content)
             entry = self._store.write(request.extent, content, sync=request.sync)
         else:
-            with self._store.writing(request.extent, request.length, sync=request.sync) as draft:
+            with self._drafting(request) as draft:
                 while self._unread:
                     view = self._buffer[: self._unread]
                     yield from self._receive(view)
@@ -212,11 +214,15 @@ class _Visit:
             entry = draft.entry
         yield from self._reply(self._service.acknowledge(entry, request.sync))
 
+    def _drafting(self, request: data.Write) -> contextlib.AbstractContextManager[Draft]:
+        extent, length = request.extent, request.length
+        return self._store.writing(extent, length, sync=request.sync, cache=request.cache)
+
     def _write_from_source(self, request: data.Write) -> Entry:
         if request.length <= SMALL_EXTENT:
             (content,) = self._read_source(request)
             return self._store.write(request.extent, content, sync=request.sync)
-        with self._store.writing(request.extent, request.length, sync=request.sync) as draft:
+        with self._drafting(request) as draft:
             for view in self._read_source(request):
                 draft.add(view)
         return draft.entry

@@ -55,9 +55,14 @@ class Store:
         return entry
 
     @contextlib.contextmanager
-    def writing(self, extent: bytes, length: int, *, sync: bool) -> Iterator[Draft]:
+    def writing(
+        self, extent: bytes, length: int, *, sync: bool, cache: bool = True
+    ) -> Iterator[Draft]:
         """The block fills the draft, which then becomes an extent with a file of its own."""
-        with self.disk.room_for(length), Draft(extent, length, self._incoming, sync=sync) as draft:
+        with (
+            self.disk.room_for(length),
+            Draft(extent, length, self._incoming, sync=sync, direct=sync and not cache) as draft,
+        ):
             yield draft
             if self.index.get(extent):
                 self._confirm(draft.entry, sync)

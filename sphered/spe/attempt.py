@@ -74,15 +74,16 @@ class Attempt:
 
     @property
     def progress(self) -> float:
-        return self._sandbox.progress if self._sandbox else 0.0
+        return self._sandbox.boxes.progress if self._sandbox else 0.0
 
     async def run(self) -> Result:
         request = self._request
         attached = tuple((each.name, each.mode, each.source.key) for each in request.attachments)
         tenancy = Tenancy(request.job, self._fork, attached)
+        user = User(request.uid, request.gid)
         try:
             self._check_limits()
-            async with self._node.pool.lease(User(request.uid, request.gid), tenancy) as sandbox:
+            async with self._node.pool.lease(user, tenancy, for_driver=not self.slots) as sandbox:
                 job = sandbox.job or await self._begin(sandbox, tenancy)
                 return self._result(await self._supervise(sandbox, job))
         except Failed as failure:
@@ -108,7 +109,7 @@ class Attempt:
         config = self._node.config
         usual = config.max_timeout if isinstance(self._task.program, Driver) else config.timeout
         seconds = self._task.limits.timeout or usual
-        sandbox.progress = 0.0
+        sandbox.boxes.progress = 0.0
         # A process that has died before this is no fault of the task's, which may be tried again.
         with trio.move_on_after(PATIENCE) as sending:
             await job.line.send(Run(_without_tickets(self._task), self._node.objects.evictions))
@@ -134,19 +135,21 @@ class Attempt:
                 self._log = job.log.take()
 
     async def _serve(self, sandbox: Sandbox, job: JobProcess) -> Outcome:
-        objects = self._node.objects
+        objects, boxes = self._node.objects, sandbox.boxes
         while True:
             answer, given = Answer(), None
             match await job.line.receive(messages.FromJob):
                 case Outcome() as outcome:
                     return outcome
                 case messages.Fetch(source, start, end, offset):
-                    if not 0 <= offset <= offset + end - start <= len(sandbox.inbox):
+                    if not 0 <= offset <= offset + end - start <= len(boxes.inbox):
                         raise ProtocolError("a read does not fit in the inbox")
-                    into = sandbox.inbox[offset : offset + end - start]
+                    into = boxes.inbox[offset : offset + end - start]
+                    await boxes.note_use(into)
                     await self._fetcher.read(source, start, into)
                 case messages.Push(chunks):
-                    await self._pusher.push(chunks, sandbox.outbox, sandbox.boxes)
+                    await self._pusher.push(chunks, boxes.outbox, boxes.descriptor)
+                    await boxes.note_use(boxes.outbox[: sum(each.length for each in chunks)])
                 case messages.Recall(name, lasting):
                     if (held := objects.recall(self._object(name, lasting))) is not None:
                         job.allow_object(given := os.dup(held))

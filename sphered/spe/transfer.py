@@ -142,6 +142,8 @@ class Pusher:
         self._targets = request.targets
         self._lanes: defaultdict[tuple[Lane, int], list[Slice]] = defaultdict(list)
         self._slice_count = 0
+        # The end of a shuffle would be a third copy in memory, and push out buckets yet to be read.
+        self._cache = not any(given.is_bucket for given in request.task.inputs)
 
     @property
     def bytes_written(self) -> int:
@@ -208,7 +210,9 @@ class Pusher:
             if not is_local or len(ranges.ranges) > MAX_RANGES:
                 data = [outbox[offset : offset + length] for offset, length in ranges.ranges]
             try:
-                return await self._io.write(data, placement, grant, sync=self._request.sync)
+                return await self._io.write(
+                    data, placement, grant, sync=self._request.sync, cache=self._cache
+                )
             except SectorError as error:
                 tries, trouble = tries + 1, _trouble_from(error)
                 if tries == TRIES:

@@ -8,7 +8,7 @@ import pytest
 import trio
 from msgspec.structs import replace
 
-from sectorfs.client import extents_link
+from sectorfs.client import extents_link, extents_staging
 from sectorfs.client.extents import FileRanges
 from sectorfs.errors import SectorError, Unreachable
 from sectorfs.protocol.blocks import BLOCK, CHUNK
@@ -150,6 +150,51 @@ async def test_a_cancelled_small_write_leaves_no_answer_for_the_next_request(tmp
         extent = await rig.write(b"wanted")
         rig.signer.check_receipts(extent)
         assert await rig.read(extent) == b"wanted"
+
+
+async def test_a_slave_that_was_given_up_never_stores_a_later_writes_bytes(tmp_path, monkeypatch):
+    monkeypatch.setattr(extents_link, "PROBE_SECONDS", 2.0)
+    earlier, later = os.urandom(4 << 20), os.urandom(4 << 20)
+    async with open_rig(tmp_path, 2) as rig:
+        first, second = rig.slaves
+        await rig.write(b"opens the connections")
+        first.freeze()
+        extent = await rig.write(earlier, copies=1)
+        assert await rig.read(await rig.write(later, [second]), slaves=[second]) == later
+        first.thaw()
+        await until(lambda: extent.id in first.new)
+        assert await rig.read(extent, slaves=[first]) == earlier
+
+
+async def test_large_writes_on_one_host_share_their_memory_and_give_it_back(tmp_path, monkeypatch):
+    def stages():
+        with os.scandir("/proc/self/fd") as open_files:
+            return {f.name for f in open_files if "memfd:extent" in os.path.realpath(f)}
+
+    monkeypatch.setattr(extents_staging, "IDLE_SECONDS", 0.1)
+    contents = [os.urandom((2 << 20) + size) for size in range(30)]
+    async with open_rig(tmp_path, 2) as rig:
+
+        async def write(content):
+            extent = await rig.write([content[:5], content[5:]])
+            for slave in rig.slaves:
+                assert await rig.read(extent, slaves=[slave]) == content
+
+        async with trio.open_nursery() as nursery:
+            for content in contents:
+                nursery.start_soon(write, content)
+            await trio.lowlevel.checkpoint()
+            await trio.lowlevel.checkpoint()
+            assert 0 < len(stages()) <= extents_staging.MOST_STAGES
+        await until(lambda: not stages())
+
+
+@both_ways
+async def test_an_extent_that_is_not_to_be_cached_reads_back_at_any_size(tmp_path, local):
+    async with open_rig(tmp_path, local=local) as rig:
+        for size in (1, SMALL_EXTENT + 1, CHUNK, CHUNK + 512, 5 * CHUNK + 1, 5 * CHUNK + 4096):
+            data = os.urandom(size)
+            assert await rig.read(await rig.write(data, cache=False)) == data
 
 
 async def test_a_cancelled_transfer_leaves_nothing_behind(tmp_path):

@@ -3,19 +3,15 @@
 Where it is cut depends on the output alone, never on timing, so every attempt makes equal extents.
 """
 
-import ctypes
 import itertools
 from array import array
 from collections.abc import Sequence
 
+from sectorfs.wire.shared_memory import address_of
 from sphered.protocol import Shape
 from sphered.records.stored import TAIL
 from sphered.records.tables import MAX_HEADER
 from sphered.spe.runner.port import MAX_CHUNKS, WINDOW, Chunk, Lane, Port
-
-
-def address_of(view: memoryview) -> int:
-    return ctypes.addressof(ctypes.c_char.from_buffer(view))
 
 
 class Outbox:

@@ -35,9 +35,11 @@ class Pool:
         self._clearing: dict[Sandbox, trio.Event] = {}
 
     @contextlib.asynccontextmanager
-    async def lease(self, user: User, tenancy: Tenancy) -> AsyncIterator[Sandbox]:
+    async def lease(
+        self, user: User, tenancy: Tenancy, *, for_driver: bool
+    ) -> AsyncIterator[Sandbox]:
         """A sandbox with a process for this tenancy, or with none. A failure ends that process."""
-        sandbox = await self._take(user, tenancy)
+        sandbox = await self._take(user, tenancy, for_driver)
         try:
             if sandbox.job and sandbox.job.tenancy != tenancy:
                 await sandbox.end_job()
@@ -66,10 +68,12 @@ class Pool:
         if not idling.cancel_called:
             await self._close(sandbox)
 
-    async def _take(self, user: User, tenancy: Tenancy) -> Sandbox:
-        def fitness(sandbox: Sandbox) -> tuple[bool, bool]:
+    async def _take(self, user: User, tenancy: Tenancy, for_driver: bool) -> Sandbox:
+        def fitness(sandbox: Sandbox) -> tuple[bool, bool, int]:
             fits = sandbox.job is not None and sandbox.job.tenancy == tenancy
-            return fits, sandbox.job is None
+            # Segments go where segments have been, or every sandbox's boxes would fill in time.
+            filled = sandbox.boxes.bytes_in_use
+            return fits, sandbox.job is None, -filled if for_driver else filled
 
         while True:
             if idle := [sandbox for sandbox in self._idle if sandbox.user == user]:
@@ -95,8 +99,8 @@ class Pool:
     def _rest(self, sandbox: Sandbox) -> None:
         self._idle[sandbox] = trio.CancelScope()
         self._nursery.start_soon(self._mind, sandbox, self._idle[sandbox])
-        if sum(each.boxes_in_use for each in self._all) > MOST_MAPPED:
-            sandbox.unmap_boxes()
+        if sum(each.boxes.bytes_in_use for each in self._all) > MOST_MAPPED:
+            sandbox.boxes.unmap()
         if len(self._idle) > self._config.slots + SPARE_SANDBOXES:
             self._rouse(oldest := next(iter(self._idle)))
             self._nursery.start_soon(self._close, oldest)

@@ -1,13 +1,10 @@
 """One sandbox. It serves one user for all its life, and one job at a time."""
 
 import contextlib
-import ctypes
 import errno
-import fcntl
 import functools
 import mmap
 import os
-import struct
 import subprocess
 import sys
 import tempfile
@@ -20,14 +17,13 @@ from sectorfs.errors import SectorError
 from sectorfs.sizes import format_size, parse_size
 from sphered.spe.config import SpeConfig
 from sphered.spe.objects import MOST_OBJECTS
-from sphered.spe.runner.outbox import address_of
-from sphered.spe.runner.port import BOX_SIZE
 from sphered.spe.runner.workspace import remove_tree
 from sphered.spe.sandbox import usage
+from sphered.spe.sandbox.boxes import Boxes
 from sphered.spe.sandbox.confinement import HOW_TO_ALLOW, PACKAGES, confined, environment
 from sphered.spe.sandbox.line import HungUp, Line, Log
 from sphered.spe.sandbox.syscalls import seccomp_filter
-from sphered.spe.worker.messages import OWN_MEMORY, PROGRESS_BYTES, Ended, Fork, Ready, Stop
+from sphered.spe.worker.messages import OWN_MEMORY, Ended, Fork, Ready, Stop
 
 PATIENCE = 60.0  # seconds for a sandbox to start, or to clear up after a job
 WATCH_INTERVAL = 0.1
@@ -80,35 +76,11 @@ class Sandbox:
         self._process: subprocess.Popen[bytes] | None = None
         self._proc = -1
         self._one_thread = trio.CapacityLimiter(1)  # so that no look outlasts the descriptors
-        # Sealed, since the host would crash on touching a page that a worker had cut off.
-        self.boxes = os.memfd_create("boxes", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-        os.ftruncate(self.boxes, 2 * BOX_SIZE + PROGRESS_BYTES)
-        seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
-        fcntl.fcntl(self.boxes, fcntl.F_ADD_SEALS, seals)
-        self._mapping = mmap.mmap(self.boxes, 0)
-        self.outbox = memoryview(self._mapping)[:BOX_SIZE]
-        self.inbox = memoryview(self._mapping)[BOX_SIZE : 2 * BOX_SIZE]
-
-    @property
-    def progress(self) -> float:
-        (claimed,) = struct.unpack_from("d", self._mapping, 2 * BOX_SIZE)
-        return float(claimed) if 0 <= claimed <= 1 else 0.0
-
-    @progress.setter
-    def progress(self, value: float) -> None:
-        struct.pack_into("d", self._mapping, 2 * BOX_SIZE, value)
+        self.boxes = Boxes()
 
     @property
     def is_alive(self) -> bool:
         return self._process is not None and self._process.poll() is None
-
-    @property
-    def boxes_in_use(self) -> int:
-        return os.fstat(self.boxes).st_blocks * 512
-
-    def unmap_boxes(self) -> None:
-        """Takes their pages off the host's own account. They keep their content."""
-        self._mapping.madvise(mmap.MADV_DONTNEED)
 
     async def start(self) -> None:
         far_end = self._control.far_end
@@ -117,10 +89,10 @@ class Sandbox:
             "-sm",
             "sphered.spe.worker",
             f"{far_end.fileno()}",
-            f"{self.boxes}",
+            f"{self.boxes.descriptor}",
         ]
         with contextlib.closing(Log()) as log:
-            self._spawn(worker, log, far_end.fileno(), self.boxes)
+            self._spawn(worker, log, far_end.fileno(), self.boxes.descriptor)
             far_end.close()
             with trio.move_on_after(PATIENCE), contextlib.suppress(HungUp):
                 await self._control.receive(Ready)
@@ -174,7 +146,7 @@ class Sandbox:
                 return excess
 
     def _excess(self, job: JobProcess, with_files: bool) -> str:
-        limits, boxes = job.tenancy.fork, os.fstat(self.boxes)
+        limits, boxes = job.tenancy.fork, os.fstat(self.boxes.descriptor)
         space, in_memory_files = limits.scratch, 0
         if with_files:
             for file in {file[1:3]: file for file in usage.unnamed_files(self._proc)}.values():
@@ -238,13 +210,7 @@ class Sandbox:
 
     def _wipe(self) -> None:
         self.remove_attachments()
-        # Zeroing the pages costs a tenth of what freeing them and faulting new ones in would.
-        end, base = 0, address_of(self.outbox)
-        with contextlib.suppress(OSError):  # there is no more data
-            while True:
-                start = os.lseek(self.boxes, end, os.SEEK_DATA)
-                end = os.lseek(self.boxes, start, os.SEEK_HOLE)
-                ctypes.memset(base + start, 0, end - start)
+        self.boxes.wipe()
 
     def _demolish(self) -> None:
         if self._process:
@@ -254,7 +220,7 @@ class Sandbox:
             self._process.wait()
         if self._proc >= 0:
             os.close(self._proc)
-        os.close(self.boxes)
+        self.boxes.close()
         remove_tree(self.folder)
 
 

@@ -5,7 +5,6 @@ import contextlib
 import ctypes
 import gc
 import importlib
-import mmap
 import os
 import select
 import signal
@@ -14,6 +13,7 @@ import traceback
 from pathlib import Path
 from typing import NoReturn
 
+from sectorfs.wire.shared_memory import map_aligned
 from sphered.spe.runner.workspace import remove_tree
 from sphered.spe.worker.job import kill_all_others, serve_job
 from sphered.spe.worker.line import Line
@@ -28,7 +28,7 @@ _libc = ctypes.CDLL(None)
 def main(control: Line, boxes: int) -> NoReturn:
     if os.getpid() != 1:
         sys.exit("a worker runs only in a sandbox that an SPE host has made")
-    shared = memoryview(mmap.mmap(boxes, 0))
+    shared = map_aligned(boxes)
     os.close(boxes)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     _libc.prctl(PR_SET_DUMPABLE, 0, 0, 0, 0)  # so that no job can trace this process
