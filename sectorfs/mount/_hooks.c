@@ -146,6 +146,14 @@ static void hook_setxattr(fuse_req_t request, fuse_ino_t ino, const char *name, 
     stock.setxattr(request, ino, name, value, size, 0);
 }
 
+static void hook_getxattr(fuse_req_t request, fuse_ino_t ino, const char *name, size_t size)
+{
+    if (strncmp(name, "user.", 5)) /* the probes of ls, and of every write */
+        fuse_reply_err(request, EOPNOTSUPP);
+    else
+        stock.getxattr(request, ino, name, size);
+}
+
 static void hook_init(void *userdata, struct fuse_conn_info *connection)
 {
     connection->want &= ~FUSE_CAP_HANDLE_KILLPRIV;
@@ -159,7 +167,7 @@ static const struct fuse_lowlevel_ops *extend(const struct fuse_lowlevel_ops *gi
     memcpy(&stock, given, size < sizeof stock ? size : sizeof stock);
     extended = stock;
     attached = on_submit && stock.init && stock.read && stock.write_buf && stock.flush &&
-               stock.setattr && stock.setxattr;
+               stock.setattr && stock.setxattr && stock.getxattr;
     if (attached) {
         extended.init = hook_init;
         extended.read = hook_read;
@@ -167,6 +175,7 @@ static const struct fuse_lowlevel_ops *extend(const struct fuse_lowlevel_ops *gi
         extended.flush = hook_flush;
         extended.setattr = hook_setattr;
         extended.setxattr = hook_setxattr;
+        extended.getxattr = hook_getxattr;
         extended.getlk = hook_getlk;
         extended.setlk = hook_setlk;
         extended.flock = hook_flock;

@@ -47,6 +47,9 @@ def to_kernel(attr: Attr, attr_seconds: float = 0.0) -> pyfuse3.EntryAttributes:
     return entry
 
 
+NO_ENTRY = to_kernel(Attr(0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0))  # a quicker ENOENT than an error
+
+
 def require_real(*inos: int) -> None:
     if max(inos) >= FIRST_VIRTUAL_INO:
         raise SectorError(errno.EROFS)

@@ -17,6 +17,7 @@ from sectorfs.mount.contents import Contents
 from sectorfs.mount.extras import Extras
 from sectorfs.mount.folders import Folders
 from sectorfs.mount.handlers import gather
+from sectorfs.mount.listening import listen_eagerly
 from sectorfs.mount.metrics import of_mount
 from sectorfs.mount.namespace import Namespace
 from sectorfs.mount.options import kernel_options
@@ -103,6 +104,7 @@ async def _serve(
         notify_ready()
 
     async def answer_kernel() -> None:
+        listen_eagerly()
         await pyfuse3.main(IDLE_HANDLERS, MAX_HANDLERS)
         stop.set()
 

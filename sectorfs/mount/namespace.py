@@ -1,6 +1,5 @@
 """The handlers for names and attributes."""
 
-import errno
 import stat
 from collections.abc import Sequence
 
@@ -8,10 +7,9 @@ import trio
 from pyfuse3 import EntryAttributes, RequestContext, SetattrFields, StatvfsData
 
 from sectorfs.client.files import Files
-from sectorfs.errors import SectorError
 from sectorfs.mount import _hooks
 from sectorfs.mount.answers import Answer
-from sectorfs.mount.caches import Caches, require_real, to_kernel
+from sectorfs.mount.caches import NO_ENTRY, Caches, require_real, to_kernel
 from sectorfs.mount.callers import caller_of
 from sectorfs.mount.contents import Contents
 from sectorfs.mount.handlers import handler
@@ -50,7 +48,7 @@ class Namespace:
             return to_kernel(await self._views.lookup(caller_of(context), parent, name))
         now = trio.current_time()
         if self._answers.is_absent((parent, name), now):
-            raise SectorError(errno.ENOENT)
+            return NO_ENTRY
         answer = self._answers.lookup((parent, name), now)
         if answer is None:
             answer = Answer(await self._call(Lookup(caller_of(context), parent, name)), now)

@@ -35,7 +35,6 @@ class Xattrs:
 
     @handler
     async def getxattr(self, ino: int, name: bytes, context: RequestContext) -> bytes:
-        _require_user_namespace(name)  # answers the probes of ls, and of every write
         if is_virtual(ino):
             raise SectorError(errno.ENODATA)
         if name == CHECKSUM:
@@ -62,7 +61,8 @@ class Xattrs:
         await self._set(SetXattr(caller_of(context), ino, name, None))
 
     async def _set(self, request: SetXattr) -> None:
-        _require_user_namespace(request.name)
+        if not request.name.startswith(b"user."):
+            raise SectorError(errno.EOPNOTSUPP)
         require_real(request.ino)
         await self._files.commit_rights(request.ino)
         try:
@@ -115,8 +115,3 @@ class Xattrs:
             for name, value in facts.items()
         )
         return os.fsencode("".join(lines))
-
-
-def _require_user_namespace(name: bytes) -> None:
-    if not name.startswith(b"user."):
-        raise SectorError(errno.EOPNOTSUPP)

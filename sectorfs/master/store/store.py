@@ -18,7 +18,7 @@ from sectorfs.errors import SectorError
 from sectorfs.master.store.database import Database, Row, Statement, StoreFailed
 from sectorfs.master.store.schema import installed_schemas, migrate
 
-KEEP_ALIVE_SECONDS = 0.5
+IDLE_SECONDS = 0.1
 IDS_RESERVED_AT_ONCE = 1024
 _SET_COUNTER = (
     "INSERT INTO counters VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET value = excluded.value"
@@ -41,8 +41,7 @@ class Store:
         self._ids: dict[str, range] = {}
         self._begun = False
         self._failure: StoreFailed | None = None
-        self._wake = trio.Event()
-        self._commit_done = trio.Event()
+        self._failed = trio.Event()
 
     @property
     def position(self) -> int:
@@ -127,17 +126,18 @@ class Store:
 
     async def synced(self) -> None:
         """Waits until all that was written so far is durable, and no other master has written."""
-        if self._log and not self._failure:
-            await self._commit_done.wait()
+        if self._log:
+            position = self.position
+            await trio.lowlevel.checkpoint()  # requests that came with this one join its commit
+            if self.committed < position:
+                self.commit()
         self._run(self.database.keep_alive)
 
     async def run(self) -> None:
-        """Commits until cancelled. Raises StoreFailed if the database fails."""
+        """Commits what nobody waits for. Raises StoreFailed if the database fails."""
         while True:
-            with trio.move_on_after(KEEP_ALIVE_SECONDS):
-                await self._wake.wait()
-            # Requests that arrive while the disk is waited for make up the next group.
-            self._wake = trio.Event()
+            with trio.move_on_after(IDLE_SECONDS):
+                await self._failed.wait()
             self.commit()
             self._run(self.database.keep_alive)
 
@@ -155,8 +155,6 @@ class Store:
         if self._log:
             self.committed += 1
             self._log = []
-            self._commit_done.set()
-            self._commit_done = trio.Event()
 
     def close(self) -> None:
         """Drops what was not committed."""
@@ -173,8 +171,7 @@ class Store:
             return step(*arguments)
         except StoreFailed as failure:
             self._failure = failure
-            self._wake.set()
-            self._commit_done.set()
+            self._failed.set()
             raise
         except UnicodeEncodeError:
             raise SectorError(errno.EINVAL, "a text in the request is not Unicode") from None
@@ -184,7 +181,6 @@ class Store:
         if not self._begun:
             self._run(self.database.execute, "BEGIN")
             self._begun = True
-            self._wake.set()
         for transaction in self._open:
             if not transaction.has_savepoint:
                 self._run(self.database.execute, "SAVEPOINT block")

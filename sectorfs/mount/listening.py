@@ -1,0 +1,40 @@
+"""How pyfuse3's workers wait for the kernel.
+
+Left to themselves they go through the scheduler three times for each request, which costs more than
+most handlers. But a program's next request tends to come within microseconds of an answer. So a
+worker that has answered one lingers for the next, and only then joins those that wait.
+"""
+
+import contextlib
+import select
+import time
+from types import SimpleNamespace
+
+import pyfuse3
+import trio
+
+LINGER_SECONDS = 0.00005
+TURN_SECONDS = 0.001  # of requests on end, before other tasks get to run
+
+
+class _Listener:
+    def __init__(self) -> None:
+        self._waiting = trio.Lock()  # trio lets only one task wait for a descriptor
+        self._turn_ends = 0.0
+
+    async def wait_readable(self, device: int) -> None:
+        if time.monotonic() < self._turn_ends and any(
+            select.select([device], [], [], LINGER_SECONDS)
+        ):
+            return
+        self._turn_ends = 0.0
+        async with self._waiting:
+            await trio.lowlevel.wait_readable(device)
+        self._turn_ends = time.monotonic() + TURN_SECONDS
+
+
+def listen_eagerly() -> None:
+    """pyfuse3 takes its event loop from this attribute, so that asyncio can stand in for trio."""
+    lowlevel = vars(trio.lowlevel) | {"wait_readable": _Listener().wait_readable}
+    changed = {"Lock": contextlib.nullcontext, "lowlevel": SimpleNamespace(**lowlevel)}
+    pyfuse3.trio = SimpleNamespace(**vars(trio) | changed)  # type: ignore[attr-defined]
