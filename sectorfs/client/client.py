@@ -4,7 +4,7 @@ import contextlib
 import errno
 import itertools
 import math
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 import msgspec
@@ -12,11 +12,12 @@ import trio
 
 from sectorfs.client.extents import ExtentIO, open_extent_io
 from sectorfs.client.grants import Grants
+from sectorfs.client.leftovers import Leftovers
 from sectorfs.client.session import FIRST_RETRY, SLOWEST_RETRY, Session
 from sectorfs.config import ClientConfig
 from sectorfs.errors import Fenced, SectorError, Unreachable
 from sectorfs.protocol.files import Abandon, Close, Create, Open, Opened
-from sectorfs.protocol.sessions import EndSession, Mutation, OpenSession, Welcome
+from sectorfs.protocol.sessions import EndSession, Handle, Mutation, OpenSession, Welcome
 from sectorfs.security.renewal import keep_renewed, renew_if_due
 from sectorfs.wire.messages import Reply, Request
 from sectorfs.wire.rpc import Routes
@@ -34,6 +35,10 @@ class Client:
         self.session = session
         self.extents = extents
         self.grants = Grants(self, nursery)
+        self.leftovers = Leftovers(self, nursery)
+        self.last_answered = -math.inf  # when the latest request that got an answer was sent
+        # Sends what was put off, and must reach the master before the request that it is given.
+        self.send_ahead: Callable[[Request[Any]], Awaitable[None]] | None = None
         self._nursery = nursery
         self._serials = itertools.count(1)
         self._unsettled: dict[int, None] = {}  # serials in flight, oldest first
@@ -51,58 +56,74 @@ class Client:
         Raises Fenced if the request rests on a session that has ended.
         """
         seconds = self.config.deadline if seconds is None else seconds
-        serial = 0
-        if isinstance(request, Mutation):
-            serial = next(self._serials)
-            self._unsettled[serial] = None
-            settled = next(iter(self._unsettled))
-            request = msgspec.structs.replace(request, serial=serial, settled=settled)
+        excuses: list[str] = []
+        with trio.move_on_after(seconds):
+            if self.send_ahead:
+                await self.send_ahead(request)
+            if isinstance(request, Mutation):
+                return await self._change(request, excuses)
+            return await self._deliver(request, excuses)
+        if self.session.connection is None:
+            excuses.append(str(self.session.trouble))
+        why = excuses[-1] if excuses else "the master did not answer"
+        raise SectorError(errno.EIO, f"gave up after {seconds:.0f} s: {why}")
+
+    def forget(self, handle: Handle) -> None:
+        if self.holds(handle):
+            del self.session.handles[handle.number]
+
+    def holds(self, handle: Handle) -> bool:
+        return self.session.handles.get(handle.number) == handle
+
+    async def _change(self, request: Mutation[Reply], excuses: list[str]) -> Reply:
+        serial = next(self._serials)
+        self._unsettled[serial] = None
+        request = msgspec.structs.replace(
+            request, serial=serial, settled=next(iter(self._unsettled))
+        )
         try:
-            reply = await self._deliver(request, seconds)
+            reply = await self._deliver(request, excuses)
         except (SectorError, trio.Cancelled) as error:
             refused = isinstance(error, SectorError) and error.errno != errno.EIO
             if isinstance(request, Open | Create) and not refused:
                 self._nursery.start_soon(self._abandon, serial)
             raise
         finally:
-            self._unsettled.pop(serial, None)
-            if isinstance(request, Close) and self._holds(request):
-                del self.session.handles[request.handle.number]
-        if isinstance(reply, Opened):
-            self.session.handles[reply.handle.number] = reply.handle
+            del self._unsettled[serial]
+            if isinstance(request, Close):
+                self.forget(request.handle)
+        for opened in reply if isinstance(reply, list) else [reply]:
+            if isinstance(opened, Opened):
+                self.session.handles[opened.handle.number] = opened.handle
         return reply
 
-    async def _deliver(self, request: Request[Reply], seconds: float) -> Reply:
+    async def _deliver(self, request: Request[Reply], excuses: list[str]) -> Reply:
         first_sent_in: Welcome | None = None
-        why = ""
         pause = FIRST_RETRY
-        with trio.move_on_after(seconds):
-            while True:
-                connection = self.session.connection or await self.session.connected()
-                first_sent_in = first_sent_in or self.session.welcome
-                if isinstance(request, Mutation) and first_sent_in is not self.session.welcome:
-                    raise Fenced("the session ended while a change was under way")
-                if not self._holds(request):
-                    raise Fenced("the file is no longer open: its session has ended")
-                try:
-                    return await connection.call(request)
-                except Unreachable as error:
-                    why = str(error)
-                await trio.sleep(pause)
-                pause = min(pause * 1.5, SLOWEST_RETRY)
-        if self.session.connection is None:
-            why = str(self.session.trouble)
-        raise SectorError(
-            errno.EIO, f"gave up after {seconds:.0f} s: {why or 'the master did not answer'}"
-        )
+        while True:
+            connection = self.session.connection or await self.session.connected()
+            first_sent_in = first_sent_in or self.session.welcome
+            if isinstance(request, Mutation) and first_sent_in is not self.session.welcome:
+                raise Fenced("the session ended while a change was under way")
+            if (handle := getattr(request, "handle", None)) and not self.holds(handle):
+                raise Fenced("the file is no longer open: its session has ended")
+            sent = trio.current_time()
+            try:
+                reply = await connection.call(request)
+            except Unreachable as error:
+                excuses[:] = [str(error)]
+            except SectorError:
+                self.last_answered = sent
+                raise
+            else:
+                self.last_answered = sent
+                return reply
+            await trio.sleep(pause)
+            pause = min(pause * 1.5, SLOWEST_RETRY)
 
     async def _abandon(self, serial: int) -> None:
         with contextlib.suppress(SectorError):  # the next connection does not reassert it
             await self.call(Abandon(serial))
-
-    def _holds(self, request: Request[Any]) -> bool:
-        handle = getattr(request, "handle", None)
-        return handle is None or self.session.handles.get(handle.number) == handle
 
 
 @contextlib.asynccontextmanager

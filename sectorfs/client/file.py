@@ -25,7 +25,7 @@ from sectorfs.protocol.files import (
     SetLock,
 )
 from sectorfs.protocol.namespace import Attr
-from sectorfs.protocol.sessions import Handle
+from sectorfs.protocol.sessions import FIRST_SPARE_HANDLE, Handle
 from sectorfs.wire.tasks import open_background
 
 Result = TypeVar("Result")
@@ -93,9 +93,9 @@ class File:
 
     async def handle(self) -> Handle:
         self._require_locks()
-        if not self._is_held(self._handle):
+        if not self._client.holds(self._handle):
             async with self._reopening:
-                if not self._is_held(self._handle):
+                if not self._client.holds(self._handle):
                     opened = await self._client.call(self._reopen)
                     self._handle = opened.handle
                     self._committed.observe(opened.attr)
@@ -276,21 +276,21 @@ class File:
         if writable and not any(file.holds_for_writing() for file in self._shared.files):
             self._writer.doubt_lease()
         spoiled = writable and self._writer.losses != self._losses_at_open
+        if self._handle.number >= FIRST_SPARE_HANDLE and not spoiled:  # no spec waits for it
+            self._client.leftovers.add([self._handle], [])
+            return
         with contextlib.suppress(Fenced):
             await self._client.call(Close(self._handle, spoiled), seconds=seconds)
 
     def holds_for_writing(self) -> bool:
-        return self.writable and self._is_held(self._handle)
-
-    def _is_held(self, handle: Handle) -> bool:
-        return self._client.session.handles.get(handle.number) == handle
+        return self.writable and self._client.holds(self._handle)
 
     async def _use(self, action: Callable[[Handle], Awaitable[Result]]) -> Result:
         handle = await self.handle()
         try:
             return await action(handle)
         except Fenced:
-            if self._is_held(handle):
+            if self._client.holds(handle):
                 raise
         return await action(await self.handle())
 

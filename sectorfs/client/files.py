@@ -18,11 +18,13 @@ from sectorfs.client.budget import Budget
 from sectorfs.client.client import Client, open_client
 from sectorfs.client.committed import Committed
 from sectorfs.client.file import File, SharedFile
+from sectorfs.client.filling import Filling
 from sectorfs.client.readahead import ReadAhead
 from sectorfs.client.writer import Writer
 from sectorfs.config import ClientConfig
 from sectorfs.errors import SectorError
 from sectorfs.protocol.files import Create, Open, Opened, RecallLease, ReleaseLease
+from sectorfs.protocol.filling import MakeFolder, NameSpare
 from sectorfs.protocol.namespace import Attr, SetAttr
 from sectorfs.wire.rpc import Connection, Routes
 from sectorfs.wire.tasks import open_background
@@ -34,6 +36,7 @@ class Files:
     def __init__(self, client: Client, nursery: trio.Nursery, memory: int = MEMORY) -> None:
         self.client = client
         self.budget = Budget(memory)
+        self.filling = Filling(client, nursery)
         # For a cache above this one. Each is called with an inode's number.
         self.on_commit: Callable[[int], object] = lambda ino: None  # its attributes have changed
         self.on_stale: Callable[[int], object] = lambda ino: None  # so may have its content
@@ -50,7 +53,19 @@ class Files:
                 return await self._open(request)
         if isinstance(request, Open):
             await self.commit_rights(request.ino)
+        elif spare := await self.filling.create(request):
+            opened, naming = spare
+            file = self._admit(request, opened, self._invalidations)
+            self.filling.put_off(self._shared[file.ino].writer, NameSpare(opened.handle, naming))
+            return file
         return await self._open(request)
+
+    async def make_folder(self, request: MakeFolder) -> Attr:
+        self._opening += 1
+        try:
+            return await self.filling.make_folder(request)
+        finally:
+            self._opening -= 1
 
     def amend(self, request: SetAttr) -> bool:
         """Whether the change could join the file's buffered writes, to be committed with them."""
@@ -94,7 +109,7 @@ class Files:
     def recall(self, request: RecallLease) -> None:
         if shared := self._shared.get(request.ino):
             shared.writer.recall(request.fence)
-        elif not self._opening:  # else the lease may be about to be adopted
+        elif not self.filling.recall(request.ino) and not self._opening:  # else it may be adopted
             self._nursery.start_soon(self._disown, request)
 
     async def commit(self, ino: int, *, whole: bool) -> None:
@@ -113,8 +128,10 @@ class Files:
     async def settle(self) -> None:
         """Commits all that is buffered, and lets the files that are closing finish."""
         await self.commit_all()
+        await self.filling.send_names()
         while any(file.closing for shared in self._shared.values() for file in shared.files):
             await trio.sleep(0.01)
+        await self.client.leftovers.send()
 
     async def _open(self, request: Open | Create) -> File:
         invalidations = self._invalidations
@@ -171,6 +188,7 @@ class Files:
         shared.files.remove(file)
         if not shared.files:
             shared.writer.lose(SectorError(errno.EINTR, "closing the file was cancelled"))
+            self.filling.closed(shared.writer)
             del self._shared[file.ino]
 
     def _lose_session(self) -> None:

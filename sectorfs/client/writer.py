@@ -33,6 +33,7 @@ from sectorfs.protocol.files import (
     ReleaseLease,
     TakeLease,
 )
+from sectorfs.protocol.filling import NameSpare
 from sectorfs.protocol.namespace import MAX_FILE_SIZE, Attr, SetAttr
 from sectorfs.protocol.sessions import Caller, Handle
 
@@ -78,6 +79,7 @@ class Writer:
         self.losses = 0  # how often buffered writes were dropped
         self.why_lost = SectorError(errno.EIO)
         self.is_writing = False
+        self.unnamed: NameSpare | None = None  # a spare's name, until the master has it
         self._client = client
         self._committed = committed
         self._budget = budget
@@ -195,6 +197,16 @@ class Writer:
             last = self._batches[-1]
             last.sealed.set()
             await last.ended.wait()
+        elif self.unnamed:
+            try:
+                await self.name()
+            except SectorError as error:
+                self.lose(error)
+
+    async def name(self) -> None:
+        if self.unnamed:
+            self._committed.observe(await self._client.call(self.unnamed))
+            self.unnamed = None
 
     @contextlib.asynccontextmanager
     async def drained(self) -> AsyncIterator[None]:
@@ -229,7 +241,7 @@ class Writer:
         """Drops what is buffered."""
         self._fence = None
         self._committed.forget()
-        if not self._batches:
+        if not self._batches and not self.unnamed:
             return
         log.error("buffered writes to inode %d are lost: %s", self._ino, error)
         code = error.errno if error.errno in (errno.ENOSPC, errno.EFBIG) else errno.EIO
@@ -299,9 +311,10 @@ class Writer:
         grant = None
         try:
             with batch.scope:
-                with trio.move_on_after(GATHER_SECONDS):
-                    await batch.sealed.wait()
-                batch.sealed.set()
+                if not batch.sealed.is_set():
+                    with trio.move_on_after(GATHER_SECONDS):
+                        await batch.sealed.wait()
+                    batch.sealed.set()
                 began = trio.current_time()
                 extent, grant = await self._uploader.upload(batch.caller, batch.pieces.buffers())
                 batch.extent = extent
@@ -348,7 +361,10 @@ class Writer:
                 self._batches.remove(batch)
 
     async def _send(self, commit: Commit) -> None:
+        if self.unnamed:
+            commit = msgspec.structs.replace(commit, naming=self.unnamed.naming)
         self._committed.observe(await self._client.call(commit), ours=True)
+        self.unnamed = None
         self._on_commit()
 
     def _pace(self, seconds: float) -> None:

@@ -9,6 +9,8 @@ from sectorfs.protocol.namespace import Attr
 
 NOBODY_YET = -1
 SEVERAL = -2
+NO_FOLDER = 0  # the parent of a spare
+LONGEST_BUFFERING = 10 * 10**9
 
 
 class Inode(msgspec.Struct, frozen=True, gc=False):
@@ -44,6 +46,10 @@ class Inode(msgspec.Struct, frozen=True, gc=False):
     @property
     def is_file(self) -> bool:
         return stat.S_ISREG(self.mode)
+
+    def next_ctime(self, claimed: int, now: int) -> int:
+        """For a change that a client buffered. A program there may have seen the time claimed."""
+        return min(now, max(claimed, self.ctime + 1, now - LONGEST_BUFFERING))
 
 
 ATTR_COLUMNS = len(Attr.__struct_fields__)

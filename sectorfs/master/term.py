@@ -9,6 +9,7 @@ from sectorfs.master.compaction import Compactor
 from sectorfs.master.config import MasterConfig
 from sectorfs.master.files.assembly import Assembly
 from sectorfs.master.files.contents import Contents
+from sectorfs.master.files.filling import Filling
 from sectorfs.master.files.leasing import Leasing
 from sectorfs.master.files.locking import Locking
 from sectorfs.master.files.maps import FileMaps
@@ -32,7 +33,7 @@ from sectorfs.master.spool.specs import Specs
 from sectorfs.master.store.store import Store
 from sectorfs.master.transports import Transports
 from sectorfs.master.tree import Tree
-from sectorfs.protocol import extents, files, jobs, namespace
+from sectorfs.protocol import extents, files, filling, jobs, namespace
 from sectorfs.protocol.security import Event, WatchRevoked
 from sectorfs.protocol.sessions import (
     Announce,
@@ -60,7 +61,8 @@ class Term:
         self.maps = FileMaps(store, replicas.slices_changed)
         caches = Caches(tree, sessions, nursery)
         self._desk = Desk(store, sessions, caches, authority)
-        self._access = access = Access(tree, sessions.handles, authority)
+        leasing = Leasing(store, sessions, config.recall_timeout, nursery)
+        self._access = access = Access(tree, sessions.handles, authority, leasing)
         self._spe_hosts = SpeHosts(replicas)
         self.routes = self._desk.routes
 
@@ -70,7 +72,7 @@ class Term:
         specs = Specs(store, tree, links, runs, sessions, authority, config)
         names = Names(tree, access, links, specs)
         xattrs = Xattrs(store, tree, access, replicas)
-        leasing = Leasing(store, sessions, specs, config.recall_timeout, nursery)
+        leasing.on_revoked += [specs.spoil, specs.settle]
         locking = Locking(store, tree, sessions)
         self.contents = contents = Contents(store, tree, self.maps, replicas, specs, caches)
         assembly = Assembly(tree, access, names, contents, leasing, xattrs, replicas)
@@ -82,6 +84,7 @@ class Term:
         self._route_sessions()
         self._route_namespace(names, Attributes(tree, access, contents, leasing), xattrs)
         self._route_files(open_files, assembly, leasing, locking)
+        self._route_filling(Filling(tree, access, names, orphans, leasing, open_files))
         self._route_space()
         self._route_jobs(claims)
         Transports(config, replicas.core.roster, replicas.slave_connection).add_routes(self.routes)
@@ -143,6 +146,12 @@ class Term:
         desk.add(files.SetLock, locking.set_lock)
         desk.add(files.CancelLockWait, locking.cancel_wait)
         desk.add(files.FindConflict, locking.find_conflict)
+
+    def _route_filling(self, folders: Filling) -> None:
+        self._desk.add(filling.MakeFolder, folders.make_folder)
+        self._desk.add(filling.OpenSpares, folders.open_spares, repeatable=True)
+        self._desk.add(filling.NameSpare, folders.name_spare, repeatable=True)
+        self._desk.add(filling.LetGo, folders.let_go, repeatable=True)
 
     def _route_space(self) -> None:
         desk, space = self._desk, SpaceRequests(self.tree, self._access, self.replicas)

@@ -10,7 +10,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
-from sectorfs.protocol.namespace import JOBS_INO, MAX_NAME, Attr
+from sectorfs.protocol.namespace import JOBS_INO, Attr
 from sectorfs.protocol.sessions import CACHE_SECONDS
 
 Key = TypeVar("Key")
@@ -20,8 +20,6 @@ Name = tuple[int, bytes]  # a folder, and a name in it
 # The kernel counts a time-out from when the caller wakes up, which is somewhat later.
 TRUST_SECONDS = 0.9 * CACHE_SECONDS
 CONTENTION_SECONDS = 5.0
-FILLING_SECONDS = 30.0  # for which a new folder's names are kept after the latest
-MOST_NAMES = 1 << 17  # of one new folder
 
 
 class Recent(Generic[Key, Value]):
@@ -66,7 +64,6 @@ class Answers:
         self._all_changed = -math.inf
         self._any_changed = -math.inf
         self._contended: Recent[int, float] = Recent(CONTENTION_SECONDS)
-        self._filled: Recent[int, set[bytes] | None] = Recent(FILLING_SECONDS)
 
     def trust(self, subject: int | Name, answer: Answer, now: float) -> float:
         """For how many more seconds an answer holds, about its inode or a name of it."""
@@ -95,15 +92,6 @@ class Answers:
             known.attr, min(known.asked, binding.asked), max(known.asked, known.amended)
         )
         return answer if self.trust(name, answer, now) else None
-
-    def is_absent(self, name: Name, now: float) -> bool:
-        """Known for a folder that was made here, and whose version shows that it has had no
-        change but the names made here. That spares each new file of a copied tree a lookup."""
-        names = self._filled.get(name[0], None)
-        if names is None or name[1] in names or len(name[1]) > MAX_NAME:
-            return False
-        folder = self.attr(name[0], now)
-        return folder is not None and folder.attr.version == 1 + len(names)
 
     def note_attr(self, answer: Answer, now: float) -> float:
         """Returns the kernel's time-out."""
@@ -134,11 +122,6 @@ class Answers:
     def made_here(self, name: Name, child: Attr, now: float) -> None:
         """The kernel asks for the folder's attributes next, and they follow from the child's."""
         folder = name[0]
-        if stat.S_ISDIR(child.mode):
-            self._filled.put(child.ino, set(), now)
-        if (names := self._filled.get(folder, None)) is not None:
-            names.add(name[1])
-            self._filled.put(folder, names if len(names) < MOST_NAMES else None, now)
         before = self.attr(folder, now)
         self.changed(folder, now)
         if before:

@@ -82,7 +82,7 @@ def _assemble(
     return gather(
         contents,
         Namespace(files, caches, views, contents),
-        Folders(files.client, caches, views),
+        Folders(files, caches, views),
         Xattrs(files, caches),
     )
 

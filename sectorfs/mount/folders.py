@@ -10,6 +10,7 @@ import trio
 from pyfuse3 import ReaddirToken, RequestContext
 
 from sectorfs.client.client import Client
+from sectorfs.client.files import Files
 from sectorfs.mount.answers import Answer
 from sectorfs.mount.caches import Caches, to_kernel
 from sectorfs.mount.callers import caller_of
@@ -109,8 +110,9 @@ class OpenVirtualFolder:
 
 
 class Folders:
-    def __init__(self, client: Client, caches: Caches, views: Views) -> None:
-        self._client = client
+    def __init__(self, files: Files, caches: Caches, views: Views) -> None:
+        self._files = files
+        self._client = files.client
         self._caches = caches
         self._views = views
         self._open: dict[int, OpenFolder | OpenVirtualFolder] = {}
@@ -135,7 +137,8 @@ class Folders:
 
     @handler
     async def fsyncdir(self, fh: int, data_only: bool) -> None:
-        """A change of names is durable by the time that it returns."""
+        """Any other change of names is durable by the time that it returns."""
+        await self._files.filling.require_names()
 
 
 def reply_dots(token: ReaddirToken, position: int, ino: int, parent: int) -> None:

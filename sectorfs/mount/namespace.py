@@ -14,6 +14,7 @@ from sectorfs.mount.callers import caller_of
 from sectorfs.mount.contents import Contents
 from sectorfs.mount.handlers import handler
 from sectorfs.mount.views import Views, is_virtual
+from sectorfs.protocol.filling import MakeFolder
 from sectorfs.protocol.namespace import (
     MAX_NAME,
     RESERVED_NAMES,
@@ -46,9 +47,9 @@ class Namespace:
     async def lookup(self, parent: int, name: bytes, context: RequestContext) -> EntryAttributes:
         if is_virtual(parent) or (parent == ROOT_INO and name in RESERVED_NAMES):
             return to_kernel(await self._views.lookup(caller_of(context), parent, name))
-        now = trio.current_time()
-        if self._answers.is_absent((parent, name), now):
+        if self._files.filling.is_absent(parent, name):
             return NO_ENTRY
+        now = trio.current_time()
         answer = self._answers.lookup((parent, name), now)
         if answer is None:
             answer = Answer(await self._call(Lookup(caller_of(context), parent, name)), now)
@@ -129,7 +130,10 @@ class Namespace:
     async def mkdir(
         self, parent: int, name: bytes, mode: int, context: RequestContext
     ) -> EntryAttributes:
-        return await self._make(MakeNode(caller_of(context), parent, name, mode))
+        require_real(parent)
+        asked = trio.current_time()
+        attr = await self._files.make_folder(MakeFolder(caller_of(context), parent, name, mode))
+        return self._caches.tell_new_entry((parent, name), Answer(attr, asked))
 
     @handler
     async def symlink(

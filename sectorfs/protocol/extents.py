@@ -12,6 +12,7 @@ MAX_EXTENT = 64 << 20
 MAX_REPLICATION = 32
 EXTENT_ID_BYTES = 16
 GRANT_ID_BYTES = 8
+INDEX_SUFFIX = b".idx"  # FILE.idx is kept on the same slaves as FILE
 
 
 class SlaveInfo(Message, frozen=True):

@@ -113,7 +113,8 @@ class MasterSigner(Signer):
     def _key_for(self, label: bytes, generation: bytes) -> bytes:
         if label == b"handle":
             return self._handle_key
-        if label == b"receipt":  # a write that was under way must still commit
+        if label == b"receipt" and not self.slave_key.startswith(generation):
+            # A write that was under way must still commit.
             return self._derive(generation)
         return super()._key_for(label, generation)
 

@@ -1,5 +1,3 @@
-from msgspec.structs import replace
-
 from sectorfs.mount.answers import CONTENTION_SECONDS, Answer, Answers, Recent
 from sectorfs.protocol.namespace import JOBS_INO, Attr
 from sectorfs.protocol.sessions import CACHE_SECONDS
@@ -75,20 +73,6 @@ def test_a_folders_attributes_follow_a_child_made_here_and_older_ones_are_outdat
     for folder in (answers.attr(20, 100.2).attr, answers.lookup(NAME, 100.2).attr):
         assert (folder.nlink, folder.mtime, folder.ctime) == (2, 7, 7)
     assert answers.attr(20, 100 + CACHE_SECONDS) is None
-
-
-def test_a_name_is_known_to_be_absent_only_while_the_folder_has_had_no_other_change():
-    answers = Answers()
-    folder = Attr(30, 0o40755, 2, 0, 0, 0, 0, 0, 7, 7, 7, 1)
-    answers.made_here((20, b"new"), folder, 100)
-    answers.note_attr(Answer(folder, 100), 100)
-    answers.made_here((30, b"ours"), replace(folder, ino=31, mode=0o100644), 100.1)
-    assert answers.is_absent((30, b"other"), 100.2)
-    assert not answers.is_absent((30, b"ours"), 100.2)
-    assert not answers.is_absent((30, b"other"), 100 + CACHE_SECONDS)
-    for version, absent in ((2, True), (3, False)):
-        answers.note_attr(Answer(replace(folder, version=version), 102), 102)
-        assert answers.is_absent((30, b"other"), 102) == absent
 
 
 def test_old_items_are_let_go():

@@ -17,8 +17,6 @@ from sectorfs.protocol.extents import Layout, NewExtent, Slice
 from sectorfs.protocol.files import MAX_SLICES, OTHERS_RIGHTS, Amendment
 from sectorfs.protocol.namespace import MAX_FILE_SIZE, WORK_INO
 
-LONGEST_BUFFERING = 10 * 10**9
-
 
 def require_file(inode: Inode) -> None:
     if inode.is_folder:
@@ -95,7 +93,7 @@ class Contents:
             written.ino,
             mode=written.mode | amendment.more_rights & OTHERS_RIGHTS,
             atime=written.atime if amendment.atime is None else clamp_time(amendment.atime),
-            ctime=self._ctime(before, amendment.ctime),
+            ctime=before.next_ctime(amendment.ctime, self._tree.now()),
         )
 
     def truncate(self, user: User, inode: Inode, size: int) -> Inode:
@@ -137,7 +135,7 @@ class Contents:
             size=size,
             allocated=inode.allocated + more,
             mtime=mtime,
-            ctime=self._ctime(inode, mtime),
+            ctime=inode.next_ctime(mtime, self._tree.now()),
             version=inode.version + 1,
             from_job=int(inode.from_job and self._tree.is_below(inode.ino, WORK_INO)),
             author=NOBODY_YET if not size else authors.pop() if len(authors) == 1 else SEVERAL,
@@ -146,11 +144,6 @@ class Contents:
         for notice in self.on_written:
             notice(inode.ino)
         return changed
-
-    def _ctime(self, inode: Inode, claimed: int) -> int:
-        """A program that called fstat before it closed the file saw the time of its change."""
-        now = self._tree.now()
-        return min(now, max(claimed, inode.ctime + 1, now - LONGEST_BUFFERING))
 
 
 def _pieces(slices: Sequence[Piece | Slice]) -> list[Piece]:

@@ -31,6 +31,7 @@ class Held:
     holder: bytes
     fence: int
     recall: Recall | None = None
+    outwaited: bool = False  # a reader of the folder has given up on its holder
 
 
 class LeaseTable:

@@ -1,7 +1,8 @@
 """Granting, storing and recalling leases."""
 
 import logging
-from collections.abc import AsyncIterator
+import math
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 import trio
@@ -12,9 +13,9 @@ from sectorfs.master.sessions.desk import MustWait
 from sectorfs.master.sessions.session import Session
 from sectorfs.master.sessions.sessions import Sessions
 from sectorfs.master.signals import Signals
-from sectorfs.master.spool.specs import Specs
 from sectorfs.master.store.store import Store
 from sectorfs.protocol.files import RecallLease, ReleaseLease
+from sectorfs.protocol.sessions import CACHE_SECONDS
 
 log = logging.getLogger(__name__)
 
@@ -24,11 +25,11 @@ _DELETE = "DELETE FROM leases WHERE ino = ?"
 
 class Leasing:
     def __init__(
-        self, store: Store, sessions: Sessions, specs: Specs, timeout: float, nursery: trio.Nursery
+        self, store: Store, sessions: Sessions, timeout: float, nursery: trio.Nursery
     ) -> None:
+        self.on_revoked: list[Callable[[int], object]] = []  # each hears of the inode
         self._store = store
         self._sessions = sessions
-        self._specs = specs
         self._nursery = nursery
         self._signals = Signals()
         self._table = LeaseTable(timeout)
@@ -41,6 +42,21 @@ class Leasing:
         """Has the request wait until no other session is buffering writes to the file."""
         if not self._table.may_write(ino, session.id):
             raise MustWait(self._turn(session, ino))
+
+    def before_change(self, session: Session, folder: int) -> None:
+        """Has the request wait until no other session may be making files in the folder."""
+        if (held := self._table.held.get(folder)) and held.holder != session.id:
+            raise MustWait(self._given_back(folder, math.inf))
+
+    def before_look(self, session: Session, folder: int) -> None:
+        """The same, but a holder that is cut off or frozen does not keep readers out."""
+        held = self._table.held.get(folder)
+        is_anothers = held and held.holder != session.id and not held.outwaited
+        if held and is_anothers and self._sessions.by_id[held.holder].connection:
+            raise MustWait(self._given_back(folder, CACHE_SECONDS))
+
+    def is_leased(self, ino: int) -> bool:
+        return ino in self._table.held
 
     def take(self, session: Session, ino: int) -> int:
         """Returns the lease's fence."""
@@ -96,12 +112,12 @@ class Leasing:
     def _revoke(self, ino: int) -> None:
         with self._store.transaction():
             self._end(ino)
-            self._specs.spoil(ino)
+            for notice in self.on_revoked:
+                notice(ino)
 
     def _session_ended(self, session: Session) -> None:
         for ino in [ino for ino, held in self._table.held.items() if held.holder == session.id]:
             self._revoke(ino)
-            self._specs.settle(ino)
 
     @asynccontextmanager
     async def _turn(self, session: Session, ino: int) -> AsyncIterator[None]:
@@ -115,9 +131,20 @@ class Leasing:
             self._table.leave_queue(ino, session.id)
             self._signals.fire(ino)
 
+    @asynccontextmanager
+    async def _given_back(self, folder: int, patience: float) -> AsyncIterator[None]:
+        """There is no queue, since a folder is leased only once."""
+        with trio.move_on_after(patience):
+            while folder in self._table.held:
+                with trio.move_on_at(self._press(folder)):
+                    await self._signals.wait(folder)
+        if held := self._table.held.get(folder):
+            held.outwaited = True
+        yield
+
     def _press(self, ino: int) -> float:
         if not (held := self._table.held.get(ino)):
-            return float("inf")  # it is another waiter's turn
+            return math.inf  # it is another waiter's turn
         step, again_at = self._table.press(ino, trio.current_time())
         holder = self._sessions.by_id[held.holder]
         if step is Step.RECALL:

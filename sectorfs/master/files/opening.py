@@ -10,7 +10,7 @@ from sectorfs.master.files.contents import Contents, require_file
 from sectorfs.master.files.leasing import Leasing
 from sectorfs.master.files.locking import Locking
 from sectorfs.master.inode import Inode
-from sectorfs.master.namespace.access import Access, User, without_set_ids
+from sectorfs.master.namespace.access import Access, User, require_named, without_set_ids
 from sectorfs.master.namespace.lookup import check_name
 from sectorfs.master.namespace.names import Names
 from sectorfs.master.namespace.orphans import Orphans
@@ -69,8 +69,13 @@ class OpenFiles:
         self.names.check_may_add(user, folder, request.name)
         inode = self.names.new_inode(user, folder, stat.S_IFREG | request.mode & 0o7777)
         self.names.enter(user, (folder.ino, request.name), inode)
-        handle = self._new_handle(user, inode, request.serial, request.read, request.write)
-        return self._opened(session, handle, inode, with_lease=True)
+        return self.open_new(user, inode, request.serial, request.read, request.write)
+
+    def open_new(
+        self, user: User, inode: Inode, number: int, read: bool = True, write: bool = True
+    ) -> Opened:
+        handle = self._new_handle(user, inode, number, read, write)
+        return self._opened(user.session, handle, inode, with_lease=True)
 
     def close(self, request: Close, session: Session) -> None:
         handle, handles = request.handle, self.access.handles
@@ -118,6 +123,9 @@ class OpenFiles:
         return self._lease(session, inode)
 
     def commit(self, request: Commit, session: Session) -> Attr:
+        if request.naming:
+            check_handle(session, request.handle, write=True)
+            self.names.name_spare(request.handle.ino, request.naming, session)
         inode = self._through(request.handle, session, os.W_OK)
         self.leasing.use(session, inode.ino, request.fence)
         written = self.contents.write(
@@ -138,6 +146,7 @@ class OpenFiles:
     def _through(self, handle: Handle, session: Session, want: int) -> Inode:
         check_handle(session, handle, read=want == os.R_OK, write=want == os.W_OK)
         inode = self.tree.get(handle.ino)
+        require_named(inode)
         if inode.nlink:  # privileges go by path, and an orphan has none
             self.access.authority.check_privilege(handle.uid, handle.ino, want)
         return inode

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 
 from sectorfs.errors import SectorError
 from sectorfs.master.authority import Authority
-from sectorfs.master.inode import Inode
+from sectorfs.master.files.leasing import Leasing
+from sectorfs.master.inode import NO_FOLDER, Inode
 from sectorfs.master.sessions.session import Handles, Session
 from sectorfs.master.tree import Tree
 from sectorfs.protocol.namespace import ROOT_INO, WORK_INO
@@ -26,11 +27,19 @@ def without_set_ids(mode: int) -> int:
     return mode & ~(stat.S_ISUID | (stat.S_ISGID if mode & stat.S_IXGRP else 0))
 
 
+def require_named(inode: Inode) -> None:
+    if inode.parent == NO_FOLDER:
+        raise SectorError(errno.ESTALE, "the file could not be given its name")
+
+
 class Access:
-    def __init__(self, tree: Tree, handles: Handles, authority: Authority) -> None:
+    def __init__(
+        self, tree: Tree, handles: Handles, authority: Authority, leasing: Leasing
+    ) -> None:
         self.tree = tree
         self.handles = handles
         self.authority = authority
+        self.leasing = leasing
 
     def user(self, session: Session, caller: Caller) -> "User":
         effective = self.authority.user(session.peer, caller)
@@ -102,6 +111,7 @@ class User:
     def reach(self, ino: int) -> Inode:
         """The inode, if the user has it open or could have come to it by a path."""
         inode = self._access.tree.get(ino)
+        require_named(inode)
         if not (self.has_walked or self._holds(ino)):
             self.require_path_to(inode)
         return inode
@@ -118,12 +128,18 @@ class User:
             errno.EACCES, f"uid {self.uid} may not search a folder above inode {inode.ino}"
         )
 
-    def folder(self, ino: int) -> Inode:
+    def searchable(self, ino: int) -> Inode:
         """A folder in which the user may look names up."""
         folder = self.reach(ino)
         if not folder.is_folder:
             raise SectorError(errno.ENOTDIR)
         self.require(folder, os.X_OK)
+        return folder
+
+    def folder(self, ino: int) -> Inode:
+        """The same, for a change of its names."""
+        folder = self.searchable(ino)
+        self._access.leasing.before_change(self.session, ino)
         return folder
 
     def _is_foreign_job_state(self, inode: Inode) -> bool:

@@ -8,7 +8,7 @@ from sectorfs.errors import SectorError
 from sectorfs.master.files.contents import Contents, clamp_time, require_file
 from sectorfs.master.files.leasing import Leasing
 from sectorfs.master.inode import Inode
-from sectorfs.master.namespace.access import Access, User, without_set_ids
+from sectorfs.master.namespace.access import Access, User, require_named, without_set_ids
 from sectorfs.master.sessions.session import Session, check_handle
 from sectorfs.master.tree import Tree
 from sectorfs.protocol.namespace import Attr, SetAttr
@@ -31,6 +31,7 @@ class Attributes:
             if handle.ino != request.ino:
                 raise SectorError(errno.EBADF, "the handle is of another file")
         inode = self._tree.get(request.ino) if handle else user.reach(request.ino)
+        require_named(inode)
         writers = self._access.handles.writers(session, inode.ino)
         is_writer = handle.writable if handle else user.uid in writers
         now = self._tree.now()

@@ -23,6 +23,13 @@ class Links:
         self._tree.add_entry(*place, inode.ino)
         self._touch(place[0], inode.ctime, inode.is_folder)
 
+    def name_spare(self, place: Place, spare: Inode, mode: int, gid: int, time: int) -> Inode:
+        self._orphans.drop(spare.ino)
+        times = dict.fromkeys(("atime", "mtime", "ctime"), time)
+        inode = self._tree.update(spare.ino, mode=mode, nlink=1, gid=gid, parent=place[0], **times)
+        self.enter(place, inode)
+        return inode
+
     def remove(self, place: Place, inode: Inode, remover: Session | None) -> None:
         now = self._tree.now()
         self._tree.drop_entry(*place)

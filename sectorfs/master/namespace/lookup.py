@@ -52,8 +52,8 @@ class Lookups:
         return self._access.user(session, request.caller).reach(request.ino).attr
 
     def lookup(self, request: Lookup, session: Session) -> Attr:
-        folder = self._access.user(session, request.caller).folder(request.parent)
-        return self._step(folder, request.name).attr
+        folder = self._access.user(session, request.caller).searchable(request.parent)
+        return self._step(session, folder, request.name).attr
 
     def read_link(self, request: ReadLink, session: Session) -> bytes:
         inode = self._access.user(session, request.caller).reach(request.ino)
@@ -67,6 +67,7 @@ class Lookups:
         if not folder.is_folder:
             raise SectorError(errno.ENOTDIR)
         user.require(folder, os.R_OK)
+        self._access.leasing.before_look(session, folder.ino)
         limit = max(1, min(request.limit, MAX_LISTING))
         entries = self._tree.entries(folder.ino, request.after, limit + 1)
         if not (user.may(folder, os.X_OK) or user.has_walked):
@@ -87,7 +88,7 @@ class Lookups:
             user.require(here, os.X_OK)
             if name == b".." and here.ino == ROOT_INO:
                 raise SectorError(errno.EXDEV, "the path leads out of Sector")
-            found = self._step(here, name)
+            found = self._step(session, here, name)
             if not stat.S_ISLNK(found.mode) or not (ahead or request.follow):
                 here = found
                 continue
@@ -102,12 +103,16 @@ class Lookups:
                 ahead += reversed(_parts(found.target))
         return here.attr
 
-    def _step(self, folder: Inode, name: bytes) -> Inode:
+    def _step(self, session: Session, folder: Inode, name: bytes) -> Inode:
         if name == b".":
             return folder
         if name == b"..":
             return self._tree.get(folder.parent)
-        return existing(self._tree, folder, name)
+        try:
+            return existing(self._tree, folder, name)
+        except SectorError:
+            self._access.leasing.before_look(session, folder.ino)
+            raise
 
 
 def _name_only(entry: Entry) -> Entry:

@@ -6,13 +6,14 @@ import stat
 from typing import Any
 
 from sectorfs.errors import SectorError, quoted
-from sectorfs.master.inode import Inode
+from sectorfs.master.inode import NO_FOLDER, Inode
 from sectorfs.master.namespace.access import Access, User, without_set_ids
 from sectorfs.master.namespace.links import Links, Place
 from sectorfs.master.namespace.lookup import MAX_PATH, check_name, existing
 from sectorfs.master.sessions.session import Session
 from sectorfs.master.spool.specs import Specs
 from sectorfs.master.tree import Tree
+from sectorfs.protocol.files import Naming
 from sectorfs.protocol.jobs import is_result_name
 from sectorfs.protocol.namespace import (
     JOBS_INO,
@@ -61,6 +62,20 @@ class Names:
             inode = self.new_inode(user, folder, kind | request.mode & 0o7777, rdev=rdev)
         self.enter(user, (folder.ino, request.name), inode)
         return inode.attr
+
+    def name_spare(self, ino: int, naming: Naming, session: Session) -> Inode:
+        spare = self._tree.get(ino)
+        if spare.parent != NO_FOLDER:
+            return spare
+        user = self._access.user(session, naming.caller)
+        folder = user.folder(naming.parent)
+        self.check_free(user, folder, naming.name)
+        if user.uid != spare.uid or folder.ino == JOBS_INO:
+            raise SectorError(errno.EPERM, "a spare is for its owner, and cannot be a spec")
+        mode = stat.S_IFREG | naming.mode & 0o777
+        time = folder.next_ctime(naming.time, self._tree.now())
+        place = (folder.ino, naming.name)
+        return self._links.name_spare(place, spare, mode, gid_in(folder, user), time)
 
     def link(self, request: Link, session: Session) -> Attr:
         user = self._access.user(session, request.caller)
@@ -135,14 +150,11 @@ class Names:
             self._specs.arrived(user, source, old)
 
     def new_inode(self, user: User, folder: Inode, mode: int, **columns: Any) -> Inode:
-        gid = user.caller.gid
+        gid = gid_in(folder, user)
         if stat.S_ISDIR(mode):
             mode = mode & ~(stat.S_ISUID | stat.S_ISGID) | folder.mode & stat.S_ISGID
-        if folder.mode & stat.S_ISGID:
-            gid = folder.gid
-            runs_as_group = mode & stat.S_IXGRP and not stat.S_ISDIR(mode)
-            if runs_as_group and not user.is_root and not user.in_group(gid):
-                mode &= ~stat.S_ISGID
+        elif mode & stat.S_IXGRP and not user.is_root and not user.in_group(gid):
+            mode &= ~stat.S_ISGID
         from_job = int(self._tree.is_below(folder.ino, WORK_INO))
         return self._tree.make(mode, user.uid, gid, folder.ino, from_job=from_job, **columns)
 
@@ -172,8 +184,10 @@ class Names:
         if by_folder != old.is_folder:
             raise SectorError(errno.EISDIR if old.is_folder else errno.ENOTDIR)
         _check_not_spool(old)
-        if old.is_folder and not self._tree.is_empty(old.ino):
-            raise SectorError(errno.ENOTEMPTY)
+        if old.is_folder:
+            self._access.leasing.before_change(user.session, old.ino)
+            if not self._tree.is_empty(old.ino):
+                raise SectorError(errno.ENOTEMPTY)
 
     def _check_may_move(
         self, user: User, folder: Inode, inode: Inode, new_folder: Inode, new_name: bytes
@@ -183,6 +197,11 @@ class Names:
         _check_not_spool(inode)
         if inode.is_folder and folder.ino != new_folder.ino:
             user.require(inode, os.W_OK)  # its ".." changes
+
+
+def gid_in(folder: Inode, user: User) -> int:
+    """Of what the user makes there."""
+    return folder.gid if folder.mode & stat.S_ISGID else user.caller.gid
 
 
 def _check_target(target: bytes) -> None:

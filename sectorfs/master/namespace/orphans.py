@@ -30,7 +30,14 @@ class Orphans:
         """What is small and unused goes at once; the rest when its time has come."""
         unused = self._is_unused(inode.ino, remover)
         if not (unused and self._tree.is_empty(inode.ino) and self._erase_some(inode)):
-            self._store.write("INSERT INTO orphans VALUES (?)", inode.ino)
+            self.keep(inode.ino)
+
+    def keep(self, ino: int) -> None:
+        """Until nobody uses it."""
+        self._store.write("INSERT INTO orphans VALUES (?)", ino)
+
+    def drop(self, ino: int) -> None:
+        self._store.write("DELETE FROM orphans WHERE ino = ?", ino)
 
     def closed(self, ino: int, closer: Session) -> None:
         inode = self._tree.find(ino)
@@ -86,6 +93,6 @@ class Orphans:
                 return False
         if inode.xattr_bytes:
             self._store.write("DELETE FROM xattrs WHERE ino = ?", inode.ino)
-        self._store.write("DELETE FROM orphans WHERE ino = ?", inode.ino)
+        self.drop(inode.ino)
         self._tree.erase(inode.ino)
         return True

@@ -7,8 +7,7 @@ from sectorfs.master.replicas.catalog import Catalog
 from sectorfs.master.replicas.placement import Leaning
 from sectorfs.master.replicas.recent import Recent
 from sectorfs.master.tree import Tree
-
-INDEX_SUFFIX = b".idx"
+from sectorfs.protocol.extents import INDEX_SUFFIX
 
 
 class Families:
@@ -25,10 +24,11 @@ class Families:
     def of_name(self, folder: int, name: bytes) -> Leaning:
         if not name:
             return Leaning(os.urandom(8))
-        seed = b"%d/%s" % (folder, name.removesuffix(INDEX_SUFFIX))
+        # By the older inode where there is one, as that may have been placed before it was named.
+        pair = self.pair(folder, name)
+        seed = b"%d" % min(pair) if pair else b"%d/%s" % (folder, name.removesuffix(INDEX_SUFFIX))
         if chosen := self._chosen.get(seed):
             return Leaning(seed, chosen)
-        pair = self.pair(folder, name)
         return Leaning(seed, next(filter(None, map(self._catalog.holders_at_end, pair)), ()))
 
     def of_extent(self, extent: bytes) -> Leaning:

@@ -16,7 +16,6 @@ from sectorfs.master.replicas import files
 from sectorfs.master.replicas.catalog import Extent
 from sectorfs.master.replicas.chores import Chores
 from sectorfs.master.replicas.core import Core
-from sectorfs.master.replicas.families import INDEX_SUFFIX
 from sectorfs.master.replicas.fleet import Fleet
 from sectorfs.master.replicas.ledger import SliceRow
 from sectorfs.master.replicas.pacing import run_in_turns
@@ -26,7 +25,15 @@ from sectorfs.master.replicas.routes import Audit, CheckReadable, ClusterRoutes
 from sectorfs.master.replicas.topology import TopologyFile
 from sectorfs.master.store.store import Store
 from sectorfs.master.tree import Tree
-from sectorfs.protocol.extents import Grant, Layout, NewExtent, Placement, SlaveInfo, Slice
+from sectorfs.protocol.extents import (
+    INDEX_SUFFIX,
+    Grant,
+    Layout,
+    NewExtent,
+    Placement,
+    SlaveInfo,
+    Slice,
+)
 from sectorfs.security.tickets import Signer
 from sectorfs.sizes import parse_size
 from sectorfs.wire.rpc import Connection, Routes

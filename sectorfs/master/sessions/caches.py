@@ -112,9 +112,10 @@ def _subjects(request: Request[Any], reply: object) -> Iterator[Hashable]:
         yield attr.ino
     if ino := getattr(request, "ino", 0):
         yield ino
-    if parent := getattr(request, "parent", 0):
+    place = getattr(request, "naming", None) or request
+    if parent := getattr(place, "parent", 0):
         yield parent
-        yield parent, getattr(request, "name", EVERY_NAME)
+        yield parent, getattr(place, "name", EVERY_NAME)
     if isinstance(request, Rename):
         yield request.new_parent
         yield request.new_parent, request.new_name

@@ -68,7 +68,7 @@ def test_a_number_out_of_range_fails_its_own_transaction_only(store):
 
 
 @on_both_stores
-async def test_writers_share_one_commit_and_wait_for_it(store, nursery):
+async def test_writers_share_one_commit_and_wait_for_it(store):
     async def write(name):
         store.set_setting(name, b"")
         await store.synced()
@@ -78,10 +78,16 @@ async def test_writers_share_one_commit_and_wait_for_it(store, nursery):
     async with trio.open_nursery() as writers:
         for number in range(20):
             writers.start_soon(write, str(number))
-        await trio.testing.wait_all_tasks_blocked()
-        assert seen == []
-        nursery.start_soon(store.run)
     assert seen == [1] * 20
+
+
+@on_both_stores
+async def test_what_nobody_waits_for_is_committed_too(store, nursery):
+    nursery.start_soon(store.run)
+    store.set_setting("name", b"")
+    with trio.fail_after(30):
+        while not store.committed:
+            await trio.sleep(0.01)
     nursery.cancel_scope.cancel()
 
 
