@@ -1,7 +1,6 @@
 """An inode as the master stores it."""
 
 import stat
-from typing import Any
 
 import msgspec
 
@@ -37,7 +36,7 @@ class Inode(msgspec.Struct, frozen=True, gc=False):
 
     @property
     def attr(self) -> Attr:
-        return attr_from(msgspec.structs.astuple(self)[:ATTR_COLUMNS])
+        return Attr(*msgspec.structs.astuple(self)[: ATTR_COLUMNS - 1], self.xattr_bytes > 0)
 
     @property
     def is_folder(self) -> bool:
@@ -53,8 +52,3 @@ class Inode(msgspec.Struct, frozen=True, gc=False):
 
 
 ATTR_COLUMNS = len(Attr.__struct_fields__)
-
-
-def attr_from(columns: tuple[Any, ...]) -> Attr:
-    """From the first ATTR_COLUMNS of an inode's row."""
-    return Attr(*(*columns[:-1], columns[-1] > 0))

@@ -119,6 +119,7 @@ class Term:
         desk.add(namespace.GetAttr, lookups.get_attr)
         desk.add(namespace.ReadLink, lookups.read_link)
         desk.add(namespace.ListFolder, lookups.list_folder)
+        desk.add(namespace.ListFolders, lookups.list_folders)
         desk.add(namespace.SetAttr, attributes.set_attr)
         desk.add(namespace.MakeNode, names.make_node)
         desk.add(namespace.Link, names.link)

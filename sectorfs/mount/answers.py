@@ -6,11 +6,12 @@ then. The notice of a change can overtake the answer that it outdates, so change
 
 import math
 import stat
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
 
+from msgspec import Struct
 from msgspec.structs import replace
 
-from sectorfs.protocol.namespace import JOBS_INO, Attr
+from sectorfs.protocol.namespace import JOBS_INO, Attr, Entry
 from sectorfs.protocol.sessions import CACHE_SECONDS
 
 Key = TypeVar("Key")
@@ -32,22 +33,26 @@ class Recent(Generic[Key, Value]):
         self._next_turn = -math.inf
 
     def put(self, key: Key, value: Value, now: float) -> None:
+        self.latest(now)[key] = value
+
+    def latest(self, now: float) -> dict[Key, Value]:
+        """Where to put items now."""
         if now >= self._next_turn:
             self._old, self._new = self._new, {}
             self._next_turn = now + self._seconds
-        self._new[key] = value
+        return self._new
 
     def get(self, key: Key, default: Value) -> Value:
         return self._new.get(key, self._old.get(key, default))
 
 
-class Answer(NamedTuple):
+class Answer(Struct, frozen=True, gc=False):
     attr: Attr
     asked: float
     amended: float = -math.inf  # it includes this mount's changes from before then
 
 
-class _Binding(NamedTuple):
+class _Binding(Struct, frozen=True, gc=False):
     ino: int = 0
     asked: float = -math.inf
     in_kernel_until: float = -math.inf
@@ -67,14 +72,18 @@ class Answers:
 
     def trust(self, subject: int | Name, answer: Answer, now: float) -> float:
         """For how many more seconds an answer holds, about its inode or a name of it."""
-        if self._any_changed < answer.asked:
-            return self.trust_all(answer.asked, now)
-        changed = max(self._changes.get(subject, -math.inf), self._all_changed)
-        if changed >= answer.asked and not (
-            subject == answer.attr.ino and changed < answer.amended
+        amended = answer.amended if subject == answer.attr.ino else -math.inf
+        return self.trust_since(subject, answer.asked, now, amended)
+
+    def trust_since(
+        self, subject: int | Name, asked: float, now: float, amended: float = -math.inf
+    ) -> float:
+        known = max(asked, amended)
+        if self._any_changed >= known and known <= max(
+            self._changes.get(subject, -math.inf), self._all_changed
         ):
             return 0.0
-        return max(answer.asked + TRUST_SECONDS - now, 0.0)
+        return max(asked + TRUST_SECONDS - now, 0.0)
 
     def trust_all(self, asked: float, now: float) -> float:
         """For how many more seconds every answer holds that was asked for then."""
@@ -101,19 +110,27 @@ class Answers:
         return seconds
 
     def note_name(self, name: Name, answer: Answer, now: float) -> float:
-        """Returns the kernel's time-out.
-
-        Taking a name back from the kernel needs the folder's lock, which a caller may hold while
-        it waits for the very mount that waits for us. So the kernel keeps no names of a folder
-        in which that has just been necessary.
-        """
-        uncached = name[0] == JOBS_INO or self._contended.get(name[0], -math.inf) > now
-        seconds = 0.0 if uncached else self.trust(name, answer, now)
+        """Returns the kernel's time-out."""
+        seconds = self.trust(name, answer, now) if self.caches_names(name[0], now) else 0.0
         until = self._names.get(name, _UNBOUND).in_kernel_until
         if seconds:
             until = max(until, answer.asked + CACHE_SECONDS)
         self._names.put(name, _Binding(answer.attr.ino, answer.asked, until), now)
         return seconds
+
+    def note_listed(self, folder: int, entries: list[Entry], asked: float, now: float) -> None:
+        """`note_attr` and `note_name` for each, given `trust_all` and `caches_names`."""
+        attrs, names, until = self._attrs.latest(now), self._names.latest(now), now + CACHE_SECONDS
+        for entry in entries:
+            attr = entry.attr
+            attrs[attr.ino] = Answer(attr, asked)
+            names[folder, entry.name] = _Binding(attr.ino, asked, until)
+
+    def caches_names(self, folder: int, now: float) -> bool:
+        """Taking a name back from the kernel needs the folder's lock, which a caller may hold while
+        it waits for the very mount that waits for us. So the kernel keeps no names of a folder in
+        which that has just been necessary."""
+        return folder != JOBS_INO and self._contended.get(folder, -math.inf) <= now
 
     def changed(self, subject: int | Name, now: float) -> None:
         self._changes.put(subject, now, now)

@@ -15,7 +15,7 @@ from sectorfs.client.files import Files
 from sectorfs.errors import SectorError
 from sectorfs.mount.answers import Answer, Answers, Name, Recent, Value
 from sectorfs.mount.sizes import Sizes
-from sectorfs.protocol.namespace import FIRST_VIRTUAL_INO, JOBS_INO, Attr, GetAttr
+from sectorfs.protocol.namespace import FIRST_VIRTUAL_INO, JOBS_INO, Attr, Entry, GetAttr
 from sectorfs.protocol.sessions import CACHE_SECONDS, Caller, Invalidate
 
 BLOCK_SIZE = 256 << 10  # what programs are advised to read and write at once
@@ -125,6 +125,31 @@ class Caches:
         if name[0] == JOBS_INO:
             entry.attr_timeout = 0
         return entry
+
+    def tell_listed(
+        self,
+        folder: int,
+        entries: list[Entry],
+        asked: float,
+        reply: Callable[[Entry, pyfuse3.EntryAttributes], bool],
+    ) -> None:
+        """`tell_entry` for as many as `reply` takes, but quicker. Nothing may have changed since
+        they were asked for, and the folder must be one whose names the kernel caches."""
+        now = trio.current_time()
+        seconds = self.answers.trust_all(asked, now)
+        when, sizes, count = self._attr_told.latest(now), self._sizes.latest(now), 0
+        for entry in entries:
+            attr = entry.attr
+            if stat.S_ISREG(attr.mode) and not self._files.is_open(attr.ino):
+                when[attr.ino], sizes[attr.ino] = now, attr.size
+                told = to_kernel(attr, seconds)
+            else:
+                told = self.tell_attr(Answer(attr, asked))
+            told.entry_timeout = seconds
+            if not reply(entry, told):
+                break
+            count += 1
+        self.answers.note_listed(folder, entries[:count], asked, now)
 
     def tell_new_entry(self, name: Name, answer: Answer) -> pyfuse3.EntryAttributes:
         self.answers.made_here(name, answer.attr, trio.current_time())

@@ -3,84 +3,94 @@
 import bisect
 import itertools
 import stat
-from dataclasses import dataclass
 
 import pyfuse3
 import trio
 from pyfuse3 import ReaddirToken, RequestContext
 
-from sectorfs.client.client import Client
 from sectorfs.client.files import Files
 from sectorfs.mount.answers import Answer
 from sectorfs.mount.caches import Caches, to_kernel
 from sectorfs.mount.callers import caller_of
 from sectorfs.mount.handlers import handler
 from sectorfs.mount.views import Child, Views, is_virtual
-from sectorfs.protocol.namespace import Entry, ListFolder, Listing
+from sectorfs.mount.walks import Page, Walks
+from sectorfs.protocol.namespace import MAX_LISTING, Entry
 from sectorfs.protocol.sessions import Caller
 
 DOTS = 2  # the positions that "." and ".." take up, before the master's cookies
-SMALLEST_PAGE, LARGEST_PAGE = 128, 4096
+END_OF_FOLDER = (1 << 63) - 1  # the hooks answer a read there
+SMALLEST_PAGE = 128
 USEFUL_SECONDS = 0.2  # what must be left of an entry's time-out, or each stat would ask again
 
 
-@dataclass(slots=True)
-class Page:
-    listing: Listing
-    after: int
-    asked: float
-
-
 class OpenFolder:
-    def __init__(self, client: Client, caches: Caches, caller: Caller, ino: int) -> None:
-        self._client = client
+    def __init__(self, walks: Walks, caches: Caches, caller: Caller, ino: int) -> None:
+        self._walks = walks
         self._caches = caches
         self._caller = caller
         self._ino = ino
         self._page: Page | None = None
 
     async def read(self, position: int, token: ReaddirToken) -> None:
-        after = max(position - DOTS, 0)
-        page = self._page
-        if position == 0 or page is None or after < page.after:
-            page = await self._fetch(after, LARGEST_PAGE)
-            first, just_fetched = 0, True
-        else:
-            entries = page.listing.entries
-            first = bisect.bisect_right(entries, after, key=lambda entry: entry.cookie)
-            spent = (
-                page.listing.more if first == len(entries) else self._is_old(page, entries[first])
-            )
-            if just_fetched := spent:
-                # A slow reader gets small pages, since it would not use up large ones in time.
-                page = await self._fetch(after, min(max(2 * first, SMALLEST_PAGE), LARGEST_PAGE))
-                first = 0
+        page, first, is_new = await self._page_at(position)
         reply_dots(token, position, self._ino, page.listing.parent)
-        entries = page.listing.entries
-        all_fresh = just_fetched or self._is_untouched(page)
-        for index in range(first, len(entries)):
-            entry = entries[index]
-            if not all_fresh and index > first and self._is_old(page, entry):
+        entries = page.listing.entries[first:]
+        last = entries[-1] if entries and not page.listing.more else None
+
+        def reply(entry: Entry, told: pyfuse3.EntryAttributes) -> bool:
+            position = END_OF_FOLDER if entry is last else entry.cookie + DOTS
+            return pyfuse3.readdir_reply(token, entry.name, told, position)
+
+        is_cached = self._caches.answers.caches_names(self._ino, trio.current_time())
+        if is_cached and self._is_untouched(page):
+            self._caches.tell_listed(self._ino, entries, page.asked, reply)
+            return
+        for index, entry in enumerate(entries):
+            if index and not is_new and self._is_old(page, entry):
                 return
-            told = self._caches.tell_entry((self._ino, entry.name), Answer(entry.attr, page.asked))
-            if not pyfuse3.readdir_reply(token, entry.name, told, entry.cookie + DOTS):
+            answer = Answer(entry.attr, page.asked)
+            if not reply(entry, self._caches.tell_entry((self._ino, entry.name), answer)):
                 return
 
+    async def _page_at(self, position: int) -> tuple[Page, int, bool]:
+        """With the index of the next entry, and whether the page is new to this reader."""
+        page, after = self._page, max(position - DOTS, 0)
+        if position == 0 or page is None or after < page.after:
+            return self._take_listed_ahead(after) or await self._fetch(after, MAX_LISTING), 0, True
+        entries = page.listing.entries
+        first = bisect.bisect_right(entries, after, key=lambda entry: entry.cookie)
+        if page.listing.more if first == len(entries) else self._is_old(page, entries[first]):
+            # A slow reader gets small pages, since it would not use up large ones in time.
+            limit = min(max(2 * first, SMALLEST_PAGE), MAX_LISTING)
+            return await self._fetch(after, limit), 0, True
+        return page, first, False
+
+    def _take_listed_ahead(self, after: int) -> Page | None:
+        page = None if after else self._walks.take(self._caller, self._ino)
+        if page is None or not (self._is_untouched(page) or self._is_still_true(page)):
+            return None
+        self._page = page
+        return page
+
     async def _fetch(self, after: int, limit: int) -> Page:
-        asked = trio.current_time()
-        listing = await self._client.call(ListFolder(self._caller, self._ino, after, limit))
-        self._page = Page(listing, after, asked)
+        self._page = await self._walks.fetch(self._caller, self._ino, after, limit)
         return self._page
 
     def _is_untouched(self, page: Page) -> bool:
         return self._caches.answers.trust_all(page.asked, trio.current_time()) >= USEFUL_SECONDS
 
+    def _is_still_true(self, page: Page) -> bool:
+        seconds = self._caches.answers.trust_since(self._ino, page.asked, trio.current_time())
+        return seconds >= USEFUL_SECONDS and not any(
+            self._is_old(page, entry) for entry in page.listing.entries
+        )
+
     def _is_old(self, page: Page, entry: Entry) -> bool:
         """The kernel would take old attributes for news, and cut its pages to an old size."""
-        trust, now = self._caches.answers.trust, trio.current_time()
-        answer = Answer(entry.attr, page.asked)
-        name = (self._ino, entry.name)
-        return min(trust(entry.attr.ino, answer, now), trust(name, answer, now)) < USEFUL_SECONDS
+        trust, now = self._caches.answers.trust_since, trio.current_time()
+        subjects = (entry.attr.ino, (self._ino, entry.name))
+        return min(trust(subject, page.asked, now) for subject in subjects) < USEFUL_SECONDS
 
 
 class OpenVirtualFolder:
@@ -112,7 +122,7 @@ class OpenVirtualFolder:
 class Folders:
     def __init__(self, files: Files, caches: Caches, views: Views) -> None:
         self._files = files
-        self._client = files.client
+        self._walks = Walks(files.client)
         self._caches = caches
         self._views = views
         self._open: dict[int, OpenFolder | OpenVirtualFolder] = {}
@@ -124,7 +134,7 @@ class Folders:
         if is_virtual(ino):
             self._open[fh] = OpenVirtualFolder(self._views, caller_of(context), ino)
         else:
-            self._open[fh] = OpenFolder(self._client, self._caches, caller_of(context), ino)
+            self._open[fh] = OpenFolder(self._walks, self._caches, caller_of(context), ino)
         return fh
 
     @handler

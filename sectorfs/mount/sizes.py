@@ -29,6 +29,10 @@ class Sizes:
         if is_open:
             self._hold_notices(ino, now + WAKING_SECONDS, now)
 
+    def latest(self, now: float) -> dict[int, int]:
+        """Where to note the sizes of many files that are not open."""
+        return self._told.latest(now)
+
     def must_refuse(self, ino: int, end: int, began: float, now: float) -> bool:
         """For a read that found the file to end at `end`. The kernel repeats it only once."""
         overlaps_refusal = began <= self._refused.get(ino, -math.inf)

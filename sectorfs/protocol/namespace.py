@@ -14,6 +14,7 @@ FIRST_VIRTUAL_INO = 1 << 62  # the master stays below; mounts number their own e
 JOBS_NAME = b".jobs"
 RESERVED_NAMES = (b".replicas", b".cluster")  # in the root
 MAX_NAME = 255
+MAX_LISTING = 4096
 MAX_FILE_SIZE = 1 << 60
 
 RENAME_NOREPLACE = 1
@@ -135,7 +136,17 @@ class ListFolder(Request[Listing], frozen=True):
     caller: Caller
     ino: int
     after: int = 0  # a cookie
-    limit: int = 4096
+    limit: int = MAX_LISTING
+
+
+class ListFolders(Request[dict[int, Listing]], frozen=True):
+    """Lists `ino`, and goes on depth first through the folders below it and then those `ahead`,
+    for about `room` entries. Of those others, any that cannot be listed at once is left out."""
+
+    caller: Caller
+    ino: int
+    ahead: list[int]
+    room: int
 
 
 class GetXattr(Request[bytes], frozen=True):

@@ -43,20 +43,20 @@ class Leasing:
         if not self._table.may_write(ino, session.id):
             raise MustWait(self._turn(session, ino))
 
+    def is_anothers(self, session: Session, ino: int) -> bool:
+        return ino in self._table.held and self._table.held[ino].holder != session.id
+
     def before_change(self, session: Session, folder: int) -> None:
         """Has the request wait until no other session may be making files in the folder."""
-        if (held := self._table.held.get(folder)) and held.holder != session.id:
+        if self.is_anothers(session, folder):
             raise MustWait(self._given_back(folder, math.inf))
 
     def before_look(self, session: Session, folder: int) -> None:
         """The same, but a holder that is cut off or frozen does not keep readers out."""
-        held = self._table.held.get(folder)
-        is_anothers = held and held.holder != session.id and not held.outwaited
-        if held and is_anothers and self._sessions.by_id[held.holder].connection:
-            raise MustWait(self._given_back(folder, CACHE_SECONDS))
-
-    def is_leased(self, ino: int) -> bool:
-        return ino in self._table.held
+        if self.is_anothers(session, folder):
+            held = self._table.held[folder]
+            if self._sessions.by_id[held.holder].connection and not held.outwaited:
+                raise MustWait(self._given_back(folder, CACHE_SECONDS))
 
     def take(self, session: Session, ino: int) -> int:
         """Returns the lease's fence."""
@@ -95,6 +95,9 @@ class Leasing:
 
     async def _tidy_soon(self) -> None:
         await trio.sleep(TIDY_SECONDS)
+        self._tidy()
+
+    def _tidy(self) -> None:
         with self._store.transaction():
             for ino in self._ended - self._table.held.keys():
                 self._store.write(_DELETE, ino)
@@ -116,6 +119,7 @@ class Leasing:
                 notice(ino)
 
     def _session_ended(self, session: Session) -> None:
+        self._tidy()  # no row may outlast its session
         for ino in [ino for ino, held in self._table.held.items() if held.holder == session.id]:
             self._revoke(ino)
 

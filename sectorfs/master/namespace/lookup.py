@@ -1,5 +1,6 @@
 """Finding names: lookups, whole paths, listings and symlinks."""
 
+import contextlib
 import errno
 import os
 import stat
@@ -11,12 +12,14 @@ from sectorfs.master.namespace.access import Access, User
 from sectorfs.master.sessions.session import Session
 from sectorfs.master.tree import Tree
 from sectorfs.protocol.namespace import (
+    MAX_LISTING,
     MAX_NAME,
     ROOT_INO,
     Attr,
     Entry,
     GetAttr,
     ListFolder,
+    ListFolders,
     Listing,
     Lookup,
     ReadLink,
@@ -25,7 +28,7 @@ from sectorfs.protocol.namespace import (
 
 MAX_PATH = 4095
 MAX_SYMLINKS = 40
-MAX_LISTING = 4096
+FOLDER_COST = 4  # entries
 _SHARED_AND_STICKY = stat.S_ISVTX | stat.S_IWOTH
 
 
@@ -63,16 +66,22 @@ class Lookups:
 
     def list_folder(self, request: ListFolder, session: Session) -> Listing:
         user = self._access.user(session, request.caller)
-        folder = user.reach(request.ino)
-        if not folder.is_folder:
-            raise SectorError(errno.ENOTDIR)
-        user.require(folder, os.R_OK)
-        self._access.leasing.before_look(session, folder.ino)
-        limit = max(1, min(request.limit, MAX_LISTING))
-        entries = self._tree.entries(folder.ino, request.after, limit + 1)
-        if not (user.may(folder, os.X_OK) or user.has_walked):
-            entries = [_name_only(entry) for entry in entries]
-        return Listing(folder.parent, entries[:limit], more=len(entries) > limit)
+        return self._list(user, request.ino, request.after, request.limit)
+
+    def list_folders(self, request: ListFolders, session: Session) -> dict[int, Listing]:
+        user = self._access.user(session, request.caller)
+        listings = {request.ino: (first := self._list(user, request.ino, 0, MAX_LISTING))}
+        room = min(request.room, MAX_LISTING) - len(first.entries)
+        waiting = request.ahead[::-1] + _folders_in(first)
+        while waiting and room > 0:
+            ino, room = waiting.pop(), room - FOLDER_COST
+            if self._access.leasing.is_anothers(session, ino):
+                continue
+            with contextlib.suppress(SectorError):
+                listing = listings[ino] = self._list(user, ino, 0, MAX_LISTING)
+                room -= len(listing.entries)
+                waiting += _folders_in(listing)
+        return listings
 
     def resolve(self, request: Resolve, session: Session) -> Attr:
         if len(request.path) > MAX_PATH:
@@ -103,6 +112,18 @@ class Lookups:
                 ahead += reversed(_parts(found.target))
         return here.attr
 
+    def _list(self, user: User, ino: int, after: int, limit: int) -> Listing:
+        folder = user.reach(ino)
+        if not folder.is_folder:
+            raise SectorError(errno.ENOTDIR)
+        user.require(folder, os.R_OK)
+        self._access.leasing.before_look(user.session, ino)
+        limit = max(1, min(limit, MAX_LISTING))
+        entries = self._tree.entries(ino, after, limit + 1)
+        if not (user.has_walked or user.may(folder, os.X_OK)):
+            entries = [_name_only(entry) for entry in entries]
+        return Listing(folder.parent, entries[:limit], more=len(entries) > limit)
+
     def _step(self, session: Session, folder: Inode, name: bytes) -> Inode:
         if name == b".":
             return folder
@@ -113,6 +134,11 @@ class Lookups:
         except SectorError:
             self._access.leasing.before_look(session, folder.ino)
             raise
+
+
+def _folders_in(listing: Listing) -> list[int]:
+    """The first last."""
+    return [entry.attr.ino for entry in listing.entries[::-1] if stat.S_ISDIR(entry.attr.mode)]
 
 
 def _name_only(entry: Entry) -> Entry:

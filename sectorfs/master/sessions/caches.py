@@ -15,7 +15,7 @@ from sectorfs.master.sessions.interests import Interests
 from sectorfs.master.sessions.session import Session
 from sectorfs.master.sessions.sessions import Sessions
 from sectorfs.master.tree import Tree
-from sectorfs.protocol.namespace import Attr, ListFolder, Listing, Rename
+from sectorfs.protocol.namespace import Attr, ListFolder, ListFolders, Listing, Rename
 from sectorfs.protocol.sessions import CACHE_SECONDS, Invalidate
 from sectorfs.wire.messages import Request
 
@@ -120,6 +120,11 @@ def _subjects(request: Request[Any], reply: object) -> Iterator[Hashable]:
         yield request.new_parent
         yield request.new_parent, request.new_name
     if isinstance(request, ListFolder) and isinstance(reply, Listing):
-        yield request.ino, EVERY_NAME
-        for entry in reply.entries:
-            yield entry.attr.ino
+        yield from _listed(request.ino, reply)
+    if isinstance(request, ListFolders) and isinstance(reply, dict):
+        for folder, listing in reply.items():
+            yield from _listed(folder, listing)
+
+
+def _listed(folder: int, listing: Listing) -> list[Hashable]:
+    return [folder, (folder, EVERY_NAME), *[entry.attr.ino for entry in listing.entries]]
