@@ -26,7 +26,7 @@ from sectorfs.wire.messages import Request
 from sectorfs.wire.rpc import Connection
 
 TEND_SECONDS = 0.25
-IDLE_SECONDS = 3.0  # after which a lease goes back: if we died with it, others would wait
+IDLE_SECONDS = 3.0  # after which a lease goes back, so that nobody has to recall it
 MOST_NAMES = 1 << 17  # of one folder
 _NEED_NO_NAMES = (Commit, NameSpare, OpenSpares, LetGo)
 

@@ -8,7 +8,7 @@ import trio
 from msgspec.structs import replace
 
 from sectorfs.errors import SectorError
-from sectorfs.protocol import extents, files, jobs, namespace
+from sectorfs.protocol import extents, files, filling, jobs, namespace
 from sectorfs.protocol.namespace import JOBS_INO, ROOT_INO, WORK_INO
 from sectorfs.wire.identity import Role
 from tests.support.master import ROOT, on_both_stores
@@ -45,7 +45,13 @@ async def test_no_value_in_a_request_harms_the_master(master, root):
     await user.call(jobs.ClaimRun(1))
     file = await user.file(folder, b"made", replication=1, xattrs={b"user.a": b""})
     lock = files.Lock(files.LockKind.SHARED, 1, 0, 10, 1, False)
+    [spare] = await user.ask(filling.OpenSpares, 1)
     for request in [
+        filling.OpenSpares(ROOT, 1),
+        filling.NameSpare(spare.handle, files.Naming(ROOT, folder, b"made", 0o644, 1)),
+        filling.LetGo([], [folder]),
+        filling.MakeFolder(ROOT, folder, b"folder", 0o755),
+        namespace.ListFolders(ROOT, ROOT_INO, [folder], 100),
         namespace.Lookup(ROOT, ROOT_INO, b"f"),
         namespace.Resolve(ROOT, b"d", mount_points=(b"/m",)),
         namespace.ListFolder(ROOT, folder),

@@ -15,6 +15,7 @@ from sectorfs.master.sessions.sessions import Sessions
 from sectorfs.master.signals import Signals
 from sectorfs.master.store.store import Store
 from sectorfs.protocol.files import RecallLease, ReleaseLease
+from sectorfs.protocol.filling import FOLDER_RECALL_SECONDS
 from sectorfs.protocol.sessions import CACHE_SECONDS
 
 log = logging.getLogger(__name__)
@@ -49,14 +50,15 @@ class Leasing:
     def before_change(self, session: Session, folder: int) -> None:
         """Has the request wait until no other session may be making files in the folder."""
         if self.is_anothers(session, folder):
-            raise MustWait(self._given_back(folder, math.inf))
+            holder = self._sessions.by_id[self._table.held[folder].holder]
+            raise MustWait(self._taken_back(folder, FOLDER_RECALL_SECONDS - holder.absent_for))
 
     def before_look(self, session: Session, folder: int) -> None:
         """The same, but a holder that is cut off or frozen does not keep readers out."""
         if self.is_anothers(session, folder):
             held = self._table.held[folder]
             if self._sessions.by_id[held.holder].connection and not held.outwaited:
-                raise MustWait(self._given_back(folder, CACHE_SECONDS))
+                raise MustWait(self._outwaited(folder))
 
     def take(self, session: Session, ino: int) -> int:
         """Returns the lease's fence."""
@@ -136,15 +138,24 @@ class Leasing:
             self._signals.fire(ino)
 
     @asynccontextmanager
-    async def _given_back(self, folder: int, patience: float) -> AsyncIterator[None]:
-        """There is no queue, since a folder is leased only once."""
-        with trio.move_on_after(patience):
+    async def _taken_back(self, folder: int, patience: float) -> AsyncIterator[None]:
+        if await self._recall_folder(folder, patience):
+            self._revoke(folder)
+        yield
+
+    @asynccontextmanager
+    async def _outwaited(self, folder: int) -> AsyncIterator[None]:
+        if held := await self._recall_folder(folder, CACHE_SECONDS):
+            held.outwaited = True
+        yield
+
+    async def _recall_folder(self, folder: int, patience: float) -> Held | None:
+        """Returns the lease if it is still held. Nobody queues, as it is never given out again."""
+        with trio.move_on_after(max(patience, 0)):
             while folder in self._table.held:
                 with trio.move_on_at(self._press(folder)):
                     await self._signals.wait(folder)
-        if held := self._table.held.get(folder):
-            held.outwaited = True
-        yield
+        return self._table.held.get(folder)
 
     def _press(self, ino: int) -> float:
         if not (held := self._table.held.get(ino)):

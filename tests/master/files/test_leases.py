@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from sectorfs.master.files.leases import LONGEST_FLUSH, Held, LeaseTable, Step
 from sectorfs.protocol.files import Amendment, Commit, RecallLease, ReleaseLease, TakeLease
+from sectorfs.protocol.sessions import EndSession
 from tests.support.master import RECALL_TIMEOUT, on_both_stores, refused
 
 SESSIONS = [b"a", b"b", b"c"]
@@ -45,6 +46,14 @@ def test_a_lease_is_revoked_only_after_silence_or_an_endless_flush(pauses):
         if commits and now == commits[0]:
             table.committed(1, last_commit := commits.pop(0))
     assert now == min(last_commit + 10, 10 * LONGEST_FLUSH)
+
+
+async def test_the_lease_on_a_closed_file_does_not_outlast_its_session(master, alice, root):
+    await alice.write("f")
+    await alice.call(EndSession())
+    await master.restart()
+    await root.connect()
+    assert (await root.commit(await root.open("f", write=True), 10)).size == 20
 
 
 def test_a_holder_is_asked_afresh_by_a_waiter_who_comes_much_later():

@@ -1,0 +1,169 @@
+import errno
+import stat
+
+import pytest
+import trio
+from msgspec.structs import replace
+
+from sectorfs.protocol.extents import Slice
+from sectorfs.protocol.files import Commit, Naming, Open, RecallLease
+from sectorfs.protocol.filling import (
+    FOLDER_RECALL_SECONDS,
+    LetGo,
+    MakeFolder,
+    NameSpare,
+    OpenSpares,
+)
+from sectorfs.protocol.namespace import JOBS_INO, ROOT_INO, Link
+from sectorfs.protocol.sessions import CACHE_SECONDS, EndSession
+from tests.support.master import ALICE, BOB, on_both_stores, refused
+
+
+@pytest.fixture
+async def folder(alice):
+    """`d`, which is open to all and leased to Alice."""
+    return (await alice.ask(MakeFolder, ROOT_INO, b"d", 0o777)).attr.ino
+
+
+@pytest.fixture
+async def spare(alice):
+    return (await alice.ask(OpenSpares, 1))[0]
+
+
+def naming(spare, folder, name=b"f", caller=ALICE):
+    return NameSpare(spare.handle, Naming(caller, folder, name, 0o640, 0))
+
+
+async def first_commit(visitor, spare, named):
+    extent = await visitor.extent(10)
+    slices = [Slice(0, 10, extent.id, 0)]
+    return Commit(spare.handle, spare.lease.fence, [extent], slices, 10, 1, naming=named)
+
+
+async def seconds_for(action):
+    began = trio.current_time()
+    await action
+    return trio.current_time() - began
+
+
+@on_both_stores
+async def test_one_commit_makes_a_whole_file(master, alice, folder, spare):
+    commit = await first_commit(alice, spare, naming(spare, folder).naming)
+    before = master.term.store.committed
+    attr = await alice.call(commit)
+    assert master.term.store.committed == before + 1
+    assert (attr.mode, attr.nlink, attr.uid, attr.size) == (stat.S_IFREG | 0o640, 1, ALICE.uid, 10)
+    await alice.call(LetGo([spare.handle], []))
+    await trio.sleep(5)
+    assert await alice.stat("d/f") == attr
+
+
+async def test_a_late_naming_does_not_bring_a_removed_file_back(alice, folder, spare):
+    await alice.call(naming(spare, folder))
+    await alice.remove("d/f")
+    await alice.call(await first_commit(alice, spare, naming(spare, folder).naming))
+    assert await alice.names("d") == []
+
+
+async def test_a_spare_is_of_no_use_without_its_name(alice, root, spare):
+    with refused(errno.ESTALE, "name"):
+        await alice.call(await first_commit(alice, spare, None))
+    with refused(errno.ESTALE, "name"):
+        await root.ask(Open, spare.attr.ino)
+    with refused(errno.ESTALE, "name"):
+        await alice.ask(Link, spare.attr.ino, ROOT_INO, b"f")
+
+
+async def test_a_naming_is_checked_like_any_other_new_name(alice, bob, folder, spare):
+    closed = (await bob.mkdir("bobs")).ino
+    await alice.write("d/taken")
+    for request, code in [
+        (naming(spare, closed), errno.EACCES),
+        (naming(spare, folder, b"taken"), errno.EEXIST),
+        (naming(spare, folder, b"a/b"), errno.EINVAL),
+        (naming(spare, JOBS_INO, b"job.toml"), errno.EPERM),
+        (naming(spare, folder, caller=BOB), errno.EPERM),
+    ]:
+        with refused(code):
+            await alice.call(request)
+    with refused(errno.EBADF):
+        await bob.call(naming(spare, folder, caller=BOB))
+    request = naming(spare, folder)
+    attr = await alice.call(replace(request, naming=replace(request.naming, mode=0o6755)))
+    assert stat.S_IMODE(attr.mode) == 0o755
+
+
+async def test_a_commit_that_fails_leaves_no_name(alice, folder, spare):
+    commit = await first_commit(alice, spare, naming(spare, folder).naming)
+    with refused(errno.EINVAL):
+        await alice.call(replace(commit, size=5))
+    assert await alice.names("d") == []
+    assert (await alice.call(commit)).size == 10
+
+
+@pytest.mark.parametrize("with_the_session", [False, True])
+async def test_unused_spares_leave_nothing_behind(master, alice, with_the_session):
+    before = master.count("inodes")
+    spares = await alice.ask(OpenSpares, 5)
+    await alice.call(EndSession() if with_the_session else LetGo([s.handle for s in spares], []))
+    await trio.sleep(2)
+    assert [master.count(table) for table in ("inodes", "orphans", "leases")] == [before, 0, 0]
+
+
+async def test_the_maker_is_told_what_its_files_there_will_be(alice, root):
+    await root.mkdir("shared", 0o777)
+    shared = await root.change("shared", gid=2000, mode=0o2777)
+    single = await alice.mkdir("single")
+    await alice.set_xattr("single", b"user.sector.replication", b"1")
+    made = [
+        await alice.ask(MakeFolder, parent, b"new", mode)
+        for parent, mode in [(ROOT_INO, 0o755), (shared.ino, 0o755), (single.ino, 0o755)]
+    ]
+    assert [(one.leased, one.spare_gid) for one in made] == [(True, 1001), (True, 2000), (True, None)]
+    assert not (await alice.ask(MakeFolder, ROOT_INO, b"closed", 0o555)).leased
+
+
+@pytest.mark.parametrize("restart", [False, True])
+async def test_another_session_finds_the_names_that_were_put_off(
+    master, alice, bob, folder, spare, nursery, restart
+):
+    async def answer_the_recall():
+        while not any(isinstance(told, RecallLease) for told in alice.told):
+            await trio.sleep(0.01)
+        await alice.call(naming(spare, folder))
+        await alice.call(LetGo([], [folder]))
+
+    if restart:
+        await master.restart()
+        await alice.connect([spare.handle])
+        await bob.connect()
+    nursery.start_soon(answer_the_recall)
+    with refused(errno.EEXIST):
+        await bob.create("d/f", exclusive=True)
+
+
+@pytest.mark.parametrize("action", ["names", "remove", "rename"])
+async def test_whatever_depends_on_the_folders_names_recalls_it(alice, root, folder, action):
+    await root.mkdir("other")
+    arguments = {"names": ["d"], "remove": ["d", True], "rename": ["other", "d"]}[action]
+    assert await seconds_for(getattr(root, action)(*arguments)) >= CACHE_SECONDS
+    assert {told.ino for told in alice.told} == {folder}
+
+
+async def test_a_silent_holder_delays_one_look_and_one_change(alice, bob, folder, spare):
+    assert await seconds_for(bob.names("d")) == pytest.approx(CACHE_SECONDS)
+    assert await seconds_for(bob.names("d")) == 0
+    assert await seconds_for(bob.write("d/f")) == pytest.approx(FOLDER_RECALL_SECONDS)
+    assert await seconds_for(bob.write("d/g")) == 0
+    with refused(errno.EEXIST):
+        await alice.call(await first_commit(alice, spare, naming(spare, folder).naming))
+    assert (await bob.stat("d/f")).uid == BOB.uid
+    await alice.call(naming(spare, folder, b"free"))
+
+
+async def test_a_holder_that_has_been_away_delays_nobody(alice, bob, folder):
+    alice.connection.close()
+    await trio.sleep(0.1)
+    assert await seconds_for(bob.names("d")) == 0
+    await trio.sleep(FOLDER_RECALL_SECONDS + 0.5)
+    assert await seconds_for(bob.write("d/f")) == 0
