@@ -5,7 +5,7 @@ import errno
 import itertools
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 import trio
@@ -61,7 +61,7 @@ class Client:
             if self.send_ahead:
                 await self.send_ahead(request)
             if isinstance(request, Mutation):
-                return await self._change(request, excuses)
+                return cast(Reply, await self._change(request, excuses))
             return await self._deliver(request, excuses)
         if self.session.connection is None:
             excuses.append(str(self.session.trouble))

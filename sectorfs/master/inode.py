@@ -1,6 +1,7 @@
 """An inode as the master stores it."""
 
 import stat
+from typing import Any
 
 import msgspec
 
@@ -36,7 +37,7 @@ class Inode(msgspec.Struct, frozen=True, gc=False):
 
     @property
     def attr(self) -> Attr:
-        return Attr(*msgspec.structs.astuple(self)[: ATTR_COLUMNS - 1], self.xattr_bytes > 0)
+        return attr_from(msgspec.structs.astuple(self)[:ATTR_COLUMNS])
 
     @property
     def is_folder(self) -> bool:
@@ -52,3 +53,8 @@ class Inode(msgspec.Struct, frozen=True, gc=False):
 
 
 ATTR_COLUMNS = len(Attr.__struct_fields__)
+
+
+def attr_from(columns: tuple[Any, ...]) -> Attr:
+    """From the first ATTR_COLUMNS of an inode's row."""
+    return Attr(*(*columns[:-1], columns[-1] > 0))

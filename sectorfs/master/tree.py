@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from sectorfs.errors import SectorError
-from sectorfs.master.inode import ATTR_COLUMNS, Inode
+from sectorfs.master.inode import ATTR_COLUMNS, Inode, attr_from
 from sectorfs.master.store.store import Store
 from sectorfs.protocol.namespace import (
     FIRST_VIRTUAL_INO,
@@ -19,7 +19,6 @@ from sectorfs.protocol.namespace import (
     JOBS_NAME,
     ROOT_INO,
     WORK_INO,
-    Attr,
     Entry,
 )
 
@@ -102,7 +101,7 @@ class Tree:
 
     def entries(self, folder: int, after: int, limit: int) -> list[Entry]:
         rows = self._store.rows(_LIST, folder, after, limit)
-        return [Entry(row[0], row[1], Attr(*row[2:-1], row[-1] > 0)) for row in rows]
+        return [Entry(row[0], row[1], attr_from(row[2:])) for row in rows]
 
     def add_entry(self, parent: int, name: bytes, ino: int) -> None:
         # Newer entries come first, so a program that makes files as it lists does reach the end.

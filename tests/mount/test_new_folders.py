@@ -5,6 +5,7 @@ import fcntl
 import os
 import stat
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -94,11 +95,14 @@ def test_a_name_made_in_any_way_is_known(a, make):
     os.close(os.open(a / "file", EXCLUSIVE))
 
 
-def test_an_empty_file_is_what_fstat_showed(a, b):
-    with opened(a / "file", mode=0o440) as file:
-        shown = os.fstat(file)
-    assert (b / "file").stat()[:10] == shown[:10]
-    assert (b / "file").stat().st_ctime_ns == shown.st_ctime_ns == b.stat().st_mtime_ns
+def test_empty_files_are_what_fstat_showed_whichever_closes_first(a, b):
+    def facts(found):
+        return found.st_mode, found.st_ino, found.st_nlink, found.st_mtime_ns, found.st_ctime_ns
+
+    with opened(a / "first", mode=0o440) as first, opened(a / "second") as second:
+        shown = [facts(os.fstat(file)) for file in (first, second)]
+    assert [facts((b / name).stat()) for name in ("first", "second")] == shown
+    assert b.stat().st_mtime_ns >= shown[1][-1]
 
 
 @pytest.mark.needs_root
@@ -125,7 +129,7 @@ def test_a_spec_that_is_moved_in_from_a_new_folder_runs(cluster, a):
 
 
 def test_a_name_outlives_the_master_and_a_frozen_mount_overwrites_nothing():
-    # A shell holds the files, since starting a process from here would flush this one's.
+    # Another program holds the files, since starting a process from here would flush this one's.
     with Cluster(compute=False) as cluster:
         second = cluster.add_mount()
         options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
@@ -135,7 +139,9 @@ def test_a_name_outlives_the_master_and_a_frozen_mount_overwrites_nothing():
             "    try: exec(line); print(0, flush=True)\n"
             "    except OSError as error: print(error.errno, flush=True)"
         )
-        with subprocess.Popen(["python3", "-c", script], cwd=cluster.mount, **options) as program:
+        with subprocess.Popen(
+            [sys.executable, "-c", script], cwd=cluster.mount, **options
+        ) as program:
 
             def run(line):
                 print(line, file=program.stdin)

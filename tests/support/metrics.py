@@ -2,6 +2,7 @@
 
 import re
 import urllib.request
+from collections import Counter
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -27,6 +28,12 @@ def value(cluster, service, name, **labels):
         for sample in family.samples
         if sample.name == f"sector_{name}" and labels.items() <= sample.labels.items()
     )
+
+
+def requests_taken(cluster, service):
+    families = text_string_to_metric_families(text_of(cluster, service))
+    [samples] = [family.samples for family in families if family.name == "sector_requests"]
+    return Counter({sample.labels["request"]: sample.value for sample in samples})
 
 
 def wait_until_whole(cluster):

@@ -24,11 +24,14 @@ class Links:
         self._touch(place[0], inode.ctime, inode.is_folder)
 
     def name_spare(self, place: Place, spare: Inode, mode: int, gid: int, time: int) -> Inode:
-        self._orphans.drop(spare.ino)
+        """`time` is when the client made the file."""
+        now = self._tree.now()
+        time = spare.next_ctime(time, now)
         times = dict.fromkeys(("atime", "mtime", "ctime"), time)
-        inode = self._tree.update(spare.ino, mode=mode, nlink=1, gid=gid, parent=place[0], **times)
-        self.enter(place, inode)
-        return inode
+        self._orphans.drop(spare.ino)
+        self._tree.add_entry(*place, spare.ino)
+        self._touch(place[0], self._tree.get(place[0]).next_ctime(time, now), 0)
+        return self._tree.update(spare.ino, mode=mode, nlink=1, gid=gid, parent=place[0], **times)
 
     def remove(self, place: Place, inode: Inode, remover: Session | None) -> None:
         now = self._tree.now()

@@ -73,9 +73,8 @@ class Names:
         if user.uid != spare.uid or folder.ino == JOBS_INO:
             raise SectorError(errno.EPERM, "a spare is for its owner, and cannot be a spec")
         mode = stat.S_IFREG | naming.mode & 0o777
-        time = folder.next_ctime(naming.time, self._tree.now())
         place = (folder.ino, naming.name)
-        return self._links.name_spare(place, spare, mode, gid_in(folder, user), time)
+        return self._links.name_spare(place, spare, mode, gid_in(folder, user), naming.time)
 
     def link(self, request: Link, session: Session) -> Attr:
         user = self._access.user(session, request.caller)

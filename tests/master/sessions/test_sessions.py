@@ -75,10 +75,15 @@ async def test_no_answer_tells_of_what_is_not_yet_durable(master, alice, bob, mo
         await user.ask(*request)
         answered.append(trio.current_time())
 
+    async def wait_for_the_disk():
+        while store.uncommitted:
+            await trio.sleep(0.01)
+
     answered, store = [], master.term.store
     async with trio.open_nursery() as nursery:
         with monkeypatch.context() as patch:
             patch.setattr(store, "commit", lambda: None)
+            patch.setattr(store, "synced", wait_for_the_disk)
             nursery.start_soon(ask, alice, MakeNode, ROOT_INO, b"d", 0)
             nursery.start_soon(look)
             await trio.sleep(1)
