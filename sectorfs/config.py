@@ -140,11 +140,15 @@ def user_config_folder() -> Path:
     return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "sector"
 
 
+def user_data_folder() -> Path:
+    return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "sector"
+
+
 def default_local_folder() -> Path:
-    """Where `sector up` keeps its cluster, unless told otherwise."""
+    """Where `sector up` keeps its cluster by default: apart from that of `sector init`."""
     if os.geteuid() == 0:
         return ROOTS_LOCAL_FOLDER
-    return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "sector"
+    return user_data_folder().with_name("sector-local")
 
 
 def find_client_config(given: Path | None = None) -> Path:

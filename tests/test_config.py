@@ -83,7 +83,7 @@ def test_a_user_finds_roots_local_cluster_only_for_want_of_another(tmp_path, mon
         monkeypatch.setenv(variable, str(tmp_path))
     for name in ("ROOTS_LOCAL_FOLDER", "SYSTEM_CONFIG_FOLDER"):
         monkeypatch.setattr(configs, name, tmp_path / name)
-    for name in ("ROOTS_LOCAL_FOLDER", "SYSTEM_CONFIG_FOLDER", "sector"):
+    for name in ("ROOTS_LOCAL_FOLDER", "SYSTEM_CONFIG_FOLDER", "sector-local", "sector"):
         (tmp_path / name).mkdir()
         (tmp_path / name / "client.toml").touch()
         assert configs.find_client_config() == tmp_path / name / "client.toml"

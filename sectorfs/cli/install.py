@@ -16,7 +16,7 @@ import click
 from sectorfs.cli.common import config_option, load_client_config
 from sectorfs.cli.host import UNITS
 from sectorfs.cli.security import Command, ask_security, read_secret, secret_option
-from sectorfs.config import SYSTEM_CONFIG_FOLDER, user_config_folder
+from sectorfs.config import SYSTEM_CONFIG_FOLDER, user_config_folder, user_data_folder
 from sectorfs.errors import SectorError
 from sectorfs.protocol.security import MakeToken
 from sectorfs.security.credentials import fingerprint, read_ca, read_identity
@@ -101,7 +101,7 @@ def make_layout(
     if os.geteuid() == 0:
         usual = (SYSTEM_CONFIG_FOLDER, SYSTEM_DATA_FOLDER, Path("/sector"))
     else:
-        usual = (user_config_folder(), Path.home() / ".local/share/sector", Path.home() / "sector")
+        usual = (user_config_folder(), user_data_folder(), Path.home() / "sector")
     folders = (config_dir or usual[0], data_dir or usual[1], mount or usual[2])
     return Layout(*folders, listen, chosen, metrics)
 

@@ -21,7 +21,7 @@ folder_option = click.option(
     type=click.Path(path_type=Path, file_okay=False),
     default=default_local_folder,
     help="Holds the cluster's data. Default: /var/lib/sector-local for root, else "
-    "~/.local/share/sector.",
+    "~/.local/share/sector-local.",
 )
 
 

@@ -10,6 +10,7 @@ from click.testing import CliRunner
 
 from contrib.reference import contexts, sector, sphere
 from sectorfs.cli.fstab import mount_arguments
+from sectorfs.config import default_local_folder
 from sectorfs.security.recovery import RecoveryKey
 from tests.support.cluster import PROGRAMS
 
@@ -79,6 +80,15 @@ def test_init_prints_json_and_puts_the_metrics_where_it_is_told(tmp_path):
     for service, status in (("master", 0), ("slave", 78)):
         check = ["serve", service, "--check", f"--config={tmp_path}/etc/master.toml"]
         assert subprocess.run([PROGRAMS / "sector", *check], timeout=100).returncode == status
+
+
+def test_an_ordinary_users_init_leaves_the_folder_of_up_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "geteuid", lambda: os.getuid() or 2001)
+    for name in ("XDG_CONFIG_HOME", "XDG_DATA_HOME"):
+        monkeypatch.setenv(name, str(tmp_path / name))
+    assert CliRunner().invoke(sector, ["init", "127.0.0.1"]).exit_code == 0
+    assert (tmp_path / "XDG_DATA_HOME/sector/security").is_dir()
+    assert not default_local_folder().exists()
 
 
 def test_install_under_a_root_writes_there_and_remove_leaves_no_file(tmp_path):

@@ -92,16 +92,13 @@ def test_a_folder_in_the_mount_is_not_copied_into_itself(cluster, folder):
     assert (folder / "data-2/deep").is_dir()
 
 
-def test_a_tree_with_a_mount_in_it_is_copied_but_for_the_copy_itself(tmp_path):
-    with Cluster(slaves=1, compute=False) as cluster:
-        home = tmp_path / "home"
-        (home / "sector").mkdir(parents=True)
+def test_a_tree_with_a_mount_in_it_is_copied_but_for_the_copy_itself():
+    cluster = Cluster(slaves=1, compute=False)
+    (tree := cluster.home / "tree").mkdir()
+    cluster.mount = tree / "sector"
+    with cluster:
         (cluster.mount / "file").write_text("text")
-        cluster.sector("mount", "--detach", home / "sector")
-        try:
-            done = cluster.sector("put", home, "/backup", check=False)
-        finally:
-            cluster.run("fusermount3", "-u", home / "sector")
+        done = cluster.sector("put", tree, "/backup", check=False)
         assert "it is the copy itself" in done.stderr
         assert (cluster.mount / "backup/sector/file").read_text() == "text"
         assert not (cluster.mount / "backup/sector/backup").exists()
