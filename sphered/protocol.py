@@ -188,6 +188,12 @@ class Progress(Request[None], frozen=True):
     attempts: dict[int, float]  # from 0 to 1
 
 
+class Computed(Request[None], frozen=True):
+    """To sphered: the attempt has only its last output to store, and has given up its slots."""
+
+    attempt: int
+
+
 class Trouble(enum.IntEnum):
     NONE = 0
     EXPIRED = 1

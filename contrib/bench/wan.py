@@ -20,15 +20,17 @@ from contrib.bench.harness import (
     timed,
     write_random,
 )
-from contrib.bench.sorters import GIGABYTE, generate, validate
+from contrib.bench.sorters import GIGABYTE, validate
 from contrib.testbed import Link, Testbed
 from tests.support.cluster import Cluster
 from tests.support.waiting import wait_for
+from udfs.terasort import RECORD
 
 ROUND_TRIP_MS = 80
 LIMITED_MBITS = 200
 SORT_MBITS = 25
-SORT_NODES = {"spe": {"slots": 2}}  # as on a real node; `sector up` shares this one's cores out
+SORT_SLOTS = (1, 2)
+PARTS_AT_SITE = 5
 IPERF_SECONDS = 10
 SLOW_START_SECONDS = 5
 BESIDE_SECONDS = 30
@@ -88,28 +90,37 @@ def limited(report: Report) -> None:
 
 
 def terasort(report: Report) -> None:
-    seconds, crossed = {}, {}
-    for delay in (0, ROUND_TRIP_MS):
-        link = Link(delay, mbits=SORT_MBITS, emulated=True)
-        with (
-            Testbed(4, link) as bed,
-            Cluster(slaves=4, testbed=bed, settings=SORT_NODES) as cluster,
-        ):
-            generate(cluster, "unsorted", GIGABYTE)
-            before = bytes_between_sites(bed)
-            spec = {"app": "terasort", "input": "unsorted", "output": "sorted", "replication": 1}
-            seconds[delay] = time_job(cluster, "sorted", spec)
-            crossed[delay] = bytes_between_sites(bed) - before
-            validate(cluster, "sorted", "unsorted", GIGABYTE)
-    report.table(
-        [
-            f"TeraSort of 1 GB, four sites, {SORT_MBITS} Mbit/s links",
-            "Seconds",
-            "MiB between sites",
-        ],
-        [(f"{ms} ms", f"{seconds[ms]:.1f}", f"{crossed[ms] / MIB:.0f}") for ms in seconds],
-    )
-    report.at_most("TeraSort at 80 ms over no delay", seconds[ROUND_TRIP_MS] / seconds[0], 1.2)
+    rows = []
+    for slots in SORT_SLOTS:
+        (near, _), (far, crossed) = (time_sort(slots, delay) for delay in (0, ROUND_TRIP_MS))
+        rows.append((slots, f"{near:.1f}", f"{far:.1f}", f"{crossed / MIB:.0f}"))
+        report.at_most(f"TeraSort at 80 ms over no delay, {slots} SPEs a site", far / near, 1.2)
+    title = f"TeraSort of 1 GB, four sites, {SORT_MBITS} Mbit/s links: SPEs a site"
+    report.table([title, "No delay, s", f"{ROUND_TRIP_MS} ms, s", "MiB between sites"], rows)
+
+
+def time_sort(slots: int, delay: int) -> tuple[float, int]:
+    """Seconds, and the bytes that crossed between sites."""
+    with (
+        Testbed(4, Link(delay, mbits=SORT_MBITS, emulated=True)) as bed,
+        Cluster(slaves=4, testbed=bed, settings={"spe": {"slots": slots}}) as cluster,
+    ):
+        # Not by teragen, whose parts fall unevenly: the site with the most would set the time.
+        (cluster.mount / "unsorted").mkdir()
+        os.setxattr(cluster.mount / "unsorted", "user.sector.replication", b"1")
+        records = GIGABYTE // (len(bed.sites) * PARTS_AT_SITE)
+        for site in bed.sites:
+            folder = cluster.add_mount(site=site) / "unsorted"
+            for part in range(PARTS_AT_SITE):
+                (path := folder / f"{site}-{part}").write_bytes(os.urandom(records * RECORD))
+                if holders(path) != [f"slave-{site}"]:
+                    raise SystemExit(f"a part from site {site} is held by {holders(path)}")
+        before = bytes_between_sites(bed)
+        spec = {"app": "terasort", "input": "unsorted", "output": "sorted", "replication": 1}
+        seconds = time_job(cluster, "sorted", spec)
+        crossed = bytes_between_sites(bed) - before
+        validate(cluster, "sorted", "unsorted", records * len(bed.sites) * PARTS_AT_SITE)
+    return seconds, crossed
 
 
 def listing(report: Report) -> None:

@@ -18,6 +18,7 @@ from sectorfs.metrics import Metric
 from sectorfs.wire.rpc import Connection, Routes
 from sphered.jobs.errors import JobFailure
 from sphered.protocol import (
+    Computed,
     DescribeHost,
     DriverCall,
     EndJob,
@@ -84,6 +85,10 @@ class Host:
         self._note_progress(request)
         return None
 
+    def note_computed(self, news: Computed) -> None:
+        if (running := self._running.get(news.attempt)) and running.attempt:
+            self._scheduler.computed(running.attempt)
+
     def _note_progress(self, progress: Progress) -> None:
         self.note_alive()
         for number, fraction in progress.attempts.items():
@@ -132,6 +137,7 @@ class Pool(abc.ABC):
         self._routes = Routes()
         for request in (Progress, Locate, Retarget, DriverCall):
             self._routes.add(request, self._route)
+        self._routes.add(Computed, self._note_computed)
         nursery.start_soon(self._dispatch)
 
     @property
@@ -262,6 +268,11 @@ class Pool(abc.ABC):
         if host := self._by_connection.get(connection):
             return await host.answer(request)
         raise SectorError(errno.ECANCELED, "it has been given no attempt")
+
+    async def _note_computed(self, news: Computed, connection: Connection) -> None:
+        if host := self._by_connection.get(connection):
+            host.note_computed(news)
+            self._news.set()
 
     @contextlib.asynccontextmanager
     async def _employing(

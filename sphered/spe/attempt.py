@@ -1,7 +1,9 @@
 """One attempt at a task: serving its worker, holding it to its limits, and checking its claims."""
 
 import errno
+import math
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import trio
@@ -29,13 +31,16 @@ from sphered.spe.attachments import AttachmentCache, is_plain_path
 from sphered.spe.config import SpeConfig
 from sphered.spe.failures import describe_exit, describe_failure
 from sphered.spe.objects import ObjectName, ObjectStore
-from sphered.spe.runner.port import Failed, Lane, Outcome
+from sphered.spe.runner.port import Chunk, Failed, Lane, Outcome
+from sphered.spe.sandbox.boxes import Boxes
 from sphered.spe.sandbox.line import HungUp
 from sphered.spe.sandbox.pool import Pool
 from sphered.spe.sandbox.sandbox import PATIENCE, JobProcess, Sandbox, Tenancy, User
 from sphered.spe.transfer import Caller, Fetcher, Pusher
 from sphered.spe.worker import messages
 from sphered.spe.worker.messages import Answer, Fork, Run
+
+LEAST_OVERLAPPED = 8 << 20  # a smaller last push is over too soon to give up a slot for
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,7 @@ class Node:
     pool: Pool
     objects: ObjectStore
     attachments: AttachmentCache
+    last_pushes: trio.Semaphore  # that go on without a slot
 
 
 class Attempt:
@@ -59,6 +65,8 @@ class Attempt:
         self._pusher = Pusher(node.io, sphered, request)
         self._sandbox: Sandbox | None = None
         self._log = ""
+        self._time_limit = trio.CancelScope()
+        self._last_chunks: list[Chunk] = []
         config, limits = node.config, request.task.limits
         self._fork = Fork(
             python=isinstance(self._task.program, Udf | Driver) or bool(self._task.combiner),
@@ -74,9 +82,9 @@ class Attempt:
 
     @property
     def progress(self) -> float:
-        return self._sandbox.boxes.progress if self._sandbox else 0.0
+        return self._sandbox.boxes.progress if self._sandbox else float(bool(self._last_chunks))
 
-    async def run(self) -> Result:
+    async def run(self, give_up_slots: Callable[[], None]) -> Result:
         request = self._request
         attached = tuple((each.name, each.mode, each.source.key) for each in request.attachments)
         tenancy = Tenancy(request.job, self._fork, attached)
@@ -85,7 +93,10 @@ class Attempt:
             self._check_limits()
             async with self._node.pool.lease(user, tenancy, for_driver=not self.slots) as sandbox:
                 job = sandbox.job or await self._begin(sandbox, tenancy)
-                return self._result(await self._supervise(sandbox, job))
+                outcome = await self._supervise(sandbox, job)
+            if self._last_chunks:
+                await self._push_last(sandbox.boxes, give_up_slots)
+            return self._result(outcome)
         except Failed as failure:
             reason = describe_failure(self._task, str(failure), self._log, self._fork)
             return Result(failure=reason, log=self._log)
@@ -117,7 +128,7 @@ class Attempt:
             raise HungUp
         self._sandbox = sandbox
         try:
-            with trio.move_on_after(seconds):
+            with trio.move_on_after(seconds) as self._time_limit:
                 async with open_background() as nursery:
                     nursery.start_soon(job.log.follow)
                     nursery.start_soon(_hold_to_limits, sandbox, job)
@@ -147,9 +158,16 @@ class Attempt:
                     into = boxes.inbox[offset : offset + end - start]
                     await boxes.note_use(into)
                     await self._fetcher.read(source, start, into)
-                case messages.Push(chunks):
-                    await self._pusher.push(chunks, boxes.outbox, boxes.descriptor)
-                    await boxes.note_use(boxes.outbox[: sum(each.length for each in chunks)])
+                case messages.ClaimOutbox():
+                    await self._wait_for_outbox(boxes)
+                case messages.Push(chunks, last):
+                    if self._last_chunks or boxes.pushing.locked():
+                        raise ProtocolError("it pushed from an outbox that was not its own")
+                    self._pusher.check(chunks, boxes.outbox)
+                    if last and self.slots and _bytes_in(chunks) >= LEAST_OVERLAPPED:
+                        self._last_chunks, answer = chunks, Answer(b"put off")
+                    else:
+                        await self._push(chunks, boxes)
                 case messages.Recall(name, lasting):
                     if (held := objects.recall(self._object(name, lasting))) is not None:
                         job.allow_object(given := os.dup(held))
@@ -165,6 +183,27 @@ class Attempt:
             finally:
                 if given is not None:
                     os.close(given)
+
+    async def _wait_for_outbox(self, boxes: Boxes) -> None:
+        """The time is another attempt's, so it does not count against this one's limit."""
+        left = self._time_limit.deadline - trio.current_time()
+        self._time_limit.deadline = math.inf
+        await boxes.wait_for_outbox()
+        self._time_limit.deadline = trio.current_time() + left
+
+    async def _push(self, chunks: list[Chunk], boxes: Boxes) -> None:
+        await self._pusher.push(chunks, boxes.outbox, boxes.descriptor)
+        await boxes.note_use(boxes.outbox[: _bytes_in(chunks)])
+
+    async def _push_last(self, boxes: Boxes, give_up_slots: Callable[[], None]) -> None:
+        """Meanwhile the job's next task may run in the sandbox, up to its first output."""
+        boxes.pushing.acquire_nowait()  # before any other task can run
+        try:
+            async with self._node.last_pushes:
+                give_up_slots()
+                await self._push(self._last_chunks, boxes)
+        finally:
+            boxes.pushing.release()
 
     def _object(self, name: bytes, lasting: bool) -> ObjectName:
         return ObjectName(self._request.uid, "" if lasting else self._request.job, name[:32])
@@ -197,6 +236,10 @@ class Attempt:
             bytes_local=self._fetcher.bytes_local,
             bytes_written=pusher.bytes_written,
         )
+
+
+def _bytes_in(chunks: list[Chunk]) -> int:
+    return sum(chunk.length for chunk in chunks)
 
 
 async def _hold_to_limits(sandbox: Sandbox, job: JobProcess) -> None:

@@ -21,6 +21,7 @@ from sectorfs.wire.tasks import open_background
 from sectorfs.wire.tls import require_role
 from sphered.protocol import (
     PROGRESS_INTERVAL,
+    Computed,
     DescribeHost,
     EndJob,
     HostInfo,
@@ -51,13 +52,16 @@ class _Client:
 
 
 class Host:
-    def __init__(self, node: Node, refusal: str, only_uid: int | None) -> None:
+    def __init__(
+        self, node: Node, nursery: trio.Nursery, refusal: str, only_uid: int | None
+    ) -> None:
         self.revocations = Revocations()
         self.routes = Routes()
         self.routes.add(DescribeHost, self._describe)
         self.routes.add(RunTask, self._run_task)
         self.routes.add(EndJob, self._end_job)
         self._node = node
+        self._nursery = nursery
         self._info = HostInfo(node.config.slots, refusal, only_uid)
         self._clients: dict[Connection, _Client] = {}
         self._slots = trio.Semaphore(node.config.slots)
@@ -101,9 +105,15 @@ class Host:
         attempt = client.attempts[request.attempt] = Attempt(self._node, connection, request)
         client.jobs.add(request.job)
         client.is_busy.set()
+
+        def give_up_slots() -> None:
+            held.close()
+            self._nursery.start_soon(_tell, connection, Computed(request.attempt))
+
         try:
-            async with self._taking(attempt.slots):
-                return await attempt.run()
+            with contextlib.ExitStack() as held:
+                await self._take_slots(attempt.slots, held)
+                return await attempt.run(give_up_slots)
         except OSError as error:
             if isinstance(error, SectorError):
                 raise
@@ -130,32 +140,32 @@ class Host:
             )
         return self._info.refusal
 
-    @contextlib.asynccontextmanager
-    async def _taking(self, slots: int) -> AsyncIterator[None]:
-        async with contextlib.AsyncExitStack() as held:
-            if slots:
-                async with self._queue:
-                    for _ in range(slots):
-                        await held.enter_async_context(self._slots)
-            else:
-                await held.enter_async_context(self._drivers)
-            yield
+    async def _take_slots(self, slots: int, held: contextlib.ExitStack) -> None:
+        if not slots:
+            await self._drivers.acquire()
+            held.callback(self._drivers.release)
+            return
+        async with self._queue:
+            for _ in range(slots):
+                await self._slots.acquire()
+                held.callback(self._slots.release)
+
+
+async def _tell(connection: Connection, news: Progress | Computed) -> None:
+    with contextlib.suppress(SectorError):
+        await connection.call(news)
 
 
 async def _report_progress(
     connection: Connection, client: _Client, nursery: trio.Nursery
 ) -> NoReturn:
-    async def send(progress: Progress) -> None:
-        with contextlib.suppress(SectorError):
-            await connection.call(progress)
-
     while True:
         await client.is_busy.wait()
         await trio.sleep(PROGRESS_INTERVAL)
         if client.attempts:
             # In a task of its own, so that the beat does not slow down with the round trip.
             attempts = {number: each.progress for number, each in client.attempts.items()}
-            nursery.start_soon(send, Progress(attempts))
+            nursery.start_soon(_tell, connection, Progress(attempts))
         else:
             client.is_busy = trio.Event()
 
@@ -176,7 +186,8 @@ async def open_host(
             attachments = AttachmentCache(
                 config.data / "attachments", parse_size(config.file_cache)
             )
-            yield Host(Node(config, io, pool, objects, attachments), refusal, only_uid)
+            node = Node(config, io, pool, objects, attachments, trio.Semaphore(config.slots))
+            yield Host(node, nursery, refusal, only_uid)
 
 
 def _claim_folder(config: SpeConfig) -> contextlib.AbstractContextManager[object]:

@@ -175,15 +175,17 @@ class Pusher:
             for n in buckets
         ]
 
-    async def push(self, chunks: list[Chunk], outbox: memoryview, descriptor: int) -> None:
-        """`descriptor` is of a file that starts with the outbox."""
+    def check(self, chunks: list[Chunk], outbox: memoryview) -> None:
         task = self._request.task
         for chunk in chunks:
             lanes = MAX_OUTDIR_FILES if chunk.lane is Lane.FILE else task.buckets or 1
             end = chunk.offset + chunk.length
             if not (0 <= chunk.number < lanes and 0 <= chunk.offset < end <= len(outbox)):
                 raise ProtocolError("some output is not within the outbox or the buckets")
-        drafts = draft_extents(chunks, task.routes)
+
+    async def push(self, chunks: list[Chunk], outbox: memoryview, descriptor: int) -> None:
+        """For checked chunks. `descriptor` is of a file that starts with the outbox."""
+        drafts = draft_extents(chunks, self._request.task.routes)
         written: dict[int, NewExtent] = {}
         limiter = trio.Semaphore(PUSHES_AT_ONCE)
 

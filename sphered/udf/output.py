@@ -95,8 +95,8 @@ class Output:
             self._sink.framed(bucket, bytes(view), array("q", sizes.tobytes()), is_text)
 
     def reserve(self, length: int) -> memoryview:
-        """A buffer to fill and then write, which spares a copy. It holds until the next call of
-        `reserve`, and what has been written from it must not be changed."""
+        """A buffer to fill and then write, which spares a copy. It holds until the next `reserve`
+        or the UDF's return, and what has been written from it must not be changed."""
         return self._sink.reserve(operator.index(length))
 
     def result(self, value: Any) -> None:

@@ -94,4 +94,8 @@ class Simulation:
 
     def _check(self):
         for node in self.nodes:
-            assert node.used == sum(attempt.cpus for attempt in node.attempts) <= node.slots
+            assert (
+                node.used
+                == sum(each.cpus for each in node.attempts if each.holds_slots)
+                <= node.slots
+            )

@@ -25,7 +25,10 @@ class LocalPort:
     def fetch(self, source: int, start: int, end: int, offset: int) -> None:
         self._read(source, start, self.inbox[offset : offset + end - start])
 
-    def push(self, chunks: list[Chunk]) -> None:
+    def claim_outbox(self) -> None:
+        pass
+
+    def push(self, chunks: list[Chunk], last: bool = False) -> None:
         for chunk in chunks:
             data = self.outbox[chunk.offset : chunk.offset + chunk.length]
             self._write(chunk.lane, chunk.number, data)

@@ -3,6 +3,7 @@
 Where it is cut depends on the output alone, never on timing, so every attempt makes equal extents.
 """
 
+import functools
 import itertools
 from array import array
 from collections.abc import Sequence
@@ -17,10 +18,14 @@ from sphered.spe.runner.port import MAX_CHUNKS, WINDOW, Chunk, Lane, Port
 class Outbox:
     def __init__(self, port: Port) -> None:
         self._port = port
-        self._box = port.outbox
         self._chunks: list[Chunk] = []
         self._used = 0
         self._reserved = range(0)
+
+    @functools.cached_property
+    def _box(self) -> memoryview:
+        self._port.claim_outbox()
+        return self._port.outbox
 
     def reserve(self, length: int) -> memoryview:
         """Room to build output in. It holds until the next reservation."""
@@ -49,9 +54,9 @@ class Outbox:
             data = data[length:]
             self._note(Chunk(lane, number, offset, length))
 
-    def flush(self) -> None:
+    def flush(self, last: bool = False) -> None:
         if self._chunks:
-            self._port.push(self._chunks)
+            self._port.push(self._chunks, last)
         self._chunks = []
         self._used = self._reserved.stop
 

@@ -112,7 +112,7 @@ class _Run:
             with path.open("rb") as file:
                 while data := file.read(LARGEST_READ):
                     outbox.add(Lane.FILE, number, memoryview(data))
-        outbox.flush()
+        outbox.flush(last=True)
         return Outcome(
             files=files,
             shape=self._writer.shape,

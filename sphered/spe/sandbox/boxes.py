@@ -17,6 +17,7 @@ class Boxes(SharedMemory):
         super().__init__("boxes", 2 * BOX_SIZE + PROGRESS_BYTES)
         self.outbox = self.view[:BOX_SIZE]
         self.inbox = self.view[BOX_SIZE : 2 * BOX_SIZE]
+        self.pushing = trio.Lock()  # held while the outbox has the output of a task that has ended
 
     @property
     def progress(self) -> float:
@@ -36,6 +37,11 @@ class Boxes(SharedMemory):
         start = address_of(part) - address_of(self.view) if part else 0
         if pages := self.small_pages(start, start + len(part)):
             await trio.to_thread.run_sync(self.enlarge, pages)
+
+    async def wait_for_outbox(self) -> None:
+        if self.pushing.locked():
+            async with self.pushing:
+                pass
 
     def wipe(self) -> None:
         # Zeroing the pages costs a tenth of what freeing them and faulting new ones in would.

@@ -69,14 +69,19 @@ class Pool:
             await self._close(sandbox)
 
     async def _take(self, user: User, tenancy: Tenancy, for_driver: bool) -> Sandbox:
-        def fitness(sandbox: Sandbox) -> tuple[bool, bool, int]:
-            fits = sandbox.job is not None and sandbox.job.tenancy == tenancy
+        def fits(sandbox: Sandbox) -> bool:
+            return sandbox.job is not None and sandbox.job.tenancy == tenancy
+
+        def is_usable(sandbox: Sandbox) -> bool:
+            return sandbox.user == user and (fits(sandbox) or not sandbox.boxes.pushing.locked())
+
+        def fitness(sandbox: Sandbox) -> tuple[bool, bool, bool, int]:
             # Segments go where segments have been, or every sandbox's boxes would fill in time.
-            filled = sandbox.boxes.bytes_in_use
-            return fits, sandbox.job is None, -filled if for_driver else filled
+            filled = -sandbox.boxes.bytes_in_use if for_driver else sandbox.boxes.bytes_in_use
+            return fits(sandbox), not sandbox.boxes.pushing.locked(), sandbox.job is None, filled
 
         while True:
-            if idle := [sandbox for sandbox in self._idle if sandbox.user == user]:
+            if idle := list(filter(is_usable, self._idle)):
                 self._rouse(best := max(reversed(idle), key=fitness))
                 if best.is_alive:
                     return best

@@ -131,6 +131,7 @@ class Sandbox:
         last_words = job.log.take()
         self._drop_job()
         with trio.CancelScope(shield=True):
+            await self.boxes.wait_for_outbox()
             await trio.to_thread.run_sync(self._wipe)
         return ended.status, last_words
 
@@ -169,6 +170,7 @@ class Sandbox:
         with trio.CancelScope(shield=True):
             self._drop_job()
             self._control.close()
+            await self.boxes.wait_for_outbox()
             await trio.to_thread.run_sync(self._demolish, limiter=self._one_thread)
 
     def _spawn(self, command: list[str], log: Log, *descriptors: int) -> subprocess.Popen[bytes]:

@@ -37,12 +37,18 @@ class HostPort:
         self._line = line
         self._lock = threading.Lock()
         self._pid = os.getpid()
+        self._is_pushing = False  # the host may still be reading the outbox
 
     def fetch(self, source: int, start: int, end: int, offset: int) -> None:
         self._ask(messages.Fetch(source, start, end, offset))
 
-    def push(self, chunks: list[Chunk]) -> None:
-        self._ask(messages.Push(chunks))
+    def claim_outbox(self) -> None:
+        if self._is_pushing:
+            self._ask(messages.ClaimOutbox())
+            self._is_pushing = False
+
+    def push(self, chunks: list[Chunk], last: bool = False) -> None:
+        self._is_pushing = bool(self._ask(messages.Push(chunks, last))[0])
 
     def recall(self, name: bytes, lasting: bool) -> int | None:
         return next(iter(self._ask(messages.Recall(name, lasting))[1]), None)

@@ -50,7 +50,14 @@ class Fetch(Message, frozen=True, tag=True):
 
 
 class Push(Message, frozen=True, tag=True):
+    """The answer has a body if the host puts a `last` one off until the task has ended."""
+
     chunks: list[Chunk]
+    last: bool = False
+
+
+class ClaimOutbox(Message, frozen=True, tag=True):
+    """It is answered once no push is under way."""
 
 
 class Recall(Message, frozen=True, tag=True):
@@ -77,4 +84,4 @@ class Answer(Message, frozen=True, tag=True):
     error: str = ""
 
 
-FromJob = Fetch | Push | Recall | Keep | Call | Outcome
+FromJob = Fetch | Push | ClaimOutbox | Recall | Keep | Call | Outcome
