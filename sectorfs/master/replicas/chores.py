@@ -20,7 +20,7 @@ from sectorfs.master.replicas.reconciler import Survey
 from sectorfs.master.replicas.roster import Slave
 from sectorfs.master.store.database import StoreFailed
 from sectorfs.protocol.cluster import Chore, Health, Progress
-from sectorfs.sizes import format_size
+from sectorfs.sizes import counted, format_size
 from sectorfs.wire.tasks import open_tasks
 
 log = logging.getLogger(__name__)
@@ -105,7 +105,7 @@ class Chores:
         surveys = run.surveys.values()
         size = format_size(sum(survey.checked_bytes for survey in surveys))
         bad, missing = sum(s.bad for s in surveys), sum(s.missing for s in surveys)
-        run.notes.append(f"verified {size}: {bad} copies were bad, and {missing} missing")
+        run.notes.append(f"verified {size}: found {_copies(bad)} bad, and {missing} missing")
         to_mend = core.reconciler.to_mend
         await _wait_until(lambda: core.planner.is_idle and not to_mend, SETTLE_SECONDS)
         await self._report_health(run)
@@ -126,11 +126,11 @@ class Chores:
         for slave, survey in run.surveys.items():
             if survey.missing or survey.bad:
                 run.complain(
-                    f"{slave.name} lacks {survey.missing + survey.bad} copies that it should "
-                    "have; they are being replaced"
+                    f"{slave.name} lacks {_copies(survey.missing + survey.bad)} that it should "
+                    "have; repair has begun"
                 )
         unknown = sum(survey.unknown for survey in run.surveys.values())
-        run.notes.append(f"checked {rows} records, and {copies} copies on the slaves")
+        run.notes.append(f"checked {rows} records, and {_copies(copies)} on the slaves")
         if run.chore is Chore.FSCK:
             run.notes += overview.quarantine_notices(core, unknown)
         elif unknown > copies and run.chore is not Chore.FORCED_PURGE:
@@ -142,7 +142,7 @@ class Chores:
         else:
             core.grants.accept_database()
             await self._survey_all(run, purge=True)
-            run.notes.append(f"deleting {unknown} copies that were in quarantine")
+            run.notes.append(f"deleting {_copies(unknown)} from quarantine")
         await self._report_health(run)
 
     async def _rebalance(self, run: _Run) -> None:
@@ -196,9 +196,9 @@ class Chores:
         cohorts = await overview.by_health(self._core)
         for state in (Health.MISPLACED, Health.UNDER_REPLICATED):
             if count := overview.amount(self._core, cohorts[state]).extents:
-                run.notes.append(f"{count} extents are {state}")
+                run.notes.append(f"{state}: {counted(count, 'extent')}")
         if count := overview.amount(self._core, cohorts[Health.LOST]).extents:
-            run.complain(f"{count} extents have no live copy: .cluster/lost lists their files")
+            run.complain(f"{counted(count, 'extent')} with no live copy: see .cluster/lost")
             for path in sample_paths(self._core, cohorts[Health.LOST]):
                 run.complain(f"lost: {quoted(path)}")
 
@@ -207,3 +207,7 @@ async def _wait_until(condition: Callable[[], bool], seconds: float) -> None:
     with trio.move_on_after(seconds):
         while not condition():
             await trio.sleep(WATCH_SECONDS / 5)
+
+
+def _copies(number: int) -> str:
+    return counted(number, "copy", "copies")

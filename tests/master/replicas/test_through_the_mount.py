@@ -169,8 +169,8 @@ def test_lost_and_under_replicated_files_are_listed_and_foreseen(sites):
 @pytest.mark.parametrize(
     ("command", "harm", "finding", "exit_status"),
     [
-        (["scrub", "--wait"], lambda copy: os.truncate(copy, MIB), "1 copies were bad", 0),
-        (["fsck"], os.unlink, "lacks 1 copies", 1),
+        (["scrub", "--wait"], lambda copy: os.truncate(copy, MIB), "found 1 copy bad", 0),
+        (["fsck"], os.unlink, "lacks 1 copy", 1),
     ],
     ids=["scrub", "fsck"],
 )
