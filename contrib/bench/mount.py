@@ -38,7 +38,7 @@ ROUNDS = int(os.environ.get("ROUNDS", "3"))
 LARGE = max(int(512 * SCALE), 16) * MIB
 FILES = int(2000 * SCALE)
 RANDOM_READS = int(2000 * SCALE)
-WARM_SECONDS = min(SCALE, 1.0)  # long enough for what the kernel has cached to run out
+WARM_SECONDS = 3 * min(SCALE, 1.0)  # long enough for what the kernel has cached to run out
 WARM_BATCH = 500
 SETTLE_SECONDS = 1.0  # a listing is so short that the end of a start-up would swamp it
 SMALL = bytes(range(256)) * 16
@@ -46,7 +46,8 @@ SECTOR, PEER, PEER_AT_DEFAULTS, DISK = "Sector", "MooseFS", "MooseFS, no chunk f
 WRITE, READ, SEEK = "Write and fsync, MiB/s", "Cold read, MiB/s", "Cold 4 KiB reads a second"
 MAKE, UNTAR = "4 KiB files made a second", "Files untarred a second"
 LIST, FIND = "Cold ls -l, entries a second", "Cold find, entries a second"
-STAT, REREAD = "Warm stats a second", "Warm 4 KiB reads a second"
+STAT, STAT_MANY = "Warm stats of one file a second", "Warm stats of many files a second"
+REREAD = "Warm 4 KiB reads a second"
 # The peer, and how many times as fast as it Sector is to be.
 GOALS = {
     WRITE: (PEER, 1.25),
@@ -57,6 +58,7 @@ GOALS = {
     LIST: (PEER, 2),
     FIND: (PEER, 2),
     STAT: (DISK, 1 / 1.2),
+    STAT_MANY: (DISK, 1 / 1.2),
     REREAD: (DISK, 1 / 1.2),
 }
 
@@ -191,6 +193,10 @@ def warm(subject: Subject, folder: Path) -> Rates:
     name = str(path)
     os.stat(name)
     yield STAT, sustained(lambda: [os.stat(name).st_size for _ in range(WARM_BATCH)])
+    names = [str(folder / f"warm-{number}") for number in range(WARM_BATCH)]
+    for each in names:
+        Path(each).touch()
+    yield STAT_MANY, sustained(lambda: [os.stat(each).st_size for each in names])
     with path.open("rb") as file:
         file.read()
         offsets = random_offsets(WARM_BATCH, size)

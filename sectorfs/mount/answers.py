@@ -126,6 +126,15 @@ class Answers:
             attrs[attr.ino] = Answer(attr, asked)
             names[folder, entry.name] = _Binding(attr.ino, asked, until)
 
+    def note_unasked(self, folder: int, entries: list[Entry], asked: float, now: float) -> None:
+        """Entries that the kernel is not told of. One without a version is a bare name."""
+        for entry in entries:
+            name, attr = (folder, entry.name), entry.attr
+            if attr.version and self.trust_since(name, asked, now):
+                until = self._names.get(name, _UNBOUND).in_kernel_until
+                self._names.put(name, _Binding(attr.ino, asked, until), now)
+                self.note_attr(Answer(attr, asked), now)
+
     def caches_names(self, folder: int, now: float) -> bool:
         """Taking a name back from the kernel needs the folder's lock, which a caller may hold while
         it waits for the very mount that waits for us. So the kernel keeps no names of a folder in

@@ -13,6 +13,7 @@ from sectorfs.mount.caches import NO_ENTRY, Caches, require_real, to_kernel
 from sectorfs.mount.callers import caller_of
 from sectorfs.mount.contents import Contents
 from sectorfs.mount.handlers import handler
+from sectorfs.mount.lookups import Lookups
 from sectorfs.mount.views import Views, is_virtual
 from sectorfs.protocol.filling import MakeFolder
 from sectorfs.protocol.namespace import (
@@ -21,7 +22,6 @@ from sectorfs.protocol.namespace import (
     ROOT_INO,
     GetSpace,
     Link,
-    Lookup,
     MakeNode,
     ReadLink,
     Remove,
@@ -40,6 +40,7 @@ class Namespace:
         self._call = files.client.call
         self._caches = caches
         self._answers = caches.answers
+        self._lookups = Lookups(files.client, caches.answers)
         self._views = views
         self._contents = contents
 
@@ -49,10 +50,7 @@ class Namespace:
             return to_kernel(await self._views.lookup(caller_of(context), parent, name))
         if self._files.filling.is_absent(parent, name):
             return NO_ENTRY
-        now = trio.current_time()
-        answer = self._answers.lookup((parent, name), now)
-        if answer is None:
-            answer = Answer(await self._call(Lookup(caller_of(context), parent, name)), now)
+        answer = await self._lookups.find(caller_of(context), (parent, name))
         return self._caches.tell_entry((parent, name), answer)
 
     @handler

@@ -1,4 +1,4 @@
-"""A mount lists ahead of a program that walks a tree."""
+"""A mount lists ahead of a program that walks a tree, or looks at many files of a folder."""
 
 import os
 
@@ -49,3 +49,26 @@ def test_a_folder_that_is_read_again_is_read_afresh(a, b):
     (b / "new").touch()
     assert sorted(os.listdir(folder)) == ["new", "old"]
     os.close(folder)
+
+
+def test_looking_at_a_folders_files_one_by_one_takes_few_requests(cluster, a, b):
+    names = [str(number) for number in range(200)]
+    for name in names:
+        (a / name).write_text(name)
+    before = requests_taken(cluster, "master")
+    assert [(b / name).stat().st_size for name in names] == [*map(len, names)]
+    assert (requests_taken(cluster, "master") - before)["Lookup"] < 100
+
+
+@pytest.mark.parametrize("changer", ["a", "b"])
+def test_lookups_see_what_has_changed_since_their_folder_was_listed(a, b, changer, request):
+    changer = request.getfixturevalue(changer)
+    for name in [*"0123456789", "grown", "removed", "replaced"]:
+        (a / name).write_text("text")
+    assert all((b / name).exists() for name in "0123456789")
+    (changer / "grown").write_text("longer text")
+    (changer / "removed").unlink()
+    (changer / "draft").write_text("x")
+    (changer / "draft").rename(changer / "replaced")
+    assert [(b / name).stat().st_size for name in ("grown", "replaced")] == [11, 1]
+    assert not (b / "removed").exists()
