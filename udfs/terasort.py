@@ -4,6 +4,7 @@ Records with equal keys keep the order of the input. Buckets are bounded by key 
 position in the input, so they come out of about equal size whatever the keys are.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from sphered.api import MAX_BUCKETS, BadInput, Job, Output, Segment, Stream
 
 RECORD, KEY = 100, 10
 FORMAT = f"fixed:{RECORD}"
-BUCKET_SIZE, SEGMENT_SIZE = 48 << 20, 64 << 20
+LARGEST_BUCKET, SEGMENT_SIZE = 56 << 20, 64 << 20
 PART_BITS = 40  # a position is a part's number, above a record's number in that part
 RUNS_PER_BUCKET = 8  # with these, under one bucket in a million is 4 times its size, on any input
 RECORDS_IN_RUN = 32
@@ -31,7 +32,7 @@ def main(job: Job, buckets: int = 0) -> None:
             raise BadInput(f"{quoted(name)} has {size} bytes: not a whole number of records of 100")
     if not 0 <= buckets <= MAX_BUCKETS:
         raise BadInput(f"the parameter 'buckets' must be from 1 to {MAX_BUCKETS}, not {buckets}")
-    buckets = buckets or min(MAX_BUCKETS, 1 + source.size // BUCKET_SIZE)
+    buckets = buckets or count_buckets(source.size)
     shuffled = job.run(
         partition,
         source,
@@ -41,6 +42,14 @@ def main(job: Job, buckets: int = 0) -> None:
         buckets=buckets,
     )
     job.publish(job.run(sort_bucket, shuffled, records=FORMAT, final=True))
+
+
+def count_buckets(size: int) -> int:
+    """The largest bucket sets a worker's memory, and lies further above the mean the more there
+    are. So this is enough for it, and not only the mean, to stay within its size on random keys."""
+    fewest = 1 + size // LARGEST_BUCKET
+    excess = 2 * math.sqrt(math.log(fewest) / (RUNS_PER_BUCKET * RECORDS_IN_RUN))
+    return min(MAX_BUCKETS, 1 + int(size * (1 + excess) / LARGEST_BUCKET))
 
 
 def choose_splitters(source: Stream, buckets: int) -> Ranks:

@@ -67,11 +67,8 @@ class Disk:
                 raise SectorError(errno.ENOSPC, f"it has {room} left, for {format_size(length)}")
             self._promised += length
         try:
-            yield
-        except SectorError:
-            raise
-        except OSError as error:
-            raise self._refusal(error) from error
+            with self.writing():
+                yield
         finally:
             with self._lock:
                 self._promised -= length
@@ -84,7 +81,14 @@ class Disk:
         except SectorError:
             raise
         except OSError as error:
-            raise self._refusal(error) from error
+            full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+            if error.errno not in (errno.ENOSPC, errno.EMFILE, errno.ENFILE, errno.ENOMEM):
+                if not self._fault:
+                    log.error("the store in %s takes no writes: %s", self._folder, error)
+                self._fault = str(error.strerror)
+            self.on_trouble()
+            code = errno.ENOSPC if full else errno.EIO
+            raise SectorError(code, f"its disk failed a write: {error.strerror}") from error
 
     def probe(self) -> None:
         """Finds out whether a faulty disk works again, or a busy one has stopped."""
@@ -101,13 +105,3 @@ class Disk:
             self._fault = ""
         finally:
             self._probe_started = None
-
-    def _refusal(self, error: OSError) -> SectorError:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-        if error.errno not in (errno.ENOSPC, errno.EMFILE, errno.ENFILE, errno.ENOMEM):
-            if not self._fault:
-                log.error("the store in %s takes no writes: %s", self._folder, error)
-            self._fault = str(error.strerror)
-        self.on_trouble()
-        code = errno.ENOSPC if full else errno.EIO
-        return SectorError(code, f"its disk failed a write: {error.strerror}")

@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 
+from udfs import terasort
 from udfs.teravalidate import checksum
 
 COUNT = 20_000
@@ -47,6 +48,16 @@ def test_any_keys_sort_stably_into_buckets_of_like_size(apps, folder, keys):
     assert b"".join(parts) == b"".join(in_order(data))
     assert len(parts) == 8
     assert max(map(len, parts)) < 2 * len(data) / 8
+
+
+@pytest.mark.parametrize("gigabytes", [1, 10, 100])
+def test_the_largest_bucket_does_not_grow_with_the_input(gigabytes):
+    size = gigabytes * 10**9
+    buckets = terasort.count_buckets(size)
+    sampled = terasort.RUNS_PER_BUCKET * terasort.RECORDS_IN_RUN
+    keys = np.sort(np.random.default_rng(0).random(buckets * sampled))
+    largest = size * np.diff([*keys[::sampled], 1]).max()
+    assert 0.8 * terasort.LARGEST_BUCKET < largest < terasort.LARGEST_BUCKET
 
 
 @pytest.mark.parametrize("count", [0, 1, 3])
