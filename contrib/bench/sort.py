@@ -10,7 +10,7 @@ ROUNDS = 5
 def main(report: Report) -> None:
     with Cluster(slaves=3) as cluster:
         floor, sphere = beside_the_floor(report, cluster, "Sphere, output synced")
-    report.at_most("Sphere's time over bare NumPy's", sphere.median / floor.median, 3)
+    report.at_most("Sphere's time over bare NumPy's", sphere.median / floor.median, 1.75)
     report.at_most("The largest process, MiB", sphere.peak / MIB, 1024)
 
 

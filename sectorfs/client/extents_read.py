@@ -20,7 +20,6 @@ from sectorfs.wire.tasks import open_tasks
 
 POLL_SECONDS = 0.0002
 MAX_SHARED_FILES = 1024
-FILES_AT_ONCE = 16  # that one thread is given to read
 SHARED_SECONDS = 2.0  # an open descriptor keeps a deleted extent's space
 
 
@@ -105,9 +104,10 @@ class Reader:
         """Reads straight from the slave's files, as far as it hands them over and all is well.
         Returns the other pieces."""
         rest: list[Piece] = []
-        for first in range(0, len(batch), FILES_AT_ONCE):
+        at_once = 1 + self._most_shared // 16  # each holds a descriptor until all are read
+        for first in range(0, len(batch), at_once):
             reads = []
-            for piece in batch[first : first + FILES_AT_ONCE]:
+            for piece in batch[first : first + at_once]:
                 if file := await self._file_of(link, piece):
                     reads.append((file, piece))
                 else:

@@ -1,7 +1,6 @@
 """An extent's checksums: one xxh3 for each block, and one over those for the whole."""
 
 import errno
-import itertools
 import os
 from collections.abc import Iterator
 
@@ -39,14 +38,6 @@ def chunks(start: int, end: int) -> Iterator[tuple[int, int]]:
         start = stop
 
 
-def _reads(start: int, end: int) -> Iterator[tuple[int, int]]:
-    """Chunks, with the ragged ends of a long range apart, since those are copied twice."""
-    if end - start <= 4 * BLOCK:
-        return chunks(start, end)
-    first, last = start + -start % BLOCK, end - end % BLOCK
-    return itertools.chain(chunks(start, first), chunks(first, last), chunks(last, end))
-
-
 class ExtentFile:
     """An extent's bytes behind a descriptor, which closes when the last reader lets go."""
 
@@ -64,32 +55,41 @@ class ExtentFile:
         end = offset + len(target)
         if end > self.length:
             raise SectorError(errno.EINVAL, f"the extent ends at {self.length}, before {end}")
-        for low, high in _reads(offset, end):
+        for low, high in chunks(offset, end):
             part = target[low - offset : high - offset]
-            first, last = low - low % BLOCK, min(self.length, high + -high % BLOCK)
-            if (first, last) == (low, high):
-                self._read_blocks(first, part, flags)
+            if low % BLOCK or (high % BLOCK and high < self.length):
+                self._read_ragged(low, part, flags)
             else:
-                blocks = memoryview(bytearray(last - first))
-                self._read_blocks(first, blocks, flags)
-                part[:] = blocks[low - first : high - first]
+                self._read_blocks(low, [part], flags)
 
     def prefetch(self, offset: int, length: int) -> None:
         first, end = offset - offset % BLOCK, offset + length
         size = end + -end % BLOCK - first
         os.posix_fadvise(self.descriptor, self.start + first, size, os.POSIX_FADV_WILLNEED)
 
-    def _read_blocks(self, offset: int, blocks: memoryview, flags: int) -> None:
+    def _read_ragged(self, offset: int, target: memoryview, flags: int) -> None:
+        """Only the blocks at its ends, which must be read whole, are copied twice."""
+        end = offset + len(target)
+        first, last = offset - offset % BLOCK, min(self.length, end + -end % BLOCK)
+        low = min(offset + -offset % BLOCK, last)
+        high = max(low, end - end % BLOCK)
+        before, after = memoryview(bytearray(low - first)), memoryview(bytearray(last - high))
+        self._read_blocks(first, [before, target[low - offset : high - offset], after], flags)
+        target[: low - offset] = before[offset - first : end - first]
+        target[high - offset :] = after[: max(0, end - high)]
+
+    def _read_blocks(self, offset: int, runs: list[memoryview], flags: int) -> None:
         try:
-            got = os.preadv(self.descriptor, [blocks], self.start + offset, flags)
+            got = os.preadv(self.descriptor, runs, self.start + offset, flags)
         except OSError as error:
             if flags:
                 raise BlockingIOError from error
             raise Damaged(f"reading at byte {offset}: {error.strerror}") from error
-        if got < len(blocks):
+        if got < sum(map(len, runs)):
             raise BlockingIOError if flags else Damaged(f"it is cut short at byte {offset + got}")
-        if not self.sums.startswith(sum_blocks(blocks), sums_size(offset)):
-            raise Damaged(f"a checksum fails in bytes {offset} to {offset + len(blocks)}")
+        found = b"".join(map(sum_blocks, filter(len, runs)))
+        if not self.sums.startswith(found, sums_size(offset)):
+            raise Damaged(f"a checksum fails in bytes {offset} to {offset + got}")
 
 
 def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> None:

@@ -77,6 +77,7 @@ class Pass:
             speculate=rules.speculate,
         )
         self._label = self.status.name + (" (survey)" if rules.task.program == Survey() else "")
+        self.revision = 0  # of `commits`
         self._failures = 0
         self._remaking: dict[int, trio.Lock] = {}
         self._owners = list(dict.fromkeys(owner.slave for owner in rules.owners))
@@ -143,6 +144,7 @@ class Pass:
     def _keep(self, number: int, note: Note, file: WorkFile) -> None:
         file.remake = functools.partial(self._remake, number, file)
         self.commits[number] = Commit(msgspec.structs.replace(note, value=b""), file)
+        self.revision += 1
 
     async def _remake(self, number: int, lost: WorkFile) -> None:
         async with self._remaking.setdefault(number, trio.Lock()):

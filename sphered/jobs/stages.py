@@ -38,6 +38,10 @@ from sphered.scheduler.work import Home
 from sphered.spool.spec import Stage
 from sphered.spool.status import StageStatus, State
 
+SPANS_REMEMBERED = 50_000  # of one stage's buckets
+
+SpansOf = Callable[[int, int], list[Span]]  # from a segment's number and a bucket
+
 
 @dataclass(eq=False)
 class StageRun:
@@ -227,8 +231,13 @@ def _buckets(main: Pass, format: Format, framed: bool) -> list[Part]:
     writers = [number for number, note in enumerate(notes) if note.data]
     sizes = sizes_by_key((note.data for note in notes), len(main.rules.owners))
 
-    def gather(spans_of: Callable[[int, int], list[Span]], bucket: int) -> list[Span]:
+    # A bucket has a span from each writer, and is asked for them several times as it is run.
+    @functools.lru_cache(maxsize=2 + SPANS_REMEMBERED // (len(writers) + 1))
+    def look_up(spans_of: SpansOf, bucket: int, revision: int) -> list[Span]:
         return [span for number in writers for span in spans_of(number, bucket)]
+
+    def gather(spans_of: SpansOf, bucket: int) -> list[Span]:
+        return look_up(spans_of, bucket, main.revision).copy()
 
     return [
         Part(
