@@ -30,6 +30,7 @@ def text_of(keys):
         ("metrics", "false", "write text in quotes"),
         ("metrics", '"http://localhost:7512"', "write HOST:PORT"),
         ("capacity", '"lots"', "such as 512K"),
+        ("capacity", '""', "such as 512K"),
         ("capacity", "1.5", "write a whole number or text in quotes"),
         ("squash_root", '"no"', "write true or false"),
         ("wan_transport", '"udp"', '"srt" or "parallel-tcp"'),

@@ -21,6 +21,6 @@ class SlaveConfig(Config, frozen=True):
             raise ValueError("the key 'masters' is empty: list the master's HOST:PORT")
         for key in ("capacity", "scrub_rate"):
             try:
-                parse_size(getattr(self, key) or 0)
+                parse_size(0 if (size := getattr(self, key)) is None else size)
             except ValueError as error:
                 raise ValueError(f"for the key {key!r}, {error}") from None

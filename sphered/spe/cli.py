@@ -8,6 +8,7 @@ import click
 
 from sectorfs.cli.common import config_option
 from sectorfs.errors import quoted
+from sectorfs.sizes import counted
 from sphered.records.formats import Format, Kind
 from sphered.spe.indexing import check_index, write_index
 from sphered.spool.folder import find_mount
@@ -71,4 +72,4 @@ def index(files: tuple[Path, ...], records: str, starts_with: str | None, check:
         if path.suffix == ".idx" and path.with_suffix("") in files:
             continue
         count = check_index(path) if check else write_index(path, format, marker)
-        click.echo(f"{quoted(str(path))}: {count} records")
+        click.echo(f"{quoted(str(path))}: {counted(count, 'record')}")
