@@ -276,7 +276,7 @@ class File:
         if writable and not any(file.holds_for_writing() for file in self._shared.files):
             self._writer.doubt_lease()
         spoiled = writable and self._writer.losses != self._losses_at_open
-        if self._handle.number >= FIRST_SPARE_HANDLE and not spoiled:  # no spec waits for it
+        if self._handle.number >= FIRST_SPARE_HANDLE and not spoiled:
             self._client.leftovers.add([self._handle], [])
             return
         with contextlib.suppress(Fenced):

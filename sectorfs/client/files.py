@@ -23,8 +23,8 @@ from sectorfs.client.readahead import ReadAhead
 from sectorfs.client.writer import Writer
 from sectorfs.config import ClientConfig
 from sectorfs.errors import SectorError
-from sectorfs.protocol.files import Create, Open, Opened, RecallLease, ReleaseLease
-from sectorfs.protocol.filling import MakeFolder, NameSpare
+from sectorfs.protocol.files import Create, Open, Opened, RecallLease
+from sectorfs.protocol.filling import NameSpare
 from sectorfs.protocol.namespace import Attr, SetAttr
 from sectorfs.wire.rpc import Connection, Routes
 from sectorfs.wire.tasks import open_background
@@ -43,7 +43,6 @@ class Files:
         self._nursery = nursery
         self._shared: dict[int, SharedFile] = {}
         self._invalidations = 0
-        self._opening = 0  # opens under way
         client.session.on_lost.append(self._lose_session)
         client.session.on_connected.append(self._distrust_everything)
 
@@ -59,13 +58,6 @@ class Files:
             self.filling.put_off(self._shared[file.ino].writer, NameSpare(opened.handle, naming))
             return file
         return await self._open(request)
-
-    async def make_folder(self, request: MakeFolder) -> Attr:
-        self._opening += 1
-        try:
-            return await self.filling.make_folder(request)
-        finally:
-            self._opening -= 1
 
     def amend(self, request: SetAttr) -> bool:
         """Whether the change could join the file's buffered writes, to be committed with them."""
@@ -109,8 +101,10 @@ class Files:
     def recall(self, request: RecallLease) -> None:
         if shared := self._shared.get(request.ino):
             shared.writer.recall(request.fence)
-        elif not self.filling.recall(request.ino) and not self._opening:  # else it may be adopted
-            self._nursery.start_soon(self._disown, request)
+        elif not self.filling.recall(request.ino):
+            # Its close is on its way, or a master that has restarted never heard of that.
+            self.client.leftovers.add([], [request.ino])
+            self.client.leftovers.hurry()
 
     async def commit(self, ino: int, *, whole: bool) -> None:
         """`whole` raises any loss of writes that their author has not yet heard of."""
@@ -135,16 +129,7 @@ class Files:
 
     async def _open(self, request: Open | Create) -> File:
         invalidations = self._invalidations
-        self._opening += 1
-        try:
-            return self._admit(request, await self.client.call(request), invalidations)
-        finally:
-            self._opening -= 1
-
-    async def _disown(self, recall: RecallLease) -> None:
-        """A master that has restarted may not know that the file was closed."""
-        with contextlib.suppress(SectorError):  # it will ask again
-            await self.client.call(ReleaseLease(recall.ino, recall.fence))
+        return self._admit(request, await self.client.call(request), invalidations)
 
     def _drained(self, ino: int) -> contextlib.AbstractAsyncContextManager[None]:
         shared = self._shared.get(ino)
@@ -187,8 +172,8 @@ class Files:
         shared = self._shared[file.ino]
         shared.files.remove(file)
         if not shared.files:
-            shared.writer.lose(SectorError(errno.EINTR, "closing the file was cancelled"))
             self.filling.closed(shared.writer)
+            shared.writer.lose(SectorError(errno.EINTR, "closing the file was cancelled"))
             del self._shared[file.ino]
 
     def _lose_session(self) -> None:

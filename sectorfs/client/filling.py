@@ -8,7 +8,7 @@ import errno
 import stat
 import time
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any
 
 import trio
 from msgspec.structs import replace
@@ -46,20 +46,28 @@ class Filling:
         self._spares = Spares(client)
         self._leases: dict[int, _Lease] = {}
         self._ended: set[int] = set()  # folders whose leases go back once their files have names
+        self._recalled: dict[object, set[int]] = {}  # since each MakeFolder under way was sent
         self._unnamed: set[Writer] = set()
+        self._refused: set[Writer] = set()  # open files whose names the master would not take
+        self._naming = trio.Lock()
+        self._tending = False
         client.session.on_connected.append(self._end_all)
 
     async def make_folder(self, request: MakeFolder) -> Attr:
         connection = self._client.session.connection
-        made = await self._client.call(request)
+        recalled = self._recalled[key := object()] = set()
+        try:
+            made = await self._client.call(request)
+        finally:
+            del self._recalled[key]
         if made.leased:
-            self._leases[made.attr.ino] = _Lease(
-                request.caller, made.spare_gid, trio.current_time()
-            )
-            if connection is not self._client.session.connection:
-                self._end(made.attr.ino)
-            if not self._client.send_ahead:
-                self._client.send_ahead = self._send_ahead
+            ino = made.attr.ino
+            self._leases[ino] = _Lease(request.caller, made.spare_gid, trio.current_time())
+            if ino in recalled or connection is not self._client.session.connection:
+                self._end(ino)
+            self._client.send_ahead = self._send_ahead
+            if not self._tending:
+                self._tending = True
                 self._nursery.start_soon(self._tend)
         return made.attr
 
@@ -74,7 +82,7 @@ class Filling:
         """A spare, as it will be once it is named. Call `put_off` next, with no await."""
         if not self._suits_a_spare(request):
             return None
-        await self._spares.ensure(request.caller)
+        await self._spares.ensure(request.caller, request.parent)
         if not self._suits_a_spare(request):
             return None
         gid = self._leases[request.parent].spare_gid
@@ -92,10 +100,16 @@ class Filling:
         self._unnamed.add(writer)
 
     def closed(self, writer: Writer) -> None:
+        if writer.unnamed:
+            self._end(writer.unnamed.naming.parent)
+            writer.unnamed = None
         self._unnamed.discard(writer)
+        self._refused.discard(writer)
 
     def recall(self, ino: int) -> bool:
         """Whether it is a folder's lease."""
+        for recalled in self._recalled.values():
+            recalled.add(ino)
         self._end(ino)
         if is_ours := ino in self._ended:
             self._nursery.start_soon(self._give_back)
@@ -103,15 +117,19 @@ class Filling:
 
     async def send_names(self) -> None:
         """A failure is left for each file's own flush to meet again, and to report."""
-        self._unnamed -= {writer for writer in self._unnamed if not writer.unnamed}
+        self._unnamed = {writer for writer in self._unnamed if writer.unnamed}
         if self._unnamed:
-            async with trio.open_nursery() as nursery:
+            async with self._naming, trio.open_nursery() as nursery:
                 for writer in self._unnamed:
                     nursery.start_soon(self._send_name, writer)
 
-    async def require_names(self) -> None:
-        for writer in list(self._unnamed):
-            await writer.name()
+    async def require_names(self, folder: int) -> None:
+        for writer in self._unnamed | self._refused:
+            if writer.unnamed and writer.unnamed.naming.parent == folder:
+                try:
+                    await writer.name()
+                except SectorError as error:
+                    raise SectorError(errno.EIO, f"a new file has no name: {error}") from error
 
     def _suits_a_spare(self, request: Create) -> bool:
         if not self.is_absent(request.parent, request.name):
@@ -162,8 +180,9 @@ class Filling:
                 await writer.name()
             except SectorError as error:
                 self._end(request.naming.parent)
-                if error.errno != errno.EIO:
-                    self._unnamed.discard(writer)
+                if error.errno not in (errno.EIO, errno.EBUSY) and writer in self._unnamed:
+                    self._unnamed.remove(writer)
+                    self._refused.add(writer)
 
     async def _give_back(self) -> None:
         await self.send_names()
@@ -173,11 +192,12 @@ class Filling:
             self._client.leftovers.add([], list(free))
             self._client.leftovers.hurry()
 
-    async def _tend(self) -> NoReturn:
-        while True:
+    async def _tend(self) -> None:
+        while self._leases or self._ended or self._spares:
             await trio.sleep(TEND_SECONDS)
             self._spares.close_old()
             long_ago = trio.current_time() - IDLE_SECONDS
             for folder in [ino for ino, lease in self._leases.items() if lease.used < long_ago]:
                 self._end(folder)
             await self._give_back()
+        self._tending = False

@@ -1,4 +1,4 @@
-"""Handles and folders' leases that are done with. Nobody waits for them, so they go in batches."""
+"""Handles and leases that are done with. Nobody waits for them, so they go in batches."""
 
 import contextlib
 from typing import TYPE_CHECKING
@@ -20,13 +20,13 @@ class Leftovers:
         self._client = client
         self._nursery = nursery
         self._handles: list[Handle] = []
-        self._folders: list[int] = []
+        self._leases: list[int] = []
         self._due: trio.Event | None = None
 
-    def add(self, handles: list[Handle], folders: list[int]) -> None:
+    def add(self, handles: list[Handle], leases: list[int]) -> None:
         self._handles += handles
-        self._folders += folders
-        if self._due is None and (handles or folders):
+        self._leases += leases
+        if self._due is None and (handles or leases):
             self._due = trio.Event()
             self._nursery.start_soon(self._send_when, self._due)
 
@@ -36,9 +36,9 @@ class Leftovers:
 
     async def send(self) -> None:
         """Waits for the master as long as the session lasts, which ends them all."""
-        while self._handles or self._folders:
-            request = LetGo(self._handles[:MAX_LET_GO], self._folders[:MAX_LET_GO])
-            del self._handles[:MAX_LET_GO], self._folders[:MAX_LET_GO]
+        while self._handles or self._leases:
+            request = LetGo(self._handles[:MAX_LET_GO], self._leases[:MAX_LET_GO])
+            del self._handles[:MAX_LET_GO], self._leases[:MAX_LET_GO]
             with contextlib.suppress(SectorError):
                 await self._client.call(request, seconds=float("inf"))
             for handle in request.handles:

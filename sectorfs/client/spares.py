@@ -25,12 +25,15 @@ class Spares:
         self._stocks: dict[Caller, _Stock] = {}
         client.session.on_lost.append(self._stocks.clear)
 
-    async def ensure(self, caller: Caller) -> None:
+    def __bool__(self) -> bool:
+        return bool(self._stocks)
+
+    async def ensure(self, caller: Caller, folder: int) -> None:
         """Returns with one to take."""
         while not (stock := self._stocks.setdefault(caller, _Stock())).spares:
             count, stock.next_order = stock.next_order, min(2 * stock.next_order, MAX_SPARES)
             stock.ordered = trio.current_time()
-            spares = await self._client.call(OpenSpares(caller, count))
+            spares = await self._client.call(OpenSpares(caller, folder, count))
             self._stocks.setdefault(caller, stock).spares += reversed(spares)
 
     def take(self, caller: Caller) -> Opened:

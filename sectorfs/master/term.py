@@ -72,6 +72,7 @@ class Term:
         specs = Specs(store, tree, links, runs, sessions, authority, config)
         names = Names(tree, access, links, specs)
         xattrs = Xattrs(store, tree, access, replicas)
+        orphans.on_erased.append(leasing.erased)
         leasing.on_revoked += [specs.spoil, specs.settle]
         locking = Locking(store, tree, sessions)
         self.contents = contents = Contents(store, tree, self.maps, replicas, specs, caches)

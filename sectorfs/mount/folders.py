@@ -14,14 +14,13 @@ from sectorfs.mount.caches import Caches, to_kernel
 from sectorfs.mount.callers import caller_of
 from sectorfs.mount.handlers import handler
 from sectorfs.mount.views import Child, Views, is_virtual
-from sectorfs.mount.walks import Page, Walks
+from sectorfs.mount.walks import USEFUL_SECONDS, Page, Walks
 from sectorfs.protocol.namespace import MAX_LISTING, Entry
 from sectorfs.protocol.sessions import Caller
 
 DOTS = 2  # the positions that "." and ".." take up, before the master's cookies
 END_OF_FOLDER = (1 << 63) - 1  # the hooks answer a read there
 SMALLEST_PAGE = 128
-USEFUL_SECONDS = 0.2  # what must be left of an entry's time-out, or each stat would ask again
 
 
 class OpenFolder:
@@ -29,12 +28,12 @@ class OpenFolder:
         self._walks = walks
         self._caches = caches
         self._caller = caller
-        self._ino = ino
+        self.ino = ino
         self._page: Page | None = None
 
     async def read(self, position: int, token: ReaddirToken) -> None:
         page, first, is_new = await self._page_at(position)
-        reply_dots(token, position, self._ino, page.listing.parent)
+        reply_dots(token, position, self.ino, page.listing.parent)
         entries = page.listing.entries[first:]
         last = entries[-1] if entries and not page.listing.more else None
 
@@ -42,15 +41,15 @@ class OpenFolder:
             position = END_OF_FOLDER if entry is last else entry.cookie + DOTS
             return pyfuse3.readdir_reply(token, entry.name, told, position)
 
-        is_cached = self._caches.answers.caches_names(self._ino, trio.current_time())
+        is_cached = self._caches.answers.caches_names(self.ino, trio.current_time())
         if is_cached and self._is_untouched(page):
-            self._caches.tell_listed(self._ino, entries, page.asked, reply)
+            self._caches.tell_listed(self.ino, entries, page.asked, reply)
             return
         for index, entry in enumerate(entries):
             if index and not is_new and self._is_old(page, entry):
                 return
             answer = Answer(entry.attr, page.asked)
-            if not reply(entry, self._caches.tell_entry((self._ino, entry.name), answer)):
+            if not reply(entry, self._caches.tell_entry((self.ino, entry.name), answer)):
                 return
 
     async def _page_at(self, position: int) -> tuple[Page, int, bool]:
@@ -67,21 +66,21 @@ class OpenFolder:
         return page, first, False
 
     def _take_listed_ahead(self, after: int) -> Page | None:
-        page = None if after else self._walks.take(self._caller, self._ino)
+        page = None if after else self._walks.take(self._caller, self.ino)
         if page is None or not (self._is_untouched(page) or self._is_still_true(page)):
             return None
         self._page = page
         return page
 
     async def _fetch(self, after: int, limit: int) -> Page:
-        self._page = await self._walks.fetch(self._caller, self._ino, after, limit)
+        self._page = await self._walks.fetch(self._caller, self.ino, after, limit)
         return self._page
 
     def _is_untouched(self, page: Page) -> bool:
         return self._caches.answers.trust_all(page.asked, trio.current_time()) >= USEFUL_SECONDS
 
     def _is_still_true(self, page: Page) -> bool:
-        seconds = self._caches.answers.trust_since(self._ino, page.asked, trio.current_time())
+        seconds = self._caches.answers.trust_since(self.ino, page.asked, trio.current_time())
         return seconds >= USEFUL_SECONDS and not any(
             self._is_old(page, entry) for entry in page.listing.entries
         )
@@ -89,7 +88,7 @@ class OpenFolder:
     def _is_old(self, page: Page, entry: Entry) -> bool:
         """The kernel would take old attributes for news, and cut its pages to an old size."""
         trust, now = self._caches.answers.trust_since, trio.current_time()
-        subjects = (entry.attr.ino, (self._ino, entry.name))
+        subjects = (entry.attr.ino, (self.ino, entry.name))
         return min(trust(subject, page.asked, now) for subject in subjects) < USEFUL_SECONDS
 
 
@@ -97,7 +96,7 @@ class OpenVirtualFolder:
     def __init__(self, views: Views, caller: Caller, ino: int) -> None:
         self._views = views
         self._caller = caller
-        self._ino = ino
+        self.ino = ino
         self._pages = views.pages(caller, ino)
         self._page: list[Child] = []
         self._first = 0  # the index of the page's first child
@@ -105,14 +104,14 @@ class OpenVirtualFolder:
     async def read(self, position: int, token: ReaddirToken) -> None:
         index = max(position - DOTS, 0)
         if position == 0 or index < self._first:
-            self._pages = self._views.pages(self._caller, self._ino)
+            self._pages = self._views.pages(self._caller, self.ino)
             self._page, self._first = [], 0
         while index >= self._first + len(self._page):
             if (page := await anext(self._pages, None)) is None:
                 break
             self._first += len(self._page)
             self._page = page
-        reply_dots(token, position, self._ino, self._ino)
+        reply_dots(token, position, self.ino, self.ino)
         for number, child in enumerate(self._page[index - self._first :], index + 1):
             if not pyfuse3.readdir_reply(token, child.name, to_kernel(child.attr), number + DOTS):
                 return
@@ -148,7 +147,7 @@ class Folders:
     @handler
     async def fsyncdir(self, fh: int, data_only: bool) -> None:
         """Any other change of names is durable by the time that it returns."""
-        await self._files.filling.require_names()
+        await self._files.filling.require_names(self._open[fh].ino)
 
 
 def reply_dots(token: ReaddirToken, position: int, ino: int, parent: int) -> None:

@@ -14,6 +14,7 @@ import pyfuse3
 import trio
 
 LINGER_SECONDS = 0.00005
+SELECT_LIMIT = 1024  # of descriptors; poll has none, but waits in whole milliseconds
 TURN_SECONDS = 0.001  # of requests on end, before other tasks get to run
 
 
@@ -23,9 +24,8 @@ class _Listener:
         self._turn_ends = 0.0
 
     async def wait_readable(self, device: int) -> None:
-        if time.monotonic() < self._turn_ends and any(
-            select.select([device], [], [], LINGER_SECONDS)
-        ):
+        may_linger = time.monotonic() < self._turn_ends and device < SELECT_LIMIT
+        if may_linger and select.select([device], [], [], LINGER_SECONDS)[0]:
             return
         self._turn_ends = 0.0
         async with self._waiting:

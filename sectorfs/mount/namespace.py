@@ -130,7 +130,8 @@ class Namespace:
     ) -> EntryAttributes:
         require_real(parent)
         asked = trio.current_time()
-        attr = await self._files.make_folder(MakeFolder(caller_of(context), parent, name, mode))
+        request = MakeFolder(caller_of(context), parent, name, mode)
+        attr = await self._files.filling.make_folder(request)
         return self._caches.tell_new_entry((parent, name), Answer(attr, asked))
 
     @handler

@@ -1,16 +1,20 @@
 """Listing ahead of a program that walks a tree, such as find, du or rsync."""
 
+import itertools
 import stat
 from dataclasses import dataclass, field
 
 import trio
 
 from sectorfs.client.client import Client
+from sectorfs.mount.answers import TRUST_SECONDS
 from sectorfs.protocol.namespace import MAX_LISTING, ListFolder, ListFolders, Listing
 from sectorfs.protocol.sessions import CACHE_SECONDS, Caller
 
 FEWEST_AHEAD = 1024  # entries
-MOST_WAITING = 1024  # folders
+MOST_AHEAD = 1024  # folders, in a request
+MOST_WAITING = 1 << 16
+USEFUL_SECONDS = 0.2  # what must be left of an entry's time-out, or each stat would ask again
 
 
 @dataclass(slots=True)
@@ -38,9 +42,14 @@ class Walks:
     def take(self, caller: Caller, ino: int) -> Page | None:
         """The folder's first page, if it came ahead. It may have changed since."""
         walk = self._walk_of(caller)
-        if page := walk.pages.pop(ino, None):
-            walk.used += len(page.listing.entries)
-        return page
+        if not (page := walk.pages.get(ino)):
+            return None
+        if trio.current_time() > page.asked + TRUST_SECONDS - USEFUL_SECONDS:
+            walk.waiting |= dict.fromkeys(reversed(walk.pages))
+            walk.pages.clear()
+            return None
+        walk.used += len(page.listing.entries)
+        return walk.pages.pop(ino)
 
     async def fetch(self, caller: Caller, ino: int, after: int, limit: int) -> Page:
         walk, asked = self._walk_of(caller), trio.current_time()
@@ -50,14 +59,20 @@ class Walks:
             del walk.waiting[ino]
             # A slow walker gets little, since it would not use up more in time.
             room, walk.used = min(max(2 * walk.used, FEWEST_AHEAD), MAX_LISTING), 0
-            ahead = [*reversed(walk.waiting)][:MOST_WAITING]
+            ahead = list(itertools.islice(reversed(walk.waiting), MOST_AHEAD))
             listings = await self._client.call(ListFolders(caller, ino, ahead, room))
             walk.pages = {each: Page(listing, 0, asked) for each, listing in listings.items()}
             del walk.pages[ino]
-        for listing in reversed(listings.values()):
-            for entry in reversed(listing.entries):
-                if stat.S_ISDIR(entry.attr.mode):
-                    walk.waiting[entry.attr.ino] = None
+        seen = {
+            entry.attr.ino: None
+            for listing in listings.values()
+            for entry in reversed(listing.entries)
+            if stat.S_ISDIR(entry.attr.mode)
+        }
+        if len(walk.waiting) < MOST_WAITING and after:
+            walk.waiting = seen | walk.waiting
+        elif len(walk.waiting) < MOST_WAITING:
+            walk.waiting |= seen
         for listed in listings:
             walk.waiting.pop(listed, None)
         return Page(listings[ino], after, asked)

@@ -16,7 +16,7 @@ from sectorfs.wire.messages import Message
 
 FOLDER_RECALL_SECONDS = 3.0
 MAX_SPARES = 32  # in one request
-MAX_LET_GO = 4096  # handles, and folders, in one request
+MAX_LET_GO = 4096  # handles, and leases, in one request
 
 
 class NewFolder(Message, frozen=True):
@@ -36,6 +36,7 @@ class OpenSpares(Mutation[list[Opened]], frozen=True):
     """Each comes with its lease, and is erased if it is closed without a name."""
 
     caller: Caller
+    folder: int  # one in which the caller may make files
     count: int
 
 
@@ -47,7 +48,8 @@ class NameSpare(Mutation[Attr], frozen=True):
 
 
 class LetGo(Mutation[None], frozen=True):
-    """Closes handles, and gives back the leases on folders."""
+    """Closes handles. Then gives back leases, but not on a file that the session has open for
+    writing."""
 
     handles: list[Handle]
-    folders: list[int]
+    leases: list[int]  # inodes

@@ -45,9 +45,9 @@ async def test_no_value_in_a_request_harms_the_master(master, root):
     await user.call(jobs.ClaimRun(1))
     file = await user.file(folder, b"made", replication=1, xattrs={b"user.a": b""})
     lock = files.Lock(files.LockKind.SHARED, 1, 0, 10, 1, False)
-    [spare] = await user.ask(filling.OpenSpares, 1)
+    [spare] = await user.ask(filling.OpenSpares, folder, 1)
     for request in [
-        filling.OpenSpares(ROOT, 1),
+        filling.OpenSpares(ROOT, folder, 1),
         filling.NameSpare(spare.handle, files.Naming(ROOT, folder, b"made", 0o644, 1)),
         filling.LetGo([], [folder]),
         filling.MakeFolder(ROOT, folder, b"folder", 0o755),

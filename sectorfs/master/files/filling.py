@@ -53,6 +53,7 @@ class Filling:
         if not 0 < request.count <= MAX_SPARES:
             raise SectorError(errno.EINVAL, f"ask for 1 to {MAX_SPARES} spares at once")
         user = self.access.user(session, request.caller)
+        user.require_may_add(user.searchable(request.folder))
         spares = []
         for _ in range(request.count):
             inode = self.tree.make(stat.S_IFREG, user.uid, user.caller.gid, NO_FOLDER, nlink=0)
@@ -65,9 +66,10 @@ class Filling:
         return self.names.name_spare(request.handle.ino, request.naming, session).attr
 
     def let_go(self, request: LetGo, session: Session) -> None:
-        if max(len(request.handles), len(request.folders)) > MAX_LET_GO:
+        if max(len(request.handles), len(request.leases)) > MAX_LET_GO:
             raise SectorError(errno.E2BIG, f"over the limit of {MAX_LET_GO} at once")
         for handle in request.handles:
             self.files.close(Close(handle), session)
-        for folder in request.folders:
-            self.leasing.give_up(session, folder)
+        for ino in request.leases:
+            if not self.access.handles.writers(session, ino):
+                self.leasing.give_up(session, ino)

@@ -44,6 +44,9 @@ class Leasing:
         if not self._table.may_write(ino, session.id):
             raise MustWait(self._turn(session, ino))
 
+    def is_own(self, session: Session, ino: int) -> bool:
+        return bool(self._table.fence_of(ino, session.id))
+
     def is_anothers(self, session: Session, ino: int) -> bool:
         return ino in self._table.held and self._table.held[ino].holder != session.id
 
@@ -89,11 +92,15 @@ class Leasing:
     def give_up(self, session: Session, ino: int) -> None:
         """The row goes a moment later, so that closing a file needs no commit. If the master
         stops before then, the next one recalls the lease like any other."""
-        if self._table.fence_of(ino, session.id):
+        if self.is_own(session, ino):
             self._free(ino)
             if not self._ended:
                 self._nursery.start_soon(self._tidy_soon)
             self._ended.add(ino)
+
+    def erased(self, ino: int) -> None:
+        if ino in self._table.held:
+            self._end(ino)
 
     async def _tidy_soon(self) -> None:
         await trio.sleep(TIDY_SECONDS)

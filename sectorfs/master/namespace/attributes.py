@@ -45,7 +45,9 @@ class Attributes:
                 user.require_privilege(inode, os.W_OK)
             else:
                 user.require(inode, os.W_OK)
-        if request.size is not None or columns:
+        if columns and inode.is_folder:
+            self._leasing.before_change(session, inode.ino)
+        elif columns or request.size is not None:
             self._leasing.require_turn(session, inode.ino)
         if request.size is not None:
             self._contents.truncate(user, inode, request.size)

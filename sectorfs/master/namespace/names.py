@@ -68,7 +68,10 @@ class Names:
         if spare.parent != NO_FOLDER:
             return spare
         user = self._access.user(session, naming.caller)
-        folder = user.folder(naming.parent)
+        folder = self._tree.get(naming.parent)
+        # The path to a leased folder was checked before the file was opened, and may be shut now.
+        if not (folder.is_folder and self._access.leasing.is_own(session, folder.ino)):
+            folder = user.folder(folder.ino)
         self.check_free(user, folder, naming.name)
         if user.uid != spare.uid or folder.ino == JOBS_INO:
             raise SectorError(errno.EPERM, "a spare is for its owner, and cannot be a spec")

@@ -1,5 +1,6 @@
 """Giving back the space of what has lost its last name."""
 
+from collections.abc import Callable
 from typing import NoReturn
 
 import trio
@@ -20,6 +21,7 @@ class Orphans:
     def __init__(
         self, store: Store, tree: Tree, maps: FileMaps, sessions: Sessions, caches: Caches
     ) -> None:
+        self.on_erased: list[Callable[[int], object]] = []
         self._store = store
         self._tree = tree
         self._maps = maps
@@ -95,4 +97,6 @@ class Orphans:
             self._store.write("DELETE FROM xattrs WHERE ino = ?", inode.ino)
         self.drop(inode.ino)
         self._tree.erase(inode.ino)
+        for notice in self.on_erased:
+            notice(inode.ino)
         return True

@@ -27,7 +27,7 @@ async def folder(alice):
 
 @pytest.fixture
 async def spare(alice):
-    return (await alice.ask(OpenSpares, 1))[0]
+    return (await alice.ask(OpenSpares, ROOT_INO, 1))[0]
 
 
 def naming(spare, folder, name=b"f", caller=ALICE):
@@ -104,10 +104,44 @@ async def test_a_commit_that_fails_leaves_no_name(alice, folder, spare):
 @pytest.mark.parametrize("with_the_session", [False, True])
 async def test_unused_spares_leave_nothing_behind(master, alice, with_the_session):
     before = master.count("inodes")
-    spares = await alice.ask(OpenSpares, 5)
+    spares = await alice.ask(OpenSpares, ROOT_INO, 5)
     await alice.call(EndSession() if with_the_session else LetGo([s.handle for s in spares], []))
     await trio.sleep(2)
     assert [master.count(table) for table in ("inodes", "orphans", "leases")] == [before, 0, 0]
+
+
+async def test_spares_that_were_never_heard_of_leave_nothing_behind(master, alice):
+    await alice.ask(OpenSpares, ROOT_INO, 5)
+    await alice.connect()
+    await trio.sleep(2)
+    assert [master.count(table) for table in ("orphans", "leases")] == [0, 0]
+
+
+async def test_spares_take_the_right_to_make_a_file(alice, bob):
+    with refused(errno.EACCES):
+        await alice.ask(OpenSpares, (await bob.mkdir("bobs")).ino, 1)
+
+
+async def test_a_folder_that_is_shut_above_costs_no_open_file_its_name(alice, root, spare):
+    above = await root.mkdir("above", 0o777)
+    leased = (await alice.ask(MakeFolder, above.ino, b"d", 0o755)).attr.ino
+    await root.change("above", mode=0o700)
+    assert (await alice.call(naming(spare, leased))).nlink == 1
+    await alice.call(LetGo([], [leased]))
+    [late] = await alice.ask(OpenSpares, ROOT_INO, 1)
+    with refused(errno.EACCES):
+        await alice.call(naming(late, leased, b"late"))
+
+
+async def test_letting_go_keeps_the_lease_of_a_file_that_was_opened_again(alice, folder, spare):
+    await alice.call(naming(spare, folder))
+    again = await alice.open("d/f", write=True, truncate=True)
+    await alice.call(LetGo([spare.handle], [spare.attr.ino]))
+    assert (await alice.commit(again, lease=again.lease)).size == 10
+
+
+async def test_a_silent_holder_delays_a_chmod_no_longer_than_other_changes(root, folder):
+    assert await seconds_for(root.change("d", mode=0o700)) == pytest.approx(FOLDER_RECALL_SECONDS)
 
 
 async def test_the_maker_is_told_what_its_files_there_will_be(alice, root):
