@@ -94,7 +94,7 @@ def terasort(report: Report) -> None:
     for slots in SORT_SLOTS:
         (near, _), (far, crossed) = (time_sort(slots, delay) for delay in (0, ROUND_TRIP_MS))
         rows.append((slots, f"{near:.1f}", f"{far:.1f}", f"{crossed / MIB:.0f}"))
-        report.at_most(f"TeraSort at 80 ms over no delay, {slots} SPEs a site", far / near, 1.2)
+        report.at_most(f"TeraSort at 80 ms over no delay, slots = {slots}", far / near, 1.2)
     title = f"TeraSort of 1 GB, four sites, {SORT_MBITS} Mbit/s links: SPEs a site"
     report.table([title, "No delay, s", f"{ROUND_TRIP_MS} ms, s", "MiB between sites"], rows)
 

@@ -1,8 +1,10 @@
+import contextlib
 import errno
 import mmap
 import os
 import random
 import time
+from pathlib import Path
 
 import pytest
 import trio
@@ -127,8 +129,7 @@ async def test_a_frozen_slave_is_given_up_and_then_tried_last(tmp_path, local, m
 
 @both_ways
 @pytest.mark.parametrize("frozen", [0, 1])
-async def test_a_small_write_passes_over_a_frozen_slave(tmp_path, local, frozen, monkeypatch):
-    monkeypatch.setattr(extents_link, "PROBE_SECONDS", 2.0)
+async def test_a_small_write_passes_over_a_frozen_slave(tmp_path, local, frozen):
     async with open_rig(tmp_path, 3, local=local) as rig:
         await rig.write(b"opens the connections")
         rig.slaves[frozen].freeze()
@@ -152,8 +153,7 @@ async def test_a_cancelled_small_write_leaves_no_answer_for_the_next_request(tmp
         assert await rig.read(extent) == b"wanted"
 
 
-async def test_a_slave_that_was_given_up_never_stores_a_later_writes_bytes(tmp_path, monkeypatch):
-    monkeypatch.setattr(extents_link, "PROBE_SECONDS", 2.0)
+async def test_a_slave_that_was_given_up_never_stores_a_later_writes_bytes(tmp_path):
     earlier, later = os.urandom(4 << 20), os.urandom(4 << 20)
     async with open_rig(tmp_path, 2) as rig:
         first, second = rig.slaves
@@ -162,15 +162,20 @@ async def test_a_slave_that_was_given_up_never_stores_a_later_writes_bytes(tmp_p
         extent = await rig.write(earlier, copies=1)
         assert await rig.read(await rig.write(later, [second]), slaves=[second]) == later
         first.thaw()
-        await until(lambda: extent.id in first.new)
+        await until(lambda: list(first.data.glob(f"extents/*/{extent.id.hex()}")))
         assert await rig.read(extent, slaves=[first]) == earlier
 
 
 async def test_large_writes_on_one_host_share_their_memory_and_give_it_back(tmp_path, monkeypatch):
     def stages():
-        with os.scandir("/proc/self/fd") as open_files:
-            return {f.name for f in open_files if "memfd:extent" in os.path.realpath(f)}
+        found = set()
+        for link in Path("/proc/self/fd").iterdir():
+            with contextlib.suppress(OSError):
+                if "memfd:extent" in os.readlink(link):
+                    found.add(link.stat().st_ino)
+        return found
 
+    others = stages()  # of clients that earlier tests have left in this process
     monkeypatch.setattr(extents_staging, "IDLE_SECONDS", 0.1)
     contents = [os.urandom((2 << 20) + size) for size in range(30)]
     async with open_rig(tmp_path, 2) as rig:
@@ -185,8 +190,8 @@ async def test_large_writes_on_one_host_share_their_memory_and_give_it_back(tmp_
                 nursery.start_soon(write, content)
             await trio.lowlevel.checkpoint()
             await trio.lowlevel.checkpoint()
-            assert 0 < len(stages()) <= extents_staging.MOST_STAGES
-        await until(lambda: not stages())
+            assert 0 < len(stages() - others) <= extents_staging.MOST_STAGES
+        await until(lambda: stages() <= others)
 
 
 @both_ways
