@@ -99,8 +99,7 @@ class Channel:
             yield from self.send(data)
 
     def receive_frame(self, max_body: int = MAX_BODY) -> Steps[tuple[Kind, bytes]]:
-        if self._descriptor is not None:
-            self._drop_descriptor()
+        self._drop_descriptor()
         while len(self._ahead) < HEADER.size:
             try:
                 arrived = self._receive_some()
@@ -122,6 +121,7 @@ class Channel:
 
     def next_frame(self, max_body: int = MAX_BODY) -> Steps[tuple[Kind, bytes]]:
         """For a frame that cannot have come yet, which spares a read that would find nothing."""
+        self._drop_descriptor()  # of a refused request: it would pin its file through the wait
         if self.local and not self._ahead:
             yield select.POLLIN
         return (yield from self.receive_frame(max_body))

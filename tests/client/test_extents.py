@@ -194,6 +194,22 @@ async def test_large_writes_on_one_host_share_their_memory_and_give_it_back(tmp_
         await until(lambda: stages() <= others)
 
 
+async def test_a_slave_does_not_hold_on_to_the_memory_of_a_write_that_it_refused(tmp_path):
+    def is_held():
+        for link in Path(f"/proc/{slave.process.pid}/fd").iterdir():
+            with contextlib.suppress(OSError):
+                if "memfd:extent" in os.readlink(link):
+                    return True
+        return False
+
+    async with open_rig(tmp_path, capacity="1M") as rig:
+        (slave,) = rig.slaves
+        with pytest.raises(SectorError) as refusal:
+            await rig.write(bytes(4 << 20))
+        assert refusal.value.errno == errno.ENOSPC
+        await until(lambda: not is_held())
+
+
 @both_ways
 async def test_an_extent_that_is_not_to_be_cached_reads_back_at_any_size(tmp_path, local):
     async with open_rig(tmp_path, local=local) as rig:
