@@ -39,7 +39,7 @@ class Lookups:
 
     async def _list(self, caller: Caller, folder: int, asked: float) -> None:
         try:
-            listing = await self._client.call(ListFolder(caller, folder))
+            listing = await self._client.call(ListFolder(caller, folder, unasked=True))
         except SectorError as error:
             if error.errno != errno.EACCES:  # one may search a folder that one may not read
                 raise

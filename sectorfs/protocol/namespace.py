@@ -137,6 +137,7 @@ class ListFolder(Request[Listing], frozen=True):
     ino: int
     after: int = 0  # a cookie
     limit: int = MAX_LISTING
+    unasked: bool = False  # the client's idea and not the user's, so a refusal is not audited
 
 
 class ListFolders(Request[dict[int, Listing]], frozen=True):

@@ -284,6 +284,22 @@ def test_an_accounts_limits_follow_its_uid_to_trusted_hosts_and_jobs(ana, cluste
         wait_for(functools.partial(is_logged, event, words), words)  # the master sends in batches
 
 
+def test_looking_at_files_in_a_folder_that_may_not_be_listed_is_no_refusal(ana, cluster, folder):
+    def refusals():
+        lines = cluster.sector("audit", "--json", "-n", 1000).stdout.splitlines()
+        entries = [one for one in map(json.loads, lines) if one["event"] == "refusal"]
+        return [one["what"] for one in entries if ana.name in one["what"]]
+
+    add = ("user", "add", ana.name, "--uid", ana.uid, "--write", cluster.mount / ana.home)
+    cluster.sector(*add, input=PASSWORD)
+    for number in range(20):
+        (folder / f"file-{number}").touch()
+    ana.shell(f"stat {folder.name}/file-{{0..19}}")
+    assert ana.is_denied(f"cat {folder.name}/file-0")  # the log has all that came before this
+    wait_for(lambda: any(what.startswith("Open") for what in refusals()))
+    assert not [what for what in refusals() if what.startswith("ListFolder")]
+
+
 def test_a_job_reads_and_writes_only_what_its_submitter_may(ana, bob, cluster):
     own = ana.submit(f"{ana.home}/diary", f"{ana.home}/out", "cat; id -u")
     assert own.wait()

@@ -17,6 +17,7 @@ from sectorfs.master.sessions.session import Session
 from sectorfs.master.sessions.sessions import Sessions
 from sectorfs.master.store.store import Store
 from sectorfs.protocol.files import Opened
+from sectorfs.protocol.namespace import ListFolder
 from sectorfs.protocol.sessions import Mutation
 from sectorfs.wire.framing import pack, unpack
 from sectorfs.wire.messages import Request, reply_type
@@ -49,7 +50,8 @@ class AuditedRoutes(Routes):
             try:
                 return await handler(asked, connection)
             except SectorError as error:
-                if error.errno in (errno.EACCES, errno.EPERM):
+                is_unasked = isinstance(asked, ListFolder) and asked.unasked
+                if error.errno in (errno.EACCES, errno.EPERM) and not is_unasked:
                     self._authority.audit_refusal(connection.peer, f"{request.__name__}: {error}")
                 raise
 
