@@ -1,5 +1,6 @@
 """One attempt at a task: serving its worker, holding it to its limits, and checking its claims."""
 
+import contextlib
 import errno
 import math
 import os
@@ -68,6 +69,8 @@ class Attempt:
         self._time_limit = trio.CancelScope()
         self._last_chunks: list[Chunk] = []
         config, limits = node.config, request.task.limits
+        usual = config.max_timeout if isinstance(self._task.program, Driver) else config.timeout
+        self._seconds = limits.timeout or usual
         self._fork = Fork(
             python=isinstance(self._task.program, Udf | Driver) or bool(self._task.combiner),
             memory=limits.memory or parse_size(config.memory),
@@ -117,9 +120,6 @@ class Attempt:
         return await sandbox.begin(tenancy)
 
     async def _supervise(self, sandbox: Sandbox, job: JobProcess) -> Outcome:
-        config = self._node.config
-        usual = config.max_timeout if isinstance(self._task.program, Driver) else config.timeout
-        seconds = self._task.limits.timeout or usual
         sandbox.boxes.progress = 0.0
         # A process that has died before this is no fault of the task's, which may be tried again.
         with trio.move_on_after(PATIENCE) as sending:
@@ -128,13 +128,13 @@ class Attempt:
             raise HungUp
         self._sandbox = sandbox
         try:
-            with trio.move_on_after(seconds) as self._time_limit:
+            with trio.move_on_after(self._seconds) as self._time_limit:
                 async with open_background() as nursery:
                     nursery.start_soon(job.log.follow)
                     nursery.start_soon(_hold_to_limits, sandbox, job)
                     outcome = await self._serve(sandbox, job)
                 return _checked(outcome)
-            raise Failed(f"it went over the time limit of {seconds:g} s: raise `timeout`")
+            raise self._too_slow()
         except HungUp:
             status, self._log = await sandbox.end_job(patience=1.0)
             raise Failed(describe_exit(status)) from None
@@ -164,7 +164,8 @@ class Attempt:
                     if self._last_chunks or boxes.pushing.locked():
                         raise ProtocolError("it pushed from an outbox that was not its own")
                     self._pusher.check(chunks, boxes.outbox)
-                    if last and self.slots and _bytes_in(chunks) >= LEAST_OVERLAPPED:
+                    is_worth_it = LEAST_OVERLAPPED <= _bytes_in(chunks) <= len(boxes.outbox)
+                    if last and self.slots and is_worth_it:
                         self._last_chunks, answer = chunks, Answer(b"put off")
                     else:
                         await self._push(chunks, boxes)
@@ -198,12 +199,19 @@ class Attempt:
     async def _push_last(self, boxes: Boxes, give_up_slots: Callable[[], None]) -> None:
         """Meanwhile the job's next task may run in the sandbox, up to its first output."""
         boxes.pushing.acquire_nowait()  # before any other task can run
-        try:
-            async with self._node.last_pushes:
+        with contextlib.ExitStack() as held:
+            held.callback(boxes.pushing.release)
+            # To wait for a permit would be to wait for another job's slow push.
+            with contextlib.suppress(trio.WouldBlock):
+                self._node.last_pushes.acquire_nowait()
+                held.callback(self._node.last_pushes.release)
                 give_up_slots()
-                await self._push(self._last_chunks, boxes)
-        finally:
-            boxes.pushing.release()
+            with trio.move_on_at(self._time_limit.deadline):
+                return await self._push(self._last_chunks, boxes)
+        raise self._too_slow()
+
+    def _too_slow(self) -> Failed:
+        return Failed(f"it went over the time limit of {self._seconds:g} s: raise `timeout`")
 
     def _object(self, name: bytes, lasting: bool) -> ObjectName:
         return ObjectName(self._request.uid, "" if lasting else self._request.job, name[:32])

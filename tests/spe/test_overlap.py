@@ -11,7 +11,7 @@ from sectorfs.protocol.extents import Placement
 from sectorfs.wire.identity import Peer, Role
 from sectorfs.wire.rpc import Connection, Routes
 from sectorfs.wire.tasks import open_background
-from sphered.protocol import Command, Computed, Progress, RunTask, Targets, Task
+from sphered.protocol import Command, Computed, Limits, Progress, RunTask, Targets, Task
 from sphered.spe.attempt import LEAST_OVERLAPPED
 from sphered.spe.config import SpeConfig
 from sphered.spe.host import open_host
@@ -34,10 +34,11 @@ class Sphered:
         nursery.start_soon(host.attend, Connection(far, Peer(Role.SPHERED), host.routes))
         nursery.start_soon(self.connection.run)
 
-    def start(self, attempt, command, job="job"):
-        targets = Targets(self.rig.grant(), [Placement([self.rig.slaves[0].info], 1)])
+    def start(self, attempt, command, job="job", slave=0, timeout=0):
+        targets = Targets(self.rig.grant(), [Placement([self.rig.slaves[slave].info], 1)])
         uid = self.host._info.only_uid or 0
-        request = RunTask(attempt, job, uid, uid, Task(Command(command)), targets=targets)
+        task = Task(Command(command), limits=Limits(timeout=timeout))
+        request = RunTask(attempt, job, uid, uid, task, targets=targets)
 
         async def run():
             self.results[attempt] = await self.connection.call(request)
@@ -71,7 +72,7 @@ def patience(monkeypatch):
 async def during_a_last_push(folder):
     config = SpeConfig([], folder / "spe-keys", folder / "spe", "slave-1", slots=1)
     async with (
-        open_rig(folder) as rig,
+        open_rig(folder, 2) as rig,
         open_host(config, rig.io) as host,
         open_background() as nursery,
     ):
@@ -104,3 +105,16 @@ async def test_another_job_does_not_wait_for_the_push(tmp_path):
         sphered.start(2, "echo ran >&2", job="other")
         assert (await sphered.result(2)).log == "ran\n"
         assert 1 not in sphered.results
+
+
+async def test_another_jobs_own_last_push_does_not_wait_for_it_either(tmp_path):
+    async with during_a_last_push(tmp_path) as sphered:
+        sphered.start(2, flood("b"), job="other", slave=1)
+        assert await sphered.output(2) == b"b" * LEAST_OVERLAPPED
+        assert 1 not in sphered.results
+
+
+async def test_a_last_push_is_held_to_the_time_limit(tmp_path):
+    async with during_a_last_push(tmp_path) as sphered:
+        sphered.start(2, flood("b"), job="other", timeout=1.5)
+        assert "time limit" in (await sphered.result(2)).failure
