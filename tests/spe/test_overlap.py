@@ -48,8 +48,9 @@ class Sphered:
     async def result(self, attempt):
         return await until(lambda: self.results.get(attempt))
 
-    async def output(self, attempt):
-        return await self.rig.read(*(await self.result(attempt)).extents)
+    async def output(self, attempt, slave=0):
+        extents = (await self.result(attempt)).extents
+        return await self.rig.read(*extents, slaves=[self.rig.slaves[slave]])
 
     def is_outbox_awaited(self):
         sandboxes = self.host._node.pool._all
@@ -110,7 +111,7 @@ async def test_another_job_does_not_wait_for_the_push(tmp_path):
 async def test_another_jobs_own_last_push_does_not_wait_for_it_either(tmp_path):
     async with during_a_last_push(tmp_path) as sphered:
         sphered.start(2, flood("b"), job="other", slave=1)
-        assert await sphered.output(2) == b"b" * LEAST_OVERLAPPED
+        assert await sphered.output(2, slave=1) == b"b" * LEAST_OVERLAPPED
         assert 1 not in sphered.results
 
 
