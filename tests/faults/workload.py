@@ -95,7 +95,7 @@ class Worker:
         settled = [file for file in self.files if file.settled]
         actions = {self.publish: 1, self.read_shared: 2, self.check_gone: 1}
         if len(settled) < MOST_FILES:
-            actions[self.create] = 4
+            actions |= {self.create: 3, self.fill: 1}
         if len(settled) > 2:
             actions |= {self.change: 3, self.rename: 2, self.remove: 1, self.check_one: 4}
         (action,) = self.chance.choices(list(actions), list(actions.values()))
@@ -110,10 +110,16 @@ class Worker:
         except Violation as violation:
             self.violations.append(str(violation))
 
-    def create(self, folder, *_):
-        file = File([next(self._names)], self.chance.randbytes(self.chance.choice(SIZES)))
+    def create(self, folder, *_, within=""):
+        file = File([within + next(self._names)], self.chance.randbytes(self.chance.choice(SIZES)))
         self._write(folder, file.names[0], os.O_CREAT | os.O_EXCL, 0, file.content)
         self.files.append(file)
+
+    def fill(self, folder, *_):
+        """In a new folder, a mount puts names off."""
+        os.mkdir(name := next(self._names), dir_fd=folder)
+        for _ in range(3):
+            self.create(folder, within=f"{name}/")
 
     def change(self, folder, file, _):
         size = len(file.content)
