@@ -10,7 +10,6 @@ import errno
 import fcntl
 import math
 import os
-import subprocess
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -22,6 +21,7 @@ from sectorfs.cli import processes
 from sectorfs.cli.ports import LOOPBACK, Ports
 from sectorfs.config import TomlFile, read_toml, write_atomically
 from sectorfs.errors import SectorError
+from sectorfs.mount import point
 from sectorfs.wire.identity import Role
 
 MODULES = {
@@ -79,7 +79,9 @@ class LocalCluster:
         return self.folder / "log" / f"{service}.log"
 
     def is_running(self, service: str) -> bool:
-        return processes.running_pid(self.pid_file(service)) is not None
+        pid = processes.running_pid(self.pid_file(service))
+        # A mount that was killed inside a notice to the kernel lingers until the next clears it.
+        return pid is not None and not (kind_of(service) == "mount" and processes.is_dying(pid))
 
     def host_of(self, service: str) -> str:
         return LOOPBACK
@@ -153,14 +155,7 @@ class LocalCluster:
         for kinds in STOP_ORDER:
             processes.stop(self.pid_file(name) for name in services if kind_of(name) in kinds)
         if "mount" in services and self.shape.mount:
-            self._clear_dead_mount()
-
-    def _clear_dead_mount(self) -> None:
-        try:
-            os.statvfs(self.shape.mount)
-        except OSError as error:
-            if error.errno == errno.ENOTCONN:
-                subprocess.run(["fusermount3", "-uz", self.shape.mount], check=False)
+            point.clear_if_dead(Path(self.shape.mount))
 
     def _choose_ports(self) -> None:
         master, security = self._ports.choose(self.shape.master_port, self.shape.security_port)

@@ -47,17 +47,22 @@ def prepare(folder: Path, *, clear: bool) -> None:
     """Leaves a folder that can be mounted on, or says why not. Only `clear` takes a dead mount
     away, after which programs could write into the bare folder."""
     require_device()
-    while device := device_at(folder):
-        if _answers(folder, PROBE_SECONDS if clear else GLANCE_SECONDS):
+    if clear:
+        clear_if_dead(folder)
+    if device_at(folder):
+        if clear or _answers(folder, GLANCE_SECONDS):
             raise SectorError(errno.EBUSY, f"{quoted(str(folder))} is already mounted")
-        if not clear:
-            return
-        _clear(folder, device)
+        return
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         why = "it is not a folder" if error.errno == errno.EEXIST else error.strerror
         raise SectorError(errno.EINVAL, f"cannot mount on {quoted(str(folder))}: {why}") from error
+
+
+def clear_if_dead(folder: Path) -> None:
+    while (device := device_at(folder)) and not _answers(folder, PROBE_SECONDS):
+        _clear(folder, device)
 
 
 def widen_read_ahead(device: str) -> None:

@@ -116,14 +116,11 @@ def test_a_mount_that_is_killed_inside_a_notice_to_the_kernel_is_cleared(cluster
         finally:
             for slave in SLAVES:
                 cluster.thaw(slave)
-        log = cluster.home / "successor.log"
-        cluster.sector("mount", cluster.mount, "--detach", "--log", log)
-        try:
-            assert reader.wait(60) == 1
-            assert (a / "file").read_text() == "text"
-        finally:
-            cluster.run("fusermount3", "-uz", cluster.mount)
-    wait_for(lambda: not cluster.is_running("mount"), "the killed mount to exit")
+        wait_for(lambda: not cluster.is_running("mount"), "the mount to count as dead")
+        cluster.up()
+        assert reader.wait(60) == 1
+    assert (a / "file").read_text() == "text"
+    wait_for(lambda: not stuck.is_running() or stuck.num_threads() == 1, "the killed mount to exit")
 
 
 def test_a_mount_that_was_cut_off_commits_nothing_and_carries_on(cluster, a, b):

@@ -209,10 +209,13 @@ class Cluster(LocalCluster):
                 process.kill()
         for process in self._launched:
             process.kill()
-            process.wait()
+        # Before the wait, since a mount that was killed inside a notice exits only by force.
+        unmount = ["umount", "-cfl"] if os.geteuid() == 0 else ["fusermount3", "-uz"]
         for mount in psutil.disk_partitions(all=True):
             if Path(mount.mountpoint).is_relative_to(self.home):
-                subprocess.run(["fusermount3", "-uz", mount.mountpoint], check=False)
+                subprocess.run([*unmount, mount.mountpoint], check=False)
+        for process in self._launched:
+            process.wait()
         shutil.rmtree(self.home, ignore_errors=True)
 
 
