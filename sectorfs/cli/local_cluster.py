@@ -155,7 +155,7 @@ class LocalCluster:
         for kinds in STOP_ORDER:
             processes.stop(self.pid_file(name) for name in services if kind_of(name) in kinds)
         if "mount" in services and self.shape.mount:
-            point.clear_if_dead(Path(self.shape.mount))
+            point.clear_if_dead(point.resolved(Path(self.shape.mount)))
 
     def _choose_ports(self) -> None:
         master, security = self._ports.choose(self.shape.master_port, self.shape.security_port)

@@ -13,7 +13,7 @@ from sectorfs.cli.processes import Launch, wait_until_ready
 from sectorfs.config import ClientConfig, find_client_config
 from sectorfs.errors import SectorError
 from sectorfs.mount.options import parse_options
-from sectorfs.mount.point import device_at, require_device
+from sectorfs.mount.point import require_device, resolved
 
 USUAL_WAIT = 10.0
 
@@ -60,7 +60,7 @@ def mount(
     config = find_client_config(config).absolute()
     settings = ClientConfig.load(config)
     chosen = parse_options(options)
-    folder = _resolved(folder)
+    folder = resolved(folder)
     if detach:
         require_device()
         arguments = ["--config", str(config), "--wait", str(wait or USUAL_WAIT), str(folder)]
@@ -79,12 +79,6 @@ def mount(
         ) from error
     patience = wait or (math.inf if "NOTIFY_SOCKET" in os.environ else USUAL_WAIT)
     run_daemon(lambda: run_mount(settings, folder, chosen, patience), settings)
-
-
-def _resolved(folder: Path) -> Path:
-    """Does not look at a mount that is there, which may never answer."""
-    place = Path(os.path.realpath(folder.parent), folder.name)
-    return place if device_at(place) else Path(os.path.realpath(place))
 
 
 def _usual_log(folder: Path) -> Path:

@@ -28,6 +28,12 @@ def device_at(folder: Path) -> str | None:
     return device
 
 
+def resolved(folder: Path) -> Path:
+    """Does not look at a mount that is there, which may never answer."""
+    place = Path(os.path.realpath(folder.parent), folder.name)
+    return place if device_at(place) else Path(os.path.realpath(place))
+
+
 def require_device() -> None:
     if not os.path.exists("/dev/fuse"):
         raise SectorError(
