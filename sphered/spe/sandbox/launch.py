@@ -10,11 +10,18 @@ import os
 import sys
 
 CLONE_NEWNS = 0x20000
+MNT_DETACH = 2
 MS_BIND, MS_REC, MS_SLAVE = 0x1000, 0x4000, 0x80000
 
 
 def staged(number: int) -> str:
     return f"/tmp/{number}"
+
+
+def sector_mounts() -> list[bytes]:
+    with open("/proc/self/mounts", "rb") as lines:
+        places = [line.split()[1] for line in lines if line.split()[2] == b"fuse.sector"]
+    return [place.decode("unicode_escape").encode("latin-1") for place in places]
 
 
 def main(uid: int, gid: int, paths: list[str], command: list[str]) -> None:
@@ -30,6 +37,10 @@ def main(uid: int, gid: int, paths: list[str], command: list[str]) -> None:
 
     check(libc.unshare(CLONE_NEWNS), "make a mount namespace")
     mount("none", "/", None, MS_REC | MS_SLAVE)
+    # This namespace lasts as long as the sandbox, and would keep them alive after their umount.
+    for place in reversed(sector_mounts()):
+        if not any(os.fsencode(f"{path}/").startswith(place + b"/") for path in paths):
+            libc.umount2(place, MNT_DETACH)
     # A container covers parts of /proc, and only root may then mount one that is whole.
     libc.mount(b"proc", b"/proc", b"proc", ctypes.c_ulong(0), None)
     sources = [f"/proc/self/fd/{os.open(path, os.O_PATH)}" for path in paths]
