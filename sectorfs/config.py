@@ -170,11 +170,16 @@ def find_client_config(given: Path | None = None) -> Path:
 def write_atomically(path: Path, content: bytes, mode: int = 0o644) -> None:
     """After a crash the file holds its old content or the new, and never had a wider mode."""
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
-    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
+    descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except BaseException:
+        draft.unlink(missing_ok=True)  # on a full disk it would keep the last of the space
+        raise
     sync_folder(path.parent)
 
 

@@ -149,12 +149,12 @@ def _read_promptly(reads: list[tuple[ExtentFile, Piece]]) -> bool:
 
 
 def _read_files(reads: list[tuple[ExtentFile, Piece]]) -> list[Piece]:
-    """Returns the pieces that are damaged."""
+    """Returns the pieces that could not be read."""
     damaged = []
     for file, piece in reads:
         try:
             file.read_into(piece.offset, piece.target)
-        except Damaged:
+        except SectorError:
             damaged.append(piece)
     return damaged
 

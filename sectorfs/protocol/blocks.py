@@ -18,6 +18,13 @@ class Damaged(SectorError):
         super().__init__(errno.EBADMSG, f"the copy is damaged: {why}")
 
 
+def as_damage(error: OSError, doing: str) -> OSError:
+    """What to raise for a failed call on a copy. Some errors say nothing about its bytes."""
+    if error.errno in (errno.EAGAIN, errno.EINVAL, errno.EMFILE, errno.ENFILE, errno.ENOMEM):
+        return SectorError(errno.EAGAIN, f"{doing} failed: {error.strerror}")
+    return Damaged(f"{doing}: {error.strerror}")
+
+
 def sums_size(length: int) -> int:
     return -(-length // BLOCK) * SUM_BYTES
 
@@ -84,7 +91,7 @@ class ExtentFile:
         except OSError as error:
             if flags:
                 raise BlockingIOError from error
-            raise Damaged(f"reading at byte {offset}: {error.strerror}") from error
+            raise as_damage(error, f"reading at byte {offset}") from error
         if got < sum(map(len, runs)):
             raise BlockingIOError if flags else Damaged(f"it is cut short at byte {offset + got}")
         found = b"".join(map(sum_blocks, filter(len, runs)))

@@ -19,7 +19,7 @@ from sectorfs.sizes import parse_size
 from sectorfs.slave.blobs import BlobShelf
 from sectorfs.slave.config import SlaveConfig
 from sectorfs.slave.door import Door
-from sectorfs.slave.label import WITNESS_FILE, claim_store, has_vanished
+from sectorfs.slave.label import Claim, is_labelled
 from sectorfs.slave.meetings import Meetings
 from sectorfs.slave.membership import Membership
 from sectorfs.slave.metrics import of_slave
@@ -28,6 +28,7 @@ from sectorfs.slave.relay import Relay
 from sectorfs.slave.service import DataService
 from sectorfs.slave.store import Store
 from sectorfs.slave.upkeep import scrub, tend
+from sectorfs.slave.witness import Witness
 from sectorfs.wire.bulk import listen_locally
 from sectorfs.wire.control import connect, listen, port_of
 from sectorfs.wire.identity import Role
@@ -41,25 +42,27 @@ async def main(config: SlaveConfig) -> None:
     os.umask(0o077)
     credentials = Credentials(config.credentials)
     identity = read_identity(config.credentials)
-    witness = config.credentials / WITNESS_FILE
-    if has_vanished(config.data, witness) and not await _is_forgotten(config, identity.name):
-        raise SectorError(
-            errno.ESTALE,
-            f"the store in {config.data} has vanished: mount its disk, or if the data is gone "
-            f"for good, run `sector forget {identity.name}` and start this slave again",
-        )
-    label = claim_store(config.data, witness, identity.cluster, identity.name)
+    witness = Witness(config.credentials)
+    if witness.exists() and not is_labelled(config.data):
+        if not await _is_forgotten(config, identity.name):
+            raise SectorError(
+                errno.ESTALE,
+                f"the store in {config.data} has vanished: mount its disk, or if the data is gone "
+                f"for good, run `sector forget {identity.name}` and start this slave again",
+            )
+        witness.check_new_disk(config.data)
+    claim = Claim(config.data, witness, identity.cluster, identity.name)
     try:
-        store = Store(config.data, label.salt, parse_size(config.capacity or 0) or None)
+        store = Store(config.data, claim.label.salt, parse_size(config.capacity or 0) or None)
         blobs = BlobShelf(config.data / "blobs")
     except OSError as error:
         raise SectorError(errno.EIO, f"cannot open the store in {config.data}: {error}") from error
     with contextlib.closing(store.index):
-        await _serve(config, credentials, store, blobs, label.id)
+        await _serve(config, credentials, store, blobs, claim)
 
 
 async def _serve(
-    config: SlaveConfig, credentials: Credentials, store: Store, blobs: BlobShelf, store_id: bytes
+    config: SlaveConfig, credentials: Credentials, store: Store, blobs: BlobShelf, claim: Claim
 ) -> None:
     tcp = await listen(config.listen)
     unix, unix_address = listen_locally()
@@ -69,13 +72,15 @@ async def _serve(
         meetings = Meetings(tcp.socket.getsockname()[0], door, credentials, nursery)
         orders = Orders(service, io)
         orders.routes.add(Meet, meetings.meet)
-        hello = Register(store_id, port_of(tcp), orders.vitals(), config.advertise, unix_address)
+        hello = Register(
+            claim.label.id, port_of(tcp), orders.vitals(), config.advertise, unix_address
+        )
         membership = Membership(service, orders, hello, config.data / "mark")
         io.use_master(membership.ask)
         nursery.start_soon(door.serve, tcp.socket)
         nursery.start_soon(door.serve, trio.socket.from_stdlib_socket(unix))
         nursery.start_soon(keep_renewed, credentials, config.security)
-        nursery.start_soon(tend, store, config.data, membership.register_again)
+        nursery.start_soon(tend, store, claim, membership.register_again)
         if rate := parse_size(config.scrub_rate):
             nursery.start_soon(scrub, store, rate)
         with metrics.reporting(lambda: of_slave(service, orders, membership)):

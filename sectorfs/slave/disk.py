@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 
 STALL_SECONDS = 30.0
 _MOST_MARGIN = 64 << 20  # left on the disk for the catalog, and for rewriting packs
+# Other programs can take the margin too, so this much is held in a file, for deletions to use.
+_SPARE_BYTES = 1 << 20
 
 
 class Disk:
@@ -27,6 +29,7 @@ class Disk:
         # Slaves with no capacity of their own may share a file system, which df counts once.
         self.name = "" if capacity else f"{boot_id()}/{folder.stat().st_dev}"
         self._folder = folder
+        self._spare = folder / "spare-room"
         self._capacity = capacity
         self._used = used
         self._lock = threading.Lock()
@@ -52,6 +55,20 @@ class Disk:
         if self._capacity is not None:
             total, free = min(total, self._capacity), min(free, self._capacity - self._used())
         return total, max(0, free)
+
+    def available(self) -> int:
+        """Bytes that the file system has left, the margin included."""
+        disk = os.statvfs(self._folder)
+        return disk.f_bavail * disk.f_frsize
+
+    def use_spare_if_full(self) -> None:
+        if self.available() < _SPARE_BYTES:
+            self._spare.unlink(missing_ok=True)
+
+    def renew_spare(self) -> None:
+        if not self._spare.exists() and self.available() > 2 * _SPARE_BYTES:
+            with contextlib.suppress(OSError):  # the probe judges the disk
+                write_atomically(self._spare, os.urandom(_SPARE_BYTES), 0o600)  # incompressible
 
     @contextlib.contextmanager
     def room_for(self, length: int) -> Iterator[None]:

@@ -37,11 +37,14 @@ class Index:
         self._last_pack = 0
         self._failure: Exception | None = None
         self.used = 0  # bytes, dead ones in packs included
-        for path in (folder / "packs", *(folder / "extents" / shelf for shelf in _SHELVES)):
-            path.mkdir(parents=True, exist_ok=True)
-        sync_folder(folder / "extents")
-        sync_folder(folder)
+        self._make_folders()
         self._recover(damaged=False)
+
+    def remake_folders(self) -> None:
+        """What a removed folder held is gone, so `mend` then lists the records afresh."""
+        if self._make_folders():
+            with self._lock:
+                self._failure = OSError(errno.ENOENT, "a folder of extents was removed")
 
     def path_of(self, entry: Entry) -> str:
         if entry.pack:
@@ -143,6 +146,16 @@ class Index:
             del self._live[pack]
             return lost
 
+    def shorten_pack(self, pack: int, size: int) -> None:
+        """Frees the end of a closed pack, whose records have moved."""
+        with self.locked() as catalog:
+            self.commit()
+            if size < self._sizes.get(pack, 0):
+                os.truncate(self._pack_path(pack), size)
+                catalog.set_indexed(pack, size)
+                self.used -= self._sizes[pack] - size
+                self._sizes[pack] = size
+
     def mend(self) -> bool:
         """Returns whether the catalog had failed, and has now been recovered."""
         with self._lock:
@@ -163,6 +176,15 @@ class Index:
             with contextlib.suppress(OSError):
                 self.commit()
             self._catalog.close()
+
+    def _make_folders(self) -> bool:
+        """Returns whether any was missing."""
+        names = ["packs", "extents", *(f"extents/{shelf}" for shelf in _SHELVES)]
+        missing = [self._folder / name for name in names if not (self._folder / name).is_dir()]
+        for path in missing:
+            path.mkdir()
+            sync_folder(path.parent)
+        return bool(missing)
 
     def _sound_catalog(self) -> Catalog:
         if self._failure:

@@ -11,10 +11,10 @@ from pathlib import Path
 import msgspec
 import trio
 
-from sectorfs.config import write_atomically
 from sectorfs.errors import SectorError, Unreachable
 from sectorfs.protocol.cluster import HEARTBEAT_SECONDS, MAX_EXTENT_IDS, Heartbeat, Register
 from sectorfs.security.tickets import Signer
+from sectorfs.slave.mark import read_mark, write_mark
 from sectorfs.slave.orders import Orders, on_disk
 from sectorfs.slave.service import DataService
 from sectorfs.wire.control import connect
@@ -38,7 +38,7 @@ class Membership:
         self._orders = orders
         self._introduction = introduction
         self._mark_file = mark_file
-        self._mark = mark_file.read_bytes() if mark_file.exists() else b""
+        self._mark = read_mark(mark_file)
         self._news = trio.Event()
         self.master: Connection | None = None
         token = trio.lowlevel.current_trio_token()
@@ -123,7 +123,7 @@ class Membership:
 
     def _save_mark(self) -> bytes:
         mark = self._mark
-        write_atomically(self._mark_file, mark, 0o600)
+        write_mark(self._mark_file, mark)
         return mark
 
 

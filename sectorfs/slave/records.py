@@ -6,12 +6,16 @@ so the catalog can always be rebuilt from them.
 """
 
 import contextlib
+import errno
 import fcntl
+import itertools
 import math
 import mmap
 import os
+import re
 import struct
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 from xxhash import xxh3_64_digest
@@ -21,6 +25,7 @@ from sectorfs.protocol.blocks import (
     CHUNK,
     SUM_BYTES,
     Damaged,
+    as_damage,
     checksum_of,
     chunks,
     sum_blocks,
@@ -33,6 +38,7 @@ _MAGIC = b"SXT1"
 _FIELDS = struct.Struct("<4s16sIQ")  # magic, id, length, checksum
 _HEADER_BYTES = _FIELDS.size + 8  # and the salted hash of those
 _PAGE = 4096
+_SAMPLED_FILES = 16
 
 
 class Entry(NamedTuple):
@@ -68,18 +74,34 @@ def encode_record(extent: bytes, content: memoryview, salt: int) -> tuple[Entry,
     return Entry(extent, len(content), checksum_of(sums)), head + content
 
 
+def is_salt_of(header: bytes, salt: int) -> bool:
+    return header[_FIELDS.size : _HEADER_BYTES] == xxh3_64_digest(header[: _FIELDS.size], salt)
+
+
 def parse_header(data: bytes, salt: int) -> Entry | None:
-    fields = data[: _FIELDS.size]
-    if data[_FIELDS.size : _HEADER_BYTES] != xxh3_64_digest(fields, salt):
-        return None
-    return Entry(*_FIELDS.unpack(fields)[1:])
+    return Entry(*_FIELDS.unpack_from(data)[1:]) if is_salt_of(data, salt) else None
 
 
 def read_header(descriptor: int, salt: int) -> Entry | None:
     """Of an extent that has a file of its own."""
+    return parse_header(os.pread(descriptor, _HEADER_BYTES, _header_offset(descriptor)), salt)
+
+
+def _header_offset(descriptor: int) -> int:
     rest = os.fstat(descriptor).st_size - _HEADER_BYTES
-    length = rest - SUM_BYTES * math.ceil(rest / (BLOCK + SUM_BYTES))
-    return parse_header(os.pread(descriptor, _HEADER_BYTES, length), salt)
+    return rest - SUM_BYTES * math.ceil(rest / (BLOCK + SUM_BYTES))
+
+
+def stored_headers(folder: Path) -> Iterator[bytes]:
+    """A sample of what looks like headers in a store, unchecked."""
+    for path in itertools.islice(folder.glob("extents/*/*"), _SAMPLED_FILES):
+        with contextlib.suppress(OSError), path.open("rb") as file:
+            yield os.pread(file.fileno(), _HEADER_BYTES, _header_offset(file.fileno()))
+    for path in itertools.islice(folder.glob("packs/*"), _SAMPLED_FILES):
+        with contextlib.suppress(OSError):
+            data = path.read_bytes()
+            for magic in re.finditer(_MAGIC, data):
+                yield data[magic.start() : magic.start() + _HEADER_BYTES]
 
 
 def read_sums(read: Callable[[int, int], bytes | memoryview], entry: Entry, salt: int) -> bytes:
@@ -87,7 +109,7 @@ def read_sums(read: Callable[[int, int], bytes | memoryview], entry: Entry, salt
     try:
         head = bytes(read(entry.size - entry.length, entry.offset if entry.pack else entry.length))
     except OSError as error:
-        raise Damaged(f"reading its header: {error.strerror}") from error
+        raise as_damage(error, "reading its header") from error
     sums = head[_HEADER_BYTES:]
     if checksum_of(sums) != entry.checksum or head != encode_head(
         entry.id, entry.length, sums, salt
@@ -105,14 +127,23 @@ def verify(descriptor: int, entry: Entry, salt: int) -> None:
     def read(length: int, offset: int) -> memoryview:
         skip = offset % _PAGE
         pages = buffer[: skip + length + -(skip + length) % _PAGE]
-        return pages[skip : min(skip + length, os.preadv(descriptor, [pages], offset - skip))]
+        try:
+            got = os.preadv(descriptor, [pages], offset - skip)
+        except OSError as error:
+            if error.errno != errno.EINVAL:
+                raise
+            # This disk wants another alignment, so read it through an emptied cache.
+            fcntl.fcntl(descriptor, fcntl.F_SETFL, 0)
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+            got = os.preadv(descriptor, [pages], offset - skip)
+        return pages[skip : min(skip + length, got)]
 
     sums = read_sums(read, entry, salt)
     for low, high in chunks(0, entry.length):
         try:
             found = sum_blocks(read(high - low, entry.start + low))
         except OSError as error:
-            raise Damaged(f"reading at byte {low}: {error.strerror}") from error
+            raise as_damage(error, f"reading at byte {low}") from error
         if found != sums[sums_size(low) : sums_size(high)]:
             raise Damaged(f"a checksum fails in bytes {low} to {high}")
 

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from sectorfs.config import sync_folder
 from sectorfs.errors import SectorError
-from sectorfs.protocol.blocks import Damaged, ExtentFile
+from sectorfs.protocol.blocks import Damaged, ExtentFile, as_damage
 from sectorfs.protocol.cluster import MAX_EXTENT_IDS, SMALL_EXTENT
 from sectorfs.slave import records
 from sectorfs.slave.disk import Disk
@@ -38,6 +38,7 @@ class Store:
         self._tidying = threading.Lock()
         self.index = Index(folder, salt)
         self.disk = Disk(folder, capacity, lambda: self.index.used)
+        self.disk.renew_spare()
         self.condemned = 0  # copies found damaged
         self.lost: deque[bytes] = deque(maxlen=16 * MAX_EXTENT_IDS)  # for the master to hear of
 
@@ -96,9 +97,10 @@ class Store:
         entry, descriptor = self._open(extent)
         try:
             sums = records.read_sums(functools.partial(os.pread, descriptor), entry, self._salt)
-        except Damaged as damage:
+        except SectorError as error:
             os.close(descriptor)
-            self.condemn(entry, damage)
+            if isinstance(error, Damaged):
+                self.condemn(entry, error)
             raise
         return entry, ExtentFile(descriptor, entry.start, entry.length, sums)
 
@@ -106,8 +108,12 @@ class Store:
         """None if it is missing. With `verify`, `bad` is as the disk has it now."""
         try:
             entry, descriptor = self._open(extent, report=False)
+        except Damaged:
+            return Entry(extent, 0, 0, bad=True)
         except SectorError as error:
-            return None if error.errno == errno.ENOENT else Entry(extent, 0, 0, bad=True)
+            if error.errno != errno.ENOENT:
+                raise
+            return None
         try:
             if sync:
                 os.fsync(descriptor)
@@ -127,6 +133,8 @@ class Store:
             os.close(descriptor)
 
     def condemn(self, entry: Entry, damage: Damaged) -> None:
+        if (now := self.index.get(entry.id)) and now.pack != entry.pack:
+            raise SectorError(errno.EAGAIN, "the copy moved to another pack while it was read")
         if not entry.bad and self.index.replace(entry, entry._replace(bad=True)):
             self.condemned += 1
             log.warning("extent %s in %s: %s", entry.id.hex(), self.index.path_of(entry), damage)
@@ -137,6 +145,7 @@ class Store:
             return catalog.after(extent, prefix, limit)
 
     def delete(self, extents: list[bytes]) -> None:
+        self.disk.use_spare_if_full()
         folders = set()
         for extent in extents:
             while entry := self.index.get(extent):
@@ -154,21 +163,40 @@ class Store:
         """Commits the catalog, and rewrites a few packs that are mostly dead."""
         total, free = self.disk.space()
         with self._tidying, self.disk.writing():
-            for pack in self.index.wasteful_packs(0.5 if free > total // 10 else 0.1)[:16]:
+            wasteful = self.index.wasteful_packs(0.5 if free > total // 10 else 0.1)
+            for pack in wasteful[:16]:
                 self._empty_pack(pack)
+            if not wasteful:
+                self.disk.renew_spare()
+
+    def remake_folders(self) -> None:
+        """Makes again those of the store's folders that somebody has removed."""
+        with self.disk.writing():
+            self._incoming.mkdir(exist_ok=True)
+            self.index.remake_folders()
 
     def _empty_pack(self, pack: int) -> None:
+        """Moves its records from the last to the first, in steps that the disk has room for."""
         with self.index.locked() as catalog:
-            entries = catalog.entries_in(pack)
-        if entries:
-            content = b"".join(map(self._raw_record, entries))
-            with self.index.appended(content) as (new_pack, offset):
-                for entry in entries:
-                    with self.index.locked():  # it may have been deleted or condemned meanwhile
-                        if (now := self.index.get(entry.id)) and now.pack == pack:
-                            self.index.replace(now, now._replace(pack=new_pack, offset=offset))
-                    offset += entry.size
+            entries = sorted(catalog.entries_in(pack), key=lambda entry: entry.offset)
+        while entries:
+            self.disk.use_spare_if_full()
+            step = [entries.pop()]
+            room = self.disk.available() // 4 - step[0].size
+            while entries and (room := room - entries[-1].size) > 0:
+                step.append(entries.pop())
+            self._move(step[::-1])
+            if entries:
+                self.index.shorten_pack(pack, entries[-1].offset + entries[-1].size)
         self._report(self.index.remove_pack(pack))
+
+    def _move(self, entries: list[Entry]) -> None:
+        with self.index.appended(b"".join(map(self._raw_record, entries))) as (new_pack, offset):
+            for entry in entries:
+                with self.index.locked():  # it may have been deleted or condemned meanwhile
+                    if (now := self.index.get(entry.id)) and now.pack == entry.pack:
+                        self.index.replace(now, now._replace(pack=new_pack, offset=offset))
+                offset += entry.size
 
     def _raw_record(self, entry: Entry) -> bytes:
         record = b""
@@ -217,10 +245,8 @@ class Store:
                     if not os.path.exists(self.index.path_of(entry)):
                         self._give_up(entry)
             except OSError as error:
-                if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
-                    raise
-                damage = Damaged(f"opening it: {error.strerror}")
-                self.condemn(entry, damage)
+                if isinstance(damage := as_damage(error, "opening it"), Damaged):
+                    self.condemn(entry, damage)
                 raise damage from error
         if report:
             self._report([extent])

@@ -4,12 +4,11 @@ import contextlib
 import errno
 import logging
 from collections.abc import Callable
-from pathlib import Path
 
 import trio
 
 from sectorfs.errors import SectorError
-from sectorfs.slave.label import is_labelled
+from sectorfs.slave.label import Claim
 from sectorfs.slave.orders import on_disk
 from sectorfs.slave.store import Store
 
@@ -23,12 +22,12 @@ LEAST_REST = 30.0
 MOST_REST = 7 * 86400.0
 
 
-async def tend(store: Store, folder: Path, on_recovered: Callable[[], None]) -> None:
+async def tend(store: Store, claim: Claim, on_recovered: Callable[[], None]) -> None:
     while True:
         await trio.sleep(TEND_SECONDS)
-        if not await on_disk(lambda: is_labelled(folder)):
-            raise SectorError(errno.ESTALE, f"the store in {folder} has vanished")
-        for chore in (store.disk.probe, store.tidy):
+        if not await on_disk(claim.is_in_place):
+            raise SectorError(errno.ESTALE, f"the store in {claim.folder} has vanished")
+        for chore in (claim.mend_label, store.remake_folders, store.disk.probe, store.tidy):
             with contextlib.suppress(SectorError):  # the disk's state says what is wrong
                 await on_disk(chore)
         with contextlib.suppress(SectorError):

@@ -88,13 +88,47 @@ async def test_a_failing_disk_takes_only_that_slave_out_of_writing_until_it_mend
         failing, _ = rig.slaves
         extent = await rig.write(b"still readable")
         (failing.data / "incoming").rmdir()
+        (failing.data / "incoming").touch()
         assert [r.slave for r in (await rig.write(bytes(1 << 20), copies=1)).receipts] == [2]
         await until(lambda: failing.vitals.fault)
         assert [r.slave for r in (await rig.write(b"small", copies=1)).receipts] == [2]
         assert await rig.read(extent, slaves=[failing]) == b"still readable"
-        (failing.data / "incoming").mkdir()
+        (failing.data / "incoming").unlink()
         await until(lambda: not failing.vitals.fault)
         await rig.write(b"again", [failing])
+
+
+async def test_a_running_slave_makes_its_removed_folders_and_damaged_label_again(tmp_path):
+    async with open_rig(tmp_path) as rig:
+        (slave,) = rig.slaves
+        small, _ = await rig.write(b"kept"), await rig.write(bytes(1 << 20))
+        label, before = (slave.data / "store.json").read_bytes(), slave.connection
+        (slave.data / "store.json").write_bytes(label.replace(b"slave-1", b"slave-3"))
+        for folder in ("incoming", "extents"):
+            shutil.rmtree(slave.data / folder)
+        await until(lambda: slave.connection is not before and not slave.vitals.fault)
+        assert await slave.extents() == [small.id]
+        assert await rig.read(await rig.write(bytes(1 << 20))) == bytes(1 << 20)
+        assert (slave.data / "store.json").read_bytes() == label
+
+
+@pytest.mark.needs_root
+async def test_a_forgotten_slave_starts_no_store_under_its_disks_bare_mount_point(tmp_path):
+    disk = tmp_path / "slave-1"
+    disk.mkdir()
+    mount = ["mount", "-t", "tmpfs", "-o", "size=8M", "none", disk]
+    subprocess.run(mount, check=True)
+    try:
+        async with open_rig(tmp_path) as rig:
+            (slave,) = rig.slaves
+            slave.kill()
+            subprocess.run(["umount", "--lazy", disk], check=True)
+            assert "mount the new disk" in await slave.refusal()
+            assert not any(disk.iterdir())
+            subprocess.run(mount, check=True)
+            await slave.start()
+    finally:
+        subprocess.run(["umount", "--lazy", disk], check=False)
 
 
 @pytest.mark.needs_root

@@ -1,7 +1,10 @@
 import contextlib
+import errno
+import fcntl
 import os
 import random
 import shutil
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -189,3 +192,59 @@ async def test_the_scrub_finds_damage_that_nobody_reads_and_keeps_its_rate(folde
         await upkeep.scrub(store, rate=1024)
     assert list(store.lost) == extents[-1:]
     assert trio.current_time() > upkeep.LEAST_REST + 8 * 1024
+
+
+def test_a_disk_that_refuses_direct_reads_is_verified_all_the_same(folder, monkeypatch):
+    def refuse_direct(descriptor, *rest):
+        if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_DIRECT:
+            raise OSError(errno.EINVAL, "Invalid argument")
+        return preadv(descriptor, *rest)
+
+    store, preadv = Store(folder, SALT), os.preadv
+    extents = [put(store, os.urandom(size)) for size in (1000, 70_000, 1 << 20)]
+    monkeypatch.setattr(os, "preadv", refuse_direct)
+    assert not any(store.check(extent, verify=True).bad for extent in extents)
+    with open(store.index.path_of(store.index.get(extents[-1])), "r+b") as file:
+        file.write(bytes(8))
+    assert store.check(extents[-1], verify=True).bad
+
+
+@pytest.mark.parametrize("call", ["open", "pread", "preadv"])
+@pytest.mark.parametrize("code", [errno.ENOMEM, errno.EINVAL, errno.EIO])
+def test_only_an_error_of_the_disk_marks_a_copy_as_damaged(folder, monkeypatch, call, code):
+    def fail(*_):
+        raise OSError(code, os.strerror(code))
+
+    store = Store(folder, SALT)
+    extent = put(store, b"sound")
+    with monkeypatch.context() as patch:
+        patch.setattr(os, call, fail)
+        with pytest.raises(SectorError):
+            get(store, extent)
+        with contextlib.suppress(SectorError):
+            store.check(extent, verify=True)
+    assert bool(store.condemned) == (code == errno.EIO)
+
+
+@pytest.mark.needs_root
+@pytest.mark.parametrize("size", [1000, 200_000])
+def test_deleting_from_packs_makes_room_on_a_disk_that_others_have_filled(folder, size):
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=20M", "none", folder], check=True)
+    try:
+        store = Store(folder, SALT)
+        model = {put(store, part): part for part in map(os.urandom, [size] * (12_000_000 // size))}
+        store.tidy()
+        with pytest.raises(OSError, match="No space"):
+            (folder / ".other").write_bytes(bytes(20 << 20))
+        kept = dict(list(model.items())[::2])
+        store.delete([extent for extent in model if extent not in kept])
+        store.tidy()
+        store.tidy()
+        assert store.disk.available() > 4_000_000
+        assert (folder / "spare-room").exists()
+        assert store.index.used == stored_bytes(folder)
+        assert not store.lost
+        store.index.close()
+        assert everything(Store(folder, SALT)) == kept
+    finally:
+        subprocess.run(["umount", "--lazy", folder], check=True)
