@@ -35,13 +35,15 @@ def account_options(command: Command) -> Command:
     options = [
         click.option("--gid", metavar="GROUP", help="The primary group's number or local name."),
         click.option("--groups", metavar="A,B", help="Further groups; '' for none."),
-        click.option("--read", multiple=True, metavar="FOLDER", help="A folder that it may read."),
+        click.option(
+            "--read", multiple=True, metavar="FOLDER", help="A folder that it may read, or 'none'."
+        ),
         click.option(
             "--write",
             multiple=True,
             metavar="FOLDER",
-            help="A folder that it may read and write. Those given with --read and --write are "
-            "all that it gets; modes still apply inside them.",
+            help="A folder that it may read and write, or 'none'. An account that has "
+            "folders gets no others; modes still apply inside them.",
         ),
         click.option("--jobs/--no-jobs", default=None, help="The right to run jobs."),
         click.option(
@@ -73,14 +75,23 @@ def _fields(
         fields["gid"] = _group_number(gid)
     if groups is not None:
         fields["groups"] = tuple(map(_group_number, groups.replace(",", " ").split()))
-    if read or write:
-        mount = load_client_config(config).mount
-        fields["read"] = tuple(_from_root(folder, mount) for folder in read)
-        fields["write"] = tuple(_from_root(folder, mount) for folder in write)
+    for right, folders in (("read", read), ("write", write)):
+        if list(folders) == ["none"]:
+            fields[right] = ()
+        elif folders:
+            mount = load_client_config(config).mount
+            fields[right] = tuple(_from_root(folder, mount) for folder in folders)
     if jobs is not None:
         fields["jobs"] = jobs
     if addresses:
         fields["addresses"] = () if list(addresses) == ["any"] else tuple(addresses)
+    return fields
+
+
+def _restricting(fields: dict[str, Any]) -> dict[str, Any]:
+    """For an account that has the whole tree, which its first folders must take away."""
+    if fields.get("read") or fields.get("write"):
+        return {"read": (), "write": (), **fields}
     return fields
 
 
@@ -122,7 +133,7 @@ def add(name: str, uid: int | None, password_file: Path | None, **options: Any) 
     sector user add ana --uid 2001 --write /home/ana --read /data --from 10.1.0.0/16
     """
     ids = _local_user(name) if uid is None else {"uid": uid, "gid": uid}
-    account = protocol.Account(name, **ids | _fields(**options))
+    account = protocol.Account(name, **ids | _restricting(_fields(**options)))
     config = load_client_config(options["config"])
     pin = fingerprint(read_ca(config.credentials))
     apply(
@@ -137,12 +148,22 @@ def add(name: str, uid: int | None, password_file: Path | None, **options: Any) 
 @click.argument("name")
 @account_options
 def change(name: str, **options: Any) -> None:
-    """Change an account. Each option replaces what was there.
+    """Change an account. Each option replaces its own setting, and leaves the others.
+
+    An account that was given no folders has the whole tree, and is then kept to those named here.
 
     \b
     sector user set ana --no-jobs --read /data
     """
-    apply(options["config"], protocol.ChangeAccount(name, **_fields(**options)), f"Changed {name}.")
+    fields, done = _fields(**options), f"Changed {name}."
+    if fields.keys() & {"read", "write"}:
+        accounts = ask_security(options["config"], protocol.GetOverview()).accounts
+        if before := next((account for account in accounts if account.name == name), None):
+            fields = _restricting(fields) if before.read == before.write == ("/",) else fields
+            after = msgspec.structs.replace(before, **fields)
+            read, write = (", ".join(each) or "none" for each in (after.read, after.write))
+            done += f" Folders to read: {read}. To read and write: {write}."
+    apply(options["config"], protocol.ChangeAccount(name, **fields), done)
 
 
 @user.command()

@@ -376,3 +376,17 @@ def test_a_logins_mount_acts_as_the_account_and_ends_with_it(ana, bob, cluster):
     alone = {**cluster.environment, "SECTOR_CONFIG": str(folder / "client.toml")}
     cluster.sector("login", ana.name, "--dir", folder, input="her second password", env=alone)
     assert "slave-1" in cluster.sector("status", env=alone).stdout
+
+
+def test_setting_one_kind_of_folder_leaves_the_other_but_ends_the_whole_tree(cluster):
+    def folders_after(*options):
+        cluster.sector("user", "set", f"user{uid}", *options)
+        accounts = json.loads(cluster.sector("user", "list", "--json").stdout)["accounts"]
+        return next((one["read"], one["write"]) for one in accounts if one["uid"] == uid)
+
+    uid = next(_uids)
+    cluster.sector("user", "add", f"user{uid}", "--uid", uid, input=PASSWORD)
+    assert folders_after("--read", "/data") == (["/data"], [])
+    assert folders_after("--write", "/home") == (["/data"], ["/home"])
+    assert folders_after("--read", "/sky", "--no-jobs") == (["/sky"], ["/home"])
+    assert folders_after("--write", "none") == (["/sky"], [])
