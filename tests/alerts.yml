@@ -10,6 +10,7 @@ tests:
       - {series: 'sector_extents{health="under-replicated"}', values: 5x50 0 5x50 0 5x50 0 5x30}
       - {series: sector_metadata_commits_total, values: 10+10x180}
       - {series: sector_backup_lag_commits, values: 2x180}
+      - {series: sector_warnings, values: 0x170 1x10}
     promql_expr_test:
       - {expr: 'ALERTS{alertstate="firing"}', eval_time: 3h, exp_samples: []}
   - name: the backup stops, repair is stuck, and then the master goes
@@ -20,11 +21,13 @@ tests:
       - {series: 'sector_extents{health="under-replicated"}', values: 5x180}
       - {series: sector_metadata_commits_total, values: 10+10x180}
       - {series: sector_backup_lag_commits, values: 0+10x180}
+      - {series: sector_warnings, values: 1x180}
     promql_expr_test:
       - expr: count by (alertname) (ALERTS{alertstate="firing"})
         eval_time: 3h
         exp_samples:
           - {labels: '{alertname="SectorBackupStalled"}', value: 1}
           - {labels: '{alertname="SectorRepairBehind"}', value: 1}
+          - {labels: '{alertname="SectorStatusWarns"}', value: 1}
           - {labels: '{alertname="SectorCutOff"}', value: 1}
           - {labels: '{alertname="SectorNoMaster"}', value: 1}

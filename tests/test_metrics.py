@@ -103,10 +103,15 @@ def test_files_jobs_and_errors_are_counted(cluster):
 
 def test_a_dead_slave_and_a_dead_master_show(cluster):
     (cluster.mount / "kept").write_text("on both slaves")
+    wait_for(lambda: not cluster.sector("status", "--check", check=False).returncode)
+    assert value(cluster, "master", "warnings") == 0
     cluster.kill("slave-2")
     wait_for(lambda: value(cluster, "master", "slaves", state="down") == 1)
     assert value(cluster, "master", "slave_connected") == 1
     assert value(cluster, "master", "extents", health="under-replicated") > 0
+    checked = cluster.sector("status", "--check", check=False)
+    assert checked.returncode == 1
+    assert checked.stdout.count("Warning: ") == value(cluster, "master", "warnings") > 0
     cluster.kill("master")
     others = ("slave-1", "spe-1", "sphered", "mount")
     wait_for(lambda: not any(value(cluster, each, "master_connected") for each in others))

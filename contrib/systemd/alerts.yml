@@ -26,6 +26,18 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Data has lacked copies for over an hour. See `sector status`
+      - alert: SectorDataMisplaced
+        expr: sector_extents{health="misplaced"} > 0
+        for: 6h
+        labels: {severity: warning}
+        annotations:
+          summary: Copies have not been spread as they should be for 6 hours. See `sector status`
+      - alert: SectorStatusWarns
+        expr: sector_warnings > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The cluster needs an admin. `sector status` says why
       - alert: SectorSlaveDown
         expr: sector_slave_connected == 0
         for: 5m

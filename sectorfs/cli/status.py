@@ -25,22 +25,30 @@ NEAR_LINKS_SHOWN = 20
 @config_option
 @json_option
 @click.option(
+    "--check", is_flag=True, help="Exit 0 only if the data is healthy and there is no warning."
+)
+@click.option(
     "--without",
     multiple=True,
     metavar="PLACE",
     help="Say what would be lost, or down to one copy, without this site, rack or slave. "
     "Exits 0 if nothing would. May be repeated.",
 )
-def status(config: Path | None, as_json: bool, without: tuple[str, ...]) -> None:
+def status(config: Path | None, as_json: bool, check: bool, without: tuple[str, ...]) -> None:
     """Show the slaves, and the health of the data.
 
     \b
     sector status
+    sector status --check
     sector status --without /site-1/rack-2
     """
+    if check and without:
+        raise click.UsageError("give --check or --without, not both")
     if not without:
         found = run_with_client(config, _fetch)
         click.echo(json.dumps(status_as_json(*found), indent=2) if as_json else describe(*found))
+        if check and (overall_health(found[0]) is not Health.HEALTHY or found[0].warnings):
+            raise SystemExit(1)
         return
     outage = run_with_client(config, lambda client: client.call(ForeseeOutage(list(without))))
     click.echo(json.dumps(outage_as_json(outage), indent=2) if as_json else describe_outage(outage))

@@ -20,20 +20,16 @@ async def of_term(term: Term) -> list[Metric]:
 
 async def _of_copies(term: Term) -> list[Metric]:
     core = term.replicas.core
-    cohorts = await overview.by_health(core)
-    amounts = {health: overview.amount(core, found) for health, found in cohorts.items()}
-    extents = {health: amount.extents for health, amount in amounts.items()}
-    sizes = {health: amount.size for health, amount in amounts.items()}
+    status = await overview.status(core)
+    extents = {health: amount.extents for health, amount in status.health.items()}
+    sizes = {health: amount.size for health, amount in status.health.items()}
     slaves = core.roster.slaves.values()
     return [
         Metric("extents", "Extents in each state of health", extents, ("health",)),
         Metric("data_bytes", "Their size, counting one copy", sizes, ("health",)),
-        Metric("copies_in_flight", "Copies being made", len(core.planner.in_flight)),
-        Metric(
-            "copies_to_delete",
-            "Copies that wait to be deleted",
-            sum(len(slave.backlog.doomed) for slave in slaves),
-        ),
+        Metric("copies_in_flight", "Copies being made", status.copying),
+        Metric("copies_to_delete", "Copies that wait to be deleted", status.deleting),
+        Metric("warnings", "Warnings that `sector status` gives", len(status.warnings)),
         Metric(
             "copies_quarantined",
             "Copies that the database does not know",

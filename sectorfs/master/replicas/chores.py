@@ -18,6 +18,7 @@ from sectorfs.master.replicas.pacing import run_in_turns
 from sectorfs.master.replicas.rebalance import Balance, wish_for
 from sectorfs.master.replicas.reconciler import Survey
 from sectorfs.master.replicas.roster import Slave
+from sectorfs.master.replicas.warnings import quarantine_notices
 from sectorfs.master.store.database import StoreFailed
 from sectorfs.protocol.cluster import Chore, Health, Progress
 from sectorfs.sizes import counted, format_size
@@ -132,7 +133,7 @@ class Chores:
         unknown = sum(survey.unknown for survey in run.surveys.values())
         run.notes.append(f"checked {rows} records, and {_copies(copies)} on the slaves")
         if run.chore is Chore.FSCK:
-            run.notes += overview.quarantine_notices(core, unknown)
+            run.notes += quarantine_notices(core, unknown)
         elif unknown > copies and run.chore is not Chore.FORCED_PURGE:
             run.complain(
                 f"nothing was purged: the database knows only {copies} of the slaves' "

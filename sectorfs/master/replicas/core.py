@@ -1,5 +1,7 @@
 """The parts that decide, put together. None does I/O beyond the store, or reads a clock."""
 
+from collections.abc import Callable, Iterable
+
 from sectorfs.master.replicas.catalog import Catalog
 from sectorfs.master.replicas.families import Families
 from sectorfs.master.replicas.grants import Grants
@@ -19,6 +21,8 @@ class Core:
         self.tree = tree
         self.signer = signer
         self.roster = roster
+        # Other parts of the master add to `sector status` through these.
+        self.warning_sources: list[Callable[[], Iterable[str]]] = []
         self.grants = grants = Grants(store)
         self.catalog = catalog = Catalog(store)
         self.policies = policies = Policies(store, tree, catalog, roster)

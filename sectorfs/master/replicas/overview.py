@@ -10,7 +10,7 @@ from sectorfs.master.replicas.files import sample_paths
 from sectorfs.master.replicas.pacing import run_in_turns
 from sectorfs.master.replicas.placement import health, wanted
 from sectorfs.master.replicas.roster import Slave
-from sectorfs.master.replicas.topology import UNLISTED
+from sectorfs.master.replicas.warnings import warnings_of
 from sectorfs.protocol.cluster import Amount, Health, Outage, SlaveStatus, Status
 
 
@@ -73,43 +73,12 @@ def slave_statuses(core: Core) -> list[SlaveStatus]:
     ]
 
 
-async def status(core: Core, topology_complaint: str) -> Status:
+async def status(core: Core) -> Status:
     cohorts = await by_health(core)
     amounts = {state: amount(core, found) for state, found in cohorts.items()}
-    slaves = core.roster.slaves.values()
-    warnings = [topology_complaint] if topology_complaint else []
-    if core.store.backup_is_late:
-        warnings.append(
-            "the metadata's backup on the slaves is late: a restore would lack the latest "
-            "changes, and deletions wait. The master's log says why"
-        )
-    warnings += [f"{s.name} takes no writes: {s.vitals.fault}" for s in slaves if s.vitals.fault]
-    unlisted = [slave.name for slave in slaves if slave.location == UNLISTED]
-    if 0 < len(unlisted) < len(slaves):
-        warnings.append(f"the topology file does not place {', '.join(unlisted)}")
-    asked = {c.policy for c in (*cohorts[Health.MISPLACED], *cohorts[Health.UNDER_REPLICATED])}
-    if (most := max((policy.replication for policy in asked), default=0)) > len(slaves):
-        warnings.append(f"some files want {most} copies, and only {len(slaves)} slaves have joined")
-    empty = {site for policy in asked for site in policy.sites} - {s.location.site for s in slaves}
-    warnings += [f"some files want a copy in {site}, which has no slave" for site in sorted(empty)]
-    warnings += quarantine_notices(core, sum(slave.quarantined for slave in slaves))
-    deleting = sum(len(slave.backlog.doomed) for slave in slaves)
-    return Status(slave_statuses(core), amounts, len(core.planner.in_flight), deleting, warnings)
-
-
-def quarantine_notices(core: Core, copies: int) -> list[str]:
-    notices = []
-    if core.grants.is_behind:
-        notices.append(
-            "the master's database is behind the slaves: it is new, restored or an old copy. Data "
-            "from before keeps its space, even if removed, until `sector fsck --purge`"
-        )
-    if copies:
-        notices.append(
-            f"{copies} copies are in quarantine, as the master's database does not know them. "
-            "If it is the right database, `sector fsck --purge` deletes them"
-        )
-    return notices
+    deleting = sum(len(slave.backlog.doomed) for slave in core.roster.slaves.values())
+    copying = len(core.planner.in_flight)
+    return Status(slave_statuses(core), amounts, copying, deleting, warnings_of(core, cohorts))
 
 
 async def foresee_outage(core: Core, without: list[str], with_paths: bool) -> Outage:

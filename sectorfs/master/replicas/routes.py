@@ -3,12 +3,13 @@
 import errno
 from collections.abc import Callable
 
+import trio
+
 from sectorfs.errors import SectorError
 from sectorfs.master.replicas import files, overview, retirement
 from sectorfs.master.replicas.chores import Chores
 from sectorfs.master.replicas.core import Core
 from sectorfs.master.replicas.fleet import Fleet
-from sectorfs.master.replicas.topology import TopologyFile
 from sectorfs.master.store.database import StoreFailed
 from sectorfs.protocol import cluster
 from sectorfs.protocol.sessions import Caller
@@ -18,6 +19,7 @@ from sectorfs.wire.tls import require_role
 
 CheckReadable = Callable[[Connection, Caller, int], None]
 Audit = Callable[[Peer, str], None]
+WALK_SECONDS = 1.0  # that a status waits for a change of policy to reach the extents
 _CLIENTS = (Role.ADMIN, Role.HOST, Role.ACCOUNT, Role.SPHERED)
 
 
@@ -27,14 +29,12 @@ class ClusterRoutes:
         core: Core,
         fleet: Fleet,
         chores: Chores,
-        topology: TopologyFile,
         check_readable: CheckReadable,
         audit: Audit,
     ) -> None:
         self._core = core
         self._fleet = fleet
         self._chores = chores
-        self._topology = topology
         self._check_readable = check_readable
         self._audit = audit
 
@@ -83,7 +83,10 @@ class ClusterRoutes:
         self, request: cluster.GetStatus, connection: Connection
     ) -> cluster.Status:
         require_role(connection.peer, *_CLIENTS)
-        return await overview.status(self._core, self._topology.complaint)
+        with trio.move_on_after(WALK_SECONDS):
+            while self._core.policies.is_walking():
+                await trio.sleep(WALK_SECONDS / 20)
+        return await overview.status(self._core)
 
     async def _foresee_outage(
         self, request: cluster.ForeseeOutage, connection: Connection

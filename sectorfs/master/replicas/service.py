@@ -54,13 +54,13 @@ class Replicas:
         self._topology = TopologyFile(config.topology, store)
         roster = Roster(store, self._topology.topology, config.repair_grace, trio.current_time())
         self.core = Core(store, tree, signer, roster, parse_size(config.repair_rate))
+        self.core.warning_sources.append(lambda: filter(None, [self._topology.complaint]))
         self._fleet = Fleet(self.core)
         self._chores = Chores(self.core, self._fleet)
 
     def add_routes(self, routes: Routes, check_readable: CheckReadable, audit: Audit) -> None:
         """`check_readable` raises unless the user could reach the file by a path and read it."""
-        parts = (self.core, self._fleet, self._chores, self._topology)
-        ClusterRoutes(*parts, check_readable, audit).add_to(routes)
+        ClusterRoutes(self.core, self._fleet, self._chores, check_readable, audit).add_to(routes)
 
     async def run(self) -> None:
         async with open_tasks() as nursery:

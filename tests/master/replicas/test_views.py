@@ -94,10 +94,25 @@ def test_status_says_why_some_wishes_cannot_be_met(make_world):
     world.set_policy(world.write(), 3, b"site-2")
     for name in world.names_at(2):
         world.roster.forget(world.roster.named(name))
-    assert trio.run(overview.status, world.core, "").warnings == [
+    assert trio.run(overview.status, world.core).warnings == [
         "some files want 3 copies, and only 2 slaves have joined",
         "some files want a copy in site-2, which has no slave",
     ]
+
+
+def test_status_warns_of_absent_slaves_failing_writes_and_a_policy_not_yet_applied(make_world):
+    def warnings():
+        return "\n".join(trio.run(overview.status, world.core).warnings)
+
+    world = make_world()
+    world.set_policy(world.write(replication=1), 3, walk=False)
+    assert "still being applied" in warnings()
+    list(world.core.policies.walk())
+    assert not warnings()
+    world.stop("slave-1")
+    assert "not connected: slave-1." in warnings() and "writes fail" not in warnings()
+    world.stop("slave-2")
+    assert "writes fail" in warnings()
 
 
 @pytest.mark.parametrize(
