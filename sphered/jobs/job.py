@@ -14,6 +14,7 @@ import trio
 from sectorfs.errors import SectorError, quoted
 from sectorfs.protocol.jobs import ClaimRun, Run
 from sectorfs.protocol.namespace import JOBS_INO, GetAttr, GetXattr, ListXattrs, SetXattr
+from sectorfs.sizes import counted
 from sectorfs.wire.messages import Message
 from sectorfs.wire.tasks import open_tasks
 from sphered.jobs.concurrency import map_at_once
@@ -195,6 +196,10 @@ async def _pin_input(job: Context, spec: Spec, destination: Destination | None) 
             found += await pair(job.namespace, found, spec.input, companions, reach)
         if destination:
             await destination.keep_clear_of(reach)
+        if reach.passed_over:
+            markers = counted(len(reach.passed_over), "marker")
+            first = quoted(min(reach.passed_over))
+            job.journal.say(f"passed over {markers} of other programs, such as {first}")
         return found
 
     stream = await pin(job.workspace, "input", find)

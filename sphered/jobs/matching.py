@@ -17,10 +17,11 @@ from typing import NamedTuple
 from sectorfs.client.client import Client
 from sectorfs.client.paths import Paths
 from sectorfs.errors import Fenced, SectorError, quoted
-from sectorfs.protocol.namespace import ROOT_INO, Attr
+from sectorfs.protocol.namespace import ROOT_INO, Attr, GetXattr
 from sectorfs.protocol.sessions import Caller
 from sphered.jobs.concurrency import map_at_once
 from sphered.jobs.errors import JobFailure
+from sphered.jobs.markers import is_marker
 from sphered.records.formats import INDEX_SUFFIX
 
 MAX_FILES = 250_000
@@ -72,6 +73,15 @@ class Namespace(Paths):
                 return None
             raise
 
+    async def xattr(self, file: Attr, name: bytes) -> bytes:
+        """Empty if the file has none of that name."""
+        try:
+            return await self.client.call(GetXattr(self.caller, file.ino, name))
+        except SectorError as error:
+            if error.errno != errno.ENODATA:
+                raise
+        return b""
+
 
 class Match(NamedTuple):
     path: bytes  # from the root
@@ -79,6 +89,7 @@ class Match(NamedTuple):
     relative: bytes  # below the pattern's fixed prefix
     attr: Attr
     idx: Attr | None  # of FILE.idx
+    index_fault: str = ""  # why the index that it has cannot be used
 
 
 @dataclass
@@ -87,6 +98,7 @@ class Reach:
 
     inos: set[int] = field(default_factory=set)
     wanted_in: defaultdict[int, set[bytes]] = field(default_factory=lambda: defaultdict(set))
+    passed_over: set[bytes] = field(default_factory=set)  # the paths of other programs' markers
 
     def would_match(self, folder: int, name: bytes) -> bool:
         return any(_matches(name, pattern) for pattern in self.wanted_in.get(folder, ()))
@@ -117,12 +129,20 @@ def _matches(name: bytes, pattern: bytes) -> bool:
     )
 
 
+def _asks_for(name: bytes, pattern: bytes) -> bool:
+    """Whether a pattern that matches a marker is meant for it, as `_*` is and `*` is not."""
+    return any(
+        choice == name or choice[:1] == name[:1] == b"_"
+        for choice in map(os.fsencode, choices(os.fsdecode(pattern)))
+    )
+
+
 async def match(
     namespace: Namespace, key: str, pattern: str, reach: Reach, *, everything: bool = False
 ) -> list[Match]:
     """The files that a pattern names, in sorted order. `key` is the spec's key, for errors.
 
-    With `everything`, a folder keeps its own name, its dot-files and its index files.
+    With `everything`, a folder keeps its own name, its dot-files, markers and index files.
     """
     try:
         found = await _Search(namespace, reach, everything).run(pattern)
@@ -190,7 +210,7 @@ class _Search:
             if not stat.S_ISREG(top.mode):
                 raise JobFailure("it is neither a regular file nor a folder")
             prefix = common_folder([path])
-            self._add(path, top, await self._namespace.find(path + INDEX_SUFFIX))
+            self._add(path, top, await self._index_of(path))
         return [
             Match(os.path.normpath(path), root + path, path[len(prefix) :], attr, index)
             for path, (attr, index) in self._files.items()
@@ -234,9 +254,13 @@ class _Search:
             attr, path = entries[name], folder.path + name
             matches = takes_all or _matches(name, wanted)
             descends = deep and not name.startswith(b".")
+            if (matches or descends) and not self._everything and is_marker(name, entries):
+                matches, descends = matches and _asks_for(name, wanted), False
+                if not matches:
+                    self._reach.passed_over.add(path)
             queue = self._folders
             if stat.S_ISLNK(attr.mode) and (matches or descends):
-                needed = matches and not below
+                needed = matches and not below and not is_index(name)
                 attr, queue = await self._follow(path, attr, needed=needed), self._linked
             if stat.S_ISDIR(attr.mode):
                 if matches:
@@ -246,7 +270,7 @@ class _Search:
             elif matches and not below and stat.S_ISREG(attr.mode) and not is_index(name):
                 index = entries.get(name + INDEX_SUFFIX)
                 if index and stat.S_ISLNK(index.mode):
-                    index = await self._follow(path + INDEX_SUFFIX, index, needed=True)
+                    index = await self._index_of(path)
                 self._add(path, attr, index)
 
         def is_index(name: bytes) -> bool:
@@ -255,6 +279,14 @@ class _Search:
             return name.endswith(INDEX_SUFFIX) and name.removesuffix(INDEX_SUFFIX) in entries
 
         await map_at_once(consider, list(entries))
+
+    async def _index_of(self, path: bytes) -> Attr | None:
+        try:
+            return await self._namespace.find(path + INDEX_SUFFIX)
+        except SectorError as error:
+            if error.errno not in (errno.EXDEV, errno.ELOOP, errno.ENOTDIR):  # a broken symlink
+                raise
+        return None
 
     async def _follow(self, path: bytes, link: Attr, *, needed: bool) -> Attr:
         try:
@@ -270,4 +302,5 @@ class _Search:
         if len(self._files) >= MAX_FILES:
             raise JobFailure(f"it matches over {MAX_FILES:,} files: split the job")
         self._reach.inos.add(attr.ino)
-        self._files[path] = attr, index if index and stat.S_ISREG(index.mode) else None
+        is_wanted = index and stat.S_ISREG(index.mode) and not self._everything
+        self._files[path] = attr, index if is_wanted else None

@@ -16,7 +16,7 @@ from sectorfs.errors import SectorError, quoted
 from sectorfs.protocol.extents import Place
 from sectorfs.protocol.files import Assemble
 from sectorfs.protocol.jobs import PublishOutput
-from sectorfs.protocol.namespace import MAX_NAME, MakeNode, Remove, SetAttr, SetXattr
+from sectorfs.protocol.namespace import MAX_NAME, Attr, MakeNode, Remove, SetAttr, SetXattr
 from sectorfs.wire.messages import Message
 from sphered.jobs import recovery
 from sphered.jobs.concurrency import Once, digest, map_at_once
@@ -24,6 +24,7 @@ from sphered.jobs.context import Context
 from sphered.jobs.destination import Destination
 from sphered.jobs.errors import JobFailure
 from sphered.jobs.indexes import indexes_of
+from sphered.jobs.input_indexes import state_of
 from sphered.jobs.merging import merge
 from sphered.jobs.streams import (
     OUTPUT_SUFFIX,
@@ -40,6 +41,7 @@ from sphered.jobs.streams import (
 )
 from sphered.jobs.workspace import require_present
 from sphered.records.formats import INDEX_SUFFIX, Kind
+from sphered.records.index_checks import STAMP, Stamp
 
 REPLICATION = b"user.sector.replication"
 SIDE_SUFFIX = b".d/"
@@ -50,6 +52,7 @@ class _File(NamedTuple):
     path: bytes  # below the output, or what a file beside a merged output adds to its name
     content: Content
     executable: bool = False
+    is_index: bool = False  # of the file before it in the list
 
 
 class _Drafts(Message, frozen=True):
@@ -123,7 +126,7 @@ class Publication:
             whole = Part(self._destination.name, size_of(content()), content, lengths=lengths)
             as_one = Stream(digest(stream.fingerprint, "merged"), [whole])
             indexes = await indexes_of(self._job, as_one, durable=True)
-            files += [_File(INDEX_SUFFIX, index.content) for index in indexes if index]
+            files += [_File(INDEX_SUFFIX, each.content, is_index=True) for each in indexes if each]
         return files
 
     async def _many_files(self, stream: Stream) -> list[_File]:
@@ -144,7 +147,7 @@ class Publication:
                 content = joined([await self._stored(part.header), content])
             files.append(_File(path, content))
             if index and part.format.kind is Kind.INDEX:
-                files.append(_File(path + INDEX_SUFFIX, index.content))
+                files.append(_File(path + INDEX_SUFFIX, index.content, is_index=True))
             files += [
                 _File(path + SIDE_SUFFIX + side.name, side.content, bool(side.mode & 0o100))
                 for side in part.side_files
@@ -177,23 +180,35 @@ class Publication:
         name = b"draft." + os.urandom(8).hex().encode()
         if merged:
             folder = self._workspace.folder
-            inos = [await self._make_file(folder, name + f.path, f, copies) for f in files]
+            made = [await self._make_file(folder, name + f.path, f, copies) for f in files]
+            inos = [attr.ino for attr in made]
+            await self._stamp_indexes(files, made)
             if self._group is not None:
                 await map_at_once(self._give_group, inos)
             return [(name + f.path, ino, f.path) for f, ino in zip(files, inos, strict=True)]
         top = await self._make_top(name)
 
-        async def add(file: _File) -> None:
+        async def add(file: _File) -> Attr:
             above, last = os.path.split(file.path)
             try:
-                await self._make_file(await self._folder(top, above), last, file, copies)
+                return await self._make_file(await self._folder(top, above), last, file, copies)
             except SectorError as error:
                 if error.errno in (errno.EEXIST, errno.ENAMETOOLONG):
                     raise JobFailure(f"cannot name a part {quoted(file.path)}: {error}") from error
                 raise
 
-        await map_at_once(add, files)
+        await self._stamp_indexes(files, await map_at_once(add, files))
         return [(name, top, b"")]
+
+    async def _stamp_indexes(self, files: list[_File], made: list[Attr]) -> None:
+        async def stamp(at: int) -> None:
+            # A copy that keeps only the times must not find the index older than its file.
+            file = made[at - 1]
+            index = await self._call(SetAttr(self._caller, made[at].ino, mtime=file.mtime))
+            value = Stamp(state_of(file), state_of(index)).encode()
+            await self._call(SetXattr(self._caller, index.ino, STAMP, value))
+
+        await map_at_once(stamp, [at for at, file in enumerate(files) if file.is_index])
 
     @property
     def _group(self) -> int | None:
@@ -227,7 +242,7 @@ class Publication:
 
         return await self._folders.get(digest(top, path), make)
 
-    async def _make_file(self, parent: int, name: bytes, file: _File, copies: int) -> int:
+    async def _make_file(self, parent: int, name: bytes, file: _File, copies: int) -> Attr:
         spans = file.content()
         await self._workspace.locate(spans)
         durable = all(span.file.durable for span in spans)
@@ -237,7 +252,7 @@ class Publication:
         mode = (self._job.folder_mode if file.executable else self._job.file_mode) & self._mask
         own = self._replication if parent == self._workspace.folder else 0
         made = Assemble(self._caller, parent, name, mode, size_of(spans), [], replication=own)
-        return (await self._workspace.assemble(made, slices_of(spans))).ino
+        return await self._workspace.assemble(made, slices_of(spans))
 
     async def _copy(self, spans: list[Span]) -> list[Span]:
         """For what was not written as output: it must become as durable as a closed file."""

@@ -4,6 +4,7 @@ import errno
 import fnmatch
 import os
 import re
+from collections import defaultdict
 
 from sectorfs.errors import quoted
 from sphered.jobs.errors import JobFailure
@@ -15,27 +16,43 @@ async def pair(
 ) -> list[Match]:
     """Each input's companion: the file in whose name the wildcards match the same text."""
     shapes = [await _shape(namespace, pattern) for pattern in patterns]
-    folder = common_folder([shapes[0][0]])
     try:
-        candidates = await match(namespace, "with", companions, reach)
+        anywhere = await match(namespace, "with", companions, reach)
+        searches = [(companions, anywhere, shapes)]
     except JobFailure as missing:
-        if "/" in companions or not folder or missing.errno != errno.ENOENT:
+        if "/" in companions or missing.errno != errno.ENOENT:
             raise
-        # A bare glob, such as *_R2.fq, is also looked for beside the inputs.
-        companions = os.fsdecode(folder) + companions
-        candidates = await match(namespace, "with", companions, reach)
-    wanted = (await _shape(namespace, companions))[1]
-    by_stem = {_stem([wanted], each): each for each in candidates}
-    found = []
-    for each in inputs:
-        stem = _stem([pieces for _, pieces in shapes], each)
-        if stem not in by_stem:
-            raise JobFailure(
-                f"{quoted(each.name)} has no companion among with = {companions!r}: "
-                "the wildcards of `input` and `with` must match the same text"
-            )
-        found.append(by_stem[stem])
-    return found
+        # A bare glob, such as *_R2.fq, is also looked for beside the files of each input pattern.
+        beside = defaultdict(list)
+        for shape in shapes:
+            beside[os.fsdecode(common_folder([shape[0]])) + companions].append(shape)
+        searches = [
+            (pattern, await match(namespace, "with", pattern, reach), its_shapes)
+            for pattern, its_shapes in beside.items()
+        ]
+    found: dict[bytes, Match] = {}
+    for pattern, candidates, its_shapes in searches:
+        wanted = (await _shape(namespace, pattern))[1]
+        by_stem = {_stem([wanted], each): each for each in candidates}
+        own = [pieces for _, pieces in its_shapes]
+        for each in inputs:
+            is_own = len(searches) == 1 or any(_fits(one, os.fsdecode(each.path)) for one in own)
+            if is_own and (companion := by_stem.get(_stem(own, each))):
+                found.setdefault(each.path, companion)
+    if lone := [each for each in inputs if each.path not in found]:
+        raise _unpaired(lone, f"has no companion among with = {companions!r}")
+    paired = {each.path for each in found.values()}
+    if lone := [each for _, some, _ in searches for each in some if each.path not in paired]:
+        raise _unpaired(lone, f"matches with = {companions!r}, but has no input of its own")
+    return [found[each.path] for each in inputs]
+
+
+def _unpaired(files: list[Match], problem: str) -> JobFailure:
+    others = f" (one of {len(files):,} such files)" if len(files) > 1 else ""
+    return JobFailure(
+        f"{quoted(files[0].name)} {problem}{others}: "
+        "the wildcards of `input` and `with` must match the same text"
+    )
 
 
 async def _shape(namespace: Namespace, pattern: str) -> tuple[bytes, list[str]]:

@@ -12,9 +12,12 @@ import msgspec
 
 from sectorfs.errors import Fenced, SectorError, quoted
 from sectorfs.protocol.files import FileLayout
+from sectorfs.protocol.namespace import Attr
 from sectorfs.wire.messages import Message, Row
+from sphered.jobs import recovery
 from sphered.jobs.concurrency import digest, map_at_once
 from sphered.jobs.errors import JobFailure
+from sphered.jobs.input_indexes import with_index_checked
 from sphered.jobs.matching import Match
 from sphered.jobs.streams import Part, Span, Stream, WorkFile, fixed
 from sphered.jobs.workspace import PIN_TRIES, Workspace
@@ -29,6 +32,7 @@ class _Pinned(Row, frozen=True):
     mode: int
     size: int
     index_size: int | None  # its index follows it in the clone
+    index_fault: str = ""
 
 
 class _Clone(Message, frozen=True):
@@ -58,8 +62,17 @@ async def pin(workspace: Workspace, key: str, find: Callable[[], Awaitable[list[
 async def _clone(
     workspace: Workspace, name: str, matches: list[Match], clones: int
 ) -> tuple[_Clone, WorkFile]:
+    found = matches
     for _ in range(PIN_TRIES):
+        matches = await _check_indexes(workspace, found)
         layouts = await _layouts(workspace, matches)
+        now = {each.attr.ino: each.attr for each in layouts}
+        if any(m.idx and _versions_differ(now, m.attr, m.idx) for m in matches):
+            found = [
+                m._replace(attr=now[m.attr.ino], idx=m.idx and now.get(m.idx.ino, m.idx))
+                for m in found
+            ]
+            continue
         sizes = iter(each.attr.size for each in layouts)
         files = [
             _Pinned(
@@ -68,6 +81,7 @@ async def _clone(
                 stat.S_IMODE(m.attr.mode),
                 next(sizes),
                 next(sizes) if m.idx else None,
+                m.index_fault,
             )
             for m in matches
         ]
@@ -85,6 +99,22 @@ async def _clone(
             if error.errno != errno.ESTALE:  # a file was rewritten after its layout was read
                 raise
     raise JobFailure(f"{quoted(matches[0].name)} or a file near it keeps being rewritten")
+
+
+async def _check_indexes(workspace: Workspace, matches: list[Match]) -> list[Match]:
+    async def check(file: Match) -> Match:
+        if not file.idx:
+            return file
+        what = f"cannot read {quoted(file.name + INDEX_SUFFIX)}"
+        return await recovery.persist(
+            workspace, what, list, lambda: with_index_checked(workspace.paths, file)
+        )
+
+    return await map_at_once(check, matches) if any(m.idx for m in matches) else matches
+
+
+def _versions_differ(now: dict[int, Attr], *checked: Attr) -> bool:
+    return any(now[attr.ino].version != attr.version for attr in checked)
 
 
 async def _layouts(workspace: Workspace, matches: list[Match]) -> list[FileLayout]:
@@ -114,5 +144,7 @@ def _parts(note: _Clone, clone: WorkFile) -> list[Part]:
             part.index = Part(file.name + INDEX_SUFFIX, file.index_size, content)
             part.format = Format(Kind.INDEX)
             position += file.index_size
+        elif file.index_fault:
+            part.format, part.index_fault = Format(Kind.INDEX), file.index_fault
         parts.append(part)
     return parts

@@ -130,8 +130,8 @@ class StageRun:
                     continue
                 job.journal.note(self.status, f"{quoted(part.name)} is one segment, since {why}")
             if each.part and each.format.kind is Kind.INDEX and not each.part.index:
-                name = quoted(each.part.name)
-                each.failure = f"{name} has no index: make one with `sphere index`"
+                missing = f"{quoted(each.part.name)} has no index: make one with `sphere index`"
+                each.failure = each.part.index_fault or missing
         await self._survey(key, segments)
         return segments
 

@@ -120,6 +120,7 @@ class Part:
     mode: int = 0o644
     format: Format = WHOLE_FILE
     index: "Part | None" = None
+    index_fault: str = ""  # why an input's FILE.idx cannot be used
     companion: "Part | None" = None
     lengths: Content | None = None  # of its records, if known, from which an index is made
     open_line: bool = False  # it is text, and lacks its last newline

@@ -13,7 +13,6 @@ from typing import TypeVar
 import msgspec
 import trio
 
-from sectorfs.client.paths import Paths
 from sectorfs.errors import SectorError
 from sectorfs.protocol.extents import Layout, NewExtent, Place, Placement, Slice
 from sectorfs.protocol.files import MAX_SLICES, Assemble, FileLayout, GetLayouts
@@ -30,6 +29,7 @@ from sectorfs.protocol.namespace import (
 from sectorfs.security.tickets import TICKET_SECONDS
 from sectorfs.wire.framing import pack, unpack
 from sphered.jobs.concurrency import map_at_once
+from sphered.jobs.matching import Namespace
 from sphered.jobs.streams import Span, WorkFile, size_of, slaves_of, slices_of
 
 NOTE = b"user.sphere.note"
@@ -46,7 +46,7 @@ def folder_name(run: int) -> bytes:
 
 
 class Workspace:
-    def __init__(self, paths: Paths, folder: int, entries: dict[bytes, Attr] | None) -> None:
+    def __init__(self, paths: Namespace, folder: int, entries: dict[bytes, Attr] | None) -> None:
         self.paths = paths
         self.client = paths.client
         self.caller = paths.caller
@@ -58,7 +58,7 @@ class Workspace:
         self._placements: dict[Place, tuple[float, Placement]] = {}
 
     @classmethod
-    async def open(cls, paths: Paths, run: int) -> "Workspace":
+    async def open(cls, paths: Namespace, run: int) -> "Workspace":
         client, caller, name = paths.client, paths.caller, folder_name(run)
         try:
             made = await client.call(MakeNode(caller, WORK_INO, name, stat.S_IFDIR | 0o700))

@@ -1,5 +1,7 @@
 """Making and checking the index of a file in a mount."""
 
+import contextlib
+import errno
 import itertools
 import os
 from collections.abc import Iterable, Iterator
@@ -11,12 +13,22 @@ from tqdm import tqdm
 from sectorfs.errors import quoted
 from sphered.records.formats import COMPRESSED_SUFFIXES, INDEX_SUFFIX, BadRecords, Format, Kind
 from sphered.records.index import ENTRY, index_from, offsets_between
+from sphered.records.index_checks import (
+    HEAD,
+    STAMP,
+    FileState,
+    Stamp,
+    is_ours,
+    may_be_ours,
+    staleness,
+)
 from sphered.records.plan import require_whole_records
 from sphered.records.splitting import in_whole_groups, line_groups, with_last_newline
 from sphered.records.stored import chunks_of, lines_of
 from sphered.records.tables import read_table
 
 CHECKED_AT_ONCE = 16 << 20
+VERSION = b"user.sector.version"
 
 
 class _Opened:
@@ -33,11 +45,21 @@ class _Opened:
 def write_index(path: Path, format: Format, marker: bytes | None = None) -> int:
     """With a `marker`, a record starts at each line that starts with it. Returns their count."""
     place = Path(os.fsdecode(bytes(path) + INDEX_SUFFIX))
+    if place.exists() and place.stat().st_size and not _is_ours(place, path):
+        raise BadRecords(
+            f"{quoted(str(place))} is another program's index, and would be lost: "
+            "move it away, or give the job `records`"
+        )
     draft = path.with_name(f".index-{os.urandom(8).hex()}")
+    indexed = file_state(path)  # before reading, so that a change meanwhile outdates the index
     try:
         with path.open("rb") as file, draft.open("xb") as index:
-            draft.chmod(path.stat().st_mode & 0o666)
+            mode = path.stat().st_mode & 0o666
+            draft.chmod(mode | 0o600)
             index.writelines(index_from(_lengths(_Opened(file), format, marker)))
+        with _unless_unsupported():
+            os.setxattr(draft, STAMP, Stamp(indexed, file_state(draft)).encode())
+        draft.chmod(mode)
         draft.replace(place)
     finally:
         draft.unlink(missing_ok=True)
@@ -45,12 +67,48 @@ def write_index(path: Path, format: Format, marker: bytes | None = None) -> int:
 
 
 def check_index(path: Path) -> int:
-    size = path.stat().st_size
-    with open(bytes(path) + INDEX_SUFFIX, "rb") as file:
+    size, place = path.stat().st_size, Path(os.fsdecode(bytes(path) + INDEX_SUFFIX))
+    if not _is_ours(place, path):
+        raise BadRecords(f"{quoted(str(place))} is not an index of Sphere's, so jobs ignore it")
+    with place.open("rb") as file:
         index = _Opened(file)
         for start in range(0, size or 1, CHECKED_AT_ONCE):
             offsets_between(index, size, start, start + CHECKED_AT_ONCE)
+    stamp = Stamp.decode(xattr_of(place, STAMP))
+    if fault := staleness(bytes(path), file_state(path), file_state(place), stamp):
+        raise BadRecords(fault)
     return index.size // ENTRY - 1
+
+
+def file_state(path: Path | bytes) -> FileState:
+    """Outside Sector, the time of the last change stands for the version."""
+    found = os.stat(path)
+    version = int(xattr_of(path, VERSION) or found.st_mtime_ns)
+    return FileState(found.st_ino, version, found.st_mtime_ns)
+
+
+def xattr_of(path: Path | bytes, name: bytes) -> bytes:
+    """Empty if there is none, or it cannot be read."""
+    with _unless_unsupported(), contextlib.suppress(PermissionError):
+        return os.getxattr(path, name)
+    return b""
+
+
+@contextlib.contextmanager
+def _unless_unsupported() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENODATA, errno.EOPNOTSUPP):
+            raise
+
+
+def _is_ours(place: Path, path: Path) -> bool:
+    with place.open("rb") as file:
+        index = _Opened(file)
+        return may_be_ours(index.size) and is_ours(
+            index.read(0, HEAD), index.read(index.size - ENTRY, index.size), path.stat().st_size
+        )
 
 
 def _lengths(file: _Opened, format: Format, marker: bytes | None) -> Iterator[int]:

@@ -15,6 +15,7 @@ import trio
 from sectorfs.errors import SectorError, quoted
 from sectorfs.protocol.namespace import ROOT_INO, Attr, Entry
 from sectorfs.wire.framing import pack
+from sphered.jobs.input_indexes import with_index_checked
 from sphered.jobs.matching import Match, Namespace, Reach, common_folder, match, match_all
 from sphered.jobs.pairing import pair
 from sphered.protocol import Command, Input, Source, Survey, Task, Udf
@@ -22,6 +23,7 @@ from sphered.records import plan
 from sphered.records.formats import INDEX_SUFFIX, Format, Kind
 from sphered.scheduler.sizes import even_share
 from sphered.spe.failures import describe_failure
+from sphered.spe.indexing import file_state, xattr_of
 from sphered.spe.runner.functions import is_code_file
 from sphered.spe.runner.local import LocalPort
 from sphered.spe.runner.objects import Objects
@@ -50,13 +52,35 @@ class Mounted(Namespace):
         for name in names:
             yield Entry(name, 0, self._attr(os.path.join(self._paths[folder], name), False))
 
+    async def read(self, ino: int, start: int = 0, end: int | None = None) -> bytes:
+        try:
+            with open(self._paths[ino], "rb") as file:
+                file.seek(start)
+                return file.read(-1 if end is None else end - start)
+        except OSError as error:
+            raise SectorError(error.errno or errno.EIO) from error
+
+    async def xattr(self, file: Attr, name: bytes) -> bytes:
+        return xattr_of(self._paths[file.ino], name)
+
+    async def check_index(self, file: Match) -> Match:
+        """As sphered does. That takes the files' versions, which stat does not give."""
+        if not file.idx:
+            return file
+        attr, index = (
+            msgspec.structs.replace(each, version=file_state(self._paths[each.ino]).version)
+            for each in (file.attr, file.idx)
+        )
+        return await with_index_checked(self, file._replace(attr=attr, idx=index))
+
     def _attr(self, path: bytes, follow: bool) -> Attr:
         try:
             found = os.stat(path, follow_symlinks=follow)
         except OSError as error:
             raise SectorError(error.errno or errno.EIO) from error
         self._paths[found.st_ino] = path
-        return Attr(found.st_ino, found.st_mode, 1, 0, 0, 0, found.st_size, 0, 0, 0, 0, 0)
+        size, mtime = found.st_size, found.st_mtime_ns
+        return Attr(found.st_ino, found.st_mode, 1, 0, 0, 0, size, 0, 0, mtime, 0, 0)
 
 
 class Trial:
@@ -88,6 +112,7 @@ class Trial:
     async def _plan(self, number: int) -> tuple[Task, int]:
         stage = self._stage
         files = await match_all(self._namespace, self._spec.input, Reach())
+        files = [await self._namespace.check_index(file) for file in files]
         for pattern in stage.files:
             await self._attach("files", pattern)
         task = Task(
@@ -110,15 +135,14 @@ class Trial:
         file, place = segments[number]
         companions = []
         if stage.companions:
-            companions = await pair(
-                self._namespace, [file], self._spec.input, stage.companions, Reach()
-            )
+            paired = await pair(self._namespace, files, self._spec.input, stage.companions, Reach())
+            companions = [paired[files.index(file)]]
         inputs = [self._input(file, self._cut(file, size)[: place + 1])]
         others = [Input(self._source(companion)) for companion in companions]
         return msgspec.structs.replace(task, inputs=inputs, companions=others), len(segments)
 
     def _format(self, file: Match) -> Format:
-        indexed = file.idx and not self._stage.companions
+        indexed = (file.idx or file.index_fault) and not self._stage.companions
         return Format.parse(self._stage.records or ("index" if indexed else "file"))
 
     def _cut(self, file: Match, size: int) -> list[tuple[int, int]]:
@@ -127,6 +151,8 @@ class Trial:
     def _input(self, file: Match, ranges: list[tuple[int, int]]) -> Input:
         """The last of a file's first `ranges`."""
         format, source, index = self._format(file), self._source(file), None
+        if format.kind is Kind.INDEX and file.index_fault:
+            raise Failed(file.index_fault)
         if format.kind is Kind.INDEX and file.idx:
             path, name = file.path + INDEX_SUFFIX, file.name + INDEX_SUFFIX
             index = self._source(file._replace(path=path, name=name, attr=file.idx))

@@ -157,3 +157,16 @@ def test_empty_files_give_an_empty_output(jobs):
     assert jobs.output(records="lines", command="cat") == {}
     assert jobs.output(records="lines", command="cat", merge=True) == b""
     assert jobs.output(command="wc -c") == {"a.out": b"0\n"}
+
+
+def test_a_companion_with_no_input_of_its_own_fails_the_job(jobs):
+    jobs.given(dict.fromkeys(["a_R1.fq", "a_R2.fq", "b_R2.fq"], "x"))
+    reason = jobs.failure(input="in/*_R1.fq", with_="in/*_R2.fq", command="cat")
+    assert "b_R2.fq' matches with" in reason and "no input of its own" in reason
+
+
+def test_a_bare_companion_glob_is_looked_for_beside_each_input(jobs):
+    jobs.given({f"{lane}/s_R{n}.fq": f"{lane}{n}" for lane in "ab" for n in (1, 2)})
+    spec = jobs.spec(input=["in/a/*_R1.fq", "in/b/*_R1.fq"], command='cat - "$SPHERE_WITH"')
+    assert jobs.cluster.submit(jobs.folder.name, spec | {"with": "*_R2.fq"}).wait()
+    assert read_files(jobs.out) == {"a/s_R1.fq.out": b"a1a2", "b/s_R1.fq.out": b"b1b2"}

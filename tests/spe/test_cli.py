@@ -39,4 +39,4 @@ def test_a_file_that_sphere_has_indexed_is_cut_by_its_records(jobs):
         file.write("more")
     refusal = jobs.cluster.sphere("index", "--check", path, check=False)
     assert (refusal.returncode, "runs from 0 to 16" in refusal.stderr) == (1, True)
-    assert "in.idx' is not an index" in jobs.failure("cat")
+    assert "in' has changed since" in jobs.failure("cat")

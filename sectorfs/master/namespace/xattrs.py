@@ -18,6 +18,7 @@ MAX_LIST = 64 << 10  # likewise, of all the names
 MAX_TOTAL = 1 << 20
 MAX_IN_JOB_STATE = 6 << 20  # of one value, and of them all
 OWN_PREFIX = b"user.sector."
+VERSION = b"user.sector.version"
 _POLICY_COLUMNS = {REPLICATION: "replication", SITES: "sites"}
 
 
@@ -34,6 +35,8 @@ class Xattrs:
         _check_name(request.name)
         if _may_hold(user, inode, request.name):
             user.require(inode, os.R_OK)
+            if request.name == VERSION:
+                return b"%d" % inode.version
             if request.name in XATTRS:
                 return await self._replicas.xattr(inode.ino, request.name)
             if (value := self._value(inode, request.name)) is not None:
