@@ -72,11 +72,13 @@ class Filling:
         return made.attr
 
     def is_absent(self, folder: int, name: bytes) -> bool:
-        """Whether that is certain. A recall would have come before the master's latest answer."""
+        """Whether that is certain: the lease is ours, and the session cannot have ended since."""
         lease = self._leases.get(folder)
         if lease is None or name in lease.names or len(name) > MAX_NAME:
             return False
-        return trio.current_time() < self._client.last_answered + CACHE_SECONDS
+        welcome = self._client.session.welcome
+        seconds = min(welcome.timeout / 2, CACHE_SECONDS) if welcome else 0.0
+        return trio.current_time() < self._client.last_answered + seconds
 
     async def create(self, request: Create) -> tuple[Opened, Naming] | None:
         """A spare, as it will be once it is named. Call `put_off` next, with no await."""

@@ -4,9 +4,9 @@ Whoever makes a folder gets its lease: the sole right to change the names in it.
 them all, so it can make a file there without asking. It takes a spare, which is an empty open file
 that has never had a name, and sends the name with the first commit.
 
-Another session's request about the folder's names recalls the lease, for good. A look waits for it
-for CACHE_SECONDS at most. A change waits for FOLDER_RECALL_SECONDS and then takes it away; a name
-that comes after that is given only if it is still free.
+Another session's request about the folder's names recalls the lease for good, and waits for it. A
+holder that is frozen or cut off keeps it until its session ends, as it keeps a lock. It makes a file
+without asking only if the master has answered it lately, so that its session cannot have ended.
 """
 
 from sectorfs.protocol.files import Naming, Opened
@@ -14,7 +14,6 @@ from sectorfs.protocol.namespace import Attr
 from sectorfs.protocol.sessions import Caller, Handle, Mutation
 from sectorfs.wire.messages import Message
 
-FOLDER_RECALL_SECONDS = 3.0
 MAX_SPARES = 32  # in one request
 MAX_LET_GO = 4096  # handles, and leases, in one request
 

@@ -102,6 +102,7 @@ class Remove(Mutation[None], frozen=True):
     parent: int
     name: bytes
     folder: bool = False  # rmdir, not unlink
+    cached: int = 0  # what the client takes it for: ESTALE if that folder has moved elsewhere
 
 
 class RemoveTree(Mutation[None], frozen=True):
@@ -118,6 +119,7 @@ class Rename(Mutation[None], frozen=True):
     new_parent: int
     new_name: bytes
     flags: int = 0
+    cached: tuple[int, int] = (0, 0)  # what the client takes each name for: ESTALE if it is another
 
 
 class Entry(Row, frozen=True):

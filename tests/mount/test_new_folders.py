@@ -6,7 +6,7 @@ import os
 import stat
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
@@ -128,7 +128,7 @@ def test_a_spec_that_is_moved_in_from_a_new_folder_runs(cluster, a):
     assert (a / "out" / "input.out").read_text() == "text"
 
 
-def test_a_name_outlives_the_master_and_a_frozen_mount_overwrites_nothing():
+def test_a_name_outlives_the_master_and_a_pause_of_its_mount():
     # Another program holds the files, since starting a process from here would flush this one's.
     with Cluster(compute=False) as cluster:
         second = cluster.add_mount()
@@ -160,13 +160,12 @@ def test_a_name_outlives_the_master_and_a_frozen_mount_overwrites_nothing():
             assert (second / "one" / "file").read_text() == "first"
 
             assert make_then_signal("two", "mount", 19) == 0
-            try:
-                with opened(second / "two" / "file", EXCLUSIVE) as file:
-                    os.write(file, b"second")
-                expected = errno.EIO, "second"
-            except FileExistsError:  # its name went out before it froze
-                expected = 0, "first"
-            finally:
-                cluster.thaw("mount")
-            assert (run("os.close(file)"), (second / "two" / "file").read_text()) == expected
+            with ThreadPoolExecutor() as pool:
+                try:
+                    rival = pool.submit(os.open, second / "two" / "file", EXCLUSIVE)
+                    wait([rival], timeout=4)  # it ends sooner if the name went out in time
+                finally:
+                    cluster.thaw("mount")
+            assert isinstance(rival.exception(), FileExistsError)
+            assert (run("os.close(file)"), (second / "two" / "file").read_text()) == (0, "first")
             program.stdin.close()

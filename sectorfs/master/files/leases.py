@@ -31,7 +31,6 @@ class Held:
     holder: bytes
     fence: int
     recall: Recall | None = None
-    outwaited: bool = False  # a reader of the folder has given up on its holder
 
 
 class LeaseTable:

@@ -8,15 +8,13 @@ from contextlib import asynccontextmanager
 import trio
 
 from sectorfs.errors import Fenced
-from sectorfs.master.files.leases import Held, LeaseTable, Step
+from sectorfs.master.files.leases import FIRST_REMINDER, SLOWEST_REMINDER, Held, LeaseTable, Step
 from sectorfs.master.sessions.desk import MustWait
 from sectorfs.master.sessions.session import Session
 from sectorfs.master.sessions.sessions import Sessions
 from sectorfs.master.signals import Signals
 from sectorfs.master.store.store import Store
 from sectorfs.protocol.files import RecallLease, ReleaseLease
-from sectorfs.protocol.filling import FOLDER_RECALL_SECONDS
-from sectorfs.protocol.sessions import CACHE_SECONDS
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +31,9 @@ class Leasing:
         self._sessions = sessions
         self._nursery = nursery
         self._signals = Signals()
+        self._timeout = timeout
         self._table = LeaseTable(timeout)
+        self._recalling: set[int] = set()  # folders
         self._ended: set[int] = set()  # inodes whose stored lease may be out of date
         for ino, holder, fence in store.rows("SELECT ino, session, fence FROM leases"):
             self._table.held[ino] = Held(holder, fence)
@@ -50,18 +50,10 @@ class Leasing:
     def is_anothers(self, session: Session, ino: int) -> bool:
         return ino in self._table.held and self._table.held[ino].holder != session.id
 
-    def before_change(self, session: Session, folder: int) -> None:
-        """Has the request wait until no other session may be making files in the folder."""
+    def require_names(self, session: Session, folder: int) -> None:
+        """Has the request wait until no other session may have names to send for the folder."""
         if self.is_anothers(session, folder):
-            holder = self._sessions.by_id[self._table.held[folder].holder]
-            raise MustWait(self._taken_back(folder, FOLDER_RECALL_SECONDS - holder.absent_for))
-
-    def before_look(self, session: Session, folder: int) -> None:
-        """The same, but a holder that is cut off or frozen does not keep readers out."""
-        if self.is_anothers(session, folder):
-            held = self._table.held[folder]
-            if self._sessions.by_id[held.holder].connection and not held.outwaited:
-                raise MustWait(self._outwaited(folder))
+            raise MustWait(self._given_back(folder))
 
     def take(self, session: Session, ino: int) -> int:
         """Returns the lease's fence."""
@@ -145,24 +137,30 @@ class Leasing:
             self._signals.fire(ino)
 
     @asynccontextmanager
-    async def _taken_back(self, folder: int, patience: float) -> AsyncIterator[None]:
-        if await self._recall_folder(folder, patience):
-            self._revoke(folder)
+    async def _given_back(self, folder: int) -> AsyncIterator[None]:
+        """Nobody queues, since a folder's lease is never given out again."""
+        if folder not in self._recalling:
+            self._recalling.add(folder)
+            self._nursery.start_soon(self._recall_folder, folder)
+        while folder in self._table.held:
+            await self._signals.wait(folder)
         yield
 
-    @asynccontextmanager
-    async def _outwaited(self, folder: int) -> AsyncIterator[None]:
-        if held := await self._recall_folder(folder, CACHE_SECONDS):
-            held.outwaited = True
-        yield
-
-    async def _recall_folder(self, folder: int, patience: float) -> Held | None:
-        """Returns the lease if it is still held. Nobody queues, as it is never given out again."""
-        with trio.move_on_after(max(patience, 0)):
-            while folder in self._table.held:
-                with trio.move_on_at(self._press(folder)):
-                    await self._signals.wait(folder)
-        return self._table.held.get(folder)
+    async def _recall_folder(self, folder: int) -> None:
+        """A silent holder may have told a program that it made a file, so it keeps the lease as it
+        would a lock: until its session ends. Only time in which it answers counts against it."""
+        ignored_for, pause = 0.0, FIRST_REMINDER
+        while held := self._table.held.get(folder):
+            holder = self._sessions.by_id[held.holder]
+            if ignored_for >= self._timeout:
+                log.warning("%s did not give back its lease on folder %d", holder.identity, folder)
+                self._revoke(folder)
+                break
+            if await self._sessions.tell(holder, RecallLease(folder, held.fence)):
+                ignored_for += pause
+            await trio.sleep(pause)
+            pause = min(2 * pause, SLOWEST_REMINDER)
+        self._recalling.remove(folder)
 
     def _press(self, ino: int) -> float:
         if not (held := self._table.held.get(ino)):

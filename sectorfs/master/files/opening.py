@@ -65,6 +65,9 @@ class OpenFiles:
         if inode := self.tree.child(folder.ino, request.name):
             if request.exclusive:
                 raise SectorError(errno.EEXIST, f"{quoted(request.name)} exists")
+            if session.caches and not inode.is_file:
+                # It came after the kernel's lookup, and only the kernel can follow or open it.
+                raise SectorError(errno.ESTALE, f"{quoted(request.name)} has just been made")
             return self._open_existing(user, inode, request, execute=False)
         self.names.check_may_add(user, folder, request.name)
         inode = self.names.new_inode(user, folder, stat.S_IFREG | request.mode & 0o7777)

@@ -139,7 +139,7 @@ class User:
     def folder(self, ino: int) -> Inode:
         """The same, for a change of its names."""
         folder = self.searchable(ino)
-        self._access.leasing.before_change(self.session, ino)
+        self._access.leasing.require_names(self.session, ino)
         return folder
 
     def _is_foreign_job_state(self, inode: Inode) -> bool:

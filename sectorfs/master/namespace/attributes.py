@@ -46,7 +46,7 @@ class Attributes:
             else:
                 user.require(inode, os.W_OK)
         if columns and inode.is_folder:
-            self._leasing.before_change(session, inode.ino)
+            self._leasing.require_names(session, inode.ino)
         elif columns or request.size is not None:
             self._leasing.require_turn(session, inode.ino)
         if request.size is not None:

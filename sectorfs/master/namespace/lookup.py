@@ -117,7 +117,7 @@ class Lookups:
         if not folder.is_folder:
             raise SectorError(errno.ENOTDIR)
         user.require(folder, os.R_OK)
-        self._access.leasing.before_look(user.session, ino)
+        self._access.leasing.require_names(user.session, ino)
         limit = max(1, min(limit, MAX_LISTING))
         entries = self._tree.entries(ino, after, limit + 1)
         if not (user.has_walked or user.may(folder, os.X_OK)):
@@ -132,7 +132,7 @@ class Lookups:
         try:
             return existing(self._tree, folder, name)
         except SectorError:
-            self._access.leasing.before_look(session, folder.ino)
+            self._access.leasing.require_names(session, folder.ino)
             raise
 
 

@@ -103,6 +103,9 @@ class Names:
         user = self._access.user(session, request.caller)
         folder = user.folder(request.parent)
         inode = existing(self._tree, folder, request.name)
+        cached = self._tree.find(request.cached)
+        if cached and cached.nlink and cached.ino != inode.ino:
+            raise _taken_over(request.name)
         self.check_may_replace(user, folder, inode, by_folder=request.folder)
         self._links.remove((folder.ino, request.name), inode, session)
         self._specs.left((folder.ino, request.name), inode)
@@ -117,6 +120,9 @@ class Names:
     def rename(self, request: Rename, session: Session) -> None:
         user = self._access.user(session, request.caller)
         source, target = (request.parent, request.name), (request.new_parent, request.new_name)
+        for (parent, name), cached in zip((source, target), request.cached, strict=True):
+            if cached and existing(self._tree, user.folder(parent), name).ino != cached:
+                raise _taken_over(name)
         self.move(user, source, target, request.flags)
 
     def move(self, user: User, source: Place, target: Place, flags: int) -> None:
@@ -187,7 +193,7 @@ class Names:
             raise SectorError(errno.EISDIR if old.is_folder else errno.ENOTDIR)
         _check_not_spool(old)
         if old.is_folder:
-            self._access.leasing.before_change(user.session, old.ino)
+            self._access.leasing.require_names(user.session, old.ino)
             if not self._tree.is_empty(old.ino):
                 raise SectorError(errno.ENOTEMPTY)
 
@@ -204,6 +210,10 @@ class Names:
 def gid_in(folder: Inode, user: User) -> int:
     """Of what the user makes there."""
     return folder.gid if folder.mode & stat.S_ISGID else user.caller.gid
+
+
+def _taken_over(name: bytes) -> SectorError:
+    return SectorError(errno.ESTALE, f"{quoted(name)} now leads to another file")
 
 
 def _check_target(target: bytes) -> None:

@@ -7,16 +7,17 @@ from msgspec.structs import replace
 
 from sectorfs.protocol.extents import Slice
 from sectorfs.protocol.files import Commit, Naming, Open, RecallLease
-from sectorfs.protocol.filling import (
-    FOLDER_RECALL_SECONDS,
-    LetGo,
-    MakeFolder,
-    NameSpare,
-    OpenSpares,
-)
+from sectorfs.protocol.filling import LetGo, MakeFolder, NameSpare, OpenSpares
 from sectorfs.protocol.namespace import JOBS_INO, ROOT_INO, Link
-from sectorfs.protocol.sessions import CACHE_SECONDS, EndSession
-from tests.support.master import ALICE, BOB, on_both_stores, refused
+from sectorfs.protocol.sessions import EndSession
+from tests.support.master import (
+    ALICE,
+    BOB,
+    RECALL_TIMEOUT,
+    SESSION_TIMEOUT,
+    on_both_stores,
+    refused,
+)
 
 
 @pytest.fixture
@@ -140,8 +141,9 @@ async def test_letting_go_keeps_the_lease_of_a_file_that_was_opened_again(alice,
     assert (await alice.commit(again, lease=again.lease)).size == 10
 
 
-async def test_a_silent_holder_delays_a_chmod_no_longer_than_other_changes(root, folder):
-    assert await seconds_for(root.change("d", mode=0o700)) == pytest.approx(FOLDER_RECALL_SECONDS)
+async def test_a_chmod_of_the_folder_recalls_it(alice, root, folder):
+    assert await seconds_for(root.change("d", mode=0o700)) <= RECALL_TIMEOUT + 1
+    assert {told.ino for told in alice.told} == {folder}
 
 
 async def test_the_maker_is_told_what_its_files_there_will_be(alice, root):
@@ -184,24 +186,46 @@ async def test_another_session_finds_the_names_that_were_put_off(
 async def test_whatever_depends_on_the_folders_names_recalls_it(alice, root, folder, action):
     await root.mkdir("other")
     arguments = {"names": ["d"], "remove": ["d", True], "rename": ["other", "d"]}[action]
-    assert await seconds_for(getattr(root, action)(*arguments)) >= CACHE_SECONDS
+    assert await seconds_for(getattr(root, action)(*arguments)) >= RECALL_TIMEOUT
     assert {told.ino for told in alice.told} == {folder}
 
 
-async def test_a_silent_holder_delays_one_look_and_one_change(alice, bob, folder, spare):
-    assert await seconds_for(bob.names("d")) == pytest.approx(CACHE_SECONDS)
-    assert await seconds_for(bob.names("d")) == 0
-    assert await seconds_for(bob.write("d/f")) <= FOLDER_RECALL_SECONDS
+@pytest.mark.parametrize("restart", [False, True])
+async def test_a_holder_that_is_away_keeps_its_names_as_long_as_its_session(
+    master, alice, bob, folder, spare, nursery, restart
+):
+    async def come_back():
+        await trio.sleep(SESSION_TIMEOUT - 0.5)
+        await alice.connect([spare.handle])
+        await alice.call(naming(spare, folder))
+        await alice.call(LetGo([], [folder]))
+
+    async def look():
+        assert await bob.names("d") == ["f"]
+
+    alice.connection.close()
+    if restart:
+        await master.restart()
+        await bob.connect()
+    nursery.start_soon(come_back)
+    async with trio.open_nursery() as both:
+        both.start_soon(look)
+        with refused(errno.EEXIST):
+            await bob.create("d/f", exclusive=True)
+
+
+async def test_a_folders_lease_ends_with_its_holders_session(alice, bob, folder):
+    alice.connection.close()
+    assert await seconds_for(bob.write("d/f")) == pytest.approx(SESSION_TIMEOUT, abs=0.5)
+    with refused(errno.ENOLINK, "session has ended"):
+        await alice.connect()
+
+
+async def test_a_holder_that_ignores_recalls_loses_the_lease_and_overwrites_nothing(
+    alice, bob, folder, spare
+):
+    assert RECALL_TIMEOUT <= await seconds_for(bob.write("d/f")) <= RECALL_TIMEOUT + 1
     assert await seconds_for(bob.write("d/g")) == 0
     with refused(errno.EEXIST):
         await alice.call(await first_commit(alice, spare, naming(spare, folder).naming))
     assert (await bob.stat("d/f")).uid == BOB.uid
-    await alice.call(naming(spare, folder, b"free"))
-
-
-async def test_a_holder_that_has_been_away_delays_nobody(alice, bob, folder):
-    alice.connection.close()
-    await trio.sleep(0.1)
-    assert await seconds_for(bob.names("d")) == 0
-    await trio.sleep(FOLDER_RECALL_SECONDS + 0.5)
-    assert await seconds_for(bob.write("d/f")) == 0
