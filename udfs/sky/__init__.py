@@ -9,7 +9,6 @@ import gzip
 import io
 import math
 import re
-import warnings
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator
@@ -30,6 +29,7 @@ from sphered.api import (
     objects_in,
     write_object,
 )
+from udfs.sky.coordinates import TABLE_NAMES, SkyMap
 
 Pixels = NDArray[np.float64]
 
@@ -50,10 +50,15 @@ class Image(NamedTuple):
     band: str
     header: Any
     pixels: NDArray[Any]
+    tables: bytes = b""  # that its WCS refers to, as a FITS file
 
     @property
     def field(self) -> bytes:
         return repr([round(self.header.get(key, 0), 6) for key in SAME_FIELD]).encode()
+
+    @property
+    def sky(self) -> SkyMap:
+        return SkyMap(self.name, self.header, self.tables)
 
     @property
     def zero_point(self) -> float:
@@ -76,7 +81,7 @@ def main(job: Job, blue: str, red: str, colour: float = 2.0, sigmas: float = 10.
 def send_to_field(segment: Segment, out: Output, bands: list[str]) -> set[str]:
     seen = set()
     for record in segment:
-        for image in images_in(segment.name, record):
+        for image in placed_images(segment.name, record, bands):
             seen.add(image.band)
             if image.band in map(str.lower, bands):
                 write_object(out, image, bucket_of(image.field, out.buckets))
@@ -97,17 +102,26 @@ def find_red_sources(
     segment: Segment, out: Output, blue: str, red: str, colour: float = 2.0, sigmas: float = 10.0
 ) -> None:
     for record in segment:
-        search_field(list(images_in(segment.name, record)), out, blue, red, colour, sigmas)
+        images = placed_images(segment.name, record, [blue, red])
+        search_field(images, out, blue, red, colour, sigmas)
+
+
+def placed_images(name: str, record: bytes, bands: list[str]) -> list[Image]:
+    """A record's images. One in any of `bands` is refused unless it has a place on the sky."""
+    images = list(images_in(name, record))
+    for image in images:
+        if image.band in map(str.lower, bands):
+            image.sky.require_known()
+    return images
 
 
 def search_field(
     images: list[Image], out: Output, blue: str, red: str, colour: float, sigmas: float
 ) -> None:
-    from astropy.wcs import WCS
-
     pair = [image for band in (blue, red) for image in images if image.band == band.lower()]
     if [image.band for image in pair] != [blue.lower(), red.lower()] or (
         pair[0].field != pair[1].field
+        or not pair[1].sky.has_grid_of(pair[0].sky, pair[1].pixels.shape)
     ):
         raise BadInput(
             f"the field of {quoted(images[0].name)} has the bands {[each.band for each in images]}"
@@ -120,9 +134,9 @@ def search_field(
     faintest = 2 * noise(blues.pixels) * math.sqrt(APERTURE.sum()) or np.finfo(float).tiny
     blue_fluxes = np.maximum(fluxes(blues.pixels, y, x), faintest)
     colours = blues.zero_point - 2.5 * np.log10(blue_fluxes) - magnitudes
-    with warnings.catch_warnings(action="ignore"):  # of old keywords, which astropy mends
-        ra, dec = WCS(reds.header, naxis=2).wcs_pix2world(x, y, 0)
-    for row in np.column_stack([ra, dec, x, y, magnitudes, colours])[colours >= colour]:
+    places = reds.sky.positions(x, y)
+    rows = np.column_stack([places.ra.deg, places.dec.deg, x, y, magnitudes, colours])
+    for row in rows[colours >= colour]:
         out.write(ROW.format(*row, reds.name))
 
 
@@ -166,8 +180,12 @@ def images_in(name: str, record: bytes) -> Iterator[Image]:
     try:
         if record.startswith((b"BZh", b"\x1f\x8b")):
             record = bz2.decompress(record) if record[:1] == b"B" else gzip.decompress(record)
+        file = fits.open(io.BytesIO(record))
+        tables = io.BytesIO()
+        if extensions := [unit for unit in file if unit.name in TABLE_NAMES]:
+            fits.HDUList([fits.PrimaryHDU(), *extensions]).writeto(tables, output_verify="ignore")
         units = [
-            (unit.header, unit.data) for unit in fits.open(io.BytesIO(record)) if unit.is_image
+            (unit.header, unit.data) for unit in file if unit.is_image and unit not in extensions
         ]
     except (OSError, EOFError, ValueError, TypeError, zlib.error) as error:
         raise BadInput(f"{quoted(name)} holds something that is not FITS: {error}") from None
@@ -181,4 +199,6 @@ def images_in(name: str, record: bytes) -> Iterator[Image]:
     for header, data in planes:
         stated = header.get("FILTER") or header.get("BAND") or header.get("EXTNAME", "")
         band = named[0] if len(named) == 1 else stated
-        yield Image(name, str(band).strip().lower(), header, data.astype(np.float32))
+        yield Image(
+            name, str(band).strip().lower(), header, data.astype(np.float32), tables.getvalue()
+        )
