@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 
 import trio
 
+from sectorfs import linux
 from sectorfs.client.extents_links import SlaveLinks
 from sectorfs.client.extents_read import Piece, Reader
 from sectorfs.client.extents_staging import Staging
@@ -121,7 +122,7 @@ def new_buffer(size: int) -> memoryview:
         return memoryview(bytearray(size))
     memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
     if os.path.exists("/sys/kernel/mm/transparent_hugepage"):
-        memory.madvise(mmap.MADV_HUGEPAGE)
+        memory.madvise(linux.MADV_HUGEPAGE)
     return memoryview(memory)
 
 

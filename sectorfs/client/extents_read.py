@@ -1,7 +1,6 @@
 """Reading slices from slaves: many at once, each from the first copy that serves it."""
 
 import errno
-import os
 import resource
 import time
 from collections.abc import Iterator
@@ -161,7 +160,7 @@ def _read_files(reads: list[tuple[ExtentFile, Piece]]) -> list[Piece]:
 
 def _read_if_cached(file: ExtentFile, piece: Piece) -> bool:
     try:
-        file.read_into(piece.offset, piece.target, os.RWF_NOWAIT)
+        file.read_into(piece.offset, piece.target, nowait=True)
     except (BlockingIOError, Damaged):
         return False
     return True

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
+from sectorfs import linux
 from sectorfs.errors import SectorError
 
 BLOCK = 16 << 10
@@ -57,43 +58,44 @@ class ExtentFile:
     def __del__(self) -> None:
         os.close(self.descriptor)
 
-    def read_into(self, offset: int, target: memoryview, flags: int = 0) -> None:
-        """Raises Damaged, or with os.RWF_NOWAIT, BlockingIOError rather than wait for the disk."""
+    def read_into(self, offset: int, target: memoryview, *, nowait: bool = False) -> None:
+        """Raises Damaged, or with `nowait`, BlockingIOError rather than wait for the disk."""
         end = offset + len(target)
         if end > self.length:
             raise SectorError(errno.EINVAL, f"the extent ends at {self.length}, before {end}")
         for low, high in chunks(offset, end):
             part = target[low - offset : high - offset]
             if low % BLOCK or (high % BLOCK and high < self.length):
-                self._read_ragged(low, part, flags)
+                self._read_ragged(low, part, nowait)
             else:
-                self._read_blocks(low, [part], flags)
+                self._read_blocks(low, [part], nowait)
 
     def prefetch(self, offset: int, length: int) -> None:
         first, end = offset - offset % BLOCK, offset + length
         size = end + -end % BLOCK - first
         os.posix_fadvise(self.descriptor, self.start + first, size, os.POSIX_FADV_WILLNEED)
 
-    def _read_ragged(self, offset: int, target: memoryview, flags: int) -> None:
+    def _read_ragged(self, offset: int, target: memoryview, nowait: bool) -> None:
         """Only the blocks at its ends, which must be read whole, are copied twice."""
         end = offset + len(target)
         first, last = offset - offset % BLOCK, min(self.length, end + -end % BLOCK)
         low = min(offset + -offset % BLOCK, last)
         high = max(low, end - end % BLOCK)
         before, after = memoryview(bytearray(low - first)), memoryview(bytearray(last - high))
-        self._read_blocks(first, [before, target[low - offset : high - offset], after], flags)
+        self._read_blocks(first, [before, target[low - offset : high - offset], after], nowait)
         target[: low - offset] = before[offset - first : end - first]
         target[high - offset :] = after[: max(0, end - high)]
 
-    def _read_blocks(self, offset: int, runs: list[memoryview], flags: int) -> None:
+    def _read_blocks(self, offset: int, runs: list[memoryview], nowait: bool) -> None:
+        read = linux.preadv_nowait if nowait else os.preadv
         try:
-            got = os.preadv(self.descriptor, runs, self.start + offset, flags)
+            got = read(self.descriptor, runs, self.start + offset)
         except OSError as error:
-            if flags:
+            if nowait:
                 raise BlockingIOError from error
             raise as_damage(error, f"reading at byte {offset}") from error
         if got < sum(map(len, runs)):
-            raise BlockingIOError if flags else Damaged(f"it is cut short at byte {offset + got}")
+            raise BlockingIOError if nowait else Damaged(f"it is cut short at byte {offset + got}")
         found = b"".join(map(sum_blocks, filter(len, runs)))
         if not self.sums.startswith(found, sums_size(offset)):
             raise Damaged(f"a checksum fails in bytes {offset} to {offset + got}")

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import trio
 
+from sectorfs import linux
 from sectorfs.errors import Unreachable
 from sectorfs.wire.channel import Channel
 from sectorfs.wire.control import CONNECT_TIMEOUT
@@ -74,7 +75,7 @@ def round_trip_of(tcp: socket.socket) -> float:
 
 def tune(tcp: socket.socket) -> None:
     tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 1 << 20)
+    tcp.setsockopt(socket.IPPROTO_TCP, linux.TCP_NOTSENT_LOWAT, 1 << 20)
     if round_trip_of(tcp) >= LONG_ROUND_TRIP:
         # Cubic takes every lost packet for congestion, which cripples it on a long link.
         with contextlib.suppress(OSError):

@@ -5,9 +5,10 @@ import fcntl
 import mmap
 import os
 
+from sectorfs import linux
+
 HUGE_PAGE = 2 << 20
 _MAP_FIXED = 0x10
-_MADV_COLLAPSE = 25  # from Linux 6.1
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
@@ -17,12 +18,12 @@ _libc.mmap.restype = ctypes.c_void_p
 
 class SharedMemory:
     def __init__(self, name: str, size: int) -> None:
-        self.descriptor = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        self.descriptor = linux.memfd_create(name)
         try:
             os.ftruncate(self.descriptor, size)
             # Or we would crash on touching a page that the other side had cut off.
-            seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
-            fcntl.fcntl(self.descriptor, fcntl.F_ADD_SEALS, seals)
+            seals = linux.F_SEAL_SHRINK | linux.F_SEAL_GROW | linux.F_SEAL_SEAL
+            fcntl.fcntl(self.descriptor, linux.F_ADD_SEALS, seals)
             self.view = map_aligned(self.descriptor)
         except OSError:
             self.close()
@@ -38,28 +39,25 @@ class SharedMemory:
         """Asks for huge pages, which are quicker to copy from and to map. It takes a while."""
         self._enlarged.update(pages)
         for offset in pages:
-            address = address_of(self.view) + offset
+            address = linux.address_of(self.view) + offset
             ctypes.string_at(address, 1)  # the kernel collapses no range that is all hole
-            _libc.madvise(address, HUGE_PAGE, _MADV_COLLAPSE)  # a failure only costs speed
+            _libc.madvise(address, HUGE_PAGE, linux.MADV_COLLAPSE)  # a failure only costs speed
 
     def unmap(self) -> None:
         """Takes the pages off this process's account. They keep their content."""
-        _libc.madvise(address_of(self.view), len(self.view), mmap.MADV_DONTNEED)
+        _libc.madvise(linux.address_of(self.view), len(self.view), mmap.MADV_DONTNEED)
 
     def close(self) -> None:
         os.close(self.descriptor)
-
-
-def address_of(view: memoryview) -> int:
-    return ctypes.addressof(ctypes.c_char.from_buffer(view))
 
 
 def map_aligned(descriptor: int) -> memoryview:
     """The whole file, at an address where the kernel can map huge pages of it."""
     size = os.fstat(descriptor).st_size
     room = memoryview(mmap.mmap(-1, size + HUGE_PAGE))  # unmaps the file too, when it is freed
-    view = room[-address_of(room) % HUGE_PAGE :][:size]
+    view = room[-linux.address_of(room) % HUGE_PAGE :][:size]
     access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
-    if _libc.mmap(address_of(view), size, access, flags, descriptor, 0) != address_of(view):
+    address = linux.address_of(view)
+    if _libc.mmap(address, size, access, flags, descriptor, 0) != address:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return view

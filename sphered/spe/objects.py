@@ -5,6 +5,7 @@ import os
 from collections import Counter
 from typing import NamedTuple
 
+from sectorfs import linux
 from sectorfs.errors import ProtocolError
 from sphered.spe.runner.objects import SEALS
 
@@ -61,7 +62,7 @@ class ObjectStore:
 
 def _is_sealed(descriptor: int) -> bool:
     try:
-        return fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & SEALS == SEALS
+        return fcntl.fcntl(descriptor, linux.F_GET_SEALS) & SEALS == SEALS
     except OSError:
         return False
 

@@ -10,6 +10,7 @@ import subprocess
 
 import pytest
 
+from sectorfs import linux
 from sectorfs.protocol.namespace import RENAME_EXCHANGE, RENAME_NOREPLACE
 from tests.support.files import KEEP_SIZE, PUNCH_HOLE, fails_with, fallocate, opened, rename
 
@@ -69,13 +70,13 @@ def test_holes_take_no_space_and_can_be_sought(a, b):
         fallocate(file, PUNCH_HOLE | KEEP_SIZE, MIB, 4096)
     assert (b / "file").stat().st_blocks * 512 < 8192
     with opened(b / "file") as file:
-        assert os.lseek(file, 0, os.SEEK_DATA) == MIB + 4096
-        assert os.lseek(file, MIB + 4096, os.SEEK_HOLE) == MIB + 8192
-        assert os.lseek(file, MIB + 8192, os.SEEK_DATA) == 1 << 40
-        assert os.lseek(file, 1 << 40, os.SEEK_HOLE) == (1 << 40) + 3
+        assert os.lseek(file, 0, linux.SEEK_DATA) == MIB + 4096
+        assert os.lseek(file, MIB + 4096, linux.SEEK_HOLE) == MIB + 8192
+        assert os.lseek(file, MIB + 8192, linux.SEEK_DATA) == 1 << 40
+        assert os.lseek(file, 1 << 40, linux.SEEK_HOLE) == (1 << 40) + 3
         assert os.pread(file, 4, MIB + 4094) == b"\0\0xx"
         with fails_with(errno.ENXIO):
-            os.lseek(file, (1 << 40) + 3, os.SEEK_DATA)
+            os.lseek(file, (1 << 40) + 3, linux.SEEK_DATA)
 
 
 def test_fallocate_grows_a_file_but_not_past_the_clusters_space(a):

@@ -8,6 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from sectorfs import linux
 from sphered.spe.sandbox.confinement import secrets_of
 from tests.support.cluster import Cluster
 from tests.support.waiting import wait_for
@@ -166,7 +167,7 @@ def hog(segment, out, how):
         for _ in range(200):
             held.write(b"x" * (1 << 20))
     elif how == "unmapped":
-        held = [os.write(os.memfd_create("x"), bytes(10 << 20)) for _ in range(20)]
+        held = [os.write(linux.memfd_create("x"), bytes(10 << 20)) for _ in range(20)]
     else:
         held = b"x" * (200 << 20)
     time.sleep(60)

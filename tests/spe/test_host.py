@@ -108,7 +108,7 @@ def test_an_object_is_built_once_on_each_node_and_outlasts_a_job_only_if_asked(j
         "port.push([Chunk(Lane.DATA, 0, len(port.outbox), 1)])",
         "port.push([Chunk(Lane.DATA, 5, 0, 1)])",
         "[port.push([Chunk(Lane.DATA, 0, 0, 9 << 20)], last=True) for _ in range(2)]",
-        "port.keep(b'x', True, os.memfd_create('unsealed'))",
+        "port.keep(b'x', True, linux.memfd_create('unsealed'))",
         "port._line.socket.sendall(b'?' * 99)",
         "port._line.send(Outcome(value=bytes(2 << 20)))",
         "port._line.send(Outcome(files=[(b'../up', 0o644)]))",
@@ -117,12 +117,12 @@ def test_an_object_is_built_once_on_each_node_and_outlasts_a_job_only_if_asked(j
 )
 def test_the_host_checks_what_a_worker_claims(jobs, lie):
     def liar(segment, out, lie):
-        import os
         import time
 
+        from sectorfs import linux
         from sphered.spe.runner.port import Chunk, Lane, Outcome
 
-        names = {"os": os, "Chunk": Chunk, "Lane": Lane, "Outcome": Outcome}
+        names = {"linux": linux, "Chunk": Chunk, "Lane": Lane, "Outcome": Outcome}
         exec(lie, {**names, "port": segment._content.reading.port})
         time.sleep(60)
 

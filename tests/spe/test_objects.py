@@ -1,19 +1,21 @@
 import fcntl
 import os
+from pathlib import Path
 
 import pytest
 
+from sectorfs import linux
 from sectorfs.errors import ProtocolError
 from sphered.spe.objects import ObjectName, ObjectStore
-from sphered.spe.runner.objects import SEALS
+from sphered.spe.runner.objects import SEALS, mapped
 
 UNIT = 1 << 20
 
 
 def memory_file(units=1, seals=SEALS):
-    descriptor = os.memfd_create("test", os.MFD_ALLOW_SEALING)
+    descriptor = linux.memfd_create("test")
     os.ftruncate(descriptor, units * UNIT)
-    fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, seals)
+    fcntl.fcntl(descriptor, linux.F_ADD_SEALS, seals)
     return descriptor
 
 
@@ -48,4 +50,12 @@ def test_objects_are_private_to_their_user_and_end_with_their_job():
 
 def test_a_file_that_could_still_grow_is_refused():
     with pytest.raises(ProtocolError, match="not a sealed"):
-        ObjectStore(UNIT).keep(name("a"), memory_file(seals=fcntl.F_SEAL_WRITE))
+        ObjectStore(UNIT).keep(name("a"), memory_file(seals=linux.F_SEAL_WRITE))
+
+
+def test_an_object_is_mapped_read_only_and_privately_as_older_kernels_demand():
+    view = mapped(descriptor := memory_file())
+    inode = str(os.fstat(descriptor).st_ino)
+    mappings = map(str.split, Path("/proc/self/maps").read_text().splitlines())
+    assert [each[1] for each in mappings if each[4:6] == [inode, "/memfd:test"]] == ["r--p"]
+    assert view.readonly and view == bytes(UNIT)

@@ -1,12 +1,12 @@
 import errno
 import mmap
-import os
 from collections import Counter
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from sectorfs import linux
 from sectorfs.errors import SectorError
 from sectorfs.protocol.extents import MAX_EXTENT, Placement
 from sphered.protocol import Command, Input, Locate, RunTask, Source, Targets, Task, Trouble
@@ -59,7 +59,7 @@ async def test_transfers_go_round_a_lost_slave_and_the_checksum_stays(tmp_path):
         return pusher.checksum([])
 
     async with open_rig(tmp_path, 2) as rig:
-        with open(os.memfd_create("outbox"), "wb", buffering=0) as outbox:
+        with open(linux.memfd_create("outbox"), "wb", buffering=0) as outbox:
             outbox.write(b"abcd")
             sphered = Sphered(rig)
             sphered.extents = [await rig.write(b"input")]

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO
 
+from sectorfs import linux
 from sphered.protocol import Command
 from sphered.records.formats import Kind
 from sphered.records.splitting import with_last_newline
@@ -142,7 +143,7 @@ def _kill(shell: subprocess.Popen[bytes]) -> None:
 
 def _widen(pipe: int) -> None:
     with contextlib.suppress(PermissionError):  # the user's allowance of pipe pages is used up
-        fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, LARGEST_READ)
+        fcntl.fcntl(pipe, linux.F_SETPIPE_SZ, LARGEST_READ)
 
 
 class _Feeder(threading.Thread):
@@ -176,7 +177,7 @@ class _Feeder(threading.Thread):
 def _collect(pipe: int, all_ended: int, out: Output) -> None:
     def chunks() -> Iterator[bytes]:
         # Most programs write 4 KiB at a time. Waking for each would cost more than they do.
-        pause, capacity = SHORTEST_PAUSE, fcntl.fcntl(pipe, fcntl.F_GETPIPE_SZ)
+        pause, capacity = SHORTEST_PAUSE, fcntl.fcntl(pipe, linux.F_GETPIPE_SZ)
         while chunk := os.read(pipe, capacity):
             yield chunk
             if len(chunk) < capacity // 4:

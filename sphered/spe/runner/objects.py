@@ -10,17 +10,20 @@ from typing import Any
 
 import xxhash
 
+from sectorfs import linux
 from sphered.spe.runner.port import Port
 
-SEALS = fcntl.F_SEAL_WRITE | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW
+SEALS = linux.F_SEAL_WRITE | linux.F_SEAL_SHRINK | linux.F_SEAL_GROW
 ALIGNMENT = 64
 
 Chunks = Iterable[bytes | memoryview]
 
 
 def mapped(descriptor: int) -> memoryview:
-    size = os.fstat(descriptor).st_size
-    return memoryview(mmap.mmap(descriptor, size, prot=mmap.PROT_READ) if size else b"")
+    if not (size := os.fstat(descriptor).st_size):
+        return memoryview(b"")
+    # Older kernels refuse a shared mapping of a sealed file. A private one copies no page either.
+    return memoryview(mmap.mmap(descriptor, size, mmap.MAP_PRIVATE, mmap.PROT_READ))
 
 
 class Objects:
@@ -50,12 +53,12 @@ class Objects:
         descriptor = self._port.recall(digest, lasting)
         is_new = descriptor is None
         if descriptor is None:
-            descriptor = os.memfd_create("object", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+            descriptor = linux.memfd_create("object")
         with open(descriptor, "wb") as file:
             if is_new:
                 file.writelines(content())
                 file.flush()
-                fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, SEALS)
+                fcntl.fcntl(descriptor, linux.F_ADD_SEALS, SEALS)
                 if not self._port.keep(digest, lasting, descriptor):
                     return load(mapped(descriptor))
             inode = os.fstat(descriptor).st_ino

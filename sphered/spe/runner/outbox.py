@@ -8,7 +8,7 @@ import itertools
 from array import array
 from collections.abc import Sequence
 
-from sectorfs.wire.shared_memory import address_of
+from sectorfs.linux import address_of
 from sphered.protocol import Shape
 from sphered.records.stored import TAIL
 from sphered.records.tables import MAX_HEADER

@@ -7,7 +7,8 @@ import struct
 
 import trio
 
-from sectorfs.wire.shared_memory import SharedMemory, address_of
+from sectorfs import linux
+from sectorfs.wire.shared_memory import SharedMemory
 from sphered.spe.runner.port import BOX_SIZE
 from sphered.spe.worker.messages import PROGRESS_BYTES
 
@@ -34,7 +35,7 @@ class Boxes(SharedMemory):
 
     async def note_use(self, part: memoryview) -> None:
         """Gives a much used part of a box huge pages, for as long as the sandbox lasts."""
-        start = address_of(part) - address_of(self.view) if part else 0
+        start = linux.address_of(part) - linux.address_of(self.view) if part else 0
         if pages := self.small_pages(start, start + len(part)):
             await trio.to_thread.run_sync(self.enlarge, pages)
 
@@ -48,6 +49,6 @@ class Boxes(SharedMemory):
         end = 0
         with contextlib.suppress(OSError):  # there is no more data
             while True:
-                start = os.lseek(self.descriptor, end, os.SEEK_DATA)
-                end = os.lseek(self.descriptor, start, os.SEEK_HOLE)
-                ctypes.memset(address_of(self.view) + start, 0, end - start)
+                start = os.lseek(self.descriptor, end, linux.SEEK_DATA)
+                end = os.lseek(self.descriptor, start, linux.SEEK_HOLE)
+                ctypes.memset(linux.address_of(self.view) + start, 0, end - start)

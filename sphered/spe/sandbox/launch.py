@@ -12,6 +12,7 @@ import sys
 CLONE_NEWNS = 0x20000
 MNT_DETACH = 2
 MS_BIND, MS_REC, MS_SLAVE = 0x1000, 0x4000, 0x80000
+O_PATH = 0o10000000
 
 
 def staged(number: int) -> str:
@@ -43,7 +44,7 @@ def main(uid: int, gid: int, paths: list[str], command: list[str]) -> None:
             libc.umount2(place, MNT_DETACH)
     # A container covers parts of /proc, and only root may then mount one that is whole.
     libc.mount(b"proc", b"/proc", b"proc", ctypes.c_ulong(0), None)
-    sources = [f"/proc/self/fd/{os.open(path, os.O_PATH)}" for path in paths]
+    sources = [f"/proc/self/fd/{os.open(path, O_PATH)}" for path in paths]
     mount("tmpfs", "/tmp", b"tmpfs", 0)
     for number, source in enumerate(sources):
         (os.mkdir if os.path.isdir(source) else os.mknod)(staged(number))

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import trio
 
+from sectorfs import linux
 from sectorfs.errors import SectorError
 from sectorfs.sizes import format_size, parse_size
 from sphered.spe.config import SpeConfig
@@ -179,7 +180,7 @@ class Sandbox:
             self.hand_over(self.folder / name)
         (self.folder / "files").mkdir()
         (self.folder / "files").chmod(0o755)
-        with open(os.memfd_create("seccomp"), "wb", buffering=0) as rules:
+        with open(linux.memfd_create("seccomp"), "wb", buffering=0) as rules:
             os.pwrite(rules.fileno(), seccomp_filter(), 0)
             ids = (self.runs_as.uid, self.runs_as.gid)
             # Not trio's open_process: --die-with-parent follows the thread that spawned it.

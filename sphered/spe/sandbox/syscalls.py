@@ -3,9 +3,9 @@ hypervisor, and memory that belongs to no process and so to no limit."""
 
 import errno
 import os
-import socket
 import struct
 
+from sectorfs import linux
 from sectorfs.errors import SectorError
 
 # Each machine's audit number, and its numbers for socket and for the refused calls: add_key,
@@ -41,7 +41,7 @@ def seccomp_filter() -> bytes:
             *(refuse_if(_IF_EQUAL, number) for number in refused),
             step(_IF_EQUAL, socket_call, skip_if_false=3),
             step(_LOAD, _FIRST_ARGUMENT),
-            refuse_if(_IF_EQUAL, socket.AF_VSOCK),
+            refuse_if(_IF_EQUAL, linux.AF_VSOCK),
             step(_RETURN, _ALLOW),
         ]
     )
