@@ -7,38 +7,6 @@ from sphered.spe.runner import command
 from sphered.spe.runner.port import WINDOW, Lane
 
 
-@pytest.mark.parametrize(
-    ("text", "expected"),
-    [
-        ("head -1", b"a\n"),
-        ("yes | head -1", b"y\n"),
-        ("yes | cat | head -1 && echo then", b"y\nthen\n"),
-        ("yes | head -1 || echo otherwise", b"y\n"),
-        ("if yes | grep -q y; then echo found; else echo missed; fi", b"found\n"),
-        ("set -e; yes | head -1; echo on", b"y\non\n"),
-        ("first=$(yes | head -1) && echo $first", b"y\n"),
-        ("false | cat || echo handled", b"handled\n"),
-        ("cat | awk 'NR > 1 && NR < 3 || 0' && echo \"&&\" # &&", b"b\n&&\n"),
-        ("cat | wc -l; [[ a && ! '' ]] && ((1 && 2)) && cat <<E\n&&\nE", b"2\n&&\n"),
-    ],
-)
-def test_sigpipe_is_no_failure_and_skips_nothing(bench, text, expected):
-    assert bench.output(bench.command(text, bench.input(b"a\nb\n"))) == expected
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "(exit 3) | cat",
-        "(exit 3) | yes | head -1",
-        "(exit 3) | yes | head -1 && true",
-        "set -e; yes | head -1; (exit 3); true",
-    ],
-)
-def test_a_failure_anywhere_in_a_pipeline_counts(bench, text):
-    assert "exited with status 3" in bench.command(text, bench.input(b"")).failure
-
-
 def test_no_match_suggests_ok_exit_which_then_allows_it(bench):
     assert "ok_exit = [0, 1]" in bench.command("grep z", bench.input(b"a\n")).failure
     assert bench.output(bench.command("grep z", bench.input(b"a\n"), ok_exit=(0, 1))) == b""

@@ -19,7 +19,7 @@ from sphered.records.stored import LARGEST_READ, lines_of
 from sphered.records.tables import table_starting
 from sphered.spe.runner.inputs import Content, Joined
 from sphered.spe.runner.port import Failed
-from sphered.spe.runner.shell import PRELUDE, forgiving_sigpipe
+from sphered.spe.runner.shell import instrumented, require_success, shell_variables
 from sphered.spe.runner.shuffle import HeadedOutput
 from sphered.spe.runner.workspace import Workspace
 from sphered.udf import Output
@@ -33,11 +33,10 @@ SECONDS_FOR_STRAGGLERS = 5
 def run_command(
     command: Command, content: Content, companions: list[Content], out: Output, space: Workspace
 ) -> None:
-    script, prelude = space.private / "command", space.private / "prelude"
-    script.write_bytes(forgiving_sigpipe(command.text).encode())
-    prelude.write_text(f"{PRELUDE}ulimit -d {space.memory >> 10}" if space.memory else PRELUDE)
+    script = space.private / "command"
+    script.write_bytes(instrumented(command.text).encode())
     variables = {
-        "BASH_ENV": str(prelude),
+        **shell_variables(command, space.private, space.memory),
         "SPHERE_NAME": os.fsdecode(content.stored.name),
         "SPHERE_OUTDIR": str(out.folder),
     }
@@ -53,8 +52,7 @@ def run_command(
             variables["SPHERE_INPUT"] = str(path)
             stdin = stack.enter_context(path.open("rb"))
         status = _run(script, stdin, {**os.environ, **variables}, out)
-    if status not in command.ok_exit:
-        raise Failed(_explain(status, command))
+    require_success(command, status, space.private)
 
 
 def _largest_file(space: Workspace) -> int:
@@ -133,7 +131,7 @@ def _run(
             "the command left processes running, which may still be writing to $SPHERE_OUTDIR: "
             "end it with `wait`"
         )
-    return 0 if status in (-signal.SIGPIPE, 128 + signal.SIGPIPE) else status
+    return status
 
 
 def _kill(shell: subprocess.Popen[bytes]) -> None:
@@ -197,17 +195,3 @@ def _collect(pipe: int, all_ended: int, out: Output) -> None:
     else:
         for chunk in chunks():
             out.write(memoryview(chunk))
-
-
-def _explain(status: int, command: Command) -> str:
-    reason = f"the command exited with status {status}"
-    number = -status if status < 0 else status - 128
-    if number in set(signal.Signals):
-        name = signal.Signals(number).name
-        return f"the command was killed by {name}" if status < 0 else f"{reason} ({name})"
-    if status == 1:
-        wanted = sorted({*command.ok_exit, 1})
-        return f"{reason} (if that only means no match, as with grep, set ok_exit = {wanted})"
-    if status in (126, 127):
-        return f"{reason} (a program must be on every node, or listed in `files` and run as ./NAME)"
-    return reason

@@ -1,48 +1,182 @@
-"""bash with pipefail, in which a program that SIGPIPE ends has not failed.
+"""bash in which a failure is never passed over. prelude.bash is the other half of this module.
 
-pipefail alone gives `sort | head -1` the status 141. That would hide a real failure further left,
-and skip whatever follows `&&`. So wherever a pipeline's status is used, it is first worked out
-again without the 141s.
+- A line that fails ends the command, as with `bash -e -o pipefail`. So does a failure whose status
+  bash drops: in a command or process substitution, or in a background job.
+- A status in `ok_exit` is no failure, so the next line runs.
+- A program that SIGPIPE ends because its reader has left has not failed, so `sort | head -1` works.
+  If it writes elsewhere too, the rest of its output is read and dropped, and it runs to its end.
+
+bash has no hook for a pipe, an `&` or a status that is tested, so calls are put into the text.
 """
 
+import contextlib
 import functools
+import itertools
 import re
+import signal
 import subprocess
+from collections.abc import Iterator
+from pathlib import Path
 
-PRELUDE = r"""
-unset BASH_ENV
-set -o pipefail -o errtrace
-__sphere_status() {
-    local status=$1 each
-    if ((status == 141)); then
-        status=0
-        for each in "${@:2}"; do ((each == 0 || each == 141)) || status=$each; done
-    fi
-    return "$status"
-}
-# With errexit on, step over a status of 141 and turn errexit on again for the next command.
-trap '__sphere_status $? "${PIPESTATUS[@]}" && [[ $- == *e* ]] && set +e &&
-    trap "set -e; trap - DEBUG" DEBUG' ERR
-trap '__sphere_status $? "${PIPESTATUS[@]}" && exit 0 || exit $?' EXIT
-"""
+from sphered.protocol import Command
+from sphered.spe.runner.port import Failed
+
+PRELUDE = Path(__file__).with_name("prelude.bash")
+BROKEN_PIPE = 128 + signal.SIGPIPE
+MOST_EDITS = 500
 
 _RECKON = ' || { __sphere_status $? "${PIPESTATUS[@]}"; } '
-_PIPE = re.compile(r"(?<!\|)\|(?!\|)")
+_PIPE = re.compile(r"(?<![|>])\|(?!\|)&?")
 _STATUS_IS_USED = re.compile(r"&&|\|\||[;\n](?=\s*(?:then|do)\s)")
-MOST_USES = 200
+_NEGATION = re.compile(r"(?<!\S)!\s")
+_BACKGROUND = re.compile(r"(?<![&<>|;])&(?![&>])")
+_READER = re.compile(r"""(?:\s|\\\n)*+(?:\w+=[^\s'"$`\\]*+ +)*+(?=[\w./$"])(?!\w+=)""")
+_READING_BLOCK = re.compile(r"(?:>\(|(?<![|>])\|&?\s*(?:\{\s|\((?!\()))")
+_KEYWORD = re.compile(r"(?:while|until|for|if|case|select|time|exec)\s")
+# These are left alone only to save a process.
+_READS_ALL = re.compile(
+    r"(?:sort|wc|uniq|cut|tr|cat|tac|tail|tee|gzip|paste)(?!\S)"
+    r"|[gm]?awk\s(?!.*(?:exit|-f))|sed\s(?![^\n]*[qQ])|grep\s(?![^\n]*-\w*[qmlL])",
+    re.DOTALL,
+)
+_WRITING_LOOP = re.compile(r"(?:(?<!2)>(?!&)|SPHERE_OUTDIR)(?:(?!\bdo\b).)*\bdone\s*\Z", re.DOTALL)
+_ENDLESS_LOOP = re.compile(r"while\s+(?:true|:)|\(\([^;]*;\s*;")
+# Text in which quotes are all that can change what an operator means.
+_SIMPLE = r"""(?:(?!case\s|\$'|<<)(?:[^'"`\\#(\[{]|'[^']*+'|"[^"`\\({]*+"))*+"""
+_UNQUOTED, _QUOTED = re.compile(_SIMPLE), re.compile(_SIMPLE + "'[^']*+")
+
+Edit = dict[int, str]  # what to insert at each offset
+
+
+def shell_variables(command: Command, folder: Path, memory: int) -> dict[str, str]:
+    """`folder` is where the prelude leaves word of what happened."""
+    return {
+        "BASH_ENV": str(PRELUDE),
+        "__sphere_folder": str(folder),
+        "__sphere_ok": " ".join(map(str, command.ok_exit)),
+        "__sphere_memory": str(memory >> 10 or ""),
+    }
+
+
+def require_success(command: Command, status: int, folder: Path) -> None:
+    """`status` is the shell's own."""
+    line, pipeline = 0, [status]
+    with contextlib.suppress(FileNotFoundError, ValueError):
+        status, line, *pipeline = map(int, (folder / "failed").read_text().split("\n")[0].split())
+    if not line and status == BROKEN_PIPE and (folder / "sigpipe").exists():
+        status = 0
+    if not line and status in command.ok_exit:
+        return
+    if status == 1:  # as grep gives when the program before it has failed
+        status = next((each for each in pipeline if each not in (0, 1, BROKEN_PIPE)), 1)
+    lines = command.text.rstrip().split("\n")
+    number = -status if status < 0 else status - 128
+    name = signal.Signals(number).name if number in set(signal.Signals) else ""
+    reason = f"was killed by {name or number}" if status < 0 else f"exited with status {status}"
+    reason += f" ({name})" if name and status > 0 else ""
+    reason += f" at line {line}" if line and len(lines) > 1 else ""
+    # Of a pipeline that goes on over several lines, bash names the last.
+    text = re.split(r"(?<![|\\])\n", "\n".join(lines[: line or None]))[-1]
+    hint = _hint(command, status, text, pipeline)
+    raise Failed(f"the command {reason}" + (f" ({hint})" if hint else ""))
+
+
+def _hint(command: Command, status: int, text: str, pipeline: list[int]) -> str:
+    programs = _PIPE.split(text)
+    failed = [text]
+    if len(programs) == len(pipeline):
+        failed = [each for each, code in zip(programs, pipeline, strict=True) if code == status]
+    if status == 1 and all("grep" in each for each in failed):
+        return f"if that only means no match, set ok_exit = {sorted({*command.ok_exit, 1})}"
+    return {
+        126: "a program in `files` must be executable: chmod +x it",
+        127: "a program must be on every node, or listed in `files` and run as ./NAME",
+        BROKEN_PIPE: "it wrote to a pipe whose reader had left, so some of its work is missing",
+    }.get(status, "")
 
 
 @functools.lru_cache(maxsize=16)
-def forgiving_sigpipe(text: str) -> str:
-    """Only bash knows an `&&` from one in quotes, so it is asked about each."""
-    if not (pipe := _PIPE.search(text)):
+def instrumented(text: str) -> str:
+    """The command with the prelude's calls in it. Every line keeps its number."""
+    script = _Script(text)
+    found = itertools.chain(script.readers(), script.uses(), script.jobs())
+    edits = list(itertools.islice(found, MOST_EDITS + 1))
+    if len(edits) > MOST_EDITS:
+        raise Failed(
+            f"the command has over {MOST_EDITS} pipes, tests and background jobs: "
+            "make it a script, and list that in `files`"
+        )
+    return script.edited(edits)
+
+
+class _Script:
+    """Only bash knows an operator from the same letters in quotes, so it is asked when in doubt."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def edited(self, edits: list[Edit]) -> str:
+        text = self._text
+        insertions = [insertion for edit in edits for insertion in edit.items()]
+        for at, added in reversed(sorted(insertions, key=lambda insertion: insertion[0])):
+            text = text[:at] + added + text[at:]
         return text
-    uses = [use.start() for use in _STATUS_IS_USED.finditer(text, pipe.end())]
-    for at in reversed(uses[:MOST_USES]):
-        changed = text[:at] + _RECKON + text[at:]
-        if not _parses(text[:at] + " || || " + text[at:]) and _parses(changed):
-            text = changed
-    return text
+
+    def readers(self) -> Iterator[Edit]:
+        text = self._text
+        for pipe in _PIPE.finditer(text):
+            reader = _READER.match(text, pipe.end())
+            if not reader or _KEYWORD.match(text, at := reader.end()):
+                continue
+            if _READS_ALL.match(text, at):
+                continue
+            is_loop = _WRITING_LOOP.search(text, 0, pipe.start()) and not _ENDLESS_LOOP.search(text)
+            call = "__sphere_loop_reader " if is_loop else "__sphere_reader "
+            yield from self._if_valid(pipe.start(), {at: call})
+        for block in _READING_BLOCK.finditer(text):
+            edit = {block.end(): " trap '__sphere_drain || :' EXIT; "}
+            yield from self._if_valid(block.start(), edit)
+
+    def uses(self) -> Iterator[Edit]:
+        text = self._text
+        pipes = [pipe.start() for pipe in _PIPE.finditer(text)]
+        for use in _STATUS_IS_USED.finditer(text, pipes[0] if pipes else len(text)):
+            if not self._is_syntax(at := use.start()):
+                continue
+            # `!` would make a success of the SIGPIPE before it could be taken out.
+            negated = [{end: "{ ", at: f"{_RECKON}; }} "} for end in self._negations(at, pipes)]
+            for edit in (*negated, {at: _RECKON}):
+                if _parses(self.edited([edit])):
+                    yield edit
+                    break
+
+    def jobs(self) -> Iterator[Edit]:
+        for job in _BACKGROUND.finditer(self._text):
+            line = self._text.count("\n", 0, job.start()) + 1
+            yield from self._if_valid(job.start(), {job.end(): f" __sphere_started {line}; "})
+
+    def _negations(self, use: int, pipes: list[int]) -> Iterator[int]:
+        """The end of the `!` that the pipeline before `use` starts with, if it has one."""
+        text = self._text
+        for negation in reversed(list(_NEGATION.finditer(text, 0, use))):
+            start = negation.end()
+            breaks = re.compile(r"&&|\|\||;|(?<![|\\])\n").finditer(text, start, use)
+            if any(self._is_syntax(each.start()) for each in breaks):
+                return
+            if any(start < pipe < use for pipe in pipes) and self._is_syntax(negation.start()):
+                yield start
+
+    def _if_valid(self, operator: int, edit: Edit) -> Iterator[Edit]:
+        is_simple = _UNQUOTED.fullmatch(self._text, 0, operator)
+        if is_simple or (self._is_syntax(operator) and _parses(self.edited([edit]))):
+            yield edit
+
+    def _is_syntax(self, at: int) -> bool:
+        is_escaped = (at - len(self._text[:at].rstrip("\\"))) % 2
+        if is_escaped or _QUOTED.fullmatch(self._text, 0, at):
+            return False
+        is_simple = bool(_UNQUOTED.fullmatch(self._text, 0, at))
+        return is_simple or not _parses(self.edited([{at: " || || "}]))
 
 
 def _parses(text: str) -> bool:

@@ -1,0 +1,164 @@
+# What bash reads before a job's command. shell.py states the rules, and sets the three variables.
+unset BASH_ENV
+export -n __sphere_folder __sphere_ok __sphere_memory
+[[ -z $__sphere_memory ]] || ulimit -d "$__sphere_memory"
+__sphere_stepping= __sphere_jobs=()
+
+# Arguments: the status, the line, and the status of each program in the pipeline.
+# It goes to a file, since bash drops the status of `echo $(...)`, `<(...)` and `... &`.
+__sphere_fail() {
+    local IFS=' '
+    echo "$*" >> "$__sphere_folder/failed"
+    exit "$1"
+}
+
+# Sets __sphere_worst to the pipeline's rightmost status that is not among those in $1.
+__sphere_judge() {
+    local passing=" 0 $1 " each
+    shift
+    __sphere_worst=0
+    for each; do [[ $passing == *" $each "* ]] || __sphere_worst=$each; done
+}
+
+# Whether a pipeline's last program had cause to end by SIGPIPE: its own reader has left, or it is
+# a function or a subshell that passes on the status of a pipeline inside it.
+__sphere_has_cause() {
+    [[ -s $__sphere_folder/sigpipe ]] || { [[ -p /dev/stdout ]] && read -t 0 <&1; }
+}
+
+__sphere_on_error() {
+    local status=$1 line=$2 ok=$__sphere_ok
+    shift 2
+    [[ $- == *e* || $__sphere_stepping ]] || return 0
+    # `[[ ]]`, `(( ))` and a failed redirection leave PIPESTATUS as it was.
+    __sphere_judge "" "$@"
+    ((__sphere_worst == status)) || set -- "$status"
+    # In `$(grep -c ...)` and its like, 1 is an answer.
+    local asks='^(__sphere_reader )?([efz]?grep|diff|cmp) '
+    if ((BASH_SUBSHELL && ${!#} == 1)) && [[ $BASH_COMMAND =~ $asks ]]; then
+        __sphere_judge "$ok 141" "${@:1:$#-1}"
+    else
+        __sphere_judge "$ok 141" "$@"
+    fi
+    ((__sphere_worst == 0)) || __sphere_fail "$__sphere_worst" "$line" "$@"
+    if ((status == 141)); then
+        ((${!#} != 141)) || [[ " $ok " == *" 141 "* ]] || __sphere_has_cause ||
+            __sphere_fail 141 "$line" "$@"
+        # The file says that a SIGPIPE was forgiven, and its content that the status is on its way up.
+        if ((BASH_SUBSHELL)) || [[ ${FUNCNAME[1]-main} != main ]]; then echo; fi \
+            >| "$__sphere_folder/sigpipe"
+    fi
+    # Step over this status: errexit is off until the next command begins.
+    __sphere_stepping=1
+    set +e -T
+}
+
+# Stands wherever a pipeline's status is used, and gives that status without its SIGPIPEs.
+__sphere_status() {
+    local status=$1
+    shift
+    __sphere_judge "" "$@"
+    ((__sphere_worst == status)) || return "$status"
+    __sphere_judge "$__sphere_ok 141" "$@"
+    ((__sphere_worst)) || __sphere_judge 141 "$@"
+    return "$__sphere_worst"
+}
+
+# Whether one of the command's programs writes to a file or pipe that it has opened itself.
+__sphere_has_side_output() (
+    set +ef
+    for process in /proc/[0-9]*; do
+        read -r about < "$process/stat" || continue
+        [[ $about =~ \)\ .\ [0-9]+\ $$\  && $about != *" (bash) "* ]] || continue
+        for file in "$process"/fd/*; do
+            number=${file##*/}
+            [[ $number != [012] && (-f $file || -p $file) ]] || continue
+            [[ $file -ef /proc/self/fd/$number ]] && continue
+            [[ $(< "$process/fdinfo/$number") =~ flags:.[0-7]*[12]$'\n' ]] && exit
+        done
+    done 2> /dev/null
+    exit 1
+)
+
+# A reader has ended. Its writers go on for as long as SIGPIPE would cut another output short.
+__sphere_drain() {
+    local IFS= rest
+    exec > /dev/null
+    while read -rN1 rest && __sphere_has_side_output; do
+        timeout --foreground 0.5 cat || :
+    done
+}
+
+__sphere_reader() {
+    if declare -F -- "$1" > /dev/null; then
+        trap '__sphere_drain || :' EXIT
+        "$@"
+    else
+        local status=0
+        "$@" || status=$?
+        __sphere_drain || :
+        return "$status"
+    fi
+}
+
+# After a loop that writes files: SIGPIPE would cut the loop itself short.
+__sphere_loop_reader() {
+    local status=0
+    "$@" || status=$?
+    cat > /dev/null
+    return "$status"
+}
+
+# By default tee drops all its outputs when one reader leaves.
+tee() { command tee -p "$@" && :; }
+
+# A status of 1 that `ok_exit` allows for grep must not excuse a file that is cut short.
+if [[ " $__sphere_ok " == *" 1 "* ]]; then
+    __sphere_unpack() { command "$@" || return $(($? == 1 ? 2 : $?)); }
+    for __sphere_name in gzip gunzip zcat pigz bgzip bzip2 bzcat xz unxz xzcat zstd zstdcat; do
+        type -P "$__sphere_name" > /dev/null &&
+            eval "$__sphere_name() { __sphere_unpack $__sphere_name \"\$@\" && :; }"
+    done
+fi
+
+# Stands after each `&`, with its line.
+__sphere_started() {
+    [[ ${__sphere_parent-} == "$BASHPID" ]] || __sphere_jobs=() __sphere_parent=$BASHPID
+    __sphere_jobs[$!]=$1
+    ((BASH_SUBSHELL)) || [[ $(trap -p EXIT) ]] || trap '__sphere_on_exit $?' EXIT
+}
+
+# A job that the command ends with `kill` has not failed.
+__sphere_reap() {
+    local status=0 line=${__sphere_jobs[$1]}
+    unset "__sphere_jobs[$1]"
+    builtin wait "$1" || status=$?
+    __sphere_judge "$__sphere_ok 141 143" "$status"
+    ((__sphere_worst == 0)) || [[ $- != *e* ]] || __sphere_fail "$status" "$line" "$status"
+}
+
+# With no argument, bash's own `wait` gives 0 whatever became of the jobs.
+wait() {
+    local job
+    if (($#)); then
+        for job; do [[ $job == *[!0-9]* ]] || unset "__sphere_jobs[$job]"; done
+    elif [[ ${__sphere_parent-} == "$BASHPID" ]]; then
+        for job in "${!__sphere_jobs[@]}"; do __sphere_reap "$job"; done
+    fi
+    builtin wait "$@" && :
+}
+
+# Waits for the jobs that still hold standard output, and briefly for the others.
+__sphere_on_exit() {
+    local job deadline=$((SECONDS + 5))
+    [[ ! -e $__sphere_folder/failed ]] || return 0
+    for job in "${!__sphere_jobs[@]}"; do
+        while [[ -e /proc/$job ]] && ((SECONDS < deadline)); do sleep 0.02; done
+        if [[ ! -e /proc/$job || /proc/$job/fd/1 -ef /proc/$$/fd/1 ]]; then __sphere_reap "$job"; fi
+    done
+}
+
+trap '__sphere_on_error $? $LINENO "${PIPESTATUS[@]}"; [[ -z $__sphere_stepping ]] ||
+    trap "set -e +T; __sphere_stepping=; trap - DEBUG" DEBUG' ERR
+shopt -s inherit_errexit
+set -o errexit -o errtrace -o pipefail

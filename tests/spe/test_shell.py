@@ -1,0 +1,155 @@
+import gzip
+
+import pytest
+
+from sphered.spe.runner import shell
+from sphered.spe.runner.port import Lane
+
+LINES = 300_000
+NUMBERS = b"".join(b"%d\n" % number for number in range(LINES))
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("head -1", b"a\n"),
+        ("yes | head -1", b"y\n"),
+        ("yes |\n  LC_ALL=C head -1 > top\ncat top", b"y\n"),
+        ("yes | cat | head -1 && echo then", b"y\nthen\n"),
+        ("yes | head -1 || echo otherwise", b"y\n"),
+        ("if yes | grep -q y; then echo found; else echo missed; fi", b"found\n"),
+        ("if ! yes | grep -q y; then echo missed; else echo found; fi", b"found\n"),
+        ("! yes | awk '{n++; exit}' || echo read", b"read\n"),
+        ("set -eu; yes | head -1; echo on", b"y\non\n"),
+        ("first=$(yes | head -1) && echo $first", b"y\n"),
+        ("first=`yes | head -1`; echo $first $(yes | head -1)", b"y y\n"),
+        ("top() { yes | head -1; }; top; (top); top | cat; top", b"y\n" * 4),
+        ("{ yes; } | head -1; head -1 <(yes)", b"y\ny\n"),
+        ("yes | { read -r word; echo $word; }", b"y\n"),
+        ("yes | while read -r word; do echo $word; break; done", b"y\n"),
+        ("while true; do echo y; done | head -1", b"y\n"),
+        ("exec 3> log; yes | head -1", b"y\n"),
+        ("trap 'echo bye' EXIT; yes | head -1", b"y\nbye\n"),
+        ("yes | head -1 & wait", b"y\n"),
+        ("cat | awk 'NR > 1 && NR < 3 || 0' && echo \"&& |x &\" # &&", b"b\n&& |x &\n"),
+        ("cat | wc -l; [[ a && ! '' ]] && ((1 && 2|x)) && cat <<E\n&& |x\nE", b"2\n&& |x\n"),
+        ("case b in a|b) echo 'a|b &' a\\|b;; esac", b"a|b & a|b\n"),
+    ],
+)
+def test_a_reader_that_leaves_early_fails_nothing_and_skips_nothing(bench, text, expected):
+    assert bench.output(bench.command(text, bench.input(b"a\nb\n"))) == expected
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "bad\necho on",
+        "bad | cat",
+        "bad | yes | head -1",
+        "bad | yes | head -1 && true",
+        "bad | grep x",
+        "yes | head -1; bad; true",
+        "yes | head -1; (bad; true); true",
+        "yes | head -1; (exit 3); true",
+        "twice() { bad; true; }; twice | cat",
+        "count=$(bad; echo 1)",
+        'echo "$(bad | wc -l)"',
+        "export count=`bad`",
+        "for name in $(bad); do true; done",
+        "cat <(bad)",
+        "while read -r line; do true; done < <(bad)",
+        "echo a > >(cat > /dev/null; sleep 0.1; bad)",
+        "bad & wait; true",
+        "sh -c 'sleep 0.1; exit 3' &",
+        "sh -c 'exit 3' | cat > file & true & wait",
+        "(sh -c 'exit 3' & wait); true",
+    ],
+)
+@pytest.mark.parametrize("ok_exit", [(0,), (0, 1)])
+def test_a_failure_anywhere_fails_the_command(bench, text, ok_exit):
+    text = f"bad() {{ sh -c 'exit 3' && :; }}; {text}"
+    outcome = bench.command(text, bench.input(b""), ok_exit=ok_exit)
+    assert "exited with status 3" in outcome.failure
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "false || true",
+        "false | cat || true",
+        "if word=$(false; false); then exit 9; fi",
+        "word=$(false) || true",
+        "set +e; false; word=$(false); cat <(false)",
+        "yes | head -0; set +e; false",
+        "[ -e nothing ] && exit 9",
+        "test $(grep -c x /dev/null) = 0; cat <(grep x /dev/null)",
+        "sleep 100 & kill $!",
+        "false & wait $! || true",
+        "true & true & wait -n; wait",
+    ],
+)
+def test_a_failure_that_the_command_handles_is_none(bench, text):
+    assert bench.output(bench.command(f"{text}\necho on", bench.input(b""))) == b"on\n"
+
+
+def test_a_background_job_that_a_signal_ends_has_failed(bench):
+    text = "sh -c 'kill -ABRT $$' &\nsleep 0.1\nwait"
+    assert "(SIGABRT) at line 1" in bench.command(text, bench.input(b"")).failure
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "tee >(head -1 > /dev/null) > all",
+        "env tee >(head -1 > /dev/null) | cat > all",
+        "tee all | head -1",
+        "env tee all | cat | grep -q 1",
+        "awk '{print > \"all\"; print}' | head -1",
+        "sed 'w all' | { read -r first; }",
+        "split -l 9999; for part in x*; do cat $part >> all; echo $part; sleep 0.01; done | sed q",
+    ],
+)
+def test_a_reader_that_leaves_early_cuts_no_other_output_short(bench, text):
+    outcome = bench.command(f'{text}\nmv all "$SPHERE_OUTDIR"', bench.input(NUMBERS))
+    assert bench.output(outcome, lane=Lane.FILE) == NUMBERS
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "kill -PIPE $$",
+        "exit 141",
+        "mkfifo pipe; head -0 pipe & cat > pipe; echo on",
+        "yes | head -1; cat | sh -c 'kill -PIPE $$'",
+    ],
+)
+def test_any_other_sigpipe_is_a_failure(bench, text):
+    assert "SIGPIPE" in bench.command(text, bench.input(NUMBERS)).failure
+
+
+def test_a_status_in_ok_exit_skips_no_later_line(bench):
+    text = "grep z > hits\nwc -l < hits\ngrep z hits | wc -l\ngrep z hits"
+    assert bench.output(bench.command(text, bench.input(b"a\n"), ok_exit=(0, 1))) == b"0\n0\n"
+
+
+@pytest.mark.parametrize("ok_exit", [(0,), (0, 1)])
+def test_a_file_that_is_cut_short_is_not_taken_for_no_match(bench, ok_exit):
+    (bench.files / "cut.gz").write_bytes(gzip.compress(NUMBERS, 1)[:9999])
+    failure = bench.command("zcat < cut.gz | grep 1", bench.input(b""), ok_exit=ok_exit).failure
+    assert "exited with status" in failure and "ok_exit" not in failure
+
+
+def test_ok_exit_is_suggested_only_for_the_line_with_grep(bench):
+    failures = [
+        bench.command(text, bench.input(b"a\n")).failure
+        for text in ("true\ncat | grep z |\n  wc -l", "grep a\nfalse")
+    ]
+    assert "ok_exit = [0, 1]" in failures[0]
+    assert failures[1] == "the command exited with status 1 at line 2"
+
+
+def test_a_simple_command_is_prepared_without_a_process(monkeypatch):
+    monkeypatch.delattr(shell, "_parses")
+    unchanged = "awk '/a|b/ && $2 > 1 || x & 1' | sort | uniq -c"
+    assert shell.instrumented(unchanged) == unchanged
+    assert shell.instrumented("sort | head") == "sort | __sphere_reader head"
