@@ -160,6 +160,12 @@ class Tree:
             parts.append(name)
         return b"/" + b"/".join(reversed(parts))
 
+    def folders_of(self, inode: Inode) -> list[int]:
+        """Each folder that it has a name in."""
+        if inode.is_folder or inode.nlink < 2:
+            return [inode.parent]
+        return self._store.column("SELECT DISTINCT parent FROM entries WHERE ino = ?", inode.ino)
+
     def policy(self, ino: int) -> tuple[int, int]:
         """The replication and sites that it has or inherits; 0 for one that nothing sets."""
         replication = sites = 0

@@ -23,6 +23,13 @@ class Links:
         self._tree.add_entry(*place, inode.ino)
         self._touch(place[0], inode.ctime, inode.is_folder)
 
+    def link(self, place: Place, inode: Inode) -> Inode:
+        """Gives a file one more name."""
+        inode = self._tree.update(inode.ino, nlink=inode.nlink + 1, ctime=self._tree.now())
+        self.enter(place, inode)
+        self._replicas.folders_changed(inode.ino, place[0], inode.parent)
+        return inode
+
     def name_spare(self, place: Place, spare: Inode, mode: int, gid: int, time: int) -> Inode:
         """`time` is when the client made the file."""
         now = self._tree.now()
@@ -37,12 +44,12 @@ class Links:
         now = self._tree.now()
         self._tree.drop_entry(*place)
         self._touch(place[0], now, -inode.is_folder)
-        self._unname(inode, now, remover)
+        self._unname(inode, place[0], now, remover)
 
     def replace(self, place: Place, old: Inode, new: Inode, remover: Session) -> None:
         self._tree.repoint_entry(*place, new.ino)
         self._touch(place[0], new.ctime, new.is_folder - old.is_folder)
-        self._unname(old, new.ctime, remover)
+        self._unname(old, place[0], new.ctime, remover)
 
     def move(
         self, source: Place, target: Place, inode: Inode, old: Inode | None, mover: Session
@@ -52,11 +59,12 @@ class Links:
             self._tree.rename_entry(*source, target[1])  # it keeps its place in a listing
             self._touch(source[0], now, 0)
             self._tree.update(inode.ino, ctime=now)
+            self._replicas.folders_changed(inode.ino, source[0], target[0])
             self._replicas.renamed(inode.ino, *target)
             return
         self._tree.drop_entry(*source)
         self._touch(source[0], now, -inode.is_folder)
-        inode = self._reparent(inode, target[0], now)
+        inode = self._reparent(inode, source[0], target[0], now)
         if old:
             self.replace(target, old, inode, mover)
         else:
@@ -68,7 +76,8 @@ class Links:
         for place, leaving, coming in ((one, inode, other_inode), (other, other_inode, inode)):
             self._tree.repoint_entry(*place, coming.ino)
             self._touch(place[0], now, coming.is_folder - leaving.is_folder)
-            self._reparent(coming, place[0], now)
+        self._reparent(inode, one[0], other[0], now)
+        self._reparent(other_inode, other[0], one[0], now)
         self._replicas.renamed(inode.ino, *other)
         self._replicas.renamed(other_inode.ino, *one)
 
@@ -77,16 +86,10 @@ class Links:
         nlink, version = before.nlink + more_folders, before.version and before.version + 1
         self._tree.update(folder, nlink=nlink, mtime=now, ctime=now, version=version)
 
-    def _reparent(self, inode: Inode, folder: int, now: int) -> Inode:
-        moved = self._tree.update(inode.ino, parent=folder, ctime=now)
-        self._follow_policy(moved, inode.parent)
-        return moved
+    def _reparent(self, inode: Inode, old_folder: int, folder: int, now: int) -> Inode:
+        self._replicas.folders_changed(inode.ino, old_folder, folder)
+        return self._tree.update(inode.ino, parent=folder, ctime=now)
 
-    def _unname(self, inode: Inode, now: int, remover: Session | None) -> None:
+    def _unname(self, inode: Inode, folder: int, now: int, remover: Session | None) -> None:
         if survivor := self._orphans.unname(inode, now, remover):
-            self._follow_policy(survivor, inode.parent)
-
-    def _follow_policy(self, inode: Inode, old_folder: int) -> None:
-        policy = self._tree.policy
-        if inode.parent != old_folder and policy(inode.parent) != policy(old_folder):
-            self._replicas.policy_changed(inode.ino)
+            self._replicas.folders_changed(survivor.ino, folder, survivor.parent)

@@ -95,8 +95,8 @@ class Names:
             raise SectorError(errno.ENOENT, "the file has been removed")
         if inode.nlink >= MAX_LINKS:
             raise SectorError(errno.EMLINK, f"a file has at most {MAX_LINKS} names")
-        inode = self._tree.update(inode.ino, nlink=inode.nlink + 1, ctime=self._tree.now())
-        self.enter(user, (folder.ino, request.name), inode)
+        inode = self._links.link((folder.ino, request.name), inode)
+        self._specs.arrived(user, (folder.ino, request.name), inode)
         return inode.attr
 
     def remove(self, request: Remove, session: Session) -> None:

@@ -2,6 +2,7 @@
 
 import errno
 import functools
+import itertools
 import re
 import stat
 from collections.abc import Iterable, Iterator
@@ -55,7 +56,15 @@ class Policies:
         return number
 
     def of(self, ino: int) -> Policy:
-        replication, number = self._tree.policy(ino)
+        """The most that any of its names wants. What a file sets itself holds for them all."""
+        inode = self._tree.find(ino)
+        if not inode or inode.is_folder or inode.nlink < 2:
+            return self._from_settings(*self._tree.policy(ino))
+        inherited = set(map(self._tree.policy, self._tree.folders_of(inode)))
+        own = ((inode.replication or count, inode.sites or sites) for count, sites in inherited)
+        return functools.reduce(Policy.joined, itertools.starmap(self._from_settings, own))
+
+    def _from_settings(self, replication: int, number: int) -> Policy:
         if number and number not in self._site_lists:
             text = self._store.value("SELECT sites FROM site_lists WHERE id = ?", number)
             self._site_lists.put(number, tuple(text.split(",")))
@@ -63,6 +72,12 @@ class Policies:
 
     def has_a_say(self, ino: int) -> bool:
         """A job's files have none over extents that they share, unless they set a count."""
+        inode = self._tree.find(ino)
+        if inode and inode.nlink > 1 and not (inode.scratch or inode.replication):
+            return any(map(self._has_a_say_there, self._tree.folders_of(inode)))
+        return self._has_a_say_there(ino)
+
+    def _has_a_say_there(self, ino: int) -> bool:
         for inode in self._tree.lineage(ino):
             if inode.scratch or inode.ino == WORK_INO:
                 return False

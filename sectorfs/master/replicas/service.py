@@ -84,7 +84,7 @@ class Replicas:
         raise SectorError(errno.ENOENT, f"there is no slave with the id {id}")
 
     def live_slaves(self) -> list[SlaveInfo]:
-        """Any first few of them are spread over sites and racks."""
+        """Any first few of them are spread over sites, racks and hosts."""
         live = sorted(self.core.roster.live(), key=lambda slave: (not slave.willing, slave.id))
         willing = [slave for slave in live if slave.willing]
         return [slave.info for slave in spread(willing, len(willing)) + live[len(willing) :]]
@@ -138,10 +138,15 @@ class Replicas:
     def policy_changed(self, ino: int) -> None:
         self.core.policies.changed(ino)
 
+    def folders_changed(self, ino: int, one: int, other: int) -> None:
+        """It has gained or lost a name in one of these folders, and has or had one in the other."""
+        policies, policy_in = self.core.policies, self.core.tree.policy
+        # A walk that is under way may have passed the folder that it is now in.
+        if policies.is_walking() or (one != other and policy_in(one) != policy_in(other)):
+            policies.changed(ino)
+
     def renamed(self, ino: int, folder: int, name: bytes) -> None:
         core = self.core
-        if core.policies.is_walking():  # it may have moved to where the walk has been
-            core.policies.changed(ino)
         if name.endswith(INDEX_SUFFIX) or core.tree.child(folder, name + INDEX_SUFFIX):
             pair = core.families.pair(folder, name)
             if len(pair) == 2 and (holders := core.catalog.holders_at_end(pair[0])):
