@@ -14,12 +14,14 @@ from sectorfs.protocol.cluster import (
     Chore,
     Drain,
     Forget,
+    GetStatus,
     Progress,
+    Shrink,
     StartChore,
     WatchChore,
     WatchDrain,
 )
-from sectorfs.sizes import format_size
+from sectorfs.sizes import counted, format_size
 
 if TYPE_CHECKING:
     from sectorfs.client.client import Client
@@ -78,11 +80,11 @@ def rebalance(config: Path | None, wait: bool, as_json: bool) -> None:
 
 @click.command()
 @config_option
-@click.argument("slave")
+@click.argument("slave", metavar="SLAVE|HOST")
 @wait_option
 @click.option("--cancel", is_flag=True, help="Put the slave back in use.")
 def drain(config: Path | None, slave: str, wait: bool, cancel: bool) -> None:
-    """Move all data off a slave, so that it can be removed.
+    """Move all data off a slave, or off all slaves of a host, so that it can be removed.
 
     \b
     sector drain slave-4 --wait     # exit 0: safe to remove
@@ -107,20 +109,47 @@ def drain(config: Path | None, slave: str, wait: bool, cancel: bool) -> None:
         click.echo(f"Draining {slave}: waiting for writes under way. --wait follows it.")
     else:
         click.echo(f"Draining {slave}: {format_size(progress.total)} to move. --wait follows it.")
+    for note in [] if cancel else progress.notes:
+        click.echo(f"Note: {note}.")
 
 
 @click.command()
 @config_option
-@click.argument("slave")
+@click.argument("slave", metavar="SLAVE|HOST")
 @click.option("--force", is_flag=True, help="Give up data of which it has the only copy.")
 def forget(config: Path | None, slave: str, force: bool) -> None:
-    """Take a drained or dead slave off the list. Its name may then join with a new disk.
+    """Take a drained or dead slave or host off the list. A slave may then join with a new disk.
+
+    Files want as many copies as before, unless you also run `sector shrink`.
 
     \b
     sector forget slave-4
     """
-    run_with_client(config, lambda client: client.call(Forget(slave, force)))
-    click.echo(f"{slave} is forgotten.")
+
+    async def work(client: "Client") -> list[str]:
+        await client.call(Forget(slave, force))
+        return (await client.call(GetStatus())).warnings
+
+    warnings = run_with_client(config, work)
+    click.echo("\n".join([f"{slave} is forgotten.", *(f"Warning: {each}" for each in warnings)]))
+
+
+@click.command()
+@config_option
+def shrink(config: Path | None) -> None:
+    """Accept that the cluster has only the slaves and hosts that are listed and not draining.
+
+    With fewer than three slaves, files that set no count then want a copy on each. With one, a
+    write waits for that disk alone. With one host, all copies may be on it. Slaves that join
+    later raise these again.
+
+    \b
+    sector drain slave-3; sector shrink; sector drain slave-3 --wait
+    """
+    size = run_with_client(config, lambda client: client.call(Shrink()))
+    slaves, hosts = counted(size.slaves, "slave"), counted(size.hosts, "host")
+    risk = f" Losing that {'slave' if size.slaves == 1 else 'host'} loses all data."
+    click.echo(f"The cluster is now meant to have {slaves} on {hosts}.{risk * (size.hosts == 1)}")
 
 
 def _run_chore(config: Path | None, chore: Chore, wait: bool, as_json: bool) -> None:

@@ -168,6 +168,7 @@ class LocalCluster:
         database = str(self.folder / "master" / "metadata.db")
         defaults: dict[str, dict[str, Any]] = {
             "master": {"database": database, "repair_grace": 5, "session_timeout": 10},
+            "slave": {"failure_domain": service},  # each stands for a host of its own
             "spe": {"slots": slots},
         }
         settings = {**defaults.get(kind_of(service), {}), **kept, **self.settings_of(service)}

@@ -15,6 +15,7 @@ COMMANDS = {
     "fsck": "sectorfs.cli.admin:fsck",
     "drain": "sectorfs.cli.admin:drain",
     "forget": "sectorfs.cli.admin:forget",
+    "shrink": "sectorfs.cli.admin:shrink",
     "rebalance": "sectorfs.cli.admin:rebalance",
     "restore": "sectorfs.cli.metadata:restore",
     "move-metadata": "sectorfs.cli.metadata:move_metadata",

@@ -31,8 +31,8 @@ NEAR_LINKS_SHOWN = 20
     "--without",
     multiple=True,
     metavar="PLACE",
-    help="Say what would be lost, or down to one copy, without this site, rack or slave. "
-    "Exits 0 if nothing would. May be repeated.",
+    help="Say what would be lost, or down to one copy, without this site, rack, host or "
+    "slave. Exits 0 if nothing would. May be repeated.",
 )
 def status(config: Path | None, as_json: bool, check: bool, without: tuple[str, ...]) -> None:
     """Show the slaves, and the health of the data.
@@ -75,6 +75,7 @@ def status_as_json(state: Status, links: list[LinkStatus]) -> dict[str, Any]:
             "state": slave.state,
             "location": slave.info.location,
             "host": slave.info.host,
+            "failure_domain": slave.info.failure_domain,
             "port": slave.info.port,
             "total": slave.vitals.total,
             "free": slave.vitals.free,
@@ -125,9 +126,11 @@ def describe(state: Status, links: list[LinkStatus]) -> str:
                     str(slave.vitals.load),
                 )
             ),
+            slave.info.failure_domain,
         )
         for slave in state.slaves
     ]
+    header = ("SLAVE", "STATE", "LOCATION", "STORED", "FREE", "SIZE", "LOAD", "HOST")
     shown = [link for link in links if link.far]
     shown += [link for link in links if not link.far][:NEAR_LINKS_SHOWN]
     rows = [
@@ -147,8 +150,7 @@ def describe(state: Status, links: list[LinkStatus]) -> str:
         summary.append(f"Under way: {copies}, {counted(state.deleting, 'deletion')}")
     summary += [f"Warning: {warning}" for warning in state.warnings]
     parts = [
-        _table(("SLAVE", "STATE", "LOCATION", "STORED", "FREE", "SIZE", "LOAD"), slaves)
-        or "No slave has joined yet.",
+        _table(header, slaves) or "No slave has joined yet.",
         _table(("FROM", "TO", "TRANSPORT", "ROUND TRIP", "RATE"), rows),
         "\n".join(summary),
     ]

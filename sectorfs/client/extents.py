@@ -19,7 +19,7 @@ from sectorfs.client.extents_links import SlaveLinks
 from sectorfs.client.extents_read import Piece, Reader
 from sectorfs.client.extents_staging import Staging
 from sectorfs.client.extents_tunnels import AskMaster
-from sectorfs.client.extents_write import FileRanges, as_content, size_of
+from sectorfs.client.extents_write import FileRanges, as_content, in_writing_order, size_of
 from sectorfs.errors import SectorError
 from sectorfs.protocol.blocks import CHUNK, chunks
 from sectorfs.protocol.data import Write
@@ -86,7 +86,7 @@ class ExtentIO:
         if not 0 < length <= MAX_EXTENT:
             raise SectorError(errno.EINVAL, f"an extent is 1 to {MAX_EXTENT} bytes, not {length}")
         extent = grant.id + os.urandom(EXTENT_ID_BYTES - GRANT_ID_BYTES)
-        candidates = sorted(map(self.links.to, placement.slaves), key=lambda link: link.suspect)
+        candidates = in_writing_order(map(self.links.to, placement.slaves))
         request = Write(extent, length, grant, sync, cache)
         return await self._staging.write_copies(request, content, candidates, placement.copies)
 

@@ -37,6 +37,7 @@ class SlaveLinks:
         if key not in self._links:
             self._links[key] = SlaveLink(self, slave)
             self._watched.add(self._links[key])
+        self._links[key].slave = slave  # its location or its failure domain may have changed
         return self._links[key]
 
     def report_soon(self) -> None:

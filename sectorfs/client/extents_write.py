@@ -3,7 +3,7 @@
 import contextlib
 import errno
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -51,6 +51,13 @@ def size_of(content: Content) -> int:
     return sum(map(len, content))
 
 
+def in_writing_order(links: Iterable[SlaveLink]) -> list[SlaveLink]:
+    """The best slave of each host, then the others."""
+    ranked = sorted(links, key=lambda link: link.suspect)
+    best = {link.slave.failure_domain: link for link in reversed(ranked)}
+    return sorted(ranked, key=lambda link: link is not best[link.slave.failure_domain])
+
+
 async def write_copies(
     request: Write, content: Content, candidates: list[SlaveLink], copies: int
 ) -> NewExtent:
@@ -67,7 +74,7 @@ async def write_copies(
     if len(written) < max(copies, 1):
         untried = [link for link in candidates if link not in written]
         untried.sort(key=lambda link: link.suspect)  # it may just have been found out
-        await _write_the_rest(request, content, iter(untried), max(copies, 1), written)
+        await _write_the_rest(request, content, untried, max(copies, 1), written)
     checksums = {copy.checksum for copy in written.values()}
     if len(checksums) > 1:
         raise SectorError(errno.EIO, "the data changed while it was being written")
@@ -78,12 +85,23 @@ async def write_copies(
 async def _write_the_rest(
     request: Write,
     content: Content,
-    untried: Iterator[SlaveLink],
+    untried: list[SlaveLink],
     copies: int,
     written: dict[SlaveLink, Written],
 ) -> None:
     failures: list[SectorError] = []
     crossings: dict[str, tuple[SlaveLink, trio.Event]] = {}  # the first write to each far site
+    holding = set(written)  # have a copy, or are being sent one
+    with_room = {*written, *untried}
+
+    def take_next() -> SlaveLink | None:
+        hosts = {link.slave.failure_domain for link in with_room}
+        taken = {link.slave.failure_domain for link in holding} if len(hosts) >= copies else set()
+        link = next((link for link in untried if link.slave.failure_domain not in taken), None)
+        if link:
+            untried.remove(link)
+            holding.add(link)
+        return link
 
     async def write_to(link: SlaveLink) -> Written:
         if not link.route.far or request.length <= INLINE_BYTES:
@@ -102,11 +120,14 @@ async def _write_the_rest(
             ended.set()
 
     async def write_one_copy() -> None:
-        for link in untried:
+        while link := take_next():
             try:
                 written[link] = await write_to(link)
                 return
             except SectorError as error:
+                holding.remove(link)
+                if error.errno == errno.ENOSPC:
+                    with_room.remove(link)
                 failures.append(SectorError(error.errno, f"{link.slave.name}: {error}"))
                 if error.errno == errno.EKEYEXPIRED:
                     return

@@ -22,7 +22,7 @@ from sectorfs.master.files.contents import Contents
 from sectorfs.master.files.maps import ALL, FileMaps, Piece
 from sectorfs.master.replicas.catalog import SCRATCH, Extent, Policy
 from sectorfs.master.replicas.placement import durable_count, spread, wanted
-from sectorfs.master.replicas.roster import Slave
+from sectorfs.master.replicas.roster import Slave, hosts_of
 from sectorfs.master.replicas.service import Replicas
 from sectorfs.protocol.data import BuildExtent, Written
 from sectorfs.protocol.extents import EXTENT_ID_BYTES, GRANT_ID_BYTES, NewExtent, Slice
@@ -242,5 +242,6 @@ class Compactor:
 
 def _spread_of(slaves: Sequence[Slave], policy: Policy, most: int) -> list[int]:
     sites = {slave.location.site for slave in slaves}
-    counts = (slaves, {slave.location for slave in slaves}, sites, sites & {*policy.sites})
+    racks = {slave.location for slave in slaves}
+    counts = (slaves, hosts_of(slaves), racks, sites, sites & {*policy.sites})
     return [min(len(each), most) for each in counts]

@@ -49,6 +49,7 @@ class Register(Request[Registered], frozen=True):
     host: str = ""  # where it is reached; by default, where this connection comes from
     socket: str = ""
     mark: bytes = b""  # the latest Pulse.mark
+    failure_domain: str = ""  # names its host; by default, its address does
 
 
 class Pulse(Message, frozen=True):
@@ -148,6 +149,7 @@ class SlaveStatus(Message, frozen=True):
             "state": self.state,
             "location": self.info.location,
             "address": f"{self.info.host}:{self.info.port}",
+            "failure_domain": self.info.failure_domain,
             "total": self.vitals.total,
             "free": self.vitals.free,
             "stored": self.stored,
@@ -219,7 +221,7 @@ class Outage(Message, frozen=True):
 
 
 class ForeseeOutage(Request[Outage], frozen=True):
-    """What would follow if these sites, racks or slaves went down now."""
+    """What would follow if these sites, racks, hosts or slaves went down now."""
 
     without: list[str]
 
@@ -233,7 +235,10 @@ class Progress(Message, frozen=True):
 
 
 class Drain(Request[None], frozen=True):
-    """Takes a slave out of writing and moves its copies away. For admins, like all below."""
+    """Takes a slave out of writing and moves its copies away. For admins, like all below.
+
+    Here and in the next two, `slave` may be a host, which stands for all of its slaves.
+    """
 
     slave: str
     cancel: bool = False
@@ -250,6 +255,18 @@ class Forget(Request[None], frozen=True):
 
     slave: str
     force: bool = False
+
+
+class Size(Message, frozen=True):
+    """What the cluster is meant to have."""
+
+    slaves: int
+    hosts: int
+    one_host_accepted: bool = False
+
+
+class Shrink(Request[Size], frozen=True):
+    """Accepts the slaves that are listed and not draining as all that there are meant to be."""
 
 
 class Chore(enum.StrEnum):

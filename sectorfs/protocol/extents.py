@@ -22,6 +22,7 @@ class SlaveInfo(Message, frozen=True):
     port: int
     location: str  # /site/rack
     socket: str = ""  # its Unix socket, for clients on the same host
+    failure_domain: str = ""  # the same for all slaves of one host
 
 
 class Ticket(Row, frozen=True):
@@ -60,7 +61,10 @@ class Grant(Row, frozen=True):
 
 
 class Placement(Message, frozen=True):
-    """Write to the first `copies` slaves, and go down the list for each one that fails."""
+    """Write to the first `copies` slaves, and go down the list for each one that fails.
+
+    No two copies may share a failure domain, if the list has enough domains with room.
+    """
 
     slaves: list[SlaveInfo]
     copies: int

@@ -73,7 +73,12 @@ async def _serve(
         orders = Orders(service, io)
         orders.routes.add(Meet, meetings.meet)
         hello = Register(
-            claim.label.id, port_of(tcp), orders.vitals(), config.advertise, unix_address
+            claim.label.id,
+            port_of(tcp),
+            orders.vitals(),
+            config.advertise,
+            unix_address,
+            failure_domain=config.failure_domain,
         )
         membership = Membership(service, orders, hello, config.data / "mark")
         io.use_master(membership.ask)

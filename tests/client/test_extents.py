@@ -258,3 +258,18 @@ async def test_expiry_is_told_apart_so_that_the_caller_can_renew(tmp_path):
             grant = rig.signer.grant(bytes(8), long_ago)
             await rig.io.write(bytes(2 << 20), Placement(layout.slaves, 1), grant)
         assert reading.value.errno == writing.value.errno == errno.EKEYEXPIRED
+
+
+async def test_two_copies_go_to_two_hosts_also_when_slaves_fail(tmp_path):
+    async def holders():
+        return {receipt.slave for receipt in (await rig.write(b"data", copies=2)).receipts}
+
+    async with open_rig(tmp_path, 4) as rig:
+        for slave, host in zip(rig.slaves, "aabb", strict=True):
+            slave.info = replace(slave.info, failure_domain=host)
+        assert await holders() == {1, 3}
+        rig.slaves[2].kill()
+        assert await holders() == {1, 4}
+        rig.slaves[3].kill()
+        with pytest.raises(Unreachable, match="1 of 2 copies"):
+            await holders()

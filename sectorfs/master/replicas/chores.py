@@ -170,7 +170,7 @@ class Chores:
         if left := Balance(core).to_move:
             run.notes.append(
                 f"{format_size(left)} stays above the slaves' shares, as only large files are "
-                "split, and all keep their spread over sites and racks"
+                "split, and all keep their spread over sites, racks and hosts"
             )
 
     async def _wait_for_returning_slaves(self) -> None:

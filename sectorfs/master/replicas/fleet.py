@@ -8,10 +8,12 @@ from collections.abc import Mapping
 from typing import NoReturn
 
 import trio
+from msgspec.structs import replace
 
 from sectorfs.errors import SectorError, Unreachable, quoted
 from sectorfs.master.replicas.catalog import Extent
 from sectorfs.master.replicas.core import Core
+from sectorfs.master.replicas.hosts import failure_domain_of
 from sectorfs.master.replicas.link import Link
 from sectorfs.master.replicas.pacing import Metronome
 from sectorfs.master.replicas.placement import health, read_order
@@ -80,11 +82,12 @@ class Fleet:
             self._dismissed.remove(request.store)
             raise SectorError(errno.ESTALE, f"{peer.name} was forgotten: start it to join again")
         core.roster.check_store(peer.name, request.store)
+        domain = await failure_domain_of(request, peer.host)
         while (earlier := self._links.get(peer.name)) and not earlier.ended.is_set():
             earlier.connection.close("it has registered again")
             await earlier.ended.wait()
         core.grants.check_mark(request.mark, peer.name)
-        slave = core.roster.join(peer.name, peer.host, request)
+        slave = core.roster.join(peer.name, peer.host, replace(request, failure_domain=domain))
         self._links[peer.name] = link = Link(slave, connection, core, self._pace)
         self._nursery.start_soon(link.run)
         await core.store.synced()

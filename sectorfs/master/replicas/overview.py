@@ -8,7 +8,7 @@ from sectorfs.master.replicas.catalog import SCRATCH, Cohort
 from sectorfs.master.replicas.core import Core
 from sectorfs.master.replicas.files import sample_paths
 from sectorfs.master.replicas.pacing import run_in_turns
-from sectorfs.master.replicas.placement import health, wanted
+from sectorfs.master.replicas.placement import health, survives_a_host, wanted
 from sectorfs.master.replicas.roster import Slave
 from sectorfs.master.replicas.warnings import warnings_of
 from sectorfs.protocol.cluster import Amount, Health, Outage, SlaveStatus, Status
@@ -38,7 +38,8 @@ def left_to_drain(core: Core, slave: Slave) -> list[Cohort]:
 
     def is_elsewhere(cohort: Cohort) -> bool:
         others = [s for s in core.roster.among(cohort.holders) if s.up and not s.draining]
-        return len(others) >= wanted(cohort.policy, core.roster)
+        is_enough = len(others) >= wanted(cohort.policy, core.roster)
+        return is_enough and survives_a_host(others, cohort.policy, core.roster)
 
     held = (cohort for cohort in core.catalog.cohorts_on(slave.id) if cohort.policy != SCRATCH)
     return [cohort for cohort in held if slave.up or not is_elsewhere(cohort)]
@@ -108,10 +109,11 @@ def _slaves_at(core: Core, place: str) -> list[Slave]:
     slaves = core.roster.slaves.values()
     prefix = f"/{place.strip('/')}/".lower()
     found = [s for s in slaves if s.name == place or f"{s.location}/".lower().startswith(prefix)]
+    found += core.roster.on_host(place)
     if not found:
         racks = ", ".join(sorted({str(slave.location) for slave in slaves})[:20])
         raise SectorError(
             errno.ENOENT,
-            f"no slave is at {quoted(place[:80])}: name a slave, a site, or one of {racks}",
+            f"no slave is at {quoted(place[:80])}: name a slave, a host, a site, or one of {racks}",
         )
     return found

@@ -1,13 +1,14 @@
 """Where copies belong, and how well the ones that exist are placed. Nothing here changes state."""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 import xxhash
 
 from sectorfs.master.replicas.catalog import DEFAULT_COPIES, SCRATCH, Cohort, Policy
-from sectorfs.master.replicas.roster import Roster, Slave
+from sectorfs.master.replicas.roster import Roster, Slave, hosts_of
 from sectorfs.master.replicas.topology import Location
 from sectorfs.protocol.cluster import Health
 
@@ -32,19 +33,19 @@ class Step(NamedTuple):
 
 
 def wanted(policy: Policy, roster: Roster) -> int:
-    count = policy.replication or min(DEFAULT_COPIES, len(roster.slaves))
+    count = policy.replication or min(DEFAULT_COPIES, roster.size.slaves)
     return max(count, len(policy.sites), 1)
 
 
 def durable_count(policy: Policy, roster: Roster) -> int:
     """The copies that must be on disk before a write is acknowledged."""
-    return 1 if policy.replication == 1 or roster.ever_joined < 2 else DURABLE_COPIES
+    return 1 if policy.replication == 1 or roster.size.slaves < 2 else DURABLE_COPIES
 
 
 def distance(slave: Slave, host: str, location: Location) -> int:
     if slave.location.site != location.site:
         return FAR
-    if slave.info.host == host:
+    if slave.is_at(host):
         return SAME_HOST
     return SAME_RACK if slave.location == location else SAME_SITE
 
@@ -74,7 +75,10 @@ def write_order(
     leaning: Leaning,
     first: Slave | None = None,
 ) -> list[Slave]:
-    """The nearest slave, then the rest of the writer's site, by preference in another rack."""
+    """The nearest slave, then the rest of the writer's site, by preference in another rack.
+
+    Every host has its turn before any has a second.
+    """
 
     def rank(slave: Slave, taken: Location | None = None) -> tuple[float, ...]:
         away = distance(slave, host, location)
@@ -89,28 +93,53 @@ def write_order(
         )
 
     nearest, *rest = sorted(slaves, key=rank)
-    return [nearest, *sorted(rest, key=lambda slave: rank(slave, nearest.location))]
+    rest.sort(key=lambda slave: rank(slave, nearest.location))
+    taken: Counter[str] = Counter()
+
+    def turn(slave: Slave) -> int:
+        taken[slave.domain] += 1
+        return taken[slave.domain]
+
+    return sorted([nearest, *rest], key=turn)
 
 
 def spread(ranked: Sequence[Slave], count: int, sites: Collection[str] = ()) -> list[Slave]:
-    """The best `count` slaves that cover `sites`, then the most sites, then the most racks."""
+    """The best `count` slaves that cover `sites`, then the most hosts, sites and racks."""
     chosen: list[Slave] = []
     taken_sites: set[str] = set()
     taken_racks: set[Location] = set()
-    rounds: list[Callable[[Slave], bool]] = [
-        lambda slave: slave.location.site in sites and slave.location.site not in taken_sites,
-        lambda slave: slave.location.site not in taken_sites,
-        lambda slave: slave.location not in taken_racks,
-        lambda slave: slave not in chosen,
-    ]
-    for adds_something in rounds:
-        for slave in filter(adds_something, ranked):
+    taken_hosts: set[str] = set()
+
+    def new_site(slave: Slave) -> bool:
+        return slave.location.site not in taken_sites
+
+    def wanted_site(slave: Slave) -> bool:
+        return slave.location.site in sites and new_site(slave)
+
+    def new_rack(slave: Slave) -> bool:
+        return slave.location not in taken_racks
+
+    def new_slave(slave: Slave) -> bool:
+        return slave not in chosen
+
+    # Each gain is sought on other hosts first, in case the topology splits a host.
+    rounds = [(wanted_site, True), (wanted_site, False)]
+    rounds += [(new, apart) for apart in (True, False) for new in (new_site, new_rack, new_slave)]
+    for adds_something, apart in rounds:
+        for slave in ranked:
             if len(chosen) == count:
                 return chosen
-            chosen.append(slave)
-            taken_sites.add(slave.location.site)
-            taken_racks.add(slave.location)
+            if adds_something(slave) and not (apart and slave.domain in taken_hosts):
+                chosen.append(slave)
+                taken_sites.add(slave.location.site)
+                taken_racks.add(slave.location)
+                taken_hosts.add(slave.domain)
     return chosen
+
+
+def survives_a_host(keepers: Iterable[Slave], policy: Policy, roster: Roster) -> bool:
+    """Whether they are on two hosts, unless the policy or the cluster's size allows only one."""
+    return len(hosts_of(keepers)) >= min(DURABLE_COPIES, wanted(policy, roster), roster.size.hosts)
 
 
 def is_well_placed(keepers: Collection[Slave], policy: Policy, roster: Roster) -> bool:
@@ -118,11 +147,14 @@ def is_well_placed(keepers: Collection[Slave], policy: Policy, roster: Roster) -
     count = wanted(policy, roster)
     racks = {slave.location for slave in keepers}
     sites = {rack.site for rack in racks}
+    hosts = hosts_of(keepers)
     return (
         len(keepers) >= count
         and sites.issuperset(policy.sites)
         and (len(sites) >= count or roster.open_sites <= sites)
         and (len(racks) >= count or roster.open_racks <= racks)
+        and (len(hosts) >= count or roster.open_hosts <= hosts)
+        and survives_a_host(keepers, policy, roster)
     )
 
 
@@ -173,4 +205,6 @@ def next_step(
         return None
     uncovered = set(sites) - {slave.location.site for slave in chosen}
     surplus = [s for s in live if s not in chosen and s.location.site not in uncovered]
+    if not survives_a_host(chosen, cohort.policy, roster):
+        surplus = [slave for slave in surplus if slave.domain in hosts_of(chosen)]
     return Step(chosen, None, surplus) if surplus else None

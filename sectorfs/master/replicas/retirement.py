@@ -6,10 +6,20 @@ from sectorfs.errors import SectorError
 from sectorfs.master.replicas.catalog import SCRATCH, Cohort
 from sectorfs.master.replicas.core import Core
 from sectorfs.master.replicas.overview import amount, has_last_remains, is_drained, left_to_drain
-from sectorfs.master.replicas.placement import wanted
-from sectorfs.master.replicas.roster import Slave
+from sectorfs.master.replicas.placement import survives_a_host, wanted
+from sectorfs.master.replicas.roster import Slave, hosts_of
 from sectorfs.protocol.cluster import Progress
 from sectorfs.sizes import format_size
+
+
+def joint_progress(core: Core, slaves: list[Slave]) -> Progress:
+    each = [drain_progress(core, slave) for slave in slaves]
+    problems = [problem for progress in each for problem in progress.problems]
+    finished = bool(problems) or all(progress.finished for progress in each)
+    hosts = hosts_of(slaves)
+    staying = [s for s in core.roster.slaves.values() if s.domain in hosts and not s.draining]
+    notes = [f"{slave.name} on the same host, {slave.domain}, stays in use" for slave in staying]
+    return Progress(0, sum(progress.total for progress in each), finished, problems, notes)
 
 
 def drain_progress(core: Core, slave: Slave) -> Progress:
@@ -51,8 +61,15 @@ def _obstacle(core: Core, slave: Slave, left: list[Cohort]) -> str:
     if most > len(others):
         return (
             f"its data wants {most} copies, and {len(others)} slaves would be left. Add a slave, "
-            "or lower user.sector.replication"
+            "lower user.sector.replication, or accept a smaller cluster with `sector shrink`"
         )
+    for cohort in left:
+        able = [s for s in others if s.id in cohort.holders or s.writable or not s.up]
+        if able and not survives_a_host(able, cohort.policy, core.roster):
+            return (
+                f"all copies of some data would be on the host {able[0].domain}. Add a slave or "
+                "make room on another host, or accept a single host with `sector shrink`"
+            )
     site = slave.location.site
     is_last_in_site = all(other.location.site != site for other in others)
     if is_last_in_site and any(site in cohort.policy.sites for cohort in left):

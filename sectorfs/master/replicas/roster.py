@@ -3,6 +3,7 @@
 import difflib
 import errno
 import logging
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -10,10 +11,12 @@ import msgspec
 
 from sectorfs.errors import SectorError, quoted
 from sectorfs.master.replicas.backlog import Backlog
+from sectorfs.master.replicas.hosts import canonical
 from sectorfs.master.replicas.recent import Recent
+from sectorfs.master.replicas.size import grown, store_size, stored_size
 from sectorfs.master.replicas.topology import UNLISTED, Location, Topology
 from sectorfs.master.store.store import Store
-from sectorfs.protocol.cluster import Register, Vitals, reserve
+from sectorfs.protocol.cluster import Register, Size, Vitals, reserve
 from sectorfs.protocol.extents import SlaveInfo
 
 log = logging.getLogger(__name__)
@@ -31,6 +34,7 @@ class Slave:
     vitals: Vitals = field(default_factory=lambda: Vitals(0, 0))
     backlog: Backlog = field(default_factory=Backlog)
     quarantined: int = 0
+    origin: str = ""  # the address that it last connected from
 
     @property
     def id(self) -> int:
@@ -39,6 +43,14 @@ class Slave:
     @property
     def name(self) -> str:
         return self.info.name
+
+    @property
+    def domain(self) -> str:
+        """Its failure domain: the host that it is on."""
+        return self.info.failure_domain
+
+    def is_at(self, host: str) -> bool:
+        return host in (self.info.host, self.domain)
 
     @property
     def up(self) -> bool:
@@ -63,6 +75,10 @@ class Slave:
         return self.backlog.spoiled.get(extent, False)
 
 
+def hosts_of(slaves: Iterable[Slave]) -> set[str]:
+    return {slave.domain for slave in slaves}
+
+
 class Roster:
     def __init__(self, store: Store, topology: Topology, grace: float, now: float) -> None:
         self.version = 0  # grows with each change that bears on where copies belong
@@ -71,15 +87,16 @@ class Roster:
         self.writable: list[Slave] = []
         self.open_sites: set[str] = set()  # those with a writable slave
         self.open_racks: set[Location] = set()
+        self.open_hosts: set[str] = set()
+        self.size = self._least_size = stored_size(store)
         self._store = store
         self._grace = grace
         self._clients: Recent[str, Location] = Recent()
-        self.ever_joined: int = store.value("SELECT COUNT(DISTINCT name) FROM slaves")
-        for id, name, store_id, host, port, socket, draining in store.rows(
-            "SELECT id, name, store, host, port, socket, draining FROM slaves "
+        for id, name, store_id, host, port, socket, draining, domain in store.rows(
+            "SELECT id, name, store, host, port, socket, draining, failure_domain FROM slaves "
             "WHERE forgotten = 0 ORDER BY id"
         ):
-            info = SlaveInfo(id, name, host, port, "", socket)
+            info = SlaveInfo(id, name, host, port, "", socket, domain)
             self.slaves[id] = Slave(info, store_id, down_since=now, draining=bool(draining))
         self.relocate(topology)
 
@@ -96,12 +113,19 @@ class Roster:
     def find(self, name: str) -> Slave | None:
         return next((slave for slave in self.slaves.values() if slave.name == name), None)
 
+    def on_host(self, host: str) -> list[Slave]:
+        return [slave for slave in self.slaves.values() if slave.is_at(canonical(host))]
+
+    def meant_by(self, name: str) -> list[Slave]:
+        """The slave of that name, or else the slaves of that host."""
+        return (not self.find(name) and self.on_host(name)) or [self.named(name)]
+
     def named(self, name: str) -> Slave:
         if slave := self.find(name):
             return slave
         near = difflib.get_close_matches(name[:80], [s.name for s in self.slaves.values()], n=1)
         fix = f"did you mean {near[0]}?" if near else "`sector status` lists them"
-        raise SectorError(errno.ENOENT, f"there is no slave {quoted(name[:80])}: {fix}")
+        raise SectorError(errno.ENOENT, f"there is no slave or host {quoted(name[:80])}: {fix}")
 
     def sites(self) -> set[str]:
         """Those that have a slave, or that the topology file expects one in."""
@@ -109,10 +133,14 @@ class Roster:
         return {location.site for location in (*joined, *self._topology.locations.values())}
 
     def locate(self, host: str) -> Location:
-        """Where a client is. One that is not listed is with a slave on its host, if any."""
+        """Where a client is. Unless its very address is listed, it is with its host's slaves."""
         if host not in self._clients:
-            beside = (s.location for s in self.slaves.values() if s.info.host == host)
-            self._clients.put(host, self._topology.locate(host) or next(beside, UNLISTED))
+            topology, address = self._topology, canonical(host)
+            named = [s for s in self.slaves.values() if topology.listed(s.name)]
+            beside = self.on_host(address) or [s for s in named if s.origin == address]
+            places = [slave.location for slave in beside if slave.location != UNLISTED]
+            found = topology.listed(address) or _agreed(places) or topology.locate(address)
+            self._clients.put(host, found or next(iter(places), UNLISTED))
         return self._clients[host]
 
     def check_store(self, name: str, store: bytes) -> None:
@@ -127,16 +155,19 @@ class Roster:
         self.check_store(name, request.store)
         known = self.find(name)
         id = known.id if known else (self._store.value("SELECT MAX(id) FROM slaves") or 0) + 1
-        info = SlaveInfo(id, name, request.host or host, request.port, "", request.socket)
+        address = canonical(request.host or host)
+        domain = canonical(request.failure_domain or address)
+        info = SlaveInfo(id, name, address, request.port, "", request.socket, domain)
         self._store.write(
-            "INSERT INTO slaves VALUES (?, ?, ?, ?, ?, ?, 0, 0) ON CONFLICT (id) DO UPDATE "
-            "SET host = excluded.host, port = excluded.port, socket = excluded.socket",
-            *(id, name, request.store, info.host, info.port, info.socket),
+            "INSERT INTO slaves VALUES (?, ?, ?, ?, ?, ?, 0, 0, ?) ON CONFLICT (id) DO UPDATE "
+            "SET host = excluded.host, port = excluded.port, socket = excluded.socket, "
+            "failure_domain = excluded.failure_domain",
+            *(id, name, request.store, info.host, info.port, info.socket, domain),
         )
-        self.ever_joined = self._store.value("SELECT COUNT(DISTINCT name) FROM slaves")
         slave = self.slaves.setdefault(id, Slave(info, request.store, None))
         slave.info, slave.vitals, slave.backlog = info, request.vitals, Backlog()
         slave.down_since, slave.gone, slave.revoked = None, False, False
+        slave.origin = canonical(host)
         self.relocate(self._topology)
         log.info("%s is up at %s", name, slave.location)
         return slave
@@ -162,21 +193,36 @@ class Roster:
                     self._changed()
 
     def drain(self, slave: Slave, draining: bool) -> None:
+        self._keep_size(self.size)
         self._store.write("UPDATE slaves SET draining = ? WHERE id = ?", int(draining), slave.id)
         slave.draining = draining
         slave.backlog.awaits_commits |= not draining
         self._changed()
 
     def forget(self, slave: Slave) -> None:
+        self._keep_size(self.size)
         self._store.write("UPDATE slaves SET forgotten = 1 WHERE id = ?", slave.id)
         del self.slaves[slave.id]
         self._changed()
 
+    def shrink(self) -> None:
+        staying = [slave for slave in self.slaves.values() if not slave.draining]
+        hosts = len(hosts_of(staying))
+        self._keep_size(Size(len(staying), hosts, one_host_accepted=hosts == 1))
+        self._changed()
+
     def relocate(self, topology: Topology) -> None:
+        """A line that names one slave of a host places its others too, unless they have theirs."""
         self._topology = topology
         self._clients.clear()
+        named: defaultdict[str, list[Location]] = defaultdict(list)
         for slave in self.slaves.values():
-            slave.location = topology.locate(slave.info.host, slave.name) or UNLISTED
+            named[slave.domain] += filter(None, [topology.listed(slave.name)])
+        for slave in self.slaves.values():
+            lines = map(topology.listed, (slave.name, slave.domain, slave.info.host))
+            ranges = map(topology.locate, (slave.info.host, slave.domain))
+            choices = (*lines, _agreed(named[slave.domain]), *ranges)
+            slave.location = next(filter(None, choices), UNLISTED)
             slave.info = msgspec.structs.replace(slave.info, location=str(slave.location))
         self._changed()
 
@@ -186,8 +232,20 @@ class Roster:
         total = sum(s.vitals.total - reserve(s.vitals.total) for s in disks.values())
         return total, min(total, sum(s.room for s in disks.values() if s.willing))
 
+    def _keep_size(self, size: Size) -> None:
+        store_size(self._store, size)
+        self._least_size = size
+
     def _changed(self) -> None:
         self.version += 1
         self.writable = [slave for slave in self.slaves.values() if slave.writable]
         self.open_racks = {slave.location for slave in self.writable}
         self.open_sites = {location.site for location in self.open_racks}
+        self.open_hosts = hosts_of(self.writable)
+        staying = [slave for slave in self.slaves.values() if not slave.draining]
+        self.size = grown(self._least_size, len(staying), len(hosts_of(staying)))
+
+
+def _agreed(places: list[Location]) -> Location | None:
+    """The first, if they are all in one site."""
+    return places[0] if len({place.site for place in places}) == 1 else None

@@ -49,6 +49,7 @@ class ClusterRoutes:
         routes.add(cluster.Drain, self._drain)
         routes.add(cluster.WatchDrain, self._watch_drain)
         routes.add(cluster.Forget, self._forget)
+        routes.add(cluster.Shrink, self._shrink)
         routes.add(cluster.StartChore, self._start_chore)
         routes.add(cluster.WatchChore, self._watch_chore)
 
@@ -99,29 +100,39 @@ class ClusterRoutes:
 
     async def _drain(self, request: cluster.Drain, connection: Connection) -> None:
         require_role(connection.peer, Role.ADMIN)
-        slave = self._core.roster.named(request.slave)
-        self._core.roster.drain(slave, not request.cancel)
         action = "cancelled the drain of" if request.cancel else "began to drain"
-        self._audit(connection.peer, f"{action} {slave.name}")
+        for slave in self._core.roster.meant_by(request.slave):
+            self._core.roster.drain(slave, not request.cancel)
+            self._audit(connection.peer, f"{action} {slave.name}")
         await self._core.store.synced()
 
     async def _watch_drain(
         self, request: cluster.WatchDrain, connection: Connection
     ) -> cluster.Progress:
         require_role(connection.peer, Role.ADMIN)
-        progress = retirement.drain_progress(self._core, self._core.roster.named(request.slave))
+        progress = retirement.joint_progress(self._core, self._core.roster.meant_by(request.slave))
         await self._core.store.synced()
         return progress
 
     async def _forget(self, request: cluster.Forget, connection: Connection) -> None:
         require_role(connection.peer, Role.ADMIN)
-        slave = self._core.roster.named(request.slave)
-        if slave.up or not request.force:
-            retirement.check_forgettable(self._core, slave)
-        self._core.roster.forget(slave)
-        self._fleet.dismiss(slave)
-        self._audit(connection.peer, f"forgot {slave.name}{' by force' * request.force}")
+        slaves = self._core.roster.meant_by(request.slave)
+        for slave in slaves:
+            if slave.up or not request.force:
+                retirement.check_forgettable(self._core, slave)
+        for slave in slaves:
+            self._core.roster.forget(slave)
+            self._fleet.dismiss(slave)
+            self._audit(connection.peer, f"forgot {slave.name}{' by force' * request.force}")
         await self._core.store.synced()
+
+    async def _shrink(self, request: cluster.Shrink, connection: Connection) -> cluster.Size:
+        require_role(connection.peer, Role.ADMIN)
+        self._core.roster.shrink()
+        size = self._core.roster.size
+        self._audit(connection.peer, f"accepted {size.slaves} slaves on {size.hosts} hosts")
+        await self._core.store.synced()
+        return size
 
     async def _start_chore(self, request: cluster.StartChore, connection: Connection) -> bytes:
         require_role(connection.peer, Role.ADMIN)

@@ -37,3 +37,9 @@ CREATE TABLE site_lists (id INTEGER PRIMARY KEY, sites TEXT NOT NULL);
 
 -- Files and folders whose extents may still carry an earlier policy.
 CREATE TABLE policy_walks (id INTEGER PRIMARY KEY, ino INTEGER NOT NULL);
+
+-- version 2
+
+-- The host that a slave is on: see hosts.py.
+ALTER TABLE slaves ADD COLUMN failure_domain TEXT NOT NULL DEFAULT '';
+UPDATE slaves SET failure_domain = host;

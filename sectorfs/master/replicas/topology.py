@@ -49,9 +49,16 @@ class Topology:
         ranges = (subject for subject in self.locations if not isinstance(subject, str))
         self._prefixes = sorted({network.prefixlen for network in ranges}, reverse=True)
 
+    def listed(self, subject: str) -> Location | None:
+        """By a line for that very name or address, and not for a range around it."""
+        try:
+            return self.locations.get(ipaddress.ip_network(subject))
+        except ValueError:
+            return self.locations.get(subject.lower())
+
     def locate(self, host: str, name: str = "") -> Location | None:
-        if named := self.locations.get(name.lower()) or self.locations.get(host.lower()):
-            return named
+        if listed := self.listed(name) or self.listed(host):
+            return listed
         try:
             address = ipaddress.ip_address(host)
         except ValueError:

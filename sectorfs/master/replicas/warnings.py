@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Mapping
 
-from sectorfs.master.replicas.catalog import Cohort
+from sectorfs.master.replicas.catalog import Cohort, Policy
 from sectorfs.master.replicas.core import Core
-from sectorfs.master.replicas.placement import durable_count
+from sectorfs.master.replicas.placement import durable_count, survives_a_host, wanted
+from sectorfs.master.replicas.roster import hosts_of
 from sectorfs.master.replicas.topology import UNLISTED
 from sectorfs.protocol.cluster import Health
 from sectorfs.protocol.namespace import ROOT_INO
+from sectorfs.sizes import counted, format_size
 
 Cohorts = Mapping[Health, list[Cohort]]
 
@@ -20,7 +22,7 @@ def warnings_of(core: Core, cohorts: Cohorts) -> list[str]:
             "changes, and deletions wait. The master's log says why"
         )
     quarantined = sum(slave.quarantined for slave in core.roster.slaves.values())
-    warnings += [*_of_slaves(core), *_of_policies(core, cohorts)]
+    warnings += [*_of_slaves(core), *_of_hosts(core, cohorts), *_of_policies(core, cohorts)]
     return warnings + quarantine_notices(core, quarantined)
 
 
@@ -52,11 +54,36 @@ def _of_slaves(core: Core) -> Iterator[str]:
         yield f"the topology file does not place {', '.join(unlisted)}"
 
 
+def _of_hosts(core: Core, cohorts: Cohorts) -> Iterator[str]:
+    roster = core.roster
+    hosts = hosts_of(roster.slaves.values())
+    if len(hosts) == 1:
+        if len(roster.slaves) > 1 and not roster.size.one_host_accepted:
+            yield (
+                f"all slaves are on the host {min(hosts)}, so losing it loses every copy. Add a "
+                "slave on another host, or accept a single host with `sector shrink`"
+            )
+        return
+    stuck = 0
+    for cohort in (*cohorts[Health.MISPLACED], *cohorts[Health.UNDER_REPLICATED]):
+        live = [slave for slave in roster.among(cohort.holders) if slave.up]
+        if not survives_a_host([*live, *roster.writable], cohort.policy, roster):
+            stuck += core.catalog.sizes[cohort]
+    if stuck:
+        yield f"{format_size(stuck)} has all its copies on one host, and no other can take one"
+
+
 def _of_policies(core: Core, cohorts: Cohorts) -> Iterator[str]:
     slaves = core.roster.slaves.values()
     asked = {c.policy for c in (*cohorts[Health.MISPLACED], *cohorts[Health.UNDER_REPLICATED])}
     if (most := max((policy.replication for policy in asked), default=0)) > len(slaves):
         yield f"some files want {most} copies, and only {len(slaves)} slaves have joined"
+    defaults = [policy for policy in (*asked, core.policies.of(ROOT_INO)) if not policy.replication]
+    if slaves and defaults and (usual := wanted(Policy(), core.roster)) > len(slaves) >= most:
+        yield (
+            f"files want {usual} copies, and the cluster is down to {counted(len(slaves), 'slave')}"
+            ". Add slaves, or accept fewer copies with `sector shrink`"
+        )
     empty = {site for policy in asked for site in policy.sites} - {s.location.site for s in slaves}
     yield from (f"some files want a copy in {site}, which has no slave" for site in sorted(empty))
     if core.policies.is_walking():

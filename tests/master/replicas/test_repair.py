@@ -293,6 +293,17 @@ def test_random_trouble_loses_nothing_and_ends_in_order(make_world, seed):
     run_random_trouble(make_world(sites=2, racks=2, per_rack=2, seed=seed), steps=250)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_random_trouble_ends_with_copies_on_different_hosts(make_world, seed):
+    world = make_world(sites=2, racks=1, per_rack=2, seed=seed)
+    for number in range(4):
+        world.start(f"disk-{number}", world.hosts["slave-1"])
+    run_random_trouble(world, steps=150)
+    for holders, policy in world.catalog.counts:
+        hosts = {slave.domain for slave in world.roster.among(holders)}
+        assert len(hosts) == min(policy.replication or 3, 4)
+
+
 def run_random_trouble(world, steps):
     world.failure_rate = 0.1
     chance, written = world.random, []
