@@ -83,7 +83,7 @@ def test_a_job_sees_nothing_of_the_cluster_or_of_other_folders(jobs):
         paths += [cluster.folder / "spe-1", stray.name, __file__]
         assert all(map(os.path.exists, paths))
         command = "; ".join(f"test -e {path} && echo {path}" for path in paths)
-        assert jobs.run(f"{command}; env | grep SECTOR_; echo end") == "end\n"
+        assert jobs.run(f"{command}; env | sed -n /SECTOR_/p; echo end") == "end\n"
 
 
 def test_only_scratch_space_is_writable(jobs):

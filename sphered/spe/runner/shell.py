@@ -118,7 +118,7 @@ class _Script:
     def edited(self, edits: list[Edit]) -> str:
         text = self._text
         insertions = [insertion for edit in edits for insertion in edit.items()]
-        for at, added in reversed(sorted(insertions, key=lambda insertion: insertion[0])):
+        for at, added in sorted(insertions, key=lambda insertion: insertion[0])[::-1]:
             text = text[:at] + added + text[at:]
         return text
 
