@@ -2,10 +2,10 @@
 
 import errno
 import fcntl
-import os
 
 import trio
 
+from sectorfs import linux
 from sectorfs.client.files import Files
 from sectorfs.errors import SectorError
 from sectorfs.mount import _hooks
@@ -108,7 +108,7 @@ class Extras:
     async def lseek(self, request: int, fh: int, position: int, whence: int) -> None:
         if position < 0:
             raise SectorError(errno.ENXIO)
-        found = await self._file(fh).seek(position, hole=whence == os.SEEK_HOLE)
+        found = await self._file(fh).seek(position, hole=whence == linux.SEEK_HOLE)
         _hooks.reply_offset(request, found)
 
     async def copy_file_range(

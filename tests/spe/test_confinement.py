@@ -8,7 +8,6 @@ from pathlib import Path
 import psutil
 import pytest
 
-from sectorfs import linux
 from sphered.spe.sandbox.confinement import secrets_of
 from tests.support.cluster import Cluster
 from tests.support.waiting import wait_for
@@ -157,6 +156,8 @@ def hog(segment, out, how):
     import mmap
     import os
     import time
+
+    from sectorfs import linux
 
     if how == "many":
         for _ in range(3):
