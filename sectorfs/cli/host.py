@@ -1,5 +1,6 @@
 """`sector install` and `sector serve`: fitting into a host that runs systemd."""
 
+import contextlib
 import errno
 import os
 import shutil
@@ -11,12 +12,16 @@ from pathlib import Path
 import click
 
 import sectorfs
+from sectorfs import apparmor
 from sectorfs.cli.common import completion_script
 from sectorfs.cli.local_cluster import MODULES
 from sectorfs.config import SYSTEM_CONFIG_FOLDER, user_config_folder, write_atomically
 from sectorfs.errors import SectorError
+from sectorfs.sizes import counted
+from sectorfs.wire.tuning import SOCKET_BUFFER, Sysctl
 
 SHIPPED = Path(sectorfs.__file__).with_name("systemd")  # in a checkout, a link to contrib/systemd
+SHIPPED_PROFILE = SHIPPED / "sector-bwrap.apparmor"
 LOCAL = Path("/usr/local")
 UNITS = LOCAL / "lib/systemd/system"
 DOCUMENTS = LOCAL / "share/doc/sector-sphere"
@@ -26,17 +31,21 @@ COMPLETIONS = {
     "fish": "share/fish/vendor_completions.d/{}.fish",
 }
 HIDDEN_FROM_SERVICES = ("/home", "/root", "/tmp", "/var/tmp")
+SYSCTLS = Path("/proc/sys")
+
+Files = dict[Path, bytes | Path]  # the content of each file, or the target of each link
 
 
-def host_files() -> dict[Path, bytes | Path]:
-    """The content of each file that a host gets, or the target of each link."""
+def host_files() -> Files:
     programs = Path(sysconfig.get_path("scripts"))
-    files: dict[Path, bytes | Path] = {}
+    files: Files = {}
     for unit in sorted(SHIPPED.glob("*.service")):
         files[UNITS / unit.name] = unit.read_bytes()
-    for kind in ("sysusers", "tmpfiles"):
+    for kind in ("sysusers", "tmpfiles", "modules-load"):
         files[LOCAL / f"lib/{kind}.d/sector.conf"] = (SHIPPED / f"sector.{kind}").read_bytes()
-    for example in [*sorted(SHIPPED.glob("examples/*.toml")), SHIPPED / "alerts.yml"]:
+    # Its name sorts first, so that the host's own settings win.
+    files[LOCAL / "lib/sysctl.d/00-sector.conf"] = (SHIPPED / "sector.sysctl").read_bytes()
+    for example in [*SHIPPED.glob("examples/*.toml"), SHIPPED / "alerts.yml", SHIPPED_PROFILE]:
         files[DOCUMENTS / example.name] = example.read_bytes()
     for program in ("sector", "sphere"):
         if programs != LOCAL / "bin":
@@ -48,6 +57,13 @@ def host_files() -> dict[Path, bytes | Path]:
     return files
 
 
+def apparmor_files() -> Files:
+    return {
+        apparmor.PROFILE: SHIPPED_PROFILE.read_bytes(),
+        apparmor.BWRAP: (SHIPPED / "sector-bwrap").read_bytes(),
+    }
+
+
 @click.command()
 @click.option(
     "--root",
@@ -56,49 +72,102 @@ def host_files() -> dict[Path, bytes | Path]:
     help="Only write the files, under this folder: to read them, or to build a package.",
 )
 @click.option("--remove", is_flag=True, help="Take the files away, once the units are disabled.")
-def install(root: Path | None, remove: bool) -> None:
+@click.option(
+    "--apparmor",
+    "only_apparmor",
+    is_flag=True,
+    help="Only the AppArmor profile that lets jobs run on Ubuntu. It needs no systemd.",
+)
+def install(root: Path | None, remove: bool, only_apparmor: bool) -> None:
     """Give this host the systemd units, their accounts, the mount helper and example configs.
 
-    It also puts sector and sphere in /usr/local/bin, with shell completion. It starts nothing.
-    Run it again after an upgrade.
+    It also puts sector and sphere in /usr/local/bin, with shell completion, allows the socket
+    buffers and BBR that distant sites need, and on Ubuntu adds an AppArmor profile for jobs.
+    It starts nothing. Run it again after an upgrade.
 
     \b
     sudo /opt/sector-sphere/bin/sector install
     """
-    if root is None:
-        _check_host(remove)
+    is_live = root is None
+    if is_live and os.geteuid() != 0:
+        raise SectorError(errno.EPERM, "this needs root: use sudo, or look with --root FOLDER")
     os.umask(0o022)
-    files = host_files()
-    for place, content in files.items():
-        path = (root or Path("/")) / place.relative_to("/")
-        if remove or isinstance(content, Path):
-            path.unlink(missing_ok=True)
-        if remove:
-            continue
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if isinstance(content, Path):
-            path.symlink_to(content)
-        else:
-            write_atomically(path, content)
-    if root is None and not remove:
-        _run("systemd-sysusers", "sector.conf")
-        _run("systemd-tmpfiles", "--create", "sector.conf")
-    if root is None and Path("/run/systemd/system").exists():
-        _run("systemctl", "daemon-reload")
     if remove:
-        click.echo(f"Removed {len(files)} files. Configs, data and accounts stay.")
-    else:
-        click.echo(
-            f"The units are in {root or ''}{UNITS}, and examples in {root or ''}{DOCUMENTS}."
-        )
+        files = apparmor_files() | ({} if only_apparmor else host_files())
+        if is_live and apparmor.PROFILE.exists():
+            with contextlib.suppress(SectorError):  # it was not loaded
+                _run("apparmor_parser", "--remove", str(apparmor.PROFILE))
+        present = [path for place in files if os.path.lexists(path := _under(root, place))]
+        for path in present:
+            path.unlink()
+        _reload_units(root)
+        click.echo(f"Removed {counted(len(present), 'file')}. Configs, data and accounts stay.")
+        return
+    if not only_apparmor:
+        _install_services(root)
+    # Elsewhere it would grant nothing, and an older AppArmor could not read it.
+    if apparmor.restricts_user_namespaces() or (only_apparmor and not is_live):
+        _write(root, apparmor_files())
+        if is_live:
+            _run("apparmor_parser", "--replace", str(apparmor.PROFILE))
+        click.echo(f"The AppArmor profile for jobs is {_under(root, apparmor.PROFILE)}.")
+    elif only_apparmor:
+        click.echo("AppArmor does not restrict user namespaces here, so jobs need no profile.")
+    if not only_apparmor:
         click.echo("Next: `sector init` on the first host, or `sector join` on another.")
 
 
-def _check_host(removing: bool) -> None:
-    if os.geteuid() != 0:
-        raise SectorError(errno.EPERM, "this needs root: use sudo, or look with --root FOLDER")
-    if removing:
-        return
+def _install_services(root: Path | None) -> None:
+    if root is None:
+        _check_host()
+    _write(root, host_files())
+    if root is None:
+        _run("systemd-sysusers", "sector.conf")
+        _run("systemd-tmpfiles", "--create", "sector.conf")
+        try:
+            _tune_kernel()
+        except (OSError, SectorError) as error:  # as in a container
+            click.echo(f"The settings for distant sites are not in force: {error}", err=True)
+    _reload_units(root)
+    click.echo(
+        f"The units are in {_under(root, UNITS)}, and examples in {_under(root, DOCUMENTS)}."
+    )
+
+
+def _under(root: Path | None, place: Path) -> Path:
+    return (root or Path("/")) / place.relative_to("/")
+
+
+def _write(root: Path | None, files: Files) -> None:
+    for place, content in files.items():
+        path = _under(root, place)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(content, Path):
+            path.unlink(missing_ok=True)
+            path.symlink_to(content)
+        else:
+            write_atomically(path, content, 0o755 if place == apparmor.BWRAP else 0o644)
+
+
+def _reload_units(root: Path | None) -> None:
+    if root is None and Path("/run/systemd/system").exists():
+        _run("systemctl", "daemon-reload")
+
+
+def _tune_kernel() -> None:
+    """Does now what sector.sysctl does at boot, but takes away nothing that the host has."""
+    files = {sysctl: SYSCTLS / sysctl.replace(".", "/") for sysctl in Sysctl}
+    for buffer in (files[Sysctl.RECEIVE_BUFFER], files[Sysctl.SEND_BUFFER]):
+        if int(buffer.read_text()) < SOCKET_BUFFER:
+            buffer.write_text(str(SOCKET_BUFFER))
+    if "bbr" not in (allowed := files[Sysctl.BBR].read_text().split()):
+        available = files[Sysctl.BBR].with_name("tcp_available_congestion_control")
+        if "bbr" not in available.read_text().split() and os.access(files[Sysctl.BBR], os.W_OK):
+            _run("modprobe", "tcp_bbr")
+        files[Sysctl.BBR].write_text(" ".join([*allowed, "bbr"]))
+
+
+def _check_host() -> None:
     if not shutil.which("systemd-sysusers"):
         raise SectorError(
             errno.ENOENT, "this host has no systemd: have your service manager run `sector serve`"

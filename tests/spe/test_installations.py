@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pytest
 
+from sectorfs import apparmor
+
 USER = 61235 if os.geteuid() == 0 else os.geteuid()
 OURS = ("sectorfs", "sphered")
 THEIRS = (
@@ -71,6 +73,7 @@ def test_without_bubblewrap_nothing_runs_and_the_host_says_why(home):
     assert said.startswith("bubblewrap is missing: apt-get install bubblewrap")
 
 
+@pytest.mark.skipif(apparmor.restricts_user_namespaces(), reason="the remedy is another here")
 def test_a_refusal_of_namespaces_is_passed_on_with_the_remedy(home):
     (home / "broken").mkdir()
     (home / "broken" / "bwrap").write_text("#!/bin/sh\necho 'bwrap: No permissions' >&2; exit 1")

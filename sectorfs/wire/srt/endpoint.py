@@ -19,9 +19,9 @@ from sectorfs.wire.srt.library import (
 )
 from sectorfs.wire.srt.poller import Socket
 from sectorfs.wire.srt.stream import PACKET, PAYLOAD, SrtStream
+from sectorfs.wire.tuning import SOCKET_BUFFER
 
 WINDOW = 32 << 20  # bytes in flight: a gigabit at 250 ms
-UDP_BUFFER = 4 << 20
 CONNECT_SECONDS = 3.0
 
 
@@ -87,8 +87,8 @@ class Endpoint:
             (Option.PACKETS_IN_FLIGHT, WINDOW // PACKET),
             (Option.SEND_BUFFER, WINDOW),
             (Option.RECEIVE_BUFFER, WINDOW),
-            (Option.UDP_SEND_BUFFER, UDP_BUFFER),
-            (Option.UDP_RECEIVE_BUFFER, UDP_BUFFER),
+            (Option.UDP_SEND_BUFFER, SOCKET_BUFFER),
+            (Option.UDP_RECEIVE_BUFFER, SOCKET_BUFFER),
         ):
             set_option(handle, option, "i", value)
         # This one only paces. The file mode's own is erratic, and overruns a bottleneck.

@@ -15,6 +15,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from sectorfs import apparmor
 from sectorfs.config import SYSTEM_CONFIG_FOLDER
 from sectorfs.errors import SectorError
 from sphered.spe.config import SpeConfig
@@ -27,13 +28,22 @@ ISOLATION = (
     *("--unshare-all", "--unshare-user", "--disable-userns", "--cap-drop", "ALL"),
     *("--as-pid-1", "--die-with-parent", "--new-session", "--hostname", "sphere"),
 )
-HOW_TO_ALLOW = (
-    "Jobs need bubblewrap 0.8 or later, and user namespaces: see that the sysctl "
-    "user.max_user_namespaces is not 0, and on Ubuntu that AppArmor allows them to bwrap. A "
-    "container needs --cap-add SYS_ADMIN and --security-opt apparmor=unconfined, "
-    "and without root also systempaths=unconfined. Python and this package must be readable by "
-    "all users, though the folders above them need not be"
-)
+
+
+def how_to_allow() -> str:
+    needs = (
+        "Jobs need bubblewrap 0.8 or later, and user namespaces: see that the sysctl "
+        "user.max_user_namespaces is not 0. A container needs --cap-add SYS_ADMIN and "
+        "--security-opt apparmor=unconfined, and without root also systempaths=unconfined. Python "
+        "and this package must be readable by all users, though the folders above them need not be"
+    )
+    if not apparmor.restricts_user_namespaces():
+        return needs
+    cure = (
+        f"AppArmor restricts user namespaces on this host: run `{apparmor.install_command()}` "
+        "on it, and start its SPE host again"
+    )
+    return f"{cure}. {needs}" if apparmor.BWRAP.exists() else cure
 
 
 def environment() -> dict[str, str]:
@@ -96,7 +106,7 @@ def confined(config: SpeConfig, folder: Path, uid: int, gid: int, seccomp: int) 
     for path in (*sealed, Path("/dev"), Path("/")):
         options += ["--remount-ro", str(path)]
 
-    command = [bwrap, *options, "--chdir", "/"]
+    command = [str(apparmor.BWRAP) if apparmor.BWRAP.exists() else bwrap, *options, "--chdir", "/"]
     if not is_root:
         return command
     return [sys.executable, "-IS", launch.__file__, str(uid), str(gid), *sources, "--", *command]

@@ -21,7 +21,7 @@ from sphered.spe.objects import MOST_OBJECTS
 from sphered.spe.runner.workspace import remove_tree
 from sphered.spe.sandbox import usage
 from sphered.spe.sandbox.boxes import Boxes
-from sphered.spe.sandbox.confinement import HOW_TO_ALLOW, PACKAGES, confined, environment
+from sphered.spe.sandbox.confinement import PACKAGES, confined, environment, how_to_allow
 from sphered.spe.sandbox.line import HungUp, Line, Log
 from sphered.spe.sandbox.syscalls import seccomp_filter
 from sphered.spe.worker.messages import OWN_MEMORY, Ended, Fork, Ready, Stop
@@ -229,4 +229,4 @@ class Sandbox:
 
 def _unavailable(log: Log) -> SectorError:
     said = log.take().strip().rpartition("\n")[2] or "Python or this package is unreadable in it"
-    return SectorError(errno.ENOTSUP, f"a sandbox cannot be made ({said}). {HOW_TO_ALLOW}")
+    return SectorError(errno.ENOTSUP, f"a sandbox cannot be made ({said}). {how_to_allow()}")
