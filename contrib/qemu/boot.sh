@@ -2,12 +2,13 @@
 # boot.sh COMMAND…: runs a command as root on Debian 12's kernel, and exits with its status.
 #
 # The guest sees this machine's files through an overlay, so its changes end with it. It has an
-# empty /tmp on ext4, and no network but its own loopback.
+# empty /tmp on ext4, and no network but its own loopback. KERNEL_DEB may name the package of
+# another of Debian's kernels.
 set -euo pipefail
 here=$(dirname "$(readlink -f "$0")")
 architecture=$(dpkg --print-architecture)
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/sector-qemu
-kernel=$cache/bookworm-$architecture
+kernel=$cache/$(basename "${KERNEL_DEB:-bookworm-$architecture}" .deb)
 PATH=$PATH:/usr/sbin:/sbin
 
 fail() {
@@ -32,9 +33,14 @@ fetch_kernel() {
     package=$(apt-cache "${options[@]}" depends "linux-image-$architecture" | awk '/Depends/ {print $2}')
     echo "Fetching $package into $kernel" >&2
     (cd "$apt" && apt-get "${options[@]}" -qq download "$package")
-    dpkg-deb --extract "$apt"/*.deb "$apt/kernel"
-    depmod --basedir "$apt/kernel" "${package#linux-image-}"
-    mv "$apt/kernel" "$kernel"
+    KERNEL_DEB=$(echo "$apt"/*.deb)
+}
+
+unpack_kernel() {
+    dpkg-deb --extract "$KERNEL_DEB" "$work/kernel"
+    [[ -d $work/kernel/lib ]] || ln -s usr/lib "$work/kernel/lib"
+    depmod --basedir "$work/kernel" "$(ls "$work/kernel/lib/modules")"
+    mv "$work/kernel" "$kernel"
 }
 
 # The guest's first files: init.sh, the drivers that reach the rest, and the command.
@@ -78,7 +84,8 @@ work=$(mktemp -d "$cache/boot-XXXXXX")
 trap 'rm -rf "$work"' EXIT
 {
     flock 9
-    [[ -d $kernel ]] || fetch_kernel
+    [[ -d $kernel || ${KERNEL_DEB-} ]] || fetch_kernel
+    [[ -d $kernel ]] || unpack_kernel
 } 9>"$cache/lock"
 make_initramfs "$@"
 truncate --size 32G "$work/disk"
