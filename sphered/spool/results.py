@@ -14,6 +14,8 @@ from sectorfs.protocol.files import Assemble
 from sectorfs.protocol.jobs import Run, WriteResult
 from sectorfs.protocol.namespace import JOBS_INO
 from sphered.jobs.concurrency import map_at_once
+from sphered.jobs.errors import JobFailure
+from sphered.jobs.recovery import outlast
 from sphered.spool.journal import Journal
 from sphered.spool.status import State
 
@@ -85,8 +87,11 @@ class Results:
         """A run must end even where nothing more can be stored."""
         for tries in range(FINAL_TRIES):
             try:
-                await self._write_all(files)
+                await outlast("writing the results", lambda: self._write_all(files))
                 return True
+            except JobFailure as error:
+                log.warning("run %d: %s", self._run.id, error)
+                break
             except SectorError as error:
                 if error.errno in (errno.ENOLINK, errno.ECANCELED):
                     raise

@@ -30,6 +30,7 @@ from sphered.jobs.job import run_job
 from sphered.jobs.matching import Namespace
 from sphered.jobs.roster import ListedPool
 from sphered.jobs.workspace import FOLDER_PREFIX, folder_name
+from sphered.protocol import PROGRESS_INTERVAL
 from sphered.spool.journal import Journal
 from sphered.spool.results import Results
 from sphered.spool.status import State
@@ -37,6 +38,7 @@ from sphered.spool.status import State
 log = logging.getLogger(__name__)
 
 SWEEP_SECONDS = 60.0
+LAST_WORDS_SECONDS = 4 * PROGRESS_INTERVAL  # for what a cancelled job has printed to reach us
 
 Outcome = tuple[State, str]
 CANCELLED: Outcome = State.CANCELLED, "cancelled: its spec was removed"
@@ -92,7 +94,8 @@ class Spool:
                     self._attended[run.id] = _Attended()
                     self._nursery.start_soon(self._attend, run, self._attended[run.id])
                 elif run.id in self._attended and _verdict(run):
-                    self._attended[run.id].work.cancel()
+                    work = self._attended[run.id].work
+                    work.deadline = min(work.deadline, trio.current_time() + LAST_WORDS_SECONDS)
 
     async def metrics(self) -> list[Metric]:
         running = self._config.max_jobs - self._places.value
@@ -135,6 +138,7 @@ class Spool:
     async def _see_through(self, run: Run, attended: _Attended) -> None:
         log.info("run %d: %s of uid %d", run.id, quoted(run.file_name), run.owner.uid)
         journal = Journal(round(run.submitted / 1e9, 3))
+        journal.status.run, journal.status.spec_inode = run.id, run.spec
         results = Results(self._client, run, journal)
         async with open_background() as nursery:
             nursery.start_soon(results.keep_current)

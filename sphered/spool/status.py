@@ -39,6 +39,8 @@ class Status(msgspec.Struct):
     progress: float = 0.0
     error: str | None = None
     output: str = ""
+    run: int = 0  # a number that no other run has
+    spec_inode: int = 0  # of the file that it was submitted in
     submitted: float = 0.0  # Unix seconds, like the next two
     started: float | None = None
     ended: float | None = None
