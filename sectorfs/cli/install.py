@@ -241,11 +241,12 @@ def join(token_file: Path | None, **options: Any) -> None:
     for role, folder in zip(roles, folders, strict=True):
         _check_replaceable(folder, layout.config(role), invitation)
     layout.prepare()
+    is_new = not layout.config(invitation.role).exists()
     masters = trio.run(enrolment.join, invitation, folders)
     for role in roles:
         layout.write_config(role, invitation.name, invitation.security, masters, STANDBY_DATABASE)
     click.echo(f"Joined as the {invitation.role} {invitation.name}.")
-    if invitation.role is Role.MASTER:
+    if invitation.role is Role.MASTER and is_new:
         click.echo(
             f"Set `database` in {layout.config(Role.MASTER)} to that of the other masters, "
             "and add this host to `masters` in the cluster's configs."

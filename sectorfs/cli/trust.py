@@ -1,5 +1,6 @@
 """`sector cert`, `allow-slaves` and `audit`: which hosts are trusted, and what has happened."""
 
+import contextlib
 import time
 from datetime import datetime
 from pathlib import Path
@@ -9,10 +10,12 @@ import msgspec
 
 from sectorfs.cli.common import config_option, json_option, load_client_config, table
 from sectorfs.cli.security import apply, ask_security
+from sectorfs.errors import SectorError
 from sectorfs.protocol import security as protocol
 from sectorfs.protocol.security import AuditEntry, Event, Member
 from sectorfs.security.credentials import fingerprint, read_ca
 from sectorfs.wire.identity import Role
+from sectorfs.wire.tls import Credentials
 
 MEMBER_ROLE = click.Choice(
     [role.value for role in Role if role not in (Role.ACCOUNT, Role.ANONYMOUS)], False
@@ -65,7 +68,13 @@ def revoke(name: str, role: str | None, config: Path | None) -> None:
     \b
     sector cert revoke node2
     """
+    from sectorfs.security.revoked_masters import RevokedMasters
+
     apply(config, protocol.Revoke(name, Role(role) if role else None), f"Revoked {name}.")
+    # This host's next command must know, even if the security server is down by then.
+    with contextlib.suppress(SectorError):  # it may have revoked itself
+        masters = ask_security(config, protocol.WatchRevoked()).masters
+        RevokedMasters(Credentials(load_client_config(config).credentials)).add(masters)
 
 
 @cert.command()
@@ -82,12 +91,13 @@ def revoke(name: str, role: str | None, config: Path | None) -> None:
 def issue(role: str, name: str, folder: Path, data: Path) -> None:
     """On the security server's host, write credentials into FOLDER without a token.
 
-    This is the way back in when the admin's certificate has expired.
+    This is the way back in when the admin's certificate has expired, or the master's on this
+    host. Any other host whose certificate has expired joins again, with `sector token`.
 
     \b
     sudo sector cert issue admin head /var/lib/sector/credentials/admin
+    sudo sector cert issue master head /var/lib/sector/credentials/master
     """
-    import contextlib
     import os
 
     from sectorfs.security.audit import AuditLog

@@ -19,6 +19,7 @@ from sectorfs.errors import Fenced, SectorError, Unreachable
 from sectorfs.protocol.files import Abandon, Close, Create, Open, Opened
 from sectorfs.protocol.sessions import EndSession, Handle, Mutation, OpenSession, Welcome
 from sectorfs.security.renewal import keep_renewed, renew_if_due
+from sectorfs.security.revoked_masters import RevokedMasters
 from sectorfs.wire.messages import Reply, Request
 from sectorfs.wire.rpc import Routes
 from sectorfs.wire.tasks import open_background
@@ -141,12 +142,14 @@ async def open_client(
     """
     credentials = Credentials(config.credentials)
     opening = OpenSession(caches=caches, mount_point=mount_point)
-    session = Session(config.masters, credentials, routes or Routes(), opening)
+    revoked = RevokedMasters(credentials)
+    session = Session(config.masters, revoked, routes or Routes(), opening)
     async with open_background() as nursery, open_extent_io(credentials) as extents:
         if config.security:
             with contextlib.suppress(OSError):  # keep_renewed tries again, and reports
                 await renew_if_due(credentials, config.security)
             nursery.start_soon(keep_renewed, credentials, config.security)
+        nursery.start_soon(revoked.follow, config.security)
         nursery.start_soon(session.run)
         with trio.move_on_after(patience):
             await session.connected()

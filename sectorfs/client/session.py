@@ -9,11 +9,8 @@ from msgspec.structs import replace
 
 from sectorfs.errors import Fenced, SectorError, Unreachable
 from sectorfs.protocol.sessions import Handle, OpenSession, Reassert, Welcome
-from sectorfs.wire.control import dial
-from sectorfs.wire.identity import Role
+from sectorfs.security.revoked_masters import RevokedMasters
 from sectorfs.wire.rpc import Connection, Routes
-from sectorfs.wire.tasks import open_background
-from sectorfs.wire.tls import Credentials
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +21,7 @@ HANDLES_PER_PAGE = 4096
 
 class Session:
     def __init__(
-        self, masters: list[str], credentials: Credentials, routes: Routes, opening: OpenSession
+        self, masters: list[str], revoked: RevokedMasters, routes: Routes, opening: OpenSession
     ) -> None:
         self.welcome: Welcome | None = None
         self.handles: dict[int, Handle] = {}
@@ -33,7 +30,7 @@ class Session:
         self.on_lost: list[Callable[[], object]] = []  # the session has ended; a new one follows
         self.trouble: SectorError = Unreachable("not connected to a master")
         self._masters = masters
-        self._credentials = credentials
+        self._revoked = revoked
         self._routes = routes
         self._opening = opening
         self._connection: Connection | None = None
@@ -76,9 +73,7 @@ class Session:
             pause = min(pause * 1.5, SLOWEST_RETRY)
 
     async def _stay_with(self, address: str) -> None:
-        connection = await dial(address, self._credentials, Role.MASTER, self._routes)
-        async with open_background() as nursery:
-            nursery.start_soon(connection.run)
+        async with self._revoked.connect(address, self._routes) as connection:
             await self._open_or_resume(connection)
             for greet in self.on_connected:
                 await greet(connection)

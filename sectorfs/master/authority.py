@@ -96,7 +96,7 @@ class Authority:
         if request.version == self.policy.version:
             with trio.move_on_after(WATCH_SECONDS):
                 await self._new_policy.wait()
-        return Revoked(self.policy.version, self.policy.revoked)
+        return Revoked(self.policy.version, self.policy.revoked, self.policy.revoked_masters)
 
     def account(self, peer: Peer) -> Caller | None:
         return self._rules.account(peer)

@@ -45,6 +45,7 @@ class Policy(Message, frozen=True):
     recovery_public_key: bytes
     sealed_state: bytes  # from which `RecoveryKey.rebuild` makes the server's data folder
     revoked_slaves: list[str] = []  # the names that have not joined again
+    revoked_masters: list[int] = []  # those of `revoked` that were masters
 
 
 class WatchPolicy(Request[Policy | None], frozen=True):
@@ -56,10 +57,14 @@ class WatchPolicy(Request[Policy | None], frozen=True):
 class Revoked(Message, frozen=True):
     version: int
     lineages: list[int]
+    masters: list[int] = []  # those of them that were masters
 
 
 class WatchRevoked(Request[Revoked], frozen=True):
-    """To the master. Answers once the policy differs from `version`, or after some seconds."""
+    """To the master or the security server.
+
+    Answers once the policy differs from `version`, or after some seconds.
+    """
 
     version: int = -1
 
@@ -108,6 +113,7 @@ class Issued(Message, frozen=True):
 class Enrolled(Message, frozen=True):
     masters: list[str]
     certificates: list[Issued]  # in the order of the request's keys
+    revoked_masters: list[int] = []  # lineages
 
 
 class Login(Request[Enrolled], frozen=True):

@@ -9,6 +9,7 @@ from sectorfs.errors import SectorError, Unreachable
 from sectorfs.protocol.security import GetCa, Join, Login
 from sectorfs.security.certificates import new_key
 from sectorfs.security.credentials import fingerprint, save_credentials
+from sectorfs.security.revoked_masters import RevokedMasters
 from sectorfs.security.tokens import Token
 from sectorfs.wire.control import connect
 from sectorfs.wire.identity import Role
@@ -68,6 +69,7 @@ async def log_in(security: str, ca: bytes, name: str, password: str, folder: Pat
     private_key, public_key = new_key()
     enrolled = await ask_anonymously(security, ca, Login(name, password, public_key))
     save_credentials(folder, ca, private_key, enrolled.certificates[0])
+    RevokedMasters(Credentials(folder)).add(enrolled.revoked_masters)
     return enrolled.masters
 
 
@@ -79,4 +81,5 @@ async def join(token: Token, folders: list[Path]) -> list[str]:
     enrolled = await ask_anonymously(token.security, ca, request)
     for folder, (private_key, _), issued in zip(folders, keys, enrolled.certificates, strict=True):
         save_credentials(folder, ca, private_key, issued)
+        RevokedMasters(Credentials(folder)).add(enrolled.revoked_masters)
     return enrolled.masters

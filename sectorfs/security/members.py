@@ -4,6 +4,8 @@ import errno
 import hashlib
 import re
 import secrets
+from collections.abc import Collection
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -16,6 +18,16 @@ from sectorfs.security.tokens import JOIN_ROLES, SECRET_BYTES
 from sectorfs.wire.identity import Role
 
 MAX_TOKEN_SECONDS = DAY
+
+
+class Present(NamedTuple):
+    """The time, and the lineages that are connected to the security server then."""
+
+    now: float
+    connected: Collection[int] = ()
+
+    def is_at_work(self, member: Member) -> bool:
+        return member.expires >= self.now and member.lineage in self.connected
 
 
 def check_name(name: str) -> None:
@@ -47,13 +59,14 @@ def certify(
     return issued
 
 
-def invite(state: State, role: Role, name: str, seconds: int, now: float) -> bytes:
+def invite(state: State, role: Role, name: str, seconds: int, present: Present) -> bytes:
+    now = present.now
     check_name(name)
     if role not in JOIN_ROLES:
         raise SectorError(errno.EINVAL, f"a token is for one of: {', '.join(JOIN_ROLES)}")
     if not 0 < seconds <= MAX_TOKEN_SECONDS:
         raise SectorError(errno.EINVAL, "a token lasts between a second and a day")
-    _require_free(state, role, name)
+    _replaced_by(state, role, name, present)
     state.invitations = {key: old for key, old in state.invitations.items() if old.expires >= now}
     secret = secrets.token_bytes(SECRET_BYTES)
     state.invitations[_digest(secret)] = Invitation(role, name, int(now) + seconds)
@@ -70,12 +83,14 @@ def find_invitation(state: State, secret: bytes, now: float) -> Invitation:
     return invitation
 
 
-def join(state: State, secret: bytes, public_keys: list[bytes], now: float) -> list[Issued]:
+def join(state: State, secret: bytes, public_keys: list[bytes], present: Present) -> list[Issued]:
+    now = present.now
     invitation = find_invitation(state, secret, now)
     roles = JOIN_ROLES[invitation.role]
     if len(public_keys) != len(roles):
         raise SectorError(errno.EINVAL, f"the token is for a {invitation.role}: copy it unchanged")
-    _require_free(state, invitation.role, invitation.name)
+    for member in _replaced_by(state, invitation.role, invitation.name, present):
+        _mark_revoked(state, member)
     del state.invitations[_digest(secret)]
     return [
         certify(state, role, invitation.name, new_lineage(), key, now)
@@ -83,7 +98,7 @@ def join(state: State, secret: bytes, public_keys: list[bytes], now: float) -> l
     ]
 
 
-def revoke(state: State, name: str, role: Role | None) -> str:
+def revoke(state: State, name: str, role: Role | None, present: Present) -> str:
     """Returns what the audit log is to say. A slave takes its machine's SPE host with it."""
     roles = set(Role) - {Role.SECURITY} if role is None else JOIN_ROLES.get(role, (role,))
     live = [member for member in state.members.values() if not member.revoked]
@@ -98,30 +113,39 @@ def revoke(state: State, name: str, role: Role | None) -> str:
             errno.ENOENT, f"no certificate or token is named {quoted(name)}: see `sector cert list`"
         )
     for member in chosen:
-        if member.role in (Role.SECURITY, Role.ADMIN, Role.MASTER) and not any(
-            other.role is member.role and other not in chosen for other in live
-        ):
+        is_needed = member.role in (Role.SECURITY, Role.ADMIN) or (
+            member.role is Role.MASTER and present.is_at_work(member)
+        )
+        if is_needed and not any(one.role is member.role and one not in chosen for one in live):
             raise SectorError(
                 errno.EBUSY,
                 f"{quoted(name)} is the only {member.role}, and the cluster needs one: "
                 "add another first, or name one role with --role",
             )
-        state.members[member.lineage] = replace(member, revoked=True)
-        state.key_generation += member.role is Role.SLAVE
+        _mark_revoked(state, member)
     for key in tokens:
         del state.invitations[key]
     revoked = [str(member.role) for member in chosen] + ["token"] * len(tokens)
     return f"revoked {name}: {', '.join(revoked)}"
 
 
-def _require_free(state: State, role: Role, name: str) -> None:
-    for each in JOIN_ROLES[role]:
-        if find_member(state, each, name):
-            raise SectorError(
-                errno.EEXIST,
-                f"the {each} {quoted(name)} has already joined: choose another name, "
-                f"or first run `sector cert revoke {name} --role {role}`",
-            )
+def _mark_revoked(state: State, member: Member) -> None:
+    state.members[member.lineage] = replace(member, revoked=True)
+    state.key_generation += member.role is Role.SLAVE
+
+
+def _replaced_by(state: State, role: Role, name: str, present: Present) -> list[Member]:
+    """Who has that name, and gives way to a newcomer: one that has expired, or a stopped master."""
+    found = [member for each in JOIN_ROLES[role] if (member := find_member(state, each, name))]
+    may_give_way = role is Role.MASTER or any(member.expires < present.now for member in found)
+    if found and (not may_give_way or any(map(present.is_at_work, found))):
+        revoking = f"run `sector cert revoke {name} --role {role}`"
+        raise SectorError(
+            errno.EEXIST,
+            f"the {found[0].role} {quoted(name)} has already joined: choose another name, or "
+            f"first {'stop that master' if role is Role.MASTER else revoking}",
+        )
+    return found
 
 
 def _digest(secret: bytes) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import msgspec
 import trio
 
-from sectorfs.protocol.security import Applied, Policy, WatchPolicy
+from sectorfs.protocol.security import Applied, Policy, Revoked, WatchPolicy, WatchRevoked
 from sectorfs.security.recovery import seal
 from sectorfs.security.rules import Rules
 from sectorfs.security.state import State, StateFile
@@ -19,6 +19,7 @@ CONFIRM_SECONDS = 5.0
 def make_policy(state: State) -> Policy:
     slaves = [member for member in state.members.values() if member.role is Role.SLAVE]
     trusted = {slave.name for slave in slaves if not slave.revoked}
+    revoked = [member for member in state.members.values() if member.revoked]
     return Policy(
         version=state.version,
         cluster=state.cluster,
@@ -26,7 +27,8 @@ def make_policy(state: State) -> Policy:
         barred_uids=sorted(state.barred_uids),
         accounts_required=state.accounts_required,
         slave_ranges=state.slave_ranges,
-        revoked=[member.lineage for member in state.members.values() if member.revoked],
+        revoked=[member.lineage for member in revoked],
+        revoked_masters=[member.lineage for member in revoked if member.role is Role.MASTER],
         revoked_slaves=sorted({slave.name for slave in slaves} - trusted),
         key_generation=state.key_generation,
         recovery_public_key=state.recovery_public_key,
@@ -61,15 +63,22 @@ class Publisher:
     async def watch(self, request: WatchPolicy, master: Connection) -> Policy | None:
         self._in_force[master] = request.version
         self._wake()
-        with trio.move_on_after(WATCH_SECONDS):
-            while self.rules.policy.version == request.version:
-                await self._progress.wait()
-            return self.rules.policy
-        return None
+        return self.rules.policy if await self._wait_past(request.version) else None
+
+    async def watch_revoked(self, request: WatchRevoked, _: Connection) -> Revoked:
+        await self._wait_past(request.version)
+        policy = self.rules.policy
+        return Revoked(policy.version, policy.revoked, policy.revoked_masters)
 
     def forget(self, connection: Connection) -> None:
         if self._in_force.pop(connection, None) is not None:
             self._wake()
+
+    async def _wait_past(self, version: int) -> bool:
+        with trio.move_on_after(WATCH_SECONDS):
+            while self.rules.policy.version == version:
+                await self._progress.wait()
+        return self.rules.policy.version != version
 
     def _wake(self) -> None:
         self._progress.set()

@@ -11,6 +11,7 @@ from sectorfs.errors import SectorError
 from sectorfs.protocol.security import Revoked, WatchRevoked
 from sectorfs.security.credentials import lineage_of
 from sectorfs.security.gate import Gate
+from sectorfs.security.revoked_masters import RevokedMasters
 from sectorfs.wire.identity import Peer
 
 log = logging.getLogger(__name__)
@@ -21,6 +22,7 @@ RETRY_SECONDS = 0.5
 class Revocations:
     def __init__(self) -> None:
         self._lineages: frozenset[int] = frozenset()
+        self.masters: RevokedMasters | None = None  # a revoked one would leave itself out
         self._gate = Gate(self.check, lambda peer, why: log.warning("refused: %s", why))
         self.attend = self._gate.attend  # runs a connection until its peer is revoked
 
@@ -28,6 +30,8 @@ class Revocations:
         """Safe in any thread."""
         if lineage_of(peer.serial) in self._lineages:
             raise SectorError(errno.EACCES, f"the certificate of {peer} is revoked")
+        if self.masters:
+            self.masters.check(peer)
 
     async def follow(self, ask_master: Callable[[WatchRevoked], Awaitable[Revoked]]) -> NoReturn:
         version = -1

@@ -103,7 +103,7 @@ class Rules:
                 )
         elif lineage in self._revoked:
             raise SectorError(
-                errno.EACCES,
+                errno.EKEYREVOKED if role is Role.MASTER else errno.EACCES,  # it is to stop
                 f"the certificate of the {role} {quoted(name)} is revoked: "
                 "join again with a new token",
             )

@@ -62,7 +62,9 @@ class SecurityServer:
         self._route(protocol.GetCa, self._get_ca, *Role)
         self._route(protocol.Login, self._login, *Role)
         self._route(protocol.Join, self._join, *Role)
-        self._route(protocol.Renew, self._renew, *(set(Role) - {Role.ANONYMOUS}))
+        certified = set(Role) - {Role.ANONYMOUS}
+        self._route(protocol.Renew, self._renew, *certified)
+        self._route(protocol.WatchRevoked, self._publisher.watch_revoked, *certified)
         self._route(protocol.ChangePassword, self._change_password, *Role)
         self._route(protocol.WatchPolicy, self._publisher.watch, Role.MASTER)
         self._route(protocol.ReportAudit, self._report_audit, Role.MASTER)
@@ -151,6 +153,14 @@ class SecurityServer:
         self._throttle.succeeded(name, host)
         return state.accounts[name]
 
+    def _enrolled(self, certificates: list[Issued]) -> Enrolled:
+        revoked = self._publisher.rules.policy.revoked_masters
+        return Enrolled(self._config.masters, certificates, revoked)
+
+    def _present(self) -> members.Present:
+        connected = {lineage_of(connection.peer.serial) for connection in self._gate.connections}
+        return members.Present(time.time(), connected)
+
     def _issue(self, role: Role, name: str, lineage: int, public_key: bytes) -> Issued:
         state = self._file.read()
         return Issuer(state.cluster, state.ca_key).issue(
@@ -165,7 +175,7 @@ class SecurityServer:
         account = await self._authenticate(request.name, request.password, host)
         issued = self._issue(Role.ACCOUNT, account.name, account.lineage, request.public_key)
         self._audit.record(Event.LOGIN, Peer(Role.ACCOUNT, account.name, host=host), "logged in")
-        return Enrolled(self._config.masters, [issued])
+        return self._enrolled([issued])
 
     async def _join(self, request: protocol.Join, connection: Connection) -> Enrolled:
         host = connection.peer.host
@@ -173,9 +183,9 @@ class SecurityServer:
             invitation = members.find_invitation(state, request.secret, time.time())
             if invitation.role is Role.SLAVE:
                 check_address(host, state.slave_ranges, "a slave")
-            issued = members.join(state, request.secret, request.public_keys, time.time())
+            issued = members.join(state, request.secret, request.public_keys, self._present())
         self._changed(Peer(invitation.role, invitation.name, host=host), "joined with a token")
-        return Enrolled(self._config.masters, issued)
+        return self._enrolled(issued)
 
     async def _renew(self, request: protocol.Renew, connection: Connection) -> Issued:
         peer, now = connection.peer, time.time()
@@ -219,13 +229,16 @@ class SecurityServer:
 
     async def _make_token(self, request: protocol.MakeToken, admin: Connection) -> bytes:
         with self._file.change() as state:
-            secret = members.invite(state, request.role, request.name, request.seconds, time.time())
+            secret = members.invite(
+                state, request.role, request.name, request.seconds, self._present()
+            )
         self._changed(admin.peer, f"made a token for the {request.role} {request.name}")
         return secret
 
     async def _revoke(self, request: protocol.Revoke, admin: Connection) -> Applied:
         return await self._change(
-            admin.peer, lambda state: members.revoke(state, request.name, request.role)
+            admin.peer,
+            lambda state: members.revoke(state, request.name, request.role, self._present()),
         )
 
     async def _get_overview(

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import functools
+import itertools
 import os
 
 import trio
@@ -14,6 +15,7 @@ from sectorfs.protocol.cluster import ListSlaves, Register
 from sectorfs.protocol.links import Meet
 from sectorfs.security.credentials import read_identity
 from sectorfs.security.renewal import keep_renewed
+from sectorfs.security.revoked_masters import RevokedMasters
 from sectorfs.service import notify_ready, run_service
 from sectorfs.sizes import parse_size
 from sectorfs.slave.blobs import BlobShelf
@@ -30,9 +32,8 @@ from sectorfs.slave.store import Store
 from sectorfs.slave.upkeep import scrub, tend
 from sectorfs.slave.witness import Witness
 from sectorfs.wire.bulk import listen_locally
-from sectorfs.wire.control import connect, listen, port_of
-from sectorfs.wire.identity import Role
-from sectorfs.wire.tasks import open_tasks
+from sectorfs.wire.control import listen, port_of
+from sectorfs.wire.tasks import open_background, open_tasks
 from sectorfs.wire.tls import Credentials
 
 _ASKING_SECONDS = 10.0
@@ -68,6 +69,7 @@ async def _serve(
     unix, unix_address = listen_locally()
     async with open_extent_io(credentials) as io, open_tasks() as nursery:
         service = DataService(store, blobs, Relay(io))
+        service.revocations.masters = revoked = RevokedMasters(credentials)
         door = Door(service, credentials)
         meetings = Meetings(tcp.socket.getsockname()[0], door, credentials, nursery)
         orders = Orders(service, io)
@@ -85,23 +87,25 @@ async def _serve(
         nursery.start_soon(door.serve, tcp.socket)
         nursery.start_soon(door.serve, trio.socket.from_stdlib_socket(unix))
         nursery.start_soon(keep_renewed, credentials, config.security)
+        nursery.start_soon(revoked.follow, config.security)
         nursery.start_soon(tend, store, claim, membership.register_again)
         if rate := parse_size(config.scrub_rate):
             nursery.start_soon(scrub, store, rate)
         with metrics.reporting(lambda: of_slave(service, orders, membership)):
-            await membership.run(config.masters, credentials, functools.cache(notify_ready))
+            await membership.run(config.masters, revoked, functools.cache(notify_ready))
 
 
 async def _is_forgotten(config: SlaveConfig, name: str) -> bool:
     """Whether a master answers soon, and no longer lists this slave."""
-    credentials = Credentials(config.credentials)
+    revoked = RevokedMasters(Credentials(config.credentials))
     with trio.move_on_after(_ASKING_SECONDS):
-        while True:
-            for address in config.masters:
+        async with open_background() as nursery:
+            nursery.start_soon(revoked.follow, config.security)
+            for address in itertools.cycle(config.masters):
                 with contextlib.suppress(SectorError):
-                    async with connect(address, credentials, Role.MASTER) as master:
+                    async with revoked.connect(address) as master:
                         return all(s.info.name != name for s in await master.call(ListSlaves()))
-            await trio.sleep(0.25)
+                await trio.sleep(0.25 / len(config.masters))
     return False
 
 

@@ -13,16 +13,14 @@ import trio
 
 from sectorfs.errors import SectorError, Unreachable
 from sectorfs.protocol.cluster import HEARTBEAT_SECONDS, MAX_EXTENT_IDS, Heartbeat, Register
+from sectorfs.security.revoked_masters import RevokedMasters
 from sectorfs.security.tickets import Signer
 from sectorfs.slave.mark import read_mark, write_mark
 from sectorfs.slave.orders import Orders, on_disk
 from sectorfs.slave.service import DataService
-from sectorfs.wire.control import connect
-from sectorfs.wire.identity import Role
 from sectorfs.wire.messages import Reply, Request
 from sectorfs.wire.rpc import Connection
 from sectorfs.wire.tasks import open_background
-from sectorfs.wire.tls import Credentials
 
 log = logging.getLogger(__name__)
 
@@ -50,15 +48,13 @@ class Membership:
         service.store.disk.on_trouble = wake
 
     async def run(
-        self, masters: list[str], credentials: Credentials, on_registered: Callable[[], None]
+        self, masters: list[str], revoked: RevokedMasters, on_registered: Callable[[], None]
     ) -> None:
         pause = _LEAST_PAUSE
         complaints: set[str] = set()
         for address in itertools.cycle(masters):
             try:
-                async with connect(
-                    address, credentials, Role.MASTER, self._orders.routes
-                ) as master:
+                async with revoked.connect(address, self._orders.routes) as master:
                     await self._register(master)
                     log.info("registered with the master at %s", address)
                     on_registered()

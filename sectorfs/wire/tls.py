@@ -76,7 +76,11 @@ def distrust(error: BaseException) -> SectorError | None:
         why = "it rejects our certificate, which has expired or is another cluster's"
     else:
         return None
-    return SectorError(errno.EACCES, f"{why}: check the address and the clocks, or log in again")
+    return SectorError(
+        errno.EACCES,
+        f"{why}: check the address and the clocks. An account must then log in again, and a host "
+        "whose certificate has expired needs a new one: see `sector cert issue --help`",
+    )
 
 
 def require_role(peer: Peer, *roles: Role) -> None:

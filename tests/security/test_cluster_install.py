@@ -6,12 +6,17 @@ import os
 import re
 import shlex
 import subprocess
+import time
+import types
 
 import pytest
 
 from sectorfs.cli import processes
 from sectorfs.cli.ports import Ports
+from sectorfs.security import ca
+from sectorfs.security.certificates import DAY
 from sectorfs.security.recovery import RecoveryKey
+from sectorfs.wire.identity import Role
 from tests.support.cluster import PROGRAMS, Job
 from tests.support.waiting import wait_for
 
@@ -133,6 +138,39 @@ def test_hosts_join_run_a_job_and_one_is_revoked(hosts):
             assert "Traceback" not in text, text
             if "PRIVATE KEY" in text or "ca_key" in text:
                 assert path.stat().st_mode & 0o777 == 0o600, path
+
+
+def test_a_cluster_whose_certificates_have_expired_comes_back(hosts, monkeypatch):
+    def expire(host, role):
+        with monkeypatch.context() as patch:
+            patch.setattr(ca, "time", types.SimpleNamespace(time=lambda: time.time() - 200 * DAY))
+            ca.reissue_credentials(data, role, host, hosts.folder / host / "var/credentials" / role)
+
+    def issue(role):
+        hosts.sector(
+            "cert", "issue", role, "head", data.parent / "credentials" / role, "--data", data
+        )
+
+    ports = map("--port={}={}".format, ("security", "master"), hosts.ports.choose(0, 0))
+    advice = hosts.sector("init", "127.0.0.1", "--name", "head", *hosts.places("head"), *ports)
+    data = hosts.folder / "head/var/security"
+    for role in (Role.SECURITY, Role.ADMIN, Role.MASTER):
+        expire("head", role)
+    hosts.start("head", advice, "security")
+    assert "sector cert issue" in hosts.sector("token", "master", "head", check=False)
+    issue("admin")
+    assert "database" not in hosts.join("head", hosts.sector("token", "master", "head"))
+    hosts.start("head", advice, "master")
+    assert "stop that master" in hosts.sector("token", "master", "head", check=False)
+
+    hosts.join("node1", hosts.sector("token", "slave", "node1"))
+    expire("node1", Role.SLAVE)
+    hosts.start("node1", hosts.join("node1", hosts.sector("token", "slave", "node1")), "slave")
+
+    expire("head", Role.MASTER)
+    assert "certificate has expired" in hosts.sector("status", check=False)
+    issue("master")
+    assert re.search(r"^node1 +up", hosts.sector("status"), re.MULTILINE)
 
 
 @pytest.mark.parametrize("address", ["127.0.0.1:7500", "two words"])
