@@ -160,6 +160,14 @@ class Answers:
         """What `name` last led to, or 0."""
         return self._names.get(name, _UNBOUND).ino
 
+    def cached_until(self, name: Name) -> float:
+        """Until when the kernel may use the name without asking."""
+        return self._names.get(name, _UNBOUND).in_kernel_until
+
+    def renamed_to(self, name: Name, ino: int, now: float) -> None:
+        """After `moved_here`: what the kernel now takes the name for."""
+        self._names.put(name, _Binding(ino, in_kernel_until=self.cached_until(name)), now)
+
     def moved_here(self, names: list[Name], inos: list[int], now: float) -> None:
         """This mount has removed one name, or renamed one to another. They led to `inos`."""
         if not inos[0]:

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from sectorfs.client.files import Files
 from sectorfs.errors import SectorError
 from sectorfs.mount.answers import Answer, Answers, Name, Recent, Value
+from sectorfs.mount.held_names import TICK_SECONDS, HeldNames
 from sectorfs.mount.sizes import Sizes
 from sectorfs.protocol.namespace import FIRST_VIRTUAL_INO, JOBS_INO, Attr, Entry, GetAttr
 from sectorfs.protocol.sessions import CACHE_SECONDS, Caller, Invalidate
@@ -62,11 +63,17 @@ def _remember(recent: OrderedDict[int, Value], ino: int, value: Value, limit: in
         recent.popitem(last=False)
 
 
+async def _wait(event: trio.Event, until: float) -> None:
+    with trio.move_on_at(until):
+        await event.wait()
+
+
 class Caches:
     """No notice is sent without need, since each can cost the kernel a size: see `Sizes`."""
 
     def __init__(self, files: Files, nursery: trio.Nursery) -> None:
         self.answers = Answers()
+        self.held = HeldNames()
         self._files = files
         self._nursery = nursery
         self._attr_told: Recent[int, float] = Recent(CACHE_SECONDS)  # when, if not taken back
@@ -85,6 +92,7 @@ class Caches:
 
     def start(self) -> None:
         self._mounted = True
+        self._nursery.start_soon(self._count_ticks)
 
     def detach(self) -> None:
         self._mounted = False
@@ -122,6 +130,8 @@ class Caches:
     def tell_entry(self, name: Name, answer: Answer) -> pyfuse3.EntryAttributes:
         entry = self.tell_attr(answer)
         entry.entry_timeout = self.answers.note_name(name, answer, trio.current_time())
+        if not self.held.note(name, answer.attr):
+            entry.entry_timeout = 0
         if name[0] == JOBS_INO:
             entry.attr_timeout = 0
         return entry
@@ -145,7 +155,7 @@ class Caches:
                 told = to_kernel(attr, seconds)
             else:
                 told = self.tell_attr(Answer(attr, asked))
-            told.entry_timeout = seconds
+            told.entry_timeout = seconds if self.held.note((folder, entry.name), attr) else 0
             if not reply(entry, told):
                 break
             count += 1
@@ -187,11 +197,28 @@ class Caches:
                 if not self.attr_changed(ino):
                     nursery.start_soon(self._chase_attr, ino)
             for name in notice.entries:
+                ino = self.answers.ino_of(name)
                 if (until := self.answers.changed_elsewhere(name, now)) > now:
-                    nursery.start_soon(self._drop_name, name, until)
+                    nursery.start_soon(_wait, self.take_back(name, ino), until)
+                elif self.held.doubt(name, ino):
+                    self.take_back(name, ino)
             self._files.invalidate(notice.inos)
             for ino in self._drops.keys() & notice.inos:
                 nursery.start_soon(self._await_drop, ino, self._drops[ino], now + CACHE_SECONDS)
+
+    def take_back(self, name: Name, ino: int) -> trio.Event:
+        """Has the kernel drop a name that `ino` has lost. That takes the folder's lock, so once
+        the event is set, no rename is using the name."""
+        told, dropped = self.held.doubt(name, ino), trio.Event()
+
+        async def drop() -> None:
+            await self._in_thread(pyfuse3.invalidate_entry, *name)
+            if told:
+                self.held.dropped(name, ino, told)
+            dropped.set()
+
+        self._nursery.start_soon(drop)
+        return dropped
 
     def may_keep_pages(self, attr: Attr) -> bool:
         """For an open: whether the kernel's pages of the file are of this version."""
@@ -264,16 +291,10 @@ class Caches:
                 return
             await trio.sleep(0.001)
 
-    async def _drop_name(self, name: Name, until: float) -> None:
-        dropped = trio.Event()
-
-        async def drop() -> None:
-            await self._in_thread(pyfuse3.invalidate_entry, *name)
-            dropped.set()
-
-        self._nursery.start_soon(drop)
-        with trio.move_on_at(until):
-            await dropped.wait()
+    async def _count_ticks(self) -> None:
+        while True:
+            await trio.sleep(TICK_SECONDS)
+            self.held.tick()
 
     async def _in_thread(self, notify: Callable[..., None], *arguments: object) -> None:
         """For notices that wait for the kernel's locks, and so for our own handlers."""
