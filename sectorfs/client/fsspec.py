@@ -10,12 +10,15 @@ import stat
 import time
 import uuid
 from collections.abc import Awaitable, Callable
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
 from fsspec import AbstractFileSystem
+from fsspec.callbacks import DEFAULT_CALLBACK, Callback
+from fsspec.implementations.local import LocalFileSystem
 from fsspec.spec import AbstractBufferedFile
 
+from sectorfs.client import patterns
 from sectorfs.client.blocking import BlockingClient, shared_client
 from sectorfs.client.file import File
 from sectorfs.client.paths import local_umask
@@ -34,7 +37,7 @@ TYPES = {stat.S_IFREG: "file", stat.S_IFDIR: "directory"}
 class SectorFileSystem(AbstractFileSystem):  # type: ignore[misc]
     """`config` is the cluster's client.toml; by default, the one that `sector` would use.
 
-    Writing a file makes its missing folders.
+    Writing a file makes its missing folders. A name that exists is never taken for a pattern.
     """
 
     protocol = "sector"
@@ -53,6 +56,16 @@ class SectorFileSystem(AbstractFileSystem):  # type: ignore[misc]
     def info(self, path: str, **_: Any) -> dict[str, Any]:
         path = self._strip_protocol(path)
         return self._describe(path, self._stat(path, follow=False))
+
+    def lexists(self, path: str, **_: Any) -> bool:
+        """Raises if it cannot tell, since a name that seemed missing would become a pattern."""
+        try:
+            self._stat(path, follow=False)
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG):
+                raise
+            return False
+        return True
 
     def ls(self, path: str, detail: bool = True, **_: Any) -> list[Any]:
         path = self._strip_protocol(path)
@@ -92,15 +105,72 @@ class SectorFileSystem(AbstractFileSystem):  # type: ignore[misc]
         for top in reversed(self.expand_path(path)):
             self._remove(self.info(top), recursive, math.inf if maxdepth is None else maxdepth)
 
+    def glob(self, path: Any, maxdepth: int | None = None, **options: Any) -> Any:
+        return patterns.matches(self, os.fspath(path), maxdepth, **options)
+
+    def expand_path(
+        self, path: Any, recursive: bool = False, maxdepth: int | None = None, **_: Any
+    ) -> list[str]:
+        return patterns.expand(self, path, recursive, maxdepth)
+
+    def copy(
+        self,
+        path1: Any,
+        path2: Any,
+        recursive: bool = False,
+        maxdepth: int | None = None,
+        on_error: str | None = None,
+        **options: Any,
+    ) -> None:
+        pairs = patterns.pair(self, path1, self, path2, recursive, maxdepth)
+        super().copy(*pairs, recursive, on_error=on_error, **options)
+
+    def get(
+        self,
+        rpath: Any,
+        lpath: Any,
+        recursive: bool = False,
+        callback: Callback = DEFAULT_CALLBACK,
+        maxdepth: int | None = None,
+        **options: Any,
+    ) -> None:
+        pairs = patterns.pair(self, rpath, LocalFileSystem(), lpath, recursive, maxdepth)
+        super().get(*pairs, callback=callback, **options)
+
+    def put(
+        self,
+        lpath: Any,
+        rpath: Any,
+        recursive: bool = False,
+        callback: Callback = DEFAULT_CALLBACK,
+        maxdepth: int | None = None,
+        **options: Any,
+    ) -> None:
+        pairs = patterns.pair(LocalFileSystem(), lpath, self, rpath, recursive, maxdepth)
+        super().put(*pairs, callback=callback, **options)
+
     def mv(
         self, path1: Any, path2: Any, recursive: bool = False, maxdepth: int | None = None, **_: Any
     ) -> None:
-        if isinstance(path1, str) and maxdepth is None and self.exists(path1):
-            if self.isdir(path2) or path2.endswith("/"):
-                path2 = os.path.join(path2, os.path.basename(self._strip_protocol(path1)))
-            self.rename_exactly(path1, path2)
-        else:
-            super().mv(path1, path2, recursive, maxdepth)
+        if patterns.is_single(path1) and maxdepth is None and self.lexists(path1):
+            path1, target = self._strip_protocol(path1), self._strip_protocol(path2)
+            if target != path1 and (patterns.has_slash(path2) or self.isdir(target)):
+                target = os.path.join(target, os.path.basename(path1))
+            self.rename_exactly(path1, target)
+            return
+        sources, targets = patterns.pair(self, path1, self, path2, recursive, maxdepth)
+        moved: set[PurePosixPath] = set()
+        merged = []
+        for source, target in zip(sources, targets, strict=True):
+            if source == target or not moved.isdisjoint(PurePosixPath(source).parents):
+                continue
+            if stat.S_ISDIR(self._stat(source, follow=False).mode) and self.isdir(target):
+                merged.append(source)
+            else:
+                self.rename_exactly(source, target)
+                moved.add(PurePosixPath(source))
+        for folder in reversed(merged):
+            self.rmdir(folder)
 
     def rename_exactly(self, path: str, new_path: str) -> None:
         old, new = self._entry(path), self._entry(new_path, make_folders=True)
@@ -223,7 +293,8 @@ class SectorFile(AbstractBufferedFile):  # type: ignore[misc]
         self._file: File = fs._run(
             path, self._client.files.open, fs.opening(self._written_as, mode)
         )
-        super().__init__(fs, path, mode, size=self._file.attr.size, **options)
+        options["size"] = self._file.attr.size  # not the one that a pickled file brings along
+        super().__init__(fs, path, mode, **options)
 
     def _fetch_range(self, start: int, end: int) -> bytes:
         size = max(0, min(end, self.size) - start)

@@ -5,8 +5,8 @@ them all, so it can make a file there without asking. It takes a spare, which is
 that has never had a name, and sends the name with the first commit.
 
 Another session's request about the folder's names recalls the lease for good, and waits for it. A
-holder that is frozen or cut off keeps it until its session ends, as it keeps a lock. It makes a file
-without asking only if the master has answered it lately, so that its session cannot have ended.
+holder that is frozen or cut off keeps it until its session ends, as it keeps a lock. The holder
+uses it only while the master has answered lately, and so stops before its session can end.
 """
 
 from sectorfs.protocol.files import Naming, Opened

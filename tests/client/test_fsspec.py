@@ -2,6 +2,7 @@ import os
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 import fsspec
 import pytest
@@ -115,6 +116,94 @@ def test_removing_a_tree_does_not_follow_its_links(fs, top, folder):
     fs.mv(f"{top}/doomed", f"{top}/moved")
     fs.rm(f"{top}/moved", recursive=True)
     assert fs.find(top) == [f"{top}/precious/file[1]"]
+
+
+def contents(folder):
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): path.read_text() for path in files}
+
+
+def with_twins(folder, name):
+    """Beside each odd name is one that it would match as a pattern. Each file holds its path."""
+    for path in (f"{name}/{name}", f"{name}/run1", f"run1/{name}", "run1/run1"):
+        (folder / path).parent.mkdir(exist_ok=True)
+        (folder / path).write_text(path)
+    return contents(folder)
+
+
+odd_names = pytest.mark.parametrize("name", ["run[1]", "run?", "*"])
+
+
+@odd_names
+def test_a_name_that_exists_is_read_and_not_what_it_matches(fs, options, top, folder, name):
+    with_twins(folder, name)
+    path = f"{top}/{name}/{name}"
+    assert fs.cat(path) == f"{name}/{name}".encode()
+    assert fs.glob(path) == list(fs.glob(path, detail=True)) == [path]
+    assert fs.glob(f"{top}/{name}/r*1") == [f"{top}/{name}/run1"]
+    assert set(fs.expand_path(f"{top}/{name}", True)) == {
+        f"{top}/{name}",
+        path,
+        f"{top}/{name}/run1",
+    }
+    for url in (f"sector://{path}", [f"sector://{path}"]):
+        assert [file.path for file in fsspec.open_files(url, **options)] == [path]
+
+
+@odd_names
+def test_a_name_that_exists_is_removed_and_not_what_it_matches(fs, top, folder, name):
+    before = with_twins(folder, name)
+    fs.rm([f"{top}/run1/{name}"])
+    fs.rm(f"{top}/{name}", recursive=True)
+    assert contents(folder) == {"run1/run1": before["run1/run1"]}
+
+
+@odd_names
+@pytest.mark.parametrize("method", ["copy", "mv", "get", "put"])
+def test_a_name_that_exists_is_copied_like_any_other(fs, top, folder, tmp_path, method, name):
+    here, there = (tmp_path, str(tmp_path)), (folder, top)
+    source, source_path = here if method == "put" else there
+    target, target_path = here if method == "get" else there
+    with_twins(source, name)
+    (target / "out").mkdir()
+    getattr(fs, method)(f"{source_path}/run1/{name}", f"{target_path}/out/file")
+    getattr(fs, method)(f"{source_path}/{name}", f"{target_path}/out", recursive=True)
+    expected = {path: path for path in (f"{name}/{name}", f"{name}/run1")}
+    assert contents(target / "out") == {"file": f"run1/{name}", **expected}
+    assert (source / "run1/run1").exists()
+
+
+def test_a_move_by_pattern_or_list_loses_nothing(fs, top, folder):
+    for path in ("in/a[1]", "in/a1", "in/deep/er/file", "one/file", "out/deep/kept"):
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        (folder / path).write_text(path)
+    fs.mv(f"{top}/in/", f"{top}/out", recursive=True, maxdepth=1)
+    assert sorted(contents(folder / "in")) == ["deep/er/file"]
+    (folder / "in/more").write_text("more")
+    fs.mv(f"{top}/in/*", f"{top}/out", recursive=True)
+    fs.mv([f"{top}/one"], [f"{top}/out/two"], recursive=True)
+    moved = ["a1", "a[1]", "deep/er/file", "deep/kept", "more", "two/file"]
+    assert sorted(contents(folder)) == [f"out/{path}" for path in moved]
+
+
+def test_paths_may_be_path_objects(fs, top, folder, tmp_path):
+    (folder / "tree").mkdir()
+    (folder / "file").write_text("text")
+    fs.mv(Path(top, "file"), Path(top, "moved"))
+    fs.mv(f"{top}/moved", Path(top, "tree"))
+    fs.mv(Path(top, "tree"), f"{top}/renamed")
+    fs.copy(Path(top, "renamed"), Path(top, "copy"), recursive=True)
+    fs.get(Path(top, "copy/moved"), tmp_path / "got")
+    fs.put(tmp_path / "got", Path(top, "back"))
+    assert contents(folder) == dict.fromkeys(["renamed/moved", "copy/moved", "back"], "text")
+
+
+def test_a_pickled_open_file_reads_on_from_where_it_was(fs, top, folder):
+    (folder / "file").write_text("0123456789")
+    with fs.open(f"{top}/file") as file:
+        file.read(4)
+        with pickle.loads(pickle.dumps(file)) as twin:
+            assert twin.read() == file.read() == b"456789"
 
 
 def test_a_forked_child_gets_a_client_of_its_own(cluster, top, folder):
