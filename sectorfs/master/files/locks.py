@@ -4,12 +4,15 @@ A lock belongs to an owner in a session. An owner's locks on a file never overla
 one kind that touch are one lock.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import bisect
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from sectorfs.protocol.files import Lock, LockKind
+
+Owner = tuple[bytes, int, bool]  # a session, the kernel's owner there, and whether of flock locks
 
 
 class Claim(NamedTuple):
@@ -19,57 +22,115 @@ class Claim(NamedTuple):
     lock: Lock
 
     @property
-    def owner(self) -> tuple[bytes, int, bool]:
+    def owner(self) -> Owner:
         return self.session, self.lock.owner, self.lock.flock
 
-
-def conflicts(held: Iterable[Claim], wanted: Claim) -> Iterator[Claim]:
-    lock = wanted.lock
-    for claim in held if lock.kind else ():
-        other = claim.lock
-        if (
-            other.flock == lock.flock
-            and claim.owner != wanted.owner
-            and other.start < lock.end
-            and lock.start < other.end
-            and LockKind.EXCLUSIVE in (lock.kind, other.kind)
-        ):
-            yield claim
+    def excludes(self, other: "Claim") -> bool:
+        one, two = self.lock, other.lock
+        return (
+            one.start < two.end
+            and two.start < one.end
+            and one.flock == two.flock
+            and LockKind.EXCLUSIVE in (one.kind, two.kind)
+            and self.owner != other.owner
+        )
 
 
-def applied(held: Iterable[Claim], wanted: Claim) -> list[Claim]:
-    """The file's locks once `wanted`, which meets no conflict, is set."""
-    session, lock = wanted
-    start, end = lock.start, lock.end
-    result = []
-    for claim in held:
-        old = claim.lock
-        if claim.owner != wanted.owner or old.end < lock.start or lock.end < old.start:
-            result.append(claim)
-        elif old.kind == lock.kind:
-            start, end = min(start, old.start), max(end, old.end)
-        else:
+class FileLocks:
+    """The locks on one file. A request looks only at those near its range."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        # Each lock is in one list of each, and the lists are in order of start.
+        self._by_session: dict[bytes, dict[Owner, list[Claim]]] = {}
+        self._by_class: dict[tuple[bool, LockKind, int], list[Claim]] = {}
+
+    def of_session(self, session: bytes) -> list[Claim]:
+        return [claim for own in self._by_session.get(session, {}).values() for claim in own]
+
+    def conflicts(self, wanted: Claim) -> Iterator[Claim]:
+        lock = wanted.lock
+        for (flock, kind, bits), claims in self._by_class.items() if lock.kind else ():
+            if flock == lock.flock and LockKind.EXCLUSIVE in (kind, lock.kind):
+                first = bisect.bisect_right(claims, lock.start - (1 << bits), key=_start)
+                for index in range(first, bisect.bisect_left(claims, lock.end, key=_start)):
+                    if claims[index].excludes(wanted):
+                        yield claims[index]
+
+    def change_for(self, wanted: Claim) -> tuple[list[Claim], list[Claim]]:
+        """The locks that go and those that come, when `wanted` meets no conflict and is set."""
+        session, lock = wanted
+        own = self._by_session.get(session, {}).get(wanted.owner, [])
+        first = bisect.bisect_left(own, lock.start, key=lambda claim: claim.lock.end)
+        touched = own[first : bisect.bisect_right(own, lock.end, key=_start)]
+        start, end, result = lock.start, lock.end, []
+        for _, old in touched:
+            if old.kind == lock.kind:
+                start, end = min(start, old.start), max(end, old.end)
+                continue
             if old.start < lock.start:
                 result.append(Claim(session, replace(old, end=lock.start)))
             if lock.end < old.end:
                 result.append(Claim(session, replace(old, start=lock.end)))
-    if lock.kind:
-        result.append(Claim(session, replace(lock, start=start, end=end)))
-    return sorted(result, key=lambda claim: claim.lock.start)
+        if lock.kind:
+            result.append(Claim(session, replace(lock, start=start, end=end)))
+        return (
+            [claim for claim in touched if claim not in result],
+            [claim for claim in result if claim not in touched],
+        )
+
+    def change(self, going: Iterable[Claim], coming: Iterable[Claim]) -> None:
+        for claim in going:
+            owners = self._by_session[claim.session]
+            _remove(owners[claim.owner], claim)
+            _remove(self._by_class[_class_of(claim)], claim)
+            if not self._by_class[_class_of(claim)]:
+                del self._by_class[_class_of(claim)]
+            if not owners[claim.owner]:
+                del owners[claim.owner]
+            if not owners:
+                del self._by_session[claim.session]
+            self.count -= 1
+        for claim in coming:
+            own = self._by_session.setdefault(claim.session, {}).setdefault(claim.owner, [])
+            bisect.insort(own, claim, key=_order)
+            bisect.insort(self._by_class.setdefault(_class_of(claim), []), claim, key=_order)
+            self.count += 1
 
 
 def would_deadlock(
-    held: Mapping[int, Sequence[Claim]], waiting: Iterable[tuple[int, Claim]], ino: int, new: Claim
+    held: Mapping[int, FileLocks],
+    waits: Mapping[Owner, Iterable[tuple[int, Claim]]],
+    ino: int,
+    new: Claim,
 ) -> bool:
     """Whether `new` would wait, through others, for its own owner. Never so for flock."""
-    waits: dict[tuple[bytes, int, bool], list[tuple[int, Claim]]] = {}
-    for wait in waiting:
-        waits.setdefault(wait[1].owner, []).append(wait)
+    seen = set()
     ahead = [] if new.lock.flock else [(ino, new)]
     while ahead:
         ino, wanted = ahead.pop()
-        for blocker in conflicts(held.get(ino, ()), wanted):
+        for blocker in held[ino].conflicts(wanted) if ino in held else ():
             if blocker.owner == new.owner:
                 return True
-            ahead += waits.pop(blocker.owner, ())
+            if blocker.owner not in seen:
+                seen.add(blocker.owner)
+                ahead += waits.get(blocker.owner, ())
     return False
+
+
+def _class_of(claim: Claim) -> tuple[bool, LockKind, int]:
+    """Locks of about one length, so that those which reach into a range start just before it."""
+    lock = claim.lock
+    return lock.flock, lock.kind, (lock.end - lock.start).bit_length()
+
+
+def _start(claim: Claim) -> int:
+    return claim.lock.start
+
+
+def _order(claim: Claim) -> tuple[int, Owner]:
+    return claim.lock.start, claim.owner
+
+
+def _remove(claims: list[Claim], claim: Claim) -> None:
+    del claims[bisect.bisect_left(claims, _order(claim), key=_order)]

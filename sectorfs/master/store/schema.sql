@@ -90,3 +90,11 @@ CREATE TABLE runs (
     run BLOB NOT NULL,
     claim BLOB NOT NULL
 );
+
+-- version 2
+
+-- A row for each lock, packed in a list. The master splits a row that has several when it starts.
+CREATE TABLE single_locks (id INTEGER PRIMARY KEY, ino INTEGER NOT NULL, held BLOB NOT NULL);
+INSERT INTO single_locks SELECT -ino, ino, held FROM locks;
+DROP TABLE locks;
+ALTER TABLE single_locks RENAME TO locks;

@@ -1,3 +1,4 @@
+import contextlib
 import errno
 
 import pytest
@@ -5,7 +6,8 @@ import trio
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sectorfs.master.files.locks import Claim, applied, conflicts
+from sectorfs.master.files.locks import Claim, FileLocks
+from sectorfs.master.store.schema import installed_schemas, migrate
 from sectorfs.protocol.files import (
     LOCK_END,
     CancelLockWait,
@@ -15,7 +17,14 @@ from sectorfs.protocol.files import (
     LockKind,
     SetLock,
 )
-from tests.support.master import SESSION_TIMEOUT, on_both_stores, refused
+from sectorfs.wire.framing import pack
+from tests.support.master import (
+    SESSION_TIMEOUT,
+    on_both_stores,
+    open_database,
+    open_master,
+    refused,
+)
 
 NONE, SHARED, EXCLUSIVE = LockKind
 
@@ -39,7 +48,7 @@ claims = st.builds(
 
 @given(st.lists(claims, max_size=30))
 def test_the_table_agrees_with_a_lock_on_each_byte(history):
-    held, model = [], {}
+    table, model = FileLocks(), {}
     for claim in history:
         kind, span = claim.lock.kind, range(claim.lock.start, claim.lock.end)
         blocked = kind is not NONE and any(
@@ -47,11 +56,13 @@ def test_the_table_agrees_with_a_lock_on_each_byte(history):
             for (owner, at), other in model.items()
             if EXCLUSIVE in (kind, other)
         )
-        assert any(conflicts(held, claim)) == blocked
+        assert any(table.conflicts(claim)) == blocked
         if not blocked:
-            held = applied(held, claim)
+            table.change(*table.change_for(claim))
             model |= {(claim.owner, at): kind for at in span}
             model = {key: kind for key, kind in model.items() if kind is not NONE}
+        held = table.of_session(b"a") + table.of_session(b"b")
+        assert len(held) == table.count
         found = [
             ((c.owner, at), c.lock.kind) for c in held for at in range(c.lock.start, c.lock.end)
         ]
@@ -128,3 +139,61 @@ async def test_a_reader_may_take_an_exclusive_flock_until_it_closes(alice, bob, 
     assert await bob.call(FindConflict(handles[1], lock(SHARED, flock=True)))
     await alice.close(reader)
     assert not await bob.call(FindConflict(handles[1], lock(SHARED, flock=True)))
+
+
+def test_a_request_looks_only_at_the_locks_near_it(monkeypatch):
+    table, looks, excludes = FileLocks(), [], Claim.excludes
+    monkeypatch.setattr(Claim, "excludes", lambda *pair: looks.append(1) or excludes(*pair))
+    for number in range(2000):
+        claim = Claim(
+            b"a", lock((SHARED, EXCLUSIVE)[number % 2], 9 * number, 9 * number + 8, number)
+        )
+        assert not any(table.conflicts(claim))
+        table.change(*table.change_for(claim))
+    assert table.count == 2000 and len(looks) <= 2000
+
+
+async def test_a_lock_writes_as_little_among_many_as_alone(master, alice, handles):
+    written = []
+    master.term.store.on_commit = lambda _, log: written.append(len(pack(log)))
+    for number in range(200):
+        await alice.call(SetLock(handles[0], lock(EXCLUSIVE, 2 * number, 2 * number + 1)))
+    assert master.count("locks") == 200 and max(written[100:]) < 2 * written[1]
+    await alice.call(SetLock(handles[0], lock(NONE)))
+    assert master.count("locks") == 0
+
+
+async def test_a_release_serves_every_waiter_that_it_frees(alice, bob, handles):
+    async def take(kind, start, owner):
+        await bob.call(SetLock(handles[1], lock(kind, start, start + 1, owner), wait=60))
+        served.append(owner)
+
+    served = []
+    await alice.call(SetLock(handles[0], lock(EXCLUSIVE)))
+    async with trio.open_nursery() as nursery:
+        for owner, wish in enumerate([(EXCLUSIVE, 0), (EXCLUSIVE, 0), (SHARED, 1), (SHARED, 1)]):
+            nursery.start_soon(take, *wish, owner)
+            await trio.sleep(1)
+        await alice.call(SetLock(handles[0], lock(NONE)))
+        await trio.sleep(1)
+        assert sorted(served) == [0, 2, 3]
+        await bob.call(SetLock(handles[1], lock(NONE, owner=0)))
+
+
+@on_both_stores
+async def test_the_locks_of_the_first_schema_still_hold(database):
+    claims = [Claim(b"earlier", lock(EXCLUSIVE, start, start + 1)) for start in (1, 3)]
+    first = {part: text.split("-- version 2")[0] for part, text in installed_schemas().items()}
+    with contextlib.closing(open_database(database)) as old:
+        migrate(old, first)
+        old.execute("BEGIN")
+        old.execute("INSERT INTO sessions VALUES (?, 'admin host 0', 0)", (b"earlier",))
+        old.execute("INSERT INTO locks VALUES (4, ?)", (pack(claims),))
+        old.commit()
+    async with open_master(database) as master:
+        visitor = await master.visit()
+        handle = (await visitor.create("f")).handle
+        for _, held in claims:
+            found = await visitor.call(FindConflict(handle, lock(SHARED, held.start, held.end)))
+            assert (found.start, found.end) == (held.start, held.end)
+        assert master.count("locks") == 2
