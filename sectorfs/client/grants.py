@@ -1,10 +1,12 @@
 """Sharing a session's grant among its writers.
 
-The master deletes uncommitted extents only when their grant closes. So a grant under which a
-write was abandoned takes no new writers, and is closed when its last writer lets go.
+Until a grant closes, the master keeps the uncommitted extents under it, and a tombstone for each
+deleted one. So a grant retires when a write under it is abandoned, and also when it is idle or
+old: it takes no new writers, and is closed when its last writer lets go.
 """
 
 import contextlib
+import math
 import time
 from typing import TYPE_CHECKING
 
@@ -17,12 +19,15 @@ if TYPE_CHECKING:
     from sectorfs.client.client import Client
 
 RENEW_AFTER = 120.0  # seconds; well within a signature's life
+IDLE_SECONDS = 5.0
+LONGEST_SERVICE = 60.0  # seconds
 
 
 class SharedGrant:
     def __init__(self, grants: "Grants", grant: Grant) -> None:
         self.writers = 0
-        self.wasteful = False
+        self.retired = False
+        self.used = trio.current_time()
         self._grants = grants
         self._grant = grant
         self._signed = time.time()
@@ -37,9 +42,15 @@ class SharedGrant:
     def release(self, *, wasted: bool = False) -> None:
         """`wasted` says that something written, or tried, will never be committed."""
         self.writers -= 1
-        self.wasteful |= wasted
-        if self.wasteful and not self.writers:
+        self.used = trio.current_time()
+        self.retired |= wasted
+        if self.retired and not self.writers:
             self._grants.close_soon(self._grant)
+
+    def retire(self) -> None:
+        if not self.retired and not self.writers:
+            self._grants.close_soon(self._grant)
+        self.retired = True
 
 
 class Grants:
@@ -52,19 +63,28 @@ class Grants:
 
     async def acquire(self) -> SharedGrant:
         """Release it once all that was written under it is committed or given up."""
-        while self._current is None or self._current.wasteful:
+        while self._current is None or self._current.retired:
             async with self._opening:
-                if self._current is None or self._current.wasteful:
+                if self._current is None or self._current.retired:
                     self._current = SharedGrant(self, await self.client.call(OpenGrant()))
+                    self._nursery.start_soon(self._retire_in_time, self._current)
         self._current.writers += 1
         return self._current
 
     def close_soon(self, grant: Grant) -> None:
         self._nursery.start_soon(self._close, grant)
 
+    async def _retire_in_time(self, shared: SharedGrant) -> None:
+        latest = trio.current_time() + LONGEST_SERVICE
+        while not shared.retired:
+            await trio.sleep(IDLE_SECONDS)
+            now = trio.current_time()
+            if now >= latest or (not shared.writers and now >= shared.used + IDLE_SECONDS):
+                shared.retire()
+
     async def _close(self, grant: Grant) -> None:
         with contextlib.suppress(SectorError):  # it closes with the session in any case
-            await self.client.call(CloseGrant(grant.id))
+            await self.client.call(CloseGrant(grant.id), seconds=math.inf)
 
     def _forget(self) -> None:
         self._current = None

@@ -26,8 +26,8 @@ class _JobGrants(Grants):
 
     def close(self) -> None:
         self.client.session.on_lost.remove(self._forget)
-        if self._current and not self._current.wasteful:
-            self.close_soon(self._current._grant)
+        if self._current:
+            self._current.retire()
 
 
 class DaskEngine:

@@ -22,7 +22,13 @@ class Backlog:
     spoiled: dict[bytes, bool] = field(default_factory=dict)
     closed_grants: set[bytes] = field(default_factory=set)
     needs_inventory: bool = True
+    in_inventory: bool = False  # one has begun, and none has finished since
     awaits_commits: bool = True  # it may hold writes that are yet to be committed; for a drain
+
+    @property
+    def is_swept(self) -> bool:
+        """Whether the slave holds nothing that is known to be garbage."""
+        return not (self.needs_inventory or self.in_inventory or self.doomed)
 
     def doom(self, extent: bytes, length: int = GUESSED_LENGTH) -> None:
         if len(self.doomed) >= MAX_QUEUED:

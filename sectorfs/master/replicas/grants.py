@@ -4,6 +4,8 @@ Such an extent is garbage only if this database saw it released, or saw its gran
 database that turns out to be behind the slaves forgets its grants, so whatever came after it
 ends in quarantine. So does what it releases of the earlier data, which the right database may
 still need, until an admin accepts it.
+
+Only open grants have rows. Grants are numbered in series, so a closed one is known by its number.
 """
 
 import enum
@@ -18,6 +20,9 @@ from sectorfs.protocol.extents import EXTENT_ID_BYTES, GRANT_ID_BYTES
 log = logging.getLogger(__name__)
 
 TERM_ID_BYTES = 8
+_COUNT_BYTES = 3  # of a grant's id, after its series' prefix
+_PREFIX_BYTES = GRANT_ID_BYTES - _COUNT_BYTES
+_LAST_COUNT = 256**_COUNT_BYTES - 1
 _BEHIND = "behind_the_slaves"
 _CLOSED = b""
 _SERVING = -1
@@ -34,6 +39,7 @@ class Grants:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._term = os.urandom(TERM_ID_BYTES)
+        self._may_have_ownerless = True  # tombstones whose grant this database has forgotten
         self.is_behind = bool(store.setting(_BEHIND))
         with store.transaction():
             sql = "UPDATE terms SET last_commit = ? WHERE last_commit = ?"
@@ -75,7 +81,18 @@ class Grants:
         return self.is_behind and self._owner(extent[:GRANT_ID_BYTES]) is None
 
     def open(self, session: bytes) -> bytes:
-        grant = os.urandom(GRANT_ID_BYTES)
+        # Each term has its own series, since a copy of the database may count on by itself.
+        sql = "SELECT prefix, issued FROM grant_series WHERE term = ? AND issued < ?"
+        series = self._store.row(sql, self._term, _LAST_COUNT)
+        prefix, issued = series or (os.urandom(_PREFIX_BYTES), 0)
+        self._store.write(
+            "INSERT INTO grant_series VALUES (?, ?, ?) "
+            "ON CONFLICT (prefix) DO UPDATE SET issued = excluded.issued",
+            prefix,
+            issued + 1,
+            self._term,
+        )
+        grant: bytes = prefix + (issued + 1).to_bytes(_COUNT_BYTES)
         self._store.write("INSERT INTO grants VALUES (?, ?, ?)", grant, session, self._term)
         return grant
 
@@ -96,15 +113,29 @@ class Grants:
         """Whether it was open."""
         if self._owner(grant) != session:
             return False
-        self._store.write("UPDATE grants SET session = ? WHERE id = ?", _CLOSED, grant)
+        if self._was_issued(grant):
+            self._store.write("DELETE FROM grants WHERE id = ?", grant)
+        else:  # from before there were series
+            self._store.write("UPDATE grants SET session = ? WHERE id = ?", _CLOSED, grant)
         last = grant.ljust(EXTENT_ID_BYTES, b"\xff")
         self._store.write("DELETE FROM tombstones WHERE extent BETWEEN ? AND ?", grant, last)
         return True
 
     def bury(self, extent: bytes) -> None:
         """Its receipts stay valid, so without this it could be committed after its deletion."""
-        if self._owner(extent[:GRANT_ID_BYTES]) != _CLOSED:
+        if (owner := self._owner(extent[:GRANT_ID_BYTES])) != _CLOSED:
             self._store.write("INSERT INTO tombstones VALUES (?)", extent)
+            self._may_have_ownerless |= owner is None
+
+    def drop_ownerless_tombstones(self) -> None:
+        """For when no slave has anything left to delete. Nothing can be committed under a grant
+        that was forgotten, so its tombstones serve only to tell garbage from what is unknown."""
+        if self._may_have_ownerless and not self.is_behind:
+            self._may_have_ownerless = False
+            self._store.write(
+                "DELETE FROM tombstones "
+                f"WHERE substr(extent, 1, {GRANT_ID_BYTES}) NOT IN (SELECT id FROM grants)"
+            )
 
     def is_buried(self, extent: bytes) -> bool:
         return bool(self._store.row("SELECT 1 FROM tombstones WHERE extent = ?", extent))
@@ -119,7 +150,14 @@ class Grants:
 
     def _owner(self, grant: bytes) -> bytes | None:
         owner: bytes | None = self._store.value("SELECT session FROM grants WHERE id = ?", grant)
-        return owner
+        return _CLOSED if owner is None and self._was_issued(grant) else owner
+
+    def _was_issued(self, grant: bytes) -> bool:
+        sql = "SELECT issued FROM grant_series WHERE prefix = ?"
+        issued = self._store.value(sql, grant[:_PREFIX_BYTES]) or 0
+        return 0 < int.from_bytes(grant[_PREFIX_BYTES:]) <= issued
 
     def _forget_earlier(self) -> None:
         self._store.write("DELETE FROM grants WHERE term <> ?", self._term)
+        self._store.write("DELETE FROM grant_series WHERE term <> ?", self._term)
+        self._may_have_ownerless = True

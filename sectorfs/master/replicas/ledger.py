@@ -162,6 +162,10 @@ class Ledger:
         if self._grants.close(grant, session):
             self._store.after(sweep)
 
+    def tidy(self) -> None:
+        if all(slave.up and slave.backlog.is_swept for slave in self._roster.slaves.values()):
+            self._grants.drop_ownerless_tombstones()
+
     def _tickets(self, rows: Sequence[SliceRow], now: float) -> dict[tuple[bytes, int], Ticket]:
         """By extent and offset. Slices that adjoin share one, since a ticket for a whole extent
         lets a reader on the slave's host read it directly."""

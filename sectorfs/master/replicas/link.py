@@ -120,10 +120,11 @@ class Link:
         due = 0.0
         while True:
             if self._backlog.needs_inventory or trio.current_time() > due:
-                self._backlog.needs_inventory = False
+                self._backlog.needs_inventory, self._backlog.in_inventory = False, True
                 due = trio.current_time() + 60
                 with self._tolerating_refusal():
                     await self.survey(Survey(), routine=True)
+                    self._backlog.in_inventory = False
                     due = trio.current_time() + INVENTORY_SECONDS
             await trio.sleep(5 * POLL_SECONDS)
 

@@ -43,3 +43,12 @@ CREATE TABLE policy_walks (id INTEGER PRIMARY KEY, ino INTEGER NOT NULL);
 -- The host that a slave is on: see hosts.py.
 ALTER TABLE slaves ADD COLUMN failure_domain TEXT NOT NULL DEFAULT '';
 UPDATE slaves SET failure_domain = host;
+
+-- version 3
+
+-- A grant's id is a series' prefix and a count. One that was issued, and has no row, is closed.
+CREATE TABLE grant_series (
+    prefix BLOB PRIMARY KEY,
+    issued INTEGER NOT NULL,
+    term BLOB NOT NULL
+) WITHOUT ROWID;

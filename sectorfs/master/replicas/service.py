@@ -69,6 +69,7 @@ class Replicas:
             nursery.start_soon(self._follow_topology)
             while True:
                 await run_in_turns(self.core.policies.walk())
+                self.core.ledger.tidy()
                 await trio.sleep(WATCH_SECONDS)
 
     def location(self, host: str) -> str:

@@ -5,9 +5,10 @@ import msgspec
 import pytest
 
 from sectorfs.errors import SectorError
+from sectorfs.master.replicas.grants import Stray
 from sectorfs.master.replicas.reconciler import Survey
 from sectorfs.protocol.cluster import Findings
-from sectorfs.protocol.extents import Slice
+from sectorfs.protocol.extents import GRANT_ID_BYTES, Slice
 from sectorfs.protocol.namespace import ROOT_INO, WORK_INO
 from tests.master.replicas.simulation import MIB, SESSION
 
@@ -157,6 +158,59 @@ def test_a_slave_that_missed_a_deletion_catches_up_after_a_master_restart(make_w
     world.start_master()
     world.settle()
     assert not any(world.disks.values())
+
+
+def rows(world, table):
+    return world.store.value(f"SELECT COUNT(*) FROM {table}")
+
+
+def test_a_closed_grant_leaves_no_row_and_its_receipts_stay_void(make_world):
+    world = make_world()
+    world.commit(ino := world.make(), extent := world.upload(ino))
+    world.remove(ino)
+    assert (rows(world, "grants"), rows(world, "tombstones")) == (1, 1)
+    world.core.ledger.close_grant(world.grant, SESSION)
+    assert (rows(world, "grants"), rows(world, "tombstones")) == (0, 0)
+    for _ in range(2):
+        assert world.core.grants.open(SESSION) != extent.id[:GRANT_ID_BYTES]
+        assert refusal(world.commit, world.make(), extent) == errno.ENOLINK
+        world.stop_master()
+        world.start_master()
+
+
+def test_a_grant_that_the_database_has_not_issued_yet_is_not_closed(make_world):
+    world = make_world()
+    later = (int.from_bytes(world.grant) + 1).to_bytes(GRANT_ID_BYTES)
+    assert world.core.grants.judge(later + bytes(8)) is Stray.UNKNOWN
+
+
+def test_a_grant_from_before_there_were_series_closes_like_any_other(make_world):
+    world = make_world()
+    world.grant = b"8 random"
+    world.store.write("INSERT INTO grants VALUES (?, ?, ?)", world.grant, SESSION, b"term")
+    abandoned = world.upload(world.make())
+    world.core.ledger.close_grant(world.grant, SESSION)
+    world.settle()
+    assert not world.disks_with(abandoned.id)
+
+
+def test_tombstones_of_restored_data_go_once_every_slave_has_deleted_it(make_world):
+    world = make_world()
+    ino = world.write()
+    world.settle()
+    world.store.set_setting("restored", b"yes")
+    world.stop_master()
+    world.start_master()
+    world.stop("slave-2")
+    world.remove(ino)
+    world.settle()
+    world.core.ledger.tidy()
+    world.start("slave-2")
+    world.core.ledger.tidy()
+    assert rows(world, "tombstones") == 1
+    world.settle()
+    world.core.ledger.tidy()
+    assert rows(world, "tombstones") == 0 and not any(world.disks.values())
 
 
 @pytest.mark.parametrize("kind", ["empty", "foreign", "stale"])
