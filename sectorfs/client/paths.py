@@ -15,7 +15,7 @@ from sectorfs.protocol.sessions import Caller
 
 
 def local_caller() -> Caller:
-    return Caller(os.geteuid(), os.getegid(), tuple(os.getgroups()))
+    return Caller(os.geteuid(), os.getegid(), tuple(os.getgroups()), local_umask())
 
 
 def local_umask() -> int:

@@ -28,6 +28,7 @@ from sectorfs.master.sessions.desk import Desk
 from sectorfs.master.sessions.services import SpeHosts
 from sectorfs.master.sessions.sessions import Sessions
 from sectorfs.master.spool.claims import Claims
+from sectorfs.master.spool.outputs import Outputs
 from sectorfs.master.spool.runs import RunTable
 from sectorfs.master.spool.specs import Specs
 from sectorfs.master.store.store import Store
@@ -77,7 +78,8 @@ class Term:
         locking = Locking(store, tree, sessions)
         self.contents = contents = Contents(store, tree, self.maps, replicas, specs, caches)
         assembly = Assembly(tree, access, names, contents, leasing, xattrs, replicas)
-        claims = Claims(tree, access, runs, links, names, assembly)
+        outputs = Outputs(tree, links, names, leasing, xattrs)
+        claims = Claims(tree, access, runs, outputs, names, assembly)
         open_files = OpenFiles(
             store, tree, access, names, contents, leasing, locking, orphans, specs, replicas
         )
@@ -93,6 +95,7 @@ class Term:
         authority.on_change += [sessions.end_unadmitted, claims.review, self._distrust_revoked]
         if store.setting(POLICY_SETTING):
             self._distrust_revoked()
+        specs.make_all_private()
         caches.forget_changes()
         compactor = Compactor(replicas, self.maps, contents)
         for task in (store.run, sessions.expire, orphans.sweep, replicas.run, compactor.run):
@@ -173,6 +176,7 @@ class Term:
         self._desk.add(jobs.ClaimRun, claims.claim)
         self._desk.add(jobs.WriteResult, claims.write_result)
         self._desk.add(jobs.CheckOutput, claims.check_output)
+        self._desk.add(jobs.InheritGroup, claims.inherit_group)
         self._desk.add(jobs.PublishOutput, claims.publish)
 
     def _distrust_revoked(self) -> None:

@@ -5,6 +5,7 @@ import signal
 import time
 
 import pyfuse3
+from msgspec.structs import replace
 
 from sectorfs.protocol.sessions import Caller
 
@@ -12,6 +13,16 @@ from sectorfs.protocol.sessions import Caller
 def caller_of(context: pyfuse3.RequestContext) -> Caller:
     # The clock is part of the key, so that a change of groups is seen within a second.
     return _caller(context.uid, context.gid, context.pid, int(time.monotonic()))
+
+
+def writer_of(context: pyfuse3.RequestContext, umask: int | None = None) -> Caller:
+    """For a request that may submit a spec, whose job's output follows the writer's umask.
+
+    FUSE tells the umask only when a name is made. It is not cached, since a shell may change it.
+    """
+    if umask is None:
+        umask = next((int(mask, 8) for mask in _status(context.pid, b"Umask:")), None)
+    return replace(caller_of(context), umask=umask)
 
 
 def is_being_killed(pid: int) -> bool:

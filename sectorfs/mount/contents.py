@@ -16,10 +16,11 @@ from sectorfs.errors import SectorError
 from sectorfs.mount import _hooks
 from sectorfs.mount.answers import Answer
 from sectorfs.mount.caches import Caches, require_real
-from sectorfs.mount.callers import caller_of
+from sectorfs.mount.callers import caller_of, writer_of
 from sectorfs.mount.handlers import errno_for, handler
 from sectorfs.mount.views import OpenView, Views, is_virtual
 from sectorfs.protocol.files import Create, Open
+from sectorfs.protocol.namespace import JOBS_INO
 
 FMODE_EXEC = 0x20  # among the flags of an open by execve
 FULL_REQUEST = 1 << 19  # a write that long may have been cut from a longer one
@@ -67,8 +68,8 @@ class Contents:
 
     @handler
     async def open(self, ino: int, flags: int, context: RequestContext) -> FileInfo:
-        caller = caller_of(context)
         read, write, truncate = _wants(flags)
+        caller = writer_of(context) if write or truncate else caller_of(context)
         if write or truncate:
             require_real(ino)
         if is_virtual(ino):
@@ -91,7 +92,8 @@ class Contents:
     ) -> tuple[FileInfo, EntryAttributes]:
         require_real(parent)
         exclusive = bool(flags & os.O_EXCL)
-        request = Create(caller_of(context), parent, name, mode, *_wants(flags), exclusive)
+        caller = writer_of(context, context.umask) if parent == JOBS_INO else caller_of(context)
+        request = Create(caller, parent, name, mode, *_wants(flags), exclusive)
         asked = trio.current_time()
         file = await self._files.open(request)
         entry = self._caches.tell_new_entry((parent, name), Answer(file.attr, asked))

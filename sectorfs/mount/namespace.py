@@ -10,7 +10,7 @@ from sectorfs.client.files import Files
 from sectorfs.mount import _hooks
 from sectorfs.mount.answers import Answer
 from sectorfs.mount.caches import NO_ENTRY, Caches, require_real, to_kernel
-from sectorfs.mount.callers import caller_of
+from sectorfs.mount.callers import caller_of, writer_of
 from sectorfs.mount.contents import Contents
 from sectorfs.mount.handlers import handler
 from sectorfs.mount.lookups import Lookups
@@ -81,7 +81,7 @@ class Namespace:
         # A truncation comes with the present time, which the master sets in any case.
         sets_mtime = fields.update_mtime and (times_given or not fields.update_size)
         request = SetAttr(
-            caller_of(context),
+            writer_of(context) if fields.update_size else caller_of(context),
             ino,
             handle=None if fh is None else await self._contents.file(fh).handle(),
             mode=stat.S_IMODE(wanted.st_mode) if fields.update_mode else None,
@@ -179,7 +179,7 @@ class Namespace:
         # As on ext4, a crash must not leave an empty file in the place of a whole one.
         await self._files.commit(inos[0], whole=bool(inos[1]))
         try:
-            await self._call(Rename(caller_of(context), *old, *new, flags))
+            await self._call(Rename(writer_of(context), *old, *new, flags))
         finally:
             self._answers.moved_here([old, new], inos, trio.current_time())
 

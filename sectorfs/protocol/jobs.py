@@ -85,8 +85,8 @@ class WriteResult(Mutation[None], frozen=True):
 class PublishOutput(Mutation[None], frozen=True):
     """Renames a job's output into place as its owner, fenced like WriteResult.
 
-    What is there already is replaced only with `overwrite`, and only if jobs made all of it. It
-    is then removed. Raises ECANCELED like `.done`.
+    A folder may take the place of an empty one. Anything else is replaced only with `overwrite`,
+    and only if jobs made all of it. It is then removed. Raises ECANCELED like `.done`.
     """
 
     run: int
@@ -105,3 +105,12 @@ class CheckOutput(Request[None], frozen=True):
     parent: int
     name: bytes
     overwrite: bool = False
+    merged: bool = False  # it is known to be one file
+
+
+class InheritGroup(Mutation[None], frozen=True):
+    """Gives the draft of an output the group and setgid bit that it would get in `folder`."""
+
+    run: int
+    draft: int
+    folder: int

@@ -15,6 +15,7 @@ class Caller(Row, frozen=True):
     uid: int
     gid: int
     groups: tuple[int, ...] = ()
+    umask: int | None = None  # sent with what may submit a spec, for the job's output
 
 
 class Mutation(Request[Reply], frozen=True, kw_only=True):

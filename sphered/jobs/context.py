@@ -35,7 +35,7 @@ class Context:
     grants: Grants
     driver_pool: Pool
     journal: Journal
-    file_mode: int  # of the files that it makes
+    umask: int  # the submitter's
     slots: int = 1  # when the job began, so that every replay cuts the same segments
     nodes: int = 1
     replay: trio.CancelScope = field(default_factory=trio.CancelScope)
@@ -44,7 +44,11 @@ class Context:
 
     @property
     def folder_mode(self) -> int:
-        return self.file_mode | (self.file_mode & 0o444) >> 2
+        return 0o777 & ~self.umask
+
+    @property
+    def file_mode(self) -> int:
+        return 0o666 & ~self.umask
 
     async def start_over(self, why: str) -> NoReturn:
         self.journal.say(f"carrying on from committed work: {why}")

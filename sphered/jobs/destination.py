@@ -7,7 +7,14 @@ from dataclasses import dataclass
 
 from sectorfs.errors import Fenced, SectorError, quoted
 from sectorfs.protocol.jobs import CheckOutput
-from sectorfs.protocol.namespace import JOBS_INO, JOBS_NAME, MAX_NAME, RESERVED_NAMES, Attr
+from sectorfs.protocol.namespace import (
+    JOBS_INO,
+    JOBS_NAME,
+    MAX_NAME,
+    RESERVED_NAMES,
+    Attr,
+    ListFolder,
+)
 from sphered.jobs.context import Context
 from sphered.jobs.errors import JobFailure
 from sphered.jobs.matching import Reach
@@ -21,6 +28,8 @@ class Destination:
     overwrite: bool
     folder: Attr  # the deepest one on its path that exists
     depth: int  # of that folder
+    there: Attr | None  # what has the output's name already
+    fills: bool  # that is an empty folder
 
     @classmethod
     async def find(cls, job: Context, written: str, *, overwrite: bool) -> "Destination":
@@ -41,9 +50,25 @@ class Destination:
                 raise JobFailure("'..' cannot follow a folder that does not exist")
             if folder.ino == JOBS_INO or names[0] in (JOBS_NAME, *RESERVED_NAMES):
                 raise JobFailure("that folder is Sector's own: choose another place")
+            there, fills = None, False
+            if depth == len(names) - 1:
+                there = await job.namespace.find(names[-1], follow=False, start=folder.ino)
+            if there and stat.S_ISDIR(there.mode):
+                fills = await _is_empty(job, there)
         except SectorError as error:
             raise _about(written, error) from error
-        return cls(job, written, names, overwrite, folder, depth)
+        return cls(job, written, names, overwrite, folder, depth, there, fills)
+
+    @property
+    def home(self) -> Attr:
+        """The folder whose policy the output follows."""
+        return self.there if self.there and self.fills else self.folder
+
+    def group_source(self, *, merged: bool) -> Attr:
+        """The folder whose setgid bit counts. One that the output replaces hands its own on."""
+        if self.there and stat.S_ISDIR(self.there.mode) and not merged:
+            return self.there
+        return self.folder
 
     @property
     def parent(self) -> bytes:
@@ -53,16 +78,22 @@ class Destination:
     def name(self) -> bytes:
         return self.names[-1]
 
-    async def check(self, suffix: bytes = b"") -> None:
+    async def check(self, suffix: bytes = b"", *, merged: bool = False) -> None:
         """Refuses now what publishing would, before any work is done."""
         is_last = self.depth == len(self.names) - 1
         if suffix and not is_last:
-            return
+            return None
         name = self.names[self.depth] + suffix
+        request = CheckOutput(
+            self.job.run, self.folder.ino, name, self.overwrite and is_last, merged or bool(suffix)
+        )
         try:
-            request = CheckOutput(self.job.run, self.folder.ino, name, self.overwrite and is_last)
             await self.job.workspace.client.call(request)
         except SectorError as error:
+            if not is_last:  # another job may have made the missing parent meanwhile
+                now = await self.find(self.job, self.written, overwrite=self.overwrite)
+                if now.depth > self.depth:
+                    return await now.check(merged=merged)
             raise self.refusal(error, suffix) from error
 
     async def keep_clear_of(self, reach: Reach) -> None:
@@ -73,18 +104,19 @@ class Destination:
         while unread and not overlaps:
             attr = unread.pop()
             overlaps = attr.ino in reach.inos
-            if stat.S_ISDIR(attr.mode) and self.overwrite and not overlaps:
+            if stat.S_ISDIR(attr.mode) and self.overwrite and self.there and not overlaps:
                 unread += [entry.attr async for entry in namespace.entries(attr.ino)]
         if overlaps:
             raise JobFailure(f"output {self.written!r} overlaps the input: choose another place")
 
-    async def readers(self, group: int) -> int:
-        """The read bits that a new output of `group` may have, so as not to open up an old one."""
-        if self.depth < len(self.names) - 1 or not (old := await self._find(self.name)):
-            return 0o044
-        if old.mode & stat.S_IROTH:
-            return old.mode & 0o044
-        return old.mode & stat.S_IRGRP if old.gid == group else 0
+    async def allowed_modes(self, group: int) -> int:
+        """The bits that a new output of `group` may have, so as not to open up an old one."""
+        is_last = self.depth == len(self.names) - 1
+        if self.fills or not (self.overwrite and is_last and (old := await self._find(self.name))):
+            return 0o777
+        others_read = old.mode & stat.S_IROTH
+        group_reads = old.mode & stat.S_IRGRP and (others_read or old.gid == group)
+        return 0o700 | (0o070 if group_reads else 0) | (0o007 if others_read else 0)
 
     async def _find(self, name: bytes) -> Attr | None:
         try:
@@ -94,6 +126,16 @@ class Destination:
 
     def refusal(self, error: SectorError, suffix: bytes = b"") -> SectorError:
         return _about(self.written + os.fsdecode(suffix), error)
+
+
+async def _is_empty(job: Context, folder: Attr) -> bool:
+    request = ListFolder(job.namespace.caller, folder.ino, limit=1, unasked=True)
+    try:
+        return not (await job.namespace.client.call(request)).entries
+    except SectorError as error:
+        if error.errno not in (errno.EACCES, errno.ESTALE):
+            raise
+    return False
 
 
 def _about(written: str, error: SectorError) -> SectorError:

@@ -39,6 +39,7 @@ from sphered.spool.spec import Spec
 MAX_REPLAYS = 20
 STAGES_KEPT = 2  # the next stage's input, and what a lost piece of that is computed from
 OUTPUT = "output"
+PRIVATE = 0o077
 QUICK_TO_PARSE = 16 << 10
 
 OpenEngine = Callable[[str, int], AbstractAsyncContextManager[Engine]]  # by name, for a uid
@@ -55,26 +56,28 @@ async def run_job(
     """Returns once the output is in place, or raises the reason why it will not be."""
     journal.start()
     try:
-        spec, mode = await _read_spec(run, namespace)
+        spec = await _read_spec(run, namespace)
     except SectorError:
         if run.published:  # all was done but to say so, and then the spec was removed
             return
         raise
     journal.status.output = spec.output
     async with open_engine(spec.engine, run.owner.uid) as engine:
-        await _run_on(engine, run, namespace, journal, spec, mode)
+        await _run_on(engine, run, namespace, journal, spec)
 
 
 async def _run_on(
-    engine: Engine, run: Run, namespace: Namespace, journal: Journal, spec: Spec, mode: int
+    engine: Engine, run: Run, namespace: Namespace, journal: Journal, spec: Spec
 ) -> None:
     tag = f"run-{run.id}-{os.urandom(4).hex()}"
+    # The owner keeps every right, which making the output and clearing up after it take.
+    umask = PRIVATE if run.owner.umask is None else run.owner.umask & PRIVATE
     try:
         for replays in range(MAX_REPLAYS):
             workspace = await Workspace.open(namespace, run.id)
             if not replays:
                 await _open_log(run, workspace, journal)
-            job = Context(run.id, run.name, tag, namespace, workspace, *engine, journal, mode)
+            job = Context(run.id, run.name, tag, namespace, workspace, *engine, journal, umask)
             with job.replay:
                 await _replay(job, spec)
                 return
@@ -86,23 +89,22 @@ async def _run_on(
         engine.driver_pool.end_job(tag)
 
 
-async def _read_spec(run: Run, namespace: Namespace) -> tuple[Spec, int]:
-    """The spec, and the mode for its output: those who may read the one may read the other."""
+async def _read_spec(run: Run, namespace: Namespace) -> Spec:
     attr = await namespace.client.call(GetAttr(run.owner, run.spec))
     check_spec_size(attr.size)
     content = await namespace.read(run.spec, 0, attr.size)
     await namespace.client.call(ClaimRun(run.id))  # a run that lasts has the text that was read
     name = os.fsdecode(run.file_name)
     if len(content) <= QUICK_TO_PARSE:
-        spec = parse_spec(content, name)
-    else:
-        spec = await trio.to_thread.run_sync(parse_spec, content, name)
-    return spec, 0o600 | attr.mode & 0o044
+        return parse_spec(content, name)
+    return await trio.to_thread.run_sync(parse_spec, content, name)
 
 
 async def _open_log(run: Run, workspace: Workspace, journal: Journal) -> None:
     if not workspace.resumed:
         journal.say(f"started {quoted(run.file_name)}")
+        if run.owner.umask is None:
+            journal.say("the umask of whoever wrote the spec is unknown, so the output is private")
         return
     try:
         attr = await workspace.paths.stat(run.name + b".log", follow=False, start=JOBS_INO)
@@ -127,7 +129,7 @@ async def _replay(job: Context, spec: Spec) -> None:
         stream = await _pin_input(job, spec, destination) if spec.input else None
         programs = await map_at_once(lambda stage: prepare(job, stage), spec.stages)
         if destination and not await is_published(job, OUTPUT):
-            await destination.check()
+            await destination.check(merged=spec.merge)
     merged = spec.merge
     finished: list[StageRun] = []
     for number, (stage, prepared) in enumerate(zip(spec.stages, programs, strict=True)):
@@ -175,7 +177,7 @@ async def _set_policy(job: Context, spec: Spec, destination: Destination | None)
     """Output gets the copies that it is to have from the start, not those of the job's folder."""
     workspace = job.workspace
     call, caller = workspace.client.call, workspace.caller
-    folder = destination.folder.ino if destination else workspace.output_policy[0]
+    folder = destination.home.ino if destination else workspace.output_policy[0]
     workspace.output_policy = folder, spec.replication
     try:
         wanted = b"%d" % spec.replication

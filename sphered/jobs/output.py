@@ -15,7 +15,7 @@ import trio
 from sectorfs.errors import SectorError, quoted
 from sectorfs.protocol.extents import Place
 from sectorfs.protocol.files import Assemble
-from sectorfs.protocol.jobs import PublishOutput
+from sectorfs.protocol.jobs import InheritGroup, PublishOutput
 from sectorfs.protocol.namespace import MAX_NAME, Attr, MakeNode, Remove, SetAttr, SetXattr
 from sectorfs.wire.messages import Message
 from sphered.jobs import recovery
@@ -65,9 +65,25 @@ async def is_published(job: Context, key: str) -> bool:
     return saved is not None and not _is_there(job, *saved[0].drafts[0][:2])
 
 
+def _beside(part: Part) -> list[bytes]:
+    """What the names of the part, and of all that lies beside it, add to its input's name."""
+    extras = [INDEX_SUFFIX] * (part.format.kind is Kind.INDEX) + [b".d"] * bool(part.side_files)
+    return [OUTPUT_SUFFIX + extra for extra in [b"", *extras]]
+
+
 def _can_be_named(part: Part) -> bool:
-    beside = INDEX_SUFFIX if part.format.kind is Kind.INDEX else b".d" if part.side_files else b""
-    return len(os.path.basename(part.relative) + OUTPUT_SUFFIX + beside) <= MAX_NAME
+    return len(os.path.basename(part.relative)) + max(map(len, _beside(part))) <= MAX_NAME
+
+
+def _first_clash(parts: list[Part]) -> bytes | None:
+    """A name that one part needs for itself, and another for a folder: `a` and `a.out/b` clash."""
+    taken = {part.relative + suffix for part in parts for suffix in _beside(part)}
+    for folder in sorted({os.path.dirname(part.relative) for part in parts}):
+        while folder and folder not in taken:
+            folder = os.path.dirname(folder)
+        if folder:
+            return folder
+    return None
 
 
 def _is_there(job: Context, name: bytes, ino: int) -> bool:
@@ -87,7 +103,7 @@ class Publication:
         self._replication = replication
         self._final = final
         self._mask = 0o777
-        self._place = Place(self._caller, destination.folder.ino, replication=replication)
+        self._place = Place(self._caller, destination.home.ino, replication=replication)
         self._literals: Once[Content] = Once()
         self._folders: Once[int] = Once()
         self._copying = trio.Semaphore(COPIES_AT_ONCE)
@@ -96,9 +112,9 @@ class Publication:
         if saved := await self._workspace.note(self._key, _Drafts):
             drafts = [each for each in saved[0].drafts if _is_there(self._job, *each[:2])]
         else:
-            if self._destination.overwrite:
-                readers = await self._destination.readers(self._group or self._caller.gid)
-                self._mask = 0o700 | readers | readers >> 2
+            folder = self._destination.group_source(merged=merged)
+            group = folder.gid if folder.mode & stat.S_ISGID else self._caller.gid
+            self._mask = await self._destination.allowed_modes(group)
             files = await (self._one_file(stream) if merged else self._many_files(stream))
             drafts = await recovery.persist(
                 self._workspace,
@@ -138,6 +154,11 @@ class Publication:
         named = len(relatives) == len(present) and b"" not in relatives
         if named and not all(_can_be_named(part) for part, _ in present):
             self._job.journal.say("an input's name is too long for a part's, so parts are numbered")
+            named = False
+        if named and (clash := _first_clash([part for part, _ in present])):
+            self._job.journal.say(
+                f"two inputs would both give {quoted(clash)}, so parts are numbered"
+            )
             named = False
         files = []
         for number, (part, index) in enumerate(present):
@@ -183,8 +204,8 @@ class Publication:
             made = [await self._make_file(folder, name + f.path, f, copies) for f in files]
             inos = [attr.ino for attr in made]
             await self._stamp_indexes(files, made)
-            if self._group is not None:
-                await map_at_once(self._give_group, inos)
+            for ino in inos:
+                await self._inherit_group(ino, merged=True)
             return [(name + f.path, ino, f.path) for f, ino in zip(files, inos, strict=True)]
         top = await self._make_top(name)
 
@@ -210,20 +231,14 @@ class Publication:
 
         await map_at_once(stamp, [at for at, file in enumerate(files) if file.is_index])
 
-    @property
-    def _group(self) -> int | None:
-        """The group that a setgid folder hands down, if the submitter can give files to it."""
-        folder, caller = self._destination.folder, self._caller
-        may = caller.uid == 0 or folder.gid in (caller.gid, *caller.groups)
-        return folder.gid if folder.mode & stat.S_ISGID and may else None
-
-    async def _give_group(self, ino: int, mode: int | None = None) -> None:
-        await self._call(SetAttr(self._caller, ino, gid=self._group, mode=mode))
+    async def _inherit_group(self, draft: int, *, merged: bool) -> None:
+        folder = self._destination.group_source(merged=merged)
+        if folder.mode & stat.S_ISGID:
+            await self._call(InheritGroup(self._job.run, draft, folder.ino))
 
     async def _make_top(self, name: bytes) -> int:
         top = await self._make_folder(self._workspace.folder, name)
-        if self._group is not None:
-            await self._give_group(top, self._job.folder_mode & self._mask | stat.S_ISGID)
+        await self._inherit_group(top, merged=False)
         if self._replication:
             await self._call(SetXattr(self._caller, top, REPLICATION, b"%d" % self._replication))
         return top

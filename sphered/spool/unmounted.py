@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 import trio
+from msgspec.structs import replace
 
 from sectorfs.client.blocking import shared_client
 from sectorfs.client.paths import local_umask
@@ -70,7 +71,8 @@ class UnmountedSpool(SpoolFolder):
     def rename(self, name: str, new_name: str) -> None:
         async def rename() -> None:
             old, new = await self._entry(name), await self._entry(new_name)
-            await self._call(Rename(self._caller, *old, *new))
+            # A long-lived process may have changed its umask, which a job's output follows.
+            await self._call(Rename(replace(self._caller, umask=local_umask()), *old, *new))
 
         self._run(rename)
 

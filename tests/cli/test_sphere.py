@@ -35,12 +35,12 @@ def test_run_submits_a_spec_and_a_job_is_then_found_by_name_or_by_path(cluster, 
     assert next(row.split()[2:4] for row in rows if folder.name in row) == ["done", "100%"]
 
 
-def test_run_keeps_a_private_spec_and_its_output_private(cluster, folder, spec_for):
+def test_run_keeps_the_spec_private_and_gives_the_output_the_umask(cluster, folder, spec_for):
     spec = spec_for("cat")
-    spec.chmod(0o600)
-    cluster.sphere("run", spec, umask=0o022)
+    spec.chmod(0o644)
+    cluster.sphere("run", spec, umask=0o027)
     made = (cluster.jobs / spec.name, folder / "out")
-    assert [path.stat().st_mode & 0o777 for path in made] == [0o600, 0o600]
+    assert [path.stat().st_mode & 0o777 for path in made] == [0o600, 0o640]
 
 
 def test_run_exits_1_with_the_reason_if_the_job_fails(cluster, spec_for):

@@ -50,3 +50,12 @@ def test_a_script_runs_stages_and_leaves_nothing_in_the_spool(cluster, tmp_path)
     assert cluster.run(sys.executable, "-c", SCRIPT).stdout == "b'abab'\n"
     cluster.sector("get", "/.jobs", tmp_path / "spool", check=False)
     assert not [path for path in (tmp_path / "spool").iterdir() if "script-" in path.name]
+
+
+def test_the_output_follows_the_umask(cluster, tmp_path):
+    spec = tmp_path / "shared.toml"
+    spec.write_text('input = "shared.toml"\noutput = "shared"\ncommand = "cat"\nmerge = true\n')
+    cluster.sector("put", spec, "/")
+    cluster.sphere("run", spec, umask=0o007)
+    cluster.sector("get", "/shared", tmp_path / "copy", umask=0)
+    assert (tmp_path / "copy").stat().st_mode & 0o777 == 0o660

@@ -1,3 +1,4 @@
+import json
 import os
 import random
 
@@ -190,3 +191,11 @@ def test_a_lost_workers_segments_go_to_the_other(jobs, cluster):
     assert read_files(jobs.out) == {"a.out": b"text\n"}
     assert stage_status(job)["nodes"] == dict.fromkeys(WORKERS - {worker}, 1)
     wait_for(lambda: not held.is_running(), "the lost worker's sandbox to end")
+
+
+def test_the_output_follows_the_submitters_umask(jobs):
+    jobs.given({"a": "1"})
+    spec = json.dumps(jobs.spec(engine="dask", command="cat"))
+    path = jobs.cluster.jobs / f"{jobs.folder.name}.json"
+    jobs.cluster.shell(f"cat > {path}; sphere wait {path}", input=spec, umask=0o007)
+    assert (jobs.out / "a.out").stat().st_mode & 0o777 == 0o660

@@ -167,7 +167,7 @@ def test_the_output_is_on_two_slaves_when_it_appears_unless_one_copy_is_asked_fo
         assert int(os.getxattr(path, "user.sector.replication")) == copies[-1]
 
 
-def test_a_private_spec_gives_a_private_output(jobs):
+def test_a_private_umask_gives_a_private_output(jobs):
     jobs.given({"a": "1"})
     before = os.umask(0o077)
     try:

@@ -10,6 +10,7 @@ from sectorfs.master.namespace.access import User, without_set_ids
 from sectorfs.master.replicas.service import Replicas
 from sectorfs.master.sessions.caches import Caches
 from sectorfs.master.sessions.session import Session
+from sectorfs.master.spool.privacy import allowed_mode
 from sectorfs.master.spool.specs import Specs
 from sectorfs.master.store.store import Store
 from sectorfs.master.tree import Tree
@@ -89,9 +90,10 @@ class Contents:
         return self._changed(inode, writers, size, more, clamp_time(mtime))
 
     def amend(self, before: Inode, written: Inode, amendment: Amendment) -> Inode:
+        mode = written.mode | amendment.more_rights & OTHERS_RIGHTS
         return self._tree.update(
             written.ino,
-            mode=written.mode | amendment.more_rights & OTHERS_RIGHTS,
+            mode=allowed_mode(written.parent, mode, written.nlink),
             atime=written.atime if amendment.atime is None else clamp_time(amendment.atime),
             ctime=before.next_ctime(amendment.ctime, self._tree.now()),
         )

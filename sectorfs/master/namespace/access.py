@@ -6,6 +6,8 @@ import os
 import stat
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from sectorfs.errors import SectorError
 from sectorfs.master.authority import Authority
 from sectorfs.master.files.leasing import Leasing
@@ -45,6 +47,8 @@ class Access:
         effective = self.authority.user(session.peer, caller)
         # A trusted host's kernel has walked the path, perhaps before a folder on it was closed.
         is_host = session.peer.role is not Role.ACCOUNT
+        if caller.umask is not None:
+            effective = replace(effective, umask=caller.umask & 0o777)
         return User(self, session, effective, session.caches and is_host and effective == caller)
 
 

@@ -10,6 +10,7 @@ from sectorfs.master.files.leasing import Leasing
 from sectorfs.master.inode import Inode
 from sectorfs.master.namespace.access import Access, User, require_named, without_set_ids
 from sectorfs.master.sessions.session import Session, check_handle
+from sectorfs.master.spool.privacy import allowed_mode
 from sectorfs.master.tree import Tree
 from sectorfs.protocol.namespace import Attr, SetAttr
 from sectorfs.security.rules import MAX_ID
@@ -38,7 +39,8 @@ class Attributes:
         columns = _new_owner(user, inode, request) | _new_times(user, inode, request, now)
         if request.mode is not None:
             gid = columns.get("gid", inode.gid)
-            columns["mode"] = _new_mode(user, inode, request.mode, gid, is_writer)
+            mode = _new_mode(user, inode, request.mode, gid, is_writer)
+            columns["mode"] = allowed_mode(inode.parent, mode, inode.nlink)
         if request.size is not None:
             require_file(inode)
             if handle:

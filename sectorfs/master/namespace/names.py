@@ -11,6 +11,7 @@ from sectorfs.master.namespace.access import Access, User, without_set_ids
 from sectorfs.master.namespace.links import Links, Place
 from sectorfs.master.namespace.lookup import MAX_PATH, check_name, existing
 from sectorfs.master.sessions.session import Session
+from sectorfs.master.spool.privacy import allowed_mode
 from sectorfs.master.spool.specs import Specs
 from sectorfs.master.tree import Tree
 from sectorfs.protocol.files import Naming
@@ -158,7 +159,7 @@ class Names:
             self._specs.arrived(user, source, old)
 
     def new_inode(self, user: User, folder: Inode, mode: int, **columns: Any) -> Inode:
-        gid = gid_in(folder, user)
+        gid, mode = gid_in(folder, user), allowed_mode(folder.ino, mode)
         if stat.S_ISDIR(mode):
             mode = mode & ~(stat.S_ISUID | stat.S_ISGID) | folder.mode & stat.S_ISGID
         elif mode & stat.S_IXGRP and not user.is_root and not user.in_group(gid):

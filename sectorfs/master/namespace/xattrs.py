@@ -64,6 +64,15 @@ class Xattrs:
         _check_settable(user, inode, name)
         self._write(inode, name, value, 0)
 
+    def copy(self, source: Inode, target: Inode) -> None:
+        """Stored attributes, and whichever of its own policies `target` does not set itself."""
+        for name in self._names(source):
+            self._write(self._tree.get(target.ino), name, self._value(source, name), 0)
+        for column in _POLICY_COLUMNS.values():
+            if (setting := getattr(source, column)) and not getattr(target, column):
+                self._tree.update(target.ino, **{column: setting})
+                self._replicas.policy_changed(target.ino)
+
     def _write(self, inode: Inode, name: bytes, value: bytes | None, flags: int) -> None:
         if name.startswith(OWN_PREFIX):
             self._set_policy(inode, name, value)

@@ -1,32 +1,31 @@
 """What sphered may do with a run. It acts as the run's owner, and only while it holds the claim."""
 
 import errno
-import os
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from sectorfs.errors import Fenced, SectorError, quoted
 from sectorfs.master.files.assembly import Assembly
-from sectorfs.master.inode import Inode
 from sectorfs.master.namespace.access import Access, User
-from sectorfs.master.namespace.links import Links
-from sectorfs.master.namespace.lookup import check_name, existing
+from sectorfs.master.namespace.lookup import existing
 from sectorfs.master.namespace.names import Names
 from sectorfs.master.sessions.session import Session
+from sectorfs.master.spool.outputs import Outputs
 from sectorfs.master.spool.runs import RunTable
 from sectorfs.master.tree import Tree
 from sectorfs.protocol.jobs import (
     RESULT_SUFFIXES,
     CheckOutput,
     ClaimRun,
+    InheritGroup,
     PublishOutput,
     Run,
     Runs,
     WatchRuns,
     WriteResult,
 )
-from sectorfs.protocol.namespace import JOBS_INO, RENAME_EXCHANGE, RENAME_NOREPLACE, WORK_INO
+from sectorfs.protocol.namespace import JOBS_INO, WORK_INO
 from sectorfs.protocol.security import Event
 from sectorfs.wire.identity import Role
 from sectorfs.wire.tls import require_role
@@ -37,7 +36,7 @@ class Claims:
     tree: Tree
     access: Access
     runs: RunTable
-    links: Links
+    outputs: Outputs
     names: Names
     assembly: Assembly
 
@@ -77,7 +76,15 @@ class Claims:
 
     def check_output(self, request: CheckOutput, session: Session) -> None:
         owner = self.access.user(session, self._live(request.run, session).owner)
-        self._replaceable(owner, request.parent, request.name, request.overwrite)
+        target = (request.parent, request.name)
+        self.outputs.check(owner, target, overwrite=request.overwrite, is_folder=not request.merged)
+
+    def inherit_group(self, request: InheritGroup, session: Session) -> None:
+        owner = self.access.user(session, self._claimed(request.run, session).owner)
+        if not self.tree.is_below(request.draft, WORK_INO):
+            raise SectorError(errno.EINVAL, "an output comes from its job's folder")
+        draft, folder = owner.reach(request.draft), owner.searchable(request.folder)
+        self.outputs.inherit_group(owner, draft, folder)
 
     def publish(self, request: PublishOutput, session: Session) -> None:
         run = self._claimed(request.run, session)
@@ -91,13 +98,13 @@ class Claims:
         if any(inode.scratch for _, inode in self.tree.walk(request.name, output)):
             raise SectorError(errno.EINVAL, "scratch files are not durable, and cannot be output")
         owner = self.access.user(session, run.owner)
-        old = self._replaceable(owner, request.new_parent, request.new_name, request.overwrite)
+        target = (request.new_parent, request.new_name)
+        old = self.outputs.check(
+            owner, target, overwrite=request.overwrite, is_folder=output.is_folder
+        )
         if request.final:
             self.runs.put(replace(run, published=True))
-        target = (request.new_parent, request.new_name)
-        self.names.move(owner, source, target, RENAME_EXCHANGE if old else RENAME_NOREPLACE)
-        if old:
-            self.links.remove(source, self.tree.get(old.ino), session)
+        self.outputs.move_in(owner, source, output, target, old)
 
     def review(self) -> None:
         """Refuses the runs of users who have lost the right to run jobs."""
@@ -117,31 +124,6 @@ class Claims:
         if self.runs.claims[run_id] != session.id:
             raise Fenced(f"this session does not hold the claim on run {run_id}")
         return run
-
-    def _replaceable(self, owner: User, parent: int, name: bytes, overwrite: bool) -> Inode | None:
-        folder = owner.folder(parent)
-        check_name(name)
-        self.names.check_may_add(owner, folder, name)
-        old = self.tree.child(parent, name)
-        if old and old.from_job and not overwrite:
-            raise SectorError(
-                errno.EEXIST, f"{quoted(name)} exists: remove it, or set overwrite = true"
-            )
-        if old:
-            self._check_made_by_jobs(owner, folder, name, old)
-        return old
-
-    def _check_made_by_jobs(self, owner: User, parent: Inode, name: bytes, top: Inode) -> None:
-        for path, inode in self.tree.walk(name, top):
-            if not inode.from_job:
-                raise SectorError(
-                    errno.EEXIST,
-                    f"{quoted(path)} exists and is not an earlier job's output, so `overwrite` "
-                    "does not replace it: move it away, or choose another output",
-                )
-            owner.require_may_remove(parent if path == name else self.tree.get(inode.parent), inode)
-            if inode.is_folder:
-                owner.require(inode, os.R_OK | os.W_OK)
 
 
 def _check_may_succeed(run: Run) -> None:

@@ -17,6 +17,7 @@ from sectorfs.master.namespace.access import User
 from sectorfs.master.namespace.links import Links, Place
 from sectorfs.master.sessions.session import Session
 from sectorfs.master.sessions.sessions import Sessions
+from sectorfs.master.spool.privacy import SHARED, allowed_mode
 from sectorfs.master.spool.runs import RunTable
 from sectorfs.master.store.store import Store
 from sectorfs.master.tree import Tree
@@ -54,12 +55,35 @@ class Specs:
 
     def arrived(self, user: User, place: Place, inode: Inode) -> None:
         """After a name was made, or came to name another inode."""
+        if user.owns(inode):
+            self._make_private(place[0], inode)
         if _is_spec(place, inode):
             self._check_name_is_free(user, place[1])
             self._clear(job_name(place[1]))
             self._check_room(user)
             self._draft(user, inode, changed=True)
             self.settle(inode.ino)
+
+    def make_all_private(self) -> None:
+        """For the files that release 0.1.0 left in the spool, which others may be able to read."""
+        sql = (
+            "SELECT ino FROM entries JOIN inodes USING (ino) "
+            "WHERE entries.parent = ? AND (mode & ?) > 0"
+        )
+        with self._store.transaction():
+            for run in list(self._runs.by_id.values()):
+                spec = self._tree.find(run.spec)
+                if run.owner.umask is None and spec and spec.mode & SHARED:
+                    # Its output was to be readable by those who could read the spec.
+                    readers = spec.mode & 0o044
+                    umask = SHARED & ~(readers | readers >> 2)
+                    self._runs.put(replace(run, owner=replace(run.owner, umask=umask)))
+            for ino in self._store.column(sql, JOBS_INO, SHARED):
+                self._make_private(JOBS_INO, self._tree.get(ino))
+
+    def _make_private(self, folder: int, inode: Inode) -> None:
+        if (mode := allowed_mode(folder, inode.mode, inode.nlink)) != inode.mode:
+            self._tree.update(inode.ino, mode=mode)
 
     def left(self, place: Place, inode: Inode) -> None:
         """After a name was removed, or came to name another inode."""

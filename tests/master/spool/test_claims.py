@@ -81,6 +81,7 @@ async def test_overwrite_replaces_a_jobs_output_once_and_frees_it(master, alice,
 async def someones_folder(user):
     await user.rename("out", "elsewhere")
     await user.mkdir("out")
+    await user.mkdir("out/plots")
 
 
 async def added_notes(user):

@@ -173,9 +173,11 @@ async def cut_short_by_another(master, alice, bob, root):
 
 
 async def buffered_with_anothers_writes(master, alice, bob, root):
-    own = await alice.create(SPEC, 0o666)
+    own, caller = await alice.create("f", 0o666), alice.caller
     alice.caller = bob.caller
-    other = await alice.open(SPEC, write=True)
+    other = await alice.open("f", write=True)
+    alice.caller = caller
+    await alice.rename("f", SPEC)
     await alice.commit(own)
     await alice.close(other)
     await alice.close(own)
@@ -265,3 +267,18 @@ async def test_too_many_jobs_are_refused_and_at_last_not_even_taken(alice, bob, 
     await bob.write(SPEC)
     refusals = ["queued jobs" in run.refusal for run in await sphered.runs()]
     assert refusals == [False] * 3 + [True] * 4 + [False]
+
+
+@on_both_stores
+async def test_a_spec_from_an_older_release_becomes_private_and_its_run_keeps_its_readers(
+    master, alice, sphered
+):
+    await alice.write(SPEC)
+    with master.term.store.transaction():
+        master.term.tree.update((await alice.stat(SPEC)).ino, mode=stat.S_IFREG | 0o640)
+    await alice.mkdir("committed")
+    await master.restart()
+    await alice.connect()
+    await sphered.connect()
+    (run,) = await sphered.runs()
+    assert (stat.S_IMODE((await alice.stat(SPEC)).mode), run.owner.umask) == (0o600, 0o027)
