@@ -9,7 +9,7 @@ __sphere_stepping= __sphere_jobs=()
 __sphere_fail() {
     local IFS=' '
     echo "$*" >> "$__sphere_folder/failed"
-    exit "$1"
+    builtin exit "$1"
 }
 
 # Sets __sphere_worst to the pipeline's rightmost status that is not among those in $1.
@@ -30,6 +30,7 @@ __sphere_on_error() {
     local status=$1 line=$2 ok=$__sphere_ok
     shift 2
     [[ $- == *e* || $__sphere_stepping ]] || return 0
+    [[ ${BASH_SOURCE[1]} != "${BASH_SOURCE[0]}" ]] || line=${BASH_LINENO[1]}
     # `[[ ]]`, `(( ))` and a failed redirection leave PIPESTATUS as it was.
     __sphere_judge "" "$@"
     ((__sphere_worst == status)) || set -- "$status"
@@ -74,10 +75,10 @@ __sphere_has_side_output() (
             number=${file##*/}
             [[ $number != [012] && (-f $file || -p $file) ]] || continue
             [[ $file -ef /proc/self/fd/$number ]] && continue
-            [[ $(< "$process/fdinfo/$number") =~ flags:.[0-7]*[12]$'\n' ]] && exit
+            [[ $(< "$process/fdinfo/$number") =~ flags:.[0-7]*[12]$'\n' ]] && builtin exit 0
         done
     done 2> /dev/null
-    exit 1
+    builtin exit 1
 )
 
 # A reader has ended. Its writers go on for as long as SIGPIPE would cut another output short.
@@ -90,7 +91,7 @@ __sphere_drain() {
 }
 
 __sphere_reader() {
-    if declare -F -- "$1" > /dev/null; then
+    if [[ $1 =~ ^(eval|source|\.)$ ]] || declare -F -- "$1" > /dev/null; then
         trap '__sphere_drain || :' EXIT
         "$@"
     else
@@ -107,6 +108,16 @@ __sphere_loop_reader() {
     "$@" || status=$?
     cat > /dev/null
     return "$status"
+}
+
+# `exit` raises no error, so `echo $(exit 1)` would pass. A function that fails does raise one.
+__sphere_return() { return "$1"; }
+__sphere_watch_exits() {
+    exit() {
+        local status=${1-$?}
+        ((BASH_SUBSHELL == 0)) || __sphere_return "$status"
+        builtin exit "$status"
+    }
 }
 
 # By default tee drops all its outputs when one reader leaves.

@@ -28,6 +28,7 @@ MOST_EDITS = 500
 _RECKON = ' || { __sphere_status $? "${PIPESTATUS[@]}"; } '
 _PIPE = re.compile(r"(?<![|>])\|(?!\|)&?")
 _STATUS_IS_USED = re.compile(r"&&|\|\||[;\n](?=\s*(?:then|do)\s)")
+_SUBSTITUTION = re.compile(r"[$<>]\(|`")
 _NEGATION = re.compile(r"(?<!\S)!\s")
 _BACKGROUND = re.compile(r"(?<![&<>|;])&(?![&>])")
 _READER = re.compile(r"""(?:\s|\\\n)*+(?:\w+=[^\s'"$`\\]*+ +)*+(?=[\w./$"])(?!\w+=)""")
@@ -106,6 +107,9 @@ def instrumented(text: str) -> str:
             f"the command has over {MOST_EDITS} pipes, tests and background jobs: "
             "make it a script, and list that in `files`"
         )
+    # A bare `exit` in a trap keeps the shell's status, and could not do so through a function.
+    if "exit" in text and _SUBSTITUTION.search(text) and "trap" not in text:
+        edits.insert(0, {0: "__sphere_watch_exits; "})
     return script.edited(edits)
 
 
@@ -124,6 +128,8 @@ class _Script:
 
     def readers(self) -> Iterator[Edit]:
         text = self._text
+        if "lastpipe" in text:  # a reader would then be the shell itself, and not end
+            return
         for pipe in _PIPE.finditer(text):
             reader = _READER.match(text, pipe.end())
             if not reader or _KEYWORD.match(text, at := reader.end()):
