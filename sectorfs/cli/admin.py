@@ -144,7 +144,7 @@ def shrink(config: Path | None) -> None:
     later raise these again.
 
     \b
-    sector drain slave-3; sector shrink; sector drain slave-3 --wait
+    sector shrink
     """
     size = run_with_client(config, lambda client: client.call(Shrink()))
     slaves, hosts = counted(size.slaves, "slave"), counted(size.hosts, "host")

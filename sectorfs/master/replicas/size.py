@@ -18,7 +18,8 @@ def stored_size(store: Store) -> Size:
     if not store.row("SELECT 1 FROM slaves WHERE forgotten = 1 OR draining = 1"):
         return Size(0, 0)
     # Slaves left before sizes were recorded, so every name that ever joined counts.
-    hosts = dict(store.rows("SELECT name, failure_domain FROM slaves ORDER BY id"))
+    rows = store.rows("SELECT name, failure_domain FROM slaves ORDER BY id")
+    hosts: dict[str, str] = dict(rows)
     return Size(len(hosts), len(set(hosts.values())))
 
 
