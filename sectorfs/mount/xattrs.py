@@ -24,6 +24,7 @@ COMPUTED = b"user.sector."
 CHECKSUM, INFO = COMPUTED + b"checksum", COMPUTED + b"info"
 REMEMBERED_CHECKSUMS = 1024  # a program asks twice: for the length, then for the value
 READ_SIZE = 4 << 20
+MOST_HOLES = 1 << 40  # bytes. The checksum must take in every zero, which would last for hours
 
 
 class Xattrs:
@@ -82,6 +83,8 @@ class Xattrs:
             raise SectorError(errno.ENODATA)
         async with await self._files.open(Open(caller_of(context), ino)) as file:
             await file.sync()
+            if file.attr.size - file.attr.allocated > MOST_HOLES:
+                raise SectorError(errno.EFBIG)
             version = (ino, file.attr.version)
             if version in self._checksums:
                 return self._checksums[version]
@@ -108,7 +111,12 @@ class Xattrs:
                 if error.errno != errno.ENODATA:
                     raise
         if is_file and facts["health"] != Health.LOST:
-            facts["checksum"] = (await self._checksum(ino, context)).decode()
+            try:
+                facts["checksum"] = (await self._checksum(ino, context)).decode()
+            except SectorError as error:
+                if error.errno != errno.EFBIG:
+                    raise
+                facts["checksum"] = "none, since the file has over 1 TiB of holes"
         margin = max(map(len, facts)) + 2
         lines = (
             f"{name + ':':{margin}}{value or 'none'}".replace("\n", "\n" + " " * margin) + "\n"

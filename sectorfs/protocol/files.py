@@ -69,7 +69,10 @@ class FileLayout(Message, frozen=True):
 
 
 class GetLayout(Request[FileLayout], frozen=True):
-    """The layout from `start` on, up to `end`, the file's size or MAX_SLICES slices."""
+    """The layout from `start` on, up to `end`, the file's size or MAX_SLICES slices.
+
+    If all of that is a hole, the layout goes on past `end` to where the hole ends.
+    """
 
     handle: Handle
     start: int = 0

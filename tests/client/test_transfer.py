@@ -96,6 +96,20 @@ async def test_the_draft_of_a_longer_file_is_not_resumed(tmp_path):
     assert target.read_bytes() == content[: 2 * CHUNK]
 
 
+async def test_a_copy_with_holes_resumes_after_its_last_whole_chunk(tmp_path):
+    source, target = tmp_path / "source", tmp_path / "target"
+    with source.open("wb") as file:
+        for chunk in (1, 5, 7):
+            os.pwrite(file.fileno(), b"%d" % chunk * 10, chunk * CHUNK + 100)
+        file.truncate(9 * CHUNK + 1)
+    await interrupt(source, target, after=6 * CHUNK)
+
+    steps = []
+    assert not (await copy(source, target, steps.append)).failures
+    assert [step for step in steps if step] == [6 * CHUNK, 2 * CHUNK, CHUNK + 1]
+    assert target.read_bytes() == source.read_bytes()
+
+
 async def test_a_resumed_folder_gets_its_mode_under_a_set_group_id_parent(tmp_path):
     source, parent = tmp_path / "source", tmp_path / "parent"
     for folder, mode in ((source, 0o750), (parent, 0o2775)):

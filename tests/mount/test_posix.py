@@ -79,6 +79,22 @@ def test_holes_take_no_space_and_can_be_sought(a, b):
             os.lseek(file, (1 << 40) + 3, linux.SEEK_DATA)
 
 
+def test_seeking_and_copying_pass_over_a_hole_of_any_length(cluster, a, b):
+    with opened(a / "file") as file:
+        os.pwrite(file, b"start", 0)
+        os.pwrite(file, b"middle", 1 << 58)
+        os.ftruncate(file, 1 << 59)
+    cluster.sector("get", f"/{a.name}/file", b / "got")
+    cluster.sector("put", b / "got", f"/{a.name}/put")
+    cluster.sector("put", "--checksum", b / "got", f"/{a.name}/put")
+    with opened(a / "put") as file:
+        assert os.fstat(file).st_size == 1 << 59
+        assert os.lseek(file, 1 << 30, linux.SEEK_DATA) == 1 << 58
+        assert os.pread(file, 5, 0) + os.pread(file, 7, 1 << 58) == b"startmiddle\0"
+        with fails_with(errno.ENXIO):
+            os.lseek(file, (1 << 58) + (1 << 30), linux.SEEK_DATA)
+
+
 def test_fallocate_grows_a_file_but_not_past_the_clusters_space(a):
     with opened(a / "file") as file:
         fallocate(file, 0, 0, 5000)

@@ -69,3 +69,11 @@ def test_info_gathers_the_other_attributes(a):
     assert info.count("100%") == 2
     assert xxhash.xxh128_hexdigest(b"text") in info
     assert b"health:" in os.getxattr(a, "user.sector.info")
+
+
+def test_a_file_with_vast_holes_is_refused_a_checksum_at_once(a):
+    (a / "file").touch()
+    os.truncate(a / "file", 1 << 50)
+    with fails_with(errno.EFBIG):
+        os.getxattr(a / "file", "user.sector.checksum")
+    assert b"holes" in os.getxattr(a / "file", "user.sector.info")

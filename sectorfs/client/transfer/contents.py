@@ -2,13 +2,15 @@
 
 The copy grows under a draft name. A journal on this host keeps a digest of each chunk as the
 source gave it, and the finished draft is read back against those. So a resumed copy is checked
-whole, and no byte of the source crosses the link twice.
+whole, and no byte of the source crosses the link twice. Chunks of zeros are left out of both the
+draft and the journal, so a hole costs nothing, however long it is.
 """
 
 import errno
 import os
 import re
-from collections.abc import Callable
+import struct
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,7 +20,7 @@ from sectorfs.client.transfer.sides import Facts, OpenFile, Side, find
 from sectorfs.errors import SectorError
 
 CHUNK = 4 << 20
-DIGEST_BYTES = 16
+DIGEST = struct.Struct(">Q16s")  # a chunk's position, and its hash
 PERMISSIONS = 0o777  # a copy has another owner, so it must not be set-user-id
 DRAFT_NAME = re.compile(rb"\.[0-9a-f]{16}\.sector-draft")
 
@@ -36,18 +38,25 @@ class Journal:
         self._stored = copy.facts.size > CHUNK  # a small file just starts again
         self.digests = bytearray()
 
-    def resume(self, most_chunks: int) -> int:
-        """How many chunks need no copying."""
+    def resume(self, draft_size: int) -> int:
+        """How many bytes need no copying."""
+        done = 0
         if self._stored:
             self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
             self._path.touch()
-            chunks = min(most_chunks, self._path.stat().st_size // DIGEST_BYTES)
-            os.truncate(self._path, chunks * DIGEST_BYTES)
-            self.digests = bytearray(self._path.read_bytes())
-        return len(self.digests) // DIGEST_BYTES
+            stored = self._path.read_bytes()
+            for position, digest in DIGEST.iter_unpack(
+                stored[: len(stored) // DIGEST.size * DIGEST.size]
+            ):
+                if position + CHUNK > draft_size:
+                    break
+                self.digests += DIGEST.pack(position, digest)
+                done = position + CHUNK
+            os.truncate(self._path, len(self.digests))
+        return done
 
-    def add(self, chunk: bytes) -> None:
-        digest = xxhash.xxh3_128_digest(chunk)
+    def add(self, position: int, chunk: bytes) -> None:
+        digest = digest_of(position, chunk)
         self.digests += digest
         if self._stored:
             with self._path.open("ab") as file:
@@ -58,9 +67,30 @@ class Journal:
             self._path.unlink(missing_ok=True)
 
 
+def digest_of(position: int, chunk: bytes) -> bytes:
+    return DIGEST.pack(position, xxhash.xxh3_128_digest(chunk))
+
+
 async def digests_of(file: OpenFile, size: int) -> bytes:
-    chunks = range(0, size, CHUNK)
-    return b"".join([xxhash.xxh3_128_digest(await file.read(start, CHUNK)) for start in chunks])
+    return b"".join([digest_of(*found) async for found in chunks_of(file, 0, size)])
+
+
+async def chunks_of(file: OpenFile, start: int, size: int) -> AsyncIterator[tuple[int, bytes]]:
+    """Those that hold more than zeros, with their positions."""
+    while start < size:
+        chunk = bytes(await file.read(start, min(CHUNK, size - start)))
+        if chunk != bytes(len(chunk)):
+            yield start, chunk
+            start += CHUNK
+            continue
+        try:
+            start = await file.seek(start + CHUNK, hole=False) // CHUNK * CHUNK
+        except OSError as error:
+            if error.errno == errno.ENXIO:  # only a hole follows
+                return
+            if error.errno != errno.EINVAL:  # a file system that cannot tell
+                raise
+            start += CHUNK
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,7 +118,7 @@ class FileCopy:
         # One that was stopped just before its rename has its final mode, and may be read-only.
         if earlier and earlier.size <= self.facts.size and earlier.mode & 0o600 == 0o600:
             usable = earlier.size
-        resumed = CHUNK * journal.resume(usable // CHUNK)
+        resumed = journal.resume(usable)
         if earlier and not resumed:
             await self.target.remove(draft)
         advance(resumed)
@@ -116,19 +146,18 @@ class FileCopy:
             self.source.open(self.source_path) as original,
             self.target.open(draft, write=True) as copy,
         ):
-            ends_in_hole = False
-            for start in range(resumed, size, CHUNK):
-                chunk = bytes(await original.read(start, min(CHUNK, size - start)))
-                journal.add(chunk)
-                ends_in_hole = chunk == bytes(len(chunk))
-                if not ends_in_hole:
-                    await copy.write(start, chunk)
-                advance(len(chunk))
-            if ends_in_hole:
+            done = resumed
+            async for start, chunk in chunks_of(original, resumed, size):
+                journal.add(start, chunk)
+                await copy.write(start, chunk)
+                advance(start + len(chunk) - done)
+                done = start + len(chunk)
+            if done < size:
                 await copy.grow(size)
+                advance(size - done)
             await copy.sync()
             intact = await digests_of(copy, size) == journal.digests
             named = await find(self.target, draft)
             if not named or named.ino != copy.ino:
                 raise SectorError(errno.EBUSY, "another copy to the same target took its draft")
-            return intact
+            return intact and named.size == size

@@ -11,6 +11,7 @@ from typing import Protocol
 
 import trio
 
+from sectorfs import linux
 from sectorfs.client.committed import Data
 from sectorfs.client.files import Files
 from sectorfs.client.paths import Paths
@@ -37,6 +38,7 @@ class OpenFile(Protocol):
     ino: int
 
     async def read(self, position: int, size: int) -> Data: ...
+    async def seek(self, position: int, *, hole: bool) -> int: ...
     async def write(self, position: int, data: bytes) -> object: ...
     async def grow(self, size: int) -> None: ...
     async def sync(self) -> None: ...
@@ -49,6 +51,10 @@ class LocalFile:
 
     async def read(self, position: int, size: int) -> Data:
         return await trio.to_thread.run_sync(os.pread, self._descriptor, size, position)
+
+    async def seek(self, position: int, *, hole: bool) -> int:
+        whence = linux.SEEK_HOLE if hole else linux.SEEK_DATA
+        return await trio.to_thread.run_sync(os.lseek, self._descriptor, position, whence)
 
     async def write(self, position: int, data: bytes) -> None:
         rest = memoryview(data)

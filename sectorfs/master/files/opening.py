@@ -5,6 +5,8 @@ import os
 import stat
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from sectorfs.errors import SectorError, quoted
 from sectorfs.master.files.contents import Contents, require_file
 from sectorfs.master.files.leasing import Leasing
@@ -102,6 +104,9 @@ class OpenFiles:
     def get_layout(self, request: GetLayout, session: Session) -> FileLayout:
         inode = self._through(request.handle, session, os.R_OK)
         layout = self.contents.layout(session, inode, request.start, request.end)
+        if not layout.slices:
+            hole = self.contents.layout(session, inode, layout.end, None, limit=0)
+            layout = replace(layout, end=hole.end)
         return FileLayout(inode.attr, layout)
 
     def get_layouts(self, request: GetLayouts, session: Session) -> list[FileLayout]:
