@@ -1,5 +1,6 @@
 """What every daemon shares: its command line, notices to systemd, metrics and clean stop."""
 
+import errno
 import faulthandler
 import gc
 import logging
@@ -45,7 +46,12 @@ def notify(state: str) -> None:
 
 def notify_ready() -> None:
     log.info("ready")
-    notify("READY=1")
+    notify("READY=1\nSTATUS=")
+
+
+def notify_blocked(why: str) -> None:
+    """It cannot work until an admin acts, and stays up to say so: a restart would not help."""
+    notify(f"READY=1\nERRNO={errno.EIO}\nSTATUS={' '.join(why.split())}")
 
 
 def run_daemon(main: Callable[[], Awaitable[None]], config: Monitored | None = None) -> None:

@@ -31,8 +31,8 @@ MODULES = {
     "spe": "sphered.spe",
     "sphered": "sphered",
 }
-# Those that write stop first, while what they write to still answers.
-STOP_ORDER = (("mount", "sphered"), ("spe", "slave"), ("master", "security"))
+# Those that write stop first, while what they write to still answers. The master writes its backup.
+STOP_ORDER = (("mount", "sphered"), ("spe", "master"), ("slave", "security"))
 
 
 class Shape(TomlFile, frozen=True, omit_defaults=False):
@@ -131,12 +131,16 @@ class LocalCluster:
 
     def start(self, services: Iterable[str]) -> list[str]:
         """Starts those that are not running, and returns their names once all are ready."""
+        self._check_master()
         launches = []
         try:
             for service in services:
                 if not self.is_running(service):
                     launches.append(self.launch(service))
             processes.wait_until_ready(launches)
+        except processes.Blocked as blocked:  # it stays, to tell `sector status` why
+            self.stop([launch.name for launch in launches if launch.name != blocked.service])
+            raise
         except BaseException:
             self.stop([launch.name for launch in launches])
             raise
@@ -156,6 +160,16 @@ class LocalCluster:
             processes.stop(self.pid_file(name) for name in services if kind_of(name) in kinds)
         if "mount" in services and self.shape.mount:
             point.clear_if_dead(point.resolved(Path(self.shape.mount)))
+
+    def _check_master(self) -> None:
+        """The other services would wait in vain for one that has found its database damaged."""
+        from sectorfs.master.config import MasterConfig
+        from sectorfs.master.store.damage import DamageReport
+
+        if self.is_running("master"):
+            database = MasterConfig.load(self.config_file("master")).database
+            if report := DamageReport(Path(database)).read():
+                raise processes.Blocked("master", report)
 
     def _choose_ports(self) -> None:
         master, security = self._ports.choose(self.shape.master_port, self.shape.security_port)

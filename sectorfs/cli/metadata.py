@@ -1,166 +1,23 @@
-"""`sector restore` and `sector move-metadata`: rebuilding and moving the master's database."""
+"""The commands for metadata on PostgreSQL: `move-metadata` and `forget-standbys`."""
 
+import contextlib
 import errno
 import json
 import os
 import re
-import socket
-import tempfile
-import time
+import stat
 import tomllib
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 import click
 
-from sectorfs.cli.install import checked_address, layout_options, make_layout
-from sectorfs.cli.local_cluster import LocalCluster, kind_of
-from sectorfs.cli.security import read_secret, secret_option
-from sectorfs.errors import SectorError
+from sectorfs.cli.common import config_option, run_with_client
+from sectorfs.config import sync_folder
+from sectorfs.errors import SectorError, quoted
 from sectorfs.master.config import MasterConfig
-from sectorfs.master.store.urls import connect_postgres, is_postgres
-from sectorfs.wire.identity import Role
-
-if TYPE_CHECKING:
-    from sectorfs.security.recovery import RecoveryKey
-
-
-@click.command()
-@click.argument("address", required=False)
-@click.option(
-    "--slave",
-    "slaves",
-    multiple=True,
-    metavar="HOST[:PORT]",
-    help="Any slave, which names the others; or the data folder of one on this host.",
-)
-@click.option(
-    "--dir",
-    "folder",
-    type=click.Path(path_type=Path, file_okay=False),
-    help="Instead of ADDRESS and --slave, for a cluster of `sector up`.",
-)
-@click.option("--database", metavar="URL", help="Of a cluster whose metadata is in PostgreSQL.")
-@click.option("--backup", metavar="ID", help="Which one, if the slaves hold several.")
-@click.option("--allow-gap", is_flag=True, help="Stop at a missing part of the backup.")
-@click.option("--name", help="Of this host's certificates. Default: its host name.")
-@secret_option("key")
-@layout_options
-def restore(
-    address: str | None,
-    slaves: Sequence[str],
-    folder: Path | None,
-    database: str | None,
-    backup: str | None,
-    allow_gap: bool,
-    name: str | None,
-    key_file: Path | None,
-    **options: Any,
-) -> None:
-    """Rebuild a lost first host, which others reach at ADDRESS, with the recovery key.
-
-    The metadata comes from the slaves. The accounts, the CA and the configs are made again unless
-    they are there. Then start the services as usual.
-
-    \b
-    sudo sector restore head.example.org --slave node1
-    sector restore --dir ~/cluster && sector up --dir ~/cluster
-    """
-    from sectorfs.security.members import check_name
-    from sectorfs.security.recovery import RecoveryKey
-
-    if folder:
-        cluster = LocalCluster(folder)
-        if not cluster.exists():
-            raise click.ClickException(f"there is no cluster in {cluster.folder}: check --dir")
-        if key_file is None and cluster.recovery_key.exists():
-            key_file = cluster.recovery_key
-        slaves = [
-            str(cluster.folder / one) for one in cluster.services() if kind_of(one) == "slave"
-        ]
-        config, data = cluster.config_file("master"), cluster.folder
-    elif address and (slaves or database):
-        address = checked_address(address)
-        check_name(name := name or socket.gethostname().partition(".")[0])
-        layout = make_layout(**options)
-        layout.prepare()
-        config, data = layout.config(Role.MASTER), layout.data
-    else:
-        raise click.UsageError(
-            "give this host's ADDRESS and a --slave, or the --dir of `sector up`"
-        )
-    if not database and config.exists():
-        database = MasterConfig.load(config).database
-    database = database or str(data / Role.MASTER / "metadata.db")
-
-    key = RecoveryKey.parse(read_secret("Recovery key", key_file))
-    if is_postgres(database):
-        sealed_state = _sealed_state_from_postgres(database)
-    else:
-        sealed_state = _restore_database(key, Path(database), slaves, backup, allow_gap)
-    if not any((data / Role.SECURITY).glob("*")):
-        key.rebuild(sealed_state, data / Role.SECURITY)
-        click.echo("Restored the accounts and the CA.")
-    if address and name and not folder:
-        had_config = config.exists()
-        layout.write_first_host(name, address)
-        if not had_config:
-            _set_database(config, database)
-    click.echo("Start the services, then run `sector fsck`.")
-
-
-def _restore_database(
-    key: "RecoveryKey", path: Path, slaves: Sequence[str], backup: str | None, allow_gap: bool
-) -> bytes:
-    import trio
-    from tqdm import tqdm
-
-    from sectorfs.client.blobs import Blobs
-    from sectorfs.client.extents import open_extent_io
-    from sectorfs.master.backup import restore as backups
-    from sectorfs.master.store.database import lock_beside
-    from sectorfs.security.layout import PORTS
-    from sectorfs.wire.control import join_address, split_address
-    from sectorfs.wire.tls import Credentials
-
-    async def fetch(credentials: Path) -> backups.Restored:
-        def source_at(place: str) -> backups.Source:
-            if "/" in place:
-                return backups.SlaveFolder(Path(place))
-            has_port = re.fullmatch(r"([^:]+|\[.*\]):\d+", place)
-            whole = place if has_port else join_address(place.strip("[]"), PORTS[Role.SLAVE])
-            return Blobs(io, *split_address(whole))
-
-        async with open_extent_io(Credentials(credentials)) as io:
-            pool = backups.Pool(key, source_at)
-            await pool.ask(slaves, spread=not all("/" in place for place in slaves))
-            series = await backups.choose_series(pool, backup)
-            for place, why in sorted(pool.silent.items()):
-                click.echo(f"{place} was not asked, and may have a later backup: {why}", err=True)
-            with tqdm(unit="B", unit_scale=True, disable=None, leave=False) as bar:
-                return await backups.restore(
-                    pool, series, path, allow_gap=allow_gap, progress=bar.update
-                )
-
-    with open(lock_beside(path), "rb"), tempfile.TemporaryDirectory() as credentials:
-        for leftover in (path, Path(f"{path}-wal")):
-            if os.path.lexists(leftover):
-                raise SectorError(
-                    errno.EEXIST, f"{leftover} exists, and a restore replaces nothing: move it away"
-                )
-        key.issue_credentials(Role.MASTER, "restore", Path(credentials))
-        restored = trio.run(fetch, Path(credentials))
-    click.echo(f"Restored {restored.inodes} files and folders as of {time.ctime(restored.time)}.")
-    return restored.sealed_state
-
-
-def _sealed_state_from_postgres(url: str) -> bytes:
-    from sectorfs.master.backup.restore import sealed_state_in
-
-    with closing(connect_postgres(url)) as database:
-        return sealed_state_in(database)
+from sectorfs.master.store.urls import is_postgres
+from sectorfs.protocol.cluster import ForgetStandbys
 
 
 @click.command("move-metadata")
@@ -169,36 +26,87 @@ def _sealed_state_from_postgres(url: str) -> bytes:
 def move_metadata(master_config: Path, url: str) -> None:
     """Move a stopped master's metadata from SQLite to an empty PostgreSQL database.
 
-    Sets `database` in MASTER_CONFIG. Keep the password in ~/.pgpass, not in the URL.
+    Sets `database` in MASTER_CONFIG. Keep the password in ~/.pgpass, not in the URL. If it is
+    interrupted, run it again.
 
     \b
     sector move-metadata /etc/sector/master.toml postgresql://sector@db1/sector
     """
     from tqdm import tqdm
 
-    from sectorfs.master.store.move import move_to_postgres
+    from sectorfs.master.store.move import finish_move, move_to_postgres
+
+    def progress(done: int, total: int) -> None:
+        bar.total = total
+        bar.update(done - bar.n)
 
     source = MasterConfig.load(master_config).database
     if is_postgres(source):
-        raise click.ClickException(f"{master_config} already names a PostgreSQL database")
-    with tqdm(unit=" rows", unit_scale=True, disable=None, leave=False) as bar:
-
-        def progress(done: int, total: int) -> None:
-            bar.total = total
-            bar.update(done - bar.n)
-
-        move_to_postgres(Path(source), url, progress)
-    _set_database(master_config, url)
+        if source != url:
+            raise click.ClickException(f"{master_config} already names a PostgreSQL database")
+        finish_move(url)
+        click.echo("The metadata is there already. Start the master.")
+        return
+    with (
+        setting_database(master_config, url) as switch,
+        tqdm(unit=" rows", unit_scale=True, disable=None, leave=False) as bar,
+    ):
+        move_to_postgres(Path(source), url, switch, progress)
     click.echo(f"Moved. Start the master; {source} is no longer used.")
 
 
-def _set_database(config: Path, database: str) -> None:
-    """Changes that one line, so that the admin's comments stay."""
-    from sectorfs.security.credentials import write_for_owner
+@click.command("forget-standbys")
+@config_option
+def forget_standbys(config: Path | None) -> None:
+    """Stop keeping deleted data for PostgreSQL standbys that are not connected.
 
-    old = config.read_text(encoding="utf-8-sig")
+    Never promote one of them afterwards, unless it has caught up again.
+
+    \b
+    sector forget-standbys
+    """
+    names = run_with_client(config, lambda client: client.call(ForgetStandbys()))
+    click.echo(f"Forgot {', '.join(map(quoted, names))}." if names else "No standby is missing.")
+
+
+@contextlib.contextmanager
+def setting_database(config: Path, database: str) -> Iterator[Callable[[], None]]:
+    """Writes the changed config as a draft, and yields the step that puts it in place.
+
+    Only that one line changes, so the admin's comments stay, as does the file's owner.
+    """
+
+    def switch() -> None:
+        draft.replace(config)
+        sync_folder(config.parent)
+
+    old, status = config.read_text(encoding="utf-8-sig"), config.stat()
     line = f"database = {json.dumps(database, ensure_ascii=False)}"
     new = re.sub(r"""(?m)^[ \t]*["']?database["']?[ \t]*=.*$""", lambda _: line, old)
-    if tomllib.loads(new) != tomllib.loads(old) | {"database": database}:
-        raise SectorError(errno.EINVAL, f"now set `database` in {config} by hand")
-    write_for_owner(config, new.encode(), 0o600)
+    try:
+        is_right = tomllib.loads(new) == tomllib.loads(old) | {"database": database}
+    except tomllib.TOMLDecodeError:
+        is_right = False
+    if not is_right:
+        raise SectorError(errno.EINVAL, f'write `database = "..."` on one line in {config}')
+    draft = config.with_name(f".{config.name}.new")
+    try:
+        draft.unlink(missing_ok=True)
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            file.write(new.encode())
+            file.flush()
+            os.fchown(file.fileno(), status.st_uid, status.st_gid)
+            os.fchmod(file.fileno(), stat.S_IMODE(status.st_mode) & 0o660)  # for a password
+            os.fsync(file.fileno())
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+        raise SectorError(
+            error.errno or errno.EIO,
+            f"cannot change {config}: {error.strerror}. Run this as root, with PGPASSFILE set to "
+            "the master's .pgpass if PostgreSQL asks for a password",
+        ) from error
+    try:
+        yield switch
+    finally:
+        draft.unlink(missing_ok=True)

@@ -21,6 +21,14 @@ STOP_SECONDS = 30.0
 LOG_TAIL_BYTES = 2000
 
 
+class Blocked(SectorError):
+    """A service that runs, but cannot work until an admin acts."""
+
+    def __init__(self, service: str, why: str) -> None:
+        super().__init__(errno.EIO, f"{service} is not serving: {why}")
+        self.service = service
+
+
 class Launch:
     """A Python module started in its own session, which reports readiness as it would to systemd.
 
@@ -54,8 +62,12 @@ class Launch:
 
     def is_ready(self) -> bool:
         while select.select([self._notices], [], [], 0)[0]:
-            if b"READY=1" in self._notices.recv(4096).split(b"\n"):
+            lines = self._notices.recv(1 << 16).decode().split("\n")
+            notice = dict(line.partition("=")[::2] for line in lines)
+            if "READY" in notice:
                 self._notices.close()
+                if "ERRNO" in notice:
+                    raise Blocked(self.name, notice["STATUS"])
                 return True
         if self.process.poll() is not None:
             raise self.failure("failed to start")

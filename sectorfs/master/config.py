@@ -16,6 +16,7 @@ class MasterConfig(Config, frozen=True):
     credentials: Path
     security: str  # HOST:PORT of the security server
     database: str  # a SQLite file, or a postgresql:// URL
+    accept_asynchronous_standbys: bool = False  # of PostgreSQL; a failover then loses changes
     topology: Path | None = None  # lines of an address, range or slave's name, then /site/rack
     repair_grace: float = 60.0  # seconds that a slave may be away before its data is copied
     repair_rate: str | int = "256M"  # bytes a second that one slave may be sent for repair

@@ -3,7 +3,6 @@
 from collections import Counter
 
 from sectorfs.master.replicas import overview
-from sectorfs.master.store.database import Sqlite
 from sectorfs.master.term import Term
 from sectorfs.metrics import Metric
 
@@ -57,12 +56,10 @@ def _of_slaves(term: Term) -> list[Metric]:
 
 def _of_metadata(term: Term) -> list[Metric]:
     store = term.store
-    found = [
+    lag = store.committed - store.backup_position
+    return [
         Metric("inodes", "Files, folders and links", term.tree.count),
         Metric("sessions", "Mounts and other clients", len(term.sessions.by_id)),
         Metric("metadata_commits_total", "Commits to the database", store.committed),
+        Metric("backup_lag_commits", "Commits that the slaves' backup lacks", lag),
     ]
-    if isinstance(store.database, Sqlite):
-        lag = store.committed - store.backup_position
-        found.append(Metric("backup_lag_commits", "Commits that the slaves' backup lacks", lag))
-    return found

@@ -1,10 +1,16 @@
-"""A master's life: it stands by until it holds the store, and serves until the store fails."""
+"""A master's life: it stands by until it holds the store, and serves until the store fails.
+
+One whose database is damaged stays up, tells everyone who calls, and waits for a restore.
+"""
 
 import errno
 import logging
-from contextlib import closing
+import os
+from collections.abc import Awaitable
+from contextlib import ExitStack, closing, suppress
+from functools import partial
 from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn, cast
 
 import trio
 
@@ -14,29 +20,47 @@ from sectorfs.client.extents import open_extent_io
 from sectorfs.errors import SectorError, Unreachable
 from sectorfs.master.backup.journal import Journal
 from sectorfs.master.backup.shipping import Backup
+from sectorfs.master.backup.snapshots import Snapshots
 from sectorfs.master.config import MasterConfig
 from sectorfs.master.metrics import of_term, serving
-from sectorfs.master.store.database import Database, Sqlite, StoreFailed
+from sectorfs.master.recovery_advice import way_out
+from sectorfs.master.store.damage import DamageReport, verify
+from sectorfs.master.store.database import (
+    Database,
+    DatabaseDamaged,
+    Sqlite,
+    StoreFailed,
+    lock_beside,
+)
 from sectorfs.master.store.move import check_not_moved
+from sectorfs.master.store.replication import Replication
 from sectorfs.master.store.store import Store
 from sectorfs.master.store.urls import connect_postgres, is_postgres
 from sectorfs.master.term import Term
 from sectorfs.metrics import Metric
+from sectorfs.protocol.cluster import ForgetStandbys
+from sectorfs.protocol.security import Event
 from sectorfs.security.credentials import read_identity
 from sectorfs.security.renewal import keep_renewed
-from sectorfs.service import notify_ready
+from sectorfs.service import notify_blocked, notify_ready
 from sectorfs.wire.control import listen, serve
+from sectorfs.wire.identity import Role
 from sectorfs.wire.rpc import Connection, Routes
 from sectorfs.wire.tasks import open_background
-from sectorfs.wire.tls import Credentials
+from sectorfs.wire.tls import Credentials, require_role
+
+if TYPE_CHECKING:
+    from sectorfs.master.store.postgres import Postgres
 
 log = logging.getLogger(__name__)
 
 RETRY_SECONDS = 0.25
+VERIFY_FIRST_BYTES = 64 << 20  # a larger database is verified while it serves
+VERIFY_SECONDS = 86400.0
 
 
-async def run_master(config: MasterConfig) -> None:
-    master = Master(config, await listen(config.listen))
+async def run_master(config: MasterConfig, config_file: Path) -> None:
+    master = Master(config, config_file, await listen(config.listen))
     async with open_background() as nursery:
         nursery.start_soon(keep_renewed, master.credentials, config.security)
         with metrics.reporting(master.metrics):
@@ -44,38 +68,81 @@ async def run_master(config: MasterConfig) -> None:
 
 
 class Master:
-    def __init__(self, config: MasterConfig, listener: trio.SocketListener) -> None:
+    def __init__(
+        self, config: MasterConfig, config_file: Path, listener: trio.SocketListener
+    ) -> None:
         self.credentials = Credentials(config.credentials)
         self._config = config
         self._listener = listener
         self._cluster = read_identity(config.credentials).cluster
+        self._way_out = way_out(config, config_file)
         self._why_idle = "it is starting"
+        self._is_blocked = False  # by damage, so that callers need not wait for it
 
     async def metrics(self) -> list[Metric]:
         return serving(not self._why_idle)
 
     async def run(self) -> NoReturn:
+        failure: StoreFailed | None = None
         while True:
-            with closing(await self._stand_by()) as database:
+            async with open_background() as nursery:
+                nursery.start_soon(self._refuse_all)
+                database = await self._stand_by(failure)
+            with closing(database):
                 try:
                     await self._serve(Store(database))
-                except StoreFailed as failure:
-                    self._idle(str(failure))
-            await trio.sleep(4 * RETRY_SECONDS)  # a standby gets its chance first
+                except StoreFailed as error:
+                    self._report(failure := error)
 
-    async def _stand_by(self) -> Database:
+    async def _stand_by(self, failure: StoreFailed | None) -> Database:
+        if failure:
+            await trio.sleep(4 * RETRY_SECONDS)  # a standby gets its chance first
         if not is_postgres(self._config.database):
-            return Sqlite(Path(self._config.database))
-        async with open_background() as nursery:
-            nursery.start_soon(self._refuse_all)
-            return await self._lock_postgres()
+            return await self._open_sqlite(Path(self._config.database), failure)
+        if isinstance(failure, DatabaseDamaged):
+            await self._stay_blocked(trio.sleep_forever())
+        return await self._lock_postgres()
+
+    async def _open_sqlite(self, path: Path, failure: StoreFailed | None) -> Database:
+        report = DamageReport(path)
+        while True:
+            try:
+                with ExitStack() as on_failure:
+                    database = on_failure.enter_context(closing(Sqlite(path)))
+                    if failure or report.read() or not _is_large(database):
+                        await verify(path)
+                    report.clear()
+                    on_failure.pop_all()
+                    return database
+            except StoreFailed as error:
+                self._report(failure := error)
+            if isinstance(failure, DatabaseDamaged):
+                await self._stay_blocked(_wait_for_replacement(path))
+            else:
+                await trio.sleep(4 * RETRY_SECONDS)
+
+    async def _stay_blocked(self, until: Awaitable[None]) -> None:
+        notify_blocked(self._why_idle)
+        self._is_blocked = True
+        await until
+        self._is_blocked, self._why_idle = False, "it is starting"
+
+    def _report(self, failure: StoreFailed) -> None:
+        if not isinstance(failure, DatabaseDamaged):
+            self._idle(str(failure))
+            return
+        self._idle(f"{failure}. {self._way_out}")
+        if not is_postgres(self._config.database):
+            DamageReport(Path(self._config.database)).write(self._why_idle)
 
     async def _lock_postgres(self) -> Database:
         while True:
             try:
                 database = await trio.to_thread.run_sync(connect_postgres, self._config.database)
                 try:
-                    while not database.try_lock(depose=True):
+                    while not await trio.to_thread.run_sync(
+                        partial(database.try_lock, depose=True)
+                    ):
                         if self._idle("it is a standby"):
                             notify_ready()
                         await trio.sleep(RETRY_SECONDS)
@@ -90,30 +157,54 @@ class Master:
 
     async def _refuse_all(self) -> None:
         async def refuse(connection: Connection) -> None:
-            raise Unreachable(
-                f"the master at {self._config.listen} is not serving: {self._why_idle}"
-            )
+            why = f"the master at {self._config.listen} is not serving: {self._why_idle}"
+            raise SectorError(errno.EIO, why) if self._is_blocked else Unreachable(why)
 
         await serve(self._share_listener(), self.credentials, Routes(), attend=refuse)
 
     async def _serve(self, store: Store) -> None:
         self._check(store)
-        async with open_extent_io(self.credentials) as io, open_background() as nursery:
-            term = Term(store, self._config, nursery)
-            nursery.start_soon(term.authority.run, self.credentials, self._config.security)
-            nursery.start_soon(self._tell_when_ready, term)
-            if isinstance(store.database, Sqlite):
-                backup = Backup(
-                    Journal(store),
-                    store.database.path,
-                    term,
-                    lambda slave: Blobs(io, slave.host, slave.port),
-                )
-                nursery.start_soon(backup.run)
-            with metrics.reporting(lambda: of_term(term)):
-                await serve(
-                    self._share_listener(), self.credentials, term.routes, attend=term.attend
-                )
+        async with open_extent_io(self.credentials) as io:
+            backup = None
+            try:
+                async with open_background() as nursery:
+                    term, snapshots = self._begin_term(store, nursery)
+                    backup = Backup(
+                        Journal(store), snapshots, term, lambda at: Blobs(io, at.host, at.port)
+                    )
+                    nursery.start_soon(backup.run)
+                    nursery.start_soon(term.authority.run, self.credentials, self._config.security)
+                    nursery.start_soon(self._tell_when_ready, term)
+                    nursery.start_soon(_keep_verifying, store)
+                    with metrics.reporting(lambda: of_term(term)):
+                        listener = self._share_listener()
+                        await serve(listener, self.credentials, term.routes, attend=term.attend)
+            finally:
+                if backup:
+                    await backup.finish()
+
+    def _begin_term(self, store: Store, nursery: trio.Nursery) -> tuple[Term, Snapshots]:
+        config, replication = self._config, None
+        if isinstance(store.database, Sqlite):
+            snapshots = Snapshots.of_sqlite(store.database.path)
+        else:
+            database = cast("Postgres", store.database)
+            # It is the one private folder that such a master has.
+            snapshots = Snapshots.of_postgres(database, config.credentials)
+            replication = Replication(store, database, config.accept_asynchronous_standbys)
+            nursery.start_soon(replication.run)
+        term = Term(store, config, nursery)
+        term.replicas.core.warning_sources.append(store.warnings.values)
+
+        async def forget_standbys(_: ForgetStandbys, connection: Connection) -> list[str]:
+            require_role(connection.peer, Role.ADMIN)
+            names = replication.forget_absent() if replication else []
+            term.authority.audit(Event.CHANGE, connection.peer, f"forgot the standbys {names}")
+            await store.synced()
+            return names
+
+        term.routes.add(ForgetStandbys, forget_standbys)
+        return term, snapshots
 
     async def _tell_when_ready(self, term: Term) -> None:
         await term.authority.wait_for_policy()
@@ -143,3 +234,31 @@ class Master:
                 f"the database is of the cluster {stored.decode()}, and this master of "
                 f"{self._cluster}: give it its own database",
             )
+
+
+def _is_large(database: Database) -> bool:
+    return isinstance(database, Sqlite) and database.size() > VERIFY_FIRST_BYTES
+
+
+async def _keep_verifying(store: Store) -> NoReturn:
+    if _is_large(store.database):
+        await store.verify()
+    while True:
+        await trio.sleep(VERIFY_SECONDS)
+        await store.verify()
+
+
+async def _wait_for_replacement(path: Path) -> None:
+    """Until another database is there, and whoever put it there has let go of it."""
+
+    def identity() -> tuple[int, int]:
+        status = path.stat()
+        return status.st_ino, status.st_mtime_ns
+
+    damaged = identity()
+    while True:
+        await trio.sleep(RETRY_SECONDS / 5)
+        with suppress(OSError):
+            if identity() != damaged:
+                os.close(lock_beside(path))
+                return

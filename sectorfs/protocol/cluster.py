@@ -269,6 +269,10 @@ class Shrink(Request[Size], frozen=True):
     """Accepts the slaves that are listed and not draining as all that there are meant to be."""
 
 
+class ForgetStandbys(Request[list[str]], frozen=True):
+    """Stops waiting for PostgreSQL's standbys that are not connected. Returns their names."""
+
+
 class Chore(enum.StrEnum):
     SCRUB = "scrub"
     FSCK = "fsck"

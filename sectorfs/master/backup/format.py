@@ -2,7 +2,7 @@
 
 A series is the history of one database. It has snapshots, each of parts and a manifest that is
 written last, and logs of commits. A new, restored or rolled-back database starts a new series,
-and no master touches the blobs of another series than its own.
+and a master deletes the blobs of another series only once its own supersedes that one.
 """
 
 import errno
@@ -35,6 +35,14 @@ class Series(msgspec.Struct, frozen=True):
     id: str
     schema: list[tuple[str, int]]  # statements replay only on the tables that they were made for
     follows: list[str]  # earlier series that this one supersedes
+    postgres: bool = False  # where the master keeps it; a snapshot is always a SQLite file
+
+
+class Notice(msgspec.Struct, frozen=True):
+    """On every slave, so that a restore can tell if it has found only an outdated backup."""
+
+    series: Series
+    position: int  # a commit that the backup has reached
 
 
 class Manifest(msgspec.Struct, frozen=True):
@@ -58,7 +66,9 @@ class Item(NamedTuple):
     series: str
     first: int
     last: Stamp
-    nonce: str  # two snapshots at one commit need not have the same bytes
+    # Random, as two snapshots at one commit need not have the same bytes. Then "x" and the number
+    # of parts, which the master cannot read in the sealed head.
+    nonce: str
 
     @property
     def name(self) -> str:
@@ -66,6 +76,11 @@ class Item(NamedTuple):
 
     def part_name(self, number: int) -> str:
         return f"{self.name}.{number}"
+
+    def blob_names(self) -> list[str]:
+        """Only the head's, if the nonce does not count the parts."""
+        parts = int(self.nonce.partition("x")[2] or 0)
+        return [*map(self.part_name, range(parts)), self.name]
 
 
 class Head(msgspec.Struct, frozen=True):
@@ -82,19 +97,37 @@ def item_of(name: str) -> Item | None:
     return Item(match[1], int(match[2]), Stamp(int(match[3]), match[4]), match[5])
 
 
+def notice_name(series: str) -> str:
+    return f"{series}.notice"
+
+
+def series_in(name: str) -> str | None:
+    """The series that a blob belongs to."""
+    series = name.partition(".")[0]
+    return series if item_of(name) or name == notice_name(series) else None
+
+
 def whole_items(names: Iterable[str]) -> list[Item]:
     return [item for name in names if (item := item_of(name)) and item.name == name]
 
 
-def chain(items: Iterable[Item]) -> list[Item]:
-    """Of one series: the newest snapshot, and the logs that follow it without a gap."""
+def chain(items: Iterable[Item], *, oldest: bool = False) -> list[Item]:
+    """Of one series: the newest or oldest snapshot, and the logs that follow it without a gap."""
     ordered = sorted(items)
     snapshots = [item for item in ordered if not item.first]
-    links = snapshots[-1:]
+    links = snapshots[:1] if oldest else snapshots[-1:]
     for item in ordered[len(snapshots) :] if links else ():
         if item.first <= links[-1].last.position + 1 <= item.last.position:
             links.append(item)
     return links
+
+
+def is_outdated(item: Item, kept: list[Item]) -> bool:
+    """Whether a restore from any of the snapshots in `kept` can do without it."""
+    positions = [snapshot.last.position for snapshot in kept]
+    if item.first:
+        return item.last.position <= min(positions)
+    return item not in kept and item.last.position <= max(positions)
 
 
 def wrap(public_key: bytes, name: str, content: object) -> bytes:

@@ -1,27 +1,30 @@
 """The statements of recent commits, stored by the commits themselves.
 
-So after a crash the backup carries on where it was, and needs no new snapshot.
+So after a crash the backup carries on where it was, and needs no new snapshot. The latest are
+also in memory, so they reach the slaves even if the database fails.
 """
 
 import os
+from collections.abc import Callable, Iterable, Sequence
 
 import msgspec
 
 from sectorfs.master.backup.format import PART_BYTES, SERIES_SETTING, Commit, Series, Stamp
-from sectorfs.master.store.database import Statement
-from sectorfs.master.store.store import Store
+from sectorfs.master.store.database import Row, Sqlite, Statement
+from sectorfs.master.store.store import Store, position_statement
 
 PRUNE_EVERY = 256
 SPARE_COMMITS = 1024  # so that a slave that restarts can catch up
 MOST_COMMITS = 1 << 18  # a slave that is further behind gets a snapshot
 COMMITS_AT_ONCE = 64
 MAX_FOLLOWED = 100
+MEMORY_BYTES = 32 << 20
 
 
 def start_series(store: Store) -> Series:
     earlier = series_of(store)
     follows = [*earlier.follows, earlier.id][-MAX_FOLLOWED:] if earlier else []
-    series = Series(os.urandom(6).hex(), _schema(store), follows)
+    series = Series(os.urandom(6).hex(), _schema(store), follows, _is_postgres(store))
     store.set_setting(SERIES_SETTING, msgspec.msgpack.encode(series))
     return series
 
@@ -35,6 +38,23 @@ def _schema(store: Store) -> list[tuple[str, int]]:
     return store.rows("SELECT part, version FROM versions ORDER BY part")
 
 
+def _is_postgres(store: Store) -> bool:
+    return not isinstance(store.database, Sqlite)
+
+
+def stored_commits(query: Callable[[str, Sequence[int]], list[Row]], after: int) -> list[Commit]:
+    """The next few, up to the first that is missing or cut short."""
+    sql = "SELECT * FROM backup_log WHERE position > ? ORDER BY position LIMIT ?"
+    commits: list[Commit] = []
+    for commit in map(Commit._make, query(sql, (after, COMMITS_AT_ONCE))):
+        # SQLite does not notice if the last page of a long value is zeroed.
+        ending = msgspec.msgpack.encode(position_statement(after + len(commits) + 1))
+        if not commit.statements.endswith(ending):
+            break
+        commits.append(commit)
+    return commits
+
+
 class Journal:
     """Make it before the store's first commit."""
 
@@ -42,12 +62,15 @@ class Journal:
         self.store = store
         self.needed_from = 0  # the oldest commit that a slave may still ask for
         self._term = os.urandom(4).hex()
-        series = series_of(store)
-        if series is None or series.schema != _schema(store):
-            series = start_series(store)
+        self._recent: dict[int, Commit] = {}
+        self._recent_bytes = 0
+        series, kind = series_of(store), (_schema(store), _is_postgres(store))
+        newest = store.value("SELECT MAX(position) FROM backup_log")
+        if series is None or (series.schema, series.postgres) != kind:
+            series, newest = start_series(store), None
         self.series = series
-        if store.value("SELECT MAX(position) FROM backup_log") != store.committed:
-            store.database.execute("DELETE FROM backup_log")  # something else has written since
+        if newest != store.committed:  # its commits are another series', or some are missing
+            store.database.execute("DELETE FROM backup_log")
         store.on_commit = self._record
 
     def has(self, stamp: Stamp) -> bool:
@@ -61,21 +84,34 @@ class Journal:
 
     def branch(self) -> None:
         """For an old copy of the database, whose backup must not replace the one that went on."""
-        self.series = msgspec.structs.replace(self.series, id=os.urandom(6).hex())
-        self.store.set_setting(SERIES_SETTING, msgspec.msgpack.encode(self.series))
+        self._change_series(id=os.urandom(6).hex())
+
+    def supersede(self, others: Iterable[str]) -> None:
+        follows = dict.fromkeys([*self.series.follows, *sorted(others)])
+        self._change_series(follows=list(follows)[-MAX_FOLLOWED:])
 
     def after(self, stamp: Stamp) -> list[Commit]:
         """About one part's worth of commits, after one without statements for `stamp` itself."""
         commits, size = [Commit(*stamp, b"")], 0
-        sql = "SELECT * FROM backup_log WHERE position > ? ORDER BY position LIMIT ?"
-        while size < PART_BYTES and (
-            rows := self.store.rows(sql, commits[-1].position, COMMITS_AT_ONCE)
-        ):
-            commits += [Commit(*row) for row in rows]
-            size += sum(len(row[2]) for row in rows)
+        while size < PART_BYTES and (last := commits[-1].position) < self.store.committed:
+            recent = self._recent.get(last + 1)
+            more = [recent] if recent else stored_commits(self._query, last)
+            if not more:
+                break
+            commits += more
+            size += sum(len(commit.statements) for commit in more)
         return commits
 
+    def _query(self, sql: str, values: Sequence[int]) -> list[Row]:
+        return self.store.rows(sql, *values)
+
+    def _change_series(self, **changes: object) -> None:
+        self.series = msgspec.structs.replace(self.series, **changes)
+        self.store.set_setting(SERIES_SETTING, msgspec.msgpack.encode(self.series))
+
     def _term_at(self, position: int) -> str | None:
+        if position in self._recent:
+            return self._term
         sql = "SELECT term FROM backup_log WHERE position = ?"
         term: str | None = self.store.value(sql, position)
         return term
@@ -87,3 +123,9 @@ class Journal:
         if position % PRUNE_EVERY == 0:
             oldest = max(self.needed_from - SPARE_COMMITS, position - MOST_COMMITS)
             execute("DELETE FROM backup_log WHERE position < ?", (oldest,))
+        self._recent[position] = Commit(position, self._term, packed)
+        self._recent_bytes += len(packed)
+        while (first := position + 1 - len(self._recent)) < position and (
+            first < self.store.backup_position or self._recent_bytes > MEMORY_BYTES
+        ):
+            self._recent_bytes -= len(self._recent.pop(first).statements)

@@ -1,7 +1,7 @@
 """Rebuilding a master's database from the blobs on its slaves.
 
 Blobs are pooled over all slaves, so one that is damaged or missing is taken from another. Nothing
-on a slave is changed, and the database appears whole or not at all.
+on a slave is changed. A damaged database gives its last commits, which the slaves may lack.
 """
 
 import contextlib
@@ -17,13 +17,15 @@ from typing import Protocol
 import msgspec
 import trio
 
-from sectorfs.config import sync_folder
 from sectorfs.errors import SectorError
 from sectorfs.master.authority import POLICY_SETTING, decode_policy
 from sectorfs.master.backup import format
-from sectorfs.master.backup.format import Commit, Content, Head, Item, Manifest, Stamp
+from sectorfs.master.backup.format import Commit, Content, Head, Item, Manifest, Notice, Stamp
 from sectorfs.master.backup.journal import start_series
-from sectorfs.master.store.database import Database, Sqlite, Statement
+from sectorfs.master.backup.remains import Remains
+from sectorfs.master.store.damage import verify
+from sectorfs.master.store.database import Database, Sqlite, Statement, remove_database
+from sectorfs.master.store.standbys import STANDBYS_SETTING
 from sectorfs.master.store.store import Store
 from sectorfs.protocol.namespace import WORK_INO
 from sectorfs.security.recovery import RecoveryKey
@@ -31,7 +33,6 @@ from sectorfs.slave.blobs import BlobShelf
 from sectorfs.wire.tasks import open_tasks
 
 ANSWER_SECONDS = 20.0
-IDS_SKIPPED = 1 << 28  # more than the commits that were lost can have used
 
 
 class Source(Protocol):
@@ -99,6 +100,17 @@ class Pool:
                 return (await self.get(item.name, Head)).manifest
         return (await self.get(newest.name, Head)).manifest  # raises why
 
+    async def notices(self) -> list[Notice]:
+        """Every slave's, since each may have been visited last at another time."""
+        found = []
+        for name, sources in self._holders.items():
+            if name == format.notice_name(format.series_in(name) or ""):
+                for source in sources:
+                    with contextlib.suppress(OSError):
+                        blob = await source.get(name)
+                        found.append(format.unwrap(self.key.unseal, name, blob, Notice))
+        return found
+
     async def _ask(self, place: str, spread: bool) -> None:
         source = self.source_at(place)
         self.silent[place] = "it did not answer"
@@ -123,10 +135,12 @@ class Restored:
     time: float  # when its last commit was sent
     inodes: int
     sealed_state: bytes  # the security server's
+    lacks: str  # what is known to be missing from it, in words
 
 
-async def choose_series(pool: Pool, wanted: str | None) -> str:
-    """The one that no other supersedes. That of a master on an empty database does not count."""
+async def choose_series(pool: Pool, wanted: str | None, own: str | None = None) -> str:
+    """The one that no other supersedes. That of a master on an empty database does not count.
+    Of several, it is the `own` one of the damaged database."""
     ids = {item.series for item in pool.items()}
     if not ids:
         why = "".join(f"; {place}: {reason}" for place, reason in sorted(pool.silent.items())[:3])
@@ -139,6 +153,8 @@ async def choose_series(pool: Pool, wanted: str | None) -> str:
     current = [manifest for manifest in current if manifest.inodes > WORK_INO] or current
     if len(current) == 1 and not wanted:
         return current[0].series.id
+    if not wanted and any(manifest.series.id == own for manifest in current):
+        return str(own)
     listed = "".join(
         f"\n  {one.series.id}  {time.ctime(one.time)}  {one.inodes - WORK_INO} files and folders"
         for one in sorted(found, key=lambda one: one.time)
@@ -146,55 +162,90 @@ async def choose_series(pool: Pool, wanted: str | None) -> str:
     raise SectorError(errno.EINVAL, f"choose one of these backups with --backup:{listed}")
 
 
+async def check_not_of_postgres(pool: Pool, series: str) -> None:
+    """If that database has survived, a second one would split the cluster's history."""
+    later = [notice.series for notice in await pool.notices() if series in notice.series.follows]
+    if any(one.postgres for one in [(await pool.newest_manifest(series)).series, *later]):
+        raise SectorError(
+            errno.EINVAL,
+            "this cluster keeps its metadata in PostgreSQL: name that database with --database "
+            "URL. If it is lost too, name an empty one, or a new SQLite file",
+        )
+
+
 async def restore(
-    pool: Pool, series: str, path: Path, *, allow_gap: bool, progress: Callable[[int], object]
+    pool: Pool,
+    series: str,
+    path: Path,
+    *,
+    allow_gap: bool,
+    progress: Callable[[int], object],
+    remains: Remains | None = None,
 ) -> Restored:
-    """`progress` hears of each number of bytes that has been fetched."""
-    path.parent.mkdir(0o700, parents=True, exist_ok=True)
-    draft = path.with_name(f"{path.name}.restoring")
-    try:
-        last = await _fetch_snapshot(pool, series, draft, progress)
-        with contextlib.closing(Sqlite(draft)) as database:
-            last = await _replay_logs(pool, last, database, progress)
-            newest = max(item.last.position for item in pool.items(series))
-            if last.last.position < newest and not allow_gap:
-                raise SectorError(
-                    errno.EBADMSG,
-                    f"the backup is whole only up to commit {last.last.position} of {newest}: name "
-                    "more slaves, or pass --allow-gap, and files deleted since will show as lost",
-                )
-            restored = _start_epoch(Store(database), (await pool.get(last.name, Head)).manifest)
-        if os.geteuid() == 0:  # the master may run as the folder's owner
-            os.chown(draft, path.parent.stat().st_uid, path.parent.stat().st_gid)
-        os.link(draft, path)
-        sync_folder(path.parent)
-        return restored
-    finally:
-        _remove(draft)
+    """Builds the database at `path`, which must be a draft. `progress` hears of each number
+    of bytes that has been fetched."""
+    last = await _fetch_snapshot(pool, series, path, progress)
+    with contextlib.closing(Sqlite(path)) as database:
+        last = await _replay_logs(pool, last, database, progress)
+        stamp, when = last.last, (await pool.get(last.name, Head)).manifest.time
+        for commit in remains.commits_after(stamp) if remains else ():
+            _replay(database, commit)
+            stamp = Stamp(*commit[:2])
+        database.commit()
+        lacks = await _find_gap(pool, series, stamp.position, allow_gap)
+        if remains and not lacks:
+            lacks = remains.compare(stamp)
+        return _start_epoch(Store(database), when, lacks)
+
+
+async def _find_gap(pool: Pool, series: str, position: int, allow_gap: bool) -> str:
+    """Compares how far a restore has come with all that the slaves have heard of."""
+    notices = await pool.notices()
+    later = [notice for notice in notices if series in notice.series.follows]
+    newest = max(
+        *(item.last.position for item in pool.items(series)),
+        *(notice.position for notice in notices if notice.series.id == series),
+        position,
+    )
+    if newest > position:
+        gap = f"the backup is whole only up to commit {position} of {newest}"
+    elif any(notice.position for notice in later):
+        gap = f"the backup {series} was followed by a later one, {later[0].series.id}"
+    else:
+        return "a master has served since, and its changes never reached the slaves" * bool(later)
+    if not allow_gap:
+        raise SectorError(
+            errno.EBADMSG,
+            f"{gap}: name more slaves, or pass --allow-gap. Then files that were deleted since "
+            "will show as lost, and hosts and users that were revoked since are let in again",
+        )
+    return gap
 
 
 async def _fetch_snapshot(
     pool: Pool, series: str, path: Path, progress: Callable[[int], object]
 ) -> Item:
-    failure = SectorError(errno.ENOENT, "no slave has a whole snapshot: name more slaves")
+    """The newest that is whole and sound."""
+    why = ""
     for item in sorted((item for item in pool.items(series) if not item.first), reverse=True):
-        _remove(path)
+        remove_database(path)
         try:
             with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
                 async for part in pool.content(item):
                     progress(file.write(part))
                 file.flush()
                 os.fsync(file.fileno())
+            await verify(path)
             return item
         except SectorError as error:
-            failure = error
-    raise failure
+            why = why or f" ({error})"
+    raise SectorError(errno.EBADMSG, f"no slave has a sound snapshot{why}: name more slaves")
 
 
 async def _replay_logs(
     pool: Pool, last: Item, database: Sqlite, progress: Callable[[int], object]
 ) -> Item:
-    """Returns the last item that it could apply."""
+    """Returns the last item that it could apply, and leaves the transaction open."""
     database.execute("BEGIN")
     for item in sorted(pool.items(last.series)):
         if not 0 < item.first <= last.last.position + 1 <= item.last.position:
@@ -208,25 +259,30 @@ async def _replay_logs(
         known, *fresh = commits[last.last.position - commits[0].position :]
         if Stamp(*known[:2]) == last.last:
             for commit in fresh:
-                for statement in msgspec.msgpack.decode(commit.statements, type=list[Statement]):
-                    database.execute(*statement)
+                _replay(database, commit)
             last = item
-    database.commit()
     return last
 
 
-def _start_epoch(store: Store, manifest: Manifest) -> Restored:
+def _replay(database: Sqlite, commit: Commit) -> None:
+    for statement in msgspec.msgpack.decode(commit.statements, type=list[Statement]):
+        database.execute(*statement)
+
+
+def _start_epoch(store: Store, when: float, lacks: str) -> Restored:
     """Ends every session, so that no lease, grant or claim from before can be used."""
     with store.transaction():
         for table in ("sessions", "replies", "leases", "locks", "drafts", "backup_log"):
             store.write(f"DELETE FROM {table}")
         store.write("UPDATE runs SET claim = ?", b"")
-        store.write("UPDATE counters SET value = value + ? WHERE name <> 'position'", IDS_SKIPPED)
+        store.skip_ids()
+        store.set_setting(STANDBYS_SETTING, b"")
         store.set_setting("restored", os.urandom(16))
         start_series(store)
     store.commit()
-    inodes = store.value("SELECT COUNT(*) FROM inodes") - WORK_INO
-    return Restored(manifest.time, inodes, sealed_state_in(store.database))
+    sql = "SELECT COUNT(*) FROM inodes WHERE ino NOT IN (SELECT ino FROM orphans)"
+    inodes = store.value(sql) - WORK_INO
+    return Restored(when, inodes, sealed_state_in(store.database), lacks)
 
 
 def sealed_state_in(database: Database) -> bytes:
@@ -234,8 +290,3 @@ def sealed_state_in(database: Database) -> bytes:
     if "settings" not in database.tables() or not (rows := database.query(sql, [POLICY_SETTING])):
         raise SectorError(errno.ENOENT, "the database holds no copy of the security server's state")
     return decode_policy(rows[0][0]).sealed_state
-
-
-def _remove(database: Path) -> None:
-    for suffix in ("", "-wal", "-shm", ".lock"):
-        Path(f"{database}{suffix}").unlink(missing_ok=True)

@@ -102,11 +102,16 @@ class Chores:
     async def _scrub(self, run: _Run) -> None:
         core = self._core
         run.total = sum(core.catalog.held_sizes[slave.id] for slave in core.roster.live())
+        await core.store.verify()
         await self._survey_all(run)
         surveys = run.surveys.values()
         size = format_size(sum(survey.checked_bytes for survey in surveys))
         bad, missing = sum(s.bad for s in surveys), sum(s.missing for s in surveys)
         run.notes.append(f"verified {size}: found {_copies(bad)} bad, and {missing} missing")
+        if core.store.scrub_backup:
+            notes, problems = await core.store.scrub_backup()
+            run.notes += notes
+            run.problems += problems
         to_mend = core.reconciler.to_mend
         await _wait_until(lambda: core.planner.is_idle and not to_mend, SETTLE_SECONDS)
         await self._report_health(run)
@@ -122,6 +127,7 @@ class Chores:
             if complaint:
                 run.complain(complaint)
 
+        await core.store.verify()
         await run_in_turns(map(note, fsck.check_metadata(core)))
         await self._survey_all(run)
         for slave, survey in run.surveys.items():

@@ -10,13 +10,15 @@ import errno
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from sectorfs.errors import SectorError, Unreachable
+from sectorfs.errors import SectorError, Unreachable, error_from_wire
 from sectorfs.master.authority import Authority
 from sectorfs.master.sessions.caches import Caches
 from sectorfs.master.sessions.session import Session
 from sectorfs.master.sessions.sessions import Sessions
 from sectorfs.master.store.store import Store
-from sectorfs.protocol.files import Opened
+from sectorfs.protocol.extents import CloseGrant
+from sectorfs.protocol.files import Abandon, Close, Open, Opened, ReleaseLease, SetLock
+from sectorfs.protocol.filling import LetGo
 from sectorfs.protocol.namespace import ListFolder
 from sectorfs.protocol.sessions import Mutation
 from sectorfs.wire.framing import pack, unpack
@@ -34,6 +36,14 @@ class MustWait(Exception):
 
     def __init__(self, turn: contextlib.AbstractAsyncContextManager[None]) -> None:
         self.turn = turn
+
+
+def _is_a_change(request: Request[Any]) -> bool:
+    """As opposed to what a reader asks, or a writer that gives up."""
+    if isinstance(request, Open):
+        return request.write or request.truncate
+    harmless = (Abandon, Close, CloseGrant, LetGo, ReleaseLease, SetLock)
+    return isinstance(request, Mutation) and not isinstance(request, harmless)
 
 
 class AuditedRoutes(Routes):
@@ -112,6 +122,8 @@ class Desk:
                 session = self._sessions.of(connection)
                 if isinstance(request, Mutation) and (stored := self._admit(request, session)):
                     return await self._repeat(request, session, stored)
+                if (refusal := self._store.refusal) and _is_a_change(request):
+                    raise error_from_wire(refusal.errno, str(refusal))
                 try:
                     reply = self._apply(handler, request, session, repeatable)
                     break

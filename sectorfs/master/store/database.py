@@ -1,10 +1,11 @@
 """What the store needs of a database, and SQLite's way of giving it."""
 
+import contextlib
 import errno
 import fcntl
 import os
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -13,9 +14,23 @@ from sectorfs.errors import SectorError, Unreachable
 Row = tuple[Any, ...]
 Statement = tuple[str, Sequence[Any]]
 
+_PRAGMAS = (
+    "journal_mode = WAL",
+    "synchronous = FULL",
+    "cache_size = -131072",
+    "journal_size_limit = 16777216",  # the log grows while a snapshot or a check reads
+)
+
 
 class StoreFailed(Unreachable):
     """What is in memory may no longer be what is stored, so this master must stop serving."""
+
+
+class DatabaseDamaged(StoreFailed):
+    """Trying again cannot help: the database must be restored."""
+
+    def __init__(self, database: Path | str, finding: object) -> None:
+        super().__init__(f"the database {database} is damaged ({finding})")
 
 
 class Database(Protocol):
@@ -33,6 +48,9 @@ class Database(Protocol):
 
     def commit(self) -> None: ...
 
+    def size(self) -> int:
+        """About how many bytes a snapshot takes."""
+
     def keep_alive(self) -> None:
         """Called often. Raises StoreFailed if another master may have taken over."""
 
@@ -42,34 +60,39 @@ class Database(Protocol):
 class Sqlite:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._guard = lock_beside(path)
-        try:
-            os.close(os.open(path, os.O_CREAT | os.O_RDWR, 0o600))
+        with contextlib.ExitStack() as opened, translating_errors(path):
+            opened.callback(os.close, lock_beside(path))
+            try:
+                os.close(os.open(path, os.O_CREAT | os.O_RDWR, 0o600))
+            except OSError as error:
+                raise SectorError(errno.EIO, f"cannot open the database {path}: {error}") from error
             self._connection = sqlite3.connect(path, isolation_level=None, cached_statements=512)
-            self._cursor = self._connection.cursor()
-            for pragma in ("journal_mode = WAL", "synchronous = FULL", "cache_size = -131072"):
+            opened.callback(self._connection.close)
+            # A cursor whose query failed keeps the file locked, even after the connection's close.
+            self._cursor = opened.enter_context(contextlib.closing(self._connection.cursor()))
+            for pragma in _PRAGMAS:
                 self._cursor.execute(f"PRAGMA {pragma}").fetchall()
-        except (OSError, sqlite3.Error) as error:
-            os.close(self._guard)
-            raise SectorError(
-                errno.EIO,
-                f"cannot open the database {path}: {error}; "
-                "if it is damaged, move it away and run `sector restore`",
-            ) from error
+            self._opened = opened.pop_all()
 
     def query(self, sql: str, values: Sequence[Any] = ()) -> list[Row]:
         try:
             return self._cursor.execute(sql, values).fetchall()
         except (sqlite3.Error, OverflowError) as error:
-            raise self._translated(error) from error
+            raise _translated(error, self.path) from error
 
     def execute(self, sql: str, values: Sequence[Any] = ()) -> int:
         self.query(sql, values)
         return self._cursor.rowcount
 
     def pages(self, sql: str) -> Iterator[list[Row]]:
-        cursor = self._connection.execute(sql)
-        return iter(lambda: cursor.fetchmany(4096), [])
+        with translating_errors(self.path), contextlib.closing(self._connection.cursor()) as cursor:
+            cursor.execute(sql)
+            yield from iter(lambda: cursor.fetchmany(4096), [])
+
+    def load(self, table: str, rows: Sequence[Row]) -> None:
+        with translating_errors(self.path):
+            marks = ", ".join("?" * len(rows[0]))
+            self._cursor.executemany(f"INSERT INTO {table} VALUES ({marks})", rows)
 
     def define(self, sql: str) -> None:
         self.query(sql)
@@ -80,20 +103,50 @@ class Sqlite:
     def commit(self) -> None:
         self.query("COMMIT")
 
+    def size(self) -> int:
+        sql = """SELECT (page_count - freelist_count) * page_size
+            FROM pragma_page_count, pragma_freelist_count, pragma_page_size"""
+        return int(self.query(sql)[0][0])
+
     def keep_alive(self) -> None:
         """The lock beside the file already keeps every other master out."""
 
     def close(self) -> None:
-        self._connection.close()
-        os.close(self._guard)
+        self._opened.close()
 
-    def _translated(self, error: Exception) -> Exception:
-        if isinstance(error, OverflowError):
-            return SectorError(errno.EINVAL, "a number in the request is out of range")
-        code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR) & 0xFF
-        if code in (sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CONSTRAINT):
-            return RuntimeError(f"a statement is wrong: {error}")
-        return StoreFailed(f"the database {self.path} failed: {error}")
+
+@contextlib.contextmanager
+def open_reader(path: Path, check_cancelled: Callable[[], object]) -> Iterator[sqlite3.Cursor]:
+    """A connection for a thread, beside the master's. It ends when `check_cancelled` raises."""
+    with (
+        translating_errors(path),
+        contextlib.closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=rw", uri=True)) as db,
+        contextlib.closing(db.cursor()) as cursor,
+    ):
+        db.set_progress_handler(lambda: bool(check_cancelled()), 100_000)
+        try:
+            yield cursor
+        finally:
+            check_cancelled()  # SQLite swallows what the handler raised
+
+
+@contextlib.contextmanager
+def translating_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.Error as error:
+        raise _translated(error, path) from error
+
+
+def _translated(error: Exception, path: Path) -> Exception:
+    if isinstance(error, OverflowError):
+        return SectorError(errno.EINVAL, "a number in the request is out of range")
+    code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR) & 0xFF
+    if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+        return DatabaseDamaged(path, error)
+    if code in (sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CONSTRAINT):
+        return RuntimeError(f"a statement is wrong: {error}")
+    return StoreFailed(f"the database {path} failed: {error}")
 
 
 def lock_beside(path: Path) -> int:
@@ -109,3 +162,8 @@ def lock_beside(path: Path) -> int:
         os.close(guard)
         raise SectorError(errno.EBUSY, f"a master is using {path}: stop it first") from None
     return guard
+
+
+def remove_database(path: Path) -> None:
+    for suffix in ("", "-wal", "-shm", "-journal", ".lock"):
+        Path(f"{path}{suffix}").unlink(missing_ok=True)

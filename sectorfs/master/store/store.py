@@ -8,23 +8,30 @@ clock, randomness or unordered LIMIT), because the backup replays them.
 """
 
 import errno
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from types import TracebackType
 from typing import Any, TypeVar
 
 import trio
 
 from sectorfs.errors import SectorError
-from sectorfs.master.store.database import Database, Row, Statement, StoreFailed
+from sectorfs.master.store.damage import verify
+from sectorfs.master.store.database import Database, Row, Sqlite, Statement, StoreFailed
 from sectorfs.master.store.schema import installed_schemas, migrate
 
 IDLE_SECONDS = 0.1
 IDS_RESERVED_AT_ONCE = 1024
+IDS_SKIPPED = 1 << 28  # more than the commits that were lost can have used
 _SET_COUNTER = (
     "INSERT INTO counters VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET value = excluded.value"
 )
 
 Result = TypeVar("Result")
+
+
+def position_statement(position: int) -> Statement:
+    """The last of every commit."""
+    return _SET_COUNTER, ("position", position)
 
 
 class Store:
@@ -36,6 +43,11 @@ class Store:
         self.on_commit: Callable[[int, list[Statement]], None] | None = None
         self.backup_position = 0  # the latest commit that the backup holds
         self.backup_is_late = False
+        # Also the backup's. Returns notes and problems, for an admin.
+        self.scrub_backup: Callable[[], Awaitable[tuple[list[str], list[str]]]] | None = None
+        self.standby_position: int | None = None  # the latest that PostgreSQL's standbys all hold
+        self.refusal: SectorError | None = None  # why no client may change anything now
+        self.warnings: dict[str, str] = {}  # for `sector status`, by subject
         self._log: list[Statement] = []  # since the latest commit
         self._open: list[Transaction] = []
         self._ids: dict[str, range] = {}
@@ -50,8 +62,9 @@ class Store:
 
     @property
     def backed_up(self) -> int:
-        """Commits up to this one would survive the loss of this host."""
-        return self.backup_position if self.on_commit else self.committed
+        """Commits up to this one would survive a restore, or a failover of the database."""
+        position = self.backup_position if self.on_commit else self.committed
+        return position if self.standby_position is None else min(position, self.standby_position)
 
     @property
     def uncommitted(self) -> int:
@@ -108,6 +121,11 @@ class Store:
         self._ids[name] = ids[1:]
         return ids[0]
 
+    def skip_ids(self) -> None:
+        """For a database that may lack the latest commits, so that their ids are not repeated."""
+        self.write("UPDATE counters SET value = value + ? WHERE name <> 'position'", IDS_SKIPPED)
+        self._ids.clear()
+
     def transaction(self) -> "Transaction":
         """A block whose writes are undone if it raises. Blocks may nest."""
         return Transaction(self)
@@ -133,6 +151,11 @@ class Store:
                 self.commit()
         self._run(self.database.keep_alive)
 
+    async def verify(self) -> None:
+        """Reads the whole database from its disk. Raises DatabaseDamaged."""
+        if isinstance(self.database, Sqlite):
+            await verify(self.database.path)
+
     async def run(self) -> None:
         """Commits what nobody waits for. Raises StoreFailed if the database fails."""
         while True:
@@ -145,7 +168,7 @@ class Store:
         if self._open:
             raise RuntimeError("a transaction was held across an await")
         if self._log:
-            self._log.append((_SET_COUNTER, ("position", self.position)))
+            self._log.append(position_statement(self.position))
             self._run(self.database.execute, *self._log[-1])
             if self.on_commit:
                 self._run(self.on_commit, self.position, self._log)

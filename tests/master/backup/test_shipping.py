@@ -1,120 +1,10 @@
-"""The real shipping and restoring, between a real store and slaves that are dictionaries."""
-
-import contextlib
 import errno
-import os
 import shutil
-from types import SimpleNamespace
 
-import pytest
 import trio
 
-from sectorfs.errors import SectorError, Unreachable
-from sectorfs.master.authority import Authority
 from sectorfs.master.backup import format, journal, shipping
-from sectorfs.master.backup.restore import Pool, choose_series, restore
-from sectorfs.master.store.database import Sqlite
-from sectorfs.master.store.store import Store
-from sectorfs.master.tree import Tree
-from sectorfs.protocol.extents import SlaveInfo
-from sectorfs.protocol.security import Policy
-from sectorfs.security.recovery import RecoveryKey
-from sectorfs.wire.tasks import open_background
 from tests.support.master import refused
-
-KEY = RecoveryKey.generate()
-POLICY = Policy(1, "test", [], [], False, [], [], 0, KEY.public_key, b"state")
-
-
-class Shelf:
-    def __init__(self):
-        self.blobs = {}
-        self.up = True
-
-    async def reach(self):
-        await trio.lowlevel.checkpoint()
-        if not self.up:
-            raise Unreachable("down")
-        return self.blobs
-
-    async def put(self, name, content):
-        (await self.reach())[name] = content
-
-    async def get(self, name):
-        if name not in await self.reach():
-            raise SectorError(errno.ENOENT)
-        return self.blobs[name]
-
-    async def names(self):
-        return sorted(await self.reach())
-
-    async def delete(self, names):
-        for name in names:
-            (await self.reach()).pop(name, None)
-
-    def snapshots(self):
-        return [item for item in format.whole_items(self.blobs) if not item.first]
-
-    def last_commit(self):
-        return max((item.last.position for item in format.whole_items(self.blobs)), default=0)
-
-
-class World:
-    def __init__(self, folder):
-        self.folder = folder
-        self.shelves = {f"slave-{number}": Shelf() for number in range(1, 5)}
-
-    @contextlib.asynccontextmanager
-    async def master(self, name="metadata.db"):
-        with contextlib.closing(Sqlite(self.folder / name)) as database:
-            self.store = store = Store(database)
-            self.tree, authority = Tree(store), Authority(store)
-            self.tree.plant(0, 0)
-            authority.adopt(POLICY)
-            term = SimpleNamespace(store=store, tree=self.tree, authority=authority, replicas=self)
-            backup = shipping.Backup(journal.Journal(store), database.path, term, self.blobs_of)
-            async with open_background() as nursery:
-                nursery.start_soon(store.run)
-                nursery.start_soon(backup.run)
-                yield
-
-    def live_slaves(self):
-        return [SlaveInfo(1, name, name, 1, "") for name, one in self.shelves.items() if one.up]
-
-    def blobs_of(self, slave):
-        return self.shelves[slave.name]
-
-    async def change(self, count=1, size=8):
-        for _ in range(count):
-            self.tree.make(0o120777, 0, 0, 1, target=os.urandom(size))
-            await self.store.synced()
-
-    async def until(self, condition):
-        with trio.fail_after(60):
-            while not condition():
-                await trio.sleep(0.005)
-
-    async def backed_up(self):
-        await self.store.synced()
-        await self.until(lambda: self.store.backed_up == self.store.committed)
-        return self.store.rows("SELECT * FROM inodes")
-
-    async def restored(self, wanted=None, allow_gap=False):
-        pool, path = Pool(KEY, self.shelves.get), self.folder / f"{os.urandom(4).hex()}.db"
-        await pool.ask(self.shelves)
-        series = await choose_series(pool, wanted)
-        await restore(pool, series, path, allow_gap=allow_gap, progress=lambda _: None)
-        self.restored_as = path.name
-        with contextlib.closing(Sqlite(path)) as database:
-            return database.query("SELECT * FROM inodes")
-
-
-@pytest.fixture
-def world(tmp_path, monkeypatch):
-    monkeypatch.setattr(shipping, "ROUND_SECONDS", 0.01)
-    monkeypatch.setattr(shipping, "REST_SECONDS", 0.05)
-    monkeypatch.setattr(shipping, "PART_BYTES", 50_000)
-    return World(tmp_path)
 
 
 async def test_old_logs_give_way_to_a_snapshot_and_the_journal_stays_short(world, monkeypatch):
@@ -126,7 +16,7 @@ async def test_old_logs_give_way_to_a_snapshot_and_the_journal_stays_short(world
             await world.change(3, size=30_000)
             rows = await world.backed_up()
         shelf = world.shelves["slave-1"]
-        await world.until(lambda: len(format.whole_items(shelf.blobs)) <= 10)
+        await world.until(lambda: len(format.whole_items(shelf.blobs)) <= 16)
         assert world.store.value("SELECT COUNT(*) FROM backup_log") < 40
     assert await world.restored() == rows
 
@@ -166,7 +56,7 @@ async def test_another_slave_stands_in_for_a_keeper_and_is_cleared_later(world):
         await world.change()
         await world.until(world.shelves["slave-4"].snapshots)
         world.shelves["slave-1"].up = True
-        await world.until(lambda: list(world.shelves["slave-4"].blobs) == [format.DIRECTORY_NAME])
+        await world.until(lambda: not any(map(format.item_of, world.shelves["slave-4"].blobs)))
         rows = await world.backed_up()
     world.shelves["slave-2"].up = world.shelves["slave-3"].up = False
     assert await world.restored() == rows
@@ -227,5 +117,54 @@ async def test_a_restored_master_supersedes_the_backup_that_it_came_from(world):
     async with world.master(world.restored_as):
         await world.change()
         rows = await world.backed_up()
+        current = {journal.series_of(world.store).id}
+        await world.until(lambda: all(one.series() == current for one in world.shelves.values()))
     assert rows[-1][0] > last[0] + (1 << 20)
     assert await world.restored() == rows
+
+
+async def test_other_backups_stay_until_a_purge_accepts_the_database(world):
+    shelf, grants = world.shelves["slave-1"], world.core.grants
+    async with world.master():
+        await world.backed_up()
+    await world.restored()
+    async with world.master("empty.db"):
+        await world.backed_up()
+    grants.is_behind = True
+    async with world.master(world.restored_as):
+        await world.backed_up()
+        await world.backup.scrub()
+        assert len(shelf.series()) == 3
+        grants.is_behind = False
+        await world.until(lambda: shelf.series() == {journal.series_of(world.store).id})
+
+
+async def test_a_master_that_stops_sends_its_last_commits(world):
+    async with world.master():
+        await world.backed_up()
+        world.tree.make(0o120777, 0, 0, 1, target=b"last")
+        world.store.commit()
+        rows = world.store.rows("SELECT * FROM inodes")
+    assert await world.restored() != rows
+    await world.backup.finish()
+    assert await world.restored() == rows
+
+
+async def test_an_outdated_backup_is_not_restored_in_silence(world):
+    async with world.master():
+        early = await world.backed_up()
+        await world.until(world.backup.is_complete)
+        await world.backed_up()
+        world.shelves["slave-1"].up = False
+        await world.until(lambda: len(world.shelves["slave-4"].snapshots()))
+        await world.change()
+        await world.backed_up()
+        await world.backup.scrub()
+    for name, shelf in world.shelves.items():
+        shelf.up = name in ("slave-1", "slave-4")
+    kept = world.shelves["slave-4"].blobs
+    world.shelves["slave-4"].blobs = {name: kept[name] for name in kept if not format.item_of(name)}
+    with refused(errno.EBADMSG, "whole only up to .* --allow-gap"):
+        await world.restored()
+    assert await world.restored(allow_gap=True) == early
+    assert "whole only up to" in world.lacks

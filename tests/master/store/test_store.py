@@ -5,10 +5,11 @@ import pytest
 import trio
 
 from sectorfs.master.store import postgres as postgres_store
-from sectorfs.master.store.database import StoreFailed
+from sectorfs.master.store.database import DatabaseDamaged, StoreFailed
 from sectorfs.master.store.schema import installed_schemas, migrate
 from sectorfs.master.store.store import Store
 from sectorfs.master.store.urls import connect_postgres
+from tests.support.damage import middle_leaf, zero_page
 from tests.support.master import on_both_stores, open_database, refused
 from tests.support.waiting import wait_for
 
@@ -121,8 +122,26 @@ def test_sqlite_syncs_every_commit_is_private_and_has_one_master(store, database
 
 def test_a_file_that_is_no_database_is_refused(database, tmp_path):
     (tmp_path / "metadata.db").write_text("hello\n" * 100)
-    with refused(errno.EIO, "sector restore"):
-        open_database(database)
+    for _ in range(2):
+        with pytest.raises(DatabaseDamaged):
+            open_database(database)
+
+
+def test_a_query_that_failed_halfway_leaves_the_file_unlocked(database):
+    with closing(open_database(database)) as opened:
+        store = Store(opened)
+        for number in range(200):
+            store.set_setting(f"name-{number}", bytes(100))
+        store.commit()
+    zero_page(database, middle_leaf(database, "settings"))
+    with closing(open_database(database)) as failed, pytest.raises(DatabaseDamaged):
+        failed.execute("BEGIN IMMEDIATE")
+        failed.query("SELECT * FROM settings")
+    with closing(open_database(database)) as opened:
+        store = Store(opened)
+        store.next_id("thing")
+        store.commit()
+        assert store.committed == 2
 
 
 async def test_nothing_is_acknowledged_once_the_disk_is_full(store):

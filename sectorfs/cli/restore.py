@@ -1,0 +1,262 @@
+"""`sector restore`: rebuilding the master's database, and the rest of a lost first host."""
+
+import errno
+import os
+import re
+import socket
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from sectorfs.cli.install import checked_address, layout_options, make_layout
+from sectorfs.cli.local_cluster import LocalCluster, kind_of
+from sectorfs.cli.metadata import setting_database
+from sectorfs.cli.security import read_secret, secret_option
+from sectorfs.config import sync_folder
+from sectorfs.errors import SectorError
+from sectorfs.master.config import MasterConfig
+from sectorfs.master.store.urls import connect_postgres
+from sectorfs.wire.identity import Role
+
+if TYPE_CHECKING:
+    from sectorfs.master.backup.remains import Remains
+    from sectorfs.master.backup.restore import Restored
+    from sectorfs.security.recovery import RecoveryKey
+
+
+@dataclass(frozen=True)
+class _Wanted:
+    """Which backup, and where to look for it."""
+
+    key: "RecoveryKey"
+    slaves: Sequence[str]
+    backup: str | None
+    allow_gap: bool
+    of_postgres: bool  # whether that of a cluster on PostgreSQL will do
+
+
+@click.command()
+@click.argument("address", required=False)
+@click.option(
+    "--slave",
+    "slaves",
+    multiple=True,
+    metavar="HOST[:PORT]",
+    help="Any slave, which names the others; or the data folder of one on this host.",
+)
+@click.option(
+    "--dir",
+    "folder",
+    type=click.Path(path_type=Path, file_okay=False),
+    help="Instead of ADDRESS and --slave, for a cluster of `sector up`.",
+)
+@click.option(
+    "--master",
+    "master_config",
+    type=click.Path(path_type=Path, dir_okay=False, exists=True, resolve_path=True),
+    metavar="CONFIG",
+    help="Instead of ADDRESS: rebuild only the database of the master with this config.",
+)
+@click.option(
+    "--database",
+    metavar="URL",
+    help="A PostgreSQL database, filled from the backup if it is empty; or a new SQLite file.",
+)
+@click.option("--backup", metavar="ID", help="Which one, if the slaves hold several.")
+@click.option("--allow-gap", is_flag=True, help="Stop at a missing part of the backup.")
+@click.option("--name", help="Of this host's certificates. Default: its host name.")
+@secret_option("key")
+@layout_options
+def restore(
+    address: str | None,
+    slaves: Sequence[str],
+    folder: Path | None,
+    master_config: Path | None,
+    database: str | None,
+    backup: str | None,
+    allow_gap: bool,
+    name: str | None,
+    key_file: Path | None,
+    **options: Any,
+) -> None:
+    """Rebuild a damaged database, or a lost first host that others reach at ADDRESS.
+
+    It needs the recovery key. The metadata comes from the slaves. The accounts, the CA and the
+    configs are made again unless they are there. Then start the services as usual.
+
+    \b
+    sudo sector restore head.example.org --slave node1
+    sudo sector restore --master /etc/sector/master.toml
+    sector restore --dir ~/cluster && sector up --dir ~/cluster
+    """
+    from sectorfs.security.members import check_name
+    from sectorfs.security.recovery import RecoveryKey
+
+    if sum(map(bool, (address, folder, master_config))) != 1 or (
+        address and not (slaves or database)
+    ):
+        raise click.UsageError(
+            "give this host's ADDRESS and a --slave, a --master, or the --dir of `sector up`"
+        )
+    data = None
+    if master_config:
+        config = master_config
+    elif folder:
+        cluster = LocalCluster(folder)
+        if not cluster.exists():
+            raise click.ClickException(f"there is no cluster in {cluster.folder}: check --dir")
+        if key_file is None and cluster.recovery_key.exists():
+            key_file = cluster.recovery_key
+        slaves = [
+            str(cluster.folder / one) for one in cluster.services() if kind_of(one) == "slave"
+        ]
+        config, data = cluster.config_file("master"), cluster.folder
+    else:
+        address = checked_address(str(address))
+        check_name(name := name or socket.gethostname().partition(".")[0])
+        layout = make_layout(**options)
+        layout.prepare()
+        config, data = layout.config(Role.MASTER), layout.data
+    configured = MasterConfig.load(config).database if config.exists() else None
+    if database and "://" not in database:
+        database = os.path.abspath(os.path.expanduser(database))
+    target = database or configured or str(Path(str(data), Role.MASTER, "metadata.db"))
+
+    key = RecoveryKey.parse(read_secret("Recovery key", key_file))
+    if "://" in target:
+        wanted = _Wanted(key, slaves, backup, allow_gap, of_postgres=True)
+        sealed_state = _restore_postgres(wanted, target, data or config.parent)
+    else:
+        wanted = _Wanted(key, slaves, backup, allow_gap, of_postgres=bool(database))
+        sealed_state = _restore_sqlite(wanted, Path(target))
+    if data and not any((data / Role.SECURITY).glob("*")):
+        key.rebuild(sealed_state, data / Role.SECURITY)
+        click.echo("Restored the accounts and the CA.")
+    if address and name:
+        layout.write_first_host(name, address)
+    if target != MasterConfig.load(config).database:
+        with setting_database(config, target) as switch:
+            switch()
+    click.echo("Start whatever is not running, then run `sector fsck`.")
+
+
+def _restore_sqlite(wanted: _Wanted, path: Path) -> bytes:
+    from sectorfs.master.store.damage import DamageReport
+    from sectorfs.master.store.database import lock_beside, remove_database
+
+    draft = Path(f"{path}.restoring")
+    with open(lock_beside(path), "rb"):
+        remains = _remains_at(path)
+        try:
+            restored = _fetch(wanted, draft, remains)
+            if os.geteuid() == 0:  # the master may run as the folder's owner
+                os.chown(draft, path.parent.stat().st_uid, path.parent.stat().st_gid)
+            if remains:
+                click.echo(f"The damaged database is now {remains.set_aside()}.")
+            draft.replace(path)
+            DamageReport(path).clear()
+            sync_folder(path.parent)
+        finally:
+            remove_database(draft)
+    _announce(restored)
+    return restored.sealed_state
+
+
+def _remains_at(path: Path) -> "Remains | None":
+    """Refuses a database that is sound."""
+    import trio
+
+    from sectorfs.master.backup.remains import Remains
+    from sectorfs.master.store.damage import verify
+    from sectorfs.master.store.database import DatabaseDamaged
+
+    if path.exists():
+        try:
+            trio.run(verify, path)
+        except DatabaseDamaged:
+            return Remains(path)
+    for leftover in (path, Path(f"{path}-wal")):
+        if os.path.lexists(leftover):
+            raise SectorError(
+                errno.EEXIST,
+                f"{leftover} exists, and a restore replaces nothing that is sound: move it away",
+            )
+    return None
+
+
+def _restore_postgres(wanted: _Wanted, url: str, scratch: Path) -> bytes:
+    from sectorfs.master.backup.restore import sealed_state_in
+    from sectorfs.master.store.database import Sqlite
+    from sectorfs.master.store.move import copy_tables, holds_metadata, open_target
+
+    with closing(connect_postgres(url)) as database:
+        if holds_metadata(database):
+            click.echo(
+                "The PostgreSQL database holds metadata, and is left as it is. To rebuild it from "
+                "the slaves, name an empty one with --database."
+            )
+            return sealed_state_in(database)
+    with open_target(url) as target, tempfile.TemporaryDirectory(dir=scratch) as folder:
+        restored = _fetch(wanted, draft := Path(folder, "metadata.db"))
+        with closing(Sqlite(draft)) as source:
+            copy_tables(source, target)
+    _announce(restored)
+    return restored.sealed_state
+
+
+def _announce(restored: "Restored") -> None:
+    click.echo(f"Restored {restored.inodes} files and folders as of {time.ctime(restored.time)}.")
+    if restored.lacks:
+        click.echo(f"Warning: changes may be missing: {restored.lacks}.", err=True)
+
+
+def _fetch(wanted: _Wanted, draft: Path, remains: "Remains | None" = None) -> "Restored":
+    import trio
+    from tqdm import tqdm
+
+    from sectorfs.client.blobs import Blobs
+    from sectorfs.client.extents import open_extent_io
+    from sectorfs.master.backup import restore as backups
+    from sectorfs.security.layout import PORTS
+    from sectorfs.wire.control import join_address, split_address
+    from sectorfs.wire.tls import Credentials
+
+    async def fetch(credentials: Path) -> backups.Restored:
+        def source_at(place: str) -> backups.Source:
+            if "/" in place:
+                return backups.SlaveFolder(Path(place))
+            has_port = re.fullmatch(r"([^:]+|\[.*\]):\d+", place)
+            whole = place if has_port else join_address(place.strip("[]"), PORTS[Role.SLAVE])
+            return Blobs(io, *split_address(whole))
+
+        async with open_extent_io(Credentials(credentials)) as io:
+            pool = backups.Pool(wanted.key, source_at)
+            await pool.ask(slaves, spread=not all("/" in place for place in slaves))
+            own = remains.series() if remains else None
+            series = await backups.choose_series(pool, wanted.backup, own)
+            if not wanted.of_postgres:
+                await backups.check_not_of_postgres(pool, series)
+            for place, why in sorted(pool.silent.items()):
+                click.echo(f"{place} was not asked, and may have a later backup: {why}", err=True)
+            with tqdm(unit="B", unit_scale=True, disable=None, leave=False) as bar:
+                return await backups.restore(
+                    pool,
+                    series,
+                    draft,
+                    allow_gap=wanted.allow_gap,
+                    progress=bar.update,
+                    remains=remains,
+                )
+
+    slaves = wanted.slaves or (remains.slaves() if remains else ())
+    if not slaves:
+        raise click.UsageError("the backup is on the slaves: name one of them with --slave HOST")
+    with tempfile.TemporaryDirectory() as credentials:
+        wanted.key.issue_credentials(Role.MASTER, "restore", Path(credentials))
+        return trio.run(fetch, Path(credentials))

@@ -1,0 +1,70 @@
+"""Reading what is left in a damaged database, and setting it aside."""
+
+import contextlib
+import os
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from sectorfs.master.backup.format import SERIES_SETTING, Commit, Series, Stamp
+from sectorfs.master.backup.journal import stored_commits
+from sectorfs.master.store.database import Row, StoreFailed, open_reader
+from sectorfs.wire.control import join_address
+
+
+class Remains:
+    """Whatever cannot be read counts as absent."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def slaves(self) -> list[str]:
+        rows = self._query("SELECT host, port FROM slaves WHERE forgotten = 0")
+        return [join_address(*row) for row in rows]
+
+    def series(self) -> str | None:
+        for (stored,) in self._query("SELECT value FROM settings WHERE name = ?", [SERIES_SETTING]):
+            with contextlib.suppress(msgspec.MsgspecError):
+                return msgspec.msgpack.decode(stored, type=Series).id
+        return None
+
+    def commits_after(self, stamp: Stamp) -> Iterator[Commit]:
+        """None, unless `stamp` is of this database's history."""
+        sql = "SELECT term FROM backup_log WHERE position = ?"
+        if self._query(sql, [stamp.position]) == [(stamp.term,)]:
+            position = stamp.position
+            while commits := stored_commits(self._query, position):
+                yield from commits
+                position = commits[-1].position
+
+    def compare(self, restored: Stamp) -> str:
+        """What a restore up to that commit lacks, in words."""
+        rows = self._query("SELECT value FROM counters WHERE name = 'position'")
+        rows = rows or self._query("SELECT MAX(position) FROM backup_log")
+        if not rows or not rows[0][0]:
+            return "the damaged database cannot say whether it had later changes"
+        if rows[0][0] > restored.position:
+            return f"the last {rows[0][0] - restored.position} commits could not be recovered"
+        return ""
+
+    def set_aside(self) -> Path:
+        """Returns its new name. Its old one stays until it is replaced, so that a master that
+        starts after a crash never takes the database for a new one."""
+        aside = Path(f"{self._path}.damaged-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}")
+        os.link(self._path, aside)
+        with contextlib.suppress(FileNotFoundError):
+            os.rename(f"{self._path}-wal", f"{aside}-wal")
+        Path(f"{self._path}-shm").unlink(missing_ok=True)
+        return aside
+
+    def _query(self, sql: str, values: Sequence[Any] = ()) -> list[Row]:
+        rows: list[Row] = []
+        with (
+            contextlib.suppress(StoreFailed, RuntimeError),
+            open_reader(self._path, lambda: None) as cursor,
+        ):
+            rows.extend(cursor.execute(sql, values))  # keeps those that come before the damage
+        return rows

@@ -1,0 +1,106 @@
+"""What every slave gets of the backup, whether or not it is a keeper.
+
+That is the list of the other slaves, and a notice of how far the backup has come. Each visit also
+deletes the blobs that nothing needs any more.
+"""
+
+import logging
+from collections.abc import Awaitable, Callable
+from typing import NoReturn, Protocol
+
+import trio
+
+from sectorfs.client.blobs import Blobs
+from sectorfs.errors import SectorError
+from sectorfs.master.backup import format, shelves
+from sectorfs.master.backup.journal import Journal
+from sectorfs.master.store.database import StoreFailed
+from sectorfs.master.term import Term
+from sectorfs.protocol.extents import SlaveInfo
+from sectorfs.wire.control import join_address
+
+log = logging.getLogger(__name__)
+
+ROUND_SECONDS = 0.5
+AGAIN_SECONDS = 60.0
+
+
+class Keepers(Protocol):
+    def holders(self) -> set[SlaveInfo]:
+        """The slaves that hold a current backup."""
+
+    def is_complete(self) -> bool:
+        """Whether all that should hold one do."""
+
+    def is_spare(self, slave: SlaveInfo) -> bool:
+        """Whether enough others hold one, and this slave is not to."""
+
+
+class Visits:
+    def __init__(
+        self, journal: Journal, term: Term, blobs_of: Callable[[SlaveInfo], Blobs], keepers: Keepers
+    ) -> None:
+        self._journal = journal
+        self._term = term
+        self._blobs_of = blobs_of
+        self._keepers = keepers
+        self._was_behind = term.replicas.core.grants.is_behind
+        self._visiting = trio.Lock()
+
+    async def run(self) -> NoReturn:
+        store = self._journal.store
+        visited: tuple[object, ...] = ()
+        due, told = 0.0, -1
+        while True:
+            await trio.sleep(ROUND_SECONDS)
+            replicas = self._term.replicas
+            state = (
+                set(replicas.live_slaves()),
+                self._keepers.holders(),
+                replicas.core.grants.is_behind,
+            )
+            position = store.backup_position
+            if state != visited or (position != told and trio.current_time() > due):
+                visited, due = state, trio.current_time() + AGAIN_SECONDS
+                told = position if await self.visit_all() else -1
+
+    async def visit_all(self) -> bool:
+        """Whether every live slave answered."""
+        async with self._visiting:
+            is_behind = self._term.replicas.core.grants.is_behind
+            was_accepted, self._was_behind = self._was_behind and not is_behind, is_behind
+            if was_accepted:  # by a purge, which deletes the data that the other backups name
+                await self._for_each_slave(self._supersede_others)
+            return await self._for_each_slave(self._visit)
+
+    async def _for_each_slave(self, work: Callable[[SlaveInfo], Awaitable[None]]) -> bool:
+        all_answered = True
+        for slave in self._term.replicas.live_slaves():
+            try:
+                await work(slave)
+            except StoreFailed:
+                raise
+            except SectorError as error:
+                log.info("%s took no news of the metadata's backup: %s", slave.name, error)
+                all_answered = False
+        return all_answered
+
+    async def _supersede_others(self, slave: SlaveInfo) -> None:
+        found = await shelves.series_on(self._blobs_of(slave))
+        self._journal.supersede(found - {self._journal.series.id})
+
+    async def _visit(self, slave: SlaveInfo) -> None:
+        store, series, blobs = self._journal.store, self._journal.series, self._blobs_of(slave)
+        await store.synced()  # a master that was deposed deletes nothing
+        if self._keepers.is_spare(slave):
+            await shelves.delete_items(blobs, series.id, lambda _: self._keepers.is_spare(slave))
+        if self._keepers.is_complete() and not self._term.replicas.core.grants.is_behind:
+            await shelves.delete_series(blobs, series.follows)
+        rows = store.rows("SELECT host, port FROM slaves WHERE forgotten = 0")
+        news = {
+            format.notice_name(series.id): format.Notice(series, store.backup_position),
+            format.DIRECTORY_NAME: [join_address(*row) for row in rows],
+        }
+        key = self._term.authority.policy.recovery_public_key
+        for name, content in news.items():
+            await blobs.put(name, format.wrap(key, name, content))

@@ -1,0 +1,109 @@
+"""Damage to the master's database: it stays out of the backup, is named, and costs nothing."""
+
+import re
+import shutil
+
+import pytest
+import trio
+
+from sectorfs.cli.processes import Blocked
+from sectorfs.master.backup.remains import Remains
+from sectorfs.master.store.damage import verify
+from sectorfs.master.store.database import DatabaseDamaged
+from tests.support.cluster import Cluster
+from tests.support.damage import PAGE_BYTES, middle_leaf, pages_of, zero_page
+from tests.support.waiting import wait_for
+
+
+async def test_a_damaged_page_never_reaches_the_backup(world):
+    path, shelf = world.folder / "metadata.db", world.shelves["slave-1"]
+    with pytest.raises(DatabaseDamaged):
+        async with world.master():
+            await world.change(40, size=1000)
+            rows = await world.backed_up()
+            await world.until(world.backup.is_complete)
+            before = shelf.snapshots()
+            zero_page(path, middle_leaf(path, "inodes"))
+            await world.next_snapshot()
+            await trio.sleep(60)
+    assert shelf.snapshots() == before
+    assert await world.restored() == rows
+
+
+async def test_a_snapshot_that_was_sent_damaged_is_passed_over(world, monkeypatch):
+    async def damage_instead(path):
+        zero_page(path, middle_leaf(path, "inodes"))
+
+    async with world.master():
+        await world.change(40, size=1000)
+        rows = await world.backed_up()
+        monkeypatch.setattr("sectorfs.master.backup.snapshots.verify", damage_instead)
+        await world.next_snapshot()
+    assert await world.restored() == rows
+
+
+async def killed_with_unsent_commits(world):
+    async with world.master():
+        await world.change(5, size=1000)
+        sent = await world.backed_up()
+        for size in (100, 100, 6000):
+            world.tree.make(0o120777, 0, 0, 1, target=b"x" * size)
+            world.store.commit()
+        return sent, world.store.rows("SELECT * FROM inodes")
+
+
+async def test_whichever_page_is_zeroed_a_restore_lacks_nothing_or_says_so(world):
+    sent, rows = await killed_with_unsent_commits(world)
+    sound, path = world.folder / "metadata.db", world.folder / "damaged.db"
+    journal = {
+        1,
+        *(p for k in ("leaf", "internal", "overflow") for p in pages_of(sound, "backup_log", k)),
+    }
+    journal |= {*pages_of(sound, "sqlite_schema"), *pages_of(sound, "sqlite_master")}
+    for page in range(1, sound.stat().st_size // PAGE_BYTES + 1):
+        zero_page(shutil.copy(sound, path), page)
+        restored = await world.restored(remains=Remains(path))
+        assert restored == rows or (page in journal and world.lacks), page
+        assert restored == rows[: max(len(restored), len(sent))]
+
+
+async def test_a_damaged_index_is_found(world):
+    await killed_with_unsent_commits(world)
+    await verify(path := world.folder / "metadata.db")
+    zero_page(path, middle_leaf(path, "entries_by_ino"))
+    with pytest.raises(DatabaseDamaged):
+        await verify(path)
+
+
+def test_up_status_and_fsck_name_the_damage_and_a_way_out_that_works():
+    def way_out(command):
+        done = cluster.sector(command, check=False)
+        assert done.returncode and "is damaged" in done.stderr
+        return re.search("`(.*)`", done.stderr)[1]
+
+    with Cluster(compute=False, mounted=False, slaves=1) as cluster:
+        database, note = cluster.folder / "master" / "metadata.db", cluster.home / "note"
+        note.write_text("acknowledged")
+        cluster.sector("put", note, "/note")
+        cluster.stop()
+        zero_page(database, middle_leaf(database, "backup_log"))
+        for _ in range(2):
+            with pytest.raises(Blocked, match=r"is damaged .* `sector restore --dir"):
+                cluster.up()
+        restore, up = way_out("status").split(" && ")
+        assert up == f"sector up --dir {cluster.folder}"
+        assert cluster.log_file("master").read_text().count("not serving") == 1
+        cluster.shell(restore, cwd=cluster.home)
+        cluster.up()
+
+        # This time it happens under a running master, which has the page in its cache.
+        cluster.sector("put", note, "/other")
+        zero_page(database, middle_leaf(database, "slices"))
+        assert way_out("fsck").startswith(restore)
+        key = ["--key-file", cluster.recovery_key]
+        done = cluster.sector("restore", "--master", cluster.config_file("master"), *key)
+        assert "Restored 2 files" in done.stdout and not done.stderr
+        wait_for(lambda: not cluster.sector("status", check=False).returncode, "the master")
+        for name in ("note", "other"):
+            cluster.sector("get", f"/{name}", copy := cluster.home / f"{name}.copy")
+            assert copy.read_text() == "acknowledged"

@@ -1,0 +1,129 @@
+"""The real shipping and restoring, between a real store and slaves that are dictionaries."""
+
+import contextlib
+import errno
+import os
+from types import SimpleNamespace
+
+import trio
+
+from sectorfs.errors import SectorError, Unreachable
+from sectorfs.master.authority import Authority
+from sectorfs.master.backup import format, journal, shipping
+from sectorfs.master.backup.restore import Pool, choose_series, restore
+from sectorfs.master.backup.snapshots import Snapshots
+from sectorfs.master.store.database import Sqlite
+from sectorfs.master.store.store import Store
+from sectorfs.master.tree import Tree
+from sectorfs.protocol.extents import SlaveInfo
+from sectorfs.protocol.security import Policy
+from sectorfs.security.recovery import RecoveryKey
+from sectorfs.wire.tasks import open_background
+
+KEY = RecoveryKey.generate()
+POLICY = Policy(1, "test", [], [], False, [], [], 0, KEY.public_key, b"state")
+
+
+class Shelf:
+    def __init__(self):
+        self.blobs = {}
+        self.up = True
+
+    async def reach(self):
+        await trio.lowlevel.checkpoint()
+        if not self.up:
+            raise Unreachable("down")
+        return self.blobs
+
+    async def put(self, name, content):
+        (await self.reach())[name] = content
+
+    async def get(self, name):
+        if name not in await self.reach():
+            raise SectorError(errno.ENOENT)
+        if self.blobs[name] is None:
+            raise SectorError(errno.EBADMSG)
+        return self.blobs[name]
+
+    async def names(self):
+        return sorted(await self.reach())
+
+    async def delete(self, names):
+        for name in names:
+            (await self.reach()).pop(name, None)
+
+    def snapshots(self):
+        return [item for item in format.whole_items(self.blobs) if not item.first]
+
+    def series(self):
+        return set(filter(None, map(format.series_in, self.blobs)))
+
+    def damage(self, name):
+        self.blobs[name] = None
+
+    def last_commit(self):
+        return max((item.last.position for item in format.whole_items(self.blobs)), default=0)
+
+
+class World:
+    def __init__(self, folder):
+        self.folder = folder
+        self.shelves = {f"slave-{number}": Shelf() for number in range(1, 5)}
+        self.core = SimpleNamespace(grants=SimpleNamespace(is_behind=False))
+
+    @contextlib.asynccontextmanager
+    async def master(self, name="metadata.db"):
+        with contextlib.closing(Sqlite(self.folder / name)) as database:
+            self.store = store = Store(database)
+            self.tree, authority = Tree(store), Authority(store)
+            self.tree.plant(0, 0)
+            authority.adopt(POLICY)
+            term = SimpleNamespace(store=store, tree=self.tree, authority=authority, replicas=self)
+            snapshots = Snapshots.of_sqlite(database.path)
+            self.backup = shipping.Backup(journal.Journal(store), snapshots, term, self.blobs_of)
+            async with open_background() as nursery:
+                nursery.start_soon(store.run)
+                nursery.start_soon(self.backup.run)
+                yield
+
+    def live_slaves(self):
+        return [SlaveInfo(1, name, name, 1, "") for name, one in self.shelves.items() if one.up]
+
+    def blobs_of(self, slave):
+        return self.shelves[slave.name]
+
+    async def change(self, count=1, size=8):
+        for _ in range(count):
+            self.tree.make(0o120777, 0, 0, 1, target=os.urandom(size))
+            await self.store.synced()
+
+    async def until(self, condition):
+        with trio.fail_after(60):
+            while not condition():
+                await trio.sleep(0.005)
+
+    async def backed_up(self):
+        await self.store.synced()
+        await self.until(lambda: self.store.backed_up == self.store.committed)
+        return self.store.rows("SELECT * FROM inodes")
+
+    async def next_snapshot(self):
+        """Returns once the keepers have it, and have been pruned."""
+        await self.backed_up()
+        await self.until(self.backup.is_complete)
+        keepers = self.backup._keepers.values()
+        for keeper in keepers:
+            keeper.wants_snapshot = True
+        await self.until(lambda: not any(keeper.wants_snapshot for keeper in keepers))
+        async with self.backup._replacing:
+            pass
+
+    async def restored(self, wanted=None, allow_gap=False, remains=None):
+        pool, path = Pool(KEY, self.shelves.get), self.folder / f"{os.urandom(4).hex()}.db"
+        await pool.ask(self.shelves)
+        series = await choose_series(pool, wanted)
+        options = {"allow_gap": allow_gap, "progress": lambda _: None, "remains": remains}
+        self.lacks = (await restore(pool, series, path, **options)).lacks
+        self.restored_as = path.name
+        with contextlib.closing(Sqlite(path)) as database:
+            return database.query("SELECT * FROM inodes")
