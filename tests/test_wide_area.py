@@ -8,6 +8,7 @@ import time
 import pytest
 
 from contrib.testbed import Link, Testbed
+from sectorfs.wire.tuning import untuned
 from tests.support.cluster import Cluster
 from tests.support.waiting import wait_for
 
@@ -65,6 +66,8 @@ def test_a_rendezvous_reaches_a_slave_that_no_connection_may_enter():
         round_trip(cluster, 100)
         round_trip(cluster)
         wait_for(lambda: transports(cluster) == {"srt"}, "SRT")
+        status = cluster.sector("status").stdout
+        assert ("Run `sector install`" in status) == bool(untuned()), status
 
 
 def test_a_site_that_is_cut_off_and_joined_again_loses_nothing_and_heals():

@@ -12,6 +12,7 @@ from sectorfs.protocol.extents import SlaveInfo
 from sectorfs.protocol.links import MAX_LINKS, REPORT_SECONDS, ReportLinks
 from sectorfs.wire.channel import Channel
 from sectorfs.wire.tls import Credentials
+from sectorfs.wire.tuning import untuned
 
 MAX_IDLE_CHANNELS = 256
 MAX_THREADS = 128
@@ -74,7 +75,8 @@ class SlaveLinks:
             links = [link for link in self._links.values() if link.has_news][:MAX_LINKS]
             if self.ask and links:
                 with contextlib.suppress(SectorError), trio.move_on_after(ANSWER_SECONDS):
-                    routes = await self.ask(ReportLinks([link.report() for link in links]))
+                    uses = [link.report() for link in links]
+                    routes = await self.ask(ReportLinks(uses, untuned()))
                     for link, route in zip(links, routes, strict=True):
                         link.follow(route)
 

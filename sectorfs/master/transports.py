@@ -9,6 +9,7 @@ import trio
 from sectorfs.errors import SectorError
 from sectorfs.master.config import MasterConfig
 from sectorfs.master.replicas.roster import Roster
+from sectorfs.master.tuning import Tuning
 from sectorfs.protocol.links import (
     MAX_LINKS,
     REPORT_SECONDS,
@@ -22,6 +23,7 @@ from sectorfs.protocol.links import (
     Transport,
 )
 from sectorfs.sizes import parse_size
+from sectorfs.wire.bulk import LONG_ROUND_TRIP
 from sectorfs.wire.identity import Peer, Role
 from sectorfs.wire.rpc import Connection, Routes
 
@@ -69,16 +71,25 @@ class Transports:
         self._connection_to = connection_to
         self._caps: dict[frozenset[str], SharedCap] = {}
         self._seen: dict[tuple[str, int], _Seen] = {}  # the oldest first
+        self._tuning = Tuning(roster, SHOWN_SECONDS)
 
     def add_routes(self, routes: Routes) -> None:
         routes.add(ReportLinks, self._report)
         routes.add(Rendezvous, self._arrange)
         routes.add(ListLinks, self._list)
 
+    def warnings(self) -> list[str]:
+        return self._tuning.warnings(trio.current_time())
+
     async def _report(self, request: ReportLinks, connection: Connection) -> list[Route]:
         if len(request.links) > MAX_LINKS:
             raise SectorError(errno.E2BIG, f"over the limit of {MAX_LINKS} links in a report")
         caps = [self._note(use, connection, trio.current_time()) for use in request.links]
+        for use, cap in zip(request.links, caps, strict=True):
+            if cap and use.round_trip >= LONG_ROUND_TRIP:
+                self._tuning.note_long_link(
+                    connection.peer, request.untuned, use.slave, trio.current_time()
+                )
         return [
             Route(True, self._forced, self._cap and cap.share((connection, use.slave)), self._ports)
             if cap

@@ -10,6 +10,7 @@ import enum
 from sectorfs.protocol.extents import SlaveInfo, Ticket
 from sectorfs.protocol.sessions import Caller
 from sectorfs.wire.messages import Message, Request, Row
+from sectorfs.wire.tuning import Sysctl
 
 HEARTBEAT_SECONDS = 1.0
 MAX_EXTENT_IDS = 4096  # in one list of one message
@@ -29,6 +30,7 @@ class Vitals(Message, frozen=True):
     fault: str = ""  # why its disk takes no writes
     disk: str = ""  # names the file system that `total` is of, if other slaves may share it
     draining: bool = False  # it refuses clients' writes, as Pulse asked
+    untuned: tuple[Sysctl, ...] = ()  # what its host lacks for long links
 
 
 class Registered(Message, frozen=True):

@@ -4,6 +4,7 @@ at which site. These requests need no session."""
 import enum
 
 from sectorfs.wire.messages import Message, Request
+from sectorfs.wire.tuning import Sysctl
 
 REPORT_SECONDS = 1.0
 MAX_LINKS = 1024  # in one message
@@ -36,6 +37,7 @@ class ReportLinks(Request[list[Route]], frozen=True):
     """Sent every REPORT_SECONDS for the links in use. The answer has a route for each."""
 
     links: list[LinkUse]
+    untuned: tuple[Sysctl, ...] = ()  # on the sender's host
 
 
 class Rendezvous(Request[int], frozen=True):

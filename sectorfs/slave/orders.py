@@ -20,6 +20,7 @@ from sectorfs.slave.service import DataService
 from sectorfs.slave.store import Store
 from sectorfs.wire.rpc import Connection, Routes
 from sectorfs.wire.tasks import open_tasks
+from sectorfs.wire.tuning import untuned
 
 Result = TypeVar("Result")
 
@@ -44,7 +45,12 @@ class Orders:
         disk = self._store.disk
         load = len(self._service.busy) + self._batches.borrowed_tokens
         return Vitals(
-            *disk.space(), load, disk.fault, disk=disk.name, draining=self._service.draining
+            *disk.space(),
+            load,
+            disk.fault,
+            disk=disk.name,
+            draining=self._service.draining,
+            untuned=untuned(),
         )
 
     async def _list(self, order: cluster.ListExtents, _: Connection) -> cluster.Inventory:
