@@ -9,6 +9,8 @@ import enum
 
 from sectorfs.protocol.extents import Grant, Layout, NewExtent, Placement, Slice
 from sectorfs.wire.messages import Message, Request, Row
+from sphered.records.dialects import Dialect
+from sphered.records.formats import NO_OPTIONS, TextOptions
 
 PROGRESS_INTERVAL = 0.1
 MAX_VALUE = 1 << 20  # bytes that one task may hand back
@@ -38,8 +40,11 @@ class Input(Message, frozen=True):
     index: Source | None = None  # for "index"
     state: int = 0  # at `start`, for the formats that need a survey: see records.plan
     end_state: int = 0  # at `end`: the next range's `state`
-    header: bytes = b""  # of a CSV bucket, which holds rows alone
+    header: bytes = b""  # of an earlier stage's CSV. A bucket is without it
     is_bucket: bool = False  # a command gets it sorted by key
+    options: TextOptions = NO_OPTIONS
+    dialect: Dialect | None = None  # of an earlier stage's CSV
+    key: tuple[int, ...] = ()  # the columns, from 0, that a CSV bucket was shuffled by
 
 
 class Attachment(Message, frozen=True):
@@ -107,6 +112,7 @@ class Task(Message, frozen=True):
     output_header: bool | None = False  # the output starts with a CSV header; None if not stated
     limits: Limits = Limits()
     part: int = 0  # the place of its input among the parts of their stream
+    key: list[str | int] = []  # the output is CSV, and goes to buckets by these columns
 
 
 class Shape(Message, frozen=True):
@@ -117,6 +123,10 @@ class Shape(Message, frozen=True):
     text: bool = True  # every record ends with a newline
     multiline: bool = False  # some record has another newline in it
     unframed: bool = False  # some bytes came with no word of where their records end
+    form: str = ""  # of a part that is not plain UTF-8: see records.results.form_of
+    dialect: Dialect | None = None  # if they are the rows of a table
+    key: tuple[int, ...] = ()  # the columns, from 0, that they were shuffled by
+    doubtful_header: bool = False  # what was taken for their header may be a row of data
 
 
 class Piece(Row, frozen=True):

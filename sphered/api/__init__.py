@@ -6,12 +6,23 @@ from sphered.api.objects import objects_in, write_object
 from sphered.api.params import BadInput
 from sphered.api.script import Session, connect
 from sphered.api.stream import Part, Stream
+from sphered.records.names import folded
 from sphered.spool.spec import MAX_BUCKETS
-from sphered.udf import Output, Segment, bucket_of, per_file, per_group, per_record
+from sphered.udf import (
+    BadRecords,
+    Output,
+    Segment,
+    Table,
+    bucket_of,
+    per_file,
+    per_group,
+    per_record,
+)
 
 __all__ = [
     "MAX_BUCKETS",
     "BadInput",
+    "BadRecords",
     "Job",
     "Output",
     "Part",
@@ -20,8 +31,10 @@ __all__ = [
     "Session",
     "StageOptions",
     "Stream",
+    "Table",
     "bucket_of",
     "connect",
+    "folded",
     "map_reduce",
     "objects_in",
     "per_file",

@@ -30,6 +30,12 @@ class StageOptions(TypedDict, total=False):
     records: str
     segment_size: int | str
     buckets: int
+    key: str | int | list[str | int]
+    encoding: str
+    separator: str
+    quoting: str | bool
+    skip_lines: int
+    header_rows: int
     combiner: Udf | None
     output_header: bool
     max_failures: int
@@ -146,12 +152,12 @@ class Job:
         """The spec's `input`, or the output of the stage before."""
         if self._info.input is None:
             raise BadInput("the key 'input' is missing: name a file, folder or glob")
-        return Stream(self.channel, self._info.input)
+        return Stream(self.channel, self._info.input, options=self._info.stage.text_options)
 
     def open(self, *paths: AnyPath) -> Stream:
         """Files, folders or globs, as they are now."""
         opened = self.channel.call(requests.OpenStream([self._path(path) for path in paths]))
-        return Stream(self.channel, opened)
+        return Stream(self.channel, opened, options=self._info.stage.text_options)
 
     def make(self, *parts: bytes) -> Stream:
         """A stream of a few megabytes that the program has in hand."""
@@ -223,8 +229,11 @@ class Job:
         reads_input = inputs and source and inputs[0].id == source.id
         inherited = _FOR_EVERY_STAGE + (_FOR_THE_INPUT if reads_input else ())
         fields = {key: getattr(self._info.stage, key) for key in inherited}
+        fields |= msgspec.structs.asdict(inputs[0].options) if inputs else {}
         fields |= {key: value for key, value in given.items() if value is not None}
         fields["files"] = [self._path(path) for path in fields["files"]]
+        if isinstance(fields.get("key"), str | int):
+            fields["key"] = [fields["key"]]
         try:
             for key in fields.keys() & {"segment_size", "memory"}:
                 fields[key] = parse_size(fields[key])

@@ -7,12 +7,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+from msgspec.structs import asdict
+
 from sphered.api.channel import Channel
 from sphered.api.params import BadInput
 from sphered.jobs import requests
 from sphered.jobs.requests import MAX_REPLY_BYTES, ListParts, ReadStream
-from sphered.records.compression import decompressed
-from sphered.records.formats import COMPRESSED_SUFFIXES
+from sphered.records.formats import NO_OPTIONS, TextOptions
+from sphered.records.stored import FIRST_READ, peek
+from sphered.records.tables import Table, read_table
+from sphered.records.text import HEAD, clean_text, is_saved_text, why_not_plain
 
 Range = tuple[int, int, int]  # a part's number, and the start and end of some of its bytes
 
@@ -33,6 +37,7 @@ class Stream:
     results: Sequence[Any] = field(default=(), repr=False)  # what its segments returned, in order
     memory_name: str = ""
     is_whole: bool = False
+    options: TextOptions = field(default=NO_OPTIONS, repr=False)  # what the spec says of its text
 
     def __repr__(self) -> str:
         return f"<Stream of {self._listed.count} parts, {self.size} bytes>"
@@ -78,16 +83,24 @@ class Stream:
         return [b"".join(chunks) for chunks in found]
 
     def head(self, part: int, size: int = 64 << 10) -> bytes:
-        """The start of a part, decompressed if its name says that it is compressed."""
+        """The start of a part, unpacked and decoded if a segment of lines would be.
+
+        Offsets in it agree with `segment.offset`, so plain UTF-8 keeps any byte-order mark.
+        """
         stored = _StoredPart(self, part)
-        if not stored.name.lower().endswith(COMPRESSED_SUFFIXES):
-            return stored.read(0, size)
-        head = bytearray()
-        for chunk in decompressed(stored):
-            head += chunk
-            if len(head) >= size:
-                break
-        return bytes(head[:size])
+        head = stored.read(0, HEAD)
+        is_text = self.options.encoding or is_saved_text(head)
+        if is_text and why_not_plain(stored.name, head, self.options):
+            return peek(clean_text(stored, self.options), size)[0]
+        return stored.read(0, size)
+
+    def table(self, part: int, **options: Any) -> Table:
+        """A part's columns and dialect, as with `records = "csv"` and these options of a stage."""
+        try:
+            stated = TextOptions.parse(**asdict(self.options) | options)
+        except (TypeError, ValueError) as error:
+            raise BadInput(f"an option of the table is wrong: {error}") from None
+        return read_table(_StoredPart(self, part), stated)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Copies the parts, joined, to a file of this host, which appears whole or not at all."""
@@ -128,6 +141,9 @@ class _StoredPart:
         self.size = stream.parts[number].size
         self._stream = stream
         self._number = number
+        self._head = stream.read_ranges([(number, 0, FIRST_READ + HEAD)])[0]
 
     def read(self, start: int, end: int) -> bytes:
+        if min(end, self.size) <= len(self._head):
+            return self._head[start:end]
         return self._stream.read_ranges([(self._number, start, end)])[0]

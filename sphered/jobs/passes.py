@@ -267,6 +267,7 @@ class Pass:
         needs = segment.needs()
         await workspace.locate(needs)
         require_present(needs)
+        writes_table = segment.format.kind is Kind.CSV or bool(rules.task.key)
         task = msgspec.structs.replace(
             rules.task,
             number=number,
@@ -275,7 +276,7 @@ class Pass:
             companions=[attendant.input(reading) for reading in segment.companions],
             folder=segment.folder,
             routes=self._routes,
-            output_header=rules.task.output_header and segment.format.kind is Kind.CSV,
+            output_header=rules.task.output_header and writes_table,
             limits=msgspec.structs.replace(rules.task.limits, cpus=attempt.cpus),
         )
         caller, files = workspace.caller, rules.attachments.messages

@@ -72,13 +72,18 @@ async def prepare(job: Context, stage: Stage, inherited: Attachments = NO_ATTACH
         program = Udf(await shipped("udf", stage.udf), pack(stage.params))
     else:
         # Only the application knows which of its stages shuffle.
-        params = ({"buckets": stage.buckets} if stage.buckets else {}) | stage.params
+        shuffle = {
+            "buckets": stage.buckets,
+            "key": stage.key[0] if len(stage.key) == 1 else stage.key,
+        }
+        params = {key: value for key, value in shuffle.items() if value} | stage.params
         program = Driver(await shipped("app", _driver_of(stage.app)), pack(params))
     task = Task(
         program,
         buckets=stage.buckets,
         combiner=stage.combiner and await shipped("combiner", stage.combiner),
         output_header=stage.output_header,
+        key=stage.key,
         limits=Limits(stage.memory, 0.0 if stage.app else stage.timeout, stage.cpus),
     )
     if len(files) == len(inherited.parts):

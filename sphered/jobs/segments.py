@@ -1,6 +1,6 @@
-"""Cutting a stage's inputs into segments. No data is read: runners find the records."""
+"""Cutting a stage's inputs into segments. Their runners find the records."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 
 from sectorfs.errors import quoted
@@ -9,7 +9,7 @@ from sphered.jobs.matching import common_folder
 from sphered.jobs.requests import MAX_TASKS
 from sphered.jobs.streams import WHOLE_FILE, Part, Span, Stream, joined, window
 from sphered.records import plan
-from sphered.records.formats import BadRecords, Format, Kind
+from sphered.records.formats import NO_OPTIONS, BadRecords, Format, Kind, TextOptions
 from sphered.scheduler.work import Home
 
 MAX_FILES_IN_ONE_TASK = 20_000
@@ -26,6 +26,7 @@ class Reading:
     keep: bool = False
     state: int = 0  # these two come from a survey
     end_state: int = 0
+    options: TextOptions = NO_OPTIONS
 
     @classmethod
     def of_all(cls, part: Part, format: Format = WHOLE_FILE, *, keep: bool = False) -> "Reading":
@@ -82,7 +83,9 @@ class Feed:
     whole: bool = False  # every segment gets all of it
 
 
-def cut_stream(stream: Stream, records: Format | None, size: int) -> list[Segment]:
+def cut_stream(
+    stream: Stream, records: Format | None, size: int, uncut: Container[Part]
+) -> list[Segment]:
     parts = [part for part in stream.parts if not part.absent]
     if records and records.kind is Kind.ALL:
         if len(parts) > MAX_FILES_IN_ONE_TASK:
@@ -99,7 +102,7 @@ def cut_stream(stream: Stream, records: Format | None, size: int) -> list[Segmen
             segments.append(Segment([Reading.of_all(part, format)], companions, home=part.owner))
             continue
         # An earlier stage's text may lack a header or have records of several lines.
-        most = part.size if format.is_text and not records else size
+        most = part.size if part in uncut or (format.is_text and not records) else size
         _check_count(len(segments) + _count(part, format, most))
         try:
             ranges = plan.cut(format, part.name, part.size, most)
@@ -111,8 +114,6 @@ def cut_stream(stream: Stream, records: Format | None, size: int) -> list[Segmen
 
 
 def _count(part: Part, format: Format, size: int) -> int:
-    if format.decompresses(part.name):
-        return 1
     return part.size // max(size, format.count if format.kind is Kind.FIXED else 1)
 
 
@@ -121,7 +122,9 @@ def _check_count(segments: int) -> None:
         raise JobFailure(f"a stage may have {MAX_TASKS:,} segments: raise 'segment_size'")
 
 
-def segment(feeds: Sequence[Feed], records: Format | None, size: int) -> list[Segment]:
+def segment(
+    feeds: Sequence[Feed], records: Format | None, size: int, uncut: Container[Part] = ()
+) -> list[Segment]:
     """The first feed is cut up, unless its parts are kept or have others to go with them."""
     first, *others = feeds
     if first.whole:
@@ -134,7 +137,7 @@ def segment(feeds: Sequence[Feed], records: Format | None, size: int) -> list[Se
             for part in first.stream.parts
         ]
     else:
-        segments = cut_stream(first.stream, records, size)
+        segments = cut_stream(first.stream, records, size, uncut)
     places = {part: place for place, part in enumerate(first.stream.parts)}
     for each in segments:
         each.place = places.get(each.part, 0) if each.part else 0

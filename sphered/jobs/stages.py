@@ -1,5 +1,6 @@
 """One stage: its segments, the passes over them, and the stream that comes out."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Sequence
@@ -9,15 +10,16 @@ import trio
 
 from sectorfs.errors import SectorError, quoted
 from sectorfs.sizes import format_size
+from sphered.jobs import openings
 from sphered.jobs.commits import sizes_by_key
 from sphered.jobs.concurrency import digest, map_at_once
 from sphered.jobs.context import Context
 from sphered.jobs.errors import JobFailure
 from sphered.jobs.indexes import indexes_of
-from sphered.jobs.merging import one_header
+from sphered.jobs.merging import one_header, one_layout
 from sphered.jobs.passes import Pass, Rules
 from sphered.jobs.programs import Prepared
-from sphered.jobs.segments import Feed, Reading, Segment, segment
+from sphered.jobs.segments import Feed, Segment, segment
 from sphered.jobs.streams import (
     OUTPUT_SUFFIX,
     WHOLE_FILE,
@@ -117,11 +119,13 @@ class StageRun:
         for feed in self.feeds:
             if not feed.whole:
                 await self._find_indexes(feed.stream, records)
-        segments = segment(self.feeds, records, size)
+        uncut = await self._look_at_input(records, size)
+        segments = segment(self.feeds, records, size, uncut)
+        self._describe_text(segments)
         for each in segments:
             if (part := each.part) and part.size > size and each.size == part.size:
-                if each.format.decompresses(part.name):
-                    why = "it is compressed"
+                if part in uncut:
+                    why = uncut[part]
                 elif stage.segment_size and each.format.kind is Kind.FILE and not part.is_bucket:
                     why = "its `records` are 'file'"
                 elif each.format.is_text and not (records or part.is_bucket):
@@ -135,6 +139,30 @@ class StageRun:
         await self._survey(key, segments)
         return segments
 
+    async def _look_at_input(self, records: Format | None, size: int) -> dict[Part, str]:
+        """The parts that cannot be cut, each with the reason."""
+        workspace, feed, options = self.job.workspace, self.feeds[0], self.stage.text_options
+        if feed.whole or feed.keep:
+            return {}
+        if records:
+            return await openings.find_uncut(workspace, feed.stream, records, size, options)
+        if not options.encoding and await openings.require_one_form(workspace, feed.stream):
+            remark = (
+                'the files are compressed, and given as they are: records = "lines" unpacks them'
+            )
+            self.job.journal.note(self.status, remark)
+        return {}
+
+    def _describe_text(self, segments: list[Segment]) -> None:
+        readings = [reading for each in segments for reading in (*each.inputs, *each.companions)]
+        options = self.stage.text_options
+        for reading in readings:
+            part, kind = reading.part, reading.format.kind
+            is_whole_file = kind in (Kind.FILE, Kind.ALL) and part.origin
+            if not part.is_bucket and (reading.format.is_text or is_whole_file):
+                reading.options = options
+        openings.settle_headers(readings)
+
     async def _find_indexes(self, stream: Stream, records: Format | None) -> None:
         wanting = [p for p in stream.parts if (records or p.format).kind is Kind.INDEX]
         if any(part.lengths and not part.index for part in wanting):
@@ -146,7 +174,7 @@ class StageRun:
         """Finds out, for each cut in CSV or in records of several lines, what it falls inside."""
         cut = [each.inputs[0] for each in segments if each.part and plan.needs_survey(each.format)]
         files = [list(ranges) for _, ranges in itertools.groupby(cut, lambda each: each.part)]
-        surveyed = [Reading(r.part, r.format, r.start, r.end) for file in files for r in file[:-1]]
+        surveyed = [dataclasses.replace(reading) for file in files for reading in file[:-1]]
         if not surveyed:
             return
         values: dict[int, bytes] = {}
@@ -175,7 +203,9 @@ class StageRun:
         shapes = [note.shape for note in notes if note.data]
         formats = {each.format for each in main.segments}
         read_as = next((each for each in formats if each != WHOLE_FILE), WHOLE_FILE)
-        if read_as.kind is Kind.CSV and not any(note.header for note in notes):
+        if self.stage.key or any(note.header or note.shape.dialect for note in notes):
+            read_as = Format(Kind.CSV)
+        elif read_as.kind is Kind.CSV:
             read_as = Format(Kind.LINES)
         merged = plan.format_of(shapes, read_as, joined=True)
         framed = not any(shape.unframed for shape in shapes)
@@ -184,8 +214,8 @@ class StageRun:
         else:
             parts = _parts(main, plan.format_of(shapes, read_as, joined=False), framed)
         if {read_as.kind, merged.kind} & {Kind.FIXED, Kind.INDEX}:
-            for part in parts:  # its records may look like text, but they are not lines
-                part.open_line = False
+            for part in parts:
+                part.open_line, part.is_of_records = False, True
         return Stream(main.fingerprint, parts, merged)
 
 
@@ -212,6 +242,7 @@ def _parts(main: Pass, format: Format, framed: bool) -> list[Part]:
                 lengths=functools.partial(main.lengths, number) if framed else None,
                 open_line=note.open_line,
                 header=note.header,
+                shape=note.shape,
                 absent=note.skipped or bool(note.failure),
                 side_files=side_files,
             )
@@ -225,9 +256,9 @@ def _buckets(main: Pass, format: Format, framed: bool) -> list[Part]:
         raise JobFailure(
             "a stage with `buckets` has no parts to keep $SPHERE_OUTDIR's files beside"
         )
-    header = one_header(
-        [(main.segments[n].describe(n), note.header) for n, note in enumerate(notes) if note.header]
-    )
+    results = [(main.segments[n].describe(n), note) for n, note in enumerate(notes)]
+    header = one_header([(name, note.header) for name, note in results if note.header])
+    shape = one_layout([(name, note) for name, note in results if note.data or note.header])
     writers = [number for number, note in enumerate(notes) if note.data]
     sizes = sizes_by_key((note.data for note in notes), len(main.rules.owners))
 
@@ -247,6 +278,7 @@ def _buckets(main: Pass, format: Format, framed: bool) -> list[Part]:
             format=format,
             lengths=functools.partial(gather, main.lengths, bucket) if framed else None,
             header=header,
+            shape=shape,
             is_bucket=True,
             owner=owner,
         )

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from sectorfs.protocol.extents import SlaveInfo, Slice
 from sphered.jobs.concurrency import digest
+from sphered.protocol import Shape
 from sphered.records.formats import Format, Kind
 from sphered.scheduler.work import Home
 
@@ -124,7 +125,9 @@ class Part:
     companion: "Part | None" = None
     lengths: Content | None = None  # of its records, if known, from which an index is made
     open_line: bool = False  # it is text, and lacks its last newline
+    is_of_records: bool = False  # fixed or indexed ones, which may look like text but are not
     header: bytes = b""  # of CSV. A bucket is without it, and any other part starts with it
+    shape: Shape = field(default_factory=Shape)  # of a stage's output
     is_bucket: bool = False
     owner: Home | None = None  # where a bucket was sent
     absent: bool = False  # stands for a segment that failed, or held no record

@@ -18,7 +18,7 @@ from sphered.jobs.segments import Reading
 from sphered.jobs.streams import Part, holders_of, slaves_of, slices_of, window
 from sphered.jobs.workspace import Workspace, require_present
 from sphered.protocol import Attachment, Input, Locate, Retarget, Source, Targets, Trouble
-from sphered.records.formats import Kind
+from sphered.records.formats import NO_OPTIONS, Kind
 from sphered.scheduler.assignment import distance
 from sphered.scheduler.work import Node
 
@@ -87,6 +87,7 @@ class Attendant:
         start = max(reading.start - 1, 0) if reading.start > READ_BEYOND else 0
         source = self._source(part, start, reading.end + READ_BEYOND, keep=reading.keep)
         indexed = index and reading.format.kind is Kind.INDEX
+        is_known = part.is_bucket or reading.options == NO_OPTIONS
         return Input(
             source,
             reading.start,
@@ -95,8 +96,11 @@ class Attendant:
             self._source(index, 0, index.size) if index and indexed else None,
             reading.state,
             reading.end_state,
-            part.header if part.is_bucket else b"",
+            part.header if is_known else b"",
             part.is_bucket,
+            reading.options,
+            part.shape.dialect if is_known else None,
+            part.shape.key if reading.format.kind is Kind.CSV else (),
         )
 
     async def targets(self, *, fresh: bool = False) -> Targets:

@@ -6,11 +6,15 @@ Both neighbours of a cut move it to the same place, so every record has exactly 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from sphered.protocol import Input
+from sphered.records.dialects import Dialect
 from sphered.records.formats import Format, Kind
 from sphered.records.index import offsets_between
 from sphered.records.plan import require_whole_records
+from sphered.records.sniffing import SEPARATORS
 from sphered.records.stored import Stored, chunks_of, lines_of, whole_lines
 from sphered.records.tables import Table, read_table
+from sphered.records.text import mark_length
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,12 +27,28 @@ class Cut:
 class Span:
     start: int
     end: int
-    table: Table | None = None
     offsets: Sequence[int] | None = None  # in the file, of indexed records
 
 
+def table_of(given: Input, stored: Stored) -> Table:
+    """The stage that wrote a table has told its dialect and header. A file's are worked out."""
+    if given.is_bucket:
+        commonest = max(SEPARATORS, key=given.header.decode("latin-1").count)
+        return Table.with_header(given.dialect or Dialect(commonest), given.header)
+    if given.dialect and given.header:
+        body = len(given.header) - mark_length(given.header)
+        header = given.header[mark_length(given.header) :].removesuffix(b"\n") + b"\n"
+        return Table.with_header(given.dialect, header, body)
+    return read_table(stored, given.options)
+
+
 def find_span(
-    format: Format, stored: Stored, start: Cut, end: Cut, index: Stored | None = None
+    format: Format,
+    stored: Stored,
+    start: Cut,
+    end: Cut,
+    index: Stored | None = None,
+    table: Table | None = None,
 ) -> Span | None:
     """None if the range is a part of its file, and no record starts in it."""
     is_whole = (start.position, end.position) == (0, stored.size)
@@ -41,35 +61,35 @@ def find_span(
         require_whole_records(stored.name, stored.size, format.count)
     if not format.is_text:
         return Span(start.position, end.position)
-    table = _table(stored) if format.kind is Kind.CSV else None
-    if table and table.body == stored.size:
-        return None if start.position else Span(stored.size, stored.size, table)
-    if table and start.position < table.body:
-        start = Cut(table.body)
+    if table:
+        body = _body(table, stored)
+        if body == stored.size or not table.can_be_cut:
+            return None if start.position else Span(body, stored.size)
     first = _record_start(format, table, stored, start, limit=end.position)
     if first >= end.position and not is_whole:
         return None
-    return Span(first, _record_start(format, table, stored, end, limit=stored.size), table)
+    return Span(first, _record_start(format, table, stored, end, limit=stored.size))
 
 
-def survey(format: Format, stored: Stored, start: int, end: int) -> bytes:
+def survey(given: Input, stored: Stored) -> bytes:
     """What plan.states_from needs to know of the lines that start in a range."""
-    if format.kind is Kind.LINES:
+    start, end = given.start, given.end or stored.size
+    if Format.parse(given.records).kind is Kind.LINES:
         newlines = (chunk.count(b"\n") for chunk in chunks_of(stored, max(start - 1, 0), end - 1))
         return (sum(newlines) + (start == 0)).to_bytes(8, "little")
-    table = _table(stored)
+    table = table_of(given, stored)
     states = [False, True]
-    first = _line_start(stored, max(start, table.body), limit=end)
-    if first < end:
+    first = _record_start(Format(Kind.CSV), table, stored, Cut(start), limit=end)
+    if first < end and table.can_be_cut:
         last = _line_start(stored, end, limit=stored.size)
         for block in whole_lines(chunks_of(stored, first, last)):
-            after = {state: table.ends_in_quotes(block, state) for state in set(states)}
+            after = {state: table.dialect.ends_in_quotes(block, state) for state in set(states)}
             states = [after[state] for state in states]
     return bytes([states[0] | states[1] << 1])
 
 
-def _table(stored: Stored) -> Table:
-    return read_table(stored.name, chunks_of(stored, 0, stored.size))[0]
+def _body(table: Table, stored: Stored) -> int:
+    return table.body + mark_length(stored.read(0, min(stored.size, 3)))
 
 
 def _line_start(stored: Stored, position: int, limit: int) -> int:
@@ -84,9 +104,11 @@ def _line_start(stored: Stored, position: int, limit: int) -> int:
 
 
 def _record_start(format: Format, table: Table | None, stored: Stored, cut: Cut, limit: int) -> int:
+    if table and cut.position <= (body := _body(table, stored)):
+        return min(body, limit)
     position, state = _line_start(stored, cut.position, limit), cut.state
     lines = lines_of(chunks_of(stored, position, limit))
     while state and (line := next(lines, b"")):
         position += len(line)
-        state = table.ends_in_quotes(line, True) if table else (state + 1) % format.count
+        state = table.dialect.ends_in_quotes(line, True) if table else (state + 1) % format.count
     return position

@@ -1,15 +1,34 @@
-"""The values of a spec's `records`."""
+"""The values of a spec's `records`, and of the keys that say how its text was saved."""
 
+import codecs
 import enum
 import errno
 import re
 from dataclasses import dataclass
 
 from sectorfs.errors import SectorError
+from sectorfs.wire.messages import Message
 
 INDEX_SUFFIX = b".idx"
-COMPRESSED_SUFFIXES = (b".gz", b".bz2", b".xz", b".zst")
 MAX_LINES_IN_RECORD = 1000
+MAX_LINES_ABOVE_ROWS = 10_000
+
+# Each value of `quoting`, with its quote and its escape character.
+QUOTINGS = {
+    "double": ('"', ""),
+    "backslash": ('"', "\\"),
+    "single": ("'", ""),
+    "single-backslash": ("'", "\\"),
+    "none": ("", ""),
+}
+_SEPARATOR_NAMES = {
+    "tab": "\t",
+    "\\t": "\t",
+    "comma": ",",
+    "semicolon": ";",
+    "pipe": "|",
+    "space": " ",
+}
 
 
 class BadRecords(SectorError):
@@ -56,5 +75,48 @@ class Format:
     def is_text(self) -> bool:
         return self.kind in (Kind.LINES, Kind.CSV)
 
-    def decompresses(self, name: bytes) -> bool:
-        return self.is_text and name.lower().endswith(COMPRESSED_SUFFIXES)
+
+class TextOptions(Message, frozen=True):
+    """What a spec says of its text. The rest is worked out from each file, or refused."""
+
+    encoding: str = ""
+    separator: str = ""
+    quoting: str = ""
+    skip_lines: int | None = None  # above a table's header
+    header_rows: int | None = None
+
+    @classmethod
+    def parse(
+        cls,
+        encoding: str = "",
+        separator: str = "",
+        quoting: str | bool = "",
+        skip_lines: int | None = None,
+        header_rows: int | None = None,
+    ) -> "TextOptions":
+        try:
+            encoding = encoding and codecs.lookup(encoding).name
+            "\n".encode(encoding or "ascii")  # such as "hex" are codecs, but not of text
+        except (LookupError, ValueError):
+            raise ValueError(
+                f"encoding = {encoding[:80]!r} is unknown: write such as 'latin-1', 'cp1252' or "
+                "'utf-16-le'"
+            ) from None
+        separator = _SEPARATOR_NAMES.get(separator.lower(), separator)
+        if separator and not re.fullmatch(r"""(?!["'\\\r\n])[\x01-\x7f]""", separator):
+            raise ValueError(
+                f"separator = {separator[:80]!r} must be one ASCII character, such as ';', or 'tab'"
+            )
+        if isinstance(quoting, bool):
+            quoting = "double" if quoting else "none"
+        if (quoting := quoting.strip().lower()) not in ("", *QUOTINGS):
+            known = ", ".join(map(repr, QUOTINGS))
+            raise ValueError(f"quoting = {quoting[:80]!r} is unknown: write one of {known}")
+        for key, count in (("skip_lines", skip_lines), ("header_rows", header_rows)):
+            if not 0 <= (count or 0) <= MAX_LINES_ABOVE_ROWS:
+                raise ValueError(f"{key!r} must be from 0 to {MAX_LINES_ABOVE_ROWS}, not {count}")
+        return cls(encoding, separator, quoting, skip_lines, header_rows)
+
+
+NO_OPTIONS = TextOptions()
+TEXT_KEYS = TextOptions.__struct_fields__

@@ -1,4 +1,4 @@
-"""How sphered cuts files into segments without reading them.
+"""How sphered cuts files into segments, having read no more than their first bytes.
 
 It cuts at nominal offsets. A segment holds the records that start in its range, and its runner
 finds them. In CSV and in records of several lines, a line's start says nothing by itself, so
@@ -10,11 +10,17 @@ from collections.abc import Iterable, Sequence
 from sectorfs.errors import quoted
 from sphered.protocol import Shape
 from sphered.records.formats import BadRecords, Format, Kind
+from sphered.records.packing import COMPRESSIONS, is_damaged_at_start, packing_of
+from sphered.records.text import proven_encoding
 
 
 def cut(format: Format, name: bytes, size: int, segment_size: int) -> list[tuple[int, int]]:
-    """Ranges of nearly equal size, none over `segment_size` unless one record is."""
-    if format.kind in (Kind.FILE, Kind.ALL) or format.decompresses(name):
+    """Ranges of nearly equal size, none over `segment_size` unless one record is.
+
+    Text that is not plain cannot be cut, so its `segment_size` must be its size.
+    """
+    is_emptied = format.is_text and not size and is_damaged_at_start(name, b"")  # it must fail
+    if format.kind in (Kind.FILE, Kind.ALL) or is_emptied:
         return [(0, size)]
     unit = format.count if format.kind is Kind.FIXED else 1
     require_whole_records(name, size, unit)
@@ -29,6 +35,29 @@ def require_whole_records(name: bytes, size: int, record_size: int) -> None:
             f"{quoted(name)} has {size} bytes, which is not a whole number of {record_size}-byte "
             f"records ({size % record_size} are left over): check `records` and the file"
         )
+
+
+def require_one_form(heads: Iterable[tuple[bytes, bytes]]) -> bool:
+    """For whole files with no `records`, given their names and first bytes. True if all are
+    compressed. A program gets them as they are, and one that reads text would find nothing in some.
+    """
+    advice = (
+        'Set records = "lines" (or "csv") to give the program their text, or records = "file" to '
+        "give it each file's bytes as they are"
+    )
+    examples: dict[bool, bytes] = {}
+    for name, head in heads:
+        if (encoding := proven_encoding(head)) not in ("", "utf-8"):
+            raise BadRecords(
+                f"{quoted(name)} is in {encoding.upper()}, and `records` is not set. {advice}"
+            )
+        examples.setdefault(packing_of(head) in COMPRESSIONS, name)
+    if len(examples) > 1:
+        raise BadRecords(
+            f"{quoted(examples[True])} is compressed and {quoted(examples[False])} is not, and "
+            f"`records` is not set. {advice}"
+        )
+    return True in examples
 
 
 def needs_survey(format: Format) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from sectorfs.errors import quoted
 from sphered.records.formats import BadRecords
-from sphered.records.stored import lines_of
+from sphered.records.stored import LARGEST_READ, lines_of
 
 
 def with_last_newline(chunks: Iterable[bytes]) -> Iterator[bytes]:
@@ -16,6 +16,17 @@ def with_last_newline(chunks: Iterable[bytes]) -> Iterator[bytes]:
         yield chunk
     if last != b"\n":
         yield b"\n"
+
+
+def in_blocks(records: Iterable[bytes]) -> Iterator[bytes]:
+    block: list[bytes] = []
+    room = LARGEST_READ
+    for record in records:
+        block.append(record)
+        if (room := room - len(record)) < 0:
+            yield b"".join(block)
+            block, room = [], LARGEST_READ
+    yield b"".join(block)
 
 
 def in_whole_groups(name: bytes, chunks: Iterable[bytes], count: int) -> Iterator[bytes]:

@@ -1,12 +1,12 @@
 """Stored bytes, as the code that finds records sees them."""
 
 import io
+import itertools
 from collections.abc import Iterable, Iterator
-from typing import Protocol
+from typing import Any, BinaryIO, Protocol
 
 FIRST_READ = 16 << 10
 LARGEST_READ = 1 << 20
-TAIL = 4096  # bytes that is_open_line needs
 
 
 class Stored(Protocol):
@@ -43,10 +43,35 @@ def lines_of(chunks: Iterable[bytes]) -> Iterator[bytes]:
         yield from io.BytesIO(block)
 
 
-def is_open_line(tail: bytes) -> bool:
-    """Whether these last bytes of a file are text that lacks its newline."""
-    try:
-        tail.lstrip(bytes(range(0x80, 0xC0))).decode()  # it may start within a character
-    except UnicodeDecodeError:
-        return False
-    return bool(tail) and not tail.endswith(b"\n") and b"\0" not in tail
+def peek(chunks: Iterable[bytes], size: int) -> tuple[bytes, Iterator[bytes]]:
+    """The first `size` bytes, and all the chunks again."""
+    rest, taken, length = iter(chunks), [], 0
+    while length < size and (chunk := next(rest, None)) is not None:
+        taken.append(chunk)
+        length += len(chunk)
+    return b"".join(chunk[:size] for chunk in taken)[:size], itertools.chain(taken, rest)
+
+
+def after(chunks: Iterable[bytes], start: int) -> Iterator[bytes]:
+    for chunk in chunks:
+        yield chunk[start:]
+        start = max(start - len(chunk), 0)
+
+
+def file_of(chunks: Iterable[bytes]) -> BinaryIO:
+    return io.BufferedReader(_Chunks(chunks), FIRST_READ)
+
+
+class _Chunks(io.RawIOBase):
+    def __init__(self, chunks: Iterable[bytes]) -> None:
+        self._rest = filter(None, chunks)
+        self._chunk = io.BytesIO()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if length := self._chunk.readinto(buffer):
+            return length
+        self._chunk = io.BytesIO(next(self._rest, b""))
+        return self._chunk.readinto(buffer)

@@ -1,127 +1,149 @@
-"""CSV: its header, and which newlines end a row. Fields are otherwise left as they are.
+"""A CSV file's start: its dialect, its header, and where its rows begin."""
 
-A quote opens a quoted field only at a field's start, so the one in `5" pipe` is plain text.
-"""
-
+import codecs
 import functools
-import io
 import itertools
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import msgspec
 
 from sectorfs.errors import quoted
 from sectorfs.sizes import format_size
-from sphered.records.formats import BadRecords
+from sphered.records.dialects import Dialect
+from sphered.records.formats import NO_OPTIONS, BadRecords, TextOptions
+from sphered.records.headers import find_header, require_one_header_row
+from sphered.records.names import folded
+from sphered.records.sniffing import Ambiguous, Sample, one_column, sniff
+from sphered.records.stored import Stored, after, peek
+from sphered.records.text import HEAD, decoded
 
 MAX_HEADER = 1 << 20
-TITLE_ROWS, TITLE_BYTES = 20, 16 << 10  # how far a table is looked for below a possible title
-SEPARATORS = (b",", b";", b"\t", b"|")
+ROWS_WANTED = 4  # a sample grows until it has so many
 
-_REST_OF_FIELD = rb'(?>(?:[^"]+|"")*)"'
-_CLOSING = re.compile(_REST_OF_FIELD)
-# A byte-order mark, Excel's note of its separator, and empty rows.
-_PREAMBLE = re.compile(rb"(?:\xef\xbb\xbf)?(?:sep=(.)\r?\n)?(?:[ \t,;]*\r?\n)*")
+_EXCEL_HINT = re.compile(rb'(?i)"?sep=([!#-&(-\[\]-~\t])"?[,;]*(?:\r\n?|\n)')
+_LINE = re.compile(rb"[^\r\n]*(?:\r\n?|\n|\Z)")
 
 
-@functools.cache
-def _up_to_open_quote(separator: bytes) -> re.Pattern[bytes]:
-    mark = re.escape(separator)
-    field_start = rb"(?:(?<![^%b\n])|(?<=%b ))" % (mark, mark)
-    return re.compile(rb'(?>(?:[^"]+|%b"%b|(?!%b)")*)' % (field_start, _REST_OF_FIELD, field_start))
-
-
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Table:
-    header: bytes
-    separator: bytes
-    body: int = 0  # where the rows after the header start
+    dialect: Dialect
+    header: bytes = b""  # ends with a newline, unless there is none
+    width: int = 0  # 0 for an empty file
+    body: int = 0  # where the rows after the header start, in the decoded text
+    title: bytes = b""  # what was left out above the header without being asked for
+    has_cr_rows: bool = False
 
-    def ends_in_quotes(self, lines: bytes, starts_in_quotes: bool) -> bool:
-        if b'"' not in lines:
-            return starts_in_quotes
-        position = 0
-        if starts_in_quotes:
-            if not (closing := _CLOSING.match(lines)):
-                return True
-            position = closing.end()
-        closed = _up_to_open_quote(self.separator).match(lines, position)
-        return closed is not None and closed.end() < len(lines)
+    @classmethod
+    def with_header(cls, dialect: Dialect, header: bytes, body: int = 0) -> "Table":
+        table = cls(dialect, header, body=body)
+        return replace(table, width=len(table.names))
 
-    def rows(self, lines: Iterable[bytes]) -> Iterator[bytes]:
-        unfinished: list[bytes] = []
-        for line in lines:
-            if self.ends_in_quotes(line, bool(unfinished)):
-                unfinished.append(line)
-            elif unfinished:
-                yield b"".join([*unfinished, line])
-                unfinished.clear()
-            else:
-                yield line
-        if unfinished:
-            yield b"".join(unfinished)
+    @functools.cached_property
+    def names(self) -> list[str]:
+        """Those of a header of several rows are joined by a space."""
+        header = self.header.removeprefix(codecs.BOM_UTF8)
+        rows = map(self.dialect.cells_of, self.dialect.split(header))
+        columns = itertools.zip_longest(*rows, fillvalue="")
+        return [" ".join(filter(None, map(str.strip, column))) for column in columns]
 
+    @property
+    def can_be_cut(self) -> bool:
+        """Whether the rows at any offset can be found without reading all that lies before."""
+        return not (self.has_cr_rows or self.dialect.escape)
 
-def table_starting(head: bytes, separator: bytes | None = None) -> Table:
-    """The table whose header is the first row of `head`."""
-    bare = _unquoted(head[: 64 << 10]).partition(b"\n")[0]
-    separator = separator or max(SEPARATORS, key=bare.count)
-    header = next(Table(b"", separator).rows(io.BytesIO(head)), b"")
-    return Table(header, separator, len(header))
+    def rows_in(self, text: Iterable[bytes]) -> Iterator[bytes]:
+        """The chunks that follow the header, given those of the whole decoded file."""
+        return self.with_newlines(after(text, self.body))
 
+    def with_newlines(self, rows: Iterable[bytes]) -> Iterator[bytes]:
+        return self.dialect.with_newlines(rows) if self.has_cr_rows else iter(rows)
 
-def read_table(name: bytes, chunks: Iterator[bytes]) -> tuple[Table, bytes]:
-    """A file's header, and what was taken from `chunks` beyond it."""
-    head = b""
-    for chunk in chunks:
-        head += chunk
-        has_next_row = b"\n" in head[_after_preamble(head).body :].lstrip(b" \t,;\r\n")
-        if has_next_row or len(head) > MAX_HEADER:
-            break
-    table = _after_preamble(head)
-    if problem := _problem(head, table):
-        raise BadRecords(f"{quoted(name)} cannot be read as CSV: {problem}")
-    return table, head[table.body :]
+    def columns(self, wanted: Sequence[str | int]) -> list[int]:
+        """The places, from 0, of columns that are given by name or counted from 1."""
+        return [self._column(each) for each in wanted]
 
-
-def _after_preamble(head: bytes) -> Table:
-    preamble = _PREAMBLE.match(head)
-    assert preamble
-    table = table_starting(head[preamble.end() :], preamble[1])
-    body = preamble.end() + table.body
-    ending = b"\n" if table.header and not table.header.endswith(b"\n") else b""
-    return Table(table.header + ending, table.separator, body)
+    def _column(self, wanted: str | int) -> int:
+        if isinstance(wanted, str):
+            for spelling in (str, folded):
+                names = list(map(spelling, self.names))
+                if names.count(spelling(wanted)) > 1:
+                    raise BadRecords(f"several columns are named {wanted!r}: give the key's number")
+                if spelling(wanted) in names:
+                    return names.index(spelling(wanted))
+            if not wanted.isdecimal():
+                known = (
+                    f"the columns are {self.names!r:.300}" if self.names else "there is no header"
+                )
+                raise BadRecords(
+                    f"no column is named {wanted!r}, and {known}: give `key` as a column's name, "
+                    "or as its number from 1"
+                )
+        if not 1 <= int(wanted) <= self.width:
+            raise BadRecords(f"there are columns 1 to {self.width}, so `key` cannot be {wanted}")
+        return int(wanted) - 1
 
 
-def _problem(head: bytes, table: Table) -> str:
-    if b"\0" in head[:4]:
-        return "it is UTF-16 or not text. Save it as UTF-8"
-    if re.search(rb"\r[^\r\n]", _unquoted(table.header)):
-        return "its lines end with a carriage return alone. Save it with LF or CRLF"
-    if table.body > MAX_HEADER:
-        return f"its header is over {format_size(MAX_HEADER)} long. Look for an unclosed quote"
-    if _may_be_title(head):
-        return (
-            f"its first row, {quoted(table.header.strip()[:60])}, has other fields than the rows "
-            'below, so it may be a title or a comment. Remove it, or use records = "lines"'
-        )
-    return ""
+def read_table(stored: Stored, options: TextOptions = NO_OPTIONS) -> Table:
+    chunks, size = decoded(stored, options), HEAD
+    try:
+        while True:
+            head, chunks = peek(chunks, size)
+            if table := _table_in(head, len(head) < size, size > MAX_HEADER, options):
+                return table
+            size *= 8
+    except Ambiguous as doubt:
+        raise BadRecords(f"{quoted(stored.name)} cannot be read as CSV: {doubt}") from None
 
 
-def _may_be_title(head: bytes) -> bool:
-    """Whether a lone field, or a comment of another width, stands above a table."""
-    widths: list[int] = []
-    head, first = head[:TITLE_BYTES], _after_preamble(head)
-    while len(widths) < TITLE_ROWS and (row := _after_preamble(head)).header:
-        fields = _unquoted(row.header).rstrip(row.separator + b" \r\n").split(row.separator)
-        widths.append(len(fields))
-        head = head[row.body :]
-    if len(widths) < 2:
-        return False
-    if widths[0] > 1:
-        return first.header.startswith(b"# ") and widths[0] != widths[1]
-    return widths[1] > 1 or any(1 < above == below for above, below in itertools.pairwise(widths))
+@functools.lru_cache(maxsize=4)
+def _table_in(head: bytes, is_whole: bool, is_last_try: bool, options: TextOptions) -> Table | None:
+    """None if more of the file is needed."""
+    start = 0
+    for line in itertools.islice(_LINE.finditer(head), options.skip_lines or 0):
+        start = line.end()
+    if hint := _EXCEL_HINT.match(head, start):
+        start = hint.end()
+        options = msgspec.structs.replace(options, separator=options.separator or hint[1].decode())
+    text = head[start:]
+    sample = sniff(text, is_whole, options)
+    count = 1 if options.header_rows is None else options.header_rows
+    if len(sample.rows) < count + ROWS_WANTED and not (is_whole or is_last_try):
+        return None
+    first = find_header(sample, options)
+    if first is None or _is_one_column(sample, first, options):
+        sample = one_column(text, is_whole, options)
+        first = find_header(sample, options) or 0
+    if options.header_rows is None:
+        require_one_header_row(sample.rows[first:])
+    return _table_from(sample, first, count, start, is_whole)
 
 
-def _unquoted(text: bytes) -> bytes:
-    return re.sub(rb'(?<![^,;\t| \n])"' + _REST_OF_FIELD, b"x", text)
+def _is_one_column(sample: Sample, first: int, options: TextOptions) -> bool:
+    """A header of one cell above wider rows: they are values that happen to hold a separator."""
+    widths = [len(row.cells) for row in sample.rows[first : first + 1]]
+    return widths == [1] and sample.width > 1 and not options.separator
+
+
+def _table_from(sample: Sample, first: int, count: int, start: int, is_whole: bool) -> Table:
+    above, rows = sample.rows[:first], sample.rows[first:]
+    header = rows[:count]
+    too_long = sum(len(row.text) for row in header) >= MAX_HEADER
+    if too_long or (len(header) < count and not is_whole):
+        limit = format_size(MAX_HEADER)
+        raise Ambiguous(f"its header is over {limit} long. Look for an unclosed quote")
+    if any(sample.dialect.ends_in_quotes(row.text, False) for row in header if sample.fault is row):
+        raise Ambiguous('its header has an unclosed quote. Mend it, or set quoting = "none"')
+    return Table(
+        sample.dialect,
+        b"".join(_with_newline(row.text) for row in header),
+        max((len(row.cells) for row in header), default=sample.width if rows else 0),
+        start + sum(len(row.text) for row in (*above, *header)),
+        b"".join(row.text for row in above if row.filled),
+        any(row.text.endswith(b"\r") for row in rows[:1]),
+    )
+
+
+def _with_newline(row: bytes) -> bytes:
+    return row if row.endswith(b"\n") else row.removesuffix(b"\r") + b"\n"

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import itertools
 import os
 from collections.abc import Iterable, Iterator
@@ -11,7 +12,8 @@ from typing import IO
 from tqdm import tqdm
 
 from sectorfs.errors import quoted
-from sphered.records.formats import COMPRESSED_SUFFIXES, INDEX_SUFFIX, BadRecords, Format, Kind
+from sphered.records.checks import checked
+from sphered.records.formats import INDEX_SUFFIX, NO_OPTIONS, BadRecords, Format, Kind
 from sphered.records.index import ENTRY, index_from, offsets_between
 from sphered.records.index_checks import (
     HEAD,
@@ -24,8 +26,10 @@ from sphered.records.index_checks import (
 )
 from sphered.records.plan import require_whole_records
 from sphered.records.splitting import in_whole_groups, line_groups, with_last_newline
-from sphered.records.stored import chunks_of, lines_of
+from sphered.records.stored import after, chunks_of, lines_of
 from sphered.records.tables import read_table
+from sphered.records.text import HEAD as HEAD_OF_TEXT
+from sphered.records.text import mark_length, why_not_plain
 
 CHECKED_AT_ONCE = 16 << 20
 VERSION = b"user.sector.version"
@@ -115,13 +119,18 @@ def _lengths(file: _Opened, format: Format, marker: bytes | None) -> Iterator[in
     if format.kind is Kind.FIXED:
         require_whole_records(file.name, file.size, format.count)
         return itertools.repeat(format.count, file.size // format.count)
-    if file.name.lower().endswith(COMPRESSED_SUFFIXES):
-        raise BadRecords(f'{quoted(file.name)} is compressed: use records = "{format}" on it')
+    if why := why_not_plain(file.name, head := file.read(0, HEAD_OF_TEXT), NO_OPTIONS):
+        raise BadRecords(
+            f'{quoted(file.name)} cannot be indexed, since {why}: use records = "{format}" on it'
+        )
     chunks = _with_progress(file)
     if format.kind is Kind.CSV:
-        table, beyond = read_table(file.name, chunks)
-        rows = table.rows(lines_of(itertools.chain([beyond], chunks)))
-        return itertools.chain([table.body] if table.body else [], map(len, rows))
+        table = read_table(file)
+        body = mark_length(head) + table.body
+        blocks = checked(quoted(file.name), table, after(chunks, body), is_stated=False)
+        split = functools.partial(table.dialect.split, cr=table.has_cr_rows)
+        rows = itertools.chain.from_iterable(map(split, blocks))
+        return itertools.chain([body] if body else [], map(len, rows))
     if marker is not None:
         return _from_marker_to_marker(lines_of(chunks), marker)
     if format.count == 1:

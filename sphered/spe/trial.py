@@ -21,6 +21,7 @@ from sphered.jobs.pairing import pair
 from sphered.protocol import Command, Input, Source, Survey, Task, Udf
 from sphered.records import plan
 from sphered.records.formats import INDEX_SUFFIX, Format, Kind
+from sphered.records.text import HEAD, why_not_plain
 from sphered.scheduler.sizes import even_share
 from sphered.spe.failures import describe_failure
 from sphered.spe.indexing import file_state, xattr_of
@@ -89,6 +90,7 @@ class Trial:
     def __init__(self, spec: Spec, mount: Path, scratch: Path) -> None:
         self._spec = spec
         self._stage = spec.stages[0]
+        self._options = self._stage.text_options
         self._namespace = Mounted(mount)
         self._space = Workspace(scratch, scratch / "files")
         self._space.files.mkdir()
@@ -123,11 +125,19 @@ class Trial:
             buckets=stage.buckets,
             combiner=stage.combiner and await self._shipped("combiner", stage.combiner),
             output_header=stage.output_header,
+            key=stage.key,
         )
         if stage.records == "all":
-            inputs = [Input(self._source(file), records="all") for file in files]
+            inputs = [
+                Input(self._source(file), records="all", options=self._options) for file in files
+            ]
             folder = common_folder([file.name.removesuffix(file.relative) for file in files])
             return msgspec.structs.replace(task, number=0, inputs=inputs, folder=folder), 1
+        if not (stage.records or stage.encoding):
+            whole = [
+                file for file in files if file.attr.size and self._format(file).kind is Kind.FILE
+            ]
+            plan.require_one_form((file.name, self._head(file)) for file in whole)
         size = stage.segment_size or even_share(sum(file.attr.size for file in files), 1)
         segments = [(file, place) for file in files for place in range(len(self._cut(file, size)))]
         if number >= len(segments):
@@ -138,7 +148,7 @@ class Trial:
             paired = await pair(self._namespace, files, self._spec.input, stage.companions, Reach())
             companions = [paired[files.index(file)]]
         inputs = [self._input(file, self._cut(file, size)[: place + 1])]
-        others = [Input(self._source(companion)) for companion in companions]
+        others = [Input(self._source(companion), options=self._options) for companion in companions]
         return msgspec.structs.replace(task, inputs=inputs, companions=others), len(segments)
 
     def _format(self, file: Match) -> Format:
@@ -146,7 +156,15 @@ class Trial:
         return Format.parse(self._stage.records or ("index" if indexed else "file"))
 
     def _cut(self, file: Match, size: int) -> list[tuple[int, int]]:
-        return plan.cut(self._format(file), file.name, file.attr.size, size)
+        format = self._format(file)
+        is_large_text = format.is_text and file.attr.size > size
+        if is_large_text and why_not_plain(file.name, self._head(file), self._options):
+            size = file.attr.size
+        return plan.cut(format, file.name, file.attr.size, size)
+
+    def _head(self, file: Match) -> bytes:
+        with (self._namespace.mount / os.fsdecode(file.path)).open("rb") as opened:
+            return opened.read(HEAD)
 
     def _input(self, file: Match, ranges: list[tuple[int, int]]) -> Input:
         """The last of a file's first `ranges`."""
@@ -156,13 +174,13 @@ class Trial:
         if format.kind is Kind.INDEX and file.idx:
             path, name = file.path + INDEX_SUFFIX, file.name + INDEX_SUFFIX
             index = self._source(file._replace(path=path, name=name, attr=file.idx))
-        states = [0, 0]
-        if plan.needs_survey(format) and not format.decompresses(file.name):
-            surveys = (
-                Task(Survey(), inputs=[Input(source, *each, str(format))]) for each in ranges
-            )
-            states = plan.states_from(format, (self.run(task).value for task in surveys))
-        return Input(source, *ranges[-1], str(format), index, states[-2], states[-1])
+        given = Input(source, *ranges[-1], str(format), index, options=self._options)
+        if not plan.needs_survey(format) or ranges == [(0, source.size)]:
+            return given
+        inputs = (msgspec.structs.replace(given, start=start, end=end) for start, end in ranges)
+        surveys = (self.run(Task(Survey(), inputs=[each])).value for each in inputs)
+        *_, state, end_state = plan.states_from(format, surveys)
+        return msgspec.structs.replace(given, state=state, end_state=end_state)
 
     def _source(self, file: Match) -> Source:
         self._paths.append(self._namespace.mount / os.fsdecode(file.path))

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from sectorfs.sizes import format_size, parse_size
+from sphered.records.formats import TEXT_KEYS
 from sphered.spool.spec import Spec, SpecError, Stage
 
 MAX_SPEC_BYTES = 1 << 20
@@ -26,7 +27,7 @@ Parsed = TypeVar("Parsed", Spec, Stage)
 
 JOB_KEYS = Spec.__struct_encode_fields__
 STAGE_KEYS = Stage.__struct_encode_fields__
-_FOR_FIRST_STAGE = ("records", "with")
+_FOR_FIRST_STAGE = ("records", "with", *TEXT_KEYS)
 _INHERITED = (
     *("params", "files", "segment_size", "max_failures", "ok_exit", "output_header"),
     *("timeout", "memory", "cpus", "speculate"),
@@ -57,6 +58,9 @@ def parse_spec(content: bytes, file_name: str) -> Spec:
     job = {key: value for key, value in table.items() if key in JOB_KEYS}
     shared = {key: value for key, value in table.items() if key not in JOB_KEYS}
     job["stage"] = _stages(job["stage"], shared) if "stage" in job else [_stage(shared)]
+    if job["stage"] and (last := job["stage"][-1]).key and not last.app:
+        # A bucket is sorted as it is read, so the last one needs a stage to read it.
+        job["stage"].append(Stage("cat", name="sort", timeout=last.timeout, memory=last.memory))
     return _convert({key: _plain(key, value) for key, value in job.items()}, Spec)
 
 
@@ -192,7 +196,7 @@ def _stage(table: Table, inherited: Table | None = None) -> Stage:
 def _plain(key: str, value: Any) -> Any:
     """The one form of a value that people write in several."""
     match key, value:
-        case ("input" | "files", str()) | ("ok_exit", int()):
+        case ("input" | "files", str()) | ("ok_exit", int()) | ("key", str() | int()):
             return [value]
         case "records" | "engine", str():
             return "".join(value.lower().split())

@@ -8,7 +8,7 @@ import msgspec
 
 from sectorfs.errors import SectorError
 from sectorfs.protocol.extents import MAX_REPLICATION
-from sphered.records.formats import Format
+from sphered.records.formats import TEXT_KEYS, Format, Kind, TextOptions
 
 MAX_STAGES = 100
 MAX_BUCKETS = 4096
@@ -46,6 +46,20 @@ class Stage(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
     memory: int = 0  # bytes for a segment; by default the SPE host's limit
     cpus: int = 1
     speculate: bool = True
+    key: list[str | int] = []  # the columns of its CSV result that rows are shuffled by
+    # How its input was saved: see TextOptions.
+    encoding: str = ""
+    separator: str = ""
+    quoting: str | bool = ""
+    skip_lines: int | None = None
+    header_rows: int | None = None
+
+    @property
+    def text_options(self) -> TextOptions:
+        try:
+            return TextOptions.parse(*(getattr(self, key) for key in TEXT_KEYS))
+        except ValueError as error:
+            raise SpecError(str(error)) from None
 
     def check(self) -> None:
         programs = [key for key in ("command", "udf", "app") if getattr(self, key).strip()]
@@ -63,6 +77,7 @@ class Stage(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
             Format.parse(self.records[:80] or "file")
         except ValueError as error:
             raise SpecError(f"records: {error}") from None
+        self._check_text_keys()
         if self.combiner and not self.buckets:
             raise SpecError("'combiner' works on buckets: give 'buckets' too")
         if self.companions and self.records not in ("", "file"):
@@ -75,6 +90,24 @@ class Stage(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
         _check_range("timeout", self.timeout, 0, 10**9)
         _check_range("segment_size", self.segment_size, 0, MAX_SIZE)
         _check_range("memory", self.memory, 0, MAX_SIZE)
+
+    def _check_text_keys(self) -> None:
+        kind = Format.parse(self.records or "file").kind
+        if self.text_options.encoding and kind in (Kind.FIXED, Kind.INDEX):
+            raise SpecError(f"'encoding' is for text, and not for records = {self.records!r}")
+        if self.key and not (self.buckets or self.app):
+            raise SpecError("'key' says what rows are shuffled by: give 'buckets' too")
+        if any(column == "" or (isinstance(column, int) and column < 1) for column in self.key):
+            raise SpecError("'key' must be columns' names, or their numbers counted from 1")
+
+    def require_table(self) -> None:
+        """In a spec, a key that describes a table must not go unheeded."""
+        if self.app or self.records == "csv":
+            return
+        unheeded = ["skip_lines", "header_rows"] + ([] if self.key else ["separator", "quoting"])
+        for key in unheeded:
+            if getattr(self, key) not in ("", None):
+                raise SpecError(f"{key!r} describes a table: set records = 'csv' too")
 
 
 class Spec(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -99,6 +132,8 @@ class Spec(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_field
             raise SpecError("a path in 'input' is empty")
         if any(stage.companions for stage in self.stages[1:]):
             raise SpecError("'with' pairs the job's input files, so it belongs to the first stage")
+        for stage in self.stages:
+            stage.require_table()
         params = [key for stage in self.stages for key in stage.params]
         if params and all(stage.command for stage in self.stages):
             raise SpecError(

@@ -1,8 +1,20 @@
 """What authors of UDFs import. A UDF is `function(segment, out, **params)`; see docs/udfs.md."""
 
+from sphered.records.formats import BadRecords
 from sphered.records.keys import bucket_of, key_of
+from sphered.records.tables import Table
 from sphered.udf.elements import per_file, per_group, per_record
 from sphered.udf.output import Output
 from sphered.udf.segment import Segment
 
-__all__ = ["Output", "Segment", "bucket_of", "key_of", "per_file", "per_group", "per_record"]
+__all__ = [
+    "BadRecords",
+    "Output",
+    "Segment",
+    "Table",
+    "bucket_of",
+    "key_of",
+    "per_file",
+    "per_group",
+    "per_record",
+]

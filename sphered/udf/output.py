@@ -10,7 +10,8 @@ from typing import Any, Protocol
 from sectorfs.sizes import format_size
 from sphered.protocol import MAX_VALUE
 from sphered.records.keys import bucket_of, key_of
-from sphered.records.stored import is_open_line
+from sphered.records.stored import lines_of
+from sphered.records.text import is_open_line
 
 PENDING_BYTES = 16 << 20
 COST_OF_RECORD = 48
@@ -70,6 +71,11 @@ class Output:
         if self._room < 0:
             self.flush()
 
+    def write_stream(self, chunks: Iterable[bytes]) -> None:
+        """For the runner: shuffles a command's output, which ends with a newline."""
+        for line in lines_of(chunks):
+            self.write(line)
+
     def write_buckets(self, data: Any, sizes: Iterable[int]) -> None:
         """Writes a buffer that is in bucket order already. `sizes` has each bucket's bytes."""
         view, lengths = _bytes_of(data), [operator.index(size) for size in sizes]
@@ -113,10 +119,14 @@ class Output:
         self._report(fraction)
 
     def flush(self) -> None:
-        """Passes on the records that are held back. The runner does so when the UDF returns."""
+        """Passes on the records that are held back."""
         while self._pending:
             self._sink.records(*self._pending.popitem())
         self._room = PENDING_BYTES
+
+    def finish(self) -> None:
+        """For the runner: nothing more will be written."""
+        self.flush()
 
     def _write_bulk(self, data: memoryview, bucket: int) -> None:
         if data:

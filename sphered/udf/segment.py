@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, TypeVar
 from sphered.records.formats import Kind
 from sphered.records.keys import key_of
 from sphered.records.stored import LARGEST_READ
+from sphered.records.tables import Table
 from sphered.spe.runner.inputs import Content, Joined
 
 if TYPE_CHECKING:
@@ -39,10 +40,31 @@ class Segment:
         """Its records, without a CSV header."""
         return self._content.rows()
 
+    def cells(self) -> Iterator[list[str]]:
+        """The rows of a CSV table as lists of text, without the header or blank lines."""
+        return self._content.cells()
+
     def by_key(self) -> Iterator[tuple[bytes, Iterator[bytes]]]:
-        """Each key in order, with the text after the tab in its records. Works at any size."""
-        for key, records in itertools.groupby(self._content.rows_by_key(), key_of):
-            yield key, (record.partition(b"\t")[2].removesuffix(b"\n") for record in records)
+        """Each key in order, with the text after the tab in its records. Works at any size.
+
+        After a shuffle by `key`, it is the key's cells with tabs between, and its whole rows.
+        """
+        content = self._content
+        for key, records in itertools.groupby(content.rows_by_key(), content.key_of):
+            if content.key_of is key_of:
+                yield key, (record.partition(b"\t")[2].removesuffix(b"\n") for record in records)
+            else:
+                yield key.replace(b"\0", b"\t"), records
+
+    @property
+    def table(self) -> Table | None:
+        """The names of its columns and its dialect, if it is CSV."""
+        return self._content.table
+
+    @property
+    def is_first(self) -> bool:
+        """Whether its range starts its file."""
+        return not self._content.given.start
 
     @property
     def name(self) -> str:

@@ -80,10 +80,10 @@ def test_a_head_is_decompressed(job, folder):
     for suffix, module in {"gz": gzip, "bz2": bz2, "xz": lzma, "zst": zstandard}.items():
         members = module.compress(b"ab") + module.compress(b"cdef" * 1000)
         (folder / f"text.{suffix}").write_bytes(members)
-    (folder / "z.gz").write_bytes(b"not compressed")
+    (folder / "z").write_bytes(gzip.compress(b"abcd")[:12])
     stream = job.open(folder)
     assert [stream.head(part, 4) for part in range(4)] == [b"abcd"] * 4
-    with pytest.raises(SectorError, match=r"z\.gz' cannot be decompressed"):
+    with pytest.raises(SectorError, match="z' is truncated"):
         stream.head(4)
 
 

@@ -37,7 +37,7 @@ def index_of(*offsets):
 def test_every_group_of_lines_comes_once(bench, data, count, size, open_end):
     groups = data.draw(st.lists(st.lists(lines, min_size=count, max_size=count).map(b"".join)))
     text = b"".join(groups)
-    if open_end and text[-2:-1] not in b"\n":
+    if open_end and text[-2:-1] not in b"\n" and b"\n" in text[:-1]:
         text = text[:-1]
     assert records_of(bench.segments(text, f"lines:{count}", size)) == groups
 
@@ -75,8 +75,12 @@ def test_every_row_comes_once_and_after_the_header(bench, rows, separator, quoti
 @given(st.text('a,"\n', max_size=60), segment_sizes)
 def test_stray_quotes_are_read_as_the_csv_module_reads_them(bench, body, size):
     text = f"x,y\n{body}\n".encode()
-    segments = bench.segments(text, "csv", size)
-    assert [row for each in segments for row in parse(each.buffer)[1:]] == parse(text)[1:]
+    segments = bench.segments(text, "csv", size, quoting="double", skip_lines=0)
+    if parse(text + b"end\n")[-1] == ["end"]:
+        assert [row for each in segments for row in parse(each.buffer)[1:]] == parse(text)[1:]
+    else:
+        with pytest.raises(BadRecords, match="never closes"):
+            records_of(segments)
 
 
 @pytest.mark.parametrize("preamble", [b"\xef\xbb\xbf", b"\r\n\r\n", b";;\n", b"sep=;\r\n"])
@@ -85,24 +89,6 @@ def test_what_spreadsheets_put_before_a_header_is_left_out(bench, preamble, size
     segments = list(bench.segments(preamble + b'"a";b\r\n1;"x\ny"\r\n2;z', "csv", size))
     assert {segment.header for segment in segments} == {b'"a";b\r\n'}
     assert [row for each in segments for row in each.rows()] == [b'1;"x\ny"\r\n', b"2;z\n"]
-
-
-@pytest.mark.parametrize(
-    ("text", "cause"),
-    [
-        (b"Sales in May\n\nitem,price\nnail,3\n", "may be a title"),
-        (b"Sales in May;\nitem;price\nnail;3\n", "may be a title"),
-        (b"# Sales\n# May\nitem,price\nnail,3\n", "may be a title or a comment"),
-        (b"# Sales, May, all\nitem,price\nnail,3\n", "may be a title or a comment"),
-        ("a,b\n1,2\n".encode("utf-16"), "UTF-16"),
-        (b"a,b\r1,2\r", "carriage return"),
-        (b'a,"b\n' + b"1,2\n" * 300_000, "unclosed quote"),
-    ],
-    ids=range(7),
-)
-def test_an_ambiguous_table_is_refused_with_the_cause(bench, text, cause):
-    with pytest.raises(BadRecords, match=f"'/data/in'.*{cause}"):
-        list(bench.segments(text, "csv", 1 << 30))
 
 
 @pytest.mark.parametrize("text", [b",a\n0,1\n", b"# a,b\n1,2\n", b"a\nx\ny; z\nw\n", b"a,b\n1,\n"])

@@ -1,3 +1,4 @@
+import gzip
 import struct
 
 import pytest
@@ -27,7 +28,9 @@ def test_an_index_runs_from_record_to_record(tmp_path, content, records, offsets
     ("name", "records"), [("a", "lines:2"), ("a", "fixed:4"), ("a.gz", "lines")]
 )
 def test_a_refusal_leaves_no_file(tmp_path, name, records):
-    (path := tmp_path / name).write_bytes(b"1\n2\n3\n")
+    (path := tmp_path / name).write_bytes(
+        (gzip.compress if name == "a.gz" else bytes)(b"1\n2\n3\n")
+    )
     with pytest.raises(BadRecords, match=name):
         write_index(path, Format.parse(records))
     assert list(tmp_path.iterdir()) == [path]

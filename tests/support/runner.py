@@ -5,16 +5,20 @@ import sys
 import textwrap
 from collections import defaultdict
 
+from msgspec.structs import replace
+
 from sectorfs.wire.framing import pack
 from sphered.protocol import Command, Input, Source, Task, Udf
 from sphered.records import plan
 from sphered.records.boundaries import survey
-from sphered.records.formats import Format
-from sphered.spe.runner.inputs import Content, Reading, StoredSource
+from sphered.records.formats import Format, TextOptions
+from sphered.records.text import HEAD, why_not_plain
+from sphered.spe.runner.inputs import Content
 from sphered.spe.runner.local import LocalPort
 from sphered.spe.runner.objects import Objects
 from sphered.spe.runner.port import WINDOW, Lane
 from sphered.spe.runner.run import run_task
+from sphered.spe.runner.sources import Reading, StoredSource
 from sphered.spe.runner.workspace import Workspace
 
 BOX = WINDOW + (1 << 20)
@@ -48,19 +52,27 @@ class Bench:
     def content(self, given):
         return Content(self._reading(), given)
 
-    def segments(self, data, records, segment_size, *, name=b"/data/in", index=None):
-        """The contents of a file's segments, planned as sphered plans them."""
+    def inputs(self, data, records, segment_size, *, name=b"/data/in", index=None, **keys):
+        """A file's segments, planned as sphered plans them."""
         format, source = Format.parse(records), self.source(data, name)
+        options = TextOptions.parse(**keys)
+        if format.is_text and why_not_plain(name, data[:HEAD], options):
+            segment_size = len(data)
         ranges = plan.cut(format, name, len(data), segment_size)
-        states = [0] * len(ranges)
-        if plan.needs_survey(format):
-            stored = StoredSource(self._reading(), source)
-            states = plan.states_from(format, [survey(format, stored, *r) for r in ranges[:-1]])
         index = index if index is None else self.source(index, name + b".idx")
-        for (start, end), state, end_state in zip(ranges, states, [*states[1:], 0], strict=False):
-            content = self.content(Input(source, start, end, records, index, state, end_state))
-            if content.span:
-                yield content
+        inputs = [Input(source, *each, records, index, options=options) for each in ranges]
+        if not plan.needs_survey(format):
+            return inputs
+        stored = StoredSource(self._reading(), source)
+        states = plan.states_from(format, [survey(given, stored) for given in inputs[:-1]])
+        return [
+            replace(given, state=state, end_state=end_state)
+            for given, state, end_state in zip(inputs, states, [*states[1:], 0], strict=False)
+        ]
+
+    def segments(self, *arguments, **keys):
+        contents = map(self.content, self.inputs(*arguments, **keys))
+        return (content for content in contents if content.span)
 
     def run(self, program, *inputs, **fields):
         self.lanes.clear()

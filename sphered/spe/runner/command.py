@@ -14,13 +14,12 @@ from typing import IO
 from sectorfs import linux
 from sphered.protocol import Command
 from sphered.records.formats import Kind
-from sphered.records.splitting import with_last_newline
-from sphered.records.stored import LARGEST_READ, lines_of
-from sphered.records.tables import table_starting
+from sphered.records.splitting import in_blocks, with_last_newline
+from sphered.records.stored import LARGEST_READ
+from sphered.spe.runner.charset import Charset
 from sphered.spe.runner.inputs import Content, Joined
 from sphered.spe.runner.port import Failed
 from sphered.spe.runner.shell import instrumented, require_success, shell_variables
-from sphered.spe.runner.shuffle import HeadedOutput
 from sphered.spe.runner.workspace import Workspace
 from sphered.udf import Output
 
@@ -42,15 +41,20 @@ def run_command(
     }
     if companions:
         variables["SPHERE_WITH"] = str(companions[0].save_in(space.new_folder("with")))
+    charset = Charset(content)
     with contextlib.ExitStack() as stack:
         is_small = content.extent.end - content.extent.start <= _largest_file(space)
-        stdin: IO[bytes] | Iterable[bytes] = _chunks_for_command(content)
+        stdin: IO[bytes] | Iterable[bytes]
         if isinstance(content, Joined):
             variables["SPHERE_INPUT"] = str(content.save_in(space.new_folder("input")))
-        elif (is_small and not content.is_compressed) or _wants_file(command, space.files):
-            path = stack.enter_context(_as_file(content, space))
+            stdin = charset.previewed(content.chunks())
+        elif (is_small and not content.is_converted) or _wants_file(command, space.files):
+            path = stack.enter_context(_as_file(content, space, charset))
             variables["SPHERE_INPUT"] = str(path)
             stdin = stack.enter_context(path.open("rb"))
+        else:
+            stdin = charset.previewed(_chunks_for_command(content))
+        variables |= charset.variables(command, space)
         status = _run(script, stdin, {**os.environ, **variables}, out)
     require_success(command, status, space.private)
 
@@ -66,7 +70,7 @@ def _is_sorted_first(content: Content) -> bool:
 def _chunks_for_command(content: Content) -> Iterator[bytes]:
     if _is_sorted_first(content):
         yield content.header
-        yield from content.rows_by_key()
+        yield from in_blocks(content.rows_by_key())
     else:
         yield from content.chunks()
 
@@ -82,16 +86,17 @@ def _wants_file(command: Command, files: Path) -> bool:
 
 
 @contextlib.contextmanager
-def _as_file(content: Content, space: Workspace) -> Iterator[Path]:
+def _as_file(content: Content, space: Workspace, charset: Charset) -> Iterator[Path]:
     """Writes over the last segment's file, since fresh pages cost far more than the copy."""
     path = space.new_folder("input") / content.base_name
     with contextlib.suppress(FileNotFoundError):
         space.spare_file.rename(path)
     with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o644), "wb", LARGEST_READ) as file:
         if _is_sorted_first(content):
-            file.writelines(_chunks_for_command(content))
+            for block in _chunks_for_command(content):
+                charset.watching(file).write(block)
         else:
-            content.copy_to(file)
+            content.copy_to(charset.watching(file))
         file.truncate()
     before = path.stat()
     yield path
@@ -186,12 +191,7 @@ def _collect(pipe: int, all_ended: int, out: Output) -> None:
 
     _widen(pipe)
     if out.buckets:
-        records = lines_of(with_last_newline(chunks()))
-        if isinstance(out, HeadedOutput):
-            out.write(next(records, b""))
-            records = table_starting(out.head).rows(records) if out.head else records
-        for record in records:
-            out.write(record)
+        out.write_stream(with_last_newline(chunks()))
     else:
         for chunk in chunks():
             out.write(memoryview(chunk))

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 
 from sectorfs.linux import address_of
 from sphered.protocol import Shape
-from sphered.records.stored import TAIL
 from sphered.records.tables import MAX_HEADER
+from sphered.records.text import TAIL
 from sphered.spe.runner.port import MAX_CHUNKS, WINDOW, Chunk, Lane, Port
 
 

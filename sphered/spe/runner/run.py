@@ -1,25 +1,34 @@
 """One task, from its inputs to its last push."""
 
+import codecs
 import itertools
 import stat
+import sys
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from sectorfs.errors import quoted
 from sectorfs.wire.framing import unpack
-from sphered.protocol import MAX_OUTDIR_FILES, Command, Driver, MakeIndex, Survey, Task, Udf
+from sphered.protocol import MAX_OUTDIR_FILES, Command, Driver, MakeIndex, Shape, Survey, Task, Udf
 from sphered.records.boundaries import survey
 from sphered.records.formats import Format, Kind
 from sphered.records.index import index_from
-from sphered.records.stored import LARGEST_READ, is_open_line
-from sphered.records.tables import table_starting
+from sphered.records.keys import key_of
+from sphered.records.packing import PACKINGS
+from sphered.records.results import ResultTable, form_of
+from sphered.records.stored import LARGEST_READ
+from sphered.records.tables import MAX_HEADER
+from sphered.records.text import HEAD, is_open_line
 from sphered.spe.runner import functions
 from sphered.spe.runner.command import run_command
-from sphered.spe.runner.inputs import Content, Held, Joined, Reading
+from sphered.spe.runner.inputs import Content, Held, Joined
 from sphered.spe.runner.objects import Objects
 from sphered.spe.runner.outbox import Writer
 from sphered.spe.runner.port import Failed, Lane, Outcome, Port
-from sphered.spe.runner.shuffle import Combining, HeadedOutput
+from sphered.spe.runner.shuffle import Combining, KeyedOutput, TableOutput, UnkeyedOutput
+from sphered.spe.runner.sources import Reading
 from sphered.spe.runner.workspace import Workspace
 from sphered.udf import Output, Segment
 from sphered.udf.elements import write_what_is_given
@@ -41,6 +50,7 @@ class _Run:
         self._reading = Reading(port, objects, space.private, space.memory)
         self._writer = Writer(port)
         self._folder = space.new_folder("out")
+        self._out: Output | None = None
         packed = getattr(task.program, "params", b"")
         self._params: dict[str, Any] = unpack(packed, dict[str, Any]) if packed else {}
 
@@ -48,19 +58,18 @@ class _Run:
         content = self._main_content()
         match self._task.program:
             case Survey():
-                start, end = content.given.start, content.given.end or content.stored.size
-                return Outcome(value=survey(content.format, content.stored, start, end))
+                return Outcome(value=survey(content.given, content.stored))
             case MakeIndex():
                 lengths = (memoryview(chunk).cast("q") for chunk in content.chunks())
                 for page in index_from(itertools.chain.from_iterable(lengths)):
                     self._writer.bulk(0, memoryview(page))
-                return self._finish()
+                return self._finish(self._writer.shape)
             case Driver(function):
                 from sphered.api.driver import run_driver
 
                 run_driver(self._load(function), self._port.call, self._params)
                 return Outcome()
-            case program if content.span:
+            case program if content.is_wanted:
                 return self._process(program, content)
         return Outcome(skipped=True)
 
@@ -74,12 +83,10 @@ class _Run:
         task = self._task
         companions = [Content(self._reading, given) for given in task.companions]
         combining = Combining(self._combine, task.limits.memory) if task.combiner else None
-        is_headed = bool(content.header) if task.output_header is None else task.output_header
-        kind = HeadedOutput if is_headed and task.buckets else Output
-        out = kind(combining or self._writer, task.buckets, self._folder, self._port.report)
-        out.keys_are_for_lines = content.format in (Format(Kind.LINES), Format(Kind.FILE))
-        if isinstance(out, HeadedOutput) and task.output_header is None:
-            out.only_head = content.header
+        if isinstance(program, Command):
+            content.load()
+        out = self._out = self._output(content, combining)
+        _tell_of_title(content)
         if isinstance(program, Command):
             run_command(program, content, companions, out, self._space)
         else:
@@ -88,16 +95,46 @@ class _Run:
             others = [Segment(companion, task.number) for companion in companions]
             segment = Segment(content, task.number, others, task.part)
             write_what_is_given(udf(segment, out, **self._params), out)
-        out.flush()
+        out.finish()
         if combining:
             combining.flush()
-        head = out.head if isinstance(out, HeadedOutput) else self._writer.head
-        return self._finish(table_starting(bytes(head)).header if is_headed else b"", out.value)
+        if isinstance(out, TableOutput):
+            shape = replace(self._writer.shape, dialect=out.dialect, key=out.columns)
+            return self._finish(shape, out.header, out.value)
+        return self._finish(*self._shape_and_header(content), out.value)
+
+    def _output(self, content: Content, combining: Combining | None) -> Output:
+        task = self._task
+        arguments = (combining or self._writer, task.buckets, self._folder, self._port.report)
+        if task.key:
+            return KeyedOutput(task, content.table, *arguments)
+        if task.buckets and content.table:
+            return UnkeyedOutput(task, content.table, *arguments)
+        out = Output(*arguments)
+        out.keys_are_for_lines = content.format in (Format(Kind.LINES), Format(Kind.FILE))
+        return out
+
+    def _shape_and_header(self, content: Content) -> tuple[Shape, bytes]:
+        writer, stated = self._writer, self._task.output_header
+        if self._task.buckets:
+            return writer.shape, b""
+        head = bytes(writer.head)
+        shape = replace(writer.shape, form=form_of(head, writer.tail))
+        is_headed = bool(content.header) if stated is None else stated
+        if not (is_headed and head and content.table) or shape.form in PACKINGS:
+            return shape, b""
+        size = min(HEAD + 2 * len(content.header), MAX_HEADER)
+        result = ResultTable(head[:size], len(head) < size, content.table, content.given.options)
+        if len(result.top) == size:
+            result = ResultTable(head, True, content.table, content.given.options)
+        is_doubtful = not (stated or result.shows_header())
+        return replace(shape, dialect=result.dialect, doubtful_header=is_doubtful), result.top
 
     def _combine(self, bucket: int, records: list[bytes]) -> None:
         combiner = self._load(self._task.combiner)
         out = Output(self._writer, self._task.buckets, self._folder, self._port.report, bucket)
-        segment = Segment(Held(self._reading, records), bucket)
+        key = self._out.key_of if isinstance(self._out, TableOutput) else key_of
+        segment = Segment(Held(self._reading, records, key), bucket)
         params = functions.params_named_by(combiner, self._params)
         write_what_is_given(combiner(segment, out, **params), out)
         out.flush()
@@ -105,7 +142,7 @@ class _Run:
     def _load(self, name: str) -> functions.Function:
         return functions.load(name, self._space.files)
 
-    def _finish(self, header: bytes = b"", value: bytes = b"") -> Outcome:
+    def _finish(self, shape: Shape, header: bytes = b"", value: bytes = b"") -> Outcome:
         outbox, files = self._writer.outbox, []
         for number, path in enumerate(_files_in(self._folder)):
             files.append((bytes(path.relative_to(self._folder)), path.stat().st_mode & 0o777))
@@ -115,11 +152,19 @@ class _Run:
         outbox.flush(last=True)
         return Outcome(
             files=files,
-            shape=self._writer.shape,
+            shape=shape,
             header=header,
             open_line=not self._task.buckets and is_open_line(self._writer.tail),
             value=value,
         )
+
+
+def _tell_of_title(content: Content) -> None:
+    """Once for each file: in the segment that has its first row."""
+    table = content.table
+    if table and table.title and content.extent.start <= table.body + len(codecs.BOM_UTF8):
+        title = table.title[:200].decode(errors="replace")
+        print(f"left out what stands above the header: {title!r}", file=sys.stderr, flush=True)
 
 
 def _files_in(folder: Path) -> list[Path]:

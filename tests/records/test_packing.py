@@ -24,9 +24,8 @@ def test_joined_streams_are_one_segment_with_every_line(bench, suffix):
 
 
 def test_a_small_file_may_hold_a_great_deal(bench, suffix):
-    assert (
-        read(bench, PACKERS[suffix](b"a" * 3_000_000) + bytes(4), suffix).count(b"a") == 3_000_000
-    )
+    padding = bytes(0 if suffix == "zst" else 4)  # which that format does not allow
+    assert read(bench, PACKERS[suffix](b"a" * 3_000_000) + padding, suffix).count(b"a") == 3_000_000
 
 
 def test_a_file_cut_anywhere_fails_by_name(bench, suffix):

@@ -1,0 +1,81 @@
+"""What sphered must know of a stage's input before it cuts it, from each file's first bytes."""
+
+from collections.abc import Sequence
+
+from sectorfs.errors import quoted
+from sphered.jobs import recovery
+from sphered.jobs.concurrency import map_at_once
+from sphered.jobs.errors import JobFailure
+from sphered.jobs.segments import Reading
+from sphered.jobs.streams import WHOLE_FILE, Part, Stream, joined, window
+from sphered.jobs.workspace import Workspace
+from sphered.records import plan
+from sphered.records.formats import NO_OPTIONS, BadRecords, Format, Kind, TextOptions
+from sphered.records.names import is_number
+from sphered.records.splitting import by_lengths
+from sphered.records.tables import Table
+from sphered.records.text import HEAD, why_not_plain
+
+MARK_BYTES = 512  # enough to show a compression or a byte-order mark
+FILES_IN_READ = 64
+READS_AT_ONCE = 4
+
+
+async def find_uncut(
+    workspace: Workspace, stream: Stream, records: Format, size: int, options: TextOptions
+) -> dict[Part, str]:
+    """The texts over `size` that can only be read from their start, each with the reason."""
+    if not records.is_text:
+        return {}
+    large = [part for part in stream.parts if part.size > size and not part.is_bucket]
+
+    async def reasons(parts: Sequence[Part]) -> dict[Part, str]:
+        heads = zip(parts, await _heads(workspace, parts, HEAD), strict=True)
+        return {p: why for p, head in heads if (why := why_not_plain(p.name, head, options))}
+
+    found = await map_at_once(reasons, _batches(large), READS_AT_ONCE)
+    return {part: why for batch in found for part, why in batch.items()}
+
+
+async def require_one_form(workspace: Workspace, stream: Stream) -> bool:
+    """For a stage with no `records`. True if its input files are all compressed."""
+    files = [p for p in stream.parts if p.size and p.origin == p.name and p.format == WHOLE_FILE]
+    batches = _batches(files)
+    found = await map_at_once(
+        lambda some: _heads(workspace, some, MARK_BYTES), batches, READS_AT_ONCE
+    )
+    heads = (head for batch in found for head in batch)
+    try:
+        return plan.require_one_form(zip((file.name for file in files), heads, strict=True))
+    except BadRecords as error:
+        raise JobFailure(str(error)) from None
+
+
+def settle_headers(readings: Sequence[Reading]) -> None:
+    """Sees that no first row of an earlier stage's result is taken for a header on a guess."""
+    tables = [each for each in readings if each.format.kind is Kind.CSV and each.part.header]
+    tables = [each for each in tables if each.options == NO_OPTIONS]
+    headers = {each.part.header for each in tables}
+    if len(headers) == 1 and not all(each.part.shape.doubtful_header for each in tables):
+        return
+    for each in tables:
+        part, dialect = each.part, each.part.shape.dialect
+        if not (part.shape.doubtful_header and dialect):
+            continue
+        if len(headers) == 1 and not any(map(is_number, Table(dialect, part.header).names)):
+            raise JobFailure(
+                f"the results of the stage before start with {quoted(part.header[:80])}, which may "
+                "be their header or data: set output_header = true or false in that stage"
+            )
+        each.format = Format(Kind.LINES)
+
+
+def _batches(parts: list[Part]) -> list[list[Part]]:
+    return [parts[at : at + FILES_IN_READ] for at in range(0, len(parts), FILES_IN_READ)]
+
+
+async def _heads(workspace: Workspace, parts: Sequence[Part], size: int) -> list[bytes]:
+    what = quoted(parts[0].name) + (" or a file near it" if len(parts) > 1 else "")
+    content = joined([window(part.content, 0, size) for part in parts])
+    data = await recovery.read(workspace, f"cannot read {what}", content)
+    return list(by_lengths([data], (min(part.size, size) for part in parts)))

@@ -1,0 +1,121 @@
+"""What a program has written: a table's dialect and header, or the form of any other result."""
+
+import contextlib
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from sphered.records.formats import BadRecords, TextOptions
+from sphered.records.headers import ROWS_BELOW
+from sphered.records.names import folded, is_number, looks_like_names
+from sphered.records.packing import innermost_packing
+from sphered.records.sniffing import Ambiguous, Sample, sniff
+from sphered.records.tables import Table
+from sphered.records.text import is_text, is_utf8, proven_encoding
+
+BINARY, EIGHT_BIT = "binary", "8-bit"
+
+
+def form_of(head: bytes, tail: bytes) -> str:
+    """Its packing, the encoding that its mark gives, BINARY or EIGHT_BIT. Empty for plain UTF-8."""
+    if form := innermost_packing(head) or proven_encoding(head):
+        return form
+    if not is_text(tail):
+        return BINARY
+    return "" if is_utf8(tail) else EIGHT_BIT
+
+
+class ResultTable:
+    """What the start of a result shows. `source` is the table that the program read, if any."""
+
+    def __init__(
+        self, head: bytes, is_whole: bool, source: Table | None, options: TextOptions
+    ) -> None:
+        self._source = source if source and source.width else None
+        self._sample = _sample(head, is_whole, self._source, options)
+        self.dialect = self._sample.dialect
+        self._rows = [row.cells for row in self._sample.rows[: ROWS_BELOW + 1]]
+        first_row = self.dialect.row_at(head, 0)
+        self._first = self.dialect.cells_of(first_row)
+        self._known = set(map(folded, source.names if source else ())) - {""}
+        self._has_long_rows = any(b"\n" in row.text[:-1] for row in self._sample.rows)
+        self.repeats_header = bool(source and source.header and _starts(head, source.header))
+        if source and self.repeats_header:
+            count = len(list(source.dialect.split(source.header)))
+            rows = self.dialect.split(head)
+            first_row = b"".join(row for _, row in zip(range(count), rows, strict=False))
+        self.top = first_row  # the header, if there is one
+
+    @property
+    def is_like_source(self) -> bool:
+        """Whether it starts with rows such as those of the input."""
+        sample, source = self._sample, self._source
+        is_same = source and (source.dialect, source.width) == (sample.dialect, sample.width)
+        return bool(is_same and not sample.fault and (sample.width > 1 or self._has_long_rows))
+
+    def rows_table(self) -> Table:
+        return Table(self.dialect, width=self._sample.width)
+
+    def named_table(self, has_header: bool) -> Table:
+        """Without a header, the columns of a result as wide as its input keep their names."""
+        if has_header:
+            return Table.with_header(self.dialect, self.top)
+        source = self._source
+        return source if source and source.width == self._sample.width else self.rows_table()
+
+    def has_header(self, key: Sequence[str | int]) -> bool:
+        """For a shuffle by `key`, which refuses a first row that could be either."""
+        if self._source and not self._source.header:
+            return False
+        names = set(map(folded, self._first))
+        by_name = {folded(each) for each in key if isinstance(each, str)}
+        is_known = self.repeats_header or names <= self._known or bool(by_name) & (by_name <= names)
+        if self.shows_header(key) and not is_known:
+            raise BadRecords(
+                f"the result's first row, {self.top[:80].decode(errors='replace')!r}, may be a "
+                "header: set output_header = true if it is, and false if it is data"
+            )
+        return self.shows_header(key)
+
+    def shows_header(self, wanted: Sequence[str | int] = ()) -> bool:
+        """Whether the first row cannot well be data. `wanted` are names that it would have."""
+        if self.repeats_header:
+            return True
+        names, below = set(map(folded, self._first)), self._rows[1:]
+        if any(a == b != "" for row in below for a, b in zip(row, self._first, strict=False)):
+            return False
+        by_name = {folded(each) for each in wanted if isinstance(each, str)}
+        if by_name and by_name <= names:
+            return True
+        if names & self._known and not any(map(is_number, names - self._known)):
+            return True
+        return looks_like_names(self._first, below)
+
+
+def _starts(head: bytes, header: bytes) -> bool:
+    """A program may write other line ends than it read."""
+    start = head[: 2 * len(header)].replace(b"\r\n", b"\n") + b"\n"
+    return start.startswith(header.replace(b"\r\n", b"\n"))
+
+
+def _sample(head: bytes, is_whole: bool, source: Table | None, options: TextOptions) -> Sample:
+    """In the input's dialect if that fits, so that all the results of a stage agree."""
+    if not source:
+        try:
+            return sniff(head, is_whole, options)
+        except Ambiguous as doubt:
+            raise BadRecords(f"the result cannot be read as CSV: {doubt}") from None
+    same = Sample(head, is_whole, source.dialect)
+    if not same.fault and (same.width == source.width > 1 or _starts(head, source.header or b"\0")):
+        return same
+    own = source.dialect.separator
+    for separator in dict.fromkeys(["\t", own, ",", ";"]):
+        if separator.encode() not in head:
+            continue
+        sample = Sample(head, is_whole, replace(source.dialect, separator=separator))
+        if sample.fault and not options.quoting:
+            with contextlib.suppress(Ambiguous):
+                sample = sniff(head, is_whole, TextOptions(separator=separator))
+        if sample.width > 1 and not sample.fault and sample.evenness == 1:
+            return sample
+    return same

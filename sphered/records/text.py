@@ -1,0 +1,140 @@
+"""Text as people save it, turned into what programs expect: UTF-8 with no mark, in LF or CRLF.
+
+A byte-order mark or the spec's `encoding` says what a file is in. With neither, its bytes are
+passed on as they are, so Latin-1 stays Latin-1.
+"""
+
+import codecs
+import io
+import re
+from collections.abc import Iterable, Iterator
+
+from sectorfs.errors import quoted
+from sphered.records.formats import BadRecords, TextOptions
+from sphered.records.packing import (
+    COMPRESSIONS,
+    innermost_packing,
+    is_damaged_at_start,
+    packing_of,
+    unpacked,
+)
+from sphered.records.stored import Stored, after, peek
+
+HEAD = 64 << 10  # bytes at a file's start that show how it was saved
+TAIL = 4096  # bytes that is_open_line needs
+
+_MARKS = {
+    codecs.BOM_UTF8: "utf-8",
+    codecs.BOM_UTF32_LE: "utf-32",  # before that of UTF-16, which it starts with
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_UNMARKED_UTF16 = re.compile(rb"(?:[^\0]\0){4}|(?:\0[^\0]){4}")
+_CONTROL = re.compile(rb"[\0-\x08\x0e-\x1a\x1c-\x1f\x7f]")
+
+
+def marked_encoding(head: bytes) -> str:
+    return next((name for mark, name in _MARKS.items() if head.startswith(mark)), "")
+
+
+def proven_encoding(head: bytes) -> str:
+    """For what need not be text at all: binary data may start like a mark by chance."""
+    encoding = marked_encoding(head)
+    try:
+        codecs.getincrementaldecoder(encoding or "latin-1")().decode(head[:TAIL])
+    except UnicodeError:
+        return ""
+    return encoding
+
+
+def mark_length(head: bytes) -> int:
+    """Of the byte-order mark of UTF-8, if there is one."""
+    return len(codecs.BOM_UTF8) * head.startswith(codecs.BOM_UTF8)
+
+
+def why_not_plain(name: bytes, head: bytes, options: TextOptions) -> str:
+    """Why a file's stored bytes are not its lines, so that it can only be read from its start."""
+    if packing_of(head) or is_damaged_at_start(name, head):
+        return "it is compressed"
+    if encoding := _encoding(head, options):
+        return f"it is in {encoding.upper()}"
+    if _lacks_its_mark(head, options):
+        return "it is in UTF-16"
+    return "its lines end with CR" if _has_cr_lines(head) else ""
+
+
+def decoded(stored: Stored, options: TextOptions) -> Iterator[bytes]:
+    """A file's text, with its line ends as they are."""
+    head, chunks = peek(unpacked(stored), TAIL)
+    if encoding := _encoding(head, options):
+        head, chunks = peek(_recoded(stored.name, chunks, encoding), TAIL)
+    elif _lacks_its_mark(head, options):
+        raise BadRecords(
+            f"{quoted(stored.name)} seems to be UTF-16 with no byte-order mark: set encoding = "
+            '"utf-16-le" or "utf-16-be", or "utf-8" if it is not'
+        )
+    yield from after(chunks, mark_length(head))
+
+
+def clean_text(stored: Stored, options: TextOptions) -> Iterator[bytes]:
+    head, chunks = peek(decoded(stored, options), HEAD)
+    yield from _with_newlines(chunks) if _has_cr_lines(head) else chunks
+
+
+def is_utf8(data: bytes | memoryview) -> bool:
+    """It may start and end within a character."""
+    try:
+        codecs.utf_8_decode(bytes(data).lstrip(bytes(range(0x80, 0xC0))), "strict", False)
+    except UnicodeDecodeError:
+        return False
+    return True
+
+
+def is_text(sample: bytes) -> bool:
+    """In UTF-8, or in an encoding such as Latin-1."""
+    return b"\0" not in sample and (is_utf8(sample) or not _CONTROL.search(sample))
+
+
+def is_saved_text(head: bytes) -> bool:
+    """Whether a file that starts so is text, though perhaps compressed or in UTF-16."""
+    if packing := innermost_packing(head):
+        return packing in COMPRESSIONS
+    return bool(proven_encoding(head)) or is_text(head[:TAIL])
+
+
+def is_open_line(tail: bytes) -> bool:
+    """Whether these last bytes of a file are text that lacks its newline."""
+    return bool(tail) and not tail.endswith(b"\n") and is_text(tail)
+
+
+def _encoding(head: bytes, options: TextOptions) -> str:
+    """Empty if there is nothing to convert. A mark outweighs the spec, which covers many files."""
+    encoding = marked_encoding(head) or options.encoding
+    return "" if encoding in ("utf-8", "utf-8-sig", "ascii") else encoding
+
+
+def _lacks_its_mark(head: bytes, options: TextOptions) -> bool:
+    return not options.encoding and bool(_UNMARKED_UTF16.match(head))
+
+
+def _has_cr_lines(head: bytes) -> bool:
+    """In a file that has LF too, CR is a part of a line, as in a progress bar."""
+    return b"\n" not in head and b"\r" in head[: HEAD - 1]
+
+
+def _recoded(name: bytes, chunks: Iterable[bytes], encoding: str) -> Iterator[bytes]:
+    try:
+        yield from map(str.encode, codecs.iterdecode(chunks, encoding))
+    except UnicodeError as error:
+        raise BadRecords(
+            f"{quoted(name)} is not {encoding.upper()} text ({getattr(error, 'reason', error)}): "
+            "check `encoding`, and that the file is complete"
+        ) from None
+
+
+def _with_newlines(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    newlines = io.IncrementalNewlineDecoder(None, translate=True)
+    for chunk in chunks:
+        yield newlines.decode(chunk.decode("latin-1")).encode("latin-1")
+    yield newlines.decode("", final=True).encode()

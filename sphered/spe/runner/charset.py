@@ -1,0 +1,77 @@
+"""Running a command in the locale that suits its input.
+
+In a UTF-8 locale, a byte of Latin-1 is no character: `.` does not match it, and grep leaves out
+its line. So text that is not UTF-8 is run in the C locale, where each byte is one.
+"""
+
+import functools
+import os
+import shlex
+import shutil
+from collections.abc import Iterable, Iterator
+from types import SimpleNamespace
+from typing import IO
+
+from sectorfs.errors import quoted
+from sphered.protocol import Command
+from sphered.records.formats import BadRecords
+from sphered.records.stored import LARGEST_READ, peek
+from sphered.records.text import is_text, is_utf8
+from sphered.spe.runner.inputs import Content, Writable
+from sphered.spe.runner.workspace import Workspace
+
+STEP = 256 << 10  # small enough to be in the processor's cache when it is then copied
+
+
+class Charset:
+    """The first bytes of an input that are not ASCII show whether it is UTF-8."""
+
+    def __init__(self, content: Content) -> None:
+        self._content = content
+        self._is_known = bool(content.given.options.encoding)
+        self._is_eight_bit = False
+
+    def watching(self, file: IO[bytes]) -> Writable:
+        return SimpleNamespace(write=functools.partial(self._write, file))
+
+    def previewed(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
+        """For a pipe, whose program must start before the rest is seen."""
+        head, chunks = peek(chunks, LARGEST_READ)
+        self._look_at(memoryview(head))
+        return chunks
+
+    def variables(self, command: Command, space: Workspace) -> dict[str, str]:
+        variables = {"PATH": f"{_folder_with_grep(space)}:{os.environ['PATH']}"}
+        if not self._is_eight_bit:
+            return variables
+        if self._content.format.is_text and not command.text.isascii():
+            raise BadRecords(
+                f"{quoted(self._content.stored.name)} is not UTF-8, so the command's own letters "
+                "would match nothing in it: set `encoding`, such as 'cp1252', or 'utf-8' to leave "
+                "its bytes as they are"
+            )
+        return variables | {"LANG": "C"}
+
+    def _write(self, file: IO[bytes], data: bytes | memoryview) -> None:
+        view = memoryview(data)
+        while view and not self._is_known:
+            self._look_at(view[:STEP])
+            file.write(view[:STEP])
+            view = view[STEP:]
+        file.write(view)
+
+    def _look_at(self, data: memoryview) -> None:
+        import numpy as np
+
+        if data and not self._is_known and np.frombuffer(data, np.uint8).max() > 0x7F:
+            sample = bytes(data)
+            self._is_known, self._is_eight_bit = True, not is_utf8(sample) and is_text(sample)
+
+
+def _folder_with_grep(space: Workspace) -> str:
+    """One stray byte, as a crash leaves in a log, would make grep drop lines and still succeed."""
+    folder = space.new_folder("bin")
+    if grep := shutil.which("grep"):
+        (folder / "grep").write_text(f'#!/bin/sh\nexec {shlex.quote(grep)} --text "$@"\n')
+        (folder / "grep").chmod(0o755)
+    return str(folder)
