@@ -201,7 +201,7 @@ def test_equal_counts_are_not_merged_away_as_a_header(jobs):
 def test_a_shuffled_csv_keeps_its_rows_whole_and_its_header_once(jobs):
     jobs.given({"t.csv": TABLE})
     first = {"records": "csv", "segment_size": 250, "buckets": 3}
-    stages = [{**first, "command": "cat"}, {"command": "cat"}]
+    stages = [{**first, "command": "cat", "key": "id"}, {"command": "cat"}]
     header, *found = rows(jobs.output(stage=stages, merge=True))
     assert [header, *sorted(found, key=lambda row: int(row[0]))] == rows(TABLE.encode())
     keyed = jobs.output(command=r"grep -o '^[0-9]\+'", merge=True, **first)
