@@ -117,10 +117,11 @@ def revoke(state: State, name: str, role: Role | None, present: Present) -> str:
             member.role is Role.MASTER and present.is_at_work(member)
         )
         if is_needed and not any(one.role is member.role and one not in chosen for one in live):
+            way_out = "stop it" if member.role is Role.MASTER else "name one role with --role"
             raise SectorError(
                 errno.EBUSY,
                 f"{quoted(name)} is the only {member.role}, and the cluster needs one: "
-                "add another first, or name one role with --role",
+                f"add another first, or {way_out}",
             )
         _mark_revoked(state, member)
     for key in tokens:

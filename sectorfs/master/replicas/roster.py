@@ -114,7 +114,10 @@ class Roster:
         return next((slave for slave in self.slaves.values() if slave.name == name), None)
 
     def on_host(self, host: str) -> list[Slave]:
-        return [slave for slave in self.slaves.values() if slave.is_at(canonical(host))]
+        """By any name or address that one of them has for it."""
+        host = canonical(host)
+        domains = hosts_of(slave for slave in self.slaves.values() if slave.is_at(host))
+        return [slave for slave in self.slaves.values() if slave.domain in domains]
 
     def meant_by(self, name: str) -> list[Slave]:
         """The slave of that name, or else the slaves of that host."""

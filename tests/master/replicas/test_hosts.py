@@ -153,6 +153,13 @@ async def test_a_host_is_known_by_its_address_however_it_is_advertised(
     assert await hosts.failure_domain_of(request, origin) == domain
 
 
+def test_any_name_of_a_host_stands_for_all_its_slaves(make_hosts):
+    world = make_hosts(BIG, SMALL)
+    world.roster.join("slave-3", BIG, Register(b"", 1, Vitals(1, 1), "node1", failure_domain=BIG))
+    for name in (BIG, "Node1"):
+        assert [slave.name for slave in world.roster.meant_by(name)] == ["slave-1", "slave-3"]
+
+
 def test_a_line_that_names_a_slave_places_all_that_runs_on_its_host(make_hosts):
     world = make_hosts(BIG, SMALL, SMALL)
     world.roster.join("slave-4", OTHER, Register(b"store", 1, Vitals(1, 1), "10.9.0.1"))
