@@ -43,7 +43,7 @@ class _Restarted(Exception):
 
 
 class Mailbox(Channel):
-    def __init__(self, spool: SpoolFolder, patience: float) -> None:
+    def __init__(self, spool: SpoolFolder, patience: float, origin: bytes) -> None:
         super().__init__(self._exchange)
         self._patience = patience
         self._spool = spool
@@ -57,7 +57,7 @@ class Mailbox(Channel):
         params = {"folder": f"{SPOOL}/{self._folder}", "patience": patience}
         spec = {"app": f"{relay.__name__}:main", "params": params}
         spool.make_private_folder(self._folder)
-        spool.write(self._spec, json.dumps(spec).encode())
+        spool.write(self._spec, json.dumps(spec).encode(), origin)
         self._heart = threading.Thread(target=self._show_life, daemon=True)
         self._heart.start()
 

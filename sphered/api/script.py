@@ -13,6 +13,7 @@ from sphered.api.mailbox import Mailbox
 from sphered.api.params import BadInput
 from sphered.api.stream import Stream
 from sphered.spool.folder import MountedSpool, SpoolFolder, configured_spool, is_mount
+from sphered.spool.origin import is_dotted
 
 
 class Session(Job):
@@ -21,7 +22,8 @@ class Session(Job):
     def __init__(self, spool: SpoolFolder, progress: bool, patience: float) -> None:
         self.mount = spool.mount
         self._shows_progress = progress
-        self._mailbox = Mailbox(spool, patience)
+        self._folder = Path.cwd()
+        self._mailbox = Mailbox(spool, patience, spool.place_of(self._folder))
         super().__init__(self._mailbox)
         atexit.register(self.close)
 
@@ -48,6 +50,11 @@ class Session(Job):
 
     def _path(self, path: AnyPath) -> str:
         """sphered may know the cluster under another mount point."""
+        if is_dotted(os.fspath(path)) and Path.cwd() != self._folder:
+            raise BadInput(
+                f"{quoted(os.fspath(path))} is ambiguous, since the current folder has changed "
+                "after `connect`: write the whole path"
+            )
         return os.fspath(path).removeprefix(f"{self.mount}/" if self.mount else "")
 
     def _finish(self, run: Run) -> Stream:

@@ -11,7 +11,9 @@ import msgspec
 
 from sectorfs.cli.common import Program, config_option, table
 from sectorfs.errors import quoted
+from sphered.cli.awaited import AwaitedRun
 from sphered.cli.spooled import SpooledJob, is_spec, name_of
+from sphered.cli.submitting import submit
 from sphered.cli.watching import polls, wait_for
 from sphered.spool.folder import find_spool
 from sphered.spool.status import State
@@ -44,13 +46,22 @@ def main() -> None:
 @main.command()
 @click.argument("spec", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @click.option("--name", help="The job's name. Default: the spec's, less its extension.")
+@click.option("--replace", is_flag=True, help="Cancel a running job of that name, and take it.")
 @click.option("--detach", is_flag=True, help="Print the job's name, and do not wait.")
 @timeout_option
 @config_option
 def run(
-    spec: Path, name: str | None, detach: bool, timeout: float | None, config: Path | None
+    spec: Path,
+    name: str | None,
+    replace: bool,
+    detach: bool,
+    timeout: float | None,
+    config: Path | None,
 ) -> None:
     """Submit SPEC and show its progress. Exits 0 only if the job is done.
+
+    If a running job or another user has the name, this one gets a number after it. Paths in SPEC
+    that start with ./ or ../ are relative to SPEC's folder.
 
     \b
       sphere run errors.toml && cat /sector/reports/errors/*
@@ -65,26 +76,15 @@ def run(
         content = file.read(MAX_SPEC_BYTES + 1)
     if not content:
         raise click.ClickException(f"{quoted(str(spec))} is empty")
-    job = SpooledJob(find_spool(config, spec.parent), name_of(file_name), file_name)
-    _submit(job, file_name, content, spec.stat().st_mode & 0o666 | 0o600)
+    spool = find_spool(config, spec.parent)
+    started = submit(spool, file_name, content, spool.place_of(spec.parent), replace=replace)
+    if started.job.spec != file_name:
+        wanted, given = quoted(name_of(file_name)), quoted(started.job.name)
+        click.echo(f"Another job has the name {wanted}, so this one is {given}.", err=True)
     if detach:
-        click.echo(job.name)
+        click.echo(started.job.name)
     else:
-        _wait([job], timeout)
-
-
-def _submit(job: SpooledJob, file_name: str, content: bytes, mode: int) -> None:
-    other = SpooledJob.all_in(job.spool).get(job.name)
-    if other and other.spec and other.spec != file_name:
-        raise click.ClickException(f"{job.spool.shown(other.spec)} has the same name: use --name")
-    try:
-        job.spool.write(file_name, content, mode)  # a private spec stays so, and its output with it
-    except PermissionError as error:
-        if other:
-            raise click.ClickException(
-                f"{quoted(job.name)} is another user's: use --name"
-            ) from error
-        raise
+        _wait([started], timeout)
 
 
 @main.command()
@@ -97,14 +97,15 @@ def wait(jobs: tuple[str, ...], timeout: float | None, config: Path | None) -> N
     \b
     sphere wait errors --timeout 600
     """
-    _wait([SpooledJob.find(job, config) for job in jobs], timeout)
+    _wait([AwaitedRun.current(SpooledJob.find(job, config)) for job in jobs], timeout)
 
 
-def _wait(jobs: list[SpooledJob], timeout: float | None) -> None:
+def _wait(runs: list[AwaitedRun], timeout: float | None) -> None:
     began, done = time.monotonic(), True
     try:
-        for job in jobs:
-            done &= wait_for(job, timeout and round(timeout - (time.monotonic() - began), 1))
+        for waited, each in enumerate(runs, 1):
+            left = timeout and round(timeout - (time.monotonic() - began), 1)
+            done &= wait_for(each, left, runs[waited:])
     except KeyboardInterrupt:
         click.echo("\nThe job carries on: see `sphere wait` and `sphere cancel`.", err=True)
         sys.exit(130)
@@ -171,7 +172,7 @@ def log(job: str, follow: bool, config: Path | None) -> None:
         shown = text
 
     if follow:
-        for _ in polls(found, None):
+        for _ in polls(AwaitedRun.current(found), None):
             show_news()
             time.sleep(FOLLOW_SECONDS)
     show_news()
@@ -187,6 +188,7 @@ def cancel(jobs: tuple[str, ...], config: Path | None) -> None:
     sphere cancel errors
     """
     for job in [SpooledJob.find(job, config) for job in jobs]:
+        current = AwaitedRun.current(job)
         if not job.ending() and job.spec:
             kept = f".{os.fsdecode(os.fsencode(job.spec)[:240])}.cancelled"
             try:
@@ -194,8 +196,8 @@ def cancel(jobs: tuple[str, ...], config: Path | None) -> None:
             except PermissionError as error:
                 raise click.ClickException(f"the job {quoted(job.name)} is not yours") from error
             click.echo(f"Its spec is kept as {job.spool.shown(kept)}.", err=True)
-        for _ in polls(job, CANCEL_SECONDS):
+        for _ in polls(current, CANCEL_SECONDS):
             pass
-        state = job.status().state
+        state = (current.outcome() or job.status()).state
         how = "is cancelled" if state is State.CANCELLED else f"had already ended as {state}"
         click.echo(f"{quoted(job.name)} {how}", err=True)

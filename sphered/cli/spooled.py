@@ -55,6 +55,11 @@ class SpooledJob:
     def file(self, suffix: str) -> str:
         return f"{self.name}.{suffix}"
 
+    @property
+    def earlier_status(self) -> str:
+        """The file that keeps the status of an ended run when `sphere run` takes its name."""
+        return f".{self.name}.before"
+
     def has(self, suffix: str) -> bool:
         return self.spool.exists(self.file(suffix))
 
@@ -87,6 +92,6 @@ class SpooledJob:
 
     def owner(self) -> int | None:
         for file in (self.spec, *map(self.file, ("status", "done", "failed"))):
-            if file and (uid := self.spool.owner(file)) is not None:
-                return uid
+            if file and (found := self.spool.stat(file)):
+                return found.uid
         return None

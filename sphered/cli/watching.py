@@ -9,18 +9,18 @@ import click
 
 from sectorfs.errors import quoted
 from sectorfs.sizes import counted
-from sphered.cli.spooled import SpooledJob
+from sphered.cli.awaited import AwaitedRun
 from sphered.spool.status import State, Status
 
 REDRAW_SECONDS = 0.2
 HINT_AFTER = 10.0
 
 
-def polls(job: SpooledJob, timeout: float | None) -> Iterator[None]:
-    """Goes round until the job has ended."""
-    began = time.monotonic()
+def polls(run: AwaitedRun, timeout: float | None) -> Iterator[None]:
+    """Goes round until the run has ended."""
+    job, began = run.job, time.monotonic()
     hinted = False
-    while not job.ending():
+    while not run.outcome():
         waited = time.monotonic() - began
         if timeout is not None and waited > timeout:
             raise click.ClickException(f"{quoted(job.name)} has not ended in {timeout:g} s")
@@ -38,21 +38,28 @@ def polls(job: SpooledJob, timeout: float | None) -> Iterator[None]:
         time.sleep(min(0.005 + waited / 50, REDRAW_SECONDS))
 
 
-def wait_for(job: SpooledJob, timeout: float | None) -> bool:
-    """Says how the job ended, on standard error, and returns whether it is done."""
-    drawn = time.monotonic()
+def wait_for(run: AwaitedRun, timeout: float | None, later: list[AwaitedRun]) -> bool:
+    """Says how the run ended, on standard error, and returns whether it is done.
+
+    The `later` runs are looked at meanwhile, since their names may be used again once they end.
+    """
+    job, drawn = run.job, time.monotonic()
     with _progress_bar(job.name) as draw:
-        for _ in polls(job, timeout):
-            if draw and time.monotonic() - drawn >= REDRAW_SECONDS:
-                draw(job.status())
+        for _ in polls(run, timeout):
+            if time.monotonic() - drawn >= REDRAW_SECONDS:
+                for other in later:
+                    other.outcome()
+                if draw:
+                    draw(job.status())
                 drawn = time.monotonic()
-    status = job.status()
+    status = run.outcome()
+    assert status
     if status.state is State.DONE:
         click.echo(f"{quoted(job.name)} {_summary(status)}", err=True)
         return True
-    reason = (job.read("failed") or b"").decode(errors="replace").rstrip()
     verb = "was" if status.state is State.CANCELLED else "failed:"
-    click.echo(f"{quoted(job.name)} {verb} {reason or 'no room was left to say why'}", err=True)
+    reason = status.error or "no room was left to say why"
+    click.echo(f"{quoted(job.name)} {verb} {reason}", err=True)
     return False
 
 

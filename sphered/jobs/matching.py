@@ -17,12 +17,14 @@ from typing import NamedTuple
 from sectorfs.client.client import Client
 from sectorfs.client.paths import Paths
 from sectorfs.errors import Fenced, SectorError, quoted
-from sectorfs.protocol.namespace import ROOT_INO, Attr, GetXattr
+from sectorfs.protocol.namespace import ROOT_INO, Attr, GetAttr, GetXattr
 from sectorfs.protocol.sessions import Caller
 from sphered.jobs.concurrency import map_at_once
 from sphered.jobs.errors import JobFailure
 from sphered.jobs.markers import is_marker
+from sphered.jobs.patience import outlast
 from sphered.records.formats import INDEX_SUFFIX
+from sphered.spool.origin import ORIGIN, is_dotted
 
 MAX_FILES = 250_000
 MAX_PATH = 4096
@@ -35,16 +37,32 @@ _WILDCARD = re.compile(rb"[*?]|\[[^/]+\]|" + BRACES.encode())
 class Namespace(Paths):
     """Sector's tree as a spec spells it: through a mount, or from the root."""
 
-    def __init__(self, client: Client, caller: Caller, mount_points: Sequence[bytes]) -> None:
+    def __init__(
+        self, client: Client, caller: Caller, mount_points: Sequence[bytes], spec: int
+    ) -> None:
+        self._spec = spec
+        self._origin: bytes | None = None
         self.mounts = sorted({point.rstrip(b"/") for point in mount_points}, key=len, reverse=True)
         super().__init__(client, caller, tuple(self.mounts))
+
+    async def read(self, ino: int, start: int = 0, end: int | None = None) -> bytes:
+        """Waits for slaves that are down, as a job does for its input."""
+        return await outlast("reading a file", functools.partial(super().read, ino, start, end))
+
+    async def write(
+        self, folder: int, name: bytes, data: bytes, *, mode: int = 0o644, replace: bool = False
+    ) -> Attr:
+        write = functools.partial(super().write, folder, name, data, mode=mode, replace=replace)
+        return await outlast(f"writing {quoted(name)}", write)
 
     async def split(self, written: str) -> tuple[bytes, list[bytes]]:
         """How the path spells the root, and its names from there on."""
         path = written.encode()
         if len(path) > MAX_PATH:
             raise JobFailure(f"the path {written[:80]!r}... is longer than {MAX_PATH} bytes")
-        names = [name for name in path.split(b"/") if name not in (b"", b".")]
+        names = _names_in(path)
+        if is_dotted(written):
+            return b"", await self._from_origin(written, names)
         if not path.startswith(b"/"):
             return b"", names
         for mount in self.mounts:
@@ -59,6 +77,21 @@ class Namespace(Paths):
                 errno.ENOENT,
             )
         return b"/", names
+
+    async def _from_origin(self, written: str, names: list[bytes]) -> list[bytes]:
+        if self._origin is None:
+            spec = await self.client.call(GetAttr(self.caller, self._spec))
+            self._origin = await self.xattr(spec, ORIGIN)
+        above = self._origin.split(b"/") if self._origin else []
+        ups = _leading_ups(names)
+        if self._origin.startswith(b"/") or ups > len(above):
+            raise JobFailure(
+                f"{written[:200]!r} is relative to {quoted(self._origin or b'/')}, "
+                "and so is outside Sector: write a path in the mount, or one relative to its root "
+                "with no dot in front",
+                errno.ENOENT,
+            )
+        return above[: len(above) - ups] + names[ups:]
 
     def bare(self, path: bytes) -> bytes:
         """The path from the root, however it is spelled."""
@@ -81,6 +114,14 @@ class Namespace(Paths):
             if error.errno != errno.ENODATA:
                 raise
         return b""
+
+
+def _names_in(path: bytes) -> list[bytes]:
+    return [name for name in path.split(b"/") if name not in (b"", b".")]
+
+
+def _leading_ups(names: list[bytes]) -> int:
+    return next((at for at, name in enumerate(names) if name != b".."), len(names))
 
 
 class Match(NamedTuple):
@@ -192,7 +233,11 @@ class _Search:
 
     async def run(self, pattern: str) -> list[Match]:
         root, names = await self._namespace.split(pattern)
-        fixed = next((at for at, name in enumerate(names) if _WILDCARD.search(name)), len(names))
+        # The names that `./` stands for are not wildcards, whatever they hold.
+        written = _names_in(pattern.encode())
+        first = len(names) - len(written) + _leading_ups(written) if is_dotted(pattern) else 0
+        wild = (at for at in range(first, len(names)) if _WILDCARD.search(names[at]))
+        fixed = next(wild, len(names))
         if fixed < len(names) and await self._is_literal(b"/".join(names)):
             fixed = len(names)
         if b".." in names[fixed:]:

@@ -9,17 +9,15 @@ import trio
 from sectorfs.errors import Fenced, SectorError
 from sphered.jobs.concurrency import map_at_once
 from sphered.jobs.errors import JobFailure
+from sphered.jobs.patience import LEAST_TRIES, PATIENCE, gave_up, pause
 from sphered.jobs.streams import Content, Span, WorkFile, size_of, slices_of, window
 from sphered.jobs.workspace import Workspace
 
-PATIENCE = 90.0  # seconds of fruitless tries; longer than a slave takes to restart
-LEAST_TRIES = 4
 MOST_TRIES = 100
 PROBE_SECONDS = 3.0
 CHUNK = 8 << 20
 REMADE_AT_ONCE = 1024
 FINAL_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EPERM, errno.EMSGSIZE)
-PASSING_ERRORS = (errno.EIO, errno.EHOSTUNREACH, errno.EAGAIN, errno.EKEYEXPIRED)
 
 Value = TypeVar("Value")
 
@@ -51,33 +49,9 @@ async def persist(
             if error.errno in FINAL_ERRORS:
                 raise JobFailure(f"{what}: {error}", error.errno) from error
             if tries >= MOST_TRIES or (tries >= LEAST_TRIES and trio.current_time() > deadline):
-                raise _gave_up(what, tries, error) from error
+                raise gave_up(what, tries, error) from error
             note_retry(error)
-        await _pause(tries)
-
-
-async def outlast(what: str, action: Callable[[], Awaitable[Value]]) -> Value:
-    """Like `persist`, for a file that cannot be computed again. Other errors pass through."""
-    deadline, tries = trio.current_time() + PATIENCE, 0
-    while True:
-        try:
-            return await action()
-        except SectorError as error:
-            if isinstance(error, JobFailure) or error.errno not in PASSING_ERRORS:
-                raise
-            if (tries := tries + 1) >= LEAST_TRIES and trio.current_time() > deadline:
-                raise _gave_up(what, tries, error) from error
-        await _pause(tries)
-
-
-def _gave_up(what: str, tries: int, error: SectorError) -> JobFailure:
-    return JobFailure(
-        f"{what}: gave up after {tries} tries: {error}. See `sector status`", errno.EIO
-    )
-
-
-async def _pause(tries: int) -> None:
-    await trio.sleep(min(0.02 * 2**tries, 3.0))
+        await pause(tries)
 
 
 async def read(workspace: Workspace, what: str, content: Content) -> bytes:

@@ -11,7 +11,7 @@ from sectorfs.errors import quoted
 from sectorfs.sizes import counted
 from sphered.records.formats import Format, Kind
 from sphered.spe.indexing import check_index, write_index
-from sphered.spool.folder import find_mount
+from sphered.spool.folder import MountedSpool, find_mount
 
 existing_file = click.Path(exists=True, dir_okay=False, path_type=Path)
 
@@ -36,7 +36,8 @@ def try_spec(spec: Path, segment: int, config: Path | None) -> None:
     parsed = parse_spec(spec.read_bytes(), spec.name)
     os.environ["LC_ALL"] = "C.UTF-8"
     with tempfile.TemporaryDirectory(prefix="sphere-try-") as scratch:
-        trial = Trial(parsed, find_mount(config, spec.parent).resolve(), Path(scratch))
+        mount = find_mount(config, spec.parent).resolve()
+        trial = Trial(parsed, mount, MountedSpool(mount).place_of(spec.parent), Path(scratch))
         task, count = trial.task(segment)
         click.echo(f"Segment {task.number} of {count}: {describe_segment(task)}", err=True)
         outcome = trial.run(task)

@@ -37,8 +37,9 @@ from sphered.spool.spec import Spec
 class Mounted(Namespace):
     """Finds files by sphered's own rules, but through a mount, so it needs no credentials."""
 
-    def __init__(self, mount: Path) -> None:
+    def __init__(self, mount: Path, origin: bytes) -> None:
         self.mount = mount
+        self._origin = origin
         self.mounts = [bytes(mount)]
         self._paths: dict[int, bytes] = {}
 
@@ -87,11 +88,11 @@ class Mounted(Namespace):
 class Trial:
     """The first stage of a spec."""
 
-    def __init__(self, spec: Spec, mount: Path, scratch: Path) -> None:
+    def __init__(self, spec: Spec, mount: Path, origin: bytes, scratch: Path) -> None:
         self._spec = spec
         self._stage = spec.stages[0]
         self._options = self._stage.text_options
-        self._namespace = Mounted(mount)
+        self._namespace = Mounted(mount, origin)
         self._space = Workspace(scratch, scratch / "files")
         self._space.files.mkdir()
         self._paths: list[Path] = []  # by source

@@ -15,7 +15,7 @@ from sectorfs.protocol.jobs import Run, WriteResult
 from sectorfs.protocol.namespace import JOBS_INO
 from sphered.jobs.concurrency import map_at_once
 from sphered.jobs.errors import JobFailure
-from sphered.jobs.recovery import outlast
+from sphered.jobs.patience import outlast
 from sphered.spool.journal import Journal
 from sphered.spool.status import State
 

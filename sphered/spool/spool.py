@@ -156,7 +156,9 @@ class Spool:
 
     async def _work(self, run: Run, journal: Journal) -> Outcome:
         points = [*map(os.fsencode, self._config.mount_points), run.mount_point]
-        namespace = Namespace(self._client, run.owner, [point for point in points if point])
+        namespace = Namespace(
+            self._client, run.owner, [point for point in points if point], run.spec
+        )
         try:
             async with self._users_places[run.owner.uid], self._places:
                 await run_job(run, namespace, self._open_engine, journal)

@@ -7,8 +7,8 @@ import stat
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
+import msgspec
 import trio
-from msgspec.structs import replace
 
 from sectorfs.client.blocking import shared_client
 from sectorfs.client.paths import local_umask
@@ -16,14 +16,16 @@ from sectorfs.config import ClientConfig
 from sectorfs.errors import SectorError
 from sectorfs.protocol.namespace import (
     JOBS_INO,
+    RENAME_NOREPLACE,
     Attr,
     GetXattr,
     ListXattrs,
     MakeNode,
     Remove,
     Rename,
+    SetXattr,
 )
-from sphered.spool.folder import SpoolFolder
+from sphered.spool.folder import FileStat, SpoolFolder
 
 Result = TypeVar("Result")
 
@@ -43,9 +45,10 @@ class UnmountedSpool(SpoolFolder):
     def files(self) -> list[str]:
         return self._run(lambda: self._files_in(JOBS_INO))
 
-    def owner(self, name: str) -> int | None:
+    def stat(self, name: str) -> FileStat | None:
         with contextlib.suppress(FileNotFoundError):
-            return self._run(lambda: self._stat(name)).uid
+            found = self._run(lambda: self._stat(name))
+            return FileStat(found.uid, found.ino, found.mtime)
         return None
 
     def read(self, name: str) -> bytes:
@@ -68,20 +71,23 @@ class UnmountedSpool(SpoolFolder):
 
         return self._run(fetch)
 
-    def rename(self, name: str, new_name: str) -> None:
+    def rename(self, name: str, new_name: str, *, replace: bool = True) -> None:
         async def rename() -> None:
             old, new = await self._entry(name), await self._entry(new_name)
             # A long-lived process may have changed its umask, which a job's output follows.
-            await self._call(Rename(replace(self._caller, umask=local_umask()), *old, *new))
+            caller = msgspec.structs.replace(self._caller, umask=local_umask())
+            await self._call(Rename(caller, *old, *new, 0 if replace else RENAME_NOREPLACE))
 
         self._run(rename)
 
-    def remove(self, name: str) -> None:
+    def remove(self, name: str) -> bool:
         async def remove() -> None:
             await self._call(Remove(self._caller, *await self._entry(name)))
 
         with contextlib.suppress(FileNotFoundError):
             self._run(remove)
+            return True
+        return False
 
     def make_private_folder(self, name: str) -> None:
         request = MakeNode(self._caller, JOBS_INO, os.fsencode(name), stat.S_IFDIR | 0o700)
@@ -97,9 +103,11 @@ class UnmountedSpool(SpoolFolder):
         with contextlib.suppress(OSError):
             self._run(remove)
 
-    def _create(self, name: str, content: bytes, mode: int) -> None:
+    def _create(self, name: str, content: bytes, xattrs: dict[bytes, bytes]) -> None:
         async def create() -> None:
-            await self._paths.write(*await self._entry(name), content, mode=mode & ~local_umask())
+            made = await self._paths.write(*await self._entry(name), content, mode=0o600)
+            for key, value in xattrs.items():
+                await self._call(SetXattr(self._caller, made.ino, key, value))
 
         self._run(create)
 
