@@ -24,6 +24,7 @@ from sectorfs.master.backup.snapshots import Snapshots
 from sectorfs.master.config import MasterConfig
 from sectorfs.master.metrics import of_term, serving
 from sectorfs.master.recovery_advice import way_out
+from sectorfs.master.revocation import stop_when_revoked
 from sectorfs.master.store.damage import DamageReport, verify
 from sectorfs.master.store.database import (
     Database,
@@ -62,6 +63,7 @@ VERIFY_SECONDS = 86400.0
 async def run_master(config: MasterConfig, config_file: Path) -> None:
     master = Master(config, config_file, await listen(config.listen))
     async with open_background() as nursery:
+        await nursery.start(stop_when_revoked, master.credentials, config.security)
         nursery.start_soon(keep_renewed, master.credentials, config.security)
         with metrics.reporting(master.metrics):
             await master.run()

@@ -1,0 +1,38 @@
+"""A revoked master stops, so that a standby can take the database over."""
+
+import errno
+
+import trio
+from cryptography import x509
+
+from sectorfs.errors import SectorError
+from sectorfs.security.credentials import lineage_of
+from sectorfs.security.revoked_masters import RevokedMasters
+from sectorfs.wire.tasks import open_background
+from sectorfs.wire.tls import IDENTITY_FILE, Credentials
+
+
+async def stop_when_revoked(
+    credentials: Credentials,
+    security: str,
+    task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED,
+) -> None:
+    """Raises then, and on every later start, whether or not the security server is up."""
+    revoked = RevokedMasters(credentials)
+    credentials.server_context()  # says so if the file is damaged
+    pem = (credentials.folder / IDENTITY_FILE).read_bytes()
+    own = lineage_of(x509.load_pem_x509_certificate(pem).serial_number)
+    try:
+        async with open_background() as nursery:
+            nursery.start_soon(revoked.follow, security)
+            await revoked.asked.wait()
+            if own in revoked.lineages:
+                raise SectorError(
+                    errno.EKEYREVOKED,
+                    "the certificate of this master is revoked: join again with a new token",
+                )
+            task_status.started()
+            await trio.sleep_forever()
+    except SectorError:
+        revoked.add([own])
+        raise
