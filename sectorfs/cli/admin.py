@@ -1,5 +1,6 @@
 """The commands with which an admin checks the copies and steers them."""
 
+import contextlib
 import errno
 import json
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 import msgspec
 
-from sectorfs.cli.common import config_option, json_option, run_with_client
+from sectorfs.cli.common import config_option, json_option, run_with_client, table
 from sectorfs.errors import SectorError
 from sectorfs.protocol.cluster import (
     Chore,
@@ -43,26 +44,48 @@ def scrub(config: Path | None, wait: bool, as_json: bool) -> None:
     \b
     sector scrub --wait
     """
-    _run_chore(config, Chore.SCRUB, wait, as_json)
+    _report(Chore.SCRUB, _run_chore(config, StartChore(Chore.SCRUB), wait), as_json)
 
 
 @click.command()
 @config_option
-@click.option("--purge", is_flag=True, help="Delete the copies in quarantine, for good.")
-@click.option("--force", is_flag=True, help="Purge even if most copies are in quarantine.")
+@click.option("--purge", is_flag=True, help="List the copies in quarantine, ask, and delete them.")
+@click.option("--yes", "-y", is_flag=True, help="Purge without asking, as a script must.")
+@click.option("--force", is_flag=True, help="Purge even if the database looks wrong or damaged.")
 @json_option
-def fsck(config: Path | None, purge: bool, force: bool, as_json: bool) -> None:
+def fsck(config: Path | None, purge: bool, yes: bool, force: bool, as_json: bool) -> None:
     """Check the metadata, and compare it with what the slaves hold.
 
     Exits 0 if they agree. The cluster may be in use meanwhile.
 
     \b
     sector fsck --json
+    sector fsck --purge
     """
-    if force and not purge:
-        raise click.UsageError("--force goes with --purge")
+    if (force or yes) and not purge:
+        raise click.UsageError("--force and --yes go with --purge")
     chore = Chore.FORCED_PURGE if force else Chore.PURGE if purge else Chore.FSCK
-    _run_chore(config, chore, True, as_json)
+    progress = _run_chore(config, StartChore(chore, without_asking=yes), True)
+    while progress.needs_consent:
+        _ask_to_purge(progress, as_json)
+        progress = _run_chore(config, StartChore(chore, progress.quarantine), True)
+        if progress.needs_consent:
+            click.echo("What is in quarantine has changed, so nothing was deleted.", err=True)
+    _report(chore, progress, as_json)
+
+
+def _ask_to_purge(progress: Progress, as_json: bool) -> None:
+    click.echo(_describe(progress), err=as_json)
+    copies = counted(sum(part.copies for part in progress.quarantine), "copy", "copies")
+    size = format_size(sum(part.size for part in progress.quarantine))
+    question = (
+        "No file names these copies. If this is the wrong database, they are the data of the "
+        f"files that it lacks.\nDelete {copies} ({size}) for good?"
+    )
+    with contextlib.suppress(click.Abort):
+        if click.confirm(question, err=True):
+            return
+    raise click.ClickException("nothing was purged: answer y, or in a script add --yes")
 
 
 @click.command()
@@ -75,7 +98,7 @@ def rebalance(config: Path | None, wait: bool, as_json: bool) -> None:
     \b
     sector rebalance --no-wait
     """
-    _run_chore(config, Chore.REBALANCE, wait, as_json)
+    _report(Chore.REBALANCE, _run_chore(config, StartChore(Chore.REBALANCE), wait), as_json)
 
 
 @click.command()
@@ -152,9 +175,11 @@ def shrink(config: Path | None) -> None:
     click.echo(f"The cluster is now meant to have {slaves} on {hosts}.{risk * (size.hosts == 1)}")
 
 
-def _run_chore(config: Path | None, chore: Chore, wait: bool, as_json: bool) -> None:
+def _run_chore(config: Path | None, request: StartChore, wait: bool) -> Progress:
+    chore = request.chore
+
     async def work(client: "Client") -> Progress:
-        started = await client.call(StartChore(chore))
+        started = await client.call(request)
         if not wait:
             return Progress(0, 0, False, notes=[f"the {chore} has begun; --wait follows it"])
         with _open_bar(chore, in_bytes=chore in (Chore.SCRUB, Chore.REBALANCE)) as bar:
@@ -163,13 +188,27 @@ def _run_chore(config: Path | None, chore: Chore, wait: bool, as_json: bool) -> 
                 bar.update(progress.done - bar.n)
         return progress
 
-    progress = run_with_client(config, work)
+    return run_with_client(config, work)
+
+
+def _describe(progress: Progress) -> str:
+    rows = [
+        (part.slave, part.copies, format_size(part.size), " ".join(part.examples))
+        for part in progress.quarantine
+    ]
+    listing = (
+        [table([("IN QUARANTINE ON", "COPIES", "SIZE", "FIRST EXTENTS"), *rows])] if rows else []
+    )
+    problems = [f"PROBLEM: {problem}" for problem in progress.problems]
+    return "\n".join([*listing, *progress.notes, *problems])
+
+
+def _report(chore: Chore, progress: Progress, as_json: bool) -> None:
     if as_json:
-        click.echo(json.dumps(msgspec.structs.asdict(progress), indent=2))
+        click.echo(json.dumps(msgspec.to_builtins(msgspec.structs.asdict(progress)), indent=2))
     else:
-        lines = [*progress.notes, *(f"PROBLEM: {problem}" for problem in progress.problems)]
         is_clean = progress.finished and not progress.problems
-        click.echo("\n".join([*lines, f"{chore}: ok"] if is_clean else lines))
+        click.echo(_describe(progress) + f"\n{chore}: ok" * is_clean)
     if progress.problems:
         raise SystemExit(1)
 

@@ -76,6 +76,7 @@ class Heartbeat(Request[Pulse], frozen=True):
 class Inventory(Message, frozen=True):
     extents: list[bytes]  # in order, bad copies included
     more: bool
+    lengths: list[int] = []  # one for each, if asked for
 
 
 class ListExtents(Request[Inventory], frozen=True):
@@ -84,6 +85,7 @@ class ListExtents(Request[Inventory], frozen=True):
     after: bytes = b""
     prefix: bytes = b""
     limit: int = MAX_EXTENT_IDS
+    with_lengths: bool = False
 
 
 class Findings(Message, frozen=True):
@@ -228,12 +230,24 @@ class ForeseeOutage(Request[Outage], frozen=True):
     without: list[str]
 
 
+class Quarantine(Message, frozen=True):
+    """The copies on one slave that the master's database does not know."""
+
+    slave: str
+    copies: int
+    size: int  # bytes
+    examples: list[str]  # the ids of the first few, in hexadecimal
+    digest: str  # of all their ids
+
+
 class Progress(Message, frozen=True):
     done: int
     total: int  # bytes, or for Chore.FSCK, items
     finished: bool
     problems: list[str] = []  # the first ones; any means failure
     notes: list[str] = []
+    quarantine: list[Quarantine] = []  # as an fsck or a purge found it
+    needs_consent: bool = False  # a purge has deleted nothing for want of it
 
 
 class Drain(Request[None], frozen=True):
@@ -284,9 +298,14 @@ class Chore(enum.StrEnum):
 
 
 class StartChore(Request[bytes], frozen=True):
-    """Returns an id for WatchChore."""
+    """Returns an id for WatchChore.
+
+    A purge deletes only if it finds just what the admin has `agreed` to, or is told not to ask.
+    """
 
     chore: Chore
+    agreed: list[Quarantine] = []
+    without_asking: bool = False
 
 
 class WatchChore(Request[Progress], frozen=True):

@@ -55,8 +55,14 @@ class Orders:
 
     async def _list(self, order: cluster.ListExtents, _: Connection) -> cluster.Inventory:
         limit = min(order.limit, cluster.MAX_EXTENT_IDS)
-        found = await on_disk(lambda: self._store.list_after(order.after, order.prefix, limit + 1))
-        return cluster.Inventory(found[:limit], more=len(found) > limit)
+
+        def take_inventory() -> cluster.Inventory:
+            found = self._store.list_after(order.after, order.prefix, limit + 1)
+            entries = map(self._store.index.get, found[:limit] if order.with_lengths else ())
+            lengths = [entry.length if entry else 0 for entry in entries]
+            return cluster.Inventory(found[:limit], len(found) > limit, lengths)
+
+        return await on_disk(take_inventory)
 
     async def _check(self, order: cluster.CheckExtents, _: Connection) -> cluster.Findings:
         def check() -> cluster.Findings:

@@ -20,7 +20,7 @@ from sectorfs.master.replicas.reconciler import Survey
 from sectorfs.master.replicas.roster import Slave
 from sectorfs.master.replicas.warnings import quarantine_notices
 from sectorfs.master.store.database import StoreFailed
-from sectorfs.protocol.cluster import Chore, Health, Progress
+from sectorfs.protocol.cluster import Chore, Health, Progress, Quarantine, StartChore
 from sectorfs.sizes import counted, format_size
 from sectorfs.wire.tasks import open_tasks
 
@@ -35,13 +35,19 @@ RETURN_SECONDS = 5.0
 
 @dataclass(eq=False)
 class _Run:
-    chore: Chore
+    request: StartChore
     done: int = 0
     total: int = 0
     surveys: dict[Slave, Survey] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     finished: trio.Event = field(default_factory=trio.Event)
+    quarantine: list[Quarantine] = field(default_factory=list)
+    needs_consent: bool = False
+
+    @property
+    def chore(self) -> Chore:
+        return self.request.chore
 
     def complain(self, problem: str) -> None:
         if len(self.problems) < MAX_PROBLEMS:
@@ -52,7 +58,10 @@ class _Run:
         surveyed = sum(s.checked_bytes if in_bytes else s.checked for s in self.surveys.values())
         finished = self.finished.is_set()
         done = self.total if finished else min(self.done + surveyed, self.total)
-        return Progress(done, self.total, finished, list(self.problems), list(self.notes))
+        problems, notes = list(self.problems), list(self.notes)
+        return Progress(
+            done, self.total, finished, problems, notes, self.quarantine, self.needs_consent
+        )
 
 
 class Chores:
@@ -60,22 +69,22 @@ class Chores:
         self._core = core
         self._fleet = fleet
         self._runs: dict[bytes, _Run] = {}
-        self._starting, self._to_start = trio.open_memory_channel[_Run](len(Chore))
+        self._starting, self._to_start = trio.open_memory_channel[_Run](REMEMBERED_CHORES)
 
     async def run(self) -> None:
         async with open_tasks() as nursery:
             async for run in self._to_start:
                 nursery.start_soon(self._carry_out, run)
 
-    def start(self, chore: Chore) -> bytes:
+    def start(self, request: StartChore) -> bytes:
         """Joins one of the same kind that is under way."""
         for id, run in self._runs.items():
-            if run.chore is chore and not run.finished.is_set():
+            if run.request == request and not run.finished.is_set():
                 return id
         ended = [id for id, run in self._runs.items() if run.finished.is_set()]
         for id in ended[:-REMEMBERED_CHORES]:
             del self._runs[id]
-        self._runs[id := os.urandom(8)] = run = _Run(chore)
+        self._runs[id := os.urandom(8)] = run = _Run(request)
         self._starting.send_nowait(run)
         return id
 
@@ -129,6 +138,7 @@ class Chores:
 
         await core.store.verify()
         await run_in_turns(map(note, fsck.check_metadata(core)))
+        is_damaged = bool(run.problems)
         await self._survey_all(run)
         for slave, survey in run.surveys.items():
             if survey.missing or survey.bad:
@@ -138,6 +148,8 @@ class Chores:
                 )
         unknown = sum(survey.unknown for survey in run.surveys.values())
         run.notes.append(f"checked {rows} records, and {_copies(copies)} on the slaves")
+        surveys = sorted(run.surveys.items(), key=lambda each: each[0].name)
+        run.quarantine = [found.quarantine(slave.name) for slave, found in surveys if found.unknown]
         if run.chore is Chore.FSCK:
             run.notes += quarantine_notices(core, unknown)
         elif unknown > copies and run.chore is not Chore.FORCED_PURGE:
@@ -146,11 +158,23 @@ class Chores:
                 f"{copies + unknown} copies, so it may be the wrong one. Put the right one back, "
                 "or run `sector restore`. If it is the right one, add --force"
             )
+        elif unknown and is_damaged and run.chore is not Chore.FORCED_PURGE:
+            run.complain(
+                "nothing was purged: the metadata is damaged, so files may still need those "
+                "copies. Run `sector restore`, or add --force"
+            )
         else:
-            core.grants.accept_database()
-            await self._survey_all(run, purge=True)
-            run.notes.append(f"deleting {_copies(unknown)} from quarantine")
+            await self._purge(run)
         await self._report_health(run)
+
+    async def _purge(self, run: _Run) -> None:
+        if run.quarantine not in ([], run.request.agreed) and not run.request.without_asking:
+            run.needs_consent = True
+            return
+        self._core.grants.accept_database()
+        await self._survey_all(run, purge=True)
+        deleted = sum(part.copies for part in run.quarantine)
+        run.notes.append(f"deleting {_copies(deleted)} from quarantine")
 
     async def _rebalance(self, run: _Run) -> None:
         core = self._core
@@ -186,14 +210,17 @@ class Chores:
 
     async def _survey_all(self, run: _Run, *, purge: bool = False) -> None:
         async def survey(slave: Slave) -> None:
-            run.surveys[slave] = found = Survey(purge=purge)
+            run.surveys[slave] = found = Survey(purge, with_sizes=run.chore is not Chore.SCRUB)
             try:
                 await self._fleet.link(slave).survey(found, verify=run.chore is Chore.SCRUB)
             except SectorError as error:
                 run.complain(f"{slave.name} could not be checked: {error}")
 
+        listed = {part.slave for part in run.quarantine}
         async with open_tasks() as nursery:
             for slave in self._core.roster.slaves.values():
+                if purge and slave.name not in listed:
+                    continue  # it may have just returned, with copies that nobody was told of
                 if slave.up:
                     nursery.start_soon(survey, slave)
                 elif not purge:

@@ -148,8 +148,8 @@ class Link:
     ) -> None:
         after = b""
         while True:
-            page = await self.call(ListExtents(after, prefix, LIST_PAGE))
-            self._reconciler.listed(self.slave, page.extents, survey)
+            page = await self.call(ListExtents(after, prefix, LIST_PAGE, survey.with_sizes))
+            self._reconciler.listed(self.slave, page.extents, survey, page.lengths)
             if not page.more or not page.extents:
                 return
             after = page.extents[-1]

@@ -4,9 +4,12 @@ A list or a heartbeat only makes an extent a suspect. The catalog changes on the
 check alone, and only if no copy or deletion can have crossed that answer.
 """
 
+import itertools
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+import xxhash
 
 from sectorfs.master.replicas.catalog import SCRATCH, Catalog, Extent
 from sectorfs.master.replicas.grants import Grants, Stray
@@ -15,9 +18,11 @@ from sectorfs.master.replicas.recent import REMEMBERED
 from sectorfs.master.replicas.repair import Planner
 from sectorfs.master.replicas.roster import Roster, Slave
 from sectorfs.master.store.store import Store
-from sectorfs.protocol.cluster import Findings, Health
+from sectorfs.protocol.cluster import Findings, Health, Quarantine
 
 log = logging.getLogger(__name__)
+
+EXAMPLES = 3
 
 
 @dataclass(slots=True)
@@ -25,12 +30,27 @@ class Survey:
     """What came of looking at one slave."""
 
     purge: bool = False  # deletes what would be quarantined
+    with_sizes: bool = False  # also finds out `unknown_bytes`
     checked: int = 0
     checked_bytes: int = 0
     missing: int = 0
     bad: int = 0
     unknown: int = 0
+    unknown_bytes: int = 0
+    unknown_examples: list[str] = field(default_factory=list)
+    unknown_digest: int = 0
     pending: int = 0
+
+    def add_unknown(self, id: bytes, length: int) -> None:
+        self.unknown += 1
+        self.unknown_bytes += length
+        self.unknown_digest ^= xxhash.xxh3_64_intdigest(id)
+        if len(self.unknown_examples) < EXAMPLES:
+            self.unknown_examples.append(id.hex())
+
+    def quarantine(self, slave: str) -> Quarantine:
+        digest = f"{self.unknown_digest:016x}"
+        return Quarantine(slave, self.unknown, self.unknown_bytes, self.unknown_examples, digest)
 
 
 class Reconciler:
@@ -44,15 +64,18 @@ class Reconciler:
         self._grants = grants
         self._planner = planner
 
-    def listed(self, slave: Slave, ids: Sequence[bytes], survey: Survey) -> None:
+    def listed(
+        self, slave: Slave, ids: Sequence[bytes], survey: Survey, lengths: Sequence[int] = ()
+    ) -> None:
         known = self._catalog.find_all(ids)
-        for id in ids:
+        for id, length in zip(ids, lengths or itertools.repeat(0), strict=False):
             if id in known:
                 if slave.id not in known[id].cohort.holders:
                     slave.backlog.suspect([id])
                 continue
             stray = self._grants.judge(id)
-            survey.unknown += stray is Stray.UNKNOWN
+            if stray is Stray.UNKNOWN:
+                survey.add_unknown(id, length)
             survey.pending += stray is Stray.PENDING
             if stray is Stray.GARBAGE or (stray is Stray.UNKNOWN and survey.purge):
                 slave.backlog.doom(id)

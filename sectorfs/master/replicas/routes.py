@@ -137,7 +137,7 @@ class ClusterRoutes:
     async def _start_chore(self, request: cluster.StartChore, connection: Connection) -> bytes:
         require_role(connection.peer, Role.ADMIN)
         self._audit(connection.peer, f"started a {request.chore}")
-        return self._chores.start(request.chore)
+        return self._chores.start(request)
 
     async def _watch_chore(
         self, request: cluster.WatchChore, connection: Connection

@@ -3,12 +3,15 @@
 import errno
 import json
 import os
+import re
 import shutil
 
 import pytest
+import trio
 
 from sectorfs.errors import SectorError
 from sectorfs.protocol.blocks import BLOCK
+from sectorfs.protocol.cluster import Chore, StartChore, WatchChore
 from tests.faults.harness import stored_files
 from tests.support.cluster import Cluster
 from tests.support.waiting import wait_for
@@ -275,6 +278,14 @@ def test_a_slave_is_added_rebalanced_to_drained_and_replaced():
         cluster.sector("fsck")
 
 
+async def run_chore(cluster, request):
+    async with cluster.client() as client:
+        started = await client.call(request)
+        while not (progress := await client.call(WatchChore(started))).finished:
+            pass
+        return progress
+
+
 def test_a_master_on_an_old_database_quarantines_what_came_later():
     with Cluster(compute=False, slaves=2, settings=QUICK) as cluster:
         written(cluster.mount / "early")
@@ -298,8 +309,25 @@ def test_a_master_on_an_old_database_quarantines_what_came_later():
         assert "wrong one" in cluster.sector("fsck", "--purge", check=False).stdout
         assert copies_on_disk(cluster, "slave-1", wanted_later)
 
-        cluster.sector("fsck", "--purge", "--force")
+        for answer in ("", "n\n"):
+            asked = cluster.sector("fsck", "--purge", "--force", input=answer, check=False)
+            assert asked.returncode == 1 and "--yes" in asked.stderr
+            assert re.search(r"^slave-2 +2 +4.0 MiB +[0-9a-f]{32} ", asked.stdout, re.MULTILINE)
+        assert len(stored_files(cluster, "slave-1")) == 3
+
+        cluster.kill("slave-2")
+        wait_for(lambda: status(cluster)["slaves"][1]["state"] == "down", "the master to notice")
+        listed = trio.run(run_chore, cluster, StartChore(Chore.FORCED_PURGE)).quarantine
+        cluster.up()
+        assert trio.run(run_chore, cluster, StartChore(Chore.FORCED_PURGE, listed)).needs_consent
+
+        cluster.kill("slave-2")
+        cluster.sector("fsck", "--purge", "--force", input="y\n", check=False)
+        assert len(stored_files(cluster, "slave-2")) == 3
+        cluster.up()
         wait_for(lambda: len(stored_files(cluster, "slave-1")) == 1, "the purge")
+        cluster.sector("fsck", "--purge", "--yes", "--force", input="")
+        wait_for(lambda: len(stored_files(cluster, "slave-2")) == 1, "the purge")
         assert not status(cluster)["warnings"]
         assert len((cluster.mount / "early").read_bytes()) == 2 * MIB
 
