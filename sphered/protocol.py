@@ -111,6 +111,7 @@ class Task(Message, frozen=True):
     combiner: str = ""  # a UDF that is run on each bucket's records before they are pushed
     output_header: bool | None = False  # the output starts with a CSV header; None if not stated
     limits: Limits = Limits()
+    check_only: bool = False  # load its functions and check their params, in no slot; run nothing
     part: int = 0  # the place of its input among the parts of their stream
     key: list[str | int] = []  # the output is CSV, and goes to buckets by these columns
 
@@ -143,12 +144,20 @@ class OutdirFile(Message, frozen=True):
     slices: list[Slice]
 
 
+class Printed(Row, frozen=True):
+    """A stretch of an attempt's standard error."""
+
+    text: str
+    end: int  # how many characters it had printed by the end of `text`
+
+
 class Result(Message, frozen=True):
     """What running a task came to. The host raises SectorError only for what another try may mend:
     ENODATA if an input cannot be read, ENOSPC, or any other for trouble with a host or slave."""
 
     failure: str = ""  # the program's or its input's own fault, in full, for the user
     log: str = ""
+    log_end: int = 0  # as in Printed
     extents: list[NewExtent] = []
     pieces: list[Piece] = []  # in bucket order
     files: list[OutdirFile] = []
@@ -196,6 +205,7 @@ class Progress(Request[None], frozen=True):
     """To sphered, every PROGRESS_INTERVAL while it has attempts here, however busy they are."""
 
     attempts: dict[int, float]  # from 0 to 1
+    printed: dict[int, Printed] = {}  # by attempt, since the last report
 
 
 class Computed(Request[None], frozen=True):

@@ -24,6 +24,7 @@ from sphered.jobs.concurrency import digest
 from sphered.jobs.context import Context
 from sphered.jobs.destination import Destination
 from sphered.jobs.errors import JobFailure
+from sphered.jobs.hints import missing_file_hint
 from sphered.jobs.matching import Match, Reach, match_all
 from sphered.jobs.output import Publication, is_published
 from sphered.jobs.pinning import pin
@@ -44,6 +45,7 @@ from sphered.jobs.streams import (
 )
 from sphered.jobs.tasks import Attendant
 from sphered.protocol import RunTask
+from sphered.spool.journal import Printout
 from sphered.spool.spec import Spec, Stage
 from sphered.spool.status import State
 
@@ -117,18 +119,19 @@ class DriverRun:
         job.journal.say(f"the driver {self._stage.app!r} runs on {host.node.name}")
         attendant = Attendant(job.workspace, attachments, serve_driver=self._serve)
         request = RunTask(0, job.tag, caller.uid, caller.gid, task, attachments.messages)
+        printout = Printout(job.journal, "the driver said:")
         async with open_background() as self._nursery:
             try:
-                result = await host.run(request, attendant.answer)
+                result = await host.run(request, attendant.answer, printout.add)
             except SectorError as error:
                 if error.errno in recovery.FINAL_ERRORS:
                     raise
                 host.node.faults += 1
                 await job.start_over(f"the driver was lost: {error}")
-        if result.log:
-            job.journal.say("the driver said:", result.log)
         if result.failure:
-            raise JobFailure(result.failure)
+            raise JobFailure(
+                result.failure + await missing_file_hint(job.namespace, result.failure)
+            )
 
     async def _serve(self, body: bytes) -> bytes:
         name, fields = unpack(body, tuple[str, Any])

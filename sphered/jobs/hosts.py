@@ -23,6 +23,7 @@ from sphered.protocol import (
     DriverCall,
     EndJob,
     Locate,
+    Printed,
     Progress,
     Result,
     Retarget,
@@ -34,16 +35,19 @@ from sphered.scheduler.work import Attempt, Home, Node, Work
 log = logging.getLogger(__name__)
 
 HOST_PATIENCE = 600.0  # seconds that a job waits while there is no SPE host at all
+JOINING_SECONDS = 10.0  # after sphered's start, in which a larger host may yet come up
 MAX_SLOTS = 4096  # that one host is believed to have
 ASK_AFTER = 0.3  # seconds of silence
 
 Callback = Locate | Retarget | DriverCall
 Answer = Callable[[Callback], Awaitable[object]]
+Hear = Callable[[Printed], object]
 
 
 @dataclass(eq=False)
 class _Running:
     answer: Answer
+    hear: Hear
     attempt: Attempt | None
     callbacks: set[trio.CancelScope] = field(default_factory=set)
 
@@ -63,13 +67,17 @@ class Host:
     def drivers(self) -> int:
         return sum(running.attempt is None for running in self._running.values())
 
-    async def run(self, request: RunTask, answer: Answer, attempt: Attempt | None = None) -> Result:
-        """Runs a task, and meanwhile lets `answer` serve the host's questions about it."""
+    async def run(
+        self, request: RunTask, answer: Answer, hear: Hear, attempt: Attempt | None = None
+    ) -> Result:
+        """Runs a task. `answer` serves the host's questions, and `hear` gets standard error."""
         number = next(self._numbers)
-        running = self._running[number] = _Running(answer, attempt)
+        running = self._running[number] = _Running(answer, hear, attempt)
         self.jobs.add(request.job)
         try:
-            return await self.connection.call(msgspec.structs.replace(request, attempt=number))
+            result = await self.connection.call(msgspec.structs.replace(request, attempt=number))
+            hear(Printed(result.log, result.log_end or len(result.log)))
+            return result
         finally:
             del self._running[number]
             for callback in running.callbacks:
@@ -94,6 +102,9 @@ class Host:
         for number, fraction in progress.attempts.items():
             if (running := self._running.get(number)) and running.attempt and 0 <= fraction <= 1:
                 running.attempt.progress = fraction
+        for number, printed in progress.printed.items():
+            if running := self._running.get(number):
+                running.hear(printed)
 
     async def _call_back(self, request: Callback) -> object:
         if running := self._running.get(request.attempt):
@@ -134,6 +145,8 @@ class Pool(abc.ABC):
         self._orders: dict[Work, _Order] = {}
         self._scopes: dict[Attempt, trio.CancelScope] = {}
         self._news = trio.Event()
+        self._began = trio.current_time()
+        self._departed: dict[int, float] = {}  # when a host of so many slots last left
         self._routes = Routes()
         for request in (Progress, Locate, Retarget, DriverCall):
             self._routes.add(request, self._route)
@@ -175,13 +188,35 @@ class Pool(abc.ABC):
                 raise self._no_hosts()
             await trio.sleep(min(0.01 + waited / 10, 0.5))
 
+    async def require_cpus(self, user: int, cpus: int) -> None:
+        """Raises unless a node has that many SPEs, or one that has is expected back."""
+        while cpus > 1:
+            await self.nodes_for(user)
+            if not (refusal := self._too_wide(user, cpus)):
+                return
+            if trio.current_time() - self._began > JOINING_SECONDS:
+                raise refusal
+            await trio.sleep(TICK)
+
+    def _too_wide(self, user: int, cpus: int) -> JobFailure | None:
+        since = trio.current_time() - HOST_PATIENCE
+        sizes = [slots for slots, left in self._departed.items() if left > since]
+        sizes += [node.slots for node in self._hosts if node.admits(user)]
+        if cpus <= (most := max(sizes, default=cpus)):
+            return None
+        return JobFailure(
+            f"cpus = {cpus} is more than any node has: the largest {self.noun} has {most}. "
+            f"Set cpus = {most}, or raise `slots` in a host's settings"
+        )
+
     def homes(self, slaves: Iterable[str]) -> tuple[Home, ...]:
         """Those of the slaves that have a live SPE host beside them."""
         live = {node.slave: node.location for node in self._hosts if not node.silent}
         return tuple(Home(slave, live[slave]) for slave in slaves if slave in live)
 
-    async def host_for_driver(self, user: int) -> Host:
-        hosts = [self._hosts[node] for node in await self.nodes_for(user)]
+    async def host_for_driver(self, user: int, cpus: int = 1) -> Host:
+        nodes = await self.nodes_for(user)
+        hosts = [self._hosts[node] for node in [n for n in nodes if n.slots >= cpus] or nodes]
         return min(hosts, key=lambda host: (host.node.faults, host.drivers, host.node.name))
 
     async def run(self, work: Work, perform: Perform) -> Result:
@@ -232,6 +267,8 @@ class Pool(abc.ABC):
             elif now - last_served > HOST_PATIENCE:
                 for order in self._orders.values():
                     order.settle(self._no_hosts())
+            if any(now - left > HOST_PATIENCE for left in self._departed.values()):
+                self._give_up_on_departed(now)
             plan = self._scheduler.plan(now)
             for attempt in plan.stop:
                 self._scopes.pop(attempt).cancel()
@@ -239,6 +276,15 @@ class Pool(abc.ABC):
                 scope = self._scopes[attempt] = trio.CancelScope()
                 order, host = self._orders[attempt.work], self._hosts[attempt.node]
                 self._nursery.start_soon(self._attempt, attempt, order, host, scope)
+
+    def _give_up_on_departed(self, now: float) -> None:
+        """Fails the segments that only a host which has not come back could run."""
+        self._departed = {n: at for n, at in self._departed.items() if now - at <= HOST_PATIENCE}
+        for work, order in self._orders.items():
+            if not work.attempts and (
+                refusal := self._too_wide(work.backlog.user, work.backlog.cpus)
+            ):
+                order.settle(refusal)
 
     async def _attempt(
         self, attempt: Attempt, order: _Order, host: Host, scope: trio.CancelScope
@@ -297,6 +343,7 @@ class Pool(abc.ABC):
         finally:
             del self._hosts[node], self._by_connection[connection]
             self._scheduler.leave(node)
+            self._departed[node.slots] = trio.current_time()
 
     async def _check_on(self, host: Host) -> None:
         """Takes about ASK_AFTER, and raises if the host is gone."""

@@ -26,6 +26,7 @@ from sphered.jobs.matching import Match, Namespace, Reach, match_all
 from sphered.jobs.output import REPLICATION, Publication, is_published
 from sphered.jobs.pairing import pair
 from sphered.jobs.pinning import pin
+from sphered.jobs.preflight import check_later_stages
 from sphered.jobs.programs import prepare
 from sphered.jobs.segments import Feed
 from sphered.jobs.stages import StageRun
@@ -130,6 +131,8 @@ async def _replay(job: Context, spec: Spec) -> None:
         programs = await map_at_once(lambda stage: prepare(job, stage), spec.stages)
         if destination and not await is_published(job, OUTPUT):
             await destination.check(merged=spec.merge)
+    if not job.workspace.resumed:
+        await check_later_stages(job, spec.stages, programs)
     merged = spec.merge
     finished: list[StageRun] = []
     for number, (stage, prepared) in enumerate(zip(spec.stages, programs, strict=True)):
@@ -142,8 +145,9 @@ async def _replay(job: Context, spec: Spec) -> None:
         if stream is None:
             raise JobFailure(f"stage {number + 1} has no input: the driver published nothing")
         if any(part.side_files for part in stream.parts):
-            job.journal.say(
-                f"stage {number} left files in $SPHERE_OUTDIR: only the last's are kept"
+            raise JobFailure(
+                f"stage {number} left files in $SPHERE_OUTDIR, and only the last stage's can be "
+                "published: make it a job of its own, or keep them in $TMPDIR"
             )
         status = job.journal.add_stage(stage.name)
         run = StageRun(job, str(number), stage, status, [Feed(stream)], copies=1 if later else 0)

@@ -20,6 +20,7 @@ from sphered.jobs.commits import Note, look_up
 from sphered.jobs.concurrency import digest, map_at_once
 from sphered.jobs.context import Context
 from sphered.jobs.errors import JobFailure
+from sphered.jobs.hints import missing_file_hint
 from sphered.jobs.hosts import Host
 from sphered.jobs.recovery import find_losses, persist
 from sphered.jobs.segments import Segment
@@ -32,6 +33,7 @@ from sphered.records.formats import Kind
 from sphered.report.record import Cause
 from sphered.report.recorder import Trace
 from sphered.scheduler.work import Attempt, Backlog, Home, Work
+from sphered.spool.journal import Printout
 from sphered.spool.status import StageStatus
 
 SEGMENTS_IN_VIEW = 2048  # of one pass, that the scheduler chooses among
@@ -103,6 +105,7 @@ class Pass:
     async def run(self, only: Sequence[int] | None = None) -> None:
         numbers = range(len(self.segments)) if only is None else only
         self.status.segments = len(numbers)
+        await self.job.pool.require_cpus(self.backlog.user, self.backlog.cpus)
         resumed = await map_at_once(self._resume, numbers) if self._workspace.resumed else ()
         waiting = [n for at, n in enumerate(numbers) if not (resumed and resumed[at])]
         parts = {each.part for n in waiting for each in self.segments[n].inputs}
@@ -197,9 +200,8 @@ class Pass:
         try:
             result = await self._run_anywhere(number, grant, attempts, cause)
             if result.failure:
-                return await self._commit_failure(number, result.failure)
-            if result.log:
-                self.job.journal.say(f"{self.status.name}: {segment.describe(number)}:", result.log)
+                hint = await missing_file_hint(self.job.namespace, result.failure)
+                return await self._commit_failure(number, result.failure + hint)
             note = Note.of(result)
             if earlier and earlier.fingerprint == note.fingerprint:
                 note = msgspec.structs.replace(note, value=earlier.value)  # the driver has seen it
@@ -277,12 +279,12 @@ class Pass:
             folder=segment.folder,
             routes=self._routes,
             output_header=rules.task.output_header and writes_table,
-            limits=msgspec.structs.replace(rules.task.limits, cpus=attempt.cpus),
         )
         caller, files = workspace.caller, rules.attachments.messages
         request = RunTask(
             0, self.job.tag, caller.uid, caller.gid, task, files, targets, sync=not rules.copies
         )
-        result = await host.run(request, attendant.answer, attempt)
+        printout = Printout(self.job.journal, f"{self.status.name}: {segment.describe(number)}:")
+        result = await host.run(request, attendant.answer, printout.add, attempt)
         note_result(trace, result, segment, attendant.destinations)
         return result

@@ -156,7 +156,7 @@ class Scheduler:
 
         while idle and weights:
             backlog = min(weights, key=held)
-            cpus = self._cpus(backlog)
+            cpus = backlog.cpus
             large = [node for node in idle if node.slots >= cpus and node.admits(backlog.user)]
             roomy = [node for node in large if node.free >= cpus]
             choice = self._local(backlog, roomy)
@@ -172,13 +172,6 @@ class Scheduler:
                 if backlog.waiting:
                     weights[backlog] = weight
         return starts
-
-    def _cpus(self, backlog: Backlog) -> int:
-        """A segment that wants more SPEs than any node has gets the largest to itself."""
-        if backlog.cpus == 1:
-            return 1
-        nodes = [n for n in self.nodes.values() if n.admits(backlog.user) and not n.silent]
-        return min(backlog.cpus, max((node.slots for node in nodes), default=1))
 
     def _local(self, backlog: Backlog, nodes: list[Node]) -> tuple[Work, Node] | None:
         holders = [node for node in nodes if backlog.has_work_at(node.slave)]

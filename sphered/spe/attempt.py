@@ -22,6 +22,7 @@ from sphered.protocol import (
     DriverCall,
     Input,
     OutdirFile,
+    Printed,
     Result,
     RunTask,
     Task,
@@ -34,7 +35,7 @@ from sphered.spe.failures import describe_exit, describe_failure
 from sphered.spe.objects import ObjectName, ObjectStore
 from sphered.spe.runner.port import Chunk, Failed, Lane, Outcome
 from sphered.spe.sandbox.boxes import Boxes
-from sphered.spe.sandbox.line import HungUp
+from sphered.spe.sandbox.line import HungUp, Log
 from sphered.spe.sandbox.pool import Pool
 from sphered.spe.sandbox.sandbox import PATIENCE, JobProcess, Sandbox, Tenancy, User
 from sphered.spe.transfer import Caller, Fetcher, Pusher
@@ -65,7 +66,7 @@ class Attempt:
         self._fetcher = Fetcher(node.io, sphered, request, node.config.slave)
         self._pusher = Pusher(node.io, sphered, request)
         self._sandbox: Sandbox | None = None
-        self._log = ""
+        self._log = Printed("", 0)
         self._time_limit = trio.CancelScope()
         self._last_chunks: list[Chunk] = []
         config, limits = node.config, request.task.limits
@@ -81,7 +82,13 @@ class Attempt:
 
     @property
     def slots(self) -> int:
-        return 0 if isinstance(self._task.program, Driver) else self._fork.cpus
+        takes_none = isinstance(self._task.program, Driver) or self._task.check_only
+        return 0 if takes_none else self._fork.cpus
+
+    @property
+    def log(self) -> Log | None:
+        """While its program runs."""
+        return self._sandbox.job.log if self._sandbox and self._sandbox.job else None
 
     @property
     def progress(self) -> float:
@@ -97,17 +104,20 @@ class Attempt:
             async with self._node.pool.lease(user, tenancy, for_driver=not self.slots) as sandbox:
                 job = sandbox.job or await self._begin(sandbox, tenancy)
                 outcome = await self._supervise(sandbox, job)
+                job.is_spent = outcome.holds_buffers
             if self._last_chunks:
                 await self._push_last(sandbox.boxes, give_up_slots)
             return self._result(outcome)
         except Failed as failure:
-            reason = describe_failure(self._task, str(failure), self._log, self._fork)
-            return Result(failure=reason, log=self._log)
+            reason = describe_failure(self._task, str(failure), self._log.text, self._fork)
+            return Result(failure=reason, log=self._log.text, log_end=self._log.end)
 
     def _check_limits(self) -> None:
         config, limits = self._node.config, self._task.limits
         if limits.memory > (most := parse_size(config.max_memory)):
             raise Failed(f"`memory` is over this node's limit of {format_size(most)}")
+        if self.slots and limits.cpus > config.slots:
+            raise Failed(f"`cpus` is over this node's {config.slots}")
         if limits.timeout > config.max_timeout:
             raise Failed(f"`timeout` is over this node's limit of {config.max_timeout:g} s")
 
@@ -227,7 +237,8 @@ class Attempt:
     def _result(self, outcome: Outcome) -> Result:
         pusher = self._pusher
         return Result(
-            log=self._log,
+            log=self._log.text,
+            log_end=self._log.end,
             extents=pusher.extents,
             pieces=pusher.pieces(with_lengths=not outcome.shape.unframed),
             files=[

@@ -10,14 +10,22 @@ from sphered.spe.worker.messages import Fork
 
 LINES_OF_LOG = 20
 CHARACTERS_OF_LOG = 4000
+LINES_OF_LAST_WORDS = 8
 
 
 def describe_failure(task: Task, reason: str, log: str = "", limits: Fork | None = None) -> str:
     tail = "\n".join(log[-CHARACTERS_OF_LOG:].rstrip().split("\n")[-LINES_OF_LOG:])
-    lines = [reason if isinstance(task.program, Driver) else f"{describe_segment(task)}: {reason}"]
+    has_segment = not (isinstance(task.program, Driver) or task.check_only)
+    lines = [reason if not has_segment else f"{describe_segment(task)}: {reason}"]
     if tail:
         lines += ["Its standard error ends with:", tail]
-    if limits and (hint := _limit_behind(reason + tail, limits)):
+    # An earlier complaint is not why it failed, and a limit that was enforced is named already.
+    last_words = "\n".join([reason, *tail.split("\n")[-LINES_OF_LAST_WORDS:]])
+    if (
+        limits
+        and not reason.startswith("it went over")
+        and (hint := _limit_behind(last_words, limits))
+    ):
         lines.append(hint)
     return "\n".join(lines)
 
@@ -42,17 +50,15 @@ def describe_segment(task: Task) -> str:
 def _limit_behind(text: str, limits: Fork) -> str:
     """A program that meets a limit knows only that a system call has failed."""
     hints = {
-        r"MemoryError|bad_alloc|out of memory|memory exhausted|cannot allocate": (
+        r"MemoryError|bad_alloc|(?<!CUDA )out of memory|memory exhausted|cannot allocate": (
             f"The memory limit is {format_size(limits.memory)}: raise `memory` in the spec."
         ),
         r"SIGXFSZ|File too large|File size limit": (
             f"The limit on scratch space is {format_size(limits.scratch)}."
         ),
-        r"Resource temporarily unavailable|can't start new thread": (
+        r"(fork|thread)[^:]*:.*Resource temporarily unavailable|can't start new thread|"
+        r"(?s:(fork|Popen|subprocess).*BlockingIOError)": (
             f"The limit on processes and threads is {limits.processes}."
-        ),
-        "No such file or directory": (
-            "A job does not see the mount: what `files` lists is in its working directory, by name."
         ),
     }
     return next((hint for sign, hint in hints.items() if re.search(sign, text, re.IGNORECASE)), "")

@@ -20,11 +20,13 @@ from sectorfs.wire.rpc import Connection, Routes
 from sectorfs.wire.tasks import open_background
 from sectorfs.wire.tls import require_role
 from sphered.protocol import (
+    MAX_LOG,
     PROGRESS_INTERVAL,
     Computed,
     DescribeHost,
     EndJob,
     HostInfo,
+    Printed,
     Progress,
     Result,
     RunTask,
@@ -49,6 +51,11 @@ class _Client:
         self.attempts: dict[int, Attempt] = {}
         self.jobs: set[str] = set()
         self.is_busy = trio.Event()
+
+    def printed(self) -> dict[int, Printed]:
+        """The attempts share one allowance, so that a flood cannot swamp sphered."""
+        logs = {n: each.log for n, each in self.attempts.items() if each.log and each.log.has_news}
+        return {number: each.news(MAX_LOG // len(logs)) for number, each in logs.items()}
 
 
 class Host:
@@ -165,7 +172,7 @@ async def _report_progress(
         if client.attempts:
             # In a task of its own, so that the beat does not slow down with the round trip.
             attempts = {number: each.progress for number, each in client.attempts.items()}
-            nursery.start_soon(_tell, connection, Progress(attempts))
+            nursery.start_soon(_tell, connection, Progress(attempts, client.printed()))
         else:
             client.is_busy = trio.Event()
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import msgspec
 
+from sphered.protocol import Printed
 from sphered.report.recorder import Recorder
 from sphered.spool.status import StageStatus, State, Status
 
@@ -37,6 +38,7 @@ class Journal:
         self.attempts = Recorder(lambda: clock() - submitted)
         self.stages_ahead = 0  # that are known of, or guessed at, and have not begun
         self._clock = clock
+        self._last_source: object = None  # of the log's last entry
         self._head = bytearray()
         self._tail: deque[bytes] = deque()
         self._tail_size = 0
@@ -51,7 +53,17 @@ class Journal:
         text = printable(f"{event}\n{output}".rstrip()).replace("\n", "\n    ")
         self.append(f"{stamp} {text}\n".encode())
 
+    def quote(self, source: object, event: str, output: str) -> None:
+        """Like `say`, but goes on from the last entry if that has the same source."""
+        if source is self._last_source:
+            lines = printable(output).removesuffix("\n").replace("\n", "\n    ")
+            self.append(f"    {lines}\n".encode())
+        else:
+            self.say(event, output)
+        self._last_source = source
+
     def append(self, entry: bytes) -> None:
+        self._last_source = None
         if not self._tail and not self._left_out and len(self._head) + len(entry) <= LOG_HEAD:
             self._head += entry
             return
@@ -127,3 +139,21 @@ class Journal:
     def skipped_text(self) -> bytes:
         rest = b"and %d more\n" % self._unlisted if self._unlisted else b""
         return b"".join(sorted(self._skipped.splitlines(keepends=True))) + rest
+
+
+class Printout:
+    """Puts one attempt's standard error in the log as it comes, each character once."""
+
+    def __init__(self, journal: Journal, heading: str) -> None:
+        self._journal = journal
+        self._heading = heading
+        self._logged = 0
+
+    def add(self, printed: Printed) -> None:
+        new = printed.end - self._logged
+        if new <= 0 or not printed.text:
+            return
+        missed = new - len(printed.text)
+        gap = f"[{missed} characters are left out]\n" if missed > 0 else ""
+        self._journal.quote(self, self._heading, gap + printed.text[-new:])
+        self._logged = printed.end

@@ -101,8 +101,8 @@ class Output:
             self._sink.framed(bucket, bytes(view), array("q", sizes.tobytes()), is_text)
 
     def reserve(self, length: int) -> memoryview:
-        """A buffer to fill and then write, which spares a copy. It holds until the next `reserve`
-        or the UDF's return, and what has been written from it must not be changed."""
+        """A buffer to fill and then write, which spares a copy. What has been written from it
+        must not be changed: reserve again for the next."""
         return self._sink.reserve(operator.index(length))
 
     def result(self, value: Any) -> None:

@@ -104,6 +104,18 @@ def test_the_output_is_identical_after_a_service_is_harmed_in_mid_shuffle(
     assert (stage_status(job)["recomputed"] > 0) == (victim == "slave")
 
 
+def test_a_job_waits_if_sphered_comes_up_before_the_slaves(jobs):
+    cluster, slaves = jobs.cluster, ["slave-1", "slave-2", "slave-3"]
+    cluster.kill("sphered")
+    job = jobs.submit(command="cat", merge=True)
+    cluster.kill(*slaves)
+    cluster.start(["sphered"])
+    wait_for(lambda: job.name in cluster.log_file("sphered").read_text(), "the job to be claimed")
+    cluster.up()
+    assert job.wait(), job.read("failed")
+    assert jobs.out.read_text() == "".join(FILES.values())
+
+
 def test_a_job_outlasts_a_restart_of_the_master(jobs, unharmed):
     gate = Gate(jobs.cluster)
     job, _ = hold_in_mid_shuffle(jobs, gate)

@@ -185,11 +185,11 @@ def test_a_segment_that_wants_several_cpus_is_not_starved_by_small_ones():
     assert sim.winners[wide].cpus == 4
 
 
-def test_a_segment_that_wants_more_cpus_than_any_node_has_gets_the_largest():
+def test_a_segment_that_wants_several_cpus_leaves_its_data_for_a_node_that_has_them():
     small, large = nodes = make_nodes(2)
     large.slots = 3
     sim = Simulation(nodes)
-    (work,) = sim.stage(1, 1.0, [small], cpus=64)
+    (work,) = sim.stage(1, 1.0, [small], cpus=3)
     sim.run()
     assert (sim.winners[work].node, sim.winners[work].cpus) == (large, 3)
 

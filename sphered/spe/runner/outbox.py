@@ -3,6 +3,7 @@
 Where it is cut depends on the output alone, never on timing, so every attempt makes equal extents.
 """
 
+import bisect
 import functools
 import itertools
 from array import array
@@ -12,6 +13,7 @@ from sectorfs.linux import address_of
 from sphered.protocol import Shape
 from sphered.records.tables import MAX_HEADER
 from sphered.records.text import TAIL
+from sphered.spe.runner.loans import Loan
 from sphered.spe.runner.port import MAX_CHUNKS, WINDOW, Chunk, Lane, Port
 
 
@@ -20,7 +22,9 @@ class Outbox:
         self._port = port
         self._chunks: list[Chunk] = []
         self._used = 0
-        self._reserved = range(0)
+        self._reserved = range(0)  # up to the end of the last reservation that may be in use
+        self._loans: list[tuple[Loan, int]] = []  # the reservations, each with its end
+        self._written: list[tuple[int, int]] = []  # reserved ranges that await the push, in order
 
     @functools.cached_property
     def _box(self) -> memoryview:
@@ -28,21 +32,28 @@ class Outbox:
         return self._port.outbox
 
     def reserve(self, length: int) -> memoryview:
-        """Room to build output in. It holds until the next reservation."""
-        self._reserved = range(0)
-        if not 0 < length <= len(self._box) - WINDOW:
+        """Room to build output in. It is not used again while the UDF has a view of it."""
+        room = len(self._box) - WINDOW
+        if not 0 < length <= room:
             return memoryview(bytearray(length))
-        self._used += -self._used % 64
-        if self._used + length > len(self._box) - WINDOW:
+        if self._used + -self._used % 64 + length > room or len(self._loans) == MAX_CHUNKS:
+            self._loans = [(loan, end) for loan, end in self._loans if loan.is_held]
+            self._reserved = range(self._loans[-1][1] if self._loans else 0)
             self.flush()
-        self._reserved = range(self._used, self._used + length)
-        self._used += length
-        return self._box[self._reserved.start : self._reserved.stop]
+        start = self._used + -self._used % 64
+        if start + length > room:
+            return memoryview(bytearray(length))
+        self._used = start + length
+        self._reserved = range(self._used)
+        loan, view = Loan.of(self._box[start : self._used])
+        self._loans.append((loan, self._used))
+        return view
 
     def add(self, lane: Lane, number: int, data: memoryview) -> None:
         if data and self._reserved and not data.readonly:
             offset = address_of(data) - address_of(self._box)
             if offset in self._reserved:
+                self._require_unwritten(offset, offset + len(data))
                 self._note(Chunk(lane, number, offset, len(data)))
                 return
         while data:
@@ -58,7 +69,18 @@ class Outbox:
         if self._chunks:
             self._port.push(self._chunks, last)
         self._chunks = []
+        self._written.clear()
         self._used = self._reserved.stop
+
+    def _require_unwritten(self, start: int, end: int) -> None:
+        """Reserved memory is not copied, so filling it again changes what was written before."""
+        at = bisect.bisect_left(self._written, (end,))
+        if at and self._written[at - 1][1] > start:
+            raise ValueError(
+                "this memory from `reserve` has been written already: "
+                "reserve again for each write, or write bytes(buffer)"
+            )
+        self._written.insert(at, (start, end))
 
     def _note(self, chunk: Chunk) -> None:
         last = self._chunks[-1] if self._chunks else None

@@ -45,6 +45,7 @@ class Outcome(Message, frozen=True, tag=True):
     open_line: bool = False
     value: bytes = b""
     skipped: bool = False
+    holds_buffers: bool = False  # the UDF has kept a view of the inbox or the outbox
 
 
 class Port(Protocol):

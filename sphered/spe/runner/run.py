@@ -33,6 +33,8 @@ from sphered.spe.runner.workspace import Workspace
 from sphered.udf import Output, Segment
 from sphered.udf.elements import write_what_is_given
 
+MOST_FILES_NAMED = 5
+
 
 def run_task(task: Task, port: Port, objects: Objects, space: Workspace) -> Outcome:
     with space.entered():
@@ -55,6 +57,9 @@ class _Run:
         self._params: dict[str, Any] = unpack(packed, dict[str, Any]) if packed else {}
 
     def outcome(self) -> Outcome:
+        if self._task.check_only:
+            self._check_functions()
+            return Outcome()
         content = self._main_content()
         match self._task.program:
             case Survey():
@@ -70,8 +75,21 @@ class _Run:
                 run_driver(self._load(function), self._port.call, self._params)
                 return Outcome()
             case program if content.is_wanted:
-                return self._process(program, content)
+                outcome = self._process(program, content)
+                self._require_nothing_lost(outcome)
+                return outcome
         return Outcome(skipped=True)
+
+    def _check_functions(self) -> None:
+        match self._task.program:
+            case Udf(function):
+                functions.check_params(function, self._load(function), self._params)
+            case Driver(function):
+                from sphered.api.params import checked_params
+
+                checked_params(self._load(function), self._params)
+        if self._task.combiner:
+            self._load(self._task.combiner)
 
     def _main_content(self) -> Content:
         task, reading = self._task, self._reading
@@ -129,6 +147,18 @@ class _Run:
             result = ResultTable(head, True, content.table, content.given.options)
         is_doubtful = not (stated or result.shows_header())
         return replace(shape, dialect=result.dialect, doubtful_header=is_doubtful), result.top
+
+    def _require_nothing_lost(self, outcome: Outcome) -> None:
+        """Files in the working directory are scratch, unless they are all that a segment gives."""
+        if outcome.files or outcome.value or outcome.shape.records or outcome.shape.unframed:
+            return
+        if left := list(itertools.islice(self._space.files_left(), MOST_FILES_NAMED + 1)):
+            names = ", ".join(sorted(map(quoted, left[:MOST_FILES_NAMED])))
+            names += " and more" if len(left) > MOST_FILES_NAMED else ""
+            raise Failed(
+                f"it gave no output, but left {names} in its working directory, which is not kept: "
+                "write results to $SPHERE_OUTDIR or standard output, and scratch files to $TMPDIR"
+            )
 
     def _combine(self, bucket: int, records: list[bytes]) -> None:
         combiner = self._load(self._task.combiner)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import stat
 import subprocess
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -28,6 +29,15 @@ class Workspace:
     def new_folder(self, name: str) -> Path:
         (self.private / name).mkdir()
         return self.private / name
+
+    def files_left(self) -> Iterator[str]:
+        """The files in the working directory that hold anything, but for Python's caches."""
+        work = self.private / "work"
+        for folder, folders, names in os.walk(work):
+            folders[:] = [name for name in folders if name != "__pycache__"]
+            for path in (Path(folder, name) for name in names):
+                if stat.S_ISREG((found := path.lstat()).st_mode) and found.st_size:
+                    yield str(path.relative_to(work))
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """The host's end of a socket or a pipe from a sandbox. Nothing that arrives on one is trusted."""
 
 import array
+import codecs
 import contextlib
 import errno
 import os
@@ -13,7 +14,7 @@ import trio
 
 from sectorfs.errors import ProtocolError, SectorError
 from sectorfs.wire.framing import Frame, FrameParser, Kind, encode_frame, unpack
-from sphered.protocol import MAX_LOG
+from sphered.protocol import MAX_LOG, Printed
 
 
 class HungUp(SectorError):
@@ -88,7 +89,10 @@ class Log:
         os.set_blocking(near, False)
         self.far_end = open(far, "wb")  # noqa: SIM115
         self._pipe = open(near, "rb", buffering=0)  # noqa: SIM115
-        self._tail = b""
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._tail = ""
+        self._end = self._told = 0  # characters that were written, and that `news` has given
+        self._is_overdue = False
 
     async def follow(self) -> None:
         while True:
@@ -97,10 +101,27 @@ class Log:
                 return
             await trio.sleep(0.002)  # a flood slows its writer, and not the host
 
-    def take(self) -> str:
+    @property
+    def has_news(self) -> bool:
+        return self._told < self._end
+
+    def news(self, most: int) -> Printed:
+        """The next `most` characters. An unfinished line waits for one more call."""
+        start = max(self._told, self._end - len(self._tail))
+        text = self._tail[len(self._tail) - (self._end - start) :][:most]
+        if not self._is_overdue:
+            text = text[: text.rfind("\n") + 1]
+        self._is_overdue = not text
+        self._told = start + len(text)
+        return Printed(text, self._told)
+
+    def take(self) -> Printed:
+        """All that is kept. The count then starts again."""
         self._read()
-        tail, self._tail = self._tail, b""
-        return tail.decode(errors="replace")
+        last = self._decoder.decode(b"", final=True)
+        taken = Printed(self._tail + last, self._end + len(last))
+        self._tail, self._end, self._told = "", 0, 0
+        return taken
 
     def close(self) -> None:
         self._pipe.close()
@@ -109,5 +130,7 @@ class Log:
     def _read(self) -> bool:
         """False at the pipe's end."""
         data = self._pipe.read(1 << 20)
-        self._tail = (self._tail + (data or b""))[-MAX_LOG:]
+        text = self._decoder.decode(data or b"")
+        self._tail = (self._tail + text)[-MAX_LOG:]
+        self._end += len(text)
         return data != b""

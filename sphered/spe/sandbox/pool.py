@@ -41,7 +41,7 @@ class Pool:
         """A sandbox with a process for this tenancy, or with none. A failure ends that process."""
         sandbox = await self._take(user, tenancy, for_driver)
         try:
-            if sandbox.job and sandbox.job.tenancy != tenancy:
+            if sandbox.job and not sandbox.job.serves(tenancy):
                 await sandbox.end_job()
             yield sandbox
         except BaseException:
@@ -70,7 +70,7 @@ class Pool:
 
     async def _take(self, user: User, tenancy: Tenancy, for_driver: bool) -> Sandbox:
         def fits(sandbox: Sandbox) -> bool:
-            return sandbox.job is not None and sandbox.job.tenancy == tenancy
+            return sandbox.job is not None and sandbox.job.serves(tenancy)
 
         def is_usable(sandbox: Sandbox) -> bool:
             return sandbox.user == user and (fits(sandbox) or not sandbox.boxes.pushing.locked())

@@ -16,6 +16,7 @@ import trio
 from sectorfs import linux
 from sectorfs.errors import SectorError
 from sectorfs.sizes import format_size, parse_size
+from sphered.protocol import Printed
 from sphered.spe.config import SpeConfig
 from sphered.spe.objects import MOST_OBJECTS
 from sphered.spe.runner.workspace import remove_tree
@@ -53,8 +54,12 @@ class JobProcess:
     log: Log = field(default_factory=Log)
     objects: set[int] = field(default_factory=set)  # the inodes of those that it was given
     object_bytes: int = 0
+    is_spent: bool = False  # it may run no further task
     looks: int = 0  # at what it uses
     next_look: float = field(default_factory=lambda: trio.current_time() + WATCH_INTERVAL)
+
+    def serves(self, tenancy: Tenancy) -> bool:
+        return self.tenancy == tenancy and not self.is_spent
 
     def allow_object(self, descriptor: int) -> None:
         """An in-memory object counts against the host's budget, and not the job's memory."""
@@ -115,7 +120,7 @@ class Sandbox:
             await self._control.send(tenancy.fork, [socket.fileno(), pipe.fileno()])
         return job
 
-    async def end_job(self, patience: float = 0.0) -> tuple[int, str]:
+    async def end_job(self, patience: float = 0.0) -> tuple[int, Printed]:
         """Ends all of the job's processes and wipes its traces. Gives its status and last words.
 
         It first waits `patience` seconds for the job's process to end by itself.
@@ -228,5 +233,7 @@ class Sandbox:
 
 
 def _unavailable(log: Log) -> SectorError:
-    said = log.take().strip().rpartition("\n")[2] or "Python or this package is unreadable in it"
+    said = (
+        log.take().text.strip().rpartition("\n")[2] or "Python or this package is unreadable in it"
+    )
     return SectorError(errno.ENOTSUP, f"a sandbox cannot be made ({said}). {how_to_allow()}")

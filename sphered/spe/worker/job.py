@@ -16,7 +16,8 @@ from typing import NoReturn
 import msgspec
 
 from sectorfs.errors import error_from_wire
-from sphered.protocol import MAX_LOG
+from sphered.protocol import MAX_LOG, Udf
+from sphered.spe.runner.loans import Loan
 from sphered.spe.runner.objects import Objects
 from sphered.spe.runner.port import BOX_SIZE, Chunk
 from sphered.spe.runner.run import run_task
@@ -31,13 +32,21 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 class HostPort:
     def __init__(self, line: Line, shared: memoryview) -> None:
-        self.outbox = shared[:BOX_SIZE]
-        self.inbox = shared[BOX_SIZE : 2 * BOX_SIZE]
+        self.outbox = self.inbox = memoryview(b"")
         self._shared = shared
         self._line = line
         self._lock = threading.Lock()
         self._pid = os.getpid()
         self._is_pushing = False  # the host may still be reading the outbox
+
+    def lend_boxes(self) -> Loan:
+        """For one task."""
+        loan, boxes = Loan.of(self._shared)
+        self.outbox, self.inbox = boxes[:BOX_SIZE], boxes[BOX_SIZE : 2 * BOX_SIZE]
+        return loan
+
+    def take_boxes_back(self) -> None:
+        self.outbox = self.inbox = memoryview(b"")
 
     def fetch(self, source: int, start: int, end: int, offset: int) -> None:
         self._ask(messages.Fetch(source, start, end, offset))
@@ -87,7 +96,9 @@ def serve_job(line: Line, shared: memoryview, fork: messages.Fork) -> NoReturn:
         if run.evictions != evictions:
             objects.forget()
             evictions = run.evictions
+        loan = port.lend_boxes()
         outcome = run_task(run.task, port, objects, space)
+        port.take_boxes_back()
         if os.getpid() != pid:
             os._exit(0)  # a UDF forked, and its child has returned
         kill_all_others()
@@ -97,7 +108,11 @@ def serve_job(line: Line, shared: memoryview, fork: messages.Fork) -> NoReturn:
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(OSError, ValueError):
                 stream.flush()
-        line.send(msgspec.structs.replace(outcome, failure=outcome.failure[-MAX_LOG // 4 :]))
+        # The next task would use the same memory, so a process that keeps a view of it gets none.
+        has_udf = isinstance(run.task.program, Udf) or bool(run.task.combiner)
+        holds = has_udf and loan.is_outstanding()
+        failure = outcome.failure[-MAX_LOG // 4 :]
+        line.send(msgspec.structs.replace(outcome, failure=failure, holds_buffers=holds))
 
 
 def kill_all_others() -> None:

@@ -1,0 +1,42 @@
+"""Finding a later stage's mistakes before the first stage has spent any time."""
+
+import contextlib
+from collections.abc import Sequence
+
+import msgspec
+import trio
+
+from sectorfs.errors import SectorError
+from sphered.jobs.context import Context
+from sphered.jobs.errors import JobFailure
+from sphered.jobs.programs import Prepared
+from sphered.jobs.tasks import Attendant
+from sphered.protocol import RunTask
+from sphered.spool.spec import Stage
+
+PATIENCE = 20.0  # seconds for one stage's check
+
+
+async def check_later_stages(
+    job: Context, stages: Sequence[Stage], programs: Sequence[Prepared]
+) -> None:
+    for number, (stage, prepared) in enumerate(zip(stages, programs, strict=True)):
+        if number and (failure := await _failure_of(job, stage, prepared)):
+            raise JobFailure(f"{stage.name or f'stage {number + 1}'}: {failure}")
+
+
+async def _failure_of(job: Context, stage: Stage, prepared: Prepared) -> str:
+    """Has an SPE host load the stage's functions, and compare its limits with the host's own."""
+    caller, (task, attachments) = job.workspace.caller, prepared
+    await job.pool.require_cpus(caller.uid, stage.cpus)
+    if stage.command and not (stage.combiner or stage.memory or stage.timeout):
+        return ""
+    pool = job.driver_pool if stage.app else job.pool
+    task = msgspec.structs.replace(task, check_only=True)
+    request = RunTask(0, job.tag, caller.uid, caller.gid, task, attachments.messages)
+    # Trouble with a host or a slave is left for the stage, which knows how to get past it.
+    with trio.move_on_after(PATIENCE), contextlib.suppress(SectorError):
+        host = await pool.host_for_driver(caller.uid, stage.cpus)
+        answer = Attendant(job.workspace, attachments).answer
+        return (await host.run(request, answer, lambda printed: None)).failure
+    return ""

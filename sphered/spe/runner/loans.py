@@ -1,0 +1,31 @@
+"""Lending memory to a UDF, and finding out later whether it has let go."""
+
+import ctypes
+import gc
+import weakref
+from typing import Self
+
+GENERATIONS = 3
+
+
+class Loan:
+    """Every slice of the lent view, and every array on it, keeps one object of the loan's alive."""
+
+    def __init__(self, lender: object) -> None:
+        self._lender = weakref.ref(lender)
+
+    @classmethod
+    def of(cls, memory: memoryview) -> tuple[Self, memoryview]:
+        lender = (ctypes.c_char * len(memory)).from_buffer(memory)
+        return cls(lender), memoryview(lender).cast("B")
+
+    @property
+    def is_held(self) -> bool:
+        return self._lender() is not None
+
+    def is_outstanding(self) -> bool:
+        """Whether it is held by anything but garbage."""
+        for generation in range(GENERATIONS):
+            if self.is_held:
+                gc.collect(generation)
+        return self.is_held
