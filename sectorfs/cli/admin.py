@@ -79,8 +79,8 @@ def _ask_to_purge(progress: Progress, as_json: bool) -> None:
     copies = counted(sum(part.copies for part in progress.quarantine), "copy", "copies")
     size = format_size(sum(part.size for part in progress.quarantine))
     question = (
-        "No file names these copies. If this is the wrong database, they are the data of the "
-        f"files that it lacks.\nDelete {copies} ({size}) for good?"
+        "If this is the wrong database, a purge loses the files that it lacks.\n"
+        f"Accept this database, and delete {copies} ({size}) for good?"
     )
     with contextlib.suppress(click.Abort):
         if click.confirm(question, err=True):

@@ -304,7 +304,7 @@ class StartChore(Request[bytes], frozen=True):
     """
 
     chore: Chore
-    agreed: list[Quarantine] = []
+    agreed: list[Quarantine] | None = None
     without_asking: bool = False
 
 

@@ -51,3 +51,13 @@ def test_a_running_cp_sees_no_error_as_masters_and_the_database_fail(moved, post
     assert cp.returncode == 0
     assert (moved.mount / "copy").read_bytes() == b"".join(sent)
     assert [(moved.mount / f"step-{n}").read_bytes() for n in range(1, 5)] == sent
+
+
+def test_a_standby_takes_over_from_a_master_that_is_revoked(moved):
+    with (moved.mount / "log").open("wb", buffering=0) as log:
+        log.write(b"before, ")
+        os.fsync(log.fileno())
+        moved.sector("cert", "revoke", revoked := moved.serving())
+        wait_for(lambda: not moved.is_running(revoked), "the revoked master to stop")
+        log.write(b"and after")
+    assert (moved.mount / "log").read_bytes() == b"before, and after"

@@ -168,7 +168,11 @@ class Chores:
         await self._report_health(run)
 
     async def _purge(self, run: _Run) -> None:
-        if run.quarantine not in ([], run.request.agreed) and not run.request.without_asking:
+        is_behind = self._core.grants.is_behind
+        if is_behind:
+            run.notes.append("a purge also deletes the backups of any other or newer database")
+        is_agreed = run.request.without_asking or run.request.agreed == run.quarantine
+        if (run.quarantine or is_behind) and not is_agreed:
             run.needs_consent = True
             return
         self._core.grants.accept_database()
