@@ -46,7 +46,7 @@ def notify(state: str) -> None:
 
 def notify_ready() -> None:
     log.info("ready")
-    notify("READY=1\nSTATUS=")
+    notify("READY=1")
 
 
 def notify_blocked(why: str) -> None:

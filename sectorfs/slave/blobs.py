@@ -17,12 +17,13 @@ _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
 class BlobShelf:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        folder.mkdir(exist_ok=True)
-        sync_folder(folder.parent)
+        self._make_folder()
         for draft in folder.glob(".*"):
             draft.unlink()
 
     def put(self, name: str, content: bytes) -> None:
+        if not self._folder.exists():  # removed by hand; the master sends the backup again
+            self._make_folder()
         write_atomically(self._path(name), content + xxh3_64_digest(content), 0o600)
 
     def get(self, name: str) -> bytes:
@@ -30,17 +31,26 @@ class BlobShelf:
             stored = self._path(name).read_bytes()
         except FileNotFoundError:
             raise SectorError(errno.ENOENT, f"it holds no blob {quoted(name)}") from None
+        except OSError as error:
+            raise Damaged(f"the blob {quoted(name)} cannot be read: {error.strerror}") from error
         content = stored[:-SUM_BYTES]
         if stored[-SUM_BYTES:] != xxh3_64_digest(content):
             raise Damaged(f"the blob {quoted(name)} fails its checksum")
         return content
 
     def names(self) -> list[str]:
-        return sorted(filter(_NAME.fullmatch, os.listdir(self._folder)))
+        try:
+            return sorted(filter(_NAME.fullmatch, os.listdir(self._folder)))
+        except FileNotFoundError:
+            return []
 
     def delete(self, names: list[str]) -> None:
         for name in names:
             self._path(name).unlink(missing_ok=True)
+
+    def _make_folder(self) -> None:
+        self._folder.mkdir(exist_ok=True)
+        sync_folder(self._folder.parent)
 
     def _path(self, name: str) -> Path:
         if not _NAME.fullmatch(name):
