@@ -79,9 +79,7 @@ class LocalCluster:
         return self.folder / "log" / f"{service}.log"
 
     def is_running(self, service: str) -> bool:
-        pid = processes.running_pid(self.pid_file(service))
-        # A mount that was killed inside a notice to the kernel lingers until the next clears it.
-        return pid is not None and not (kind_of(service) == "mount" and processes.is_dying(pid))
+        return processes.running_pid(self.pid_file(service)) is not None
 
     def host_of(self, service: str) -> str:
         return LOOPBACK

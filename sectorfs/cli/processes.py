@@ -101,14 +101,6 @@ def running_pid(pid_file: Path) -> int | None:
     return None
 
 
-def is_dying(pid: int) -> bool:
-    """Whether its main thread has ended, though another may still hold its files."""
-    try:
-        return b"\nState:\tZ" in Path(f"/proc/{pid}/status").read_bytes()
-    except OSError:
-        return False
-
-
 def stop(pid_files: Iterable[Path]) -> None:
     """Asks the services to stop, and kills those that do not."""
     pid_files = list(pid_files)

@@ -12,7 +12,7 @@ import trio
 from sectorfs.client.client import FOREVER, Client
 from sectorfs.client.committed import Committed, Data, slices_within
 from sectorfs.client.readahead import ReadAhead
-from sectorfs.client.writer import Writer
+from sectorfs.client.writer import GoesOn, Writer
 from sectorfs.errors import Fenced, SectorError
 from sectorfs.protocol.files import (
     LOCK_END,
@@ -66,6 +66,8 @@ class File:
         self.ino = handle.ino
         self.writable = handle.writable
         self.lost_locks = False
+        # May refuse a change. It is asked again if the change is repeated in a new session.
+        self.before_change: Callable[[], Awaitable[None]] | None = None
         self.closing = False
         self.closed = trio.Event()
         self._client = client
@@ -91,6 +93,13 @@ class File:
         """As last heard from the master, with what is buffered here."""
         return self._writer.overlay(self._committed.attr)
 
+    @property
+    def size(self) -> int:
+        return self._writer.size
+
+    def holds_exclusive(self, owner: int, flock: bool) -> bool:
+        return (owner, flock) in self._shared.exclusive
+
     async def handle(self) -> Handle:
         self._require_locks()
         if not self._client.holds(self._handle):
@@ -109,9 +118,12 @@ class File:
         length = min(end, self._writer.buffered_end) - position
         if len(pieces) == 1 and len(pieces[0].data) == size and not self.lost_locks:
             return pieces[0].data
+        committed = min(end, self._committed.attr.size) - position
         data = await self._use(lambda handle: self._read_ahead.read(handle, position, end))
         if not pieces and len(data) >= length:
             return data
+        if len(data) < committed:  # it was truncated meanwhile, so what is missing is no hole
+            return await self.read(position, size)
         merged = bytearray(data).ljust(length, b"\0")
         for piece in pieces:
             merged[piece.position - position : piece.end - position] = piece.data
@@ -122,20 +134,22 @@ class File:
         end = position + size
         return await self._use(lambda handle: self._committed.read(handle, position, end, slave))
 
-    async def write(self, position: int | None, data: bytes, *, continues: bool = False) -> None:
+    async def write(
+        self, position: int | None, data: bytes, *, goes_on: GoesOn | None = None
+    ) -> None:
         """Buffers `data`. With no `position` it goes to the file's true end.
 
-        `continues` says that the next append may be the rest of this one, so that another
-        client's should not come between them.
+        `goes_on` says whether the rest of this append is still to come, so that another client's
+        must wait.
         """
         self._require_writable()
 
         def write(handle: Handle) -> Awaitable[None]:
             self._raise_loss()
-            return self._writer.write(handle, self._reopen.caller, position, data, continues)
+            return self._writer.write(handle, self._reopen.caller, position, data, goes_on)
 
         try:
-            await self._use(write)
+            await self._change(write)
         except SectorError as error:
             if error is self._writer.why_lost:
                 self._losses_reported = self._writer.losses
@@ -294,6 +308,14 @@ class File:
                 raise
         return await action(await self.handle())
 
+    async def _change(self, action: Callable[[Handle], Awaitable[None]]) -> None:
+        async def checked(handle: Handle) -> None:
+            if self.before_change:
+                await self.before_change()
+            await action(handle)
+
+        await self._use(checked)
+
     def _require_writable(self) -> None:
         if not self.writable:
             raise SectorError(errno.EBADF, "the file is not open for writing")
@@ -309,7 +331,7 @@ class File:
 
     async def _rearrange(self, holes: list[tuple[int, int]], size: int) -> None:
         self._require_writable()
-        await self._use(lambda handle: self._writer.rearrange(handle, [], holes, size))
+        await self._change(lambda handle: self._writer.rearrange(handle, [], holes, size))
 
     async def _clone_window(self, source: "File", start: int, position: int, size: int) -> int:
         layout = await source._use(lambda handle: source._committed.layout_at(handle, start))
@@ -321,7 +343,7 @@ class File:
             for one in slices_within(layout, start, start + size)
         ]
         end = position + size
-        await self._use(
+        await self._change(
             lambda handle: self._writer.rearrange(handle, slices, [(position, end)], end)
         )
         return size

@@ -79,6 +79,14 @@ class Files:
     def is_open(self, ino: int) -> bool:
         return ino in self._shared
 
+    def holds_locks(self) -> bool:
+        return any(shared.lockers for shared in self._shared.values())
+
+    def with_lost_locks(self) -> set[int]:
+        """The inodes that are still open through a file whose locks have ended with a session."""
+        shared = self._shared.items()
+        return {ino for ino, each in shared if any(file.lost_locks for file in each.files)}
+
     def is_being_written(self, ino: int) -> bool:
         """Whether a write is held up, perhaps for another client's lease."""
         return ino in self._shared and self._shared[ino].writer.is_writing

@@ -11,7 +11,7 @@ import logging
 import stat
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
 
 import msgspec
@@ -44,8 +44,10 @@ GATHER_SECONDS = 0.5
 PIECE_OVERHEAD = 512  # bytes of memory that any write costs, however short
 FEWEST_BATCHES, MOST_BATCHES = 3, 10  # under way at once
 SLOW_BATCH_SECONDS = 2.0
-CONTINUATION_SECONDS = 0.5  # how long a recall waits for the rest of an append
-LONGEST_RECALL_DELAY = 2.0
+LONGEST_APPEND_SECONDS = 20.0  # for which a recall waits; the master's patience is longer
+RECALL_POLL_SECONDS = 0.002
+
+GoesOn = Callable[[], Awaitable[bool]]
 
 
 @dataclass(eq=False, slots=True)
@@ -93,7 +95,7 @@ class Writer:
         self._fence: int | None = None
         self._released_fence = -1
         self._recalling = False
-        self._append_continues_until = 0.0
+        self._append_goes_on: GoesOn | None = None  # of the latest write
         self._turn = trio.Lock()  # held to write, and to take or release the lease
 
     @property
@@ -162,9 +164,18 @@ class Writer:
             self._uploader.use(lease.placement)
 
     async def write(
-        self, handle: Handle, caller: Caller, position: int | None, data: bytes, continues: bool
+        self,
+        handle: Handle,
+        caller: Caller,
+        position: int | None,
+        data: bytes,
+        goes_on: GoesOn | None,
     ) -> None:
         losses = self.losses
+        # Appends may follow each other too closely for a recall to find a gap by itself.
+        if self._recalling and self._append_goes_on and not await self._append_goes_on():
+            while self._recalling:
+                await trio.sleep(RECALL_POLL_SECONDS)
         await self._take_turn()
         self.is_writing = True
         try:
@@ -185,8 +196,7 @@ class Writer:
                     raise
                 batch = self._filling() or self._begin(handle, caller, fence)
                 self._add(batch, position + offset, part)
-            hold = CONTINUATION_SECONDS if continues else 0.0
-            self._append_continues_until = trio.current_time() + hold
+            self._append_goes_on = goes_on
         finally:
             self.is_writing = False
             self._turn.release()
@@ -269,10 +279,12 @@ class Writer:
         return self._fence
 
     async def _release(self, fence: int) -> None:
-        latest = trio.current_time() + LONGEST_RECALL_DELAY
+        latest = trio.current_time() + LONGEST_APPEND_SECONDS
         while True:
             async with self._turn:
-                if trio.current_time() >= min(self._append_continues_until, latest):
+                goes_on = self._append_goes_on
+                if not (goes_on and trio.current_time() < latest and await goes_on()):
+                    self._append_goes_on = None
                     await self.flush()
                     self._recalling = False
                     self._released_fence = max(self._released_fence, fence)
@@ -281,7 +293,7 @@ class Writer:
                     with contextlib.suppress(SectorError):  # the master will ask again
                         await self._client.call(ReleaseLease(self._ino, fence))
                     return
-            await trio.sleep(0.002)
+            await trio.sleep(RECALL_POLL_SECONDS)
 
     def _filling(self) -> Batch | None:
         if self._batches and not self._batches[-1].sealed.is_set():

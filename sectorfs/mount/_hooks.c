@@ -12,17 +12,20 @@
 #include <dlfcn.h>
 #include <fuse_lowlevel.h>
 #include <sys/file.h>
+#include <sys/ioctl.h>
 
 #define MAX_BACKGROUND 64 /* requests that no caller waits for, such as read-ahead */
 #define END_OF_FOLDER INT64_MAX /* the position after the last entry */
+#define CLONE_DEVICE _IOR(229, 0, uint32_t) /* FUSE_DEV_IOC_CLONE, which libfuse does not export */
 
 typedef unsigned long long u64;
-enum { APPENDS = 1, WRITES_BACK = 2 };
+enum { APPENDS = 1, WRITES_BACK = 2, DIRECT = 4 };
 
 static PyObject *on_submit, *on_interrupt;
 static struct fuse_lowlevel_ops stock, extended;
-static int attached;
+static int attached, device = -1;
 static u64 latest_detail;
+static pid_t latest_pid;
 
 /* Requests that are answered from Python, by the reply functions below. */
 
@@ -66,7 +69,8 @@ static void submit_lock(fuse_req_t request, struct fuse_file_info *file, struct 
     /* One thread reads the requests, so an interrupt never overtakes the one that it is for. */
     fuse_req_interrupt_func(request, interrupt, NULL);
     submit(request, "setlk", "(KKiLLiNN)", (u64)file->fh, (u64)file->lock_owner, lock->l_type,
-           (long long)lock->l_start, (long long)lock->l_len, (int)lock->l_pid,
+           (long long)lock->l_start, (long long)lock->l_len,
+           (int)(lock->l_pid ? lock->l_pid : fuse_req_ctx(request)->pid), /* none in an unlock */
            PyBool_FromLong(is_flock), PyBool_FromLong(wait));
 }
 
@@ -78,18 +82,15 @@ static void hook_setlk(fuse_req_t request, fuse_ino_t ino, struct fuse_file_info
 
 static void hook_flock(fuse_req_t request, fuse_ino_t ino, struct fuse_file_info *file, int how)
 {
-    struct flock lock = {
-        .l_type = how & LOCK_EX ? F_WRLCK : how & LOCK_SH ? F_RDLCK : F_UNLCK,
-        .l_pid = fuse_req_ctx(request)->pid,
-    };
+    struct flock lock = {.l_type = how & LOCK_EX ? F_WRLCK : how & LOCK_SH ? F_RDLCK : F_UNLCK};
     submit_lock(request, file, &lock, 1, !(how & LOCK_NB));
 }
 
 static void hook_fallocate(fuse_req_t request, fuse_ino_t ino, int mode, off_t start, off_t length,
                            struct fuse_file_info *file)
 {
-    submit(request, "fallocate", "(KiLL)", (u64)file->fh, mode, (long long)start,
-           (long long)length);
+    submit(request, "fallocate", "(KiLLi)", (u64)file->fh, mode, (long long)start,
+           (long long)length, (int)fuse_req_ctx(request)->pid);
 }
 
 static void hook_lseek(fuse_req_t request, fuse_ino_t ino, off_t position, int whence,
@@ -103,17 +104,23 @@ static void hook_copy_file_range(fuse_req_t request, fuse_ino_t source_ino, off_
                                  off_t position, struct fuse_file_info *target, size_t size,
                                  int flags)
 {
-    submit(request, "copy_file_range", "(KLKLK)", (u64)source->fh, (long long)start,
-           (u64)target->fh, (long long)position, (u64)size);
+    submit(request, "copy_file_range", "(KLKLKi)", (u64)source->fh, (long long)start,
+           (u64)target->fh, (long long)position, (u64)size, (int)fuse_req_ctx(request)->pid);
 }
 
 /* Requests that pyfuse3 answers. Its handler starts before the next request is read, and finds
- * the detail that pyfuse3 drops in detail(). */
+ * what pyfuse3 drops in detail() and pid(). */
+
+static void note(fuse_req_t request, u64 detail)
+{
+    latest_detail = detail;
+    latest_pid = fuse_req_ctx(request)->pid;
+}
 
 static void hook_read(fuse_req_t request, fuse_ino_t ino, size_t size, off_t position,
                       struct fuse_file_info *file)
 {
-    latest_detail = !!(file->flags & O_DIRECT);
+    note(request, file->flags & O_DIRECT ? DIRECT : 0);
     stock.read(request, ino, size, position, file);
 }
 
@@ -121,13 +128,14 @@ static void hook_write_buf(fuse_req_t request, fuse_ino_t ino, struct fuse_bufve
                            off_t position, struct fuse_file_info *file)
 {
     /* A mapped page is written back through any open handle, even one that appends. */
-    latest_detail = file->writepage ? WRITES_BACK : file->flags & O_APPEND ? APPENDS : 0;
+    int how = (file->flags & O_APPEND ? APPENDS : 0) | (file->flags & O_DIRECT ? DIRECT : 0);
+    note(request, file->writepage ? WRITES_BACK : how);
     stock.write_buf(request, ino, data, position, file);
 }
 
 static void hook_flush(fuse_req_t request, fuse_ino_t ino, struct fuse_file_info *file)
 {
-    latest_detail = file->lock_owner;
+    note(request, file->lock_owner);
     stock.flush(request, ino, file);
 }
 
@@ -136,14 +144,14 @@ static void hook_setattr(fuse_req_t request, fuse_ino_t ino, struct stat *attr, 
 {
     int atime_given = (fields & FUSE_SET_ATTR_ATIME) && !(fields & FUSE_SET_ATTR_ATIME_NOW);
     int mtime_given = (fields & FUSE_SET_ATTR_MTIME) && !(fields & FUSE_SET_ATTR_MTIME_NOW);
-    latest_detail = atime_given || mtime_given;
+    note(request, atime_given || mtime_given);
     stock.setattr(request, ino, attr, fields, file);
 }
 
 static void hook_setxattr(fuse_req_t request, fuse_ino_t ino, const char *name, const char *value,
                           size_t size, int flags)
 {
-    latest_detail = flags; /* pyfuse3 would check them with a second, racing request */
+    note(request, flags); /* pyfuse3 would check them with a second, racing request */
     stock.setxattr(request, ino, name, value, size, 0);
 }
 
@@ -223,7 +231,8 @@ int fuse_session_receive_buf(struct fuse_session *session, struct fuse_buf *buff
     static __typeof__(&fuse_session_receive_buf) real;
     if (!real) {
         real = dlsym(RTLD_NEXT, __func__);
-        fcntl(fuse_session_fd(session), F_SETFL, O_NONBLOCK);
+        device = fuse_session_fd(session);
+        fcntl(device, F_SETFL, O_NONBLOCK);
     }
     int result = real(session, buffer);
     return result == -EAGAIN ? -EINTR : result;
@@ -254,6 +263,21 @@ static PyObject *is_attached(PyObject *module, PyObject *unused)
 static PyObject *detail(PyObject *module, PyObject *unused)
 {
     return PyLong_FromUnsignedLongLong(latest_detail);
+}
+
+static PyObject *pid(PyObject *module, PyObject *unused)
+{
+    return PyLong_FromLong(latest_pid);
+}
+
+static PyObject *join_connection(PyObject *module, PyObject *args)
+{
+    int fresh;
+    if (!PyArg_ParseTuple(args, "i", &fresh))
+        return NULL;
+    if (ioctl(fresh, CLONE_DEVICE, &device))
+        return PyErr_SetFromErrno(PyExc_OSError);
+    Py_RETURN_NONE;
 }
 
 static PyObject *reply_error(PyObject *module, PyObject *args)
@@ -302,6 +326,8 @@ static PyMethodDef functions[] = {
     {"attach", attach, METH_VARARGS, "Names the callbacks. Call it before pyfuse3.init."},
     {"is_attached", is_attached, METH_NOARGS, "Whether pyfuse3's session has the hooks."},
     {"detail", detail, METH_NOARGS, "Of the current request. Call it before the first await."},
+    {"pid", pid, METH_NOARGS, "The thread behind a request that has a detail, or 0."},
+    {"join_connection", join_connection, METH_VARARGS, "Makes an open /dev/fuse the mount's too."},
     {"reply_error", reply_error, METH_VARARGS, "Answers with an errno, or 0 for success."},
     {"reply_lock", reply_lock, METH_VARARGS, "Answers getlk."},
     {"reply_offset", reply_offset, METH_VARARGS, "Answers lseek."},

@@ -2,10 +2,11 @@
 
 import contextlib
 import errno
+import functools
 import math
 import stat
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import pyfuse3
 import trio
@@ -15,18 +16,17 @@ from sectorfs.client.files import Files
 from sectorfs.errors import SectorError
 from sectorfs.mount.answers import Answer, Answers, Name, Recent, Value
 from sectorfs.mount.held_names import TICK_SECONDS, HeldNames
-from sectorfs.mount.sizes import Sizes
+from sectorfs.mount.notices import Notices
+from sectorfs.mount.pages import Pages
+from sectorfs.mount.sizes import Kind, Reply, Sizes
 from sectorfs.protocol.namespace import FIRST_VIRTUAL_INO, JOBS_INO, Attr, Entry, GetAttr
 from sectorfs.protocol.sessions import CACHE_SECONDS, Caller, Invalidate
 
 BLOCK_SIZE = 256 << 10  # what programs are advised to read and write at once
 REMEMBERED_VERSIONS = 1 << 17
 REMEMBERED_NODES = 1 << 16
-THREADS = 64
-NOTICE_START_SECONDS = 0.03  # for a thread that has been given a notice to send it
 INSTANTIATION_SECONDS = 0.1
-LONGEST_QUIET_SECONDS = 0.7 * CACHE_SECONDS
-QUIET_POLL_SECONDS = 0.002
+SIZE_MEMORY_SECONDS = 2.0  # a read begins within a second of the kernel's asking for the size
 
 
 def to_kernel(attr: Attr, attr_seconds: float = 0.0) -> pyfuse3.EntryAttributes:
@@ -69,26 +69,25 @@ async def _wait(event: trio.Event, until: float) -> None:
 
 
 class Caches:
-    """No notice is sent without need, since each can cost the kernel a size: see `Sizes`."""
+    """No notice is sent without need, since each can cost the kernel a size: see `sizes`."""
 
     def __init__(self, files: Files, nursery: trio.Nursery) -> None:
         self.answers = Answers()
         self.held = HeldNames()
+        self.notices = Notices()
         self._files = files
         self._nursery = nursery
         self._attr_told: Recent[int, float] = Recent(CACHE_SECONDS)  # when, if not taken back
         self._forgotten: Recent[int, float] = Recent(INSTANTIATION_SECONDS)
         self._page_versions: OrderedDict[int, int] = OrderedDict()  # least lately used first
-        self._paged: set[int] = set()  # open files of which the kernel may have pages
+        self._pages: dict[int, Pages] = {}  # of the open files
+        self._sizes_told: Recent[int, int] = Recent(SIZE_MEMORY_SECONDS)  # of the others
         self._unreported: set[int] = set()  # open files with a commit that the kernel has missed
-        self._drops: dict[int, trio.Event] = {}  # the latest, until it has finished
         # The master is not told when a folder or a pipe is open, so it does not keep a removed one.
         self._nodes: OrderedDict[int, Attr] = OrderedDict()
-        self._sizes = Sizes()
-        self._threads = trio.CapacityLimiter(THREADS)
         self._mounted = False
         files.on_commit = self._committed
-        files.on_stale = self.drop_pages_soon
+        files.on_stale = self._outdate
 
     def start(self) -> None:
         self._mounted = True
@@ -96,12 +95,6 @@ class Caches:
 
     def detach(self) -> None:
         self._mounted = False
-
-    async def stop(self) -> None:
-        """A thread that waits in the kernel needs the handlers to go on running."""
-        self.detach()
-        while self._threads.borrowed_tokens:
-            await trio.sleep(0.01)
 
     async def attr(self, caller: Caller, ino: int) -> Answer:
         now = trio.current_time()
@@ -116,19 +109,43 @@ class Caches:
         self.answers.note_attr(answer, trio.current_time())
         return answer
 
-    def tell_attr(self, answer: Answer) -> pyfuse3.EntryAttributes:
+    @contextlib.contextmanager
+    def replying(self, ino: int, pid: int, kind: Kind) -> Iterator[Reply | None]:
+        """Around a request whose reply gives the kernel the file's size."""
+        if not (pages := self._pages.get(ino)):
+            yield None
+            return
+        reply = pages.begin_reply(pid, kind)
+        try:
+            yield reply
+        finally:
+            pages.sizes.abandon(reply)
+
+    async def tell_current_attr(
+        self, caller: Caller, ino: int, pid: int
+    ) -> pyfuse3.EntryAttributes:
+        if pages := self._pages.get(ino):
+            await pages.before_telling()
+        with self.replying(ino, pid, Kind.ATTRIBUTES) as reply:
+            return self.tell_attr(await self.attr(caller, ino), pid, reply)
+
+    def tell_attr(
+        self, answer: Answer, pid: int = 0, reply: Reply | None = None
+    ) -> pyfuse3.EntryAttributes:
         now = trio.current_time()
         attr = self._files.current(answer.attr)
         if seconds := self.answers.note_attr(answer, now):
             self._attr_told.put(attr.ino, now, now)
         if not stat.S_ISREG(attr.mode):
             _remember(self._nodes, attr.ino, attr, REMEMBERED_NODES)
-        else:
-            self._sizes.told(attr.ino, attr.size, now, is_open=self._files.is_open(attr.ino))
+        elif not (pages := self._pages.get(attr.ino)):
+            self._sizes_told.put(attr.ino, attr.size, now)
+        elif (size := pages.tell(attr.size, pid, reply)) < attr.size:
+            return to_kernel(replace(attr, size=size))
         return to_kernel(attr, seconds)
 
-    def tell_entry(self, name: Name, answer: Answer) -> pyfuse3.EntryAttributes:
-        entry = self.tell_attr(answer)
+    def tell_entry(self, name: Name, answer: Answer, pid: int = 0) -> pyfuse3.EntryAttributes:
+        entry = self.tell_attr(answer, pid)
         entry.entry_timeout = self.answers.note_name(name, answer, trio.current_time())
         if not self.held.note(name, answer.attr):
             entry.entry_timeout = 0
@@ -147,7 +164,7 @@ class Caches:
         they were asked for, and the folder must be one whose names the kernel caches."""
         now = trio.current_time()
         seconds = self.answers.trust_all(asked, now)
-        when, sizes, count = self._attr_told.latest(now), self._sizes.latest(now), 0
+        when, sizes, count = self._attr_told.latest(now), self._sizes_told.latest(now), 0
         for entry in entries:
             attr = entry.attr
             if stat.S_ISREG(attr.mode) and not self._files.is_open(attr.ino):
@@ -170,17 +187,12 @@ class Caches:
         self._nodes.pop(ino, None)
         self._forgotten.put(ino, trio.current_time(), trio.current_time())
 
-    def attr_changed(self, ino: int) -> bool:
-        """Returns False if the kernel was told of the inode but does not have it."""
-        now = trio.current_time()
-        self.answers.changed(ino, now)
-        if self._mounted and now < self._attr_told.get(ino, -math.inf) + CACHE_SECONDS:
-            try:
-                pyfuse3.invalidate_inode(ino, attr_only=True)  # waits for no lock
-            except OSError:
-                return False
-            self._attr_told.put(ino, -math.inf, now)
-        return True
+    def attr_changed(self, ino: int) -> None:
+        self.answers.changed(ino, trio.current_time())
+        if (pages := self._pages.get(ino)) and not pages.is_quiet():
+            self._nursery.start_soon(self._drop_attr_when_quiet, ino)
+        else:
+            self._drop_attr(ino)
 
     def report_commits(self, ino: int) -> None:
         """At a close or an fsync. A notice for each commit would come in the midst of reads."""
@@ -190,11 +202,18 @@ class Caches:
 
     async def invalidate(self, notice: Invalidate) -> None:
         """Returns when no path leads to what is out of date."""
-        await self._keep_quiet(*notice.inos)
+        until = trio.current_time() + CACHE_SECONDS
+        for ino in self._pages.keys() & notice.inos:
+            if pages := self._pages.get(ino):
+                await pages.keep_quiet(until)
         now = trio.current_time()
         async with trio.open_nursery() as nursery:
             for ino in notice.inos:
-                if not self.attr_changed(ino):
+                self.answers.changed(ino, now)
+                if (pages := self._pages.get(ino)) and pages.exist:  # one notice drops both
+                    is_held_up = functools.partial(self._files.is_being_written, ino)
+                    nursery.start_soon(pages.before_acknowledging, until, is_held_up)
+                elif not self._drop_attr(ino):
                     nursery.start_soon(self._chase_attr, ino)
             for name in notice.entries:
                 ino = self.answers.ino_of(name)
@@ -203,8 +222,6 @@ class Caches:
                 elif self.held.doubt(name, ino):
                     self.take_back(name, ino)
             self._files.invalidate(notice.inos)
-            for ino in self._drops.keys() & notice.inos:
-                nursery.start_soon(self._await_drop, ino, self._drops[ino], now + CACHE_SECONDS)
 
     def take_back(self, name: Name, ino: int) -> trio.Event:
         """Has the kernel drop a name that `ino` has lost. That takes the folder's lock, so once
@@ -212,7 +229,7 @@ class Caches:
         told, dropped = self.held.doubt(name, ino), trio.Event()
 
         async def drop() -> None:
-            await self._in_thread(pyfuse3.invalidate_entry, *name)
+            await self.notices.drop_name(*name).finished.wait()
             if told:
                 self.held.dropped(name, ino, told)
             dropped.set()
@@ -220,74 +237,69 @@ class Caches:
         self._nursery.start_soon(drop)
         return dropped
 
-    def may_keep_pages(self, attr: Attr) -> bool:
-        """For an open: whether the kernel's pages of the file are of this version."""
+    def opened(self, attr: Attr) -> bool:
+        """Returns whether the kernel's pages of the file are of this version."""
         current = self._page_versions.get(attr.ino) == attr.version
-        if current:
-            self._paged.add(attr.ino)
+        if attr.ino not in self._pages:
+            ceiling = max(attr.size, self._sizes_told.get(attr.ino, 0))
+            sizes = Sizes(ceiling, attr.size if current else math.inf)
+            self._pages[attr.ino] = Pages(attr.ino, sizes, self.notices, self._nursery)
+        self._pages[attr.ino].openings += 1
+        self._pages[attr.ino].exist |= current
         return current
+
+    def pages(self, ino: int) -> Pages:
+        """Of an open file."""
+        return self._pages[ino]
+
+    async def extended(self, attr: Attr) -> None:
+        """By a truncation, whose caller must be told the whole size."""
+        if pages := self._pages.get(attr.ino):
+            await pages.extended(attr.size, attr.size)
 
     def note_version(self, ino: int, version: int) -> None:
         _remember(self._page_versions, ino, version, REMEMBERED_VERSIONS)
 
-    def note_pages(self, ino: int) -> None:
-        self._paged.add(ino)
-
     def closed(self, ino: int) -> None:
+        pages = self._pages[ino]
+        pages.openings -= 1
+        if not pages.openings:
+            del self._pages[ino]
+            self._sizes_told.put(ino, pages.sizes.ceiling, trio.current_time())
         self.report_commits(ino)
-        if not self._files.is_open(ino):
-            self._paged.discard(ino)
 
-    def drop_pages_soon(self, ino: int) -> None:
-        if ino in self._paged:
-            self._paged.remove(ino)
+    def _outdate(self, ino: int) -> None:
+        if pages := self._pages.get(ino):
             self._page_versions.pop(ino, None)
-            self._drops[ino] = trio.Event()
-            self._nursery.start_soon(self._drop_pages, ino, self._drops[ino])
-
-    async def finish_dropping_pages(self, ino: int) -> None:
-        if ino in self._drops:
-            await self._drops[ino].wait()
-
-    async def check_short_read(self, ino: int, end: int, began: float) -> None:
-        if self._sizes.must_refuse(ino, end, began, trio.current_time()):
-            await trio.sleep(NOTICE_START_SECONDS)
-            raise SectorError(errno.ESTALE)
+            pages.outdate()
 
     def _committed(self, ino: int) -> None:
         self.answers.changed(ino, trio.current_time())
         self._unreported.add(ino)
 
-    async def _keep_quiet(self, *inos: int) -> None:
-        """A hold may be lengthened or shortened while we wait."""
-        latest = trio.current_time() + LONGEST_QUIET_SECONDS
-        while trio.current_time() < min(latest, max(map(self._sizes.quiet_until, inos), default=0)):
-            await trio.sleep(QUIET_POLL_SECONDS)
+    def _drop_attr(self, ino: int) -> bool:
+        """Returns False if the kernel was told of the inode but does not have it."""
+        now = trio.current_time()
+        if self._mounted and now < self._attr_told.get(ino, -math.inf) + CACHE_SECONDS:
+            if pages := self._pages.get(ino):
+                pages.sizes.disturbed()
+            try:
+                pyfuse3.invalidate_inode(ino, attr_only=True)  # waits for no lock
+            except OSError:
+                return False
+            self._attr_told.put(ino, -math.inf, now)
+        return True
 
-    async def _drop_pages(self, ino: int, dropped: trio.Event) -> None:
-        def drop() -> None:
-            # In the thread, since on a busy host a hold may begin before that gets to run.
-            trio.from_thread.run(self._keep_quiet, ino)
-            pyfuse3.invalidate_inode(ino)
-
-        await self._in_thread(drop)
-        dropped.set()
-        if self._drops.get(ino) is dropped:
-            del self._drops[ino]
-
-    async def _await_drop(self, ino: int, dropped: trio.Event, until: float) -> None:
-        """Not for a page that is locked by a write, which may wait for the author's lease."""
-        while not dropped.is_set() and trio.current_time() < until:
-            with trio.move_on_after(0.005):
-                await dropped.wait()
-            if self._files.is_being_written(ino):
-                return
+    async def _drop_attr_when_quiet(self, ino: int) -> None:
+        if pages := self._pages.get(ino):
+            await pages.keep_quiet()
+        self._drop_attr(ino)
 
     async def _chase_attr(self, ino: int) -> None:
         """The kernel makes an inode only when the process that looked it up wakes."""
         told = self._attr_told.get(ino, -math.inf)
         while self._forgotten.get(ino, -math.inf) < told:
-            if self.attr_changed(ino) or trio.current_time() > told + INSTANTIATION_SECONDS:
+            if self._drop_attr(ino) or trio.current_time() > told + INSTANTIATION_SECONDS:
                 return
             await trio.sleep(0.001)
 
@@ -295,13 +307,3 @@ class Caches:
         while True:
             await trio.sleep(TICK_SECONDS)
             self.held.tick()
-
-    async def _in_thread(self, notify: Callable[..., None], *arguments: object) -> None:
-        """For notices that wait for the kernel's locks, and so for our own handlers."""
-
-        def run() -> None:
-            with contextlib.suppress(OSError):  # the kernel has forgotten it already
-                if self._mounted:
-                    notify(*arguments)
-
-        await trio.to_thread.run_sync(run, limiter=self._threads)

@@ -1,6 +1,9 @@
 """What FUSE does not say about the process behind a request, read from /proc."""
 
+import contextlib
 import functools
+import os
+import re
 import signal
 import time
 
@@ -30,14 +33,72 @@ def is_being_killed(pid: int) -> bool:
     return any(int(mask, 16) >> signal.SIGKILL - 1 & 1 for mask in _status(pid, b"SigPnd:"))
 
 
+def state_of(pid: int) -> bytes:
+    """R if the thread is runnable, D if it waits for a lock, and empty if it cannot be seen."""
+    return b"".join(_status(pid, b"State:")[:1])
+
+
+def runtime_of(pid: int) -> int:
+    """The thread's nanoseconds on a processor."""
+    return int(b"".join(_read(f"{pid}/schedstat").split()[:1]) or 0)
+
+
+def writes_of(pid: int) -> int | None:
+    """How many calls of `write` and its like the thread has finished."""
+    found = re.search(rb"syscw: (\d+)", _read(f"{pid}/task/{pid}/io"))
+    return int(found[1]) if found else None
+
+
+def is_io_worker(pid: int) -> bool:
+    """Whether it is one of io_uring's threads, whose writes are not counted."""
+    return _read(f"{pid}/comm").startswith(b"iou-")
+
+
+def process_of(pid: int) -> int:
+    return int(b"".join(_status(pid, b"Tgid:")) or 0)
+
+
+def ancestry(pid: int) -> list[int]:
+    """The thread's process, its parent, and so on."""
+    line: list[int] = []
+    pid = process_of(pid)
+    while pid and pid not in line:
+        line.append(pid)
+        pid = int(b"".join(_status(pid, b"PPid:")) or 0)
+    return line
+
+
+def open_inodes(pid: int, device: str) -> set[int]:
+    """Of the file system on `device`, which is not asked. It may block."""
+    mounts = (line.split() for line in _read(f"{pid}/mountinfo").splitlines())
+    ours = {fields[0] for fields in mounts if fields[2].decode() == device}
+    inos = set()
+    with contextlib.suppress(OSError):
+        for descriptor in os.listdir(f"/proc/{pid}/fdinfo"):
+            found = re.search(rb"mnt_id:\t(\d+)\nino:\t(\d+)", _read(f"{pid}/fdinfo/{descriptor}"))
+            if found and found[1] in ours:
+                inos.add(int(found[2]))
+    return inos
+
+
+def mapped_for_writing(pid: int, device: str) -> set[int]:
+    """The inodes on `device` of which the process has a shared, writable mapping. It may block."""
+    numbers = b"%02x:%02x" % tuple(map(int, device.split(":")))
+    return set(map(int, re.findall(rb"w.s \w+ %s (\d+)" % numbers, _read(f"{pid}/maps"))))
+
+
 @functools.lru_cache(1024)
 def _caller(uid: int, gid: int, pid: int, second: int) -> Caller:
     return Caller(uid, gid, tuple(map(int, _status(pid, b"Groups:"))))
 
 
-def _status(pid: int, field: bytes) -> list[bytes]:
+def _read(name: str) -> bytes:
     try:
-        with open(f"/proc/{pid}/status", "rb") as lines:
-            return next((line.split()[1:] for line in lines if line.startswith(field)), [])
+        with open(f"/proc/{name}", "rb", buffering=0) as file:
+            return file.readall()
     except OSError:  # the kernel's own request, or a process of another PID namespace
-        return []
+        return b""
+
+
+def _status(pid: int, field: bytes) -> list[bytes]:
+    return _read(f"{pid}/status").partition(b"\n" + field)[2].partition(b"\n")[0].split()

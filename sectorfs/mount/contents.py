@@ -1,9 +1,10 @@
 """The handlers that open, read, write and close files."""
 
+import contextlib
 import errno
 import itertools
-import mmap
 import os
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 import trio
@@ -15,25 +16,30 @@ from sectorfs.client.files import Files
 from sectorfs.errors import SectorError
 from sectorfs.mount import _hooks
 from sectorfs.mount.answers import Answer
+from sectorfs.mount.appends import watch_append
 from sectorfs.mount.caches import Caches, require_real
 from sectorfs.mount.callers import caller_of, writer_of
 from sectorfs.mount.handlers import errno_for, handler
+from sectorfs.mount.lockers import Lockers
+from sectorfs.mount.pages import Pages
+from sectorfs.mount.sizes import Kind
 from sectorfs.mount.views import OpenView, Views, is_virtual
 from sectorfs.protocol.files import Create, Open
 from sectorfs.protocol.namespace import JOBS_INO
 
 FMODE_EXEC = 0x20  # among the flags of an open by execve
-FULL_REQUEST = 1 << 19  # a write that long may have been cut from a longer one
-APPENDS, WRITES_BACK = 1, 2  # the hooks' detail of a write
+APPENDS, WRITES_BACK, DIRECT = 1, 2, 4  # the hooks' detail of a read or a write
 WRITEBACK_GATHER_SECONDS = 0.005
 
 
 @dataclass(slots=True)
 class OpenFile:
     file: File
+    pages: Pages
     flags: int
     pid: int  # of the opener
     opened_version: int | None  # until it is noted as that of the kernel's pages
+    changer: int = 0  # the thread behind the latest write
     flushed: bool = False  # so the program may have closed it
 
     @property
@@ -45,12 +51,20 @@ class OpenFile:
 
 class Contents:
     def __init__(
-        self, files: Files, caches: Caches, views: Views, nursery: trio.Nursery, *, sync: bool
+        self,
+        files: Files,
+        caches: Caches,
+        views: Views,
+        lockers: Lockers,
+        nursery: trio.Nursery,
+        *,
+        sync: bool,
     ) -> None:
         self._sync = sync  # the mount's option
         self._files = files
         self._caches = caches
         self._views = views
+        self._lockers = lockers
         self._nursery = nursery
         self._open: dict[int, OpenFile] = {}
         self._open_views: dict[int, OpenView] = {}
@@ -66,31 +80,50 @@ class Contents:
         """If so, the process has yet to close the file, which commits it and reports any loss."""
         return (ino, pid) in self._writing
 
+    @contextlib.asynccontextmanager
+    async def changing(self, fh: int, pid: int) -> AsyncIterator[Pages]:
+        """Around a change of a file's content that is not a write."""
+        opened = self._open[fh]
+        opened.changer = pid
+        await opened.pages.begin_write(pid, cached=False)
+        try:
+            yield opened.pages
+        finally:
+            opened.pages.end_write(pid)
+
+    async def before_unlocking(self, file: File, owner: int, flock: bool, pid: int) -> None:
+        """What an exclusive lock guards may lie in its holder's mappings."""
+        if file.holds_exclusive(owner, flock):
+            mappable = {each.file.ino for each in self._open.values() if each.flags & os.O_RDWR}
+            await self._lockers.write_back_mappings(pid, mappable)
+
     @handler
     async def open(self, ino: int, flags: int, context: RequestContext) -> FileInfo:
         read, write, truncate = _wants(flags)
         caller = writer_of(context) if write or truncate else caller_of(context)
         if write or truncate:
             require_real(ino)
+        if truncate:
+            await self._lockers.admit(context.pid)
         if is_virtual(ino):
             fh = next(self._numbers)
             self._open_views[fh] = await self._views.open(caller, ino)
             return FileInfo(fh, direct_io=True, keep_cache=False)
         request = Open(caller, ino, read, write, truncate, execute=bool(flags & FMODE_EXEC))
-        try:
-            file = await self._files.open(request)
-        except SectorError:  # on ESTALE the kernel looks the name up again
+        if not truncate:
+            return self._register(await self._open_file(request), flags, context.pid)
+        with self._caches.replying(ino, context.pid, Kind.CHANGE) as reply:
+            info = self._register(await self._open_file(request), flags, context.pid)
             self._caches.attr_changed(ino)
-            raise
-        if truncate:
-            self._caches.attr_changed(ino)
-        return self._register(file, flags, context.pid)
+            self._caches.pages(ino).tell(0, context.pid, reply, Kind.CHANGE)
+            return info
 
     @handler
     async def create(
         self, parent: int, name: bytes, mode: int, flags: int, context: RequestContext
     ) -> tuple[FileInfo, EntryAttributes]:
         require_real(parent)
+        await self._lockers.admit(context.pid)
         exclusive = bool(flags & os.O_EXCL)
         caller = writer_of(context, context.umask) if parent == JOBS_INO else caller_of(context)
         request = Create(caller, parent, name, mode, *_wants(flags), exclusive)
@@ -101,47 +134,50 @@ class Contents:
 
     @handler
     async def read(self, fh: int, position: int, size: int) -> Data:
-        direct = _hooks.detail()
+        direct, pid = bool(_hooks.detail()), _hooks.pid()
         if view := self._open_views.get(fh):
             return await view.read(position, size)
         opened = self._open[fh]
         self._note_version(opened)
-        self._caches.note_pages(opened.file.ino)
-        began = trio.current_time()
-        data = await opened.file.read(position, size)
-        if len(data) < size and not direct:
-            await self._caches.check_short_read(opened.file.ino, position + len(data), began)
-        return data
+        return await opened.pages.read(opened.file, position, size, pid, direct=direct)
 
     @handler
     async def write(self, fh: int, position: int, data: bytes) -> int:
-        kind = _hooks.detail()
+        how, pid = _hooks.detail(), _hooks.pid()
         opened = self._open[fh]
-        file = opened.file
-        if not opened.is_direct:
-            self._caches.note_pages(file.ino)
-        if kind != APPENDS:
-            await file.write(position, data)
-        elif opened.is_direct:
-            await file.write(None, data, continues=len(data) >= FULL_REQUEST)
-        else:
-            # If its end was stale, the kernel drops the pages when it next learns the size.
-            await file.write(None, data, continues=(position + len(data)) % mmap.PAGESIZE == 0)
-        # After any other write, the kernel sends the fsync.
-        if opened.is_direct and (self._sync or opened.flags & os.O_DSYNC):
-            await file.sync()
-        elif kind == WRITES_BACK and opened.flushed:  # no close will follow the unmapping
-            await trio.sleep(WRITEBACK_GATHER_SECONDS)
-            await file.flush()
+        if how == WRITES_BACK:
+            await self._write_back(opened, position, data)
+            return len(data)
+        file, pages, end = opened.file, opened.pages, position + len(data)
+        cached = not (opened.is_direct or how & DIRECT)
+        opened.changer = pid
+        await pages.begin_write(pid, cached=cached)
+        try:
+            if how & APPENDS:
+                await file.write(None, data, goes_on=watch_append(pid, end, len(data)))
+            else:
+                await file.write(position, data)
+            if cached:
+                misplaced = bool(how & APPENDS) and file.size != end
+                await pages.wrote_through(position, end, misplaced=misplaced)
+            else:
+                await pages.wrote_around(None if how & APPENDS else position, end, file.size)
+            # After any other write, the kernel sends the fsync.
+            if opened.is_direct and (self._sync or opened.flags & os.O_DSYNC):
+                await file.sync()
+        finally:
+            pages.end_write(pid)
         return len(data)
 
     @handler
     async def flush(self, fh: int) -> None:
-        lock_owner = _hooks.detail()
+        lock_owner, pid = _hooks.detail(), _hooks.pid()
         if opened := self._open.get(fh):
             self._writing.discard((opened.file.ino, opened.pid))
+            opened.pages.sizes.heard_from(pid)
             opened.flushed = True
             try:
+                await self.before_unlocking(opened.file, lock_owner, False, pid)
                 await opened.file.flush()
             finally:
                 self._caches.report_commits(opened.file.ino)
@@ -163,26 +199,46 @@ class Contents:
             self._writing.discard((opened.file.ino, opened.pid))
             self._note_version(opened)
             file = opened.file
+            file.before_change = None  # it refers to `opened`, which refers to the file
         if file:
             file.closing = True
-            self._nursery.start_soon(self._close, file)
+            self._nursery.start_soon(self._close, file, view is None)
 
-    async def _close(self, file: File) -> None:
+    async def _open_file(self, request: Open) -> File:
+        try:
+            return await self._files.open(request)
+        except SectorError:  # on ESTALE the kernel looks the name up again
+            self._caches.attr_changed(request.ino)
+            raise
+
+    async def _write_back(self, opened: OpenFile, position: int, data: bytes) -> None:
+        opened.changer = opened.pid
+        await opened.file.write(position, data)
+        # No close will follow the unmapping. But an unlock commits all its pages at once.
+        if opened.flushed and not opened.pages.writing_back:
+            await trio.sleep(WRITEBACK_GATHER_SECONDS)
+            await opened.file.flush()
+
+    async def _close(self, file: File, is_cached: bool) -> None:
         try:
             await file.close(patient=True)
         except Exception as error:
             errno_for("release", error)
-        self._caches.closed(file.ino)
+        if is_cached:
+            self._caches.closed(file.ino)
 
     def _register(self, file: File, flags: int, pid: int) -> FileInfo:
         fh = next(self._numbers)
         attr = file.attr
-        opened = self._open[fh] = OpenFile(file, flags, pid, attr.version)
+        keep_cache = self._caches.opened(attr)
+        opened = OpenFile(file, self._caches.pages(file.ino), flags, pid, attr.version)
+        self._open[fh] = opened
+        opened.pages.sizes.heard_from(pid)
+        self._lockers.opened(file.ino, pid)
+        file.before_change = lambda: self._lockers.admit_write(opened.changer)
         if file.writable and pid:  # 0 stands for any process of another PID namespace
             self._writing.add((file.ino, pid))
-        return FileInfo(
-            fh, direct_io=opened.is_direct, keep_cache=self._caches.may_keep_pages(attr)
-        )
+        return FileInfo(fh, direct_io=opened.is_direct, keep_cache=keep_cache)
 
     def _note_version(self, opened: OpenFile) -> None:
         """The kernel drops older pages only after our answer to the open, so not before now."""

@@ -18,6 +18,7 @@ from sectorfs.mount.extras import Extras
 from sectorfs.mount.folders import Folders
 from sectorfs.mount.handlers import gather
 from sectorfs.mount.listening import listen_eagerly
+from sectorfs.mount.lockers import Lockers
 from sectorfs.mount.metrics import of_mount
 from sectorfs.mount.namespace import Namespace
 from sectorfs.mount.options import kernel_options
@@ -67,21 +68,22 @@ async def run_mount(
                 caches = Caches(files, nursery)
                 account = files.client.welcome.account is not None
                 chosen = kernel_options(options, root=os.geteuid() == 0, account=account)
-                operations = _assemble(files, caches, nursery, sync="sync" in chosen)
+                lockers = Lockers(files, caches)
+                operations = _assemble(files, caches, lockers, nursery, sync="sync" in chosen)
                 with metrics.reporting(lambda: of_mount(files)):
-                    await _serve(operations, folder, chosen, files, caches, stop)
+                    await _serve(operations, folder, chosen, files, caches, lockers, stop)
 
 
 def _assemble(
-    files: Files, caches: Caches, nursery: trio.Nursery, *, sync: bool
+    files: Files, caches: Caches, lockers: Lockers, nursery: trio.Nursery, *, sync: bool
 ) -> pyfuse3.Operations:
     views = Views(files)
-    contents = Contents(files, caches, views, nursery, sync=sync)
+    contents = Contents(files, caches, views, lockers, nursery, sync=sync)
     extras = Extras(files, caches, contents, nursery)
     _hooks.attach(extras.submit, extras.interrupt)
     return gather(
         contents,
-        Namespace(files, caches, views, contents),
+        Namespace(files, caches, views, contents, lockers),
         Folders(files, caches, views),
         Xattrs(files, caches),
     )
@@ -93,6 +95,7 @@ async def _serve(
     options: set[str],
     files: Files,
     caches: Caches,
+    lockers: Lockers,
     stop: trio.Event,
 ) -> None:
     initialised = trio.Event()
@@ -100,6 +103,7 @@ async def _serve(
 
     async def announce() -> None:
         await initialised.wait()
+        nursery.start_soon(caches.notices.run)
         point.widen_read_ahead(str(device))
         notify_ready()
 
@@ -110,15 +114,15 @@ async def _serve(
 
     _attach(operations, folder, options)
     device = point.device_at(folder)
+    lockers.device = str(device)
     caches.start()
     try:
         async with open_background() as nursery:
             nursery.start_soon(answer_kernel)
             nursery.start_soon(announce)
             await stop.wait()
-            for finish in (caches.stop, files.settle):
-                with trio.move_on_after(STOP_SECONDS):
-                    await finish()
+            with trio.move_on_after(STOP_SECONDS):
+                await files.settle()
     finally:
         caches.detach()
         # After a lazy unmount, the folder may hold another mount by now.

@@ -37,6 +37,7 @@ class Extras:
     ) -> None:
         self._files = files
         self._caches = caches
+        self._contents = contents
         self._file = contents.file
         self._nursery = nursery
         self._interruptions: dict[int, trio.Event] = {}
@@ -75,6 +76,8 @@ class Extras:
         file = self._file(fh)
         # The kernel's name for an flock's owner is an address, which the next open may reuse.
         lock = _lock(kind, fh if flock else owner, start, length, pid, flock=flock)
+        if lock.kind is not LockKind.EXCLUSIVE:
+            await self._contents.before_unlocking(file, lock.owner, flock, pid)
         if not wait or lock.kind is LockKind.NONE:
             await file.lock(lock, FLOCK_GRACE_SECONDS if flock else 0.0)
         elif self._waiters >= MAX_LOCK_WAITERS:
@@ -85,24 +88,29 @@ class Extras:
                 await file.wait_for_lock(lock, self._interruptions[request])
             finally:
                 self._waiters -= 1
-        await self._caches.finish_dropping_pages(file.ino)
+        await self._caches.pages(file.ino).finish_dropping()
         _hooks.reply_error(request, 0)
 
-    async def fallocate(self, request: int, fh: int, mode: int, start: int, length: int) -> None:
+    async def fallocate(
+        self, request: int, fh: int, mode: int, start: int, length: int, pid: int
+    ) -> None:
         file = self._file(fh)
         end = start + length
         grows = not mode & KEEP_SIZE
         if mode & ~(KEEP_SIZE | PUNCH_HOLE | ZERO_RANGE):
             raise SectorError(errno.EOPNOTSUPP)
-        if mode & (PUNCH_HOLE | ZERO_RANGE):
-            await file.punch(start, end, grow=grows)
-        else:
+        if not mode & (PUNCH_HOLE | ZERO_RANGE):
             # Every write takes new space, so none can be set aside; but what cannot fit is refused.
             space = await self._files.client.call(GetSpace())
             if length - file.attr.allocated > space.free:
                 raise SectorError(errno.ENOSPC)
-            if grows:
+        async with self._contents.changing(fh, pid) as pages:
+            if mode & (PUNCH_HOLE | ZERO_RANGE):
+                await file.punch(start, end, grow=grows)
+            elif grows:
                 await file.grow(end)
+            if grows:
+                await pages.extended(end, end)
         _hooks.reply_error(request, 0)
 
     async def lseek(self, request: int, fh: int, position: int, whence: int) -> None:
@@ -112,15 +120,27 @@ class Extras:
         _hooks.reply_offset(request, found)
 
     async def copy_file_range(
-        self, request: int, source_fh: int, start: int, target_fh: int, position: int, size: int
+        self,
+        request: int,
+        source_fh: int,
+        start: int,
+        target_fh: int,
+        position: int,
+        size: int,
+        pid: int,
     ) -> None:
         source, target = self._file(source_fh), self._file(target_fh)
         size = min(size, LONGEST_COPY)
         copied = 0
-        while copied < size and (
-            count := await target.clone(source, start + copied, position + copied, size - copied)
-        ):
-            copied += count
+        async with self._contents.changing(target_fh, pid) as pages:
+            while count := await target.clone(
+                source, start + copied, position + copied, size - copied
+            ):
+                copied += count
+                if copied == size:
+                    break
+            if copied:
+                await pages.extended(position, position + copied)
         _hooks.reply_count(request, copied)
 
     async def _answer(self, operation: str, request: int, arguments: tuple[int, ...]) -> None:

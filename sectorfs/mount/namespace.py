@@ -13,7 +13,9 @@ from sectorfs.mount.caches import NO_ENTRY, Caches, require_real, to_kernel
 from sectorfs.mount.callers import caller_of, writer_of
 from sectorfs.mount.contents import Contents
 from sectorfs.mount.handlers import handler
+from sectorfs.mount.lockers import Lockers
 from sectorfs.mount.lookups import Lookups
+from sectorfs.mount.sizes import Kind
 from sectorfs.mount.views import Views, is_virtual
 from sectorfs.protocol.filling import MakeFolder
 from sectorfs.protocol.namespace import (
@@ -35,7 +37,9 @@ TIME_RANGE = (1 << 63) - 1  # nanoseconds each side of 1970
 
 
 class Namespace:
-    def __init__(self, files: Files, caches: Caches, views: Views, contents: Contents) -> None:
+    def __init__(
+        self, files: Files, caches: Caches, views: Views, contents: Contents, lockers: Lockers
+    ) -> None:
         self._files = files
         self._call = files.client.call
         self._caches = caches
@@ -43,6 +47,7 @@ class Namespace:
         self._lookups = Lookups(files.client, caches.answers)
         self._views = views
         self._contents = contents
+        self._admit = lockers.admit
 
     @handler
     async def lookup(self, parent: int, name: bytes, context: RequestContext) -> EntryAttributes:
@@ -51,7 +56,7 @@ class Namespace:
         if self._files.filling.is_absent(parent, name):
             return NO_ENTRY
         answer = await self._lookups.find(caller_of(context), (parent, name))
-        return self._caches.tell_entry((parent, name), answer)
+        return self._caches.tell_entry((parent, name), answer, context.pid)
 
     @handler
     async def forget(self, counts: Sequence[tuple[int, int]]) -> None:
@@ -65,7 +70,7 @@ class Namespace:
     async def getattr(self, ino: int, context: RequestContext) -> EntryAttributes:
         if is_virtual(ino):
             return to_kernel(await self._views.attr(caller_of(context), ino))
-        return self._caches.tell_attr(await self._caches.attr(caller_of(context), ino))
+        return await self._caches.tell_current_attr(caller_of(context), ino, context.pid)
 
     @handler
     async def setattr(
@@ -78,6 +83,7 @@ class Namespace:
     ) -> EntryAttributes:
         times_given = bool(_hooks.detail())
         require_real(ino)
+        await self._admit(context.pid)
         # A truncation comes with the present time, which the master sets in any case.
         sets_mtime = fields.update_mtime and (times_given or not fields.update_size)
         request = SetAttr(
@@ -93,10 +99,14 @@ class Namespace:
             times_are_now=(sets_mtime or fields.update_atime) and not times_given,
         )
         if self._contents.is_writing(ino, context.pid) and self._files.amend(request):
-            return self._caches.tell_attr(await self._caches.attr(request.caller, ino))
+            return self._caches.tell_attr(await self._caches.attr(request.caller, ino), context.pid)
         asked = trio.current_time()
         try:
-            return self._caches.tell_attr(Answer(await self._files.set_attr(request), asked))
+            with self._caches.replying(ino, context.pid, Kind.CHANGE) as reply:
+                attr = await self._files.set_attr(request)
+                if fields.update_size:
+                    await self._caches.extended(attr)
+                return self._caches.tell_attr(Answer(attr, asked), context.pid, reply)
         finally:
             self._answers.changed(ino, trio.current_time())
 
@@ -122,6 +132,7 @@ class Namespace:
     async def mknod(
         self, parent: int, name: bytes, mode: int, rdev: int, context: RequestContext
     ) -> EntryAttributes:
+        await self._admit(context.pid)
         return await self._make(MakeNode(caller_of(context), parent, name, mode, rdev))
 
     @handler
@@ -129,6 +140,7 @@ class Namespace:
         self, parent: int, name: bytes, mode: int, context: RequestContext
     ) -> EntryAttributes:
         require_real(parent)
+        await self._admit(context.pid)
         asked = trio.current_time()
         request = MakeFolder(caller_of(context), parent, name, mode)
         attr = await self._files.filling.make_folder(request)
@@ -138,6 +150,7 @@ class Namespace:
     async def symlink(
         self, parent: int, name: bytes, target: bytes, context: RequestContext
     ) -> EntryAttributes:
+        await self._admit(context.pid)
         mode = stat.S_IFLNK | 0o777
         return await self._make(MakeNode(caller_of(context), parent, name, mode, target=target))
 
@@ -146,6 +159,7 @@ class Namespace:
         self, ino: int, parent: int, name: bytes, context: RequestContext
     ) -> EntryAttributes:
         require_real(ino, parent)
+        await self._admit(context.pid)
         await self._files.commit_rights(ino)
         asked = trio.current_time()
         try:
@@ -157,10 +171,12 @@ class Namespace:
 
     @handler
     async def unlink(self, parent: int, name: bytes, context: RequestContext) -> None:
+        await self._admit(context.pid)
         await self._remove(Remove(caller_of(context), parent, name))
 
     @handler
     async def rmdir(self, parent: int, name: bytes, context: RequestContext) -> None:
+        await self._admit(context.pid)
         await self._remove(Remove(caller_of(context), parent, name, folder=True))
 
     @handler
@@ -174,6 +190,7 @@ class Namespace:
         context: RequestContext,
     ) -> None:
         require_real(parent, new_parent)
+        await self._admit(context.pid)
         old, new = (parent, name), (new_parent, new_name)
         inos = [self._answers.ino_of(old), self._answers.ino_of(new)]
         # As on ext4, a crash must not leave an empty file in the place of a whole one.

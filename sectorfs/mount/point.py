@@ -94,7 +94,7 @@ def _answers(folder: Path, seconds: float) -> bool:
 
 
 def _clear(folder: Path, device: str) -> None:
-    # A mount that was killed inside a notice to the kernel cannot exit until it is aborted.
+    # Programs would go on waiting for a mount that is frozen, or whose notifier died with it.
     with contextlib.suppress(OSError):
         Path("/sys/fs/fuse/connections", device.partition(":")[2], "abort").write_text("1")
     command = ["umount", "-cfl"] if os.geteuid() == 0 else ["fusermount3", "-uz"]

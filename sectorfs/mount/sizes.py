@@ -1,54 +1,173 @@
-"""Keeping a read true to its file's size while another mount changes that. No I/O, and no clock.
+"""What the kernel may take an open file's size to be. No I/O, and no clock.
 
-The kernel learns a size from attributes, or from a short answer to a read. It ignores either if a
-notice about the inode comes before it has taken that in. The program's read then ends at the old
-size, and if that is too large, is filled up with zeros. So notices are held back for a moment after
-attributes; and a read that is shorter than the kernel expects is refused, which has the kernel
-repeat it while notices are held back.
+The kernel fills a page with zeros from where our answer to a read ends, and shows a reader all of a
+page that lies within its idea of the size. So that size must never pass those zeros:
+
+- It grows with the attributes that we tell, and with each write. The kernel drops pages only
+  afterwards, if at all. So no larger size is told, and no write past the zeros is answered, until
+  we have had that page dropped.
+- It shrinks with attributes, or with a short answer to a read. The kernel ignores either if a
+  notice or a write has come between its asking and its caller's waking. So those wait for the
+  caller. And a read that is shorter than the kernel may expect is refused, since it is not known
+  when the kernel asked: the kernel then asks again, while nothing else is let through.
 """
 
 import math
+from dataclasses import dataclass
+from enum import Enum, auto
 
-from sectorfs.mount.answers import Recent
+REPEATING_SECONDS = 0.4  # for the kernel to repeat a read
+WAKING_SECONDS = 0.7  # the longest that a caller is taken to need for waking
 
-WAKING_SECONDS = 0.005  # for a caller to take in its answer
-REPEATING_SECONDS = 0.4  # for the kernel to repeat a read, and for us to answer it
-SHRINKING_SECONDS = 0.1  # for the kernel to take in that answer
-MEMORY_SECONDS = 2.0  # a read begins within a second of the kernel's asking for the size
+
+class Kind(Enum):
+    ATTRIBUTES = auto()
+    SHORT_READ = auto()
+    CHANGE = auto()  # to a truncation or a setattr, which the kernel never ignores
+
+
+@dataclass(eq=False, slots=True)
+class Reply:
+    """One that gives the kernel a size, from its request until its caller has woken."""
+
+    pid: int
+    kind: Kind
+    disturbances: int  # before its request
+    limit: float  # where the zeros began then
+    size: int = 0  # raised by any larger size that is told after it
+    sent: float = math.inf
+    runtime: int | None = None  # the caller's, when it was first found not to be asleep
+
+
+@dataclass(eq=False, slots=True)
+class Drop:
+    zeros_from: float = math.inf  # among the pages that were read since it began
 
 
 class Sizes:
-    def __init__(self) -> None:
-        self._told: Recent[int, int] = Recent(MEMORY_SECONDS)
-        self._refused: Recent[int, float] = Recent(MEMORY_SECONDS)
-        self._repeating: Recent[int, bool] = Recent(MEMORY_SECONDS)
-        self._quiet: Recent[int, float] = Recent(REPEATING_SECONDS)
+    def __init__(self, ceiling: int, zeros_from: float = math.inf) -> None:
+        self.ceiling = ceiling  # the kernel's size is no larger
+        self.zeros_from = zeros_from  # no cached page is filled up from an earlier position
+        self.replies: list[Reply] = []
+        self._known = -1  # the kernel's size, if that is certain
+        self._earlier_ceiling = 0  # before attributes lowered it, which may have been ignored
+        self._disturbances = 0  # notices and writes
+        self._drops: list[Drop] = []
+        self._refused: list[range] = []  # since the last disturbance
+        self._told_since_refusal = 0
+        self._repeaters: dict[int, float] = {}  # by pid, until when each is waited for
 
-    def told(self, ino: int, size: int, now: float, *, is_open: bool) -> None:
-        self._told.put(ino, size, now)
-        if is_open:
-            self._hold_notices(ino, now + WAKING_SECONDS, now)
+    def heard_from(self, pid: int, *, reading: bool = False) -> None:
+        """A thread that makes a request has taken in its earlier replies."""
+        if pid and self.replies:
+            for reply in [one for one in self.replies if one.pid == pid and one.sent < math.inf]:
+                self.taken(reply)
+        if not reading:
+            self._repeaters.pop(pid, None)
 
-    def latest(self, now: float) -> dict[int, int]:
-        """Where to note the sizes of many files that are not open."""
-        return self._told.latest(now)
+    def begin(self, pid: int, kind: Kind, now: float) -> Reply:
+        self.heard_from(pid)
+        for old in [one for one in self.replies if now > one.sent + WAKING_SECONDS]:
+            self.taken(old)
+        self.replies.append(reply := Reply(pid, kind, self._disturbances, self.zeros_from))
+        return reply
 
-    def must_refuse(self, ino: int, end: int, began: float, now: float) -> bool:
-        """For a read that found the file to end at `end`. The kernel repeats it only once."""
-        overlaps_refusal = began <= self._refused.get(ino, -math.inf)
-        if end >= self._told.get(ino, 0) and not overlaps_refusal:
-            if self._repeating.get(ino, False):
-                self._repeating.put(ino, False, now)
-                self._quiet.put(ino, now + SHRINKING_SECONDS, now)
+    def tell(self, reply: Reply, size: int, now: float) -> int:
+        """Returns the size that may be told. If a drop has overtaken the request, the kernel will
+        keep its size, and the caller must not be shown a larger one to map."""
+        limit = reply.limit if reply.kind is Kind.ATTRIBUTES else math.inf
+        size = int(min(size, self.zeros_from, limit))
+        if size == self._known == self.ceiling:
+            self.replies.remove(reply)
+            return size
+        self._raise_ceiling(size)
+        self._told_since_refusal = max(self._told_since_refusal, size)
+        self._known = -1
+        reply.size, reply.sent = size, now
+        return size
+
+    def abandon(self, reply: Reply) -> None:
+        if reply.sent == math.inf and reply in self.replies:
+            self.replies.remove(reply)
+
+    def taken(self, reply: Reply) -> None:
+        self.replies.remove(reply)
+        if reply.kind is Kind.CHANGE or reply.disturbances == self._disturbances:
+            may_be_ignored = reply.kind is Kind.ATTRIBUTES
+            self._earlier_ceiling = may_be_ignored * max(self._earlier_ceiling, self.ceiling)
+            self.ceiling = min(self.ceiling, reply.size)
+            if reply.kind is not Kind.SHORT_READ and all(r.sent == math.inf for r in self.replies):
+                self._known = self.ceiling
+
+    def doubt(self, reply: Reply) -> None:
+        """A notice is on its way, and may reach the kernel after the request."""
+        reply.disturbances = -1
+
+    def disturbed(self) -> None:
+        self._disturbances += 1
+        self._refused.clear()
+
+    def expect_growth(self, end: int) -> None:
+        if end > self.ceiling:
+            self._known = -1
+        self._raise_ceiling(end)
+
+    def grown(self, end: int) -> None:
+        """This mount has made the file at least that long, and the cached zeros are true to it."""
+        self._raise_ceiling(end)
+        self.zeros_from = max(self.zeros_from, end)
+        for drop in self._drops:
+            drop.zeros_from = max(drop.zeros_from, end)
+
+    def begin_drop(self) -> Drop:
+        """Of all pages from `zeros_from` on, at least."""
+        self._drops.append(drop := Drop())
+        return drop
+
+    def end_drop(self, drop: Drop) -> None:
+        self._drops.remove(drop)
+        self.zeros_from = max(self.zeros_from, drop.zeros_from)
+
+    def asked_for(self, start: int) -> None:
+        """The kernel reads no page that lies beyond its size."""
+        if self.ceiling <= start < self._earlier_ceiling:
+            self.expect_growth(self._earlier_ceiling)
+
+    def read_ended(self, end: int) -> None:
+        self.zeros_from = min(self.zeros_from, end)
+        for drop in self._drops:
+            drop.zeros_from = min(drop.zeros_from, end)
+
+    def is_repeat(self, start: int, end: int) -> bool:
+        """A refused read had its pages locked, so this one was asked for after the refusal."""
+        return any(start < each.stop and each.start < end for each in self._refused)
+
+    def may_shrink(self, pid: int, start: int, stop: int, end: int, now: float) -> bool:
+        """Whether a read of `start` to `stop` may be answered, though it ends before `ceiling`."""
+        if not self.is_repeat(start, stop) or self._told_since_refusal > end:
             return False
-        self._told.put(ino, 0, now)
-        self._refused.put(ino, now, now)
-        self._repeating.put(ino, True, now)
-        self._hold_notices(ino, now + REPEATING_SECONDS, now)
+        reply = self.begin(pid, Kind.SHORT_READ, now)
+        reply.size, reply.sent = end, now
+        self._told_since_refusal = end
+        self._known = -1
         return True
 
-    def quiet_until(self, ino: int) -> float:
-        return self._quiet.get(ino, -math.inf)
+    def expect_repeat(self, pid: int, now: float) -> None:
+        self._repeaters[pid] = now + REPEATING_SECONDS
 
-    def _hold_notices(self, ino: int, until: float, now: float) -> None:
-        self._quiet.put(ino, max(until, self.quiet_until(ino)), now)
+    def refused(self, start: int, stop: int, end: int) -> None:
+        if self._told_since_refusal > end:
+            self._refused.clear()
+        if not self._refused:
+            self._told_since_refusal = 0
+        self._refused.append(range(start, stop))
+
+    def awaits_repeat(self, now: float) -> bool:
+        if self._repeaters and now >= max(self._repeaters.values()):
+            self._repeaters.clear()
+        return bool(self._repeaters)
+
+    def _raise_ceiling(self, size: int) -> None:
+        self.ceiling = max(self.ceiling, size)
+        for reply in self.replies:
+            reply.size = max(reply.size, size)

@@ -1,25 +1,72 @@
-from sectorfs.mount.sizes import Sizes
+from sectorfs.mount.sizes import Kind, Sizes
 
-INO = 7
-
-
-def test_a_read_that_ends_where_the_kernel_expects_is_answered():
-    sizes = Sizes()
-    sizes.told(INO, 300, now=0, is_open=False)
-    assert not sizes.must_refuse(INO, 300, began=1, now=1)
-    assert sizes.quiet_until(INO) < 0
+READER, OTHER = 7, 8
 
 
-def test_reads_that_meet_a_truncation_are_refused_but_not_their_repeats():
-    sizes = Sizes()
-    sizes.told(INO, 9000, now=0, is_open=False)
-    assert sizes.must_refuse(INO, 300, began=1, now=2)
-    assert sizes.must_refuse(INO, 8192, began=1.5, now=2.1)
-    assert sizes.quiet_until(INO) > 2.1
-    assert not sizes.must_refuse(INO, 300, began=2.2, now=2.3)
+def tell(sizes, size, pid=OTHER):
+    return sizes.tell(sizes.begin(pid, Kind.ATTRIBUTES, now=0), size, now=0)
 
 
-def test_notices_wait_for_an_open_files_size_to_be_taken_in():
-    sizes = Sizes()
-    sizes.told(INO, 300, now=1, is_open=True)
-    assert 1 < sizes.quiet_until(INO) < 1.1
+def test_no_size_is_told_past_a_pages_zeros_until_that_page_is_dropped():
+    sizes = Sizes(300)
+    sizes.read_ended(300)
+    drop = sizes.begin_drop()
+    assert tell(sizes, 500) == 300
+    sizes.end_drop(drop)
+    assert tell(sizes, 500) == 500
+
+
+def test_a_page_that_is_read_during_a_drop_may_outlast_it():
+    sizes = Sizes(300, zeros_from=300)
+    drop = sizes.begin_drop()
+    sizes.read_ended(400)
+    sizes.end_drop(drop)
+    assert tell(sizes, 500) == 400
+
+
+def test_a_request_that_a_drop_has_overtaken_gets_the_size_that_the_kernel_keeps():
+    sizes = Sizes(300, zeros_from=300)
+    drop = sizes.begin_drop()
+    reply = sizes.begin(READER, Kind.ATTRIBUTES, now=0)
+    sizes.end_drop(drop)
+    assert sizes.tell(reply, 500, now=0) == 300
+
+
+def test_a_smaller_size_counts_once_its_caller_has_woken_undisturbed():
+    sizes = Sizes(9000)
+    tell(sizes, 300, READER)
+    sizes.disturbed()
+    sizes.heard_from(READER)
+    tell(sizes, 300, READER)
+    assert sizes.ceiling == 9000
+    sizes.heard_from(READER)
+    assert sizes.ceiling == 300
+
+
+def test_only_the_repeat_of_a_refused_read_may_shrink_the_file():
+    sizes = Sizes(9000)
+    assert not sizes.may_shrink(READER, 0, 8192, 300, now=0)
+    sizes.refused(0, 8192, 300)
+    assert not sizes.may_shrink(READER, 8192, 12288, 8192, now=0)
+    assert sizes.may_shrink(READER, 0, 4096, 300, now=0)
+    sizes.heard_from(READER)
+    assert sizes.ceiling == 300
+
+
+def test_a_repeat_is_refused_if_the_kernel_might_ignore_its_end():
+    for intervene in (Sizes.disturbed, lambda sizes: tell(sizes, 5000)):
+        sizes = Sizes(9000)
+        sizes.refused(0, 8192, 300)
+        intervene(sizes)
+        assert not sizes.may_shrink(READER, 0, 4096, 300, now=0)
+
+
+def test_a_repeat_is_awaited_until_its_reader_has_moved_on_or_time_is_up():
+    sizes = Sizes(9000)
+    sizes.expect_repeat(READER, now=0)
+    sizes.heard_from(READER, reading=True)
+    assert sizes.awaits_repeat(now=0.1)
+    sizes.heard_from(READER)
+    assert not sizes.awaits_repeat(now=0.1)
+    sizes.expect_repeat(READER, now=0)
+    assert not sizes.awaits_repeat(now=1)

@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import mmap
 import os
 import re
 import signal
@@ -97,30 +98,41 @@ def test_a_dead_mount_stays_in_the_way_until_a_master_answers(cluster, a):
         (cluster.mount / "misplaced").touch()
 
 
-@pytest.mark.needs_root
-def test_a_mount_that_is_killed_inside_a_notice_to_the_kernel_is_cleared(cluster, a, b):
+def test_a_mount_that_is_killed_inside_a_notice_to_the_kernel_blocks_nobody(cluster, a, b):
     def is_waiting(pid):
         threads = Path(f"/proc/{pid}/task").glob("*/wchan")
         return any(re.search("folio|page", thread.read_text()) for thread in threads)
 
     (b / "file").write_text("text")
-    stuck = psutil.Process(cluster.pid("mount"))
+    [notifier] = psutil.Process(cluster.pid("mount")).children()
     for slave in SLAVES:
         cluster.freeze(slave)
     with subprocess.Popen(["cat", a / "file"], stderr=subprocess.DEVNULL) as reader:
         try:
             wait_for(lambda: is_waiting(reader.pid), "the read to hold a page")
             (b / "file").chmod(0o600)
-            wait_for(lambda: is_waiting(stuck.pid), "the notice to wait for that page")
-            stuck.kill()
+            wait_for(lambda: is_waiting(notifier.pid), "the notice to wait for that page")
+            cluster.kill("mount")
         finally:
             for slave in SLAVES:
                 cluster.thaw(slave)
-        wait_for(lambda: not cluster.is_running("mount"), "the mount to count as dead")
-        cluster.up()
         assert reader.wait(60) == 1
+    with fails_with(errno.ENOTCONN, errno.ECONNABORTED):
+        os.listdir(a)
+    wait_for(lambda: not notifier.is_running() or notifier.status() == "zombie", "its exit")
+    cluster.up()
     assert (a / "file").read_text() == "text"
-    wait_for(lambda: not stuck.is_running() or stuck.num_threads() == 1, "the killed mount to exit")
+
+
+def test_a_mount_replaces_a_notifier_that_was_killed(cluster, a, b):
+    (b / "file").write_text("old")
+    with opened(a / "file", os.O_RDONLY) as file, mmap.mmap(file, 3, prot=mmap.PROT_READ) as mapped:
+        assert mapped[:] == b"old"
+        [notifier] = psutil.Process(cluster.pid("mount")).children()
+        notifier.kill()
+        with opened(b / "file") as other:
+            os.write(other, b"new")
+        wait_for(lambda: mapped[:] == b"new", "the page to be dropped")
 
 
 def test_a_mount_that_was_cut_off_commits_nothing_and_carries_on(cluster, a, b):

@@ -209,7 +209,7 @@ class Cluster(LocalCluster):
                 process.kill()
         for process in self._launched:
             process.kill()
-        # Before the wait, since a mount that was killed inside a notice exits only by force.
+        # A notifier that was killed inside a notice exits only by force.
         unmount = ["umount", "-cfl"] if os.geteuid() == 0 else ["fusermount3", "-uz"]
         for mount in psutil.disk_partitions(all=True):
             if Path(mount.mountpoint).is_relative_to(self.home):
