@@ -187,7 +187,12 @@ def test_real_slaves_are_written_to_foreseen_drained_and_forgotten_by_host():
         for path in paths:
             path.write_bytes(os.urandom(1000))
             assert holders(path) & {"slave-4", "slave-5"}
-        wait_for(is_sound, "the third copies")
+        cluster.kill("slave-4", "slave-5")
+        paths.append(cluster.mount / "meanwhile")
+        paths[-1].write_bytes(b"one host is left")
+        assert "all its copies on one host" in cluster.sector("status").stdout
+        cluster.up()
+        wait_for(is_sound, "the copies to be spread")
         assert all(holders(path) > {"slave-4", "slave-5"} for path in paths)
         for slave in ("slave-4", "slave-5"):
             blobs = cluster.folder / slave / "blobs"
