@@ -139,6 +139,11 @@ class Job:
         return self._info.stage.segment_size
 
     @property
+    def records(self) -> str:
+        """The spec's, or empty if it leaves that open."""
+        return self._info.stage.records
+
+    @property
     def patterns(self) -> list[str]:
         """The spec's `input` as it is written."""
         return self._info.patterns

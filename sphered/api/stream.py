@@ -50,6 +50,11 @@ class Stream:
     def size(self) -> int:
         return self._listed.size
 
+    @property
+    def has_indexes(self) -> bool:
+        """Whether any of its files has a FILE.idx."""
+        return self._listed.has_indexes
+
     @cached_property
     def parts(self) -> list[Part]:
         listed = list(self._listed.parts)

@@ -154,7 +154,8 @@ class DriverRun:
 
     def _describe(self, name: str) -> requests.Stream:
         parts = self._stream(name).parts
-        return requests.Stream(name, sum(part.size for part in parts), len(parts), _page(parts, 0))
+        size, indexed = sum(p.size for p in parts), any(p.index or p.index_fault for p in parts)
+        return requests.Stream(name, size, len(parts), _page(parts, 0), indexed)
 
     async def _describe_job(self, _: requests.DescribeJob) -> requests.JobInfo:
         job, spec = self._job, self._spec

@@ -25,6 +25,7 @@ class Stream(Message, frozen=True):
     size: int
     count: int
     parts: list[Part]  # the first MAX_PARTS_LISTED; ListParts gives the others
+    has_indexes: bool = False
 
 
 class JobInfo(Message, frozen=True):

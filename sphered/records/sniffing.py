@@ -124,6 +124,7 @@ def _is_prose(row: Row) -> bool:
 def _is_aligned_with_spaces(sample: Sample) -> bool:
     """Words are parted by spaces too, so there must be a column of numbers."""
     rows = [row.cells for row in sample.rows if row.filled and not is_comment(row)]
+    rows = [cells if cells[-1] else cells[:-1] for cells in rows]  # a line may end with spaces
     if len(rows) < 2 or rows[0] == [""] or len(rows[0]) < 2 or len(set(map(len, rows))) > 1:
         return False
     return any(all(map(is_number, column)) for column in zip(*rows[1:], strict=True))

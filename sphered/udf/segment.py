@@ -3,6 +3,7 @@
 import functools
 import itertools
 import os
+import re
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -19,6 +20,9 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 Kept = TypeVar("Kept")
+
+BLOCK = 4 << 20
+_NEWLINE = re.compile(rb"\n")
 
 
 class Segment:
@@ -43,6 +47,15 @@ class Segment:
     def cells(self) -> Iterator[list[str]]:
         """The rows of a CSV table as lists of text, without the header or blank lines."""
         return self._content.cells()
+
+    def blocks(self) -> Iterator[tuple[int, bytes]]:
+        """Its text in blocks of whole lines, a few megabytes each, with their offsets."""
+        data, start = self.data, 0
+        while start < len(data):
+            newline = _NEWLINE.search(data, start + BLOCK)
+            end = newline.end() if newline else len(data)
+            yield self.offset + start, bytes(data[start:end])
+            start = end
 
     def by_key(self) -> Iterator[tuple[bytes, Iterator[bytes]]]:
         """Each key in order, with the text after the tab in its records. Works at any size.

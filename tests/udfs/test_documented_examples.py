@@ -37,8 +37,9 @@ def test_the_examples_of_the_api_run(cluster, folder):
 def test_the_examples_of_the_applications_run(cluster, folder):
     fits = pytest.importorskip("astropy.io.fits")
     (folder / "sdss").mkdir()
+    wcs = {"CTYPE1": "RA---TAN", "CTYPE2": "DEC--TAN", "CDELT1": -1e-4, "CDELT2": 1e-4}
     for band in "gi":
-        image = fits.PrimaryHDU([[0.0] * 20] * 20, fits.Header({"FILTER": band}))
+        image = fits.PrimaryHDU([[0.0] * 20] * 20, fits.Header({"FILTER": band, **wcs}))
         image.writeto(folder / "sdss" / band)
     run_page("applications.md", cluster, folder)
     assert json.loads((folder / "tera" / "report.json").read_text())["records"] == 10_000

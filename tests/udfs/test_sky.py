@@ -1,4 +1,5 @@
 import csv
+import gzip
 import io
 import shutil
 
@@ -172,3 +173,10 @@ def test_a_job_names_the_image_that_has_no_wcs(apps, folder):
     fits.writeto(folder / "raw-g.fits", np.ones((20, 20)))
     reason = apps.refusal("sky", folder / "raw-g.fits", blue="g", red="i")
     assert "raw-g.fits' has no celestial WCS" in reason
+
+
+def test_plain_and_compressed_images_may_be_mixed(apps, folder):
+    (folder / "a.fits").write_bytes(field(100, 50, 60))
+    (folder / "b.fits.gz").write_bytes(gzip.compress(field(101, 51, 60)))
+    output = apps.run("sky", folder / "*.fits*", blue="i", red="z")
+    assert places(found_in(output)) == {(50, 60), (51, 60)}

@@ -69,7 +69,11 @@ def main(job: Job, blue: str, red: str, colour: float = 2.0, sigmas: float = 10.
     if blue.lower() == red.lower():
         raise BadInput("'blue' and 'red' must name two bands, such as 'g' and 'i'")
     buckets = min(MAX_BUCKETS, 1 + job.input.size // INPUT_PER_BUCKET)
-    fields = job.run(send_to_field, job.input, params={"bands": [blue, red]}, buckets=buckets)
+    # Plain and compressed files may be mixed, since the search unpacks its records itself.
+    records = job.records or ("" if job.input.has_indexes else "file")
+    fields = job.run(
+        send_to_field, job.input, params={"bands": [blue, red]}, records=records, buckets=buckets
+    )
     bands = {band for each in fields.results for band in each or ()}
     if not {blue.lower(), red.lower()} <= bands:
         raise BadInput(f"the input has the bands {sorted(bands)}, not both {blue!r} and {red!r}")
