@@ -2,7 +2,7 @@
 # What `contrib/run qemu` checks by default. It prepares here, and runs itself again in the guest.
 set -euo pipefail
 prepared=$PWD/build/qemu
-KERNEL_TESTS=(tests/mount/test_coherence.py tests/spe/test_objects.py tests/test_linux.py)
+KERNEL_TESTS=(tests/mount/test_{coherence,followers,held_names}.py tests/spe/test_objects.py)
 
 # The guest has no network, so pip will find in a folder what it would have downloaded.
 prepare() {
@@ -18,6 +18,9 @@ END
 
 # Every command of the README but the whole test suite. With `;` for `&&`, -e sees each failure.
 readme_commands() {
+    cat <<'END'
+trap 'echo "\$ $BASH_COMMAND" >&2' DEBUG
+END
     sed -n '/^```sh$/,/^```$/p' README.md | sed '/^```/d; \|^contrib/run test|d; s/ && /; /g'
 }
 
@@ -38,7 +41,7 @@ follow_readme() {
     cd $home/sector-sphere
     setpriv --reuid $id --regid $id --clear-groups --reset-env \
         env LANG=C.UTF-8 "PYTHON=$python" PIP_NO_INDEX=1 PIP_FIND_LINKS=/tmp/wheels \
-        bash -ev -o pipefail ../commands 2>&1 | tee /tmp/transcript | sed '/^20.* install /d'
+        bash -e -o pipefail ../commands 2>&1 | tee /tmp/transcript | sed -u '/^20.* install /d'
 
     echo "Looking for the demo's results, and each line that the README's job should print"
     grep -q '"records": 1000000' /tmp/transcript
