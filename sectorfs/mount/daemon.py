@@ -22,6 +22,7 @@ from sectorfs.mount.lockers import Lockers
 from sectorfs.mount.metrics import of_mount
 from sectorfs.mount.namespace import Namespace
 from sectorfs.mount.options import kernel_options
+from sectorfs.mount.stand_ins import StandIns
 from sectorfs.mount.views import Views
 from sectorfs.mount.xattrs import Xattrs
 from sectorfs.protocol.sessions import Invalidate
@@ -81,9 +82,11 @@ def _assemble(
     contents = Contents(files, caches, views, lockers, nursery, sync=sync)
     extras = Extras(files, caches, contents, nursery)
     _hooks.attach(extras.submit, extras.interrupt)
+    stand_ins = StandIns(files.client, caches)
     return gather(
+        stand_ins,
         contents,
-        Namespace(files, caches, views, contents, lockers),
+        Namespace(files, caches, views, contents, stand_ins, lockers),
         Folders(files, caches, views),
         Xattrs(files, caches),
     )

@@ -11,6 +11,7 @@ import pyfuse3
 
 from sectorfs import metrics
 from sectorfs.errors import SectorError
+from sectorfs.mount.stand_ins import STAND_IN_INOS, StandIns
 
 log = logging.getLogger(__name__)
 
@@ -52,10 +53,26 @@ def handler(
     return guarded
 
 
-def gather(*parts: object) -> pyfuse3.Operations:
+def gather(stand_ins: StandIns, *parts: object) -> pyfuse3.Operations:
     operations = pyfuse3.Operations()
     operations.supports_dot_lookup = False
     for part in parts:
         for name, method in inspect.getmembers(part, lambda each: hasattr(each, "is_handler")):
-            setattr(operations, name, method)
+            names_an_inode = "context" in inspect.signature(method).parameters and name != "statfs"
+            setattr(
+                operations, name, _unless_stand_in(stand_ins, method) if names_an_inode else method
+            )
     return operations
+
+
+def _unless_stand_in(
+    stand_ins: StandIns, method: Callable[..., Awaitable[Result]]
+) -> Callable[..., Awaitable[Result]]:
+    """For a handler whose first argument is an inode, and whose last is the request's context."""
+
+    def choose(ino: int, *arguments: Any) -> Awaitable[Result]:
+        if ino in STAND_IN_INOS:
+            return stand_ins.refuse(ino, arguments[-1].pid)
+        return method(ino, *arguments)
+
+    return choose

@@ -15,7 +15,9 @@ from sectorfs.mount.contents import Contents
 from sectorfs.mount.handlers import handler
 from sectorfs.mount.lockers import Lockers
 from sectorfs.mount.lookups import Lookups
+from sectorfs.mount.moves import Moves
 from sectorfs.mount.sizes import Kind
+from sectorfs.mount.stand_ins import StandIns
 from sectorfs.mount.views import Views, is_virtual
 from sectorfs.protocol.filling import MakeFolder
 from sectorfs.protocol.namespace import (
@@ -38,7 +40,13 @@ TIME_RANGE = (1 << 63) - 1  # nanoseconds each side of 1970
 
 class Namespace:
     def __init__(
-        self, files: Files, caches: Caches, views: Views, contents: Contents, lockers: Lockers
+        self,
+        files: Files,
+        caches: Caches,
+        views: Views,
+        contents: Contents,
+        stand_ins: StandIns,
+        lockers: Lockers,
     ) -> None:
         self._files = files
         self._call = files.client.call
@@ -47,6 +55,8 @@ class Namespace:
         self._lookups = Lookups(files.client, caches.answers)
         self._views = views
         self._contents = contents
+        self._moves = Moves(files, caches)
+        self._stand_ins = stand_ins
         self._admit = lockers.admit
 
     @handler
@@ -55,8 +65,12 @@ class Namespace:
             return to_kernel(await self._views.lookup(caller_of(context), parent, name))
         if self._files.filling.is_absent(parent, name):
             return NO_ENTRY
-        answer = await self._lookups.find(caller_of(context), (parent, name))
-        return self._caches.tell_entry((parent, name), answer, context.pid)
+        caller, entry, arrived = caller_of(context), (parent, name), self._caches.held.moment
+        answer = await self._lookups.find(caller, entry)
+        stand_in = await self._stand_ins.choose(caller, context.pid, entry, answer.attr, arrived)
+        if stand_in:
+            return to_kernel(stand_in)
+        return self._caches.tell_entry(entry, answer, context.pid)
 
     @handler
     async def forget(self, counts: Sequence[tuple[int, int]]) -> None:
@@ -65,6 +79,7 @@ class Namespace:
                 self._views.forget(ino, count)
             else:
                 self._caches.forgotten(ino)
+                self._stand_ins.forget(ino)
 
     @handler
     async def getattr(self, ino: int, context: RequestContext) -> EntryAttributes:
@@ -172,12 +187,12 @@ class Namespace:
     @handler
     async def unlink(self, parent: int, name: bytes, context: RequestContext) -> None:
         await self._admit(context.pid)
-        await self._remove(Remove(caller_of(context), parent, name))
+        await self._moves.remove(Remove(caller_of(context), parent, name))
 
     @handler
     async def rmdir(self, parent: int, name: bytes, context: RequestContext) -> None:
         await self._admit(context.pid)
-        await self._remove(Remove(caller_of(context), parent, name, folder=True))
+        await self._moves.remove(Remove(caller_of(context), parent, name, folder=True))
 
     @handler
     async def rename(
@@ -189,16 +204,10 @@ class Namespace:
         flags: int,
         context: RequestContext,
     ) -> None:
-        require_real(parent, new_parent)
         await self._admit(context.pid)
-        old, new = (parent, name), (new_parent, new_name)
-        inos = [self._answers.ino_of(old), self._answers.ino_of(new)]
-        # As on ext4, a crash must not leave an empty file in the place of a whole one.
-        await self._files.commit(inos[0], whole=bool(inos[1]))
-        try:
-            await self._call(Rename(writer_of(context), *old, *new, flags))
-        finally:
-            self._answers.moved_here([old, new], inos, trio.current_time())
+        await self._moves.rename(
+            Rename(writer_of(context), parent, name, new_parent, new_name, flags)
+        )
 
     @handler
     async def statfs(self, context: RequestContext) -> StatvfsData:
@@ -217,15 +226,6 @@ class Namespace:
         asked = trio.current_time()
         answer = Answer(await self._call(request), asked)
         return self._caches.tell_new_entry((request.parent, request.name), answer)
-
-    async def _remove(self, request: Remove) -> None:
-        require_real(request.parent)
-        name = (request.parent, request.name)
-        ino = self._answers.ino_of(name)
-        try:
-            await self._call(request)
-        finally:
-            self._answers.moved_here([name], [ino], trio.current_time())
 
 
 def _storable(time: int) -> int:
