@@ -90,19 +90,26 @@ def _hint(text: str, error: ValueError) -> str:
         return ". Save it as UTF-8, not UTF-16"
     if isinstance(error, tomllib.TOMLDecodeError) and text.lstrip().startswith("{"):
         return ". The name of a spec in JSON ends in .json"
+    # What stands in a comment or a whole string is not the cause.
+    text = _STRING_OR_COMMENT.sub(_unless_whole, text)
     if re.search("[\u2018\u2019\u201c\u201d]", text):
         return ". It has curly quotes: type straight ones"
     if "\xa0" in text:
         return ". It has no-break spaces: type plain ones"
     if text.lstrip().startswith("```"):
         return ". Remove the ``` lines around it"
-    if isinstance(error, json.JSONDecodeError) and re.search(r"^ *+(//|#)|,\s*+[]}]", text, re.M):
+    if isinstance(error, json.JSONDecodeError) and re.search(r"^ *+//|#|,\s*+[]}]", text, re.M):
         return ". JSON allows no comments, and no comma after the last item"
     if isinstance(error, tomllib.TOMLDecodeError) and "Unescaped" in str(error):
         return ". Put text that has backslashes between ''' and '''"
     if isinstance(error, tomllib.TOMLDecodeError) and "Invalid value" in str(error):
         return '. Text goes in quotes, such as segment_size = "16M"'
     return ""
+
+
+def _unless_whole(found: re.Match[str]) -> str:
+    first, rest = found[0][0], found[0][1:]
+    return first if first == "#" or rest.endswith(first) else found[0]
 
 
 def _check_nesting(text: str) -> None:

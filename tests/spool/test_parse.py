@@ -68,6 +68,8 @@ def test_stages_inherit_limits_and_files_and_the_first_gets_records():
         ('input = "a"\ncommand = "b"\n[params]\noutput = "c"', r"under \[params\]"),
         (PATHS + "command = cat", r"line 3.*Text goes in quotes"),
         (PATHS + "command = \u201ccat\u201d", "curly quotes"),
+        (PATHS + 'command = "cat\u201d', "curly quotes"),
+        (PATHS + "# Ana\u2019s\nname = '\xa0'\ncommand = cat", "Text goes in quotes"),
         (PATHS + r'command = "grep \d"', "backslashes"),
         ('{"input": "a"}', "ends in .json"),
         (CLEAN.encode("utf-16"), "save it as UTF-8"),
