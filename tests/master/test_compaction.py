@@ -5,6 +5,7 @@ import random
 import pytest
 
 from tests.support.cluster import Cluster
+from tests.support.files import copy_file_range
 from tests.support.waiting import wait_for
 
 
@@ -50,7 +51,7 @@ def test_logs_databases_and_remnants_shrink_with_no_change_that_a_user_could_see
         open(cluster.mount / "original", "rb") as whole,
         open(cluster.mount / "clone", "wb") as part,
     ):
-        os.copy_file_range(whole.fileno(), part.fileno(), 100_000)
+        copy_file_range(whole.fileno(), part.fileno(), 100_000)
     (cluster.mount / "original").unlink()
     expected |= {"truncated": large[:1000], "clone": large[:100_000]}
 

@@ -7,7 +7,7 @@ import stat
 
 import pytest
 
-from tests.support.files import KEEP_SIZE, PUNCH_HOLE, fallocate, opened, rename
+from tests.support.files import KEEP_SIZE, PUNCH_HOLE, copy_file_range, fallocate, opened, rename
 
 NAMES = ["f", "g", "h", "d", "e", "d/f", "d/g", "d/e", "e/f", "d/e/f"]
 
@@ -25,7 +25,7 @@ def punch(path, start, length):
 def copy_range(source, target, start, position, size):
     with opened(source, os.O_RDONLY) as reader, opened(target, os.O_WRONLY) as writer:
         if not os.path.sameopenfile(reader, writer):
-            return os.copy_file_range(reader, writer, size, start, position)
+            return copy_file_range(reader, writer, size, start, position)
     return None
 
 

@@ -12,7 +12,15 @@ import pytest
 
 from sectorfs import linux
 from sectorfs.protocol.namespace import RENAME_EXCHANGE, RENAME_NOREPLACE
-from tests.support.files import KEEP_SIZE, PUNCH_HOLE, fails_with, fallocate, opened, rename
+from tests.support.files import (
+    KEEP_SIZE,
+    PUNCH_HOLE,
+    copy_file_range,
+    fails_with,
+    fallocate,
+    opened,
+    rename,
+)
 
 MIB = 1 << 20
 
@@ -115,7 +123,7 @@ def test_copy_file_range_moves_no_data_and_outlives_its_source(cluster, a, b):
 
     before = bytes_through_the_mount()
     with opened(a / "source") as source, opened(a / "copy") as copy:
-        assert os.copy_file_range(source, copy, 1 << 30, 5, 3) == len(data) - 5
+        assert copy_file_range(source, copy, 1 << 30, 5, 3) == len(data) - 5
     assert bytes_through_the_mount() - before < MIB
     (a / "source").unlink()
     assert (b / "copy").read_bytes() == bytes(3) + data[5:]

@@ -15,6 +15,17 @@ def fallocate(descriptor, mode, start, length):
     _check(_libc.fallocate(descriptor, mode, ctypes.c_int64(start), ctypes.c_int64(length)))
 
 
+def copy_file_range(source, target, size, source_offset=None, target_offset=None):
+    """conda-forge's Python lacks it."""
+    offsets = [
+        None if offset is None else ctypes.byref(ctypes.c_int64(offset))
+        for offset in (source_offset, target_offset)
+    ]
+    copied = _libc.copy_file_range(source, offsets[0], target, offsets[1], ctypes.c_size_t(size), 0)
+    _check(copied < 0)
+    return copied
+
+
 def rename(old, new, flags):
     _check(_libc.renameat2(_AT_FDCWD, bytes(old), _AT_FDCWD, bytes(new), flags))
 
