@@ -54,6 +54,11 @@ def one_layout(results: Sequence[tuple[str, Note]]) -> Shape:
 
 def _require_sure_header(parts: Sequence[Part], header: bytes) -> None:
     """Results that happen to start with the same row of data must not lose it."""
+    if sum(part.shape.doubtful_header and not part.header for part in parts) > 1:
+        raise JobFailure(
+            "the results are compressed, so their headers cannot be kept just once. If they have "
+            "none, set output_header = false; otherwise drop `merge`"
+        )
     headed = [part for part in parts if part.header]
     if len(headed) > 1 and all(part.shape.doubtful_header for part in headed):
         raise JobFailure(

@@ -67,7 +67,7 @@ def settle_headers(readings: Sequence[Reading]) -> None:
                 f"the results of the stage before start with {quoted(part.header[:80])}, which may "
                 "be their header or data: set output_header = true or false in that stage"
             )
-        each.format = Format(Kind.LINES)
+        each.options = TextOptions("", dialect.separator, dialect.quoting, 0, header_rows=0)
 
 
 def _batches(parts: list[Part]) -> list[list[Part]]:

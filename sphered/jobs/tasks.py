@@ -100,7 +100,7 @@ class Attendant:
             part.is_bucket,
             reading.options,
             part.shape.dialect if is_known else None,
-            part.shape.key if reading.format.kind is Kind.CSV else (),
+            part.shape.key if reading.format.is_text and reading.format.count == 1 else (),
         )
 
     async def targets(self, *, fresh: bool = False) -> Targets:

@@ -134,36 +134,35 @@ class _Grammar(NamedTuple):
     rows: re.Pattern[bytes]
 
 
-def _run_without(dialect: Dialect, characters: bytes) -> bytes:
-    """Alternatives for text that has none of the characters, unless they are escaped."""
-    if dialect.escape:
-        return rb"[^%b\\]++|\\." % characters
-    return rb"[^%b]++" % characters
-
-
 def _any_number_of(pattern: bytes) -> bytes:
     """It never backtracks. `*+` would say the same, but goes wrong before Python 3.11.5."""
     return b"(?>(?:%b)*)" % pattern
 
 
+def _text(dialect: Dialect, without: bytes, but: bytes = b"") -> bytes:
+    """Has none of the characters `without`, unless they are escaped or a part of `but`."""
+    run = b"[^%b%b]*+" % (without, re.escape(dialect.escape))
+    special = b"|".join(filter(None, [but, dialect.escape and rb"\\."]))
+    return run + _any_number_of(b"(?:%b)%b" % (special, run)) if special else run
+
+
 def _quoted(dialect: Dialect, without: bytes = b"") -> bytes:
     quote = dialect.quote
-    inside = _any_number_of(b"%b|%b" % (_run_without(dialect, quote + without), 2 * quote))
-    return quote + inside + quote
+    return quote + _text(dialect, quote + without, 2 * quote) + quote
 
 
 @functools.cache
 def _grammar(dialect: Dialect, cr: bool) -> _Grammar:
     quote, mark = dialect.quote, re.escape(dialect.separator.encode())
     ends = rb"\r\n" if cr else rb"\n"
-    text = _run_without(dialect, quote + ends)
+    quotes = b""
     if quote:
         start = b"(?<![^%b%b])" % (mark, ends)
         if dialect.spaced:
             start = b"(?:%b|(?<= )(?<![^%b%b] ))" % (start, mark, ends)
-        text += b"|%b%b|(?!%b)%b" % (start, _quoted(dialect), start, quote)
+        quotes = b"%b%b|(?!%b)%b" % (start, _quoted(dialect), start, quote)
     # A CR at the very end may yet turn out to have its LF.
-    row = _any_number_of(text) + (rb"(?:\r{0,2}\n|\r(?!\r?\Z))" if cr else rb"\n")
+    row = _text(dialect, quote + ends, quotes) + (rb"(?:\r{0,2}\n|\r(?!\r?\Z))" if cr else rb"\n")
     return _Grammar(re.compile(row, re.DOTALL), re.compile(_any_number_of(row), re.DOTALL))
 
 
@@ -171,7 +170,7 @@ def _grammar(dialect: Dialect, cr: bool) -> _Grammar:
 def _well_formed(dialect: Dialect, width: int) -> re.Pattern[bytes]:
     """Rows of one line and `width` cells or, if that is 0, any one row."""
     mark = re.escape(dialect.separator.encode())
-    field = _any_number_of(_run_without(dialect, mark + rb"\n"))
+    field = _text(dialect, mark + rb"\n")
     if quote := dialect.quote:
         spaces = b"" if dialect.separator == " " else b" *+"
         before = spaces if dialect.spaced else b""

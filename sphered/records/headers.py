@@ -25,13 +25,13 @@ def find_header(sample: Sample, options: TextOptions) -> int | None:
     if rows[written[0]].text.startswith(b"```"):
         raise Ambiguous("it stands between ``` lines. Remove them")
     comments = list(itertools.takewhile(lambda place: is_comment(rows[place]), written))
-    if comments and len(rows[comments[-1]].cells) == sample.width > 1:
-        if comments[-1] == written[-1] or not _looks_like_names(rows, written[len(comments)]):
-            return comments[-1]  # a header may be written as a comment
-    elif sample.width == 1:
+    if sample.width == 1 or comments == written:
         return written[0]
     written = written[len(comments) :]
-    return _below_title(sample, written, options) if written else comments[0]
+    as_wide = itertools.takewhile(lambda at: len(rows[at].cells) == sample.width, comments[::-1])
+    if (headers := list(as_wide)) and not _looks_like_names(rows, written[0]):
+        return headers[-1]  # a header may be written as a comment
+    return _below_title(sample, written, options)
 
 
 def require_one_header_row(rows: Sequence[Row]) -> None:
@@ -41,9 +41,9 @@ def require_one_header_row(rows: Sequence[Row]) -> None:
             f"its first row, {_shown(first)}, looks like data and not like a header. "
             "Set header_rows = 0 if there is no header, or else 1"
         )
-    if below and looks_like_names(below[0], below[1:], least=2):
+    if below and (looks_like_names(below[0], below[1:], least=2) or _is_a_rule(below[0])):
         raise Ambiguous(
-            f"its second row, {_shown(below[0])}, has words above numbers, so it may be a part of "
+            f"its second row, {_shown(below[0])}, is unlike the rows below, so it may be a part of "
             "the header. Set header_rows = 2 if it is, header_rows = 1 if it is data, or "
             "`skip_lines` if the first is a title"
         )
@@ -52,11 +52,8 @@ def require_one_header_row(rows: Sequence[Row]) -> None:
 def _below_title(sample: Sample, written: list[int], options: TextOptions) -> int | None:
     rows, first = sample.rows, written[0]
     near = written[: LONGEST_TITLE + 1]
-    for count, place in enumerate(near[1:], 1):
-        is_set_off = not rows[place - 1].filled and len(rows[place].cells) == sample.width
-        is_fuller = all(rows[above].filled < rows[place].filled for above in near[:count])
-        if is_set_off and is_fuller and _looks_like_names(rows, place):
-            return place
+    if (header := _below_details(sample, near)) is not None:
+        return header
     least = min(2, max(rows[place].filled for place in near))
 
     def is_full(place: int) -> bool:
@@ -64,11 +61,11 @@ def _below_title(sample: Sample, written: list[int], options: TextOptions) -> in
         is_lone = row.filled < least and bool(row.cells[0].strip())
         return len(row.cells) == sample.width and not is_lone
 
-    header = next(filter(is_full, near), first)
-    if header == first:
+    if (header := next(filter(is_full, near), first)) == first:
         return first
-    title = [rows[place] for place in near if place < header]
-    is_set_off = not rows[header - 1].filled
+    title = [rows[place] for place in written if place < header]
+    widths = [len(rows[place].cells) for place in written if place >= header]
+    is_set_off = not rows[header - 1].filled and len(widths) > 1
     has_names = _looks_like_names(rows, header)
     has_numbers = any(map(is_number, rows[header].cells))
     if any(row.filled > 1 for row in title):
@@ -76,14 +73,14 @@ def _below_title(sample: Sample, written: list[int], options: TextOptions) -> in
             return header
         if not (is_set_off or has_names) and len(title[0].cells) > 1:
             return first  # a header need not be as wide as its rows
-    elif has_names or (is_set_off and not has_numbers and header != written[-1]):
+    elif has_names or (is_set_off and not has_numbers):
         return header
     elif all(len(row.cells) == 1 for row in title):
-        widths = [len(rows[place].cells) for place in written[len(title) :]]
-        is_table = options.separator or (sample.dialect.separator == "\t" and len(widths) > 2)
-        if widths.count(sample.width) < MOSTLY * len(widths) or len(title) >= len(widths) > 1:
+        if widths.count(sample.width) < MOSTLY * len(widths):
             return first if options.separator else None
-        if len(widths) > 1 and (is_set_off or (is_table and not has_numbers)):
+        # Values often hold commas, but hardly ever does each hold a tab.
+        is_tsv = sample.dialect.separator == "\t" and len(widths) > 2 and len(set(widths)) == 1
+        if is_set_off or (is_tsv and not has_numbers):
             return header
     elif options.header_rows is not None:
         return first
@@ -94,9 +91,27 @@ def _below_title(sample: Sample, written: list[int], options: TextOptions) -> in
     )
 
 
+def _below_details(sample: Sample, near: list[int]) -> int | None:
+    """A header that an empty row sets off from such as `Exported by,Ann`."""
+    rows = sample.rows
+    for count, place in enumerate(near[1:], 1):
+        top, *others = above = [rows[each] for each in near[:count]]
+        is_set_off = not rows[place - 1].filled and len(rows[place].cells) == sample.width
+        is_slight = all(row.filled < min(rows[place].filled, 3) for row in above)
+        if is_set_off and is_slight and _looks_like_names(rows, place):
+            is_a_table = looks_like_names(top.cells, [row.cells for row in others], least=2)
+            return None if is_a_table else place
+    return None
+
+
 def _looks_like_names(rows: Sequence[Row], place: int) -> bool:
     below = [row.cells for row in rows[place + 1 : place + 1 + ROWS_BELOW]]
     return looks_like_names(rows[place].cells, below)
+
+
+def _is_a_rule(cells: Sequence[str]) -> bool:
+    """Dashes alone, as under the names that a database prints, or in place of units."""
+    return len(cells) > 1 and not "".join(cells).strip("-= ")
 
 
 def _shown(cells: Sequence[str]) -> str:

@@ -35,16 +35,19 @@ class ResultTable:
         self._sample = _sample(head, is_whole, self._source, options)
         self.dialect = self._sample.dialect
         self._rows = [row.cells for row in self._sample.rows[: ROWS_BELOW + 1]]
-        first_row = self.dialect.row_at(head, 0)
-        self._first = self.dialect.cells_of(first_row)
+        rows = self.dialect.split(head)
+        self.top = next(rows, b"")  # the header, if there is one
+        self._first = self.dialect.cells_of(self.top)
         self._known = set(map(folded, source.names if source else ())) - {""}
         self._has_long_rows = any(b"\n" in row.text[:-1] for row in self._sample.rows)
         self.repeats_header = bool(source and source.header and _starts(head, source.header))
-        if source and self.repeats_header:
-            count = len(list(source.dialect.split(source.header)))
-            rows = self.dialect.split(head)
-            first_row = b"".join(row for _, row in zip(range(count), rows, strict=False))
-        self.top = first_row  # the header, if there is one
+        if source:
+            lower = list(source.dialect.split(source.header))[1:]  # of a header of several rows
+            for given, row in zip(lower, rows, strict=False):
+                names, cells = set(source.dialect.cells_of(given)), set(self.dialect.cells_of(row))
+                if not (names <= cells or cells <= names):
+                    break
+                self.top += row
 
     @property
     def is_like_source(self) -> bool:

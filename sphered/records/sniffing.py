@@ -4,13 +4,14 @@ Each candidate reads the same sample. If two read it equally well and differentl
 """
 
 import functools
+import itertools
 import re
 from collections import Counter
 from typing import NamedTuple
 
 from sphered.records.dialects import NO_SEPARATOR, Dialect
 from sphered.records.formats import QUOTINGS, TextOptions
-from sphered.records.names import is_number
+from sphered.records.names import is_number, looks_like_names
 
 SEPARATORS = ",;\t|"
 MOST_ROWS = 1000  # of a sample
@@ -48,7 +49,10 @@ class Sample:
             position += len(text)
         self.end = position
         self._written = [row for row in self.rows if row.text.strip(b" \r\n")]
-        widths = Counter(len(row.cells) for row in self._written if not is_comment(row))
+        rows = [row.cells for row in self._written if not is_comment(row)]
+        wide = list(itertools.dropwhile(lambda cells: len(cells) == 1, rows))
+        is_under_title = 1 < len(wide) < len(rows) and looks_like_names(wide[0], wide[1:50])
+        widths = Counter(map(len, wide if is_under_title else rows))
         self.width = max(widths, key=lambda width: (widths[width], width), default=1)
 
     @property
@@ -138,7 +142,7 @@ def _candidates(head: bytes, is_whole: bool, separator: str, quoting: str) -> li
 
     def has_bearing(name: str) -> bool:
         quote, escape = QUOTINGS[name]
-        if quote == "'" and quote not in opened:
+        if quote == "'" and quote not in opened and not (escape and opened):
             return False
         return escape.encode() in head and (bool(quote) or '"' in opened)
 

@@ -16,6 +16,7 @@ import msgspec
 
 from sectorfs.sizes import format_size, parse_size
 from sphered.records.formats import TEXT_KEYS
+from sphered.records.text import marked_encoding
 from sphered.spool.spec import Spec, SpecError, Stage
 
 MAX_SPEC_BYTES = 1 << 20
@@ -67,7 +68,8 @@ def parse_spec(content: bytes, file_name: str) -> Spec:
 def _read_table(content: bytes, file_name: str) -> Table:
     language = "JSON" if file_name.lower().endswith(".json") else "TOML"
     try:
-        text = re.sub("\r\n?", "\n", content.decode("utf-8-sig"))
+        text = re.sub("\r\n?", "\n", content.decode(marked_encoding(content) or "utf-8"))
+        text = text.removeprefix("\ufeff")
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise SpecError(f"line {line} of the spec is not UTF-8 text: save it as UTF-8") from None

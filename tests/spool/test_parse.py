@@ -28,6 +28,7 @@ def test_a_spec_with_no_stages_is_one_stage():
     "variant",
     [
         "\ufeff" + CLEAN,
+        CLEAN.encode("utf-16"),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
         "# nightly\n\n" + CLEAN.replace("\n", "  \n\n"),
@@ -72,7 +73,8 @@ def test_stages_inherit_limits_and_files_and_the_first_gets_records():
         (PATHS + "# Ana\u2019s\nname = '\xa0'\ncommand = cat", "Text goes in quotes"),
         (PATHS + r'command = "grep \d"', "backslashes"),
         ('{"input": "a"}', "ends in .json"),
-        (CLEAN.encode("utf-16"), "save it as UTF-8"),
+        (CLEAN.encode("utf-16-le"), "Save it as UTF-8"),
+        (CLEAN + "separator = ';;'", "one ASCII character"),
         (CLEAN + 'Output = "other"', "'output' is given twice"),
         (CLEAN + "[params]\nmerge = true", "takes no .params.: if 'merge'"),
         (PATHS, "nothing to run"),

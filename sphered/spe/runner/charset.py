@@ -20,8 +20,6 @@ from sphered.records.text import is_text, is_utf8
 from sphered.spe.runner.inputs import Content, Writable
 from sphered.spe.runner.workspace import Workspace
 
-STEP = 256 << 10  # small enough to be in the processor's cache when it is then copied
-
 
 class Charset:
     """The first bytes of an input that are not ASCII show whether it is UTF-8."""
@@ -54,10 +52,8 @@ class Charset:
 
     def _write(self, file: IO[bytes], data: bytes | memoryview) -> None:
         view = memoryview(data)
-        while view and not self._is_known:
-            self._look_at(view[:STEP])
-            file.write(view[:STEP])
-            view = view[STEP:]
+        for start in range(0, 0 if self._is_known else len(view), LARGEST_READ):
+            self._look_at(view[start : start + LARGEST_READ])
         file.write(view)
 
     def _look_at(self, data: memoryview) -> None:

@@ -109,7 +109,8 @@ class Content:
 
     @functools.cached_property
     def key_of(self) -> KeyOf:
-        return key_in(self.table.dialect, self.given.key) if self.table else key_of
+        given = self.given
+        return key_in(given.dialect, given.key) if given.dialect else key_of
 
     def load(self) -> None:
         """For one who wants all of it: looking at its start then takes no fetch of its own."""
@@ -252,19 +253,21 @@ class Content:
             chunks = splitting.with_last_newline(chunks)
             if self.format.count > 1:
                 chunks = splitting.in_whole_groups(self.stored.name, chunks, self.format.count)
-        return chunks
+        return self._in_order(chunks)
 
     def _read_rows(self, table: Table) -> Iterator[bytes]:
         if self.is_converted:
             chunks = table.rows_in(decoded(self.stored, self.given.options))
         else:
             chunks = table.with_newlines(self._read_span())
-        chunks = self._checked(splitting.with_last_newline(chunks))
-        return (
-            splitting.in_blocks(self._sorted(table.dialect.rows(chunks)))
-            if self.given.key
-            else chunks
-        )
+        return self._in_order(self._checked(splitting.with_last_newline(chunks)))
+
+    def _in_order(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
+        """A bucket that was shuffled by `key` is sorted by it."""
+        dialect = self.given.dialect
+        if not (dialect and self.given.key):
+            return chunks
+        return splitting.in_blocks(self._sorted(dialect.rows(chunks)))
 
     def _checked(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
         given, start = self.given, self.extent.start

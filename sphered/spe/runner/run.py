@@ -139,8 +139,10 @@ class _Run:
         head = bytes(writer.head)
         shape = replace(writer.shape, form=form_of(head, writer.tail))
         is_headed = bool(content.header) if stated is None else stated
-        if not (is_headed and head and content.table) or shape.form in PACKINGS:
+        if not (is_headed and head and content.table):
             return shape, b""
+        if shape.form in PACKINGS:
+            return replace(shape, doubtful_header=True), b""
         size = min(HEAD + 2 * len(content.header), MAX_HEADER)
         result = ResultTable(head[:size], len(head) < size, content.table, content.given.options)
         if len(result.top) == size:
