@@ -120,3 +120,22 @@ def test_a_loaded_graph_is_rebuilt_when_a_node_is_lost():
         cluster.kill(f"spe-{bystander}", f"slave-{bystander}")
         assert shortest_paths(graph, pairs) == paths
     assert [len(path) - 1 for path in paths] == scipy_hops(edges, pairs, directed=False)
+
+
+def test_a_symmetric_matrix_is_read_both_ways_and_must_be_complete(apps, folder):
+    text = "%%MatrixMarket matrix coordinate pattern symmetric\n9 9 2\n2 1\n3 2\n"
+    (folder / "m").write_text(text, "utf-16")
+    params = {"pairs": [[1, 3], [9, 2]], "directed": True}
+    assert apps.run("bfs", folder / "m", **params).read_text() == "1\t3\t2\t1\t2\t3\n9\t2\t-1\n"
+    (folder / "m").write_text(text.removesuffix("3 2\n"), "utf-8-sig")
+    assert "has 2 edges, but has 1" in apps.refusal(
+        "bfs", folder / "m", {"segment_size": 8}, **params
+    )
+
+
+def test_a_line_of_counts_is_refused_until_the_spec_says_what_it_is(apps, folder):
+    (folder / "g").write_text("5 2\n1 2\n3 4\n")
+    assert "skip_lines" in apps.refusal("bfs", folder / "g", {"segment_size": 4}, pairs=[[5, 2]])
+    assert (
+        apps.run("bfs", folder / "g", {"skip_lines": 1}, pairs=[[5, 2]]).read_text() == "5\t2\t-1\n"
+    )

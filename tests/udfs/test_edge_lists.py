@@ -1,13 +1,18 @@
 import pytest
 
 from sphered.api import BadInput
-from udfs.bfs.edge_lists import find_layout, read_edges
+from udfs.bfs.edge_lists import read_edges
+from udfs.bfs.layouts import Reading, find_layout, require_all_edges
+
+BANNER = "%%MatrixMarket matrix coordinate pattern "
 
 
-def edges_of(text, columns=None):
-    data = text if isinstance(text, bytes) else text.encode()
-    layout = find_layout("edges", data, columns)
-    return read_edges("edges", data[layout.start :], layout.start, layout).tolist()
+def edges_of(text, columns=None, **said):
+    data, reading = text.encode(), Reading(columns=columns, **said)
+    layout = find_layout("edges", data, reading)
+    edges = read_edges("edges", data[layout.start :], layout.start, layout, reading)
+    require_all_edges("edges", layout, len(edges), edges[1:].max(initial=0))
+    return edges.tolist() + layout.symmetric * edges[:, ::-1].tolist()
 
 
 @pytest.mark.parametrize(
@@ -15,8 +20,7 @@ def edges_of(text, columns=None):
     [
         "1 2\n3 9007199254740993",
         "  1   2 \n\n3\t9007199254740993\n  \n",
-        "1  2\r3 9007199254740993\r",
-        "\ufeff1,2\r\n,\r\n3, 9007199254740993,\r\n",
+        "1,2\r\n,\r\n3, 9007199254740993,\r\n",
         '"1";"2"\n"3";"9007199254740993"\n',
         "1.0|2.000e+00\n3.0|9007199254740993\n",
         "1;2;0,5\n3;9007199254740993;1,5\n",
@@ -54,9 +58,69 @@ def test_columns_can_be_chosen(columns):
         ("1,2\nTotal,2\n", "the line 'Total,2'"),
         ("ann bob\nbob cy\n", "vertices must be whole numbers"),
         ("id,a,b\n7,1,2\n", "say which are an edge's ends"),
-        ("1 2\n".encode("utf-16"), "save it as UTF-8"),
+        ('1\t2\t"open\n3\t4\tx\n5\t6\tshut"\n', "a quote is left open"),
+        ("1 2 3 4\n2 5\n3 6 7\n", "adjacency"),
+        ("1 2\n" * 3000 + "2 3 4\n", "more numbers than the 2 above"),
+        ("1,2,9\n" * 3000 + "2,3,4,5\n", "more numbers than the 3 above"),
+        ("1 2 9\n" * 3000 + "2 3 4 5", "more numbers than the 3 above"),
+        ("node,neighbours\n1,2\n2,3,4\n", "adjacency"),
+        ("node,neighbours\n1,2,3\n2,4\n", "adjacency"),
+        ("1 2 3\n2 4 5\n3 6 7\n", "may be an adjacency list"),
+        ("1: 2 3\n2: 3\n", "adjacency"),
+        ("0 1 0\n1 0 1\n0 1 0\n", "adjacency matrix"),
+        ("0.0 1.0 0.0\n1.0 0.0 1.0\n0.0 1.0 0.0\n", "adjacency matrix"),
+        ("5 2\n1 2\n3 4\n", "may count its vertices and edges"),
+        ("4\n1 2\n", "skip_lines"),
+        ("4 4\n2 4\n1 3\n2 4\n1 3\n", "METIS"),
+        ("3 2\n2\n1 3\n2\n", "the line '2'"),
+        ("4 4 2\n1 2\n3 4\n", "a line of counts"),
+        (BANNER + "general\n4 5 2\n1 4\n2 5\n", "one id stands for two vertices"),
+        (BANNER + "general\n4 4 3\n1 4\n2 3\n", "has 3 edges, but has 2"),
+        ("%%MatrixMarket matrix array real general\n2 2\n1\n0\n0\n1\n", "coordinate format"),
+        ("% bip unweighted\n1 1\n", "one id stands for two vertices"),
+        ('*Vertices 2\n1 "a"\n2 "b"\n*Edges\n1 2\n', "Pajek"),
+        ("digraph G {\n1 -> 2\n}\n", "Graphviz"),
     ],
+    ids=lambda value: value[-40:],
 )
 def test_what_could_be_misread_is_refused(text, complaint):
     with pytest.raises(BadInput, match=complaint):
         edges_of(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        (BANNER + "general\n% made by hand\n4 4 3\n1 2\n1 3\n2 4\n", {}),
+        ("%MatrixMarket matrix coordinate real general\n4 4 3\n1 2 .5\n1 3 7\n2 4 1e-3\n", {}),
+        ("c roads\np sp 4 3\nc arcs\na 1 2 7\na 1 3 7\nc more\na 2 4 1\n", {}),
+        ("1 2 3\n1 3 2\n2 4 1\n", {}),
+        ("1 2.0e+00\n1 3\n2 4\n", {}),
+        ("1 2 3.0\n1 3\n2 4 1.0\n", {}),
+        ("to,from\n2,1\n3,1\n4,2\n", {}),
+        ("1 2\n1 3 0.5\n2 4\n", {}),
+        ("from,to,weight\n1,2\n1,3,4\n2,4\n", {}),
+        ('name,from,to\n"Apt #4",1,2\n5" pipe,1,3\nx,2,4\n', {}),
+        ("1 2\n1 3 5\n2 4\n", {"format": "edges"}),
+        ("4 3\n1 2\n1 3\n2 4\n", {"skip_lines": 1}),
+        ("1:2\n1:3\n2:4\n", {"separator": ":"}),
+        ('1\t2\t"a\n1\t3\tb\n2\t4\tc"\n', {"quote": ""}),
+        ("1 2 3\n2 4\n3\n", {"format": "adjacency"}),
+        ("# lists\n1: 2, 3\n2: 4\n3:\n", {"format": "adjacency"}),
+        ('node,neighbours\n1,"[2, 3]"\n2,[4]\n3,[]\n', {"format": "adjacency"}),
+    ],
+)
+def test_other_formats_give_the_same_graph(text, said):
+    assert edges_of(text, **said) == [[1, 2], [1, 3], [2, 4]]
+
+
+@pytest.mark.parametrize(
+    "text", [BANNER + "symmetric\n3 3 1\n2 1\n", "p edge 3 1\ne 2 1\n", "% sym unweighted\n2 1\n"]
+)
+def test_a_symmetric_file_gives_each_edge_both_ways(text):
+    assert edges_of(text) == [[2, 1], [1, 2]]
+
+
+def test_weights_in_an_adjacency_list_are_not_taken_for_neighbours():
+    with pytest.raises(BadInput, match="all whole numbers"):
+        edges_of("1\t2,50\t3,70\n", format="adjacency")

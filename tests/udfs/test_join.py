@@ -30,7 +30,7 @@ def test_the_join_equals_sqlites(apps, folder, how):
     database.executemany("insert into o values (?, ?, ?)", orders)
     database.executemany("insert into p values (?, ?)", people)
     expected = database.execute(
-        f"select o.*, ifnull(remark, '') from o {how} join p on person = id"
+        f"select o.*, ifnull(remark, '') from o {how} join p on person = nullif(id, '')"
     )
 
     tables = [folder / "z-orders.csv", folder / "people.tsv"]
@@ -58,3 +58,37 @@ def test_tables_without_headers_join_by_number(apps, folder):
 def test_one_table_is_not_enough(apps, folder):
     (folder / "left").write_text("id\n1\n")
     assert "name two tables" in apps.refusal("join", folder / "left", key="id")
+
+
+def join(apps, folder, left, right, keys=None, outcome="run", **params):
+    for name, text in (("left", left), ("right", right)):
+        (folder / name).write_bytes(text.encode() if isinstance(text, str) else text)
+    return getattr(apps, outcome)("join", [folder / "left", folder / "right"], keys, **params)
+
+
+def test_blank_keys_match_nothing_and_equal_names_are_told_apart(apps, folder):
+    left, right = "a,b,name\nx,,one\n ,y,two\nx,y,three\n", "a,b,name\nx,,uno\n,y,dos\nx,y,tres\n"
+    output = join(apps, folder, left, right, key=["a", "b"], how="left")
+    assert output.read_text() == "a,b,name,name_right\nx,,one,\n,y,two,\nx,y,three,tres\n"
+
+
+def test_each_table_may_have_its_own_encoding_and_dialect(apps, folder):
+    left, right = "k:a\né:'x:y'\n".encode("cp1252"), "k,b\né,ü\n"
+    keys = {"encoding": "cp1252", "separator": ":", "quoting": "single"}
+    assert "right_options" in join(apps, folder, left, right, keys, "refusal", key="k")
+    own = {"encoding": "utf-8", "separator": ",", "quoting": "double"}
+    output = join(apps, folder, left, right, keys, key="k", right_options=own)
+    assert output.read_text() == "k,a,b\né,x:y,ü\n"
+
+
+@pytest.mark.parametrize(
+    ("left", "key", "complaint"),
+    [
+        ("id,a\n1.0,x\n", "id", "keys such as 1.0"),
+        ("id,a\n1,é\n".encode("latin-1"), "id", "set `encoding`"),
+        ('id,a\n1,"open\n2,x\n', "id", "never closes"),
+        ("id,a\n1,x\n2,y\n", 1, "looks like a header"),
+    ],
+)
+def test_what_would_lose_or_invent_matches_is_refused(apps, folder, left, key, complaint):
+    assert complaint in join(apps, folder, left, "id,b\n1,y\n", outcome="refusal", key=key)

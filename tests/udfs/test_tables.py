@@ -2,20 +2,29 @@ from types import SimpleNamespace
 
 import pytest
 
-from sphered.api import BadInput, Part
-from udfs.join.tables import describe, read_rows, require_same_spelling
+from sectorfs.errors import SectorError
+from sphered.api import Part
+from sphered.records.formats import NO_OPTIONS, TextOptions
+from sphered.records.tables import read_table
+from sphered.records.text import decoded
+from udfs.join.tables import describe, distinct, read_rows
 
 
-def table_of(data, key="id", header=False):
-    stream = SimpleNamespace(parts=[Part("table", len(data))], head=lambda _, size: data[:size])
-    return describe(stream, key, header, "")
-
-
-def rows_of(text, **options):
+def rows_of(text, key="id", header=False):
     data = text if isinstance(text, bytes) else text.encode()
-    segment = SimpleNamespace(name="table", part=0, offset=0, data=memoryview(data))
-    chunks = read_rows(segment, table_of(data, **options))
-    return [row for _, cells in chunks for row in cells.tolist()]
+    stored = SimpleNamespace(name=b"table", size=len(data), read=lambda start, end: data[start:end])
+    stream = SimpleNamespace(
+        parts=[Part("table", len(data))],
+        options=NO_OPTIONS,
+        table=lambda _, **options: read_table(stored, TextOptions.parse(**options)),
+    )
+    side = describe(stream, [key], {} if isinstance(key, str) else {"header_rows": int(header)})
+    table = stream.table(0, **side.options)
+    rows = filter(bytes.strip, table.dialect.rows(table.rows_in(decoded(stored, NO_OPTIONS))))
+    segment = SimpleNamespace(
+        name="table", table=table, is_first=True, cells=lambda: table.dialect.cells(rows)
+    )
+    return [row for _, cells in read_rows(segment, side) for row in cells.tolist()]
 
 
 @pytest.mark.parametrize(
@@ -45,21 +54,26 @@ def test_a_row_that_starts_with_a_hash_is_kept():
 @pytest.mark.parametrize(
     ("text", "options", "complaint"),
     [
-        ("a,b\n1,2\n", {}, "no header with"),
+        ("a,b\n1,2\n", {}, "no column is named"),
         ("a,b\n1,2\n", {"key": 3}, "columns 1 to 2"),
         ("id,b\n1,2\n3,4,5\n6,7\n", {}, "2 columns, but 3"),
         ("id,b\n1,2\n3\n6,7\n", {}, "2 columns, but 1"),
         ("1,2,3\n3\n6,7,8\n", {"key": 1}, "3 columns, but 1"),
-        ('id,b\n1,"open\n2,x\n', {}, "unclosed quote"),
-        ("id,b\n1,é\n".encode("latin-1"), {}, "save it as UTF-8"),
+        ("id,b,c\n1,2,3\n#4,5\n", {}, "3 columns, but 2"),
+        ("a Ann\nb Bo\n", {"key": 1}, "may be one column"),
         ("", {}, "is empty"),
     ],
 )
 def test_what_could_be_misread_is_refused(text, options, complaint):
-    with pytest.raises(BadInput, match=complaint):
+    with pytest.raises(SectorError, match=complaint):
         rows_of(text, **options)
 
 
-def test_keys_that_differ_by_a_decimal_point_do_not_silently_miss():
-    with pytest.raises(BadInput, match=r"keys such as 1\.0"):
-        require_same_spelling(table_of(b"id,a\n1,x\n"), table_of(b"id,b\n1.0,y\n"))
+def test_the_keys_name_shows_where_a_title_ends_and_that_spaces_separate():
+    assert rows_of("People\nid,name\na,Ann\nb,Bo\n") == [["a", "Ann"], ["b", "Bo"]]
+    assert rows_of("id name\na Ann\nb Bo\n") == [["a", "Ann"], ["b", "Bo"]]
+
+
+def test_names_come_out_distinct_and_none_that_was_unique_changes():
+    names = distinct(["a", "A", "b", ""], ["a", "a_right", "B", ""])
+    assert names == ["a", "A_2", "b", "", "a_right_2", "a_right", "B_right", "column_8"]

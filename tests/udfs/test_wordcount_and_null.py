@@ -1,3 +1,4 @@
+import gzip
 import shutil
 import sysconfig
 import time
@@ -28,3 +29,12 @@ def test_the_null_udf_takes_its_time_over_every_record(apps, folder):
     output = apps.run("null", folder / "in", {"records": "fixed:8"}, seconds=0.005, sleep=True)
     assert time.monotonic() - started >= 100 * 0.005 * 0.9
     assert (output / "part-00000").read_text() == "100\n"
+
+
+def test_words_count_alike_however_their_files_were_saved(apps, folder):
+    text = "café\xa0au\rcafé\r"
+    saved = {"a": text.encode("utf-16"), "b": text.encode("utf-8-sig"), "c": text.encode("cp1252")}
+    for name, content in saved.items():
+        (folder / f"in-{name}").write_bytes(gzip.compress(content) if name == "c" else content)
+    output = apps.run("wordcount", folder / "in-*", {"merge": True, "encoding": "cp1252"})
+    assert output.read_text() == "au\t3\ncafé\t6\n"

@@ -6,12 +6,13 @@ from typing import Annotated
 from msgspec import Meta
 
 from sphered.api import MAX_BUCKETS, Job
-from udfs._text import BLOCK
-from udfs.bfs.edge_lists import Columns
 from udfs.bfs.graph import Graph, Tuning, load_graph
+from udfs.bfs.layouts import Columns, Format
 from udfs.bfs.search import shortest_paths
 
 __all__ = ["Graph", "Tuning", "load_graph", "shortest_paths"]
+
+BLOCK = 4 << 20  # of the output, in one request
 
 Vertex = Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)]
 
@@ -22,9 +23,12 @@ def main(
     directed: bool = False,
     bidirectional: bool = True,
     columns: Columns | None = None,
+    format: Format = "",
     segments: Annotated[int, Meta(ge=0, le=MAX_BUCKETS)] = 0,
 ) -> None:
-    graph = load_graph(job, job.input, directed=directed, columns=columns, segments=segments)
+    graph = load_graph(
+        job, job.input, directed=directed, columns=columns, format=format, segments=segments
+    )
     paths = shortest_paths(graph, pairs, bidirectional=bidirectional)
     rows = ((*pair, len(path) - 1, *path) for pair, path in zip(pairs, paths, strict=True))
     text = "".join("\t".join(map(str, row)) + "\n" for row in rows).encode()

@@ -1,148 +1,133 @@
-"""Edge lists as people save them. The head of each file shows how the rest is laid out."""
+"""Reading the edges in some lines of a graph's file, once its layout is known."""
 
 import contextlib
-import csv
 import io
 import re
 import warnings
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sectorfs.errors import quoted
-from sphered.api import BadInput
-from udfs._text import HEAD, decode, head_lines
+from udfs.bfs.layouts import Layout, Reading
+from udfs.bfs.lines import (
+    ADJACENCY,
+    ERROR_CELL,
+    NOT_AN_EDGE,
+    bad_line,
+    not_an_edge,
+    split,
+    vertex_and_neighbours,
+    vertex_id,
+)
 
-Columns = tuple[int | str, int | str]  # by name, or counted from 1
 Edges = NDArray[np.int64]  # a row for each: source and target
 
-ERROR_CELL = r"#(N/A|REF!|VALUE!|DIV/0!|NAME\?|NUM!)"  # a spreadsheet's, and no comment
-NOT_AN_EDGE = re.compile(rf"""\s*("?(?!{ERROR_CELL})(#|%|//)|[\s,;|"]*$)""")
-LARGEST_FLOAT_ID = 10**11  # spreadsheets round from here on
-SOURCE = re.compile(r"(source|src|from|start|origin)([ _]?(node|vertex))?([ _]?id)?")
-TARGET = re.compile(r"(target|dst|dest|destination|to|end)([ _]?(node|vertex))?([ _]?id)?")
-ATTRIBUTE = re.compile(r"$|.*(weight|time|date|label|type|rating|cost|dist|count|value|sign)")
+
+def read_edges(name: str, data: bytes, offset: int, layout: Layout, reading: Reading) -> Edges:
+    if layout.columns is None:
+        return np.fromiter(_listed_edges(name, data, offset), (np.int64, 2))
+    # Some releases of NumPy only warn as they round an id.
+    with contextlib.suppress(ValueError, Warning), warnings.catch_warnings(action="error"):
+        if (edges := _tidy_edges(data, layout, reading.quote)) is not None:
+            return edges
+    return np.fromiter(_untidy_edges(name, data, offset, layout, reading), (np.int64, 2))
 
 
-class Layout(NamedTuple):
-    start: int  # the offset of the first edge
-    separator: str  # a space stands for any white space
-    columns: tuple[int, int]
-
-
-def find_layout(name: str, head: bytes, wanted: Columns | None) -> Layout:
-    above: list[list[str]] = []
-    doubtful: dict[int, BadInput] = {}  # by width: a line with a number, a title or a broken edge
-    for start, line in head_lines(name, head):
-        if NOT_AN_EDGE.match(line):
-            continue
-        separator = separator_of(line)
-        fields = split(line, separator)
-        ids = [vertex_id(field) is not None for field in fields]
-        has_header = any(len(row) == len(fields) for row in above[-3:])
-        if ids[:2] == [True, True] or (sum(ids) > 1 and (has_header or wanted)):
-            if len(fields) in doubtful:
-                raise doubtful[len(fields)]
-            return Layout(start, separator, find_columns(name, above, len(fields), wanted))
-        if re.fullmatch(r"[-+\d.,;\s]+", line):
-            raise not_an_edge(name, start, line)
-        if any(ids):
-            doubtful.setdefault(len(fields), not_an_edge(name, start, line))
-        above.append([field.lower() for field in fields])
-    if len(above) > 1 or doubtful:
-        raise BadInput(
-            f"{quoted(name)} has no line of two vertex ids near its start, only such as "
-            f"{' '.join(above[-1])[:80]!r}: vertices must be whole numbers"
-        )
-    return Layout(0 if len(head) == HEAD else len(head), " ", (0, 1))
-
-
-def find_columns(
-    name: str, above: list[list[str]], width: int, wanted: Columns | None
-) -> tuple[int, int]:
-    """Which fields are the source and the target, given the lines above the first edge."""
-    if wanted and all(isinstance(column, int) for column in wanted):
-        if not all(1 <= int(column) <= width for column in wanted):
-            raise BadInput(f"{quoted(name)} has columns 1 to {width}, so not {list(wanted)}")
-        return int(wanted[0]) - 1, int(wanted[1]) - 1
-    patterns = [re.escape(str(each).lower()) for each in wanted] if wanted else [SOURCE, TARGET]
-    headers = [row for row in above if len(row) >= 2]
-    for row in reversed(headers):
-        found = [[n for n, each in enumerate(row) if re.fullmatch(p, each)] for p in patterns]
-        if all(found) and len(row) == width:
-            return found[0][0], found[1][0]
-    if wanted:
-        raise BadInput(f"{quoted(name)} has no header that names the columns {list(wanted)}")
-    if width == 2 or not headers or len(headers[-1]) != width:
-        return 0, 1
-    ends = [n for n, each in enumerate(headers[-1]) if not ATTRIBUTE.match(each)]
-    if len(ends) != 2:
-        raise BadInput(
-            f"{quoted(name)} has the columns {headers[-1][:20]}: say which are an edge's ends "
-            "under [params], as columns = ['from', 'to'] or columns = [1, 2]"
-        )
-    return ends[0], ends[1]
-
-
-def read_edges(name: str, data: bytes, offset: int, layout: Layout) -> Edges:
-    if not re.search(ERROR_CELL.encode(), data):
-        # Some releases of NumPy only warn as they round an id.
-        with contextlib.suppress(ValueError, Warning), warnings.catch_warnings(action="error"):
-            return np.loadtxt(
-                io.TextIOWrapper(io.BytesIO(data), encoding="utf-8"),
-                np.int64,
-                delimiter=None if layout.separator == " " else layout.separator,
-                usecols=layout.columns,
-                quotechar='"',
-                ndmin=2,
-            )
-    text = decode(name, data, offset)
-    return np.fromiter(untidy_edges(name, text, offset, layout), (np.int64, 2))
-
-
-def untidy_edges(name: str, text: str, offset: int, layout: Layout) -> Iterator[list[int]]:
-    """The slow way, for a segment with lines of several styles, or with one to complain of."""
-    for line in io.StringIO(text, newline=""):
-        if not NOT_AN_EDGE.match(line):
-            fields = split(line, separator_of(line))
-            ends = (vertex_id(fields[column]) for column in layout.columns if column < len(fields))
-            edge = [end for end in ends if end is not None]
-            if len(edge) < 2 or not -(1 << 63) <= min(edge) <= max(edge) < 1 << 63:
-                raise not_an_edge(name, offset, line)
-            yield edge
-        offset += len(line.encode())
-
-
-def vertex_id(field: str) -> int | None:
-    """Whole numbers are also saved as floats. Large ones have then been rounded, so are no ids."""
-    if re.fullmatch(r"[-+]?\d{1,20}", field):
-        return int(field)
-    is_float = re.fullmatch(r"[-+]?\d+(\.0|(\.\d+)?[eE]\+?\d+)", field)
-    if is_float and float(field).is_integer() and abs(float(field)) < LARGEST_FLOAT_ID:
-        return int(float(field))
-    return None
-
-
-def separator_of(line: str) -> str:
-    if "\t" in line.strip():
-        return "\t"
-    if re.match(r"\s*-?\d+ +-?\d+(\s|$)", line):  # whatever follows may hold commas
-        return " "
-    return next((each for each in ";,|" if each in re.sub('"[^"]*"', "", line)), " ")
-
-
-def split(line: str, separator: str) -> list[str]:
-    line = line.partition("#")[0].rstrip().lstrip(" ") or line
-    (fields,) = csv.reader([line[:65536]], delimiter=separator, skipinitialspace=True)
-    while len(fields) > 1 and not fields[-1]:
-        fields.pop()
-    return [field.strip() for field in fields]
-
-
-def not_an_edge(name: str, offset: int, line: str) -> BadInput:
-    return BadInput(
-        f"{quoted(name)} has the line {line.strip()[:80]!r} at byte {offset}: an edge is two whole "
-        "numbers that fit in 64 signed bits. Mend the line, or start it with # to leave it out"
+def _tidy_edges(data: bytes, layout: Layout, quote: str) -> Edges | None:
+    """The quick way. None if the lines need a closer look."""
+    if re.search(ERROR_CELL.encode(), data):
+        return None
+    is_pairs = layout.width == 2 and _fields_in(data[: data.find(b"\n")], layout.separator) == 2
+    edges = np.loadtxt(
+        io.TextIOWrapper(io.BytesIO(data), encoding="utf-8", errors="replace"),
+        np.int64,
+        comments="c" if layout.is_dimacs else "#",
+        delimiter=None if layout.separator == " " else layout.separator,
+        usecols=None if is_pairs else layout.columns,  # with None, every line must be as wide
+        quotechar=quote or None,
+        ndmin=2,
     )
+    lines = data.count(b"\n") if quote and quote.encode() in data else 0
+    if lines and (len(edges) != lines or data.count(quote.encode()) % 2):
+        return None  # a quote that is left open takes in the lines after it
+    if layout.is_dimacs and re.search(rb"\n[^aec\r\n]", b"\n" + data):
+        return None
+    if is_pairs:
+        step = -1 if layout.columns == (1, 0) else 1
+        return edges[:, ::step] if edges.shape[1] == 2 else None
+    if not layout.width or _separators_in(data, layout.separator) == len(edges) * (
+        layout.width - 1
+    ):
+        return edges
+    return None if _has_wider_line(data, layout) else edges
+
+
+def _separators_in(data: bytes, separator: str) -> int:
+    text = np.frombuffer(data, np.uint8)
+    marks = b" \t" if separator == " " else separator.encode()
+    return sum(int(np.count_nonzero(text == mark)) for mark in marks)
+
+
+def _fields_in(line: bytes, separator: str) -> int:
+    return len(line.split(None if separator == " " else separator.encode()))
+
+
+def _has_wider_line(data: bytes, layout: Layout) -> bool:
+    """Whether a line may have more fields than the layout's width, not counting empty ones."""
+    text = np.frombuffer(data, np.uint8)
+    is_gap = text <= ord(" ") if layout.separator == " " else text == ord(layout.separator)
+    starts = np.flatnonzero(is_gap[:-1] & ~is_gap[1:] & (text[1:] > ord("\r")))
+    if layout.separator == " ":  # a line's first field follows a newline, and is counted too
+        limit, starts = layout.width, starts + 1
+    else:
+        limit = layout.width - 1
+    ends = np.searchsorted(starts, np.flatnonzero(text == ord("\n")))
+    counts = np.diff(ends, prepend=0, append=len(starts))
+    counts[0] += layout.separator == " " and not is_gap[0]
+    return bool(counts.max() > limit)
+
+
+def _untidy_edges(
+    name: str, data: bytes, offset: int, layout: Layout, reading: Reading
+) -> Iterator[list[int]]:
+    """The slow way, for a segment with lines of several styles, or with one to complain of."""
+    for start, line in _lines(data, offset):
+        if layout.is_dimacs and re.match(r"[cn]\b", line):
+            continue
+        fields = split(line, reading.separator, reading.quote)
+        ends = (vertex_id(fields[n]) for n in layout.columns or () if n < len(fields))
+        edge = [end for end in ends if end is not None]
+        if len(edge) < 2 or (layout.is_dimacs and fields[0] not in ("a", "e")):
+            raise not_an_edge(name, start, line)
+        if 0 < layout.width < len(fields) and all(map(str.isdecimal, fields[layout.width :])):
+            problem = (
+                f"that is more numbers than the {layout.width} above. Set {ADJACENCY} if each line "
+                'is a vertex and its neighbours, or format = "edges" if the rest are weights'
+            )
+            raise bad_line(name, start, line, problem)
+        if _leaves_quote_open(line, reading.quote):
+            problem = 'a quote is left open. Mend it or, if it is plain text, set quoting = "none"'
+            raise bad_line(name, start, line, problem)
+        yield edge
+
+
+def _leaves_quote_open(line: str, quote: str) -> bool:
+    opens = quote and re.search(rf"(^|[\s,;|]){quote}", line.partition("#")[0])
+    return bool(opens and line.count(quote) % 2)
+
+
+def _listed_edges(name: str, data: bytes, offset: int) -> Iterator[tuple[int, int]]:
+    for start, line in _lines(data, offset):
+        if not (ids := vertex_and_neighbours(line)):
+            problem = "an adjacency list has a vertex and then its neighbours, all whole numbers"
+            raise bad_line(name, start, line, problem)
+        yield from ((ids[0], neighbour) for neighbour in ids[1:])
+
+
+def _lines(data: bytes, offset: int) -> Iterator[tuple[int, str]]:
+    """Those that are neither blank nor comments, each with its offset."""
+    for line in data.splitlines(keepends=True):
+        if not NOT_AN_EDGE.match(text := line.decode(errors="replace")):
+            yield offset, text
+        offset += len(line)

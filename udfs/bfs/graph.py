@@ -11,14 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sphered.api import MAX_BUCKETS, BadInput, Job, Output, Segment, Stream
-from udfs._text import HEAD, blocks, shared
-from udfs.bfs.edge_lists import Columns, Layout, find_layout, read_edges
-
-Ids = NDArray[np.int64]
+from udfs.bfs.layouts import Columns, Format, Reading
+from udfs.bfs.parsing import Ids, parse_files, quantiles
 
 EDGE = 16  # bytes
-TEXT_SEGMENT_SIZE, EDGE_SEGMENT_SIZE = 16 << 20, 32 << 20
-SAMPLE_SIZE = 4096  # from each segment of text
+EDGE_SEGMENT_SIZE = 32 << 20
 FEWEST_ARCS, MOST_ARCS = 1 << 20, 12 << 20  # in an adjacency segment, unless the user says
 
 
@@ -67,25 +64,19 @@ def load_graph(
     *,
     directed: bool = False,
     columns: Columns | None = None,
+    format: Format = "",
     segments: int = 0,
     tuning: Tuning = Tuning(),
 ) -> Graph:
-    layouts = shared(
-        find_layout(part.name, edge_lists.head(number, HEAD), columns)
-        for number, part in enumerate(edge_lists.parts)
-    )
-    edges = job.run(
-        parse,
-        edge_lists,
-        params={"layouts": layouts, "equal_edges": tuning.equal_edges},
-        records="lines",
-        segment_size=job.segment_size or TEXT_SEGMENT_SIZE,
-    )
+    said = edge_lists.options
+    quote = {"none": "", "single": "'", "single-backslash": "'"}.get(said.quoting, '"')
+    reading = Reading(format, columns, said.separator, quote, said.skip_lines, said.header_rows)
+    edges = parse_files(job, edge_lists, reading, directed=directed, equal_edges=tuning.equal_edges)
     if not edges.size:
         raise BadInput("the input has no edges")
     arcs = edges.size // EDGE * (1 if directed else 2)
     segments = segments or max(-(-arcs // MOST_ARCS), min(job.nodes, -(-arcs // FEWEST_ARCS)))
-    samples = [sample for sample in edges.results if sample]
+    samples = [each.sample for each in edges.results if each and each.sample]
     cuts = np.unique(quantiles(samples, min(segments, MAX_BUCKETS)))
 
     built: list[Stream] = []
@@ -105,31 +96,6 @@ def load_graph(
     adjacency = [each.kept(f"graph-{each.id}") if tuning.in_memory else each for each in built]
     homes = built[0] if tuning.place_buckets else job.make(*[b"\0"] * (len(cuts) + 1))
     return Graph(job, tuning, cuts, adjacency, homes, arcs, sum(built[0].results) / arcs)
-
-
-def quantiles(samples: list[tuple[Ids, int]], shares: int) -> Ids:
-    """The ids that part equal shares. Each sample comes with the count that it stands for."""
-    ids = np.concatenate([sample for sample, _ in samples])
-    weights = np.concatenate([np.full(len(each), count / len(each)) for each, count in samples])
-    order = np.argsort(ids)
-    reached = np.cumsum(weights[order])
-    places = np.searchsorted(reached, np.arange(1, shares) * reached[-1] / shares)
-    found: Ids = ids[order[places]]
-    return found
-
-
-def parse(
-    segment: Segment, out: Output, layouts: list[Layout], equal_edges: bool
-) -> tuple[Ids, int] | None:
-    """Returns a sample of the edges' ends, and their count."""
-    layout, random = layouts[segment.part], np.random.default_rng(0)
-    samples = []
-    for offset, text in blocks(segment, layout.start):
-        ends = read_edges(segment.name, text, offset, layout).astype("<i8", copy=False).ravel()
-        out.write(ends)
-        if len(ids := ends if equal_edges else np.unique(ends)):
-            samples.append((random.choice(ids, SAMPLE_SIZE), len(ids)))
-    return (quantiles(samples, SAMPLE_SIZE), sum(n for _, n in samples)) if samples else None
 
 
 def scatter(segment: Segment, out: Output, cuts: Ids, ways: list[int]) -> None:

@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sphered.api import Output, Segment
-from udfs.bfs.graph import Adjacency, Ids, first_of_each, send_to_owners
+from udfs.bfs.graph import Adjacency, first_of_each, send_to_owners
+from udfs.bfs.parsing import Ids
 
 VISIT = np.dtype([("vertex", "<i8"), ("parent", "<i8"), ("search", "<i4"), ("depth", "<i4")])
 Visits = NDArray[np.void]

@@ -6,8 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sphered.api import Stream
-from udfs.bfs.graph import Graph, Ids
+from udfs.bfs.graph import Graph
 from udfs.bfs.levels import VISIT, Visit, advance, drop_repeats, look_up
+from udfs.bfs.parsing import Ids
 
 CHEAP = 20_000  # edges that take less time to follow than a stage takes to start
 MOST_QUERIES = 1024  # at once

@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from sectorfs.errors import SectorError
+from sectorfs.errors import quoted
 from sphered.api import (
     MAX_BUCKETS,
     BadInput,
@@ -18,10 +18,15 @@ from sphered.api import (
     objects_in,
     write_object,
 )
-from udfs.join.tables import Key, Table, as_csv, describe, read_rows, require_same_spelling
+from udfs.join.checks import (
+    FIRST_ROWS,
+    require_no_header,
+    require_one_encoding,
+    require_same_spelling,
+)
+from udfs.join.tables import Key, Options, Row, Side, as_csv, describe, distinct, read_rows
 
 BUCKET_SIZE = SEGMENT_SIZE = 16 << 20
-WHOLE_FILES = 1 << 50
 ROWS_AT_ONCE = 1 << 15
 
 
@@ -31,8 +36,9 @@ def main(
     right: str = "",
     right_key: Key | None = None,
     how: Literal["inner", "left"] = "inner",
-    header: bool = False,
+    header: bool | None = None,
     separator: str = "",
+    right_options: Options | None = None,
     buckets: int = 0,
 ) -> None:
     if right:
@@ -41,59 +47,86 @@ def main(
         streams = [job.open(pattern) for pattern in job.patterns]
     else:
         raise BadInput("name two tables, as input = ['left.csv', 'right.csv']")
-    keys = [key, key if right_key is None else right_key]
-    tables = [describe(*each, header, separator) for each in zip(streams, keys, strict=True)]
-    require_same_spelling(*tables)
-    columns = [list(range(tables[0].width)), tables[1].other_columns]
+    if not right_options:
+        require_one_encoding(streams)
+    given = [key, key if right_key is None else right_key]
+    keys = [each if isinstance(each, list) else [each] for each in given]
+    stated: Options = {"separator": separator} if separator else {}
+    sides, unsure = [], []
+    for stream, its_key, own in zip(streams, keys, [{}, right_options or {}], strict=True):
+        by_name = any(isinstance(each, str) for each in its_key)
+        by_default = not by_name and stream.options.header_rows is None and "header_rows" not in own
+        headers = {"header_rows": int(bool(header))} if by_default else {}
+        sides.append(describe(stream, its_key, stated | headers | own))
+        unsure.append(by_default and header is None)
+    if len(sides[0].key) != len(sides[1].key):
+        raise BadInput("'key' and 'right_key' must name the same number of columns")
+    columns = [list(range(sides[0].width)), sides[1].other_columns]
     buckets = buckets or min(MAX_BUCKETS, 1 + sum(each.size for each in streams) // BUCKET_SIZE)
 
-    lefts = shuffle(job, streams[0], tables[0], columns[0], buckets, like=None)
-    rights = shuffle(job, streams[1], tables[1], columns[1], buckets, like=lefts)
-    names = [table.title(n) for table, kept in zip(tables, columns, strict=True) for n in kept]
+    shuffled: list[Stream] = []
+    for number, stream in enumerate(streams):
+        params = {
+            "side": sides[number],
+            "columns": columns[number],
+            "keeps_blank_keys": number == 0,
+            "may_have_header": unsure[number],
+        }
+        shuffled.append(
+            job.run(
+                scatter,
+                stream,
+                params=params,
+                records="csv",
+                output_header=False,
+                segment_size=job.segment_size or SEGMENT_SIZE,
+                max_failures=0,
+                buckets=buckets,
+                like=shuffled[0] if shuffled else None,
+                **sides[number].options,
+            )
+        )
+    require_same_spelling(sides, [next(filter(None, each.results), []) for each in shuffled])
+    names = distinct(*(side.titles(kept) for side, kept in zip(sides, columns, strict=True)))
     params = {
-        "header": as_csv([names])[0] if any(table.names for table in tables) else "",
+        "header": as_csv([names])[0] if any(side.names for side in sides) else "",
         "padding": "," * len(columns[1]) if how == "left" else None,
         "separator": "," if columns[1] else "",
     }
-    joined = job.run(match, lefts, rights, params=params, records="file", final=True)
+    joined = job.run(match, *shuffled, params=params, records="file", final=True)
     rows, unmatched = np.sum(joined.results, axis=0)
+    for side in (each for each in sides if each.options):
+        print(f"{quoted(side.name)} was read with {side.options}")
     print(f"{rows} rows were written; {unmatched} rows of the left table have no match")
     job.publish(joined, merge=True)
 
 
-def shuffle(
-    job: Job, stream: Stream, table: Table, columns: list[int], buckets: int, like: Stream | None
-) -> Stream:
-    def run(segment_size: int) -> Stream:
-        return job.run(
-            scatter,
-            stream,
-            params={"table": table, "columns": columns},
-            records="lines",
-            segment_size=segment_size,
-            max_failures=0,
-            buckets=buckets,
-            like=like,
-        )
-
-    segment_size = job.segment_size or SEGMENT_SIZE
-    try:
-        return run(segment_size)
-    except SectorError:
-        if max(part.size for part in stream.parts) <= segment_size:
-            raise
-    print("a cut may have fallen inside a quoted field, so each file is read in one piece")
-    return run(WHOLE_FILES)
-
-
-def scatter(segment: Segment, out: Output, table: Table, columns: list[int]) -> None:
-    for keys, cells in read_rows(segment, table):
+def scatter(
+    segment: Segment,
+    out: Output,
+    side: Side,
+    columns: list[int],
+    keeps_blank_keys: bool,
+    may_have_header: bool,
+) -> Row:
+    """Returns a file's first keys. Blank keys match nothing, since the right side drops its own."""
+    first_keys: Row = []
+    for number, (keys, cells) in enumerate(read_rows(segment, side)):
+        if segment.is_first and not number:
+            first_keys = list(filter(None, cells[:FIRST_ROWS, side.key[0]]))
+            if may_have_header:
+                require_no_header(segment.name, cells[:FIRST_ROWS].tolist())
+        if not keeps_blank_keys:
+            keys, cells = keys[keys != ""], cells[keys != ""]
+        if not len(keys):
+            continue
         texts = np.array(as_csv(cells[:, columns].tolist()), object)
         owners = np.fromiter(map(zlib.crc32, map(str.encode, keys)), np.int64) % out.buckets
         order = np.argsort(owners, kind="stable")
         buckets, starts = np.unique(owners[order], return_index=True)
         for bucket, rows in zip(buckets, np.split(order, starts[1:]), strict=True):
             write_object(out, (keys[rows], texts[rows]), bucket)
+    return first_keys
 
 
 def match(

@@ -1,0 +1,294 @@
+"""How a graph's file is laid out, as its first lines show.
+
+Several formats are lines of whole numbers, and reading one as another gives wrong paths. So a file
+that could be either is refused, with the key that settles it.
+"""
+
+import codecs
+import itertools
+import re
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from sectorfs.errors import quoted
+from sphered.api import BadInput
+from udfs.bfs.lines import (
+    ADJACENCY,
+    NOT_AN_EDGE,
+    not_an_edge,
+    separator_of,
+    split,
+    vertex_and_neighbours,
+    vertex_id,
+)
+
+Columns = tuple[int | str, int | str]  # by name, or counted from 1
+Format = Literal["", "edges", "adjacency"]
+Lines = Sequence[tuple[int, str]]  # each with its offset
+
+HEAD = 256 << 10
+MANY_ROWS = 20
+FIRST_ROWS = 100  # with numbers, that are looked at
+WIDEST_EDGE = 16  # columns of whole numbers
+
+_LINE = re.compile(rb"[^\r\n]*(?:\r?\n|\r)|[^\r\n]+")
+SOURCE = re.compile(r"(source|src|from|start|origin)([ _]?(node|vertex))?([ _]?id)?")
+TARGET = re.compile(r"(target|dst|dest|destination|to|end)([ _]?(node|vertex))?([ _]?id)?")
+ATTRIBUTE = re.compile(r"$|.*(weight|time|date|label|type|rating|cost|dist|count|value|sign)")
+OTHER_FORMATS = {
+    "Pajek": r"\*(vertices|network|arcs|edges)",
+    "GML": r"graph\s*\[",
+    "Graphviz": r"(strict\s+)?(di)?graph\b.*\{",
+    "XML": r"<(\?xml|graphml|gexf)",
+    "UCINET": r"dl\s+n\s*=",
+    "LEDA": r"leda\.graph",
+}
+
+
+class Reading(NamedTuple):
+    """What the user has said of the files."""
+
+    format: Format = ""
+    columns: Columns | None = None
+    separator: str = ""
+    quote: str = '"'
+    skip_lines: int | None = None
+    header_rows: int | None = None
+
+
+class Layout(NamedTuple):
+    start: int  # the offset of the first edge, in the file's text
+    separator: str = " "
+    columns: tuple[int, int] | None = (0, 1)  # None for an adjacency list
+    width: int = 0  # if it is known: a line with more numbers than this may list neighbours
+    symmetric: bool = False  # each line stands for an edge in both directions
+    promised: int | None = None  # the count of edges that the file gives
+    first_row: tuple[int, ...] = ()  # if it might be the counts of vertices and edges
+    is_dimacs: bool = False  # a letter starts each line
+
+
+def find_layout(name: str, head: bytes, reading: Reading) -> Layout:
+    """`head` is the first HEAD bytes of the file's text."""
+    end = len(head)
+    if end == HEAD and reading.format != "adjacency" and not (end := head.rfind(b"\n") + 1):
+        raise BadInput(f"{quoted(name)} starts with a line of over {HEAD} bytes: is it a graph?")
+    opening, rows = _first_rows(head[:end], reading.skip_lines or 0)
+    if re.match(r"%+\s*matrixmarket\s", opening):
+        return _matrix_market(name, opening.split(), rows, end)
+    if not rows:
+        return Layout(end)
+    if reading.format == "adjacency":
+        below_header = [at for at, _ in rows[_header_rows(rows, reading) :]]
+        return Layout(below_header[0] if below_header else end, columns=None)
+    if dimacs := _dimacs(rows, end):
+        return dimacs
+    _refuse_other_formats(name, rows)
+    if re.match(r"% bip\b", opening) and reading.format != "edges":
+        raise _bipartite(name)
+    layout = _edge_list(name, rows, reading) or Layout(end)
+    return layout._replace(symmetric=bool(re.match(r"% sym\b", opening)))  # KONECT's mark
+
+
+def require_all_edges(name: str, layout: Layout, count: int, largest: int) -> None:
+    """After a file has been read. `largest` is the largest id below its first edge."""
+    if layout.promised is not None and count != layout.promised:
+        raise BadInput(
+            f"{quoted(name)} says that it has {layout.promised:,} edges, but has {count:,}: "
+            "check that the file is complete"
+        )
+    if layout.first_row and _are_counts(layout.first_row, count - 1, largest):
+        raise BadInput(
+            f"the first row of {quoted(name)}, {list(layout.first_row)}, may count its vertices "
+            "and edges. If an edge list follows, leave the row out with `skip_lines` (a METIS file "
+            'must be converted). If it is an edge, set format = "edges" under [params]'
+        )
+
+
+def _first_rows(head: bytes, skipped: int) -> tuple[str, Lines]:
+    """The first line that is not blank, in lower case, and the first that are not comments."""
+    mark = len(codecs.BOM_UTF8) * head.startswith(codecs.BOM_UTF8)
+    opening, rows, with_numbers = "", [], 0
+    for found in itertools.islice(_LINE.finditer(head, mark), skipped, None):
+        line = found[0].decode(errors="replace")
+        opening = opening or line.strip().lower()
+        if not NOT_AN_EDGE.match(line):
+            rows.append((found.start(), line))
+            with_numbers += not re.match(r"c\b", line) and bool(re.search(r"\d", line))
+        if with_numbers == FIRST_ROWS:
+            break
+    return opening, rows
+
+
+def _are_counts(row: tuple[int, ...], edges: int, largest: int) -> bool:
+    if not edges or min(row[:2]) < 1:
+        return False
+    vertices, last = row[0], row[-1]
+    if edges in (row[1], last) and (largest <= max(row[:-1]) or edges >= MANY_ROWS):
+        return True
+    # Rarer forms: edges are listed both ways, each vertex has a line, or edges are counted first.
+    rarer = [(vertices, 2 * row[1]), (vertices, vertices), (row[1], row[0])]
+    return edges > 3 and any(edges == lines and 0 <= n - largest <= 1 for n, lines in rarer)
+
+
+def _matrix_market(name: str, banner: list[str], rows: Lines, end: int) -> Layout:
+    sizes = [vertex_id(each) for each in rows[0][1].split()] if rows else []
+    if "coordinate" not in banner or len(sizes) != 3 or None in sizes:
+        raise BadInput(
+            f"{quoted(name)} is a Matrix Market file, but no sparse matrix with a line of its "
+            "rows, columns and entries: save it in the coordinate format"
+        )
+    if sizes[0] != sizes[1]:
+        raise _bipartite(name)
+    symmetric = not {"symmetric", "skew-symmetric", "hermitian"}.isdisjoint(banner)
+    return Layout(rows[1][0] if rows[1:] else end, symmetric=symmetric, promised=sizes[2])
+
+
+def _bipartite(name: str) -> BadInput:
+    return BadInput(
+        f"{quoted(name)} numbers its rows and its columns apart, so one id stands for two "
+        "vertices. Renumber them or, to read the ids as they are, set `skip_lines` past its heading"
+    )
+
+
+def _dimacs(rows: Lines, end: int) -> Layout | None:
+    rows = [row for row in rows if not re.match(r"[cn]\b", row[1])]
+    if not rows or not (problem := re.fullmatch(r"p +(\w+) +\d+ +(\d+)\s*", rows[0][1])):
+        return None
+    start = rows[1][0] if rows[1:] else end
+    # Files of undirected edges disagree on whether the count is of one direction or of both.
+    if problem[1] in ("edge", "edges", "col"):
+        return Layout(start, columns=(1, 2), symmetric=True, is_dimacs=True)
+    return Layout(start, columns=(1, 2), promised=int(problem[2]), is_dimacs=True)
+
+
+def _refuse_other_formats(name: str, rows: Lines) -> None:
+    for format, opening in OTHER_FORMATS.items():
+        if any(re.match(opening, line.strip(), re.IGNORECASE) for _, line in rows[:3]):
+            raise BadInput(
+                f"{quoted(name)} is a {format} file: export the graph as an edge list or, if it "
+                "ends in one, set `skip_lines` past all that is above"
+            )
+
+
+def _header_rows(rows: Lines, reading: Reading) -> int:
+    """Of an adjacency list."""
+    if reading.header_rows is not None:
+        return reading.header_rows
+    return int(not re.match(r'[\s"]*[-+]?\d', rows[0][1]) and not vertex_and_neighbours(rows[0][1]))
+
+
+def _edge_list(name: str, rows: Lines, reading: Reading) -> Layout | None:
+    wanted = reading.columns
+    above: list[list[str]] = []
+    doubtful: dict[int, BadInput] = {}  # by width: a line with a number, a title or a broken edge
+    for number, (start, line) in enumerate(rows):
+        fields = split(line, reading.separator, reading.quote)
+        ids = [vertex_id(field) is not None for field in fields]
+        has_header = any(len(row) == len(fields) for row in above[-3:])
+        if number < (reading.header_rows or 0):
+            pass
+        elif ids[:2] == [True, True] or (sum(ids) > 1 and (has_header or wanted)):
+            if len(fields) in doubtful:
+                raise doubtful[len(fields)]
+            columns = _find_columns(name, above, len(fields), wanted)
+            layout = Layout(start, reading.separator or separator_of(line), columns)
+            if wanted or reading.format:
+                return layout
+            if has_header or (
+                above and len(above[-1]) > len(fields) and SOURCE.match(above[-1][0])
+            ):
+                return layout._replace(width=max(len(fields), len(above[-1])))
+            _require_edges(name, rows[number:], reading)
+            is_said = reading.skip_lines is not None or reading.header_rows is not None
+            first_row = () if is_said or len(_ids(fields)) < len(fields) else _ids(fields)
+            return layout._replace(width=len(fields), first_row=first_row)
+        elif re.fullmatch(r"[-+\d.,;:\s]+", line):
+            raise not_an_edge(name, start, line)
+        elif any(ids):
+            doubtful.setdefault(len(fields), not_an_edge(name, start, line))
+        above.append([field.lower() for field in fields])
+    if len(above) > (reading.header_rows or 1) or doubtful:
+        raise BadInput(
+            f"{quoted(name)} has no line of two vertex ids near its start, only such as "
+            f"{' '.join(above[-1])[:80]!r}: vertices must be whole numbers. "
+            f"For an adjacency list, set {ADJACENCY}"
+        )
+    return None
+
+
+def _find_columns(
+    name: str, above: list[list[str]], width: int, wanted: Columns | None
+) -> tuple[int, int]:
+    """Which fields are the source and the target, given the lines above the first edge."""
+    if wanted and all(isinstance(column, int) for column in wanted):
+        if not all(1 <= int(column) <= width for column in wanted):
+            raise BadInput(f"{quoted(name)} has columns 1 to {width}, so not {list(wanted)}")
+        return int(wanted[0]) - 1, int(wanted[1]) - 1
+    patterns = [re.escape(str(each).lower()) for each in wanted] if wanted else [SOURCE, TARGET]
+    headers = [row for row in above if len(row) >= 2]
+    for row in reversed(headers):
+        found = [[n for n, each in enumerate(row) if re.fullmatch(p, each)] for p in patterns]
+        if all(found) and len(row) == width:
+            return found[0][0], found[1][0]
+    if wanted:
+        raise BadInput(f"{quoted(name)} has no header that names the columns {list(wanted)}")
+    if width == 2 or not headers or len(headers[-1]) != width:
+        return 0, 1
+    ends = [n for n, each in enumerate(headers[-1]) if not ATTRIBUTE.match(each)]
+    if len(ends) != 2:
+        raise BadInput(
+            f"{quoted(name)} has the columns {headers[-1][:20]}: say which are an edge's ends "
+            "under [params], as columns = ['from', 'to'] or columns = [1, 2]"
+        )
+    return ends[0], ends[1]
+
+
+def _require_edges(name: str, lines: Lines, reading: Reading) -> None:
+    """Rows of whole numbers with no header need not be edges with weights."""
+    fields = [split(line, reading.separator, reading.quote) for _, line in lines]
+    rows = [_ids(each) for each in fields]
+    width = len(fields[0])
+    widths = {len(row) for row, own in zip(rows, fields, strict=True) if len(row) == len(own) > 1}
+    if len(widths) > 1:
+        raise BadInput(
+            f"{quoted(name)} has lines of {min(widths)} to {max(widths)} whole numbers. Set "
+            f'{ADJACENCY} if each is a vertex and its neighbours, or format = "edges" if the '
+            "numbers after the second are weights. Leave a line of counts out with `skip_lines`, "
+            "and convert a METIS file"
+        )
+    if width < 3 or any(len(row) != width for row in rows):
+        return
+    is_square = len(rows) == width and not any(row[n] for n, row in enumerate(rows))
+    if is_square or width > WIDEST_EDGE or (len(rows) > 2 and {*itertools.chain(*rows)} == {0, 1}):
+        kind = "an adjacency matrix, which must be converted, or an adjacency list"
+    elif _may_list_neighbours(rows):
+        kind = "an adjacency list"
+    else:
+        return
+    raise BadInput(
+        f"{quoted(name)} has {width} whole numbers on each line and no header, so it may be "
+        f"{kind}. Set {ADJACENCY} if each line is a vertex and its neighbours, or "
+        'format = "edges" if the numbers after the second are weights or the like'
+    )
+
+
+def _may_list_neighbours(rows: list[tuple[int, ...]]) -> bool:
+    """An adjacency list has one line for a vertex, names no neighbour twice, and holds only ids."""
+    if len({row[0] for row in rows}) < len(rows):
+        return False
+    if sum(len(set(row[1:])) < len(row) - 1 for row in rows) > len(rows) // MANY_ROWS:
+        return False
+    ends, further = {n for row in rows for n in row[:2]}, {n for row in rows for n in row[2:]}
+    if len(rows) >= MANY_ROWS or len(rows[0]) > 3:
+        return max(row[1] for row in rows) / 4 <= max(further) <= 4 * max(ends)
+    ids = ends | further
+    return (len(further) > 1 or len(rows) == 1) and (
+        further <= ends or len(ids) > max(ids) - min(ids)
+    )
+
+
+def _ids(fields: list[str]) -> tuple[int, ...]:
+    """The fields that may be ids. Among whole numbers, one that is written as a float is not."""
+    if fields[0].isdecimal():
+        fields = [each for each in fields if each.lstrip("+-").isdecimal()]
+    return tuple(each for each in map(vertex_id, fields) if each is not None)
