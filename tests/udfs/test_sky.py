@@ -180,3 +180,12 @@ def test_plain_and_compressed_images_may_be_mixed(apps, folder):
     (folder / "b.fits.gz").write_bytes(gzip.compress(field(101, 51, 60)))
     output = apps.run("sky", folder / "*.fits*", blue="i", red="z")
     assert places(found_in(output)) == {(50, 60), (51, 60)}
+
+
+@pytest.mark.parametrize("calibration", [{"BUNIT": "ADU"}, {"MAGZPT": 24.0}])
+def test_the_default_zero_point_is_not_assumed_for_another_calibration(calibration):
+    fits.writeto(file := io.BytesIO(), np.ones((20, 20)), fits.Header(PLAIN | calibration))
+    with pytest.raises(BadInput, match="zero_points"):
+        sky.placed_images("a-g.fits", file.getvalue(), ["g"])
+    (image,) = sky.placed_images("a-g.fits", file.getvalue(), ["g"], {"G": 25})
+    assert image.zero_point == 25

@@ -40,7 +40,8 @@ REACH = 5  # pixels from a source to the edge of its cut-out
 RADII = np.hypot(*np.ogrid[-REACH : REACH + 1, -REACH : REACH + 1])
 APERTURE, SURROUNDINGS = RADII <= 2.5, RADII >= 4.5
 PEAK_SHARE = (0.09, 0.6)  # of a star's light in one pixel: a galaxy has less, a cosmic ray more
-NANOMAGGY = 22.5  # the zero point of SDSS, for images that state none
+NANOMAGGY = 22.5  # the zero point of SDSS, for images that state no other
+OTHER_ZERO_POINTS = ("MAGZPT", "MAGZERO", "PHOTZP", "PHOTZPT", "ZEROPT", "ZP")  # of varied meaning
 BAND_IN_NAME = re.compile(r"(?<![^-_.])([ugrizyjhk])(?=(?:[-_.].*)?\.fits?\b)", re.IGNORECASE)
 SAME_FIELD = ("NAXIS1", "NAXIS2", "CRVAL1", "CRVAL2", "CRPIX1", "CRPIX2")
 
@@ -65,14 +66,25 @@ class Image(NamedTuple):
         return float(self.header.get("MAGZP", NANOMAGGY))
 
 
-def main(job: Job, blue: str, red: str, colour: float = 2.0, sigmas: float = 10.0) -> None:
+def main(
+    job: Job,
+    blue: str,
+    red: str,
+    colour: float = 2.0,
+    sigmas: float = 10.0,
+    zero_points: dict[str, float] | None = None,
+) -> None:
     if blue.lower() == red.lower():
         raise BadInput("'blue' and 'red' must name two bands, such as 'g' and 'i'")
     buckets = min(MAX_BUCKETS, 1 + job.input.size // INPUT_PER_BUCKET)
     # Plain and compressed files may be mixed, since the search unpacks its records itself.
     records = job.records or ("" if job.input.has_indexes else "file")
     fields = job.run(
-        send_to_field, job.input, params={"bands": [blue, red]}, records=records, buckets=buckets
+        send_to_field,
+        job.input,
+        params={"bands": [blue, red], "zero_points": zero_points},
+        records=records,
+        buckets=buckets,
     )
     bands = {band for each in fields.results for band in each or ()}
     if not {blue.lower(), red.lower()} <= bands:
@@ -82,10 +94,12 @@ def main(job: Job, blue: str, red: str, colour: float = 2.0, sigmas: float = 10.
     job.publish(found, merge=True)
 
 
-def send_to_field(segment: Segment, out: Output, bands: list[str]) -> set[str]:
+def send_to_field(
+    segment: Segment, out: Output, bands: list[str], zero_points: dict[str, float] | None
+) -> set[str]:
     seen = set()
     for record in segment:
-        for image in placed_images(segment.name, record, bands):
+        for image in placed_images(segment.name, record, bands, zero_points):
             seen.add(image.band)
             if image.band in map(str.lower, bands):
                 write_object(out, image, bucket_of(image.field, out.buckets))
@@ -103,20 +117,45 @@ def search_bucket(segment: Segment, out: Output, **params: Any) -> None:
 
 
 def find_red_sources(
-    segment: Segment, out: Output, blue: str, red: str, colour: float = 2.0, sigmas: float = 10.0
+    segment: Segment,
+    out: Output,
+    blue: str,
+    red: str,
+    colour: float = 2.0,
+    sigmas: float = 10.0,
+    zero_points: dict[str, float] | None = None,
 ) -> None:
     for record in segment:
-        images = placed_images(segment.name, record, [blue, red])
+        images = placed_images(segment.name, record, [blue, red], zero_points)
         search_field(images, out, blue, red, colour, sigmas)
 
 
-def placed_images(name: str, record: bytes, bands: list[str]) -> list[Image]:
-    """A record's images. One in any of `bands` is refused unless it has a place on the sky."""
+def placed_images(
+    name: str, record: bytes, bands: list[str], zero_points: dict[str, float] | None = None
+) -> list[Image]:
+    """A record's images. One in any of `bands` must have a place on the sky and a zero point."""
     images = list(images_in(name, record))
+    stated = {band.lower(): value for band, value in (zero_points or {}).items()}
     for image in images:
         if image.band in map(str.lower, bands):
             image.sky.require_known()
+            if image.band in stated:
+                image.header["MAGZP"] = float(stated[image.band])
+            require_zero_point(image)
     return images
+
+
+def require_zero_point(image: Image) -> None:
+    """SDSS's does not hold for an image that shows another calibration."""
+    unit = str(image.header.get("BUNIT", "")).strip()
+    signs = [key for key in OTHER_ZERO_POINTS if key in image.header]
+    if unit and not re.match(r"(?i)nanomagg|nmgy", unit):
+        signs.append(f"the unit {unit!r}")
+    if signs and "MAGZP" not in image.header:
+        raise BadInput(
+            f"{quoted(image.name)} has {signs[0]} and no MAGZP, so its magnitudes are unknown: "
+            f"give the magnitude of one count, as zero_points = {{{image.band} = 25.0}}"
+        )
 
 
 def search_field(
