@@ -2,7 +2,7 @@
 # What `contrib/run qemu` checks by default. It prepares here, and runs itself again in the guest.
 set -euo pipefail
 prepared=$PWD/build/qemu
-KERNEL_TESTS=(tests/mount/test_{coherence,followers,held_names}.py tests/spe/test_objects.py)
+KERNEL_TESTS=(tests/mount/test_{coherence,followers,contested_names}.py tests/spe/test_objects.py)
 
 # The guest has no network, so pip will find in a folder what it would have downloaded.
 prepare() {

@@ -12,6 +12,11 @@ from msgspec.structs import replace
 
 from sectorfs.protocol.sessions import Caller
 
+# The numbers of open, openat and openat2. None is that of a rename in a 32-bit program.
+_OPEN_CALLS = {"x86_64": (b"2", b"257", b"437"), "aarch64": (b"56", b"437")}.get(
+    os.uname().machine, ()
+)
+
 
 def caller_of(context: pyfuse3.RequestContext) -> Caller:
     # The clock is part of the key, so that a change of groups is seen within a second.
@@ -52,6 +57,12 @@ def writes_of(pid: int) -> int | None:
 def is_io_worker(pid: int) -> bool:
     """Whether it is one of io_uring's threads, whose writes are not counted."""
     return _read(f"{pid}/comm").startswith(b"iou-")
+
+
+def is_opening(pid: int) -> bool | None:
+    """Whether the thread is seen to wait in `open`. None if it has yet to fall asleep."""
+    call = _read(f"{pid}/task/{pid}/syscall").partition(b" ")[0].strip()
+    return None if call == b"running" else call in _OPEN_CALLS
 
 
 def process_of(pid: int) -> int:

@@ -24,12 +24,14 @@ from sectorfs.client.client import Client
 from sectorfs.errors import SectorError
 from sectorfs.mount.answers import Name, Recent
 from sectorfs.mount.caches import Caches
+from sectorfs.mount.callers import is_opening
 from sectorfs.mount.held_names import Moment, has_links
 from sectorfs.protocol.namespace import FIRST_VIRTUAL_INO, Attr, Lookup
 from sectorfs.protocol.sessions import CACHE_SECONDS, Caller
 
 STAND_IN_INOS = range(FIRST_VIRTUAL_INO // 2, FIRST_VIRTUAL_INO)  # the master never gets this far
 LINKS_CHECKED = 8  # the latest. A name that we hear has changed counts as the very latest
+FALLING_ASLEEP_SECONDS = 1.0  # for a caller that has sent its request, on a busy host
 
 
 @dataclass(slots=True)
@@ -63,8 +65,11 @@ class StandIns:
                 self._caches.held.confirm(attr)
         if not lost:
             return None
+        drops = [self._caches.take_back(each, attr.ino) for each in lost]
+        if await _is_opening(thread):
+            return None
         number = next(self._numbers)
-        self._given[number] = name, [self._caches.take_back(each, attr.ino) for each in lost]
+        self._given[number] = name, drops
         return replace(attr, ino=number)
 
     async def refuse(self, ino: int, thread: int) -> NoReturn:
@@ -107,3 +112,13 @@ class StandIns:
             for name in names:
                 nursery.start_soon(check, name)
         return lost
+
+
+async def _is_opening(thread: int) -> bool:
+    """An open with O_PATH would keep its stand-in, since it asks nothing more. /proc tells of a
+    caller's system call only if we may trace it, so it cannot be relied on to find renames."""
+    with trio.move_on_after(FALLING_ASLEEP_SECONDS):
+        while (answer := is_opening(thread)) is None:
+            await trio.sleep(0.001)
+        return answer
+    return False

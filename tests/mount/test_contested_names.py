@@ -1,5 +1,6 @@
 """Two mounts go for one name at once, and the outcome is that of one call after the other."""
 
+import contextlib
 import errno
 import os
 import threading
@@ -10,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from sectorfs.protocol.namespace import RENAME_EXCHANGE, RENAME_NOREPLACE
-from tests.support.files import rename
+from tests.support.files import opened, rename
 
 ROUNDS = 20
 
@@ -130,17 +131,31 @@ def test_a_name_that_was_refilled_elsewhere_takes_its_new_file_along(a, b):
     assert [seen for _, seen in results] == [(a / f"{n}/mine").read_text() for n in range(6)]
 
 
-@pytest.mark.parametrize("make", [Path.touch, Path.mkdir])
-def test_a_reader_finds_a_file_under_its_old_name_or_its_new_one(a, b, make):
+def stat_of_opened(flags):
+    def look(path):
+        with opened(path, flags) as descriptor:
+            return os.fstat(descriptor)
+
+    return look
+
+
+@pytest.mark.parametrize(
+    ("make", "look"),
+    [
+        (Path.touch, os.stat),
+        (Path.touch, stat_of_opened(os.O_RDONLY)),
+        (Path.mkdir, lambda path: os.stat(f"{path}/.")),
+        pytest.param(Path.mkdir, stat_of_opened(os.O_PATH), marks=pytest.mark.needs_root),
+    ],
+    ids=["stat", "open", "walk", "O_PATH"],
+)
+def test_a_file_that_is_being_renamed_elsewhere_is_itself_under_its_new_name(a, b, make, look):
     def follow(name):
-        while (b / name).exists():
-            if (b / f"{name}.new").exists():
-                break
-        descriptor = os.open(b / f"{name}.new", os.O_RDONLY)
-        try:
-            return os.fstat(descriptor).st_ino
-        finally:
-            os.close(descriptor)
+        while True:
+            was_there = (b / name).exists()
+            with contextlib.suppress(FileNotFoundError):
+                return look(b / f"{name}.new").st_ino
+            assert was_there
 
     for number in range(ROUNDS):
         make(a / str(number))
