@@ -30,7 +30,7 @@ class AwaitedRun:
     def current(cls, job: SpooledJob) -> "AwaitedRun":
         spec, text = job.spool.stat(job.spec) if job.spec else None, b""
         if job.spec and not job.has("status"):
-            with contextlib.suppress(FileNotFoundError, PermissionError):
+            with contextlib.suppress(OSError):
                 text = job.spool.read(job.spec)
         run = cls(job, spec, text, may_grow=True)
         run.outcome()

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import os
 import stat
 from collections.abc import Awaitable, Callable
@@ -25,6 +26,7 @@ from sectorfs.protocol.namespace import (
     Rename,
     SetXattr,
 )
+from sphered.jobs.patience import outlast
 from sphered.spool.folder import FileStat, SpoolFolder
 
 Result = TypeVar("Result")
@@ -53,7 +55,8 @@ class UnmountedSpool(SpoolFolder):
 
     def read(self, name: str) -> bytes:
         async def read() -> bytes:
-            return await self._paths.read((await self._stat(name)).ino)
+            ino = (await self._stat(name)).ino
+            return await outlast(f"reading {self.shown(name)}", lambda: self._paths.read(ino))
 
         for _ in range(READ_TRIES - 1):
             try:
@@ -105,7 +108,9 @@ class UnmountedSpool(SpoolFolder):
 
     def _create(self, name: str, content: bytes, xattrs: dict[bytes, bytes]) -> None:
         async def create() -> None:
-            made = await self._paths.write(*await self._entry(name), content, mode=0o600)
+            folder, last = await self._entry(name)
+            write = functools.partial(self._paths.write, folder, last, content, mode=0o600)
+            made = await outlast(f"writing to {self.shown('')}", write)
             for key, value in xattrs.items():
                 await self._call(SetXattr(self._caller, made.ino, key, value))
 

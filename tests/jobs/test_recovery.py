@@ -3,10 +3,15 @@
 import contextlib
 import zlib
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from sectorfs.cli.processes import Launch, wait_until_ready
+from sectorfs.config import ClientConfig
+from sphered.cli.awaited import AwaitedRun
+from sphered.cli.spooled import SpooledJob
+from sphered.spool.unmounted import UnmountedSpool
 from tests.support.cluster import Cluster
 from tests.support.jobs import Gate, Jobs, stage_status, work_folders, write_files
 from tests.support.metrics import wait_until_whole
@@ -114,6 +119,21 @@ def test_a_job_waits_if_sphered_comes_up_before_the_slaves(jobs):
     cluster.up()
     assert job.wait(), job.read("failed")
     assert jobs.out.read_text() == "".join(FILES.values())
+
+
+def test_a_job_that_fails_while_the_slaves_are_down_says_why_once_they_are_back(jobs):
+    cluster, gate = jobs.cluster, Gate(jobs.cluster)
+    job = jobs.submit(input="in/0", command=f"{gate.command}; exit 3", speculate=False)
+    gate.reached()
+    spool = UnmountedSpool(ClientConfig.load(cluster.client_config))
+    spooled = SpooledJob.all_in(spool)[job.name]
+    wait_for(lambda: spooled.has("status"), "its status")
+    cluster.kill("slave-1", "slave-2", "slave-3")
+    with ThreadPoolExecutor() as pool:
+        waiter = pool.submit(AwaitedRun.current, spooled)
+        gate.open_until(lambda: not gate.held())
+        cluster.up()
+        assert "status 3" in wait_for(waiter.result().outcome, "the run to end").error
 
 
 def test_a_job_outlasts_a_restart_of_the_master(jobs, unharmed):
