@@ -16,6 +16,7 @@
 
 #define MAX_BACKGROUND 64 /* requests that no caller waits for, such as read-ahead */
 #define END_OF_FOLDER INT64_MAX /* the position after the last entry */
+#define PROBE_BUCKETS 1024
 #define CLONE_DEVICE _IOR(229, 0, uint32_t) /* FUSE_DEV_IOC_CLONE, which libfuse does not export */
 
 typedef unsigned long long u64;
@@ -26,6 +27,7 @@ static struct fuse_lowlevel_ops stock, extended;
 static int attached, device = -1;
 static u64 latest_detail;
 static pid_t latest_pid;
+static int probe_watchers[PROBE_BUCKETS]; /* by inode; a collision costs only time */
 
 /* Requests that are answered from Python, by the reply functions below. */
 
@@ -159,7 +161,9 @@ static void hook_setxattr(fuse_req_t request, fuse_ino_t ino, const char *name, 
 
 static void hook_getxattr(fuse_req_t request, fuse_ino_t ino, const char *name, size_t size)
 {
-    if (strncmp(name, "user.", 5)) /* the probes of ls, and of every write */
+    if (probe_watchers[ino % PROBE_BUCKETS] && !strcmp(name, "security.capability"))
+        submit(request, "probe", "(Ki)", (u64)ino, (int)fuse_req_ctx(request)->pid);
+    else if (strncmp(name, "user.", 5)) /* the probes of ls, and of every write */
         fuse_reply_err(request, EOPNOTSUPP);
     else
         stock.getxattr(request, ino, name, size);
@@ -280,6 +284,16 @@ static PyObject *join_connection(PyObject *module, PyObject *args)
     Py_RETURN_NONE;
 }
 
+static PyObject *watch_probes(PyObject *module, PyObject *args)
+{
+    u64 ino;
+    int change;
+    if (!PyArg_ParseTuple(args, "Ki", &ino, &change))
+        return NULL;
+    probe_watchers[ino % PROBE_BUCKETS] += change;
+    Py_RETURN_NONE;
+}
+
 static PyObject *reply_error(PyObject *module, PyObject *args)
 {
     fuse_req_t request;
@@ -328,6 +342,7 @@ static PyMethodDef functions[] = {
     {"detail", detail, METH_NOARGS, "Of the current request. Call it before the first await."},
     {"pid", pid, METH_NOARGS, "The thread behind a request that has a detail, or 0."},
     {"join_connection", join_connection, METH_VARARGS, "Makes an open /dev/fuse the mount's too."},
+    {"watch_probes", watch_probes, METH_VARARGS, "Adds 1 or -1 to an inode's watchers."},
     {"reply_error", reply_error, METH_VARARGS, "Answers with an errno, or 0 for success."},
     {"reply_lock", reply_lock, METH_VARARGS, "Answers getlk."},
     {"reply_offset", reply_offset, METH_VARARGS, "Answers lseek."},

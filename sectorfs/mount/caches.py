@@ -140,8 +140,12 @@ class Caches:
             _remember(self._nodes, attr.ino, attr, REMEMBERED_NODES)
         elif not (pages := self._pages.get(attr.ino)):
             self._sizes_told.put(attr.ino, attr.size, now)
-        elif (size := pages.tell(attr.size, pid, reply)) < attr.size:
-            return to_kernel(replace(attr, size=size))
+        else:
+            size = pages.tell(attr.size, pid, reply)
+            if size > pages.gate.end and pages.gate.is_appending():
+                self._send_attr_notice(attr.ino)  # so that the kernel ignores this reply
+            if size < attr.size:
+                return to_kernel(replace(attr, size=size))
         return to_kernel(attr, seconds)
 
     def tell_entry(self, name: Name, answer: Answer, pid: int = 0) -> pyfuse3.EntryAttributes:
@@ -252,6 +256,10 @@ class Caches:
         """Of an open file."""
         return self._pages[ino]
 
+    async def probed(self, ino: int, pid: int) -> None:
+        if pages := self._pages.get(ino):
+            await pages.probed(pid)
+
     async def extended(self, attr: Attr) -> None:
         """By a truncation, whose caller must be told the whole size."""
         if pages := self._pages.get(attr.ino):
@@ -281,13 +289,18 @@ class Caches:
         """Returns False if the kernel was told of the inode but does not have it."""
         now = trio.current_time()
         if self._mounted and now < self._attr_told.get(ino, -math.inf) + CACHE_SECONDS:
-            if pages := self._pages.get(ino):
-                pages.sizes.disturbed()
-            try:
-                pyfuse3.invalidate_inode(ino, attr_only=True)  # waits for no lock
-            except OSError:
+            if not self._send_attr_notice(ino):
                 return False
             self._attr_told.put(ino, -math.inf, now)
+        return True
+
+    def _send_attr_notice(self, ino: int) -> bool:
+        if pages := self._pages.get(ino):
+            pages.sizes.disturbed()
+        try:
+            pyfuse3.invalidate_inode(ino, attr_only=True)  # waits for no lock
+        except OSError:
+            return False
         return True
 
     async def _drop_attr_when_quiet(self, ino: int) -> None:

@@ -48,6 +48,10 @@ class OpenFile:
         each page's edge. But it refuses to map a file that bypasses them."""
         return self.flags & (os.O_APPEND | os.O_ACCMODE) == os.O_APPEND | os.O_WRONLY
 
+    @property
+    def appends_through_pages(self) -> bool:
+        return bool(self.flags & os.O_APPEND and self.flags & os.O_RDWR)
+
 
 class Contents:
     def __init__(
@@ -89,7 +93,7 @@ class Contents:
         try:
             yield opened.pages
         finally:
-            opened.pages.end_write(pid)
+            opened.pages.end_write(pid, opened.pages.gate.end)
 
     async def before_unlocking(self, file: File, owner: int, flock: bool, pid: int) -> None:
         """What an exclusive lock guards may lie in its holder's mappings."""
@@ -166,7 +170,7 @@ class Contents:
             if opened.is_direct and (self._sync or opened.flags & os.O_DSYNC):
                 await file.sync()
         finally:
-            pages.end_write(pid)
+            pages.end_write(pid, end)
         return len(data)
 
     @handler
@@ -199,6 +203,8 @@ class Contents:
             self._writing.discard((opened.file.ino, opened.pid))
             self._note_version(opened)
             file = opened.file
+            if opened.appends_through_pages:
+                _hooks.watch_probes(file.ino, -1)
             file.before_change = None  # it refers to `opened`, which refers to the file
         if file:
             file.closing = True
@@ -234,6 +240,8 @@ class Contents:
         opened = OpenFile(file, self._caches.pages(file.ino), flags, pid, attr.version)
         self._open[fh] = opened
         opened.pages.sizes.heard_from(pid)
+        if opened.appends_through_pages:
+            _hooks.watch_probes(file.ino, 1)
         self._lockers.opened(file.ino, pid)
         file.before_change = lambda: self._lockers.admit_write(opened.changer)
         if file.writable and pid:  # 0 stands for any process of another PID namespace

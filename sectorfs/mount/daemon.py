@@ -88,7 +88,7 @@ def _assemble(
         contents,
         Namespace(files, caches, views, contents, stand_ins, lockers),
         Folders(files, caches, views),
-        Xattrs(files, caches),
+        Xattrs(files, caches, lockers),
     )
 
 

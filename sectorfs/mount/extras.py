@@ -1,4 +1,4 @@
-"""The handlers for requests that come through the hooks: locks, holes and copies."""
+"""The handlers for requests that come through the hooks: locks, holes, copies and probes."""
 
 import errno
 import fcntl
@@ -142,6 +142,11 @@ class Extras:
             if copied:
                 await pages.extended(position, position + copied)
         _hooks.reply_count(request, copied)
+
+    async def probe(self, request: int, ino: int, pid: int) -> None:
+        """For a file's capabilities, which the kernel asks about before each write."""
+        await self._caches.probed(ino, pid)
+        _hooks.reply_error(request, errno.EOPNOTSUPP)
 
     async def _answer(self, operation: str, request: int, arguments: tuple[int, ...]) -> None:
         try:

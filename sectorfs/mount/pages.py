@@ -12,6 +12,7 @@ from sectorfs.client.committed import Data
 from sectorfs.client.file import File
 from sectorfs.errors import SectorError
 from sectorfs.mount import callers
+from sectorfs.mount.append_gate import AppendGate
 from sectorfs.mount.notices import Notice, Notices
 from sectorfs.mount.sizes import WAKING_SECONDS, Kind, Reply, Sizes
 from sectorfs.protocol.sessions import CACHE_SECONDS
@@ -26,6 +27,7 @@ WAKING_NANOSECONDS = 200_000  # of a caller's own time on a processor
 class Pages:
     def __init__(self, ino: int, sizes: Sizes, notices: Notices, nursery: trio.Nursery) -> None:
         self.sizes = sizes
+        self.gate = AppendGate(sizes.ceiling)
         self.openings = 0
         self.exist = False  # the kernel may have some
         self.writing_back = 0  # calls of `write_back`
@@ -66,6 +68,7 @@ class Pages:
         if self._overdue and self.sizes.zeros_from < math.inf:
             with trio.move_on_after(LONGEST_DROP_SECONDS):
                 await self.finish_dropping()
+        await self.gate.enter()
 
     def begin_reply(self, pid: int, kind: Kind) -> Reply:
         reply = self.sizes.begin(pid, kind, trio.current_time())
@@ -79,7 +82,9 @@ class Pages:
             reply = self.begin_reply(pid, kind)
         if size > self.sizes.zeros_from and self._dropped is None and not self._writing:
             self.outdate()
-        return self.sizes.tell(reply, size, trio.current_time())
+        size = self.sizes.tell(reply, size, trio.current_time())
+        self.gate.told(size, pid)
+        return size
 
     def is_quiet(self) -> bool:
         """Whether a notice or a write would cost the kernel no size."""
@@ -97,33 +102,26 @@ class Pages:
 
     async def read(self, file: File, start: int, size: int, pid: int, *, direct: bool) -> Data:
         self.exist = True
-        sizes, stop = self.sizes, start + size
-        sizes.heard_from(pid, reading=True)
-        if not direct:
-            sizes.asked_for(start)
-        if sizes.is_repeat(start, stop):
-            sizes.expect_repeat(pid, trio.current_time())
-        data: Data = b""
-        while True:
-            before = (self._changes, file.size)
-            rest = await file.read(start + len(data), size - len(data))
-            data = b"".join((data, rest)) if data else rest
-            if (end := start + len(data)) == stop:
-                return data
-            if end < sizes.ceiling and not direct:
-                await self._let_sizes_arrive(pid, end)
-            if before == (self._changes, file.size):  # or else it may no longer end there
-                break
-        shrinks, now = end < sizes.ceiling and not direct, trio.current_time()
-        if shrinks and (self._writing or not sizes.may_shrink(pid, start, stop, end, now)):
-            sizes.refused(start, stop, end)
-            raise SectorError(errno.EINTR)  # a program sees it only if it was the repeat
-        sizes.read_ended(end)
-        return data
+        self.gate.reads += 1
+        try:
+            return await self._read(file, start, size, pid, direct)
+        finally:
+            self.gate.reads -= 1
+
+    async def probed(self, pid: int) -> None:
+        """The kernel may be about to append through its pages."""
+        self.sizes.heard_from(pid)
+        if self.gate.probed(pid):
+            await self.keep_quiet()
+            await self._drop(self.gate.end, 0)  # and the attributes, so that readers must ask
+            await self.gate.let_readers_finish()
+            await self._drop(self.gate.end, 0)  # a mapping or a splice does not ask
+        self.gate.answered()
 
     async def begin_write(self, pid: int, *, cached: bool) -> None:
         """While a write through the pages is under way, the kernel takes no size at all."""
         self.sizes.heard_from(pid)
+        self.gate.begin_write()
         self.exist |= cached
         self._writing = cached
         if not self.is_quiet():
@@ -131,7 +129,8 @@ class Pages:
         self._writing = True
         self.sizes.disturbed()
 
-    def end_write(self, pid: int) -> None:
+    def end_write(self, pid: int, end: int) -> None:
+        self.gate.end_write(end, may_go_on=end % mmap.PAGESIZE == 0)
         self._writing = False
         self.sizes.disturbed()
         self._writer = Reply(pid, Kind.CHANGE, 0, math.inf, sent=trio.current_time())
@@ -178,6 +177,31 @@ class Pages:
         finally:
             self.writing_back -= 1
 
+    async def _read(self, file: File, start: int, size: int, pid: int, direct: bool) -> Data:
+        sizes, stop = self.sizes, start + size
+        sizes.heard_from(pid, reading=True)
+        if not direct:
+            sizes.asked_for(start)
+        if sizes.is_repeat(start, stop):
+            sizes.expect_repeat(pid, trio.current_time())
+        data: Data = b""
+        while True:
+            before = (self._changes, file.size)
+            rest = await file.read(start + len(data), size - len(data))
+            data = b"".join((data, rest)) if data else rest
+            if (end := start + len(data)) == stop:
+                return data
+            if end < sizes.ceiling and not direct:
+                await self._let_sizes_arrive(pid, end)
+            if before == (self._changes, file.size):  # or else it may no longer end there
+                break
+        shrinks, now = end < sizes.ceiling and not direct, trio.current_time()
+        if shrinks and (self._writing or not sizes.may_shrink(pid, start, stop, end, now)):
+            sizes.refused(start, stop, end)
+            raise SectorError(errno.EINTR)  # a program sees it only if it was the repeat
+        sizes.read_ended(end)
+        return data
+
     async def _drop_all(self, dropped: trio.Event) -> None:
         await self.keep_quiet()
         self._unsent = False
@@ -221,7 +245,7 @@ class Pages:
                 return
             changing = any(reply.kind is Kind.CHANGE for reply in self.sizes.replies)
             if not changing:  # a truncation by this mount needs no repeat
-                self.sizes.expect_repeat(pid, trio.current_time())
+                self.sizes.expect_repeat(pid, trio.current_time(), end)
             writer_woke = self._writer is None or _has_woken(self._writer)
             if writer_woke and not (owed or changing) and self._have_notices_arrived():
                 return

@@ -55,6 +55,7 @@ class Sizes:
         self._drops: list[Drop] = []
         self._refused: list[range] = []  # since the last disturbance
         self._told_since_refusal = 0
+        self._found_end = 0
         self._repeaters: dict[int, float] = {}  # by pid, until when each is waited for
 
     def heard_from(self, pid: int, *, reading: bool = False) -> None:
@@ -152,7 +153,9 @@ class Sizes:
         self._known = -1
         return True
 
-    def expect_repeat(self, pid: int, now: float) -> None:
+    def expect_repeat(self, pid: int, now: float, end: int | None = None) -> None:
+        """Of a read that has found the file to end at `end`."""
+        self._found_end = self._found_end if end is None else end
         self._repeaters[pid] = now + REPEATING_SECONDS
 
     def refused(self, start: int, stop: int, end: int) -> None:
@@ -163,7 +166,7 @@ class Sizes:
         self._refused.append(range(start, stop))
 
     def awaits_repeat(self, now: float) -> bool:
-        if self._repeaters and now >= max(self._repeaters.values()):
+        if self.ceiling <= self._found_end or now >= max(self._repeaters.values(), default=0):
             self._repeaters.clear()
         return bool(self._repeaters)
 

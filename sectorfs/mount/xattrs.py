@@ -15,6 +15,7 @@ from sectorfs.mount import _hooks
 from sectorfs.mount.caches import Caches, require_real
 from sectorfs.mount.callers import caller_of, is_being_killed
 from sectorfs.mount.handlers import handler
+from sectorfs.mount.lockers import Lockers
 from sectorfs.mount.views import is_virtual
 from sectorfs.protocol.cluster import Health
 from sectorfs.protocol.files import Open
@@ -28,7 +29,8 @@ MOST_HOLES = 1 << 40  # bytes. The checksum must take in every zero, which would
 
 
 class Xattrs:
-    def __init__(self, files: Files, caches: Caches) -> None:
+    def __init__(self, files: Files, caches: Caches, lockers: Lockers) -> None:
+        self._lockers = lockers
         self._files = files
         self._call = files.client.call
         self._caches = caches
@@ -55,16 +57,19 @@ class Xattrs:
 
     @handler
     async def setxattr(self, ino: int, name: bytes, value: bytes, context: RequestContext) -> None:
-        await self._set(SetXattr(caller_of(context), ino, name, value, flags=_hooks.detail()))
+        await self._set(
+            SetXattr(caller_of(context), ino, name, value, flags=_hooks.detail()), context.pid
+        )
 
     @handler
     async def removexattr(self, ino: int, name: bytes, context: RequestContext) -> None:
-        await self._set(SetXattr(caller_of(context), ino, name, None))
+        await self._set(SetXattr(caller_of(context), ino, name, None), context.pid)
 
-    async def _set(self, request: SetXattr) -> None:
+    async def _set(self, request: SetXattr, pid: int) -> None:
         if not request.name.startswith(b"user."):
             raise SectorError(errno.EOPNOTSUPP)
         require_real(request.ino)
+        await self._lockers.admit(pid)
         await self._files.commit_rights(request.ino)
         try:
             await self._call(request)

@@ -63,8 +63,8 @@ def test_an_append_shows_in_a_page_that_was_read_before_it(a, way, flags):
 
 
 @pytest.mark.parametrize("flags", [APPEND, READ_AND_APPEND])
-@pytest.mark.parametrize("theirs", [b"theirs\n", b"t" * 9000])
-@pytest.mark.parametrize("ours", [b"ours\n", b"o" * 9000])
+@pytest.mark.parametrize("theirs", [b"theirs\n", b"t" * 9000], ids=len)
+@pytest.mark.parametrize("ours", [b"ours\n", b"o" * 9000], ids=len)
 def test_an_append_behind_another_mounts_shows_both_in_their_places(a, b, flags, theirs, ours):
     (a / "log").write_bytes(b"first\n")
     with opened(a / "log", os.O_RDONLY) as reader, opened(a / "log", flags) as writer:
@@ -107,12 +107,12 @@ def test_a_descriptor_that_has_stopped_appending_overwrites_what_is_cached(a):
         assert by_sendfile(reader, 0, 8) == b"new text"
 
 
-@pytest.mark.parametrize("flags", [APPEND])
+@pytest.mark.parametrize("flags", [APPEND, READ_AND_APPEND])
 @pytest.mark.parametrize("mounts", ["a", "b", "ab"])
 def test_followers_read_exactly_what_is_appended(a, b, mounts, flags):
     def append(letter):
         with opened({"a": a, "b": b}[letter] / "log", flags) as log:
-            for number in range(120):
+            for number in range(60):
                 os.write(log, line(letter.encode(), number))
                 if number % 4 == 0:
                     os.fsync(log)

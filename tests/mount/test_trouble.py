@@ -7,6 +7,7 @@ import os
 import re
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import psutil
@@ -163,6 +164,36 @@ def test_a_mount_that_was_cut_off_commits_nothing_and_carries_on(cluster, a, b):
     os.pwrite(written, b"THE", 0)
     os.close(written)
     assert (b / "written").read_text() == "THE other mount's"
+
+
+def test_a_program_that_has_lost_a_lock_changes_nothing_until_it_closes_the_file(cluster, a, b):
+    script = """
+        exec 8>>log 9>>lock; flock 9; echo locked; read
+        echo 'may be buffered, and is then lost' >&8
+        for change in 'echo x >new' 'echo x >&8' ': >data' 'mv data moved' 'rm data' \
+            'mkdir folder' 'chmod 0 data' 'truncate -s 1 data' 'fallocate -l 99 data' \
+            '"$0" -c "$1"' 'ln data link'
+        do (exec 9>&-; eval "$change") 2>&- && echo "$change"; done
+        echo refused; read
+        exec 9>&-; echo after >>data
+    """
+    (a / "data").write_text("before\n")
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    set_xattr = [sys.executable, "import os; os.setxattr('data', 'user.x', b'')"]
+    with subprocess.Popen(["bash", "-c", script, *set_xattr], cwd=a, bufsize=0, **pipes) as holder:
+        assert holder.stdout.readline() == b"locked\n"
+        cluster.freeze("mount")
+        try:
+            holder.stdin.write(b"\n")
+            wait_for(lambda: can_lock(cluster, b / "lock"), "the session to end")
+        finally:
+            cluster.thaw("mount")
+        assert holder.stdout.readline() == b"refused\n"
+        (a / "bystander").write_text("carries on")
+        holder.stdin.close()
+        assert holder.wait(60) == 0
+    assert sorted(os.listdir(b)) == ["bystander", "data", "lock", "log"]
+    assert ((b / "data").read_text(), (b / "log").read_text()) == ("before\nafter\n", "")
 
 
 def test_a_full_cluster_says_so_and_recovers(cluster, a):
