@@ -18,7 +18,7 @@ from sectorfs.cli.install import checked_address, layout_options, make_layout
 from sectorfs.cli.local_cluster import LocalCluster, kind_of
 from sectorfs.cli.metadata import setting_database
 from sectorfs.cli.security import read_secret, secret_option
-from sectorfs.config import sync_folder
+from sectorfs.config import sync_folder, write_atomically
 from sectorfs.errors import SectorError
 from sectorfs.master.config import MasterConfig
 from sectorfs.master.store.urls import connect_postgres
@@ -26,7 +26,7 @@ from sectorfs.wire.identity import Role
 
 if TYPE_CHECKING:
     from sectorfs.master.backup.remains import Remains
-    from sectorfs.master.backup.restore import Restored
+    from sectorfs.master.backup.restore import HostState, Restored
     from sectorfs.security.recovery import RecoveryKey
 
 
@@ -131,14 +131,16 @@ def restore(
     key = RecoveryKey.parse(read_secret("Recovery key", key_file))
     if "://" in target:
         wanted = _Wanted(key, slaves, backup, allow_gap, of_postgres=True)
-        sealed_state = _restore_postgres(wanted, target, data or config.parent)
+        host = _restore_postgres(wanted, target, data or config.parent)
     else:
         wanted = _Wanted(key, slaves, backup, allow_gap, of_postgres=bool(database))
-        sealed_state = _restore_sqlite(wanted, Path(target))
+        host = _restore_sqlite(wanted, Path(target))
     if data and not any((data / Role.SECURITY).glob("*")):
-        key.rebuild(sealed_state, data / Role.SECURITY)
+        key.rebuild(host.sealed_state, data / Role.SECURITY)
         click.echo("Restored the accounts and the CA.")
     if address and name:
+        if host.topology and not (topology := layout.configs / "topology").exists():
+            write_atomically(topology, host.topology)
         layout.write_first_host(name, address)
     if target != MasterConfig.load(config).database:
         with setting_database(config, target) as switch:
@@ -146,7 +148,7 @@ def restore(
     click.echo("Start whatever is not running, then run `sector fsck`.")
 
 
-def _restore_sqlite(wanted: _Wanted, path: Path) -> bytes:
+def _restore_sqlite(wanted: _Wanted, path: Path) -> "HostState":
     from sectorfs.master.store.damage import DamageReport
     from sectorfs.master.store.database import lock_beside, remove_database
 
@@ -165,7 +167,7 @@ def _restore_sqlite(wanted: _Wanted, path: Path) -> bytes:
         finally:
             remove_database(draft)
     _announce(restored)
-    return restored.sealed_state
+    return restored.host
 
 
 def _remains_at(path: Path) -> "Remains | None":
@@ -190,8 +192,8 @@ def _remains_at(path: Path) -> "Remains | None":
     return None
 
 
-def _restore_postgres(wanted: _Wanted, url: str, scratch: Path) -> bytes:
-    from sectorfs.master.backup.restore import sealed_state_in
+def _restore_postgres(wanted: _Wanted, url: str, scratch: Path) -> "HostState":
+    from sectorfs.master.backup.restore import host_state_in
     from sectorfs.master.store.database import Sqlite
     from sectorfs.master.store.move import copy_tables, holds_metadata, open_target
 
@@ -201,13 +203,13 @@ def _restore_postgres(wanted: _Wanted, url: str, scratch: Path) -> bytes:
                 "The PostgreSQL database holds metadata, and is left as it is. To rebuild it from "
                 "the slaves, name an empty one with --database."
             )
-            return sealed_state_in(database)
+            return host_state_in(database)
     with open_target(url) as target, tempfile.TemporaryDirectory(dir=scratch) as folder:
         restored = _fetch(wanted, draft := Path(folder, "metadata.db"))
         with closing(Sqlite(draft)) as source:
             copy_tables(source, target)
     _announce(restored)
-    return restored.sealed_state
+    return restored.host
 
 
 def _announce(restored: "Restored") -> None:

@@ -43,7 +43,7 @@ from sectorfs.protocol.cluster import ForgetStandbys
 from sectorfs.protocol.security import Event
 from sectorfs.security.credentials import read_identity
 from sectorfs.security.renewal import keep_renewed
-from sectorfs.service import notify_blocked, notify_ready
+from sectorfs.service import notify, notify_blocked, notify_ready
 from sectorfs.wire.control import listen, serve
 from sectorfs.wire.identity import Role
 from sectorfs.wire.rpc import Connection, Routes
@@ -111,7 +111,11 @@ class Master:
             try:
                 with ExitStack() as on_failure:
                     database = on_failure.enter_context(closing(Sqlite(path)))
-                    if failure or report.read() or not _is_large(database):
+                    if (
+                        isinstance(failure, DatabaseDamaged)
+                        or report.read()
+                        or not _is_large(database)
+                    ):
                         await verify(path)
                     report.clear()
                     on_failure.pop_all()
@@ -127,6 +131,7 @@ class Master:
         notify_blocked(self._why_idle)
         self._is_blocked = True
         await until
+        notify("ERRNO=0\nSTATUS=")
         self._is_blocked, self._why_idle = False, "it is starting"
 
     def _report(self, failure: StoreFailed) -> None:
@@ -145,7 +150,7 @@ class Master:
                     while not await trio.to_thread.run_sync(
                         partial(database.try_lock, depose=True)
                     ):
-                        if self._idle("it is a standby"):
+                        if self._idle(await trio.to_thread.run_sync(database.why_locked)):
                             notify_ready()
                         await trio.sleep(RETRY_SECONDS)
                 except BaseException:

@@ -12,13 +12,16 @@ from sectorfs.master.authority import Authority
 from sectorfs.master.backup import format, journal, shipping
 from sectorfs.master.backup.restore import Pool, choose_series, restore
 from sectorfs.master.backup.snapshots import Snapshots
+from sectorfs.master.replicas.grants import Grants
 from sectorfs.master.store.database import Sqlite
 from sectorfs.master.store.store import Store
+from sectorfs.master.store.urls import is_postgres
 from sectorfs.master.tree import Tree
 from sectorfs.protocol.extents import SlaveInfo
 from sectorfs.protocol.security import Policy
 from sectorfs.security.recovery import RecoveryKey
 from sectorfs.wire.tasks import open_background
+from tests.support.master import open_database
 
 KEY = RecoveryKey.generate()
 POLICY = Policy(1, "test", [], [], False, [], [], 0, KEY.public_key, b"state")
@@ -69,17 +72,22 @@ class World:
     def __init__(self, folder):
         self.folder = folder
         self.shelves = {f"slave-{number}": Shelf() for number in range(1, 5)}
-        self.core = SimpleNamespace(grants=SimpleNamespace(is_behind=False))
 
     @contextlib.asynccontextmanager
     async def master(self, name="metadata.db"):
-        with contextlib.closing(Sqlite(self.folder / name)) as database:
+        """`name` may be a PostgreSQL URL."""
+        where = name if is_postgres(name) else str(self.folder / name)
+        with contextlib.closing(open_database(where)) as database:
             self.store = store = Store(database)
             self.tree, authority = Tree(store), Authority(store)
             self.tree.plant(0, 0)
             authority.adopt(POLICY)
+            self.core = SimpleNamespace(grants=Grants(store))
             term = SimpleNamespace(store=store, tree=self.tree, authority=authority, replicas=self)
-            snapshots = Snapshots.of_sqlite(database.path)
+            if is_postgres(name):
+                snapshots = Snapshots.of_postgres(database, self.folder)
+            else:
+                snapshots = Snapshots.of_sqlite(database.path)
             self.backup = shipping.Backup(journal.Journal(store), snapshots, term, self.blobs_of)
             async with open_background() as nursery:
                 nursery.start_soon(store.run)
@@ -94,7 +102,8 @@ class World:
 
     async def change(self, count=1, size=8):
         for _ in range(count):
-            self.tree.make(0o120777, 0, 0, 1, target=os.urandom(size))
+            ino = self.tree.make(0o120777, 0, 0, 1, target=os.urandom(size)).ino
+            self.store.write("INSERT INTO entries VALUES (1, ?, ?, ?)", b"%d" % ino, ino, ino)
             await self.store.synced()
 
     async def until(self, condition):

@@ -8,10 +8,12 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 
 import msgspec
+from xxhash import xxh3_64_digest
 
 from sectorfs.master.backup.format import PART_BYTES, SERIES_SETTING, Commit, Series, Stamp
 from sectorfs.master.store.database import Row, Sqlite, Statement
 from sectorfs.master.store.store import Store, position_statement
+from sectorfs.protocol.blocks import SUM_BYTES
 
 PRUNE_EVERY = 256
 SPARE_COMMITS = 1024  # so that a slave that restarts can catch up
@@ -43,15 +45,18 @@ def _is_postgres(store: Store) -> bool:
 
 
 def stored_commits(query: Callable[[str, Sequence[int]], list[Row]], after: int) -> list[Commit]:
-    """The next few, up to the first that is missing or cut short."""
+    """The next few, up to the first that is missing or damaged."""
     sql = "SELECT * FROM backup_log WHERE position > ? ORDER BY position LIMIT ?"
     commits: list[Commit] = []
-    for commit in map(Commit._make, query(sql, (after, COMMITS_AT_ONCE))):
-        # SQLite does not notice if the last page of a long value is zeroed.
-        ending = msgspec.msgpack.encode(position_statement(after + len(commits) + 1))
-        if not commit.statements.endswith(ending):
+    for position, term, stored in query(sql, (after, COMMITS_AT_ONCE)):
+        if position != after + len(commits) + 1 or not isinstance(stored, bytes):
             break
-        commits.append(commit)
+        if xxh3_64_digest(stored[:-SUM_BYTES]) == stored[-SUM_BYTES:]:
+            stored = stored[:-SUM_BYTES]
+        # This fails if a checksum is still there. Release 0.1.0 stored none.
+        if not stored.endswith(msgspec.msgpack.encode(position_statement(position))):
+            break
+        commits.append(Commit(position, term, stored))
     return commits
 
 
@@ -119,7 +124,8 @@ class Journal:
     def _record(self, position: int, statements: list[Statement]) -> None:
         execute = self.store.database.execute
         packed = msgspec.msgpack.encode(statements)
-        execute("INSERT INTO backup_log VALUES (?, ?, ?)", (position, self._term, packed))
+        stored = packed + xxh3_64_digest(packed)
+        execute("INSERT INTO backup_log VALUES (?, ?, ?)", (position, self._term, stored))
         if position % PRUNE_EVERY == 0:
             oldest = max(self.needed_from - SPARE_COMMITS, position - MOST_COMMITS)
             execute("DELETE FROM backup_log WHERE position < ?", (oldest,))

@@ -12,6 +12,7 @@ import msgspec
 from sectorfs.master.backup.format import SERIES_SETTING, Commit, Series, Stamp
 from sectorfs.master.backup.journal import stored_commits
 from sectorfs.master.store.database import Row, StoreFailed, open_reader
+from sectorfs.sizes import counted
 from sectorfs.wire.control import join_address
 
 
@@ -46,8 +47,8 @@ class Remains:
         rows = rows or self._query("SELECT MAX(position) FROM backup_log")
         if not rows or not rows[0][0]:
             return "the damaged database cannot say whether it had later changes"
-        if rows[0][0] > restored.position:
-            return f"the last {rows[0][0] - restored.position} commits could not be recovered"
+        if (lacking := rows[0][0] - restored.position) > 0:
+            return f"the last {counted(lacking, 'commit')} could not be recovered"
         return ""
 
     def set_aside(self) -> Path:
@@ -63,8 +64,9 @@ class Remains:
     def _query(self, sql: str, values: Sequence[Any] = ()) -> list[Row]:
         rows: list[Row] = []
         with (
-            contextlib.suppress(StoreFailed, RuntimeError),
+            contextlib.suppress(StoreFailed, RuntimeError, UnicodeDecodeError),
             open_reader(self._path, lambda: None) as cursor,
         ):
+            cursor.execute("PRAGMA writable_schema = ON")  # so a file that is cut short is read
             rows.extend(cursor.execute(sql, values))  # keeps those that come before the damage
         return rows

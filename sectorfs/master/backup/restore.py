@@ -131,10 +131,18 @@ class Pool:
 
 
 @dataclass(frozen=True)
+class HostState:
+    """What the database holds of the rest of the first host."""
+
+    sealed_state: bytes  # the security server's
+    topology: bytes | None
+
+
+@dataclass(frozen=True)
 class Restored:
     time: float  # when its last commit was sent
     inodes: int
-    sealed_state: bytes  # the security server's
+    host: HostState
     lacks: str  # what is known to be missing from it, in words
 
 
@@ -282,11 +290,12 @@ def _start_epoch(store: Store, when: float, lacks: str) -> Restored:
     store.commit()
     sql = "SELECT COUNT(*) FROM inodes WHERE ino NOT IN (SELECT ino FROM orphans)"
     inodes = store.value(sql) - WORK_INO
-    return Restored(when, inodes, sealed_state_in(store.database), lacks)
+    return Restored(when, inodes, host_state_in(store.database), lacks)
 
 
-def sealed_state_in(database: Database) -> bytes:
-    sql = "SELECT value FROM settings WHERE name = ?"
-    if "settings" not in database.tables() or not (rows := database.query(sql, [POLICY_SETTING])):
+def host_state_in(database: Database) -> HostState:
+    sql = "SELECT name, value FROM settings WHERE name IN (?, 'topology')"
+    settings: dict[str, bytes] = dict(database.query(sql, [POLICY_SETTING]))
+    if POLICY_SETTING not in settings:
         raise SectorError(errno.ENOENT, "the database holds no copy of the security server's state")
-    return decode_policy(rows[0][0]).sealed_state
+    return HostState(decode_policy(settings[POLICY_SETTING]).sealed_state, settings.get("topology"))

@@ -90,6 +90,8 @@ class Backup:
             while True:
                 await trio.sleep(ROUND_SECONDS if self.is_complete() else ROUND_SECONDS / 10)
                 self._choose_keepers(nursery)
+                if not self._term.replicas.core.grants.is_behind:
+                    self._store.warnings.pop("later backup", None)
 
     async def finish(self) -> None:
         """Once `run` has ended, sends what the keepers lack. The database may have failed."""
@@ -201,7 +203,13 @@ class Backup:
         items = await shelves.items_on(keeper.blobs, self._journal.series.id)
         links = format.chain(items)
         if links and self._journal.contradicts(links[-1].last):
-            log.warning("%s has a later backup than this database; it is kept", keeper.slave.name)
+            self._store.warnings["later backup"] = warning = (
+                "the slaves' backup has changes that the database lacks. To get them back, stop "
+                "the master, and give `sector restore` a new --database and "
+                f"--backup {self._journal.series.id}"
+            )
+            log.warning("%s", warning)
+            self._term.replicas.core.grants.fall_behind(keeper.slave.name)
             self._journal.branch()
             self._store.backup_position = 0
             for other in list(self._keepers.values()):
@@ -251,9 +259,10 @@ class Backup:
             except StoreFailed:
                 raise
             except OSError as error:
+                complaint = f"the backup gets no new snapshot, as making one fails: {error}"
                 if error.errno == errno.EBADMSG:
                     await self._store.verify()
-                complaint = f"the backup gets no new snapshot, as making one fails: {error}"
+                    complaint += ". If `sector fsck` finds faults too, run `sector restore`"
                 self._store.warnings["snapshot"] = complaint
                 log.error("%s", complaint)
                 await trio.sleep(REST_SECONDS)

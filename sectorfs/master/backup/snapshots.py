@@ -62,7 +62,7 @@ class Snapshots:
                 _copy_rows(source, target)
                 for table, orphaned in _MISSING.items():
                     if target.query(f"SELECT 1 FROM {orphaned} LIMIT 1"):
-                        finding = f"rows of {table} are missing: run `sector fsck`"
+                        finding = f"rows of {table} are missing"
                         raise DatabaseDamaged("in PostgreSQL", finding)
 
         return cls(folder / "metadata.snapshot", copy)

@@ -60,6 +60,12 @@ class Grants:
         last = self._store.value("SELECT last_commit FROM terms WHERE id = ?", term)
         if last is not None and commit <= last:
             return
+        with self._store.transaction():
+            self._store.write("DELETE FROM terms WHERE id = ?", term)
+            self._store.write("INSERT INTO terms VALUES (?, ?)", term, _ALLOWED_FOR)
+            self.fall_behind(slave)
+
+    def fall_behind(self, slave: str) -> None:
         log.warning(
             "%s has seen changes that this database lacks: it is new, restored or an old copy. "
             "No earlier data is deleted until `sector fsck --purge` accepts it",
@@ -67,8 +73,6 @@ class Grants:
         )
         with self._store.transaction():
             self._forget_earlier()
-            self._store.write("DELETE FROM terms WHERE id = ?", term)
-            self._store.write("INSERT INTO terms VALUES (?, ?)", term, _ALLOWED_FOR)
             self._store.set_setting(_BEHIND, b"yes")
         self.is_behind = True
 

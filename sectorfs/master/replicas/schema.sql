@@ -52,3 +52,9 @@ CREATE TABLE grant_series (
     issued INTEGER NOT NULL,
     term BLOB NOT NULL
 ) WITHOUT ROWID;
+
+-- version 4
+
+-- With every column, so that SQLite's integrity check finds a flipped bit in any.
+DROP INDEX extents_by_cohort;
+CREATE INDEX extents_by_cohort ON extents (cohort, id, length, checksum, synced);

@@ -6,14 +6,14 @@ from pathlib import Path
 import trio
 
 from sectorfs.config import write_atomically
-from sectorfs.master.store.database import DatabaseDamaged, open_reader
+from sectorfs.master.store.database import DatabaseDamaged, blaming_the_file, open_reader
 
 
 async def verify(path: Path) -> None:
     """Reads every page in a thread, and compares each index with its table."""
 
     def check() -> str:
-        with open_reader(path, trio.from_thread.check_cancelled) as cursor:
+        with open_reader(path, trio.from_thread.check_cancelled) as cursor, blaming_the_file(path):
             return str(cursor.execute("PRAGMA integrity_check(1)").fetchall()[0][0])
 
     if (finding := await trio.to_thread.run_sync(check)) != "ok":

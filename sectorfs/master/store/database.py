@@ -30,7 +30,7 @@ class DatabaseDamaged(StoreFailed):
     """Trying again cannot help: the database must be restored."""
 
     def __init__(self, database: Path | str, finding: object) -> None:
-        super().__init__(f"the database {database} is damaged ({finding})")
+        super().__init__(f"the database {database} is damaged ({ascii(str(finding))[1:-1][:200]})")
 
 
 class Database(Protocol):
@@ -70,8 +70,9 @@ class Sqlite:
             opened.callback(self._connection.close)
             # A cursor whose query failed keeps the file locked, even after the connection's close.
             self._cursor = opened.enter_context(contextlib.closing(self._connection.cursor()))
-            for pragma in _PRAGMAS:
-                self._cursor.execute(f"PRAGMA {pragma}").fetchall()
+            with blaming_the_file(path):
+                for pragma in _PRAGMAS:
+                    self._cursor.execute(f"PRAGMA {pragma}").fetchall()
             self._opened = opened.pop_all()
 
     def query(self, sql: str, values: Sequence[Any] = ()) -> list[Row]:
@@ -136,6 +137,16 @@ def translating_errors(path: Path) -> Iterator[None]:
         yield
     except sqlite3.Error as error:
         raise _translated(error, path) from error
+
+
+@contextlib.contextmanager
+def blaming_the_file(path: Path) -> Iterator[None]:
+    """For statements that are right for any sound database."""
+    try:
+        with translating_errors(path):
+            yield
+    except (RuntimeError, UnicodeDecodeError) as error:
+        raise DatabaseDamaged(path, error.__cause__ or "its schema cannot be read") from error
 
 
 def _translated(error: Exception, path: Path) -> Exception:

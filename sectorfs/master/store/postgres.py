@@ -48,11 +48,11 @@ _SESSION_SETUP = (
     "SELECT set_config('synchronous_commit', 'on', false) "
     "WHERE current_setting('synchronous_commit') IN ('off', 'local')",
 )
-_DEPOSE = f"""
-SELECT pg_terminate_backend(pid) FROM pg_locks JOIN pg_stat_activity USING (pid)
+_HOLDER = f"""FROM pg_locks JOIN pg_stat_activity USING (pid)
 WHERE locktype = 'advisory' AND objid = {LOCK} AND granted AND datname = current_database()
-    AND wait_event IN ('ClientRead', 'ClientWrite')
     AND state_change < clock_timestamp() - make_interval(secs => ?)"""
+_DEPOSE = f"SELECT pg_terminate_backend(pid) {_HOLDER} AND wait_event ~ '^Client(Read|Write)'"
+_UNREPLICATED = "a commit waits for a synchronous standby of PostgreSQL, which does not answer"
 _ACTIVITY = "SELECT state, wait_event FROM pg_stat_activity WHERE pid = ?"
 _FROZEN = "it does not answer"
 _TYPES = {"INTEGER": "BIGINT", "BLOB": "BYTEA", "TEXT": 'TEXT COLLATE "C"', "WITHOUT ROWID": ""}
@@ -112,6 +112,11 @@ class Postgres:
             self.query(_DEPOSE, [SILENT_SECONDS])
         return False
 
+    def why_locked(self) -> str:
+        """A connection that waits for a standby keeps the lock, even once its master has gone."""
+        is_stuck = self.query(f"SELECT 1 {_HOLDER} AND wait_event = 'SyncRep'", [SLOW_SECONDS])
+        return _UNREPLICATED if is_stuck else "it is a standby"
+
     def lift_time_limit(self) -> None:
         """For a copy of the whole database."""
         self.execute("SET statement_timeout = 0")
@@ -132,7 +137,10 @@ class Postgres:
         return self._cursor.rowcount
 
     def define(self, sql: str) -> None:
+        usual, self._most_seconds = self._most_seconds, math.inf  # it may index a whole table
+        self.execute("SET LOCAL statement_timeout = 0")
         self.execute(re.sub(rf"\b({'|'.join(_TYPES)})\b", lambda word: _TYPES[word[0]], sql))
+        self._most_seconds = usual
 
     def load(self, table: str, rows: Iterable[Row]) -> None:
         try:
@@ -181,8 +189,8 @@ class Postgres:
         except StoreFailed:
             # A prompt refusal, as for too many connections, shows that the server is alive.
             return _FROZEN if time.monotonic() - asked > SLOW_SECONDS / 2 else ""
-        if activity == [("active", "SyncRep")]:
-            return "a commit waits for a synchronous standby that does not answer"
+        if activity == [("active", "SyncRep")] and self._most_seconds < math.inf:
+            return _UNREPLICATED
         return "" if activity and not str(activity[0][0]).startswith("idle") else _FROZEN
 
     def _translated(self, error: psycopg.Error) -> Exception:

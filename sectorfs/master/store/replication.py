@@ -38,10 +38,12 @@ SELECT left(pg_walfile_name(pg_current_wal_lsn()), 8), pg_current_wal_flush_lsn(
 # An ordinary role sees only the names here, but it sees all of the slots. Subscribers, which have
 # a database, and the programs that make backups cannot be promoted.
 _CONNECTED = """
-SELECT r.application_name, COALESCE(r.replay_lsn, s.restart_lsn) - '0/0'
+SELECT r.pid, r.application_name, COALESCE(r.replay_lsn, s.restart_lsn) - '0/0'
 FROM pg_stat_replication r JOIN pg_stat_activity a USING (pid)
     LEFT JOIN pg_replication_slots s ON s.active_pid = r.pid
-WHERE a.datid IS NULL AND r.application_name !~ '^(pg_basebackup|pg_receivewal|barman_)'"""
+WHERE a.datid IS NULL AND r.application_name !~ '^(pg_basebackup|pg_receivewal|barman_)'
+    AND r.pid NOT IN (SELECT pid FROM pg_stat_progress_basebackup)
+    AND COALESCE(s.slot_name, '') !~ '^pg_basebackup_'"""
 _IDLE_SLOTS = """
 SELECT slot_name, restart_lsn - '0/0' FROM pg_replication_slots
 WHERE slot_type = 'physical' AND NOT active AND restart_lsn IS NOT NULL"""
@@ -60,6 +62,7 @@ class Replication:
         self._remembered = (
             msgspec.msgpack.decode(stored, type=Remembered) if stored else Remembered()
         )
+        self._senders: set[int] | None = None  # the processes that served standbys at the last look
         self._asked: list[Standby] = []
         self._refusing_from = -math.inf
         store.standby_position = 0
@@ -102,8 +105,15 @@ class Replication:
         store = self._store
         store.rows("SELECT pg_stat_clear_snapshot()")  # or a transaction sees the same each time
         ((timeline, lsn, names),) = store.rows(_SERVER)
-        connected, slots = ([*map(Standby._make, store.rows(q))] for q in (_CONNECTED, _IDLE_SLOTS))
-        seen = Sighting(timeline, lsn, names, connected, slots, self._asked)
+        senders = {pid: Standby(*standby) for pid, *standby in store.rows(_CONNECTED)}
+        # A base backup looks like a standby for its first moment.
+        known = senders.keys() if self._senders is None else self._senders & senders.keys()
+        self._senders = set(senders)
+        connected = [senders[pid] for pid in sorted(known)]
+        slots = [Standby(*row) for row in store.rows(_IDLE_SLOTS)]
+        seen = Sighting(
+            timeline, lsn, names, connected, slots, self._asked, len(known) < len(senders)
+        )
         self._remember(standbys.remember(self._remembered, seen))
         self._refuse_changes([] if self._accept_asynchronous else standbys.asynchronous(seen))
         return seen

@@ -34,6 +34,7 @@ class Sighting:
     connected: list[Standby] = field(default_factory=list)
     idle_slots: list[Standby] = field(default_factory=list)
     asked: list[Standby] = field(default_factory=list)  # those in the URL, by their own word
+    has_newcomers: bool = False  # connections that are too new to tell what they are
 
 
 class Remembered(msgspec.Struct, frozen=True):
@@ -64,6 +65,8 @@ def asynchronous(seen: Sighting) -> list[str]:
 
 def obstacle(remembered: Remembered, seen: Sighting, lsn: int) -> str:
     """Why some standby may lack what was committed by `lsn`, or "" if all have it."""
+    if seen.has_newcomers:
+        return "a standby of PostgreSQL is connecting"
     for name in absent(remembered, seen):
         return (
             f"PostgreSQL's standby {quoted(name)} is not connected. Start it, or run "

@@ -1,17 +1,22 @@
 """Damage to the master's database: it stays out of the backup, is named, and costs nothing."""
 
+import errno
 import re
 import shutil
+import sqlite3
+from contextlib import closing
 
 import pytest
 import trio
 
 from sectorfs.cli.processes import Blocked
 from sectorfs.master.backup.remains import Remains
+from sectorfs.master.backup.snapshots import Snapshots
 from sectorfs.master.store.damage import verify
 from sectorfs.master.store.database import DatabaseDamaged
 from tests.support.cluster import Cluster
 from tests.support.damage import PAGE_BYTES, middle_leaf, pages_of, zero_page
+from tests.support.master import refused
 from tests.support.waiting import wait_for
 
 
@@ -67,10 +72,61 @@ async def test_whichever_page_is_zeroed_a_restore_lacks_nothing_or_says_so(world
         assert restored == rows[: max(len(restored), len(sent))]
 
 
+async def test_a_damaged_commit_in_the_journal_is_not_sent_but_a_snapshot_is(world):
+    _, rows = await killed_with_unsent_commits(world)
+    path = world.folder / "metadata.db"
+    with closing(sqlite3.connect(path)) as database, database:
+        sql = "SELECT position, statements FROM backup_log ORDER BY position DESC"
+        position, stored = database.execute(sql).fetchone()
+        flipped = stored.replace(b"xxx", b"xyx", 1)
+        database.execute(
+            "UPDATE backup_log SET statements = ? WHERE position = ?", (flipped, position)
+        )
+    assert await world.restored(remains=Remains(path)) == rows[:-1]
+    assert "last 1 commit" in world.lacks
+    async with world.master():
+        await world.backed_up()
+    assert await world.restored() == rows
+
+
 async def test_a_damaged_index_is_found(world):
     await killed_with_unsent_commits(world)
     await verify(path := world.folder / "metadata.db")
     zero_page(path, middle_leaf(path, "entries_by_ino"))
+    with pytest.raises(DatabaseDamaged):
+        await verify(path)
+
+
+async def test_the_zeroed_end_of_a_long_value_is_found_and_kept_from_the_backup(world):
+    path = world.folder / "metadata.db"
+    async with world.master():
+        for name, value in ((b"zeros", bytes(9000)), (b"text", b"x" * 9000)):
+            world.store.write("INSERT INTO xattrs VALUES (1, ?, ?)", name, value)
+        await world.backed_up()
+    await verify(path)
+    zero_page(path, pages_of(path, "xattrs", "overflow")[1])
+    with pytest.raises(DatabaseDamaged, match="xattrs_endings"):
+        await verify(path)
+    with refused(errno.EBADMSG):
+        async with Snapshots.of_sqlite(path).open():
+            pass
+
+
+@pytest.mark.parametrize("table", ["inodes", "slices", "extents"])
+async def test_a_flipped_bit_in_what_decides_a_files_bytes_is_found(world, table):
+    path, numbers = (
+        world.folder / "metadata.db",
+        {"inodes": 71_111, "slices": 72_222, "extents": 73_333},
+    )
+    async with world.master():
+        world.store.write("UPDATE inodes SET size = ? WHERE ino = 1", numbers["inodes"])
+        world.store.write("INSERT INTO slices VALUES (1, 0, 1, x'01', ?)", numbers["slices"])
+        world.store.write("INSERT INTO extents VALUES (x'01', 1, ?, 1, '')", numbers["extents"])
+        world.store.commit()
+    start = (middle_leaf(path, table) - 1) * PAGE_BYTES
+    content = bytearray(path.read_bytes())
+    content[content.index(numbers[table].to_bytes(3), start, start + PAGE_BYTES) + 2] ^= 1
+    path.write_bytes(content)
     with pytest.raises(DatabaseDamaged):
         await verify(path)
 

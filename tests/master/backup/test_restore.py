@@ -70,6 +70,7 @@ def test_a_lost_first_host_is_rebuilt_from_the_slaves():
         done = cluster.sector(*command, input=cluster.recovery_key.read_text())
         assert "Restored 10 files" in done.stdout
         assert str(new / "master" / "metadata.db") in (new / "etc" / "master.toml").read_text()
+        assert (new / "etc" / "topology").read_text() == (cluster.folder / "topology").read_text()
 
         cluster.sector("restore", "--dir", cluster.folder)
         again = cluster.sector("restore", "--dir", cluster.folder, check=False)

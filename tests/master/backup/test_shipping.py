@@ -104,6 +104,7 @@ async def test_an_old_copy_of_the_database_leaves_the_later_backup_to_choose(wor
         later = journal.series_of(world.store).id
     async with world.master("old.db"):
         await world.backed_up()
+        assert world.core.grants.is_behind and later in world.store.warnings["later backup"]
     with refused(errno.EINVAL, f"(?s)--backup.*{later}"):
         await world.restored()
     assert await world.restored(later) == rows
@@ -124,18 +125,18 @@ async def test_a_restored_master_supersedes_the_backup_that_it_came_from(world):
 
 
 async def test_other_backups_stay_until_a_purge_accepts_the_database(world):
-    shelf, grants = world.shelves["slave-1"], world.core.grants
+    shelf = world.shelves["slave-1"]
     async with world.master():
         await world.backed_up()
     await world.restored()
     async with world.master("empty.db"):
         await world.backed_up()
-    grants.is_behind = True
     async with world.master(world.restored_as):
+        world.core.grants.fall_behind("slave-1")
         await world.backed_up()
         await world.backup.scrub()
         assert len(shelf.series()) == 3
-        grants.is_behind = False
+        world.core.grants.accept_database()
         await world.until(lambda: shelf.series() == {journal.series_of(world.store).id})
 
 
@@ -168,3 +169,29 @@ async def test_an_outdated_backup_is_not_restored_in_silence(world):
         await world.restored()
     assert await world.restored(allow_gap=True) == early
     assert "whole only up to" in world.lacks
+
+
+async def test_on_postgres_the_backup_goes_on_across_takeovers(world, postgres):
+    url, shelf = postgres.new_database(), world.shelves["slave-1"]
+    async with world.master(url):
+        await world.change(5, size=30_000)
+        await world.next_snapshot()
+        await world.change()
+        before = shelf.snapshots()
+    for _ in range(2):
+        async with world.master(url):
+            await world.change()
+            rows = await world.backed_up()
+    assert shelf.snapshots() == before
+    assert await world.restored() == sorted(rows)
+
+
+async def test_rows_that_postgres_lost_are_not_lost_from_the_backup(world, postgres):
+    async with world.master(postgres.new_database()):
+        await world.change(3)
+        rows = await world.backed_up()
+        world.store.database.execute("DELETE FROM entries")  # as a zeroed page shows
+        for keeper in world.backup._keepers.values():
+            keeper.wants_snapshot = True
+        await world.until(lambda: "entries are missing" in world.store.warnings.get("snapshot", ""))
+    assert await world.restored() == sorted(rows)

@@ -171,3 +171,19 @@ def test_a_deposed_master_can_neither_write_nor_answer(postgres, monkeypatch):
 def test_a_malformed_url_is_refused_without_showing_its_password():
     with refused(errno.EINVAL, r"^the database's URL is malformed[^%]*$"):
         connect_postgres("postgresql://me:se%cret@/sector?host=/nonexistent")
+
+
+@pytest.mark.parametrize("whole_server", [True, False])
+def test_a_frozen_postgres_fails_a_call_but_a_slow_query_is_left_alone(
+    postgres, monkeypatch, whole_server
+):
+    monkeypatch.setattr(postgres_store, "SLOW_SECONDS", 1.0)
+    with closing(open_database(f"{postgres.new_database()}&connect_timeout=2")) as opened:
+        ((backend, _),) = opened.query(
+            "SELECT pg_backend_pid(), pg_sleep(?)", [1.6 * (not whole_server)]
+        )
+        with (
+            postgres.frozen(None if whole_server else backend),
+            pytest.raises(StoreFailed, match="does not answer"),
+        ):
+            opened.query("SELECT 1")
