@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.files import opened
+from tests.support.files import copy_file_range, opened
 
 APPEND = os.O_WRONLY | os.O_APPEND
 READ_AND_APPEND = os.O_RDWR | os.O_APPEND
@@ -85,7 +85,7 @@ def test_an_append_behind_another_mounts_shows_both_in_their_places(a, b, flags,
         lambda file: os.pwrite(file, b"!", 9000),
         lambda file: os.ftruncate(file, 9000),
         lambda file: os.posix_fallocate(file, 0, 9000),
-        lambda file: os.copy_file_range(file, file, 3, 0, 9000),
+        lambda file: copy_file_range(file, file, 3, 0, 9000),
     ],
     ids=["near write", "far write", "truncate", "fallocate", "copy"],
 )
