@@ -2,7 +2,10 @@
 # What `contrib/run qemu` checks by default. It prepares here, and runs itself again in the guest.
 set -euo pipefail
 prepared=$PWD/build/qemu
-KERNEL_TESTS=(tests/mount/test_{coherence,followers,contested_names}.py tests/spe/test_objects.py)
+KERNEL_TESTS=(
+    tests/mount/test_{coherence,followers,appends,guarded,contested_names}.py
+    tests/spe/test_objects.py
+)
 
 # The guest has no network, so pip will find in a folder what it would have downloaded.
 prepare() {
@@ -64,6 +67,6 @@ guest)
     echo "=== Failed: ${failed[*]:-nothing}"
     exit ${#failed[@]}
     ;;
-tests) python -m pytest -q "${KERNEL_TESTS[@]}" ;;
+tests) python -m pytest -v "${KERNEL_TESTS[@]}" ;;
 readme) follow_readme ;;
 esac
