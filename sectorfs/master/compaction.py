@@ -77,7 +77,7 @@ class Compactor:
                     except Exception:  # a master is worth more than a tidy file
                         log.exception("the compaction of inode %d met a bug", ino)
                     await self._share_time()
-                if self._grant and self._grant[1] < now:
+                if self._grant and (self._grant[1] < now or not self._waiting):
                     self._close_grant()
 
     def _note_file(self, ino: int, delay: float = DELAY_SECONDS) -> None:

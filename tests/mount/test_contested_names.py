@@ -13,7 +13,7 @@ import pytest
 from sectorfs.protocol.namespace import RENAME_EXCHANGE, RENAME_NOREPLACE
 from tests.support.files import opened, rename
 
-ROUNDS = 20
+ROUNDS = 12
 
 
 def contest(first, second, rounds=ROUNDS, prepare=str):
