@@ -100,7 +100,7 @@ class StageRun:
         key = digest(self.id, [feed.stream.fingerprint for feed in self.feeds])
         nodes = await job.pool.nodes_for(job.workspace.caller.uid)
         if self.feeds:
-            segments = await self._cut(key)
+            key, segments = await self._cut(key)
         else:
             segments = [Segment([], home=home) for home in spread(self.tasks, nodes)]
         if self.only and not 0 <= min(self.only) <= max(self.only) < len(segments):
@@ -111,7 +111,8 @@ class StageRun:
         await main.run(None if self.only is None else sorted(set(self.only)))
         return self._output(main)
 
-    async def _cut(self, key: str) -> list[Segment]:
+    async def _cut(self, key: str) -> tuple[str, list[Segment]]:
+        """The segments, and a key that tells them from those of any other way to cut the input."""
         job, stage = self.job, self.stage
         records = Format.parse(stage.records) if stage.records else None
         total = sum(part.size for part in self.feeds[0].stream.parts)
@@ -120,6 +121,7 @@ class StageRun:
             if not feed.whole:
                 await self._find_indexes(feed.stream, records)
         uncut = await self._look_at_input(records, size)
+        key = digest(key, sorted(part.name for part in uncut)) if uncut else key
         segments = segment(self.feeds, records, size, uncut)
         self._describe_text(segments)
         for each in segments:
@@ -137,7 +139,7 @@ class StageRun:
                 missing = f"{quoted(each.part.name)} has no index: make one with `sphere index`"
                 each.failure = each.part.index_fault or missing
         await self._survey(key, segments)
-        return segments
+        return key, segments
 
     async def _look_at_input(self, records: Format | None, size: int) -> dict[Part, str]:
         """The parts that cannot be cut, each with the reason."""

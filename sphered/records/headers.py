@@ -65,7 +65,9 @@ def _below_title(sample: Sample, written: list[int], options: TextOptions) -> in
         return first
     title = [rows[place] for place in written if place < header]
     widths = [len(rows[place].cells) for place in written if place >= header]
-    is_set_off = not rows[header - 1].filled and len(widths) > 1
+    gap = rows[header - 1]  # a spreadsheet pads both it and the title, or neither
+    is_gap = not gap.filled and (len(title[0].cells) > 1 or not gap.text.strip())
+    is_set_off = is_gap and len(widths) > 1
     has_names = _looks_like_names(rows, header)
     has_numbers = any(map(is_number, rows[header].cells))
     if any(row.filled > 1 for row in title):

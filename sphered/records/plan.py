@@ -11,7 +11,7 @@ from sectorfs.errors import quoted
 from sphered.protocol import Shape
 from sphered.records.formats import BadRecords, Format, Kind
 from sphered.records.packing import COMPRESSIONS, is_damaged_at_start, packing_of
-from sphered.records.text import proven_encoding
+from sphered.records.text import has_cr_lines, is_text, proven_encoding
 
 
 def cut(format: Format, name: bytes, size: int, segment_size: int) -> list[tuple[int, int]]:
@@ -50,6 +50,10 @@ def require_one_form(heads: Iterable[tuple[bytes, bytes]]) -> bool:
         if (encoding := proven_encoding(head)) not in ("", "utf-8"):
             raise BadRecords(
                 f"{quoted(name)} is in {encoding.upper()}, and `records` is not set. {advice}"
+            )
+        if has_cr_lines(head) and is_text(head) and head.count(b"\r") > 1:
+            raise BadRecords(
+                f"the lines of {quoted(name)} end with CR, and `records` is not set. {advice}"
             )
         examples.setdefault(packing_of(head) in COMPRESSIONS, name)
     if len(examples) > 1:

@@ -114,6 +114,20 @@ def one_column(head: bytes, is_whole: bool, options: TextOptions) -> Sample:
     return _decided(_candidates(head, is_whole, NO_SEPARATOR, options.quoting))
 
 
+def refuse_unusual_separator(head: bytes, is_whole: bool, read: Sample, skipped: int) -> None:
+    """If some other mark in the first line cuts all rows evenly, and they are not those read."""
+    first_line = re.split(rb"[\r\n]", head, maxsplit=1)[0]
+    if any(each.encode() in first_line for each in SEPARATORS):
+        return
+    ends = [row.end for row in read.rows[skipped:]]
+    for mark in sorted(set(re.findall(rb"[ :^~!@&*=\x01]", first_line))):
+        for quoting in QUOTINGS:
+            sample = Sample(head, is_whole, Dialect(mark.decode(), quoting))
+            is_even = sample.width > 1 and sample.evenness == 1 and not sample.fault
+            if is_even and [row.end for row in sample.rows] != ends:
+                raise Ambiguous(f"{mark.decode()!r} could separate its cells. Set `separator`")
+
+
 def joins_rows(dialect: Dialect, row: bytes, width: int) -> bool:
     """Whether a row of a TSV file may be several, of which two happen to have a bare quote."""
     lines = row.splitlines()
@@ -174,7 +188,7 @@ def _decided(samples: list[Sample]) -> Sample:
     bare = next((each for each in fitting if each.dialect.quoting == "none"), None)
     fitting = [each for each in fitting if each is not bare]
     if not usual.fault:
-        fitting.insert(0, usual)
+        fitting = [usual, *filter(_is_plausible, fitting)]
         if usual.rows and re.fullmatch(rb"'.*'\s*", usual.rows[0].text):
             fitting.sort(key=lambda each: each.dialect.quote != b"'")
         if bare and _has_bare_quotes(usual):
@@ -188,6 +202,14 @@ def _decided(samples: list[Sample]) -> Sample:
                 f'quoting = "{other.dialect.quoting}". Set the one that it was written with'
             )
     return (*fitting, usual)[0]
+
+
+def _is_plausible(sample: Sample) -> bool:
+    """A writer escapes only what it must, so the backslashes in C:\\data\\ are text."""
+    if not sample.dialect.escape:
+        return True
+    escaped = {each for row in sample.rows for each in re.findall(rb"(?s)\\(.)", row.text)}
+    return all(each in b"nrtN0" for each in escaped if each.isalnum())
 
 
 def _may_be_unquoted(usual: Sample, fault: Row) -> bool:

@@ -15,7 +15,7 @@ from sphered.records.dialects import Dialect
 from sphered.records.formats import NO_OPTIONS, BadRecords, TextOptions
 from sphered.records.headers import find_header, require_one_header_row
 from sphered.records.names import folded
-from sphered.records.sniffing import Ambiguous, Sample, one_column, sniff
+from sphered.records.sniffing import Ambiguous, Sample, one_column, refuse_unusual_separator, sniff
 from sphered.records.stored import Stored, after, peek
 from sphered.records.text import HEAD, decoded
 
@@ -115,6 +115,8 @@ def _table_in(head: bytes, is_whole: bool, is_last_try: bool, options: TextOptio
     if first is None or _is_one_column(sample, first, options):
         sample = one_column(text, is_whole, options)
         first = find_header(sample, options) or 0
+    if not options.separator and (first or sample.width == 1):
+        refuse_unusual_separator(text, is_whole, sample, first)
     if options.header_rows is None:
         require_one_header_row(sample.rows[first:])
     return _table_from(sample, first, count, start, is_whole)

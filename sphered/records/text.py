@@ -61,7 +61,7 @@ def why_not_plain(name: bytes, head: bytes, options: TextOptions) -> str:
         return f"it is in {encoding.upper()}"
     if _lacks_its_mark(head, options):
         return "it is in UTF-16"
-    return "its lines end with CR" if _has_cr_lines(head) else ""
+    return "its lines end with CR" if has_cr_lines(head) else ""
 
 
 def decoded(stored: Stored, options: TextOptions) -> Iterator[bytes]:
@@ -79,7 +79,7 @@ def decoded(stored: Stored, options: TextOptions) -> Iterator[bytes]:
 
 def clean_text(stored: Stored, options: TextOptions) -> Iterator[bytes]:
     head, chunks = peek(decoded(stored, options), HEAD)
-    yield from _with_newlines(chunks) if _has_cr_lines(head) else chunks
+    yield from _with_newlines(chunks) if has_cr_lines(head) else chunks
 
 
 def is_utf8(data: bytes | memoryview) -> bool:
@@ -118,7 +118,7 @@ def _lacks_its_mark(head: bytes, options: TextOptions) -> bool:
     return not options.encoding and bool(_UNMARKED_UTF16.match(head))
 
 
-def _has_cr_lines(head: bytes) -> bool:
+def has_cr_lines(head: bytes) -> bool:
     """In a file that has LF too, CR is a part of a line, as in a progress bar."""
     return b"\n" not in head and b"\r" in head[: HEAD - 1]
 

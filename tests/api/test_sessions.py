@@ -187,3 +187,13 @@ def test_a_session_carries_on_when_sphered_is_restarted(monkeypatch):
             forgotten.read()
         with pytest.raises(SectorError, match="exists"):
             job.publish(job.make(b"text"), path="published", merge=True)
+
+
+def test_a_table_is_described_and_shuffled_by_a_stages_options(job, folder):
+    (folder / "t").write_bytes('n,m;town\n1,5;"Ås\n2,5;Moss\n3,5;"Ås\n'.encode("latin-1"))
+    saved = {"separator": ";", "quoting": "none", "encoding": "latin-1"}
+    stream = job.open(folder / "t")
+    assert stream.table(0, **saved).names == ["n,m", "town"]
+    shuffled = job.command("cat", stream, records="csv", buckets=1, key="town", **saved)
+    (towns,) = job.run(lambda segment, out: [row[1] for row in segment.cells()], shuffled).results
+    assert towns == ['"Ås', '"Ås', "Moss"]

@@ -1,3 +1,4 @@
+import gzip
 import json
 import os
 import random
@@ -199,3 +200,9 @@ def test_the_output_follows_the_submitters_umask(jobs):
     path = jobs.cluster.jobs / f"{jobs.folder.name}.json"
     jobs.cluster.shell(f"cat > {path}; sphere wait {path}", input=spec, umask=0o007)
     assert (jobs.out / "a.out").stat().st_mode & 0o777 == 0o660
+
+
+def test_a_packed_table_is_shuffled_by_its_key(jobs):
+    jobs.given({"t": gzip.compress("n;town\r1;Oslo\r2;Alta\r3;Oslo\r".encode("utf-16"))})
+    output = same_on_both(jobs, records="csv", command="cat", buckets=1, key="town", merge=True)
+    assert output == b"n;town\n2;Alta\n1;Oslo\n3;Oslo\n"

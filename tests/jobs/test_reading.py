@@ -36,6 +36,7 @@ def test_large_files_that_are_not_plain_are_read_whole(jobs):
     saved = [text.encode("utf-16"), text.encode("utf-8-sig"), text.replace("\n", "\r")]
     jobs.given(dict(zip("abc", saved, strict=True)))
     assert "UTF-16" in jobs.failure(command="cat", input="in/a")
+    assert "end with CR" in jobs.failure(command="cat", input="in/c")
     merged = jobs.output(command="cat", records="lines", segment_size=64, merge=True)
     assert merged.decode() == 3 * text
 

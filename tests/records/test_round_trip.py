@@ -32,7 +32,7 @@ usual_dialects = st.fixed_dictionaries(
 )
 any_dialects = st.fixed_dictionaries(
     {
-        "delimiter": st.sampled_from(",;\t|"),
+        "delimiter": st.sampled_from(",;\t|:"),
         "quoting": st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL, csv.QUOTE_NONE]),
         "lineterminator": line_ends,
         "quotechar": st.sampled_from('""\''),

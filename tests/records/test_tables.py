@@ -80,7 +80,7 @@ def test_an_awkward_table_has_all_its_rows(bench, data, rows, size):
         (b"name,age\nAnn,absent\nBo,2\nCy,3\n", "second row", {"header_rows": 1}, 3),
         (b"name,age\n----,---\nBo,2\n", "second row", {"header_rows": 2}, 1),
         (b"Ann,31\nBo,2\n", "looks like data", {"header_rows": 0}, 2),
-        (b'a:b\nx:"1\n2"\n', "does not close", {"separator": ":"}, 1),
+        (b'a:b\nx:"1\n2"\n', "could separate", {"separator": ":"}, 1),
         (b"a,b\nTroms\xf8,1\n", "not UTF-8", {"encoding": "latin-1"}, 1),
         (TABLE.decode().encode("utf-16-le"), "UTF-16", {"encoding": "utf-16-le"}, 2),
     ],

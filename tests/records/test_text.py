@@ -104,6 +104,12 @@ def test_letters_that_could_not_match_are_refused(bench):
     assert bench.output(bench.command("grep -c café", given)) == b"1\n"
 
 
+def test_latin_1_far_down_a_pipe_loses_no_line(bench):
+    given = bench.input(gzip.compress(b"ascii\n" * 400_000 + LATIN))
+    assert bench.output(bench.command("grep ERROR", given)) == LATIN.replace(b"INFO\n", b"")
+    assert "set `encoding`" in bench.command("grep 'ERROR.*disk'", given).failure
+
+
 def test_all_joins_texts_in_one_form_and_leaves_the_files(bench):
     def run(command, *contents):
         inputs = [bench.input(data, "all", b"/d/%d" % n) for n, data in enumerate(contents)]

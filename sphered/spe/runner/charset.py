@@ -6,6 +6,7 @@ its line. So text that is not UTF-8 is run in the C locale, where each byte is o
 
 import functools
 import os
+import re
 import shlex
 import shutil
 from collections.abc import Iterable, Iterator
@@ -20,11 +21,15 @@ from sphered.records.text import is_text, is_utf8
 from sphered.spe.runner.inputs import Content, Writable
 from sphered.spe.runner.workspace import Workspace
 
+# A pattern that may stand for any character, and so passes over a byte that is none.
+_WILDCARD = re.compile(r"(?:grep|\bsed)\b.*(?:\.|\[\^|\\[SW])")
+
 
 class Charset:
     """The first bytes of an input that are not ASCII show whether it is UTF-8."""
 
-    def __init__(self, content: Content) -> None:
+    def __init__(self, command: Command, content: Content) -> None:
+        self._command = command.text
         self._content = content
         self._is_known = bool(content.given.options.encoding)
         self._is_eight_bit = False
@@ -36,19 +41,29 @@ class Charset:
         """For a pipe, whose program must start before the rest is seen."""
         head, chunks = peek(chunks, LARGEST_READ)
         self._look_at(memoryview(head))
-        return chunks
+        return chunks if self._is_known else self._watched(chunks)
 
-    def variables(self, command: Command, space: Workspace) -> dict[str, str]:
+    def variables(self, space: Workspace) -> dict[str, str]:
         variables = {"PATH": f"{_folder_with_grep(space)}:{os.environ['PATH']}"}
-        if not self._is_eight_bit:
-            return variables
-        if self._content.format.is_text and not command.text.isascii():
-            raise BadRecords(
-                f"{quoted(self._content.stored.name)} is not UTF-8, so the command's own letters "
-                "would match nothing in it: set `encoding`, such as 'cp1252', or 'utf-8' to leave "
-                "its bytes as they are"
-            )
-        return variables | {"LANG": "C"}
+        if self._is_eight_bit and self._content.format.is_text and not self._command.isascii():
+            raise self._refusal()
+        return variables | {"LANG": "C"} if self._is_eight_bit else variables
+
+    def _watched(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
+        """It is too late to change the locale, so a command that would go wrong must fail."""
+        is_at_risk = not self._command.isascii() or _WILDCARD.search(self._command)
+        for chunk in chunks:
+            if is_at_risk:
+                self._look_at(memoryview(chunk))
+                if self._is_eight_bit:
+                    raise self._refusal()
+            yield chunk
+
+    def _refusal(self) -> BadRecords:
+        return BadRecords(
+            f"{quoted(self._content.stored.name)} is not UTF-8, so the command's patterns would "
+            "miss some of it: set `encoding`, such as 'cp1252', or 'utf-8' to leave it as it is"
+        )
 
     def _write(self, file: IO[bytes], data: bytes | memoryview) -> None:
         view = memoryview(data)
@@ -61,7 +76,10 @@ class Charset:
 
         if data and not self._is_known and np.frombuffer(data, np.uint8).max() > 0x7F:
             sample = bytes(data)
-            self._is_known, self._is_eight_bit = True, not is_utf8(sample) and is_text(sample)
+            self._is_known = True
+            self._is_eight_bit = not is_utf8(sample) and (
+                self._content.format.is_text or is_text(sample)
+            )
 
 
 def _folder_with_grep(space: Workspace) -> str:

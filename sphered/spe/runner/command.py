@@ -41,7 +41,7 @@ def run_command(
     }
     if companions:
         variables["SPHERE_WITH"] = str(companions[0].save_in(space.new_folder("with")))
-    charset = Charset(content)
+    charset = Charset(command, content)
     with contextlib.ExitStack() as stack:
         is_small = content.extent.end - content.extent.start <= _largest_file(space)
         stdin: IO[bytes] | Iterable[bytes]
@@ -54,7 +54,7 @@ def run_command(
             stdin = stack.enter_context(path.open("rb"))
         else:
             stdin = charset.previewed(_chunks_for_command(content))
-        variables |= charset.variables(command, space)
+        variables |= charset.variables(space)
         status = _run(script, stdin, {**os.environ, **variables}, out)
     require_success(command, status, space.private)
 
