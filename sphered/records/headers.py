@@ -68,7 +68,7 @@ def _below_title(sample: Sample, written: list[int], options: TextOptions) -> in
     gap = rows[header - 1]  # a spreadsheet pads both it and the title, or neither
     is_gap = not gap.filled and (len(title[0].cells) > 1 or not gap.text.strip())
     is_set_off = is_gap and len(widths) > 1
-    has_names = _looks_like_names(rows, header)
+    has_names = _looks_like_names(rows, header) and 2 * widths.count(sample.width) > len(widths)
     has_numbers = any(map(is_number, rows[header].cells))
     if any(row.filled > 1 for row in title):
         if is_set_off and has_names and all(len(row.cells) != sample.width for row in title):

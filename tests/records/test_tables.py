@@ -55,6 +55,8 @@ def test_a_table_reads_the_same_however_it_is_saved(bench, data, size):
         (b'id,home\n1,"1 High St\nOslo, NO"\n', [["1", "1 High St\nOslo, NO"]]),
         (b'Item;Size (w, h, d);Note\nA;1;"x\ny"\nB;2;z\n', [["A", "1", "x\ny"], ["B", "2", "z"]]),
         (b"genres\nAction|Drama\nComedy\n", [["Action|Drama"], ["Comedy"]]),
+        (b"code\na|b\n1\n", [["a|b"], ["1"]]),
+        (b'id,path\n1,C:\\x\\\n2,"a, b"\n', [["1", "C:\\x\\"], ["2", "a, b"]]),
         (b"name\nLee, Ann\nBo\nCy, D, E\n", [["Lee, Ann"], ["Bo"], ["Cy, D, E"]]),
         (b"name,age,note\nAnn,1\nBo,2\n", [["Ann", "1"], ["Bo", "2"]]),
         (b"name,age\nAnn,n/a\nBo,2\nCy,3\n", [["Ann", "n/a"], ["Bo", "2"], ["Cy", "3"]]),
