@@ -37,7 +37,7 @@ class AppendGate:
     def probed(self, pid: int) -> bool:
         """Returns whether the kernel's size may have passed the append's position."""
         self._appender, self._answered = pid, math.inf
-        self._shut = bool(self._recent_readers())
+        self._shut = bool(self._readers and self._recent_readers())
         return self._shut
 
     def answered(self) -> None:

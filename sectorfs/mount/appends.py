@@ -21,7 +21,7 @@ def watch_append(pid: int, end: int, length: int) -> Callable[[], Awaitable[bool
     at_edge = end % mmap.PAGESIZE == 0
     if length < SHORTEST_CUT and not at_edge:
         return None
-    began, count = trio.current_time(), callers.writes_of(pid)
+    began, count = trio.current_time(), callers.writes_of_caller(pid)
 
     async def goes_on() -> bool:
         if count is None or callers.is_io_worker(pid):

@@ -256,9 +256,8 @@ class Caches:
         """Of an open file."""
         return self._pages[ino]
 
-    async def probed(self, ino: int, pid: int) -> None:
-        if pages := self._pages.get(ino):
-            await pages.probed(pid)
+    def probed(self, ino: int, pid: int) -> bool:
+        return ino in self._pages and self._pages[ino].probed(pid)
 
     async def extended(self, attr: Attr) -> None:
         """By a truncation, whose caller must be told the whole size."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import io
 import os
 import re
 import signal
@@ -16,6 +17,10 @@ from sectorfs.protocol.sessions import Caller
 _OPEN_CALLS = {"x86_64": (b"2", b"257", b"437"), "aarch64": (b"56", b"437")}.get(
     os.uname().machine, ()
 )
+
+KEPT_IO_FILES = 32
+
+_io_files: dict[int, io.FileIO] = {}  # by pid
 
 
 def caller_of(context: pyfuse3.RequestContext) -> Caller:
@@ -50,8 +55,18 @@ def runtime_of(pid: int) -> int:
 
 def writes_of(pid: int) -> int | None:
     """How many calls of `write` and its like the thread has finished."""
-    found = re.search(rb"syscw: (\d+)", _read(f"{pid}/task/{pid}/io"))
-    return int(found[1]) if found else None
+    return _count_writes(_read(f"{pid}/task/{pid}/io"))
+
+
+def writes_of_caller(pid: int) -> int | None:
+    """`writes_of` for a thread that waits for us. Its file is kept open for its next call."""
+    with contextlib.suppress(OSError, KeyError):  # the pid is new, or now another thread's
+        return _count_writes(os.pread(_io_files[pid].fileno(), 512, 0))
+    if pid in _io_files or len(_io_files) >= KEPT_IO_FILES:
+        _io_files.pop(pid if pid in _io_files else next(iter(_io_files))).close()
+    with contextlib.suppress(OSError):
+        _io_files[pid] = io.FileIO(f"/proc/{pid}/task/{pid}/io")
+    return writes_of(pid)
 
 
 def is_io_worker(pid: int) -> bool:
@@ -92,15 +107,21 @@ def open_inodes(pid: int, device: str) -> set[int]:
     return inos
 
 
-def mapped_for_writing(pid: int, device: str) -> set[int]:
-    """The inodes on `device` of which the process has a shared, writable mapping. It may block."""
+def mapped_for_writing(pid: int, device: str) -> dict[int, bytes]:
+    """The paths of the process's shared, writable mappings on `device`, by inode. It may block."""
     numbers = b"%02x:%02x" % tuple(map(int, device.split(":")))
-    return set(map(int, re.findall(rb"w.s \w+ %s (\d+)" % numbers, _read(f"{pid}/maps"))))
+    mappings = re.findall(rb"w.s \w+ %s (\d+) +(.*)" % numbers, _read(f"{pid}/maps"))
+    return {int(ino): path for ino, path in mappings}
 
 
 @functools.lru_cache(1024)
 def _caller(uid: int, gid: int, pid: int, second: int) -> Caller:
     return Caller(uid, gid, tuple(map(int, _status(pid, b"Groups:"))))
+
+
+def _count_writes(counters: bytes) -> int | None:
+    count = counters.partition(b"syscw: ")[2].partition(b"\n")[0]
+    return int(count) if count else None
 
 
 def _read(name: str) -> bytes:

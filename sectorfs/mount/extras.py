@@ -1,5 +1,6 @@
 """The handlers for requests that come through the hooks: locks, holes, copies and probes."""
 
+import contextlib
 import errno
 import fcntl
 
@@ -44,6 +45,9 @@ class Extras:
         self._waiters = 0
 
     def submit(self, operation: str, request: int, arguments: tuple[int, ...]) -> None:
+        if operation == "probe" and not self._caches.probed(*arguments):  # spares it a task
+            _hooks.reply_error(request, errno.EOPNOTSUPP)
+            return
         self._interruptions[request] = trio.Event()
         self._nursery.start_soon(self._answer, operation, request, arguments)
 
@@ -145,7 +149,8 @@ class Extras:
 
     async def probe(self, request: int, ino: int, pid: int) -> None:
         """For a file's capabilities, which the kernel asks about before each write."""
-        await self._caches.probed(ino, pid)
+        with contextlib.suppress(KeyError):  # it has just been closed
+            await self._caches.pages(ino).clear_the_way()
         _hooks.reply_error(request, errno.EOPNOTSUPP)
 
     async def _answer(self, operation: str, request: int, arguments: tuple[int, ...]) -> None:

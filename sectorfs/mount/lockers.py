@@ -13,6 +13,8 @@ from sectorfs.mount.answers import Recent
 from sectorfs.mount.caches import Caches
 
 INNOCENCE_SECONDS = 1.0
+# SQLite unlocks it several times in each transaction, and shares it within one host only.
+SQLITE_INDEX = b"-shm"
 
 
 class Lockers:
@@ -59,8 +61,9 @@ class Lockers:
         """Before an exclusive lock is released. Only /proc says which files are mapped."""
         if cached := {ino: pages for ino in mappable if (pages := self._caches.pages(ino)).exist}:
             mapped = await trio.to_thread.run_sync(callers.mapped_for_writing, pid, self.device)
-            for ino in mapped & cached.keys():
-                await cached[ino].write_back()
+            for ino, path in mapped.items():
+                if ino in cached and not path.endswith(SQLITE_INDEX):
+                    await cached[ino].write_back()
 
     def _note_loss(self) -> None:
         self._last_loss = trio.current_time()

@@ -40,7 +40,7 @@ class Pages:
         self._overdue = False  # the change was acknowledged before that drop had finished
         self._in_flight: set[Notice] = set()
         self._writing = False  # the kernel lets one write to a file through at a time
-        self._writer: Reply | None = None  # of the latest write
+        self._writer = Reply(0, Kind.CHANGE, 0, math.inf, sent=-math.inf)  # to the latest write
 
     def outdate(self) -> None:
         """The file has changed, and not through the kernel's pages."""
@@ -88,6 +88,8 @@ class Pages:
 
     def is_quiet(self) -> bool:
         """Whether a notice or a write would cost the kernel no size."""
+        if self.sizes.is_settled:
+            return True
         return not self._owes_size() and not self.sizes.awaits_repeat(trio.current_time())
 
     async def keep_quiet(self, until: float = math.inf) -> None:
@@ -108,14 +110,19 @@ class Pages:
         finally:
             self.gate.reads -= 1
 
-    async def probed(self, pid: int) -> None:
-        """The kernel may be about to append through its pages."""
+    def probed(self, pid: int) -> bool:
+        """The kernel may be about to append through its pages. Returns whether `clear_the_way` must
+        come first."""
         self.sizes.heard_from(pid)
-        if self.gate.probed(pid):
-            await self.keep_quiet()
-            await self._drop(self.gate.end, 0)  # and the attributes, so that readers must ask
-            await self.gate.let_readers_finish()
-            await self._drop(self.gate.end, 0)  # a mapping or a splice does not ask
+        if not (at_risk := self.gate.probed(pid)):
+            self.gate.answered()
+        return at_risk
+
+    async def clear_the_way(self) -> None:
+        await self.keep_quiet()
+        await self._drop(self.gate.end, 0)  # and the attributes, so that readers must ask
+        await self.gate.let_readers_finish()
+        await self._drop(self.gate.end, 0)  # a mapping or a splice does not ask
         self.gate.answered()
 
     async def begin_write(self, pid: int, *, cached: bool) -> None:
@@ -133,7 +140,7 @@ class Pages:
         self.gate.end_write(end, may_go_on=end % mmap.PAGESIZE == 0)
         self._writing = False
         self.sizes.disturbed()
-        self._writer = Reply(pid, Kind.CHANGE, 0, math.inf, sent=trio.current_time())
+        self._writer.pid, self._writer.sent, self._writer.runtime = pid, trio.current_time(), None
 
     async def wrote_through(self, start: int, end: int, *, misplaced: bool = False) -> None:
         """The kernel has put a write into its pages, `misplaced` if the file ended elsewhere."""
@@ -246,7 +253,7 @@ class Pages:
             changing = any(reply.kind is Kind.CHANGE for reply in self.sizes.replies)
             if not changing:  # a truncation by this mount needs no repeat
                 self.sizes.expect_repeat(pid, trio.current_time(), end)
-            writer_woke = self._writer is None or _has_woken(self._writer)
+            writer_woke = _has_woken(self._writer)
             if writer_woke and not (owed or changing) and self._have_notices_arrived():
                 return
             await trio.sleep(POLL_SECONDS)

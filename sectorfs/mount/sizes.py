@@ -58,6 +58,10 @@ class Sizes:
         self._found_end = 0
         self._repeaters: dict[int, float] = {}  # by pid, until when each is waited for
 
+    @property
+    def is_settled(self) -> bool:
+        return not (self.replies or self._repeaters)
+
     def heard_from(self, pid: int, *, reading: bool = False) -> None:
         """A thread that makes a request has taken in its earlier replies."""
         if pid and self.replies:
