@@ -8,9 +8,10 @@ from tests.faults import harness
 
 
 def test_every_kind_of_fault_leaves_acknowledged_data_whole():
-    result = harness.run(seed=1, count=12, long_share=0)
+    result = harness.run(seed=1, count=20, long_share=0)
     assert not result.violations
-    assert len(result.faults) >= 11
+    assert len(result.faults) >= 17
+    assert result.calls["bytes followed"] and result.calls["contested rename"]
     assert all(result.calls[call] for call in ("change", "rename", "remove", "read_shared"))
     assert result.calls["whole copies checked"] > 20
 
