@@ -76,6 +76,7 @@ class Backup:
         self._visits = Visits(journal, term, blobs_of, self)
         self._keepers: dict[SlaveInfo, Keeper] = {}
         self._resting: dict[SlaveInfo, float] = {}
+        self._full: set[SlaveInfo] = set()  # those that had no room for their latest blob
         self._snapshot_bytes = self._store.database.size()
         self._replacing = trio.Lock()  # a check must not take a deleted blob for a missing one
         self._store.scrub_backup = self.scrub
@@ -179,7 +180,10 @@ class Backup:
     def _choose_keepers(self, nursery: trio.Nursery) -> None:
         now = trio.current_time()
         self._resting = {slave: until for slave, until in self._resting.items() if until > now}
-        chosen = [s for s in self._term.replicas.live_slaves() if s not in self._resting][:KEEPERS]
+        live = self._term.replicas.live_slaves()
+        self._full.intersection_update(live)
+        self._store.backup_lacks_room = 0 < len(self._full) == len(live)
+        chosen = [slave for slave in live if slave not in self._resting][:KEEPERS]
         for slave in chosen:
             if slave not in self._keepers:
                 self._keepers[slave] = Keeper(slave, self._blobs_of(slave))
@@ -201,6 +205,9 @@ class Backup:
 
     async def _find_head(self, keeper: Keeper) -> None:
         items = await shelves.items_on(keeper.blobs, self._journal.series.id)
+        if keeper.slave in self._full:  # the parts of a snapshot that did not fit
+            series = self._journal.series.id
+            await shelves.delete_items(keeper.blobs, series, lambda item: item not in items)
         links = format.chain(items)
         if links and self._journal.contradicts(links[-1].last):
             self._store.warnings["later backup"] = warning = (
@@ -294,6 +301,7 @@ class Backup:
         async def put(keeper: Keeper, name: str, blob: bytes) -> None:
             with self._resting_on_failure(keeper):
                 await keeper.blobs.put(name, blob)
+                self._full.discard(keeper.slave)
 
         async def put_everywhere(name: str, content: object) -> None:
             blob = await trio.to_thread.run_sync(format.wrap, self._public_key(), name, content)
@@ -319,6 +327,8 @@ class Backup:
             raise
         except SectorError as error:
             log.warning("%s cannot keep the metadata's backup: %s", keeper.slave.name, error)
+            if error.errno == errno.ENOSPC:
+                self._full.add(keeper.slave)
             self._resting[keeper.slave] = trio.current_time() + REST_SECONDS
             self._dismiss(keeper)
 

@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.2
 ORDER_SECONDS = 600.0
+LAST_COPY_SECONDS = 10.0  # long enough for the backup to have tried every slave again
 INVENTORY_SECONDS = 6 * 3600.0
 LIST_PAGE = 4 * PAGE
 
@@ -93,11 +94,7 @@ class Link:
             await trio.sleep(POLL_SECONDS)
             if not (doomed := list(self._backlog.doomed)):
                 continue
-            # A master restored from the backup must find every extent that its files name.
-            await self._store.synced()
-            released = self._store.committed
-            while self._store.backed_up < released:
-                await trio.sleep(POLL_SECONDS / 4)
+            doomed = await self._wait_until_deletable(doomed)
             for start in range(0, len(doomed), MAX_EXTENT_IDS):
                 async with self._checking_or_deleting:
                     due = doomed[start : start + MAX_EXTENT_IDS]
@@ -105,6 +102,32 @@ class Link:
                     with self._tolerating_refusal():
                         self._roster.report(self.slave, await self.call(DeleteExtents(batch)))
                     self._backlog.undoom(batch)
+
+    async def _wait_until_deletable(self, doomed: list[bytes]) -> list[bytes]:
+        """A master restored from the backup must find every extent that its files name.
+
+        On full disks, though, the backup waits for the deletions in turn. Then all but one copy
+        of each extent go first, and the last copies only if that has made no room.
+        """
+        store = self._store
+        await store.synced()
+        released, stuck_since = store.committed, trio.current_time()
+        while store.backed_up < released:
+            standbys_lag = store.standby_position is not None and store.standby_position < released
+            if standbys_lag or not store.backup_lacks_room:
+                stuck_since = trio.current_time()
+            elif surplus := self._still_held_by_others(doomed):
+                return surplus
+            elif trio.current_time() > stuck_since + LAST_COPY_SECONDS:
+                log.warning("%s deletes ahead of the backup, to make room for it", self.slave.name)
+                break
+            await trio.sleep(POLL_SECONDS / 4)
+        return doomed
+
+    def _still_held_by_others(self, doomed: list[bytes]) -> list[bytes]:
+        """The slave with the lowest id keeps the last copy."""
+        others = (slave.backlog.doomed for slave in self._roster.live() if slave.id < self.slave.id)
+        return list(set().union(*others).intersection(doomed))
 
     async def _keep_checking(self) -> None:
         for turn in itertools.count():

@@ -43,6 +43,7 @@ class Store:
         self.on_commit: Callable[[int, list[Statement]], None] | None = None
         self.backup_position = 0  # the latest commit that the backup holds
         self.backup_is_late = False
+        self.backup_lacks_room = False  # every slave has refused it for a full disk
         # Also the backup's. Returns notes and problems, for an admin.
         self.scrub_backup: Callable[[], Awaitable[tuple[list[str], list[str]]]] | None = None
         self.standby_position: int | None = None  # the latest that PostgreSQL's standbys all hold

@@ -1,0 +1,32 @@
+"""Slaves whose disks have no byte left, not even for the metadata's backup."""
+
+import os
+
+import pytest
+
+from tests.faults.kinds import fill_disk, mount_disk
+from tests.support.cluster import Cluster
+from tests.support.waiting import wait_for
+
+pytestmark = pytest.mark.needs_root
+
+
+@pytest.mark.parametrize("slaves", [1, 3])
+def test_deleting_makes_room_and_the_last_copy_waits_for_the_backup_if_it_can(slaves):
+    def extents():
+        return [path for disk in disks for path in disk.glob("extents/*/*")]
+
+    cluster = Cluster(compute=False, slaves=slaves)
+    disks = [cluster.folder / f"slave-{number}" for number in range(1, slaves + 1)]
+    for disk in disks:
+        mount_disk(disk)
+    with cluster:
+        (cluster.mount / "large").write_bytes(os.urandom(20 << 20))
+        wait_for(lambda: not cluster.sector("status", "--check", check=False).returncode)
+        cluster.sector("scrub", "--wait")  # waits for the backup
+        for disk in disks:
+            fill_disk(disk)
+        (cluster.mount / "large").unlink()
+        wait_for(lambda: not extents(), "the space")
+        assert slaves == 1 or "ahead of the backup" not in cluster.log_file("master").read_text()
+        (cluster.mount / "next").write_bytes(bytes(1 << 20))
