@@ -117,7 +117,7 @@ def one_column(head: bytes, is_whole: bool, options: TextOptions) -> Sample:
 def refuse_unusual_separator(head: bytes, is_whole: bool, read: Sample, skipped: int) -> None:
     """If some other mark in the first line cuts all rows evenly, and they are not those read."""
     first_line = re.split(rb"[\r\n]", head, maxsplit=1)[0]
-    if any(each.encode() in first_line for each in SEPARATORS):
+    if first_line.startswith(b"#") or any(each.encode() in first_line for each in SEPARATORS):
         return
     ends = [row.end for row in read.rows[skipped:]]
     for mark in sorted(set(re.findall(rb"[ :^~!@&*=\x01]", first_line))):
