@@ -33,6 +33,12 @@ NUMBERS = b"".join(b"%d\n" % number for number in range(LINES))
         ("yes | head -1 & wait", b"y\n"),
         ("cat | awk 'NR > 1 && NR < 3 || 0' && echo \"&& |x &\" # &&", b"b\n&& |x &\n"),
         ("cat | wc -l; [[ a && ! '' ]] && ((1 && 2|x)) && cat <<E\n&& |x\nE", b"2\n&& |x\n"),
+        ("cat /dev/zero | head -c 2; tr -dc a < /dev/urandom | head -c 1", b"\0\0a"),
+        ("awk 'BEGIN {while (1 > 0) print 1}' | head -1", b"1\n"),
+        ("sleep 100 > /dev/null & yes | head -1; kill $!", b"y\n"),
+        ("seq 99999 | xargs -n 9999 echo | head -c 2", b"1 "),
+        ("top() { yes | head -1; }; top && (top) && echo then", b"y\ny\nthen\n"),
+        ("yes | grep -q y && echo found", b"found\n"),
         ("case b in a|b) echo 'a|b &' a\\|b;; esac", b"a|b & a|b\n"),
     ],
 )
@@ -65,6 +71,13 @@ def test_a_reader_that_leaves_early_fails_nothing_and_skips_nothing(bench, text,
         "sh -c 'sleep 0.1; exit 3' &",
         "sh -c 'exit 3' | cat > file & true & wait",
         "(sh -c 'exit 3' & wait); true",
+        "bad > x && sort x > y\nwc -l < x",
+        "true && bad | cat &&  # or ||\n  true  # ||\ntrue || true",
+        "[ -d . ] && bad && echo 'a || b' $(true || true); true",
+        "{ bad; true; } && true",
+        "echo $(bad && true)",
+        "bad | grep -q x && true; true",
+        "if true; then bad && true; fi; true",
     ],
 )
 @pytest.mark.parametrize("ok_exit", [(0,), (0, 1)])
@@ -86,6 +99,13 @@ def test_a_failure_anywhere_fails_the_command(bench, text, ok_exit):
         "set +e; false; word=$(false); cat <(false)",
         "yes | head -0; set +e; false",
         "[ -e nothing ] && exit 9",
+        "true && [[ -e a || -e b ]] && exit 9; ((0)) && exit 9; test -e a && exit 9",
+        "command -v nothing > /dev/null && exit 9; ! echo | cat > /dev/null && exit 9",
+        "echo a | LC_ALL=C grep -qE 'x|y;' && exit 9; cmp -s /dev/null /dev/zero && exit 9",
+        "set -u; [ -e a ] && grep -q x a && exit 9",
+        "ls nothing && exit 9 || true; ls nothing &&\n  { exit 9; } ||\n  true",
+        "if ls nothing && true; then exit 9; fi; while grep x nothing && true; do exit 9; done",
+        "both() { ls nothing && exit 9; }; both || true",
         "test $(grep -c x /dev/null) = 0; cat <(grep x /dev/null)",
         "sleep 100 & kill $!",
         "false & wait $! || true",
@@ -109,6 +129,9 @@ def test_a_background_job_that_a_signal_ends_has_failed(bench):
         "tee all | head -1",
         "env tee all | cat | grep -q 1",
         "awk '{print > \"all\"; print}' | head -1",
+        "awk '{print; kept[NR] = $0} END {for (n = 1; n <= NR; n++) print kept[n] > \"all\"}'"
+        " | cat | head -1",
+        "sh -c 'seq 0 299999 && seq 0 299999 > all' | head -1",
         "sed 'w all' | { read -r first; }",
         "split -l 9999; for part in x*; do cat $part >> all; echo $part; sleep 0.01; done | sed q",
     ],
@@ -129,6 +152,11 @@ def test_a_reader_that_leaves_early_cuts_no_other_output_short(bench, text):
 )
 def test_any_other_sigpipe_is_a_failure(bench, text):
     assert "SIGPIPE" in bench.command(text, bench.input(NUMBERS)).failure
+
+
+def test_an_unknown_program_that_never_ends_is_stopped_and_the_way_out_is_named(bench):
+    text = "sh -c 'yes; true' | head -1 2> said || grep -o '|| true' said"
+    assert bench.output(bench.command(text, bench.input(b""))) == b"y\n|| true\n"
 
 
 def test_a_status_in_ok_exit_skips_no_later_line(bench):

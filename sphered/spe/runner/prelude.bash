@@ -65,6 +65,16 @@ __sphere_status() {
     return "$__sphere_worst"
 }
 
+# Stands after a `grep`, `diff` or `cmp` before `&&`. Its 1 is an answer, and the rest are failures.
+__sphere_asked() {
+    __sphere_status "$@" && :
+    __sphere_answer=$?
+    ((__sphere_answer == 1)) || return "$__sphere_answer"
+    ((${!#} == 1)) || return 1
+    __sphere_judge "$__sphere_ok 141" "${@:2:$#-2}"
+    return "$__sphere_worst"
+}
+
 # Whether one of the command's programs writes to a file or pipe that it has opened itself.
 __sphere_has_side_output() (
     set +ef
@@ -81,12 +91,44 @@ __sphere_has_side_output() (
     builtin exit 1
 )
 
-# A reader has ended. Its writers go on for as long as SIGPIPE would cut another output short.
+# Whether a program that feeds standard input, directly or through others, may yet open a file.
+__sphere_may_write_later() (
+    set +ef
+    filters=" bash yes seq cat tac head tail tr cut sort shuf uniq grep sed paste join comm fold rev"
+    filters+=" nl od xxd hexdump base64 dd openssl gzip pigz bzip2 bzcat xz xzcat zstd zstdcat timeout "
+    awk_writes='print.*[>|]|system|getline| -f'
+    pipes=(/proc/self/fd/0)
+    for ((next = 0; next < ${#pipes[@]} && next < 100; next++)); do
+        for process in /proc/[0-9]*; do
+            [[ -p $process/fd/1 && $process/fd/1 -ef ${pipes[next]} ]] || continue
+            read -r name < "$process/comm" && mapfile -d '' words < "$process/cmdline" || continue
+            if [[ $name == ?(g|m)awk ]]; then
+                [[ ${words[*]} =~ $awk_writes ]] && builtin exit 0
+            else
+                [[ $filters == *" $name "* ]] || builtin exit 0
+            fi
+            pipes+=("$process/fd/0")
+        done
+    done 2> /dev/null
+    builtin exit 1
+)
+
+# A reader has ended. Its writers go on for as long as SIGPIPE could cut another output short.
 __sphere_drain() {
-    local IFS= rest
+    local IFS= rest rounds=0
     exec > /dev/null
-    while read -rN1 rest && __sphere_has_side_output; do
-        timeout --foreground 0.5 cat || :
+    while read -rd '' -n1 rest; do
+        if __sphere_has_side_output; then
+            timeout --foreground 0.5 cat || :
+        elif ! __sphere_may_write_later; then
+            break
+        elif ((rounds++ < 16)); then
+            head -c 64M
+        else
+            echo "a program was stopped, having written 1 GiB more after its reader had left:" \
+                "if it never ends, add \`|| true\` to the pipeline" >&2
+            builtin exit 125
+        fi
     done
 }
 

@@ -1,10 +1,10 @@
 """bash in which a failure is never passed over. prelude.bash is the other half of this module.
 
 - A line that fails ends the command, as with `bash -e -o pipefail`. So does a failure whose status
-  bash drops: in a command or process substitution, or in a background job.
+  bash drops: in a command or process substitution, in a background job, or before `&&`.
 - A status in `ok_exit` is no failure, so the next line runs.
 - A program that SIGPIPE ends because its reader has left has not failed, so `sort | head -1` works.
-  If it writes elsewhere too, the rest of its output is read and dropped, and it runs to its end.
+  If it may write elsewhere too, the rest of its output is read and dropped, and it runs to its end.
 
 bash has no hook for a pipe, an `&` or a status that is tested, so calls are put into the text.
 """
@@ -26,11 +26,27 @@ BROKEN_PIPE = 128 + signal.SIGPIPE
 MOST_EDITS = 500
 
 _RECKON = ' || { __sphere_status $? "${PIPESTATUS[@]}"; } '
+# bash passes over a failure before `&&`, so these end the list there and start another.
+_SPLIT = '; __sphere_status $? "${PIPESTATUS[@]}" '
+_SPLIT_AFTER_SEARCH = (
+    ' && __sphere_answer=0 || __sphere_asked $? "${PIPESTATUS[@]}"; '
+    "__sphere_return $__sphere_answer "
+)
 _PIPE = re.compile(r"(?<![|>])\|(?!\|)&?")
 _STATUS_IS_USED = re.compile(r"&&|\|\||[;\n](?=\s*(?:then|do)\s)")
 _SUBSTITUTION = re.compile(r"[$<>]\(|`")
 _NEGATION = re.compile(r"(?<!\S)!\s")
 _BACKGROUND = re.compile(r"(?<![&<>|;])&(?![&>])")
+_LIST_END = re.compile(rf"\|\||{_BACKGROUND.pattern}|[;)]|(?<!\\)\n|\Z")
+_PIPELINE_END = re.compile(rf"&&|{_LIST_END.pattern}")
+_PROGRAM_END = re.compile(rf"{_PIPELINE_END.pattern}|{_PIPE.pattern}")
+_PROGRAM_START = (
+    r"(?:\A|[;&|\n({)]|\b(?:if|elif|while|until|then|else|do)\s)(?:\s|\\\n|\w+=\S*\s)*+"
+)
+_TEST = re.compile(
+    _PROGRAM_START + r"(?=\(\(|(?:!|\[\[?|test|false|let|read|type|which|hash|command -v)[\s&])"
+)
+_SEARCH = re.compile(_PROGRAM_START + r"(?=(?:[efz]?grep|diff|cmp)\s)")
 _READER = re.compile(r"""(?:\s|\\\n)*+(?:\w+=[^\s'"$`\\]*+ +)*+(?=[\w./$"])(?!\w+=)""")
 _READING_BLOCK = re.compile(r"(?:>\(|(?<![|>])\|&?\s*(?:\{\s|\((?!\()))")
 _KEYWORD = re.compile(r"(?:while|until|for|if|case|select|time|exec)\s")
@@ -146,8 +162,15 @@ class _Script:
     def uses(self) -> Iterator[Edit]:
         text = self._text
         pipes = [pipe.start() for pipe in _PIPE.finditer(text)]
-        for use in _STATUS_IS_USED.finditer(text, pipes[0] if pipes else len(text)):
-            if not self._is_syntax(at := use.start()):
+        for use in _STATUS_IS_USED.finditer(text):
+            at = use.start()
+            follows_pipe = bool(pipes) and pipes[0] < at
+            if not ((follows_pipe or use[0] == "&&") and self._is_syntax(at)):
+                continue
+            if use[0] == "&&" and (split := self._split(at)):
+                yield split
+                continue
+            if not follows_pipe:
                 continue
             # `!` would make a success of the SIGPIPE before it could be taken out.
             negated = [{end: "{ ", at: f"{_RECKON}; }} "} for end in self._negations(at, pipes)]
@@ -160,6 +183,38 @@ class _Script:
         for job in _BACKGROUND.finditer(self._text):
             line = self._text.count("\n", 0, job.start()) + 1
             yield from self._if_valid(job.start(), {job.end(): f" __sphere_started {line}; "})
+
+    def _split(self, at: int) -> Edit | None:
+        """Makes a failure count before the `&&` at `at`, unless something else looks at it."""
+        end = self._first(_LIST_END, at + 2)
+        if not end or end[0] in ("||", "&") or at in self._test_ends:
+            return None
+        edit = {at: _SPLIT_AFTER_SEARCH if at in self._search_ends else _SPLIT}
+        return edit if _parses(self.edited([edit])) else None
+
+    @functools.cached_property
+    def _test_ends(self) -> set[int]:
+        return self._ends(_TEST, _PIPELINE_END)
+
+    @functools.cached_property
+    def _search_ends(self) -> set[int]:
+        return self._ends(_SEARCH, _PROGRAM_END)
+
+    def _ends(self, before: re.Pattern[str], operators: re.Pattern[str]) -> set[int]:
+        starts = (each.end() for each in before.finditer(self._text, 0, self._text.rfind("&&") + 1))
+        ends = (self._first(operators, start) for start in starts if self._is_syntax(start))
+        return {end.start() for end in ends if end}
+
+    def _first(self, operators: re.Pattern[str], start: int) -> re.Match[str] | None:
+        """The first of `operators` that is not inside the command at `start`."""
+        text = self._text
+        for operator in operators.finditer(text, start):
+            at = operator.start()
+            if _QUOTED.fullmatch(text, start, at) or not _parses(f": && {text[start:at]}"):
+                continue
+            if not operator[0].strip() or self._is_syntax(at):  # a line may end in a comment
+                return operator
+        return None
 
     def _negations(self, use: int, pipes: list[int]) -> Iterator[int]:
         """The end of the `!` that the pipeline before `use` starts with, if it has one."""
