@@ -160,7 +160,10 @@ async def _replay(job: Context, spec: Spec) -> None:
         await publication.publish(stream, merged=merged)
         job.journal.say(f"published {spec.output!r}")
     elif destination:
-        job.journal.say("the driver published nothing, so there is no output")
+        raise JobFailure(
+            f"the driver published nothing as {spec.output!r}: have it call `job.publish` with no "
+            "`path`, or leave `output` out"
+        )
 
 
 async def _fix_plan(job: Context) -> None:

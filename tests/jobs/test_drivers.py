@@ -26,6 +26,10 @@ def revisited(job):
     job.run(copy, kept)
     for part in range(3):
         job.run(copy, kept, only=[part])
+    job.publish(job.make(b""))
+
+def forgetful(job):
+    job.run(copy, job.input)
 
 def together(job):
     runs = [job.start(spread, tasks=1, buckets=count) for count in (1, 2)]
@@ -62,6 +66,11 @@ def test_a_driver_may_be_one_stage_among_others(jobs):
     jobs.given({"a": ""})
     stages = [{"command": "cat"}, {"app": driver(jobs, "released")}, {"command": "tac"}]
     assert jobs.output(stage=stages, merge=True) == b"1.0\n0.0\n1.1\n0.1\n"
+
+
+def test_a_driver_that_publishes_nothing_fails_a_job_that_has_an_output(jobs):
+    jobs.given({"a": "text"})
+    assert "call `job.publish`" in jobs.failure(app=driver(jobs, "forgetful"))
 
 
 def test_a_part_that_is_kept_in_memory_draws_later_tasks_to_its_node(jobs):
