@@ -1,9 +1,11 @@
 """sphered's config file."""
 
+import ipaddress
 import re
 from pathlib import Path
 
 from sectorfs.config import Config
+from sectorfs.wire.control import split_address
 
 _ADDRESS = r"(?:[\w.-]+|\[[\w:.%-]+\]):([0-9]{1,5})"
 
@@ -21,8 +23,21 @@ class SpheredConfig(Config, frozen=True):
     dask_credentials: Path | None = None  # of the role `dask`, which its workers are given
     dask_tls_ca: Path | None = None
     dask_tls_identity: Path | None = None  # a client's key and certificate, under Dask's CA
+    dask_trust_network: bool = False  # let a tcp:// scheduler be on another host
     dask_listen: str = ""  # where workers dial; by default any port, facing the scheduler
     dask_location: str = ""  # /site/rack of the workers that are beside no slave
+
+    @property
+    def would_expose_dask_key(self) -> bool:
+        """Whether the key would leave this host unencrypted, without the admin's consent."""
+        scheme, _, address = self.dask_scheduler.rpartition("://")
+        if scheme == "tls" or self.dask_trust_network:
+            return False
+        host = split_address(address)[0]
+        try:
+            return not ipaddress.ip_address(host).is_loopback
+        except ValueError:
+            return host != "localhost"
 
     def __post_init__(self) -> None:
         for key, scheme, example in (

@@ -77,6 +77,12 @@ class DaskEngine:
                 "engine = 'dask' is not set up here: leave `engine` out, or ask the admin to set "
                 "`dask_scheduler` in sphered's config"
             )
+        if self._config.would_expose_dask_key:
+            raise JobFailure(
+                "engine = 'dask' would send its workers' key over the network in the clear: ask "
+                "the admin for a `dask_scheduler` that starts with tls://, or to set "
+                "`dask_trust_network` in sphered's config"
+            )
         if uid not in await trio.to_thread.run_sync(_uids_of, self._config.dask_users):
             raise JobFailure(
                 f"uid {uid} may not use engine = 'dask': ask the admin to add it to `dask_users` "

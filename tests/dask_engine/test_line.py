@@ -3,6 +3,7 @@
 import os
 import pickle
 import struct
+from unittest.mock import Mock
 
 import msgpack
 import pytest
@@ -13,6 +14,7 @@ from sectorfs.errors import SectorError
 from sectorfs.wire.control import listen, port_of
 from sectorfs.wire.tasks import open_background
 from sphered.config import SpheredConfig
+from sphered.dask.engine import DaskEngine
 from sphered.dask.host import slave_beside
 from sphered.dask.line import SchedulerLine
 from sphered.dask.messages import Invitation
@@ -84,6 +86,27 @@ def test_dask_is_off_until_the_admin_names_a_cluster(cluster, folder):
     jobs = Jobs(cluster, folder)
     jobs.given({"a": "text\n"})
     assert "`dask_scheduler`" in jobs.failure(engine="dask", command="cat")
+
+
+@pytest.mark.parametrize(
+    ("address", "keys", "complaint"),
+    [
+        ("tcp://scheduler:1", {}, "in the clear"),
+        ("192.0.2.1:1", {}, "in the clear"),
+        ("tcp://scheduler:1", {"dask_trust_network": True}, "`dask_users`"),
+        ("tls://scheduler:1", {"dask_tls_ca": "a", "dask_tls_identity": "b"}, "`dask_users`"),
+        ("tcp://localhost:1", {}, "`dask_users`"),
+        ("[::1]:1", {}, "`dask_users`"),
+    ],
+)
+async def test_the_key_leaves_the_host_in_the_clear_only_by_consent(
+    address, keys, complaint, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("sphered.dask.engine.Credentials", Mock())
+    config = SpheredConfig([], tmp_path, dask_scheduler=address, dask_credentials=tmp_path, **keys)
+    with pytest.raises(SectorError, match=complaint):  # with no user listed, nothing is dialled
+        async with DaskEngine(config, Mock(), Mock(), Mock()).open(1000):
+            pass
 
 
 def test_a_worker_is_beside_a_slave_of_its_own_host_only():
