@@ -1,3 +1,6 @@
+import contextlib
+import random
+
 import pytest
 
 from sphered.api import BadInput
@@ -11,7 +14,7 @@ def edges_of(text, columns=None, **said):
     data, reading = text.encode(), Reading(columns=columns, **said)
     layout = find_layout("edges", data, reading)
     edges = read_edges("edges", data[layout.start :], layout.start, layout, reading)
-    require_all_edges("edges", layout, len(edges), edges[1:].max(initial=0))
+    require_all_edges("edges", layout, len(edges))
     return edges.tolist() + layout.symmetric * edges[:, ::-1].tolist()
 
 
@@ -70,6 +73,11 @@ def test_columns_can_be_chosen(columns):
         ("0 1 0\n1 0 1\n0 1 0\n", "adjacency matrix"),
         ("0.0 1.0 0.0\n1.0 0.0 1.0\n0.0 1.0 0.0\n", "adjacency matrix"),
         ("5 2\n1 2\n3 4\n", "may count its vertices and edges"),
+        ("4 2\n1 2\n2 1\n3 4\n4 3\n", "may count"),
+        ("4 3\n1 2\n2 3\n3 1\n1 3\n", "may count"),
+        ("3 4 2\n1 4 7\n1 2 7\n", "may count"),
+        ("31 30\n" + "".join(f"{n}00 {n + 1}00\n" for n in range(1, 31)), "may count"),
+        ("301 300\n" + "".join(f"{n}00 {n + 1}00\n" for n in range(1, 301)), "may count"),
         ("4\n1 2\n", "skip_lines"),
         ("4 4\n2 4\n1 3\n2 4\n1 3\n", "METIS"),
         ("3 2\n2\n1 3\n2\n", "the line '2'"),
@@ -124,3 +132,27 @@ def test_a_symmetric_file_gives_each_edge_both_ways(text):
 def test_weights_in_an_adjacency_list_are_not_taken_for_neighbours():
     with pytest.raises(BadInput, match="all whole numbers"):
         edges_of("1\t2,50\t3,70\n", format="adjacency")
+
+
+def as_text(edges):
+    return "".join(f"{source} {target}\n" for source, target in edges)
+
+
+@pytest.mark.parametrize("first", [0, 1])
+@pytest.mark.parametrize("size", [2, 3, 4, 5, 30, 200])
+def test_paths_rings_and_stars_are_read(first, size):
+    hub, *others = ids = range(first, first + size)
+    path = [[vertex, vertex + 1] for vertex in ids[:-1]]
+    stars = [[hub, vertex] for vertex in others], [[vertex, hub] for vertex in others]
+    for edges in (path, [*path, [ids[-1], hub]], *stars):
+        assert edges_of(as_text(edges)) == edges
+
+
+def test_hardly_any_first_edge_passes_for_counts():
+    chance, read = random.Random(1), 0
+    for size in [*range(5, 45)] * 10:
+        edges = [chance.sample(range(size), 2) for _ in range(chance.randint(size // 2, 2 * size))]
+        with contextlib.suppress(BadInput):
+            assert edges_of(as_text(edges)) == edges
+            read += 1
+    assert read >= 396

@@ -29,6 +29,7 @@ Lines = Sequence[tuple[int, str]]  # each with its offset
 HEAD = 256 << 10
 MANY_ROWS = 20
 FIRST_ROWS = 100  # with numbers, that are looked at
+LINES_OF_TITLE = 10  # that may be among those
 WIDEST_EDGE = 16  # columns of whole numbers
 
 _LINE = re.compile(rb"[^\r\n]*(?:\r?\n|\r)|[^\r\n]+")
@@ -63,7 +64,7 @@ class Layout(NamedTuple):
     width: int = 0  # if it is known: a line with more numbers than this may list neighbours
     symmetric: bool = False  # each line stands for an edge in both directions
     promised: int | None = None  # the count of edges that the file gives
-    first_row: tuple[int, ...] = ()  # if it might be the counts of vertices and edges
+    counted: tuple[int, ...] = ()  # the first row may be no edge if so many lines follow it
     is_dimacs: bool = False  # a letter starts each line
 
 
@@ -89,18 +90,18 @@ def find_layout(name: str, head: bytes, reading: Reading) -> Layout:
     return layout._replace(symmetric=bool(re.match(r"% sym\b", opening)))  # KONECT's mark
 
 
-def require_all_edges(name: str, layout: Layout, count: int, largest: int) -> None:
-    """After a file has been read. `largest` is the largest id below its first edge."""
+def require_all_edges(name: str, layout: Layout, count: int) -> None:
+    """After a file has been read."""
     if layout.promised is not None and count != layout.promised:
         raise BadInput(
             f"{quoted(name)} says that it has {layout.promised:,} edges, but has {count:,}: "
             "check that the file is complete"
         )
-    if layout.first_row and _are_counts(layout.first_row, count - 1, largest):
+    if count - 1 in layout.counted:
         raise BadInput(
-            f"the first row of {quoted(name)}, {list(layout.first_row)}, may count its vertices "
-            "and edges. If an edge list follows, leave the row out with `skip_lines` (a METIS file "
-            'must be converted). If it is an edge, set format = "edges" under [params]'
+            f"the first row of {quoted(name)} may count its vertices and edges. If an edge list "
+            "follows, leave the row out with `skip_lines` (a METIS file must be converted). If it "
+            'is an edge, set format = "edges" under [params]'
         )
 
 
@@ -119,15 +120,24 @@ def _first_rows(head: bytes, skipped: int) -> tuple[str, Lines]:
     return opening, rows
 
 
-def _are_counts(row: tuple[int, ...], edges: int, largest: int) -> bool:
-    if not edges or min(row[:2]) < 1:
-        return False
-    vertices, last = row[0], row[-1]
-    if edges in (row[1], last) and (largest <= max(row[:-1]) or edges >= MANY_ROWS):
-        return True
-    # Rarer forms: edges are listed both ways, each vertex has a line, or edges are counted first.
-    rarer = [(vertices, 2 * row[1]), (vertices, vertices), (row[1], row[0])]
-    return edges > 3 and any(edges == lines and 0 <= n - largest <= 1 for n, lines in rarer)
+def _lines_counted(rows: list[tuple[int, ...]]) -> tuple[int, ...]:
+    """The numbers of lines that the first row may announce, given the ids in the rows below it."""
+    first, edges = rows[0], [row[:2] for row in rows[1:] if len(row) > 1]
+    if not edges or min(first[:2]) < 1:
+        return ()
+    ids = {*itertools.chain(*edges)}
+    is_whole = len(rows) < FIRST_ROWS - LINES_OF_TITLE
+    needed = max(ids) + (min(ids) < 1)  # vertices, numbered from 0 or from 1
+    vertices, lines = first[:2]
+    fits_sparse_ids = len(ids) == vertices if is_whole else len(ids) <= vertices
+    counts = [lines] if needed <= vertices or (lines >= MANY_ROWS and fits_sparse_ids) else []
+    if len(first) == 3 and all(a <= vertices and b <= lines for a, b in edges):
+        counts.append(first[2])  # after a matrix's rows and columns
+    if needed <= vertices and (not is_whole or {(b, a) for a, b in edges} == set(edges)):
+        counts.append(2 * lines)  # each edge is listed both ways
+    if vertices > 3 and needed <= lines and (needed == lines or not is_whole):
+        counts.append(vertices)  # the edges are counted first
+    return tuple(counts)
 
 
 def _matrix_market(name: str, banner: list[str], rows: Lines, end: int) -> Layout:
@@ -198,10 +208,12 @@ def _edge_list(name: str, rows: Lines, reading: Reading) -> Layout | None:
                 above and len(above[-1]) > len(fields) and SOURCE.match(above[-1][0])
             ):
                 return layout._replace(width=max(len(fields), len(above[-1])))
-            _require_edges(name, rows[number:], reading)
+            table = [split(each, reading.separator, reading.quote) for _, each in rows[number:]]
+            _require_edges(name, table)
             is_said = reading.skip_lines is not None or reading.header_rows is not None
-            first_row = () if is_said or len(_ids(fields)) < len(fields) else _ids(fields)
-            return layout._replace(width=len(fields), first_row=first_row)
+            is_edge = is_said or len(_ids(fields)) < len(fields)
+            counted = () if is_edge else _lines_counted(list(map(_ids, table)))
+            return layout._replace(width=len(fields), counted=counted)
         elif re.fullmatch(r"[-+\d.,;:\s]+", line):
             raise not_an_edge(name, start, line)
         elif any(ids):
@@ -243,9 +255,8 @@ def _find_columns(
     return ends[0], ends[1]
 
 
-def _require_edges(name: str, lines: Lines, reading: Reading) -> None:
+def _require_edges(name: str, fields: list[list[str]]) -> None:
     """Rows of whole numbers with no header need not be edges with weights."""
-    fields = [split(line, reading.separator, reading.quote) for _, line in lines]
     rows = [_ids(each) for each in fields]
     width = len(fields[0])
     widths = {len(row) for row, own in zip(rows, fields, strict=True) if len(row) == len(own) > 1}

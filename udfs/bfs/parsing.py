@@ -22,7 +22,6 @@ class Parsed(NamedTuple):
 
     part: int
     edges: int  # as the file lists them
-    largest: int  # id, not counting those of the file's first edge
     sample: tuple[Ids, int] | None  # of the edges' ends, and their count
 
 
@@ -36,7 +35,7 @@ def parse_files(
     ]
     # Equal layouts are one object, so that those of many files are small to send with a task.
     first: dict[Layout, Layout] = {}
-    sent = [each._replace(promised=None, first_row=()) for each in layouts]
+    sent = [each._replace(promised=None, counted=()) for each in layouts]
     params = {
         "layouts": [first.setdefault(each, each) for each in sent],
         "reading": reading,
@@ -46,8 +45,7 @@ def parse_files(
     size = job.segment_size or TEXT_SEGMENT_SIZE
     edges = job.run(parse, files, params=params, records="lines", segment_size=size)
     for part, results in itertools.groupby(filter(None, edges.results), lambda each: each.part):
-        counts, largest = zip(*((each.edges, each.largest) for each in results), strict=True)
-        require_all_edges(files.parts[part].name, layouts[part], sum(counts), max(largest))
+        require_all_edges(files.parts[part].name, layouts[part], sum(r.edges for r in results))
     if wide := [number for number, each in enumerate(layouts) if each.width > 2]:
         ends = [column + 1 for column in layouts[wide[0]].columns or ()]
         print(f"the edges of {quoted(files.parts[wide[0]].name)} are read from columns {ends}")
@@ -74,16 +72,15 @@ def parse(
     equal_edges: bool,
 ) -> Parsed:
     layout, random = layouts[segment.part], np.random.default_rng(0)
-    samples, count, largest = [], 0, 0
+    samples, count = [], 0
     for offset, text in segment.blocks():
         above = max(layout.start - offset, 0)
         edges = read_edges(segment.name, text[above:], offset + above, layout, reading)
         count += len(edges)
-        largest = int(edges[int(offset <= layout.start) :].max(initial=largest))
         if layout.symmetric and directed:
             edges = np.concatenate([edges, edges[:, ::-1]])
         out.write(ends := edges.astype("<i8", copy=False).ravel())
         if len(ids := ends if equal_edges else np.unique(ends)):
             samples.append((random.choice(ids, SAMPLE_SIZE), len(ids)))
     sample = (quantiles(samples, SAMPLE_SIZE), sum(n for _, n in samples)) if samples else None
-    return Parsed(segment.part, count, largest, sample)
+    return Parsed(segment.part, count, sample)
