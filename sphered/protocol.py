@@ -128,6 +128,7 @@ class Shape(Message, frozen=True):
     dialect: Dialect | None = None  # if they are the rows of a table
     key: tuple[int, ...] = ()  # the columns, from 0, that they were shuffled by
     doubtful_header: bool = False  # what was taken for their header may be a row of data
+    key_form: str = ""  # "utf-8" or "8-bit", if some of their keys are not ASCII
 
 
 class Piece(Row, frozen=True):

@@ -35,6 +35,12 @@ def one_layout(results: Sequence[tuple[str, Note]]) -> Shape:
     tables = [(name, note, note.shape.dialect) for name, note in results if note.shape.dialect]
     if not tables:
         return Shape()
+    forms = {note.shape.key_form: name for name, note, _ in tables if note.shape.key_form}
+    if len(forms) > 1:
+        raise JobFailure(
+            f"the keys from {forms['utf-8']} are UTF-8 and those from {forms[EIGHT_BIT]} are not, "
+            "so equal keys would not meet: set `encoding` to that of the second, such as 'cp1252'"
+        )
     first, note, dialect = tables[0]
     for name, other, its_dialect in tables:
         if other.shape.key and bool(other.header) != bool(note.header):

@@ -1,11 +1,12 @@
 """Text as people save it, turned into what programs expect: UTF-8 with no mark, in LF or CRLF.
 
 A byte-order mark or the spec's `encoding` says what a file is in. With neither, its bytes are
-passed on as they are, so Latin-1 stays Latin-1.
+passed on as they are, so Latin-1 stays Latin-1 until its words or cells are needed.
 """
 
 import codecs
 import io
+import itertools
 import re
 from collections.abc import Iterable, Iterator
 
@@ -31,6 +32,10 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
 }
 _UNMARKED_UTF16 = re.compile(rb"(?:[^\0]\0){4}|(?:\0[^\0]){4}")
+# Bytes that cp1252 lacks, words of other scripts, and UTF-8's accents and punctuation.
+_NOT_WESTERN = re.compile(
+    rb"[\x81\x8d\x8f\x90\x9d]|[\xc0-\xff]{4}|[\x80-\xff]{6}|[\xc2\xc3][\x80-\xbf]|\xe2\x80"
+)
 _CONTROL = re.compile(rb"[\0-\x08\x0e-\x1a\x1c-\x1f\x7f]")
 
 
@@ -82,13 +87,30 @@ def clean_text(stored: Stored, options: TextOptions) -> Iterator[bytes]:
     yield from _with_newlines(chunks) if has_cr_lines(head) else chunks
 
 
-def is_utf8(data: bytes | memoryview) -> bool:
-    """It may start and end within a character."""
+def western_as_utf8(name: bytes, line: bytes) -> bytes:
+    """Recodes a line that is not UTF-8 from cp1252, which has all the letters of Latin-1."""
+    if is_whole_utf8(line):
+        return line
+    if _NOT_WESTERN.search(line):
+        raise BadRecords(
+            f"{quoted(name)} is neither UTF-8 nor Latin-1 in the line {line[:80]!r}: set "
+            "`encoding`, such as 'cp1251' or 'shift_jis', or save it as UTF-8"
+        )
+    return line.decode("cp1252").encode()
+
+
+def is_whole_utf8(data: bytes, *, is_last: bool = True) -> bool:
+    """Unless it `is_last`, it may end within a character."""
     try:
-        codecs.utf_8_decode(bytes(data).lstrip(bytes(range(0x80, 0xC0))), "strict", False)
+        codecs.utf_8_decode(data, "strict", is_last)
     except UnicodeDecodeError:
         return False
     return True
+
+
+def is_utf8(data: bytes | memoryview) -> bool:
+    """It may start and end within a character."""
+    return is_whole_utf8(bytes(data).lstrip(bytes(range(0x80, 0xC0))), is_last=False)
 
 
 def is_text(sample: bytes) -> bool:
@@ -123,8 +145,16 @@ def has_cr_lines(head: bytes) -> bool:
     return b"\n" not in head and b"\r" in head[: HEAD - 1]
 
 
-def _recoded(name: bytes, chunks: Iterable[bytes], encoding: str) -> Iterator[bytes]:
+def _recoded(name: bytes, chunks: Iterator[bytes], encoding: str) -> Iterator[bytes]:
+    """The spec's `encoding` may be meant for other files, so one that is valid UTF-8 stays so."""
     try:
+        for chunk in () if encoding.startswith(("utf", "iso2022", "hz")) else chunks:
+            if chunk.isascii():
+                yield chunk.decode(encoding).encode()
+                continue
+            head, chunks = peek(itertools.chain([chunk], chunks), size := len(chunk) + TAIL)
+            encoding = "utf-8" if is_whole_utf8(head, is_last=len(head) < size) else encoding
+            break
         yield from map(str.encode, codecs.iterdecode(chunks, encoding))
     except UnicodeError as error:
         raise BadRecords(

@@ -8,6 +8,7 @@ import itertools
 import lzma
 from typing import NamedTuple
 
+import pytest
 import zstandard
 from hypothesis import assume, given
 from hypothesis import strategies as st
@@ -153,3 +154,17 @@ def test_any_table_is_read_once_the_keys_describe_it(bench, table, size):
 def test_an_ordinary_table_is_not_refused(bench, table, size):
     assume(len(table.rows[0]) > 1)
     assert require_the_same_rows(bench, table, size)
+
+
+def test_keys_in_two_encodings_are_refused_until_encoding_is_set(bench):
+    def shuffle(**keys):
+        files = ["town,n\nTromsø,1\n".encode(each) for each in ("utf-8", "latin-1")]
+        inputs = [given for data in files for given in bench.inputs(data, "csv", 100, **keys)]
+        results = [run(bench, given, buckets=BUCKETS, key=["town"]) for given in inputs]
+        one_layout([("a result", outcome) for outcome, _ in results])
+        return [buckets for _, buckets in results]
+
+    with pytest.raises(JobFailure, match="set `encoding`"):
+        shuffle()
+    one, other = shuffle(encoding="latin-1")
+    assert one == other

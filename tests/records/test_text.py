@@ -127,3 +127,10 @@ def test_a_whole_plain_file_reaches_a_command_in_one_fetch(bench, records, monke
     monkeypatch.setattr(bench.port, "fetch", lambda *range: fetches.append(fetch(*range)))
     assert bench.output(bench.command("cat", bench.input(data, records))) == data
     assert len(fetches) == 1
+
+
+@pytest.mark.parametrize("saved_as", ["cp1252", "utf-8"])
+@pytest.mark.parametrize("above", [0, 20_000])
+def test_an_encoding_that_is_meant_for_other_files_does_not_spoil_utf_8(bench, saved_as, above):
+    text = "plain\n" * above + "café"
+    assert read(bench, text.encode(saved_as), 1 << 30, encoding="cp1252") == f"{text}\n".encode()

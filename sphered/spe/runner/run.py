@@ -117,7 +117,9 @@ class _Run:
         if combining:
             combining.flush()
         if isinstance(out, TableOutput):
-            shape = replace(self._writer.shape, dialect=out.dialect, key=out.columns)
+            shape = replace(
+                self._writer.shape, dialect=out.dialect, key=out.columns, key_form=out.key_form
+            )
             return self._finish(shape, out.header, out.value)
         return self._finish(*self._shape_and_header(content), out.value)
 

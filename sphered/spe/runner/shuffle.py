@@ -9,11 +9,11 @@ from sphered.records.checks import checked
 from sphered.records.dialects import Dialect
 from sphered.records.formats import BadRecords, TextOptions
 from sphered.records.keys import KeyOf, bucket_of_cells, key_in, key_of
-from sphered.records.results import ResultTable
+from sphered.records.results import EIGHT_BIT, ResultTable
 from sphered.records.splitting import by_lengths
 from sphered.records.stored import after, lines_of, peek
 from sphered.records.tables import MAX_HEADER, Table
-from sphered.records.text import HEAD, mark_length
+from sphered.records.text import HEAD, is_whole_utf8, mark_length
 from sphered.udf.output import COST_OF_RECORD, Output
 
 RESULT = "the result"
@@ -61,6 +61,7 @@ class TableOutput(Output):
         self.dialect: Dialect | None = None  # set if the records are known to be rows
         self.columns: tuple[int, ...] = ()
         self.key_of: KeyOf = key_of
+        self.key_form = ""  # of the keys that are not ASCII: EIGHT_BIT if any is not "utf-8"
         self._task = task
         self._source = source
         self._options = task.inputs[0].options if task.inputs else TextOptions()
@@ -166,7 +167,9 @@ class KeyedOutput(TableOutput):
             blocks = checked(RESULT, table, [text[:end]], is_stated=bool(self._options.quoting))
             for row in table.dialect.rows(blocks):
                 if table.width == 1 or row.strip(b" \r\n"):
-                    super().write(row, bucket_of_cells(self.key_of(row), self.buckets))
+                    if not (key := self.key_of(row)).isascii() and self.key_form != EIGHT_BIT:
+                        self.key_form = "utf-8" if is_whole_utf8(key) else EIGHT_BIT
+                    super().write(row, bucket_of_cells(key, self.buckets))
         self._held = bytearray(text[end:])
         self._enough = max(HEAD, 2 * len(self._held))
 
