@@ -5,9 +5,8 @@ One whose database is damaged stays up, tells everyone who calls, and waits for 
 
 import errno
 import logging
-import os
 from collections.abc import Awaitable
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn, cast
@@ -25,13 +24,18 @@ from sectorfs.master.config import MasterConfig
 from sectorfs.master.metrics import of_term, serving
 from sectorfs.master.recovery_advice import way_out
 from sectorfs.master.revocation import stop_when_revoked
-from sectorfs.master.store.damage import DamageReport, verify
+from sectorfs.master.store.damage import (
+    DamageReport,
+    is_large,
+    keep_verifying,
+    verify,
+    wait_for_replacement,
+)
 from sectorfs.master.store.database import (
     Database,
     DatabaseDamaged,
     Sqlite,
     StoreFailed,
-    lock_beside,
 )
 from sectorfs.master.store.move import check_not_moved
 from sectorfs.master.store.replication import Replication
@@ -56,8 +60,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 RETRY_SECONDS = 0.25
-VERIFY_FIRST_BYTES = 64 << 20  # a larger database is verified while it serves
-VERIFY_SECONDS = 86400.0
 
 
 async def run_master(config: MasterConfig, config_file: Path) -> None:
@@ -114,7 +116,7 @@ class Master:
                     if (
                         isinstance(failure, DatabaseDamaged)
                         or report.read()
-                        or not _is_large(database)
+                        or not is_large(database)
                     ):
                         await verify(path)
                     report.clear()
@@ -123,7 +125,7 @@ class Master:
             except StoreFailed as error:
                 self._report(failure := error)
             if isinstance(failure, DatabaseDamaged):
-                await self._stay_blocked(_wait_for_replacement(path))
+                await self._stay_blocked(wait_for_replacement(path))
             else:
                 await trio.sleep(4 * RETRY_SECONDS)
 
@@ -182,7 +184,7 @@ class Master:
                     nursery.start_soon(backup.run)
                     nursery.start_soon(term.authority.run, self.credentials, self._config.security)
                     nursery.start_soon(self._tell_when_ready, term)
-                    nursery.start_soon(_keep_verifying, store)
+                    nursery.start_soon(keep_verifying, store.database)
                     with metrics.reporting(lambda: of_term(term)):
                         listener = self._share_listener()
                         await serve(listener, self.credentials, term.routes, attend=term.attend)
@@ -241,31 +243,3 @@ class Master:
                 f"the database is of the cluster {stored.decode()}, and this master of "
                 f"{self._cluster}: give it its own database",
             )
-
-
-def _is_large(database: Database) -> bool:
-    return isinstance(database, Sqlite) and database.size() > VERIFY_FIRST_BYTES
-
-
-async def _keep_verifying(store: Store) -> NoReturn:
-    if _is_large(store.database):
-        await store.verify()
-    while True:
-        await trio.sleep(VERIFY_SECONDS)
-        await store.verify()
-
-
-async def _wait_for_replacement(path: Path) -> None:
-    """Until another database is there, and whoever put it there has let go of it."""
-
-    def identity() -> tuple[int, int]:
-        status = path.stat()
-        return status.st_ino, status.st_mtime_ns
-
-    damaged = identity()
-    while True:
-        await trio.sleep(RETRY_SECONDS / 5)
-        with suppress(OSError):
-            if identity() != damaged:
-                os.close(lock_beside(path))
-                return

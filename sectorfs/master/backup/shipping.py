@@ -204,10 +204,11 @@ class Backup:
                     await trio.sleep(ROUND_SECONDS if keeper.head else ROUND_SECONDS / 10)
 
     async def _find_head(self, keeper: Keeper) -> None:
-        items = await shelves.items_on(keeper.blobs, self._journal.series.id)
-        if keeper.slave in self._full:  # the parts of a snapshot that did not fit
-            series = self._journal.series.id
-            await shelves.delete_items(keeper.blobs, series, lambda item: item not in items)
+        series = self._journal.series.id
+        items = await shelves.items_on(keeper.blobs, series)
+        # The parts of sendings that failed would otherwise pile up, as on a slave that is full.
+        whole = set(items)
+        await shelves.delete_items(keeper.blobs, series, lambda item: item not in whole)
         links = format.chain(items)
         if links and self._journal.contradicts(links[-1].last):
             self._store.warnings["later backup"] = warning = (

@@ -1,12 +1,24 @@
 """Finding damage in a SQLite database, and remembering it beside the file."""
 
 import contextlib
+import os
 from pathlib import Path
 
 import trio
 
 from sectorfs.config import write_atomically
-from sectorfs.master.store.database import DatabaseDamaged, blaming_the_file, open_reader
+from sectorfs.master.store.database import (
+    Database,
+    DatabaseDamaged,
+    Sqlite,
+    blaming_the_file,
+    lock_beside,
+    open_reader,
+)
+
+VERIFY_FIRST_BYTES = 64 << 20  # a larger database is verified while it serves
+VERIFY_SECONDS = 86400.0
+LOOK_SECONDS = 0.05
 
 
 async def verify(path: Path) -> None:
@@ -18,6 +30,36 @@ async def verify(path: Path) -> None:
 
     if (finding := await trio.to_thread.run_sync(check)) != "ok":
         raise DatabaseDamaged(path, finding.splitlines()[-1])
+
+
+def is_large(database: Sqlite) -> bool:
+    return database.size() > VERIFY_FIRST_BYTES
+
+
+async def keep_verifying(database: Database) -> None:
+    if not isinstance(database, Sqlite):
+        return
+    if is_large(database):
+        await verify(database.path)
+    while True:
+        await trio.sleep(VERIFY_SECONDS)
+        await verify(database.path)
+
+
+async def wait_for_replacement(path: Path) -> None:
+    """Until another database is there, and whoever put it there has let go of it."""
+
+    def identity() -> tuple[int, int]:
+        status = path.stat()
+        return status.st_ino, status.st_mtime_ns
+
+    damaged = identity()
+    while True:
+        await trio.sleep(LOOK_SECONDS)
+        with contextlib.suppress(OSError):
+            if identity() != damaged:
+                os.close(lock_beside(path))
+                return
 
 
 class DamageReport:

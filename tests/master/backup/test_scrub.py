@@ -54,3 +54,15 @@ async def test_a_backup_that_vanished_is_replaced_unasked(world, monkeypatch):
         await world.until(shelf.snapshots)
     world.shelves = {"slave-1": shelf}
     assert await world.restored() == rows
+
+
+async def test_the_parts_of_a_snapshot_that_never_arrived_whole_are_deleted(world):
+    shelf = world.shelves["slave-1"]
+    async with world.master():
+        await world.backed_up()
+        await world.until(world.backup.is_complete)
+    (snapshot,) = shelf.snapshots()
+    shelf.blobs[left := snapshot._replace(nonce="failedx9").part_name(0)] = b"part"
+    async with world.master():
+        await world.until(lambda: left not in shelf.blobs)
+    assert shelf.snapshots() == [snapshot]
