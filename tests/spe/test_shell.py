@@ -59,6 +59,7 @@ def test_a_reader_that_leaves_early_fails_nothing_and_skips_nothing(bench, text,
         "yes | head -1; (exit 3); true",
         "twice() { bad; true; }; twice | cat",
         "count=$(bad; echo 1)",
+        "count=$(bad | grep -c x); true",
         'echo "$(bad | wc -l)"',
         "export count=`bad`",
         "for name in $(bad); do true; done",
@@ -107,6 +108,7 @@ def test_a_failure_anywhere_fails_the_command(bench, text, ok_exit):
         "if ls nothing && true; then exit 9; fi; while grep x nothing && true; do exit 9; done",
         "both() { ls nothing && exit 9; }; both || true",
         "test $(grep -c x /dev/null) = 0; cat <(grep x /dev/null)",
+        'n=$(grep -c x /dev/null); n="$(echo a | grep -m1 -E \'(x|y)\')"; [ -z "$n" ]',
         "sleep 100 & kill $!",
         "false & wait $! || true",
         "true & true & wait -n; wait",
@@ -114,6 +116,11 @@ def test_a_failure_anywhere_fails_the_command(bench, text, ok_exit):
 )
 def test_a_failure_that_the_command_handles_is_none(bench, text):
     assert bench.output(bench.command(f"{text}\necho on", bench.input(b""))) == b"on\n"
+
+
+@pytest.mark.parametrize("text", ["n=$(false | grep -c x)", "N=$(grep -c x) false", "n=$(false)"])
+def test_an_answer_from_grep_excuses_no_other_programs_1(bench, text):
+    assert "status 1" in bench.command(f"{text}; echo on", bench.input(b"")).failure
 
 
 def test_a_background_job_that_a_signal_ends_has_failed(bench):

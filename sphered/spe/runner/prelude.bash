@@ -26,6 +26,15 @@ __sphere_has_cause() {
     [[ -s $__sphere_folder/sigpipe ]] || { [[ -p /dev/stdout ]] && read -t 0 <&1; }
 }
 
+# In `$(grep -c ...)` and its like, 1 is an answer. So it is for the assignment that passes it on.
+__sphere_is_answer() {
+    local asks='(__sphere_reader )?([efz]?grep|diff|cmp) '
+    local words="([^()'\"]|'[^']*'|\"[^\"]*\")*"
+    local assigns="^[[:alnum:]_]+\+?=\"?[$][(]($words[|])? *$asks$words[)]\"?$"
+    [[ ! -e $__sphere_folder/failed ]] || return 1
+    [[ $BASH_COMMAND =~ $assigns ]] || [[ $BASH_SUBSHELL != 0 && $BASH_COMMAND =~ ^$asks ]]
+}
+
 __sphere_on_error() {
     local status=$1 line=$2 ok=$__sphere_ok
     shift 2
@@ -34,9 +43,7 @@ __sphere_on_error() {
     # `[[ ]]`, `(( ))` and a failed redirection leave PIPESTATUS as it was.
     __sphere_judge "" "$@"
     ((__sphere_worst == status)) || set -- "$status"
-    # In `$(grep -c ...)` and its like, 1 is an answer.
-    local asks='^(__sphere_reader )?([efz]?grep|diff|cmp) '
-    if ((BASH_SUBSHELL && ${!#} == 1)) && [[ $BASH_COMMAND =~ $asks ]]; then
+    if ((${!#} == 1)) && __sphere_is_answer; then
         __sphere_judge "$ok 141" "${@:1:$#-1}"
     else
         __sphere_judge "$ok 141" "$@"
