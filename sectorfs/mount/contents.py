@@ -163,7 +163,7 @@ class Contents:
                 await file.write(position, data)
             if cached:
                 misplaced = bool(how & APPENDS) and file.size != end
-                await pages.wrote_through(position, end, misplaced=misplaced)
+                await pages.wrote_through(position, end, pid, misplaced=misplaced)
             else:
                 await pages.wrote_around(None if how & APPENDS else position, end, file.size)
             # After any other write, the kernel sends the fsync.

@@ -39,6 +39,8 @@ class Pages:
         self._unsent = False  # that drop's notice, so it can serve a further change too
         self._overdue = False  # the change was acknowledged before that drop had finished
         self._in_flight: set[Notice] = set()
+        self._tail_readers: set[int] = set()  # two at most, since the latest write
+        self._read_while_writing: list[range] = []
         self._writing = False  # the kernel lets one write to a file through at a time
         self._writer = Reply(0, Kind.CHANGE, 0, math.inf, sent=-math.inf)  # to the latest write
 
@@ -105,6 +107,8 @@ class Pages:
     async def read(self, file: File, start: int, size: int, pid: int, *, direct: bool) -> Data:
         self.exist = True
         self.gate.reads += 1
+        if self._writing:
+            self._read_while_writing.append(range(start, start + size))
         try:
             return await self._read(file, start, size, pid, direct)
         finally:
@@ -139,16 +143,19 @@ class Pages:
     def end_write(self, pid: int, end: int) -> None:
         self.gate.end_write(end, may_go_on=end % mmap.PAGESIZE == 0)
         self._writing = False
+        self._tail_readers.clear()
+        self._read_while_writing.clear()
         self.sizes.disturbed()
         self._writer.pid, self._writer.sent, self._writer.runtime = pid, trio.current_time(), None
 
-    async def wrote_through(self, start: int, end: int, *, misplaced: bool = False) -> None:
+    async def wrote_through(self, start: int, end: int, pid: int, *, misplaced: bool) -> None:
         """The kernel has put a write into its pages, `misplaced` if the file ended elsewhere."""
         self.sizes.expect_growth(end)
         if misplaced:
             self.outdate()
             self._overdue = True
-        if self._dropped is not None and (misplaced or self.sizes.zeros_from < start):
+        has_gap = self._dropped is not None and self.sizes.zeros_from < start
+        if misplaced or has_gap or self._may_be_reread(start, end, pid):
             first = int(min(self.sizes.zeros_from, start))
             last_page = (end - 1) // mmap.PAGESIZE * mmap.PAGESIZE
             if first < last_page:
@@ -187,8 +194,6 @@ class Pages:
     async def _read(self, file: File, start: int, size: int, pid: int, direct: bool) -> Data:
         sizes, stop = self.sizes, start + size
         sizes.heard_from(pid, reading=True)
-        if not direct:
-            sizes.asked_for(start)
         if sizes.is_repeat(start, stop):
             sizes.expect_repeat(pid, trio.current_time())
         data: Data = b""
@@ -198,10 +203,16 @@ class Pages:
             data = b"".join((data, rest)) if data else rest
             if (end := start + len(data)) == stop:
                 return data
+            if not direct:
+                sizes.asked_for(start, is_read_ahead=size > mmap.PAGESIZE)
             if end < sizes.ceiling and not direct:
                 await self._let_sizes_arrive(pid, end)
             if before == (self._changes, file.size):  # or else it may no longer end there
                 break
+        if not direct:
+            sizes.asked_for(start, is_read_ahead=size > mmap.PAGESIZE)
+            if len(self._tail_readers) < 2:
+                self._tail_readers.add(pid)
         shrinks, now = end < sizes.ceiling and not direct, trio.current_time()
         if shrinks and (self._writing or not sizes.may_shrink(pid, start, stop, end, now)):
             sizes.refused(start, stop, end)
@@ -232,6 +243,13 @@ class Pages:
             while not (notice.finished.is_set() or (unless_locked and notice.has_arrived())):
                 with trio.move_on_after(POLL_SECONDS if unless_locked else math.inf):
                     await notice.finished.wait()
+
+    def _may_be_reread(self, start: int, end: int, pid: int) -> bool:
+        """The kernel unlocks a write's pages before it sends them. If it has dropped one since, a
+        reader may have filled it again without the write."""
+        if self.sizes.zeros_from < end and self._tail_readers - {pid}:
+            return True
+        return any(each.start < end and start < each.stop for each in self._read_while_writing)
 
     def _notify(self, start: int, length: int) -> Notice:
         self.sizes.disturbed()

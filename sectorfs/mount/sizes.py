@@ -133,9 +133,10 @@ class Sizes:
         self._drops.remove(drop)
         self.zeros_from = max(self.zeros_from, drop.zeros_from)
 
-    def asked_for(self, start: int) -> None:
-        """The kernel reads no page that lies beyond its size."""
-        if self.ceiling <= start < self._earlier_ceiling:
+    def asked_for(self, start: int, *, is_read_ahead: bool = False) -> None:
+        """The kernel reads no page that lies beyond its size. And read-ahead can be refused
+        unnoticed, so it is used to make sure of a smaller size."""
+        if self.ceiling < self._earlier_ceiling and (is_read_ahead or self.ceiling <= start):
             self.expect_growth(self._earlier_ceiling)
 
     def read_ended(self, end: int) -> None:

@@ -43,6 +43,16 @@ def test_a_smaller_size_counts_once_its_caller_has_woken_undisturbed():
     assert sizes.ceiling == 300
 
 
+def test_a_smaller_size_is_doubted_if_the_kernel_reads_beyond_it():
+    sizes = Sizes(9000)
+    tell(sizes, 300, READER)
+    sizes.heard_from(READER)
+    sizes.asked_for(0)
+    assert sizes.ceiling == 300
+    sizes.asked_for(4096)
+    assert sizes.ceiling == 9000
+
+
 def test_only_the_repeat_of_a_refused_read_may_shrink_the_file():
     sizes = Sizes(9000)
     assert not sizes.may_shrink(READER, 0, 8192, 300, now=0)
