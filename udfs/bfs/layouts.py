@@ -194,6 +194,9 @@ def _edge_list(name: str, rows: Lines, reading: Reading) -> Layout | None:
     for number, (start, line) in enumerate(rows):
         fields = split(line, reading.separator, reading.quote)
         ids = [vertex_id(field) is not None for field in fields]
+        is_one_wider = bool(above) and len(fields) - 1 == len(above[-1]) > 1
+        if is_one_wider and re.match(r'"[^"]*".[-\d]', line):
+            above[-1].insert(0, "")  # R quotes each row's name, and gives that column no name
         has_header = any(len(row) == len(fields) for row in above[-3:])
         if number < (reading.header_rows or 0):
             pass
@@ -209,6 +212,8 @@ def _edge_list(name: str, rows: Lines, reading: Reading) -> Layout | None:
             ):
                 return layout._replace(width=max(len(fields), len(above[-1])))
             table = [split(each, reading.separator, reading.quote) for _, each in rows[number:]]
+            if is_one_wider:
+                _require_no_row_names(name, above[-1], table)
             _require_edges(name, table)
             is_said = reading.skip_lines is not None or reading.header_rows is not None
             is_edge = is_said or len(_ids(fields)) < len(fields)
@@ -253,6 +258,17 @@ def _find_columns(
             "under [params], as columns = ['from', 'to'] or columns = [1, 2]"
         )
     return ends[0], ends[1]
+
+
+def _require_no_row_names(name: str, header: list[str], rows: list[list[str]]) -> None:
+    """A header that is one cell short may lack the first column's name, or the last's."""
+    firsts = [row[0] for row in rows]
+    are_numbered = len(rows) > 2 and firsts == [str(n + 1) for n in range(len(rows))]
+    if are_numbered or (SOURCE.fullmatch(header[0]) and len(set(firsts)) == len(rows)):
+        raise BadInput(
+            f"{quoted(name)} has one column more than the names {header[:20]}, so its first may "
+            "number the rows. Set columns = [2, 3] under [params] if so, or else columns = [1, 2]"
+        )
 
 
 def _require_edges(name: str, fields: list[list[str]]) -> None:
