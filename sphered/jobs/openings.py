@@ -12,6 +12,7 @@ from sphered.jobs.workspace import Workspace
 from sphered.records import plan
 from sphered.records.formats import NO_OPTIONS, BadRecords, Format, Kind, TextOptions
 from sphered.records.names import is_number
+from sphered.records.packing import COMPRESSIONS, packing_of
 from sphered.records.splitting import by_lengths
 from sphered.records.tables import Table
 from sphered.records.text import HEAD, why_not_plain
@@ -39,16 +40,20 @@ async def find_uncut(
 
 async def require_one_form(workspace: Workspace, stream: Stream) -> bool:
     """For a stage with no `records`. True if its input files are all compressed."""
-    files = [p for p in stream.parts if p.size and p.origin == p.name and p.format == WHOLE_FILE]
-    batches = _batches(files)
-    found = await map_at_once(
-        lambda some: _heads(workspace, some, MARK_BYTES), batches, READS_AT_ONCE
-    )
-    heads = (head for batch in found for head in batch)
     try:
-        return plan.require_one_form(zip((file.name for file in files), heads, strict=True))
+        return plan.require_one_form(await _marks(workspace, stream))
     except BadRecords as error:
         raise JobFailure(str(error)) from None
+
+
+async def refuse_compressed(workspace: Workspace, stream: Stream) -> None:
+    """For a command that reads text, and would get files that are all compressed as they are."""
+    marks = await _marks(workspace, stream)
+    if marks and all(packing_of(head) in COMPRESSIONS for _, head in marks):
+        raise JobFailure(
+            f"{quoted(marks[0][0])} is compressed, and the command would read it as text. "
+            'Set records = "lines" (or "csv"), or start the command with `zcat |` or the like'
+        )
 
 
 def settle_headers(readings: Sequence[Reading]) -> None:
@@ -68,6 +73,16 @@ def settle_headers(readings: Sequence[Reading]) -> None:
                 "be their header or data: set output_header = true or false in that stage"
             )
         each.options = TextOptions("", dialect.separator, dialect.quoting, 0, header_rows=0)
+
+
+async def _marks(workspace: Workspace, stream: Stream) -> list[tuple[bytes, bytes]]:
+    """The name and first bytes of each input file."""
+    files = [p for p in stream.parts if p.size and p.origin == p.name and p.format == WHOLE_FILE]
+    found = await map_at_once(
+        lambda some: _heads(workspace, some, MARK_BYTES), _batches(files), READS_AT_ONCE
+    )
+    heads = (head for batch in found for head in batch)
+    return list(zip((file.name for file in files), heads, strict=True))
 
 
 def _batches(parts: list[Part]) -> list[list[Part]]:

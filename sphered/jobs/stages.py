@@ -146,9 +146,14 @@ class StageRun:
         workspace, feed, options = self.job.workspace, self.feeds[0], self.stage.text_options
         if feed.whole or feed.keep:
             return {}
+        reads_text = plan.starts_with_text_filter(self.stage.command)
         if records:
+            if reads_text and records.kind is Kind.ALL and not options.encoding:
+                await openings.refuse_compressed(workspace, feed.stream)
             return await openings.find_uncut(workspace, feed.stream, records, size, options)
         if not options.encoding and await openings.require_one_form(workspace, feed.stream):
+            if reads_text:
+                await openings.refuse_compressed(workspace, feed.stream)
             remark = (
                 'the files are compressed, and given as they are: records = "lines" unpacks them'
             )

@@ -5,6 +5,7 @@ finds them. In CSV and in records of several lines, a line's start says nothing 
 each range is first surveyed, all at once, and the surveys are chained into the state at each cut.
 """
 
+import re
 from collections.abc import Iterable, Sequence
 
 from sectorfs.errors import quoted
@@ -12,6 +13,12 @@ from sphered.protocol import Shape
 from sphered.records.formats import BadRecords, Format, Kind
 from sphered.records.packing import COMPRESSIONS, is_damaged_at_start, packing_of
 from sphered.records.text import has_cr_lines, is_text, proven_encoding
+
+_TEXT_FILTER = re.compile(
+    r"\s*(?:\w+=\S* +)*(?:cat *\| *)?"
+    r"(?:[gm]?awk|[ef]?grep|sed|cut|sort|uniq|tr|wc +-[lw]|(?:head|tail)(?! +-c))(?:\s|$)"
+)
+_MAY_UNPACK = re.compile(r"SPHERE_INPUT|z(?:cat|grep)|unzip|(?:zip2?|xz|zstd|pigz) +-\w*d")
 
 
 def cut(format: Format, name: bytes, size: int, segment_size: int) -> list[tuple[int, int]]:
@@ -62,6 +69,11 @@ def require_one_form(heads: Iterable[tuple[bytes, bytes]]) -> bool:
             f"`records` is not set. {advice}"
         )
     return True in examples
+
+
+def starts_with_text_filter(command: str) -> bool:
+    """Whether it surely takes its input for text, and would find nothing in compressed bytes."""
+    return bool(_TEXT_FILTER.match(command)) and not _MAY_UNPACK.search(command)
 
 
 def needs_survey(format: Format) -> bool:

@@ -31,6 +31,13 @@ def test_a_mix_of_plain_and_compressed_files_needs_records(jobs):
     assert jobs.output(records="lines", segment_size=8, **keys).count(b"WARN") == 501
 
 
+def test_a_text_filter_is_not_given_compressed_bytes_unasked(jobs):
+    jobs.given({"a.log.gz": gzip.compress(b"WARN 1\n")})
+    for keys in ({}, {"records": "all"}):
+        assert "`zcat |`" in jobs.failure(command="awk '/WARN/'", **keys)
+    assert jobs.output(command="zcat | awk '/WARN/'", merge=True) == b"WARN 1\n"
+
+
 def test_large_files_that_are_not_plain_are_read_whole(jobs):
     text = "".join(f"blå {n}\n" for n in range(20))
     saved = [text.encode("utf-16"), text.encode("utf-8-sig"), text.replace("\n", "\r")]

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from sphered.protocol import Shape
 from sphered.records.formats import Format
-from sphered.records.plan import cut, format_of
+from sphered.records.plan import cut, format_of, starts_with_text_filter
 
 LINES = Shape(3)
 GROUPS = Shape(3, multiline=True)
@@ -52,3 +52,9 @@ def test_a_bad_format_lists_the_good_ones(text):
 )
 def test_only_output_that_needs_an_index_gets_one(read_as, shapes, joined, expected):
     assert str(format_of(shapes, Format.parse(read_as), joined=joined)) == expected
+
+
+def test_only_a_command_that_surely_reads_text_counts_as_a_text_filter():
+    filters = ["awk '/WARN/'", "LC_ALL=C sort | gzip", "cat | grep x", "wc -l", "tail -n +2"]
+    others = ["zcat | wc -l", "wc -c", "head -c 4", "cat", "sorter", "sed 1d ref; gzip -dc"]
+    assert list(filter(starts_with_text_filter, filters + others)) == filters
