@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from sphered.api import BadInput, Job, Segment, map_reduce
 
-# Unicode's other white space, such as the no-break space, as bytes: the text need not be UTF-8.
+# Unicode's other white space, such as the no-break space, in UTF-8.
 WIDE_SPACE = re.compile(
     rb"\xc2[\x85\xa0]|\xe1\x9a\x80|\xe2\x80[\x80-\x8a\xa8\xa9\xaf]|\xe2\x81\x9f|\xe3\x80\x80"
 )
@@ -23,9 +23,8 @@ def main(job: Job, buckets: int = 0) -> None:
 
 def count_words(segment: Segment) -> Iterator[tuple[bytes, int]]:
     for _, lines in segment.blocks():
-        yield from Counter(
-            (lines if lines.isascii() else WIDE_SPACE.sub(b" ", lines)).split()
-        ).items()
+        text = lines if lines.isascii() else WIDE_SPACE.sub(b" ", segment.as_utf8(lines))
+        yield from Counter(text.split()).items()
 
 
 def add(word: bytes, counts: list[int]) -> int:

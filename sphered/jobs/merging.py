@@ -3,6 +3,7 @@ format that cannot be joined."""
 
 import codecs
 import itertools
+import re
 from collections.abc import Sequence
 
 from sectorfs.errors import quoted
@@ -21,11 +22,11 @@ def one_header(headers: Sequence[tuple[str, bytes]]) -> bytes:
         return b""
     (first, header), *others = headers
     for name, other in others:
-        if _bare(other) != _bare(header):
+        if _unquoted(other) != _unquoted(header):
             raise JobFailure(
                 f"the results' headers differ: {quoted(_bare(header)[:200])} from {first}, and "
                 f"{quoted(_bare(other)[:200])} from {name}. "
-                "If the results have no header, set output_header = false"
+                "Save the files alike or, if the results have no header, set output_header = false"
             )
     return header if header.endswith(b"\n") else header + b"\n"
 
@@ -101,6 +102,11 @@ def _sealed_form(part: Part) -> str:
 
 def _bare(header: bytes) -> bytes:
     return header.removeprefix(codecs.BOM_UTF8).rstrip(b"\r\n")
+
+
+def _unquoted(header: bytes) -> bytes:
+    """Some programs quote every name, and others only where they must."""
+    return re.sub(rb'"([^",;|\t]*)"|("[^"]*")', rb"\1\2", _bare(header))
 
 
 def merge(parts: Sequence[Part]) -> list[Content | bytes]:

@@ -24,6 +24,7 @@ class Dialect(Message, frozen=True):
     separator: str = ","
     quoting: str = "double"
     spaced: bool = False  # the spaces after a separator are no part of a cell
+    row_names: bool = False  # the header has no cell for the first column, as R writes it
 
     def __post_init__(self) -> None:
         is_mark = len(self.separator) == 1 and self.separator not in "\0\r\n\"'\\"

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from sectorfs.errors import quoted
 from sphered.records.formats import TextOptions
 from sphered.records.names import is_number, looks_like_names, looks_like_values
-from sphered.records.sniffing import Ambiguous, Row, Sample, is_comment
+from sphered.records.sniffing import Ambiguous, Row, Sample, is_comment, is_prose
 
 ROWS_BELOW = 50  # that show what a column holds
 LONGEST_TITLE = 20  # in rows, not counting comments
@@ -28,14 +28,26 @@ def find_header(sample: Sample, options: TextOptions) -> int | None:
     if sample.width == 1 or comments == written:
         return written[0]
     written = written[len(comments) :]
+    if has_row_names(rows[written[0] :]):
+        return written[0]
     as_wide = itertools.takewhile(lambda at: len(rows[at].cells) == sample.width, comments[::-1])
     if (headers := list(as_wide)) and not _looks_like_names(rows, written[0]):
         return headers[-1]  # a header may be written as a comment
     return _below_title(sample, written, options)
 
 
+def has_row_names(rows: Sequence[Row]) -> bool:
+    """Whether each row starts with a name of its own, for which the header has no cell."""
+    header, *below = [row.cells for row in rows if row.filled] or [[]]
+    if len(header) < 2 or len(below) < 2 or any(len(row) != len(header) + 1 for row in below):
+        return False
+    return len({row[0] for row in below}) == len(below) and any(row[-1].strip() for row in below)
+
+
 def require_one_header_row(rows: Sequence[Row]) -> None:
     first, *below = [row.cells for row in rows[: ROWS_BELOW + 2] if row.filled] or [[]]
+    if has_row_names(rows):
+        first = ["", *first]
     if looks_like_values(first, below):
         raise Ambiguous(
             f"its first row, {_shown(first)}, looks like data and not like a header. "
@@ -69,6 +81,8 @@ def _below_title(sample: Sample, written: list[int], options: TextOptions) -> in
     is_gap = not gap.filled and (len(title[0].cells) > 1 or not gap.text.strip())
     is_set_off = is_gap and len(widths) > 1
     has_names = _looks_like_names(rows, header) and 2 * widths.count(sample.width) > len(widths)
+    if _may_be_one_value(rows[header]) and all(len(row.cells) == 1 for row in title):
+        is_set_off, has_names = False, has_names and widths.count(sample.width) > 2
     has_numbers = any(map(is_number, rows[header].cells))
     if any(row.filled > 1 for row in title):
         if is_set_off and has_names and all(len(row.cells) != sample.width for row in title):
@@ -109,6 +123,11 @@ def _below_details(sample: Sample, near: list[int]) -> int | None:
 def _looks_like_names(rows: Sequence[Row], place: int) -> bool:
     below = [row.cells for row in rows[place + 1 : place + 1 + ROWS_BELOW]]
     return looks_like_names(rows[place].cells, below)
+
+
+def _may_be_one_value(row: Row) -> bool:
+    """Such as `Lee, Ann` in a table of one column, where an empty row is an empty value."""
+    return is_prose(row) or row.filled < 2 or not any(map(str.isalnum, "".join(row.cells)))
 
 
 def _is_a_rule(cells: Sequence[str]) -> bool:

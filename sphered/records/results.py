@@ -41,6 +41,9 @@ class ResultTable:
         self._known = set(map(folded, source.names if source else ())) - {""}
         self._has_long_rows = any(b"\n" in row.text[:-1] for row in self._sample.rows)
         self.repeats_header = bool(source and source.header and _starts(head, source.header))
+        if source and source.dialect.row_names:  # the program may have dropped or named them
+            is_short = all(len(row) == len(self._first) + 1 for row in self._rows[1:])
+            self.dialect = replace(self.dialect, row_names=is_short)
         if source:
             lower = list(source.dialect.split(source.header))[1:]  # of a header of several rows
             for given, row in zip(lower, rows, strict=False):

@@ -102,7 +102,7 @@ def sniff(head: bytes, is_whole: bool, options: TextOptions) -> Sample:
         return _decided(ranked[0])
     for samples in candidates:  # the rows may leave out what is empty
         first = next((row for row in samples[0].rows if row.filled), None)
-        if first and first.filled > 1 and not is_comment(first) and not _is_prose(first):
+        if first and first.filled > 1 and not is_comment(first) and not is_prose(first):
             return _decided(samples)
     spaced = _candidates(head, is_whole, " ", options.quoting)
     if _is_aligned_with_spaces(spaced[0]):
@@ -135,7 +135,7 @@ def joins_rows(dialect: Dialect, row: bytes, width: int) -> bool:
     return dialect.separator == "\t" and width > 1 and len(lines) > 1 and is_even
 
 
-def _is_prose(row: Row) -> bool:
+def is_prose(row: Row) -> bool:
     return all(cell.startswith(" ") for cell in row.cells[1:])
 
 
@@ -143,6 +143,8 @@ def _is_aligned_with_spaces(sample: Sample) -> bool:
     """Words are parted by spaces too, so there must be a column of numbers."""
     rows = [row.cells for row in sample.rows if row.filled and not is_comment(row)]
     rows = [cells if cells[-1] else cells[:-1] for cells in rows]  # a line may end with spaces
+    if rows and sample.rows[0].text.startswith(b'"') and len(rows[0]) + 1 == sample.width:
+        rows[0] = ["", *rows[0]]  # R gives the column of the rows' names no name
     if len(rows) < 2 or rows[0] == [""] or len(rows[0]) < 2 or len(set(map(len, rows))) > 1:
         return False
     return any(all(map(is_number, column)) for column in zip(*rows[1:], strict=True))

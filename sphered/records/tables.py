@@ -1,6 +1,7 @@
 """A CSV file's start: its dialect, its header, and where its rows begin."""
 
 import codecs
+import contextlib
 import functools
 import itertools
 import re
@@ -13,11 +14,11 @@ from sectorfs.errors import quoted
 from sectorfs.sizes import format_size
 from sphered.records.dialects import Dialect
 from sphered.records.formats import NO_OPTIONS, BadRecords, TextOptions
-from sphered.records.headers import find_header, require_one_header_row
+from sphered.records.headers import find_header, has_row_names, require_one_header_row
 from sphered.records.names import folded
 from sphered.records.sniffing import Ambiguous, Sample, one_column, refuse_unusual_separator, sniff
 from sphered.records.stored import Stored, after, peek
-from sphered.records.text import HEAD, decoded
+from sphered.records.text import HEAD, decoded, western_as_utf8
 
 MAX_HEADER = 1 << 20
 ROWS_WANTED = 4  # a sample grows until it has so many
@@ -44,9 +45,12 @@ class Table:
     def names(self) -> list[str]:
         """Those of a header of several rows are joined by a space."""
         header = self.header.removeprefix(codecs.BOM_UTF8)
+        with contextlib.suppress(BadRecords):  # a program may need no names
+            header = western_as_utf8(b"", header)
         rows = map(self.dialect.cells_of, self.dialect.split(header))
         columns = itertools.zip_longest(*rows, fillvalue="")
-        return [" ".join(filter(None, map(str.strip, column))) for column in columns]
+        names = [" ".join(filter(None, map(str.strip, column))) for column in columns]
+        return ["", *names] if names and self.dialect.row_names else names
 
     @property
     def can_be_cut(self) -> bool:
@@ -137,10 +141,11 @@ def _table_from(sample: Sample, first: int, count: int, start: int, is_whole: bo
         raise Ambiguous(f"its header is over {limit} long. Look for an unclosed quote")
     if any(sample.dialect.ends_in_quotes(row.text, False) for row in header if sample.fault is row):
         raise Ambiguous('its header has an unclosed quote. Mend it, or set quoting = "none"')
+    row_names = count == 1 and has_row_names(rows)
     return Table(
-        sample.dialect,
+        msgspec.structs.replace(sample.dialect, row_names=row_names),
         b"".join(_with_newline(row.text) for row in header),
-        max((len(row.cells) for row in header), default=sample.width if rows else 0),
+        max((len(row.cells) for row in header), default=sample.width if rows else 0) + row_names,
         start + sum(len(row.text) for row in (*above, *header)),
         b"".join(row.text for row in above if row.filled),
         any(row.text.endswith(b"\r") for row in rows[:1]),

@@ -57,6 +57,10 @@ class Segment:
             yield self.offset + start, bytes(data[start:end])
             start = end
 
+    def as_utf8(self, lines: bytes) -> bytes:
+        """Some of its lines, with those in Latin-1 recoded unless the spec has an `encoding`."""
+        return self._content.as_utf8(lines)
+
     def by_key(self) -> Iterator[tuple[bytes, Iterator[bytes]]]:
         """Each key in order, with the text after the tab in its records. Works at any size.
 

@@ -1,5 +1,7 @@
 import pytest
 
+from sphered.jobs.errors import JobFailure
+from sphered.jobs.merging import one_header
 from sphered.records.keys import bucket_of
 
 TABLE = b'id,town,fare\n1,Oslo,5\n2,"Oslo",7\n3,Alta,9\n'
@@ -68,3 +70,15 @@ def test_a_first_row_is_surely_a_header_only_if_it_shows_so(bench, command, is_d
 def test_both_rows_of_a_header_are_kept_out_of_the_rows(bench):
     (given,) = bench.inputs(b"t,v\ns,m/s\n1,2\n", "csv", 100, header_rows=2)
     assert bench.command("cut -d, -f2", given, output_header=None).header == b"v\nm/s\n"
+
+
+@pytest.mark.parametrize("command", ["cat", "sed '1!s/^[^,]*,//'", "sed 1s/^/id,/", "tail -n +2"])
+def test_the_key_of_an_r_table_is_found_past_the_rows_names(bench, command):
+    outcome = shuffle(bench, command, ["town"], TABLE.removeprefix(b"id,"))
+    assert bench.output(outcome, bucket_of("Oslo", 50)).count(b"Oslo") == 2
+
+
+def test_headers_that_differ_only_in_needless_quotes_are_one():
+    assert one_header([("a", b'"id","a,b"\r\n'), ("b", b'id,"a,b"\n')]) == b'"id","a,b"\r\n'
+    with pytest.raises(JobFailure, match="headers differ"):
+        one_header([("a", b'id,"a,b"\n'), ("b", b"id,a,b\n")])

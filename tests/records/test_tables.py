@@ -76,14 +76,18 @@ def test_an_awkward_table_has_all_its_rows(bench, data, rows, size):
         (b'id\tnote\n1\t"Open\n2\t12"\n', "bare quotes", {"quoting": "none"}, 2),
         (b"a,b;c\nd,e;f\n", "both ',' and ';'", {"separator": ";"}, 1),
         (b"genres\nA|B\nC|D\n", "may be a title", {"skip_lines": 0}, 2),
+        (b"town\nBergen, Vestland\nB,1\n", "may be a title", {"skip_lines": 0}, 2),
+        (b"name\n\nLee, Ann\nDahl, Bo\n", "may be a title", {"skip_lines": 0}, 2),
         (b"People\nname,town\nAnn,Oslo\n", "may be a title", {"skip_lines": 1}, 1),
         (b"name,age,note\nAnn,absent\nBo,2\n", "may be a title", {"skip_lines": 0}, 2),
         (b"time,speed\ns,m/s\n1,2\n3,4\n", "second row", {"header_rows": 2}, 2),
         (b"name,age\nAnn,absent\nBo,2\nCy,3\n", "second row", {"header_rows": 1}, 3),
         (b"name,age\n----,---\nBo,2\n", "second row", {"header_rows": 2}, 1),
+        (b"Ann,2026-01-02\nBo,2026-01-03\n", "looks like data", {"header_rows": 0}, 2),
+        (b"Ann,1987\nBo,1990\n", "looks like data", {"header_rows": 0}, 2),
         (b"Ann,31\nBo,2\n", "looks like data", {"header_rows": 0}, 2),
         (b'a:b\nx:"1\n2"\n', "could separate", {"separator": ":"}, 1),
-        (b"a,b\nTroms\xf8,1\n", "not UTF-8", {"encoding": "latin-1"}, 1),
+        (b"a,b\n1," + "Пушкин".encode("cp1251"), "neither UTF-8", {"encoding": "cp1251"}, 1),
         (TABLE.decode().encode("utf-16-le"), "UTF-16", {"encoding": "utf-16-le"}, 2),
     ],
 )
@@ -124,3 +128,14 @@ def test_a_header_of_two_rows_starts_each_segment(bench, size):
     assert all(b"".join(each.chunks()).startswith(b"t,v\ns,m/s\n") for each in segments)
     assert [row for each in segments for row in each.rows()] == [b"1,2\n", b"3,4\n", b"5,6\n"]
     assert segments[0].table.columns(["V m/s", 1]) == [1, 0]
+
+
+@sizes
+@pytest.mark.parametrize("quote", ['"', ""])
+@pytest.mark.parametrize("separator", ["\t", ",", " "])
+def test_the_names_of_an_r_table_stand_above_their_own_columns(bench, separator, quote, size):
+    text = '"item" "price"\n"1" "nail" 3\n"2" "nut" 4\n"3" "nut" 5\n'
+    data = text.replace(" ", separator).replace('"', quote).encode()
+    keys = {} if quote else {"separator": separator}
+    names, rows = read(bench, data, size, **keys)
+    assert (names, rows[0]) == (["", *NAMES], ["1", "nail", "3"])

@@ -75,8 +75,7 @@ def test_blank_keys_match_nothing_and_equal_names_are_told_apart(apps, folder):
 def test_each_table_may_have_its_own_encoding_and_dialect(apps, folder):
     left, right = "k:a\né:'x:y'\n".encode("cp1252"), "k,b\né,ü\n"
     keys = {"encoding": "cp1252", "separator": ":", "quoting": "single"}
-    assert "right_options" in join(apps, folder, left, right, keys, "refusal", key="k")
-    own = {"encoding": "utf-8", "separator": ",", "quoting": "double"}
+    own = {"separator": ",", "quoting": "double"}
     output = join(apps, folder, left, right, keys, key="k", right_options=own)
     assert output.read_text() == "k,a,b\né,x:y,ü\n"
 
@@ -85,10 +84,29 @@ def test_each_table_may_have_its_own_encoding_and_dialect(apps, folder):
     ("left", "key", "complaint"),
     [
         ("id,a\n1.0,x\n", "id", "keys such as 1.0"),
-        ("id,a\n1,é\n".encode("latin-1"), "id", "set `encoding`"),
+        ("id,a\n1,Пушкин\n".encode("cp1251"), "id", "set `encoding`"),
         ('id,a\n1,"open\n2,x\n', "id", "never closes"),
         ("id,a\n1,x\n2,y\n", 1, "looks like a header"),
     ],
 )
 def test_what_would_lose_or_invent_matches_is_refused(apps, folder, left, key, complaint):
     assert complaint in join(apps, folder, left, "id,b\n1,y\n", outcome="refusal", key=key)
+
+
+def test_latin_1_meets_utf_8_and_the_log_says_how_it_was_read(apps, folder):
+    left, right = "größe,a\ngroß,5 €\n".encode("cp1252"), "größe,b\ngroß,ü\n"
+    output = join(apps, folder, left, right, key="größe")
+    assert output.read_text() == "größe,a,b\ngroß,5 €,ü\n"
+    assert "read as Latin-1" in apps.job.read("log")
+
+
+@pytest.mark.parametrize(("name", "how"), [("Name", "inner"), ("person", "left")])
+def test_a_header_above_words_is_not_joined_as_a_row(apps, folder, name, how):
+    left, right = "name,town\nann,Oslo\nbo,Alta\n", f"{name},drink\nbo,tea\nann,milk\n"
+    assert "may be a header" in join(apps, folder, left, right, None, "refusal", key=1, how=how)
+
+
+@pytest.mark.parametrize("right", ["bo,tea\nann,x@y.no\n", "ann,x@y.no\nbo,z@y.no\n"])
+def test_tables_of_words_with_no_header_join_by_number(apps, folder, right):
+    output = join(apps, folder, "ann,Oslo\ncy,Alta\n", right, key=1, how="left")
+    assert output.read_text() == "ann,Oslo,x@y.no\ncy,Alta,\n"

@@ -36,6 +36,7 @@ def rows_of(text, key="id", header=False):
         '"id", "name",\n"1", "Ann, Jr",\n"2", "5"" Bo",\n,,\n',
         'id  name\n 1  "Ann, Jr"\n 2  "5"" Bo" \n',
         'People|\n|\nid|name\n1|Ann, Jr\n# a remark\n2|5" Bo\n',
+        'id|name\n1|Ann, Jr\n2|5" Bo\n(2 rows)\n',
         'sep=;\nid;name\n1;Ann, Jr\n2;5" Bo\n',
         '# people\n# id\tname\n1\tAnn, Jr\n2\t5" Bo\n',
     ],

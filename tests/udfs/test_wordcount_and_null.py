@@ -38,3 +38,11 @@ def test_words_count_alike_however_their_files_were_saved(apps, folder):
         (folder / f"in-{name}").write_bytes(gzip.compress(content) if name == "c" else content)
     output = apps.run("wordcount", folder / "in-*", {"merge": True, "encoding": "cp1252"})
     assert output.read_text() == "au\t3\ncafé\t6\n"
+
+
+def test_a_word_has_one_spelling_in_latin_1_and_in_utf_8(apps, folder):
+    text = "„groß“ café\xa0noir\n"
+    (folder / "in-a").write_bytes(text.encode("cp1252") + text.encode())
+    (folder / "in-b").write_text(text)
+    output = apps.run("wordcount", folder / "in-*", {"merge": True})
+    assert output.read_text() == "café\t3\nnoir\t3\n„groß“\t3\n"

@@ -18,13 +18,8 @@ from sphered.api import (
     objects_in,
     write_object,
 )
-from udfs.join.checks import (
-    FIRST_ROWS,
-    require_no_header,
-    require_one_encoding,
-    require_same_spelling,
-)
-from udfs.join.tables import Key, Options, Row, Side, as_csv, describe, distinct, read_rows
+from udfs.join.checks import Top, require_no_header, require_same_spelling, top_of
+from udfs.join.tables import Key, Options, Side, as_csv, describe, distinct, read_rows
 
 BUCKET_SIZE = SEGMENT_SIZE = 16 << 20
 ROWS_AT_ONCE = 1 << 15
@@ -47,8 +42,6 @@ def main(
         streams = [job.open(pattern) for pattern in job.patterns]
     else:
         raise BadInput("name two tables, as input = ['left.csv', 'right.csv']")
-    if not right_options:
-        require_one_encoding(streams)
     given = [key, key if right_key is None else right_key]
     keys = [each if isinstance(each, list) else [each] for each in given]
     stated: Options = {"separator": separator} if separator else {}
@@ -86,7 +79,9 @@ def main(
                 **sides[number].options,
             )
         )
-    require_same_spelling(sides, [next(filter(None, each.results), []) for each in shuffled])
+    tops = [list(filter(None, each.results)) for each in shuffled]
+    require_no_header(tops, keeps_unmatched=how == "left")
+    require_same_spelling(sides, tops)
     names = distinct(*(side.titles(kept) for side, kept in zip(sides, columns, strict=True)))
     params = {
         "header": as_csv([names])[0] if any(side.names for side in sides) else "",
@@ -108,14 +103,12 @@ def scatter(
     columns: list[int],
     keeps_blank_keys: bool,
     may_have_header: bool,
-) -> Row:
-    """Returns a file's first keys. Blank keys match nothing, since the right side drops its own."""
-    first_keys: Row = []
-    for number, (keys, cells) in enumerate(read_rows(segment, side)):
-        if segment.is_first and not number:
-            first_keys = list(filter(None, cells[:FIRST_ROWS, side.key[0]]))
-            if may_have_header:
-                require_no_header(segment.name, cells[:FIRST_ROWS].tolist())
+) -> Top | None:
+    """Blank keys match nothing, since the right side drops its own."""
+    top = None
+    for keys, cells in read_rows(segment, side):
+        if segment.is_first and not top:
+            top = top_of(segment.name, keys, cells, may_have_header)
         if not keeps_blank_keys:
             keys, cells = keys[keys != ""], cells[keys != ""]
         if not len(keys):
@@ -126,7 +119,7 @@ def scatter(
         buckets, starts = np.unique(owners[order], return_index=True)
         for bucket, rows in zip(buckets, np.split(order, starts[1:]), strict=True):
             write_object(out, (keys[rows], texts[rows]), bucket)
-    return first_keys
+    return top
 
 
 def match(

@@ -23,6 +23,7 @@ Options = dict[str, Any]  # of a stage, on how its tables are written
 
 ROWS_AT_ONCE = 1 << 15
 LONGEST_TITLE = 10  # lines
+KEY_END = "\x1f"  # follows each cell of a key
 COMMENT = re.compile(r"#(\s|#|$)")
 
 strip = np.frompyfunc(str.strip, 1, 1)
@@ -139,7 +140,7 @@ def read_rows(segment: Segment, side: Side) -> Iterator[tuple[Cells, Cells]]:
         cells = strip(np.array(some, object))
         cells = cells[cells.astype(bool).any(axis=1)][:, order]
         if len(cells):
-            keys = np.asarray(compose(np.add.reduce(cells[:, side.key] + "\x1f", axis=1)))
+            keys = np.asarray(compose(np.add.reduce(cells[:, side.key] + KEY_END, axis=1)))
             keys[~cells[:, side.key].astype(bool).all(axis=1)] = ""
             yield keys, cells
 
@@ -156,6 +157,8 @@ def _evened(name: str, row: Row, width: int) -> Row:
     """A row without its spare empty cells. A comment or a blank line becomes an empty row."""
     if len(row) > width and not "".join(row[width:]).strip():
         return row[:width]
+    if len(row) == 1 and re.fullmatch(r"\(\d+ rows?\)", row[0]):  # psql ends a table so
+        return [""] * width
     if not "".join(row).strip() or COMMENT.match(row[0]) or (row[0][:1] == "#" and not row[1:]):
         return [""] * width
     raise BadInput(

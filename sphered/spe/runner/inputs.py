@@ -5,6 +5,7 @@ import functools
 import itertools
 import operator
 import os
+import sys
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -18,7 +19,7 @@ from sphered.records.checks import checked
 from sphered.records.formats import BadRecords, Format, Kind
 from sphered.records.keys import KeyOf, key_in, key_of, sorted_by_key
 from sphered.records.packing import COMPRESSIONS, SIGNATURE_BYTES, packing_of, without_suffix
-from sphered.records.stored import LARGEST_READ, after, lines_of
+from sphered.records.stored import LARGEST_READ, after, lines_of, whole_lines
 from sphered.records.tables import Table
 from sphered.records.text import (
     TAIL,
@@ -26,7 +27,9 @@ from sphered.records.text import (
     decoded,
     is_open_line,
     is_saved_text,
+    is_whole_utf8,
     mark_length,
+    western_as_utf8,
     why_not_plain,
 )
 from sphered.spe.runner.objects import mapped
@@ -47,6 +50,7 @@ class Content:
         self.format = Format.parse(given.records)
         self.stored = StoredSource(reading, given.source)
         self._is_main = is_main
+        self._has_recoded = False
         self._is_whole = not given.start and given.end in (None, given.source.size)
 
     @functools.cached_property
@@ -150,17 +154,30 @@ class Content:
         name = quoted(self.stored.name)
         if not self.table:
             raise BadRecords(f'{name} has no cells, since it is not read with records = "csv"')
+        dialect = self.table.dialect
+        blocks = whole_lines(after(self.chunks(), len(self.header)))
+        rows = dialect.rows(map(self.as_utf8, blocks))
         try:
-            yield from self.table.dialect.cells(filter(bytes.strip, self.rows()), "strict")
+            yield from dialect.cells(filter(bytes.strip, rows), "strict")
         except UnicodeDecodeError as error:
             raise BadRecords(
-                f"{name} is not UTF-8 text in the row {error.object[:80]!r}: set `encoding`, such "
-                "as 'cp1252', or save it as UTF-8"
+                f"{name} is not UTF-8 text in the row {error.object[:80]!r}: check `encoding`"
             ) from None
         except csv.Error:
             raise BadRecords(
                 f"{name} has a carriage return within a row, outside quotes: remove it"
             ) from None
+
+    def as_utf8(self, lines: bytes) -> bytes:
+        if lines.isascii() or self.given.options.encoding or is_whole_utf8(lines):
+            return lines
+        name = self.stored.name
+        recoded = b"".join(western_as_utf8(name, line) for line in lines_of([lines]))
+        if not self._has_recoded:
+            self._has_recoded = True
+            note = "is not UTF-8, and is read as Latin-1 (cp1252): set `encoding` if it is not that"
+            print(quoted(name), note, file=sys.stderr)
+        return recoded
 
     def rows_by_key(self) -> Iterator[bytes]:
         return self.rows() if self.given.key else self._sorted(self.rows())
