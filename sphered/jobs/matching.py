@@ -1,5 +1,6 @@
 """Finding the files that a spec's paths, folders and globs name, with the submitter's rights."""
 
+import contextlib
 import errno
 import fnmatch
 import functools
@@ -192,7 +193,14 @@ async def match(
     except SectorError as error:
         raise JobFailure(f"{key} {pattern[:200]!r}: {error}", error.errno) from error
     if not found:
-        raise JobFailure(f"{key} {pattern!r} matches no file: check the path", errno.ENOENT)
+        advice = "check the path"
+        with contextlib.suppress(JobFailure):
+            is_bare = not (pattern.startswith("/") or is_dotted(pattern))
+            if is_bare and await match(namespace, key, f"./{pattern}", Reach()):
+                advice = (
+                    f"it starts at Sector's root. For the spec's folder, write {'./' + pattern!r}"
+                )
+        raise JobFailure(f"{key} {pattern!r} matches no file: {advice}", errno.ENOENT)
     return sorted(found, key=lambda each: each.path)
 
 

@@ -54,6 +54,12 @@ def test_a_dotted_path_in_a_spec_outside_sector_is_refused(cluster, folder, tmp_
     assert refused.returncode == 1 and f"relative to '{tmp_path}'" in refused.stderr
 
 
+def test_a_bare_path_that_is_only_beside_the_spec_is_told_its_dot(cluster, folder, project):
+    spec = project / f"{folder.name}.toml"
+    spec.write_text('input = "data/a_1"\noutput = "./out"\ncommand = "cat"')
+    assert "write './data/a_1'" in cluster.sphere("run", spec, check=False).stderr
+
+
 def test_a_scripts_dotted_paths_are_relative_to_its_current_folder(cluster, project):
     cluster.run(sys.executable, "-c", SCRIPT, cwd=project)
     assert (project / "copy").read_text() == "1"
