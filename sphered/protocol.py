@@ -111,7 +111,7 @@ class Task(Message, frozen=True):
     combiner: str = ""  # a UDF that is run on each bucket's records before they are pushed
     output_header: bool | None = False  # the output starts with a CSV header; None if not stated
     limits: Limits = Limits()
-    check_only: bool = False  # load its functions and check their params, in no slot; run nothing
+    check_only: bool = False  # parse or load its code and check its params, in no slot; run nothing
     part: int = 0  # the place of its input among the parts of their stream
     key: list[str | int] = []  # the output is CSV, and goes to buckets by these columns
 

@@ -26,11 +26,9 @@ async def check_later_stages(
 
 
 async def _failure_of(job: Context, stage: Stage, prepared: Prepared) -> str:
-    """Has an SPE host load the stage's functions, and compare its limits with the host's own."""
+    """Has an SPE host parse or load the stage's code, and compare its limits with its own."""
     caller, (task, attachments) = job.workspace.caller, prepared
     await job.pool.require_cpus(caller.uid, stage.cpus)
-    if stage.command and not (stage.combiner or stage.memory or stage.timeout):
-        return ""
     pool = job.driver_pool if stage.app else job.pool
     task = msgspec.structs.replace(task, check_only=True)
     request = RunTask(0, job.tag, caller.uid, caller.gid, task, attachments.messages)

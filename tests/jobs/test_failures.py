@@ -84,6 +84,7 @@ def test_more_cpus_than_any_node_has_are_refused(jobs):
         ({"udf": "{}:copy", "params": {"extra": 1}}, "cannot be called"),
         ({"command": "cat", "buckets": 2, "combiner": "{}:cpy"}, "did you mean 'copy'"),
         ({"app": "{}:main", "params": {"level": "high"}}, "level"),
+        ({"command": "sort\nawk 'NR > 1"}, "line 2: unexpected EOF"),
         ({"command": "cat", "cpus": 1000}, "cpus = 1000"),
         ({"command": "cat", "memory": "900T"}, "`memory` is over"),
     ],

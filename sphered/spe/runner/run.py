@@ -27,6 +27,7 @@ from sphered.spe.runner.inputs import Content, Held, Joined
 from sphered.spe.runner.objects import Objects
 from sphered.spe.runner.outbox import Writer
 from sphered.spe.runner.port import Failed, Lane, Outcome, Port
+from sphered.spe.runner.shell import require_syntax
 from sphered.spe.runner.shuffle import Combining, KeyedOutput, TableOutput, UnkeyedOutput
 from sphered.spe.runner.sources import Reading
 from sphered.spe.runner.workspace import Workspace
@@ -58,7 +59,7 @@ class _Run:
 
     def outcome(self) -> Outcome:
         if self._task.check_only:
-            self._check_functions()
+            self._check_code()
             return Outcome()
         content = self._main_content()
         match self._task.program:
@@ -80,8 +81,10 @@ class _Run:
                 return outcome
         return Outcome(skipped=True)
 
-    def _check_functions(self) -> None:
+    def _check_code(self) -> None:
         match self._task.program:
+            case Command(text):
+                require_syntax(text)
             case Udf(function):
                 functions.check_params(function, self._load(function), self._params)
             case Driver(function):

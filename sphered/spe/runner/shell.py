@@ -240,8 +240,19 @@ class _Script:
         return is_simple or not _parses(self.edited([{at: " || || "}]))
 
 
+def require_syntax(text: str) -> None:
+    if complaint := _syntax_error(text):
+        raise Failed(f"the command is not valid: {complaint}")
+
+
 def _parses(text: str) -> bool:
+    return not _syntax_error(text)
+
+
+def _syntax_error(text: str) -> str:
     check = subprocess.run(
         ["bash", "-O", "extglob", "-n"], input=text.encode(), capture_output=True
     )
-    return check.returncode == 0 and b"syntax error" not in check.stderr
+    if check.returncode == 0 and b"syntax error" not in check.stderr:
+        return ""
+    return check.stderr.decode(errors="replace").strip() or "bash cannot parse it"
