@@ -107,7 +107,7 @@ class _Run:
         if isinstance(program, Command):
             content.load()
         out = self._out = self._output(content, combining)
-        _tell_of_title(content)
+        _tell_of_header(content)
         if isinstance(program, Command):
             run_command(program, content, companions, out, self._space)
         else:
@@ -196,10 +196,15 @@ class _Run:
         )
 
 
-def _tell_of_title(content: Content) -> None:
+def _tell_of_header(content: Content) -> None:
     """Once for each file: in the segment that has its first row."""
     table = content.table
-    if table and table.title and content.extent.start <= table.body + len(codecs.BOM_UTF8):
+    if not table or content.extent.start > table.body + len(codecs.BOM_UTF8):
+        return
+    if table.dialect.row_names and not content.given.dialect:
+        note = "the header is one cell short, so the first column is taken for the rows' names"
+        print(note, file=sys.stderr, flush=True)
+    if table.title:
         title = table.title[:200].decode(errors="replace")
         print(f"left out what stands above the header: {title!r}", file=sys.stderr, flush=True)
 
