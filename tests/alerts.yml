@@ -31,3 +31,14 @@ tests:
           - {labels: '{alertname="SectorStatusWarns"}', value: 1}
           - {labels: '{alertname="SectorCutOff"}', value: 1}
           - {labels: '{alertname="SectorNoMaster"}', value: 1}
+  - name: copies stay misplaced
+    interval: 1m
+    input_series:
+      - {series: sector_master_serving, values: 1x400}
+      - {series: 'sector_extents{health="misplaced"}', values: 5x400}
+    promql_expr_test:
+      - {expr: 'ALERTS{alertstate="firing"}', eval_time: 5h, exp_samples: []}
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 370m
+        exp_samples:
+          - {labels: '{alertname="SectorDataMisplaced"}', value: 1}

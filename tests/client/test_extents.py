@@ -16,6 +16,7 @@ from sectorfs.errors import SectorError, Unreachable
 from sectorfs.protocol.blocks import BLOCK, CHUNK
 from sectorfs.protocol.cluster import SMALL_EXTENT
 from sectorfs.protocol.extents import MAX_EXTENT, Layout, Placement, Slice
+from sectorfs.slave.config import SlaveConfig
 from tests.support.slaves import open_rig, until
 
 both_ways = pytest.mark.parametrize("local", [True, False], ids=["unix", "tls"])
@@ -273,3 +274,18 @@ async def test_two_copies_go_to_two_hosts_also_when_slaves_fail(tmp_path):
         rig.slaves[3].kill()
         with pytest.raises(Unreachable, match="1 of 2 copies"):
             await holders()
+
+
+async def test_two_copies_share_a_host_only_if_every_slave_of_the_other_is_full(tmp_path):
+    async def holders(size):
+        return {receipt.slave for receipt in (await rig.write(bytes(size), copies=2)).receipts}
+
+    async with open_rig(tmp_path, 4) as rig:
+        for slave, capacity in zip(rig.slaves[2:], ("1M", "4M"), strict=True):
+            slave.kill()
+            replace(SlaveConfig.load(slave.config), capacity=capacity).save(slave.config)
+            await slave.start()
+        for slave, host in zip(rig.slaves, "aabb", strict=True):
+            slave.info = replace(slave.info, failure_domain=host)
+        assert await holders(2 << 20) == {1, 4}
+        assert await holders(5 << 20) == {1, 2}
