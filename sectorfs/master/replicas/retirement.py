@@ -9,7 +9,7 @@ from sectorfs.master.replicas.overview import amount, has_last_remains, is_drain
 from sectorfs.master.replicas.placement import survives_a_host, wanted
 from sectorfs.master.replicas.roster import Slave, hosts_of
 from sectorfs.protocol.cluster import Progress
-from sectorfs.sizes import format_size
+from sectorfs.sizes import counted, format_size
 
 
 def joint_progress(core: Core, slaves: list[Slave]) -> Progress:
@@ -60,8 +60,9 @@ def _obstacle(core: Core, slave: Slave, left: list[Cohort]) -> str:
     most = max(wanted(cohort.policy, core.roster) for cohort in left)
     if most > len(others):
         return (
-            f"its data wants {most} copies, and {len(others)} slaves would be left. Add a slave, "
-            "lower user.sector.replication, or accept a smaller cluster with `sector shrink`"
+            f"its data wants {most} copies, and {counted(len(others), 'slave')} would be left. "
+            "Add a slave, lower user.sector.replication, or accept a smaller cluster with "
+            "`sector shrink`"
         )
     for cohort in left:
         able = [s for s in others if s.id in cohort.holders or s.writable or not s.up]

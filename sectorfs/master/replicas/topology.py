@@ -111,7 +111,9 @@ class TopologyFile:
         try:
             if self._path.stat().st_size > MAX_TOPOLOGY_BYTES:
                 raise ValueError("it is over the limit of 1 MiB: use address ranges")
-            text = self._path.read_text(encoding="utf-8-sig")
+            text = self._path.read_text(encoding="utf-8-sig", errors="replace")  # as in a comment
+            if "\0" in text:
+                raise ValueError("it is UTF-16, or not text: save it as UTF-8")
             earlier, self._last_read = self._last_read, text
             if text == self._text:
                 self.complaint = ""

@@ -75,3 +75,11 @@ def test_a_bad_file_leaves_the_last_good_one_in_force_even_after_a_restart(tmp_p
 def test_a_master_does_not_start_on_a_first_file_that_is_bad(tmp_path, store):
     with pytest.raises(SectorError, match="No such file"):
         TopologyFile(tmp_path / "misspelt", store)
+
+
+def test_latin_1_in_a_comment_is_passed_over_and_utf_16_is_named(tmp_path, store):
+    path, text = tmp_path / "topology", "node1 /zurich/r1  # Zürich\n"
+    path.write_text(text, "latin-1")
+    assert str(TopologyFile(path, store).topology.listed("node1")) == "/zurich/r1"
+    path.write_text(text, "utf-16")
+    assert "save it as UTF-8" in TopologyFile(path, store).complaint
