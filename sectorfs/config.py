@@ -4,6 +4,7 @@ import difflib
 import errno
 import os
 import re
+import time
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar, get_args, get_type_hints
@@ -181,6 +182,11 @@ def write_atomically(path: Path, content: bytes, mode: int = 0o644) -> None:
         draft.unlink(missing_ok=True)  # on a full disk it would keep the last of the space
         raise
     sync_folder(path.parent)
+
+
+def name_for_damaged(path: Path) -> Path:
+    """Where to keep a damaged file that is being replaced."""
+    return Path(f"{path}.damaged-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}")
 
 
 def sync_folder(folder: Path) -> None:

@@ -8,7 +8,7 @@ import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -97,6 +97,7 @@ def restore(
     """
     from sectorfs.security.members import check_name
     from sectorfs.security.recovery import RecoveryKey
+    from sectorfs.security.state import StateFile
 
     if sum(map(bool, (address, folder, master_config))) != 1 or (
         address and not (slaves or database)
@@ -129,13 +130,16 @@ def restore(
     target = database or configured or str(Path(str(data), Role.MASTER, "metadata.db"))
 
     key = RecoveryKey.parse(read_secret("Recovery key", key_file))
+    lacks_accounts = data is not None and StateFile(data / Role.SECURITY).is_lost()
     if "://" in target:
         wanted = _Wanted(key, slaves, backup, allow_gap, of_postgres=True)
         host = _restore_postgres(wanted, target, data or config.parent)
+    elif lacks_accounts and _is_sound(Path(target)):
+        host = _host_state_of_sqlite(Path(target))
     else:
         wanted = _Wanted(key, slaves, backup, allow_gap, of_postgres=bool(database))
         host = _restore_sqlite(wanted, Path(target))
-    if data and not any((data / Role.SECURITY).glob("*")):
+    if data and lacks_accounts:
         key.rebuild(host.sealed_state, data / Role.SECURITY)
         click.echo("Restored the accounts and the CA.")
     if address and name:
@@ -149,12 +153,16 @@ def restore(
 
 
 def _restore_sqlite(wanted: _Wanted, path: Path) -> "HostState":
+    from sectorfs.master.backup.remains import SlaveList
     from sectorfs.master.store.damage import DamageReport
     from sectorfs.master.store.database import lock_beside, remove_database
 
     draft = Path(f"{path}.restoring")
     with open(lock_beside(path), "rb"):
         remains = _remains_at(path)
+        if not wanted.slaves:
+            known = {*SlaveList(path).read(), *(remains.slaves() if remains else ())}
+            wanted = replace(wanted, slaves=sorted(known))
         try:
             restored = _fetch(wanted, draft, remains)
             if os.geteuid() == 0:  # the master may run as the folder's owner
@@ -170,19 +178,43 @@ def _restore_sqlite(wanted: _Wanted, path: Path) -> "HostState":
     return restored.host
 
 
-def _remains_at(path: Path) -> "Remains | None":
-    """Refuses a database that is sound."""
+def _is_sound(path: Path) -> bool:
     import trio
 
-    from sectorfs.master.backup.remains import Remains
     from sectorfs.master.store.damage import verify
     from sectorfs.master.store.database import DatabaseDamaged
 
-    if path.exists():
-        try:
-            trio.run(verify, path)
-        except DatabaseDamaged:
-            return Remains(path)
+    if not path.exists():
+        return False
+    try:
+        trio.run(verify, path)
+    except DatabaseDamaged:
+        return False
+    return True
+
+
+def _host_state_of_sqlite(path: Path) -> "HostState":
+    """Its master may be running."""
+    from sectorfs.master.backup.restore import host_state_in
+    from sectorfs.master.store.database import open_reader
+    from sectorfs.master.store.move import MOVED_SETTING
+
+    with open_reader(path, lambda: None) as cursor:
+        if cursor.execute("SELECT 1 FROM settings WHERE name = ?", [MOVED_SETTING]).fetchall():
+            raise SectorError(
+                errno.EINVAL,
+                f"the metadata has moved from {path} to PostgreSQL: name it with --database URL",
+            )
+        click.echo(f"{path} is sound, and is left as it is.")
+        return host_state_in(lambda sql, values: cursor.execute(sql, values).fetchall())
+
+
+def _remains_at(path: Path) -> "Remains | None":
+    """Refuses a database that is sound."""
+    from sectorfs.master.backup.remains import Remains
+
+    if path.exists() and not _is_sound(path):
+        return Remains(path)
     for leftover in (path, Path(f"{path}-wal")):
         if os.path.lexists(leftover):
             raise SectorError(
@@ -203,7 +235,7 @@ def _restore_postgres(wanted: _Wanted, url: str, scratch: Path) -> "HostState":
                 "The PostgreSQL database holds metadata, and is left as it is. To rebuild it from "
                 "the slaves, name an empty one with --database."
             )
-            return host_state_in(database)
+            return host_state_in(database.query)
     with open_target(url) as target, tempfile.TemporaryDirectory(dir=scratch) as folder:
         restored = _fetch(wanted, draft := Path(folder, "metadata.db"))
         with closing(Sqlite(draft)) as source:
@@ -256,8 +288,7 @@ def _fetch(wanted: _Wanted, draft: Path, remains: "Remains | None" = None) -> "R
                     remains=remains,
                 )
 
-    slaves = wanted.slaves or (remains.slaves() if remains else ())
-    if not slaves:
+    if not (slaves := wanted.slaves):
         raise click.UsageError("the backup is on the slaves: name one of them with --slave HOST")
     with tempfile.TemporaryDirectory() as credentials:
         wanted.key.issue_credentials(Role.MASTER, "restore", Path(credentials))

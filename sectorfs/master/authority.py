@@ -49,6 +49,7 @@ SECRET_SETTING = "signing_secret"
 FIRST_POLICY_SECONDS = 3.0
 FIRST_RETRY = 0.05
 SLOWEST_RETRY = 1.0
+QUIET_FAILURES = 30  # of tries to reach the security server, so that its restart is no warning
 REPORT_SECONDS = 0.25
 WATCH_SECONDS = 10.0
 MAX_UNREPORTED = 20_000
@@ -154,7 +155,7 @@ class Authority:
             self._spill_reports(keep=0)
 
     async def _follow(self, credentials: Credentials, security: str) -> NoReturn:
-        pause, trouble = FIRST_RETRY, ""
+        pause, trouble, failures = FIRST_RETRY, "", 0
         while True:
             try:
                 async with (
@@ -164,13 +165,18 @@ class Authority:
                     nursery.start_soon(self._send_reports, connection)
                     version = -1
                     while True:
-                        if policy := await connection.call(WatchPolicy(version)):
+                        stored = self.policy.version if self._known_rules else -1
+                        if policy := await connection.call(WatchPolicy(version, stored)):
+                            self._store.warnings.pop("security", None)
                             self.adopt(policy)
                             await self._store.synced()
-                            version, pause, trouble = policy.version, FIRST_RETRY, ""
+                            version, pause, trouble, failures = policy.version, FIRST_RETRY, "", 0
             except StoreFailed:
                 raise
             except SectorError as error:
+                failures += 1
+                if error.errno == errno.ESTALE or failures > QUIET_FAILURES:
+                    self._store.warnings["security"] = f"logins, joins and renewals fail: {error}"
                 if str(error) != trouble:
                     log.info("waiting for the security server: %s", trouble := str(error))
             await trio.sleep(pause)

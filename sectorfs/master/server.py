@@ -36,6 +36,7 @@ from sectorfs.master.store.database import (
     DatabaseDamaged,
     Sqlite,
     StoreFailed,
+    open_or_create,
 )
 from sectorfs.master.store.move import check_not_moved
 from sectorfs.master.store.replication import Replication
@@ -112,7 +113,7 @@ class Master:
         while True:
             try:
                 with ExitStack() as on_failure:
-                    database = on_failure.enter_context(closing(Sqlite(path)))
+                    database = on_failure.enter_context(closing(open_or_create(path)))
                     if (
                         isinstance(failure, DatabaseDamaged)
                         or report.read()

@@ -52,6 +52,7 @@ class WatchPolicy(Request[Policy | None], frozen=True):
     """Says that `version` is in force. Answers with another, or after some seconds with None."""
 
     version: int = -1
+    stored: int = -1  # the version in the master's database
 
 
 class Revoked(Message, frozen=True):

@@ -33,7 +33,7 @@ def issue_credentials(data: Path, role: Role, name: str, folder: Path) -> None:
     except SectorError:
         held = None
     if held and (held.cluster, held.role, held.name) == (state.cluster, role, name):
-        all_revoked = known and all(member.revoked for member in known)
+        all_revoked = all(member.revoked for member in known)  # or dropped long after that
         if now < held.renew_after or all_revoked:
             return
     reissue_credentials(data, role, name, folder)

@@ -18,6 +18,7 @@ from sectorfs.security.tokens import JOIN_ROLES, SECRET_BYTES
 from sectorfs.wire.identity import Role
 
 MAX_TOKEN_SECONDS = DAY
+KEPT_AFTER_EXPIRY = 180 * DAY  # so that a clock that is set back revives no revoked certificate
 
 
 class Present(NamedTuple):
@@ -89,6 +90,7 @@ def join(state: State, secret: bytes, public_keys: list[bytes], present: Present
     roles = JOIN_ROLES[invitation.role]
     if len(public_keys) != len(roles):
         raise SectorError(errno.EINVAL, f"the token is for a {invitation.role}: copy it unchanged")
+    _drop_long_expired(state, now)
     for member in _replaced_by(state, invitation.role, invitation.name, present):
         _mark_revoked(state, member)
     del state.invitations[_digest(secret)]
@@ -128,6 +130,15 @@ def revoke(state: State, name: str, role: Role | None, present: Present) -> str:
         del state.invitations[key]
     revoked = [str(member.role) for member in chosen] + ["token"] * len(tokens)
     return f"revoked {name}: {', '.join(revoked)}"
+
+
+def _drop_long_expired(state: State, now: float) -> None:
+    """TLS refuses their certificates, so even their revocations are no longer needed."""
+    state.members = {
+        lineage: member
+        for lineage, member in state.members.items()
+        if member.expires + KEPT_AFTER_EXPIRY > now
+    }
 
 
 def _mark_revoked(state: State, member: Member) -> None:

@@ -1,5 +1,6 @@
 """Turns the state into a policy, and hands each new one to the masters that follow it."""
 
+import errno
 from collections.abc import Callable
 
 import msgspec
@@ -8,7 +9,7 @@ import trio
 from sectorfs.protocol.security import Applied, Policy, Revoked, WatchPolicy, WatchRevoked
 from sectorfs.security.recovery import seal
 from sectorfs.security.rules import Rules
-from sectorfs.security.state import State, StateFile
+from sectorfs.security.state import State, StateFile, StateLost
 from sectorfs.wire.identity import Role
 from sectorfs.wire.rpc import Connection
 
@@ -43,6 +44,18 @@ class Publisher:
         self._on_change = on_change
         self._in_force: dict[Connection, int] = {}  # the version at each master
         self._progress = trio.Event()
+        self._newest_stored = -1  # at any master
+
+    def check_current(self) -> None:
+        """An old copy of the state would let revoked hosts and removed accounts in again."""
+        if self._newest_stored > self.rules.policy.version:
+            self.refresh()
+        if self._newest_stored > self.rules.policy.version:
+            raise StateLost(
+                errno.ESTALE,
+                f"the security server's {self._file.path} is an old copy, and lacks changes that "
+                "the master has: move it away, and run",
+            )
 
     def refresh(self) -> None:
         state = self._file.read()
@@ -61,6 +74,8 @@ class Publisher:
         return Applied(in_force=False)
 
     async def watch(self, request: WatchPolicy, master: Connection) -> Policy | None:
+        self._newest_stored = max(self._newest_stored, request.stored)
+        self.check_current()
         self._in_force[master] = request.version
         self._wake()
         return self.rules.policy if await self._wait_past(request.version) else None
@@ -78,6 +93,7 @@ class Publisher:
         with trio.move_on_after(WATCH_SECONDS):
             while self.rules.policy.version == version:
                 await self._progress.wait()
+        self.check_current()
         return self.rules.policy.version != version
 
     def _wake(self) -> None:

@@ -119,6 +119,7 @@ class SecurityServer:
         async def guarded(request: AnyRequest, connection: Connection) -> object:
             try:
                 require_role(connection.peer, *roles)
+                self._publisher.check_current()
                 return await handler(request, connection)
             except SectorError as refusal:
                 if refusal.errno in (errno.EACCES, errno.EAGAIN):

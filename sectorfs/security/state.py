@@ -7,12 +7,15 @@ the server runs.
 import errno
 import fcntl
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
+from xxhash import xxh3_64_hexdigest
 
+from sectorfs.config import name_for_damaged
 from sectorfs.errors import SectorError
 from sectorfs.protocol.security import Account, Member
 from sectorfs.security.credentials import write_for_owner
@@ -51,15 +54,31 @@ class State(_Versioned):
     key_generation: int = 0
 
 
+class StateLost(SectorError):
+    def __init__(self, code: int, what: str) -> None:
+        super().__init__(
+            code,
+            f"{what} `sector restore ADDRESS --slave HOST` on this host, "
+            "or `sector restore --dir DIR` for a cluster of `sector up`",
+        )
+
+
+def encode_state(state: State) -> bytes:
+    """Its last key is a checksum of the bytes before it."""
+    body = msgspec.json.encode(state).removesuffix(b"}")
+    return b'%s,"checksum":"%s"}' % (body, xxh3_64_hexdigest(body).encode())
+
+
 def decode_state(content: bytes, origin: object) -> State:
     try:
+        summed = re.fullmatch(rb'(.*),"checksum":"(.{16})"}', content, re.DOTALL)  # not in 0.1.0
+        if summed and xxh3_64_hexdigest(summed[1]).encode() != summed[2]:
+            raise msgspec.DecodeError("its checksum fails")
         if msgspec.json.decode(content, type=_Versioned).format > FORMAT:
             raise SectorError(errno.EPROTO, f"{origin} is from a newer release: install that one")
         return msgspec.json.decode(content, type=State)
-    except msgspec.DecodeError as error:
-        raise SectorError(
-            errno.EIO, f"{origin} is damaged ({error}): rebuild it with `sector restore`"
-        ) from error
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise StateLost(errno.EIO, f"{origin} is damaged ({error}): rebuild it with") from error
 
 
 class StateFile:
@@ -70,9 +89,19 @@ class StateFile:
     def create(self, state: State) -> None:
         self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
         with self._locked():
-            if self.path.exists():
+            if not self.is_lost():
                 raise SectorError(errno.EEXIST, f"{self.path.parent} already holds a cluster")
-            write_for_owner(self.path, msgspec.json.encode(state), 0o600)
+            if self.path.exists():
+                self.path.rename(name_for_damaged(self.path))
+            write_for_owner(self.path, encode_state(state), 0o600)
+
+    def is_lost(self) -> bool:
+        """Whether it is missing or damaged."""
+        try:
+            self.read()
+        except StateLost:
+            return True
+        return False
 
     def read(self) -> State:
         """The current state, which the caller must not change."""
@@ -91,9 +120,9 @@ class StateFile:
             state = decode_state(before, self.path)
             yield state
             state.version += 1
-            after = msgspec.json.encode(state)
+            after = encode_state(state)
             # The slack lets a full state still take revocations and renewals.
-            if len(after) > MAX_STATE_BYTES and len(after) > len(before) + 16:
+            if len(after) > MAX_STATE_BYTES and len(after) > len(before) + 64:
                 raise SectorError(
                     errno.ENOSPC,
                     f"accounts and certificates are over the limit of {MAX_STATE_BYTES} bytes: "
@@ -118,10 +147,10 @@ class StateFile:
         except SectorError:
             raise
         except FileNotFoundError as error:
-            raise SectorError(
+            raise StateLost(
                 errno.ENOENT,
                 f"there is no {self.path}: make a cluster with `sector init`, "
-                "or bring one back with `sector restore`",
+                "or bring one back with",
             ) from error
         except OSError as error:
             raise SectorError(errno.EIO, f"cannot use {self.path}: {error.strerror}") from error

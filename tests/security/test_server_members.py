@@ -5,6 +5,7 @@ import time
 import pytest
 import trio
 
+from sectorfs.config import write_atomically
 from sectorfs.errors import SectorError
 from sectorfs.protocol import security as protocol
 from sectorfs.protocol.security import Event, GetCa, MakeToken, Revoke
@@ -21,6 +22,7 @@ from sectorfs.wire.rpc import Routes
 from sectorfs.wire.tasks import open_background
 from sectorfs.wire.tls import IDENTITY_FILE, Credentials
 from tests.support.security import PASSWORD, Realm, refused
+from tests.support.slaves import until
 
 ADMIN_REQUESTS = [
     protocol.AddAccount(protocol.Account("eve", 5, 5), PASSWORD),
@@ -252,10 +254,31 @@ async def test_the_masters_refusals_and_jobs_reach_the_audit_log(realm):
     assert lines == [r"uid 5: submitted \udcff\n\x1b[2Jforged", "uid 5: may not read that"]
 
 
-async def test_the_master_keeps_admitting_while_the_security_server_is_down(realm):
+async def test_the_master_warns_and_keeps_admitting_while_the_security_server_is_down(
+    realm, monkeypatch
+):
+    monkeypatch.setattr("sectorfs.master.authority.QUIET_FAILURES", 1)
     await realm.add("ana", 2001)
     ana = await realm.log_in("ana")
     realm.serving.cancel()
     with pytest.raises(SectorError):
         await realm.ask(GetCa())
+    await until(lambda: "renewals fail" in realm.store.warnings.get("security", ""))
     assert await realm.greet_master(ana) == b"ana"
+
+
+async def test_an_old_copy_of_the_state_lets_no_revoked_host_in_again(realm):
+    desk, file = realm.issue(Role.HOST, "desk"), StateFile(realm.data)
+    old = file.path.read_bytes()
+    assert (await realm.ask(Revoke("desk"))).in_force
+    write_atomically(file.path, old)
+    with trio.fail_after(30), refused("is an old copy", errno.ESTALE):
+        while await realm.ask(GetCa()):
+            await trio.sleep(0.05)
+    with refused("is revoked", errno.EACCES):
+        await realm.greet_master(desk)
+
+    file.path.unlink()
+    RecoveryKey.parse(realm.recovery_key).rebuild(realm.authority.policy.sealed_state, realm.data)
+    members = (await realm.ask(protocol.GetOverview())).members
+    assert [member.name for member in members if member.revoked] == ["desk"]

@@ -7,11 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sectorfs.protocol.security import Event, ReadAudit
-from sectorfs.security import audit, ca, refusals, state
+from sectorfs.security import audit, ca, members, refusals, state
+from sectorfs.security.certificates import DAY, new_key
 from sectorfs.security.recovery import RecoveryKey, seal
 from sectorfs.security.state import StateFile
 from sectorfs.security.tokens import Token
 from sectorfs.wire.identity import Role
+from tests.support.damage import middle_leaf, zero_page
 from tests.support.security import refused
 
 
@@ -104,3 +106,41 @@ def test_refusals_push_no_change_out_of_the_audit_log(tmp_path, monkeypatch):
     assert [entry.what for entry in first.entries] == ["refusal 9", "refusal 8", "refusal 7"]
     assert ([entry.what for entry in rest.entries], rest.before) == (["change"], None)
     assert [entry.what for entry in found.entries] == ["refusal 8"]
+
+
+def test_a_flipped_bit_anywhere_in_the_state_is_found_or_harmless(file):
+    ca.issue_credentials(file.path.parent, Role.HOST, "desk", file.path.parent / "desk")
+    sound, expected = file.path.read_bytes(), file.read()
+    for place in range(len(sound)):
+        flipped = bytearray(sound)
+        flipped[place] ^= 1 << place % 8
+        with contextlib.suppress(state.StateLost):
+            assert state.decode_state(bytes(flipped), "it") == expected
+
+
+def test_a_join_drops_the_members_that_expired_long_ago_and_no_others(file):
+    def join(name, day):
+        present = members.Present(day * DAY)
+        secret = members.invite(changing, Role.HOST, name, 60, present)
+        members.join(changing, secret, [new_key()[1]], present)
+        return {member.name: member.revoked for member in changing.members.values()}
+
+    with file.change() as changing:
+        join("stolen", 20_000)
+        join("retired", 20_000)
+        members.revoke(changing, "stolen", None, members.Present(20_000 * DAY))
+        assert join("second", 20_359) == {"stolen": True, "retired": False, "second": False}
+        assert join("third", 20_361) == {"second": False, "third": False}
+
+
+@pytest.mark.parametrize("part", ["sqlite_schema", "entries", "by_event"])
+def test_a_damaged_audit_log_is_set_aside_and_the_next_says_so(tmp_path, part):
+    with contextlib.closing(audit.AuditLog(tmp_path)) as log:
+        log.record(Event.JOB, "uid 5", "before")
+    path = tmp_path / audit.AUDIT_FILE
+    zero_page(path, 1 if part == "sqlite_schema" else middle_leaf(path, part))
+    with contextlib.closing(audit.AuditLog(tmp_path)) as log:
+        log.record(Event.JOB, "uid 5", "after")
+        after, notice = log.read(ReadAudit(9)).entries
+    (aside,) = tmp_path.glob("audit.db.damaged-*")
+    assert after.what == "after" and str(aside) in notice.what

@@ -81,7 +81,7 @@ class Realm:
         listener = await listen("127.0.0.1:0")
         self.master_address = f"127.0.0.1:{port_of(listener)}"
         with contextlib.closing(Store(Sqlite(self.folder / "master.db"))) as store:
-            self.authority = Authority(store)
+            self.store, self.authority = store, Authority(store)
             routes.add(WatchRevoked, self.authority.watch_revoked)
             async with open_background() as nursery:
                 nursery.start_soon(store.run)

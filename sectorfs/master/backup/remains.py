@@ -2,18 +2,38 @@
 
 import contextlib
 import os
-import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from sectorfs.config import name_for_damaged, write_atomically
 from sectorfs.master.backup.format import SERIES_SETTING, Commit, Series, Stamp
 from sectorfs.master.backup.journal import stored_commits
 from sectorfs.master.store.database import Row, StoreFailed, open_reader
 from sectorfs.sizes import counted
 from sectorfs.wire.control import join_address
+
+SLAVES_QUERY = "SELECT host, port FROM slaves WHERE forgotten = 0 ORDER BY id"
+
+
+class SlaveList:
+    """A file beside the database that says where its backup is, for when it cannot say itself."""
+
+    def __init__(self, database: Path) -> None:
+        self._path = Path(f"{database}.slaves")
+
+    def read(self) -> list[str]:
+        try:
+            return self._path.read_text(errors="replace").split()
+        except OSError:
+            return []
+
+    def write(self, addresses: list[str]) -> None:
+        if addresses != self.read():
+            with contextlib.suppress(OSError):  # a restore then asks for a slave
+                write_atomically(self._path, "".join(f"{one}\n" for one in addresses).encode())
 
 
 class Remains:
@@ -23,8 +43,7 @@ class Remains:
         self._path = path
 
     def slaves(self) -> list[str]:
-        rows = self._query("SELECT host, port FROM slaves WHERE forgotten = 0")
-        return [join_address(*row) for row in rows]
+        return [join_address(*row) for row in self._query(SLAVES_QUERY)]
 
     def series(self) -> str | None:
         for (stored,) in self._query("SELECT value FROM settings WHERE name = ?", [SERIES_SETTING]):
@@ -54,7 +73,7 @@ class Remains:
     def set_aside(self) -> Path:
         """Returns its new name. Its old one stays until it is replaced, so that a master that
         starts after a crash never takes the database for a new one."""
-        aside = Path(f"{self._path}.damaged-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}")
+        aside = name_for_damaged(self._path)
         os.link(self._path, aside)
         with contextlib.suppress(FileNotFoundError):
             os.rename(f"{self._path}-wal", f"{aside}-wal")

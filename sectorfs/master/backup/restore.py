@@ -24,7 +24,7 @@ from sectorfs.master.backup.format import Commit, Content, Head, Item, Manifest,
 from sectorfs.master.backup.journal import start_series
 from sectorfs.master.backup.remains import Remains
 from sectorfs.master.store.damage import verify
-from sectorfs.master.store.database import Database, Sqlite, Statement, remove_database
+from sectorfs.master.store.database import Row, Sqlite, Statement, remove_database
 from sectorfs.master.store.standbys import STANDBYS_SETTING
 from sectorfs.master.store.store import Store
 from sectorfs.protocol.namespace import WORK_INO
@@ -290,12 +290,12 @@ def _start_epoch(store: Store, when: float, lacks: str) -> Restored:
     store.commit()
     sql = "SELECT COUNT(*) FROM inodes WHERE ino NOT IN (SELECT ino FROM orphans)"
     inodes = store.value(sql) - WORK_INO
-    return Restored(when, inodes, host_state_in(store.database), lacks)
+    return Restored(when, inodes, host_state_in(store.database.query), lacks)
 
 
-def host_state_in(database: Database) -> HostState:
+def host_state_in(query: Callable[[str, list[str]], list[Row]]) -> HostState:
     sql = "SELECT name, value FROM settings WHERE name IN (?, 'topology')"
-    settings: dict[str, bytes] = dict(database.query(sql, [POLICY_SETTING]))
+    settings: dict[str, bytes] = dict(query(sql, [POLICY_SETTING]))
     if POLICY_SETTING not in settings:
         raise SectorError(errno.ENOENT, "the database holds no copy of the security server's state")
     return HostState(decode_policy(settings[POLICY_SETTING]).sealed_state, settings.get("topology"))

@@ -14,7 +14,8 @@ from sectorfs.client.blobs import Blobs
 from sectorfs.errors import SectorError
 from sectorfs.master.backup import format, shelves
 from sectorfs.master.backup.journal import Journal
-from sectorfs.master.store.database import StoreFailed
+from sectorfs.master.backup.remains import SLAVES_QUERY, SlaveList
+from sectorfs.master.store.database import Sqlite, StoreFailed
 from sectorfs.master.term import Term
 from sectorfs.protocol.extents import SlaveInfo
 from sectorfs.wire.control import join_address
@@ -96,10 +97,12 @@ class Visits:
             await shelves.delete_items(blobs, series.id, lambda _: self._keepers.is_spare(slave))
         if self._keepers.is_complete() and not self._term.replicas.core.grants.is_behind:
             await shelves.delete_series(blobs, series.follows)
-        rows = store.rows("SELECT host, port FROM slaves WHERE forgotten = 0")
+        addresses = [join_address(*row) for row in store.rows(SLAVES_QUERY)]
+        if isinstance(store.database, Sqlite):
+            SlaveList(store.database.path).write(addresses)
         news = {
             format.notice_name(series.id): format.Notice(series, store.backup_position),
-            format.DIRECTORY_NAME: [join_address(*row) for row in rows],
+            format.DIRECTORY_NAME: addresses,
         }
         key = self._term.authority.policy.recovery_public_key
         for name, content in news.items():

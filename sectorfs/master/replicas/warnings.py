@@ -36,7 +36,8 @@ def quarantine_notices(core: Core, copies: int) -> list[str]:
     if copies:
         notices.append(
             f"{copies} copies are in quarantine, as the master's database does not know them. "
-            "If it is the right database, `sector fsck --purge` deletes them"
+            "If it is the right database, `sector fsck --purge` deletes them. If not, stop the "
+            "master, move the database away, and run `sector restore`"
         )
     return notices
 

@@ -116,9 +116,28 @@ class Sqlite:
         self._opened.close()
 
 
+def open_or_create(path: Path) -> Sqlite:
+    """A new database gets its name only once it has a header, so an empty file is a damaged one."""
+    if not os.path.exists(path):
+        with open(lock_beside(path), "rb"):
+            if not os.path.exists(target := path.resolve()):
+                Sqlite(draft := Path(f"{target}.new")).close()
+                draft.replace(target)
+                remove_database(draft)
+    _check_not_empty(path)
+    return Sqlite(path)
+
+
+def _check_not_empty(path: Path) -> None:
+    """SQLite would take a file of one byte or none for a new database, and delete its log."""
+    if os.path.isfile(path) and path.stat().st_size <= 1:
+        raise DatabaseDamaged(path, "the file is empty")
+
+
 @contextlib.contextmanager
 def open_reader(path: Path, check_cancelled: Callable[[], object]) -> Iterator[sqlite3.Cursor]:
     """A connection for a thread, beside the master's. It ends when `check_cancelled` raises."""
+    _check_not_empty(path)
     with (
         translating_errors(path),
         contextlib.closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=rw", uri=True)) as db,

@@ -16,7 +16,7 @@ import trio
 
 from sectorfs.errors import SectorError
 from sectorfs.master.store.damage import verify
-from sectorfs.master.store.database import Database, DatabaseDamaged, Row, Sqlite
+from sectorfs.master.store.database import Database, DatabaseDamaged, Row, Sqlite, open_or_create
 from sectorfs.master.store.schema import installed_schemas, migrate
 from sectorfs.master.store.store import Store
 from sectorfs.master.store.urls import connect_postgres
@@ -37,7 +37,7 @@ def move_to_postgres(path: Path, url: str, switch: Callable[[], None], progress:
     if not path.exists():
         raise SectorError(errno.ENOENT, f"there is no database at {path}")
     try:
-        with closing(Sqlite(path)) as source, open_target(url) as target:
+        with closing(open_or_create(path)) as source, open_target(url) as target:
             trio.run(verify, path)
             old = Store(source)
             if old.setting(MOVED_SETTING) and _holds_same_cluster(target, source):

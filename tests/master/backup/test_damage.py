@@ -163,3 +163,28 @@ def test_up_status_and_fsck_name_the_damage_and_a_way_out_that_works():
         for name in ("note", "other"):
             cluster.sector("get", f"/{name}", copy := cluster.home / f"{name}.copy")
             assert copy.read_text() == "acknowledged"
+
+
+def test_an_emptied_database_and_damaged_accounts_are_each_restored_as_advised():
+    with Cluster(compute=False, mounted=False, slaves=1) as cluster:
+        (note := cluster.home / "note").write_text("acknowledged")
+        cluster.sector("put", note, "/note")
+        cluster.sector("user", "add", "ana", "--uid", "2001", input="a long password\n")
+
+        state = cluster.folder / "security" / "state.json"
+        state.write_bytes(state.read_bytes().replace(b":2001", b":2003"))
+        assert "`sector restore --dir" in cluster.sector("user", "list", check=False).stderr
+        done = cluster.sector("restore", "--dir", cluster.folder)
+        assert "is sound" in done.stdout and "Restored the accounts" in done.stdout
+        assert "2001" in cluster.sector("user", "list").stdout
+
+        wait_for((cluster.folder / "master" / "metadata.db.slaves").exists)
+        cluster.stop(["master"])
+        (cluster.folder / "master" / "metadata.db").write_bytes(b"")
+        with pytest.raises(Blocked, match=r"is damaged \(the file is empty"):
+            cluster.up()
+        key = ["--key-file", cluster.recovery_key]
+        cluster.sector("restore", "--master", cluster.config_file("master"), *key)
+        cluster.up()
+        cluster.sector("get", "/note", copy := cluster.home / "copy")
+        assert copy.read_text() == "acknowledged"
