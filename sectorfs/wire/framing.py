@@ -16,7 +16,7 @@ import msgspec
 
 from sectorfs.errors import ProtocolError, SectorError
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 MAX_BODY = 8 << 20
 HEADER = struct.Struct(">BBQI")  # version, kind, call number, length of the body
 
