@@ -109,6 +109,7 @@ def test_a_failure_anywhere_fails_the_command(bench, text, ok_exit):
         "both() { ls nothing && exit 9; }; both || true",
         "test $(grep -c x /dev/null) = 0; cat <(grep x /dev/null)",
         'n=$(grep -c x /dev/null); n="$(echo a | grep -m1 -E \'(x|y)\')"; [ -z "$n" ]',
+        "n=0; ((n++)); (( n -= 1 )); let n++; [ $n = 1 ]",
         "sleep 100 & kill $!",
         "false & wait $! || true",
         "true & true & wait -n; wait",
@@ -118,9 +119,23 @@ def test_a_failure_that_the_command_handles_is_none(bench, text):
     assert bench.output(bench.command(f"{text}\necho on", bench.input(b""))) == b"on\n"
 
 
-@pytest.mark.parametrize("text", ["n=$(false | grep -c x)", "N=$(grep -c x) false", "n=$(false)"])
-def test_an_answer_from_grep_excuses_no_other_programs_1(bench, text):
+@pytest.mark.parametrize(
+    "text", ["n=$(false | grep -c x)", "N=$(grep -c x) false", "n=$(false)", "((n > 0))"]
+)
+def test_a_1_that_is_no_answer_is_a_failure(bench, text):
     assert "status 1" in bench.command(f"{text}; echo on", bench.input(b"")).failure
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "mkdir kept && cd $_ && basename $PWD",
+        "echo kept > file; grep -q k file && cat $_",
+        "[[ kept =~ (.*) ]]; ((n++)); n=$(grep -c x); echo ${BASH_REMATCH[1]}",
+    ],
+)
+def test_the_shells_own_variables_are_left_alone(bench, text):
+    assert bench.output(bench.command(text, bench.input(b""))) == b"kept\n"
 
 
 def test_a_background_job_that_a_signal_ends_has_failed(bench):

@@ -27,13 +27,15 @@ __sphere_has_cause() {
 }
 
 # In `$(grep -c ...)` and its like, 1 is an answer. So it is for the assignment that passes it on.
-__sphere_is_answer() {
+# And `((n++))` gives 1 whenever n was 0.
+# Arguments: the command and its depth in subshells. This runs in one, to spare BASH_REMATCH.
+__sphere_is_answer() (
+    local counts='^([(][(]|let) *[[:alnum:]_]+ *([+][+]|--|[-+]=[^&|,<>=]*)[ )]*$'
     local asks='(__sphere_reader )?([efz]?grep|diff|cmp) '
     local words="([^()'\"]|'[^']*'|\"[^\"]*\")*"
     local assigns="^[[:alnum:]_]+\+?=\"?[$][(]($words[|])? *$asks$words[)]\"?$"
-    [[ ! -e $__sphere_folder/failed ]] || return 1
-    [[ $BASH_COMMAND =~ $assigns ]] || [[ $BASH_SUBSHELL != 0 && $BASH_COMMAND =~ ^$asks ]]
-}
+    [[ ! -e $__sphere_folder/failed && ($1 =~ $assigns|$counts || ($2 != 0 && $1 =~ ^$asks)) ]]
+)
 
 __sphere_on_error() {
     local status=$1 line=$2 ok=$__sphere_ok
@@ -43,7 +45,7 @@ __sphere_on_error() {
     # `[[ ]]`, `(( ))` and a failed redirection leave PIPESTATUS as it was.
     __sphere_judge "" "$@"
     ((__sphere_worst == status)) || set -- "$status"
-    if ((${!#} == 1)) && __sphere_is_answer; then
+    if ((${!#} == 1)) && __sphere_is_answer "$BASH_COMMAND" "$BASH_SUBSHELL"; then
         __sphere_judge "$ok 141" "${@:1:$#-1}"
     else
         __sphere_judge "$ok 141" "$@"
@@ -71,6 +73,9 @@ __sphere_status() {
     ((__sphere_worst)) || __sphere_judge 141 "$@"
     return "$__sphere_worst"
 }
+
+# Stands before `&&`. The last argument keeps $_ as it was, for `mkdir a && cd $_`.
+__sphere_then() { __sphere_status "${@:1:$#-1}"; }
 
 # Stands after a `grep`, `diff` or `cmp` before `&&`. Its 1 is an answer, and the rest are failures.
 __sphere_asked() {

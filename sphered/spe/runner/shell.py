@@ -27,10 +27,10 @@ MOST_EDITS = 500
 
 _RECKON = ' || { __sphere_status $? "${PIPESTATUS[@]}"; } '
 # bash passes over a failure before `&&`, so these end the list there and start another.
-_SPLIT = '; __sphere_status $? "${PIPESTATUS[@]}" '
+_SPLIT = '; __sphere_then $? "${PIPESTATUS[@]}" "$_" '
 _SPLIT_AFTER_SEARCH = (
-    ' && __sphere_answer=0 || __sphere_asked $? "${PIPESTATUS[@]}"; '
-    "__sphere_return $__sphere_answer "
+    ' && : $((__sphere_answer = 0)) "$_" || __sphere_asked $? "${PIPESTATUS[@]}"; '
+    '__sphere_return "$__sphere_answer" "$_" '
 )
 _PIPE = re.compile(r"(?<![|>])\|(?!\|)&?")
 _STATUS_IS_USED = re.compile(r"&&|\|\||[;\n](?=\s*(?:then|do)\s)")
