@@ -118,6 +118,10 @@ class Answers:
         self._names.put(name, _Binding(answer.attr.ino, answer.asked, until), now)
         return seconds
 
+    def note_absent(self, name: Name, now: float) -> None:
+        if self.ino_of(name):
+            self._names.put(name, _Binding(in_kernel_until=self.cached_until(name)), now)
+
     def note_listed(self, folder: int, entries: list[Entry], asked: float, now: float) -> None:
         """`note_attr` and `note_name` for each, given `trust_all` and `caches_names`."""
         attrs, names, until = self._attrs.latest(now), self._names.latest(now), now + CACHE_SECONDS

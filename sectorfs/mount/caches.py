@@ -140,6 +140,10 @@ class Caches:
             _remember(self._nodes, attr.ino, attr, REMEMBERED_NODES)
         elif not (pages := self._pages.get(attr.ino)):
             self._sizes_told.put(attr.ino, attr.size, now)
+            # It is not open, so the caller came by the name that it has just lost. With no links
+            # the kernel would fail a `link` itself, although the name may lead to a new file.
+            if not attr.nlink:
+                return to_kernel(replace(attr, nlink=1))
         else:
             size = pages.tell(attr.size, pid, reply)
             if size > pages.gate.end and pages.gate.is_appending():

@@ -33,7 +33,12 @@ class Lookups:
             await self._list(caller, folder, now)
             if answer := self._answers.lookup(name, now := trio.current_time()):
                 return answer
-        answer = Answer(await self._client.call(Lookup(caller, *name)), now)
+        try:
+            answer = Answer(await self._client.call(Lookup(caller, *name)), now)
+        except SectorError as error:
+            if error.errno == errno.ENOENT:
+                self._answers.note_absent(name, trio.current_time())
+            raise
         self._found.put(folder, self._found.get(folder, 0) + 1, now)
         return answer
 

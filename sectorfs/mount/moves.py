@@ -24,7 +24,6 @@ class Moves:
         name = (request.parent, request.name)
         ino = self._answers.ino_of(name)
         try:
-            # The kernel will treat the folder that it has in mind as dead, wherever that is by now.
             await self._call(replace(request, cached=ino) if request.folder else request)
         finally:
             self._answers.moved_here([name], [ino], trio.current_time())
@@ -36,6 +35,7 @@ class Moves:
         inos = [self._answers.ino_of(old), self._answers.ino_of(new)]
         exchange = request.flags == RENAME_EXCHANGE
         cached = self._cached_as(old), self._cached_as(new) if exchange else 0
+        request = request if request.flags else replace(request, replaced=inos[1])
         # As on ext4, a crash must not leave an empty file in the place of a whole one.
         await self._files.commit(inos[0], whole=bool(inos[1]))
         try:

@@ -120,6 +120,7 @@ class Rename(Mutation[None], frozen=True):
     new_name: bytes
     flags: int = 0
     cached: tuple[int, int] = (0, 0)  # what the client takes each name for: ESTALE if it is another
+    replaced: int = 0  # what it takes the new name for: ESTALE if that folder has moved elsewhere
 
 
 class Entry(Row, frozen=True):

@@ -131,6 +131,45 @@ def test_a_name_that_was_refilled_elsewhere_takes_its_new_file_along(a, b):
     assert [seen for _, seen in results] == [(a / f"{n}/mine").read_text() for n in range(6)]
 
 
+def test_a_folder_that_is_moved_away_just_before_a_rename_over_it_stays_usable(a, b):
+    def move_away(name):
+        (a / name / "live").rename(a / name / "kept")
+
+    def publish(name):
+        (b / name / "next").rename(b / name / "live")
+
+    names = [str(number) for number in range(6)]
+    for name in names:
+        (a / name / "live").mkdir(parents=True)
+        (a / name / "next").mkdir()
+    with contextlib.ExitStack() as in_use:
+        contest(
+            move_away,
+            publish,
+            rounds=len(names),
+            prepare=lambda name: in_use.enter_context(opened(b / name / "live", os.O_RDONLY)),
+        )
+        for name in names:
+            (b / name / "kept" / "file").touch()
+            assert os.listdir(b / name / "kept") == ["file"]
+
+
+def test_a_link_that_meets_a_rename_over_its_source_gets_one_of_the_two_files(a, b):
+    def publish(name):
+        (a / name / "next").rename(a / name / "live")
+
+    def keep(name):
+        os.link(b / name / "live", b / name / "kept")
+        return (b / name / "kept").read_text()
+
+    for name in map(str, range(6)):
+        (a / name).mkdir()
+        (a / name / "live").write_text("old")
+        (a / name / "next").write_text("new")
+    results = contest(publish, keep, rounds=6, prepare=lambda name: (b / name / "live").stat())
+    assert {kept for _, kept in results} <= {"old", "new"}
+
+
 def stat_of_opened(flags):
     def look(path):
         with opened(path, flags) as descriptor:

@@ -93,7 +93,9 @@ class Names:
             raise SectorError(errno.EPERM, "only its owner or a user of it may link a file")
         user.require_privilege(inode, os.W_OK)
         if not inode.nlink:
-            raise SectorError(errno.ENOENT, "the file has been removed")
+            # On ESTALE a kernel looks the name up again, which may lead to a new file by now.
+            code = errno.ESTALE if session.caches else errno.ENOENT
+            raise SectorError(code, "the file has been removed")
         if inode.nlink >= MAX_LINKS:
             raise SectorError(errno.EMLINK, f"a file has at most {MAX_LINKS} names")
         inode = self._links.link((folder.ino, request.name), inode)
@@ -104,9 +106,7 @@ class Names:
         user = self._access.user(session, request.caller)
         folder = user.folder(request.parent)
         inode = existing(self._tree, folder, request.name)
-        cached = self._tree.find(request.cached)
-        if cached and cached.nlink and cached.ino != inode.ino:
-            raise _taken_over(request.name)
+        self._check_not_moved(request.cached, (folder.ino, request.name))
         self.check_may_replace(user, folder, inode, by_folder=request.folder)
         self._links.remove((folder.ino, request.name), inode, session)
         self._specs.left((folder.ino, request.name), inode)
@@ -124,6 +124,8 @@ class Names:
         for (parent, name), cached in zip((source, target), request.cached, strict=True):
             if cached and existing(self._tree, user.folder(parent), name).ino != cached:
                 raise _taken_over(name)
+        if request.replaced:
+            self._check_not_moved(request.replaced, (user.folder(target[0]).ino, target[1]))
         self.move(user, source, target, request.flags)
 
     def move(self, user: User, source: Place, target: Place, flags: int) -> None:
@@ -197,6 +199,14 @@ class Names:
             self._access.leasing.require_names(user.session, old.ino)
             if not self._tree.is_empty(old.ino):
                 raise SectorError(errno.ENOTEMPTY)
+
+    def _check_not_moved(self, cached: int, place: Place) -> None:
+        """A kernel treats the folder that it takes a removed name for as dead, wherever it is."""
+        folder = self._tree.find(cached)
+        if folder and folder.is_folder and folder.nlink:
+            inode = self._tree.child(*place)
+            if not inode or inode.ino != cached:
+                raise _taken_over(place[1])
 
     def _check_may_move(
         self, user: User, folder: Inode, inode: Inode, new_folder: Inode, new_name: bytes
