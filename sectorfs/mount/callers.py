@@ -109,6 +109,9 @@ def open_inodes(pid: int, device: str) -> set[int]:
 
 def mapped_for_writing(pid: int, device: str) -> dict[int, bytes]:
     """The paths of the process's shared, writable mappings on `device`, by inode. It may block."""
+    # A process without code is in execve. Its maps cannot be read until we have closed its files.
+    if _status(pid, b"VmExe:")[:1] == [b"0"]:
+        return {}
     numbers = b"%02x:%02x" % tuple(map(int, device.split(":")))
     mappings = re.findall(rb"w.s \w+ %s (\d+) +(.*)" % numbers, _read(f"{pid}/maps"))
     return {int(ino): path for ino, path in mappings}

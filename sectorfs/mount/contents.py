@@ -24,7 +24,7 @@ from sectorfs.mount.lockers import Lockers
 from sectorfs.mount.pages import Pages
 from sectorfs.mount.sizes import Kind
 from sectorfs.mount.views import OpenView, Views, is_virtual
-from sectorfs.protocol.files import Create, Open
+from sectorfs.protocol.files import LOCK_END, Create, Lock, LockKind, Open
 from sectorfs.protocol.namespace import JOBS_INO
 
 FMODE_EXEC = 0x20  # among the flags of an open by execve
@@ -95,11 +95,11 @@ class Contents:
         finally:
             opened.pages.end_write(pid, opened.pages.gate.end)
 
-    async def before_unlocking(self, file: File, owner: int, flock: bool, pid: int) -> None:
+    async def before_unlocking(self, file: File, lock: Lock) -> None:
         """What an exclusive lock guards may lie in its holder's mappings."""
-        if file.holds_exclusive(owner, flock):
+        if file.holds_exclusive(lock.owner, lock.flock):
             mappable = {each.file.ino for each in self._open.values() if each.flags & os.O_RDWR}
-            await self._lockers.write_back_mappings(pid, mappable)
+            await self._lockers.write_back_mappings(file.ino, lock, mappable)
 
     @handler
     async def open(self, ino: int, flags: int, context: RequestContext) -> FileInfo:
@@ -181,7 +181,10 @@ class Contents:
             opened.pages.sizes.heard_from(pid)
             opened.flushed = True
             try:
-                await self.before_unlocking(opened.file, lock_owner, False, pid)
+                # An flock ends later, at the release, which does not say whose mappings to look at.
+                for owner, flock in ((lock_owner, False), (fh, True)):
+                    unlock = Lock(LockKind.NONE, owner, 0, LOCK_END, pid, flock)
+                    await self.before_unlocking(opened.file, unlock)
                 await opened.file.flush()
             finally:
                 self._caches.report_commits(opened.file.ino)

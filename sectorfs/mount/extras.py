@@ -81,7 +81,7 @@ class Extras:
         # The kernel's name for an flock's owner is an address, which the next open may reuse.
         lock = _lock(kind, fh if flock else owner, start, length, pid, flock=flock)
         if lock.kind is not LockKind.EXCLUSIVE:
-            await self._contents.before_unlocking(file, lock.owner, flock, pid)
+            await self._contents.before_unlocking(file, lock)
         if not wait or lock.kind is LockKind.NONE:
             await file.lock(lock, FLOCK_GRACE_SECONDS if flock else 0.0)
         elif self._waiters >= MAX_LOCK_WAITERS:

@@ -11,10 +11,12 @@ from sectorfs.errors import SectorError
 from sectorfs.mount import callers
 from sectorfs.mount.answers import Recent
 from sectorfs.mount.caches import Caches
+from sectorfs.protocol.files import Lock
 
 INNOCENCE_SECONDS = 1.0
-# SQLite unlocks it several times in each transaction, and shares it within one host only.
-SQLITE_INDEX = b"-shm"
+# SQLite unlocks these bytes of its index several times in each transaction, and shares that file
+# within one host only.
+SQLITE_INDEX, SQLITE_LOCKS = b"-shm", range(120, 129)
 
 
 class Lockers:
@@ -57,13 +59,16 @@ class Lockers:
             raise SectorError(errno.EIO, f"process {pid} has lost a lock, and must close its file")
         self._cleared.put(pid, now, now)
 
-    async def write_back_mappings(self, pid: int, mappable: Iterable[int]) -> None:
-        """Before an exclusive lock is released. Only /proc says which files are mapped."""
+    async def write_back_mappings(self, locked: int, lock: Lock, mappable: Iterable[int]) -> None:
+        """Before `lock` replaces an exclusive one. Only /proc says which files are mapped."""
         if cached := {ino: pages for ino in mappable if (pages := self._caches.pages(ino)).exist}:
-            mapped = await trio.to_thread.run_sync(callers.mapped_for_writing, pid, self.device)
-            for ino, path in mapped.items():
-                if ino in cached and not path.endswith(SQLITE_INDEX):
-                    await cached[ino].write_back()
+            mapped = await trio.to_thread.run_sync(
+                callers.mapped_for_writing, lock.pid, self.device
+            )
+            if mapped.get(locked, b"").endswith(SQLITE_INDEX) and lock.start in SQLITE_LOCKS:
+                del mapped[locked]
+            for ino in mapped.keys() & cached.keys():
+                await cached[ino].write_back()
 
     def _note_loss(self) -> None:
         self._last_loss = trio.current_time()
