@@ -12,7 +12,6 @@ import trio
 from sectorfs.errors import SectorError
 from sectorfs.protocol.blocks import BLOCK
 from sectorfs.protocol.cluster import Chore, StartChore, WatchChore
-from tests.faults.harness import stored_files
 from tests.support.cluster import Cluster
 from tests.support.waiting import wait_for
 
@@ -34,6 +33,11 @@ def sites(two_sites):
     yield two_sites
     two_sites.up()
     shutil.rmtree(two_sites.here)
+
+
+def stored_files(cluster, slave):
+    store = cluster.folder / slave
+    return sorted([*store.glob("packs/*"), *store.glob("extents/*/*")])
 
 
 def attribute(path, name):
