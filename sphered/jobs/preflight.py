@@ -20,8 +20,11 @@ PATIENCE = 20.0  # seconds for one stage's check
 async def check_later_stages(
     job: Context, stages: Sequence[Stage], programs: Sequence[Prepared]
 ) -> None:
-    for number, (stage, prepared) in enumerate(zip(stages, programs, strict=True)):
-        if number and (failure := await _failure_of(job, stage, prepared)):
+    """A stage that runs the same code as an earlier one needs no check of its own."""
+    code = [(task, attachments.messages) for task, attachments in programs]
+    for number, stage in enumerate(stages):
+        is_new = number and code[number] not in code[:number]
+        if is_new and (failure := await _failure_of(job, stage, programs[number])):
             raise JobFailure(f"{stage.name or f'stage {number + 1}'}: {failure}")
 
 

@@ -72,10 +72,7 @@ class Charset:
         file.write(view)
 
     def _look_at(self, data: memoryview) -> None:
-        import numpy as np
-
-        if data and not self._is_known and np.frombuffer(data, np.uint8).max() > 0x7F:
-            sample = bytes(data)
+        if not self._is_known and not (sample := bytes(data)).isascii():
             self._is_known = True
             self._is_eight_bit = not is_utf8(sample) and (
                 self._content.format.is_text or is_text(sample)
@@ -84,8 +81,9 @@ class Charset:
 
 def _folder_with_grep(space: Workspace) -> str:
     """One stray byte, as a crash leaves in a log, would make grep drop lines and still succeed."""
-    folder = space.new_folder("bin")
-    if grep := shutil.which("grep"):
-        (folder / "grep").write_text(f'#!/bin/sh\nexec {shlex.quote(grep)} --text "$@"\n')
-        (folder / "grep").chmod(0o755)
-    return str(folder)
+    wrapper = space.scratch / ".bin" / "grep"
+    if not wrapper.exists() and (grep := shutil.which("grep")):
+        wrapper.parent.mkdir(exist_ok=True)
+        wrapper.write_text(f'#!/bin/sh\nexec {shlex.quote(grep)} --text "$@"\n')
+        wrapper.chmod(0o755)
+    return str(wrapper.parent)
