@@ -186,7 +186,8 @@ async def test_the_scrub_finds_damage_that_nobody_reads_and_keeps_its_rate(folde
     with open(store.index.path_of(store.index.get(extents[-1])), "r+b") as file:
         file.seek(500_000)
         file.write(b"!")
-    with contextlib.suppress(trio.TooSlowError), trio.fail_after(1e6) as scope:
+    # With no deadline, since the clock would jump to it while a slow disk is being read.
+    with trio.CancelScope() as scope:
         token = trio.lowlevel.current_trio_token()
         store.disk.on_trouble = lambda: token.run_sync_soon(scope.cancel)
         await upkeep.scrub(store, rate=1024)

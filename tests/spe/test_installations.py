@@ -59,7 +59,8 @@ def run(home, command, *, host, job, **variables):
 
 @pytest.mark.parametrize("host", [pytest.param(0, marks=pytest.mark.needs_root), USER])
 def test_a_job_runs_and_sees_nothing_else_of_the_home(home, host):
-    command = f"id -u; ls {home}/lone_host.py {home}/checkout 2>&-; python -c 'import sphered'"
+    look = f"ls {home}/lone_host.py {home}/checkout 2>&- || true"
+    command = f"id -u; {look}; python -c 'import sphered'"
     said = run(home, f"{command}; sleep 0.3", host=host, job=USER)
     assert said.split("\n") == [str(USER), " heard of [7]", ""]
 
