@@ -1,6 +1,7 @@
 """What a program has written: a table's dialect and header, or the form of any other result."""
 
 import contextlib
+import itertools
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -69,6 +70,25 @@ class ResultTable:
         source = self._source
         return source if source and source.width == self._sample.width else self.rows_table()
 
+    def require_unmoved(self, name: str, column: int, given: Sequence[Sequence[str]]) -> None:
+        """Refuses to call a column by the input's name for it, if its values have moved.
+
+        `given` are the input's first rows.
+        """
+        before = _values_by_column(given)
+        after = _values_by_column([row.cells for row in self._sample.rows[: len(given)]])
+        if column >= min(len(before), len(after)):
+            return
+        stayed = len(before[column] & after[column])
+        left = max(len(before[column] & cells) for cells in after)
+        came = max(len(after[column] & cells) for cells in before)
+        is_most = 2 * left > len(before[column]) or 2 * came > len(after[column])
+        if is_most and min(left, came) > 2 * stayed:
+            raise BadRecords(
+                f"the result has no header, and {name!r} seems to be its column {column + 1} no "
+                "longer: give `key` as a number from 1, or have the program print a header"
+            )
+
     def has_header(self, key: Sequence[str | int]) -> bool:
         """For a shuffle by `key`, which refuses a first row that could be either."""
         if self._source and not self._source.header:
@@ -96,6 +116,10 @@ class ResultTable:
         if names & self._known and not any(map(is_number, names - self._known)):
             return True
         return looks_like_names(self._first, below)
+
+
+def _values_by_column(rows: Sequence[Sequence[str]]) -> list[set[str]]:
+    return [set(cells) - {""} for cells in itertools.zip_longest(*rows, fillvalue="")]
 
 
 def _starts(head: bytes, header: bytes) -> bool:

@@ -61,6 +61,16 @@ def test_a_table_is_shuffled_and_sorted_by_its_key(jobs):
     assert sorted(totals) == [b"A; B=145", b"Alta=155", b"Oslo=135"]
 
 
+def test_a_key_by_name_is_refused_where_a_program_has_moved_its_column(jobs):
+    jobs.given({"t.csv": "id,town\n" + "".join(f"{n},town {n % 3}\n" for n in range(300))})
+    keys = {"records": "csv", "buckets": 2, "merge": True}
+    swap = """awk -F, 'NR > 1 {print $2 "," $1}'"""
+    assert "give `key` as a number" in jobs.failure(command=swap, key="town", **keys)
+    swapped = jobs.output(command=swap, key=1, **keys).splitlines()
+    assert len(list(itertools.groupby(row.partition(b",")[0] for row in swapped))) == 3
+    assert jobs.output(command="tail -n 50", key="id", **keys).count(b"\n") == 50
+
+
 def test_no_row_is_lost_for_being_first_in_a_result(jobs):
     jobs.given({"t.csv": "id,colour\n" + "".join(f"{n},yellow\n" for n in range(30))})
     write_files(jobs.folder, {"lib.py": UDFS})

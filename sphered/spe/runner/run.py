@@ -35,6 +35,7 @@ from sphered.udf import Output, Segment
 from sphered.udf.elements import write_what_is_given
 
 MOST_FILES_NAMED = 5
+ROWS_COMPARED = 100
 
 
 def run_task(task: Task, port: Port, objects: Objects, space: Workspace) -> Outcome:
@@ -130,7 +131,9 @@ class _Run:
         task = self._task
         arguments = (combining or self._writer, task.buckets, self._folder, self._port.report)
         if task.key:
-            return KeyedOutput(task, content.table, *arguments)
+            is_by_name = any(isinstance(column, str) for column in task.key)
+            first_rows = _first_rows(content) if is_by_name else []
+            return KeyedOutput(task, content.table, *arguments, first_rows=first_rows)
         if task.buckets and content.table:
             return UnkeyedOutput(task, content.table, *arguments)
         out = Output(*arguments)
@@ -194,6 +197,12 @@ class _Run:
             open_line=not self._task.buckets and is_open_line(self._writer.tail),
             value=value,
         )
+
+
+def _first_rows(content: Content) -> list[list[str]]:
+    if not (table := content.table):
+        return []
+    return [table.dialect.cells_of(row) for row in itertools.islice(content.rows(), ROWS_COMPARED)]
 
 
 def _tell_of_header(content: Content) -> None:

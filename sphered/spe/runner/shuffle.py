@@ -127,8 +127,10 @@ class UnkeyedOutput(TableOutput):
 class KeyedOutput(TableOutput):
     """All that is written is one table, whose rows go to buckets by the spec's `key`."""
 
-    def __init__(self, *args: Any) -> None:
+    def __init__(self, *args: Any, first_rows: Sequence[Sequence[str]] = ()) -> None:
+        """`first_rows` are the input's, which show whether the program moves its columns."""
         super().__init__(*args)
+        self._first_rows = first_rows
         self._table: Table | None = None
         self._held = bytearray()
         self._enough = HEAD
@@ -183,6 +185,9 @@ class KeyedOutput(TableOutput):
             has_header = result.has_header(self._task.key)
         self.header, self.dialect = result.top if has_header else b"", result.dialect
         self.columns = tuple(result.named_table(has_header).columns(self._task.key))
+        for name, column in zip(self._task.key, self.columns, strict=True):
+            if not has_header and isinstance(name, str) and not name.isdecimal():
+                result.require_unmoved(name, column, self._first_rows)
         self.key_of = key_in(result.dialect, self.columns)
         self._table = result.rows_table()
         return text[len(self.header) :]
