@@ -12,10 +12,17 @@ from pathlib import Path
 from sectorfs.errors import SectorError
 from sectorfs.master.store.database import Database
 
+# Databases store each part's name, so it must stay the same when its file moves.
+_FILES = {
+    "backup": "backup/schema.sql",
+    "replicas": "replicas/schema.sql",
+    "store": "store/schema.sql",
+}
+
 
 def installed_schemas() -> dict[str, str]:
-    files = sorted(Path(__file__).parent.parent.glob("*/schema.sql"))
-    return {file.parent.name: file.read_text() for file in files}
+    master = Path(__file__).parent.parent
+    return {part: (master / file).read_text() for part, file in _FILES.items()}
 
 
 def migrate(database: Database, schemas: Mapping[str, str]) -> None:
