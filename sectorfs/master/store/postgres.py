@@ -137,6 +137,8 @@ class Postgres:
         return self._cursor.rowcount
 
     def define(self, sql: str) -> None:
+        if re.match(r"\s*CREATE INDEX \w+_repeated ", sql):
+            return  # it serves SQLite's integrity check, and its rows may be too long here
         usual, self._most_seconds = self._most_seconds, math.inf  # it may index a whole table
         self.execute("SET LOCAL statement_timeout = 0")
         self.execute(re.sub(rf"\b({'|'.join(_TYPES)})\b", lambda word: _TYPES[word[0]], sql))

@@ -102,14 +102,16 @@ ALTER TABLE single_locks RENAME TO locks;
 -- version 3
 
 -- SQLite has no checksums, but its integrity check compares each index with its table. So these
--- repeat what decides a file's bytes, and who may read them.
+-- repeat all that users stored. PostgreSQL leaves out an index whose name ends in _repeated.
 DROP INDEX slices_by_extent;
 CREATE INDEX slices_by_extent ON slices (extent, ino, position, length, extent_offset);
-CREATE INDEX inodes_repeated ON inodes (ino, mode, nlink, uid, gid, size, replication, scratch);
+CREATE INDEX inodes_repeated ON inodes (
+    ino, mode, nlink, uid, gid, rdev, size, allocated, atime, mtime, ctime, version, xattr_bytes,
+    parent, replication, sites, scratch, from_job, author, target
+);
+CREATE INDEX xattrs_repeated ON xattrs (value);
 
 -- And these repeat how each long value ends, as nothing else shows that its last page is zeroed.
 CREATE INDEX settings_endings ON settings (substr(value, length(value) - 63)) WHERE length(value) > 700;
-CREATE INDEX xattrs_endings ON xattrs (substr(value, length(value) - 63)) WHERE length(value) > 700;
 CREATE INDEX replies_endings ON replies (substr(reply, length(reply) - 63)) WHERE length(reply) > 700;
-CREATE INDEX inodes_endings ON inodes (substr(target, length(target) - 63)) WHERE length(target) > 3000;
 CREATE INDEX runs_endings ON runs (substr(run, length(run) - 63)) WHERE length(run) > 3000;

@@ -105,7 +105,7 @@ async def test_the_zeroed_end_of_a_long_value_is_found_and_kept_from_the_backup(
         await world.backed_up()
     await verify(path)
     zero_page(path, pages_of(path, "xattrs", "overflow")[1])
-    with pytest.raises(DatabaseDamaged, match="xattrs_endings"):
+    with pytest.raises(DatabaseDamaged, match="xattrs_repeated"):
         await verify(path)
     with refused(errno.EBADMSG):
         async with Snapshots.of_sqlite(path).open():
@@ -126,6 +126,28 @@ async def test_a_flipped_bit_in_what_decides_a_files_bytes_is_found(world, table
     start = (middle_leaf(path, table) - 1) * PAGE_BYTES
     content = bytearray(path.read_bytes())
     content[content.index(numbers[table].to_bytes(3), start, start + PAGE_BYTES) + 2] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(DatabaseDamaged):
+        await verify(path)
+
+
+@pytest.mark.parametrize(
+    ("table", "sql", "value"),
+    [
+        ("inodes", "UPDATE inodes SET mtime = ? WHERE ino = 1", 1_500_000_000_123_456_789),
+        ("inodes", "UPDATE inodes SET target = ? WHERE ino = 1", b"../some/target"),
+        ("xattrs", "INSERT INTO xattrs VALUES (1, x'61', ?)", b"some value"),
+    ],
+)
+async def test_a_flipped_bit_in_a_time_a_target_or_an_xattr_is_found(world, table, sql, value):
+    path, stored = world.folder / "metadata.db", value.to_bytes(8) if "mtime" in sql else value
+    async with world.master():
+        world.store.write(sql, value)
+        world.store.commit()
+    start = (middle_leaf(path, table) - 1) * PAGE_BYTES
+    await verify(path)
+    content = bytearray(path.read_bytes())
+    content[content.index(stored, start, start + PAGE_BYTES) + 5] ^= 1
     path.write_bytes(content)
     with pytest.raises(DatabaseDamaged):
         await verify(path)
