@@ -300,11 +300,7 @@ class Caches:
     def _send_attr_notice(self, ino: int) -> bool:
         if pages := self._pages.get(ino):
             pages.sizes.disturbed()
-        try:
-            pyfuse3.invalidate_inode(ino, attr_only=True)  # waits for no lock
-        except OSError:
-            return False
-        return True
+        return self.notices.drop_attributes(ino)
 
     async def _drop_attr_when_quiet(self, ino: int) -> None:
         if pages := self._pages.get(ino):

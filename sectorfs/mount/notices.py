@@ -11,6 +11,7 @@ import subprocess
 import sys
 from dataclasses import dataclass, field
 
+import pyfuse3
 import trio
 
 from sectorfs.errors import SectorError
@@ -45,6 +46,14 @@ class Notices:
     def drop_pages(self, ino: int, start: int = 0, length: int = 0) -> Notice:
         """Also drops the attributes, and writes dirty pages back. No `length` means all."""
         return self._add(INVAL_INODE, struct.pack("=Qqq", ino, start, length))
+
+    def drop_attributes(self, ino: int) -> bool:
+        """At once, since it waits for no lock. Returns whether the kernel has the inode."""
+        try:
+            pyfuse3.invalidate_inode(ino, attr_only=True)
+        except OSError:
+            return False
+        return True
 
     def drop_name(self, folder: int, name: bytes) -> Notice:
         return self._add(INVAL_ENTRY, struct.pack("=QII", folder, len(name), 0) + name + b"\0")

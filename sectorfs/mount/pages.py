@@ -13,6 +13,7 @@ from sectorfs.client.file import File
 from sectorfs.errors import SectorError
 from sectorfs.mount import callers
 from sectorfs.mount.append_gate import AppendGate
+from sectorfs.mount.listening import has_request
 from sectorfs.mount.notices import Notice, Notices
 from sectorfs.mount.sizes import WAKING_SECONDS, Kind, Reply, Sizes
 from sectorfs.protocol.sessions import CACHE_SECONDS
@@ -20,6 +21,7 @@ from sectorfs.protocol.sessions import CACHE_SECONDS
 POLL_SECONDS = 0.001
 LONGEST_QUIET_SECONDS = 0.6 * CACHE_SECONDS
 LONGEST_DROP_SECONDS = 10.0  # the handlers that a drop waits for may all be waiting for it
+LONGEST_VOIDING_SECONDS = 0.02  # a busy mount always has a request waiting
 UNSEEN_WAKING_SECONDS = 0.005  # for a caller that /proc does not show
 WAKING_NANOSECONDS = 200_000  # of a caller's own time on a processor
 
@@ -38,6 +40,7 @@ class Pages:
         self._dropped: trio.Event | None = None  # of all pages; until the latest has finished
         self._unsent = False  # that drop's notice, so it can serve a further change too
         self._overdue = False  # the change was acknowledged before that drop had finished
+        self._held_back = False  # a size was, and the kernel may yet take that reply in
         self._in_flight: set[Notice] = set()
         self._tail_readers: set[int] = set()  # two at most, since the latest write
         self._read_while_writing: list[range] = []
@@ -48,8 +51,8 @@ class Pages:
         """The file has changed, and not through the kernel's pages."""
         self._changes += 1
         if self.exist and not self._unsent:
-            self._unsent, self._dropped = True, trio.Event()
-            self._nursery.start_soon(self._drop_all, self._dropped)
+            earlier, self._unsent, self._dropped = self._dropped, True, trio.Event()
+            self._nursery.start_soon(self._drop_all, self._dropped, earlier)
 
     async def finish_dropping(self) -> None:
         if self._dropped is not None:
@@ -84,9 +87,10 @@ class Pages:
             reply = self.begin_reply(pid, kind)
         if size > self.sizes.zeros_from and self._dropped is None and not self._writing:
             self.outdate()
-        size = self.sizes.tell(reply, size, trio.current_time())
-        self.gate.told(size, pid)
-        return size
+        told = self.sizes.tell(reply, size, trio.current_time())
+        self._held_back |= told < size
+        self.gate.told(told, pid)
+        return told
 
     def is_quiet(self) -> bool:
         """Whether a notice or a write would cost the kernel no size."""
@@ -162,6 +166,8 @@ class Pages:
                 await self._drop(first, last_page - first)
             # The write itself has this page locked, unless there is something in it to drop.
             await self._drop(last_page, 1, unless_locked=True)
+        if misplaced:
+            await self._let_notices_arrive()
         self.sizes.grown(end)
 
     async def wrote_around(self, overwritten: int | None, end: int, size: int) -> None:
@@ -220,15 +226,40 @@ class Pages:
         sizes.read_ended(end)
         return data
 
-    async def _drop_all(self, dropped: trio.Event) -> None:
+    async def _drop_all(self, dropped: trio.Event, earlier: trio.Event | None) -> None:
         await self.keep_quiet()
         self._unsent = False
         drop = self.sizes.begin_drop()
         await self._notify(0, 0).finished.wait()
+        if earlier is not None:  # its notice must not come after the acknowledgement either
+            await earlier.wait()
+        await self._void_old_sizes()
         self.sizes.end_drop(drop)
         dropped.set()
         if self._dropped is dropped:
             self._dropped, self._overdue = None, False
+
+    async def _void_old_sizes(self) -> None:
+        """Of two overlapping requests for attributes, the kernel heeds the one whose caller wakes
+        first. So a size that was held back could win over the true one that a later reader is told,
+        and that reader would stop short. A notice makes the kernel ignore all replies so far."""
+        if not (self._held_back or self.sizes.may_hold_back):
+            return
+        if not self.is_quiet():
+            await self.keep_quiet()
+        latest = trio.current_time() + LONGEST_VOIDING_SECONDS
+        while (
+            not self._overdue
+        ):  # or else requests wait for this drop, and their replies must count
+            self.sizes.disturbed()
+            self._notices.drop_attributes(self._ino)
+            # A request that we have yet to read is void too, so it must still get the old size.
+            if not has_request() or trio.current_time() > latest:
+                break
+            await trio.lowlevel.checkpoint()
+            if self._owes_size(Kind.SHORT_READ) or self.sizes.awaits_repeat(trio.current_time()):
+                break  # the kernel must heed a read that shrinks the file, or it would show zeros
+        self._held_back = False
 
     async def _drop_tail(self) -> None:
         drop = self.sizes.begin_drop()
@@ -260,6 +291,12 @@ class Pages:
 
     def _have_notices_arrived(self) -> bool:
         return all(notice.has_arrived() for notice in self._in_flight)
+
+    async def _let_notices_arrive(self) -> None:
+        """One that came after a write had returned would cost its next reader the true size."""
+        with trio.move_on_after(LONGEST_DROP_SECONDS):
+            while self._unsent or not self._have_notices_arrived():
+                await trio.sleep(POLL_SECONDS)
 
     async def _let_sizes_arrive(self, pid: int, end: int) -> None:
         """Waits for all that is on its way to the kernel's size, and holds back what comes next."""

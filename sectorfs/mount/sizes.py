@@ -62,6 +62,11 @@ class Sizes:
     def is_settled(self) -> bool:
         return not (self.replies or self._repeaters)
 
+    @property
+    def may_hold_back(self) -> bool:
+        """Whether a request that has yet to be answered came while a page held zeros."""
+        return any(one.sent == math.inf and one.limit < math.inf for one in self.replies)
+
     def heard_from(self, pid: int, *, reading: bool = False) -> None:
         """A thread that makes a request has taken in its earlier replies."""
         if pid and self.replies:

@@ -2,10 +2,12 @@
 
 import ctypes
 import fcntl
+import itertools
 import mmap
 import os
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -50,6 +52,17 @@ def follow(path, way, writers):
             time.sleep(0.0005)
 
 
+def difference(seen, content):
+    """None if there is none. pytest would show only the two ends, which tend to be alike."""
+    if seen == content:
+        return None
+    at = next(at for at in itertools.count() if seen[at : at + 1] != content[at : at + 1])
+    return (
+        f"read {len(seen)} of {len(content)} bytes, with {seen.count(0)} zeros; "
+        f"at {at} came {seen[at : at + 40]!r} for {content[at : at + 40]!r}"
+    )
+
+
 @pytest.mark.parametrize("flags", [APPEND, READ_AND_APPEND])
 @pytest.mark.parametrize("way", WAYS)
 def test_an_append_shows_in_a_page_that_was_read_before_it(a, way, flags):
@@ -76,6 +89,16 @@ def test_an_append_behind_another_mounts_shows_both_in_their_places(a, b, flags,
             sent = by_sendfile(reader, 0, 1 << 20)  # recent kernels do not ask for the size first
             assert len(sent) >= 6 + len(ours) and content.startswith(sent)
             assert by_read(reader, 0, 1 << 20) == content
+
+
+def test_a_read_right_after_an_append_behind_another_mounts_reaches_the_end(a, b):
+    for name in map(str, range(15)):
+        (a / name).write_bytes(b"first\n")
+        with opened(a / name, READ_AND_APPEND) as here, opened(b / name, APPEND) as there:
+            assert by_read(here, 0, 100) == b"first\n"
+            os.write(there, b"theirs\n")
+            os.write(here, b"ours\n")
+            assert by_read(here, 0, 100) == b"first\ntheirs\nours\n"
 
 
 @pytest.mark.parametrize(
@@ -108,24 +131,61 @@ def test_a_descriptor_that_has_stopped_appending_overwrites_what_is_cached(a):
 
 
 @pytest.mark.parametrize("flags", [APPEND, READ_AND_APPEND])
-@pytest.mark.parametrize("mounts", ["a", "b", "ab"])
+@pytest.mark.parametrize("mounts", ["a", "b", "ab", "aa"])
 def test_followers_read_exactly_what_is_appended(a, b, mounts, flags):
-    def append(letter):
-        with opened({"a": a, "b": b}[letter] / "log", flags) as log:
+    def append(mount, letter):
+        with opened({"a": a, "b": b}[mount] / "log", flags) as log:
             for number in range(60):
-                os.write(log, line(letter.encode(), number))
+                os.write(log, line(letter, number))
                 if number % 4 == 0:
                     os.fsync(log)
 
+    letters = [b"x", b"y"][: len(mounts)]
     (a / "log").touch()
     with ThreadPoolExecutor(8) as threads:
-        writers = [threads.submit(append, letter) for letter in mounts]
+        writers = [threads.submit(append, *each) for each in zip(mounts, letters, strict=True)]
         ways = [by_read, by_read, by_sendfile]
         followers = [threads.submit(follow, a / "log", way, writers) for way in ways]
         for writer in writers:
             writer.result()
-        for follower in followers:
-            assert follower.result() == (b / "log").read_bytes()
+        content = (b / "log").read_bytes()
+        written = [line(letter, number) for letter in letters for number in range(60)]
+        assert sorted(content.splitlines(keepends=True)) == sorted(written)
+        for way, follower in zip(ways, followers, strict=True):
+            wrong = difference(follower.result(), content)
+            assert not wrong, f"{way.__name__} {wrong}"
+
+
+def test_every_follower_reaches_the_end_once_another_mounts_fsync_has_returned(a, b):
+    def append():
+        nonlocal synced
+        with opened(b / "log", APPEND) as log:
+            for number in range(1, 101):
+                os.write(log, b"x")
+                os.fsync(log)
+                synced = number
+                checked.wait()
+
+    def watch():
+        ends = []
+        with opened(a / "log", os.O_RDONLY) as file:
+            while len(ends) < 100:
+                is_due = synced > len(ends)
+                end = len(by_read(file, 0, 200))
+                if is_due:
+                    ends.append(end)
+                    checked.wait()
+                time.sleep(0.0005)
+                assert not checked.broken and (len(ends) == 100 or not writer.done())
+        return ends
+
+    synced, checked = 0, threading.Barrier(7, timeout=60)
+    (a / "log").touch()
+    with ThreadPoolExecutor(7) as threads:
+        writer = threads.submit(append)
+        watchers = [threads.submit(watch) for _ in range(6)]
+        writer.result()
+        assert [watcher.result() for watcher in watchers] == [list(range(1, 101))] * 6
 
 
 def test_a_mapping_as_long_as_a_growing_file_holds_all_of_it(a, b):

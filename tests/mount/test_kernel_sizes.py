@@ -1,3 +1,11 @@
+from types import SimpleNamespace
+
+import pytest
+import trio
+import trio.testing
+
+from sectorfs.mount.notices import Notice
+from sectorfs.mount.pages import Pages
 from sectorfs.mount.sizes import Kind, Sizes
 
 READER, OTHER = 7, 8
@@ -30,6 +38,30 @@ def test_a_request_that_a_drop_has_overtaken_gets_the_size_that_the_kernel_keeps
     reply = sizes.begin(READER, Kind.ATTRIBUTES, now=0)
     sizes.end_drop(drop)
     assert sizes.tell(reply, 500, now=0) == 300
+
+
+@pytest.mark.parametrize("answered", ["during the drop", "after it", None])
+def test_a_drop_ends_by_voiding_the_sizes_that_it_held_back(answered):
+    async def drop():
+        async with trio.open_nursery() as nursery:
+            pages = Pages(1, Sizes(300, zeros_from=300), notices, nursery)
+            pages.exist = True
+            pages.outdate()
+            await trio.testing.wait_all_tasks_blocked()
+            reply = answered and pages.begin_reply(0, Kind.ATTRIBUTES)
+            if answered == "during the drop":
+                assert pages.tell(500, 0, reply) == 300
+            assert not voided
+            notice.finished.set()
+            await pages.finish_dropping()
+            assert voided == ([1] if answered else [])
+            if answered == "after it":
+                assert pages.tell(500, 0, reply) == 300
+            assert pages.tell(500, 0, None) == 500
+
+    notice, voided = Notice(b""), []
+    notices = SimpleNamespace(drop_pages=lambda *_: notice, drop_attributes=voided.append)
+    trio.run(drop)
 
 
 def test_a_smaller_size_counts_once_its_caller_has_woken_undisturbed():
