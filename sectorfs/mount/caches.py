@@ -81,6 +81,7 @@ class Caches:
         self._forgotten: Recent[int, float] = Recent(INSTANTIATION_SECONDS)
         self._page_versions: OrderedDict[int, int] = OrderedDict()  # least lately used first
         self._pages: dict[int, Pages] = {}  # of the open files
+        self._closed_pages: dict[int, Pages] = {}  # of those closed with notices on their way
         self._sizes_told: Recent[int, int] = Recent(SIZE_MEMORY_SECONDS)  # of the others
         self._unreported: set[int] = set()  # open files with a commit that the kernel has missed
         # The master is not told when a folder or a pipe is open, so it does not keep a removed one.
@@ -256,6 +257,12 @@ class Caches:
         self._pages[attr.ino].exist |= current
         return current
 
+    async def finish_opening(self, ino: int) -> None:
+        """A notice from before the last close could make the kernel ignore a read's end."""
+        if earlier := self._closed_pages.get(ino):
+            await earlier.finish_notices()
+            self._pages[ino].sizes.disturbed()
+
     def pages(self, ino: int) -> Pages:
         """Of an open file."""
         return self._pages[ino]
@@ -276,8 +283,16 @@ class Caches:
         pages.openings -= 1
         if not pages.openings:
             del self._pages[ino]
+            if pages.has_notices:
+                self._closed_pages[ino] = pages
+                self._nursery.start_soon(self._forget_pages, ino, pages)
             self._sizes_told.put(ino, pages.sizes.ceiling, trio.current_time())
         self.report_commits(ino)
+
+    async def _forget_pages(self, ino: int, pages: Pages) -> None:
+        await pages.finish_notices()
+        if self._closed_pages.get(ino) is pages:
+            del self._closed_pages[ino]
 
     def _outdate(self, ino: int) -> None:
         if pages := self._pages.get(ino):

@@ -115,9 +115,9 @@ class Contents:
             return FileInfo(fh, direct_io=True, keep_cache=False)
         request = Open(caller, ino, read, write, truncate, execute=bool(flags & FMODE_EXEC))
         if not truncate:
-            return self._register(await self._open_file(request), flags, context.pid)
+            return await self._register(await self._open_file(request), flags, context.pid)
         with self._caches.replying(ino, context.pid, Kind.CHANGE) as reply:
-            info = self._register(await self._open_file(request), flags, context.pid)
+            info = await self._register(await self._open_file(request), flags, context.pid)
             self._caches.attr_changed(ino)
             self._caches.pages(ino).tell(0, context.pid, reply, Kind.CHANGE)
             return info
@@ -134,7 +134,7 @@ class Contents:
         asked = trio.current_time()
         file = await self._files.open(request)
         entry = self._caches.tell_new_entry((parent, name), Answer(file.attr, asked))
-        return self._register(file, flags, context.pid), entry
+        return await self._register(file, flags, context.pid), entry
 
     @handler
     async def read(self, fh: int, position: int, size: int) -> Data:
@@ -236,7 +236,7 @@ class Contents:
         if is_cached:
             self._caches.closed(file.ino)
 
-    def _register(self, file: File, flags: int, pid: int) -> FileInfo:
+    async def _register(self, file: File, flags: int, pid: int) -> FileInfo:
         fh = next(self._numbers)
         attr = file.attr
         keep_cache = self._caches.opened(attr)
@@ -249,6 +249,7 @@ class Contents:
         file.before_change = lambda: self._lockers.admit_write(opened.changer)
         if file.writable and pid:  # 0 stands for any process of another PID namespace
             self._writing.add((file.ino, pid))
+        await self._caches.finish_opening(file.ino)
         return FileInfo(fh, direct_io=opened.is_direct, keep_cache=keep_cache)
 
     def _note_version(self, opened: OpenFile) -> None:

@@ -58,6 +58,17 @@ class Pages:
         if self._dropped is not None:
             await self._dropped.wait()
 
+    @property
+    def has_notices(self) -> bool:
+        """Whether any is unsent or unfinished."""
+        return self._dropped is not None or not all(n.finished.is_set() for n in self._in_flight)
+
+    async def finish_notices(self) -> None:
+        with trio.move_on_after(LONGEST_DROP_SECONDS):
+            await self.finish_dropping()
+            for notice in list(self._in_flight):
+                await notice.finished.wait()
+
     async def before_acknowledging(self, until: float, is_held_up: Callable[[], bool]) -> None:
         """Does not wait for a page that a write has locked, since the write may be waiting for the
         lease of the change's author."""

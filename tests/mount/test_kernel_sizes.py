@@ -4,6 +4,7 @@ import pytest
 import trio
 import trio.testing
 
+from sectorfs.mount.caches import Caches
 from sectorfs.mount.notices import Notice
 from sectorfs.mount.pages import Pages
 from sectorfs.mount.sizes import Kind, Sizes
@@ -62,6 +63,26 @@ def test_a_drop_ends_by_voiding_the_sizes_that_it_held_back(answered):
     notice, voided = Notice(b""), []
     notices = SimpleNamespace(drop_pages=lambda *_: notice, drop_attributes=voided.append)
     trio.run(drop)
+
+
+async def test_an_open_waits_for_a_notice_from_before_the_last_close(nursery):
+    async def reopen():
+        caches.opened(attr)
+        await caches.finish_opening(attr.ino)
+        answered.set()
+
+    caches, notice, answered = Caches(SimpleNamespace(), nursery), Notice(b""), trio.Event()
+    caches.notices.drop_pages = lambda *_: notice
+    attr = SimpleNamespace(ino=9, size=300, version=1)
+    caches.opened(attr)
+    caches.pages(attr.ino).exist = True
+    caches.pages(attr.ino).outdate()
+    caches.closed(attr.ino)
+    nursery.start_soon(reopen)
+    await trio.testing.wait_all_tasks_blocked()
+    assert not answered.is_set()
+    notice.finished.set()
+    await answered.wait()
 
 
 def test_a_smaller_size_counts_once_its_caller_has_woken_undisturbed():
