@@ -15,6 +15,9 @@ async def test_old_logs_give_way_to_a_snapshot_and_the_journal_stays_short(world
         for _ in range(20):
             await world.change(3, size=30_000)
             rows = await world.backed_up()
+            # Logs go on while a snapshot is made, so a slow one would let more of them gather.
+            keepers = world.backup._keepers.values()
+            await world.until(lambda keepers=keepers: not any(k.wants_snapshot for k in keepers))
         shelf = world.shelves["slave-1"]
         await world.until(lambda: len(format.whole_items(shelf.blobs)) <= 16)
         assert world.store.value("SELECT COUNT(*) FROM backup_log") < 40
