@@ -16,8 +16,8 @@ def libfuse_flags(kind: str) -> list[str]:
 
 
 hooks = Extension(
-    "sectorfs.mount._hooks",
-    ["sectorfs/mount/_hooks.c"],
+    "sectorfs.mount.kernel._hooks",
+    ["sectorfs/mount/kernel/_hooks.c"],
     extra_compile_args=libfuse_flags("--cflags"),
     library_dirs=libfuse_flags("--variable=libdir"),
     libraries=["fuse3", "dl"],

@@ -1,12 +1,12 @@
 """sphered: runs the jobs whose specs are dropped into `.jobs`."""
 
-from sectorfs import metrics
-from sectorfs.client.client import FOREVER, open_client
-from sectorfs.config import ClientConfig
-from sectorfs.service import run_service
-from sectorfs.wire.tasks import open_background
-from sphered.config import SpheredConfig
-from sphered.spool.spool import Spool
+from sectorfs.base import metrics
+from sectorfs.base.config import ClientConfig
+from sectorfs.base.service import run_service
+from sectorfs.base.tasks import open_background
+from sectorfs.client.session.client import FOREVER, open_client
+from sphered.daemon.spool import Spool
+from sphered.model.config import SpheredConfig
 
 MASTER_PATIENCE = 600.0  # seconds for which jobs outlast the master's absence
 

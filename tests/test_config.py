@@ -1,7 +1,7 @@
 import pytest
 
-from sectorfs import config as configs
-from sectorfs.config import BadConfig
+from sectorfs.base import config as configs
+from sectorfs.base.config import BadConfig
 from sectorfs.master.config import MasterConfig
 from sectorfs.slave.config import SlaveConfig
 

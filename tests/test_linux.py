@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from sectorfs import linux
+from sectorfs.base import linux
 from tests.support.files import fails_with, opened
 
 ROOT = Path(__file__).parents[1]
@@ -44,7 +44,7 @@ def test_the_source_takes_no_name_from_python_that_a_build_may_lack():
     assert risky_names(sample) == {"fcntl.F_SEAL_GROW", "os.memfd_create"}
     files = [file for top in ("sectorfs", "sphered", "udfs") for file in (ROOT / top).rglob("*.py")]
     found = {file: names for file in files if (names := risky_names(file.read_text()))}
-    assert not found, "add these to sectorfs/linux.py, and take them from there"
+    assert not found, "add these to sectorfs/base/linux.py, and take them from there"
 
 
 def test_the_constants_agree_with_those_that_this_python_has():

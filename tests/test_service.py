@@ -12,7 +12,7 @@ import pytest
 PRELUDE = """
 import logging, time, trio
 from sectorfs.errors import SectorError
-from sectorfs.service import notify_ready, run_daemon
+from sectorfs.base.service import notify_ready, run_daemon
 async def main():
     {}
 run_daemon(main)

@@ -5,7 +5,7 @@ from typing import Annotated
 import numpy as np
 from msgspec import Meta
 
-from sectorfs.sizes import parse_size
+from sectorfs.base.sizes import parse_size
 from sphered.api import BadInput, Job, Output, Segment
 from udfs.terasort import KEY, RECORD
 

@@ -20,16 +20,16 @@ import trio
 
 from contrib.bench.harness import MIB, SCALE, Report, spread, timed, watch_usage
 from sectorfs.client.paths import Paths
-from sectorfs.master.files.maps import FileMaps, Piece
+from sectorfs.master.meta.maps import FileMaps, Piece
+from sectorfs.master.meta.store.database import Sqlite
+from sectorfs.master.meta.store.store import Store
+from sectorfs.master.meta.tree import Tree
 from sectorfs.master.replicas.catalog import Catalog, Cohort, Extent, Policy
-from sectorfs.master.store.database import Sqlite
-from sectorfs.master.store.store import Store
-from sectorfs.master.tree import Tree
 from sectorfs.protocol.blocks import checksum_of, sum_blocks
 from sectorfs.protocol.namespace import ROOT_INO, ListFolder, Remove, Rename
-from sectorfs.slave import store as slave
-from sectorfs.slave.label import LABEL_FILES, Label
-from sectorfs.slave.records import Entry
+from sectorfs.slave.volume import store as slave
+from sectorfs.slave.volume.label import LABEL_FILES, Label
+from sectorfs.slave.volume.records import Entry
 from tests.support.cluster import Cluster
 
 PER_FOLDER = 1000

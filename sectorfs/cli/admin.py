@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 import msgspec
 
+from sectorfs.base.sizes import counted, format_size
 from sectorfs.cli.common import config_option, json_option, run_with_client, table
 from sectorfs.errors import SectorError
 from sectorfs.protocol.cluster import (
@@ -22,10 +23,9 @@ from sectorfs.protocol.cluster import (
     WatchChore,
     WatchDrain,
 )
-from sectorfs.sizes import counted, format_size
 
 if TYPE_CHECKING:
-    from sectorfs.client.client import Client
+    from sectorfs.client.session.client import Client
 
 STALL_SECONDS = 900.0
 

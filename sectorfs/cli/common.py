@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from sectorfs.config import ClientConfig, find_client_config
+from sectorfs.base.config import ClientConfig, find_client_config
+from sectorfs.base.sizes import parse_size
 from sectorfs.errors import quoted
-from sectorfs.sizes import parse_size
 
 if TYPE_CHECKING:
-    from sectorfs.client.client import Client
+    from sectorfs.client.session.client import Client
 
 Result = TypeVar("Result")
 
@@ -140,7 +140,7 @@ def run_with_client(given: Path | None, work: Callable[["Client"], Awaitable[Res
     """Runs `work` with a client of the cluster that `--config`, or its default, names."""
     import trio
 
-    from sectorfs.client.client import open_client
+    from sectorfs.client.session.client import open_client
 
     async def run() -> Result:
         async with open_client(load_client_config(given), patience=5) as client:

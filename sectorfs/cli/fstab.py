@@ -6,9 +6,9 @@ from pathlib import Path
 
 import click
 
+from sectorfs.base.config import SYSTEM_CONFIG_FOLDER
 from sectorfs.cli.mount import mount
-from sectorfs.config import SYSTEM_CONFIG_FOLDER
-from sectorfs.mount.point import device_at
+from sectorfs.mount.kernel.point import device_at
 
 MOUNT_FAILED = 32  # mount(8)'s status
 LOG_FOLDER = Path("/var/log/sector")

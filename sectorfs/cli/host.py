@@ -12,12 +12,12 @@ from pathlib import Path
 import click
 
 import sectorfs
-from sectorfs import apparmor
+from sectorfs.base import apparmor
+from sectorfs.base.config import SYSTEM_CONFIG_FOLDER, user_config_folder, write_atomically
+from sectorfs.base.sizes import counted
 from sectorfs.cli.common import completion_script
 from sectorfs.cli.local_cluster import MODULES
-from sectorfs.config import SYSTEM_CONFIG_FOLDER, user_config_folder, write_atomically
 from sectorfs.errors import SectorError
-from sectorfs.sizes import counted
 from sectorfs.wire.tuning import SOCKET_BUFFER, Sysctl
 
 SHIPPED = Path(sectorfs.__file__).with_name("systemd")  # in a checkout, a link to contrib/systemd

@@ -13,19 +13,19 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from sectorfs.auth.credentials import fingerprint, read_ca, read_identity
+from sectorfs.auth.tokens import JOIN_ROLES, Token
+from sectorfs.base.config import SYSTEM_CONFIG_FOLDER, user_config_folder, user_data_folder
 from sectorfs.cli.common import config_option, load_client_config
 from sectorfs.cli.host import UNITS
 from sectorfs.cli.security import Command, ask_security, read_secret, secret_option
-from sectorfs.config import SYSTEM_CONFIG_FOLDER, user_config_folder, user_data_folder
 from sectorfs.errors import SectorError
 from sectorfs.protocol.security import MakeToken
-from sectorfs.security.credentials import fingerprint, read_ca, read_identity
-from sectorfs.security.tokens import JOIN_ROLES, Token
 from sectorfs.wire.identity import Role
 from sectorfs.wire.tls import IDENTITY_FILE
 
 if TYPE_CHECKING:
-    from sectorfs.security.layout import Layout
+    from sectorfs.securityd.layout import Layout
 
 SYSTEM_DATA_FOLDER = Path("/var/lib/sector")
 STANDBY_DATABASE = "postgresql://DATABASE-HOST/sector"
@@ -81,7 +81,7 @@ def make_layout(
     ports: Iterable[str],
 ) -> "Layout":
     """From the values of `layout_options`."""
-    from sectorfs.security.layout import PORTS, Layout
+    from sectorfs.securityd.layout import PORTS, Layout
 
     for option, address in (("--listen", listen), ("--metrics", metrics)):
         try:
@@ -107,7 +107,7 @@ def make_layout(
 
 
 def _start_commands(layout: "Layout", roles: Iterable[Role]) -> list[str]:
-    from sectorfs.security.layout import SERVICES
+    from sectorfs.securityd.layout import SERVICES
 
     units, commands = [], []
     for role in roles:
@@ -168,9 +168,9 @@ def init(address: str, name: str | None, as_json: bool, **options: Any) -> None:
     \b
     sudo sector init 10.1.0.1
     """
-    from sectorfs.security.ca import create_cluster
-    from sectorfs.security.layout import FIRST_HOST_ROLES
-    from sectorfs.security.members import check_name
+    from sectorfs.securityd.ca import create_cluster
+    from sectorfs.securityd.layout import FIRST_HOST_ROLES
+    from sectorfs.securityd.members import check_name
 
     layout = make_layout(**options)
     name = name or socket.gethostname().partition(".")[0]
@@ -232,7 +232,7 @@ def join(token_file: Path | None, **options: Any) -> None:
     """
     import trio
 
-    from sectorfs.security import enrolment
+    from sectorfs.auth import enrolment
 
     layout = make_layout(**options)
     invitation = Token.parse(read_secret("Token", token_file))

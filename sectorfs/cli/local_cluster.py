@@ -17,15 +17,15 @@ from typing import Any
 import msgspec
 import tomli_w
 
+from sectorfs.base.config import TomlFile, read_toml, write_atomically
 from sectorfs.cli import processes
 from sectorfs.cli.ports import LOOPBACK, Ports
-from sectorfs.config import TomlFile, read_toml, write_atomically
 from sectorfs.errors import SectorError
-from sectorfs.mount import point
+from sectorfs.mount.kernel import point
 from sectorfs.wire.identity import Role
 
 MODULES = {
-    "security": "sectorfs.security",
+    "security": "sectorfs.securityd",
     "master": "sectorfs.master",
     "slave": "sectorfs.slave",
     "spe": "sphered.spe",
@@ -101,7 +101,7 @@ class LocalCluster:
 
     def configure(self, **changes: Any) -> None:
         """Makes the cluster, or brings its files up to date with changes to its Shape."""
-        from sectorfs.security import ca
+        from sectorfs.securityd import ca
 
         before = Shape.load(self._shape_file) if self.exists() else None
         self.shape = msgspec.structs.replace(before or Shape(), **changes)
@@ -162,7 +162,7 @@ class LocalCluster:
     def _check_master(self) -> None:
         """The other services would wait in vain for one that has found its database damaged."""
         from sectorfs.master.config import MasterConfig
-        from sectorfs.master.store.damage import DamageReport
+        from sectorfs.master.meta.store.damage import DamageReport
 
         if self.is_running("master"):
             database = MasterConfig.load(self.config_file("master")).database

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import click
 
+from sectorfs.auth.credentials import read_ca, read_identity
+from sectorfs.base.config import ClientConfig, user_config_folder
 from sectorfs.cli.common import config_option, load_client_config
 from sectorfs.cli.security import read_secret, secret_option
-from sectorfs.config import ClientConfig, user_config_folder
 from sectorfs.errors import SectorError
 from sectorfs.protocol.security import ChangePassword
-from sectorfs.security.credentials import read_ca, read_identity
 from sectorfs.wire.tls import IDENTITY_FILE
 
 LOGIN_FOLDER = "login"
@@ -84,7 +84,7 @@ def login(
     import trio
     from msgspec.structs import replace
 
-    from sectorfs.security.enrolment import fetch_ca, log_in
+    from sectorfs.auth.enrolment import fetch_ca, log_in
 
     credentials = folder / LOGIN_FOLDER
     earlier = _earlier_login(folder)
@@ -132,7 +132,7 @@ def passwd(folder: Path) -> None:
     """
     import trio
 
-    from sectorfs.security.enrolment import ask_anonymously, log_in
+    from sectorfs.auth.enrolment import ask_anonymously, log_in
 
     config = _current_login(folder)
     name, ca = read_identity(config.credentials).name, read_ca(config.credentials)

@@ -12,11 +12,11 @@ from pathlib import Path
 
 import click
 
+from sectorfs.base.config import sync_folder
 from sectorfs.cli.common import config_option, run_with_client
-from sectorfs.config import sync_folder
 from sectorfs.errors import SectorError, quoted
 from sectorfs.master.config import MasterConfig
-from sectorfs.master.store.urls import is_postgres
+from sectorfs.master.meta.store.urls import is_postgres
 from sectorfs.protocol.cluster import ForgetStandbys
 
 
@@ -34,7 +34,7 @@ def move_metadata(master_config: Path, url: str) -> None:
     """
     from tqdm import tqdm
 
-    from sectorfs.master.store.move import finish_move, move_to_postgres
+    from sectorfs.master.meta.store.move import finish_move, move_to_postgres
 
     def progress(done: int, total: int) -> None:
         bar.total = total

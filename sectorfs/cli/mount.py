@@ -8,12 +8,12 @@ from pathlib import Path
 
 import click
 
+from sectorfs.base.config import ClientConfig, find_client_config
 from sectorfs.cli.common import config_option
 from sectorfs.cli.processes import Launch, wait_until_ready
-from sectorfs.config import ClientConfig, find_client_config
 from sectorfs.errors import SectorError
+from sectorfs.mount.kernel.point import require_device, resolved
 from sectorfs.mount.options import parse_options
-from sectorfs.mount.point import require_device, resolved
 
 USUAL_WAIT = 10.0
 
@@ -69,7 +69,7 @@ def mount(
         wait_until_ready([Launch("the mount", ["sectorfs.cli", "mount", *arguments], log)])
         return
 
-    from sectorfs.service import run_daemon
+    from sectorfs.base.service import run_daemon
 
     try:
         from sectorfs.mount.daemon import run_mount

@@ -14,20 +14,20 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from sectorfs.base.config import sync_folder, write_atomically
 from sectorfs.cli.install import checked_address, layout_options, make_layout
 from sectorfs.cli.local_cluster import LocalCluster, kind_of
 from sectorfs.cli.metadata import setting_database
 from sectorfs.cli.security import read_secret, secret_option
-from sectorfs.config import sync_folder, write_atomically
 from sectorfs.errors import SectorError
 from sectorfs.master.config import MasterConfig
-from sectorfs.master.store.urls import connect_postgres
+from sectorfs.master.meta.store.urls import connect_postgres
 from sectorfs.wire.identity import Role
 
 if TYPE_CHECKING:
+    from sectorfs.auth.recovery import RecoveryKey
     from sectorfs.master.backup.remains import Remains
     from sectorfs.master.backup.restore import HostState, Restored
-    from sectorfs.security.recovery import RecoveryKey
 
 
 @dataclass(frozen=True)
@@ -95,9 +95,9 @@ def restore(
     sudo sector restore --master /etc/sector/master.toml
     sector restore --dir ~/cluster && sector up --dir ~/cluster
     """
-    from sectorfs.security.members import check_name
-    from sectorfs.security.recovery import RecoveryKey
-    from sectorfs.security.state import StateFile
+    from sectorfs.auth.recovery import RecoveryKey
+    from sectorfs.securityd.members import check_name
+    from sectorfs.securityd.state import StateFile
 
     if sum(map(bool, (address, folder, master_config))) != 1 or (
         address and not (slaves or database)
@@ -154,8 +154,8 @@ def restore(
 
 def _restore_sqlite(wanted: _Wanted, path: Path) -> "HostState":
     from sectorfs.master.backup.remains import SlaveList
-    from sectorfs.master.store.damage import DamageReport
-    from sectorfs.master.store.database import lock_beside, remove_database
+    from sectorfs.master.meta.store.damage import DamageReport
+    from sectorfs.master.meta.store.database import lock_beside, remove_database
 
     draft = Path(f"{path}.restoring")
     with open(lock_beside(path), "rb"):
@@ -181,8 +181,8 @@ def _restore_sqlite(wanted: _Wanted, path: Path) -> "HostState":
 def _is_sound(path: Path) -> bool:
     import trio
 
-    from sectorfs.master.store.damage import verify
-    from sectorfs.master.store.database import DatabaseDamaged
+    from sectorfs.master.meta.store.damage import verify
+    from sectorfs.master.meta.store.database import DatabaseDamaged
 
     if not path.exists():
         return False
@@ -196,8 +196,8 @@ def _is_sound(path: Path) -> bool:
 def _host_state_of_sqlite(path: Path) -> "HostState":
     """Its master may be running."""
     from sectorfs.master.backup.restore import host_state_in
-    from sectorfs.master.store.database import open_reader
-    from sectorfs.master.store.move import MOVED_SETTING
+    from sectorfs.master.meta.store.database import open_reader
+    from sectorfs.master.meta.store.move import MOVED_SETTING
 
     with open_reader(path, lambda: None) as cursor:
         if cursor.execute("SELECT 1 FROM settings WHERE name = ?", [MOVED_SETTING]).fetchall():
@@ -226,8 +226,8 @@ def _remains_at(path: Path) -> "Remains | None":
 
 def _restore_postgres(wanted: _Wanted, url: str, scratch: Path) -> "HostState":
     from sectorfs.master.backup.restore import host_state_in
-    from sectorfs.master.store.database import Sqlite
-    from sectorfs.master.store.move import copy_tables, holds_metadata, open_target
+    from sectorfs.master.meta.store.database import Sqlite
+    from sectorfs.master.meta.store.move import copy_tables, holds_metadata, open_target
 
     with closing(connect_postgres(url)) as database:
         if holds_metadata(database):
@@ -254,10 +254,10 @@ def _fetch(wanted: _Wanted, draft: Path, remains: "Remains | None" = None) -> "R
     import trio
     from tqdm import tqdm
 
-    from sectorfs.client.blobs import Blobs
-    from sectorfs.client.extents import open_extent_io
+    from sectorfs.dataplane.blobs import Blobs
+    from sectorfs.dataplane.extents import open_extent_io
     from sectorfs.master.backup import restore as backups
-    from sectorfs.security.layout import PORTS
+    from sectorfs.securityd.layout import PORTS
     from sectorfs.wire.control import join_address, split_address
     from sectorfs.wire.tls import Credentials
 

@@ -50,7 +50,7 @@ def ask_security(given: Path | None, request: Request[Reply]) -> Reply:
     """One call, with the credentials that `--config`, or its default, names."""
     import trio
 
-    from sectorfs.security.renewal import renew_if_due
+    from sectorfs.auth.renewal import renew_if_due
     from sectorfs.wire.control import connect
     from sectorfs.wire.identity import Role
     from sectorfs.wire.tls import Credentials

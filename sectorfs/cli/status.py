@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 import click
 import msgspec
 
+from sectorfs.base.sizes import counted, format_size
 from sectorfs.cli.common import config_option, json_option, run_with_client, table
 from sectorfs.errors import quoted
 from sectorfs.protocol.cluster import Amount, ForeseeOutage, GetStatus, Health, Outage, Status
 from sectorfs.protocol.links import LinkStatus, ListLinks
-from sectorfs.sizes import counted, format_size
 
 if TYPE_CHECKING:
-    from sectorfs.client.client import Client
+    from sectorfs.client.session.client import Client
 
 NEAR_LINKS_SHOWN = 20
 

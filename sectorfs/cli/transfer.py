@@ -9,12 +9,12 @@ import click
 import trio
 from tqdm import tqdm
 
+from sectorfs.base.config import ClientConfig
+from sectorfs.base.sizes import counted, format_size
 from sectorfs.cli.common import config_option, load_client_config
-from sectorfs.client.files import open_files
+from sectorfs.client.files.files import open_files
 from sectorfs.client.transfer.sides import LocalSide, SectorSide
 from sectorfs.client.transfer.trees import Outcome, TreeCopy
-from sectorfs.config import ClientConfig
-from sectorfs.sizes import counted, format_size
 
 RULES = """TARGET becomes a copy of SOURCE; end it with / to put the copy inside it. Files,
 folders and symlinks are copied with their modes and times. A file takes its name only once it has

@@ -8,12 +8,12 @@ from pathlib import Path
 import click
 import msgspec
 
+from sectorfs.auth.credentials import fingerprint, read_ca
 from sectorfs.cli.common import config_option, json_option, load_client_config, table
 from sectorfs.cli.security import apply, ask_security
 from sectorfs.errors import SectorError
 from sectorfs.protocol import security as protocol
 from sectorfs.protocol.security import AuditEntry, Event, Member
-from sectorfs.security.credentials import fingerprint, read_ca
 from sectorfs.wire.identity import Role
 from sectorfs.wire.tls import Credentials
 
@@ -68,7 +68,7 @@ def revoke(name: str, role: str | None, config: Path | None) -> None:
     \b
     sector cert revoke node2
     """
-    from sectorfs.security.revoked_masters import RevokedMasters
+    from sectorfs.auth.revoked_masters import RevokedMasters
 
     apply(config, protocol.Revoke(name, Role(role) if role else None), f"Revoked {name}.")
     # This host's next command must know, even if the security server is down by then.
@@ -100,8 +100,8 @@ def issue(role: str, name: str, folder: Path, data: Path) -> None:
     """
     import os
 
-    from sectorfs.security.audit import AuditLog
-    from sectorfs.security.ca import reissue_credentials
+    from sectorfs.securityd.audit import AuditLog
+    from sectorfs.securityd.ca import reissue_credentials
 
     reissue_credentials(data, Role(role), name, folder)
     with contextlib.closing(AuditLog(data)) as log:

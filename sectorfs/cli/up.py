@@ -8,10 +8,10 @@ from pathlib import Path
 
 import click
 
+from sectorfs.base.config import default_local_folder
 from sectorfs.cli.common import Size
 from sectorfs.cli.local_cluster import LocalCluster
-from sectorfs.config import default_local_folder
-from sectorfs.mount.point import require_device
+from sectorfs.mount.kernel.point import require_device
 
 STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 

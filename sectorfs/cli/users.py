@@ -10,6 +10,7 @@ from typing import Any
 import click
 import msgspec
 
+from sectorfs.auth.credentials import fingerprint, read_ca
 from sectorfs.cli.common import config_option, json_option, load_client_config, table
 from sectorfs.cli.security import (
     Command,
@@ -19,7 +20,6 @@ from sectorfs.cli.security import (
     secret_option,
 )
 from sectorfs.protocol import security as protocol
-from sectorfs.security.credentials import fingerprint, read_ca
 
 
 @click.group()

@@ -11,10 +11,10 @@ from typing import ParamSpec, TypeVar
 
 import trio
 
-from sectorfs.client.file import File
-from sectorfs.client.files import Files, open_files
+from sectorfs.base.config import ClientConfig
+from sectorfs.client.files.file import File
+from sectorfs.client.files.files import Files, open_files
 from sectorfs.client.paths import Paths
-from sectorfs.config import ClientConfig
 from sectorfs.errors import SectorError
 
 Arguments = ParamSpec("Arguments")

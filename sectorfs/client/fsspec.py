@@ -18,11 +18,11 @@ from fsspec.callbacks import DEFAULT_CALLBACK, Callback
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.spec import AbstractBufferedFile
 
+from sectorfs.base.config import ClientConfig, find_client_config
 from sectorfs.client import patterns
 from sectorfs.client.blocking import BlockingClient, shared_client
-from sectorfs.client.file import File
+from sectorfs.client.files.file import File
 from sectorfs.client.paths import local_umask
-from sectorfs.config import ClientConfig, find_client_config
 from sectorfs.errors import SectorError
 from sectorfs.protocol.files import Create, Open
 from sectorfs.protocol.namespace import Attr, MakeNode, Remove, Rename, SetAttr

@@ -6,7 +6,7 @@ import stat
 from collections.abc import AsyncIterator
 from pathlib import Path
 
-from sectorfs.client.client import Client
+from sectorfs.client.session.client import Client
 from sectorfs.errors import SectorError, quoted
 from sectorfs.protocol.extents import MAX_EXTENT, NewExtent, Place, Slice
 from sectorfs.protocol.files import Assemble, Close, GetLayout, Open

@@ -6,9 +6,9 @@ from typing import Literal, Self
 
 import msgspec
 
-from sectorfs.config import Config
-from sectorfs.master.store.urls import is_postgres
-from sectorfs.sizes import parse_size
+from sectorfs.base.config import Config
+from sectorfs.base.sizes import parse_size
+from sectorfs.master.meta.store.urls import is_postgres
 
 
 class MasterConfig(Config, frozen=True):

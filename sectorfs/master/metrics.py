@@ -2,9 +2,9 @@
 
 from collections import Counter
 
+from sectorfs.base.metrics import Metric
 from sectorfs.master.replicas import overview
 from sectorfs.master.term import Term
-from sectorfs.metrics import Metric
 
 SLAVE_STATES = ("up", "full", "failing", "draining", "drained", "down", "revoked")
 

@@ -4,7 +4,7 @@ import shlex
 from pathlib import Path
 
 from sectorfs.master.config import MasterConfig
-from sectorfs.master.store.urls import is_postgres
+from sectorfs.master.meta.store.urls import is_postgres
 
 
 def way_out(config: MasterConfig, config_file: Path) -> str:

@@ -5,10 +5,10 @@ import errno
 import trio
 from cryptography import x509
 
+from sectorfs.auth.credentials import lineage_of
+from sectorfs.auth.revoked_masters import RevokedMasters
+from sectorfs.base.tasks import open_background
 from sectorfs.errors import SectorError
-from sectorfs.security.credentials import lineage_of
-from sectorfs.security.revoked_masters import RevokedMasters
-from sectorfs.wire.tasks import open_background
 from sectorfs.wire.tls import IDENTITY_FILE, Credentials
 
 

@@ -13,50 +13,50 @@ from typing import TYPE_CHECKING, NoReturn, cast
 
 import trio
 
-from sectorfs import metrics
-from sectorfs.client.blobs import Blobs
-from sectorfs.client.extents import open_extent_io
+from sectorfs.auth.credentials import read_identity
+from sectorfs.auth.renewal import keep_renewed
+from sectorfs.base import metrics
+from sectorfs.base.metrics import Metric
+from sectorfs.base.service import notify, notify_blocked, notify_ready
+from sectorfs.base.tasks import open_background
+from sectorfs.dataplane.blobs import Blobs
+from sectorfs.dataplane.extents import open_extent_io
 from sectorfs.errors import SectorError, Unreachable
 from sectorfs.master.backup.journal import Journal
 from sectorfs.master.backup.shipping import Backup
 from sectorfs.master.backup.snapshots import Snapshots
 from sectorfs.master.config import MasterConfig
-from sectorfs.master.metrics import of_term, serving
-from sectorfs.master.recovery_advice import way_out
-from sectorfs.master.revocation import stop_when_revoked
-from sectorfs.master.store.damage import (
+from sectorfs.master.meta.store.damage import (
     DamageReport,
     is_large,
     keep_verifying,
     verify,
     wait_for_replacement,
 )
-from sectorfs.master.store.database import (
+from sectorfs.master.meta.store.database import (
     Database,
     DatabaseDamaged,
     Sqlite,
     StoreFailed,
     open_or_create,
 )
-from sectorfs.master.store.move import check_not_moved
-from sectorfs.master.store.replication import Replication
-from sectorfs.master.store.store import Store
-from sectorfs.master.store.urls import connect_postgres, is_postgres
+from sectorfs.master.meta.store.move import check_not_moved
+from sectorfs.master.meta.store.replication import Replication
+from sectorfs.master.meta.store.store import Store
+from sectorfs.master.meta.store.urls import connect_postgres, is_postgres
+from sectorfs.master.metrics import of_term, serving
+from sectorfs.master.recovery_advice import way_out
+from sectorfs.master.revocation import stop_when_revoked
 from sectorfs.master.term import Term
-from sectorfs.metrics import Metric
 from sectorfs.protocol.cluster import ForgetStandbys
 from sectorfs.protocol.security import Event
-from sectorfs.security.credentials import read_identity
-from sectorfs.security.renewal import keep_renewed
-from sectorfs.service import notify, notify_blocked, notify_ready
 from sectorfs.wire.control import listen, serve
 from sectorfs.wire.identity import Role
 from sectorfs.wire.rpc import Connection, Routes
-from sectorfs.wire.tasks import open_background
 from sectorfs.wire.tls import Credentials, require_role
 
 if TYPE_CHECKING:
-    from sectorfs.master.store.postgres import Postgres
+    from sectorfs.master.meta.store.postgres import Postgres
 
 log = logging.getLogger(__name__)
 

@@ -4,36 +4,36 @@ import os
 
 import trio
 
-from sectorfs.master.authority import POLICY_SETTING, Authority
-from sectorfs.master.compaction import Compactor
+from sectorfs.master.compaction.compactor import Compactor
 from sectorfs.master.config import MasterConfig
-from sectorfs.master.files.assembly import Assembly
-from sectorfs.master.files.contents import Contents
-from sectorfs.master.files.filling import Filling
-from sectorfs.master.files.leasing import Leasing
-from sectorfs.master.files.locking import Locking
-from sectorfs.master.files.maps import FileMaps
-from sectorfs.master.files.opening import OpenFiles
-from sectorfs.master.files.space import SpaceRequests
-from sectorfs.master.namespace.access import Access
-from sectorfs.master.namespace.attributes import Attributes
-from sectorfs.master.namespace.links import Links
-from sectorfs.master.namespace.lookup import Lookups
-from sectorfs.master.namespace.names import Names
-from sectorfs.master.namespace.orphans import Orphans
-from sectorfs.master.namespace.xattrs import Xattrs
+from sectorfs.master.fs.access import Access
+from sectorfs.master.fs.assembly import Assembly
+from sectorfs.master.fs.attributes import Attributes
+from sectorfs.master.fs.contents import Contents
+from sectorfs.master.fs.filling import Filling
+from sectorfs.master.fs.leasing import Leasing
+from sectorfs.master.fs.links import Links
+from sectorfs.master.fs.locking import Locking
+from sectorfs.master.fs.lookup import Lookups
+from sectorfs.master.fs.names import Names
+from sectorfs.master.fs.opening import OpenFiles
+from sectorfs.master.fs.orphans import Orphans
+from sectorfs.master.fs.space import SpaceRequests
+from sectorfs.master.fs.xattrs import Xattrs
+from sectorfs.master.jobs.claims import Claims
+from sectorfs.master.jobs.outputs import Outputs
+from sectorfs.master.jobs.runs import RunTable
+from sectorfs.master.jobs.specs import Specs
+from sectorfs.master.meta.maps import FileMaps
+from sectorfs.master.meta.store.store import Store
+from sectorfs.master.meta.tree import Tree
 from sectorfs.master.replicas.service import Replicas
+from sectorfs.master.replicas.transports import Transports
+from sectorfs.master.sessions.authority import POLICY_SETTING, Authority
 from sectorfs.master.sessions.caches import Caches
-from sectorfs.master.sessions.desk import Desk
+from sectorfs.master.sessions.dispatcher import Desk
 from sectorfs.master.sessions.services import SpeHosts
 from sectorfs.master.sessions.sessions import Sessions
-from sectorfs.master.spool.claims import Claims
-from sectorfs.master.spool.outputs import Outputs
-from sectorfs.master.spool.runs import RunTable
-from sectorfs.master.spool.specs import Specs
-from sectorfs.master.store.store import Store
-from sectorfs.master.transports import Transports
-from sectorfs.master.tree import Tree
 from sectorfs.protocol import extents, files, filling, jobs, namespace
 from sectorfs.protocol.security import Event, WatchRevoked
 from sectorfs.protocol.sessions import (

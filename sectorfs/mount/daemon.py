@@ -7,28 +7,28 @@ from pathlib import Path
 import pyfuse3
 import trio
 
-from sectorfs import metrics
-from sectorfs.client.files import Files, open_files
-from sectorfs.config import ClientConfig
+from sectorfs.base import metrics
+from sectorfs.base.config import ClientConfig
+from sectorfs.base.service import notify_ready
+from sectorfs.base.tasks import open_background
+from sectorfs.client.files.files import Files, open_files
 from sectorfs.errors import SectorError, quoted
-from sectorfs.mount import _hooks, point
-from sectorfs.mount.caches import Caches
-from sectorfs.mount.contents import Contents
-from sectorfs.mount.extras import Extras
-from sectorfs.mount.folders import Folders
-from sectorfs.mount.handlers import gather
-from sectorfs.mount.listening import listen_eagerly
-from sectorfs.mount.lockers import Lockers
+from sectorfs.mount.cache.coherence import Caches
+from sectorfs.mount.kernel import _hooks, point
+from sectorfs.mount.kernel.listening import listen_eagerly
 from sectorfs.mount.metrics import of_mount
-from sectorfs.mount.namespace import Namespace
+from sectorfs.mount.ops.contents import Contents
+from sectorfs.mount.ops.extras import Extras
+from sectorfs.mount.ops.folders import Folders
+from sectorfs.mount.ops.handlers import gather
+from sectorfs.mount.ops.lockers import Lockers
+from sectorfs.mount.ops.namespace import Namespace
+from sectorfs.mount.ops.stand_ins import StandIns
+from sectorfs.mount.ops.xattrs import Xattrs
 from sectorfs.mount.options import kernel_options
-from sectorfs.mount.stand_ins import StandIns
-from sectorfs.mount.views import Views
-from sectorfs.mount.xattrs import Xattrs
+from sectorfs.mount.virtual.views import Views
 from sectorfs.protocol.sessions import Invalidate
-from sectorfs.service import notify_ready
 from sectorfs.wire.rpc import Connection, Routes
-from sectorfs.wire.tasks import open_background
 
 IDLE_HANDLERS = 8  # each new one would fault in a buffer of its own
 MAX_HANDLERS = 256

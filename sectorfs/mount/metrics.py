@@ -1,7 +1,7 @@
 """What a mount tells Prometheus, besides the kernel's requests."""
 
-from sectorfs.client.files import Files
-from sectorfs.metrics import Metric
+from sectorfs.base.metrics import Metric
+from sectorfs.client.files.files import Files
 
 
 async def of_mount(files: Files) -> list[Metric]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
-from sectorfs import linux
+from sectorfs.base import linux
 from sectorfs.errors import SectorError
 
 BLOCK = 16 << 10

@@ -8,32 +8,32 @@ import os
 
 import trio
 
-from sectorfs import metrics
-from sectorfs.client.extents import open_extent_io
+from sectorfs.auth.credentials import read_identity
+from sectorfs.auth.renewal import keep_renewed
+from sectorfs.auth.revoked_masters import RevokedMasters
+from sectorfs.base import metrics
+from sectorfs.base.service import notify_ready, run_service
+from sectorfs.base.sizes import parse_size
+from sectorfs.base.tasks import open_background, open_tasks
+from sectorfs.dataplane.extents import open_extent_io
 from sectorfs.errors import SectorError
 from sectorfs.protocol.cluster import ListSlaves, Register
 from sectorfs.protocol.links import Meet
-from sectorfs.security.credentials import read_identity
-from sectorfs.security.renewal import keep_renewed
-from sectorfs.security.revoked_masters import RevokedMasters
-from sectorfs.service import notify_ready, run_service
-from sectorfs.sizes import parse_size
-from sectorfs.slave.blobs import BlobShelf
 from sectorfs.slave.config import SlaveConfig
-from sectorfs.slave.door import Door
-from sectorfs.slave.label import Claim, is_labelled
-from sectorfs.slave.meetings import Meetings
-from sectorfs.slave.membership import Membership
 from sectorfs.slave.metrics import of_slave
-from sectorfs.slave.orders import Orders
-from sectorfs.slave.relay import Relay
-from sectorfs.slave.service import DataService
-from sectorfs.slave.store import Store
-from sectorfs.slave.upkeep import scrub, tend
-from sectorfs.slave.witness import Witness
+from sectorfs.slave.server.listener import Door
+from sectorfs.slave.server.membership import Membership
+from sectorfs.slave.server.orders import Orders
+from sectorfs.slave.server.relay import Relay
+from sectorfs.slave.server.rendezvous import Meetings
+from sectorfs.slave.server.service import DataService
+from sectorfs.slave.server.upkeep import scrub, tend
+from sectorfs.slave.volume.blobs import BlobShelf
+from sectorfs.slave.volume.label import Claim, is_labelled
+from sectorfs.slave.volume.store import Store
+from sectorfs.slave.volume.witness import Witness
 from sectorfs.wire.bulk import listen_locally
 from sectorfs.wire.control import listen, port_of
-from sectorfs.wire.tasks import open_background, open_tasks
 from sectorfs.wire.tls import Credentials
 
 _ASKING_SECONDS = 10.0

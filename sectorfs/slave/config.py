@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from sectorfs.config import Config
-from sectorfs.sizes import parse_size
+from sectorfs.base.config import Config
+from sectorfs.base.sizes import parse_size
 
 
 class SlaveConfig(Config, frozen=True):

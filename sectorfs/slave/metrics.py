@@ -1,9 +1,9 @@
 """What a slave tells Prometheus."""
 
-from sectorfs.metrics import Metric
-from sectorfs.slave.membership import Membership
-from sectorfs.slave.orders import Orders
-from sectorfs.slave.service import DataService
+from sectorfs.base.metrics import Metric
+from sectorfs.slave.server.membership import Membership
+from sectorfs.slave.server.orders import Orders
+from sectorfs.slave.server.service import DataService
 
 
 async def of_slave(service: DataService, orders: Orders, membership: Membership) -> list[Metric]:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import trio
 
-from sectorfs import linux
+from sectorfs.base import linux
 from sectorfs.errors import Unreachable
 from sectorfs.wire.channel import Channel
 from sectorfs.wire.control import CONNECT_TIMEOUT

@@ -9,11 +9,11 @@ from typing import Any
 
 import trio
 
+from sectorfs.base.tasks import open_background
 from sectorfs.errors import SectorError, Unreachable
 from sectorfs.wire.framing import Kind, encode_frame
 from sectorfs.wire.identity import Role
 from sectorfs.wire.rpc import Connection, Routes, describe
-from sectorfs.wire.tasks import open_background
 from sectorfs.wire.tls import Credentials, distrust, peer_from, require_role
 from sectorfs.wire.tls_stream import TlsStream
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import trio
 
-from sectorfs import metrics
+from sectorfs.base import metrics
 from sectorfs.errors import ProtocolError, SectorError, Unreachable, error_from_wire, quoted
 from sectorfs.wire.framing import (
     MAX_BODY,

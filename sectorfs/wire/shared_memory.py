@@ -5,7 +5,7 @@ import fcntl
 import mmap
 import os
 
-from sectorfs import linux
+from sectorfs.base import linux
 
 HUGE_PAGE = 2 << 20
 _MAP_FIXED = 0x10

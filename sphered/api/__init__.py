@@ -6,8 +6,8 @@ from sphered.api.objects import objects_in, write_object
 from sphered.api.params import BadInput
 from sphered.api.script import Session, connect
 from sphered.api.stream import Part, Stream
+from sphered.model.spec import MAX_BUCKETS
 from sphered.records.names import folded
-from sphered.spool.spec import MAX_BUCKETS
 from sphered.udf import (
     BadRecords,
     Output,

@@ -14,10 +14,10 @@ from typing import Any
 
 import cloudpickle
 
-from sectorfs.sizes import format_size
+from sectorfs.base.sizes import format_size
 from sphered.api import values
 from sphered.api.params import BadInput
-from sphered.jobs.requests import MAX_REPLY_BYTES
+from sphered.model.requests import MAX_REPLY_BYTES
 from sphered.udf import Output, Segment
 from sphered.udf.elements import write_what_is_given
 

@@ -7,13 +7,13 @@ from typing import Any, TypedDict, Unpack
 
 import msgspec
 
-from sectorfs.sizes import format_size, parse_size
+from sectorfs.base.sizes import format_size, parse_size
 from sphered.api import calls
 from sphered.api.channel import Channel
 from sphered.api.params import BadInput
 from sphered.api.stream import Stream
-from sphered.jobs import requests
-from sphered.spool.spec import Stage
+from sphered.model import requests
+from sphered.model.spec import Stage
 
 AnyPath = str | os.PathLike[str]
 Udf = calls.Function | str  # a function, or its name as a spec's `udf` gives it

@@ -24,9 +24,9 @@ from sphered.api import relay
 from sphered.api.channel import Channel, body_of
 from sphered.api.history import History, Step
 from sphered.api.params import BadInput
-from sphered.jobs import requests
-from sphered.jobs.requests import MAX_TASKS, StageNews, WatchStage
-from sphered.spool.folder import SPOOL, SpoolFolder
+from sphered.api.spool_folder import SPOOL, SpoolFolder
+from sphered.model import requests
+from sphered.model.requests import MAX_TASKS, StageNews, WatchStage
 
 _SLOW = ("OpenStream", "ReadStream", "Publish")  # may pin many files, or compute lost parts again
 _SLOW_TIME = 3600.0  # seconds

@@ -9,7 +9,7 @@ from sphered.api.job import Job
 from sphered.api.objects import objects_in, write_object
 from sphered.api.params import BadInput
 from sphered.api.stream import Stream
-from sphered.spool.spec import MAX_BUCKETS
+from sphered.model.spec import MAX_BUCKETS
 from sphered.udf import Output, Segment, bucket_of
 
 Key = TypeVar("Key", bytes, str, int)

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from sectorfs.errors import SectorError
 from sectorfs.wire.framing import pack
 from sphered.api.job import Job
-from sphered.jobs import requests
+from sphered.model import requests
 
 Answer = tuple[int, bytes]  # 0 and the reply, or an errno and its message
 

@@ -11,9 +11,9 @@ from sectorfs.errors import quoted
 from sphered.api.job import AnyPath, Job, Run
 from sphered.api.mailbox import Mailbox
 from sphered.api.params import BadInput
+from sphered.api.spool_folder import MountedSpool, SpoolFolder, configured_spool, is_mount
 from sphered.api.stream import Stream
-from sphered.spool.folder import MountedSpool, SpoolFolder, configured_spool, is_mount
-from sphered.spool.origin import is_dotted
+from sphered.model.origin import is_dotted
 
 
 class Session(Job):

@@ -11,8 +11,8 @@ from msgspec.structs import asdict
 
 from sphered.api.channel import Channel
 from sphered.api.params import BadInput
-from sphered.jobs import requests
-from sphered.jobs.requests import MAX_REPLY_BYTES, ListParts, ReadStream
+from sphered.model import requests
+from sphered.model.requests import MAX_REPLY_BYTES, ListParts, ReadStream
 from sphered.records.formats import NO_OPTIONS, TextOptions
 from sphered.records.stored import FIRST_READ, peek
 from sphered.records.tables import Table, read_table

@@ -7,9 +7,9 @@ import contextlib
 
 import msgspec
 
+from sphered.api.spool_folder import FileStat
 from sphered.cli.spooled import SpooledJob
-from sphered.spool.folder import FileStat
-from sphered.spool.status import State, Status
+from sphered.model.status import State, Status
 
 REPLACED = "replaced by a later job of the same name"
 ENDED = (State.DONE, State.FAILED, State.CANCELLED)

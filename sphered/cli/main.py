@@ -11,17 +11,17 @@ import msgspec
 
 from sectorfs.cli.common import Program, config_option, table
 from sectorfs.errors import quoted
+from sphered.api.spool_folder import find_spool
 from sphered.cli.awaited import AwaitedRun
 from sphered.cli.spooled import SpooledJob, is_spec, name_of
 from sphered.cli.submitting import submit
 from sphered.cli.watching import polls, wait_for
-from sphered.spool.folder import find_spool
-from sphered.spool.status import State
+from sphered.model.status import State
 
 COMMANDS = {
-    "report": "sphered.report.cli:report",
-    "try": "sphered.spe.cli:try_spec",
-    "index": "sphered.spe.cli:index",
+    "report": "sphered.cli.report.cli:report",
+    "try": "sphered.cli.local_commands:try_spec",
+    "index": "sphered.cli.local_commands:index",
 }
 CANCEL_SECONDS = 60.0
 FOLLOW_SECONDS = 0.5
@@ -66,7 +66,7 @@ def run(
     \b
       sphere run errors.toml && cat /sector/reports/errors/*
     """
-    from sphered.spool.parse import MAX_SPEC_BYTES, check_spec_size
+    from sphered.model.parse import MAX_SPEC_BYTES, check_spec_size
 
     file_name = name + (spec.suffix or ".toml") if name else spec.name
     if "/" in file_name or not is_spec(file_name):

@@ -9,8 +9,8 @@ import msgspec
 
 from sectorfs.errors import SectorError, quoted
 from sectorfs.protocol.jobs import is_result_name, is_spec_name, job_name
-from sphered.spool.folder import SPOOL, MountedSpool, SpoolFolder, find_spool, is_mount
-from sphered.spool.status import State, Status
+from sphered.api.spool_folder import SPOOL, MountedSpool, SpoolFolder, find_spool, is_mount
+from sphered.model.status import State, Status
 
 
 def name_of(file_name: str) -> str:

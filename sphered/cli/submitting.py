@@ -11,9 +11,9 @@ import os
 from collections.abc import Iterator
 
 from sectorfs.errors import SectorError, quoted
+from sphered.api.spool_folder import SpoolFolder
 from sphered.cli.awaited import AwaitedRun
 from sphered.cli.spooled import SpooledJob, name_of
-from sphered.spool.folder import SpoolFolder
 
 MOST_RACES = 1000  # for names that were free when the spool was listed
 LONGEST_STEM = 200  # bytes of a name that gets a number

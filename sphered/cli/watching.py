@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 
 import click
 
+from sectorfs.base.sizes import counted
 from sectorfs.errors import quoted
-from sectorfs.sizes import counted
 from sphered.cli.awaited import AwaitedRun
-from sphered.spool.status import State, Status
+from sphered.model.status import State, Status
 
 REDRAW_SECONDS = 0.2
 HINT_AFTER = 10.0

@@ -7,16 +7,16 @@ from collections.abc import AsyncIterator
 
 import trio
 
-from sectorfs.client.client import Client
-from sectorfs.client.grants import Grants
-from sectorfs.security.renewal import keep_renewed
-from sectorfs.wire.tasks import open_background
+from sectorfs.auth.renewal import keep_renewed
+from sectorfs.base.tasks import open_background
+from sectorfs.client.session.client import Client
+from sectorfs.client.session.grants import Grants
 from sectorfs.wire.tls import Credentials
-from sphered.config import SpheredConfig
 from sphered.dask.pool import DaskPool
 from sphered.jobs.context import Engine
-from sphered.jobs.errors import JobFailure
 from sphered.jobs.hosts import Pool
+from sphered.model.config import SpheredConfig
+from sphered.model.errors import JobFailure
 
 LINGER_SECONDS = 10.0  # so that the next job of a script finds the hosts warm
 

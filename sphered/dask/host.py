@@ -7,13 +7,13 @@ from pathlib import Path
 import msgspec
 import trio
 
-from sectorfs.client.extents import open_extent_io
-from sectorfs.config import BadConfig, explain, write_atomically
+from sectorfs.base.config import BadConfig, explain, write_atomically
+from sectorfs.base.tasks import open_background
+from sectorfs.dataplane.extents import open_extent_io
 from sectorfs.errors import SectorError
 from sectorfs.wire.control import dial
 from sectorfs.wire.identity import Role
 from sectorfs.wire.rpc import Connection
-from sectorfs.wire.tasks import open_background
 from sectorfs.wire.tls import CA_FILE, IDENTITY_FILE, Credentials
 from sphered.dask.messages import Introduce, Introduction
 from sphered.dask.tasks import Posting

@@ -20,7 +20,7 @@ from sectorfs.errors import ProtocolError, SectorError, Unreachable
 from sectorfs.wire.control import split_address
 from sectorfs.wire.framing import pack, unpack
 from sectorfs.wire.rpc import describe
-from sphered.config import SpheredConfig
+from sphered.model.config import SpheredConfig
 
 CALL_SECONDS = 30.0
 MAX_REPLY = 4 << 20

@@ -1,4 +1,4 @@
-"""What sphered, Dask's scheduler and the hosts on its workers say, besides sphered.protocol."""
+"""What sphered, Dask's scheduler and its workers' hosts say, besides sphered.model.protocol."""
 
 from sectorfs.wire.messages import Message, Request
 

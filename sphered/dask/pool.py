@@ -12,23 +12,23 @@ from typing import NoReturn
 
 import trio
 
-from sectorfs.client.client import Client
+from sectorfs.auth.credentials import read_identity
+from sectorfs.base.tasks import open_background
+from sectorfs.client.session.client import Client
 from sectorfs.errors import SectorError, quoted
 from sectorfs.protocol.cluster import ListSlaves
 from sectorfs.protocol.extents import SlaveInfo
-from sectorfs.security.credentials import read_identity
 from sectorfs.wire.control import join_address, listen, port_of, serve, split_address
 from sectorfs.wire.framing import unpack
 from sectorfs.wire.identity import Role
 from sectorfs.wire.rpc import Connection
-from sectorfs.wire.tasks import open_background
 from sectorfs.wire.tls import CA_FILE, IDENTITY_FILE, Credentials, require_role
-from sphered.config import SpheredConfig
 from sphered.dask.line import SchedulerLine
 from sphered.dask.messages import Introduce, Invitation, Muster
 from sphered.dask.tasks import MAX_COMPLAINT, recruit
 from sphered.jobs.hosts import Pool
-from sphered.spool.journal import printable
+from sphered.jobs.journal import printable
+from sphered.model.config import SpheredConfig
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from sectorfs.errors import ProtocolError
 from sectorfs.protocol.extents import Slice
 from sectorfs.wire.messages import Message
 from sphered.jobs.streams import Span, WorkFile
-from sphered.protocol import Result, Shape
+from sphered.model.protocol import Result, Shape
 
 
 class Note(Message, frozen=True):

@@ -7,8 +7,8 @@ from typing import Generic, TypeVar
 import trio
 import xxhash
 
+from sectorfs.base.tasks import open_tasks
 from sectorfs.wire.framing import pack
-from sectorfs.wire.tasks import open_tasks
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")

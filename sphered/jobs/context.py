@@ -5,13 +5,13 @@ from typing import NamedTuple, NoReturn
 
 import trio
 
-from sectorfs.client.grants import Grants
+from sectorfs.client.session.grants import Grants
 from sphered.jobs.concurrency import Once
 from sphered.jobs.hosts import Pool
+from sphered.jobs.journal import Journal
 from sphered.jobs.matching import Namespace
 from sphered.jobs.streams import Part, Stream
 from sphered.jobs.workspace import Workspace
-from sphered.spool.journal import Journal
 
 
 class Engine(NamedTuple):

@@ -16,8 +16,8 @@ from sectorfs.protocol.namespace import (
     ListFolder,
 )
 from sphered.jobs.context import Context
-from sphered.jobs.errors import JobFailure
 from sphered.jobs.matching import Reach
+from sphered.model.errors import JobFailure
 
 
 @dataclass(frozen=True)

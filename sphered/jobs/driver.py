@@ -14,22 +14,21 @@ from typing import Any
 
 import trio
 
+from sectorfs.base.sizes import format_size
+from sectorfs.base.tasks import open_background
 from sectorfs.errors import Fenced, SectorError, quoted
 from sectorfs.protocol.extents import MAX_REPLICATION
-from sectorfs.sizes import format_size
 from sectorfs.wire.framing import convert, pack, unpack
-from sectorfs.wire.tasks import open_background
-from sphered.jobs import recovery, requests
+from sphered.jobs import recovery
 from sphered.jobs.concurrency import digest
 from sphered.jobs.context import Context
 from sphered.jobs.destination import Destination
-from sphered.jobs.errors import JobFailure
 from sphered.jobs.hints import missing_file_hint
+from sphered.jobs.journal import Printout
 from sphered.jobs.matching import Match, Reach, match_all
 from sphered.jobs.output import Publication, is_published
 from sphered.jobs.pinning import pin
 from sphered.jobs.programs import Prepared, prepare
-from sphered.jobs.requests import MAX_PARTS_LISTED, MAX_REPLY_BYTES, MAX_TASKS
 from sphered.jobs.segments import Feed
 from sphered.jobs.stages import StageRun
 from sphered.jobs.streams import (
@@ -44,10 +43,12 @@ from sphered.jobs.streams import (
     window,
 )
 from sphered.jobs.tasks import Attendant
-from sphered.protocol import RunTask
-from sphered.spool.journal import Printout
-from sphered.spool.spec import Spec, Stage
-from sphered.spool.status import State
+from sphered.model import requests
+from sphered.model.errors import JobFailure
+from sphered.model.protocol import RunTask
+from sphered.model.requests import MAX_PARTS_LISTED, MAX_REPLY_BYTES, MAX_TASKS
+from sphered.model.spec import Spec, Stage
+from sphered.model.status import State
 
 MAX_STAGES_AT_ONCE = 256
 MAX_RESULT_BYTES = 256 << 20  # of all the stages that a driver has not released

@@ -13,11 +13,11 @@ from typing import Any, NoReturn
 import msgspec
 import trio
 
+from sectorfs.base.metrics import Metric
 from sectorfs.errors import SectorError, Unreachable
-from sectorfs.metrics import Metric
 from sectorfs.wire.rpc import Connection, Routes
-from sphered.jobs.errors import JobFailure
-from sphered.protocol import (
+from sphered.model.errors import JobFailure
+from sphered.model.protocol import (
     Computed,
     DescribeHost,
     DriverCall,

@@ -7,9 +7,9 @@ from sphered.jobs.context import Context
 from sphered.jobs.passes import Pass, Rules
 from sphered.jobs.segments import Reading, Segment
 from sphered.jobs.streams import Part, Stream, size_of
-from sphered.protocol import MakeIndex, Task
+from sphered.model.protocol import MakeIndex, Task
+from sphered.model.status import StageStatus
 from sphered.records.formats import INDEX_SUFFIX
-from sphered.spool.status import StageStatus
 
 
 async def indexes_of(job: Context, stream: Stream, *, durable: bool) -> list[Part | None]:

@@ -11,17 +11,17 @@ from contextlib import AbstractAsyncContextManager
 
 import trio
 
+from sectorfs.base.sizes import counted
+from sectorfs.base.tasks import open_tasks
 from sectorfs.errors import SectorError, quoted
 from sectorfs.protocol.jobs import ClaimRun, Run
 from sectorfs.protocol.namespace import JOBS_INO, GetAttr, GetXattr, ListXattrs, SetXattr
-from sectorfs.sizes import counted
 from sectorfs.wire.messages import Message
-from sectorfs.wire.tasks import open_tasks
 from sphered.jobs.concurrency import map_at_once
 from sphered.jobs.context import Context, Engine
 from sphered.jobs.destination import Destination
 from sphered.jobs.driver import DriverRun
-from sphered.jobs.errors import JobFailure
+from sphered.jobs.journal import Journal
 from sphered.jobs.matching import Match, Namespace, Reach, match_all
 from sphered.jobs.output import REPLICATION, Publication, is_published
 from sphered.jobs.pairing import pair
@@ -32,10 +32,10 @@ from sphered.jobs.segments import Feed
 from sphered.jobs.stages import StageRun
 from sphered.jobs.streams import Stream
 from sphered.jobs.workspace import Workspace
-from sphered.report.record import Record
-from sphered.spool.journal import Journal
-from sphered.spool.parse import check_spec_size, parse_spec
-from sphered.spool.spec import Spec
+from sphered.model.errors import JobFailure
+from sphered.model.parse import check_spec_size, parse_spec
+from sphered.model.record import Record
+from sphered.model.spec import Spec
 
 MAX_REPLAYS = 20
 STAGES_KEPT = 2  # the next stage's input, and what a lost piece of that is computed from

@@ -15,17 +15,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from sectorfs.client.client import Client
 from sectorfs.client.paths import Paths
+from sectorfs.client.session.client import Client
 from sectorfs.errors import Fenced, SectorError, quoted
 from sectorfs.protocol.namespace import ROOT_INO, Attr, GetAttr, GetXattr
 from sectorfs.protocol.sessions import Caller
 from sphered.jobs.concurrency import map_at_once
-from sphered.jobs.errors import JobFailure
 from sphered.jobs.markers import is_marker
 from sphered.jobs.patience import outlast
+from sphered.model.errors import JobFailure
+from sphered.model.origin import ORIGIN, is_dotted
 from sphered.records.formats import INDEX_SUFFIX
-from sphered.spool.origin import ORIGIN, is_dotted
 
 MAX_FILES = 250_000
 MAX_PATH = 4096

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 from sectorfs.errors import quoted
 from sphered.jobs.commits import Note
-from sphered.jobs.errors import JobFailure
 from sphered.jobs.streams import Content, Part, window
-from sphered.protocol import Shape
+from sphered.model.errors import JobFailure
+from sphered.model.protocol import Shape
 from sphered.records.formats import Kind
 from sphered.records.packing import JOINABLE, PACKINGS, PICTURES
 from sphered.records.results import BINARY, EIGHT_BIT

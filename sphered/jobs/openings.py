@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from sectorfs.errors import quoted
 from sphered.jobs import recovery
 from sphered.jobs.concurrency import map_at_once
-from sphered.jobs.errors import JobFailure
 from sphered.jobs.segments import Reading
 from sphered.jobs.streams import WHOLE_FILE, Part, Stream, joined, window
 from sphered.jobs.workspace import Workspace
+from sphered.model.errors import JobFailure
 from sphered.records import plan
 from sphered.records.formats import NO_OPTIONS, BadRecords, Format, Kind, TextOptions
 from sphered.records.names import is_number

@@ -22,7 +22,6 @@ from sphered.jobs import recovery
 from sphered.jobs.concurrency import Once, digest, map_at_once
 from sphered.jobs.context import Context
 from sphered.jobs.destination import Destination
-from sphered.jobs.errors import JobFailure
 from sphered.jobs.indexes import indexes_of
 from sphered.jobs.input_indexes import state_of
 from sphered.jobs.merging import merge
@@ -40,6 +39,7 @@ from sphered.jobs.streams import (
     window,
 )
 from sphered.jobs.workspace import require_present
+from sphered.model.errors import JobFailure
 from sphered.records.formats import INDEX_SUFFIX, Kind
 from sphered.records.index_checks import STAMP, Stamp
 

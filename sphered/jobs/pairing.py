@@ -7,8 +7,8 @@ import re
 from collections import defaultdict
 
 from sectorfs.errors import quoted
-from sphered.jobs.errors import JobFailure
 from sphered.jobs.matching import BRACES, Match, Namespace, Reach, choices, common_folder, match
+from sphered.model.errors import JobFailure
 
 
 async def pair(

@@ -14,27 +14,27 @@ from typing import NamedTuple
 import msgspec
 import trio
 
-from sectorfs.client.grants import SharedGrant
+from sectorfs.client.session.grants import SharedGrant
 from sectorfs.errors import SectorError
 from sphered.jobs.commits import Note, look_up
 from sphered.jobs.concurrency import digest, map_at_once
 from sphered.jobs.context import Context
-from sphered.jobs.errors import JobFailure
 from sphered.jobs.hints import missing_file_hint
 from sphered.jobs.hosts import Host
+from sphered.jobs.journal import Printout
+from sphered.jobs.recorder import Trace
 from sphered.jobs.recovery import find_losses, persist
 from sphered.jobs.segments import Segment
 from sphered.jobs.streams import Part, Span, WorkFile, holders_of
 from sphered.jobs.tasks import NO_ATTACHMENTS, Attachments, Attendant, Outlet
 from sphered.jobs.tracing import note_result, tracing
 from sphered.jobs.workspace import require_present
-from sphered.protocol import Result, RunTask, Survey, Task
+from sphered.model.errors import JobFailure
+from sphered.model.protocol import Result, RunTask, Survey, Task
+from sphered.model.record import Cause
+from sphered.model.status import StageStatus
 from sphered.records.formats import Kind
-from sphered.report.record import Cause
-from sphered.report.recorder import Trace
 from sphered.scheduler.work import Attempt, Backlog, Home, Work
-from sphered.spool.journal import Printout
-from sphered.spool.status import StageStatus
 
 SEGMENTS_IN_VIEW = 2048  # of one pass, that the scheduler chooses among
 

@@ -7,7 +7,7 @@ from typing import TypeVar
 import trio
 
 from sectorfs.errors import SectorError
-from sphered.jobs.errors import JobFailure
+from sphered.model.errors import JobFailure
 
 PATIENCE = 90.0  # seconds of fruitless tries; longer than a slave takes to restart
 LEAST_TRIES = 4

@@ -16,11 +16,11 @@ from sectorfs.protocol.namespace import Attr
 from sectorfs.wire.messages import Message, Row
 from sphered.jobs import recovery
 from sphered.jobs.concurrency import digest, map_at_once
-from sphered.jobs.errors import JobFailure
 from sphered.jobs.input_indexes import with_index_checked
 from sphered.jobs.matching import Match
 from sphered.jobs.streams import Part, Span, Stream, WorkFile, fixed
 from sphered.jobs.workspace import PIN_TRIES, Workspace
+from sphered.model.errors import JobFailure
 from sphered.records.formats import INDEX_SUFFIX, Format, Kind
 
 FILES_PER_CLONE = 256

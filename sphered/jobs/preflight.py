@@ -8,11 +8,11 @@ import trio
 
 from sectorfs.errors import SectorError
 from sphered.jobs.context import Context
-from sphered.jobs.errors import JobFailure
 from sphered.jobs.programs import Prepared
 from sphered.jobs.tasks import Attendant
-from sphered.protocol import RunTask
-from sphered.spool.spec import Stage
+from sphered.model.errors import JobFailure
+from sphered.model.protocol import RunTask
+from sphered.model.spec import Stage
 
 PATIENCE = 20.0  # seconds for one stage's check
 

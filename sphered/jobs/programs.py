@@ -10,14 +10,14 @@ from sectorfs.errors import quoted
 from sectorfs.wire.framing import pack
 from sphered.jobs.concurrency import digest, map_at_once
 from sphered.jobs.context import Context
-from sphered.jobs.errors import JobFailure
 from sphered.jobs.matching import Reach, match
 from sphered.jobs.pinning import pin
 from sphered.jobs.streams import Part, Stream
 from sphered.jobs.tasks import NO_ATTACHMENTS, Attachments
-from sphered.protocol import Command, Driver, Limits, Program, Task, Udf
-from sphered.spe.runner.functions import is_code_file
-from sphered.spool.spec import Stage
+from sphered.model.errors import JobFailure
+from sphered.model.protocol import Command, Driver, Limits, Program, Task, Udf
+from sphered.model.spec import Stage
+from sphered.runner.functions import is_code_file
 
 MAX_ATTACHMENTS = 20_000
 

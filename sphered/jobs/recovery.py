@@ -8,10 +8,10 @@ import trio
 
 from sectorfs.errors import Fenced, SectorError
 from sphered.jobs.concurrency import map_at_once
-from sphered.jobs.errors import JobFailure
 from sphered.jobs.patience import LEAST_TRIES, PATIENCE, gave_up, pause
 from sphered.jobs.streams import Content, Span, WorkFile, size_of, slices_of, window
 from sphered.jobs.workspace import Workspace
+from sphered.model.errors import JobFailure
 
 MOST_TRIES = 100
 PROBE_SECONDS = 3.0

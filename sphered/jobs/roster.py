@@ -5,7 +5,7 @@ from typing import NoReturn
 
 import trio
 
-from sectorfs.client.client import FOREVER, Client
+from sectorfs.client.session.client import FOREVER, Client
 from sectorfs.errors import SectorError, Unreachable
 from sectorfs.protocol.sessions import Service, WatchServices
 from sectorfs.wire.control import connect, join_address

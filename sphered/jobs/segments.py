@@ -4,10 +4,10 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 
 from sectorfs.errors import quoted
-from sphered.jobs.errors import JobFailure
 from sphered.jobs.matching import common_folder
-from sphered.jobs.requests import MAX_TASKS
 from sphered.jobs.streams import WHOLE_FILE, Part, Span, Stream, joined, window
+from sphered.model.errors import JobFailure
+from sphered.model.requests import MAX_TASKS
 from sphered.records import plan
 from sphered.records.formats import NO_OPTIONS, BadRecords, Format, Kind, TextOptions
 from sphered.scheduler.work import Home

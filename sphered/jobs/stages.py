@@ -8,13 +8,12 @@ from dataclasses import dataclass, field
 
 import trio
 
+from sectorfs.base.sizes import format_size
 from sectorfs.errors import SectorError, quoted
-from sectorfs.sizes import format_size
 from sphered.jobs import openings
 from sphered.jobs.commits import sizes_by_key
 from sphered.jobs.concurrency import digest, map_at_once
 from sphered.jobs.context import Context
-from sphered.jobs.errors import JobFailure
 from sphered.jobs.indexes import indexes_of
 from sphered.jobs.merging import one_header, one_layout
 from sphered.jobs.passes import Pass, Rules
@@ -31,14 +30,15 @@ from sphered.jobs.streams import (
     numbered_name,
     size_of,
 )
-from sphered.protocol import Survey, Task
+from sphered.model.errors import JobFailure
+from sphered.model.protocol import Survey, Task
+from sphered.model.spec import Stage
+from sphered.model.status import StageStatus, State
 from sphered.records import plan
 from sphered.records.formats import Format, Kind
 from sphered.scheduler.buckets import spread
 from sphered.scheduler.sizes import even_share
 from sphered.scheduler.work import Home
-from sphered.spool.spec import Stage
-from sphered.spool.status import StageStatus, State
 
 SPANS_REMEMBERED = 50_000  # of one stage's buckets
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from sectorfs.protocol.extents import SlaveInfo, Slice
 from sphered.jobs.concurrency import digest
-from sphered.protocol import Shape
+from sphered.model.protocol import Shape
 from sphered.records.formats import Format, Kind
 from sphered.scheduler.work import Home
 

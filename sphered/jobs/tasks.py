@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import trio
 from msgspec.structs import replace
 
-from sectorfs.client.grants import SharedGrant
+from sectorfs.client.session.grants import SharedGrant
 from sectorfs.errors import SectorError, quoted
 from sectorfs.protocol.extents import Layout, Placement, SlaveInfo
 from sectorfs.protocol.files import MAX_SLICES
@@ -17,7 +17,7 @@ from sphered.jobs.hosts import Callback
 from sphered.jobs.segments import Reading
 from sphered.jobs.streams import Part, holders_of, slaves_of, slices_of, window
 from sphered.jobs.workspace import Workspace, require_present
-from sphered.protocol import Attachment, Input, Locate, Retarget, Source, Targets, Trouble
+from sphered.model.protocol import Attachment, Input, Locate, Retarget, Source, Targets, Trouble
 from sphered.records.formats import NO_OPTIONS, Kind
 from sphered.scheduler.assignment import distance
 from sphered.scheduler.work import Node

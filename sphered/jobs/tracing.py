@@ -7,12 +7,12 @@ from collections.abc import Iterator
 
 from sectorfs.errors import SectorError
 from sectorfs.protocol.extents import SlaveInfo
+from sphered.jobs.recorder import Recorder, Trace, site_of
 from sphered.jobs.segments import Segment
 from sphered.jobs.streams import Span, slaves_of, slices_of
 from sphered.jobs.tasks import nearest_first
-from sphered.protocol import Result
-from sphered.report.record import Ending
-from sphered.report.recorder import Recorder, Trace, site_of
+from sphered.model.protocol import Result
+from sphered.model.record import Ending
 
 MOST_BYTES = 1 << 44  # that an attempt is believed to have moved
 

@@ -13,6 +13,7 @@ from typing import TypeVar
 import msgspec
 import trio
 
+from sectorfs.auth.tickets import TICKET_SECONDS
 from sectorfs.errors import SectorError
 from sectorfs.protocol.extents import Layout, NewExtent, Place, Placement, Slice
 from sectorfs.protocol.files import MAX_SLICES, Assemble, FileLayout, GetLayouts
@@ -26,7 +27,6 @@ from sectorfs.protocol.namespace import (
     Remove,
     SetAttr,
 )
-from sectorfs.security.tickets import TICKET_SECONDS
 from sectorfs.wire.framing import pack, unpack
 from sphered.jobs.concurrency import map_at_once
 from sphered.jobs.matching import Namespace

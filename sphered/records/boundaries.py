@@ -6,7 +6,7 @@ Both neighbours of a cut move it to the same place, so every record has exactly 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sphered.protocol import Input
+from sphered.model.protocol import Input
 from sphered.records.dialects import Dialect
 from sphered.records.formats import Format, Kind
 from sphered.records.index import offsets_between

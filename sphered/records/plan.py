@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from sectorfs.errors import quoted
-from sphered.protocol import Shape
+from sphered.model.protocol import Shape
 from sphered.records.formats import BadRecords, Format, Kind
 from sphered.records.packing import COMPRESSIONS, is_damaged_at_start, packing_of
 from sphered.records.text import has_cr_lines, is_text, proven_encoding

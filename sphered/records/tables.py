@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 
 import msgspec
 
+from sectorfs.base.sizes import format_size
 from sectorfs.errors import quoted
-from sectorfs.sizes import format_size
 from sphered.records.dialects import Dialect
 from sphered.records.formats import NO_OPTIONS, BadRecords, TextOptions
 from sphered.records.headers import find_header, has_row_names, require_one_header_row

@@ -1,13 +1,13 @@
 """python -m sphered.spe CONFIG"""
 
-from sectorfs import metrics
-from sectorfs.client.client import FOREVER, open_client
-from sectorfs.config import ClientConfig
-from sectorfs.metrics import Metric
+from sectorfs.base import metrics
+from sectorfs.base.config import ClientConfig
+from sectorfs.base.metrics import Metric
+from sectorfs.base.service import notify_ready, run_service
+from sectorfs.base.tasks import open_background
+from sectorfs.client.session.client import FOREVER, open_client
 from sectorfs.protocol.sessions import Announce
-from sectorfs.service import notify_ready, run_service
 from sectorfs.wire.control import listen, port_of, serve
-from sectorfs.wire.tasks import open_background
 from sectorfs.wire.tls import Credentials
 from sphered.spe.config import SpeConfig
 from sphered.spe.host import open_host

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import trio
 
-from sectorfs.client.extents import new_buffer
+from sectorfs.base.sizes import format_size
+from sectorfs.base.tasks import open_tasks
+from sectorfs.dataplane.extents import new_buffer
 from sectorfs.errors import quoted
-from sectorfs.sizes import format_size
-from sectorfs.wire.tasks import open_tasks
-from sphered.protocol import Attachment
-from sphered.spe.runner.port import WINDOW, Failed
+from sphered.model.protocol import Attachment
+from sphered.runner.port import WINDOW, Failed
 from sphered.spe.sandbox.sandbox import Sandbox, User
 from sphered.spe.transfer import Fetcher
 

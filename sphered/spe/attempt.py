@@ -10,11 +10,11 @@ from dataclasses import dataclass
 import trio
 from msgspec.structs import replace
 
-from sectorfs.client.extents import ExtentIO
+from sectorfs.base.sizes import format_size, parse_size
+from sectorfs.base.tasks import open_background
+from sectorfs.dataplane.extents import ExtentIO
 from sectorfs.errors import ProtocolError, SectorError
-from sectorfs.sizes import format_size, parse_size
-from sectorfs.wire.tasks import open_background
-from sphered.protocol import (
+from sphered.model.protocol import (
     MAX_LOG,
     MAX_OUTDIR_FILES,
     MAX_VALUE,
@@ -29,11 +29,11 @@ from sphered.protocol import (
     Udf,
 )
 from sphered.records.tables import MAX_HEADER
+from sphered.runner.port import Chunk, Failed, Lane, Outcome
 from sphered.spe.attachments import AttachmentCache, is_plain_path
 from sphered.spe.config import SpeConfig
 from sphered.spe.failures import describe_exit, describe_failure
 from sphered.spe.objects import ObjectName, ObjectStore
-from sphered.spe.runner.port import Chunk, Failed, Lane, Outcome
 from sphered.spe.sandbox.boxes import Boxes
 from sphered.spe.sandbox.line import HungUp, Log
 from sphered.spe.sandbox.pool import Pool

@@ -6,8 +6,8 @@ from typing import Annotated
 
 import msgspec
 
-from sectorfs.config import Config
-from sectorfs.sizes import parse_size
+from sectorfs.base.config import Config
+from sectorfs.base.sizes import parse_size
 
 Positive = Annotated[int, msgspec.Meta(gt=0)]
 MEMORY_OF_HOST = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

@@ -3,9 +3,9 @@
 import re
 import signal
 
+from sectorfs.base.sizes import format_size
 from sectorfs.errors import quoted
-from sectorfs.sizes import format_size
-from sphered.protocol import Driver, Task
+from sphered.model.protocol import Driver, Task
 from sphered.spe.worker.messages import Fork
 
 LINES_OF_LOG = 20

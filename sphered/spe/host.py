@@ -10,16 +10,16 @@ from typing import NoReturn
 
 import trio
 
-from sectorfs.client.extents import ExtentIO
+from sectorfs.auth.revocations import Revocations
+from sectorfs.base.metrics import Metric
+from sectorfs.base.sizes import parse_size
+from sectorfs.base.tasks import open_background
+from sectorfs.dataplane.extents import ExtentIO
 from sectorfs.errors import SectorError
-from sectorfs.metrics import Metric
-from sectorfs.security.revocations import Revocations
-from sectorfs.sizes import parse_size
 from sectorfs.wire.identity import Role
 from sectorfs.wire.rpc import Connection, Routes
-from sectorfs.wire.tasks import open_background
 from sectorfs.wire.tls import require_role
-from sphered.protocol import (
+from sphered.model.protocol import (
     MAX_LOG,
     PROGRESS_INTERVAL,
     Computed,
@@ -31,11 +31,11 @@ from sphered.protocol import (
     Result,
     RunTask,
 )
+from sphered.runner.workspace import remove_tree
 from sphered.spe.attachments import AttachmentCache
 from sphered.spe.attempt import Attempt, Node
 from sphered.spe.config import SpeConfig
 from sphered.spe.objects import ObjectStore
-from sphered.spe.runner.workspace import remove_tree
 from sphered.spe.sandbox.pool import Pool
 from sphered.spe.sandbox.sandbox import Sandbox, User
 

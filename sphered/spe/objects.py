@@ -5,9 +5,9 @@ import os
 from collections import Counter
 from typing import NamedTuple
 
-from sectorfs import linux
+from sectorfs.base import linux
 from sectorfs.errors import ProtocolError
-from sphered.spe.runner.objects import SEALS
+from sphered.runner.objects import SEALS
 
 LEAST_COST = 4096
 MOST_OBJECTS = 8192  # each takes a descriptor

@@ -9,14 +9,14 @@ from typing import Protocol
 import trio
 import xxhash
 
-from sectorfs.client.extents import ExtentIO, FileRanges
+from sectorfs.base.tasks import open_tasks
+from sectorfs.dataplane.extents import ExtentIO, FileRanges
 from sectorfs.errors import ProtocolError, SectorError, quoted
 from sectorfs.protocol.data import MAX_RANGES
 from sectorfs.protocol.extents import MAX_EXTENT, Layout, NewExtent, Slice
 from sectorfs.wire.framing import pack
 from sectorfs.wire.messages import Reply, Request
-from sectorfs.wire.tasks import open_tasks
-from sphered.protocol import (
+from sphered.model.protocol import (
     MAX_OUTDIR_FILES,
     MAX_RESULT_SLICES,
     Locate,
@@ -27,7 +27,7 @@ from sphered.protocol import (
     Task,
     Trouble,
 )
-from sphered.spe.runner.port import Chunk, Failed, Lane
+from sphered.runner.port import Chunk, Failed, Lane
 
 TRIES = 3
 PAUSE = 0.1

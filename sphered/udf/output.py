@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from sectorfs.sizes import format_size
-from sphered.protocol import MAX_VALUE
+from sectorfs.base.sizes import format_size
+from sphered.model.protocol import MAX_VALUE
 from sphered.records.keys import bucket_of, key_of
 from sphered.records.stored import lines_of
 from sphered.records.text import is_open_line

@@ -13,7 +13,7 @@ from sphered.records.formats import Kind
 from sphered.records.keys import key_of
 from sphered.records.stored import LARGEST_READ
 from sphered.records.tables import Table
-from sphered.spe.runner.inputs import Content, Joined
+from sphered.runner.inputs import Content, Joined
 
 if TYPE_CHECKING:
     import numpy as np

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from sectorfs import apparmor
+from sectorfs.base import apparmor
 from sectorfs.cli import host
 from sectorfs.wire.tuning import SOCKET_BUFFER, Sysctl
 from sphered.spe.config import SpeConfig

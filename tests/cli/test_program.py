@@ -9,9 +9,9 @@ import pytest
 from click.testing import CliRunner
 
 from contrib.reference import contexts, sector, sphere
+from sectorfs.auth.recovery import RecoveryKey
+from sectorfs.base.config import default_local_folder
 from sectorfs.cli.fstab import mount_arguments
-from sectorfs.config import default_local_folder
-from sectorfs.security.recovery import RecoveryKey
 from tests.support.cluster import PROGRAMS
 
 CLIENTS = [

@@ -8,11 +8,11 @@ import msgspec
 import pytest
 
 from contrib import reference
-from sectorfs.config import ClientConfig
+from sectorfs.base.config import ClientConfig
 from sectorfs.master.config import MasterConfig
-from sectorfs.security.config import SecurityConfig
+from sectorfs.securityd.config import SecurityConfig
 from sectorfs.slave.config import SlaveConfig
-from sphered.config import SpheredConfig
+from sphered.model.config import SpheredConfig
 from sphered.spe.config import SpeConfig
 
 KINDS = (ClientConfig, SecurityConfig, MasterConfig, SlaveConfig, SpeConfig, SpheredConfig)

@@ -7,12 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import tomli_w
 
-from sectorfs.config import ClientConfig
+from sectorfs.base.config import ClientConfig
+from sphered.api.spool_folder import MountedSpool
+from sphered.api.unmounted import UnmountedSpool
 from sphered.cli.awaited import REPLACED, AwaitedRun
 from sphered.cli.spooled import SpooledJob
 from sphered.cli.submitting import submit
-from sphered.spool.folder import MountedSpool
-from sphered.spool.unmounted import UnmountedSpool
 from tests.support.cluster import Job
 from tests.support.jobs import Gate, Jobs
 from tests.support.waiting import wait_for

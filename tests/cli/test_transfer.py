@@ -5,12 +5,12 @@ import stat
 import pytest
 from click.testing import CliRunner
 
+from sectorfs.base.config import ClientConfig
 from sectorfs.cli.transfer import get, put
-from sectorfs.client.files import open_files
+from sectorfs.client.files.files import open_files
 from sectorfs.client.transfer.contents import CHUNK, draft_of
 from sectorfs.client.transfer.sides import LocalSide, SectorSide
 from sectorfs.client.transfer.trees import TreeCopy
-from sectorfs.config import ClientConfig
 from tests.support.cluster import Cluster
 
 

@@ -4,10 +4,10 @@ import random
 import pytest
 import trio
 
-from sectorfs.client.budget import Budget
-from sectorfs.client.files import open_files
+from sectorfs.base.config import ClientConfig
+from sectorfs.client.files.budget import Budget
+from sectorfs.client.files.files import open_files
 from sectorfs.client.paths import local_caller
-from sectorfs.config import ClientConfig
 from sectorfs.errors import SectorError
 from sectorfs.protocol.files import MAX_SLICES, Create, Open
 from sectorfs.protocol.filling import MakeFolder, NameSpare

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sectorfs.client.pieces import Pieces
+from sectorfs.client.files.pieces import Pieces
 
 writes = st.lists(st.tuples(st.integers(0, 60), st.binary(min_size=1, max_size=20)), min_size=1)
 

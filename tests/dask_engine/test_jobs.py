@@ -7,9 +7,9 @@ import pytest
 import trio
 from msgspec.structs import replace
 
-from sectorfs.client.extents import open_extent_io
+from sectorfs.base.config import ClientConfig
 from sectorfs.client.paths import Paths
-from sectorfs.config import ClientConfig
+from sectorfs.dataplane.extents import open_extent_io
 from sectorfs.errors import SectorError
 from sectorfs.protocol.files import GetLayouts
 from sectorfs.protocol.security import WatchRevoked
@@ -17,11 +17,11 @@ from sectorfs.wire.control import connect
 from sectorfs.wire.framing import pack
 from sectorfs.wire.identity import Role
 from sectorfs.wire.tls import Credentials
-from sphered.config import SpheredConfig
 from sphered.dask.line import SchedulerLine
-from sphered.jobs.requests import ReadFile
 from sphered.jobs.tasks import NO_ATTACHMENTS, Attendant
-from sphered.protocol import DriverCall, Locate
+from sphered.model.config import SpheredConfig
+from sphered.model.protocol import DriverCall, Locate
+from sphered.model.requests import ReadFile
 from tests.support.dask import cluster_with_dask
 from tests.support.jobs import Gate, Jobs, read_files, stage_status, write_files
 from tests.support.waiting import wait_for

@@ -9,15 +9,15 @@ import msgpack
 import pytest
 import trio
 
-from sectorfs.config import BadConfig
+from sectorfs.base.config import BadConfig
+from sectorfs.base.tasks import open_background
 from sectorfs.errors import SectorError
 from sectorfs.wire.control import listen, port_of
-from sectorfs.wire.tasks import open_background
-from sphered.config import SpheredConfig
 from sphered.dask.engine import DaskEngine
 from sphered.dask.host import slave_beside
 from sphered.dask.line import SchedulerLine
 from sphered.dask.messages import Invitation
+from sphered.model.config import SpheredConfig
 from tests.support.jobs import Jobs
 
 

@@ -11,7 +11,7 @@ import sys
 import time
 from pathlib import Path
 
-from sectorfs.slave.label import LABEL_FILES
+from sectorfs.slave.volume.label import LABEL_FILES
 from tests.faults import workload
 from tests.support import damage
 from tests.support.waiting import wait_for

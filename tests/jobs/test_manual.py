@@ -1,8 +1,8 @@
 import re
 from pathlib import Path
 
-from sphered.spool.parse import JOB_KEYS, STAGE_KEYS
-from sphered.spool.status import StageStatus, Status
+from sphered.model.parse import JOB_KEYS, STAGE_KEYS
+from sphered.model.status import StageStatus, Status
 
 PAGE = (Path(__file__).parents[2] / "docs" / "jobs.md").read_text()
 

@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from sectorfs.base.config import ClientConfig
 from sectorfs.cli.processes import Launch, wait_until_ready
-from sectorfs.config import ClientConfig
+from sphered.api.unmounted import UnmountedSpool
 from sphered.cli.awaited import AwaitedRun
 from sphered.cli.spooled import SpooledJob
-from sphered.spool.unmounted import UnmountedSpool
 from tests.support.cluster import Cluster
 from tests.support.jobs import Gate, Jobs, stage_status, work_folders, write_files
 from tests.support.metrics import wait_until_whole

@@ -7,10 +7,10 @@ import sys
 
 import pytest
 
-from sectorfs.master.authority import Authority
-from sectorfs.master.store.database import Sqlite
-from sectorfs.master.store.store import Store
-from sectorfs.master.tree import Tree
+from sectorfs.master.meta.store.database import Sqlite
+from sectorfs.master.meta.store.store import Store
+from sectorfs.master.meta.tree import Tree
+from sectorfs.master.sessions.authority import Authority
 from sectorfs.protocol.namespace import JOBS_INO, ROOT_INO
 from sectorfs.protocol.security import Account
 from sectorfs.protocol.sessions import Caller
@@ -65,7 +65,7 @@ def test_privileges_follow_a_files_names(store):
 
 def test_following_the_policy_and_renewing_cost_no_heavy_import():
     program = (
-        "import sys, sectorfs.master.authority, sectorfs.security.renewal\n"
+        "import sys, sectorfs.master.sessions.authority, sectorfs.auth.renewal\n"
         "print(sorted({'cryptography', 'argon2'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"

@@ -1,4 +1,4 @@
-from sectorfs.master.transports import SHARING_SECONDS, SharedCap
+from sectorfs.master.replicas.transports import SHARING_SECONDS, SharedCap
 from sectorfs.protocol.links import LinkUse, Transport
 
 CAP = 12 << 20

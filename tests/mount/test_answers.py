@@ -1,4 +1,4 @@
-from sectorfs.mount.answers import CONTENTION_SECONDS, Answer, Answers, Recent
+from sectorfs.mount.cache.metadata import CONTENTION_SECONDS, Answer, Answers, Recent
 from sectorfs.protocol.namespace import JOBS_INO, Attr
 from sectorfs.protocol.sessions import CACHE_SECONDS
 

@@ -7,7 +7,7 @@ import pyfuse3
 import pytest
 
 from sectorfs.errors import Fenced, SectorError
-from sectorfs.mount.handlers import handler
+from sectorfs.mount.ops.handlers import handler
 from sectorfs.mount.options import kernel_options, parse_options
 from tests.support.files import fails_with, opened
 from tests.support.waiting import wait_for

@@ -1,4 +1,4 @@
-from sectorfs.mount.held_names import HOLD_TICKS, HeldNames
+from sectorfs.mount.cache.held_names import HOLD_TICKS, HeldNames
 from sectorfs.protocol.namespace import Attr
 
 OLD, NEW = (10, b"old"), (11, b"new")

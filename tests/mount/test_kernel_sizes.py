@@ -4,10 +4,10 @@ import pytest
 import trio
 import trio.testing
 
-from sectorfs.mount.caches import Caches
-from sectorfs.mount.notices import Notice
-from sectorfs.mount.pages import Pages
-from sectorfs.mount.sizes import Kind, Sizes
+from sectorfs.mount.cache.coherence import Caches
+from sectorfs.mount.cache.pages import Pages
+from sectorfs.mount.cache.sizes import Kind, Sizes
+from sectorfs.mount.kernel.notices import Notice
 
 READER, OTHER = 7, 8
 

@@ -10,7 +10,7 @@ import subprocess
 
 import pytest
 
-from sectorfs import linux
+from sectorfs.base import linux
 from sectorfs.protocol.namespace import RENAME_EXCHANGE, RENAME_NOREPLACE
 from tests.support.files import (
     KEEP_SIZE,

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sphered.protocol import Shape
+from sphered.model.protocol import Shape
 from sphered.records.formats import Format
 from sphered.records.plan import cut, format_of, starts_with_text_filter
 

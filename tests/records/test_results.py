@@ -1,7 +1,7 @@
 import pytest
 
-from sphered.jobs.errors import JobFailure
 from sphered.jobs.merging import one_header
+from sphered.model.errors import JobFailure
 from sphered.records.keys import bucket_of
 
 TABLE = b'id,town,fare\n1,Oslo,5\n2,"Oslo",7\n3,Alta,9\n'

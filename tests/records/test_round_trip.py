@@ -13,11 +13,11 @@ import zstandard
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from sphered.jobs.errors import JobFailure
 from sphered.jobs.merging import merge, one_header, one_layout
 from sphered.jobs.streams import Part, Span, WorkFile, fixed
+from sphered.model.errors import JobFailure
 from sphered.records.formats import BadRecords
-from sphered.spe.runner.port import Lane
+from sphered.runner.port import Lane
 
 BUCKETS = 3
 PACKERS = [bytes, bytes, gzip.compress, bz2.compress, lzma.compress, zstandard.compress]

@@ -5,11 +5,11 @@ from html.parser import HTMLParser
 import pytest
 
 from sectorfs.errors import SectorError
-from sphered.report.page import render, stragglers
-from sphered.report.record import XATTR_PREFIX, Bar, Cause, Ending, Record
-from sphered.report.recorder import MAX_BARS, MAX_LANES, Recorder, Trace
+from sphered.cli.report.page import render, stragglers
+from sphered.jobs.recorder import MAX_BARS, MAX_LANES, Recorder, Trace
+from sphered.model.record import XATTR_PREFIX, Bar, Cause, Ending, Record
+from sphered.model.status import State, Status
 from sphered.scheduler.work import Node
-from sphered.spool.status import State, Status
 
 NODE = Node("spe-1", "slave-1", "/east/rack", 2)
 

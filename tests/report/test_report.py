@@ -4,10 +4,10 @@ import re
 import pytest
 
 from sectorfs.errors import SectorError
+from sphered.api.spool_folder import MountedSpool
+from sphered.cli.report.cli import read_record
 from sphered.cli.spooled import SpooledJob
-from sphered.report.cli import read_record
-from sphered.report.record import Ending
-from sphered.spool.folder import MountedSpool
+from sphered.model.record import Ending
 from tests.support.cluster import Cluster
 from tests.support.jobs import Gate, Jobs
 from tests.support.waiting import wait_for

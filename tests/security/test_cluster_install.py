@@ -11,11 +11,11 @@ import types
 
 import pytest
 
+from sectorfs.auth.certificates import DAY
+from sectorfs.auth.recovery import RecoveryKey
 from sectorfs.cli import processes
 from sectorfs.cli.ports import Ports
-from sectorfs.security import ca
-from sectorfs.security.certificates import DAY
-from sectorfs.security.recovery import RecoveryKey
+from sectorfs.securityd import ca
 from sectorfs.wire.identity import Role
 from tests.support.cluster import PROGRAMS, Job
 from tests.support.waiting import wait_for

@@ -10,9 +10,11 @@ import stat
 import pytest
 from msgspec.structs import replace
 
-from sectorfs.client.client import open_client
+from sectorfs.auth import enrolment
+from sectorfs.auth.credentials import read_ca
+from sectorfs.base.config import ClientConfig
 from sectorfs.client.paths import Paths
-from sectorfs.config import ClientConfig
+from sectorfs.client.session.client import open_client
 from sectorfs.errors import SectorError
 from sectorfs.protocol import cluster as steering
 from sectorfs.protocol import security
@@ -21,8 +23,7 @@ from sectorfs.protocol.files import Assemble, GetLayout, Open
 from sectorfs.protocol.jobs import WatchRuns
 from sectorfs.protocol.namespace import ROOT_INO, GetAttr, Link, ListFolder, ReadLink, SetAttr
 from sectorfs.protocol.sessions import Caller, OpenSession
-from sectorfs.security import ca, enrolment
-from sectorfs.security.credentials import read_ca
+from sectorfs.securityd import ca
 from sectorfs.wire.control import connect
 from sectorfs.wire.identity import Role
 from sectorfs.wire.tls import Credentials

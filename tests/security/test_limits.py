@@ -7,9 +7,9 @@ import pytest
 import trio
 import trio.testing
 
+from sectorfs.auth.enrolment import Anonymous
 from sectorfs.errors import SectorError
 from sectorfs.protocol.security import GetCa, Login, WatchPolicy
-from sectorfs.security.enrolment import Anonymous
 from sectorfs.wire import control, rpc
 from sectorfs.wire.control import connect
 from sectorfs.wire.identity import Role

@@ -5,11 +5,11 @@ import socket
 import pytest
 import trio
 
+from sectorfs.auth import revoked_masters
+from sectorfs.auth.credentials import lineage_of
+from sectorfs.auth.revoked_masters import RevokedMasters
 from sectorfs.errors import SectorError, Unreachable
 from sectorfs.protocol.security import GetCa, Revoke
-from sectorfs.security import revoked_masters
-from sectorfs.security.credentials import lineage_of
-from sectorfs.security.revoked_masters import RevokedMasters
 from sectorfs.wire.control import listen, port_of, serve
 from sectorfs.wire.identity import Role
 from sectorfs.wire.rpc import Routes

@@ -2,9 +2,9 @@ import os
 
 import pytest
 
+from sectorfs.auth.rules import NOBODY, Rules, check_address
 from sectorfs.protocol.security import Account
 from sectorfs.protocol.sessions import Caller
-from sectorfs.security.rules import NOBODY, Rules, check_address
 from sectorfs.wire.identity import Peer, Role
 from tests.support.security import policy, refused
 

@@ -3,12 +3,13 @@ import errno
 import pytest
 import trio
 
+from sectorfs.auth import enrolment
+from sectorfs.auth.credentials import fingerprint, read_identity
+from sectorfs.auth.renewal import renew
 from sectorfs.errors import SectorError
 from sectorfs.protocol import security as protocol
 from sectorfs.protocol.security import Account, AddAccount, ChangeAccount, Event, GetCa
-from sectorfs.security import enrolment, passwords, server
-from sectorfs.security.credentials import fingerprint, read_identity
-from sectorfs.security.renewal import renew
+from sectorfs.securityd import passwords, server
 from sectorfs.wire.control import connect
 from sectorfs.wire.identity import Role
 from tests.support.security import PASSWORD, Realm, refused

@@ -5,21 +5,22 @@ import time
 import pytest
 import trio
 
-from sectorfs.config import write_atomically
+from sectorfs.auth import enrolment, renewal
+from sectorfs.auth.certificates import DAY
+from sectorfs.auth.credentials import fingerprint, read_identity
+from sectorfs.auth.recovery import RecoveryKey
+from sectorfs.auth.revocations import Revocations
+from sectorfs.auth.tokens import JOIN_ROLES, Token
+from sectorfs.base.config import write_atomically
+from sectorfs.base.tasks import open_background
 from sectorfs.errors import SectorError
 from sectorfs.protocol import security as protocol
 from sectorfs.protocol.security import Event, GetCa, MakeToken, Revoke
-from sectorfs.security import ca, enrolment, members, renewal
-from sectorfs.security.certificates import DAY
-from sectorfs.security.credentials import fingerprint, read_identity
-from sectorfs.security.recovery import RecoveryKey
-from sectorfs.security.revocations import Revocations
-from sectorfs.security.state import StateFile
-from sectorfs.security.tokens import JOIN_ROLES, Token
+from sectorfs.securityd import ca, members
+from sectorfs.securityd.state import StateFile
 from sectorfs.wire.control import connect, listen, port_of, serve
 from sectorfs.wire.identity import Role
 from sectorfs.wire.rpc import Routes
-from sectorfs.wire.tasks import open_background
 from sectorfs.wire.tls import IDENTITY_FILE, Credentials
 from tests.support.security import PASSWORD, Realm, refused
 from tests.support.slaves import until
@@ -257,7 +258,7 @@ async def test_the_masters_refusals_and_jobs_reach_the_audit_log(realm):
 async def test_the_master_warns_and_keeps_admitting_while_the_security_server_is_down(
     realm, monkeypatch
 ):
-    monkeypatch.setattr("sectorfs.master.authority.QUIET_FAILURES", 1)
+    monkeypatch.setattr("sectorfs.master.sessions.authority.QUIET_FAILURES", 1)
     await realm.add("ana", 2001)
     ana = await realm.log_in("ana")
     realm.serving.cancel()

@@ -6,12 +6,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from sectorfs.auth import refusals
+from sectorfs.auth.certificates import DAY, new_key
+from sectorfs.auth.recovery import RecoveryKey, seal
+from sectorfs.auth.tokens import Token
 from sectorfs.protocol.security import Event, ReadAudit
-from sectorfs.security import audit, ca, members, refusals, state
-from sectorfs.security.certificates import DAY, new_key
-from sectorfs.security.recovery import RecoveryKey, seal
-from sectorfs.security.state import StateFile
-from sectorfs.security.tokens import Token
+from sectorfs.securityd import audit, ca, members, state
+from sectorfs.securityd.state import StateFile
 from sectorfs.wire.identity import Role
 from tests.support.damage import middle_leaf, zero_page
 from tests.support.security import refused

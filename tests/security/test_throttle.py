@@ -1,8 +1,8 @@
 import errno
 
 from sectorfs.errors import SectorError
-from sectorfs.security import throttle
-from sectorfs.security.throttle import Throttle
+from sectorfs.securityd import throttle
+from sectorfs.securityd.throttle import Throttle
 from tests.support.security import refused
 
 

@@ -3,8 +3,8 @@ import errno
 import pytest
 from msgspec.structs import replace
 
+from sectorfs.auth.tickets import TICKET_SECONDS, MasterSigner, Signer
 from sectorfs.protocol.extents import NewExtent
-from sectorfs.security.tickets import TICKET_SECONDS, MasterSigner, Signer
 from tests.support.security import refused
 
 EXTENT = bytes(range(16))

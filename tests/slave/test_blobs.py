@@ -1,6 +1,6 @@
 import shutil
 
-from sectorfs.slave.blobs import BlobShelf
+from sectorfs.slave.volume.blobs import BlobShelf
 
 
 def test_a_folder_of_blobs_that_was_removed_is_empty_and_takes_new_ones(tmp_path):

@@ -6,10 +6,10 @@ import os
 import pytest
 
 from sectorfs.errors import SectorError
-from sectorfs.slave import label
-from sectorfs.slave.mark import read_mark, write_mark
-from sectorfs.slave.store import Store
-from sectorfs.slave.witness import Witness
+from sectorfs.slave.volume import label
+from sectorfs.slave.volume.mark import read_mark, write_mark
+from sectorfs.slave.volume.store import Store
+from sectorfs.slave.volume.witness import Witness
 
 
 def flips(content):

@@ -11,16 +11,16 @@ from contextlib import ExitStack, closing
 import psutil
 import pytest
 
-from sectorfs.client.blobs import Blobs
-from sectorfs.client.extents import open_extent_io
-from sectorfs.client.extents_read import AllDamaged
+from sectorfs.auth.tickets import MasterSigner
+from sectorfs.dataplane.blobs import Blobs
+from sectorfs.dataplane.extents import open_extent_io
+from sectorfs.dataplane.read import AllDamaged
 from sectorfs.errors import ProtocolError, SectorError, Unreachable
 from sectorfs.protocol import data
 from sectorfs.protocol.cluster import SMALL_EXTENT, DeleteExtents
 from sectorfs.protocol.extents import MAX_EXTENT
-from sectorfs.security.tickets import MasterSigner
-from sectorfs.slave.door import MAX_CONNECTIONS_PER_SOURCE
-from sectorfs.slave.records import Entry
+from sectorfs.slave.server.listener import MAX_CONNECTIONS_PER_SOURCE
+from sectorfs.slave.volume.records import Entry
 from sectorfs.wire.bulk import dial_locally, dial_tcp
 from sectorfs.wire.identity import Role
 from tests.support.slaves import open_rig, until

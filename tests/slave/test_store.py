@@ -13,8 +13,9 @@ import trio
 
 from sectorfs.errors import SectorError
 from sectorfs.protocol.cluster import SMALL_EXTENT
-from sectorfs.slave import packs, upkeep
-from sectorfs.slave.store import Store
+from sectorfs.slave.server import upkeep
+from sectorfs.slave.volume import packs
+from sectorfs.slave.volume.store import Store
 
 SALT = 7
 
@@ -140,7 +141,7 @@ def test_starting_reads_no_record_that_the_catalog_has(folder, monkeypatch):
     model = {put(store, content): content for content in (b"small", bytes(1 << 20))}
     store.index.close()
     for reader in ("find_records", "read_header"):
-        monkeypatch.setattr(f"sectorfs.slave.index.{reader}", None)
+        monkeypatch.setattr(f"sectorfs.slave.volume.index.{reader}", None)
     assert everything(Store(folder, SALT)) == model
 
 

@@ -6,10 +6,10 @@ from pathlib import Path
 import trio
 import trio.testing
 
+from sectorfs.base.tasks import open_background
 from sectorfs.wire.identity import Peer, Role
 from sectorfs.wire.rpc import Connection, Routes
-from sectorfs.wire.tasks import open_background
-from sphered.protocol import Command, Progress, RunTask, Task
+from sphered.model.protocol import Command, Progress, RunTask, Task
 from sphered.spe.config import SpeConfig
 from sphered.spe.host import open_host
 

@@ -3,8 +3,8 @@ import gzip
 import pytest
 
 from sphered.records.keys import bucket_of
-from sphered.spe.runner import command
-from sphered.spe.runner.port import WINDOW, Lane
+from sphered.runner import command
+from sphered.runner.port import WINDOW, Lane
 
 
 def test_no_match_suggests_ok_exit_which_then_allows_it(bench):

@@ -157,7 +157,7 @@ def hog(segment, out, how):
     import os
     import time
 
-    from sectorfs import linux
+    from sectorfs.base import linux
 
     if how == "many":
         for _ in range(3):

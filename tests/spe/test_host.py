@@ -119,8 +119,8 @@ def test_the_host_checks_what_a_worker_claims(jobs, lie):
     def liar(segment, out, lie):
         import time
 
-        from sectorfs import linux
-        from sphered.spe.runner.port import Chunk, Lane, Outcome
+        from sectorfs.base import linux
+        from sphered.runner.port import Chunk, Lane, Outcome
 
         names = {"linux": linux, "Chunk": Chunk, "Lane": Lane, "Outcome": Outcome}
         exec(lie, {**names, "port": segment._content.reading.port})

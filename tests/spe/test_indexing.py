@@ -3,8 +3,8 @@ import struct
 
 import pytest
 
+from sphered.cli.indexing import check_index, write_index
 from sphered.records.formats import BadRecords, Format
-from sphered.spe.indexing import check_index, write_index
 
 
 @pytest.mark.parametrize(

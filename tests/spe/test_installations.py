@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from sectorfs import apparmor
+from sectorfs.base import apparmor
 
 USER = 61235 if os.geteuid() == 0 else os.geteuid()
 OURS = ("sectorfs", "sphered")

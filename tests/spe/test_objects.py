@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from sectorfs import linux
+from sectorfs.base import linux
 from sectorfs.errors import ProtocolError
+from sphered.runner.objects import SEALS, mapped
 from sphered.spe.objects import ObjectName, ObjectStore
-from sphered.spe.runner.objects import SEALS, mapped
 
 UNIT = 1 << 20
 

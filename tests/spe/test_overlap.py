@@ -6,12 +6,12 @@ import pytest
 import trio
 import trio.testing
 
-from sectorfs.client import extents_link
+from sectorfs.base.tasks import open_background
+from sectorfs.dataplane import link as extents_link
 from sectorfs.protocol.extents import Placement
 from sectorfs.wire.identity import Peer, Role
 from sectorfs.wire.rpc import Connection, Routes
-from sectorfs.wire.tasks import open_background
-from sphered.protocol import Command, Computed, Limits, Progress, RunTask, Targets, Task
+from sphered.model.protocol import Command, Computed, Limits, Progress, RunTask, Targets, Task
 from sphered.spe.attempt import LEAST_OVERLAPPED
 from sphered.spe.config import SpeConfig
 from sphered.spe.host import open_host

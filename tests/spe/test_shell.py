@@ -2,8 +2,8 @@ import gzip
 
 import pytest
 
-from sphered.spe.runner import shell
-from sphered.spe.runner.port import Lane
+from sphered.runner import shell
+from sphered.runner.port import Lane
 
 LINES = 300_000
 NUMBERS = b"".join(b"%d\n" % number for number in range(LINES))

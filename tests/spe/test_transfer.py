@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sectorfs import linux
+from sectorfs.base import linux
 from sectorfs.errors import SectorError
 from sectorfs.protocol.extents import MAX_EXTENT, Placement
-from sphered.protocol import Command, Input, Locate, RunTask, Source, Targets, Task, Trouble
-from sphered.spe.runner.port import Chunk, Lane
+from sphered.model.protocol import Command, Input, Locate, RunTask, Source, Targets, Task, Trouble
+from sphered.runner.port import Chunk, Lane
 from sphered.spe.transfer import Fetcher, Pusher, draft_extents
 from tests.support.slaves import open_rig
 

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import sphered.udf
-from sphered.protocol import MakeIndex
+from sphered.model.protocol import MakeIndex
 from sphered.records.keys import bucket_of
-from sphered.spe.runner import shuffle
-from sphered.spe.runner.port import Lane
+from sphered.runner import shuffle
+from sphered.runner.port import Lane
 from sphered.udf import per_file, per_group, per_record
 from tests.support.runner import BOX, source_of
 

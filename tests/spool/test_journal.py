@@ -1,7 +1,7 @@
 import json
 
-from sphered.spool.journal import LOG_HEAD, LOG_TAIL, MAX_STAGES_LISTED, Journal
-from sphered.spool.status import State
+from sphered.jobs.journal import LOG_HEAD, LOG_TAIL, MAX_STAGES_LISTED, Journal
+from sphered.model.status import State
 
 
 def test_a_long_log_keeps_its_start_and_its_end():

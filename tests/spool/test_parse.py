@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sectorfs.wire.framing import pack, unpack
-from sphered.spool.parse import JOB_KEYS, MAX_SPEC_BYTES, STAGE_KEYS, parse_spec
-from sphered.spool.spec import Spec, SpecError, Stage
+from sphered.model.parse import JOB_KEYS, MAX_SPEC_BYTES, STAGE_KEYS, parse_spec
+from sphered.model.spec import Spec, SpecError, Stage
 
 PATHS = 'input = "in"\noutput = "out"\n'
 CLEAN = PATHS + 'command = "cat"\nrecords = "lines:4"\nsegment_size = "16M"\n'

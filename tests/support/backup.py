@@ -7,20 +7,20 @@ from types import SimpleNamespace
 
 import trio
 
+from sectorfs.auth.recovery import RecoveryKey
+from sectorfs.base.tasks import open_background
 from sectorfs.errors import SectorError, Unreachable
-from sectorfs.master.authority import Authority
 from sectorfs.master.backup import format, journal, shipping
 from sectorfs.master.backup.restore import Pool, choose_series, restore
 from sectorfs.master.backup.snapshots import Snapshots
+from sectorfs.master.meta.store.database import Sqlite
+from sectorfs.master.meta.store.store import Store
+from sectorfs.master.meta.store.urls import is_postgres
+from sectorfs.master.meta.tree import Tree
 from sectorfs.master.replicas.grants import Grants
-from sectorfs.master.store.database import Sqlite
-from sectorfs.master.store.store import Store
-from sectorfs.master.store.urls import is_postgres
-from sectorfs.master.tree import Tree
+from sectorfs.master.sessions.authority import Authority
 from sectorfs.protocol.extents import SlaveInfo
 from sectorfs.protocol.security import Policy
-from sectorfs.security.recovery import RecoveryKey
-from sectorfs.wire.tasks import open_background
 from tests.support.master import open_database
 
 KEY = RecoveryKey.generate()

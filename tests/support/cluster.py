@@ -13,10 +13,10 @@ from pathlib import Path
 import psutil
 import tomli_w
 
+from sectorfs.base.config import ClientConfig
 from sectorfs.cli import processes
 from sectorfs.cli.local_cluster import LocalCluster, kind_of
-from sectorfs.client.client import open_client
-from sectorfs.config import ClientConfig
+from sectorfs.client.session.client import open_client
 from tests.support.waiting import wait_for
 
 PROGRAMS = Path(sys.executable).parent

@@ -14,7 +14,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
-from sectorfs.security.ca import reissue_credentials
+from sectorfs.securityd.ca import reissue_credentials
 from sectorfs.wire.identity import Role
 from tests.support.cluster import Cluster
 from tests.support.waiting import wait_for

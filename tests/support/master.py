@@ -16,12 +16,13 @@ import trio
 import trio.testing
 from msgspec.structs import replace
 
+from sectorfs.base.tasks import open_background
 from sectorfs.errors import SectorError
 from sectorfs.master.config import MasterConfig
+from sectorfs.master.meta.store.database import Sqlite
+from sectorfs.master.meta.store.store import Store
+from sectorfs.master.meta.store.urls import connect_postgres, is_postgres
 from sectorfs.master.replicas.fsck import check_metadata
-from sectorfs.master.store.database import Sqlite
-from sectorfs.master.store.store import Store
-from sectorfs.master.store.urls import connect_postgres, is_postgres
 from sectorfs.master.term import Term
 from sectorfs.protocol import cluster, files, namespace
 from sectorfs.protocol.extents import NewExtent, OpenGrant, Slice
@@ -29,7 +30,6 @@ from sectorfs.protocol.security import Policy
 from sectorfs.protocol.sessions import Caller, Invalidate, Mutation, OpenSession, Reassert
 from sectorfs.wire.identity import Peer, Role
 from sectorfs.wire.rpc import Connection, Routes
-from sectorfs.wire.tasks import open_background
 from tests.support.waiting import wait_for
 
 ROOT = Caller(0, 0)

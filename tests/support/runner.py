@@ -8,18 +8,18 @@ from collections import defaultdict
 from msgspec.structs import replace
 
 from sectorfs.wire.framing import pack
-from sphered.protocol import Command, Input, Source, Task, Udf
+from sphered.model.protocol import Command, Input, Source, Task, Udf
 from sphered.records import plan
 from sphered.records.boundaries import survey
 from sphered.records.formats import Format, TextOptions
 from sphered.records.text import HEAD, why_not_plain
-from sphered.spe.runner.inputs import Content
-from sphered.spe.runner.local import LocalPort
-from sphered.spe.runner.objects import Objects
-from sphered.spe.runner.port import WINDOW, Lane
-from sphered.spe.runner.run import run_task
-from sphered.spe.runner.sources import Reading, StoredSource
-from sphered.spe.runner.workspace import Workspace
+from sphered.runner.inputs import Content
+from sphered.runner.local import LocalPort
+from sphered.runner.objects import Objects
+from sphered.runner.port import WINDOW, Lane
+from sphered.runner.run import run_task
+from sphered.runner.sources import Reading, StoredSource
+from sphered.runner.workspace import Workspace
 
 BOX = WINDOW + (1 << 20)
 

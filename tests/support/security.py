@@ -6,20 +6,21 @@ import errno
 import pytest
 import trio
 
+from sectorfs.auth import enrolment
+from sectorfs.auth.credentials import read_ca
+from sectorfs.base.tasks import open_background
 from sectorfs.errors import SectorError
-from sectorfs.master.authority import Authority
-from sectorfs.master.store.database import Sqlite
-from sectorfs.master.store.store import Store
+from sectorfs.master.meta.store.database import Sqlite
+from sectorfs.master.meta.store.store import Store
+from sectorfs.master.sessions.authority import Authority
 from sectorfs.protocol.security import Account, AddAccount, GetCa, Policy, ReadAudit, WatchRevoked
-from sectorfs.security import ca, enrolment
-from sectorfs.security.audit import AuditLog
-from sectorfs.security.config import SecurityConfig
-from sectorfs.security.credentials import read_ca
-from sectorfs.security.server import SecurityServer
+from sectorfs.securityd import ca
+from sectorfs.securityd.audit import AuditLog
+from sectorfs.securityd.config import SecurityConfig
+from sectorfs.securityd.server import SecurityServer
 from sectorfs.wire.control import connect, listen, port_of, serve
 from sectorfs.wire.identity import Role
 from sectorfs.wire.rpc import Routes
-from sectorfs.wire.tasks import open_background
 from sectorfs.wire.tls import Credentials
 
 PASSWORD = "correct horse battery"

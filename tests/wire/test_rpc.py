@@ -5,12 +5,12 @@ import pytest
 import trio
 import trio.testing
 
+from sectorfs.base.tasks import open_background
 from sectorfs.errors import ProtocolError, SectorError, Unreachable
 from sectorfs.wire.framing import MAX_BODY
 from sectorfs.wire.identity import Peer, Role
 from sectorfs.wire.messages import Request
 from sectorfs.wire.rpc import ANONYMOUS_LIMITS, Connection, Routes
-from sectorfs.wire.tasks import open_background
 
 
 class Echo(Request[bytes], frozen=True):

@@ -11,9 +11,9 @@ from typing import Protocol
 
 import trio
 
-from sectorfs import linux
-from sectorfs.client.committed import Data
-from sectorfs.client.files import Files
+from sectorfs.base import linux
+from sectorfs.client.files.files import Files
+from sectorfs.client.files.layout_cache import Data
 from sectorfs.client.paths import Paths
 from sectorfs.protocol.files import Create, Open
 from sectorfs.protocol.namespace import Attr, MakeNode, ReadLink, Remove, Rename, SetAttr

@@ -7,11 +7,11 @@ import stat
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from sectorfs.base.tasks import open_tasks
 from sectorfs.client.transfer.contents import DRAFT_NAME, PERMISSIONS, FileCopy, draft_of
 from sectorfs.client.transfer.overlap import is_same_folder, lies_within
 from sectorfs.client.transfer.sides import Facts, Side, find
 from sectorfs.errors import SectorError, quoted
-from sectorfs.wire.tasks import open_tasks
 
 UNFINISHED = 0o1700  # a folder being filled has this mode if new, and gains it if read-only
 MOST_FAULTS_IN_A_ROW = 16  # then the cluster or a disk is down or full

@@ -13,8 +13,8 @@ from typing import NamedTuple, TypeVar
 import msgspec
 import zstandard
 
+from sectorfs.auth.recovery import seal
 from sectorfs.errors import SectorError
-from sectorfs.security.recovery import seal
 
 VERSION = 1
 PART_BYTES = 3 << 20

@@ -11,8 +11,8 @@ import msgspec
 from xxhash import xxh3_64_digest
 
 from sectorfs.master.backup.format import PART_BYTES, SERIES_SETTING, Commit, Series, Stamp
-from sectorfs.master.store.database import Row, Sqlite, Statement
-from sectorfs.master.store.store import Store, position_statement
+from sectorfs.master.meta.store.database import Row, Sqlite, Statement
+from sectorfs.master.meta.store.store import Store, position_statement
 from sectorfs.protocol.blocks import SUM_BYTES
 
 PRUNE_EVERY = 256

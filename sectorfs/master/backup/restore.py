@@ -17,20 +17,20 @@ from typing import Protocol
 import msgspec
 import trio
 
+from sectorfs.auth.recovery import RecoveryKey
+from sectorfs.base.tasks import open_tasks
 from sectorfs.errors import SectorError
-from sectorfs.master.authority import POLICY_SETTING, decode_policy
 from sectorfs.master.backup import format
 from sectorfs.master.backup.format import Commit, Content, Head, Item, Manifest, Notice, Stamp
 from sectorfs.master.backup.journal import start_series
 from sectorfs.master.backup.remains import Remains
-from sectorfs.master.store.damage import verify
-from sectorfs.master.store.database import Row, Sqlite, Statement, remove_database
-from sectorfs.master.store.standbys import STANDBYS_SETTING
-from sectorfs.master.store.store import Store
+from sectorfs.master.meta.store.damage import verify
+from sectorfs.master.meta.store.database import Row, Sqlite, Statement, remove_database
+from sectorfs.master.meta.store.standbys import STANDBYS_SETTING
+from sectorfs.master.meta.store.store import Store
+from sectorfs.master.sessions.authority import POLICY_SETTING, decode_policy
 from sectorfs.protocol.namespace import WORK_INO
-from sectorfs.security.recovery import RecoveryKey
-from sectorfs.slave.blobs import BlobShelf
-from sectorfs.wire.tasks import open_tasks
+from sectorfs.slave.volume.blobs import BlobShelf
 
 ANSWER_SECONDS = 20.0
 

@@ -3,11 +3,11 @@
 import errno
 from collections.abc import Callable
 
-from sectorfs.client.blobs import Blobs
+from sectorfs.base.tasks import open_tasks
+from sectorfs.dataplane.blobs import Blobs
 from sectorfs.errors import SectorError
 from sectorfs.master.backup import format
 from sectorfs.master.backup.format import Item, Stamp
-from sectorfs.wire.tasks import open_tasks
 
 READS_AT_ONCE = 4
 

@@ -19,18 +19,18 @@ from typing import BinaryIO, NoReturn
 import msgspec
 import trio
 
-from sectorfs.client.blobs import Blobs
+from sectorfs.base.sizes import counted
+from sectorfs.base.tasks import open_tasks
+from sectorfs.dataplane.blobs import Blobs
 from sectorfs.errors import SectorError
 from sectorfs.master.backup import format, shelves
 from sectorfs.master.backup.format import PART_BYTES, Head, Item, Manifest, Stamp
 from sectorfs.master.backup.journal import Journal
 from sectorfs.master.backup.snapshots import Snapshots
 from sectorfs.master.backup.visits import Visits
-from sectorfs.master.store.database import StoreFailed
+from sectorfs.master.meta.store.database import StoreFailed
 from sectorfs.master.term import Term
 from sectorfs.protocol.extents import SlaveInfo
-from sectorfs.sizes import counted
-from sectorfs.wire.tasks import open_tasks
 
 log = logging.getLogger(__name__)
 

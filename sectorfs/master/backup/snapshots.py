@@ -10,19 +10,19 @@ import trio
 
 from sectorfs.errors import SectorError
 from sectorfs.master.backup.format import Stamp
-from sectorfs.master.store.damage import verify
-from sectorfs.master.store.database import (
+from sectorfs.master.meta.store.damage import verify
+from sectorfs.master.meta.store.database import (
     DatabaseDamaged,
     Sqlite,
     StoreFailed,
     open_reader,
     remove_database,
 )
-from sectorfs.master.store.schema import installed_schemas, migrate
+from sectorfs.master.meta.store.schema import installed_schemas, migrate
 from sectorfs.protocol.namespace import ROOT_INO, WORK_INO
 
 if TYPE_CHECKING:
-    from sectorfs.master.store.postgres import Postgres
+    from sectorfs.master.meta.store.postgres import Postgres
 
 # PostgreSQL takes a zeroed page for an empty one, so its rows are missed only by those of others.
 _MISSING = {

@@ -10,12 +10,12 @@ from typing import NoReturn, Protocol
 
 import trio
 
-from sectorfs.client.blobs import Blobs
+from sectorfs.dataplane.blobs import Blobs
 from sectorfs.errors import SectorError
 from sectorfs.master.backup import format, shelves
 from sectorfs.master.backup.journal import Journal
 from sectorfs.master.backup.remains import SLAVES_QUERY, SlaveList
-from sectorfs.master.store.database import Sqlite, StoreFailed
+from sectorfs.master.meta.store.database import Sqlite, StoreFailed
 from sectorfs.master.term import Term
 from sectorfs.protocol.extents import SlaveInfo
 from sectorfs.wire.control import join_address

@@ -10,8 +10,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from sectorfs.master.store.database import Row
-from sectorfs.master.store.store import Store
+from sectorfs.master.meta.store.database import Row
+from sectorfs.master.meta.store.store import Store
 
 PAGE = 256
 DEFAULT_COPIES = 3

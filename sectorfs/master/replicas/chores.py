@@ -8,7 +8,10 @@ from dataclasses import dataclass, field
 
 import trio
 
+from sectorfs.base.sizes import counted, format_size
+from sectorfs.base.tasks import open_tasks
 from sectorfs.errors import SectorError, quoted
+from sectorfs.master.meta.store.database import StoreFailed
 from sectorfs.master.replicas import fsck, overview
 from sectorfs.master.replicas.catalog import PAGE
 from sectorfs.master.replicas.core import Core
@@ -19,10 +22,7 @@ from sectorfs.master.replicas.rebalance import Balance, wish_for
 from sectorfs.master.replicas.reconciler import Survey
 from sectorfs.master.replicas.roster import Slave
 from sectorfs.master.replicas.warnings import quarantine_notices
-from sectorfs.master.store.database import StoreFailed
 from sectorfs.protocol.cluster import Chore, Health, Progress, Quarantine, StartChore
-from sectorfs.sizes import counted, format_size
-from sectorfs.wire.tasks import open_tasks
 
 log = logging.getLogger(__name__)
 

@@ -2,6 +2,9 @@
 
 from collections.abc import Callable, Iterable
 
+from sectorfs.auth.tickets import Signer
+from sectorfs.master.meta.store.store import Store
+from sectorfs.master.meta.tree import Tree
 from sectorfs.master.replicas.catalog import Catalog
 from sectorfs.master.replicas.families import Families
 from sectorfs.master.replicas.grants import Grants
@@ -10,9 +13,6 @@ from sectorfs.master.replicas.policies import Policies
 from sectorfs.master.replicas.reconciler import Reconciler
 from sectorfs.master.replicas.repair import Planner
 from sectorfs.master.replicas.roster import Roster
-from sectorfs.master.store.store import Store
-from sectorfs.master.tree import Tree
-from sectorfs.security.tickets import Signer
 
 
 class Core:

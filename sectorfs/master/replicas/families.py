@@ -3,10 +3,10 @@
 import os
 from collections.abc import Iterable
 
+from sectorfs.master.meta.tree import Tree
 from sectorfs.master.replicas.catalog import Catalog
 from sectorfs.master.replicas.placement import Leaning
 from sectorfs.master.replicas.recent import Recent
-from sectorfs.master.tree import Tree
 from sectorfs.protocol.extents import INDEX_SUFFIX
 
 

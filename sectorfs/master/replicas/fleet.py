@@ -10,6 +10,7 @@ from typing import NoReturn
 import trio
 from msgspec.structs import replace
 
+from sectorfs.base.tasks import open_tasks
 from sectorfs.errors import SectorError, Unreachable, quoted
 from sectorfs.master.replicas.catalog import Extent
 from sectorfs.master.replicas.core import Core
@@ -33,7 +34,6 @@ from sectorfs.protocol.cluster import (
 )
 from sectorfs.wire.identity import Role
 from sectorfs.wire.rpc import Connection
-from sectorfs.wire.tasks import open_tasks
 from sectorfs.wire.tls import require_role
 
 log = logging.getLogger(__name__)

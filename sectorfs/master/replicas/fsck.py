@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from sectorfs.errors import quoted
+from sectorfs.master.meta.store.database import Row
 from sectorfs.master.replicas.catalog import PAGE
 from sectorfs.master.replicas.core import Core
-from sectorfs.master.store.database import Row
 from sectorfs.protocol.namespace import ROOT_INO, WORK_INO
 
 _DEEPEST = 1 << 16

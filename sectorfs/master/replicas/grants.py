@@ -14,7 +14,7 @@ import os
 from collections.abc import Sequence
 
 from sectorfs.errors import Fenced
-from sectorfs.master.store.store import Store
+from sectorfs.master.meta.store.store import Store
 from sectorfs.protocol.extents import EXTENT_ID_BYTES, GRANT_ID_BYTES
 
 log = logging.getLogger(__name__)

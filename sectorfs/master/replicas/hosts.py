@@ -4,8 +4,8 @@ import socket
 
 import trio
 
+from sectorfs.auth.rules import parse_host
 from sectorfs.protocol.cluster import Register
-from sectorfs.security.rules import parse_host
 
 RESOLVE_SECONDS = 2.0
 

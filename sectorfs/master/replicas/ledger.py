@@ -3,7 +3,10 @@
 import errno
 from collections.abc import Iterable, Sequence
 
+from sectorfs.auth.tickets import Signer
 from sectorfs.errors import SectorError, Unreachable
+from sectorfs.master.meta.store.store import Store
+from sectorfs.master.meta.tree import Tree
 from sectorfs.master.replicas.catalog import SCRATCH, Catalog, Cohort, Extent, Policy
 from sectorfs.master.replicas.families import Families
 from sectorfs.master.replicas.grants import Grants
@@ -17,8 +20,6 @@ from sectorfs.master.replicas.placement import (
 from sectorfs.master.replicas.policies import Policies
 from sectorfs.master.replicas.recent import Recent
 from sectorfs.master.replicas.roster import Roster, Slave
-from sectorfs.master.store.store import Store
-from sectorfs.master.tree import Tree
 from sectorfs.protocol.extents import (
     EXTENT_ID_BYTES,
     GRANT_ID_BYTES,
@@ -31,7 +32,6 @@ from sectorfs.protocol.extents import (
     Ticket,
 )
 from sectorfs.protocol.namespace import JOBS_INO
-from sectorfs.security.tickets import Signer
 
 SLAVES_OFFERED = 12
 ERASED_WITHIN_NANOSECONDS = 5 * 10**9  # a removed file that stays longer is held open

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 
 import trio
 
+from sectorfs.base.tasks import open_background
 from sectorfs.errors import SectorError, Unreachable
 from sectorfs.master.replicas.catalog import PAGE
 from sectorfs.master.replicas.core import Core
@@ -23,7 +24,6 @@ from sectorfs.protocol.cluster import (
 from sectorfs.protocol.extents import MAX_EXTENT
 from sectorfs.wire.messages import Reply, Request
 from sectorfs.wire.rpc import Connection
-from sectorfs.wire.tasks import open_background
 
 log = logging.getLogger(__name__)
 

@@ -8,11 +8,11 @@ import stat
 from collections.abc import Iterable, Iterator
 
 from sectorfs.errors import SectorError, quoted
+from sectorfs.master.meta.store.store import Store
+from sectorfs.master.meta.tree import Tree
 from sectorfs.master.replicas.catalog import PAGE, SCRATCH, Catalog, Cohort, Extent, Policy
 from sectorfs.master.replicas.recent import Recent
 from sectorfs.master.replicas.roster import Roster
-from sectorfs.master.store.store import Store
-from sectorfs.master.tree import Tree
 from sectorfs.protocol.extents import MAX_REPLICATION
 from sectorfs.protocol.namespace import WORK_INO
 

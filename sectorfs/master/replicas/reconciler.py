@@ -11,13 +11,13 @@ from dataclasses import dataclass, field
 
 import xxhash
 
+from sectorfs.master.meta.store.store import Store
 from sectorfs.master.replicas.catalog import SCRATCH, Catalog, Extent
 from sectorfs.master.replicas.grants import Grants, Stray
 from sectorfs.master.replicas.placement import health
 from sectorfs.master.replicas.recent import REMEMBERED
 from sectorfs.master.replicas.repair import Planner
 from sectorfs.master.replicas.roster import Roster, Slave
-from sectorfs.master.store.store import Store
 from sectorfs.protocol.cluster import Findings, Health, Quarantine
 
 log = logging.getLogger(__name__)

@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
+from sectorfs.master.meta.store.store import Store
 from sectorfs.master.replicas.catalog import SCRATCH, Catalog, Cohort, Extent
 from sectorfs.master.replicas.families import Families
 from sectorfs.master.replicas.placement import (
@@ -24,7 +25,6 @@ from sectorfs.master.replicas.placement import (
 from sectorfs.master.replicas.policies import Policies
 from sectorfs.master.replicas.recent import REMEMBERED, Recent
 from sectorfs.master.replicas.roster import Roster, Slave
-from sectorfs.master.store.store import Store
 from sectorfs.protocol.extents import MAX_EXTENT, MAX_REPLICATION
 
 COHORTS_PER_ROUND = 1024

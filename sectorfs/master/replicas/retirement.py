@@ -2,6 +2,7 @@
 
 import errno
 
+from sectorfs.base.sizes import counted, format_size
 from sectorfs.errors import SectorError
 from sectorfs.master.replicas.catalog import SCRATCH, Cohort
 from sectorfs.master.replicas.core import Core
@@ -9,7 +10,6 @@ from sectorfs.master.replicas.overview import amount, has_last_remains, is_drain
 from sectorfs.master.replicas.placement import survives_a_host, wanted
 from sectorfs.master.replicas.roster import Slave, hosts_of
 from sectorfs.protocol.cluster import Progress
-from sectorfs.sizes import counted, format_size
 
 
 def joint_progress(core: Core, slaves: list[Slave]) -> Progress:

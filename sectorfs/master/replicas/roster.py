@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 import msgspec
 
 from sectorfs.errors import SectorError, quoted
+from sectorfs.master.meta.store.store import Store
 from sectorfs.master.replicas.backlog import Backlog
 from sectorfs.master.replicas.hosts import canonical
 from sectorfs.master.replicas.recent import Recent
 from sectorfs.master.replicas.size import grown, store_size, stored_size
 from sectorfs.master.replicas.topology import UNLISTED, Location, Topology
-from sectorfs.master.store.store import Store
 from sectorfs.protocol.cluster import Register, Size, Vitals, reserve
 from sectorfs.protocol.extents import SlaveInfo
 

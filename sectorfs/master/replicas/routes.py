@@ -6,11 +6,11 @@ from collections.abc import Callable
 import trio
 
 from sectorfs.errors import SectorError
+from sectorfs.master.meta.store.database import StoreFailed
 from sectorfs.master.replicas import files, overview, retirement
 from sectorfs.master.replicas.chores import Chores
 from sectorfs.master.replicas.core import Core
 from sectorfs.master.replicas.fleet import Fleet
-from sectorfs.master.store.database import StoreFailed
 from sectorfs.protocol import cluster
 from sectorfs.protocol.sessions import Caller
 from sectorfs.wire.identity import Peer, Role

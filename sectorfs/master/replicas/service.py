@@ -10,8 +10,13 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 
 import trio
 
+from sectorfs.auth.tickets import Signer
+from sectorfs.base.sizes import parse_size
+from sectorfs.base.tasks import open_tasks
 from sectorfs.errors import SectorError
 from sectorfs.master.config import MasterConfig
+from sectorfs.master.meta.store.store import Store
+from sectorfs.master.meta.tree import Tree
 from sectorfs.master.replicas import files
 from sectorfs.master.replicas.catalog import Extent
 from sectorfs.master.replicas.chores import Chores
@@ -23,8 +28,6 @@ from sectorfs.master.replicas.placement import spread, wanted
 from sectorfs.master.replicas.roster import Roster
 from sectorfs.master.replicas.routes import Audit, CheckReadable, ClusterRoutes
 from sectorfs.master.replicas.topology import TopologyFile
-from sectorfs.master.store.store import Store
-from sectorfs.master.tree import Tree
 from sectorfs.protocol.extents import (
     INDEX_SUFFIX,
     Grant,
@@ -34,10 +37,7 @@ from sectorfs.protocol.extents import (
     SlaveInfo,
     Slice,
 )
-from sectorfs.security.tickets import Signer
-from sectorfs.sizes import parse_size
 from sectorfs.wire.rpc import Connection, Routes
-from sectorfs.wire.tasks import open_tasks
 
 REPLICATION = b"user.sector.replication"
 SITES = b"user.sector.sites"

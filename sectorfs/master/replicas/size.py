@@ -6,7 +6,7 @@ slaves never lowers what counts as safe: only an admin does, with `sector shrink
 
 import msgspec
 
-from sectorfs.master.store.store import Store
+from sectorfs.master.meta.store.store import Store
 from sectorfs.protocol.cluster import Size
 
 _SETTING = "cluster_size"

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sectorfs.errors import SectorError, quoted
-from sectorfs.master.store.store import Store
+from sectorfs.master.meta.store.store import Store
 
 log = logging.getLogger(__name__)
 

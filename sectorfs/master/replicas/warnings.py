@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
+from sectorfs.base.sizes import counted, format_size
 from sectorfs.master.replicas.catalog import Cohort, Policy
 from sectorfs.master.replicas.core import Core
 from sectorfs.master.replicas.placement import durable_count, survives_a_host, wanted
@@ -9,7 +10,6 @@ from sectorfs.master.replicas.roster import hosts_of
 from sectorfs.master.replicas.topology import UNLISTED
 from sectorfs.protocol.cluster import Health
 from sectorfs.protocol.namespace import ROOT_INO
-from sectorfs.sizes import counted, format_size
 
 Cohorts = Mapping[Health, list[Cohort]]
 

@@ -11,10 +11,10 @@ from typing import Any
 
 import trio
 
+from sectorfs.master.meta.tree import Tree
 from sectorfs.master.sessions.interests import Interests
 from sectorfs.master.sessions.session import Session
 from sectorfs.master.sessions.sessions import Sessions
-from sectorfs.master.tree import Tree
 from sectorfs.protocol.namespace import Attr, ListFolder, ListFolders, Listing, Rename
 from sectorfs.protocol.sessions import CACHE_SECONDS, Invalidate
 from sectorfs.wire.messages import Request

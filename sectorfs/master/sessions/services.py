@@ -4,10 +4,10 @@ import errno
 
 import msgspec
 
+from sectorfs.base.signals import Watched
 from sectorfs.errors import SectorError
 from sectorfs.master.replicas.service import Replicas
 from sectorfs.master.sessions.session import Session
-from sectorfs.master.signals import Watched
 from sectorfs.protocol.sessions import Announce, Service, Services, WatchServices
 from sectorfs.wire.identity import Role
 from sectorfs.wire.rpc import Connection

@@ -14,9 +14,9 @@ from typing import NoReturn
 import trio
 
 from sectorfs.errors import Fenced, SectorError, Unreachable
-from sectorfs.master.authority import Authority
+from sectorfs.master.meta.store.store import Store
+from sectorfs.master.sessions.authority import Authority
 from sectorfs.master.sessions.session import Handles, Session
-from sectorfs.master.store.store import Store
 from sectorfs.protocol.sessions import EndSession, OpenSession, Reassert, Welcome
 from sectorfs.wire.identity import Role
 from sectorfs.wire.messages import Request

@@ -7,9 +7,9 @@ import struct
 
 import trio
 
-from sectorfs import linux
+from sectorfs.base import linux
 from sectorfs.wire.shared_memory import SharedMemory
-from sphered.spe.runner.port import BOX_SIZE
+from sphered.runner.port import BOX_SIZE
 from sphered.spe.worker.messages import PROGRESS_BYTES
 
 

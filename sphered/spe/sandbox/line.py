@@ -14,7 +14,7 @@ import trio
 
 from sectorfs.errors import ProtocolError, SectorError
 from sectorfs.wire.framing import Frame, FrameParser, Kind, encode_frame, unpack
-from sphered.protocol import MAX_LOG, Printed
+from sphered.model.protocol import MAX_LOG, Printed
 
 
 class HungUp(SectorError):

@@ -13,13 +13,13 @@ from pathlib import Path
 
 import trio
 
-from sectorfs import linux
+from sectorfs.base import linux
+from sectorfs.base.sizes import format_size, parse_size
 from sectorfs.errors import SectorError
-from sectorfs.sizes import format_size, parse_size
-from sphered.protocol import Printed
+from sphered.model.protocol import Printed
+from sphered.runner.workspace import remove_tree
 from sphered.spe.config import SpeConfig
 from sphered.spe.objects import MOST_OBJECTS
-from sphered.spe.runner.workspace import remove_tree
 from sphered.spe.sandbox import usage
 from sphered.spe.sandbox.boxes import Boxes
 from sphered.spe.sandbox.confinement import PACKAGES, confined, environment, how_to_allow

@@ -5,7 +5,7 @@ import errno
 import os
 import struct
 
-from sectorfs import linux
+from sectorfs.base import linux
 from sectorfs.errors import SectorError
 
 # Each machine's audit number, and its numbers for socket and for the refused calls: add_key,

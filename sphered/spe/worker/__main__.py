@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from sectorfs.wire.shared_memory import map_aligned
-from sphered.spe.runner.workspace import remove_tree
+from sphered.runner.workspace import remove_tree
 from sphered.spe.worker.job import kill_all_others, serve_job
 from sphered.spe.worker.line import Line
 from sphered.spe.worker.messages import SCRATCH, SHARED_MEMORY, Ended, Fork, Ready, Stop

@@ -16,12 +16,12 @@ from typing import NoReturn
 import msgspec
 
 from sectorfs.errors import error_from_wire
-from sphered.protocol import MAX_LOG, Udf
-from sphered.spe.runner.loans import Loan
-from sphered.spe.runner.objects import Objects
-from sphered.spe.runner.port import BOX_SIZE, Chunk
-from sphered.spe.runner.run import run_task
-from sphered.spe.runner.workspace import Workspace
+from sphered.model.protocol import MAX_LOG, Udf
+from sphered.runner.loans import Loan
+from sphered.runner.objects import Objects
+from sphered.runner.port import BOX_SIZE, Chunk
+from sphered.runner.run import run_task
+from sphered.runner.workspace import Workspace
 from sphered.spe.worker import messages
 from sphered.spe.worker.line import Line
 from sphered.spe.worker.messages import FILES, OWN_MEMORY, SCRATCH

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from sectorfs.wire.messages import Message
-from sphered.protocol import Task
-from sphered.spe.runner.port import Chunk, Outcome
+from sphered.model.protocol import Task
+from sphered.runner.port import Chunk, Outcome
 
 SCRATCH = Path("/tmp")
 SHARED_MEMORY = Path("/dev/shm")

@@ -12,8 +12,8 @@ import trio
 from sectorfs.cli.processes import Blocked
 from sectorfs.master.backup.remains import Remains
 from sectorfs.master.backup.snapshots import Snapshots
-from sectorfs.master.store.damage import verify
-from sectorfs.master.store.database import DatabaseDamaged
+from sectorfs.master.meta.store.damage import verify
+from sectorfs.master.meta.store.database import DatabaseDamaged
 from tests.support.cluster import Cluster
 from tests.support.damage import PAGE_BYTES, middle_leaf, pages_of, zero_page
 from tests.support.master import refused

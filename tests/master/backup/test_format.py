@@ -3,9 +3,9 @@ import errno
 from hypothesis import given
 from hypothesis import strategies as st
 
+from sectorfs.auth.recovery import RecoveryKey
 from sectorfs.master.backup import format
 from sectorfs.master.backup.format import Item, Stamp
-from sectorfs.security.recovery import RecoveryKey
 from tests.support.master import refused
 
 KEY = RecoveryKey.generate()

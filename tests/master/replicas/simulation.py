@@ -11,6 +11,11 @@ import stat
 from collections import Counter, defaultdict
 from pathlib import Path
 
+from sectorfs.auth.tickets import MasterSigner
+from sectorfs.master.meta.store.database import Sqlite
+from sectorfs.master.meta.store.postgres import Postgres
+from sectorfs.master.meta.store.store import Store
+from sectorfs.master.meta.tree import Tree
 from sectorfs.master.replicas import files, fsck
 from sectorfs.master.replicas.catalog import SCRATCH
 from sectorfs.master.replicas.core import Core
@@ -18,14 +23,9 @@ from sectorfs.master.replicas.placement import health, read_order, wanted
 from sectorfs.master.replicas.reconciler import Survey
 from sectorfs.master.replicas.roster import Roster
 from sectorfs.master.replicas.topology import Topology
-from sectorfs.master.store.database import Sqlite
-from sectorfs.master.store.postgres import Postgres
-from sectorfs.master.store.store import Store
-from sectorfs.master.tree import Tree
 from sectorfs.protocol.cluster import Findings, Register, Vitals
 from sectorfs.protocol.extents import NewExtent, Slice
 from sectorfs.protocol.namespace import ROOT_INO
-from sectorfs.security.tickets import MasterSigner
 
 MIB = 1 << 20
 GRACE = 60.0

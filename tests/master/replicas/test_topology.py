@@ -1,9 +1,9 @@
 import pytest
 
 from sectorfs.errors import SectorError
+from sectorfs.master.meta.store.database import Sqlite
+from sectorfs.master.meta.store.store import Store
 from sectorfs.master.replicas.topology import Topology, TopologyFile
-from sectorfs.master.store.database import Sqlite
-from sectorfs.master.store.store import Store
 
 
 @pytest.fixture

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from sectorfs.master.replicas.topology import Topology
-from sectorfs.master.transports import Transports
-from sectorfs.master.tuning import Tuning
+from sectorfs.master.replicas.transports import Transports
+from sectorfs.master.replicas.tuning import Tuning
 from sectorfs.protocol.cluster import Vitals
 from sectorfs.protocol.links import LinkUse, ReportLinks, Transport
 from sectorfs.wire import tuning

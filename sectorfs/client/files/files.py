@@ -1,0 +1,221 @@
+"""A client's open files.
+
+async with open_files(config) as files:
+    async with await files.open(Create(caller, folder, b"name", 0o644)) as file:
+        await file.write(0, b"content")
+"""
+
+import contextlib
+import errno
+import functools
+from collections.abc import AsyncIterator, Callable, Iterable
+from typing import Any
+
+import msgspec
+import trio
+
+from sectorfs.base.config import ClientConfig
+from sectorfs.base.tasks import open_background
+from sectorfs.client.files.budget import Budget
+from sectorfs.client.files.file import File, SharedFile
+from sectorfs.client.files.filling import Filling
+from sectorfs.client.files.layout_cache import Committed
+from sectorfs.client.files.readahead import ReadAhead
+from sectorfs.client.files.writer import Writer
+from sectorfs.client.session.client import Client, open_client
+from sectorfs.errors import SectorError
+from sectorfs.protocol.files import Create, Open, Opened, RecallLease
+from sectorfs.protocol.filling import NameSpare
+from sectorfs.protocol.namespace import Attr, SetAttr
+from sectorfs.wire.rpc import Connection, Routes
+
+MEMORY = 192 << 20
+
+
+class Files:
+    def __init__(self, client: Client, nursery: trio.Nursery, memory: int = MEMORY) -> None:
+        self.client = client
+        self.budget = Budget(memory)
+        self.filling = Filling(client, nursery)
+        # For a cache above this one. Each is called with an inode's number.
+        self.on_commit: Callable[[int], object] = lambda ino: None  # its attributes have changed
+        self.on_stale: Callable[[int], object] = lambda ino: None  # so may have its content
+        self._nursery = nursery
+        self._shared: dict[int, SharedFile] = {}
+        self._invalidations = 0
+        client.session.on_lost.append(self._lose_session)
+        client.session.on_connected.append(self._distrust_everything)
+
+    async def open(self, request: Open | Create) -> File:
+        if isinstance(request, Open) and request.truncate:
+            async with self._drained(request.ino):
+                return await self._open(request)
+        if isinstance(request, Open):
+            await self.commit_rights(request.ino)
+        elif spare := await self.filling.create(request):
+            opened, naming = spare
+            file = self._admit(request, opened, self._invalidations)
+            self.filling.put_off(self._shared[file.ino].writer, NameSpare(opened.handle, naming))
+            return file
+        return await self._open(request)
+
+    def amend(self, request: SetAttr) -> bool:
+        """Whether the change could join the file's buffered writes, to be committed with them."""
+        shared = self._shared.get(request.ino)
+        user = self.client.welcome.account or request.caller
+        return shared is not None and shared.writer.amend(request, user.uid)
+
+    async def commit_rights(self, ino: int) -> None:
+        """Before a request that the master judges by the file's mode."""
+        if (shared := self._shared.get(ino)) and shared.writer.adds_rights:
+            await shared.writer.flush()
+
+    async def set_attr(self, request: SetAttr) -> Attr:
+        """Commits what is buffered first, so that it cannot undo the change later."""
+        async with self._drained(request.ino):
+            attr = await self.client.call(request)
+            return self.current(attr, ours=request.size is not None)
+
+    def is_open(self, ino: int) -> bool:
+        return ino in self._shared
+
+    def holds_locks(self) -> bool:
+        return any(shared.lockers for shared in self._shared.values())
+
+    def with_lost_locks(self) -> set[int]:
+        """The inodes that are still open through a file whose locks have ended with a session."""
+        shared = self._shared.items()
+        return {ino for ino, each in shared if any(file.lost_locks for file in each.files)}
+
+    def is_being_written(self, ino: int) -> bool:
+        """Whether a write is held up, perhaps for another client's lease."""
+        return ino in self._shared and self._shared[ino].writer.is_writing
+
+    def current(self, attr: Attr, *, ours: bool = False) -> Attr:
+        """Attributes from the master, brought up to date with what was written here."""
+        shared = self._shared.get(attr.ino)
+        if shared is None:
+            return attr
+        shared.committed.observe(attr, ours=ours)
+        return shared.writer.overlay(shared.committed.attr)
+
+    def invalidate(self, inos: Iterable[int]) -> None:
+        """Another client has changed these files."""
+        self._invalidations += 1
+        for ino in inos:
+            if shared := self._shared.get(ino):
+                shared.committed.invalidate()
+
+    def recall(self, request: RecallLease) -> None:
+        if shared := self._shared.get(request.ino):
+            shared.writer.recall(request.fence)
+        elif not self.filling.recall(request.ino):
+            # Its close is on its way, or a master that has restarted never heard of that.
+            self.client.leftovers.add([], [request.ino])
+            self.client.leftovers.hurry()
+
+    async def commit(self, ino: int, *, whole: bool) -> None:
+        """`whole` raises any loss of writes that their author has not yet heard of."""
+        if shared := self._shared.get(ino):
+            await shared.writer.flush()
+            for file in list(shared.files) if whole else ():
+                await file.flush()
+
+    async def commit_all(self) -> None:
+        async with trio.open_nursery() as nursery:
+            for shared in self._shared.values():
+                if shared.writer.buffered_end:
+                    nursery.start_soon(shared.writer.flush)
+
+    async def settle(self) -> None:
+        """Commits all that is buffered, and lets the files that are closing finish."""
+        await self.commit_all()
+        await self.filling.send_names()
+        while any(file.closing for shared in self._shared.values() for file in shared.files):
+            await trio.sleep(0.01)
+        await self.client.leftovers.send()
+
+    async def _open(self, request: Open | Create) -> File:
+        invalidations = self._invalidations
+        return self._admit(request, await self.client.call(request), invalidations)
+
+    def _drained(self, ino: int) -> contextlib.AbstractAsyncContextManager[None]:
+        shared = self._shared.get(ino)
+        return shared.writer.drained() if shared else contextlib.nullcontext()
+
+    def _admit(self, request: Open | Create, opened: Opened, invalidations: int) -> File:
+        ino = opened.attr.ino
+        shared = self._shared.get(ino) or self._share(opened.attr)
+        shared.committed.observe(opened.attr)
+        if opened.layout and invalidations == self._invalidations:
+            shared.committed.keep(opened.attr, opened.layout)
+        if opened.lease:
+            shared.writer.adopt(opened.lease)
+        if isinstance(request, Open):
+            reopen = msgspec.structs.replace(request, truncate=False)
+        else:
+            reopen = Open(request.caller, ino, request.read, request.write)
+        read_ahead = ReadAhead(shared.committed, self.budget, self._nursery)
+        file = File(
+            self.client, shared, opened.handle, reopen, read_ahead, self._remove, self.commit_all
+        )
+        shared.files.add(file)
+        return file
+
+    def _share(self, attr: Attr) -> SharedFile:
+        stale = functools.partial(self.on_stale, attr.ino)
+        committed = Committed(self.client, attr, stale)
+        writer = Writer(
+            self.client,
+            committed,
+            self.budget,
+            self._nursery,
+            on_commit=functools.partial(self.on_commit, attr.ino),
+            on_loss=stale,
+        )
+        shared = self._shared[attr.ino] = SharedFile(committed, writer)
+        return shared
+
+    def _remove(self, file: File) -> None:
+        shared = self._shared[file.ino]
+        shared.files.remove(file)
+        if not shared.files:
+            self.filling.closed(shared.writer)
+            shared.writer.lose(SectorError(errno.EINTR, "closing the file was cancelled"))
+            del self._shared[file.ino]
+
+    def _lose_session(self) -> None:
+        for shared in self._shared.values():
+            shared.writer.lose_session()
+            if shared.lockers:
+                shared.lockers.clear()
+                shared.exclusive.clear()
+                for file in shared.files:
+                    file.lost_locks = True
+
+    async def _distrust_everything(self, _: Connection) -> None:
+        """No Invalidate or RecallLease arrives while there is no connection."""
+        self.invalidate(self._shared)
+        for shared in self._shared.values():
+            shared.writer.doubt_lease()
+
+
+@contextlib.asynccontextmanager
+async def open_files(
+    config: ClientConfig, *, routes: Routes | None = None, **options: Any
+) -> AsyncIterator[Files]:
+    """A client that answers RecallLease, with its open files. The options are `open_client`'s."""
+    files: Files | None = None
+
+    async def recall(request: RecallLease, _: Connection) -> None:
+        if files:
+            files.recall(request)
+
+    routes = routes or Routes()
+    routes.add(RecallLease, recall)
+    async with (
+        open_client(config, routes=routes, **options) as client,
+        open_background() as nursery,
+    ):
+        files = Files(client, nursery)
+        yield files

@@ -1,0 +1,173 @@
+"""What an open file holds at the master: its attributes, and windows on its layout."""
+
+import bisect
+import errno
+import math
+from collections import deque
+from collections.abc import Callable
+
+import msgspec
+import trio
+
+from sectorfs.client.session.client import Client
+from sectorfs.client.session.session import FIRST_RETRY, SLOWEST_RETRY
+from sectorfs.dataplane.read import AllDamaged
+from sectorfs.errors import SectorError
+from sectorfs.protocol.extents import Layout, Slice
+from sectorfs.protocol.files import GetLayout
+from sectorfs.protocol.namespace import Attr
+from sectorfs.protocol.sessions import Handle
+
+Data = bytes | bytearray | memoryview
+
+MAX_WINDOWS = 32
+SLICES_PER_WINDOW = 256  # aimed at; the span follows how fragmented the file turns out to be
+NARROWEST_SPAN = 1 << 16
+WIDEST_SPAN = 1 << 34
+
+
+def slices_within(layout: Layout, start: int, end: int) -> list[Slice]:
+    first = bisect.bisect_right(layout.slices, start, key=lambda one: one.position + one.length)
+    last = bisect.bisect_left(layout.slices, end, first, key=lambda one: one.position)
+    clipped = []
+    for one in layout.slices[first:last]:
+        position = max(start, one.position)
+        length = min(end, one.position + one.length) - position
+        offset = one.offset + position - one.position
+        clipped.append(Slice(position, length, one.extent, offset, one.slaves, one.ticket))
+    return clipped
+
+
+class Committed:
+    def __init__(self, client: Client, attr: Attr, on_stale: Callable[[], object]) -> None:
+        self.attr = attr
+        self.generation = 0  # grows whenever what was read before may be out of date
+        self._client = client
+        self._on_stale = on_stale
+        self._windows: deque[Layout] = deque(maxlen=MAX_WINDOWS)
+        self._sure_of_size = False
+        self._forewarned = False  # of the next version, so that it is not reported twice
+        self._span = WIDEST_SPAN
+        self._fetching = trio.Lock()
+        self._gave_up = -math.inf
+
+    def observe(self, attr: Attr, *, ours: bool = False) -> None:
+        """Takes in attributes from the master, which may arrive out of order."""
+        if attr.version < self.attr.version:
+            return
+        changed = attr.version > self.attr.version
+        self.attr = attr
+        if changed:
+            self.forget()
+            if not (ours or self._forewarned):
+                self._on_stale()
+            self._forewarned = False
+
+    def invalidate(self) -> None:
+        """Another client may have changed the file."""
+        self.forget()
+        self._forewarned = True
+        self._on_stale()
+
+    def forget(self) -> None:
+        self.generation += 1
+        self._windows.clear()
+        self._sure_of_size = False
+
+    def keep(self, attr: Attr, layout: Layout) -> None:
+        if attr.version == self.attr.version:
+            self._windows.appendleft(layout)
+            self._sure_of_size = True
+
+    async def layout_at(self, handle: Handle, position: int) -> Layout | None:
+        """A window that holds `position`, or None if the file ends before it."""
+        if not self._knows(position):
+            async with self._fetching:
+                if not self._knows(position):
+                    return await self._fetch(handle, position)
+        return self._window_at(position)
+
+    async def read(self, handle: Handle, start: int, end: int, slave: int | None = None) -> Data:
+        """Short only at the file's end. With `slave`, from that copy and no other."""
+        parts = []
+        while start < end and (part := await self._read_some(handle, start, end, slave)):
+            parts.append(part)
+            start += len(part)
+        return parts[0] if len(parts) == 1 else b"".join(parts)
+
+    async def seek(self, handle: Handle, position: int, *, hole: bool) -> int:
+        """The next hole, or the next data. The file's end counts as a hole."""
+        start = position
+        while layout := await self.layout_at(handle, position):
+            for one in slices_within(layout, position, layout.end):
+                if not hole:
+                    return one.position
+                if one.position > position:
+                    break
+                position += one.length
+            if hole and position < layout.end:
+                return position
+            position = layout.end
+        if hole and position > start:
+            return position
+        raise SectorError(errno.ENXIO)
+
+    def _window_at(self, position: int) -> Layout | None:
+        return next((each for each in self._windows if each.start <= position < each.end), None)
+
+    def _knows(self, position: int) -> bool:
+        past_the_end = self._sure_of_size and position >= self.attr.size
+        return past_the_end or self._window_at(position) is not None
+
+    async def _fetch(self, handle: Handle, position: int) -> Layout | None:
+        start = position - position % self._span
+        while True:
+            generation = self.generation
+            reply = await self._client.call(GetLayout(handle, start, start + self._span))
+            undisturbed = generation == self.generation
+            layout = reply.layout
+            self.observe(reply.attr)
+            if undisturbed:
+                self.keep(reply.attr, layout)
+            if position >= reply.attr.size:
+                return None
+            if len(layout.slices) > 2 * SLICES_PER_WINDOW:
+                fitting = (layout.end - layout.start) * SLICES_PER_WINDOW // len(layout.slices)
+                self._span = max(fitting, NARROWEST_SPAN)
+            elif len(layout.slices) < SLICES_PER_WINDOW // 4:
+                self._span = min(2 * self._span, WIDEST_SPAN)
+            if position < layout.end:
+                return layout
+            start = position
+
+    async def _read_some(self, handle: Handle, start: int, end: int, slave: int | None) -> Data:
+        """Reads within one window. After a failure the copies may have moved, or the tickets
+        run out, so it asks for the layout again."""
+        now = trio.current_time()
+        # The kernel repeats a failed read at once, which must not double the wait.
+        patient = slave is None and now > self._gave_up + SLOWEST_RETRY
+        deadline = now + self._client.config.deadline if patient else now
+        pause = 0.0
+        while layout := await self.layout_at(handle, start):
+            stop = min(end, layout.end)
+            try:
+                source = layout if slave is None else _held_by(slave, layout, start, stop)
+                return await self._client.extents.read(source, start, stop)
+            except SectorError as error:
+                no_copy = not all(one.slaves for one in slices_within(layout, start, stop))
+                hopeless = no_copy or isinstance(error, AllDamaged)
+                if pause and (hopeless or trio.current_time() >= deadline):
+                    self._gave_up = trio.current_time()
+                    raise
+            self._windows.clear()
+            await trio.sleep(pause)
+            pause = min(max(1.5 * pause, FIRST_RETRY), SLOWEST_RETRY)
+        return b""
+
+
+def _held_by(slave: int, layout: Layout, start: int, end: int) -> Layout:
+    slices = slices_within(layout, start, end)
+    if any(slave not in one.slaves for one in slices):
+        raise SectorError(errno.EIO, f"this copy lacks some of bytes {start} to {end}")
+    only_there = [msgspec.structs.replace(one, slaves=(slave,)) for one in slices]
+    return Layout(start, end, only_there, layout.slaves)

@@ -1,0 +1,385 @@
+"""Buffering one file's writes under its lease.
+
+Writes gather in batches. Each batch becomes one extent; several upload at once, and they are
+committed in order. If one fails, all that is buffered is dropped, so the file never holds a later
+write without an earlier one.
+"""
+
+import contextlib
+import errno
+import logging
+import stat
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass, field
+
+import msgspec
+import trio
+
+from sectorfs.client.files.budget import Budget
+from sectorfs.client.files.layout_cache import Committed
+from sectorfs.client.files.pieces import Piece, Pieces
+from sectorfs.client.files.uploads import Uploader
+from sectorfs.client.session.client import Client
+from sectorfs.errors import Fenced, SectorError
+from sectorfs.protocol.extents import NewExtent, Slice
+from sectorfs.protocol.files import (
+    MAX_SLICES,
+    OTHERS_RIGHTS,
+    Amendment,
+    Commit,
+    Lease,
+    ReleaseLease,
+    TakeLease,
+)
+from sectorfs.protocol.filling import NameSpare
+from sectorfs.protocol.namespace import MAX_FILE_SIZE, Attr, SetAttr
+from sectorfs.protocol.sessions import Caller, Handle
+
+log = logging.getLogger(__name__)
+
+BATCH_BYTES = 8 << 20
+GATHER_SECONDS = 0.5
+PIECE_OVERHEAD = 512  # bytes of memory that any write costs, however short
+FEWEST_BATCHES, MOST_BATCHES = 3, 10  # under way at once
+SLOW_BATCH_SECONDS = 2.0
+LONGEST_APPEND_SECONDS = 20.0  # for which a recall waits; the master's patience is longer
+RECALL_POLL_SECONDS = 0.002
+
+GoesOn = Callable[[], Awaitable[bool]]
+
+
+@dataclass(eq=False, slots=True)
+class Batch:
+    handle: Handle
+    caller: Caller
+    fence: int
+    pieces: Pieces = field(default_factory=Pieces)
+    written: int = 0  # bytes, overwritten ones included
+    charged: int = 0  # to the budget
+    mtime: int = 0
+    amendment: Amendment | None = None  # includes those of the batches before it
+    extent: NewExtent | None = None
+    committed: bool = False
+    sealed: trio.Event = field(default_factory=trio.Event)
+    ended: trio.Event = field(default_factory=trio.Event)
+    scope: trio.CancelScope = field(default_factory=trio.CancelScope)
+
+
+class Writer:
+    def __init__(
+        self,
+        client: Client,
+        committed: Committed,
+        budget: Budget,
+        nursery: trio.Nursery,
+        *,
+        on_commit: Callable[[], object],
+        on_loss: Callable[[], object],
+    ) -> None:
+        self.losses = 0  # how often buffered writes were dropped
+        self.why_lost = SectorError(errno.EIO)
+        self.is_writing = False
+        self.unnamed: NameSpare | None = None  # a spare's name, until the master has it
+        self._client = client
+        self._committed = committed
+        self._budget = budget
+        self._nursery = nursery
+        self._on_commit = on_commit
+        self._on_loss = on_loss
+        self._ino = committed.attr.ino
+        self._uploader = Uploader(client, self._ino)
+        self._batches: deque[Batch] = deque()  # not yet committed, oldest first
+        self._most_batches = FEWEST_BATCHES
+        self._fence: int | None = None
+        self._released_fence = -1
+        self._recalling = False
+        self._append_goes_on: GoesOn | None = None  # of the latest write
+        self._turn = trio.Lock()  # held to write, and to take or release the lease
+
+    @property
+    def adds_rights(self) -> bool:
+        return any(each.amendment and each.amendment.more_rights for each in self._batches)
+
+    @property
+    def buffered_end(self) -> int:
+        return max((each.pieces.end for each in self._batches), default=0)
+
+    @property
+    def size(self) -> int:
+        return max(self._committed.attr.size, self.buffered_end)
+
+    def overlay(self, attr: Attr) -> Attr:
+        """The attributes that the file will have once what is buffered is committed."""
+        if not self._batches:
+            return attr
+        size = self.size
+        allocated = min(size, attr.allocated + sum(each.written for each in self._batches))
+        last = self._batches[-1]
+        amendment = last.amendment or Amendment(last.mtime)
+        return msgspec.structs.replace(
+            attr,
+            mode=attr.mode | amendment.more_rights,
+            size=size,
+            allocated=allocated,
+            atime=attr.atime if amendment.atime is None else amendment.atime,
+            mtime=last.mtime,
+            ctime=max(attr.ctime, amendment.ctime),
+        )
+
+    def amend(self, request: SetAttr, uid: int) -> bool:
+        """Buffers what tar and `cp -p` do before they close a file, if it is safe to: the master
+        could not refuse it, and nobody loses a right. Returns whether it did."""
+        if not (batch := self._filling()):
+            return False
+        attr = self.overlay(self._committed.attr)
+        before = stat.S_IMODE(attr.mode)
+        mode = before if request.mode is None else request.mode
+        if (
+            request.size is not None
+            or (request.times_are_now and None in (request.atime, request.mtime))
+            or {uid, *(each.handle.uid for each in self._batches)} != {attr.uid}
+            or request.uid not in (None, attr.uid)
+            or request.gid not in (None, attr.gid)
+            or before & (stat.S_ISUID | stat.S_ISGID)
+            or mode != before | mode & OTHERS_RIGHTS
+        ):
+            return False
+        earlier = batch.amendment or Amendment(0)
+        atime = earlier.atime if request.atime is None else request.atime
+        batch.amendment = Amendment(time.time_ns(), atime, earlier.more_rights | mode & ~before)
+        if request.mtime is not None:
+            batch.mtime = request.mtime
+        return True
+
+    def buffered(self, start: int, end: int) -> list[Piece]:
+        """Oldest first."""
+        return [piece for each in self._batches for piece in each.pieces.within(start, end)]
+
+    def adopt(self, lease: Lease) -> None:
+        self._committed.observe(lease.attr)
+        if lease.fence > self._released_fence:
+            self._fence = lease.fence
+            self._uploader.use(lease.placement)
+
+    async def write(
+        self,
+        handle: Handle,
+        caller: Caller,
+        position: int | None,
+        data: bytes,
+        goes_on: GoesOn | None,
+    ) -> None:
+        losses = self.losses
+        # Appends may follow each other too closely for a recall to find a gap by itself.
+        if self._recalling and self._append_goes_on and not await self._append_goes_on():
+            while self._recalling:
+                await trio.sleep(RECALL_POLL_SECONDS)
+        await self._take_turn()
+        self.is_writing = True
+        try:
+            for offset in range(0, len(data), BATCH_BYTES):
+                part = memoryview(data)[offset : offset + BATCH_BYTES]
+                while len(self._batches) >= self._most_batches and not self._filling():
+                    await self._batches[0].ended.wait()
+                await self._budget.take(len(part) + PIECE_OVERHEAD)
+                try:
+                    fence = await self._hold_lease(handle)
+                    position = self.size if position is None else position
+                    if self.losses != losses:
+                        raise self.why_lost
+                    if position + len(data) > MAX_FILE_SIZE:
+                        raise SectorError(errno.EFBIG)
+                except BaseException:
+                    self._budget.give_back(len(part) + PIECE_OVERHEAD)
+                    raise
+                batch = self._filling() or self._begin(handle, caller, fence)
+                self._add(batch, position + offset, part)
+            self._append_goes_on = goes_on
+        finally:
+            self.is_writing = False
+            self._turn.release()
+
+    async def flush(self) -> None:
+        """Returns when all that was buffered is committed, or counted in `losses`."""
+        if self._batches:
+            last = self._batches[-1]
+            last.sealed.set()
+            await last.ended.wait()
+        elif self.unnamed:
+            try:
+                await self.name()
+            except SectorError as error:
+                self.lose(error)
+
+    async def name(self) -> None:
+        if self.unnamed:
+            self._committed.observe(await self._client.call(self.unnamed))
+            self.unnamed = None
+
+    @contextlib.asynccontextmanager
+    async def drained(self) -> AsyncIterator[None]:
+        """Nothing is buffered during the block."""
+        async with self._turn:
+            await self.flush()
+            yield
+
+    async def rearrange(
+        self, handle: Handle, slices: list[Slice], holes: list[tuple[int, int]], size: int
+    ) -> None:
+        """Commits a change that stores no new bytes."""
+        async with self.drained():
+            fence = await self._hold_lease(handle)
+            try:
+                await self._send(Commit(handle, fence, [], slices, size, time.time_ns(), holes))
+            except SectorError:
+                self._fence = None
+                raise
+
+    def recall(self, fence: int) -> None:
+        if not self._recalling:
+            self._recalling = True
+            self._nursery.start_soon(self._release, fence)
+
+    def doubt_lease(self) -> None:
+        """The lease may have ended, so the next write must ask for it before it is buffered."""
+        if not self._batches:
+            self._fence = None
+
+    def lose(self, error: SectorError) -> None:
+        """Drops what is buffered."""
+        self._fence = None
+        self._committed.forget()
+        if not self._batches and not self.unnamed:
+            return
+        log.error("buffered writes to inode %d are lost: %s", self._ino, error)
+        code = error.errno if error.errno in (errno.ENOSPC, errno.EFBIG) else errno.EIO
+        self.why_lost = SectorError(code, f"buffered writes were lost: {error}")
+        self.losses += 1
+        while self._batches:
+            self._batches.pop().scope.cancel()
+        self._on_loss()
+
+    def lose_session(self) -> None:
+        self._released_fence = -1  # a restored master may count from an earlier fence
+        self.lose(Fenced("the session with the master ended"))
+
+    async def _take_turn(self) -> None:
+        try:
+            self._turn.acquire_nowait()  # spares most writes a pass through the scheduler
+        except trio.WouldBlock:
+            await self._turn.acquire()
+
+    async def _hold_lease(self, handle: Handle) -> int:
+        if self._fence is None:
+            lease = await self._client.call(TakeLease(handle))
+            self.adopt(lease)
+            self._fence = lease.fence
+        return self._fence
+
+    async def _release(self, fence: int) -> None:
+        latest = trio.current_time() + LONGEST_APPEND_SECONDS
+        while True:
+            async with self._turn:
+                goes_on = self._append_goes_on
+                if not (goes_on and trio.current_time() < latest and await goes_on()):
+                    self._append_goes_on = None
+                    await self.flush()
+                    self._recalling = False
+                    self._released_fence = max(self._released_fence, fence)
+                    if self._fence == fence:
+                        self._fence = None
+                    with contextlib.suppress(SectorError):  # the master will ask again
+                        await self._client.call(ReleaseLease(self._ino, fence))
+                    return
+            await trio.sleep(RECALL_POLL_SECONDS)
+
+    def _filling(self) -> Batch | None:
+        if self._batches and not self._batches[-1].sealed.is_set():
+            return self._batches[-1]
+        return None
+
+    def _begin(self, handle: Handle, caller: Caller, fence: int) -> Batch:
+        batch = Batch(handle, caller, fence)
+        predecessor = None
+        if self._batches:
+            predecessor, batch.amendment = self._batches[-1].ended, self._batches[-1].amendment
+        self._nursery.start_soon(self._store, batch, predecessor)
+        self._batches.append(batch)
+        return batch
+
+    def _add(self, batch: Batch, position: int, data: memoryview) -> None:
+        batch.pieces.add(position, data)
+        batch.mtime = time.time_ns()
+        if batch.amendment:
+            batch.amendment = msgspec.structs.replace(batch.amendment, ctime=batch.mtime)
+        batch.written += len(data)
+        batch.charged += len(data) + PIECE_OVERHEAD
+        if batch.charged >= BATCH_BYTES or len(batch.pieces) >= MAX_SLICES - 1:
+            batch.sealed.set()
+
+    async def _store(self, batch: Batch, predecessor: trio.Event | None) -> None:
+        grant = None
+        try:
+            with batch.scope:
+                if not batch.sealed.is_set():
+                    with trio.move_on_after(GATHER_SECONDS):
+                        await batch.sealed.wait()
+                    batch.sealed.set()
+                began = trio.current_time()
+                extent, grant = await self._uploader.upload(batch.caller, batch.pieces.buffers())
+                batch.extent = extent
+                if predecessor is not None:
+                    await predecessor.wait()
+                if batch in self._batches:
+                    await self._commit_uploaded()
+                self._pace(trio.current_time() - began)
+        except SectorError as error:
+            if batch in self._batches:
+                self.lose(error)
+        except Exception:
+            log.exception("storing writes to inode %d met a bug", self._ino)
+            self.lose(SectorError(errno.EIO, "internal error"))
+        finally:
+            if grant:
+                grant.release(wasted=not batch.committed)
+            self._budget.give_back(batch.charged)
+            batch.ended.set()
+
+    async def _commit_uploaded(self) -> None:
+        """Commits the oldest batch, with those behind it that are ready and lie further on. A
+        distant master then costs a round trip for several batches, not for each."""
+        group: list[Batch] = []
+        extents: list[NewExtent] = []
+        slices: list[Slice] = []
+        for batch in self._batches:
+            if batch.extent is None or (group and batch.pieces.start < group[-1].pieces.end):
+                break
+            more = batch.pieces.slices(batch.extent.id)
+            if len(slices) + len(more) > MAX_SLICES:
+                break
+            group.append(batch)
+            extents.append(batch.extent)
+            slices += more
+        first, last = group[0], group[-1]
+        size, mtime = last.pieces.end, last.mtime
+        await self._send(
+            Commit(first.handle, first.fence, extents, slices, size, mtime, [], last.amendment)
+        )
+        for batch in group:
+            batch.committed = True
+            if batch in self._batches:
+                self._batches.remove(batch)
+
+    async def _send(self, commit: Commit) -> None:
+        if self.unnamed:
+            commit = msgspec.structs.replace(commit, naming=self.unnamed.naming)
+        self._committed.observe(await self._client.call(commit), ours=True)
+        self.unnamed = None
+        self._on_commit()
+
+    def _pace(self, seconds: float) -> None:
+        """A quick link gets a deep pipeline; a slow one no more than a recall can wait for."""
+        step = 1 if seconds < SLOW_BATCH_SECONDS else -1
+        self._most_batches = min(max(self._most_batches + step, FEWEST_BATCHES), MOST_BATCHES)

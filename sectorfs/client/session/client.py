@@ -1,0 +1,168 @@
+"""Calls to the master that survive lost connections, and apply once."""
+
+import contextlib
+import errno
+import itertools
+import math
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any, cast
+
+import msgspec
+import trio
+
+from sectorfs.auth.renewal import keep_renewed, renew_if_due
+from sectorfs.auth.revoked_masters import RevokedMasters
+from sectorfs.base.config import ClientConfig
+from sectorfs.base.tasks import open_background
+from sectorfs.client.session.grants import Grants
+from sectorfs.client.session.leftovers import Leftovers
+from sectorfs.client.session.session import FIRST_RETRY, SLOWEST_RETRY, Session
+from sectorfs.dataplane.extents import ExtentIO, open_extent_io
+from sectorfs.errors import Fenced, SectorError, Unreachable
+from sectorfs.protocol.files import Abandon, Close, Create, Open, Opened
+from sectorfs.protocol.sessions import EndSession, Handle, Mutation, OpenSession, Welcome
+from sectorfs.wire.messages import Reply, Request
+from sectorfs.wire.rpc import Routes
+from sectorfs.wire.tls import Credentials
+
+FOREVER = math.inf
+
+
+class Client:
+    def __init__(
+        self, config: ClientConfig, session: Session, extents: ExtentIO, nursery: trio.Nursery
+    ) -> None:
+        self.config = config
+        self.session = session
+        self.extents = extents
+        self.grants = Grants(self, nursery)
+        self.leftovers = Leftovers(self, nursery)
+        self.last_answered = -math.inf  # when the latest request that got an answer was sent
+        # Sends what was put off, and must reach the master before the request that it is given.
+        self.send_ahead: Callable[[Request[Any]], Awaitable[None]] | None = None
+        self._nursery = nursery
+        self._serials = itertools.count(1)
+        self._unsettled: dict[int, None] = {}  # serials in flight, oldest first
+        extents.use_master(self.call)
+
+    @property
+    def welcome(self) -> Welcome:
+        if self.session.welcome is None:
+            raise Unreachable("there is no session with a master")
+        return self.session.welcome
+
+    async def call(self, request: Request[Reply], *, seconds: float | None = None) -> Reply:
+        """Tries for `seconds`, by default the configured deadline, then raises EIO.
+
+        Raises Fenced if the request rests on a session that has ended.
+        """
+        seconds = self.config.deadline if seconds is None else seconds
+        excuses: list[str] = []
+        with trio.move_on_after(seconds):
+            if self.send_ahead:
+                await self.send_ahead(request)
+            if isinstance(request, Mutation):
+                return cast(Reply, await self._change(request, excuses))
+            return await self._deliver(request, excuses)
+        if self.session.connection is None:
+            excuses.append(str(self.session.trouble))
+        why = excuses[-1] if excuses else "the master did not answer"
+        raise SectorError(errno.EIO, f"gave up after {seconds:.0f} s: {why}")
+
+    def forget(self, handle: Handle) -> None:
+        if self.holds(handle):
+            del self.session.handles[handle.number]
+
+    def holds(self, handle: Handle) -> bool:
+        return self.session.handles.get(handle.number) == handle
+
+    async def _change(self, request: Mutation[Reply], excuses: list[str]) -> Reply:
+        serial = next(self._serials)
+        self._unsettled[serial] = None
+        request = msgspec.structs.replace(
+            request, serial=serial, settled=next(iter(self._unsettled))
+        )
+        try:
+            reply = await self._deliver(request, excuses)
+        except (SectorError, trio.Cancelled) as error:
+            refused = isinstance(error, SectorError) and error.errno != errno.EIO
+            if isinstance(request, Open | Create) and not refused:
+                self._nursery.start_soon(self._abandon, serial)
+            raise
+        finally:
+            del self._unsettled[serial]
+            if isinstance(request, Close):
+                self.forget(request.handle)
+        for opened in reply if isinstance(reply, list) else [reply]:
+            if isinstance(opened, Opened):
+                self.session.handles[opened.handle.number] = opened.handle
+        return reply
+
+    async def _deliver(self, request: Request[Reply], excuses: list[str]) -> Reply:
+        first_sent_in: Welcome | None = None
+        pause = FIRST_RETRY
+        while True:
+            connection = self.session.connection or await self.session.connected()
+            first_sent_in = first_sent_in or self.session.welcome
+            if isinstance(request, Mutation) and first_sent_in is not self.session.welcome:
+                raise Fenced("the session ended while a change was under way")
+            if (handle := getattr(request, "handle", None)) and not self.holds(handle):
+                raise Fenced("the file is no longer open: its session has ended")
+            sent = trio.current_time()
+            try:
+                reply = await connection.call(request)
+            except Unreachable as error:
+                excuses[:] = [str(error)]
+            except SectorError:
+                self.last_answered = sent
+                raise
+            else:
+                self.last_answered = sent
+                return reply
+            await trio.sleep(pause)
+            pause = min(pause * 1.5, SLOWEST_RETRY)
+
+    async def _abandon(self, serial: int) -> None:
+        with contextlib.suppress(SectorError):  # the next connection does not reassert it
+            await self.call(Abandon(serial))
+
+
+@contextlib.asynccontextmanager
+async def open_client(
+    config: ClientConfig,
+    *,
+    routes: Routes | None = None,
+    caches: bool = False,
+    mount_point: bytes = b"",
+    patience: float = 10.0,
+) -> AsyncIterator[Client]:
+    """A client with a session. A daemon waits for the master with `patience=FOREVER`.
+
+    `routes` answers the master's calls: RecallLease, and with `caches` Invalidate.
+    """
+    credentials = Credentials(config.credentials)
+    opening = OpenSession(caches=caches, mount_point=mount_point)
+    revoked = RevokedMasters(credentials)
+    session = Session(config.masters, revoked, routes or Routes(), opening)
+    async with open_background() as nursery, open_extent_io(credentials) as extents:
+        if config.security:
+            with contextlib.suppress(OSError):  # keep_renewed tries again, and reports
+                await renew_if_due(credentials, config.security)
+            nursery.start_soon(keep_renewed, credentials, config.security)
+        nursery.start_soon(revoked.follow, config.security)
+        nursery.start_soon(session.run)
+        with trio.move_on_after(patience):
+            await session.connected()
+        if session.connection is None:
+            raise Unreachable(f"{session.trouble}. Is the cluster running?")
+        try:
+            yield Client(config, session, extents, nursery)
+        finally:
+            await _end(session)
+
+
+async def _end(session: Session) -> None:
+    """Frees the session's leases and locks now, not when it times out."""
+    with trio.move_on_after(2, shield=True), contextlib.suppress(SectorError):
+        if session.connection is not None:
+            await session.connection.call(EndSession())

@@ -1,0 +1,110 @@
+"""Keeping a session with whichever master is serving, across broken connections."""
+
+import logging
+from collections.abc import Awaitable, Callable
+from typing import NoReturn
+
+import trio
+from msgspec.structs import replace
+
+from sectorfs.auth.revoked_masters import RevokedMasters
+from sectorfs.errors import Fenced, SectorError, Unreachable
+from sectorfs.protocol.sessions import Handle, OpenSession, Reassert, Welcome
+from sectorfs.wire.rpc import Connection, Routes
+
+log = logging.getLogger(__name__)
+
+FIRST_RETRY = 0.05
+SLOWEST_RETRY = 1.0
+HANDLES_PER_PAGE = 4096
+
+
+class Session:
+    def __init__(
+        self, masters: list[str], revoked: RevokedMasters, routes: Routes, opening: OpenSession
+    ) -> None:
+        self.welcome: Welcome | None = None
+        self.handles: dict[int, Handle] = {}
+        # Each is called on every new connection, before other calls may use it.
+        self.on_connected: list[Callable[[Connection], Awaitable[object]]] = []
+        self.on_lost: list[Callable[[], object]] = []  # the session has ended; a new one follows
+        self.trouble: SectorError = Unreachable("not connected to a master")
+        self._masters = masters
+        self._revoked = revoked
+        self._routes = routes
+        self._opening = opening
+        self._connection: Connection | None = None
+        self._changed = trio.Event()
+
+    @property
+    def connection(self) -> Connection | None:
+        if self._connection is None or self._connection.closed.is_set():
+            return None
+        return self._connection
+
+    async def connected(self) -> Connection:
+        """Waits for a master, unless the last one to answer refused us."""
+        while (connection := self.connection) is None:
+            if not isinstance(self.trouble, Unreachable):
+                raise SectorError(self.trouble.errno, str(self.trouble))
+            await self._changed.wait()
+        return connection
+
+    async def run(self) -> None:
+        # Only one master serves at a time, so all are tried at once: a frozen one delays nobody.
+        async with trio.open_nursery() as nursery:
+            for address in self._masters:
+                nursery.start_soon(self._court, address)
+
+    async def _court(self, address: str) -> NoReturn:
+        pause = FIRST_RETRY
+        while True:
+            if self.connection is not None:
+                await self.connection.closed.wait()
+                pause = FIRST_RETRY
+            try:
+                await self._stay_with(address)
+                pause = FIRST_RETRY
+            except SectorError as error:
+                if self.connection is None:
+                    self.trouble = error
+                    self._announce_change()
+            await trio.sleep(pause)
+            pause = min(pause * 1.5, SLOWEST_RETRY)
+
+    async def _stay_with(self, address: str) -> None:
+        async with self._revoked.connect(address, self._routes) as connection:
+            await self._open_or_resume(connection)
+            for greet in self.on_connected:
+                await greet(connection)
+            if self._connection is not None:
+                log.info("connected again, to the master at %s", address)
+            self._connection = connection
+            self.trouble = Unreachable(f"lost the connection to the master at {address}")
+            self._announce_change()
+            await connection.closed.wait()
+
+    async def _open_or_resume(self, connection: Connection) -> None:
+        if self.welcome is not None:
+            try:
+                await connection.call(replace(self._opening, resume=self.welcome.session))
+            except Fenced as error:
+                log.warning("starting a new session: %s", error)
+                self.welcome = None
+                self.handles.clear()
+                for notice in self.on_lost:
+                    notice()
+            else:
+                await self._reassert(connection)
+                return
+        self.welcome = await connection.call(self._opening)
+
+    async def _reassert(self, connection: Connection) -> None:
+        handles = list(self.handles.values())
+        for start in range(0, max(len(handles), 1), HANDLES_PER_PAGE):
+            end = start + HANDLES_PER_PAGE
+            await connection.call(Reassert(handles[start:end], last=end >= len(handles)))
+
+    def _announce_change(self) -> None:
+        self._changed.set()
+        self._changed = trio.Event()

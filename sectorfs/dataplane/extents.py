@@ -1,0 +1,132 @@
+"""Reading and writing extents on slaves. Layouts, placements and grants come from the caller.
+
+Failures are SectorErrors: ENOSPC; EKEYEXPIRED, which a fresh layout or grant cures; or EIO and
+Unreachable, when every slave named has been tried, and a fresh layout may name others.
+"""
+
+import bisect
+import errno
+import mmap
+import os
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING
+
+import trio
+
+from sectorfs.base import linux
+from sectorfs.base.tasks import open_background
+from sectorfs.dataplane.pool import SlaveLinks
+from sectorfs.dataplane.read import Piece, Reader
+from sectorfs.dataplane.staging import Staging
+from sectorfs.dataplane.tunnels import AskMaster
+from sectorfs.dataplane.write import FileRanges, as_content, in_writing_order, size_of
+from sectorfs.errors import SectorError
+from sectorfs.protocol.blocks import CHUNK, chunks
+from sectorfs.protocol.data import Write
+from sectorfs.protocol.extents import (
+    EXTENT_ID_BYTES,
+    GRANT_ID_BYTES,
+    MAX_EXTENT,
+    Grant,
+    Layout,
+    NewExtent,
+    Placement,
+)
+from sectorfs.wire.tls import Credentials
+
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer, WriteableBuffer
+
+__all__ = ["ExtentIO", "FileRanges", "new_buffer", "open_extent_io"]
+
+_HUGE_PAGE = 2 << 20
+_ZEROS = memoryview(bytes(CHUNK))
+
+
+class ExtentIO:
+    def __init__(self, credentials: Credentials, nursery: trio.Nursery) -> None:
+        self.links = SlaveLinks(credentials, nursery)
+        self._reader = Reader()
+        self._staging = Staging()
+        nursery.start_soon(self._reader.run)
+        nursery.start_soon(self._staging.run)
+
+    def use_master(self, ask: AskMaster) -> None:
+        """Lets the master route links between sites, and show all links in its status."""
+        self.links.ask = ask
+
+    async def read(self, layout: Layout, start: int, end: int) -> memoryview:
+        buffer = new_buffer(end - start)
+        await self._reader.fetch(self._pieces(layout, start, buffer, zeroed=True))
+        return buffer
+
+    async def read_into(self, layout: Layout, start: int, buffer: "WriteableBuffer") -> None:
+        """Fills the whole buffer. After a failure, nothing in it is to be trusted."""
+        pieces = self._pieces(layout, start, memoryview(buffer).cast("B"), zeroed=False)
+        try:
+            await self._reader.fetch(pieces)
+        finally:
+            for piece in pieces:
+                piece.target.release()  # or the owner of a mapping could not close it
+
+    async def write(
+        self,
+        data: "ReadableBuffer | Sequence[ReadableBuffer] | FileRanges",
+        placement: Placement,
+        grant: Grant,
+        *,
+        sync: bool = True,
+        cache: bool = True,
+    ) -> NewExtent:
+        """Makes one extent. `data` must not change meanwhile. Without `cache`, a synced extent
+        goes to the slaves' disks and does not stay in their memory."""
+        content = as_content(data)
+        length = size_of(content)
+        if not 0 < length <= MAX_EXTENT:
+            raise SectorError(errno.EINVAL, f"an extent is 1 to {MAX_EXTENT} bytes, not {length}")
+        extent = grant.id + os.urandom(EXTENT_ID_BYTES - GRANT_ID_BYTES)
+        candidates = in_writing_order(map(self.links.to, placement.slaves))
+        request = Write(extent, length, grant, sync, cache)
+        return await self._staging.write_copies(request, content, candidates, placement.copies)
+
+    def _pieces(self, layout: Layout, start: int, buffer: memoryview, zeroed: bool) -> list[Piece]:
+        end = start + len(buffer)
+        if buffer and not layout.start <= start <= end <= layout.end:
+            raise SectorError(errno.EINVAL, f"the layout does not cover bytes {start} to {end}")
+        slaves = {slave.id: slave for slave in layout.slaves}
+        slices = layout.slices
+        first = bisect.bisect_right(slices, start, key=lambda s: s.position + s.length)
+        last = bisect.bisect_left(slices, end, key=lambda s: s.position)
+        pieces, holes, filled = [], [], 0
+        for each in slices[first:last]:
+            low, high = max(start, each.position), min(end, each.position + each.length)
+            if low == high:
+                continue
+            sources = [self.links.to(slaves[slave]) for slave in each.slaves if slave in slaves]
+            target = buffer[low - start : high - start]
+            offset = each.offset + low - each.position
+            pieces.append(Piece(each.extent, offset, target, each.ticket, sources))
+            holes.append((filled, low - start))
+            filled = high - start
+        if not zeroed:
+            for hole in (*holes, (filled, len(buffer))):
+                for low, high in chunks(*hole):
+                    buffer[low:high] = _ZEROS[: high - low]
+        return pieces
+
+
+def new_buffer(size: int) -> memoryview:
+    """Zeroed memory. Faulting a large buffer in by small pages costs more than filling it."""
+    if size < 2 * _HUGE_PAGE:
+        return memoryview(bytearray(size))
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    if os.path.exists("/sys/kernel/mm/transparent_hugepage"):
+        memory.madvise(linux.MADV_HUGEPAGE)
+    return memoryview(memory)
+
+
+@asynccontextmanager
+async def open_extent_io(credentials: Credentials) -> AsyncIterator[ExtentIO]:
+    async with open_background() as nursery:
+        yield ExtentIO(credentials, nursery)

@@ -1,0 +1,247 @@
+"""Keeps files that are written in small pieces quick to read, and gives their dead space back.
+
+Every slave that is to hold a new extent builds it from the old slices, mostly from its own disk.
+Only when all have synced it does it replace the slices that are still in place. So no byte ever
+has fewer copies than before, and no writer waits.
+"""
+
+import contextlib
+import errno
+import functools
+import logging
+import os
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+import trio
+
+from sectorfs.base.tasks import open_tasks
+from sectorfs.errors import SectorError
+from sectorfs.master.compaction import plan as plan
+from sectorfs.master.compaction.plan import Rewrite
+from sectorfs.master.fs.contents import Contents
+from sectorfs.master.meta.maps import ALL, FileMaps, Piece
+from sectorfs.master.replicas.catalog import SCRATCH, Extent, Policy
+from sectorfs.master.replicas.placement import durable_count, spread, wanted
+from sectorfs.master.replicas.roster import Slave, hosts_of
+from sectorfs.master.replicas.service import Replicas
+from sectorfs.protocol.data import BuildExtent, Written
+from sectorfs.protocol.extents import EXTENT_ID_BYTES, GRANT_ID_BYTES, NewExtent, Slice
+from sectorfs.protocol.namespace import WORK_INO
+
+log = logging.getLogger(__name__)
+
+SESSION = b"compaction"  # owns the grants
+DELAY_SECONDS = 3.0  # from a write to the review, so that one rewrite serves many writes
+RETRY_SECONDS = 15.0
+REST_PER_SLICE = 0.0005  # a file with many slices is reviewed less often
+GRANT_SECONDS = 60.0
+BUILD_SECONDS = 120.0
+TURN_SECONDS = 0.005  # of work, before requests get their turn
+PAGE = 2048  # slices
+MAX_WAITING = 1 << 17  # files; the next sweep finds any more
+SWEEP_PAGE = 256
+SWEEP_PAUSE = 0.2
+SWEEP_SECONDS = 6 * 3600.0
+
+
+class Compactor:
+    def __init__(self, replicas: Replicas, maps: FileMaps, contents: Contents) -> None:
+        self._replicas = replicas
+        self._core = replicas.core
+        self._store = replicas.core.store
+        self._maps = maps
+        self._contents = contents
+        self._waiting: dict[int, float] = {}  # when each file is due
+        self._thinned: set[bytes] = set()
+        self._grant: tuple[bytes, float] | None = None  # its id, and when it is to close
+        self._turn_ends = 0.0
+        self._obstacle = ""  # the last that was logged
+        contents.on_written.append(self._note_file)
+        replicas.on_thinned.append(self._note_extent)
+
+    async def run(self) -> None:
+        self._close_grant()
+        async with open_tasks() as nursery:
+            nursery.start_soon(self._sweep)
+            while True:
+                await trio.sleep(DELAY_SECONDS / 3)
+                while self._thinned:
+                    for ino in self._core.catalog.files_of(self._thinned.pop(), limit=1):
+                        self._note_file(ino)
+                    await self._share_time()
+                now = trio.current_time()
+                for ino in [ino for ino, due in self._waiting.items() if due <= now]:
+                    try:
+                        await self._review(ino)
+                    except Exception:  # a master is worth more than a tidy file
+                        log.exception("the compaction of inode %d met a bug", ino)
+                    await self._share_time()
+                if self._grant and (self._grant[1] < now or not self._waiting):
+                    self._close_grant()
+
+    def _note_file(self, ino: int, delay: float = DELAY_SECONDS) -> None:
+        if ino not in self._waiting and len(self._waiting) < MAX_WAITING:
+            self._waiting[ino] = trio.current_time() + delay
+
+    def _note_extent(self, extent: Extent) -> None:
+        if extent.cohort.policy != SCRATCH and len(self._thinned) < MAX_WAITING:
+            self._thinned.add(extent.id)
+
+    async def _sweep(self) -> None:
+        """Finds what was waiting when an earlier master stopped."""
+        sql = (
+            "SELECT s.ino, s.length, e.length FROM slices s JOIN extents e ON e.id = s.extent "
+            "WHERE s.ino > ? ORDER BY s.ino LIMIT ?"
+        )
+        await trio.sleep(DELAY_SECONDS)
+        while True:
+            after = 0
+            while rows := self._store.rows(sql, after, SWEEP_PAGE):
+                after = rows[-1][0]
+                counts = Counter(ino for ino, _, _ in rows)
+                for ino, length, whole in rows:
+                    if length < whole or counts[ino] >= plan.LEAST_SLICES or ino == after:
+                        self._note_file(ino)
+                await trio.sleep(SWEEP_PAUSE)
+            await trio.sleep(SWEEP_SECONDS)
+
+    async def _review(self, ino: int) -> None:
+        del self._waiting[ino]
+        start, seen, changed = 0, 0, False
+        try:
+            while start < ALL:
+                pieces = self._maps.read(ino, start, ALL, PAGE)
+                for rewrite in await self._plan(ino, pieces):
+                    await self._rewrite(rewrite)
+                    changed = True
+                start, seen = pieces[-1].end if len(pieces) == PAGE else ALL, seen + len(pieces)
+        except SectorError as error:
+            if error.errno not in (errno.EBUSY, errno.ESTALE) and str(error) != self._obstacle:
+                log.info("compaction waits: %s", error)
+                self._obstacle = str(error)
+            self._waiting[ino] = trio.current_time() + RETRY_SECONDS
+            return
+        if changed or ino in self._waiting:
+            self._waiting[ino] = trio.current_time() + DELAY_SECONDS + seen * REST_PER_SLICE
+
+    async def _plan(self, ino: int, pieces: list[Piece]) -> list[Rewrite]:
+        used: Counter[bytes] = Counter()
+        for piece in pieces:
+            used[piece.extent] += piece.length
+        lengths = {id: found.length for id, found in self._core.catalog.find_all([*used]).items()}
+        wasteful = [id for id, length in lengths.items() if plan.is_wasteful(used[id], length)]
+        if len(lengths) < len(used) or not (wasteful or len(pieces) >= plan.LEAST_SLICES):
+            return []
+        if self._core.tree.get(ino).scratch:
+            return []
+        if rewrites := plan.merges(ino, pieces, lengths):
+            return rewrites
+        found = []
+        for extent in wasteful:
+            found.append((lengths[extent], self._slices_of(extent)))
+            await self._share_time()
+        await self._share_time()
+        return plan.evacuations(found)
+
+    def _slices_of(self, extent: bytes) -> list[tuple[int, Piece]]:
+        """None while a job pins the extent, since moving them would free nothing."""
+        rows = self._store.rows(
+            "SELECT s.ino, s.position, s.length, s.extent_offset, i.scratch FROM slices s "
+            "JOIN inodes i ON i.ino = s.ino WHERE s.extent = ?",
+            extent,
+        )
+        if any(row[4] for row in rows):
+            return []
+        return [(ino, Piece(at, length, extent, offset)) for ino, at, length, offset, _ in rows]
+
+    async def _rewrite(self, rewrite: Rewrite) -> None:
+        files = {move.ino for move in rewrite.moves}
+        if any(self._core.tree.is_below(ino, WORK_INO) for ino in files):
+            raise SectorError(errno.EBUSY, "a job is still using it")
+        if any(self._core.grants.is_held(piece.extent) for piece in rewrite.sources):
+            raise SectorError(errno.EAGAIN, "the database is behind the slaves")
+        targets = self._targets(rewrite, files)
+        adopted = False
+        try:
+            extent = await self._build(rewrite, targets)
+            for move in rewrite.moves:
+                adopted |= self._swap(move, extent)
+                await self._share_time()
+        finally:
+            if not adopted:
+                with contextlib.suppress(SectorError):
+                    self._close_grant()  # which deletes what was built
+
+    def _targets(self, rewrite: Rewrite, files: Iterable[int]) -> list[Slave]:
+        """Slaves at least as many and as spread as those with any source, and those if they can."""
+        core, roster = self._core, self._core.roster
+        policy = functools.reduce(Policy.joined, map(core.policies.of, files))
+        sources = core.catalog.find_all([piece.extent for piece in rewrite.sources])
+        held: Counter[int] = Counter()
+        for piece in rewrite.sources:
+            if piece.extent not in sources:
+                raise SectorError(errno.ESTALE, "it has changed")
+            held.update(dict.fromkeys(sources[piece.extent].cohort.holders, piece.length))
+        takers = [slave for slave in roster.writable if slave.room >= rewrite.length]
+        takers.sort(key=lambda slave: (-held[slave.id], -slave.room))
+        count = wanted(policy, roster)
+        targets = spread(takers, count, policy.sites)
+        new = _spread_of(targets, policy, count)
+        for cohort in {extent.cohort for extent in sources.values()}:
+            holders = [slave for slave in roster.among(cohort.holders) if not slave.gone]
+            if not any(slave.up for slave in holders):
+                raise SectorError(errno.EAGAIN, "some of the data has no live copy")
+            if any(map(int.__lt__, new, _spread_of(holders, policy, count))):
+                raise SectorError(errno.EAGAIN, "copies would be fewer or less spread")
+        if len(targets) < durable_count(policy, roster):
+            raise SectorError(errno.EAGAIN, "too few slaves have room")
+        return targets
+
+    async def _build(self, rewrite: Rewrite, targets: Sequence[Slave]) -> NewExtent:
+        if self._grant is None:
+            opened = self._replicas.open_grant(SESSION)
+            self._grant = (opened.id, trio.current_time() + GRANT_SECONDS)
+            await self._store.synced()
+        grant = self._replicas.renew_grant(SESSION, self._grant[0])
+        extent = grant.id + os.urandom(EXTENT_ID_BYTES - GRANT_ID_BYTES)
+        built: list[Written] = []
+
+        async def build_on(slave: Slave) -> None:
+            layout = self._replicas.locate(rewrite.sources, 0, rewrite.length, slave.info.host)
+            connection = self._replicas.slave_connection(slave.id)
+            built.append(await connection.call(BuildExtent(extent, layout)))
+
+        with trio.move_on_after(BUILD_SECONDS):
+            async with open_tasks() as nursery:
+                for slave in targets:
+                    nursery.start_soon(build_on, slave)
+        if len(built) < len(targets) or len({copy.checksum for copy in built}) > 1:
+            raise SectorError(errno.EIO, "the slaves did not all build the same extent")
+        receipts = [copy.receipt for copy in built]
+        return NewExtent(extent, rewrite.length, built[0].checksum, True, receipts)
+
+    def _swap(self, move: plan.Move, extent: NewExtent) -> bool:
+        current = self._maps.read(move.ino, move.pieces[0].position, move.pieces[-1].end)
+        swapped = False
+        for old, offset in plan.still_in_place(move, current):
+            new = Slice(old[0].position, old[-1].end - old[0].position, extent.id, offset)
+            swapped |= self._contents.swap_slices(move.ino, old, [new], [extent])
+        return swapped
+
+    def _close_grant(self) -> None:
+        self._grant = None
+        with self._store.transaction():
+            self._replicas.close_grants(SESSION)
+
+    async def _share_time(self) -> None:
+        if trio.current_time() > self._turn_ends:
+            await trio.sleep(TURN_SECONDS)
+            self._turn_ends = trio.current_time() + TURN_SECONDS
+
+
+def _spread_of(slaves: Sequence[Slave], policy: Policy, most: int) -> list[int]:
+    sites = {slave.location.site for slave in slaves}
+    racks = {slave.location for slave in slaves}
+    counts = (slaves, hosts_of(slaves), racks, sites, sites & {*policy.sites})
+    return [min(len(each), most) for each in counts]

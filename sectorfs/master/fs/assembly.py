@@ -1,0 +1,78 @@
+"""Making whole files from slices, with no handle or lease."""
+
+import errno
+import os
+import stat
+from dataclasses import dataclass
+
+from sectorfs.errors import SectorError, quoted
+from sectorfs.master.fs.access import Access, User
+from sectorfs.master.fs.contents import Contents, require_file
+from sectorfs.master.fs.leasing import Leasing
+from sectorfs.master.fs.lookup import check_name
+from sectorfs.master.fs.names import Names
+from sectorfs.master.fs.xattrs import Xattrs
+from sectorfs.master.meta.inode import Inode
+from sectorfs.master.meta.tree import Tree
+from sectorfs.master.replicas.service import REPLICATION, Replicas
+from sectorfs.master.sessions.session import Session
+from sectorfs.protocol.files import Assemble
+from sectorfs.protocol.namespace import WORK_INO, Attr
+
+
+@dataclass
+class Assembly:
+    tree: Tree
+    access: Access
+    names: Names
+    contents: Contents
+    leasing: Leasing
+    xattrs: Xattrs
+    replicas: Replicas
+
+    def assemble(self, request: Assemble, session: Session) -> Attr:
+        user = self.access.user(session, request.caller)
+        folder = user.folder(request.parent)
+        check_name(request.name)
+        self.names.check_may_add(user, folder, request.name)
+        if (request.scratch or request.extend) and not self.tree.is_below(folder.ino, WORK_INO):
+            raise SectorError(errno.EINVAL, "only a job's state may be scratch, or be extended")
+        old = self.tree.child(folder.ino, request.name)
+        if old and request.extend:
+            require_file(old)
+            if not user.owns(old):
+                user.require(old, os.W_OK)
+            self.leasing.require_turn(session, old.ino)
+            return self._fill(user, old, request).attr
+        if old and not request.replace:
+            raise SectorError(errno.EEXIST, f"{quoted(request.name)} exists")
+        if old:
+            self.names.check_may_replace(user, folder, old, by_folder=False)
+        inode = self.build(user, folder, request)
+        self.names.enter(user, (folder.ino, request.name), inode, old)
+        return inode.attr
+
+    def build(self, user: User, folder: Inode, request: Assemble) -> Inode:
+        """The file, still without its name."""
+        replication = request.replication and self.replicas.setting_from(
+            REPLICATION, b"%d" % request.replication
+        )
+        mode = stat.S_IFREG | request.mode & 0o7777
+        empty = self.names.new_inode(
+            user, folder, mode, replication=replication, scratch=int(request.scratch)
+        )
+        return self._fill(user, empty, request)
+
+    def _fill(self, user: User, inode: Inode, request: Assemble) -> Inode:
+        self.contents.write(
+            user.session,
+            inode,
+            {user.uid},
+            size=request.size,
+            mtime=self.tree.now(),
+            extents=request.extents,
+            slices=request.slices,
+        )
+        for name, value in request.xattrs.items():
+            self.xattrs.set_on_new(user, self.tree.get(inode.ino), name, value)
+        return self.tree.get(inode.ino)

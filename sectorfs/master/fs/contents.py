@@ -1,0 +1,159 @@
+"""Reading and changing what files hold. The callers have checked the rights and the lease."""
+
+import errno
+from collections.abc import Callable, Sequence
+
+from sectorfs.errors import SectorError
+from sectorfs.master.fs.access import User, without_set_ids
+from sectorfs.master.jobs.privacy import allowed_mode
+from sectorfs.master.jobs.specs import Specs
+from sectorfs.master.meta.inode import NOBODY_YET, SEVERAL, Inode
+from sectorfs.master.meta.maps import ALL, FileMaps, Piece
+from sectorfs.master.meta.store.store import Store
+from sectorfs.master.meta.tree import Tree
+from sectorfs.master.replicas.service import Replicas
+from sectorfs.master.sessions.caches import Caches
+from sectorfs.master.sessions.session import Session
+from sectorfs.protocol.extents import Layout, NewExtent, Slice
+from sectorfs.protocol.files import MAX_SLICES, OTHERS_RIGHTS, Amendment
+from sectorfs.protocol.namespace import MAX_FILE_SIZE, WORK_INO
+
+
+def require_file(inode: Inode) -> None:
+    if inode.is_folder:
+        raise SectorError(errno.EISDIR)
+    if not inode.is_file:
+        raise SectorError(errno.EINVAL, "it is not a regular file")
+    if not inode.version:
+        raise SectorError(errno.ESTALE, "the file has been removed")
+
+
+def clamp_time(nanoseconds: int) -> int:
+    return max(-(1 << 63), min(nanoseconds, (1 << 63) - 1))
+
+
+class Contents:
+    def __init__(
+        self,
+        store: Store,
+        tree: Tree,
+        maps: FileMaps,
+        replicas: Replicas,
+        specs: Specs,
+        caches: Caches,
+    ) -> None:
+        self.on_written: list[Callable[[int], object]] = []  # each hears of the inode
+        self._store = store
+        self._tree = tree
+        self._maps = maps
+        self._replicas = replicas
+        self._specs = specs
+        self._caches = caches
+
+    def layout(
+        self, session: Session, inode: Inode, start: int, end: int | None, limit: int = MAX_SLICES
+    ) -> Layout:
+        if start < 0:
+            raise SectorError(errno.EINVAL, f"a file has no byte {start}")
+        end = max(start, inode.size if end is None else min(end, inode.size))
+        pieces = self._maps.read(inode.ino, start, end, limit + 1)
+        if len(pieces) > limit:
+            end = pieces.pop().position
+        return self._replicas.locate(pieces, start, end, session.peer.host)
+
+    def write(
+        self,
+        session: Session,
+        inode: Inode,
+        writers: set[int],
+        *,
+        size: int,
+        mtime: int,
+        extents: list[NewExtent],
+        slices: list[Slice],
+        holes: Sequence[tuple[int, int]] = (),
+    ) -> Inode:
+        """`writers` are all the users whose bytes these may be."""
+        _check_size(size)
+        if max(len(extents), len(slices), len(holes)) > MAX_SLICES:
+            raise SectorError(errno.E2BIG, f"over the limit of {MAX_SLICES} slices at once")
+        size = max(size, inode.size)
+        pieces = _pieces(slices)
+        if not all(0 <= piece.position < piece.end <= size for piece in pieces):
+            raise SectorError(errno.EINVAL, f"a slice lies outside the file's {size} bytes")
+        if not all(0 <= start <= end for start, end in holes):
+            raise SectorError(errno.EINVAL, "a hole ends before it starts")
+        if slices:
+            self._replicas.adopt(session.id, inode.ino, extents, slices)
+        holes = [(start, min(end, size)) for start, end in holes]
+        more = self._maps.overlay(inode.ino, inode.size, holes, pieces)
+        return self._changed(inode, writers, size, more, clamp_time(mtime))
+
+    def amend(self, before: Inode, written: Inode, amendment: Amendment) -> Inode:
+        mode = written.mode | amendment.more_rights & OTHERS_RIGHTS
+        return self._tree.update(
+            written.ino,
+            mode=allowed_mode(written.parent, mode, written.nlink),
+            atime=written.atime if amendment.atime is None else clamp_time(amendment.atime),
+            ctime=before.next_ctime(amendment.ctime, self._tree.now()),
+        )
+
+    def truncate(self, user: User, inode: Inode, size: int) -> Inode:
+        _check_size(size)
+        holes = [(size, ALL)] if size < inode.size else []
+        more = self._maps.overlay(inode.ino, inode.size, holes, [])
+        self._specs.opened(user, inode, afresh=not size)
+        changed = self._changed(inode, {user.uid}, size, more, self._tree.now())
+        self._specs.settle(inode.ino)
+        return changed
+
+    def swap_slices(
+        self, ino: int, old: Sequence[Piece | Slice], new: list[Slice], extents: list[NewExtent]
+    ) -> bool:
+        """Puts the same bytes in other slices, and changes no time or version.
+
+        Does nothing, and returns False, unless `old` is still all that lies in its span.
+        """
+        expected = _pieces(old)
+        start, end = expected[0].position, expected[-1].end
+        if not all(start <= piece.position < piece.end <= end for piece in _pieces(new)):
+            raise ValueError("the new slices lie outside the old")
+        inode = self._tree.find(ino)
+        found = self._maps.read(ino, start, end, len(expected) + 1)
+        if not inode or [piece.within(start, end) for piece in found] != expected:
+            return False
+        with self._store.transaction():
+            self._replicas.adopt(None, ino, extents, new)
+            more = self._maps.overlay(ino, inode.size, [(start, end)], _pieces(new))
+            self._tree.update(ino, allocated=inode.allocated + more)
+        self._caches.announce()
+        return True
+
+    def _changed(self, inode: Inode, writers: set[int], size: int, more: int, mtime: int) -> Inode:
+        authors = (writers | {inode.author}) - {NOBODY_YET}
+        changed = self._tree.update(
+            inode.ino,
+            mode=without_set_ids(inode.mode) if writers - {0} else inode.mode,
+            size=size,
+            allocated=inode.allocated + more,
+            mtime=mtime,
+            ctime=inode.next_ctime(mtime, self._tree.now()),
+            version=inode.version + 1,
+            from_job=int(inode.from_job and self._tree.is_below(inode.ino, WORK_INO)),
+            author=NOBODY_YET if not size else authors.pop() if len(authors) == 1 else SEVERAL,
+        )
+        self._specs.written(changed)
+        for notice in self.on_written:
+            notice(inode.ino)
+        return changed
+
+
+def _pieces(slices: Sequence[Piece | Slice]) -> list[Piece]:
+    return [Piece(one.position, one.length, one.extent, one.offset) for one in slices]
+
+
+def _check_size(size: int) -> None:
+    if size < 0:
+        raise SectorError(errno.EINVAL, f"{size} is not a size")
+    if size > MAX_FILE_SIZE:
+        raise SectorError(errno.EFBIG, f"a file has at most {MAX_FILE_SIZE} bytes")

@@ -1,0 +1,172 @@
+"""Granting, storing and waiting for locks."""
+
+import errno
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass, field
+
+import trio
+from msgspec.structs import replace
+
+from sectorfs.errors import SectorError
+from sectorfs.master.fs.locks import Claim, FileLocks, Owner, would_deadlock
+from sectorfs.master.meta.store.store import Store
+from sectorfs.master.meta.tree import Tree
+from sectorfs.master.sessions.dispatcher import MustWait
+from sectorfs.master.sessions.session import Session, check_handle
+from sectorfs.master.sessions.sessions import Sessions
+from sectorfs.protocol.files import LOCK_END, CancelLockWait, FindConflict, Lock, LockKind, SetLock
+from sectorfs.protocol.namespace import Attr
+from sectorfs.wire.framing import pack, unpack
+
+MAX_LOCKS = 4096  # on one file
+MAX_WAIT = 300.0
+
+
+@dataclass(eq=False, slots=True)
+class _Wait:
+    wanted: Claim
+    interruption: trio.CancelScope
+    called: trio.Event = field(default_factory=trio.Event)  # set once the lock seems free for it
+
+
+class Locking:
+    def __init__(self, store: Store, tree: Tree, sessions: Sessions) -> None:
+        self._store = store
+        self._tree = tree
+        self._held: dict[int, FileLocks] = {}
+        self._rows: dict[tuple[int, Claim], int] = {}  # by inode and lock
+        self._waits: dict[int, list[_Wait]] = {}  # by inode, the oldest first
+        self._wanted: dict[Owner, list[tuple[int, Claim]]] = {}
+        with store.transaction():
+            for row, ino, packed in store.rows("SELECT id, ino, held FROM locks ORDER BY id"):
+                self._load(row, ino, unpack(packed, list[Claim]))
+        sessions.on_end.append(self._session_ended)
+
+    def set_lock(self, request: SetLock, session: Session) -> Attr:
+        lock, ino = request.lock, request.handle.ino
+        needs = LockKind.NONE if lock.flock else lock.kind
+        check_handle(
+            session,
+            request.handle,
+            read=needs is LockKind.SHARED,
+            write=needs is LockKind.EXCLUSIVE,
+        )
+        wanted = _claim(session, lock)
+        attr = self._tree.get(ino).attr
+        if self._in_the_way(ino, wanted):
+            if request.wait > 0:
+                raise MustWait(self._turn(ino, wanted, min(request.wait, MAX_WAIT)))
+            raise SectorError(errno.EAGAIN, "the file is locked")
+        self._set(ino, wanted)
+        return attr
+
+    def find_conflict(self, request: FindConflict, session: Session) -> Lock | None:
+        check_handle(session, request.handle)
+        if not (other := self._in_the_way(request.handle.ino, _claim(session, request.lock))):
+            return None
+        return other.lock if other.session == session.id else replace(other.lock, pid=0, owner=0)
+
+    def cancel_wait(self, request: CancelLockWait, session: Session) -> None:
+        for wait in self._waits.get(request.ino, ()):
+            if (wait.wanted.session, wait.wanted.lock.owner) == (session.id, request.owner):
+                wait.interruption.cancel()
+
+    def give_up(self, session: Session, ino: int) -> None:
+        if ino in self._held:
+            self._change(ino, self._held[ino].of_session(session.id), [])
+
+    def _session_ended(self, session: Session) -> None:
+        for ino in list(self._held):
+            self.give_up(session, ino)
+
+    def _in_the_way(self, ino: int, wanted: Claim) -> Claim | None:
+        return next(self._held[ino].conflicts(wanted), None) if ino in self._held else None
+
+    def _load(self, row: int, ino: int, claims: list[Claim]) -> None:
+        if len(claims) == 1:
+            self._remember(ino, {}, {claims[0]: row})
+        else:
+            self._store.write("DELETE FROM locks WHERE id = ?", row)
+            self._change(ino, [], claims)
+
+    def _set(self, ino: int, wanted: Claim) -> None:
+        held = self._held.get(ino) or FileLocks()
+        going, coming = held.change_for(wanted)
+        if held.count - len(going) + len(coming) > MAX_LOCKS:
+            raise SectorError(errno.ENOLCK, f"over the limit of {MAX_LOCKS} locks on a file")
+        self._change(ino, going, coming)
+
+    def _change(self, ino: int, going: list[Claim], coming: list[Claim]) -> None:
+        old = {claim: self._rows[ino, claim] for claim in going}
+        new = {claim: self._store.next_id("lock") for claim in coming}
+        for row in old.values():
+            self._store.write("DELETE FROM locks WHERE id = ?", row)
+        for claim, row in new.items():
+            self._store.write("INSERT INTO locks VALUES (?, ?, ?)", row, ino, pack([claim]))
+        self._remember(ino, old, new)
+        self._store.on_rollback(lambda: self._remember(ino, new, old))
+        if going:
+            self._call_next(ino)
+
+    def _remember(self, ino: int, going: dict[Claim, int], coming: dict[Claim, int]) -> None:
+        held = self._held.setdefault(ino, FileLocks())
+        held.change(going, coming)
+        if not held.count:
+            del self._held[ino]
+        for claim in going:
+            del self._rows[ino, claim]
+        self._rows.update({(ino, claim): row for claim, row in coming.items()})
+
+    def _call_next(self, ino: int) -> None:
+        """Wakes the first waiter whose lock is free. It calls the next one when it has tried."""
+        for wait in self._waits.get(ino, ()):
+            if not self._in_the_way(ino, wait.wanted):
+                wait.called.set()
+                return
+
+    @asynccontextmanager
+    async def _turn(self, ino: int, wanted: Claim, seconds: float) -> AsyncIterator[None]:
+        if wanted.lock.flock:
+            # As on Linux: two who both upgrade a shared flock would otherwise wait for ever.
+            self._set(ino, Claim(wanted.session, replace(wanted.lock, kind=LockKind.NONE)))
+        wait = _Wait(wanted, trio.CancelScope())
+        with self._queued(ino, wait):
+            with trio.move_on_after(seconds) as timer, wait.interruption:
+                while self._in_the_way(ino, wanted):
+                    if would_deadlock(self._held, self._wanted, ino, wanted):
+                        raise SectorError(errno.EDEADLK)
+                    if wait.called.is_set():  # another took it first, but a later one's may be free
+                        wait.called = trio.Event()
+                        self._call_next(ino)
+                    await wait.called.wait()
+            if wait.interruption.cancel_called:
+                raise SectorError(errno.EINTR)
+            if timer.cancelled_caught:
+                raise SectorError(errno.EAGAIN, "the file is still locked")
+            yield
+
+    @contextmanager
+    def _queued(self, ino: int, wait: _Wait) -> Iterator[None]:
+        owner = wait.wanted.owner
+        self._waits.setdefault(ino, []).append(wait)
+        self._wanted.setdefault(owner, []).append((ino, wait.wanted))
+        try:
+            yield
+        finally:
+            self._waits[ino].remove(wait)
+            self._wanted[owner].remove((ino, wait.wanted))
+            if not self._waits[ino]:
+                del self._waits[ino]
+            if not self._wanted[owner]:
+                del self._wanted[owner]
+            if wait.called.is_set():
+                self._call_next(ino)
+
+
+def _claim(session: Session, lock: Lock) -> Claim:
+    if lock.flock:
+        lock = replace(lock, start=0, end=LOCK_END)
+    if not 0 <= lock.start < lock.end <= LOCK_END:
+        raise SectorError(errno.EINVAL, f"bytes {lock.start} to {lock.end} cannot be locked")
+    return Claim(session.id, lock)

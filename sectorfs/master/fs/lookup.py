@@ -1,0 +1,169 @@
+"""Finding names: lookups, whole paths, listings and symlinks."""
+
+import contextlib
+import errno
+import os
+import stat
+from collections.abc import Iterable
+
+from sectorfs.errors import SectorError, quoted
+from sectorfs.master.fs.access import Access, User
+from sectorfs.master.meta.inode import Inode
+from sectorfs.master.meta.tree import Tree
+from sectorfs.master.sessions.session import Session
+from sectorfs.protocol.namespace import (
+    MAX_LISTING,
+    MAX_NAME,
+    ROOT_INO,
+    Attr,
+    Entry,
+    GetAttr,
+    ListFolder,
+    ListFolders,
+    Listing,
+    Lookup,
+    ReadLink,
+    Resolve,
+)
+
+MAX_PATH = 4095
+MAX_SYMLINKS = 40
+FOLDER_COST = 4  # entries
+_SHARED_AND_STICKY = stat.S_ISVTX | stat.S_IWOTH
+
+
+def check_name(name: bytes) -> None:
+    if len(name) > MAX_NAME:
+        raise SectorError(errno.ENAMETOOLONG, f"a name has at most {MAX_NAME} bytes")
+    if name in (b"", b".", b"..") or b"/" in name or b"\0" in name:
+        raise SectorError(errno.EINVAL, f"{quoted(name)} cannot be a file's name")
+
+
+def existing(tree: Tree, folder: Inode, name: bytes) -> Inode:
+    check_name(name)
+    if inode := tree.child(folder.ino, name):
+        return inode
+    raise SectorError(errno.ENOENT, f"there is no {quoted(name)}")
+
+
+class Lookups:
+    def __init__(self, tree: Tree, access: Access) -> None:
+        self._tree = tree
+        self._access = access
+
+    def get_attr(self, request: GetAttr, session: Session) -> Attr:
+        return self._access.user(session, request.caller).reach(request.ino).attr
+
+    def lookup(self, request: Lookup, session: Session) -> Attr:
+        folder = self._access.user(session, request.caller).searchable(request.parent)
+        return self._step(session, folder, request.name).attr
+
+    def read_link(self, request: ReadLink, session: Session) -> bytes:
+        inode = self._access.user(session, request.caller).reach(request.ino)
+        if not stat.S_ISLNK(inode.mode):
+            raise SectorError(errno.EINVAL, "it is not a symlink")
+        return inode.target
+
+    def list_folder(self, request: ListFolder, session: Session) -> Listing:
+        user = self._access.user(session, request.caller)
+        return self._list(user, request.ino, request.after, request.limit)
+
+    def list_folders(self, request: ListFolders, session: Session) -> dict[int, Listing]:
+        user = self._access.user(session, request.caller)
+        listings = {request.ino: (first := self._list(user, request.ino, 0, MAX_LISTING))}
+        room = min(request.room, MAX_LISTING) - len(first.entries)
+        waiting = request.ahead[::-1] + _folders_in(first)
+        while waiting and room > 0:
+            ino, room = waiting.pop(), room - FOLDER_COST
+            if self._access.leasing.is_anothers(session, ino):
+                continue
+            with contextlib.suppress(SectorError):
+                listing = listings[ino] = self._list(user, ino, 0, MAX_LISTING)
+                room -= len(listing.entries)
+                waiting += _folders_in(listing)
+        return listings
+
+    def resolve(self, request: Resolve, session: Session) -> Attr:
+        if len(request.path) > MAX_PATH:
+            raise SectorError(errno.ENAMETOOLONG, f"a path has at most {MAX_PATH} bytes")
+        user = self._access.user(session, request.caller)
+        here = user.reach(request.start)
+        ahead = _parts(request.path)[::-1]
+        followed = 0
+        while ahead:
+            name = ahead.pop()
+            if not here.is_folder:
+                raise SectorError(errno.ENOTDIR)
+            user.require(here, os.X_OK)
+            if name == b".." and here.ino == ROOT_INO:
+                raise SectorError(errno.EXDEV, "the path leads out of Sector")
+            found = self._step(session, here, name)
+            if not stat.S_ISLNK(found.mode) or not (ahead or request.follow):
+                here = found
+                continue
+            followed += 1
+            if followed > MAX_SYMLINKS:
+                raise SectorError(errno.ELOOP)
+            _check_may_follow(user, here, name, found)
+            if found.target.startswith(b"/"):
+                here = self._tree.get(ROOT_INO)
+                ahead += reversed(_below_mount_point(found.target, request.mount_points))
+            else:
+                ahead += reversed(_parts(found.target))
+        return here.attr
+
+    def _list(self, user: User, ino: int, after: int, limit: int) -> Listing:
+        folder = user.reach(ino)
+        if not folder.is_folder:
+            raise SectorError(errno.ENOTDIR)
+        user.require(folder, os.R_OK)
+        self._access.leasing.require_names(user.session, ino)
+        limit = max(1, min(limit, MAX_LISTING))
+        entries = self._tree.entries(ino, after, limit + 1)
+        if not (user.has_walked or user.may(folder, os.X_OK)):
+            entries = [_name_only(entry) for entry in entries]
+        return Listing(folder.parent, entries[:limit], more=len(entries) > limit)
+
+    def _step(self, session: Session, folder: Inode, name: bytes) -> Inode:
+        if name == b".":
+            return folder
+        if name == b"..":
+            return self._tree.get(folder.parent)
+        try:
+            return existing(self._tree, folder, name)
+        except SectorError:
+            self._access.leasing.require_names(session, folder.ino)
+            raise
+
+
+def _folders_in(listing: Listing) -> list[int]:
+    """The first last."""
+    return [entry.attr.ino for entry in listing.entries[::-1] if stat.S_ISDIR(entry.attr.mode)]
+
+
+def _name_only(entry: Entry) -> Entry:
+    kind = stat.S_IFMT(entry.attr.mode)
+    return Entry(entry.name, entry.cookie, Attr(entry.attr.ino, kind, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0))
+
+
+def _parts(path: bytes) -> list[bytes]:
+    parts = [part for part in path.split(b"/") if part]
+    return [*parts, b"."] if parts and path.endswith(b"/") else parts
+
+
+def _below_mount_point(target: bytes, mount_points: Iterable[bytes]) -> list[bytes]:
+    parts = _parts(target)
+    for mount_point in mount_points:
+        prefix = _parts(mount_point.rstrip(b"/"))
+        if parts[: len(prefix)] == prefix:
+            return parts[len(prefix) :]
+    raise SectorError(errno.EXDEV, f"a symlink leads out of Sector, to {quoted(target)}")
+
+
+def _check_may_follow(user: User, folder: Inode, name: bytes, link: Inode) -> None:
+    """As Linux's protected_symlinks has it."""
+    shared = folder.mode & _SHARED_AND_STICKY == _SHARED_AND_STICKY
+    if shared and link.uid not in (user.uid, folder.uid):
+        raise SectorError(
+            errno.EACCES, f"{quoted(name)} is another user's symlink in a shared sticky folder"
+        )

@@ -1,0 +1,239 @@
+"""Making, linking, renaming and removing, with the checks of Linux in its order."""
+
+import errno
+import os
+import stat
+from typing import Any
+
+from sectorfs.errors import SectorError, quoted
+from sectorfs.master.fs.access import Access, User, without_set_ids
+from sectorfs.master.fs.links import Links, Place
+from sectorfs.master.fs.lookup import MAX_PATH, check_name, existing
+from sectorfs.master.jobs.privacy import allowed_mode
+from sectorfs.master.jobs.specs import Specs
+from sectorfs.master.meta.inode import NO_FOLDER, Inode
+from sectorfs.master.meta.tree import Tree
+from sectorfs.master.sessions.session import Session
+from sectorfs.protocol.files import Naming
+from sectorfs.protocol.jobs import is_result_name
+from sectorfs.protocol.namespace import (
+    JOBS_INO,
+    RENAME_EXCHANGE,
+    RENAME_NOREPLACE,
+    RESERVED_NAMES,
+    ROOT_INO,
+    WORK_INO,
+    Attr,
+    Link,
+    MakeNode,
+    Remove,
+    RemoveTree,
+    Rename,
+)
+
+MAX_LINKS = 65000
+_DEVICES = (stat.S_IFCHR, stat.S_IFBLK)
+_KINDS = (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK, stat.S_IFIFO, stat.S_IFSOCK, *_DEVICES)
+
+
+class Names:
+    def __init__(self, tree: Tree, access: Access, links: Links, specs: Specs) -> None:
+        self._tree = tree
+        self._access = access
+        self._links = links
+        self._specs = specs
+
+    def make_node(self, request: MakeNode, session: Session) -> Attr:
+        user = self._access.user(session, request.caller)
+        kind = request.mode & 0o170000 or stat.S_IFREG
+        if kind not in _KINDS or not 0 <= request.rdev < 1 << 63:
+            raise SectorError(errno.EINVAL, "there is no such kind of file")
+        if kind == stat.S_IFLNK:
+            _check_target(request.target)
+        folder = user.folder(request.parent)
+        self.check_free(user, folder, request.name)
+        is_whiteout = kind == stat.S_IFCHR and not request.rdev
+        if kind in _DEVICES and not user.is_root and not is_whiteout:
+            raise SectorError(errno.EPERM, "only root may make a device")
+        if kind == stat.S_IFLNK:
+            target = request.target
+            inode = self.new_inode(user, folder, kind | 0o777, target=target, size=len(target))
+        else:
+            rdev = request.rdev if kind in _DEVICES else 0
+            inode = self.new_inode(user, folder, kind | request.mode & 0o7777, rdev=rdev)
+        self.enter(user, (folder.ino, request.name), inode)
+        return inode.attr
+
+    def name_spare(self, ino: int, naming: Naming, session: Session) -> Inode:
+        spare = self._tree.get(ino)
+        if spare.parent != NO_FOLDER:
+            return spare
+        user = self._access.user(session, naming.caller)
+        folder = self._tree.get(naming.parent)
+        # The path to a leased folder was checked before the file was opened, and may be shut now.
+        if not (folder.is_folder and self._access.leasing.is_own(session, folder.ino)):
+            folder = user.folder(folder.ino)
+        self.check_free(user, folder, naming.name)
+        if user.uid != spare.uid or folder.ino == JOBS_INO:
+            raise SectorError(errno.EPERM, "a spare is for its owner, and cannot be a spec")
+        mode = stat.S_IFREG | naming.mode & 0o777
+        place = (folder.ino, naming.name)
+        return self._links.name_spare(place, spare, mode, gid_in(folder, user), naming.time)
+
+    def link(self, request: Link, session: Session) -> Attr:
+        user = self._access.user(session, request.caller)
+        inode = user.reach(request.ino)
+        folder = user.folder(request.parent)
+        self.check_free(user, folder, request.name)
+        if inode.is_folder:
+            raise SectorError(errno.EPERM, "a folder cannot have a second name")
+        # As Linux's protected_hardlinks has it.
+        harmless = inode.is_file and inode.mode == without_set_ids(inode.mode)
+        if not user.owns(inode) and not (harmless and user.may(inode, os.R_OK | os.W_OK)):
+            raise SectorError(errno.EPERM, "only its owner or a user of it may link a file")
+        user.require_privilege(inode, os.W_OK)
+        if not inode.nlink:
+            # On ESTALE a kernel looks the name up again, which may lead to a new file by now.
+            code = errno.ESTALE if session.caches else errno.ENOENT
+            raise SectorError(code, "the file has been removed")
+        if inode.nlink >= MAX_LINKS:
+            raise SectorError(errno.EMLINK, f"a file has at most {MAX_LINKS} names")
+        inode = self._links.link((folder.ino, request.name), inode)
+        self._specs.arrived(user, (folder.ino, request.name), inode)
+        return inode.attr
+
+    def remove(self, request: Remove, session: Session) -> None:
+        user = self._access.user(session, request.caller)
+        folder = user.folder(request.parent)
+        inode = existing(self._tree, folder, request.name)
+        self._check_not_moved(request.cached, (folder.ino, request.name))
+        self.check_may_replace(user, folder, inode, by_folder=request.folder)
+        self._links.remove((folder.ino, request.name), inode, session)
+        self._specs.left((folder.ino, request.name), inode)
+
+    def remove_tree(self, request: RemoveTree, session: Session) -> None:
+        user = self._access.user(session, request.caller)
+        work = user.folder(WORK_INO)
+        inode = existing(self._tree, work, request.name)
+        user.require_may_remove(work, inode)
+        self._links.remove((WORK_INO, request.name), inode, session)
+
+    def rename(self, request: Rename, session: Session) -> None:
+        user = self._access.user(session, request.caller)
+        source, target = (request.parent, request.name), (request.new_parent, request.new_name)
+        for (parent, name), cached in zip((source, target), request.cached, strict=True):
+            if cached and existing(self._tree, user.folder(parent), name).ino != cached:
+                raise _taken_over(name)
+        if request.replaced:
+            self._check_not_moved(request.replaced, (user.folder(target[0]).ino, target[1]))
+        self.move(user, source, target, request.flags)
+
+    def move(self, user: User, source: Place, target: Place, flags: int) -> None:
+        if flags not in (0, RENAME_NOREPLACE, RENAME_EXCHANGE):
+            raise SectorError(errno.EINVAL, f"rename has no flags {flags}")
+        exchange = flags == RENAME_EXCHANGE
+        folder, new_folder = user.folder(source[0]), user.folder(target[0])
+        inode = existing(self._tree, folder, source[1])
+        check_name(target[1])
+        old = existing(self._tree, new_folder, target[1]) if exchange else self._tree.child(*target)
+        if old and flags == RENAME_NOREPLACE:
+            raise SectorError(errno.EEXIST, f"{quoted(target[1])} exists")
+        if inode.is_folder and self._tree.is_below(new_folder.ino, inode.ino):
+            raise SectorError(errno.EINVAL, "a folder cannot be moved into itself")
+        if old and old.is_folder and self._tree.is_below(folder.ino, old.ino):
+            code = errno.EINVAL if exchange else errno.ENOTEMPTY
+            raise SectorError(code, f"{quoted(target[1])} holds what is to take its place")
+        if old and old.ino == inode.ino:
+            return
+        self._check_may_move(user, folder, inode, new_folder, target[1])
+        if old and exchange:
+            self._check_may_move(user, new_folder, old, folder, source[1])
+            self._links.exchange(source, inode, target, old)
+        else:
+            if old:
+                self.check_may_replace(user, new_folder, old, by_folder=inode.is_folder)
+            self._links.move(source, target, inode, old, user.session)
+        self._specs.left(source, inode)
+        if old:
+            self._specs.left(target, old)
+        self._specs.arrived(user, target, inode)
+        if old and exchange:
+            self._specs.arrived(user, source, old)
+
+    def new_inode(self, user: User, folder: Inode, mode: int, **columns: Any) -> Inode:
+        gid, mode = gid_in(folder, user), allowed_mode(folder.ino, mode)
+        if stat.S_ISDIR(mode):
+            mode = mode & ~(stat.S_ISUID | stat.S_ISGID) | folder.mode & stat.S_ISGID
+        elif mode & stat.S_IXGRP and not user.is_root and not user.in_group(gid):
+            mode &= ~stat.S_ISGID
+        from_job = int(self._tree.is_below(folder.ino, WORK_INO))
+        return self._tree.make(mode, user.uid, gid, folder.ino, from_job=from_job, **columns)
+
+    def enter(self, user: User, place: Place, inode: Inode, old: Inode | None = None) -> None:
+        if old:
+            self._links.replace(place, old, inode, user.session)
+            self._specs.left(place, old)
+        else:
+            self._links.enter(place, inode)
+        self._specs.arrived(user, place, inode)
+
+    def check_free(self, user: User, folder: Inode, name: bytes) -> None:
+        check_name(name)
+        if self._tree.child(folder.ino, name):
+            raise SectorError(errno.EEXIST, f"{quoted(name)} exists")
+        self.check_may_add(user, folder, name)
+
+    def check_may_add(self, user: User, folder: Inode, name: bytes) -> None:
+        user.require_may_add(folder)
+        if folder.ino == ROOT_INO and name in RESERVED_NAMES:
+            raise SectorError(errno.EPERM, f"{quoted(name)} in the root is Sector's own")
+        if folder.ino == JOBS_INO and is_result_name(name):
+            raise SectorError(errno.EPERM, f"only sphered may make {quoted(name)} in .jobs")
+
+    def check_may_replace(self, user: User, folder: Inode, old: Inode, *, by_folder: bool) -> None:
+        user.require_may_remove(folder, old)
+        if by_folder != old.is_folder:
+            raise SectorError(errno.EISDIR if old.is_folder else errno.ENOTDIR)
+        _check_not_spool(old)
+        if old.is_folder:
+            self._access.leasing.require_names(user.session, old.ino)
+            if not self._tree.is_empty(old.ino):
+                raise SectorError(errno.ENOTEMPTY)
+
+    def _check_not_moved(self, cached: int, place: Place) -> None:
+        """A kernel treats the folder that it takes a removed name for as dead, wherever it is."""
+        folder = self._tree.find(cached)
+        if folder and folder.is_folder and folder.nlink:
+            inode = self._tree.child(*place)
+            if not inode or inode.ino != cached:
+                raise _taken_over(place[1])
+
+    def _check_may_move(
+        self, user: User, folder: Inode, inode: Inode, new_folder: Inode, new_name: bytes
+    ) -> None:
+        user.require_may_remove(folder, inode)
+        self.check_may_add(user, new_folder, new_name)
+        _check_not_spool(inode)
+        if inode.is_folder and folder.ino != new_folder.ino:
+            user.require(inode, os.W_OK)  # its ".." changes
+
+
+def gid_in(folder: Inode, user: User) -> int:
+    """Of what the user makes there."""
+    return folder.gid if folder.mode & stat.S_ISGID else user.caller.gid
+
+
+def _taken_over(name: bytes) -> SectorError:
+    return SectorError(errno.ESTALE, f"{quoted(name)} now leads to another file")
+
+
+def _check_target(target: bytes) -> None:
+    if len(target) > MAX_PATH:
+        raise SectorError(errno.ENAMETOOLONG, f"a symlink has at most {MAX_PATH} bytes")
+    if not target or b"\0" in target:
+        raise SectorError(errno.EINVAL if target else errno.ENOENT, "a symlink must hold a path")
+
+
+def _check_not_spool(inode: Inode) -> None:
+    if inode.ino == JOBS_INO:
+        raise SectorError(errno.EBUSY, ".jobs cannot be moved or removed")

@@ -1,0 +1,210 @@
+"""Handles. The right to a file's data is checked at the open, and lasts until the close."""
+
+import errno
+import os
+import stat
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from sectorfs.errors import SectorError, quoted
+from sectorfs.master.fs.access import Access, User, require_named, without_set_ids
+from sectorfs.master.fs.contents import Contents, require_file
+from sectorfs.master.fs.leasing import Leasing
+from sectorfs.master.fs.locking import Locking
+from sectorfs.master.fs.lookup import check_name
+from sectorfs.master.fs.names import Names
+from sectorfs.master.fs.orphans import Orphans
+from sectorfs.master.jobs.specs import Specs
+from sectorfs.master.meta.inode import Inode
+from sectorfs.master.meta.store.database import StoreFailed
+from sectorfs.master.meta.store.store import Store
+from sectorfs.master.meta.tree import Tree
+from sectorfs.master.replicas.service import Replicas
+from sectorfs.master.sessions.session import Session, check_handle
+from sectorfs.protocol.files import (
+    MAX_SLICES,
+    Abandon,
+    Close,
+    Commit,
+    Create,
+    FileLayout,
+    GetLayout,
+    GetLayouts,
+    Lease,
+    Open,
+    Opened,
+    TakeLease,
+)
+from sectorfs.protocol.namespace import Attr
+from sectorfs.protocol.sessions import Handle
+
+FIRST_SLICES = 256  # that come with an open
+MAX_LAYOUTS = 1024
+
+
+@dataclass
+class OpenFiles:
+    store: Store
+    tree: Tree
+    access: Access
+    names: Names
+    contents: Contents
+    leasing: Leasing
+    locking: Locking
+    orphans: Orphans
+    specs: Specs
+    replicas: Replicas
+
+    def open(self, request: Open, session: Session) -> Opened:
+        user = self.access.user(session, request.caller)
+        return self._open_existing(user, user.reach(request.ino), request, request.execute)
+
+    def create(self, request: Create, session: Session) -> Opened:
+        user = self.access.user(session, request.caller)
+        folder = user.folder(request.parent)
+        check_name(request.name)
+        if inode := self.tree.child(folder.ino, request.name):
+            if request.exclusive:
+                raise SectorError(errno.EEXIST, f"{quoted(request.name)} exists")
+            if session.caches and not inode.is_file:
+                # It came after the kernel's lookup, and only the kernel can follow or open it.
+                raise SectorError(errno.ESTALE, f"{quoted(request.name)} has just been made")
+            return self._open_existing(user, inode, request, execute=False)
+        self.names.check_may_add(user, folder, request.name)
+        inode = self.names.new_inode(user, folder, stat.S_IFREG | request.mode & 0o7777)
+        self.names.enter(user, (folder.ino, request.name), inode)
+        return self.open_new(user, inode, request.serial, request.read, request.write)
+
+    def open_new(
+        self, user: User, inode: Inode, number: int, read: bool = True, write: bool = True
+    ) -> Opened:
+        handle = self._new_handle(user, inode, number, read, write)
+        return self._opened(user.session, handle, inode, with_lease=True)
+
+    def close(self, request: Close, session: Session) -> None:
+        handle, handles = request.handle, self.access.handles
+        if session.handles.get(handle.number) != handle:
+            return
+        handles.remove(session, handle)
+        if handle.writable:
+            if request.spoiled:
+                self.specs.spoil(handle.ino)
+            if not handles.writers(session, handle.ino):
+                self.leasing.give_up(session, handle.ino)
+            self.specs.settle(handle.ino)
+        if not handles.held(session, handle.ino):
+            self.locking.give_up(session, handle.ino)
+            self.orphans.closed(handle.ino, session)
+
+    def abandon(self, request: Abandon, session: Session) -> None:
+        if handle := session.handles.get(request.opening):
+            self.close(Close(handle, spoiled=True), session)
+
+    def get_layout(self, request: GetLayout, session: Session) -> FileLayout:
+        inode = self._through(request.handle, session, os.R_OK)
+        layout = self.contents.layout(session, inode, request.start, request.end)
+        if not layout.slices:
+            hole = self.contents.layout(session, inode, layout.end, None, limit=0)
+            layout = replace(layout, end=hole.end)
+        return FileLayout(inode.attr, layout)
+
+    def get_layouts(self, request: GetLayouts, session: Session) -> list[FileLayout]:
+        user = self.access.user(session, request.caller)
+        layouts: list[FileLayout] = []
+        start, room = request.start, MAX_SLICES
+        for ino in request.inos[:MAX_LAYOUTS]:
+            inode = user.reach(ino)
+            require_file(inode)
+            user.require(inode, os.R_OK)
+            layout = self.contents.layout(session, inode, start, None, room)
+            layouts.append(FileLayout(inode.attr, layout))
+            start, room = 0, room - len(layout.slices)
+            if not room:
+                break
+        return layouts
+
+    def take_lease(self, request: TakeLease, session: Session) -> Lease:
+        inode = self._through(request.handle, session, os.W_OK)
+        if request.handle.uid and (mode := without_set_ids(inode.mode)) != inode.mode:
+            inode = self.tree.update(inode.ino, mode=mode, ctime=self.tree.now())
+        return self._lease(session, inode)
+
+    def commit(self, request: Commit, session: Session) -> Attr:
+        if request.naming:
+            check_handle(session, request.handle, write=True)
+            self.names.name_spare(request.handle.ino, request.naming, session)
+        inode = self._through(request.handle, session, os.W_OK)
+        self.leasing.use(session, inode.ino, request.fence)
+        written = self.contents.write(
+            session,
+            inode,
+            # A mount keeps one buffer for a file, whichever of its users write to it.
+            self.access.handles.writers(session, inode.ino),
+            size=request.size,
+            mtime=request.mtime,
+            extents=request.extents,
+            slices=request.slices,
+            holes=request.holes,
+        )
+        if request.amendment and request.handle.uid == inode.uid:
+            written = self.contents.amend(inode, written, request.amendment)
+        return written.attr
+
+    def _through(self, handle: Handle, session: Session, want: int) -> Inode:
+        check_handle(session, handle, read=want == os.R_OK, write=want == os.W_OK)
+        inode = self.tree.get(handle.ino)
+        require_named(inode)
+        if inode.nlink:  # privileges go by path, and an orphan has none
+            self.access.authority.check_privilege(handle.uid, handle.ino, want)
+        return inode
+
+    def _open_existing(
+        self, user: User, inode: Inode, request: Open | Create, execute: bool
+    ) -> Opened:
+        if stat.S_ISLNK(inode.mode):
+            raise SectorError(errno.ELOOP, "it is a symlink")
+        require_file(inode)
+        if execute:
+            user.require(inode, os.X_OK)
+        if execute and user.has_walked:  # only a trusted kernel runs what it may not show
+            user.require_privilege(inode, os.R_OK)
+        elif execute or request.read:
+            user.require(inode, os.R_OK)
+        if request.write or request.truncate:
+            user.require(inode, os.W_OK)
+        if request.truncate:
+            self.leasing.require_turn(user.session, inode.ino)
+            inode = self.contents.truncate(user, inode, 0)
+        readable = request.read or execute
+        handle = self._new_handle(user, inode, request.serial, readable, request.write)
+        return self._opened(user.session, handle, inode, with_lease=request.truncate)
+
+    def _new_handle(self, user: User, inode: Inode, serial: int, read: bool, write: bool) -> Handle:
+        # Numbered by its request, so that a retry of an open that stored nothing gives the same.
+        session, handles = user.session, self.access.handles
+        signer = self.access.authority.signer
+        handle = signer.handle(session.id, serial, inode.ino, read, write, user.uid)
+        handles.add(session, handle)
+        self.store.on_rollback(lambda: handles.remove(session, handle))
+        if write:
+            self.specs.opened(user, inode)
+        return handle
+
+    def _opened(self, session: Session, handle: Handle, inode: Inode, with_lease: bool) -> Opened:
+        layout = lease = None
+        if handle.readable:
+            layout = self.contents.layout(session, inode, 0, None, FIRST_SLICES)
+        if handle.writable and with_lease:
+            lease = self._lease(session, inode)
+        return Opened(handle, inode.attr, layout, lease)
+
+    def _lease(self, session: Session, inode: Inode) -> Lease:
+        fence = self.leasing.take(session, inode.ino)
+        try:
+            placement = self.replicas.place(inode.ino, session.peer.host)
+        except StoreFailed:
+            raise
+        except SectorError:
+            placement = None
+        return Lease(fence, inode.attr, placement)

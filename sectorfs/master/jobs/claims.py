@@ -1,0 +1,131 @@
+"""What sphered may do with a run. It acts as the run's owner, and only while it holds the claim."""
+
+import errno
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from sectorfs.errors import Fenced, SectorError, quoted
+from sectorfs.master.fs.access import Access, User
+from sectorfs.master.fs.assembly import Assembly
+from sectorfs.master.fs.lookup import existing
+from sectorfs.master.fs.names import Names
+from sectorfs.master.jobs.outputs import Outputs
+from sectorfs.master.jobs.runs import RunTable
+from sectorfs.master.meta.tree import Tree
+from sectorfs.master.sessions.session import Session
+from sectorfs.protocol.jobs import (
+    RESULT_SUFFIXES,
+    CheckOutput,
+    ClaimRun,
+    InheritGroup,
+    PublishOutput,
+    Run,
+    Runs,
+    WatchRuns,
+    WriteResult,
+)
+from sectorfs.protocol.namespace import JOBS_INO, WORK_INO
+from sectorfs.protocol.security import Event
+from sectorfs.wire.identity import Role
+from sectorfs.wire.tls import require_role
+
+
+@dataclass
+class Claims:
+    tree: Tree
+    access: Access
+    runs: RunTable
+    outputs: Outputs
+    names: Names
+    assembly: Assembly
+
+    async def watch(self, request: WatchRuns, session: Session) -> Runs:
+        require_role(session.peer, Role.SPHERED)
+        await self.runs.watched.wait_past(request.version)
+        return Runs(self.runs.watched.version, [run for _, run in sorted(self.runs.by_id.items())])
+
+    def claim(self, request: ClaimRun, session: Session) -> Run:
+        run = self._live(request.run, session)
+        if self.runs.claims[run.id] == session.id:
+            return run
+        if run.claimed:
+            raise SectorError(errno.EBUSY, f"another sphered has claimed {quoted(run.name)}")
+        return self.runs.put(run, session.id)
+
+    def write_result(self, request: WriteResult, session: Session) -> None:
+        run = self._claimed(request.run, session)
+        file = replace(request.file, mode=0o600, scratch=False)
+        suffix = file.name[len(run.name) :]
+        if (file.parent, file.name) != (
+            JOBS_INO,
+            run.name + suffix,
+        ) or suffix not in RESULT_SUFFIXES:
+            raise SectorError(errno.EINVAL, f"{quoted(file.name)} is not a result of this run")
+        if suffix == b".done":
+            _check_may_succeed(run)
+        # Even a user who has lost every right is told why the job failed.
+        owner = User(self.access, session, run.owner)
+        result = self.assembly.build(owner, self.tree.get(JOBS_INO), file)
+        old = self.tree.child(JOBS_INO, file.name)
+        self.names.enter(owner, (JOBS_INO, file.name), result, old)
+        if suffix in (b".done", b".failed"):
+            self.runs.end(run)
+            what = f"run {run.id}, {quoted(run.file_name)}: {suffix[1:].decode()}"
+            self.access.authority.audit(Event.JOB, f"uid {run.owner.uid}", what)
+
+    def check_output(self, request: CheckOutput, session: Session) -> None:
+        owner = self.access.user(session, self._live(request.run, session).owner)
+        target = (request.parent, request.name)
+        self.outputs.check(owner, target, overwrite=request.overwrite, is_folder=not request.merged)
+
+    def inherit_group(self, request: InheritGroup, session: Session) -> None:
+        owner = self.access.user(session, self._claimed(request.run, session).owner)
+        if not self.tree.is_below(request.draft, WORK_INO):
+            raise SectorError(errno.EINVAL, "an output comes from its job's folder")
+        draft, folder = owner.reach(request.draft), owner.searchable(request.folder)
+        self.outputs.inherit_group(owner, draft, folder)
+
+    def publish(self, request: PublishOutput, session: Session) -> None:
+        run = self._claimed(request.run, session)
+        _check_may_succeed(run)
+        source = (request.parent, request.name)
+        if run.published and not self.tree.child(*source):
+            return  # by the sphered that had the run before
+        if not self.tree.is_below(request.parent, WORK_INO):
+            raise SectorError(errno.EINVAL, "an output comes from its job's folder")
+        output = existing(self.tree, self.tree.get(request.parent), request.name)
+        if any(inode.scratch for _, inode in self.tree.walk(request.name, output)):
+            raise SectorError(errno.EINVAL, "scratch files are not durable, and cannot be output")
+        owner = self.access.user(session, run.owner)
+        target = (request.new_parent, request.new_name)
+        old = self.outputs.check(
+            owner, target, overwrite=request.overwrite, is_folder=output.is_folder
+        )
+        if request.final:
+            self.runs.put(replace(run, published=True))
+        self.outputs.move_in(owner, source, output, target, old)
+
+    def review(self) -> None:
+        """Refuses the runs of users who have lost the right to run jobs."""
+        for run in list(self.runs.by_id.values()):
+            refusal = self.access.authority.job_refusal(run.owner.uid)
+            if refusal and not run.refusal and not run.published:
+                self.runs.put(replace(run, refusal=refusal))
+
+    def _live(self, run_id: int, session: Session) -> Run:
+        require_role(session.peer, Role.SPHERED)
+        if run := self.runs.by_id.get(run_id):
+            return run
+        raise Fenced(f"run {run_id} has ended")
+
+    def _claimed(self, run_id: int, session: Session) -> Run:
+        run = self._live(run_id, session)
+        if self.runs.claims[run_id] != session.id:
+            raise Fenced(f"this session does not hold the claim on run {run_id}")
+        return run
+
+
+def _check_may_succeed(run: Run) -> None:
+    if run.cancelled or run.refusal:
+        raise SectorError(errno.ECANCELED, run.refusal or "cancelled: the spec was removed")

@@ -1,1 +1,0 @@
-"""Names, attributes and rights, as POSIX has them."""

@@ -1,0 +1,253 @@
+"""The master's view of who may do what.
+
+It follows the security server's policy and keeps the latest in the store, so the cluster works
+while that server is down. Until it has had a first policy, it admits nobody.
+"""
+
+import errno
+import logging
+import os
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import NoReturn
+
+import msgspec
+import trio
+
+from sectorfs.auth.credentials import lineage_of
+from sectorfs.auth.gate import Gate
+from sectorfs.auth.refusals import RefusalBudget
+from sectorfs.auth.rules import Names, Privileges, Rules
+from sectorfs.auth.tickets import KEY_BYTES, MasterSigner
+from sectorfs.base.tasks import open_background
+from sectorfs.errors import SectorError, Unreachable, quoted
+from sectorfs.master.meta.store.database import StoreFailed
+from sectorfs.master.meta.store.store import Store
+from sectorfs.protocol.namespace import JOBS_INO, ROOT_INO, WORK_INO
+from sectorfs.protocol.security import (
+    MAX_AUDIT_PAGE,
+    MAX_AUDIT_TEXT,
+    AuditEntry,
+    Event,
+    Policy,
+    ReportAudit,
+    Revoked,
+    WatchPolicy,
+    WatchRevoked,
+)
+from sectorfs.protocol.sessions import Caller
+from sectorfs.wire.control import connect
+from sectorfs.wire.identity import Peer, Role
+from sectorfs.wire.rpc import Connection
+from sectorfs.wire.tls import Credentials
+
+log = logging.getLogger(__name__)
+
+POLICY_SETTING = "policy"
+SECRET_SETTING = "signing_secret"
+FIRST_POLICY_SECONDS = 3.0
+FIRST_RETRY = 0.05
+SLOWEST_RETRY = 1.0
+QUIET_FAILURES = 30  # of tries to reach the security server, so that its restart is no warning
+REPORT_SECONDS = 0.25
+WATCH_SECONDS = 10.0
+MAX_UNREPORTED = 20_000
+MAX_LINKS_TRIED = 1024
+
+
+def decode_policy(setting: bytes) -> Policy:
+    return msgspec.msgpack.decode(setting, type=Policy)
+
+
+class Authority:
+    def __init__(self, store: Store, *, squash_root: bool = True) -> None:
+        self.on_change: list[Callable[[], object]] = []  # called once a new policy is in force
+        self.signer = MasterSigner(_signing_secret(store))
+        self._store = store
+        self._squash_root = squash_root
+        self._known_rules: Rules | None = None
+        self._new_policy = trio.Event()
+        self._gate = Gate(self._admit, self.audit_refusal)
+        self._refusals = RefusalBudget()
+        self._unreported: deque[AuditEntry] = deque()
+        if stored := store.setting(POLICY_SETTING):
+            self._enforce(decode_policy(stored))
+
+    @property
+    def policy(self) -> Policy:
+        return self._rules.policy
+
+    async def wait_for_policy(self) -> None:
+        if self._known_rules is None:
+            await self._new_policy.wait()
+
+    async def attend(self, connection: Connection) -> None:
+        """Runs a connection for as long as the policy admits its peer."""
+        with trio.move_on_after(FIRST_POLICY_SECONDS):
+            await self.wait_for_policy()
+        await self._gate.attend(connection)
+
+    def _admit(self, peer: Peer) -> None:
+        if peer.role is Role.DASK:
+            raise SectorError(errno.EACCES, f"{peer} is refused: its role is for slaves alone")
+        self._rules.admit(peer)
+
+    async def watch_revoked(self, request: WatchRevoked, connection: Connection) -> Revoked:
+        if request.version == self.policy.version:
+            with trio.move_on_after(WATCH_SECONDS):
+                await self._new_policy.wait()
+        return Revoked(self.policy.version, self.policy.revoked, self.policy.revoked_masters)
+
+    def account(self, peer: Peer) -> Caller | None:
+        return self._rules.account(peer)
+
+    def user(self, peer: Peer, caller: Caller) -> Caller:
+        return self._rules.user(peer, caller, squash_root=self._squash_root)
+
+    def identity(self, peer: Peer) -> str:
+        """The same for a certificate and its renewals."""
+        return f"{peer.role} {peer.name} {lineage_of(peer.serial)}"
+
+    def is_admitted(self, identity: str) -> bool:
+        role, name, lineage = identity.split(" ")
+        try:
+            self._rules.check_standing(Role(role), name, int(lineage))
+        except SectorError:
+            return False
+        return True
+
+    def job_refusal(self, uid: int) -> str:
+        return self._rules.job_refusal(uid)
+
+    def check_privilege(self, uid: int, ino: int, want: int) -> None:
+        """Holds a user to the folders of the account with that uid. `want` is as for os.access.
+
+        The spool is left to its modes and to the right to run jobs.
+        """
+        privileges = self._rules.privileges(uid)
+        if privileges is None:
+            return
+        links = self._links(ino)
+        if any(self._allows(privileges, link, want) for link in links):
+            return
+        # An open file whose last name is gone is in no folder; it stays with those who made it.
+        if not links and self._store.value("SELECT uid FROM inodes WHERE ino = ?", ino) == uid:
+            return
+        self._rules.check_uid(uid)
+        action = "write" if want & os.W_OK else "read"
+        raise SectorError(
+            errno.EACCES,
+            f"the account {quoted(privileges.name)} has no privilege to {action} here: "
+            "ask an admin for it",
+        )
+
+    def audit(self, event: Event, who: object, what: str) -> None:
+        self._report([AuditEntry(time.time(), event, str(who), what)])
+
+    def audit_refusal(self, who: object, what: str) -> None:
+        self._report(self._refusals.entries(str(who), what, time.time()))
+
+    async def run(self, credentials: Credentials, security: str) -> NoReturn:
+        try:
+            await self._follow(credentials, security)
+        finally:
+            self._spill_reports(keep=0)
+
+    async def _follow(self, credentials: Credentials, security: str) -> NoReturn:
+        pause, trouble, failures = FIRST_RETRY, "", 0
+        while True:
+            try:
+                async with (
+                    connect(security, credentials, Role.SECURITY) as connection,
+                    open_background() as nursery,
+                ):
+                    nursery.start_soon(self._send_reports, connection)
+                    version = -1
+                    while True:
+                        stored = self.policy.version if self._known_rules else -1
+                        if policy := await connection.call(WatchPolicy(version, stored)):
+                            self._store.warnings.pop("security", None)
+                            self.adopt(policy)
+                            await self._store.synced()
+                            version, pause, trouble, failures = policy.version, FIRST_RETRY, "", 0
+            except StoreFailed:
+                raise
+            except SectorError as error:
+                failures += 1
+                if error.errno == errno.ESTALE or failures > QUIET_FAILURES:
+                    self._store.warnings["security"] = f"logins, joins and renewals fail: {error}"
+                if str(error) != trouble:
+                    log.info("waiting for the security server: %s", trouble := str(error))
+            await trio.sleep(pause)
+            pause = min(pause * 1.5, SLOWEST_RETRY)
+
+    def adopt(self, policy: Policy) -> None:
+        self._store.set_setting(POLICY_SETTING, msgspec.msgpack.encode(policy))
+        self._enforce(policy)
+        for notice in self.on_change:
+            notice()
+
+    @property
+    def _rules(self) -> Rules:
+        if self._known_rules is None:
+            raise Unreachable("the master has not yet heard from the security server: start it")
+        return self._known_rules
+
+    def _enforce(self, policy: Policy) -> None:
+        self._known_rules = Rules(policy)
+        self._new_policy.set()
+        self._new_policy = trio.Event()
+        self._gate.review()
+        old_key = self.signer.slave_key
+        self.signer.use_generation(policy.key_generation)
+        if self.signer.slave_key != old_key:
+            for connection in self._gate.connections:
+                if connection.peer.role is Role.SLAVE:
+                    connection.close("it must register again, for the new signing key")
+
+    def _links(self, ino: int) -> list[tuple[int, Names]]:
+        """Each of the inode's names, as a folder and the path from it."""
+        if ino in (ROOT_INO, JOBS_INO, WORK_INO):
+            return [(ino, ())]
+        sql = "SELECT parent, name FROM entries WHERE ino = ? LIMIT ?"
+        return [(parent, (name,)) for parent, name in self._store.rows(sql, ino, MAX_LINKS_TRIED)]
+
+    def _allows(self, privileges: Privileges, link: tuple[int, Names], want: int) -> bool:
+        folder, path = link
+        while folder != ROOT_INO:
+            if folder in (JOBS_INO, WORK_INO):
+                return True
+            if not (links := self._links(folder)):
+                return False
+            folder, path = links[0][0], links[0][1] + path
+        return privileges.allow(path, want)
+
+    def _report(self, entries: list[AuditEntry]) -> None:
+        for entry in entries:
+            what = entry.what[:MAX_AUDIT_TEXT].encode(errors="backslashreplace").decode()
+            self._unreported.append(msgspec.structs.replace(entry, what=what))
+        self._spill_reports(keep=MAX_UNREPORTED)
+
+    def _spill_reports(self, keep: int) -> None:
+        while len(self._unreported) > keep:
+            log.warning("this has not reached the audit log: %r", self._unreported.popleft())
+
+    async def _send_reports(self, connection: Connection) -> NoReturn:
+        while True:
+            self._report(self._refusals.summaries(time.time()))
+            while count := min(len(self._unreported), MAX_AUDIT_PAGE):
+                page = [self._unreported.popleft() for _ in range(count)]
+                try:
+                    await connection.call(ReportAudit(page))
+                except BaseException:
+                    self._unreported.extendleft(reversed(page))
+                    raise
+            await trio.sleep(REPORT_SECONDS)
+
+
+def _signing_secret(store: Store) -> bytes:
+    secret = store.setting(SECRET_SETTING)
+    if secret is None:
+        store.set_setting(SECRET_SETTING, secret := os.urandom(KEY_BYTES))
+    return secret

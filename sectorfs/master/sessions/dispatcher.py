@@ -1,0 +1,189 @@
+"""The way of every request in a session, from the wire to its reply.
+
+A handler is synchronous and runs in one transaction. A mutation's reply is stored in that same
+transaction, and looked for in the step that would apply it, so no retry or race applies it twice.
+No answer leaves, not even an error, before the state that it tells of is durable.
+"""
+
+import contextlib
+import errno
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from sectorfs.errors import SectorError, Unreachable, error_from_wire
+from sectorfs.master.meta.store.store import Store
+from sectorfs.master.sessions.authority import Authority
+from sectorfs.master.sessions.caches import Caches
+from sectorfs.master.sessions.session import Session
+from sectorfs.master.sessions.sessions import Sessions
+from sectorfs.protocol.extents import CloseGrant
+from sectorfs.protocol.files import Abandon, Close, Open, Opened, ReleaseLease, SetLock
+from sectorfs.protocol.filling import LetGo
+from sectorfs.protocol.namespace import ListFolder
+from sectorfs.protocol.sessions import Mutation
+from sectorfs.wire.framing import pack, unpack
+from sectorfs.wire.messages import Request, reply_type
+from sectorfs.wire.rpc import AnyRequest, Connection, Routes
+
+MAX_UNSETTLED = 1 << 20  # bounds the replies that are stored for one session
+MAX_SERIAL = 1 << 62
+
+Handler = Callable[[Any, Session], object]
+
+
+class MustWait(Exception):
+    """Undoes a handler's transaction, and has it run again inside `turn`."""
+
+    def __init__(self, turn: contextlib.AbstractAsyncContextManager[None]) -> None:
+        self.turn = turn
+
+
+def _is_a_change(request: Request[Any]) -> bool:
+    """As opposed to what a reader asks, or a writer that gives up."""
+    if isinstance(request, Open):
+        return request.write or request.truncate
+    harmless = (Abandon, Close, CloseGrant, LetGo, ReleaseLease, SetLock)
+    return isinstance(request, Mutation) and not isinstance(request, harmless)
+
+
+class AuditedRoutes(Routes):
+    def __init__(self, authority: Authority) -> None:
+        super().__init__()
+        self._authority = authority
+
+    def add(
+        self,
+        request: type[AnyRequest],
+        handler: Callable[[AnyRequest, Connection], Awaitable[object]],
+    ) -> None:
+        async def answer(asked: AnyRequest, connection: Connection) -> object:
+            try:
+                return await handler(asked, connection)
+            except SectorError as error:
+                is_unasked = isinstance(asked, ListFolder) and asked.unasked
+                if error.errno in (errno.EACCES, errno.EPERM) and not is_unasked:
+                    self._authority.audit_refusal(connection.peer, f"{request.__name__}: {error}")
+                raise
+
+        super().add(request, answer)
+
+
+class Desk:
+    def __init__(
+        self, store: Store, sessions: Sessions, caches: Caches, authority: Authority
+    ) -> None:
+        self.routes = AuditedRoutes(authority)
+        self._store = store
+        self._sessions = sessions
+        self._caches = caches
+        self._authority = authority
+
+    def add(
+        self,
+        kind: type[AnyRequest],
+        handler: Callable[[AnyRequest, Session], object],
+        *,
+        repeatable: bool = False,
+    ) -> None:
+        """A `repeatable` mutation does no harm when applied twice, so its reply is not stored."""
+
+        async def answer(request: AnyRequest, connection: Connection) -> object:
+            try:
+                return await self._apply_in_turn(handler, request, connection, repeatable)
+            except SectorError as error:
+                await self._refused(request, connection, error)
+                raise
+
+        self.routes.add(kind, answer)
+
+    def add_slow(
+        self, kind: type[AnyRequest], handler: Callable[[AnyRequest, Session], Awaitable[object]]
+    ) -> None:
+        """For a handler that waits, and changes nothing in the namespace."""
+
+        async def answer(request: AnyRequest, connection: Connection) -> object:
+            session = self._sessions.of(connection)
+            try:
+                reply = await handler(request, session)
+            except SectorError as error:
+                await self._refused(request, connection, error)
+                raise
+            self._caches.note(session, request, reply)
+            await self._store.synced()
+            return reply
+
+        self.routes.add(kind, answer)
+
+    async def _apply_in_turn(
+        self, handler: Handler, request: Request[Any], connection: Connection, repeatable: bool
+    ) -> object:
+        async with contextlib.AsyncExitStack() as turns:
+            while True:
+                session = self._sessions.of(connection)
+                if isinstance(request, Mutation) and (stored := self._admit(request, session)):
+                    return await self._repeat(request, session, stored)
+                if (refusal := self._store.refusal) and _is_a_change(request):
+                    raise error_from_wire(refusal.errno, str(refusal))
+                try:
+                    reply = self._apply(handler, request, session, repeatable)
+                    break
+                except MustWait as waiting:
+                    turn = waiting.turn
+                await turns.enter_async_context(turn)
+            self._caches.note(session, request, reply)
+            changed = isinstance(request, Mutation)
+            notices = self._caches.announce(session) if changed else []
+        await self._store.synced()
+        if changed:
+            await self._caches.heard(notices)
+        return reply
+
+    def _apply(
+        self, handler: Handler, request: Request[Any], session: Session, repeatable: bool
+    ) -> object:
+        before = self._store.uncommitted
+        with self._store.transaction():
+            self._store.on_rollback(self._caches.forget_changes)
+            reply = handler(request, session)
+            wrote = self._store.uncommitted > before
+            if wrote and not repeatable and isinstance(request, Mutation):
+                self._store_reply(session, request.serial, reply)
+        return reply
+
+    def _store_reply(self, session: Session, serial: int, reply: object) -> None:
+        sql = "DELETE FROM replies WHERE session = ? AND serial < ?"
+        self._store.write(sql, session.id, session.settled)
+        self._store.write("INSERT INTO replies VALUES (?, ?, ?)", session.id, serial, pack(reply))
+        session.last_stored = max(session.last_stored, serial)
+
+    def _admit(self, request: Mutation[Any], session: Session) -> bytes | None:
+        """The stored reply, if the mutation has been applied."""
+        if not 0 <= request.settled <= request.serial < MAX_SERIAL:
+            raise SectorError(errno.EINVAL, "the request's serial is out of range")
+        session.settled = max(session.settled, request.settled)
+        if request.serial < session.settled:
+            raise SectorError(errno.EALREADY, "the request is a late copy of one that is settled")
+        if request.serial - session.settled > MAX_UNSETTLED:
+            raise Unreachable("too many changes have followed one that is still unanswered")
+        if request.serial > session.last_stored:
+            return None
+        sql = "SELECT reply FROM replies WHERE session = ? AND serial = ?"
+        stored: bytes | None = self._store.value(sql, session.id, request.serial)
+        return stored
+
+    async def _repeat(self, request: Mutation[Any], session: Session, stored: bytes) -> object:
+        reply = unpack(stored, reply_type(type(request)))
+        if isinstance(reply, Opened):  # the client could not reassert a handle that it never got
+            self._authority.signer.check_handle(reply.handle, session.id)
+            self._sessions.handles.add(session, reply.handle)
+        self._caches.note(session, request, reply)
+        await self._store.synced()
+        await self._caches.all_heard()
+        return reply
+
+    async def _refused(
+        self, request: Request[Any], connection: Connection, error: SectorError
+    ) -> None:
+        if error.errno in (errno.ENOENT, errno.ENODATA):  # clients cache these too
+            self._caches.note(self._sessions.of(connection), request, None)
+        await self._store.synced()

@@ -1,0 +1,350 @@
+"""The kernel's pages of one open file: filling them, and dropping them in time. `sizes` has the
+rules; this module does the waiting that they ask for."""
+
+import errno
+import math
+import mmap
+from collections.abc import Callable
+
+import trio
+
+from sectorfs.client.files.file import File
+from sectorfs.client.files.layout_cache import Data
+from sectorfs.errors import SectorError
+from sectorfs.mount.cache.append_gate import AppendGate
+from sectorfs.mount.cache.sizes import WAKING_SECONDS, Kind, Reply, Sizes
+from sectorfs.mount.kernel import callers
+from sectorfs.mount.kernel.listening import has_request
+from sectorfs.mount.kernel.notices import Notice, Notices
+from sectorfs.protocol.sessions import CACHE_SECONDS
+
+POLL_SECONDS = 0.001
+LONGEST_QUIET_SECONDS = 0.6 * CACHE_SECONDS
+LONGEST_DROP_SECONDS = 10.0  # the handlers that a drop waits for may all be waiting for it
+LONGEST_VOIDING_SECONDS = 0.02  # a busy mount always has a request waiting
+UNSEEN_WAKING_SECONDS = 0.005  # for a caller that /proc does not show
+WAKING_NANOSECONDS = 200_000  # of a caller's own time on a processor
+
+
+class Pages:
+    def __init__(self, ino: int, sizes: Sizes, notices: Notices, nursery: trio.Nursery) -> None:
+        self.sizes = sizes
+        self.gate = AppendGate(sizes.ceiling)
+        self.openings = 0
+        self.exist = False  # the kernel may have some
+        self.writing_back = 0  # calls of `write_back`
+        self._ino = ino
+        self._notices = notices
+        self._nursery = nursery
+        self._changes = 0  # that the kernel did not see happen
+        self._dropped: trio.Event | None = None  # of all pages; until the latest has finished
+        self._unsent = False  # that drop's notice, so it can serve a further change too
+        self._overdue = False  # the change was acknowledged before that drop had finished
+        self._held_back = False  # a size was, and the kernel may yet take that reply in
+        self._in_flight: set[Notice] = set()
+        self._tail_readers: set[int] = set()  # two at most, since the latest write
+        self._read_while_writing: list[range] = []
+        self._writing = False  # the kernel lets one write to a file through at a time
+        self._writer = Reply(0, Kind.CHANGE, 0, math.inf, sent=-math.inf)  # to the latest write
+
+    def outdate(self) -> None:
+        """The file has changed, and not through the kernel's pages."""
+        self._changes += 1
+        if self.exist and not self._unsent:
+            earlier, self._unsent, self._dropped = self._dropped, True, trio.Event()
+            self._nursery.start_soon(self._drop_all, self._dropped, earlier)
+
+    async def finish_dropping(self) -> None:
+        if self._dropped is not None:
+            await self._dropped.wait()
+
+    @property
+    def has_notices(self) -> bool:
+        """Whether any is unsent or unfinished."""
+        return self._dropped is not None or not all(n.finished.is_set() for n in self._in_flight)
+
+    async def finish_notices(self) -> None:
+        with trio.move_on_after(LONGEST_DROP_SECONDS):
+            await self.finish_dropping()
+            for notice in list(self._in_flight):
+                await notice.finished.wait()
+
+    async def before_acknowledging(self, until: float, is_held_up: Callable[[], bool]) -> None:
+        """Does not wait for a page that a write has locked, since the write may be waiting for the
+        lease of the change's author."""
+        while self._dropped is not None and trio.current_time() < until:
+            with trio.move_on_after(5 * POLL_SECONDS):
+                await self._dropped.wait()
+            if is_held_up() and not self._unsent and self._have_notices_arrived():
+                break
+        self._overdue = self._dropped is not None
+
+    async def before_telling(self) -> None:
+        """A size may be held back only until its change has been acknowledged."""
+        if self._overdue and self.sizes.zeros_from < math.inf:
+            with trio.move_on_after(LONGEST_DROP_SECONDS):
+                await self.finish_dropping()
+        await self.gate.enter()
+
+    def begin_reply(self, pid: int, kind: Kind) -> Reply:
+        reply = self.sizes.begin(pid, kind, trio.current_time())
+        if self._writing or not all(notice.finished.is_set() for notice in self._in_flight):
+            self.sizes.doubt(reply)
+        return reply
+
+    def tell(self, size: int, pid: int, reply: Reply | None, kind: Kind = Kind.ATTRIBUTES) -> int:
+        """Returns the size that may be told."""
+        if reply is None or reply not in self.sizes.replies:
+            reply = self.begin_reply(pid, kind)
+        if size > self.sizes.zeros_from and self._dropped is None and not self._writing:
+            self.outdate()
+        told = self.sizes.tell(reply, size, trio.current_time())
+        self._held_back |= told < size
+        self.gate.told(told, pid)
+        return told
+
+    def is_quiet(self) -> bool:
+        """Whether a notice or a write would cost the kernel no size."""
+        if self.sizes.is_settled:
+            return True
+        return not self._owes_size() and not self.sizes.awaits_repeat(trio.current_time())
+
+    async def keep_quiet(self, until: float = math.inf) -> None:
+        latest = min(until, trio.current_time() + LONGEST_QUIET_SECONDS)
+        asking = [reply for reply in self.sizes.replies if reply.kind is Kind.ATTRIBUTES]
+        while trio.current_time() < latest:
+            if self.is_quiet() and not any(reply in self.sizes.replies for reply in asking):
+                return
+            await trio.sleep(POLL_SECONDS)
+        while self._owes_size(Kind.SHORT_READ):
+            await trio.sleep(POLL_SECONDS)
+
+    async def read(self, file: File, start: int, size: int, pid: int, *, direct: bool) -> Data:
+        self.exist = True
+        self.gate.reads += 1
+        if self._writing:
+            self._read_while_writing.append(range(start, start + size))
+        try:
+            return await self._read(file, start, size, pid, direct)
+        finally:
+            self.gate.reads -= 1
+
+    def probed(self, pid: int) -> bool:
+        """The kernel may be about to append through its pages. Returns whether `clear_the_way` must
+        come first."""
+        self.sizes.heard_from(pid)
+        if not (at_risk := self.gate.probed(pid)):
+            self.gate.answered()
+        return at_risk
+
+    async def clear_the_way(self) -> None:
+        await self.keep_quiet()
+        await self._drop(self.gate.end, 0)  # and the attributes, so that readers must ask
+        await self.gate.let_readers_finish()
+        await self._drop(self.gate.end, 0)  # a mapping or a splice does not ask
+        self.gate.answered()
+
+    async def begin_write(self, pid: int, *, cached: bool) -> None:
+        """While a write through the pages is under way, the kernel takes no size at all."""
+        self.sizes.heard_from(pid)
+        self.gate.begin_write()
+        self.exist |= cached
+        self._writing = cached
+        if not self.is_quiet():
+            await self.keep_quiet()
+        self._writing = True
+        self.sizes.disturbed()
+
+    def end_write(self, pid: int, end: int) -> None:
+        self.gate.end_write(end, may_go_on=end % mmap.PAGESIZE == 0)
+        self._writing = False
+        self._tail_readers.clear()
+        self._read_while_writing.clear()
+        self.sizes.disturbed()
+        self._writer.pid, self._writer.sent, self._writer.runtime = pid, trio.current_time(), None
+
+    async def wrote_through(self, start: int, end: int, pid: int, *, misplaced: bool) -> None:
+        """The kernel has put a write into its pages, `misplaced` if the file ended elsewhere."""
+        self.sizes.expect_growth(end)
+        if misplaced:
+            self.outdate()
+            self._overdue = True
+        has_gap = self._dropped is not None and self.sizes.zeros_from < start
+        if misplaced or has_gap or self._may_be_reread(start, end, pid):
+            first = int(min(self.sizes.zeros_from, start))
+            last_page = (end - 1) // mmap.PAGESIZE * mmap.PAGESIZE
+            if first < last_page:
+                await self._drop(first, last_page - first)
+            # The write itself has this page locked, unless there is something in it to drop.
+            await self._drop(last_page, 1, unless_locked=True)
+        if misplaced:
+            await self._let_notices_arrive()
+        self.sizes.grown(end)
+
+    async def wrote_around(self, overwritten: int | None, end: int, size: int) -> None:
+        """A write has bypassed the pages. The kernel takes it to end at `end`, and the file is now
+        `size` long."""
+        self.sizes.expect_growth(end)
+        if overwritten is not None and self.exist:
+            await self._drop(overwritten, end - overwritten)
+        if self.sizes.zeros_from < max(end, size):
+            await self._drop_tail()
+        self.sizes.grown(end)
+
+    async def extended(self, start: int, end: int) -> None:
+        """The file has been made `end` long, or more. The kernel takes all between its size and
+        `start` to be a hole. Dirty pages cannot be written back meanwhile."""
+        self.sizes.expect_growth(end)
+        if self._dropped is not None and self.sizes.zeros_from < start:
+            await self._drop(int(self.sizes.zeros_from), 0, unless_locked=True)
+        self.sizes.grown(end)
+
+    async def write_back(self) -> None:
+        """Has the kernel send us what programs have changed in their mappings."""
+        self.writing_back += 1
+        try:
+            await self.keep_quiet()
+            await self._notify(0, 0).finished.wait()
+        finally:
+            self.writing_back -= 1
+
+    async def _read(self, file: File, start: int, size: int, pid: int, direct: bool) -> Data:
+        sizes, stop = self.sizes, start + size
+        sizes.heard_from(pid, reading=True)
+        if sizes.is_repeat(start, stop):
+            sizes.expect_repeat(pid, trio.current_time())
+        data: Data = b""
+        while True:
+            before = (self._changes, file.size)
+            rest = await file.read(start + len(data), size - len(data))
+            data = b"".join((data, rest)) if data else rest
+            if (end := start + len(data)) == stop:
+                return data
+            if not direct:
+                sizes.asked_for(start, is_read_ahead=size > mmap.PAGESIZE)
+            if end < sizes.ceiling and not direct:
+                await self._let_sizes_arrive(pid, end)
+            if before == (self._changes, file.size):  # or else it may no longer end there
+                break
+        if not direct:
+            sizes.asked_for(start, is_read_ahead=size > mmap.PAGESIZE)
+            if len(self._tail_readers) < 2:
+                self._tail_readers.add(pid)
+        shrinks, now = end < sizes.ceiling and not direct, trio.current_time()
+        if shrinks and (self._writing or not sizes.may_shrink(pid, start, stop, end, now)):
+            sizes.refused(start, stop, end)
+            raise SectorError(errno.EINTR)  # a program sees it only if it was the repeat
+        sizes.read_ended(end)
+        return data
+
+    async def _drop_all(self, dropped: trio.Event, earlier: trio.Event | None) -> None:
+        await self.keep_quiet()
+        self._unsent = False
+        drop = self.sizes.begin_drop()
+        await self._notify(0, 0).finished.wait()
+        if earlier is not None:  # its notice must not come after the acknowledgement either
+            await earlier.wait()
+        await self._void_old_sizes()
+        self.sizes.end_drop(drop)
+        dropped.set()
+        if self._dropped is dropped:
+            self._dropped, self._overdue = None, False
+
+    async def _void_old_sizes(self) -> None:
+        """Of two overlapping requests for attributes, the kernel heeds the one whose caller wakes
+        first. So a size that was held back could win over the true one that a later reader is told,
+        and that reader would stop short. A notice makes the kernel ignore all replies so far."""
+        if not (self._held_back or self.sizes.may_hold_back):
+            return
+        if not self.is_quiet():
+            await self.keep_quiet()
+        latest = trio.current_time() + LONGEST_VOIDING_SECONDS
+        while (
+            not self._overdue
+        ):  # or else requests wait for this drop, and their replies must count
+            self.sizes.disturbed()
+            self._notices.drop_attributes(self._ino)
+            # A request that we have yet to read is void too, so it must still get the old size.
+            if not has_request() or trio.current_time() > latest:
+                break
+            await trio.lowlevel.checkpoint()
+            if self._owes_size(Kind.SHORT_READ) or self.sizes.awaits_repeat(trio.current_time()):
+                break  # the kernel must heed a read that shrinks the file, or it would show zeros
+        self._held_back = False
+
+    async def _drop_tail(self) -> None:
+        drop = self.sizes.begin_drop()
+        try:
+            await self._drop(int(self.sizes.zeros_from), 0)
+        finally:
+            self.sizes.end_drop(drop)
+
+    async def _drop(self, start: int, length: int, *, unless_locked: bool = False) -> None:
+        notice = self._notify(start, length)
+        with trio.move_on_after(LONGEST_DROP_SECONDS):
+            while not (notice.finished.is_set() or (unless_locked and notice.has_arrived())):
+                with trio.move_on_after(POLL_SECONDS if unless_locked else math.inf):
+                    await notice.finished.wait()
+
+    def _may_be_reread(self, start: int, end: int, pid: int) -> bool:
+        """The kernel unlocks a write's pages before it sends them. If it has dropped one since, a
+        reader may have filled it again without the write."""
+        if self.sizes.zeros_from < end and self._tail_readers - {pid}:
+            return True
+        return any(each.start < end and start < each.stop for each in self._read_while_writing)
+
+    def _notify(self, start: int, length: int) -> Notice:
+        self.sizes.disturbed()
+        notice = self._notices.drop_pages(self._ino, start, length)
+        self._in_flight = {each for each in self._in_flight if not each.finished.is_set()}
+        self._in_flight.add(notice)
+        return notice
+
+    def _have_notices_arrived(self) -> bool:
+        return all(notice.has_arrived() for notice in self._in_flight)
+
+    async def _let_notices_arrive(self) -> None:
+        """One that came after a write had returned would cost its next reader the true size."""
+        with trio.move_on_after(LONGEST_DROP_SECONDS):
+            while self._unsent or not self._have_notices_arrived():
+                await trio.sleep(POLL_SECONDS)
+
+    async def _let_sizes_arrive(self, pid: int, end: int) -> None:
+        """Waits for all that is on its way to the kernel's size, and holds back what comes next."""
+        latest = trio.current_time() + LONGEST_DROP_SECONDS
+        while trio.current_time() < latest:
+            owed = self._owes_size()
+            if end >= self.sizes.ceiling:
+                return
+            changing = any(reply.kind is Kind.CHANGE for reply in self.sizes.replies)
+            if not changing:  # a truncation by this mount needs no repeat
+                self.sizes.expect_repeat(pid, trio.current_time(), end)
+            writer_woke = _has_woken(self._writer)
+            if writer_woke and not (owed or changing) and self._have_notices_arrived():
+                return
+            await trio.sleep(POLL_SECONDS)
+
+    def _owes_size(self, kind: Kind | None = None) -> bool:
+        """Whether a caller has yet to take in a size that it was sent."""
+        owed = False
+        for reply in [each for each in self.sizes.replies if each.sent < math.inf]:
+            if _has_woken(reply):
+                self.sizes.taken(reply)
+            elif kind in (None, reply.kind):
+                owed = True
+        return owed
+
+
+def _has_woken(reply: Reply) -> bool:
+    """Our reply makes its caller runnable, and taking it in is the first thing that that does."""
+    age = trio.current_time() - reply.sent
+    if age > WAKING_SECONDS:
+        return True
+    if not (state := callers.state_of(reply.pid)):
+        return age > UNSEEN_WAKING_SECONDS
+    if state != b"R":
+        return True
+    runtime = callers.runtime_of(reply.pid)
+    if reply.runtime is None:
+        reply.runtime = runtime
+    return runtime > reply.runtime + WAKING_NANOSECONDS

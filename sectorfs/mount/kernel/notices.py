@@ -1,0 +1,114 @@
+"""Notices that wait for the kernel's locks, and so for our own handlers. `notifier` sends them."""
+
+import contextlib
+import errno
+import itertools
+import logging
+import os
+import socket
+import struct
+import subprocess
+import sys
+from dataclasses import dataclass, field
+
+import pyfuse3
+import trio
+
+from sectorfs.base.tasks import open_background
+from sectorfs.errors import SectorError
+from sectorfs.mount.kernel import _hooks, notifier
+from sectorfs.mount.kernel.callers import state_of
+
+log = logging.getLogger(__name__)
+
+INVAL_INODE, INVAL_ENTRY = 2, 3  # of <linux/fuse.h>
+MOST_AT_ONCE = 256  # each takes a thread
+
+
+@dataclass(eq=False, slots=True)
+class Notice:
+    message: bytes
+    thread: int = 0  # the notifier's, once it has one
+    finished: trio.Event = field(default_factory=trio.Event)
+
+    def has_arrived(self) -> bool:
+        """Whether the kernel has it, though it may still be waiting for a lock."""
+        return self.finished.is_set() or state_of(self.thread) == b"D"
+
+
+class Notices:
+    def __init__(self) -> None:
+        self._numbers = itertools.count(1)
+        self._unsent: dict[int, Notice] = {}
+        self._sent: dict[int, Notice] = {}
+        self._changed = trio.Event()
+
+    def drop_pages(self, ino: int, start: int = 0, length: int = 0) -> Notice:
+        """Also drops the attributes, and writes dirty pages back. No `length` means all."""
+        return self._add(INVAL_INODE, struct.pack("=Qqq", ino, start, length))
+
+    def drop_attributes(self, ino: int) -> bool:
+        """At once, since it waits for no lock. Returns whether the kernel has the inode."""
+        try:
+            pyfuse3.invalidate_inode(ino, attr_only=True)
+        except OSError:
+            return False
+        return True
+
+    def drop_name(self, folder: int, name: bytes) -> Notice:
+        return self._add(INVAL_ENTRY, struct.pack("=QII", folder, len(name), 0) + name + b"\0")
+
+    async def run(self) -> None:
+        """For as long as the kernel is being answered."""
+        while True:
+            ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+            with trio.socket.from_stdlib_socket(ours) as link:
+                with theirs:
+                    process = _start_notifier(theirs)
+                async with open_background() as nursery:
+                    nursery.start_soon(self._send, link)
+                    await self._receive(link)
+            if (status := await trio.to_thread.run_sync(process.wait)) >= 0:
+                raise SectorError(errno.EIO, f"the mount's notifier failed with status {status}")
+            log.warning("the notifier was killed: starting another")
+            self._unsent, self._sent = self._sent | self._unsent, {}
+
+    def _add(self, kind: int, body: bytes) -> Notice:
+        header = notifier.OUT_HEADER.pack(notifier.OUT_HEADER.size + len(body), kind, 0)
+        notice = self._unsent[next(self._numbers)] = Notice(header + body)
+        self._changed.set()
+        return notice
+
+    async def _send(self, link: trio.socket.SocketType) -> None:
+        with contextlib.suppress(ConnectionError):
+            while True:
+                while self._unsent and len(self._sent) < MOST_AT_ONCE:
+                    number = next(iter(self._unsent))
+                    notice = self._sent[number] = self._unsent.pop(number)
+                    await link.send(notifier.ORDER.pack(number) + notice.message)
+                self._changed = trio.Event()
+                await self._changed.wait()
+
+    async def _receive(self, link: trio.socket.SocketType) -> None:
+        with contextlib.suppress(ConnectionError):
+            while report := await link.recv(notifier.REPORT.size):
+                number, thread = notifier.REPORT.unpack(report)
+                if thread == notifier.FINISHED:
+                    self._sent.pop(number).finished.set()
+                    self._changed.set()
+                else:
+                    self._sent[number].thread = thread
+
+
+def _start_notifier(link: socket.socket) -> subprocess.Popen[bytes]:
+    with open("/dev/fuse", "r+b", buffering=0) as device:
+        _hooks.join_connection(device.fileno())
+        descriptors = (link.fileno(), device.fileno())
+        return subprocess.Popen(
+            [sys.executable, "-I", "-S", notifier.__file__, *map(str, descriptors)],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            cwd=os.sep,
+            pass_fds=descriptors,
+            start_new_session=True,  # a signal to the mount's process group must not reach it
+        )

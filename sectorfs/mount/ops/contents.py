@@ -1,0 +1,265 @@
+"""The handlers that open, read, write and close files."""
+
+import contextlib
+import errno
+import itertools
+import os
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+import trio
+from pyfuse3 import EntryAttributes, FileInfo, RequestContext
+
+from sectorfs.client.files.file import File
+from sectorfs.client.files.files import Files
+from sectorfs.client.files.layout_cache import Data
+from sectorfs.errors import SectorError
+from sectorfs.mount.cache.appends import watch_append
+from sectorfs.mount.cache.coherence import Caches, require_real
+from sectorfs.mount.cache.metadata import Answer
+from sectorfs.mount.cache.pages import Pages
+from sectorfs.mount.cache.sizes import Kind
+from sectorfs.mount.kernel import _hooks
+from sectorfs.mount.kernel.callers import caller_of, writer_of
+from sectorfs.mount.ops.handlers import errno_for, handler
+from sectorfs.mount.ops.lockers import Lockers
+from sectorfs.mount.virtual.views import OpenView, Views, is_virtual
+from sectorfs.protocol.files import LOCK_END, Create, Lock, LockKind, Open
+from sectorfs.protocol.namespace import JOBS_INO
+
+FMODE_EXEC = 0x20  # among the flags of an open by execve
+APPENDS, WRITES_BACK, DIRECT = 1, 2, 4  # the hooks' detail of a read or a write
+WRITEBACK_GATHER_SECONDS = 0.005
+
+
+@dataclass(slots=True)
+class OpenFile:
+    file: File
+    pages: Pages
+    flags: int
+    pid: int  # of the opener
+    opened_version: int | None  # until it is noted as that of the kernel's pages
+    changer: int = 0  # the thread behind the latest write
+    flushed: bool = False  # so the program may have closed it
+
+    @property
+    def is_direct(self) -> bool:
+        """The kernel would put an append into its pages at a stale end, and cut it in two at
+        each page's edge. But it refuses to map a file that bypasses them."""
+        return self.flags & (os.O_APPEND | os.O_ACCMODE) == os.O_APPEND | os.O_WRONLY
+
+    @property
+    def appends_through_pages(self) -> bool:
+        return bool(self.flags & os.O_APPEND and self.flags & os.O_RDWR)
+
+
+class Contents:
+    def __init__(
+        self,
+        files: Files,
+        caches: Caches,
+        views: Views,
+        lockers: Lockers,
+        nursery: trio.Nursery,
+        *,
+        sync: bool,
+    ) -> None:
+        self._sync = sync  # the mount's option
+        self._files = files
+        self._caches = caches
+        self._views = views
+        self._lockers = lockers
+        self._nursery = nursery
+        self._open: dict[int, OpenFile] = {}
+        self._open_views: dict[int, OpenView] = {}
+        self._writing: set[tuple[int, int]] = set()  # inode and pid
+        self._numbers = itertools.count(1)
+
+    def file(self, fh: int) -> File:
+        if fh in self._open_views:
+            raise SectorError(errno.EOPNOTSUPP)
+        return self._open[fh].file
+
+    def is_writing(self, ino: int, pid: int) -> bool:
+        """If so, the process has yet to close the file, which commits it and reports any loss."""
+        return (ino, pid) in self._writing
+
+    @contextlib.asynccontextmanager
+    async def changing(self, fh: int, pid: int) -> AsyncIterator[Pages]:
+        """Around a change of a file's content that is not a write."""
+        opened = self._open[fh]
+        opened.changer = pid
+        await opened.pages.begin_write(pid, cached=False)
+        try:
+            yield opened.pages
+        finally:
+            opened.pages.end_write(pid, opened.pages.gate.end)
+
+    async def before_unlocking(self, file: File, lock: Lock) -> None:
+        """What an exclusive lock guards may lie in its holder's mappings."""
+        if file.holds_exclusive(lock.owner, lock.flock):
+            mappable = {each.file.ino for each in self._open.values() if each.flags & os.O_RDWR}
+            await self._lockers.write_back_mappings(file.ino, lock, mappable)
+
+    @handler
+    async def open(self, ino: int, flags: int, context: RequestContext) -> FileInfo:
+        read, write, truncate = _wants(flags)
+        caller = writer_of(context) if write or truncate else caller_of(context)
+        if write or truncate:
+            require_real(ino)
+        if truncate:
+            await self._lockers.admit(context.pid)
+        if is_virtual(ino):
+            fh = next(self._numbers)
+            self._open_views[fh] = await self._views.open(caller, ino)
+            return FileInfo(fh, direct_io=True, keep_cache=False)
+        request = Open(caller, ino, read, write, truncate, execute=bool(flags & FMODE_EXEC))
+        if not truncate:
+            return await self._register(await self._open_file(request), flags, context.pid)
+        with self._caches.replying(ino, context.pid, Kind.CHANGE) as reply:
+            info = await self._register(await self._open_file(request), flags, context.pid)
+            self._caches.attr_changed(ino)
+            self._caches.pages(ino).tell(0, context.pid, reply, Kind.CHANGE)
+            return info
+
+    @handler
+    async def create(
+        self, parent: int, name: bytes, mode: int, flags: int, context: RequestContext
+    ) -> tuple[FileInfo, EntryAttributes]:
+        require_real(parent)
+        await self._lockers.admit(context.pid)
+        exclusive = bool(flags & os.O_EXCL)
+        caller = writer_of(context, context.umask) if parent == JOBS_INO else caller_of(context)
+        request = Create(caller, parent, name, mode, *_wants(flags), exclusive)
+        asked = trio.current_time()
+        file = await self._files.open(request)
+        entry = self._caches.tell_new_entry((parent, name), Answer(file.attr, asked))
+        return await self._register(file, flags, context.pid), entry
+
+    @handler
+    async def read(self, fh: int, position: int, size: int) -> Data:
+        direct, pid = bool(_hooks.detail()), _hooks.pid()
+        if view := self._open_views.get(fh):
+            return await view.read(position, size)
+        opened = self._open[fh]
+        self._note_version(opened)
+        return await opened.pages.read(opened.file, position, size, pid, direct=direct)
+
+    @handler
+    async def write(self, fh: int, position: int, data: bytes) -> int:
+        how, pid = _hooks.detail(), _hooks.pid()
+        opened = self._open[fh]
+        if how == WRITES_BACK:
+            await self._write_back(opened, position, data)
+            return len(data)
+        file, pages, end = opened.file, opened.pages, position + len(data)
+        cached = not (opened.is_direct or how & DIRECT)
+        opened.changer = pid
+        await pages.begin_write(pid, cached=cached)
+        try:
+            if how & APPENDS:
+                await file.write(None, data, goes_on=watch_append(pid, end, len(data)))
+            else:
+                await file.write(position, data)
+            if cached:
+                misplaced = bool(how & APPENDS) and file.size != end
+                await pages.wrote_through(position, end, pid, misplaced=misplaced)
+            else:
+                await pages.wrote_around(None if how & APPENDS else position, end, file.size)
+            # After any other write, the kernel sends the fsync.
+            if opened.is_direct and (self._sync or opened.flags & os.O_DSYNC):
+                await file.sync()
+        finally:
+            pages.end_write(pid, end)
+        return len(data)
+
+    @handler
+    async def flush(self, fh: int) -> None:
+        lock_owner, pid = _hooks.detail(), _hooks.pid()
+        if opened := self._open.get(fh):
+            self._writing.discard((opened.file.ino, opened.pid))
+            opened.pages.sizes.heard_from(pid)
+            opened.flushed = True
+            try:
+                # An flock ends later, at the release, which does not say whose mappings to look at.
+                for owner, flock in ((lock_owner, False), (fh, True)):
+                    unlock = Lock(LockKind.NONE, owner, 0, LOCK_END, pid, flock)
+                    await self.before_unlocking(opened.file, unlock)
+                await opened.file.flush()
+            finally:
+                self._caches.report_commits(opened.file.ino)
+                await opened.file.unlock(lock_owner)
+
+    @handler
+    async def fsync(self, fh: int, data_only: bool) -> None:
+        if opened := self._open.get(fh):
+            await opened.file.sync()
+            self._caches.report_commits(opened.file.ino)
+
+    @handler
+    async def release(self, fh: int) -> None:
+        # No program waits for this, so it must not take up one of the handlers for long.
+        if view := self._open_views.pop(fh, None):
+            file = view.file
+        else:
+            opened = self._open.pop(fh)
+            self._writing.discard((opened.file.ino, opened.pid))
+            self._note_version(opened)
+            file = opened.file
+            if opened.appends_through_pages:
+                _hooks.watch_probes(file.ino, -1)
+            file.before_change = None  # it refers to `opened`, which refers to the file
+        if file:
+            file.closing = True
+            self._nursery.start_soon(self._close, file, view is None)
+
+    async def _open_file(self, request: Open) -> File:
+        try:
+            return await self._files.open(request)
+        except SectorError:  # on ESTALE the kernel looks the name up again
+            self._caches.attr_changed(request.ino)
+            raise
+
+    async def _write_back(self, opened: OpenFile, position: int, data: bytes) -> None:
+        opened.changer = opened.pid
+        await opened.file.write(position, data)
+        # No close will follow the unmapping. But an unlock commits all its pages at once.
+        if opened.flushed and not opened.pages.writing_back:
+            await trio.sleep(WRITEBACK_GATHER_SECONDS)
+            await opened.file.flush()
+
+    async def _close(self, file: File, is_cached: bool) -> None:
+        try:
+            await file.close(patient=True)
+        except Exception as error:
+            errno_for("release", error)
+        if is_cached:
+            self._caches.closed(file.ino)
+
+    async def _register(self, file: File, flags: int, pid: int) -> FileInfo:
+        fh = next(self._numbers)
+        attr = file.attr
+        keep_cache = self._caches.opened(attr)
+        opened = OpenFile(file, self._caches.pages(file.ino), flags, pid, attr.version)
+        self._open[fh] = opened
+        opened.pages.sizes.heard_from(pid)
+        if opened.appends_through_pages:
+            _hooks.watch_probes(file.ino, 1)
+        self._lockers.opened(file.ino, pid)
+        file.before_change = lambda: self._lockers.admit_write(opened.changer)
+        if file.writable and pid:  # 0 stands for any process of another PID namespace
+            self._writing.add((file.ino, pid))
+        await self._caches.finish_opening(file.ino)
+        return FileInfo(fh, direct_io=opened.is_direct, keep_cache=keep_cache)
+
+    def _note_version(self, opened: OpenFile) -> None:
+        """The kernel drops older pages only after our answer to the open, so not before now."""
+        if opened.opened_version is not None:
+            self._caches.note_version(opened.file.ino, opened.opened_version)
+            opened.opened_version = None
+
+
+def _wants(flags: int) -> tuple[bool, bool, bool]:
+    """Whether an open reads, writes and truncates."""
+    access = flags & os.O_ACCMODE
+    return access != os.O_WRONLY, access != os.O_RDONLY, bool(flags & os.O_TRUNC)

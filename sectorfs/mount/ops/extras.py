@@ -1,0 +1,166 @@
+"""The handlers for requests that come through the hooks: locks, holes, copies and probes."""
+
+import contextlib
+import errno
+import fcntl
+
+import trio
+
+from sectorfs.base import linux
+from sectorfs.client.files.files import Files
+from sectorfs.errors import SectorError
+from sectorfs.mount.cache.coherence import Caches
+from sectorfs.mount.kernel import _hooks
+from sectorfs.mount.ops.contents import Contents
+from sectorfs.mount.ops.handlers import errno_for
+from sectorfs.protocol.files import LOCK_END, Lock, LockKind
+from sectorfs.protocol.namespace import GetSpace
+
+MAX_LOCK_WAITERS = 1024
+# close() returns before its flock is released, so the next taker allows a moment for that.
+FLOCK_GRACE_SECONDS = 0.1
+LONGEST_COPY = 1 << 30  # the reply counts in 32 bits
+
+KEEP_SIZE, PUNCH_HOLE, ZERO_RANGE = 0x01, 0x02, 0x10
+LOCK_KINDS = {
+    fcntl.F_UNLCK: LockKind.NONE,
+    fcntl.F_RDLCK: LockKind.SHARED,
+    fcntl.F_WRLCK: LockKind.EXCLUSIVE,
+}
+LOCK_TYPES = {kind: number for number, kind in LOCK_KINDS.items()}
+
+
+class Extras:
+    """Each handler ends by replying, or raises before it has."""
+
+    def __init__(
+        self, files: Files, caches: Caches, contents: Contents, nursery: trio.Nursery
+    ) -> None:
+        self._files = files
+        self._caches = caches
+        self._contents = contents
+        self._file = contents.file
+        self._nursery = nursery
+        self._interruptions: dict[int, trio.Event] = {}
+        self._waiters = 0
+
+    def submit(self, operation: str, request: int, arguments: tuple[int, ...]) -> None:
+        if operation == "probe" and not self._caches.probed(*arguments):  # spares it a task
+            _hooks.reply_error(request, errno.EOPNOTSUPP)
+            return
+        self._interruptions[request] = trio.Event()
+        self._nursery.start_soon(self._answer, operation, request, arguments)
+
+    def interrupt(self, request: int) -> None:
+        if request in self._interruptions:
+            self._interruptions[request].set()
+
+    async def getlk(
+        self, request: int, fh: int, owner: int, kind: int, start: int, length: int
+    ) -> None:
+        wanted = _lock(kind, owner, start, length, 0, flock=False)
+        if other := await self._file(fh).find_conflict(wanted):
+            length = 0 if other.end == LOCK_END else other.end - other.start
+            _hooks.reply_lock(request, LOCK_TYPES[other.kind], other.start, length, other.pid)
+        else:
+            _hooks.reply_lock(request, fcntl.F_UNLCK, 0, 0, 0)
+
+    async def setlk(
+        self,
+        request: int,
+        fh: int,
+        owner: int,
+        kind: int,
+        start: int,
+        length: int,
+        pid: int,
+        flock: bool,
+        wait: bool,
+    ) -> None:
+        file = self._file(fh)
+        # The kernel's name for an flock's owner is an address, which the next open may reuse.
+        lock = _lock(kind, fh if flock else owner, start, length, pid, flock=flock)
+        if lock.kind is not LockKind.EXCLUSIVE:
+            await self._contents.before_unlocking(file, lock)
+        if not wait or lock.kind is LockKind.NONE:
+            await file.lock(lock, FLOCK_GRACE_SECONDS if flock else 0.0)
+        elif self._waiters >= MAX_LOCK_WAITERS:
+            raise SectorError(errno.ENOLCK)
+        else:
+            self._waiters += 1
+            try:
+                await file.wait_for_lock(lock, self._interruptions[request])
+            finally:
+                self._waiters -= 1
+        await self._caches.pages(file.ino).finish_dropping()
+        _hooks.reply_error(request, 0)
+
+    async def fallocate(
+        self, request: int, fh: int, mode: int, start: int, length: int, pid: int
+    ) -> None:
+        file = self._file(fh)
+        end = start + length
+        grows = not mode & KEEP_SIZE
+        if mode & ~(KEEP_SIZE | PUNCH_HOLE | ZERO_RANGE):
+            raise SectorError(errno.EOPNOTSUPP)
+        if not mode & (PUNCH_HOLE | ZERO_RANGE):
+            # Every write takes new space, so none can be set aside; but what cannot fit is refused.
+            space = await self._files.client.call(GetSpace())
+            if length - file.attr.allocated > space.free:
+                raise SectorError(errno.ENOSPC)
+        async with self._contents.changing(fh, pid) as pages:
+            if mode & (PUNCH_HOLE | ZERO_RANGE):
+                await file.punch(start, end, grow=grows)
+            elif grows:
+                await file.grow(end)
+            if grows:
+                await pages.extended(end, end)
+        _hooks.reply_error(request, 0)
+
+    async def lseek(self, request: int, fh: int, position: int, whence: int) -> None:
+        if position < 0:
+            raise SectorError(errno.ENXIO)
+        found = await self._file(fh).seek(position, hole=whence == linux.SEEK_HOLE)
+        _hooks.reply_offset(request, found)
+
+    async def copy_file_range(
+        self,
+        request: int,
+        source_fh: int,
+        start: int,
+        target_fh: int,
+        position: int,
+        size: int,
+        pid: int,
+    ) -> None:
+        source, target = self._file(source_fh), self._file(target_fh)
+        size = min(size, LONGEST_COPY)
+        copied = 0
+        async with self._contents.changing(target_fh, pid) as pages:
+            while count := await target.clone(
+                source, start + copied, position + copied, size - copied
+            ):
+                copied += count
+                if copied == size:
+                    break
+            if copied:
+                await pages.extended(position, position + copied)
+        _hooks.reply_count(request, copied)
+
+    async def probe(self, request: int, ino: int, pid: int) -> None:
+        """For a file's capabilities, which the kernel asks about before each write."""
+        with contextlib.suppress(KeyError):  # it has just been closed
+            await self._caches.pages(ino).clear_the_way()
+        _hooks.reply_error(request, errno.EOPNOTSUPP)
+
+    async def _answer(self, operation: str, request: int, arguments: tuple[int, ...]) -> None:
+        try:
+            await getattr(self, operation)(request, *arguments)
+        except Exception as error:
+            _hooks.reply_error(request, errno_for(operation, error))
+        finally:
+            del self._interruptions[request]
+
+
+def _lock(kind: int, owner: int, start: int, length: int, pid: int, *, flock: bool) -> Lock:
+    return Lock(LOCK_KINDS[kind], owner, start, start + length if length else LOCK_END, pid, flock)

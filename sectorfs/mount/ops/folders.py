@@ -1,0 +1,158 @@
+"""The handlers that list folders, holding one page of each at a time."""
+
+import bisect
+import itertools
+import stat
+
+import pyfuse3
+import trio
+from pyfuse3 import ReaddirToken, RequestContext
+
+from sectorfs.client.files.files import Files
+from sectorfs.mount.cache.coherence import Caches, to_kernel
+from sectorfs.mount.cache.metadata import Answer
+from sectorfs.mount.cache.walks import USEFUL_SECONDS, Page, Walks
+from sectorfs.mount.kernel.callers import caller_of
+from sectorfs.mount.ops.handlers import handler
+from sectorfs.mount.virtual.views import Child, Views, is_virtual
+from sectorfs.protocol.namespace import MAX_LISTING, Entry
+from sectorfs.protocol.sessions import Caller
+
+DOTS = 2  # the positions that "." and ".." take up, before the master's cookies
+END_OF_FOLDER = (1 << 63) - 1  # the hooks answer a read there
+SMALLEST_PAGE = 128
+
+
+class OpenFolder:
+    def __init__(self, walks: Walks, caches: Caches, caller: Caller, ino: int) -> None:
+        self._walks = walks
+        self._caches = caches
+        self._caller = caller
+        self.ino = ino
+        self._page: Page | None = None
+
+    async def read(self, position: int, token: ReaddirToken) -> None:
+        page, first, is_new = await self._page_at(position)
+        reply_dots(token, position, self.ino, page.listing.parent)
+        entries = page.listing.entries[first:]
+        last = entries[-1] if entries and not page.listing.more else None
+
+        def reply(entry: Entry, told: pyfuse3.EntryAttributes) -> bool:
+            position = END_OF_FOLDER if entry is last else entry.cookie + DOTS
+            return pyfuse3.readdir_reply(token, entry.name, told, position)
+
+        is_cached = self._caches.answers.caches_names(self.ino, trio.current_time())
+        if is_cached and self._is_untouched(page):
+            self._caches.tell_listed(self.ino, entries, page.asked, reply)
+            return
+        for index, entry in enumerate(entries):
+            if index and not is_new and self._is_old(page, entry):
+                return
+            answer = Answer(entry.attr, page.asked)
+            if not reply(entry, self._caches.tell_entry((self.ino, entry.name), answer)):
+                return
+
+    async def _page_at(self, position: int) -> tuple[Page, int, bool]:
+        """With the index of the next entry, and whether the page is new to this reader."""
+        page, after = self._page, max(position - DOTS, 0)
+        if position == 0 or page is None or after < page.after:
+            return self._take_listed_ahead(after) or await self._fetch(after, MAX_LISTING), 0, True
+        entries = page.listing.entries
+        first = bisect.bisect_right(entries, after, key=lambda entry: entry.cookie)
+        if page.listing.more if first == len(entries) else self._is_old(page, entries[first]):
+            # A slow reader gets small pages, since it would not use up large ones in time.
+            limit = min(max(2 * first, SMALLEST_PAGE), MAX_LISTING)
+            return await self._fetch(after, limit), 0, True
+        return page, first, False
+
+    def _take_listed_ahead(self, after: int) -> Page | None:
+        page = None if after else self._walks.take(self._caller, self.ino)
+        if page is None or not (self._is_untouched(page) or self._is_still_true(page)):
+            return None
+        self._page = page
+        return page
+
+    async def _fetch(self, after: int, limit: int) -> Page:
+        self._page = await self._walks.fetch(self._caller, self.ino, after, limit)
+        return self._page
+
+    def _is_untouched(self, page: Page) -> bool:
+        return self._caches.answers.trust_all(page.asked, trio.current_time()) >= USEFUL_SECONDS
+
+    def _is_still_true(self, page: Page) -> bool:
+        seconds = self._caches.answers.trust_since(self.ino, page.asked, trio.current_time())
+        return seconds >= USEFUL_SECONDS and not any(
+            self._is_old(page, entry) for entry in page.listing.entries
+        )
+
+    def _is_old(self, page: Page, entry: Entry) -> bool:
+        """The kernel would take old attributes for news, and cut its pages to an old size."""
+        trust, now = self._caches.answers.trust_since, trio.current_time()
+        subjects = (entry.attr.ino, (self.ino, entry.name))
+        return min(trust(subject, page.asked, now) for subject in subjects) < USEFUL_SECONDS
+
+
+class OpenVirtualFolder:
+    def __init__(self, views: Views, caller: Caller, ino: int) -> None:
+        self._views = views
+        self._caller = caller
+        self.ino = ino
+        self._pages = views.pages(caller, ino)
+        self._page: list[Child] = []
+        self._first = 0  # the index of the page's first child
+
+    async def read(self, position: int, token: ReaddirToken) -> None:
+        index = max(position - DOTS, 0)
+        if position == 0 or index < self._first:
+            self._pages = self._views.pages(self._caller, self.ino)
+            self._page, self._first = [], 0
+        while index >= self._first + len(self._page):
+            if (page := await anext(self._pages, None)) is None:
+                break
+            self._first += len(self._page)
+            self._page = page
+        reply_dots(token, position, self.ino, self.ino)
+        for number, child in enumerate(self._page[index - self._first :], index + 1):
+            if not pyfuse3.readdir_reply(token, child.name, to_kernel(child.attr), number + DOTS):
+                return
+            self._views.remember(child)
+
+
+class Folders:
+    def __init__(self, files: Files, caches: Caches, views: Views) -> None:
+        self._files = files
+        self._walks = Walks(files.client)
+        self._caches = caches
+        self._views = views
+        self._open: dict[int, OpenFolder | OpenVirtualFolder] = {}
+        self._numbers = itertools.count(1)
+
+    @handler
+    async def opendir(self, ino: int, context: RequestContext) -> int:
+        fh = next(self._numbers)
+        if is_virtual(ino):
+            self._open[fh] = OpenVirtualFolder(self._views, caller_of(context), ino)
+        else:
+            self._open[fh] = OpenFolder(self._walks, self._caches, caller_of(context), ino)
+        return fh
+
+    @handler
+    async def readdir(self, fh: int, position: int, token: ReaddirToken) -> None:
+        await self._open[fh].read(position, token)
+
+    @handler
+    async def releasedir(self, fh: int) -> None:
+        del self._open[fh]
+
+    @handler
+    async def fsyncdir(self, fh: int, data_only: bool) -> None:
+        """Any other change of names is durable by the time that it returns."""
+        await self._files.filling.require_names(self._open[fh].ino)
+
+
+def reply_dots(token: ReaddirToken, position: int, ino: int, parent: int) -> None:
+    for number, (name, target) in enumerate([(b".", ino), (b"..", parent)], 1):
+        if position < number:
+            entry = pyfuse3.EntryAttributes()
+            entry.st_ino, entry.st_mode = target, stat.S_IFDIR
+            pyfuse3.readdir_reply(token, name, entry, number)

@@ -1,0 +1,232 @@
+"""The handlers for names and attributes."""
+
+import stat
+from collections.abc import Sequence
+
+import trio
+from pyfuse3 import EntryAttributes, RequestContext, SetattrFields, StatvfsData
+
+from sectorfs.client.files.files import Files
+from sectorfs.mount.cache.coherence import NO_ENTRY, Caches, require_real, to_kernel
+from sectorfs.mount.cache.lookups import Lookups
+from sectorfs.mount.cache.metadata import Answer
+from sectorfs.mount.cache.sizes import Kind
+from sectorfs.mount.kernel import _hooks
+from sectorfs.mount.kernel.callers import caller_of, writer_of
+from sectorfs.mount.ops.contents import Contents
+from sectorfs.mount.ops.handlers import handler
+from sectorfs.mount.ops.lockers import Lockers
+from sectorfs.mount.ops.moves import Moves
+from sectorfs.mount.ops.stand_ins import StandIns
+from sectorfs.mount.virtual.views import Views, is_virtual
+from sectorfs.protocol.filling import MakeFolder
+from sectorfs.protocol.namespace import (
+    MAX_NAME,
+    RESERVED_NAMES,
+    ROOT_INO,
+    GetSpace,
+    Link,
+    MakeNode,
+    ReadLink,
+    Remove,
+    Rename,
+    SetAttr,
+)
+
+SPACE_UNIT = 4096
+FREE_INODES = 1 << 32  # there is no table of them to run out
+TIME_RANGE = (1 << 63) - 1  # nanoseconds each side of 1970
+
+
+class Namespace:
+    def __init__(
+        self,
+        files: Files,
+        caches: Caches,
+        views: Views,
+        contents: Contents,
+        stand_ins: StandIns,
+        lockers: Lockers,
+    ) -> None:
+        self._files = files
+        self._call = files.client.call
+        self._caches = caches
+        self._answers = caches.answers
+        self._lookups = Lookups(files.client, caches.answers)
+        self._views = views
+        self._contents = contents
+        self._moves = Moves(files, caches)
+        self._stand_ins = stand_ins
+        self._admit = lockers.admit
+
+    @handler
+    async def lookup(self, parent: int, name: bytes, context: RequestContext) -> EntryAttributes:
+        if is_virtual(parent) or (parent == ROOT_INO and name in RESERVED_NAMES):
+            return to_kernel(await self._views.lookup(caller_of(context), parent, name))
+        if self._files.filling.is_absent(parent, name):
+            return NO_ENTRY
+        caller, entry, arrived = caller_of(context), (parent, name), self._caches.held.moment
+        answer = await self._lookups.find(caller, entry)
+        stand_in = await self._stand_ins.choose(caller, context.pid, entry, answer.attr, arrived)
+        if stand_in:
+            return to_kernel(stand_in)
+        return self._caches.tell_entry(entry, answer, context.pid)
+
+    @handler
+    async def forget(self, counts: Sequence[tuple[int, int]]) -> None:
+        for ino, count in counts:
+            if is_virtual(ino):
+                self._views.forget(ino, count)
+            else:
+                self._caches.forgotten(ino)
+                self._stand_ins.forget(ino)
+
+    @handler
+    async def getattr(self, ino: int, context: RequestContext) -> EntryAttributes:
+        if is_virtual(ino):
+            return to_kernel(await self._views.attr(caller_of(context), ino))
+        return await self._caches.tell_current_attr(caller_of(context), ino, context.pid)
+
+    @handler
+    async def setattr(
+        self,
+        ino: int,
+        wanted: EntryAttributes,
+        fields: SetattrFields,
+        fh: int | None,
+        context: RequestContext,
+    ) -> EntryAttributes:
+        times_given = bool(_hooks.detail())
+        require_real(ino)
+        await self._admit(context.pid)
+        # A truncation comes with the present time, which the master sets in any case.
+        sets_mtime = fields.update_mtime and (times_given or not fields.update_size)
+        request = SetAttr(
+            writer_of(context) if fields.update_size else caller_of(context),
+            ino,
+            handle=None if fh is None else await self._contents.file(fh).handle(),
+            mode=stat.S_IMODE(wanted.st_mode) if fields.update_mode else None,
+            uid=wanted.st_uid if fields.update_uid else None,
+            gid=wanted.st_gid if fields.update_gid else None,
+            size=wanted.st_size if fields.update_size else None,
+            atime=_storable(wanted.st_atime_ns) if fields.update_atime else None,
+            mtime=_storable(wanted.st_mtime_ns) if sets_mtime else None,
+            times_are_now=(sets_mtime or fields.update_atime) and not times_given,
+        )
+        if self._contents.is_writing(ino, context.pid) and self._files.amend(request):
+            return self._caches.tell_attr(await self._caches.attr(request.caller, ino), context.pid)
+        asked = trio.current_time()
+        try:
+            with self._caches.replying(ino, context.pid, Kind.CHANGE) as reply:
+                attr = await self._files.set_attr(request)
+                if fields.update_size:
+                    await self._caches.extended(attr)
+                return self._caches.tell_attr(Answer(attr, asked), context.pid, reply)
+        finally:
+            self._answers.changed(ino, trio.current_time())
+
+    @handler
+    async def access(self, ino: int, wanted: int, context: RequestContext) -> bool:
+        """Asked only of an account's mount. On the others the kernel checks by itself."""
+        caller = caller_of(context)
+        if is_virtual(ino):
+            attr = await self._views.attr(caller, ino)
+        else:
+            attr = (await self._caches.attr(caller, ino)).attr
+        user = self._files.client.welcome.account or caller
+        shift = 6 if attr.uid == user.uid else 3 if attr.gid in (user.gid, *user.groups) else 0
+        return not wanted & ~(attr.mode >> shift)
+
+    @handler
+    async def readlink(self, ino: int, context: RequestContext) -> bytes:
+        if is_virtual(ino):
+            return self._views.target(ino)
+        return await self._call(ReadLink(caller_of(context), ino))
+
+    @handler
+    async def mknod(
+        self, parent: int, name: bytes, mode: int, rdev: int, context: RequestContext
+    ) -> EntryAttributes:
+        await self._admit(context.pid)
+        return await self._make(MakeNode(caller_of(context), parent, name, mode, rdev))
+
+    @handler
+    async def mkdir(
+        self, parent: int, name: bytes, mode: int, context: RequestContext
+    ) -> EntryAttributes:
+        require_real(parent)
+        await self._admit(context.pid)
+        asked = trio.current_time()
+        request = MakeFolder(caller_of(context), parent, name, mode)
+        attr = await self._files.filling.make_folder(request)
+        return self._caches.tell_new_entry((parent, name), Answer(attr, asked))
+
+    @handler
+    async def symlink(
+        self, parent: int, name: bytes, target: bytes, context: RequestContext
+    ) -> EntryAttributes:
+        await self._admit(context.pid)
+        mode = stat.S_IFLNK | 0o777
+        return await self._make(MakeNode(caller_of(context), parent, name, mode, target=target))
+
+    @handler
+    async def link(
+        self, ino: int, parent: int, name: bytes, context: RequestContext
+    ) -> EntryAttributes:
+        require_real(ino, parent)
+        await self._admit(context.pid)
+        await self._files.commit_rights(ino)
+        asked = trio.current_time()
+        try:
+            attr = await self._call(Link(caller_of(context), ino, parent, name))
+        finally:
+            self._answers.changed(ino, trio.current_time())
+            self._answers.changed(parent, trio.current_time())
+        return self._caches.tell_entry((parent, name), Answer(attr, asked))
+
+    @handler
+    async def unlink(self, parent: int, name: bytes, context: RequestContext) -> None:
+        await self._admit(context.pid)
+        await self._moves.remove(Remove(caller_of(context), parent, name))
+
+    @handler
+    async def rmdir(self, parent: int, name: bytes, context: RequestContext) -> None:
+        await self._admit(context.pid)
+        await self._moves.remove(Remove(caller_of(context), parent, name, folder=True))
+
+    @handler
+    async def rename(
+        self,
+        parent: int,
+        name: bytes,
+        new_parent: int,
+        new_name: bytes,
+        flags: int,
+        context: RequestContext,
+    ) -> None:
+        await self._admit(context.pid)
+        await self._moves.rename(
+            Rename(writer_of(context), parent, name, new_parent, new_name, flags)
+        )
+
+    @handler
+    async def statfs(self, context: RequestContext) -> StatvfsData:
+        space = await self._call(GetSpace())
+        report = StatvfsData()
+        report.f_bsize = report.f_frsize = SPACE_UNIT
+        report.f_blocks = space.total // SPACE_UNIT
+        report.f_bfree = report.f_bavail = space.free // SPACE_UNIT
+        report.f_files = space.inodes + FREE_INODES
+        report.f_ffree = report.f_favail = FREE_INODES
+        report.f_namemax = MAX_NAME
+        return report
+
+    async def _make(self, request: MakeNode) -> EntryAttributes:
+        require_real(request.parent)
+        asked = trio.current_time()
+        answer = Answer(await self._call(request), asked)
+        return self._caches.tell_new_entry((request.parent, request.name), answer)
+
+
+def _storable(time: int) -> int:
+    return min(max(time, -TIME_RANGE), TIME_RANGE)

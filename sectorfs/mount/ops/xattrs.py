@@ -1,0 +1,130 @@
+"""The handlers for extended attributes. Only the `user` namespace exists."""
+
+import errno
+import os
+import stat
+from collections import OrderedDict
+
+import trio
+import xxhash
+from pyfuse3 import RequestContext
+
+from sectorfs.client.files.files import Files
+from sectorfs.errors import SectorError
+from sectorfs.mount.cache.coherence import Caches, require_real
+from sectorfs.mount.kernel import _hooks
+from sectorfs.mount.kernel.callers import caller_of, is_being_killed
+from sectorfs.mount.ops.handlers import handler
+from sectorfs.mount.ops.lockers import Lockers
+from sectorfs.mount.virtual.views import is_virtual
+from sectorfs.protocol.cluster import Health
+from sectorfs.protocol.files import Open
+from sectorfs.protocol.namespace import GetXattr, ListXattrs, SetXattr
+
+COMPUTED = b"user.sector."
+CHECKSUM, INFO = COMPUTED + b"checksum", COMPUTED + b"info"
+REMEMBERED_CHECKSUMS = 1024  # a program asks twice: for the length, then for the value
+READ_SIZE = 4 << 20
+MOST_HOLES = 1 << 40  # bytes. The checksum must take in every zero, which would last for hours
+
+
+class Xattrs:
+    def __init__(self, files: Files, caches: Caches, lockers: Lockers) -> None:
+        self._lockers = lockers
+        self._files = files
+        self._call = files.client.call
+        self._caches = caches
+        self._checksums: OrderedDict[tuple[int, int], bytes] = OrderedDict()
+
+    @handler
+    async def getxattr(self, ino: int, name: bytes, context: RequestContext) -> bytes:
+        if is_virtual(ino):
+            raise SectorError(errno.ENODATA)
+        if name == CHECKSUM:
+            return await self._checksum(ino, context)
+        if name == INFO:
+            return await self._info(ino, context)
+        if not name.startswith(COMPUTED) and self._has_none(ino):
+            raise SectorError(errno.ENODATA)
+        await self._files.commit_rights(ino)
+        return await self._call(GetXattr(caller_of(context), ino, name))
+
+    @handler
+    async def listxattr(self, ino: int, context: RequestContext) -> list[bytes]:
+        if is_virtual(ino) or self._has_none(ino):
+            return []
+        return await self._call(ListXattrs(caller_of(context), ino))
+
+    @handler
+    async def setxattr(self, ino: int, name: bytes, value: bytes, context: RequestContext) -> None:
+        await self._set(
+            SetXattr(caller_of(context), ino, name, value, flags=_hooks.detail()), context.pid
+        )
+
+    @handler
+    async def removexattr(self, ino: int, name: bytes, context: RequestContext) -> None:
+        await self._set(SetXattr(caller_of(context), ino, name, None), context.pid)
+
+    async def _set(self, request: SetXattr, pid: int) -> None:
+        if not request.name.startswith(b"user."):
+            raise SectorError(errno.EOPNOTSUPP)
+        require_real(request.ino)
+        await self._lockers.admit(pid)
+        await self._files.commit_rights(request.ino)
+        try:
+            await self._call(request)
+        finally:
+            self._caches.attr_changed(request.ino)
+
+    def _has_none(self, ino: int) -> bool:
+        known = self._caches.answers.attr(ino, trio.current_time())
+        return known is not None and not known.attr.has_xattrs
+
+    async def _is_file(self, ino: int, context: RequestContext) -> bool:
+        return stat.S_ISREG((await self._caches.attr(caller_of(context), ino)).attr.mode)
+
+    async def _checksum(self, ino: int, context: RequestContext) -> bytes:
+        if not await self._is_file(ino, context):
+            raise SectorError(errno.ENODATA)
+        async with await self._files.open(Open(caller_of(context), ino)) as file:
+            await file.sync()
+            if file.attr.size - file.attr.allocated > MOST_HOLES:
+                raise SectorError(errno.EFBIG)
+            version = (ino, file.attr.version)
+            if version in self._checksums:
+                return self._checksums[version]
+            digest = xxhash.xxh3_128()
+            position = 0
+            while data := await file.read(position, READ_SIZE):
+                await trio.to_thread.run_sync(digest.update, data)
+                position += len(data)
+                if is_being_killed(context.pid):
+                    raise SectorError(errno.EINTR)
+        checksum = self._checksums[version] = digest.hexdigest().encode()
+        if len(self._checksums) > REMEMBERED_CHECKSUMS:
+            self._checksums.popitem(last=False)
+        return checksum
+
+    async def _info(self, ino: int, context: RequestContext) -> bytes:
+        is_file = await self._is_file(ino, context)
+        facts = {}
+        for name in ["replication", "sites", "health", *["replicas"] * is_file]:
+            request = GetXattr(caller_of(context), ino, COMPUTED + name.encode())
+            try:
+                facts[name] = os.fsdecode(await self._call(request)).strip()
+            except SectorError as error:
+                if error.errno != errno.ENODATA:
+                    raise
+        if is_file and facts["health"] != Health.LOST:
+            try:
+                facts["checksum"] = (await self._checksum(ino, context)).decode()
+            except SectorError as error:
+                if error.errno != errno.EFBIG:
+                    raise
+                facts["checksum"] = "none, since the file has over 1 TiB of holes"
+        margin = max(map(len, facts)) + 2
+        lines = (
+            f"{name + ':':{margin}}{value or 'none'}".replace("\n", "\n" + " " * margin) + "\n"
+            for name, value in facts.items()
+        )
+        return os.fsencode("".join(lines))

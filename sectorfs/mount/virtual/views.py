@@ -1,0 +1,286 @@
+"""The `.replicas` and `.cluster` trees, which exist only in the mount and are never cached.
+
+A view stands for one of their files or folders. Each asks the master as the caller, so it shows
+no more than that user may see.
+"""
+
+import errno
+import stat
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import msgspec
+import xxhash
+
+from sectorfs.client.files.file import File
+from sectorfs.client.files.files import Files
+from sectorfs.client.files.layout_cache import Data
+from sectorfs.errors import SectorError
+from sectorfs.protocol.cluster import Health, ListReplicas, ListSlaves, ListTroubled
+from sectorfs.protocol.files import Open
+from sectorfs.protocol.namespace import (
+    FIRST_VIRTUAL_INO,
+    MAX_NAME,
+    ROOT_INO,
+    Attr,
+    GetAttr,
+    GetXattr,
+    ListFolder,
+    Lookup,
+    Resolve,
+)
+from sectorfs.protocol.sessions import Caller
+
+FOLDER_MODE = stat.S_IFDIR | 0o555
+
+
+def is_virtual(ino: int) -> bool:
+    return ino >= FIRST_VIRTUAL_INO
+
+
+class OpenView(NamedTuple):
+    read: Callable[[int, int], Awaitable[Data]]
+    file: File | None = None  # to be closed afterwards
+
+
+class Child(NamedTuple):
+    name: bytes
+    view: "View"
+    attr: Attr
+
+
+@dataclass(frozen=True)
+class View:
+    """As it stands, an empty folder."""
+
+    @property
+    def ino(self) -> int:
+        return FIRST_VIRTUAL_INO | xxhash.xxh3_64_intdigest(repr(self).encode()) >> 2
+
+    async def attr(self, files: Files, caller: Caller) -> Attr:
+        return self.plain_attr(FOLDER_MODE)
+
+    async def pages(self, files: Files, caller: Caller) -> AsyncIterator[list[Child]]:
+        yield []
+
+    async def child(self, files: Files, caller: Caller, name: bytes) -> Child:
+        found = None
+        async for page in self.pages(files, caller):
+            found = next((child for child in page if child.name == name), found)
+        if found is None:
+            raise SectorError(errno.ENOENT)
+        return found
+
+    async def open(self, files: Files, caller: Caller) -> OpenView:
+        raise SectorError(errno.EISDIR)
+
+    def plain_attr(self, mode: int, size: int = 0) -> Attr:
+        now = time.time_ns()
+        return Attr(self.ino, mode, 1, 0, 0, 0, size, 0, now, now, now, 0)
+
+
+@dataclass(frozen=True)
+class Mirror(View):
+    """In `.replicas`: a real folder, or a real file shown as the folder of its replicas."""
+
+    real: int
+    parent: int = 0  # with the name, tells hard links apart: a folder can have only one name
+    name: bytes = b""
+
+    async def attr(self, files: Files, caller: Caller) -> Attr:
+        return self._disguise(await files.client.call(GetAttr(caller, self.real)))
+
+    async def pages(self, files: Files, caller: Caller) -> AsyncIterator[list[Child]]:
+        real = await files.client.call(GetAttr(caller, self.real))
+        if stat.S_ISREG(real.mode):
+            replicas = await files.client.call(ListReplicas(caller, self.real))
+            copies = {each.slave.name: Copy(self.real, each.slave.id) for each in replicas}
+            yield [Child(name.encode(), copy, copy.disguise(real)) for name, copy in copies.items()]
+            return
+        after = 0
+        while True:
+            listing = await files.client.call(ListFolder(caller, self.real, after))
+            mirrors = (self._mirror(entry.name, entry.attr) for entry in listing.entries)
+            yield [mirror for mirror in mirrors if mirror]
+            if not listing.more:
+                return
+            after = listing.entries[-1].cookie
+
+    async def child(self, files: Files, caller: Caller, name: bytes) -> Child:
+        if stat.S_ISREG((await files.client.call(GetAttr(caller, self.real))).mode):
+            return await super().child(files, caller, name)
+        if mirror := self._mirror(name, await files.client.call(Lookup(caller, self.real, name))):
+            return mirror
+        raise SectorError(errno.ENOENT)
+
+    def _mirror(self, name: bytes, real: Attr) -> Child | None:
+        if not (stat.S_ISREG(real.mode) or stat.S_ISDIR(real.mode)):
+            return None
+        mirror = Mirror(real.ino, self.real, name)
+        return Child(name, mirror, mirror._disguise(real))
+
+    def _disguise(self, real: Attr) -> Attr:
+        readers = real.mode & 0o444
+        searchers = real.mode & 0o111 if stat.S_ISDIR(real.mode) else readers >> 2
+        mode = stat.S_IFDIR | readers | searchers
+        return msgspec.structs.replace(real, ino=self.ino, mode=mode, nlink=1, size=0, allocated=0)
+
+
+@dataclass(frozen=True)
+class Copy(View):
+    real: int
+    slave: int
+
+    async def attr(self, files: Files, caller: Caller) -> Attr:
+        return self.disguise(await files.client.call(GetAttr(caller, self.real)))
+
+    async def open(self, files: Files, caller: Caller) -> OpenView:
+        file = await files.open(Open(caller, self.real))
+        return OpenView(lambda position, size: file.read_copy(self.slave, position, size), file)
+
+    def disguise(self, real: Attr) -> Attr:
+        mode = stat.S_IFREG | real.mode & 0o444
+        return msgspec.structs.replace(real, ino=self.ino, mode=mode, nlink=1)
+
+
+@dataclass(frozen=True)
+class ClusterFolder(View):
+    async def pages(self, files: Files, caller: Caller) -> AsyncIterator[list[Child]]:
+        folders: dict[str, View] = {"slaves": SlavesFolder()}
+        for health in (Health.UNDER_REPLICATED, Health.LOST):
+            folders[health] = TroubleFolder(health)
+        yield [
+            Child(name.encode(), view, view.plain_attr(FOLDER_MODE))
+            for name, view in folders.items()
+        ]
+
+
+@dataclass(frozen=True)
+class SlavesFolder(View):
+    async def pages(self, files: Files, caller: Caller) -> AsyncIterator[list[Child]]:
+        page = []
+        for slave in await files.client.call(ListSlaves()):
+            view = SlaveFile(slave.info.name)
+            page.append(Child(view.name.encode(), view, view.attr_for(slave.describe().encode())))
+        yield page
+
+
+@dataclass(frozen=True)
+class SlaveFile(View):
+    name: str
+
+    async def attr(self, files: Files, caller: Caller) -> Attr:
+        return self.attr_for(await self._text(files))
+
+    async def open(self, files: Files, caller: Caller) -> OpenView:
+        text = await self._text(files)
+
+        async def read(position: int, size: int) -> bytes:
+            return text[position : position + size]
+
+        return OpenView(read)
+
+    def attr_for(self, text: bytes) -> Attr:
+        return self.plain_attr(stat.S_IFREG | 0o444, len(text))
+
+    async def _text(self, files: Files) -> bytes:
+        for slave in await files.client.call(ListSlaves()):
+            if slave.info.name == self.name:
+                return slave.describe().encode()
+        raise SectorError(errno.ESTALE)
+
+
+@dataclass(frozen=True)
+class TroubleFolder(View):
+    """A symlink to each file in one state of health, named for its path with "/" as "%2F"."""
+
+    health: Health
+
+    async def pages(self, files: Files, caller: Caller) -> AsyncIterator[list[Child]]:
+        listed: set[int] = set()
+        cursor = b""
+        while True:
+            found = await files.client.call(ListTroubled(caller, self.health, cursor))
+            paths = {file.ino: file.path for file in found.files if file.ino not in listed}
+            listed.update(paths)
+            yield [self._link(ino, path) for ino, path in paths.items()]
+            if not (cursor := found.cursor):
+                return
+
+    async def child(self, files: Files, caller: Caller, name: bytes) -> Child:
+        if name.startswith(b"%%"):
+            return await super().child(files, caller, name)
+        path = name.replace(b"%2F", b"/").replace(b"%25", b"%")
+        real = await files.client.call(Resolve(caller, path, follow=False))
+        link = self._link(real.ino, path)
+        if link.name == name and stat.S_ISREG(real.mode):
+            health = await files.client.call(GetXattr(caller, real.ino, b"user.sector.health"))
+            if health.decode().strip() == self.health:
+                return link
+        raise SectorError(errno.ENOENT)
+
+    def _link(self, ino: int, path: bytes) -> Child:
+        name = path.replace(b"%", b"%25").replace(b"/", b"%2F")
+        if len(name) > MAX_NAME:
+            number = b"%%%%%d-" % ino
+            name = number + name[len(number) - MAX_NAME :]
+        link = Symlink(b"../../" + path)
+        return Child(name, link, link.link_attr())
+
+
+@dataclass(frozen=True)
+class Symlink(View):
+    target: bytes
+
+    async def attr(self, files: Files, caller: Caller) -> Attr:
+        return self.link_attr()
+
+    def link_attr(self) -> Attr:
+        return self.plain_attr(stat.S_IFLNK | 0o777, len(self.target))
+
+
+TREES = {b".replicas": Mirror(ROOT_INO), b".cluster": ClusterFolder()}
+
+
+class Views:
+    """The views that the kernel knows, by inode number."""
+
+    def __init__(self, files: Files) -> None:
+        self._files = files
+        self._known: dict[int, View] = {}
+        self._lookups: Counter[int] = Counter()
+
+    async def lookup(self, caller: Caller, parent: int, name: bytes) -> Attr:
+        if parent == ROOT_INO:
+            child = Child(name, TREES[name], await TREES[name].attr(self._files, caller))
+        else:
+            child = await self._known[parent].child(self._files, caller, name)
+        self.remember(child)
+        return child.attr
+
+    def remember(self, child: Child) -> None:
+        self._known[child.attr.ino] = child.view
+        self._lookups[child.attr.ino] += 1
+
+    def forget(self, ino: int, count: int) -> None:
+        self._lookups[ino] -= count
+        if self._lookups[ino] <= 0:
+            del self._lookups[ino], self._known[ino]
+
+    async def attr(self, caller: Caller, ino: int) -> Attr:
+        return await self._known[ino].attr(self._files, caller)
+
+    def pages(self, caller: Caller, ino: int) -> AsyncIterator[list[Child]]:
+        return self._known[ino].pages(self._files, caller)
+
+    async def open(self, caller: Caller, ino: int) -> OpenView:
+        return await self._known[ino].open(self._files, caller)
+
+    def target(self, ino: int) -> bytes:
+        view = self._known[ino]
+        if not isinstance(view, Symlink):
+            raise SectorError(errno.EINVAL)
+        return view.target

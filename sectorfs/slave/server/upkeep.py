@@ -1,0 +1,67 @@
+"""What a slave does by itself: tending its store, and scrubbing it."""
+
+import contextlib
+import errno
+import logging
+from collections.abc import Callable
+
+import trio
+
+from sectorfs.errors import SectorError
+from sectorfs.slave.server.orders import on_disk
+from sectorfs.slave.volume.label import Claim
+from sectorfs.slave.volume.store import Store
+
+log = logging.getLogger(__name__)
+
+TEND_SECONDS = 2.0
+SEEK_BYTES = 128 << 10  # what finding an extent on the disk is charged as
+SCRUB_STEP_BYTES = 4 << 20
+# A scrub rests nine times as long as it worked, within these bounds.
+LEAST_REST = 30.0
+MOST_REST = 7 * 86400.0
+
+
+async def tend(store: Store, claim: Claim, on_recovered: Callable[[], None]) -> None:
+    while True:
+        await trio.sleep(TEND_SECONDS)
+        if not await on_disk(claim.is_in_place):
+            raise SectorError(errno.ESTALE, f"the store in {claim.folder} has vanished")
+        for chore in (claim.mend_label, store.remake_folders, store.disk.probe, store.tidy):
+            with contextlib.suppress(SectorError):  # the disk's state says what is wrong
+                await on_disk(chore)
+        with contextlib.suppress(SectorError):
+            if await on_disk(store.index.mend):
+                on_recovered()
+
+
+async def scrub(store: Store, rate: int) -> None:
+    """Verifies every extent over and over, at no more than `rate` bytes a second."""
+    worked = 0.0
+    while True:
+        await trio.sleep(min(max(9 * worked, LEAST_REST), MOST_REST))
+        worked = 0.0
+        try:
+            while cost := await on_disk(lambda: scrub_step(store)):
+                worked += cost / rate
+                await trio.sleep(cost / rate)
+        except SectorError as error:
+            log.warning("the scrub stopped short: %s", error)
+
+
+def scrub_step(store: Store) -> int:
+    """Goes on where the last step ended, even before a restart. Returns bytes; 0 after a pass."""
+    with store.index.locked() as catalog:
+        before = catalog.note("scrubbed")
+    cost, last = 0, b""
+    for last in store.list_after(before, b"", SCRUB_STEP_BYTES // SEEK_BYTES):
+        entry = store.check(last, verify=True)
+        cost += SEEK_BYTES + (entry.length if entry else 0)
+        if cost >= SCRUB_STEP_BYTES:
+            break
+    if last != before:
+        with store.index.locked() as catalog:
+            catalog.set_note("scrubbed", last)
+            if not last:
+                catalog.check()
+    return cost

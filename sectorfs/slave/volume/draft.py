@@ -1,0 +1,81 @@
+"""A large extent's file, while its bytes come in."""
+
+import contextlib
+import ctypes
+import errno
+import fcntl
+import os
+from pathlib import Path
+
+from sectorfs.protocol.blocks import checksum_of, chunks, sum_blocks, write_at
+from sectorfs.slave.volume.records import Entry, encode_head
+
+# Both calls only save time, so their failures are of no concern.
+_libc = ctypes.CDLL(None)
+_libc.fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64]
+_libc.sync_file_range.argtypes = [ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint]
+_START_WRITING = 2
+_WRITE_BEHIND = 2 << 20
+
+
+class Draft:
+    """A `direct` one goes past the page cache, for as long as its chunks are aligned."""
+
+    def __init__(
+        self, extent: bytes, length: int, folder: Path, *, sync: bool, direct: bool = False
+    ) -> None:
+        self.path = f"{folder}/{os.urandom(8).hex()}"
+        self._extent = extent
+        self._length = length
+        self._sync = sync
+        self._sums = bytearray()
+        self._filled = 0
+        self._descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        _libc.fallocate(self._descriptor, 0, 0, self.entry.size)
+        self._direct = False
+        if direct:
+            with contextlib.suppress(OSError):  # some file systems have no direct I/O
+                self._set_direct(True)
+
+    @property
+    def entry(self) -> Entry:
+        return Entry(self._extent, self._length, checksum_of(self._sums))
+
+    def add(self, data: memoryview) -> None:
+        """Takes whole blocks, except at the end."""
+        for low, high in chunks(0, len(data)):
+            self._sums += sum_blocks(data[low:high])
+            self._write(data[low:high])
+
+    def finish(self, salt: int) -> None:
+        """Completes the file."""
+        self._set_direct(False)
+        head = encode_head(self._extent, self._length, bytes(self._sums), salt)
+        write_at(self._descriptor, head, self._length)
+        if self._sync:
+            os.fsync(self._descriptor)
+
+    def _write(self, chunk: memoryview) -> None:
+        try:
+            write_at(self._descriptor, chunk, self._filled)
+        except OSError as error:
+            if not self._direct or error.errno != errno.EINVAL:
+                raise
+            self._set_direct(False)
+            write_at(self._descriptor, chunk, self._filled)
+        self._filled += len(chunk)
+        if self._sync and not self._direct and self._filled % _WRITE_BEHIND == 0:
+            _libc.sync_file_range(self._descriptor, 0, self._filled, _START_WRITING)
+
+    def _set_direct(self, direct: bool) -> None:
+        if direct != self._direct:
+            fcntl.fcntl(self._descriptor, fcntl.F_SETFL, os.O_DIRECT if direct else 0)
+            self._direct = direct
+
+    def __enter__(self) -> "Draft":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self._descriptor)
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(self.path)

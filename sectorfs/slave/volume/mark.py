@@ -1,0 +1,34 @@
+"""The file that keeps how far the master's database had come, followed by a checksum."""
+
+import logging
+from pathlib import Path
+
+from xxhash import xxh3_64_digest
+
+from sectorfs.base.config import write_atomically
+from sectorfs.protocol.blocks import SUM_BYTES
+
+log = logging.getLogger(__name__)
+
+_BARE_BYTES = 16  # release 0.1.0 stored the mark alone
+
+
+def read_mark(path: Path) -> bytes:
+    """A damaged mark counts as none, since it would accuse a sound database of being old."""
+    try:
+        stored = path.read_bytes()
+    except FileNotFoundError:
+        return b""
+    except OSError:
+        stored = b""
+    mark = stored[:-SUM_BYTES]
+    if stored[-SUM_BYTES:] == xxh3_64_digest(mark):
+        return mark
+    if len(stored) == _BARE_BYTES:
+        return stored
+    log.warning("%s is damaged, and will be written again", path)
+    return b""
+
+
+def write_mark(path: Path, mark: bytes) -> None:
+    write_atomically(path, mark + xxh3_64_digest(mark), 0o600)

@@ -1,0 +1,267 @@
+"""A slave's extents. Every method blocks, and is safe in any thread.
+
+An extent is listed only once it is whole, and if it was to be synced, on the disk. It leaves
+only by `delete`. A damaged one is kept and reported, since its other blocks may be the last.
+"""
+
+import contextlib
+import errno
+import functools
+import logging
+import os
+import threading
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+
+from sectorfs.base.config import sync_folder
+from sectorfs.errors import SectorError
+from sectorfs.protocol.blocks import Damaged, ExtentFile, as_damage
+from sectorfs.protocol.cluster import MAX_EXTENT_IDS, SMALL_EXTENT
+from sectorfs.slave.volume import records
+from sectorfs.slave.volume.disk import Disk
+from sectorfs.slave.volume.draft import Draft
+from sectorfs.slave.volume.index import Index
+from sectorfs.slave.volume.records import Entry
+
+log = logging.getLogger(__name__)
+
+
+class Store:
+    def __init__(self, folder: Path, salt: int, capacity: int | None = None) -> None:
+        self._salt = salt
+        self._incoming = folder / "incoming"
+        self._incoming.mkdir(exist_ok=True)
+        for draft in self._incoming.iterdir():
+            with contextlib.suppress(OSError):
+                draft.unlink()
+        self._tidying = threading.Lock()
+        self.index = Index(folder, salt)
+        self.disk = Disk(folder, capacity, lambda: self.index.used)
+        self.disk.renew_spare()
+        self.condemned = 0  # copies found damaged
+        self.lost: deque[bytes] = deque(maxlen=16 * MAX_EXTENT_IDS)  # for the master to hear of
+
+    def write(self, extent: bytes, content: memoryview, *, sync: bool) -> Entry:
+        if len(content) > SMALL_EXTENT:
+            with self.writing(extent, len(content), sync=sync) as draft:
+                draft.add(content)
+            return draft.entry
+        entry, record = records.encode_record(extent, content, self._salt)
+        with self.disk.room_for(entry.length):
+            if self.index.get(extent):
+                self._confirm(entry, sync)
+            elif not self.index.add_to_pack(entry, record, sync):
+                raise _overtaken()
+        return entry
+
+    @contextlib.contextmanager
+    def writing(
+        self, extent: bytes, length: int, *, sync: bool, cache: bool = True
+    ) -> Iterator[Draft]:
+        """The block fills the draft, which then becomes an extent with a file of its own."""
+        with (
+            self.disk.room_for(length),
+            Draft(extent, length, self._incoming, sync=sync, direct=sync and not cache) as draft,
+        ):
+            yield draft
+            if self.index.get(extent):
+                self._confirm(draft.entry, sync)
+            else:
+                self._keep_files([draft], sync, overrule=False)
+
+    def keep_copies(self, copies: list[tuple[Entry, memoryview]]) -> None:
+        """Syncs extents that the master vouches for, in place of whatever has their ids."""
+        with contextlib.ExitStack() as stack:
+            drafts, small = [], {}
+            for entry, content in copies:
+                stack.enter_context(self.disk.room_for(entry.length))
+                if entry.length > SMALL_EXTENT:
+                    draft = Draft(entry.id, entry.length, self._incoming, sync=True)
+                    drafts.append(stack.enter_context(draft))
+                    draft.add(content)
+                    found = draft.entry
+                else:
+                    found, small[entry] = records.encode_record(entry.id, content, self._salt)
+                if found != entry:
+                    raise SectorError(errno.EIO, "the source differs from what the master knows")
+            self._keep_files(drafts, sync=True, overrule=True)
+            if small:
+                with self.index.appended(b"".join(small.values())) as (pack, offset):
+                    for entry in small:
+                        self._enter(entry._replace(pack=pack, offset=offset), None, overrule=True)
+                        offset += entry.size
+
+    def open(self, extent: bytes) -> tuple[Entry, ExtentFile]:
+        """Raises ENOENT or Damaged, and reports either."""
+        entry, descriptor = self._open(extent)
+        try:
+            sums = records.read_sums(functools.partial(os.pread, descriptor), entry, self._salt)
+        except SectorError as error:
+            os.close(descriptor)
+            if isinstance(error, Damaged):
+                self.condemn(entry, error)
+            raise
+        return entry, ExtentFile(descriptor, entry.start, entry.length, sums)
+
+    def check(self, extent: bytes, *, verify: bool, sync: bool = False) -> Entry | None:
+        """None if it is missing. With `verify`, `bad` is as the disk has it now."""
+        try:
+            entry, descriptor = self._open(extent, report=False)
+        except Damaged:
+            return Entry(extent, 0, 0, bad=True)
+        except SectorError as error:
+            if error.errno != errno.ENOENT:
+                raise
+            return None
+        try:
+            if sync:
+                os.fsync(descriptor)
+                sync_folder(Path(self.index.path_of(entry)).parent)
+            if not verify:
+                return entry
+            records.verify(descriptor, entry, self._salt)
+            if entry.bad:  # the damage was in the page cache, or has been undone
+                os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+                self.index.replace(entry, entry._replace(bad=False))
+                self._report([extent])
+            return entry._replace(bad=False)
+        except Damaged as damage:
+            self.condemn(entry, damage)
+            return entry._replace(bad=True)
+        finally:
+            os.close(descriptor)
+
+    def condemn(self, entry: Entry, damage: Damaged) -> None:
+        if (now := self.index.get(entry.id)) and now.pack != entry.pack:
+            raise SectorError(errno.EAGAIN, "the copy moved to another pack while it was read")
+        if not entry.bad and self.index.replace(entry, entry._replace(bad=True)):
+            self.condemned += 1
+            log.warning("extent %s in %s: %s", entry.id.hex(), self.index.path_of(entry), damage)
+        self._report([entry.id])
+
+    def list_after(self, extent: bytes, prefix: bytes, limit: int) -> list[bytes]:
+        with self.index.locked() as catalog:
+            return catalog.after(extent, prefix, limit)
+
+    def delete(self, extents: list[bytes]) -> None:
+        self.disk.use_spare_if_full()
+        folders = set()
+        for extent in extents:
+            while entry := self.index.get(extent):
+                if not entry.pack:
+                    path = Path(self.index.path_of(entry))
+                    path.unlink(missing_ok=True)
+                    folders.add(path.parent)
+                if self.index.replace(entry, None):
+                    break
+        for folder in folders:
+            sync_folder(folder)
+        self.index.commit()
+
+    def tidy(self) -> None:
+        """Commits the catalog, and rewrites a few packs that are mostly dead."""
+        total, free = self.disk.space()
+        with self._tidying, self.disk.writing():
+            wasteful = self.index.wasteful_packs(0.5 if free > total // 10 else 0.1)
+            for pack in wasteful[:16]:
+                self._empty_pack(pack)
+            if not wasteful:
+                self.disk.renew_spare()
+
+    def remake_folders(self) -> None:
+        """Makes again those of the store's folders that somebody has removed."""
+        with self.disk.writing():
+            self._incoming.mkdir(exist_ok=True)
+            self.index.remake_folders()
+
+    def _empty_pack(self, pack: int) -> None:
+        """Moves its records from the last to the first, in steps that the disk has room for."""
+        with self.index.locked() as catalog:
+            entries = sorted(catalog.entries_in(pack), key=lambda entry: entry.offset)
+        while entries:
+            self.disk.use_spare_if_full()
+            step = [entries.pop()]
+            room = self.disk.available() // 4 - step[0].size
+            while entries and (room := room - entries[-1].size) > 0:
+                step.append(entries.pop())
+            self._move(step[::-1])
+            if entries:
+                self.index.shorten_pack(pack, entries[-1].offset + entries[-1].size)
+        self._report(self.index.remove_pack(pack))
+
+    def _move(self, entries: list[Entry]) -> None:
+        with self.index.appended(b"".join(map(self._raw_record, entries))) as (new_pack, offset):
+            for entry in entries:
+                with self.index.locked():  # it may have been deleted or condemned meanwhile
+                    if (now := self.index.get(entry.id)) and now.pack == entry.pack:
+                        self.index.replace(now, now._replace(pack=new_pack, offset=offset))
+                offset += entry.size
+
+    def _raw_record(self, entry: Entry) -> bytes:
+        record = b""
+        try:
+            with open(self.index.path_of(entry), "rb", buffering=0) as file:
+                record = os.pread(file.fileno(), entry.size, entry.offset)
+        except OSError as error:
+            if error.errno not in (errno.EIO, errno.ENOENT):
+                raise
+        if len(record) < entry.size:
+            self.condemn(entry, Damaged("its record cannot be read"))
+        return record.ljust(entry.size, b"\0")
+
+    def _confirm(self, entry: Entry, sync: bool) -> None:
+        """For a retry. Checksums can be made to collide, so it never replaces anything."""
+        held = self.check(entry.id, verify=True, sync=sync)
+        if held is None or held.bad or held[:3] != entry[:3]:
+            raise SectorError(errno.EEXIST, "it holds other content under that id")
+
+    def _keep_files(self, drafts: list[Draft], sync: bool, overrule: bool) -> None:
+        folders = set()
+        for draft in drafts:
+            draft.finish(self._salt)
+            self._enter(draft.entry, draft.path, overrule)
+            folders.add(Path(self.index.path_of(draft.entry)).parent)
+        for folder in folders if sync else ():
+            sync_folder(folder)
+
+    def _enter(self, entry: Entry, draft: str | None, overrule: bool) -> None:
+        with self.index.locked():
+            held = self.index.get(entry.id)
+            if held and not overrule:
+                raise _overtaken()
+            if draft:
+                os.rename(draft, self.index.path_of(entry))
+            elif held and not held.pack:
+                Path(self.index.path_of(held)).unlink(missing_ok=True)
+            self.index.replace(held, entry)
+
+    def _open(self, extent: bytes, report: bool = True) -> tuple[Entry, int]:
+        while entry := self.index.get(extent):
+            try:
+                return entry, os.open(self.index.path_of(entry), os.O_RDONLY)
+            except FileNotFoundError:
+                with self.index.locked():  # it may only have moved to another pack
+                    if not os.path.exists(self.index.path_of(entry)):
+                        self._give_up(entry)
+            except OSError as error:
+                if isinstance(damage := as_damage(error, "opening it"), Damaged):
+                    self.condemn(entry, damage)
+                raise damage from error
+        if report:
+            self._report([extent])
+        raise SectorError(errno.ENOENT, "it holds no copy")
+
+    def _give_up(self, entry: Entry) -> None:
+        if self.index.replace(entry, None):
+            log.warning("%s is missing", self.index.path_of(entry))
+            self._report([entry.id, *(self.index.remove_pack(entry.pack) if entry.pack else ())])
+
+    def _report(self, extents: list[bytes]) -> None:
+        if extents:
+            self.lost.extend(extents)
+            self.disk.on_trouble()
+
+
+def _overtaken() -> SectorError:
+    return SectorError(errno.EAGAIN, "another write of that extent came first")

@@ -1,0 +1,76 @@
+"""`sphere try` and `sphere index`."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import click
+
+from sectorfs.base.sizes import counted
+from sectorfs.cli.common import config_option
+from sectorfs.errors import quoted
+from sphered.api.spool_folder import MountedSpool, find_mount
+from sphered.cli.indexing import check_index, write_index
+from sphered.records.formats import Format, Kind
+
+existing_file = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
+@click.command("try")
+@click.argument("spec", type=existing_file)
+@click.option("--segment", type=click.IntRange(min=0), default=0, help="Which one. Default: 0.")
+@config_option
+def try_spec(spec: Path, segment: int, config: Path | None) -> None:
+    """Run one segment of SPEC's first stage here, and print its output. Nothing is published.
+
+    It runs as you and is not confined, so print() and breakpoint() work.
+
+    \b
+      sphere try errors.toml | head
+    """
+    from sphered.cli.trial import Trial
+    from sphered.model.parse import check_spec_size, parse_spec
+    from sphered.spe.failures import describe_segment
+
+    check_spec_size(spec.stat().st_size)
+    parsed = parse_spec(spec.read_bytes(), spec.name)
+    os.environ["LC_ALL"] = "C.UTF-8"
+    with tempfile.TemporaryDirectory(prefix="sphere-try-") as scratch:
+        mount = find_mount(config, spec.parent).resolve()
+        trial = Trial(parsed, mount, MountedSpool(mount).place_of(spec.parent), Path(scratch))
+        task, count = trial.task(segment)
+        click.echo(f"Segment {task.number} of {count}: {describe_segment(task)}", err=True)
+        outcome = trial.run(task)
+    if outcome.skipped:
+        click.echo("No record starts in this range: try another --segment.", err=True)
+    for name, _ in outcome.files:
+        click.echo(f"It left {quoted(name)} in $SPHERE_OUTDIR.", err=True)
+    if len(parsed.stages) > 1:
+        click.echo("The later stages were not run.", err=True)
+
+
+@click.command()
+@click.argument("files", metavar="FILE...", nargs=-1, required=True, type=existing_file)
+@click.option("--records", default="lines", help="lines (the default), lines:N, csv or fixed:N.")
+@click.option("--starts-with", metavar="TEXT", help="A record starts at each line that does so.")
+@click.option("--check", is_flag=True, help="Check each FILE.idx, and write nothing.")
+def index(files: tuple[Path, ...], records: str, starts_with: str | None, check: bool) -> None:
+    """Write FILE.idx, by which jobs cut FILE into records.
+
+    \b
+      sphere index /sector/genomes/*.fasta --starts-with '>'
+    """
+    try:
+        format = Format.parse(records)
+    except ValueError as error:
+        raise click.BadParameter(str(error), param_hint="--records") from None
+    if not format.is_text and format.kind is not Kind.FIXED:
+        raise click.BadParameter(f"{records!r} says nothing of where records end")
+    if starts_with is not None and format != Format(Kind.LINES):
+        raise click.UsageError("give --records or --starts-with, not both")
+    marker = None if starts_with is None else os.fsencode(starts_with)
+    for path in files:
+        if path.suffix == ".idx" and path.with_suffix("") in files:
+            continue
+        count = check_index(path) if check else write_index(path, format, marker)
+        click.echo(f"{quoted(str(path))}: {counted(count, 'record')}")

@@ -1,0 +1,124 @@
+"""Writing a run's result files, as its owner, and no more often than is of use."""
+
+import errno
+import logging
+from typing import NamedTuple
+
+import trio
+
+from sectorfs.client.session.client import Client
+from sectorfs.errors import Fenced, SectorError
+from sectorfs.protocol.cluster import SMALL_EXTENT
+from sectorfs.protocol.extents import Place, Slice
+from sectorfs.protocol.files import Assemble
+from sectorfs.protocol.jobs import Run, WriteResult
+from sectorfs.protocol.namespace import JOBS_INO
+from sphered.jobs.concurrency import map_at_once
+from sphered.jobs.journal import Journal
+from sphered.jobs.patience import outlast
+from sphered.model.errors import JobFailure
+from sphered.model.status import State
+
+log = logging.getLogger(__name__)
+
+SHORTEST_PAUSE, LONGEST_PAUSE = 0.25, 5.0
+LOG_PAUSE = 0.9  # at least, since a running attempt's record is always changing
+LOG_BYTES_PER_SECOND = 128 << 10
+XATTR_COST = 16  # times a byte of the log: an attribute goes into the master's database and backup
+FINAL_TRIES = 6
+
+
+class _File(NamedTuple):
+    text: bytes
+    xattrs: dict[bytes, bytes] = {}
+
+
+class Results:
+    def __init__(self, client: Client, run: Run, journal: Journal) -> None:
+        self._client = client
+        self._run = run
+        self._journal = journal
+        self._written: dict[bytes, _File] = {}
+        self._writing = trio.Lock()
+
+    async def keep_current(self) -> None:
+        """Returns once the job has ended."""
+        began = log_due = trio.current_time()
+        while True:
+            age = trio.current_time() - began
+            await trio.sleep(min(max(age / 20, SHORTEST_PAUSE), LONGEST_PAUSE))
+            async with self._writing:
+                if self._journal.status.ended:
+                    return
+                files = {b".status": _File(self._journal.status_text())}
+                # An empty log would replace the one that a take-over has yet to read.
+                if trio.current_time() >= log_due and (log_text := self._journal.log_text()):
+                    files[b".log"] = self._log_file(log_text)
+                    cost = len(log_text) + XATTR_COST * sum(
+                        map(len, files[b".log"].xattrs.values())
+                    )
+                    log_due = trio.current_time() + max(cost / LOG_BYTES_PER_SECOND, LOG_PAUSE)
+                try:
+                    await self._write_all(files)
+                except Fenced:
+                    raise
+                except SectorError as error:
+                    log.warning("run %d: cannot write its status: %s", self._run.id, error)
+
+    async def finish(self) -> None:
+        """Writes the last status and log, and then the file that ends the run."""
+        journal = self._journal
+        async with self._writing:
+            files = {b".status": _File(journal.status_text())}
+            files[b".log"] = self._log_file(journal.log_text())
+            if skipped := journal.skipped_text():
+                files[b".skipped"] = _File(skipped)
+            last = {b".done": _File(b"")}
+            if journal.status.state is not State.DONE:
+                last = {b".failed": _File(f"{journal.status.error}\n".encode())}
+            await self._insist(files)
+            if not await self._insist(last):
+                await self._write_all(dict.fromkeys(last, _File(b"")))
+
+    def _log_file(self, text: bytes) -> _File:
+        return _File(text, self._journal.attempts.snapshot().to_xattrs())
+
+    async def _insist(self, files: dict[bytes, _File]) -> bool:
+        """A run must end even where nothing more can be stored."""
+        for tries in range(FINAL_TRIES):
+            try:
+                await outlast("writing the results", lambda: self._write_all(files))
+                return True
+            except JobFailure as error:
+                log.warning("run %d: %s", self._run.id, error)
+                break
+            except SectorError as error:
+                if error.errno in (errno.ENOLINK, errno.ECANCELED):
+                    raise
+                log.warning("run %d: cannot write its results: %s", self._run.id, error)
+            await trio.sleep(0.1 * 2**tries)
+        return False
+
+    async def _write_all(self, files: dict[bytes, _File]) -> None:
+        changed = [suffix for suffix, file in files.items() if self._written.get(suffix) != file]
+        await map_at_once(lambda suffix: self._write(suffix, files[suffix]), changed)
+
+    async def _write(self, suffix: bytes, content: _File) -> None:
+        client, run, (text, xattrs) = self._client, self._run, content
+        held = await client.grants.acquire()
+        committed = False
+        try:
+            extents, slices = [], []
+            # Small extents fit in the space that a full cluster keeps back.
+            for at in range(0, len(text), SMALL_EXTENT):
+                placement = await client.call(Place(run.owner, JOBS_INO))
+                chunk = text[at : at + SMALL_EXTENT]
+                extents.append(await client.extents.write(chunk, placement, await held.signed()))
+                slices.append(Slice(at, len(chunk), extents[-1].id, 0))
+            name = run.name + suffix
+            file = Assemble(run.owner, JOBS_INO, name, 0o600, len(text), slices, extents, xattrs)
+            await client.call(WriteResult(run.id, file))
+            self._written[suffix] = content
+            committed = True
+        finally:
+            held.release(wasted=not committed)

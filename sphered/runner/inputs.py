@@ -1,0 +1,379 @@
+"""A task's inputs as chunks, records, one buffer or a file. Nothing is read until it is wanted."""
+
+import csv
+import functools
+import itertools
+import operator
+import os
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Protocol
+
+from sectorfs.errors import quoted
+from sphered.model.protocol import Input, Source
+from sphered.records import splitting
+from sphered.records.boundaries import Cut, Span, find_span, table_of
+from sphered.records.checks import checked
+from sphered.records.formats import BadRecords, Format, Kind
+from sphered.records.keys import KeyOf, key_in, key_of, sorted_by_key
+from sphered.records.packing import COMPRESSIONS, SIGNATURE_BYTES, packing_of, without_suffix
+from sphered.records.stored import LARGEST_READ, after, lines_of, whole_lines
+from sphered.records.tables import Table
+from sphered.records.text import (
+    TAIL,
+    clean_text,
+    decoded,
+    is_open_line,
+    is_saved_text,
+    is_whole_utf8,
+    mark_length,
+    western_as_utf8,
+    why_not_plain,
+)
+from sphered.runner.objects import mapped
+from sphered.runner.port import WINDOW
+from sphered.runner.sources import Reading, StoredSource
+
+
+class Writable(Protocol):
+    def write(self, data: bytes | memoryview, /) -> object: ...
+
+
+class Content:
+    """One input. Text ends with a newline, and CSV starts with its header."""
+
+    def __init__(self, reading: Reading, given: Input, *, is_main: bool = False) -> None:
+        self.reading = reading
+        self.given = given
+        self.format = Format.parse(given.records)
+        self.stored = StoredSource(reading, given.source)
+        self._is_main = is_main
+        self._has_recoded = False
+        self._is_whole = not given.start and given.end in (None, given.source.size)
+
+    @functools.cached_property
+    def identity(self) -> tuple[object, ...]:
+        """Never equal for different content."""
+        given, source = self.given, self.given.source
+        key = source.key or (os.urandom(16) if source.size else b"")
+        return key, given.start, given.end, given.records, given.header, repr(given.options)
+
+    @functools.cached_property
+    def is_converted(self) -> bool:
+        """It is a whole file that is unpacked or recoded on its way to the program."""
+        given = self.given
+        if given.is_bucket or not self._is_whole or not self._is_read_as_text:
+            return False  # a file is cut only if sphered has seen that it is plain
+        return bool(why_not_plain(self.stored.name, self.stored.head(), given.options))
+
+    @property
+    def base_name(self) -> str:
+        name = os.path.basename(os.fsdecode(self.stored.name))
+        if self.is_converted:
+            name = without_suffix(name, packing_of(self.stored.head()))
+        return name or "input"
+
+    @property
+    def is_wanted(self) -> bool:
+        """False for a part of a file in which no record starts."""
+        return (self._is_whole and self.format.is_text) or self.span is not None
+
+    @functools.cached_property
+    def span(self) -> Span | None:
+        given, size = self.given, self.stored.size
+        if self.is_converted or (given.is_bucket and self.format.is_text):
+            return Span(0, size)
+        index = StoredSource(self.reading, given.index) if given.index else None
+        if self.format.kind is Kind.INDEX and index is None:
+            raise BadRecords(f"{quoted(self.stored.name)} has no index: run `sphere index` on it")
+        start = Cut(given.start, given.state)
+        end = Cut(size if given.end is None else given.end, given.end_state)
+        span = find_span(self.format, self.stored, start, end, index, self.table)
+        if span and not span.start and self._is_read_as_text and not given.is_bucket:
+            return Span(mark_length(self.stored.head()), span.end)
+        return span
+
+    @property
+    def extent(self) -> Span:
+        return self.span or Span(0, 0)
+
+    @functools.cached_property
+    def table(self) -> Table | None:
+        if self.format.kind is not Kind.CSV:
+            return None
+        if not self.given.is_bucket:
+            self.stored.head()
+        return table_of(self.given, self.stored)
+
+    @property
+    def header(self) -> bytes:
+        return self.table.header if self.table else b""
+
+    @functools.cached_property
+    def key_of(self) -> KeyOf:
+        given = self.given
+        return key_in(given.dialect, given.key) if given.dialect else key_of
+
+    def load(self) -> None:
+        """For one who wants all of it: looking at its start then takes no fetch of its own."""
+        if self._is_whole and self.format.is_text and not self._is_kept:
+            self.stored.load()
+
+    def chunks(self) -> Iterator[bytes]:
+        if "buffer" not in self.__dict__ and not self._is_kept:
+            return self._read_chunks()
+        return _chunks_in(self.buffer)
+
+    def records(self) -> Iterator[bytes]:
+        if self.table:
+            rows = self.table.dialect.rows(after(self.chunks(), len(self.header)))
+            return itertools.chain(filter(None, [self.header]), rows)
+        count = self.format.count
+        if self.format.kind is Kind.LINES and count > 1:
+            return splitting.line_groups(self.chunks(), count)
+        if self.format.kind is Kind.LINES:
+            return lines_of(self.chunks())
+        if self.is_converted:
+            return iter([b"".join(self.chunks())])
+        span = self.extent
+        lengths: Iterable[int] = [span.end - span.start]
+        if span.offsets is not None:
+            lengths = map(operator.sub, itertools.islice(span.offsets, 1, None), span.offsets)
+        elif self.format.kind is Kind.FIXED:
+            lengths = itertools.repeat(count, (span.end - span.start) // count)
+        elif self.given.is_bucket and not self.stored.size:
+            lengths = []
+        return splitting.by_lengths(self.chunks(), lengths)
+
+    def rows(self) -> Iterator[bytes]:
+        return itertools.islice(self.records(), bool(self.header), None)
+
+    def cells(self) -> Iterator[list[str]]:
+        name = quoted(self.stored.name)
+        if not self.table:
+            raise BadRecords(f'{name} has no cells, since it is not read with records = "csv"')
+        dialect = self.table.dialect
+        blocks = whole_lines(after(self.chunks(), len(self.header)))
+        rows = dialect.rows(map(self.as_utf8, blocks))
+        try:
+            yield from dialect.cells(filter(bytes.strip, rows), "strict")
+        except UnicodeDecodeError as error:
+            raise BadRecords(
+                f"{name} is not UTF-8 text in the row {error.object[:80]!r}: check `encoding`"
+            ) from None
+        except csv.Error:
+            raise BadRecords(
+                f"{name} has a carriage return within a row, outside quotes: remove it"
+            ) from None
+
+    def as_utf8(self, lines: bytes) -> bytes:
+        if lines.isascii() or self.given.options.encoding or is_whole_utf8(lines):
+            return lines
+        name = self.stored.name
+        recoded = b"".join(western_as_utf8(name, line) for line in lines_of([lines]))
+        if not self._has_recoded:
+            self._has_recoded = True
+            note = "is not UTF-8, and is read as Latin-1 (cp1252): set `encoding` if it is not that"
+            print(quoted(name), note, file=sys.stderr)
+        return recoded
+
+    def rows_by_key(self) -> Iterator[bytes]:
+        return self.rows() if self.given.key else self._sorted(self.rows())
+
+    @functools.cached_property
+    def buffer(self) -> memoryview:
+        if self._is_kept:
+            return self.reading.objects.buffer(self.identity, self._read_chunks)
+        place = self._place_in_inbox() if self._is_verbatim else None
+        if place is None:
+            with tempfile.TemporaryFile(dir=self.reading.scratch) as file:
+                self.copy_to(file)
+                file.flush()
+                return mapped(file.fileno())
+        inbox, end = self.reading.port.inbox, place + self._length
+        if self.format.is_text and self._length and inbox[end - 1] != ord("\n"):
+            inbox[end] = ord("\n")
+            end += 1
+        if self.table:
+            for _ in self._checked(_chunks_in(inbox[place + len(self.header) : end])):
+                pass
+        return inbox[place:end].toreadonly()
+
+    def copy_to(self, file: Writable) -> None:
+        if self._is_kept or not self._is_verbatim:
+            pieces: Iterable[bytes | memoryview] = self.chunks()
+        elif self._is_loaded or (self._is_main and self.reading.has_room(self._length + 1)):
+            pieces = [self.buffer]  # in one fetch
+        else:
+            pieces = self.chunks() if self.table else self._windows()
+        with self.reading.window_lock:
+            for piece in pieces:
+                file.write(piece)
+
+    def save_in(self, folder: Path) -> Path:
+        with (folder / self.base_name).open("xb") as file:
+            self.copy_to(file)
+        return folder / self.base_name
+
+    @property
+    def _length(self) -> int:
+        """Of a verbatim input, before any newline is added."""
+        return len(self.header) + self.extent.end - self.extent.start
+
+    @property
+    def _is_kept(self) -> bool:
+        source = self.given.source
+        return source.keep and bool(source.key) and source.size > 0
+
+    @property
+    def _is_read_as_text(self) -> bool:
+        return self.format.is_text or bool(self.given.options.encoding)
+
+    @property
+    def _is_verbatim(self) -> bool:
+        """Its bytes can go from the store to the program unchanged."""
+        is_grouped = self.format.is_text and self.format.count > 1
+        has_cr_rows = self.table and self.table.has_cr_rows
+        return not (is_grouped or has_cr_rows or self.given.key or self.is_converted)
+
+    @property
+    def _is_loaded(self) -> bool:
+        """It lies in the inbox already, with its header right before its rows."""
+        start = self.extent.start
+        is_there = self.stored.place is not None and len(self.header) <= start
+        return is_there and self.stored.read(start - len(self.header), start) == self.header
+
+    def _place_in_inbox(self) -> int | None:
+        span, header = self.extent, self.header
+        if self.stored.place is not None and self._is_loaded:
+            return self.stored.place + span.start - len(header)
+        if (place := self.reading.allot(self._length + 1)) is not None:
+            self.reading.port.inbox[place : place + len(header)] = header
+            self.stored.fetch(span.start, span.end, place + len(header))
+        return place
+
+    def _windows(self) -> Iterator[memoryview]:
+        window = memoryview(b"\n")
+        for window in self.stored.windows(self.extent.start, self.extent.end):
+            yield window
+        if self.format.is_text and window[-1] != ord("\n"):
+            yield memoryview(b"\n")
+
+    def _read_chunks(self) -> Iterator[bytes]:
+        if self.table:
+            return itertools.chain([self.header], self._read_rows(self.table))
+        options = self.given.options
+        chunks = clean_text(self.stored, options) if self.is_converted else self._read_span()
+        if self.format.is_text:
+            chunks = splitting.with_last_newline(chunks)
+            if self.format.count > 1:
+                chunks = splitting.in_whole_groups(self.stored.name, chunks, self.format.count)
+        return self._in_order(chunks)
+
+    def _read_rows(self, table: Table) -> Iterator[bytes]:
+        if self.is_converted:
+            chunks = table.rows_in(decoded(self.stored, self.given.options))
+        else:
+            chunks = table.with_newlines(self._read_span())
+        return self._in_order(self._checked(splitting.with_last_newline(chunks)))
+
+    def _in_order(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
+        """A bucket that was shuffled by `key` is sorted by it."""
+        dialect = self.given.dialect
+        if not (dialect and self.given.key):
+            return chunks
+        return splitting.in_blocks(self._sorted(dialect.rows(chunks)))
+
+    def _checked(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
+        given, start = self.given, self.extent.start
+        if not self.table or given.is_bucket:  # its rows were checked on their way to it
+            return chunks
+        before = self.stored.read(max(start - 3, 0), start) if given.start else b""
+        what, is_stated = quoted(self.stored.name), bool(given.options.quoting)
+        return checked(what, self.table, chunks, is_stated=is_stated, before=before)
+
+    def _sorted(self, rows: Iterator[bytes]) -> Iterator[bytes]:
+        return sorted_by_key(rows, self.reading.sort_memory, self.reading.scratch, self.key_of)
+
+    def _read_span(self) -> Iterator[bytes]:
+        start, end = self.extent.start, self.extent.end
+        for position in range(start, end, WINDOW):
+            if self._is_main:
+                self.reading.port.report((position - start) / (end - start))
+            yield self.stored.read(position, min(position + WINDOW, end))
+
+
+class Held(Content):
+    """Records that are in memory already: a combiner's input, or none at all."""
+
+    def __init__(self, reading: Reading, records: list[bytes], key: KeyOf = key_of) -> None:
+        super().__init__(reading, Input(Source(-1, b"", sum(map(len, records)))))
+        self._records = records
+        self.key_of = key
+
+    def records(self) -> Iterator[bytes]:
+        return iter(self._records)
+
+    @functools.cached_property
+    def buffer(self) -> memoryview:
+        return memoryview(b"".join(self._records))
+
+    def copy_to(self, file: Writable) -> None:
+        file.write(self.buffer)
+
+
+class Joined(Content):
+    """The inputs of `records = "all"`, one after another. Each is a record."""
+
+    def __init__(self, reading: Reading, prefix: bytes, parts: list[Content]) -> None:
+        size = sum(part.stored.size for part in parts)
+        super().__init__(reading, Input(Source(-1, prefix, size)))
+        self.parts = parts
+
+    @functools.cached_property
+    def identity(self) -> tuple[object, ...]:
+        return tuple(part.identity for part in self.parts)
+
+    def chunks(self) -> Iterator[bytes]:
+        tail = b""
+        for part in self.parts:
+            if is_open_line(tail):
+                yield b"\n"
+            tail = b""
+            for chunk in self._chunks_of(part):
+                tail = chunk[-TAIL:] or tail
+                yield chunk
+
+    def records(self) -> Iterator[bytes]:
+        return itertools.chain.from_iterable(part.records() for part in self.parts)
+
+    def save_in(self, folder: Path) -> Path:
+        for part in self.parts:
+            below = os.path.dirname(part.stored.name.removeprefix(self.stored.name))
+            place = folder / os.fsdecode(below.lstrip(b"/"))
+            place.mkdir(parents=True, exist_ok=True)
+            part.save_in(place)
+        return folder
+
+    @property
+    def _is_verbatim(self) -> bool:
+        return False
+
+    def _chunks_of(self, part: Content) -> Iterator[bytes]:
+        """Texts can be joined only in one form. Files that are all compressed are left so."""
+        stored = StoredSource(self.reading, part.given.source)  # a head is let go after its use
+        if part.given.is_bucket or self._are_all_compressed or not is_saved_text(stored.head()):
+            return part.chunks()
+        return clean_text(stored, part.given.options)
+
+    @functools.cached_property
+    def _are_all_compressed(self) -> bool:
+        stored = (part.stored for part in self.parts if part.stored.size)
+        heads = (each.read(0, min(each.size, SIGNATURE_BYTES)) for each in stored)
+        return all(packing_of(head) in COMPRESSIONS for head in heads)
+
+
+def _chunks_in(data: memoryview) -> Iterator[bytes]:
+    return (bytes(data[at : at + LARGEST_READ]) for at in range(0, len(data), LARGEST_READ))

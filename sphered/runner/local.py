@@ -1,0 +1,46 @@
+"""A port for running a task in the caller's own process, with no SPE host."""
+
+import errno
+import mmap
+from collections.abc import Callable
+
+from sectorfs.errors import SectorError
+from sphered.runner.port import BOX_SIZE, Chunk, Lane
+
+
+class LocalPort:
+    """`read` fills a buffer from an offset of a source. `write` takes a lane's next bytes."""
+
+    def __init__(
+        self,
+        read: Callable[[int, int, memoryview], object],
+        write: Callable[[Lane, int, memoryview], object],
+        box_size: int = BOX_SIZE,
+    ) -> None:
+        self.inbox = memoryview(mmap.mmap(-1, box_size, mmap.MAP_PRIVATE))
+        self.outbox = memoryview(mmap.mmap(-1, box_size, mmap.MAP_PRIVATE))
+        self._read = read
+        self._write = write
+
+    def fetch(self, source: int, start: int, end: int, offset: int) -> None:
+        self._read(source, start, self.inbox[offset : offset + end - start])
+
+    def claim_outbox(self) -> None:
+        pass
+
+    def push(self, chunks: list[Chunk], last: bool = False) -> None:
+        for chunk in chunks:
+            data = self.outbox[chunk.offset : chunk.offset + chunk.length]
+            self._write(chunk.lane, chunk.number, data)
+
+    def recall(self, name: bytes, lasting: bool) -> int | None:
+        return None
+
+    def keep(self, name: bytes, lasting: bool, descriptor: int) -> bool:
+        return False
+
+    def call(self, body: bytes) -> bytes:
+        raise SectorError(errno.ENOTSUP, "a driver needs an SPE host")
+
+    def report(self, progress: float) -> None:
+        pass

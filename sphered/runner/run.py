@@ -1,0 +1,244 @@
+"""One task, from its inputs to its last push."""
+
+import codecs
+import itertools
+import stat
+import sys
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from sectorfs.errors import quoted
+from sectorfs.wire.framing import unpack
+from sphered.model.protocol import (
+    MAX_OUTDIR_FILES,
+    Command,
+    Driver,
+    MakeIndex,
+    Shape,
+    Survey,
+    Task,
+    Udf,
+)
+from sphered.records.boundaries import survey
+from sphered.records.formats import Format, Kind
+from sphered.records.index import index_from
+from sphered.records.keys import key_of
+from sphered.records.packing import PACKINGS
+from sphered.records.results import ResultTable, form_of
+from sphered.records.stored import LARGEST_READ
+from sphered.records.tables import MAX_HEADER
+from sphered.records.text import HEAD, is_open_line
+from sphered.runner import functions
+from sphered.runner.command import run_command
+from sphered.runner.inputs import Content, Held, Joined
+from sphered.runner.objects import Objects
+from sphered.runner.outbox import Writer
+from sphered.runner.port import Failed, Lane, Outcome, Port
+from sphered.runner.shell import require_syntax
+from sphered.runner.shuffle import Combining, KeyedOutput, TableOutput, UnkeyedOutput
+from sphered.runner.sources import Reading
+from sphered.runner.workspace import Workspace
+from sphered.udf import Output, Segment
+from sphered.udf.elements import write_what_is_given
+
+MOST_FILES_NAMED = 5
+ROWS_COMPARED = 100
+
+
+def run_task(task: Task, port: Port, objects: Objects, space: Workspace) -> Outcome:
+    with space.entered():
+        try:
+            return _Run(task, port, objects, space).outcome()
+        except (Exception, SystemExit) as error:
+            return Outcome(failure=functions.explain(error, space.files))
+
+
+class _Run:
+    def __init__(self, task: Task, port: Port, objects: Objects, space: Workspace) -> None:
+        self._task = task
+        self._port = port
+        self._space = space
+        self._reading = Reading(port, objects, space.private, space.memory)
+        self._writer = Writer(port)
+        self._folder = space.new_folder("out")
+        self._out: Output | None = None
+        packed = getattr(task.program, "params", b"")
+        self._params: dict[str, Any] = unpack(packed, dict[str, Any]) if packed else {}
+
+    def outcome(self) -> Outcome:
+        if self._task.check_only:
+            self._check_code()
+            return Outcome()
+        content = self._main_content()
+        match self._task.program:
+            case Survey():
+                return Outcome(value=survey(content.given, content.stored))
+            case MakeIndex():
+                lengths = (memoryview(chunk).cast("q") for chunk in content.chunks())
+                for page in index_from(itertools.chain.from_iterable(lengths)):
+                    self._writer.bulk(0, memoryview(page))
+                return self._finish(self._writer.shape)
+            case Driver(function):
+                from sphered.api.driver import run_driver
+
+                run_driver(self._load(function), self._port.call, self._params)
+                return Outcome()
+            case program if content.is_wanted:
+                outcome = self._process(program, content)
+                self._require_nothing_lost(outcome)
+                return outcome
+        return Outcome(skipped=True)
+
+    def _check_code(self) -> None:
+        match self._task.program:
+            case Command(text):
+                require_syntax(text)
+            case Udf(function):
+                functions.check_params(function, self._load(function), self._params)
+            case Driver(function):
+                from sphered.api.params import checked_params
+
+                checked_params(self._load(function), self._params)
+        if self._task.combiner:
+            self._load(self._task.combiner)
+
+    def _main_content(self) -> Content:
+        task, reading = self._task, self._reading
+        if task.folder is not None:
+            return Joined(reading, task.folder, [Content(reading, given) for given in task.inputs])
+        return Content(reading, task.inputs[0], is_main=True) if task.inputs else Held(reading, [])
+
+    def _process(self, program: Command | Udf, content: Content) -> Outcome:
+        task = self._task
+        companions = [Content(self._reading, given) for given in task.companions]
+        combining = Combining(self._combine, task.limits.memory) if task.combiner else None
+        if isinstance(program, Command):
+            content.load()
+        out = self._out = self._output(content, combining)
+        _tell_of_header(content)
+        if isinstance(program, Command):
+            run_command(program, content, companions, out, self._space)
+        else:
+            udf = self._load(program.function)
+            functions.check_params(program.function, udf, self._params)
+            others = [Segment(companion, task.number) for companion in companions]
+            segment = Segment(content, task.number, others, task.part)
+            write_what_is_given(udf(segment, out, **self._params), out)
+        out.finish()
+        if combining:
+            combining.flush()
+        if isinstance(out, TableOutput):
+            shape = replace(
+                self._writer.shape, dialect=out.dialect, key=out.columns, key_form=out.key_form
+            )
+            return self._finish(shape, out.header, out.value)
+        return self._finish(*self._shape_and_header(content), out.value)
+
+    def _output(self, content: Content, combining: Combining | None) -> Output:
+        task = self._task
+        arguments = (combining or self._writer, task.buckets, self._folder, self._port.report)
+        if task.key:
+            is_by_name = any(isinstance(column, str) for column in task.key)
+            first_rows = _first_rows(content) if is_by_name else []
+            return KeyedOutput(task, content.table, *arguments, first_rows=first_rows)
+        if task.buckets and content.table:
+            return UnkeyedOutput(task, content.table, *arguments)
+        out = Output(*arguments)
+        out.keys_are_for_lines = content.format in (Format(Kind.LINES), Format(Kind.FILE))
+        return out
+
+    def _shape_and_header(self, content: Content) -> tuple[Shape, bytes]:
+        writer, stated = self._writer, self._task.output_header
+        if self._task.buckets:
+            return writer.shape, b""
+        head = bytes(writer.head)
+        shape = replace(writer.shape, form=form_of(head, writer.tail))
+        is_headed = bool(content.header) if stated is None else stated
+        if not (is_headed and head and content.table):
+            return shape, b""
+        if shape.form in PACKINGS:
+            return replace(shape, doubtful_header=True), b""
+        size = min(HEAD + 2 * len(content.header), MAX_HEADER)
+        result = ResultTable(head[:size], len(head) < size, content.table, content.given.options)
+        if len(result.top) == size:
+            result = ResultTable(head, True, content.table, content.given.options)
+        is_doubtful = not (stated or result.shows_header())
+        return replace(shape, dialect=result.dialect, doubtful_header=is_doubtful), result.top
+
+    def _require_nothing_lost(self, outcome: Outcome) -> None:
+        """Files in the working directory are scratch, unless they are all that a segment gives."""
+        if outcome.files or outcome.value or outcome.shape.records or outcome.shape.unframed:
+            return
+        if left := list(itertools.islice(self._space.files_left(), MOST_FILES_NAMED + 1)):
+            names = ", ".join(sorted(map(quoted, left[:MOST_FILES_NAMED])))
+            names += " and more" if len(left) > MOST_FILES_NAMED else ""
+            raise Failed(
+                f"it gave no output, but left {names} in its working directory, which is not kept: "
+                "write results to $SPHERE_OUTDIR or standard output, and scratch files to $TMPDIR"
+            )
+
+    def _combine(self, bucket: int, records: list[bytes]) -> None:
+        combiner = self._load(self._task.combiner)
+        out = Output(self._writer, self._task.buckets, self._folder, self._port.report, bucket)
+        key = self._out.key_of if isinstance(self._out, TableOutput) else key_of
+        segment = Segment(Held(self._reading, records, key), bucket)
+        params = functions.params_named_by(combiner, self._params)
+        write_what_is_given(combiner(segment, out, **params), out)
+        out.flush()
+
+    def _load(self, name: str) -> functions.Function:
+        return functions.load(name, self._space.files)
+
+    def _finish(self, shape: Shape, header: bytes = b"", value: bytes = b"") -> Outcome:
+        outbox, files = self._writer.outbox, []
+        for number, path in enumerate(_files_in(self._folder)):
+            files.append((bytes(path.relative_to(self._folder)), path.stat().st_mode & 0o777))
+            with path.open("rb") as file:
+                while data := file.read(LARGEST_READ):
+                    outbox.add(Lane.FILE, number, memoryview(data))
+        outbox.flush(last=True)
+        return Outcome(
+            files=files,
+            shape=shape,
+            header=header,
+            open_line=not self._task.buckets and is_open_line(self._writer.tail),
+            value=value,
+        )
+
+
+def _first_rows(content: Content) -> list[list[str]]:
+    if not (table := content.table):
+        return []
+    return [table.dialect.cells_of(row) for row in itertools.islice(content.rows(), ROWS_COMPARED)]
+
+
+def _tell_of_header(content: Content) -> None:
+    """Once for each file: in the segment that has its first row."""
+    table = content.table
+    if not table or content.extent.start > table.body + len(codecs.BOM_UTF8):
+        return
+    if table.dialect.row_names and not content.given.dialect:
+        note = "the header is one cell short, so the first column is taken for the rows' names"
+        print(note, file=sys.stderr, flush=True)
+    if table.title:
+        title = table.title[:200].decode(errors="replace")
+        print(f"left out what stands above the header: {title!r}", file=sys.stderr, flush=True)
+
+
+def _files_in(folder: Path) -> list[Path]:
+    found, pending = [], [folder]
+    while pending:
+        for path in pending.pop().iterdir():
+            mode = path.lstat().st_mode
+            if stat.S_ISDIR(mode):
+                pending.append(path)
+            elif stat.S_ISREG(mode):
+                found.append(path)
+            else:
+                name = quoted(str(path.relative_to(folder)))
+                raise Failed(f"{name} in $SPHERE_OUTDIR is a link or a special file: leave a copy")
+            if len(found) > MAX_OUTDIR_FILES:
+                raise Failed(f"over {MAX_OUTDIR_FILES} files are in $SPHERE_OUTDIR: archive them")
+    return sorted(found)

@@ -1,1 +1,0 @@
-"""Specs, claims and result files."""
