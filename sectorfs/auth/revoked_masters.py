@@ -16,6 +16,8 @@ import trio
 
 from sectorfs.auth.credentials import lineage_of, write_for_owner
 from sectorfs.auth.gate import Gate
+from sectorfs.base.backoff import Backoff
+from sectorfs.base.reconnect import Reconnector
 from sectorfs.base.tasks import open_background
 from sectorfs.errors import SectorError, Unreachable
 from sectorfs.protocol.security import WatchRevoked
@@ -28,7 +30,6 @@ log = logging.getLogger(__name__)
 
 LIST_FILE = "revoked-masters.json"
 ASKING_SECONDS = 2.0  # that a program waits at its start for the security server's answer
-FIRST_RETRY = 0.05
 SLOWEST_RETRY = 2.0
 
 
@@ -76,27 +77,26 @@ class RevokedMasters:
         await trio.sleep(seconds)
         self.asked.set()
 
-    async def _keep_asking(self, security: str) -> NoReturn:
-        pause = FIRST_RETRY
+    async def _keep_asking(self, security: str) -> None:
+        reconnector = Reconnector(Backoff(longest=SLOWEST_RETRY))
 
         def replace(lineages: Iterable[int]) -> None:
             """Not only adds, so that what a dishonest master said of the others does not last."""
-            nonlocal pause
-            pause = FIRST_RETRY
+            reconnector.worked()
             self._keep(frozenset(lineages))
             self.asked.set()
 
-        while True:
-            try:
-                async with connect(security, self._credentials, Role.SECURITY) as server:
-                    await _watch(server, replace)
-            except SectorError as error:
-                if error.errno == errno.EKEYREVOKED:
-                    raise
-                log.debug("cannot ask which masters are revoked: %s", error)
+        async def watch() -> None:
+            async with connect(security, self._credentials, Role.SECURITY) as server:
+                await _watch(server, replace)
+
+        def note_failure(error: SectorError) -> None:
+            if error.errno == errno.EKEYREVOKED:
+                raise error
+            log.debug("cannot ask which masters are revoked: %s", error)
             self.asked.set()
-            await trio.sleep(pause)
-            pause = min(1.5 * pause, SLOWEST_RETRY)
+
+        await reconnector.run(watch, note_failure)
 
     async def _listen_to_master(self, master: Connection) -> None:
         with contextlib.suppress(SectorError):  # the connection's user hears of it too

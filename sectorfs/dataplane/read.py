@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import trio
+from cachetools import LRUCache
 
 from sectorfs.base.tasks import open_tasks
 from sectorfs.dataplane.link import INLINE_BYTES, PASSING, SlaveLink, learn_routes
@@ -54,9 +55,11 @@ class Piece:
 
 class Reader:
     def __init__(self) -> None:
-        self._shared: dict[tuple[SlaveLink, bytes], ExtentFile | None] = {}
         self._most_shared = min(
             MAX_SHARED_FILES, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8
+        )
+        self._shared: LRUCache[tuple[SlaveLink, bytes], ExtentFile | None] = LRUCache(
+            self._most_shared
         )
 
     async def run(self) -> None:
@@ -123,8 +126,6 @@ class Reader:
             return None
         if key not in self._shared:
             file = await link.run(lambda channel: _share(channel, Share(piece.extent, ticket)))
-            if len(self._shared) >= self._most_shared:
-                del self._shared[next(iter(self._shared))]
             self._shared[key] = file
         return self._shared[key]
 

@@ -12,6 +12,7 @@ from typing import Protocol
 
 import trio
 
+from sectorfs.base.backoff import Backoff
 from sectorfs.errors import SectorError
 from sectorfs.protocol.extents import SlaveInfo
 from sectorfs.protocol.links import Rendezvous
@@ -43,7 +44,7 @@ class TunnelKeeper:
         self._credentials = credentials
         self._room = room
         self._next_try = 0.0
-        self._pause = FIRST_RETRY
+        self._backoff = Backoff(FIRST_RETRY, SLOWEST_RETRY, factor=2)
 
     def want(self, nursery: trio.Nursery, ask: AskMaster, ports: tuple[int, int]) -> None:
         if self.tunnel or not self.settled.is_set() or trio.current_time() < self._next_try:
@@ -68,15 +69,15 @@ class TunnelKeeper:
             if trouble != self.trouble:
                 log.info("no SRT to %s: %s", self._slave.name, trouble)
             self.trouble = trouble
-            self._next_try = trio.current_time() + self._pause
-            self._pause = min(2 * self._pause, SLOWEST_RETRY)
+            self._next_try = trio.current_time() + self._backoff.next()
         finally:
             self._room.release()
             settled.set()
 
     async def _carry(self, tunnel: Tunnel) -> None:
         def publish() -> None:
-            self.tunnel, self._pause = tunnel, FIRST_RETRY
+            self.tunnel = tunnel
+            self._backoff.reset()
             self.settled.set()
 
         require_role(await tunnel.handshake(self._slave.host), Role.SLAVE)

@@ -8,17 +8,18 @@ short, so strangers cannot lock anyone out. Counts fade with time.
 import errno
 import ipaddress
 import math
-from collections import OrderedDict
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
+
+from cachetools import LRUCache
 
 from sectorfs.auth.rules import parse_host
+from sectorfs.base.backoff import Backoff
 from sectorfs.errors import SectorError
 
 FADE_SECONDS = 300.0  # for one failure to be forgotten
 MAX_TRACKED = 50_000
 
 Key = tuple[str | None, str | None]  # account and source; None stands for all
-Value = TypeVar("Value")
 
 
 class Limit(NamedTuple):
@@ -39,8 +40,8 @@ class _Count(NamedTuple):
 
 class Throttle:
     def __init__(self) -> None:
-        self._counts: OrderedDict[Key, _Count] = OrderedDict()
-        self._known: OrderedDict[Key, None] = OrderedDict()  # pairs that have logged in
+        self._counts: LRUCache[Key, _Count] = LRUCache(MAX_TRACKED)
+        self._known: LRUCache[Key, None] = LRUCache(MAX_TRACKED)  # pairs that have logged in
 
     def begin(self, name: str, host: str, now: float) -> None:
         """Counts an attempt as failed from its start, so that guessing in parallel gains nothing.
@@ -57,7 +58,7 @@ class Throttle:
             failures, at = self._counts.get(key, (0.0, now))
             failures = max(0.0, failures - (now - at) / FADE_SECONDS) + 1
             most = limit.free_failures + _MOST_DOUBLINGS
-            _remember(self._counts, key, _Count(min(failures, most), now))
+            self._counts[key] = _Count(min(failures, most), now)
 
     def succeeded(self, name: str, host: str) -> None:
         for key in self._limits(name, host):
@@ -65,7 +66,7 @@ class Throttle:
                 self._counts[key] = count._replace(failures=count.failures - 1)
         pair = (name, _source(host))
         self._counts.pop(pair, None)
-        _remember(self._known, pair, None)
+        self._known[pair] = None
 
     def _limits(self, name: str, host: str) -> dict[Key, Limit]:
         source = _source(host)
@@ -77,7 +78,8 @@ class Throttle:
     def _free_at(self, key: Key, limit: Limit) -> float:
         failures, at = self._counts.get(key, (0.0, 0.0))
         excess = math.ceil(failures) - limit.free_failures
-        return at + min(2.0**excess, limit.longest_wait) if excess >= 0 else -math.inf
+        waits = Backoff(1.0, limit.longest_wait, factor=2)
+        return at + waits.after(excess) if excess >= 0 else -math.inf
 
 
 def _source(host: str) -> str:
@@ -86,10 +88,3 @@ def _source(host: str) -> str:
     if address.version == 4:
         return str(address)
     return str(ipaddress.IPv6Network((int(address), 64), strict=False))
-
-
-def _remember(table: OrderedDict[Key, Value], key: Key, value: Value) -> None:
-    table[key] = value
-    table.move_to_end(key)
-    if len(table) > MAX_TRACKED:
-        table.popitem(last=False)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import trio
 
+from sectorfs.base.backoff import Backoff
 from sectorfs.client.session.client import Client
 from sectorfs.errors import Fenced, SectorError
 from sectorfs.protocol.cluster import SMALL_EXTENT
@@ -85,7 +86,8 @@ class Results:
 
     async def _insist(self, files: dict[bytes, _File]) -> bool:
         """A run must end even where nothing more can be stored."""
-        for tries in range(FINAL_TRIES):
+        backoff = Backoff(0.1, 5.0, factor=2)
+        for _ in range(FINAL_TRIES):
             try:
                 await outlast("writing the results", lambda: self._write_all(files))
                 return True
@@ -96,7 +98,7 @@ class Results:
                 if error.errno in (errno.ENOLINK, errno.ECANCELED):
                     raise
                 log.warning("run %d: cannot write its results: %s", self._run.id, error)
-            await trio.sleep(0.1 * 2**tries)
+            await trio.sleep(backoff.next())
         return False
 
     async def _write_all(self, files: dict[bytes, _File]) -> None:

@@ -11,6 +11,7 @@ from contextlib import AbstractAsyncContextManager
 
 import trio
 
+from sectorfs.base.backoff import Backoff
 from sectorfs.base.sizes import counted
 from sectorfs.base.tasks import open_tasks
 from sectorfs.errors import SectorError, quoted
@@ -83,7 +84,7 @@ async def _run_on(
                 await _replay(job, spec)
                 return
             journal.start()
-            await trio.sleep(min(0.1 * replays**2, 5.0))
+            await trio.sleep(Backoff(0.1, 5.0, factor=2).after(replays) if replays else 0)
         raise JobFailure(f"gave up after losing its work {MAX_REPLAYS} times: see the log")
     finally:
         engine.pool.end_job(tag)

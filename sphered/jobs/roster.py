@@ -5,6 +5,8 @@ from typing import NoReturn
 
 import trio
 
+from sectorfs.base.backoff import Backoff
+from sectorfs.base.reconnect import Reconnector
 from sectorfs.client.session.client import FOREVER, Client
 from sectorfs.errors import SectorError, Unreachable
 from sectorfs.protocol.sessions import Service, WatchServices
@@ -32,11 +34,11 @@ class ListedPool(Pool):
         return self._listed is not None and (not self._undialled or waited > 1)
 
     async def _follow_hosts(self) -> NoReturn:
-        courted: set[str] = set()
+        dialled: set[str] = set()
 
-        async def court(name: str) -> None:
-            await self._court(name)
-            courted.remove(name)
+        async def dial(name: str) -> None:
+            await self._keep_connected(name)
+            dialled.remove(name)
 
         version = -1
         while True:
@@ -47,34 +49,39 @@ class ListedPool(Pool):
                 await trio.sleep(1)
                 continue
             version, self._listed = news.version, {host.name: host for host in news.spe_hosts}
-            for name in self._listed.keys() - courted:
-                courted.add(name)
+            for name in self._listed.keys() - dialled:
+                dialled.add(name)
                 self._undialled.add(name)
-                self._nursery.start_soon(court, name)
+                self._nursery.start_soon(dial, name)
 
     def _service(self, name: str) -> Service | None:
         return (self._listed or {}).get(name)
 
-    async def _court(self, name: str) -> None:
-        complaint = ""
-        while service := self._service(name):
-            try:
-                await self._stay_with(service)
-            except SectorError as error:
-                if complaint != str(error):
-                    log.warning("no use of %s: %s", name, complaint := str(error))
+    async def _keep_connected(self, name: str) -> None:
+        """Returns when the master no longer lists the host."""
+        reconnector = Reconnector(Backoff(REDIAL_AFTER, REDIAL_AFTER))
+
+        async def use_host() -> None:
+            if service := self._service(name):
+                await self._stay_with(service, reconnector)
+
+        def note_failure(error: SectorError) -> None:
             self._undialled.discard(name)
-            await trio.sleep(REDIAL_AFTER)
+            if reconnector.is_news(error):
+                log.warning("no use of %s: %s", name, error)
+
+        await reconnector.run(use_host, note_failure, wanted=lambda: self._service(name))
         self._undialled.discard(name)
         self._refusals.pop(name, None)
 
-    async def _stay_with(self, service: Service) -> NoReturn:
+    async def _stay_with(self, service: Service, reconnector: Reconnector) -> NoReturn:
         name, address = service.name, join_address(service.host, service.port)
         async with connect(address, self._credentials, Role.SPE, self._routes) as connection:
             if connection.peer.name != name:
                 raise Unreachable(f"{connection.peer} answers at its address")
             async with self._employing(connection, name, service.slave, service.location) as host:
                 self._undialled.discard(name)
+                reconnector.worked()
                 unlisted = 0.0
                 while unlisted < UNLISTED_SECONDS:
                     await self._check_on(host)

@@ -14,6 +14,7 @@ import math
 from collections import Counter
 from typing import NamedTuple
 
+from sectorfs.base.backoff import Backoff
 from sphered.scheduler.work import Attempt, Backlog, Node, Work
 
 TICK = 0.05  # how often `plan` is to be called while there is work
@@ -29,7 +30,7 @@ REMOTE_WEIGHT = 1.2  # how far from fair shares it goes to keep reads local
 LEAST_LAG = 1.0
 LAG_FACTOR = 2.0
 MOST_ATTEMPTS_AT_ONCE = 3
-FIRST_REST, LONGEST_REST = 0.1, 5.0
+RESTS = Backoff(0.1, 5.0, factor=2)  # of a node whose attempts fail
 
 
 class Plan(NamedTuple):
@@ -99,7 +100,7 @@ class Scheduler:
         self._end(attempt)
         if by_node:
             node = attempt.node
-            node.rests_until = now + min(FIRST_REST * 2 ** min(node.faults, 16), LONGEST_REST)
+            node.rests_until = now + RESTS.after(node.faults)
             node.faults += 1
         work = attempt.work
         return work in work.backlog.waiting or any(not each.node.silent for each in work.attempts)

@@ -12,11 +12,12 @@ import trio
 
 from sectorfs.auth.renewal import keep_renewed, renew_if_due
 from sectorfs.auth.revoked_masters import RevokedMasters
+from sectorfs.base.backoff import Backoff
 from sectorfs.base.config import ClientConfig
 from sectorfs.base.tasks import open_background
 from sectorfs.client.session.grants import Grants
 from sectorfs.client.session.leftovers import Leftovers
-from sectorfs.client.session.session import FIRST_RETRY, SLOWEST_RETRY, Session
+from sectorfs.client.session.session import Session
 from sectorfs.dataplane.extents import ExtentIO, open_extent_io
 from sectorfs.errors import Fenced, SectorError, Unreachable
 from sectorfs.protocol.files import Abandon, Close, Create, Open, Opened
@@ -100,7 +101,7 @@ class Client:
 
     async def _deliver(self, request: Request[Reply], excuses: list[str]) -> Reply:
         first_sent_in: Welcome | None = None
-        pause = FIRST_RETRY
+        backoff = Backoff()
         while True:
             connection = self.session.connection or await self.session.connected()
             first_sent_in = first_sent_in or self.session.welcome
@@ -119,8 +120,7 @@ class Client:
             else:
                 self.last_answered = sent
                 return reply
-            await trio.sleep(pause)
-            pause = min(pause * 1.5, SLOWEST_RETRY)
+            await trio.sleep(backoff.next())
 
     async def _abandon(self, serial: int) -> None:
         with contextlib.suppress(SectorError):  # the next connection does not reassert it

@@ -2,12 +2,12 @@
 
 import logging
 from collections.abc import Awaitable, Callable
-from typing import NoReturn
 
 import trio
 from msgspec.structs import replace
 
 from sectorfs.auth.revoked_masters import RevokedMasters
+from sectorfs.base.reconnect import Reconnector
 from sectorfs.errors import Fenced, SectorError, Unreachable
 from sectorfs.protocol.sessions import Handle, OpenSession, Reassert, Welcome
 from sectorfs.wire.rpc import Connection, Routes
@@ -54,23 +54,24 @@ class Session:
         # Only one master serves at a time, so all are tried at once: a frozen one delays nobody.
         async with trio.open_nursery() as nursery:
             for address in self._masters:
-                nursery.start_soon(self._court, address)
+                nursery.start_soon(self._keep_connected, address)
 
-    async def _court(self, address: str) -> NoReturn:
-        pause = FIRST_RETRY
-        while True:
-            if self.connection is not None:
+    async def _keep_connected(self, address: str) -> None:
+        reconnector = Reconnector()
+
+        async def use_connection() -> None:
+            if self.connection is not None:  # to another master
                 await self.connection.closed.wait()
-                pause = FIRST_RETRY
-            try:
-                await self._stay_with(address)
-                pause = FIRST_RETRY
-            except SectorError as error:
-                if self.connection is None:
-                    self.trouble = error
-                    self._announce_change()
-            await trio.sleep(pause)
-            pause = min(pause * 1.5, SLOWEST_RETRY)
+                reconnector.worked()
+            await self._stay_with(address)
+            reconnector.worked()
+
+        await reconnector.run(use_connection, self._note_failure)
+
+    def _note_failure(self, error: SectorError) -> None:
+        if self.connection is None:
+            self.trouble = error
+            self._announce_change()
 
     async def _stay_with(self, address: str) -> None:
         async with self._revoked.connect(address, self._routes) as connection:

@@ -7,8 +7,9 @@ is asked for it back keeps it while it goes on committing, up to a limit.
 import enum
 from dataclasses import dataclass
 
-FIRST_REMINDER = 0.01
-SLOWEST_REMINDER = 1.0
+from sectorfs.base.backoff import Backoff
+
+REMINDERS = Backoff(0.01, 1.0, factor=2)  # how often a holder is asked again
 LONGEST_FLUSH = 10  # timeouts
 
 
@@ -23,7 +24,7 @@ class Recall:
     began: float
     progressed: float
     remind_at: float
-    pause: float = FIRST_REMINDER
+    reminders: int = 0
 
 
 @dataclass(slots=True)
@@ -73,6 +74,6 @@ class LeaseTable:
             return Step.REVOKE, now
         step = Step.WAIT
         if now >= recall.remind_at:
-            step, recall.remind_at = Step.RECALL, now + recall.pause
-            recall.pause = min(2 * recall.pause, SLOWEST_REMINDER)
+            step, recall.remind_at = Step.RECALL, now + REMINDERS.after(recall.reminders)
+            recall.reminders += 1
         return step, min(recall.remind_at, deadline)

@@ -9,7 +9,7 @@ import trio
 
 from sectorfs.base.signals import Signals
 from sectorfs.errors import Fenced
-from sectorfs.master.fs.leases import FIRST_REMINDER, SLOWEST_REMINDER, Held, LeaseTable, Step
+from sectorfs.master.fs.leases import REMINDERS, Held, LeaseTable, Step
 from sectorfs.master.meta.store.store import Store
 from sectorfs.master.sessions.dispatcher import MustWait
 from sectorfs.master.sessions.session import Session
@@ -149,17 +149,18 @@ class Leasing:
     async def _recall_folder(self, folder: int) -> None:
         """A silent holder may have told a program that it made a file, so it keeps the lease as it
         would a lock: until its session ends. Only time in which it answers counts against it."""
-        ignored_for, pause = 0.0, FIRST_REMINDER
+        ignored_for, reminders = 0.0, 0
         while held := self._table.held.get(folder):
             holder = self._sessions.by_id[held.holder]
             if ignored_for >= self._timeout:
                 log.warning("%s did not give back its lease on folder %d", holder.identity, folder)
                 self._revoke(folder)
                 break
+            pause = REMINDERS.after(reminders)
             if await self._sessions.tell(holder, RecallLease(folder, held.fence)):
                 ignored_for += pause
             await trio.sleep(pause)
-            pause = min(2 * pause, SLOWEST_REMINDER)
+            reminders += 1
         self._recalling.remove(folder)
 
     def _press(self, ino: int) -> float:

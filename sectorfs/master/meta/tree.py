@@ -4,11 +4,11 @@ import errno
 import functools
 import stat
 import time
-from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
+from cachetools import LRUCache
 
 from sectorfs.errors import SectorError
 from sectorfs.master.meta.inode import ATTR_COLUMNS, Inode, attr_from
@@ -45,7 +45,7 @@ class Tree:
         self.changed_entries: set[tuple[int, bytes]] = set()
         self.count: int = store.value("SELECT COUNT(*) FROM inodes")
         self._store = store
-        self._cache: OrderedDict[int, Inode] = OrderedDict()
+        self._cache: LRUCache[int, Inode] = LRUCache(CACHED_INODES)
 
     def plant(self, uid: int, gid: int) -> None:
         """Makes the folders that every cluster has, unless they are there."""
@@ -59,7 +59,6 @@ class Tree:
 
     def find(self, ino: int) -> Inode | None:
         if inode := self._cache.get(ino):
-            self._cache.move_to_end(ino)
             return inode
         row = self._store.row(_SELECT, ino) if 0 < ino < FIRST_VIRTUAL_INO else None
         return self._remember(Inode(*row)) if row else None
@@ -183,8 +182,6 @@ class Tree:
     def _remember(self, inode: Inode) -> Inode:
         self._cache[inode.ino] = inode
         self._store.on_rollback(lambda: self._cache.pop(inode.ino, None))
-        if len(self._cache) > CACHED_INODES:
-            self._cache.popitem(last=False)
         return inode
 
 

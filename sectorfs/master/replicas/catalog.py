@@ -15,6 +15,7 @@ from sectorfs.master.meta.store.store import Store
 
 PAGE = 256
 DEFAULT_COPIES = 3
+REMEMBERED = 16384  # entries in each cache of hints, whose loss does no harm
 _COLUMNS = "id, length, checksum, synced, cohort"
 _SIGN = 1 << 63  # checksums are unsigned, and SQL's integers are not
 

@@ -3,10 +3,11 @@
 import os
 from collections.abc import Iterable
 
+from cachetools import LRUCache
+
 from sectorfs.master.meta.tree import Tree
-from sectorfs.master.replicas.catalog import Catalog
+from sectorfs.master.replicas.catalog import REMEMBERED, Catalog
 from sectorfs.master.replicas.placement import Leaning
-from sectorfs.master.replicas.recent import Recent
 from sectorfs.protocol.extents import INDEX_SUFFIX
 
 
@@ -14,7 +15,9 @@ class Families:
     def __init__(self, tree: Tree, catalog: Catalog) -> None:
         self._tree = tree
         self._catalog = catalog
-        self._chosen: Recent[bytes, tuple[int, ...]] = Recent()  # by seed, ahead of the catalog
+        self._chosen: LRUCache[bytes, tuple[int, ...]] = LRUCache(
+            REMEMBERED
+        )  # by seed, ahead of the catalog
 
     def of_file(self, ino: int) -> Leaning:
         names = self._tree.names(ino)
@@ -46,4 +49,4 @@ class Families:
         return self.pair(*names[0]) if names else [ino]
 
     def remember(self, leaning: Leaning, slaves: Iterable[int]) -> None:
-        self._chosen.put(leaning.seed, tuple(slaves))
+        self._chosen[leaning.seed] = tuple(slaves)

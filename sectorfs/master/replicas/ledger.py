@@ -3,11 +3,13 @@
 import errno
 from collections.abc import Iterable, Sequence
 
+from cachetools import LRUCache
+
 from sectorfs.auth.tickets import Signer
 from sectorfs.errors import SectorError, Unreachable
 from sectorfs.master.meta.store.store import Store
 from sectorfs.master.meta.tree import Tree
-from sectorfs.master.replicas.catalog import SCRATCH, Catalog, Cohort, Extent, Policy
+from sectorfs.master.replicas.catalog import REMEMBERED, SCRATCH, Catalog, Cohort, Extent, Policy
 from sectorfs.master.replicas.families import Families
 from sectorfs.master.replicas.grants import Grants
 from sectorfs.master.replicas.placement import (
@@ -18,7 +20,6 @@ from sectorfs.master.replicas.placement import (
     write_order,
 )
 from sectorfs.master.replicas.policies import Policies
-from sectorfs.master.replicas.recent import Recent
 from sectorfs.master.replicas.roster import Roster, Slave
 from sectorfs.protocol.extents import (
     EXTENT_ID_BYTES,
@@ -59,7 +60,7 @@ class Ledger:
         self._policies = policies
         self._families = families
         # Files whose writer was told that one copy will do, which holds if more are wanted since.
-        self._offered_one: Recent[int, None] = Recent()
+        self._offered_one: LRUCache[int, None] = LRUCache(REMEMBERED)
 
     def place(self, ino: int, host: str, near: str, replication: int, name: bytes) -> Placement:
         if not 0 <= replication <= MAX_REPLICATION:
@@ -68,7 +69,7 @@ class Ledger:
         policy = self._policies.of(ino)
         copies = durable_count(Policy(replication or policy.replication), self._roster)
         if copies == 1 and inode.is_file and not replication:
-            self._offered_one.put(ino, None)
+            self._offered_one[ino] = None
         slaves = self._takers(copies, use_reserve=JOBS_INO in (ino, inode.parent))
         if inode.is_folder:
             leaning = self._families.of_name(ino, name)

@@ -7,11 +7,20 @@ import re
 import stat
 from collections.abc import Iterable, Iterator
 
+from cachetools import LRUCache
+
 from sectorfs.errors import SectorError, quoted
 from sectorfs.master.meta.store.store import Store
 from sectorfs.master.meta.tree import Tree
-from sectorfs.master.replicas.catalog import PAGE, SCRATCH, Catalog, Cohort, Extent, Policy
-from sectorfs.master.replicas.recent import Recent
+from sectorfs.master.replicas.catalog import (
+    PAGE,
+    REMEMBERED,
+    SCRATCH,
+    Catalog,
+    Cohort,
+    Extent,
+    Policy,
+)
 from sectorfs.master.replicas.roster import Roster
 from sectorfs.protocol.extents import MAX_REPLICATION
 from sectorfs.protocol.namespace import WORK_INO
@@ -25,7 +34,7 @@ class Policies:
         self._tree = tree
         self._catalog = catalog
         self._roster = roster
-        self._site_lists: Recent[int, tuple[str, ...]] = Recent()
+        self._site_lists: LRUCache[int, tuple[str, ...]] = LRUCache(REMEMBERED)
 
     def parse_replication(self, value: bytes) -> int:
         digits = re.fullmatch(rb"\s*(\d{1,9})[\s\0]*", value)
@@ -67,7 +76,7 @@ class Policies:
     def _from_settings(self, replication: int, number: int) -> Policy:
         if number and number not in self._site_lists:
             text = self._store.value("SELECT sites FROM site_lists WHERE id = ?", number)
-            self._site_lists.put(number, tuple(text.split(",")))
+            self._site_lists[number] = tuple(text.split(","))
         return Policy(replication, self._site_lists.get(number, ()))
 
     def has_a_say(self, ino: int) -> bool:
@@ -107,14 +116,16 @@ class Policies:
     def walk(self) -> Iterator[None]:
         """Reviews the extents below whatever has changed, a little at each step."""
         while row := self._store.row("SELECT id, ino FROM policy_walks ORDER BY id LIMIT 1"):
-            reviewed: Recent[bytes, None] = Recent()  # many files may share one extent
+            reviewed: LRUCache[bytes, None] = LRUCache(
+                REMEMBERED
+            )  # many files may share one extent
             for ino in self.files_below(row[1]):
                 for page in self._catalog.pages_of(ino):
                     with self._store.transaction():
                         fresh = [id for id in page if id not in reviewed]
                         for extent in self._catalog.find_all(fresh).values():
                             self.review(extent)
-                            reviewed.put(extent.id, None)
+                            reviewed[extent.id] = None
                     yield
                 yield
             self._store.write("DELETE FROM policy_walks WHERE id = ?", row[0])

@@ -8,10 +8,11 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from sectorfs.master.replicas.catalog import SCRATCH, Extent
+from cachetools import LRUCache
+
+from sectorfs.master.replicas.catalog import REMEMBERED, SCRATCH, Extent
 from sectorfs.master.replicas.core import Core
 from sectorfs.master.replicas.placement import is_well_placed
-from sectorfs.master.replicas.recent import Recent
 from sectorfs.master.replicas.roster import Slave
 from sectorfs.protocol.extents import MAX_EXTENT
 
@@ -47,7 +48,7 @@ class Balance:
     def moves(self) -> Iterator[Move | None]:
         """None stands for a look that led to nothing. The catalog may change between items."""
         catalog = self._core.catalog
-        seen: Recent[int, None] = Recent()
+        seen: LRUCache[int, None] = LRUCache(REMEMBERED)
         fullest = sorted(self._excess, key=self._excess.__getitem__, reverse=True)
         for may_split, source in itertools.product((False, True), fullest):
             seen.clear()
@@ -59,7 +60,7 @@ class Balance:
                     continue
                 family = self._core.families.members(files[0])
                 for ino in family:
-                    seen.put(ino, None)
+                    seen[ino] = None
                 movable = self._extents_of(family, source)
                 if not may_split:
                     yield self._move_of(movable, source, may_split)

@@ -12,10 +12,9 @@ from dataclasses import dataclass, field
 import xxhash
 
 from sectorfs.master.meta.store.store import Store
-from sectorfs.master.replicas.catalog import SCRATCH, Catalog, Extent
+from sectorfs.master.replicas.catalog import REMEMBERED, SCRATCH, Catalog, Extent
 from sectorfs.master.replicas.grants import Grants, Stray
 from sectorfs.master.replicas.placement import health
-from sectorfs.master.replicas.recent import REMEMBERED
 from sectorfs.master.replicas.repair import Planner
 from sectorfs.master.replicas.roster import Roster, Slave
 from sectorfs.protocol.cluster import Findings, Health, Quarantine

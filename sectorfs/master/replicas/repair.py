@@ -12,8 +12,11 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
+from cachetools import LRUCache
+
+from sectorfs.base.backoff import Backoff
 from sectorfs.master.meta.store.store import Store
-from sectorfs.master.replicas.catalog import SCRATCH, Catalog, Cohort, Extent
+from sectorfs.master.replicas.catalog import REMEMBERED, SCRATCH, Catalog, Cohort, Extent
 from sectorfs.master.replicas.families import Families
 from sectorfs.master.replicas.placement import (
     Leaning,
@@ -23,7 +26,6 @@ from sectorfs.master.replicas.placement import (
     wanted,
 )
 from sectorfs.master.replicas.policies import Policies
-from sectorfs.master.replicas.recent import REMEMBERED, Recent
 from sectorfs.master.replicas.roster import Roster, Slave
 from sectorfs.protocol.extents import MAX_EXTENT, MAX_REPLICATION
 
@@ -78,7 +80,7 @@ class _Pass:
 
 @dataclass(slots=True)
 class _Setback:
-    pause: float = RETRY_SECONDS / 2
+    backoff: Backoff = field(default_factory=lambda: Backoff(RETRY_SECONDS, SLOWEST_RETRY, 2))
     until: float = 0.0
     slaves: set[Slave] = field(default_factory=set)  # that failed to make the copy
 
@@ -113,7 +115,7 @@ class Planner:
         self._queues: defaultdict[int, dict[Cohort, None]] = defaultdict(dict)
         self._resting: dict[Cohort, float] = {}  # until when
         self._lanes: defaultdict[int, _Lane] = defaultdict(_Lane)
-        self._setbacks: Recent[bytes, _Setback] = Recent()
+        self._setbacks: LRUCache[bytes, _Setback] = LRUCache(REMEMBERED)
         self._orders: defaultdict[tuple[Slave, ...], list[Order]] = defaultdict(list)  # unsent
         self._rounds_held = 0
 
@@ -191,9 +193,8 @@ class Planner:
             setback = self._setbacks.pop(extent.id, None)
             if extent.id in failed:
                 setback = setback or _Setback()
-                setback.pause = min(setback.pause * 2, SLOWEST_RETRY)
-                setback.until = now + setback.pause
-                self._setbacks.put(extent.id, setback)
+                setback.until = now + setback.backoff.next()
+                self._setbacks[extent.id] = setback
                 self.wishes.pop(extent.id, None)
         present = self._catalog.find_all([extent.id for extent in order.extents])
         if failed or order.keepers:

@@ -8,12 +8,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import msgspec
+from cachetools import LRUCache
 
 from sectorfs.errors import SectorError, quoted
 from sectorfs.master.meta.store.store import Store
 from sectorfs.master.replicas.backlog import Backlog
+from sectorfs.master.replicas.catalog import REMEMBERED
 from sectorfs.master.replicas.hosts import canonical
-from sectorfs.master.replicas.recent import Recent
 from sectorfs.master.replicas.size import grown, store_size, stored_size
 from sectorfs.master.replicas.topology import UNLISTED, Location, Topology
 from sectorfs.protocol.cluster import Register, Size, Vitals, reserve
@@ -91,7 +92,7 @@ class Roster:
         self.size = self._least_size = stored_size(store)
         self._store = store
         self._grace = grace
-        self._clients: Recent[str, Location] = Recent()
+        self._clients: LRUCache[str, Location] = LRUCache(REMEMBERED)
         for id, name, store_id, host, port, socket, draining, domain in store.rows(
             "SELECT id, name, store, host, port, socket, draining, failure_domain FROM slaves "
             "WHERE forgotten = 0 ORDER BY id"
@@ -143,7 +144,7 @@ class Roster:
             beside = self.on_host(address) or [s for s in named if s.origin == address]
             places = [slave.location for slave in beside if slave.location != UNLISTED]
             found = topology.listed(address) or _agreed(places) or topology.locate(address)
-            self._clients.put(host, found or next(iter(places), UNLISTED))
+            self._clients[host] = found or next(iter(places), UNLISTED)
         return self._clients[host]
 
     def check_store(self, name: str, store: bytes) -> None:

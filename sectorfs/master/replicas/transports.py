@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import trio
+from cachetools import LRUCache
 
 from sectorfs.base.sizes import parse_size
 from sectorfs.errors import SectorError
@@ -70,7 +71,7 @@ class Transports:
         self._roster = roster
         self._connection_to = connection_to
         self._caps: dict[frozenset[str], SharedCap] = {}
-        self._seen: dict[tuple[str, int], _Seen] = {}  # the oldest first
+        self._seen: LRUCache[tuple[str, int], _Seen] = LRUCache(MAX_KNOWN)
         self._tuning = Tuning(roster, SHOWN_SECONDS)
 
     def add_routes(self, routes: Routes) -> None:
@@ -109,8 +110,6 @@ class Transports:
         rate = use.rate or (earlier.status.rate if earlier else 0.0)
         status = LinkStatus(source, slave.name, use.transport, use.round_trip, rate, far)
         self._seen[source, use.slave] = _Seen(now, status)
-        if len(self._seen) > MAX_KNOWN:
-            del self._seen[next(iter(self._seen))]
         if not far:
             return None
         cap = self._caps.setdefault(sites, SharedCap(self._cap))

@@ -20,6 +20,7 @@ from sectorfs.auth.gate import Gate
 from sectorfs.auth.refusals import RefusalBudget
 from sectorfs.auth.rules import Names, Privileges, Rules
 from sectorfs.auth.tickets import KEY_BYTES, MasterSigner
+from sectorfs.base.reconnect import Reconnector
 from sectorfs.base.tasks import open_background
 from sectorfs.errors import SectorError, Unreachable, quoted
 from sectorfs.master.meta.store.database import StoreFailed
@@ -47,8 +48,6 @@ log = logging.getLogger(__name__)
 POLICY_SETTING = "policy"
 SECRET_SETTING = "signing_secret"
 FIRST_POLICY_SECONDS = 3.0
-FIRST_RETRY = 0.05
-SLOWEST_RETRY = 1.0
 QUIET_FAILURES = 30  # of tries to reach the security server, so that its restart is no warning
 REPORT_SECONDS = 0.25
 WATCH_SECONDS = 10.0
@@ -148,39 +147,38 @@ class Authority:
     def audit_refusal(self, who: object, what: str) -> None:
         self._report(self._refusals.entries(str(who), what, time.time()))
 
-    async def run(self, credentials: Credentials, security: str) -> NoReturn:
+    async def run(self, credentials: Credentials, security: str) -> None:
+        """Follows the security server's policy, until cancelled."""
+        reconnector = Reconnector()
+
+        async def follow() -> None:
+            async with (
+                connect(security, credentials, Role.SECURITY) as connection,
+                open_background() as nursery,
+            ):
+                nursery.start_soon(self._send_reports, connection)
+                version = -1
+                while True:
+                    stored = self.policy.version if self._known_rules else -1
+                    if policy := await connection.call(WatchPolicy(version, stored)):
+                        self._store.warnings.pop("security", None)
+                        self.adopt(policy)
+                        await self._store.synced()
+                        version = policy.version
+                        reconnector.worked()
+
+        def note_failure(error: SectorError) -> None:
+            if isinstance(error, StoreFailed):
+                raise error
+            if error.errno == errno.ESTALE or reconnector.failures > QUIET_FAILURES:
+                self._store.warnings["security"] = f"logins, joins and renewals fail: {error}"
+            if reconnector.is_news(error):
+                log.info("waiting for the security server: %s", error)
+
         try:
-            await self._follow(credentials, security)
+            await reconnector.run(follow, note_failure)
         finally:
             self._spill_reports(keep=0)
-
-    async def _follow(self, credentials: Credentials, security: str) -> NoReturn:
-        pause, trouble, failures = FIRST_RETRY, "", 0
-        while True:
-            try:
-                async with (
-                    connect(security, credentials, Role.SECURITY) as connection,
-                    open_background() as nursery,
-                ):
-                    nursery.start_soon(self._send_reports, connection)
-                    version = -1
-                    while True:
-                        stored = self.policy.version if self._known_rules else -1
-                        if policy := await connection.call(WatchPolicy(version, stored)):
-                            self._store.warnings.pop("security", None)
-                            self.adopt(policy)
-                            await self._store.synced()
-                            version, pause, trouble, failures = policy.version, FIRST_RETRY, "", 0
-            except StoreFailed:
-                raise
-            except SectorError as error:
-                failures += 1
-                if error.errno == errno.ESTALE or failures > QUIET_FAILURES:
-                    self._store.warnings["security"] = f"logins, joins and renewals fail: {error}"
-                if str(error) != trouble:
-                    log.info("waiting for the security server: %s", trouble := str(error))
-            await trio.sleep(pause)
-            pause = min(pause * 1.5, SLOWEST_RETRY)
 
     def adopt(self, policy: Policy) -> None:
         self._store.set_setting(POLICY_SETTING, msgspec.msgpack.encode(policy))

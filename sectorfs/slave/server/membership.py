@@ -13,6 +13,8 @@ import trio
 
 from sectorfs.auth.revoked_masters import RevokedMasters
 from sectorfs.auth.tickets import Signer
+from sectorfs.base.backoff import Backoff
+from sectorfs.base.reconnect import Reconnector
 from sectorfs.base.tasks import open_background
 from sectorfs.errors import SectorError, Unreachable
 from sectorfs.protocol.cluster import HEARTBEAT_SECONDS, MAX_EXTENT_IDS, Heartbeat, Register
@@ -25,7 +27,6 @@ from sectorfs.wire.rpc import Connection
 log = logging.getLogger(__name__)
 
 _LEAST_PAUSE = 0.05
-_MOST_PAUSE = 1.0
 
 
 class Membership:
@@ -50,25 +51,27 @@ class Membership:
     async def run(
         self, masters: list[str], revoked: RevokedMasters, on_registered: Callable[[], None]
     ) -> None:
-        pause = _LEAST_PAUSE
-        complaints: set[str] = set()
-        for address in itertools.cycle(masters):
-            try:
-                async with revoked.connect(address, self._orders.routes) as master:
-                    await self._register(master)
-                    log.info("registered with the master at %s", address)
-                    on_registered()
-                    pause = _LEAST_PAUSE
-                    complaints.clear()
-                    await self._stay(master)
-            except SectorError as error:
-                if error.errno == errno.ESTALE:
-                    raise
-                if str(error) not in complaints:
-                    log.info("waiting for a master: %s", error)
-                    complaints.add(str(error))
-            await trio.sleep(pause / len(masters))
-            pause = min(1.3 * pause, _MOST_PAUSE)
+        # The masters are tried in turn, and a round of all takes as long as one pause would.
+        share = 1 / len(masters)
+        reconnector = Reconnector(Backoff(_LEAST_PAUSE * share, longest=share, factor=1.3))
+        addresses = itertools.cycle(masters)
+
+        async def serve_master() -> None:
+            address = next(addresses)
+            async with revoked.connect(address, self._orders.routes) as master:
+                await self._register(master)
+                log.info("registered with the master at %s", address)
+                on_registered()
+                reconnector.worked()
+                await self._stay(master)
+
+        def note_failure(error: SectorError) -> None:
+            if error.errno == errno.ESTALE:
+                raise error
+            if reconnector.is_news(error):
+                log.info("waiting for a master: %s", error)
+
+        await reconnector.run(serve_master, note_failure)
 
     async def ask(self, request: Request[Reply]) -> Reply:
         if self.master is None:

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 import trio
 
+from sectorfs.base.backoff import Backoff
 from sectorfs.wire.srt.library import (
     ALLOW_EMPTY_POLL,
     WOULD_BLOCK,
@@ -35,7 +36,7 @@ class Socket:
 
     async def when_ready(self, direction: Ready, attempt: Callable[[], Result]) -> Result:
         """Repeats `attempt` for as long as it would block."""
-        recheck = FIRST_RECHECK
+        rechecks = Backoff(FIRST_RECHECK, SLOWEST_RECHECK, factor=2)
         while True:
             try:
                 return attempt()
@@ -44,9 +45,8 @@ class Socket:
                     raise
             self._changed[direction] = trio.Event()
             # libsrt clears readiness apart from the check that found none, and can lose an edge.
-            with trio.move_on_after(recheck):
+            with trio.move_on_after(rechecks.next()):
                 await self._changed[direction].wait()
-            recheck = min(2 * recheck, SLOWEST_RECHECK)
 
     def close(self) -> None:
         if not self.closed:
