@@ -20,7 +20,7 @@ import trio
 
 from contrib.bench.harness import MIB, SCALE, Report, spread, timed, watch_usage
 from sectorfs.client.paths import Paths
-from sectorfs.master.meta.maps import FileMaps, Piece
+from sectorfs.master.meta.maps import FileMaps, Slice
 from sectorfs.master.meta.store.database import Sqlite
 from sectorfs.master.meta.store.store import Store
 from sectorfs.master.meta.tree import Tree
@@ -67,7 +67,7 @@ def fill(cluster: Cluster, folders: int) -> None:
                         stat.S_IFREG | 0o644, *owner, folder, size=size, allocated=size
                     )
                     tree.add_entry(folder, b"file-%d" % name, file.ino)
-                    maps.overlay(file.ino, 0, [], [Piece(0, size, id, 0)])
+                    maps.overlay(file.ino, 0, [], [Slice(0, size, id, 0)])
                     catalog.add(Extent(id, size, checksum, True, cohort))
             store.commit()
             tree.changed_entries.clear()

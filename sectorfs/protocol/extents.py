@@ -5,6 +5,8 @@ the grant's id; each slave signs a receipt for what it stored; a commit shows th
 a grant closes, whatever was written under it and never committed is deleted.
 """
 
+import os
+
 from sectorfs.protocol.sessions import Caller, Mutation
 from sectorfs.wire.messages import Message, Request, Row
 
@@ -44,6 +46,16 @@ class Slice(Row, frozen=True):
     slaves: tuple[int, ...] = ()  # that hold it, best first; those that are down come last
     ticket: Ticket | None = None  # None for a slice of a NewExtent in the same request
 
+    @property
+    def end(self) -> int:
+        return self.position + self.length
+
+    def within(self, start: int, end: int) -> "Slice":
+        """The part between `start` and `end` of the file, which may be empty."""
+        start, end = max(start, self.position), min(end, self.position + self.length)
+        offset = self.offset + start - self.position
+        return Slice(start, max(0, end - start), self.extent, offset, self.slaves, self.ticket)
+
 
 class Layout(Message, frozen=True):
     """Enough to read bytes `start` to `end`. What no slice covers is a hole, and reads as zeros."""
@@ -58,6 +70,9 @@ class Grant(Row, frozen=True):
     id: bytes
     expires: int  # of this signature; the grant itself stays open until it is closed
     signature: bytes
+
+    def new_extent_id(self) -> bytes:
+        return self.id + os.urandom(EXTENT_ID_BYTES - GRANT_ID_BYTES)
 
 
 class Placement(Message, frozen=True):

@@ -10,7 +10,7 @@ import trio
 from sectorfs.auth.renewal import keep_renewed
 from sectorfs.base.tasks import open_background
 from sectorfs.client.session.client import Client
-from sectorfs.client.session.grants import Grants
+from sectorfs.client.session.grants import GrantPool
 from sectorfs.wire.tls import Credentials
 from sphered.dask.pool import DaskPool
 from sphered.jobs.context import Engine
@@ -19,15 +19,6 @@ from sphered.model.config import SpheredConfig
 from sphered.model.errors import JobFailure
 
 LINGER_SECONDS = 10.0  # so that the next job of a script finds the hosts warm
-
-
-class _JobGrants(Grants):
-    """A job's own, so that what Dask's workers hold is shared with no other writer."""
-
-    def close(self) -> None:
-        self.client.session.on_lost.remove(self._forget)
-        if self._current:
-            self._current.retire()
 
 
 class DaskEngine:
@@ -49,7 +40,8 @@ class DaskEngine:
     async def open(self, uid: int) -> AsyncIterator[Engine]:
         await self._check_allowed(uid)
         self._jobs += 1
-        grants = _JobGrants(self._client, self._nursery)
+        # The job has its own, so that what Dask's workers hold is shared with no other writer.
+        grants = GrantPool(self._client.call, self._client.session, self._nursery)
         try:
             async with self._starting:
                 if not self._pool or self._holding.cancel_called:

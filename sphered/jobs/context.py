@@ -5,7 +5,7 @@ from typing import NamedTuple, NoReturn
 
 import trio
 
-from sectorfs.client.session.grants import Grants
+from sectorfs.client.session.grants import GrantPool
 from sphered.jobs.concurrency import Once
 from sphered.jobs.hosts import Pool
 from sphered.jobs.journal import Journal
@@ -18,7 +18,7 @@ class Engine(NamedTuple):
     """Where a job's segments run, and the grants under which they write."""
 
     pool: Pool
-    grants: Grants
+    grants: GrantPool
     driver_pool: Pool  # the cluster's own hosts, since a driver has all of its submitter's rights
 
 
@@ -32,7 +32,7 @@ class Context:
     namespace: Namespace
     workspace: Workspace
     pool: Pool
-    grants: Grants
+    grants: GrantPool
     driver_pool: Pool
     journal: Journal
     umask: int  # the submitter's

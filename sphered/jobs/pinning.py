@@ -8,11 +8,10 @@ import errno
 import stat
 from collections.abc import Awaitable, Callable
 
-import msgspec
-
 from sectorfs.errors import Fenced, SectorError, quoted
 from sectorfs.protocol.files import FileLayout
 from sectorfs.protocol.namespace import Attr
+from sectorfs.protocol.slices import shifted
 from sectorfs.wire.messages import Message, Row
 from sphered.jobs import recovery
 from sphered.jobs.concurrency import digest, map_at_once
@@ -87,10 +86,7 @@ async def _clone(
         ]
         slices, size = [], 0
         for each in layouts:
-            slices += [
-                msgspec.structs.replace(piece, position=piece.position + size)
-                for piece in each.layout.slices
-            ]
+            slices += shifted(each.layout.slices, size)
             size += each.attr.size
         note = _Clone(files, clones)
         try:

@@ -1,14 +1,13 @@
 """Streams, as ranges of the files in a job's folder. No I/O happens here."""
 
-import bisect
 import math
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from operator import attrgetter
 from typing import NamedTuple
 
 from sectorfs.protocol.extents import SlaveInfo, Slice
+from sectorfs.protocol.slices import clip, shifted
 from sphered.jobs.concurrency import digest
 from sphered.model.protocol import Shape
 from sphered.records.formats import Format, Kind
@@ -51,10 +50,10 @@ def joined(contents: Sequence[Content]) -> Content:
 
 
 def window(content: Content, start: int, end: int) -> Content:
-    return lambda: list(_clip(content(), start, end))
+    return lambda: list(_spans_within(content(), start, end))
 
 
-def _clip(spans: list[Span], start: int, end: int) -> Iterator[Span]:
+def _spans_within(spans: list[Span], start: int, end: int) -> Iterator[Span]:
     position = 0
     for span in spans:
         low, high = max(start - position, 0), min(end - position, span.length)
@@ -72,15 +71,7 @@ def size_of(spans: Iterable[Span]) -> int:
 def slices_of(spans: Iterable[Span], position: int = 0) -> Iterator[Slice]:
     """The spans' slices, laid end to end from `position`. Their files must have been located."""
     for file, start, length in spans:
-        first = bisect.bisect_right(file.slices, start, key=attrgetter("position")) - 1
-        for number in range(max(first, 0), len(file.slices)):
-            each = file.slices[number]
-            if each.position >= start + length:
-                break
-            low, high = max(start, each.position), min(start + length, each.position + each.length)
-            if low < high:
-                at, offset = position + low - start, each.offset + low - each.position
-                yield Slice(at, high - low, each.extent, offset, each.slaves, each.ticket)
+        yield from shifted(clip(file.slices, start, start + length), position - start)
         position += length
 
 

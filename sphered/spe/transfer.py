@@ -14,6 +14,7 @@ from sectorfs.dataplane.extents import ExtentIO, FileRanges
 from sectorfs.errors import ProtocolError, SectorError, quoted
 from sectorfs.protocol.data import MAX_RANGES
 from sectorfs.protocol.extents import MAX_EXTENT, Layout, NewExtent, Slice
+from sectorfs.protocol.slices import clip
 from sectorfs.wire.framing import pack
 from sectorfs.wire.messages import Reply, Request
 from sphered.model.protocol import (
@@ -97,11 +98,8 @@ class Fetcher:
     def _count(self, layout: Layout, start: int, end: int) -> None:
         here = next((slave.id for slave in layout.slaves if slave.name == self._slave), None)
         self.bytes_read += end - start
-        self.bytes_local += sum(
-            max(0, min(end, each.position + each.length) - max(start, each.position))
-            for each in layout.slices
-            if here in each.slaves
-        )
+        read = clip(layout.slices, start, end)
+        self.bytes_local += sum(each.length for each in read if here in each.slaves)
 
 
 @dataclass
@@ -148,7 +146,7 @@ class Pusher:
     @property
     def bytes_written(self) -> int:
         lanes = (slices for (lane, _), slices in self._lanes.items() if lane is not Lane.LENGTHS)
-        return sum(slices[-1].position + slices[-1].length for slices in lanes)
+        return sum(slices[-1].end for slices in lanes)
 
     def checksum(self, files: list[tuple[bytes, int]]) -> int:
         """From the extents' own checksums, so no byte is hashed twice."""
@@ -232,7 +230,7 @@ class Pusher:
                     last.position, last.length + chunk.length, extent.id, last.offset
                 )
             else:
-                position = slices[-1].position + slices[-1].length if slices else 0
+                position = slices[-1].end if slices else 0
                 slices.append(Slice(position, chunk.length, extent.id, offset))
                 self._slice_count += 1
             offset += chunk.length

@@ -15,9 +15,9 @@ from sectorfs.auth.revoked_masters import RevokedMasters
 from sectorfs.base.backoff import Backoff
 from sectorfs.base.config import ClientConfig
 from sectorfs.base.tasks import open_background
-from sectorfs.client.session.grants import Grants
+from sectorfs.client.session.grants import GrantPool
 from sectorfs.client.session.leftovers import Leftovers
-from sectorfs.client.session.session import Session
+from sectorfs.client.session.session import ClientSession
 from sectorfs.dataplane.extents import ExtentIO, open_extent_io
 from sectorfs.errors import Fenced, SectorError, Unreachable
 from sectorfs.protocol.files import Abandon, Close, Create, Open, Opened
@@ -31,12 +31,12 @@ FOREVER = math.inf
 
 class Client:
     def __init__(
-        self, config: ClientConfig, session: Session, extents: ExtentIO, nursery: trio.Nursery
+        self, config: ClientConfig, session: ClientSession, extents: ExtentIO, nursery: trio.Nursery
     ) -> None:
         self.config = config
         self.session = session
         self.extents = extents
-        self.grants = Grants(self, nursery)
+        self.grants = GrantPool(self.call, session, nursery)
         self.leftovers = Leftovers(self, nursery)
         self.last_answered = -math.inf  # when the latest request that got an answer was sent
         # Sends what was put off, and must reach the master before the request that it is given.
@@ -143,7 +143,7 @@ async def open_client(
     credentials = Credentials(config.credentials)
     opening = OpenSession(caches=caches, mount_point=mount_point)
     revoked = RevokedMasters(credentials)
-    session = Session(config.masters, revoked, routes or Routes(), opening)
+    session = ClientSession(config.masters, revoked, routes or Routes(), opening)
     async with open_background() as nursery, open_extent_io(credentials) as extents:
         if config.security:
             with contextlib.suppress(OSError):  # keep_renewed tries again, and reports
@@ -161,7 +161,7 @@ async def open_client(
             await _end(session)
 
 
-async def _end(session: Session) -> None:
+async def _end(session: ClientSession) -> None:
     """Frees the session's leases and locks now, not when it times out."""
     with trio.move_on_after(2, shield=True), contextlib.suppress(SectorError):
         if session.connection is not None:

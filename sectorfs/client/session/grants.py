@@ -8,15 +8,12 @@ old: it takes no new writers, and is closed when its last writer lets go.
 import contextlib
 import math
 import time
-from typing import TYPE_CHECKING
 
 import trio
 
+from sectorfs.client.session.session import CallMaster, ClientSession
 from sectorfs.errors import SectorError
 from sectorfs.protocol.extents import CloseGrant, Grant, OpenGrant, RenewGrant
-
-if TYPE_CHECKING:
-    from sectorfs.client.session.client import Client
 
 RENEW_AFTER = 120.0  # seconds; well within a signature's life
 IDLE_SECONDS = 5.0
@@ -24,7 +21,7 @@ LONGEST_SERVICE = 60.0  # seconds
 
 
 class SharedGrant:
-    def __init__(self, grants: "Grants", grant: Grant) -> None:
+    def __init__(self, grants: "GrantPool", grant: Grant) -> None:
         self.writers = 0
         self.retired = False
         self.used = trio.current_time()
@@ -35,7 +32,7 @@ class SharedGrant:
     async def signed(self) -> Grant:
         """The grant, with a signature fresh enough for a write."""
         if abs(time.time() - self._signed) > RENEW_AFTER:
-            self._grant = await self._grants.client.call(RenewGrant(self._grant.id))
+            self._grant = await self._grants.call(RenewGrant(self._grant.id))
             self._signed = time.time()
         return self._grant
 
@@ -53,23 +50,30 @@ class SharedGrant:
         self.retired = True
 
 
-class Grants:
-    def __init__(self, client: "Client", nursery: trio.Nursery) -> None:
-        self.client = client
+class GrantPool:
+    def __init__(self, call: CallMaster, session: ClientSession, nursery: trio.Nursery) -> None:
+        self.call = call
+        self._session = session
         self._nursery = nursery
         self._current: SharedGrant | None = None
         self._opening = trio.Lock()
-        client.session.on_lost.append(self._forget)
+        session.on_lost.append(self._forget)
 
     async def acquire(self) -> SharedGrant:
         """Release it once all that was written under it is committed or given up."""
         while self._current is None or self._current.retired:
             async with self._opening:
                 if self._current is None or self._current.retired:
-                    self._current = SharedGrant(self, await self.client.call(OpenGrant()))
+                    self._current = SharedGrant(self, await self.call(OpenGrant()))
                     self._nursery.start_soon(self._retire_in_time, self._current)
         self._current.writers += 1
         return self._current
+
+    def close(self) -> None:
+        """Ends the pool. Its grant is closed once the last writer has released it."""
+        self._session.on_lost.remove(self._forget)
+        if self._current:
+            self._current.retire()
 
     def close_soon(self, grant: Grant) -> None:
         self._nursery.start_soon(self._close, grant)
@@ -84,7 +88,7 @@ class Grants:
 
     async def _close(self, grant: Grant) -> None:
         with contextlib.suppress(SectorError):  # it closes with the session in any case
-            await self.client.call(CloseGrant(grant.id), seconds=math.inf)
+            await self.call(CloseGrant(grant.id), seconds=math.inf)
 
     def _forget(self) -> None:
         self._current = None

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Awaitable, Callable
+from typing import Protocol
 
 import trio
 from msgspec.structs import replace
@@ -10,6 +11,7 @@ from sectorfs.auth.revoked_masters import RevokedMasters
 from sectorfs.base.reconnect import Reconnector
 from sectorfs.errors import Fenced, SectorError, Unreachable
 from sectorfs.protocol.sessions import Handle, OpenSession, Reassert, Welcome
+from sectorfs.wire.messages import Reply, Request
 from sectorfs.wire.rpc import Connection, Routes
 
 log = logging.getLogger(__name__)
@@ -19,7 +21,13 @@ SLOWEST_RETRY = 1.0
 HANDLES_PER_PAGE = 4096
 
 
-class Session:
+class CallMaster(Protocol):
+    """`Client.call`, as the parts of a client see it."""
+
+    async def __call__(self, request: Request[Reply], *, seconds: float | None = None) -> Reply: ...
+
+
+class ClientSession:
     def __init__(
         self, masters: list[str], revoked: RevokedMasters, routes: Routes, opening: OpenSession
     ) -> None:

@@ -9,7 +9,6 @@ import contextlib
 import errno
 import functools
 import logging
-import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
@@ -20,13 +19,13 @@ from sectorfs.errors import SectorError
 from sectorfs.master.compaction import plan as plan
 from sectorfs.master.compaction.plan import Rewrite
 from sectorfs.master.fs.contents import Contents
-from sectorfs.master.meta.maps import ALL, FileMaps, Piece
+from sectorfs.master.meta.maps import ALL, FileMaps
 from sectorfs.master.replicas.catalog import SCRATCH, Extent, Policy
 from sectorfs.master.replicas.placement import durable_count, spread, wanted
 from sectorfs.master.replicas.roster import Slave, hosts_of
 from sectorfs.master.replicas.service import Replicas
 from sectorfs.protocol.data import BuildExtent, Written
-from sectorfs.protocol.extents import EXTENT_ID_BYTES, GRANT_ID_BYTES, NewExtent, Slice
+from sectorfs.protocol.extents import NewExtent, Slice
 from sectorfs.protocol.namespace import WORK_INO
 
 log = logging.getLogger(__name__)
@@ -125,7 +124,7 @@ class Compactor:
         if changed or ino in self._waiting:
             self._waiting[ino] = trio.current_time() + DELAY_SECONDS + seen * REST_PER_SLICE
 
-    async def _plan(self, ino: int, pieces: list[Piece]) -> list[Rewrite]:
+    async def _plan(self, ino: int, pieces: list[Slice]) -> list[Rewrite]:
         used: Counter[bytes] = Counter()
         for piece in pieces:
             used[piece.extent] += piece.length
@@ -144,7 +143,7 @@ class Compactor:
         await self._share_time()
         return plan.evacuations(found)
 
-    def _slices_of(self, extent: bytes) -> list[tuple[int, Piece]]:
+    def _slices_of(self, extent: bytes) -> list[tuple[int, Slice]]:
         """None while a job pins the extent, since moving them would free nothing."""
         rows = self._store.rows(
             "SELECT s.ino, s.position, s.length, s.extent_offset, i.scratch FROM slices s "
@@ -153,7 +152,7 @@ class Compactor:
         )
         if any(row[4] for row in rows):
             return []
-        return [(ino, Piece(at, length, extent, offset)) for ino, at, length, offset, _ in rows]
+        return [(ino, Slice(at, length, extent, offset)) for ino, at, length, offset, _ in rows]
 
     async def _rewrite(self, rewrite: Rewrite) -> None:
         files = {move.ino for move in rewrite.moves}
@@ -204,11 +203,12 @@ class Compactor:
             self._grant = (opened.id, trio.current_time() + GRANT_SECONDS)
             await self._store.synced()
         grant = self._replicas.renew_grant(SESSION, self._grant[0])
-        extent = grant.id + os.urandom(EXTENT_ID_BYTES - GRANT_ID_BYTES)
+        extent = grant.new_extent_id()
         built: list[Written] = []
+        rows = [(one.position, one.length, one.extent, one.offset) for one in rewrite.sources]
 
         async def build_on(slave: Slave) -> None:
-            layout = self._replicas.locate(rewrite.sources, 0, rewrite.length, slave.info.host)
+            layout = self._replicas.locate(rows, 0, rewrite.length, slave.info.host)
             connection = self._replicas.slave_connection(slave.id)
             built.append(await connection.call(BuildExtent(extent, layout)))
 

@@ -12,7 +12,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from sectorfs.master.meta.maps import Piece
+from sectorfs.protocol.extents import Slice
+from sectorfs.protocol.slices import clip
 
 LEAST_SLICES = 8  # in a merge
 BYTES_PER_SLICE = 64 << 10
@@ -26,7 +27,7 @@ class Move(NamedTuple):
     """Adjoining slices of a file, whose bytes go to `offset` of the new extent."""
 
     ino: int
-    pieces: Sequence[Piece]
+    pieces: Sequence[Slice]
     offset: int
 
 
@@ -34,7 +35,7 @@ class Move(NamedTuple):
 class Rewrite:
     """A new extent. A source's position is where it goes in that extent."""
 
-    sources: list[Piece] = field(default_factory=list)
+    sources: list[Slice] = field(default_factory=list)
     moves: list[Move] = field(default_factory=list)
 
     @property
@@ -42,18 +43,18 @@ class Rewrite:
         return self.sources[-1].end if self.sources else 0
 
     def add_source(self, extent: bytes, offset: int, length: int) -> None:
-        self.sources.append(Piece(self.length, length, extent, offset))
+        self.sources.append(Slice(self.length, length, extent, offset))
 
 
-def merges(ino: int, pieces: Sequence[Piece], lengths: dict[bytes, int]) -> list[Rewrite]:
+def merges(ino: int, pieces: Sequence[Slice], lengths: dict[bytes, int]) -> list[Rewrite]:
     """`lengths` are those of the extents."""
 
-    def cost(piece: Piece) -> int:
+    def cost(piece: Slice) -> int:
         whole = piece.length == lengths[piece.extent]
         return piece.length // WHOLE_DISCOUNT if whole else piece.length
 
-    chosen: list[Sequence[Piece]] = []
-    candidates: list[Sequence[Piece]] = list(runs(pieces, MERGED_BYTES))
+    chosen: list[Sequence[Slice]] = []
+    candidates: list[Sequence[Slice]] = list(runs(pieces, MERGED_BYTES))
     while candidates:
         run = candidates.pop()
         if len(run) < LEAST_SLICES:
@@ -79,7 +80,7 @@ def is_wasteful(live: int, length: int) -> bool:
     return length - live >= DEAD_SHARE * length
 
 
-def evacuations(extents: Iterable[tuple[int, Sequence[tuple[int, Piece]]]]) -> list[Rewrite]:
+def evacuations(extents: Iterable[tuple[int, Sequence[tuple[int, Slice]]]]) -> list[Rewrite]:
     """Takes each extent's length, and all its slices with their files.
 
     Bytes that several slices share are copied once, and stay shared.
@@ -102,16 +103,14 @@ def evacuations(extents: Iterable[tuple[int, Sequence[tuple[int, Piece]]]]) -> l
     return rewrites
 
 
-def still_in_place(move: Move, current: Sequence[Piece]) -> Iterator[tuple[list[Piece], int]]:
+def still_in_place(move: Move, current: Sequence[Slice]) -> Iterator[tuple[list[Slice], int]]:
     """Runs of the file's `current` slices that hold the very bytes that were copied, each with
     its offset in the new extent."""
-    kept: list[Piece] = []
+    kept: list[Slice] = []
     for piece in current:
-        first = bisect.bisect_right(move.pieces, piece.position, key=lambda old: old.end)
-        last = bisect.bisect_left(move.pieces, piece.end, key=lambda old: old.position)
-        for old in move.pieces[first:last]:
+        for old in clip(move.pieces, piece.position, piece.end):
             common = piece.within(old.position, old.end)
-            if common == old.within(piece.position, piece.end):
+            if common == old:
                 if kept and kept[-1].end == common.position > piece.position:
                     common = piece.within(kept.pop().position, common.end)
                 kept.append(common)
@@ -119,9 +118,9 @@ def still_in_place(move: Move, current: Sequence[Piece]) -> Iterator[tuple[list[
         yield run, move.offset + run[0].position - move.pieces[0].position
 
 
-def runs(pieces: Sequence[Piece], most_bytes: float = float("inf")) -> Iterator[list[Piece]]:
+def runs(pieces: Sequence[Slice], most_bytes: float = float("inf")) -> Iterator[list[Slice]]:
     """Cuts at each hole, and wherever a run would grow too long."""
-    run: list[Piece] = []
+    run: list[Slice] = []
     for piece in pieces:
         if run and (run[-1].end < piece.position or piece.end - run[0].position > most_bytes):
             yield run
@@ -131,7 +130,7 @@ def runs(pieces: Sequence[Piece], most_bytes: float = float("inf")) -> Iterator[
         yield run
 
 
-def _span(run: Sequence[Piece]) -> int:
+def _span(run: Sequence[Slice]) -> int:
     return run[-1].end - run[0].position
 
 
@@ -142,7 +141,7 @@ def _with_room(rewrites: list[Rewrite], size: int, sources: int) -> Rewrite:
     return rewrites[-1]
 
 
-def _live_ranges(pieces: Iterable[Piece]) -> list[tuple[int, int]]:
+def _live_ranges(pieces: Iterable[Slice]) -> list[tuple[int, int]]:
     ranges: list[tuple[int, int]] = []
     for start, end in sorted((piece.offset, piece.offset + piece.length) for piece in pieces):
         if ranges and start <= ranges[-1][1]:

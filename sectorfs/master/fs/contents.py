@@ -8,7 +8,7 @@ from sectorfs.master.fs.access import User, without_set_ids
 from sectorfs.master.jobs.privacy import allowed_mode
 from sectorfs.master.jobs.specs import Specs
 from sectorfs.master.meta.inode import NOBODY_YET, SEVERAL, Inode
-from sectorfs.master.meta.maps import ALL, FileMaps, Piece
+from sectorfs.master.meta.maps import ALL, FileMaps
 from sectorfs.master.meta.store.store import Store
 from sectorfs.master.meta.tree import Tree
 from sectorfs.master.replicas.service import Replicas
@@ -59,7 +59,8 @@ class Contents:
         pieces = self._maps.read(inode.ino, start, end, limit + 1)
         if len(pieces) > limit:
             end = pieces.pop().position
-        return self._replicas.locate(pieces, start, end, session.peer.host)
+        rows = [(one.position, one.length, one.extent, one.offset) for one in pieces]
+        return self._replicas.locate(rows, start, end, session.peer.host)
 
     def write(
         self,
@@ -78,15 +79,14 @@ class Contents:
         if max(len(extents), len(slices), len(holes)) > MAX_SLICES:
             raise SectorError(errno.E2BIG, f"over the limit of {MAX_SLICES} slices at once")
         size = max(size, inode.size)
-        pieces = _pieces(slices)
-        if not all(0 <= piece.position < piece.end <= size for piece in pieces):
+        if not all(0 <= piece.position < piece.end <= size for piece in slices):
             raise SectorError(errno.EINVAL, f"a slice lies outside the file's {size} bytes")
         if not all(0 <= start <= end for start, end in holes):
             raise SectorError(errno.EINVAL, "a hole ends before it starts")
         if slices:
             self._replicas.adopt(session.id, inode.ino, extents, slices)
         holes = [(start, min(end, size)) for start, end in holes]
-        more = self._maps.overlay(inode.ino, inode.size, holes, pieces)
+        more = self._maps.overlay(inode.ino, inode.size, holes, slices)
         return self._changed(inode, writers, size, more, clamp_time(mtime))
 
     def amend(self, before: Inode, written: Inode, amendment: Amendment) -> Inode:
@@ -108,15 +108,16 @@ class Contents:
         return changed
 
     def swap_slices(
-        self, ino: int, old: Sequence[Piece | Slice], new: list[Slice], extents: list[NewExtent]
+        self, ino: int, old: Sequence[Slice], new: list[Slice], extents: list[NewExtent]
     ) -> bool:
         """Puts the same bytes in other slices, and changes no time or version.
 
         Does nothing, and returns False, unless `old` is still all that lies in its span.
         """
-        expected = _pieces(old)
+        # The map holds neither slaves nor tickets.
+        expected = [Slice(one.position, one.length, one.extent, one.offset) for one in old]
         start, end = expected[0].position, expected[-1].end
-        if not all(start <= piece.position < piece.end <= end for piece in _pieces(new)):
+        if not all(start <= piece.position < piece.end <= end for piece in new):
             raise ValueError("the new slices lie outside the old")
         inode = self._tree.find(ino)
         found = self._maps.read(ino, start, end, len(expected) + 1)
@@ -124,7 +125,7 @@ class Contents:
             return False
         with self._store.transaction():
             self._replicas.adopt(None, ino, extents, new)
-            more = self._maps.overlay(ino, inode.size, [(start, end)], _pieces(new))
+            more = self._maps.overlay(ino, inode.size, [(start, end)], new)
             self._tree.update(ino, allocated=inode.allocated + more)
         self._caches.announce()
         return True
@@ -146,10 +147,6 @@ class Contents:
         for notice in self.on_written:
             notice(inode.ino)
         return changed
-
-
-def _pieces(slices: Sequence[Piece | Slice]) -> list[Piece]:
-    return [Piece(one.position, one.length, one.extent, one.offset) for one in slices]
 
 
 def _check_size(size: int) -> None:

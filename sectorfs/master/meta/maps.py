@@ -4,32 +4,14 @@ A change reads and writes only the rows that it overlaps, whatever the size of t
 """
 
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
 
 from sectorfs.master.meta.store.store import Store
+from sectorfs.protocol.extents import Slice
+from sectorfs.protocol.slices import clip, remainders
 
 ALL = 1 << 62
 EXTENTS_AT_ONCE = 2048
 _SELECT = "SELECT position, length, extent, extent_offset FROM slices WHERE ino = ? AND "
-
-
-class Piece(NamedTuple):
-    """A slice as it is stored."""
-
-    position: int
-    length: int
-    extent: bytes
-    offset: int
-
-    @property
-    def end(self) -> int:
-        return self.position + self.length
-
-    def within(self, start: int, end: int) -> "Piece":
-        """The part between `start` and `end`, which may be empty."""
-        start, end = max(start, self.position), min(end, self.end)
-        offset = self.offset + start - self.position
-        return Piece(start, max(0, end - start), self.extent, offset)
 
 
 class FileMaps:
@@ -38,7 +20,7 @@ class FileMaps:
         self._store = store
         self._released = released
 
-    def read(self, ino: int, start: int, end: int, limit: int = ALL) -> list[Piece]:
+    def read(self, ino: int, start: int, end: int, limit: int = ALL) -> list[Slice]:
         """The first `limit` slices that overlap the range, whole."""
         if start >= end:
             return []
@@ -54,13 +36,13 @@ class FileMaps:
             before = self._store.row(sql, ino, start)
             if before and before[0] + before[1] > start:
                 rows = [before, *rows][:limit]
-        return [Piece(*row) for row in rows]
+        return [Slice(*row) for row in rows]
 
     def overlay(
-        self, ino: int, size: int, holes: Iterable[tuple[int, int]], pieces: Iterable[Piece]
+        self, ino: int, size: int, holes: Iterable[tuple[int, int]], pieces: Iterable[Slice]
     ) -> int:
         """Punches, then lays each piece in turn. Returns the change in allocated bytes."""
-        cut: list[Piece] = []
+        cut: list[Slice] = []
         for start, end in holes:
             cut += self._punch(ino, start, end)
         laid = 0
@@ -75,16 +57,18 @@ class FileMaps:
             self._released(extents[first : first + EXTENTS_AT_ONCE])
         return laid - sum(piece.length for piece in cut)
 
-    def _punch(self, ino: int, start: int, end: int) -> list[Piece]:
+    def _punch(self, ino: int, start: int, end: int) -> list[Slice]:
         """Returns what it cut out."""
         old = self.read(ino, start, end)
         if old:
             sql = "DELETE FROM slices WHERE ino = ? AND position >= ? AND position < ?"
             self._store.write(sql, ino, old[0].position, end)
-            self._insert(ino, old[0].within(0, start))
-            self._insert(ino, old[-1].within(end, ALL))
-        return [piece.within(start, end) for piece in old]
+            before, after = remainders(old, start, end)
+            for kept in before + after:
+                self._insert(ino, kept)
+        return clip(old, start, end)
 
-    def _insert(self, ino: int, piece: Piece) -> None:
+    def _insert(self, ino: int, piece: Slice) -> None:
         if piece.length:
-            self._store.write("INSERT INTO slices VALUES (?, ?, ?, ?, ?)", ino, *piece)
+            row = ino, piece.position, piece.length, piece.extent, piece.offset
+            self._store.write("INSERT INTO slices VALUES (?, ?, ?, ?, ?)", *row)

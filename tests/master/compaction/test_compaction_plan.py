@@ -5,7 +5,8 @@ import random
 import pytest
 
 from sectorfs.master.compaction import plan as plan
-from sectorfs.master.meta.maps import ALL, Piece
+from sectorfs.master.meta.maps import ALL
+from sectorfs.protocol.extents import Slice
 
 
 class Model:
@@ -20,10 +21,10 @@ class Model:
     def lay(self, ino, new):
         old = self.files[ino]
         parts = [p.within(0, new.position) for p in old] + [p.within(new.end, ALL) for p in old]
-        self.files[ino] = sorted(part for part in [*parts, new] if part.length)
+        self.files[ino] = sorted((p for p in [*parts, new] if p.length), key=lambda p: p.position)
 
     def write(self, position, content):
-        self.lay(1, Piece(position, len(content), self.add_extent(content), 0))
+        self.lay(1, Slice(position, len(content), self.add_extent(content), 0))
         self.written += len(content)
 
     def bytes_of(self, pieces):
@@ -59,7 +60,7 @@ class Model:
             for move in rewrite.moves:
                 for old, offset in plan.still_in_place(move, self.files[move.ino]):
                     length = old[-1].end - old[0].position
-                    self.lay(move.ino, Piece(old[0].position, length, extent, offset))
+                    self.lay(move.ino, Slice(old[0].position, length, extent, offset))
             assert self.content() == before
         return bool(rewrites)
 
@@ -120,6 +121,6 @@ def test_a_few_writes_do_not_rewrite_a_large_file():
 def test_what_clones_share_stays_shared_when_the_rest_has_died():
     model = Model()
     extent = model.add_extent(random.randbytes(1000))
-    model.files = {1: [Piece(0, 200, extent, 100)], 2: [Piece(50, 200, extent, 200)]}
+    model.files = {1: [Slice(0, 200, extent, 100)], 2: [Slice(50, 200, extent, 200)]}
     model.settle()
     assert model.stored() == 300

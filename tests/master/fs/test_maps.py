@@ -3,8 +3,9 @@ from contextlib import closing
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from sectorfs.master.meta.maps import FileMaps, Piece
+from sectorfs.master.meta.maps import FileMaps
 from sectorfs.master.meta.store.store import Store
+from sectorfs.protocol.extents import Slice
 from tests.support.master import on_both_stores, open_database
 
 SIZE = 40
@@ -24,7 +25,7 @@ def test_a_map_agrees_with_an_array_of_bytes(database):
         ino, model, size, allocated = store.next_id("inode"), {}, 0, 0
         for turn, (holes, spans) in enumerate(history):
             pieces = [
-                Piece(start, end - start, bytes([turn, number]), 7)
+                Slice(start, end - start, bytes([turn, number]), 7)
                 for number, (start, end) in enumerate(spans)
                 if start < end
             ]
@@ -50,11 +51,11 @@ def test_a_map_agrees_with_an_array_of_bytes(database):
 
 def test_a_write_costs_the_same_in_a_large_file_as_in_a_small_one(database):
     def steps_to_append_and_overwrite(ino, count):
-        maps.overlay(ino, 0, [], [Piece(10 * at, 10, b"old", 0) for at in range(count)])
+        maps.overlay(ino, 0, [], [Slice(10 * at, 10, b"old", 0) for at in range(count)])
         steps = []
         opened._connection.set_progress_handler(lambda: steps.append(1), 1)
-        maps.overlay(ino, 10 * count, [], [Piece(10 * count, 5, b"a", 0)])
-        maps.overlay(ino, 10 * count + 5, [], [Piece(5 * count + 3, 20, b"b", 0)])
+        maps.overlay(ino, 10 * count, [], [Slice(10 * count, 5, b"a", 0)])
+        maps.overlay(ino, 10 * count + 5, [], [Slice(5 * count + 3, 20, b"b", 0)])
         opened._connection.set_progress_handler(None, 1)
         return len(steps)
 
