@@ -24,12 +24,12 @@ from sectorfs.master.meta.maps import FileMaps, Slice
 from sectorfs.master.meta.store.database import Sqlite
 from sectorfs.master.meta.store.store import Store
 from sectorfs.master.meta.tree import Tree
-from sectorfs.master.replicas.catalog import Catalog, Cohort, Extent, Policy
+from sectorfs.master.replicas.catalog import Catalog, Cohort, Extent, ReplicaPolicy
 from sectorfs.protocol.blocks import checksum_of, sum_blocks
 from sectorfs.protocol.namespace import ROOT_INO, ListFolder, Remove, Rename
 from sectorfs.slave.volume import store as slave
 from sectorfs.slave.volume.label import LABEL_FILES, Label
-from sectorfs.slave.volume.records import Entry
+from sectorfs.slave.volume.records import CatalogEntry
 from tests.support.cluster import Cluster
 
 PER_FOLDER = 1000
@@ -49,11 +49,11 @@ def fill(cluster: Cluster, folders: int) -> None:
     with ExitStack() as stack:
         store = Store(stack.enter_context(closing(Sqlite(database_of(cluster)))))
         tree, catalog, maps = Tree(store), Catalog(store), FileMaps(store, lambda _: None)
-        cohort = Cohort(tuple(store.column("SELECT id FROM slaves ORDER BY id")), Policy())
+        cohort = Cohort(tuple(store.column("SELECT id FROM slaves ORDER BY id")), ReplicaPolicy())
         disks = []
         for data in cluster.folder.glob("slave-*"):
             label = msgspec.json.decode((data / LABEL_FILES[0]).read_bytes(), type=Label)
-            disks.append(slave.Store(data, label.salt))
+            disks.append(slave.ExtentStore(data, label.salt))
             stack.callback(disks[-1].index.close)
         for number in range(folders):
             grant = os.urandom(8)
@@ -72,7 +72,7 @@ def fill(cluster: Cluster, folders: int) -> None:
             store.commit()
             tree.changed_entries.clear()
             for disk in disks:
-                disk.keep_copies([(Entry(id, size, checksum), content) for id in ids])
+                disk.keep_copies([(CatalogEntry(id, size, checksum), content) for id in ids])
                 disk.index.commit()
 
 

@@ -26,8 +26,8 @@ from sectorfs.wire.identity import Role
 
 if TYPE_CHECKING:
     from sectorfs.auth.recovery import RecoveryKey
-    from sectorfs.master.backup.remains import Remains
     from sectorfs.master.backup.restore import HostState, Restored
+    from sectorfs.master.backup.salvage import SalvagedDatabase
 
 
 @dataclass(frozen=True)
@@ -153,22 +153,22 @@ def restore(
 
 
 def _restore_sqlite(wanted: _Wanted, path: Path) -> "HostState":
-    from sectorfs.master.backup.remains import SlaveList
+    from sectorfs.master.backup.salvage import SlaveList
     from sectorfs.master.meta.store.damage import DamageReport
     from sectorfs.master.meta.store.database import lock_beside, remove_database
 
     draft = Path(f"{path}.restoring")
     with open(lock_beside(path), "rb"):
-        remains = _remains_at(path)
+        salvaged = _salvage_at(path)
         if not wanted.slaves:
-            known = {*SlaveList(path).read(), *(remains.slaves() if remains else ())}
+            known = {*SlaveList(path).read(), *(salvaged.slaves() if salvaged else ())}
             wanted = replace(wanted, slaves=sorted(known))
         try:
-            restored = _fetch(wanted, draft, remains)
+            restored = _fetch(wanted, draft, salvaged)
             if os.geteuid() == 0:  # the master may run as the folder's owner
                 os.chown(draft, path.parent.stat().st_uid, path.parent.stat().st_gid)
-            if remains:
-                click.echo(f"The damaged database is now {remains.set_aside()}.")
+            if salvaged:
+                click.echo(f"The damaged database is now {salvaged.set_aside()}.")
             draft.replace(path)
             DamageReport(path).clear()
             sync_folder(path.parent)
@@ -209,12 +209,12 @@ def _host_state_of_sqlite(path: Path) -> "HostState":
         return host_state_in(lambda sql, values: cursor.execute(sql, values).fetchall())
 
 
-def _remains_at(path: Path) -> "Remains | None":
+def _salvage_at(path: Path) -> "SalvagedDatabase | None":
     """Refuses a database that is sound."""
-    from sectorfs.master.backup.remains import Remains
+    from sectorfs.master.backup.salvage import SalvagedDatabase
 
     if path.exists() and not _is_sound(path):
-        return Remains(path)
+        return SalvagedDatabase(path)
     for leftover in (path, Path(f"{path}-wal")):
         if os.path.lexists(leftover):
             raise SectorError(
@@ -250,7 +250,7 @@ def _announce(restored: "Restored") -> None:
         click.echo(f"Warning: changes may be missing: {restored.lacks}.", err=True)
 
 
-def _fetch(wanted: _Wanted, draft: Path, remains: "Remains | None" = None) -> "Restored":
+def _fetch(wanted: _Wanted, draft: Path, salvaged: "SalvagedDatabase | None" = None) -> "Restored":
     import trio
     from tqdm import tqdm
 
@@ -262,7 +262,7 @@ def _fetch(wanted: _Wanted, draft: Path, remains: "Remains | None" = None) -> "R
     from sectorfs.wire.tls import Credentials
 
     async def fetch(credentials: Path) -> backups.Restored:
-        def source_at(place: str) -> backups.Source:
+        def source_at(place: str) -> backups.BlobSource:
             if "/" in place:
                 return backups.SlaveFolder(Path(place))
             has_port = re.fullmatch(r"([^:]+|\[.*\]):\d+", place)
@@ -270,9 +270,9 @@ def _fetch(wanted: _Wanted, draft: Path, remains: "Remains | None" = None) -> "R
             return Blobs(io, *split_address(whole))
 
         async with open_extent_io(Credentials(credentials)) as io:
-            pool = backups.Pool(wanted.key, source_at)
+            pool = backups.BlobPool(wanted.key, source_at)
             await pool.ask(slaves, spread=not all("/" in place for place in slaves))
-            own = remains.series() if remains else None
+            own = salvaged.series() if salvaged else None
             series = await backups.choose_series(pool, wanted.backup, own)
             if not wanted.of_postgres:
                 await backups.check_not_of_postgres(pool, series)
@@ -285,7 +285,7 @@ def _fetch(wanted: _Wanted, draft: Path, remains: "Remains | None" = None) -> "R
                     draft,
                     allow_gap=wanted.allow_gap,
                     progress=bar.update,
-                    remains=remains,
+                    salvaged=salvaged,
                 )
 
     if not (slaves := wanted.slaves):

@@ -18,11 +18,11 @@ async def of_term(term: Term) -> list[Metric]:
 
 
 async def _of_copies(term: Term) -> list[Metric]:
-    core = term.replicas.core
-    status = await overview.status(core)
+    state = term.replicas.state
+    status = await overview.status(state)
     extents = {health: amount.extents for health, amount in status.health.items()}
     sizes = {health: amount.size for health, amount in status.health.items()}
-    slaves = core.roster.slaves.values()
+    slaves = state.registry.slaves.values()
     return [
         Metric("extents", "Extents in each state of health", extents, ("health",)),
         Metric("data_bytes", "Their size, counting one copy", sizes, ("health",)),
@@ -38,7 +38,7 @@ async def _of_copies(term: Term) -> list[Metric]:
 
 
 def _of_slaves(term: Term) -> list[Metric]:
-    statuses = overview.slave_statuses(term.replicas.core)
+    statuses = overview.slave_statuses(term.replicas.state)
     states = Counter(dict.fromkeys(SLAVE_STATES, 0))
     states.update(status.state for status in statuses)
     connected = {

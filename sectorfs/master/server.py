@@ -22,9 +22,9 @@ from sectorfs.base.tasks import open_background
 from sectorfs.dataplane.blobs import Blobs
 from sectorfs.dataplane.extents import open_extent_io
 from sectorfs.errors import SectorError, Unreachable
-from sectorfs.master.backup.journal import Journal
+from sectorfs.master.backup.journal import BackupJournal
 from sectorfs.master.backup.shipping import Backup
-from sectorfs.master.backup.snapshots import Snapshots
+from sectorfs.master.backup.snapshots import DatabaseSnapshots
 from sectorfs.master.config import MasterConfig
 from sectorfs.master.meta.store.damage import (
     DamageReport,
@@ -180,7 +180,10 @@ class Master:
                 async with open_background() as nursery:
                     term, snapshots = self._begin_term(store, nursery)
                     backup = Backup(
-                        Journal(store), snapshots, term, lambda at: Blobs(io, at.host, at.port)
+                        BackupJournal(store),
+                        snapshots,
+                        term,
+                        lambda at: Blobs(io, at.host, at.port),
                     )
                     nursery.start_soon(backup.run)
                     nursery.start_soon(term.authority.run, self.credentials, self._config.security)
@@ -193,18 +196,18 @@ class Master:
                 if backup:
                     await backup.finish()
 
-    def _begin_term(self, store: Store, nursery: trio.Nursery) -> tuple[Term, Snapshots]:
+    def _begin_term(self, store: Store, nursery: trio.Nursery) -> tuple[Term, DatabaseSnapshots]:
         config, replication = self._config, None
         if isinstance(store.database, Sqlite):
-            snapshots = Snapshots.of_sqlite(store.database.path)
+            snapshots = DatabaseSnapshots.of_sqlite(store.database.path)
         else:
             database = cast("Postgres", store.database)
             # It is the one private folder that such a master has.
-            snapshots = Snapshots.of_postgres(database, config.credentials)
+            snapshots = DatabaseSnapshots.of_postgres(database, config.credentials)
             replication = Replication(store, database, config.accept_asynchronous_standbys)
             nursery.start_soon(replication.run)
         term = Term(store, config, nursery)
-        term.replicas.core.warning_sources.append(store.warnings.values)
+        term.replicas.state.warning_sources.append(store.warnings.values)
 
         async def forget_standbys(_: ForgetStandbys, connection: Connection) -> list[str]:
             require_role(connection.peer, Role.ADMIN)

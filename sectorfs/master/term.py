@@ -90,9 +90,9 @@ class Term:
         self._route_filling(Filling(tree, access, names, orphans, leasing, open_files))
         self._route_space()
         self._route_jobs(claims)
-        transports = Transports(config, replicas.core.roster, replicas.slave_connection)
+        transports = Transports(config, replicas.state.registry, replicas.slave_connection)
         transports.add_routes(self.routes)
-        replicas.core.warning_sources.append(transports.warnings)
+        replicas.state.warning_sources.append(transports.warnings)
         sessions.on_end += [runs.free_claims, lambda session: replicas.close_grants(session.id)]
         authority.on_change += [sessions.end_unadmitted, claims.review, self._distrust_revoked]
         if store.setting(POLICY_SETTING):

@@ -21,17 +21,17 @@ from sectorfs.protocol.cluster import ListSlaves, Register
 from sectorfs.protocol.links import Meet
 from sectorfs.slave.config import SlaveConfig
 from sectorfs.slave.metrics import of_slave
-from sectorfs.slave.server.listener import Door
+from sectorfs.slave.server.listener import BulkListener
+from sectorfs.slave.server.maintenance import maintain, scrub
 from sectorfs.slave.server.membership import Membership
 from sectorfs.slave.server.orders import Orders
 from sectorfs.slave.server.relay import Relay
-from sectorfs.slave.server.rendezvous import Meetings
+from sectorfs.slave.server.rendezvous import RendezvousServer
 from sectorfs.slave.server.service import DataService
-from sectorfs.slave.server.upkeep import scrub, tend
-from sectorfs.slave.volume.blobs import BlobShelf
-from sectorfs.slave.volume.label import Claim, is_labelled
-from sectorfs.slave.volume.store import Store
-from sectorfs.slave.volume.witness import Witness
+from sectorfs.slave.volume.blobs import BlobStore
+from sectorfs.slave.volume.label import LockedFolder, is_labelled
+from sectorfs.slave.volume.store import ExtentStore
+from sectorfs.slave.volume.store_id import StoreIdFile
 from sectorfs.wire.bulk import listen_locally
 from sectorfs.wire.control import listen, port_of
 from sectorfs.wire.tls import Credentials
@@ -43,39 +43,45 @@ async def main(config: SlaveConfig) -> None:
     os.umask(0o077)
     credentials = Credentials(config.credentials)
     identity = read_identity(config.credentials)
-    witness = Witness(config.credentials)
-    if witness.exists() and not is_labelled(config.data):
+    id_file = StoreIdFile(config.credentials)
+    if id_file.exists() and not is_labelled(config.data):
         if not await _is_forgotten(config, identity.name):
             raise SectorError(
                 errno.ESTALE,
                 f"the store in {config.data} has vanished: mount its disk, or if the data is gone "
                 f"for good, run `sector forget {identity.name}` and start this slave again",
             )
-        witness.check_new_disk(config.data)
-    claim = Claim(config.data, witness, identity.cluster, identity.name)
+        id_file.check_new_disk(config.data)
+    locked = LockedFolder(config.data, id_file, identity.cluster, identity.name)
     try:
-        store = Store(config.data, claim.label.salt, parse_size(config.capacity or 0) or None)
-        blobs = BlobShelf(config.data / "blobs")
+        store = ExtentStore(
+            config.data, locked.label.salt, parse_size(config.capacity or 0) or None
+        )
+        blobs = BlobStore(config.data / "blobs")
     except OSError as error:
         raise SectorError(errno.EIO, f"cannot open the store in {config.data}: {error}") from error
     with contextlib.closing(store.index):
-        await _serve(config, credentials, store, blobs, claim)
+        await _serve(config, credentials, store, blobs, locked)
 
 
 async def _serve(
-    config: SlaveConfig, credentials: Credentials, store: Store, blobs: BlobShelf, claim: Claim
+    config: SlaveConfig,
+    credentials: Credentials,
+    store: ExtentStore,
+    blobs: BlobStore,
+    locked: LockedFolder,
 ) -> None:
     tcp = await listen(config.listen)
     unix, unix_address = listen_locally()
     async with open_extent_io(credentials) as io, open_tasks() as nursery:
         service = DataService(store, blobs, Relay(io))
         service.revocations.masters = revoked = RevokedMasters(credentials)
-        door = Door(service, credentials)
-        meetings = Meetings(tcp.socket.getsockname()[0], door, credentials, nursery)
+        listener = BulkListener(service, credentials)
+        rendezvous = RendezvousServer(tcp.socket.getsockname()[0], listener, credentials, nursery)
         orders = Orders(service, io)
-        orders.routes.add(Meet, meetings.meet)
+        orders.routes.add(Meet, rendezvous.meet)
         hello = Register(
-            claim.label.id,
+            locked.label.id,
             port_of(tcp),
             orders.vitals(),
             config.advertise,
@@ -84,11 +90,11 @@ async def _serve(
         )
         membership = Membership(service, orders, hello, config.data / "mark")
         io.use_master(membership.ask)
-        nursery.start_soon(door.serve, tcp.socket)
-        nursery.start_soon(door.serve, trio.socket.from_stdlib_socket(unix))
+        nursery.start_soon(listener.serve, tcp.socket)
+        nursery.start_soon(listener.serve, trio.socket.from_stdlib_socket(unix))
         nursery.start_soon(keep_renewed, credentials, config.security)
         nursery.start_soon(revoked.follow, config.security)
-        nursery.start_soon(tend, store, claim, membership.register_again)
+        nursery.start_soon(maintain, store, locked, membership.register_again)
         if rate := parse_size(config.scrub_rate):
             nursery.start_soon(scrub, store, rate)
         with metrics.reporting(lambda: of_slave(service, orders, membership)):

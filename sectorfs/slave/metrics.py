@@ -14,7 +14,9 @@ async def of_slave(service: DataService, orders: Orders, membership: Membership)
         Metric("disk_free_bytes", "What is free of that", vitals.free),
         Metric("disk_used_bytes", "What its extents take", service.store.index.used),
         Metric("disk_failing", "1 if its disk takes no writes", bool(vitals.fault)),
-        Metric("damaged_copies_total", "Copies that failed a checksum", service.store.condemned),
+        Metric(
+            "damaged_copies_total", "Copies that failed a checksum", service.store.corrupt_count
+        ),
         Metric("transfers", "Transfers in progress", vitals.load),
         Metric(
             "transferred_bytes_total",

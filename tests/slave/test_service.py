@@ -20,7 +20,7 @@ from sectorfs.protocol import data
 from sectorfs.protocol.cluster import SMALL_EXTENT, DeleteExtents
 from sectorfs.protocol.extents import MAX_EXTENT
 from sectorfs.slave.server.listener import MAX_CONNECTIONS_PER_SOURCE
-from sectorfs.slave.volume.records import Entry
+from sectorfs.slave.volume.records import CatalogEntry
 from sectorfs.wire.bulk import dial_locally, dial_tcp
 from sectorfs.wire.identity import Role
 from tests.support.slaves import open_rig, until
@@ -76,7 +76,9 @@ async def test_a_descriptor_is_read_only_and_only_for_a_ticket_to_all_behind_it(
             shared = await channel.run(channel.call(data.Share(large.id, rig.ticket(large))))
             with open(channel.take_descriptor(), "rb") as file:
                 assert fcntl.fcntl(file, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
-                assert os.fstat(file.fileno()).st_size == Entry(large.id, shared.length, 0).size
+                assert (
+                    os.fstat(file.fileno()).st_size == CatalogEntry(large.id, shared.length, 0).size
+                )
                 assert os.fstat(file.fileno()).st_mode & 0o077 == 0
 
 

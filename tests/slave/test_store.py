@@ -13,9 +13,9 @@ import trio
 
 from sectorfs.errors import SectorError
 from sectorfs.protocol.cluster import SMALL_EXTENT
-from sectorfs.slave.server import upkeep
+from sectorfs.slave.server import maintenance
 from sectorfs.slave.volume import packs
-from sectorfs.slave.volume.store import Store
+from sectorfs.slave.volume.store import ExtentStore
 
 SALT = 7
 
@@ -45,7 +45,7 @@ def stored_bytes(folder):
 def after_a_kill(folder, name):
     """A store on the files as they are now, with nothing that the process had yet to write."""
     shutil.copytree(folder, folder.with_name(name))
-    return folder.with_name(name), Store(folder.with_name(name), SALT)
+    return folder.with_name(name), ExtentStore(folder.with_name(name), SALT)
 
 
 @pytest.fixture
@@ -57,7 +57,7 @@ def folder(tmp_path):
 @pytest.mark.parametrize("seed", range(3))
 def test_the_store_follows_a_model_through_deletions_rewrites_and_kills(folder, seed, monkeypatch):
     monkeypatch.setattr(packs, "PACK_BYTES", 300_000)
-    chance, model, store = random.Random(seed), {}, Store(folder, SALT)
+    chance, model, store = random.Random(seed), {}, ExtentStore(folder, SALT)
     for step in range(300):
         roll = chance.random()
         if roll < 0.7:
@@ -78,7 +78,7 @@ def test_the_store_follows_a_model_through_deletions_rewrites_and_kills(folder, 
 
 
 def test_dead_space_in_packs_comes_back_while_readers_carry_on(folder):
-    store = Store(folder, SALT)
+    store = ExtentStore(folder, SALT)
     model = {put(store, content): content for content in map(os.urandom, [4096] * 2000)}
     kept = dict(list(model.items())[::10])
     store.delete([extent for extent in model if extent not in kept])
@@ -94,7 +94,7 @@ def test_dead_space_in_packs_comes_back_while_readers_carry_on(folder):
 
 @pytest.mark.parametrize("harm", ["remove", "garble"])
 def test_a_lost_catalog_is_rebuilt_from_the_sound_records(folder, harm):
-    store = Store(folder, SALT)
+    store = ExtentStore(folder, SALT)
     model = {
         put(store, content): content
         for content in map(os.urandom, [10, 20, 30, 1 << 20, (1 << 20) + 1])
@@ -107,46 +107,46 @@ def test_a_lost_catalog_is_rebuilt_from_the_sound_records(folder, harm):
         (folder / "catalog.db").unlink()
     else:
         (folder / "catalog.db").write_bytes(os.urandom(20_000))
-    assert everything(Store(folder, SALT)) == model
+    assert everything(ExtentStore(folder, SALT)) == model
 
 
 def test_no_flipped_byte_in_the_catalog_costs_an_extent(folder):
-    chance, store = random.Random(1), Store(folder, SALT)
+    chance, store = random.Random(1), ExtentStore(folder, SALT)
     model = {put(store, content): content for content in map(chance.randbytes, range(1, 200))}
     store.index.close()
     sound = (folder / "catalog.db").read_bytes()
     for at in chance.sample([at for at, byte in enumerate(sound) if byte], 40):
         (folder / "catalog.db").write_bytes(sound[:at] + bytes([sound[at] ^ 16]) + sound[at + 1 :])
-        store = Store(folder, SALT)
+        store = ExtentStore(folder, SALT)
         with contextlib.suppress(OSError):
-            while upkeep.scrub_step(store):
+            while maintenance.scrub_step(store):
                 pass
-        store.index.mend()
+        store.index.recover_if_failed()
         assert everything(store) == model, at
         store.index.close()
 
 
 def test_a_record_inside_a_users_file_is_not_taken_for_one(folder, tmp_path):
     (tmp_path / "other").mkdir()
-    put(Store(tmp_path / "other", SALT + 1), b"planted")
+    put(ExtentStore(tmp_path / "other", SALT + 1), b"planted")
     (planted,) = tmp_path.glob("other/packs/*")
-    put(Store(folder, SALT), planted.read_bytes()[:1000])
+    put(ExtentStore(folder, SALT), planted.read_bytes()[:1000])
     (pack,) = folder.glob("packs/*")
     pack.write_bytes(b"?" + pack.read_bytes()[1:])
     assert everything(after_a_kill(folder, "after")[1]) == {}
 
 
 def test_starting_reads_no_record_that_the_catalog_has(folder, monkeypatch):
-    store = Store(folder, SALT)
+    store = ExtentStore(folder, SALT)
     model = {put(store, content): content for content in (b"small", bytes(1 << 20))}
     store.index.close()
     for reader in ("find_records", "read_header"):
         monkeypatch.setattr(f"sectorfs.slave.volume.index.{reader}", None)
-    assert everything(Store(folder, SALT)) == model
+    assert everything(ExtentStore(folder, SALT)) == model
 
 
 def test_writers_who_wait_together_share_a_flush(folder, monkeypatch):
-    store, flushes, appended = Store(folder, SALT), [], threading.Barrier(8)
+    store, flushes, appended = ExtentStore(folder, SALT), [], threading.Barrier(8)
     sync = packs.OpenPack.sync
     monkeypatch.setattr(os, "fdatasync", flushes.append)
     monkeypatch.setattr(packs.OpenPack, "sync", lambda *args: (appended.wait(60), sync(*args)))
@@ -156,7 +156,7 @@ def test_writers_who_wait_together_share_a_flush(folder, monkeypatch):
 
 
 def test_a_write_is_not_acknowledged_if_its_flush_fails_or_its_pack_is_gone(folder, monkeypatch):
-    store = Store(folder, SALT)
+    store = ExtentStore(folder, SALT)
     kept = put(store, b"kept", sync=True)
     with monkeypatch.context() as patch, pytest.raises(SectorError, match="failed a write"):
         patch.setattr(os, "fdatasync", lambda _: os.close(-1))
@@ -173,7 +173,7 @@ def test_a_write_is_not_acknowledged_if_its_flush_fails_or_its_pack_is_gone(fold
 
 
 def test_the_inventory_pages_in_order_within_a_prefix(folder):
-    store = Store(folder, SALT)
+    store = ExtentStore(folder, SALT)
     ids = [put(store, b"x", bytes([a] * 8 + [b] * 8)) for a in (0, 1, 255) for b in (0, 7, 255)]
     assert store.list_after(b"", b"", 4) + store.list_after(ids[3], b"", 99) == ids
     assert store.list_after(b"", bytes([255] * 8), 99) == ids[6:]
@@ -182,7 +182,7 @@ def test_the_inventory_pages_in_order_within_a_prefix(folder):
 
 async def test_the_scrub_finds_damage_that_nobody_reads_and_keeps_its_rate(folder, autojump_clock):
     autojump_clock.autojump_threshold = 0.05
-    store = Store(folder, SALT)
+    store = ExtentStore(folder, SALT)
     extents = [put(store, bytes(1 << 20), bytes([number] * 16)) for number in range(9)]
     with open(store.index.path_of(store.index.get(extents[-1])), "r+b") as file:
         file.seek(500_000)
@@ -191,9 +191,9 @@ async def test_the_scrub_finds_damage_that_nobody_reads_and_keeps_its_rate(folde
     with trio.CancelScope() as scope:
         token = trio.lowlevel.current_trio_token()
         store.disk.on_trouble = lambda: token.run_sync_soon(scope.cancel)
-        await upkeep.scrub(store, rate=1024)
+        await maintenance.scrub(store, rate=1024)
     assert list(store.lost) == extents[-1:]
-    assert trio.current_time() > upkeep.LEAST_REST + 8 * 1024
+    assert trio.current_time() > maintenance.LEAST_REST + 8 * 1024
 
 
 def test_a_disk_that_refuses_direct_reads_is_verified_all_the_same(folder, monkeypatch):
@@ -202,7 +202,7 @@ def test_a_disk_that_refuses_direct_reads_is_verified_all_the_same(folder, monke
             raise OSError(errno.EINVAL, "Invalid argument")
         return preadv(descriptor, *rest)
 
-    store, preadv = Store(folder, SALT), os.preadv
+    store, preadv = ExtentStore(folder, SALT), os.preadv
     extents = [put(store, os.urandom(size)) for size in (1000, 70_000, 1 << 20)]
     monkeypatch.setattr(os, "preadv", refuse_direct)
     assert not any(store.check(extent, verify=True).bad for extent in extents)
@@ -217,7 +217,7 @@ def test_only_an_error_of_the_disk_marks_a_copy_as_damaged(folder, monkeypatch, 
     def fail(*_):
         raise OSError(code, os.strerror(code))
 
-    store = Store(folder, SALT)
+    store = ExtentStore(folder, SALT)
     extent = put(store, b"sound")
     with monkeypatch.context() as patch:
         patch.setattr(os, call, fail)
@@ -225,7 +225,7 @@ def test_only_an_error_of_the_disk_marks_a_copy_as_damaged(folder, monkeypatch, 
             get(store, extent)
         with contextlib.suppress(SectorError):
             store.check(extent, verify=True)
-    assert bool(store.condemned) == (code == errno.EIO)
+    assert bool(store.corrupt_count) == (code == errno.EIO)
 
 
 @pytest.mark.needs_root
@@ -233,7 +233,7 @@ def test_only_an_error_of_the_disk_marks_a_copy_as_damaged(folder, monkeypatch, 
 def test_deleting_from_packs_makes_room_on_a_disk_that_others_have_filled(folder, size):
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=20M", "none", folder], check=True)
     try:
-        store = Store(folder, SALT)
+        store = ExtentStore(folder, SALT)
         model = {put(store, part): part for part in map(os.urandom, [size] * (12_000_000 // size))}
         store.tidy()
         with pytest.raises(OSError, match="No space"):
@@ -247,6 +247,6 @@ def test_deleting_from_packs_makes_room_on_a_disk_that_others_have_filled(folder
         assert store.index.used == stored_bytes(folder)
         assert not store.lost
         store.index.close()
-        assert everything(Store(folder, SALT)) == kept
+        assert everything(ExtentStore(folder, SALT)) == kept
     finally:
         subprocess.run(["umount", "--lazy", folder], check=True)

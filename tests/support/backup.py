@@ -11,13 +11,13 @@ from sectorfs.auth.recovery import RecoveryKey
 from sectorfs.base.tasks import open_background
 from sectorfs.errors import SectorError, Unreachable
 from sectorfs.master.backup import format, journal, shipping
-from sectorfs.master.backup.restore import Pool, choose_series, restore
-from sectorfs.master.backup.snapshots import Snapshots
+from sectorfs.master.backup.restore import BlobPool, choose_series, restore
+from sectorfs.master.backup.snapshots import DatabaseSnapshots
 from sectorfs.master.meta.store.database import Sqlite
 from sectorfs.master.meta.store.store import Store
 from sectorfs.master.meta.store.urls import is_postgres
 from sectorfs.master.meta.tree import Tree
-from sectorfs.master.replicas.grants import Grants
+from sectorfs.master.replicas.grants import GrantTable
 from sectorfs.master.sessions.authority import Authority
 from sectorfs.protocol.extents import SlaveInfo
 from sectorfs.protocol.security import Policy
@@ -27,7 +27,7 @@ KEY = RecoveryKey.generate()
 POLICY = Policy(1, "test", [], [], False, [], [], 0, KEY.public_key, b"state")
 
 
-class Shelf:
+class FakeBlobs:
     def __init__(self):
         self.blobs = {}
         self.up = True
@@ -71,7 +71,7 @@ class Shelf:
 class World:
     def __init__(self, folder):
         self.folder = folder
-        self.shelves = {f"slave-{number}": Shelf() for number in range(1, 5)}
+        self.slaves = {f"slave-{number}": FakeBlobs() for number in range(1, 5)}
 
     @contextlib.asynccontextmanager
     async def master(self, name="metadata.db"):
@@ -82,23 +82,25 @@ class World:
             self.tree, authority = Tree(store), Authority(store)
             self.tree.plant(0, 0)
             authority.adopt(POLICY)
-            self.core = SimpleNamespace(grants=Grants(store))
+            self.state = SimpleNamespace(grants=GrantTable(store))
             term = SimpleNamespace(store=store, tree=self.tree, authority=authority, replicas=self)
             if is_postgres(name):
-                snapshots = Snapshots.of_postgres(database, self.folder)
+                snapshots = DatabaseSnapshots.of_postgres(database, self.folder)
             else:
-                snapshots = Snapshots.of_sqlite(database.path)
-            self.backup = shipping.Backup(journal.Journal(store), snapshots, term, self.blobs_of)
+                snapshots = DatabaseSnapshots.of_sqlite(database.path)
+            self.backup = shipping.Backup(
+                journal.BackupJournal(store), snapshots, term, self.blobs_of
+            )
             async with open_background() as nursery:
                 nursery.start_soon(store.run)
                 nursery.start_soon(self.backup.run)
                 yield
 
     def live_slaves(self):
-        return [SlaveInfo(1, name, name, 1, "") for name, one in self.shelves.items() if one.up]
+        return [SlaveInfo(1, name, name, 1, "") for name, one in self.slaves.items() if one.up]
 
     def blobs_of(self, slave):
-        return self.shelves[slave.name]
+        return self.slaves[slave.name]
 
     async def change(self, count=1, size=8):
         for _ in range(count):
@@ -120,18 +122,18 @@ class World:
         """Returns once the keepers have it, and have been pruned."""
         await self.backed_up()
         await self.until(self.backup.is_complete)
-        keepers = self.backup._keepers.values()
-        for keeper in keepers:
-            keeper.wants_snapshot = True
-        await self.until(lambda: not any(keeper.wants_snapshot for keeper in keepers))
+        targets = self.backup._targets.values()
+        for target in targets:
+            target.wants_snapshot = True
+        await self.until(lambda: not any(target.wants_snapshot for target in targets))
         async with self.backup._replacing:
             pass
 
-    async def restored(self, wanted=None, allow_gap=False, remains=None):
-        pool, path = Pool(KEY, self.shelves.get), self.folder / f"{os.urandom(4).hex()}.db"
-        await pool.ask(self.shelves)
+    async def restored(self, wanted=None, allow_gap=False, salvaged=None):
+        pool, path = BlobPool(KEY, self.slaves.get), self.folder / f"{os.urandom(4).hex()}.db"
+        await pool.ask(self.slaves)
         series = await choose_series(pool, wanted)
-        options = {"allow_gap": allow_gap, "progress": lambda _: None, "remains": remains}
+        options = {"allow_gap": allow_gap, "progress": lambda _: None, "salvaged": salvaged}
         self.lacks = (await restore(pool, series, path, **options)).lacks
         self.restored_as = path.name
         with contextlib.closing(Sqlite(path)) as database:

@@ -66,7 +66,7 @@ async def open_master(database, **settings):
         master = LocalMaster(config, nursery)
         await master.start()
         yield master
-        assert list(filter(None, check_metadata(master.term.replicas.core))) == []
+        assert list(filter(None, check_metadata(master.term.replicas.state))) == []
 
 
 class LocalMaster:

@@ -24,7 +24,7 @@ SERIES_SETTING = "backup_series"
 Content = TypeVar("Content")
 
 
-class Stamp(NamedTuple):
+class CommitId(NamedTuple):
     """A commit. The term tells apart those that two copies of a database gave one position."""
 
     position: int
@@ -38,7 +38,7 @@ class Series(msgspec.Struct, frozen=True):
     postgres: bool = False  # where the master keeps it; a snapshot is always a SQLite file
 
 
-class Notice(msgspec.Struct, frozen=True):
+class BackupNotice(msgspec.Struct, frozen=True):
     """On every slave, so that a restore can tell if it has found only an outdated backup."""
 
     series: Series
@@ -54,7 +54,7 @@ class Manifest(msgspec.Struct, frozen=True):
     parts: int
 
 
-class Commit(NamedTuple):
+class LoggedCommit(NamedTuple):
     position: int
     term: str
     statements: bytes
@@ -65,7 +65,7 @@ class Item(NamedTuple):
 
     series: str
     first: int
-    last: Stamp
+    last: CommitId
     # Random, as two snapshots at one commit need not have the same bytes. Then "x" and the number
     # of parts, which the master cannot read in the sealed head.
     nonce: str
@@ -94,7 +94,7 @@ def item_of(name: str) -> Item | None:
     """Of a head or a part."""
     if not (match := re.fullmatch(r"(\w+)\.(\d+)\.(\d+)\.(\w+)\.(\w+)(\.\d+)?", name)):
         return None
-    return Item(match[1], int(match[2]), Stamp(int(match[3]), match[4]), match[5])
+    return Item(match[1], int(match[2]), CommitId(int(match[3]), match[4]), match[5])
 
 
 def notice_name(series: str) -> str:

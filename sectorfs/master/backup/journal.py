@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 import msgspec
 from xxhash import xxh3_64_digest
 
-from sectorfs.master.backup.format import PART_BYTES, SERIES_SETTING, Commit, Series, Stamp
+from sectorfs.master.backup.format import PART_BYTES, SERIES_SETTING, CommitId, LoggedCommit, Series
 from sectorfs.master.meta.store.database import Row, Sqlite, Statement
 from sectorfs.master.meta.store.store import Store, position_statement
 from sectorfs.protocol.blocks import SUM_BYTES
@@ -44,10 +44,12 @@ def _is_postgres(store: Store) -> bool:
     return not isinstance(store.database, Sqlite)
 
 
-def stored_commits(query: Callable[[str, Sequence[int]], list[Row]], after: int) -> list[Commit]:
+def stored_commits(
+    query: Callable[[str, Sequence[int]], list[Row]], after: int
+) -> list[LoggedCommit]:
     """The next few, up to the first that is missing or damaged."""
     sql = "SELECT * FROM backup_log WHERE position > ? ORDER BY position LIMIT ?"
-    commits: list[Commit] = []
+    commits: list[LoggedCommit] = []
     for position, term, stored in query(sql, (after, COMMITS_AT_ONCE)):
         if position != after + len(commits) + 1 or not isinstance(stored, bytes):
             break
@@ -56,18 +58,18 @@ def stored_commits(query: Callable[[str, Sequence[int]], list[Row]], after: int)
         # This fails if a checksum is still there. Release 0.1.0 stored none.
         if not stored.endswith(msgspec.msgpack.encode(position_statement(position))):
             break
-        commits.append(Commit(position, term, stored))
+        commits.append(LoggedCommit(position, term, stored))
     return commits
 
 
-class Journal:
+class BackupJournal:
     """Make it before the store's first commit."""
 
     def __init__(self, store: Store) -> None:
         self.store = store
         self.needed_from = 0  # the oldest commit that a slave may still ask for
         self._term = os.urandom(4).hex()
-        self._recent: dict[int, Commit] = {}
+        self._recent: dict[int, LoggedCommit] = {}
         self._recent_bytes = 0
         series, kind = series_of(store), (_schema(store), _is_postgres(store))
         newest = store.value("SELECT MAX(position) FROM backup_log")
@@ -78,14 +80,14 @@ class Journal:
             store.database.execute("DELETE FROM backup_log")
         store.on_commit = self._record
 
-    def has(self, stamp: Stamp) -> bool:
+    def has(self, commit_id: CommitId) -> bool:
         """Whether it holds that commit, and so all that came after."""
-        return self._term_at(stamp.position) == stamp.term
+        return self._term_at(commit_id.position) == commit_id.term
 
-    def contradicts(self, stamp: Stamp) -> bool:
+    def contradicts(self, commit_id: CommitId) -> bool:
         """Whether the commit is surely not of this database's history."""
-        term = self._term_at(stamp.position)
-        return stamp.position > self.store.committed or term not in (None, stamp.term)
+        term = self._term_at(commit_id.position)
+        return commit_id.position > self.store.committed or term not in (None, commit_id.term)
 
     def branch(self) -> None:
         """For an old copy of the database, whose backup must not replace the one that went on."""
@@ -95,9 +97,9 @@ class Journal:
         follows = dict.fromkeys([*self.series.follows, *sorted(others)])
         self._change_series(follows=list(follows)[-MAX_FOLLOWED:])
 
-    def after(self, stamp: Stamp) -> list[Commit]:
-        """About one part's worth of commits, after one without statements for `stamp` itself."""
-        commits, size = [Commit(*stamp, b"")], 0
+    def after(self, commit_id: CommitId) -> list[LoggedCommit]:
+        """About one part's worth of commits. The first is `commit_id`, without statements."""
+        commits, size = [LoggedCommit(*commit_id, b"")], 0
         while size < PART_BYTES and (last := commits[-1].position) < self.store.committed:
             recent = self._recent.get(last + 1)
             more = [recent] if recent else stored_commits(self._query, last)
@@ -129,7 +131,7 @@ class Journal:
         if position % PRUNE_EVERY == 0:
             oldest = max(self.needed_from - SPARE_COMMITS, position - MOST_COMMITS)
             execute("DELETE FROM backup_log WHERE position < ?", (oldest,))
-        self._recent[position] = Commit(position, self._term, packed)
+        self._recent[position] = LoggedCommit(position, self._term, packed)
         self._recent_bytes += len(packed)
         while (first := position + 1 - len(self._recent)) < position and (
             first < self.store.backup_position or self._recent_bytes > MEMORY_BYTES

@@ -21,21 +21,29 @@ from sectorfs.auth.recovery import RecoveryKey
 from sectorfs.base.tasks import open_tasks
 from sectorfs.errors import SectorError
 from sectorfs.master.backup import format
-from sectorfs.master.backup.format import Commit, Content, Head, Item, Manifest, Notice, Stamp
+from sectorfs.master.backup.format import (
+    BackupNotice,
+    CommitId,
+    Content,
+    Head,
+    Item,
+    LoggedCommit,
+    Manifest,
+)
 from sectorfs.master.backup.journal import start_series
-from sectorfs.master.backup.remains import Remains
+from sectorfs.master.backup.salvage import SalvagedDatabase
 from sectorfs.master.meta.store.damage import verify
 from sectorfs.master.meta.store.database import Row, Sqlite, Statement, remove_database
 from sectorfs.master.meta.store.standbys import STANDBYS_SETTING
 from sectorfs.master.meta.store.store import Store
 from sectorfs.master.sessions.authority import POLICY_SETTING, decode_policy
 from sectorfs.protocol.namespace import WORK_INO
-from sectorfs.slave.volume.blobs import BlobShelf
+from sectorfs.slave.volume.blobs import BlobStore
 
 ANSWER_SECONDS = 20.0
 
 
-class Source(Protocol):
+class BlobSource(Protocol):
     async def names(self) -> list[str]: ...
 
     async def get(self, name: str) -> bytes: ...
@@ -54,18 +62,18 @@ class SlaveFolder:
         return self._shelf.get(name)
 
     @functools.cached_property
-    def _shelf(self) -> BlobShelf:
-        return BlobShelf(self._folder)
+    def _shelf(self) -> BlobStore:
+        return BlobStore(self._folder)
 
 
 @dataclass
-class Pool:
+class BlobPool:
     """What the slaves that answered hold."""
 
     key: RecoveryKey
-    source_at: Callable[[str], Source]
+    source_at: Callable[[str], BlobSource]
     silent: dict[str, str] = field(default_factory=dict)  # the others, with the reason
-    _holders: dict[str, list[Source]] = field(default_factory=dict)
+    _holders: dict[str, list[BlobSource]] = field(default_factory=dict)
     _asked: set[str] = field(default_factory=set)
 
     async def ask(self, places: Iterable[str], *, spread: bool = True) -> None:
@@ -100,7 +108,7 @@ class Pool:
                 return (await self.get(item.name, Head)).manifest
         return (await self.get(newest.name, Head)).manifest  # raises why
 
-    async def notices(self) -> list[Notice]:
+    async def notices(self) -> list[BackupNotice]:
         """Every slave's, since each may have been visited last at another time."""
         found = []
         for name, sources in self._holders.items():
@@ -108,7 +116,7 @@ class Pool:
                 for source in sources:
                     with contextlib.suppress(OSError):
                         blob = await source.get(name)
-                        found.append(format.unwrap(self.key.unseal, name, blob, Notice))
+                        found.append(format.unwrap(self.key.unseal, name, blob, BackupNotice))
         return found
 
     async def _ask(self, place: str, spread: bool) -> None:
@@ -146,7 +154,7 @@ class Restored:
     lacks: str  # what is known to be missing from it, in words
 
 
-async def choose_series(pool: Pool, wanted: str | None, own: str | None = None) -> str:
+async def choose_series(pool: BlobPool, wanted: str | None, own: str | None = None) -> str:
     """The one that no other supersedes. That of a master on an empty database does not count.
     Of several, it is the `own` one of the damaged database."""
     ids = {item.series for item in pool.items()}
@@ -170,7 +178,7 @@ async def choose_series(pool: Pool, wanted: str | None, own: str | None = None) 
     raise SectorError(errno.EINVAL, f"choose one of these backups with --backup:{listed}")
 
 
-async def check_not_of_postgres(pool: Pool, series: str) -> None:
+async def check_not_of_postgres(pool: BlobPool, series: str) -> None:
     """If that database has survived, a second one would split the cluster's history."""
     later = [notice.series for notice in await pool.notices() if series in notice.series.follows]
     if any(one.postgres for one in [(await pool.newest_manifest(series)).series, *later]):
@@ -182,31 +190,31 @@ async def check_not_of_postgres(pool: Pool, series: str) -> None:
 
 
 async def restore(
-    pool: Pool,
+    pool: BlobPool,
     series: str,
     path: Path,
     *,
     allow_gap: bool,
     progress: Callable[[int], object],
-    remains: Remains | None = None,
+    salvaged: SalvagedDatabase | None = None,
 ) -> Restored:
     """Builds the database at `path`, which must be a draft. `progress` hears of each number
     of bytes that has been fetched."""
     last = await _fetch_snapshot(pool, series, path, progress)
     with contextlib.closing(Sqlite(path)) as database:
         last = await _replay_logs(pool, last, database, progress)
-        stamp, when = last.last, (await pool.get(last.name, Head)).manifest.time
-        for commit in remains.commits_after(stamp) if remains else ():
+        commit_id, when = last.last, (await pool.get(last.name, Head)).manifest.time
+        for commit in salvaged.commits_after(commit_id) if salvaged else ():
             _replay(database, commit)
-            stamp = Stamp(*commit[:2])
+            commit_id = CommitId(*commit[:2])
         database.commit()
-        lacks = await _find_gap(pool, series, stamp.position, allow_gap)
-        if remains and not lacks:
-            lacks = remains.compare(stamp)
+        lacks = await _find_gap(pool, series, commit_id.position, allow_gap)
+        if salvaged and not lacks:
+            lacks = salvaged.compare(commit_id)
         return _start_epoch(Store(database), when, lacks)
 
 
-async def _find_gap(pool: Pool, series: str, position: int, allow_gap: bool) -> str:
+async def _find_gap(pool: BlobPool, series: str, position: int, allow_gap: bool) -> str:
     """Compares how far a restore has come with all that the slaves have heard of."""
     notices = await pool.notices()
     later = [notice for notice in notices if series in notice.series.follows]
@@ -231,7 +239,7 @@ async def _find_gap(pool: Pool, series: str, position: int, allow_gap: bool) -> 
 
 
 async def _fetch_snapshot(
-    pool: Pool, series: str, path: Path, progress: Callable[[int], object]
+    pool: BlobPool, series: str, path: Path, progress: Callable[[int], object]
 ) -> Item:
     """The newest that is whole and sound."""
     why = ""
@@ -251,7 +259,7 @@ async def _fetch_snapshot(
 
 
 async def _replay_logs(
-    pool: Pool, last: Item, database: Sqlite, progress: Callable[[int], object]
+    pool: BlobPool, last: Item, database: Sqlite, progress: Callable[[int], object]
 ) -> Item:
     """Returns the last item that it could apply, and leaves the transaction open."""
     database.execute("BEGIN")
@@ -263,16 +271,16 @@ async def _replay_logs(
         except SectorError:
             continue  # another slave's log may cover the same commits
         progress(len(content))
-        commits = msgspec.msgpack.decode(content, type=list[Commit])
+        commits = msgspec.msgpack.decode(content, type=list[LoggedCommit])
         known, *fresh = commits[last.last.position - commits[0].position :]
-        if Stamp(*known[:2]) == last.last:
+        if CommitId(*known[:2]) == last.last:
             for commit in fresh:
                 _replay(database, commit)
             last = item
     return last
 
 
-def _replay(database: Sqlite, commit: Commit) -> None:
+def _replay(database: Sqlite, commit: LoggedCommit) -> None:
     for statement in msgspec.msgpack.decode(commit.statements, type=list[Statement]):
         database.execute(*statement)
 

@@ -23,35 +23,35 @@ from sectorfs.base.sizes import counted
 from sectorfs.base.tasks import open_tasks
 from sectorfs.dataplane.blobs import Blobs
 from sectorfs.errors import SectorError
-from sectorfs.master.backup import format, shelves
-from sectorfs.master.backup.format import PART_BYTES, Head, Item, Manifest, Stamp
-from sectorfs.master.backup.journal import Journal
-from sectorfs.master.backup.snapshots import Snapshots
-from sectorfs.master.backup.visits import Visits
+from sectorfs.master.backup import format, slave_blobs
+from sectorfs.master.backup.announcer import Announcer
+from sectorfs.master.backup.format import PART_BYTES, CommitId, Head, Item, Manifest
+from sectorfs.master.backup.journal import BackupJournal
+from sectorfs.master.backup.snapshots import DatabaseSnapshots
 from sectorfs.master.meta.store.database import StoreFailed
 from sectorfs.master.term import Term
 from sectorfs.protocol.extents import SlaveInfo
 
 log = logging.getLogger(__name__)
 
-KEEPERS = 3
+TARGET_COUNT = 3
 ROUND_SECONDS = 0.5
-REST_SECONDS = 5.0  # for a slave that failed
+RETRY_SECONDS = 5.0  # for a slave that failed
 LATE_SECONDS = 5.0
 FINISH_SECONDS = 3.0
 LIST_SECONDS = 60.0  # between looks for missing blobs
 LISTS_PER_SCRUB = 360
-MEND_SECONDS = 60.0  # that a scrub waits for a bad copy to be replaced
+REPLACE_SECONDS = 60.0  # that a scrub waits for a bad copy to be replaced
 MOST_LOGS = 2048  # after a snapshot; they bound the time that a restore takes
 LEAST_LOG_BYTES = 8 << 20  # that are worth a snapshot, however small the database
 BLOB_BYTES = 4096  # what the smallest log takes on a disk
 
 
 @dataclass(eq=False)
-class Keeper:
+class BackupTarget:
     slave: SlaveInfo
     blobs: Blobs
-    head: Stamp | None = None  # the last commit that it could restore
+    head: CommitId | None = None  # the last commit that it could restore
     snapshots: list[Item] = field(default_factory=list)
     wants_snapshot: bool = False
     is_faulty: bool = False  # a blob is bad or missing, so the next snapshot replaces them all
@@ -63,8 +63,8 @@ class Keeper:
 class Backup:
     def __init__(
         self,
-        journal: Journal,
-        snapshots: Snapshots,
+        journal: BackupJournal,
+        snapshots: DatabaseSnapshots,
         term: Term,
         blobs_of: Callable[[SlaveInfo], Blobs],
     ) -> None:
@@ -73,9 +73,9 @@ class Backup:
         self._snapshots = snapshots
         self._term = term
         self._blobs_of = blobs_of
-        self._visits = Visits(journal, term, blobs_of, self)
-        self._keepers: dict[SlaveInfo, Keeper] = {}
-        self._resting: dict[SlaveInfo, float] = {}
+        self._announcer = Announcer(journal, term, blobs_of, self)
+        self._targets: dict[SlaveInfo, BackupTarget] = {}
+        self._retry_at: dict[SlaveInfo, float] = {}
         self._full: set[SlaveInfo] = set()  # those that had no room for their latest blob
         self._snapshot_bytes = self._store.database.size()
         self._replacing = trio.Lock()  # a check must not take a deleted blob for a missing one
@@ -86,60 +86,60 @@ class Backup:
         async with open_tasks() as nursery:
             nursery.start_soon(self._keep_sending_snapshots)
             nursery.start_soon(self._keep_checking)
-            nursery.start_soon(self._keep_watch)
-            nursery.start_soon(self._visits.run)
+            nursery.start_soon(self._watch_lag)
+            nursery.start_soon(self._announcer.run)
             while True:
                 await trio.sleep(ROUND_SECONDS if self.is_complete() else ROUND_SECONDS / 10)
-                self._choose_keepers(nursery)
-                if not self._term.replicas.core.grants.is_behind:
+                self._choose_targets(nursery)
+                if not self._term.replicas.state.grants.is_behind:
                     self._store.warnings.pop("later backup", None)
 
     async def finish(self) -> None:
         """Once `run` has ended, sends what the keepers lack. The database may have failed."""
 
-        async def catch_up(keeper: Keeper) -> None:
-            with keeper.scope, contextlib.suppress(SectorError):
-                while keeper.head and await self._send_log(keeper, keeper.head):
+        async def catch_up(target: BackupTarget) -> None:
+            with target.scope, contextlib.suppress(SectorError):
+                while target.head and await self._send_log(target, target.head):
                     pass
 
-        keepers = list(self._keepers.values())
-        for keeper in keepers:
-            keeper.scope = trio.CancelScope()
+        targets = list(self._targets.values())
+        for target in targets:
+            target.scope = trio.CancelScope()
         with trio.move_on_after(FINISH_SECONDS, shield=True), contextlib.suppress(OSError):
-            if keepers and not self.holders():
-                await self._send_snapshot(keepers)
+            if targets and not self.holders():
+                await self._send_snapshot(targets)
             async with open_tasks() as nursery:
-                for keeper in keepers:
-                    nursery.start_soon(catch_up, keeper)
+                for target in targets:
+                    nursery.start_soon(catch_up, target)
 
     async def scrub(self) -> tuple[list[str], list[str]]:
         """Verifies every blob, and waits until the bad ones are replaced."""
-        with trio.move_on_after(REST_SECONDS):
+        with trio.move_on_after(RETRY_SECONDS):
             await _until(self.is_complete)
-        faulty = await self._check_keepers(read=True)
-        with trio.move_on_after(MEND_SECONDS):
-            await _until(lambda: not any(keeper.is_faulty for keeper in _still_chosen(faulty)))
-        await self._visits.visit_all()
+        faulty = await self._check_targets(read=True)
+        with trio.move_on_after(REPLACE_SECONDS):
+            await _until(lambda: not any(target.is_faulty for target in _still_chosen(faulty)))
+        await self._announcer.announce()
         notes = [f"verified the metadata's backup on {counted(len(self.holders()), 'slave')}"]
-        for keeper in faulty:
-            fate = "is yet to be replaced" if keeper.is_faulty else "was replaced"
-            notes.append(f"the backup on {keeper.slave.name} was damaged, and {fate}")
-        is_sound = any(keeper.head and not keeper.is_faulty for keeper in self._keepers.values())
+        for target in faulty:
+            fate = "is yet to be replaced" if target.is_faulty else "was replaced"
+            notes.append(f"the backup on {target.slave.name} was damaged, and {fate}")
+        is_sound = any(target.head and not target.is_faulty for target in self._targets.values())
         if is_sound or not self._term.replicas.live_slaves():
             return notes, []
         return notes, ["no slave holds a sound backup of the metadata: see the master's log"]
 
     def holders(self) -> set[SlaveInfo]:
-        return {slave for slave, keeper in self._keepers.items() if keeper.head}
+        return {slave for slave, target in self._targets.items() if target.head}
 
     def is_complete(self) -> bool:
-        return 0 < len(self.holders()) == len(self._keepers)
+        return 0 < len(self.holders()) == len(self._targets)
 
     def is_spare(self, slave: SlaveInfo) -> bool:
-        is_wanted = slave in self._keepers or slave in self._resting
-        return len(self.holders()) >= KEEPERS and not is_wanted
+        is_wanted = slave in self._targets or slave in self._retry_at
+        return len(self.holders()) >= TARGET_COUNT and not is_wanted
 
-    async def _keep_watch(self) -> NoReturn:
+    async def _watch_lag(self) -> NoReturn:
         store = self._store
         while True:
             due = store.committed
@@ -157,58 +157,58 @@ class Backup:
         turn = 0
         while True:
             await trio.sleep(LIST_SECONDS)
-            await self._check_keepers(read=turn % LISTS_PER_SCRUB == 0)
+            await self._check_targets(read=turn % LISTS_PER_SCRUB == 0)
             turn += 1
 
-    async def _check_keepers(self, *, read: bool) -> list[Keeper]:
+    async def _check_targets(self, *, read: bool) -> list[BackupTarget]:
         """Returns the faulty ones."""
 
-        async def check(keeper: Keeper, head: Stamp) -> None:
-            with self._resting_on_failure(keeper):
-                if fault := await shelves.find_fault(
-                    keeper.blobs, keeper.snapshots, head, read=read
+        async def check(target: BackupTarget, head: CommitId) -> None:
+            with self._dropping_on_failure(target):
+                if fault := await slave_blobs.find_fault(
+                    target.blobs, target.snapshots, head, read=read
                 ):
-                    log.warning("replacing the backup on %s: %s", keeper.slave.name, fault)
-                    keeper.is_faulty = keeper.wants_snapshot = True
+                    log.warning("replacing the backup on %s: %s", target.slave.name, fault)
+                    target.is_faulty = target.wants_snapshot = True
 
         async with self._replacing, open_tasks() as nursery:
-            for keeper in self._keepers.values():
-                if keeper.head:
-                    nursery.start_soon(check, keeper, keeper.head)
-        return [keeper for keeper in self._keepers.values() if keeper.is_faulty]
+            for target in self._targets.values():
+                if target.head:
+                    nursery.start_soon(check, target, target.head)
+        return [target for target in self._targets.values() if target.is_faulty]
 
-    def _choose_keepers(self, nursery: trio.Nursery) -> None:
+    def _choose_targets(self, nursery: trio.Nursery) -> None:
         now = trio.current_time()
-        self._resting = {slave: until for slave, until in self._resting.items() if until > now}
+        self._retry_at = {slave: until for slave, until in self._retry_at.items() if until > now}
         live = self._term.replicas.live_slaves()
         self._full.intersection_update(live)
         self._store.backup_lacks_room = 0 < len(self._full) == len(live)
-        chosen = [slave for slave in live if slave not in self._resting][:KEEPERS]
+        chosen = [slave for slave in live if slave not in self._retry_at][:TARGET_COUNT]
         for slave in chosen:
-            if slave not in self._keepers:
-                self._keepers[slave] = Keeper(slave, self._blobs_of(slave))
-                nursery.start_soon(self._feed, self._keepers[slave])
+            if slave not in self._targets:
+                self._targets[slave] = BackupTarget(slave, self._blobs_of(slave))
+                nursery.start_soon(self._ship_to, self._targets[slave])
         # One that is no longer chosen goes on until those that are can stand in for it.
-        if all(self._keepers[slave].head for slave in chosen):
-            for slave in self._keepers.keys() - chosen:
-                self._dismiss(self._keepers[slave])
+        if all(self._targets[slave].head for slave in chosen):
+            for slave in self._targets.keys() - chosen:
+                self._drop(self._targets[slave])
 
-    async def _feed(self, keeper: Keeper) -> None:
-        with keeper.scope, self._resting_on_failure(keeper):
-            await self._find_head(keeper)
+    async def _ship_to(self, target: BackupTarget) -> None:
+        with target.scope, self._dropping_on_failure(target):
+            await self._find_head(target)
             while True:
-                if keeper.head and not self._journal.has(keeper.head):
-                    keeper.head, keeper.wants_snapshot = None, True
-                self._account()
-                if not (keeper.head and await self._send_log(keeper, keeper.head)):
-                    await trio.sleep(ROUND_SECONDS if keeper.head else ROUND_SECONDS / 10)
+                if target.head and not self._journal.has(target.head):
+                    target.head, target.wants_snapshot = None, True
+                self._update_positions()
+                if not (target.head and await self._send_log(target, target.head)):
+                    await trio.sleep(ROUND_SECONDS if target.head else ROUND_SECONDS / 10)
 
-    async def _find_head(self, keeper: Keeper) -> None:
+    async def _find_head(self, target: BackupTarget) -> None:
         series = self._journal.series.id
-        items = await shelves.items_on(keeper.blobs, series)
+        items = await slave_blobs.items_on(target.blobs, series)
         # The parts of sendings that failed would otherwise pile up, as on a slave that is full.
         whole = set(items)
-        await shelves.delete_items(keeper.blobs, series, lambda item: item not in whole)
+        await slave_blobs.delete_items(target.blobs, series, lambda item: item not in whole)
         links = format.chain(items)
         if links and self._journal.contradicts(links[-1].last):
             self._store.warnings["later backup"] = warning = (
@@ -217,43 +217,43 @@ class Backup:
                 f"--backup {self._journal.series.id}"
             )
             log.warning("%s", warning)
-            self._term.replicas.core.grants.fall_behind(keeper.slave.name)
+            self._term.replicas.state.grants.fall_behind(target.slave.name)
             self._journal.branch()
             self._store.backup_position = 0
-            for other in list(self._keepers.values()):
-                self._dismiss(other)
+            for other in list(self._targets.values()):
+                self._drop(other)
         elif links:
-            keeper.head, keeper.logs = links[-1].last, len(links) - 1
-            keeper.snapshots = sorted(item for item in items if not item.first)
+            target.head, target.logs = links[-1].last, len(links) - 1
+            target.snapshots = sorted(item for item in items if not item.first)
         else:
-            keeper.wants_snapshot = True
+            target.wants_snapshot = True
 
-    async def _send_log(self, keeper: Keeper, head: Stamp) -> bool:
+    async def _send_log(self, target: BackupTarget, head: CommitId) -> bool:
         """Whether there is more to send at once."""
         commits = self._journal.after(head)
         if len(commits) == 1:
             if head.position < self._store.committed:  # the journal is damaged there
-                keeper.head, keeper.wants_snapshot = None, True
+                target.head, target.wants_snapshot = None, True
             return False
         content = msgspec.msgpack.encode(commits)
-        last = Stamp(*commits[-1][:2])
-        await self._send([keeper], head.position + 1, last, BytesIO(content), len(content))
-        keeper.head = last
-        keeper.logs += 1
-        keeper.log_bytes += max(len(content), BLOB_BYTES)
-        self._account()
-        keeper.wants_snapshot |= self._has_long_logs(keeper)
+        last = CommitId(*commits[-1][:2])
+        await self._send([target], head.position + 1, last, BytesIO(content), len(content))
+        target.head = last
+        target.logs += 1
+        target.log_bytes += max(len(content), BLOB_BYTES)
+        self._update_positions()
+        target.wants_snapshot |= self._has_long_logs(target)
         return len(content) >= PART_BYTES
 
-    def _has_long_logs(self, keeper: Keeper) -> bool:
+    def _has_long_logs(self, target: BackupTarget) -> bool:
         worth = max(LEAST_LOG_BYTES, self._snapshot_bytes)
-        return keeper.logs > MOST_LOGS or keeper.log_bytes > worth
+        return target.logs > MOST_LOGS or target.log_bytes > worth
 
-    def _account(self) -> None:
-        heads = [keeper.head.position for keeper in self._keepers.values() if keeper.head]
+    def _update_positions(self) -> None:
+        heads = [target.head.position for target in self._targets.values() if target.head]
         if heads:
             self._store.backup_position = min(heads)
-        if heads and len(heads) == len(self._keepers):
+        if heads and len(heads) == len(self._targets):
             self._journal.needed_from = min(heads)
 
     async def _keep_sending_snapshots(self) -> NoReturn:
@@ -261,8 +261,8 @@ class Backup:
             await trio.sleep(ROUND_SECONDS / 2)
             try:
                 async with self._replacing:
-                    if keepers := [one for one in self._keepers.values() if one.wants_snapshot]:
-                        await self._send_snapshot(keepers)
+                    if targets := [one for one in self._targets.values() if one.wants_snapshot]:
+                        await self._send_snapshot(targets)
                 self._store.warnings.pop("snapshot", None)
             except StoreFailed:
                 raise
@@ -273,42 +273,42 @@ class Backup:
                     complaint += ". If `sector fsck` finds faults too, run `sector restore`"
                 self._store.warnings["snapshot"] = complaint
                 log.error("%s", complaint)
-                await trio.sleep(REST_SECONDS)
+                await trio.sleep(RETRY_SECONDS)
 
-    async def _send_snapshot(self, keepers: list[Keeper]) -> None:
+    async def _send_snapshot(self, targets: list[BackupTarget]) -> None:
         await self._store.synced()
-        covered = {keeper: (keeper.logs, keeper.log_bytes) for keeper in keepers}
-        sound = {keeper for keeper in keepers if keeper.head and not keeper.is_faulty}
-        async with self._snapshots.open() as stamp:
+        covered = {target: (target.logs, target.log_bytes) for target in targets}
+        sound = {target for target in targets if target.head and not target.is_faulty}
+        async with self._snapshots.open() as commit_id:
             self._snapshot_bytes = self._snapshots.path.stat().st_size
             with self._snapshots.path.open("rb") as file:
-                item = await self._send(keepers, 0, stamp, file, self._snapshot_bytes)
-        for keeper in _still_chosen(keepers):
-            keeper.head = keeper.head or stamp
-            keeper.snapshots = [*(keeper.snapshots[-1:] if keeper in sound else ()), item]
-            keeper.logs -= covered[keeper][0]
-            keeper.log_bytes -= covered[keeper][1]
-            keeper.wants_snapshot = self._has_long_logs(keeper)
+                item = await self._send(targets, 0, commit_id, file, self._snapshot_bytes)
+        for target in _still_chosen(targets):
+            target.head = target.head or commit_id
+            target.snapshots = [*(target.snapshots[-1:] if target in sound else ()), item]
+            target.logs -= covered[target][0]
+            target.log_bytes -= covered[target][1]
+            target.wants_snapshot = self._has_long_logs(target)
         await self._store.synced()  # a master that was deposed deletes nothing
-        for keeper in _still_chosen(keepers):
-            with self._resting_on_failure(keeper):
-                is_outdated = functools.partial(format.is_outdated, kept=keeper.snapshots)
-                await shelves.delete_items(keeper.blobs, item.series, is_outdated)
-                keeper.is_faulty = False
+        for target in _still_chosen(targets):
+            with self._dropping_on_failure(target):
+                is_outdated = functools.partial(format.is_outdated, kept=target.snapshots)
+                await slave_blobs.delete_items(target.blobs, item.series, is_outdated)
+                target.is_faulty = False
 
     async def _send(
-        self, keepers: list[Keeper], first: int, last: Stamp, content: BinaryIO, size: int
+        self, targets: list[BackupTarget], first: int, last: CommitId, content: BinaryIO, size: int
     ) -> Item:
-        async def put(keeper: Keeper, name: str, blob: bytes) -> None:
-            with self._resting_on_failure(keeper):
-                await keeper.blobs.put(name, blob)
-                self._full.discard(keeper.slave)
+        async def put(target: BackupTarget, name: str, blob: bytes) -> None:
+            with self._dropping_on_failure(target):
+                await target.blobs.put(name, blob)
+                self._full.discard(target.slave)
 
         async def put_everywhere(name: str, content: object) -> None:
             blob = await trio.to_thread.run_sync(format.wrap, self._public_key(), name, content)
             async with open_tasks() as nursery:
-                for keeper in _still_chosen(keepers):
-                    nursery.start_soon(put, keeper, name, blob)
+                for target in _still_chosen(targets):
+                    nursery.start_soon(put, target, name, blob)
 
         series, began = self._journal.series, time.time()
         parts = (size - 1) // PART_BYTES
@@ -321,29 +321,29 @@ class Backup:
         return item
 
     @contextlib.contextmanager
-    def _resting_on_failure(self, keeper: Keeper) -> Iterator[None]:
+    def _dropping_on_failure(self, target: BackupTarget) -> Iterator[None]:
         try:
             yield
         except StoreFailed:
             raise
         except SectorError as error:
-            log.warning("%s cannot keep the metadata's backup: %s", keeper.slave.name, error)
+            log.warning("%s cannot keep the metadata's backup: %s", target.slave.name, error)
             if error.errno == errno.ENOSPC:
-                self._full.add(keeper.slave)
-            self._resting[keeper.slave] = trio.current_time() + REST_SECONDS
-            self._dismiss(keeper)
+                self._full.add(target.slave)
+            self._retry_at[target.slave] = trio.current_time() + RETRY_SECONDS
+            self._drop(target)
 
-    def _dismiss(self, keeper: Keeper) -> None:
-        keeper.scope.cancel()
-        if self._keepers.get(keeper.slave) is keeper:
-            del self._keepers[keeper.slave]
+    def _drop(self, target: BackupTarget) -> None:
+        target.scope.cancel()
+        if self._targets.get(target.slave) is target:
+            del self._targets[target.slave]
 
     def _public_key(self) -> bytes:
         return self._term.authority.policy.recovery_public_key
 
 
-def _still_chosen(keepers: list[Keeper]) -> list[Keeper]:
-    return [keeper for keeper in keepers if not keeper.scope.cancel_called]
+def _still_chosen(targets: list[BackupTarget]) -> list[BackupTarget]:
+    return [target for target in targets if not target.scope.cancel_called]
 
 
 async def _until(condition: Callable[[], bool]) -> None:

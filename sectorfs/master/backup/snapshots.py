@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import trio
 
 from sectorfs.errors import SectorError
-from sectorfs.master.backup.format import Stamp
+from sectorfs.master.backup.format import CommitId
 from sectorfs.master.meta.store.damage import verify
 from sectorfs.master.meta.store.database import (
     DatabaseDamaged,
@@ -35,7 +35,7 @@ _MISSING = {
 _LAST_COMMIT = "SELECT position, term FROM backup_log ORDER BY position DESC LIMIT 1"
 
 
-class Snapshots:
+class DatabaseSnapshots:
     """`copy` fills an empty SQLite file, in a thread. That file is `path`, while it is in use."""
 
     def __init__(self, path: Path, copy: Callable[[Path], None]) -> None:
@@ -44,7 +44,7 @@ class Snapshots:
         remove_database(path)  # what a master that was killed has left
 
     @classmethod
-    def of_sqlite(cls, database: Path) -> "Snapshots":
+    def of_sqlite(cls, database: Path) -> "DatabaseSnapshots":
         def copy(target: Path) -> None:
             with open_reader(database, trio.from_thread.check_cancelled) as cursor:
                 cursor.execute("PRAGMA synchronous = OFF")
@@ -53,7 +53,7 @@ class Snapshots:
         return cls(Path(f"{database}.snapshot"), copy)
 
     @classmethod
-    def of_postgres(cls, database: "Postgres", folder: Path) -> "Snapshots":
+    def of_postgres(cls, database: "Postgres", folder: Path) -> "DatabaseSnapshots":
         def copy(path: Path) -> None:
             with (
                 contextlib.closing(database.connect_again()) as source,
@@ -68,24 +68,24 @@ class Snapshots:
         return cls(folder / "metadata.snapshot", copy)
 
     @contextlib.asynccontextmanager
-    async def open(self) -> AsyncIterator[Stamp]:
+    async def open(self) -> AsyncIterator[CommitId]:
         """Raises EBADMSG if the database or its copy is damaged, and never StoreFailed."""
         try:
             self.path.touch(0o600)
             try:
                 await trio.to_thread.run_sync(self._copy, self.path)
                 await verify(self.path)
-                stamp = await trio.to_thread.run_sync(self._last_commit)
+                commit_id = await trio.to_thread.run_sync(self._last_commit)
             except StoreFailed as failure:  # such as a full disk, which the master may outlast
                 code = errno.EBADMSG if isinstance(failure, DatabaseDamaged) else errno.EIO
                 raise SectorError(code, str(failure)) from failure
-            yield stamp
+            yield commit_id
         finally:
             remove_database(self.path)
 
-    def _last_commit(self) -> Stamp:
+    def _last_commit(self) -> CommitId:
         with open_reader(self.path, trio.from_thread.check_cancelled) as cursor:
-            return Stamp(*cursor.execute(_LAST_COMMIT).fetchone())
+            return CommitId(*cursor.execute(_LAST_COMMIT).fetchone())
 
 
 def _copy_rows(source: "Postgres", target: Sqlite) -> None:

@@ -20,9 +20,9 @@ from sectorfs.master.compaction import plan as plan
 from sectorfs.master.compaction.plan import Rewrite
 from sectorfs.master.fs.contents import Contents
 from sectorfs.master.meta.maps import ALL, FileMaps
-from sectorfs.master.replicas.catalog import SCRATCH, Extent, Policy
+from sectorfs.master.replicas.catalog import SCRATCH, Extent, ReplicaPolicy
 from sectorfs.master.replicas.placement import durable_count, spread, wanted
-from sectorfs.master.replicas.roster import Slave, hosts_of
+from sectorfs.master.replicas.registry import Slave, hosts_of
 from sectorfs.master.replicas.service import Replicas
 from sectorfs.protocol.data import BuildExtent, Written
 from sectorfs.protocol.extents import NewExtent, Slice
@@ -47,8 +47,8 @@ SWEEP_SECONDS = 6 * 3600.0
 class Compactor:
     def __init__(self, replicas: Replicas, maps: FileMaps, contents: Contents) -> None:
         self._replicas = replicas
-        self._core = replicas.core
-        self._store = replicas.core.store
+        self._state = replicas.state
+        self._store = replicas.state.store
         self._maps = maps
         self._contents = contents
         self._waiting: dict[int, float] = {}  # when each file is due
@@ -66,7 +66,7 @@ class Compactor:
             while True:
                 await trio.sleep(DELAY_SECONDS / 3)
                 while self._thinned:
-                    for ino in self._core.catalog.files_of(self._thinned.pop(), limit=1):
+                    for ino in self._state.catalog.files_of(self._thinned.pop(), limit=1):
                         self._note_file(ino)
                     await self._share_time()
                 now = trio.current_time()
@@ -128,11 +128,11 @@ class Compactor:
         used: Counter[bytes] = Counter()
         for piece in pieces:
             used[piece.extent] += piece.length
-        lengths = {id: found.length for id, found in self._core.catalog.find_all([*used]).items()}
+        lengths = {id: found.length for id, found in self._state.catalog.find_all([*used]).items()}
         wasteful = [id for id, length in lengths.items() if plan.is_wasteful(used[id], length)]
         if len(lengths) < len(used) or not (wasteful or len(pieces) >= plan.LEAST_SLICES):
             return []
-        if self._core.tree.get(ino).scratch:
+        if self._state.tree.get(ino).scratch:
             return []
         if rewrites := plan.merges(ino, pieces, lengths):
             return rewrites
@@ -156,9 +156,9 @@ class Compactor:
 
     async def _rewrite(self, rewrite: Rewrite) -> None:
         files = {move.ino for move in rewrite.moves}
-        if any(self._core.tree.is_below(ino, WORK_INO) for ino in files):
+        if any(self._state.tree.is_below(ino, WORK_INO) for ino in files):
             raise SectorError(errno.EBUSY, "a job is still using it")
-        if any(self._core.grants.is_held(piece.extent) for piece in rewrite.sources):
+        if any(self._state.grants.is_protected(piece.extent) for piece in rewrite.sources):
             raise SectorError(errno.EAGAIN, "the database is behind the slaves")
         targets = self._targets(rewrite, files)
         adopted = False
@@ -174,26 +174,26 @@ class Compactor:
 
     def _targets(self, rewrite: Rewrite, files: Iterable[int]) -> list[Slave]:
         """Slaves at least as many and as spread as those with any source, and those if they can."""
-        core, roster = self._core, self._core.roster
-        policy = functools.reduce(Policy.joined, map(core.policies.of, files))
-        sources = core.catalog.find_all([piece.extent for piece in rewrite.sources])
+        state, registry = self._state, self._state.registry
+        policy = functools.reduce(ReplicaPolicy.joined, map(state.policies.of, files))
+        sources = state.catalog.find_all([piece.extent for piece in rewrite.sources])
         held: Counter[int] = Counter()
         for piece in rewrite.sources:
             if piece.extent not in sources:
                 raise SectorError(errno.ESTALE, "it has changed")
             held.update(dict.fromkeys(sources[piece.extent].cohort.holders, piece.length))
-        takers = [slave for slave in roster.writable if slave.room >= rewrite.length]
-        takers.sort(key=lambda slave: (-held[slave.id], -slave.room))
-        count = wanted(policy, roster)
-        targets = spread(takers, count, policy.sites)
+        candidates = [slave for slave in registry.writable if slave.room >= rewrite.length]
+        candidates.sort(key=lambda slave: (-held[slave.id], -slave.room))
+        count = wanted(policy, registry)
+        targets = spread(candidates, count, policy.sites)
         new = _spread_of(targets, policy, count)
         for cohort in {extent.cohort for extent in sources.values()}:
-            holders = [slave for slave in roster.among(cohort.holders) if not slave.gone]
+            holders = [slave for slave in registry.among(cohort.holders) if not slave.gone]
             if not any(slave.up for slave in holders):
                 raise SectorError(errno.EAGAIN, "some of the data has no live copy")
             if any(map(int.__lt__, new, _spread_of(holders, policy, count))):
                 raise SectorError(errno.EAGAIN, "copies would be fewer or less spread")
-        if len(targets) < durable_count(policy, roster):
+        if len(targets) < durable_count(policy, registry):
             raise SectorError(errno.EAGAIN, "too few slaves have room")
         return targets
 
@@ -221,7 +221,7 @@ class Compactor:
         receipts = [copy.receipt for copy in built]
         return NewExtent(extent, rewrite.length, built[0].checksum, True, receipts)
 
-    def _swap(self, move: plan.Move, extent: NewExtent) -> bool:
+    def _swap(self, move: plan.SliceMove, extent: NewExtent) -> bool:
         current = self._maps.read(move.ino, move.pieces[0].position, move.pieces[-1].end)
         swapped = False
         for old, offset in plan.still_in_place(move, current):
@@ -240,7 +240,7 @@ class Compactor:
             self._turn_ends = trio.current_time() + TURN_SECONDS
 
 
-def _spread_of(slaves: Sequence[Slave], policy: Policy, most: int) -> list[int]:
+def _spread_of(slaves: Sequence[Slave], policy: ReplicaPolicy, most: int) -> list[int]:
     sites = {slave.location.site for slave in slaves}
     racks = {slave.location for slave in slaves}
     counts = (slaves, hosts_of(slaves), racks, sites, sites & {*policy.sites})

@@ -23,7 +23,7 @@ MOST_SOURCES = 4096  # of one new extent
 DEAD_SHARE = 1 / 3
 
 
-class Move(NamedTuple):
+class SliceMove(NamedTuple):
     """Adjoining slices of a file, whose bytes go to `offset` of the new extent."""
 
     ino: int
@@ -36,7 +36,7 @@ class Rewrite:
     """A new extent. A source's position is where it goes in that extent."""
 
     sources: list[Slice] = field(default_factory=list)
-    moves: list[Move] = field(default_factory=list)
+    moves: list[SliceMove] = field(default_factory=list)
 
     @property
     def length(self) -> int:
@@ -70,7 +70,7 @@ def merges(ino: int, pieces: Sequence[Slice], lengths: dict[bytes, int]) -> list
     rewrites: list[Rewrite] = []
     for run in sorted(chosen, key=lambda run: run[0].position):
         rewrite = _with_room(rewrites, _span(run), len(run))
-        rewrite.moves.append(Move(ino, run, rewrite.length))
+        rewrite.moves.append(SliceMove(ino, run, rewrite.length))
         for piece in run:
             rewrite.add_source(piece.extent, piece.offset, piece.length)
     return rewrites
@@ -99,11 +99,11 @@ def evacuations(extents: Iterable[tuple[int, Sequence[tuple[int, Slice]]]]) -> l
         for ino, piece in slices:
             at = bisect.bisect_right(ranges, piece.offset, key=lambda each: each[0]) - 1
             rewrite, offset = placed[at]
-            rewrite.moves.append(Move(ino, [piece], offset + piece.offset - ranges[at][0]))
+            rewrite.moves.append(SliceMove(ino, [piece], offset + piece.offset - ranges[at][0]))
     return rewrites
 
 
-def still_in_place(move: Move, current: Sequence[Slice]) -> Iterator[tuple[list[Slice], int]]:
+def still_in_place(move: SliceMove, current: Sequence[Slice]) -> Iterator[tuple[list[Slice], int]]:
     """Runs of the file's `current` slices that hold the very bytes that were copied, each with
     its offset in the new extent."""
     kept: list[Slice] = []

@@ -14,36 +14,36 @@ GUESSED_LENGTH = MAX_EXTENT // 4
 
 
 @dataclass(slots=True)
-class Backlog:
-    doomed: dict[bytes, int] = field(default_factory=dict)  # lengths; kept until it is deleted
-    doomed_bytes: int = 0
+class SlaveBacklog:
+    deletions: dict[bytes, int] = field(default_factory=dict)  # lengths; kept until it is deleted
+    deletion_bytes: int = 0
     suspects: set[bytes] = field(default_factory=set)  # the slave and the catalog may disagree
     # Bad copies, kept until they are replaced; and whether their sound blocks can be trusted.
-    spoiled: dict[bytes, bool] = field(default_factory=dict)
+    corrupt: dict[bytes, bool] = field(default_factory=dict)
     closed_grants: set[bytes] = field(default_factory=set)
     needs_inventory: bool = True
     in_inventory: bool = False  # one has begun, and none has finished since
     awaits_commits: bool = True  # it may hold writes that are yet to be committed; for a drain
 
     @property
-    def is_swept(self) -> bool:
+    def is_clean(self) -> bool:
         """Whether the slave holds nothing that is known to be garbage."""
-        return not (self.needs_inventory or self.in_inventory or self.doomed)
+        return not (self.needs_inventory or self.in_inventory or self.deletions)
 
-    def doom(self, extent: bytes, length: int = GUESSED_LENGTH) -> None:
-        if len(self.doomed) >= MAX_QUEUED:
+    def queue_deletion(self, extent: bytes, length: int = GUESSED_LENGTH) -> None:
+        if len(self.deletions) >= MAX_QUEUED:
             self.needs_inventory = True
-        elif extent not in self.doomed:
-            self.doomed[extent] = length
-            self.doomed_bytes += length
+        elif extent not in self.deletions:
+            self.deletions[extent] = length
+            self.deletion_bytes += length
 
-    def undoom(self, extents: Iterable[bytes]) -> None:
-        self.doomed_bytes -= sum(self.doomed.pop(extent) for extent in extents)
+    def dequeue_deletions(self, extents: Iterable[bytes]) -> None:
+        self.deletion_bytes -= sum(self.deletions.pop(extent) for extent in extents)
 
     def suspect(self, extents: Iterable[bytes]) -> None:
         self._add(self.suspects, extents)
 
-    def sweep(self, grant: bytes) -> None:
+    def queue_closed_grant(self, grant: bytes) -> None:
         self._add(self.closed_grants, [grant])
 
     def _add(self, queue: set[bytes], items: Iterable[bytes]) -> None:

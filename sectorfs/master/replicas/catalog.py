@@ -20,22 +20,22 @@ _COLUMNS = "id, length, checksum, synced, cohort"
 _SIGN = 1 << 63  # checksums are unsigned, and SQL's integers are not
 
 
-class Policy(NamedTuple):
+class ReplicaPolicy(NamedTuple):
     replication: int = 0  # 0 for the default
     sites: tuple[str, ...] = ()  # in order
 
-    def joined(self, other: "Policy") -> "Policy":
+    def joined(self, other: "ReplicaPolicy") -> "ReplicaPolicy":
         """What satisfies both."""
         most = max(self.replication, other.replication, key=lambda n: (n or DEFAULT_COPIES, n))
-        return Policy(most, tuple(sorted({*self.sites, *other.sites})))
+        return ReplicaPolicy(most, tuple(sorted({*self.sites, *other.sites})))
 
 
-SCRATCH = Policy(replication=-1)  # never repaired, nor reported
+SCRATCH = ReplicaPolicy(replication=-1)  # never repaired, nor reported
 
 
 class Cohort(NamedTuple):
     holders: tuple[int, ...]  # in order; it may still name a slave that was forgotten
-    policy: Policy
+    policy: ReplicaPolicy
 
     @property
     def key(self) -> str:
@@ -49,7 +49,7 @@ class Cohort(NamedTuple):
 @functools.lru_cache(maxsize=4096)
 def cohort_from(key: str) -> Cohort:
     holders, replication, sites = key.split(":")
-    policy = Policy(int(replication), tuple(filter(None, sites.split(","))))
+    policy = ReplicaPolicy(int(replication), tuple(filter(None, sites.split(","))))
     return Cohort(tuple(int(id) for id in holders.split(",") if id), policy)
 
 

@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
 from sectorfs.master.replicas.catalog import PAGE, Cohort
-from sectorfs.master.replicas.core import Core
 from sectorfs.master.replicas.pacing import run_in_turns
 from sectorfs.master.replicas.placement import health
+from sectorfs.master.replicas.state import ReplicaState
 from sectorfs.protocol.cluster import Health, Replica, TroubledFile, TroubledFiles
 from sectorfs.protocol.extents import EXTENT_ID_BYTES
 
@@ -19,51 +19,51 @@ def worst(states: Iterable[Health]) -> Health:
     return max(states, key=_SEVERITY.index, default=Health.HEALTHY)
 
 
-def replicas_of(core: Core, ino: int) -> list[Replica]:
-    shares = core.catalog.shares_of(ino)
+def replicas_of(state: ReplicaState, ino: int) -> list[Replica]:
+    shares = state.catalog.shares_of(ino)
     held: Counter[int] = Counter()
     for cohort, size in shares.items():
         held.update(dict.fromkeys(cohort.holders, size))
     total = sum(shares.values())
-    live = [slave for slave in core.roster.among(held) if slave.up]
+    live = [slave for slave in state.registry.among(held) if slave.up]
     live.sort(key=lambda slave: (len(slave.name), slave.name))
     return [Replica(slave.info, max(1, 100 * held[slave.id] // total)) for slave in live]
 
 
-def file_health(core: Core, ino: int) -> Health:
+def file_health(state: ReplicaState, ino: int) -> Health:
     """By what this file wants, whatever other files want of the same extents."""
-    inode = core.tree.find(ino)
+    inode = state.tree.find(ino)
     if not inode or not inode.is_file or inode.scratch:
         return Health.HEALTHY
-    policy = core.policies.of(ino)
-    cohorts = (Cohort(cohort.holders, policy) for cohort in core.catalog.shares_of(ino))
-    return worst(health(cohort, core.roster) for cohort in cohorts)
+    policy = state.policies.of(ino)
+    cohorts = (Cohort(cohort.holders, policy) for cohort in state.catalog.shares_of(ino))
+    return worst(health(cohort, state.registry) for cohort in cohorts)
 
 
-async def folder_health(core: Core, folder: int) -> Health:
+async def folder_health(state: ReplicaState, folder: int) -> Health:
     """Searches from the folder and from the ailing extents at once. The shorter search decides."""
     found = Health.HEALTHY
 
     def look_at(ino: int) -> None:
         nonlocal found
-        found = worst([found, file_health(core, ino)])
+        found = worst([found, file_health(state, ino)])
 
     def from_folder() -> Iterator[None]:
-        for ino in core.policies.files_below(folder):
+        for ino in state.policies.files_below(folder):
             look_at(ino)
             if found is Health.LOST:
                 return
             yield
 
     def from_extents() -> Iterator[None]:
-        while core.policies.is_walking():  # the extents do not yet show what their files want
+        while state.policies.is_walking():  # the extents do not yet show what their files want
             yield
-        for state in reversed(_SEVERITY[1:]):
-            for _, ino in _files_in(core, state):
-                if _SEVERITY.index(found) >= _SEVERITY.index(state):
+        for level in reversed(_SEVERITY[1:]):
+            for _, ino in _files_in(state, level):
+                if _SEVERITY.index(found) >= _SEVERITY.index(level):
                     return
-                links = core.tree.names(ino, PAGE) if ino and core.tree.path(ino) else ()
-                if any(core.tree.is_below(parent, folder) for parent, _ in links):
+                links = state.tree.names(ino, PAGE) if ino and state.tree.path(ino) else ()
+                if any(state.tree.is_below(parent, folder) for parent, _ in links):
                     look_at(ino)
                 yield
 
@@ -72,7 +72,7 @@ async def folder_health(core: Core, folder: int) -> Health:
 
 
 async def list_troubled(
-    core: Core, state: Health, cursor: bytes, may_see: Callable[[int], bool]
+    state: ReplicaState, level: Health, cursor: bytes, may_see: Callable[[int], bool]
 ) -> TroubledFiles:
     listed: list[TroubledFile] = []
     stopped_at = b""
@@ -81,11 +81,11 @@ async def list_troubled(
         nonlocal stopped_at
         seen: set[int] = set()
         size = 0
-        for place, group in itertools.groupby(_files_in(core, state, cursor), lambda hit: hit[0]):
+        for place, group in itertools.groupby(_files_in(state, level, cursor), lambda hit: hit[0]):
             for _, ino in group:
                 is_new = ino and ino not in seen
                 seen.add(ino)
-                path = core.tree.path(ino) if is_new and file_health(core, ino) is state else None
+                path = state.tree.path(ino) if is_new and file_health(state, ino) is level else None
                 if path and may_see(ino):
                     listed.append(TroubledFile(ino, path[1:]))
                     size += len(path) + 16
@@ -98,30 +98,32 @@ async def list_troubled(
     return TroubledFiles(listed, stopped_at)
 
 
-def sample_paths(core: Core, cohorts: Iterable[Cohort], most: int = 10) -> list[bytes]:
+def sample_paths(state: ReplicaState, cohorts: Iterable[Cohort], most: int = 10) -> list[bytes]:
     """The paths of a few files with data in these cohorts."""
-    extents = (extent for cohort in cohorts for extent in core.catalog.page(cohort))
+    extents = (extent for cohort in cohorts for extent in state.catalog.page(cohort))
     paths: dict[bytes, None] = {}
     for extent in itertools.islice(extents, 4 * PAGE):
-        files = core.catalog.files_of(extent.id, most)
-        paths.update(dict.fromkeys(filter(None, map(core.tree.path, files))))
+        files = state.catalog.files_of(extent.id, most)
+        paths.update(dict.fromkeys(filter(None, map(state.tree.path, files))))
         if len(paths) >= most:
             break
     return sorted(paths)[:most]
 
 
-def _files_in(core: Core, state: Health, cursor: bytes = b"") -> Iterator[tuple[bytes, int]]:
+def _files_in(
+    state: ReplicaState, level: Health, cursor: bytes = b""
+) -> Iterator[tuple[bytes, int]]:
     """Files with an extent in that state, each with a cursor that goes on from that extent.
 
     It yields (b"", 0) in between, so that the caller can pause.
     """
     after, first_key = cursor[:EXTENT_ID_BYTES], cursor[EXTENT_ID_BYTES:]
     ailing = {}
-    for cohort in list(core.catalog.counts):
-        if health(cohort, core.roster) is state:
+    for cohort in list(state.catalog.counts):
+        if health(cohort, state.registry) is level:
             ailing[cohort.key.encode()] = cohort
         yield b"", 0
     for key in sorted(key for key in ailing if key >= first_key):
-        for page in core.catalog.pages(ailing[key], after if key == first_key else b""):
+        for page in state.catalog.pages(ailing[key], after if key == first_key else b""):
             for extent in page:
-                yield from ((extent.id + key, ino) for ino in core.catalog.files_of(extent.id))
+                yield from ((extent.id + key, ino) for ino in state.catalog.files_of(extent.id))

@@ -12,7 +12,7 @@ from typing import Any
 from sectorfs.errors import quoted
 from sectorfs.master.meta.store.database import Row
 from sectorfs.master.replicas.catalog import PAGE
-from sectorfs.master.replicas.core import Core
+from sectorfs.master.replicas.state import ReplicaState
 from sectorfs.protocol.namespace import ROOT_INO, WORK_INO
 
 _DEEPEST = 1 << 16
@@ -41,24 +41,24 @@ SELECT id, (SELECT ino FROM slices s WHERE s.extent = e.id LIMIT 1)
 FROM extents e WHERE id > ? ORDER BY id LIMIT ?"""
 
 
-def count_rows(core: Core) -> int:
+def count_rows(state: ReplicaState) -> int:
     tables = ("inodes", "entries", "slices", "extents")
-    return sum(core.store.value(f"SELECT COUNT(*) FROM {table}") for table in tables)
+    return sum(state.store.value(f"SELECT COUNT(*) FROM {table}") for table in tables)
 
 
-def check_metadata(core: Core) -> Iterator[str]:
+def check_metadata(state: ReplicaState) -> Iterator[str]:
     checks = (_check_inodes, _check_entries, _check_slices, _check_extents, _check_totals)
-    return itertools.chain.from_iterable(check(core) for check in checks)
+    return itertools.chain.from_iterable(check(state) for check in checks)
 
 
-def _scan(core: Core, sql: str, *key: Any) -> Iterator[Row]:
-    while rows := core.store.rows(sql, *key, PAGE):
+def _scan(state: ReplicaState, sql: str, *key: Any) -> Iterator[Row]:
+    while rows := state.store.rows(sql, *key, PAGE):
         yield from rows
         key = rows[-1][: len(key)]
 
 
-def _check_inodes(core: Core) -> Iterator[str]:
-    for row in _scan(core, _INODES, 0):
+def _check_inodes(state: ReplicaState) -> Iterator[str]:
+    for row in _scan(state, _INODES, 0):
         ino, mode, nlink, _, allocated, _, names, names_in_parent, orphaned, folders, data = row
         is_top = ino in (ROOT_INO, WORK_INO)
         links = 2 + folders if stat.S_ISDIR(mode) else names
@@ -72,26 +72,28 @@ def _check_inodes(core: Core) -> Iterator[str]:
             fault = "is not in the folder whose policy it inherits"
         elif allocated != data and stat.S_ISREG(mode):
             fault = f"counts {allocated} bytes of data, and has {data}"
-        elif stat.S_ISDIR(mode) and (names > 1 or _is_in_a_loop(core, ino)):
+        elif stat.S_ISDIR(mode) and (names > 1 or _is_in_a_loop(state, ino)):
             yield f"the folder with inode {ino} is inside itself, or has several names"
             continue
         else:
             fault = ""
-        yield fault and f"{_name(core, ino)} {fault}"
+        yield fault and f"{_name(state, ino)} {fault}"
 
 
-def _check_entries(core: Core) -> Iterator[str]:
-    for parent, name, parent_mode, mode in _scan(core, _ENTRIES, 0, b""):
+def _check_entries(state: ReplicaState) -> Iterator[str]:
+    for parent, name, parent_mode, mode in _scan(state, _ENTRIES, 0, b""):
         if not stat.S_ISDIR(parent_mode or 0):
             yield f"the name {quoted(name)} is in inode {parent}, which is no folder"
         elif mode is None:
-            yield f"the name {quoted(name)} in {_name(core, parent)} leads nowhere"
+            yield f"the name {quoted(name)} in {_name(state, parent)} leads nowhere"
         else:
             yield ""
 
 
-def _check_slices(core: Core) -> Iterator[str]:
-    for ino, position, length, offset, size, extent_length, following in _scan(core, _SLICES, 0, 0):
+def _check_slices(state: ReplicaState) -> Iterator[str]:
+    for ino, position, length, offset, size, extent_length, following in _scan(
+        state, _SLICES, 0, 0
+    ):
         end = position + length
         if size is None:
             fault = "belong to no file"
@@ -103,25 +105,25 @@ def _check_slices(core: Core) -> Iterator[str]:
             fault = "lie past the end of the file"
         else:
             fault = "overlap the next slice" if following is not None and end > following else ""
-        yield fault and f"bytes {position} to {end} of {_name(core, ino)} {fault}"
+        yield fault and f"bytes {position} to {end} of {_name(state, ino)} {fault}"
 
 
-def _check_extents(core: Core) -> Iterator[str]:
-    for id, ino in _scan(core, _EXTENTS, b""):
+def _check_extents(state: ReplicaState) -> Iterator[str]:
+    for id, ino in _scan(state, _EXTENTS, b""):
         yield "" if ino else f"the extent {id.hex()} is kept, though no file uses it"
 
 
-def _check_totals(core: Core) -> Iterator[str]:
-    for cohort in list(core.catalog.counts):
-        stored = core.store.value("SELECT COUNT(*) FROM extents WHERE cohort = ?", cohort.key)
-        counted = core.catalog.counts[cohort]
+def _check_totals(state: ReplicaState) -> Iterator[str]:
+    for cohort in list(state.catalog.counts):
+        stored = state.store.value("SELECT COUNT(*) FROM extents WHERE cohort = ?", cohort.key)
+        counted = state.catalog.counts[cohort]
         yield "" if stored == counted else f"{stored} extents are counted as {counted}"
 
 
-def _is_in_a_loop(core: Core, ino: int) -> bool:
-    return any(itertools.islice(core.tree.lineage(ino), _DEEPEST, None))
+def _is_in_a_loop(state: ReplicaState, ino: int) -> bool:
+    return any(itertools.islice(state.tree.lineage(ino), _DEEPEST, None))
 
 
-def _name(core: Core, ino: int) -> str:
-    path = None if _is_in_a_loop(core, ino) else core.tree.path(ino)
+def _name(state: ReplicaState, ino: int) -> str:
+    path = None if _is_in_a_loop(state, ino) else state.tree.path(ino)
     return quoted(path) if path else f"inode {ino}"

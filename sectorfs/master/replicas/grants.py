@@ -29,13 +29,13 @@ _SERVING = -1
 _ALLOWED_FOR = (1 << 63) - 1
 
 
-class Stray(enum.Enum):
+class Unrecorded(enum.Enum):
     PENDING = enum.auto()  # may yet be committed
     GARBAGE = enum.auto()
     UNKNOWN = enum.auto()
 
 
-class Grants:
+class GrantTable:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._term = os.urandom(TERM_ID_BYTES)
@@ -50,12 +50,12 @@ class Grants:
                 self._forget_earlier()
 
     @property
-    def mark(self) -> bytes:
+    def watermark(self) -> bytes:
         return self._term + self._store.committed.to_bytes(8)
 
-    def check_mark(self, mark: bytes, slave: str) -> None:
-        term, commit = mark[:TERM_ID_BYTES], int.from_bytes(mark[TERM_ID_BYTES:])
-        if not mark or term == self._term:
+    def check_watermark(self, watermark: bytes, slave: str) -> None:
+        term, commit = watermark[:TERM_ID_BYTES], int.from_bytes(watermark[TERM_ID_BYTES:])
+        if not watermark or term == self._term:
             return
         last = self._store.value("SELECT last_commit FROM terms WHERE id = ?", term)
         if last is not None and commit <= last:
@@ -80,7 +80,7 @@ class Grants:
         self._store.set_setting(_BEHIND, b"")
         self.is_behind = False
 
-    def is_held(self, extent: bytes) -> bool:
+    def is_protected(self, extent: bytes) -> bool:
         """Whether it must stay on the slaves, whatever this database says of it."""
         return self.is_behind and self._owner(extent[:GRANT_ID_BYTES]) is None
 
@@ -125,7 +125,7 @@ class Grants:
         self._store.write("DELETE FROM tombstones WHERE extent BETWEEN ? AND ?", grant, last)
         return True
 
-    def bury(self, extent: bytes) -> None:
+    def add_tombstone(self, extent: bytes) -> None:
         """Its receipts stay valid, so without this it could be committed after its deletion."""
         if (owner := self._owner(extent[:GRANT_ID_BYTES])) != _CLOSED:
             self._store.write("INSERT INTO tombstones VALUES (?)", extent)
@@ -141,16 +141,16 @@ class Grants:
                 f"WHERE substr(extent, 1, {GRANT_ID_BYTES}) NOT IN (SELECT id FROM grants)"
             )
 
-    def is_buried(self, extent: bytes) -> bool:
+    def has_tombstone(self, extent: bytes) -> bool:
         return bool(self._store.row("SELECT 1 FROM tombstones WHERE extent = ?", extent))
 
-    def judge(self, extent: bytes) -> Stray:
-        if self.is_held(extent):
-            return Stray.UNKNOWN
+    def classify(self, extent: bytes) -> Unrecorded:
+        if self.is_protected(extent):
+            return Unrecorded.UNKNOWN
         owner = self._owner(extent[:GRANT_ID_BYTES])
-        if owner == _CLOSED or self.is_buried(extent):
-            return Stray.GARBAGE
-        return Stray.PENDING if owner else Stray.UNKNOWN
+        if owner == _CLOSED or self.has_tombstone(extent):
+            return Unrecorded.GARBAGE
+        return Unrecorded.PENDING if owner else Unrecorded.UNKNOWN
 
     def _owner(self, grant: bytes) -> bytes | None:
         owner: bytes | None = self._store.value("SELECT session FROM grants WHERE id = ?", grant)

@@ -8,7 +8,7 @@ import trio
 TURN_SECONDS = 0.005
 
 
-class Metronome:
+class RateLimiter:
     """Lets all who wait on it go, in turn, at one fixed rate."""
 
     def __init__(self, interval: float) -> None:

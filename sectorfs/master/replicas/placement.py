@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import xxhash
 
-from sectorfs.master.replicas.catalog import DEFAULT_COPIES, SCRATCH, Cohort, Policy
-from sectorfs.master.replicas.roster import Roster, Slave, hosts_of
+from sectorfs.master.replicas.catalog import DEFAULT_COPIES, SCRATCH, Cohort, ReplicaPolicy
+from sectorfs.master.replicas.registry import Slave, SlaveRegistry, hosts_of
 from sectorfs.master.replicas.topology import Location
 from sectorfs.protocol.cluster import Health
 
@@ -17,14 +17,14 @@ BUSY_LOAD = 16  # transfers at once
 SAME_HOST, SAME_RACK, SAME_SITE, FAR = range(4)
 
 
-class Leaning(NamedTuple):
+class Affinity(NamedTuple):
     """What decides between slaves that would spread the copies equally well."""
 
     seed: bytes = b""  # the same for all extents of a file, so that they go the same way
-    kin: Collection[int] = ()  # slaves with the rest of the file
+    preferred: Collection[int] = ()  # slaves with the rest of the file
 
 
-class Step(NamedTuple):
+class RepairStep(NamedTuple):
     """The next thing to do for an extent: a copy to `target`, or else dropping `surplus`."""
 
     chosen: list[Slave]  # where it should end up
@@ -32,14 +32,14 @@ class Step(NamedTuple):
     surplus: list[Slave]
 
 
-def wanted(policy: Policy, roster: Roster) -> int:
-    count = policy.replication or min(DEFAULT_COPIES, roster.size.slaves)
+def wanted(policy: ReplicaPolicy, registry: SlaveRegistry) -> int:
+    count = policy.replication or min(DEFAULT_COPIES, registry.size.slaves)
     return max(count, len(policy.sites), 1)
 
 
-def durable_count(policy: Policy, roster: Roster) -> int:
+def durable_count(policy: ReplicaPolicy, registry: SlaveRegistry) -> int:
     """The copies that must be on disk before a write is acknowledged."""
-    return 1 if policy.replication == 1 or roster.size.slaves < 2 else DURABLE_COPIES
+    return 1 if policy.replication == 1 or registry.size.slaves < 2 else DURABLE_COPIES
 
 
 def distance(slave: Slave, host: str, location: Location) -> int:
@@ -50,7 +50,7 @@ def distance(slave: Slave, host: str, location: Location) -> int:
     return SAME_RACK if slave.location == location else SAME_SITE
 
 
-def lot(slave: Slave, seed: bytes) -> float:
+def weighted_hash(slave: Slave, seed: bytes) -> float:
     """The lowest lot wins. A slave's chance grows with its room and falls with its load."""
     chance = (xxhash.xxh3_64_intdigest(seed, slave.id) + 1) / 2**64
     return -math.log(chance) * (1 + slave.vitals.load / BUSY_LOAD) / (slave.room + 1)
@@ -71,8 +71,8 @@ def write_order(
     slaves: Iterable[Slave],
     host: str,
     location: Location,
-    policy: Policy,
-    leaning: Leaning,
+    policy: ReplicaPolicy,
+    affinity: Affinity,
     first: Slave | None = None,
 ) -> list[Slave]:
     """The nearest slave, then the rest of the writer's site, by preference in another rack.
@@ -86,10 +86,10 @@ def write_order(
             slave is not first,
             away == FAR,
             away == FAR and slave.location.site not in policy.sites,
-            slave.id not in leaning.kin,
+            slave.id not in affinity.preferred,
             slave.location == taken,
             away,
-            lot(slave, leaning.seed),
+            weighted_hash(slave, affinity.seed),
         )
 
     nearest, *rest = sorted(slaves, key=rank)
@@ -137,74 +137,80 @@ def spread(ranked: Sequence[Slave], count: int, sites: Collection[str] = ()) -> 
     return chosen
 
 
-def survives_a_host(keepers: Iterable[Slave], policy: Policy, roster: Roster) -> bool:
+def survives_a_host(
+    slaves: Iterable[Slave], policy: ReplicaPolicy, registry: SlaveRegistry
+) -> bool:
     """Whether they are on two hosts, unless the policy or the cluster's size allows only one."""
-    return len(hosts_of(keepers)) >= min(DURABLE_COPIES, wanted(policy, roster), roster.size.hosts)
-
-
-def is_well_placed(keepers: Collection[Slave], policy: Policy, roster: Roster) -> bool:
-    """Whether there are enough, in the wanted sites, and no other slave would spread them more."""
-    count = wanted(policy, roster)
-    racks = {slave.location for slave in keepers}
-    sites = {rack.site for rack in racks}
-    hosts = hosts_of(keepers)
-    return (
-        len(keepers) >= count
-        and sites.issuperset(policy.sites)
-        and (len(sites) >= count or roster.open_sites <= sites)
-        and (len(racks) >= count or roster.open_racks <= racks)
-        and (len(hosts) >= count or roster.open_hosts <= hosts)
-        and survives_a_host(keepers, policy, roster)
+    return len(hosts_of(slaves)) >= min(
+        DURABLE_COPIES, wanted(policy, registry), registry.size.hosts
     )
 
 
-def health(cohort: Cohort, roster: Roster) -> Health:
+def is_well_placed(
+    slaves: Collection[Slave], policy: ReplicaPolicy, registry: SlaveRegistry
+) -> bool:
+    """Whether there are enough, in the wanted sites, and no other slave would spread them more."""
+    count = wanted(policy, registry)
+    racks = {slave.location for slave in slaves}
+    sites = {rack.site for rack in racks}
+    hosts = hosts_of(slaves)
+    return (
+        len(slaves) >= count
+        and sites.issuperset(policy.sites)
+        and (len(sites) >= count or registry.open_sites <= sites)
+        and (len(racks) >= count or registry.open_racks <= racks)
+        and (len(hosts) >= count or registry.open_hosts <= hosts)
+        and survives_a_host(slaves, policy, registry)
+    )
+
+
+def health(cohort: Cohort, registry: SlaveRegistry) -> Health:
     if cohort.policy == SCRATCH:
         return Health.HEALTHY
-    live = [slave for slave in roster.among(cohort.holders) if slave.up]
+    live = [slave for slave in registry.among(cohort.holders) if slave.up]
     if not live:
         return Health.LOST
-    if len(live) < wanted(cohort.policy, roster):
+    if len(live) < wanted(cohort.policy, registry):
         return Health.UNDER_REPLICATED
     staying = [slave for slave in live if not slave.draining]
-    return Health.HEALTHY if is_well_placed(staying, cohort.policy, roster) else Health.MISPLACED
+    return Health.HEALTHY if is_well_placed(staying, cohort.policy, registry) else Health.MISPLACED
 
 
 def next_step(
     cohort: Cohort,
-    roster: Roster,
+    registry: SlaveRegistry,
     newcomers: Iterable[Slave],
-    leaning: Leaning,
-    wished: Collection[int] = (),
-) -> Step | None:
+    affinity: Affinity,
+    destinations: Collection[int] = (),
+) -> RepairStep | None:
     """Copies come before trims, and a trim leaves the wanted count on slaves that are up.
 
     A holder that is down still counts during the grace period. `newcomers` may be sent a copy.
-    Slaves that are `wished` for come before the present holders, if the spread is as good.
+    Slaves that are `destinations` for come before the present holders, if the spread is as good.
     """
-    holders = roster.among(cohort.holders)
+    holders = registry.among(cohort.holders)
     live = [slave for slave in holders if slave.up]
     if not live or cohort.policy == SCRATCH:
         return None
 
     def rank(slave: Slave) -> tuple[float, ...]:
         return (
-            slave.id not in wished,
+            slave.id not in destinations,
             slave.id not in cohort.holders,
             not slave.up or bool(slave.vitals.fault),
-            slave.id not in leaning.kin,
-            lot(slave, leaning.seed),
+            slave.id not in affinity.preferred,
+            weighted_hash(slave, affinity.seed),
         )
 
-    count, sites = wanted(cohort.policy, roster), cohort.policy.sites
-    keepers = [slave for slave in holders if not slave.gone and not slave.draining]
-    chosen = spread(sorted({*keepers, *newcomers}, key=rank), count, sites)
+    count, sites = wanted(cohort.policy, registry), cohort.policy.sites
+    staying = [slave for slave in holders if not slave.gone and not slave.draining]
+    chosen = spread(sorted({*staying, *newcomers}, key=rank), count, sites)
     if target := next((slave for slave in chosen if slave not in holders), None):
-        return Step(chosen, target, [])
+        return RepairStep(chosen, target, [])
     if len(chosen) < count or not all(slave.up for slave in chosen):
         return None
     uncovered = set(sites) - {slave.location.site for slave in chosen}
     surplus = [s for s in live if s not in chosen and s.location.site not in uncovered]
-    if not survives_a_host(chosen, cohort.policy, roster):
+    if not survives_a_host(chosen, cohort.policy, registry):
         surplus = [slave for slave in surplus if slave.domain in hosts_of(chosen)]
-    return Step(chosen, None, surplus) if surplus else None
+    return RepairStep(chosen, None, surplus) if surplus else None

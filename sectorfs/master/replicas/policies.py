@@ -19,9 +19,9 @@ from sectorfs.master.replicas.catalog import (
     Catalog,
     Cohort,
     Extent,
-    Policy,
+    ReplicaPolicy,
 )
-from sectorfs.master.replicas.roster import Roster
+from sectorfs.master.replicas.registry import SlaveRegistry
 from sectorfs.protocol.extents import MAX_REPLICATION
 from sectorfs.protocol.namespace import WORK_INO
 
@@ -29,11 +29,11 @@ _A_FEW = 4
 
 
 class Policies:
-    def __init__(self, store: Store, tree: Tree, catalog: Catalog, roster: Roster) -> None:
+    def __init__(self, store: Store, tree: Tree, catalog: Catalog, registry: SlaveRegistry) -> None:
         self._store = store
         self._tree = tree
         self._catalog = catalog
-        self._roster = roster
+        self._registry = registry
         self._site_lists: LRUCache[int, tuple[str, ...]] = LRUCache(REMEMBERED)
 
     def parse_replication(self, value: bytes) -> int:
@@ -47,7 +47,7 @@ class Policies:
 
     def parse_sites(self, value: bytes) -> int:
         """The list's number, for an inode to keep."""
-        known = {site.lower(): site for site in self._roster.sites()}
+        known = {site.lower(): site for site in self._registry.sites()}
         named = set(re.findall(r"[^\s,;\0]+", value.decode(errors="replace")))
         sites = {known.get(name.strip("/").lower(), "") for name in named}
         if not sites or "" in sites or len(sites) > MAX_REPLICATION:
@@ -64,29 +64,29 @@ class Policies:
             self._store.on_rollback(self._site_lists.clear)
         return number
 
-    def of(self, ino: int) -> Policy:
+    def of(self, ino: int) -> ReplicaPolicy:
         """The most that any of its names wants. What a file sets itself holds for them all."""
         inode = self._tree.find(ino)
         if not inode or inode.is_folder or inode.nlink < 2:
             return self._from_settings(*self._tree.policy(ino))
         inherited = set(map(self._tree.policy, self._tree.folders_of(inode)))
         own = ((inode.replication or count, inode.sites or sites) for count, sites in inherited)
-        return functools.reduce(Policy.joined, itertools.starmap(self._from_settings, own))
+        return functools.reduce(ReplicaPolicy.joined, itertools.starmap(self._from_settings, own))
 
-    def _from_settings(self, replication: int, number: int) -> Policy:
+    def _from_settings(self, replication: int, number: int) -> ReplicaPolicy:
         if number and number not in self._site_lists:
             text = self._store.value("SELECT sites FROM site_lists WHERE id = ?", number)
             self._site_lists[number] = tuple(text.split(","))
-        return Policy(replication, self._site_lists.get(number, ()))
+        return ReplicaPolicy(replication, self._site_lists.get(number, ()))
 
-    def has_a_say(self, ino: int) -> bool:
+    def affects_policy(self, ino: int) -> bool:
         """A job's files have none over extents that they share, unless they set a count."""
         inode = self._tree.find(ino)
         if inode and inode.nlink > 1 and not (inode.scratch or inode.replication):
-            return any(map(self._has_a_say_there, self._tree.folders_of(inode)))
-        return self._has_a_say_there(ino)
+            return any(map(self._affects_policy_there, self._tree.folders_of(inode)))
+        return self._affects_policy_there(ino)
 
-    def _has_a_say_there(self, ino: int) -> bool:
+    def _affects_policy_there(self, ino: int) -> bool:
         for inode in self._tree.lineage(ino):
             if inode.scratch or inode.ino == WORK_INO:
                 return False
@@ -144,6 +144,6 @@ class Policies:
                     stack.append((entry.attr.ino, 0))
                 yield entry.attr.ino
 
-    def _most(self, files: Iterable[int]) -> Policy | None:
-        policies = {self.of(ino) for ino in files if self.has_a_say(ino)}
-        return functools.reduce(Policy.joined, policies) if policies else None
+    def _most(self, files: Iterable[int]) -> ReplicaPolicy | None:
+        policies = {self.of(ino) for ino in files if self.affects_policy(ino)}
+        return functools.reduce(ReplicaPolicy.joined, policies) if policies else None

@@ -11,16 +11,16 @@ from typing import NamedTuple
 from cachetools import LRUCache
 
 from sectorfs.master.replicas.catalog import REMEMBERED, SCRATCH, Extent
-from sectorfs.master.replicas.core import Core
 from sectorfs.master.replicas.placement import is_well_placed
-from sectorfs.master.replicas.roster import Slave
+from sectorfs.master.replicas.registry import Slave
+from sectorfs.master.replicas.state import ReplicaState
 from sectorfs.protocol.extents import MAX_EXTENT
 
 TOLERANCE = 0.05  # of a slave's fair share
 LEAST_PART = MAX_EXTENT  # of a file that is split, so that jobs still find whole segments local
 
 
-class Move(NamedTuple):
+class RebalanceMove(NamedTuple):
     extents: list[Extent]
     source: Slave
     target: Slave
@@ -30,12 +30,12 @@ class Move(NamedTuple):
         return sum(extent.length for extent in self.extents)
 
 
-class Balance:
+class Rebalancer:
     """A slave's share is in proportion to what it stores plus the room that it has left."""
 
-    def __init__(self, core: Core) -> None:
-        self._core = core
-        stored = {s: core.catalog.held_sizes[s.id] for s in core.roster.live() if s.willing}
+    def __init__(self, state: ReplicaState) -> None:
+        self._state = state
+        stored = {s: state.catalog.held_sizes[s.id] for s in state.registry.live() if s.willing}
         capacity = sum(size + slave.room for slave, size in stored.items()) or 1
         fill = sum(stored.values()) / capacity
         self._fair = {slave: fill * (size + slave.room) for slave, size in stored.items()}
@@ -45,9 +45,9 @@ class Balance:
     def to_move(self) -> int:
         return int(sum(excess for slave, excess in self._excess.items() if self._is_over(slave)))
 
-    def moves(self) -> Iterator[Move | None]:
+    def moves(self) -> Iterator[RebalanceMove | None]:
         """None stands for a look that led to nothing. The catalog may change between items."""
-        catalog = self._core.catalog
+        catalog = self._state.catalog
         seen: LRUCache[int, None] = LRUCache(REMEMBERED)
         fullest = sorted(self._excess, key=self._excess.__getitem__, reverse=True)
         for may_split, source in itertools.product((False, True), fullest):
@@ -58,10 +58,10 @@ class Balance:
                 if not files or files[0] in seen:
                     yield None
                     continue
-                family = self._core.families.members(files[0])
-                for ino in family:
+                group = self._state.affinities.group_of(files[0])
+                for ino in group:
                     seen[ino] = None
-                movable = self._extents_of(family, source)
+                movable = self._extents_of(group, source)
                 if not may_split:
                     yield self._move_of(movable, source, may_split)
                     continue
@@ -73,20 +73,22 @@ class Balance:
     def _is_over(self, slave: Slave) -> bool:
         return self._excess[slave] > TOLERANCE * self._fair[slave]
 
-    def _extents_of(self, family: list[int], source: Slave) -> list[Extent]:
+    def _extents_of(self, group: list[int], source: Slave) -> list[Extent]:
         """In the order that the files have them."""
-        core = self._core
-        ids = [id for ino in family for page in core.catalog.pages_of(ino) for id in page]
-        found = core.catalog.find_all(ids)
+        state = self._state
+        ids = [id for ino in group for page in state.catalog.pages_of(ino) for id in page]
+        found = state.catalog.find_all(ids)
         return [
             extent
             for extent in (found[id] for id in dict.fromkeys(ids) if id in found)
             if source.id in extent.cohort.holders
             and extent.cohort.policy != SCRATCH
-            and extent.id not in core.planner.wishes
+            and extent.id not in state.planner.requested_moves
         ]
 
-    def _move_of(self, extents: list[Extent], source: Slave, may_split: bool) -> Move | None:
+    def _move_of(
+        self, extents: list[Extent], source: Slave, may_split: bool
+    ) -> RebalanceMove | None:
         ends = list(itertools.accumulate(extent.length for extent in extents))
         for target in sorted(self._excess, key=self._excess.__getitem__):
             surplus, lack = self._excess[source], -self._excess[target]
@@ -94,24 +96,24 @@ class Balance:
             size = ends[count - 1] if count else 0
             if lack <= 0 or not may_split * LEAST_PART < size < surplus + lack:
                 break
-            if self._can_take(move := Move(extents[:count], source, target)):
+            if self._can_take(move := RebalanceMove(extents[:count], source, target)):
                 self._excess[source] -= size
                 self._excess[target] += size
                 return move
         return None
 
-    def _can_take(self, move: Move) -> bool:
-        roster, target = self._core.roster, move.target
+    def _can_take(self, move: RebalanceMove) -> bool:
+        registry, target = self._state.registry, move.target
         if not target.writable or target.room < move.size:
             return False
         for holders, policy in {extent.cohort for extent in move.extents}:
-            others = [s for s in roster.among(holders) if s is not move.source and s.up]
-            if target in others or not is_well_placed([*others, target], policy, roster):
+            others = [s for s in registry.among(holders) if s is not move.source and s.up]
+            if target in others or not is_well_placed([*others, target], policy, registry):
                 return False
         return True
 
 
-def wish_for(core: Core, move: Move) -> None:
+def submit_move(state: ReplicaState, move: RebalanceMove) -> None:
     for extent in move.extents:
         staying = set(extent.cohort.holders) - {move.source.id}
-        core.planner.wishes[extent.id] = {*staying, move.target.id}
+        state.planner.requested_moves[extent.id] = {*staying, move.target.id}

@@ -13,10 +13,10 @@ import xxhash
 
 from sectorfs.master.meta.store.store import Store
 from sectorfs.master.replicas.catalog import REMEMBERED, SCRATCH, Catalog, Extent
-from sectorfs.master.replicas.grants import Grants, Stray
+from sectorfs.master.replicas.grants import GrantTable, Unrecorded
 from sectorfs.master.replicas.placement import health
-from sectorfs.master.replicas.repair import Planner
-from sectorfs.master.replicas.roster import Roster, Slave
+from sectorfs.master.replicas.registry import Slave, SlaveRegistry
+from sectorfs.master.replicas.repair import RepairPlanner
 from sectorfs.protocol.cluster import Findings, Health, Quarantine
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ EXAMPLES = 3
 
 
 @dataclass(slots=True)
-class Survey:
+class SlaveScan:
     """What came of looking at one slave."""
 
     purge: bool = False  # deletes what would be quarantined
@@ -54,17 +54,22 @@ class Survey:
 
 class Reconciler:
     def __init__(
-        self, store: Store, roster: Roster, catalog: Catalog, grants: Grants, planner: Planner
+        self,
+        store: Store,
+        registry: SlaveRegistry,
+        catalog: Catalog,
+        grants: GrantTable,
+        planner: RepairPlanner,
     ) -> None:
-        self.to_mend: set[bytes] = set()  # extents of which a damaged copy has turned up
+        self.to_salvage: set[bytes] = set()  # extents of which a damaged copy has turned up
         self._store = store
-        self._roster = roster
+        self._registry = registry
         self._catalog = catalog
         self._grants = grants
         self._planner = planner
 
     def listed(
-        self, slave: Slave, ids: Sequence[bytes], survey: Survey, lengths: Sequence[int] = ()
+        self, slave: Slave, ids: Sequence[bytes], scan: SlaveScan, lengths: Sequence[int] = ()
     ) -> None:
         known = self._catalog.find_all(ids)
         for id, length in zip(ids, lengths or itertools.repeat(0), strict=False):
@@ -72,33 +77,33 @@ class Reconciler:
                 if slave.id not in known[id].cohort.holders:
                     slave.backlog.suspect([id])
                 continue
-            stray = self._grants.judge(id)
-            if stray is Stray.UNKNOWN:
-                survey.add_unknown(id, length)
-            survey.pending += stray is Stray.PENDING
-            if stray is Stray.GARBAGE or (stray is Stray.UNKNOWN and survey.purge):
-                slave.backlog.doom(id)
+            kind = self._grants.classify(id)
+            if kind is Unrecorded.UNKNOWN:
+                scan.add_unknown(id, length)
+            scan.pending += kind is Unrecorded.PENDING
+            if kind is Unrecorded.GARBAGE or (kind is Unrecorded.UNKNOWN and scan.purge):
+                slave.backlog.queue_deletion(id)
 
-    def to_delete(self, slave: Slave, doomed: Sequence[bytes]) -> list[bytes]:
+    def to_delete(self, slave: Slave, deletions: Sequence[bytes]) -> list[bytes]:
         """The last look before a deletion, since the copies that were to stay may have gone."""
-        known = self._catalog.find_all(doomed)
+        known = self._catalog.find_all(deletions)
         needed = {id for id, extent in known.items() if not self._is_replaced(extent)}
-        held = set(filter(self._grants.is_held, doomed))
-        slave.backlog.undoom(spared := needed | held)
+        held = set(filter(self._grants.is_protected, deletions))
+        slave.backlog.dequeue_deletions(spared := needed | held)
         slave.backlog.suspect(needed)
         slave.quarantined += len(held - known.keys())
-        return [id for id in doomed if id not in spared]
+        return [id for id in deletions if id not in spared]
 
     def to_check(self, slave: Slave, ids: Sequence[bytes]) -> dict[bytes, Extent]:
         """Those worth asking about, as they stand before the question is sent."""
-        return self._catalog.find_all([id for id in ids if id not in slave.backlog.doomed])
+        return self._catalog.find_all([id for id in ids if id not in slave.backlog.deletions])
 
     def checked(
-        self, slave: Slave, before: Mapping[bytes, Extent], findings: Findings, survey: Survey
+        self, slave: Slave, before: Mapping[bytes, Extent], findings: Findings, scan: SlaveScan
     ) -> None:
         missing, bad, unlike = set(findings.missing), set(findings.bad), set(findings.unlike)
-        survey.checked += len(before)
-        survey.checked_bytes += sum(extent.length for extent in before.values())
+        scan.checked += len(before)
+        scan.checked_bytes += sum(extent.length for extent in before.values())
         in_doubt = [
             id
             for id, extent in before.items()
@@ -110,43 +115,43 @@ class Reconciler:
                 if recorded != (slave.id in before[id].cohort.holders) or self._is_busy(slave, id):
                     continue
                 if id in bad and not recorded and self._is_replaced(extent):
-                    slave.backlog.doom(id, extent.length)
+                    slave.backlog.queue_deletion(id, extent.length)
                 elif id in bad:
                     self._keep_until_replaced(slave, id, is_usable=id not in unlike)
                 else:
-                    slave.backlog.spoiled.pop(id, None)
+                    slave.backlog.corrupt.pop(id, None)
                 if id not in missing and id not in bad:
                     self._catalog.add_holder(extent, slave.id)
                 elif recorded:
-                    self._lose(slave, extent, id in bad, survey)
+                    self._lose(slave, extent, id in bad, scan)
 
-    def recheck_spoiled(self, slave: Slave) -> None:
-        spoiled = slave.backlog.spoiled
-        known = self._catalog.find_all(list(spoiled))
-        due = [id for id in spoiled if id not in known or self._is_replaced(known[id])]
+    def recheck_corrupt(self, slave: Slave) -> None:
+        corrupt = slave.backlog.corrupt
+        known = self._catalog.find_all(list(corrupt))
+        due = [id for id in corrupt if id not in known or self._is_replaced(known[id])]
         for id in due:
-            del spoiled[id]
-        self.listed(slave, due, Survey())
+            del corrupt[id]
+        self.listed(slave, due, SlaveScan())
 
     def _is_busy(self, slave: Slave, id: bytes) -> bool:
         order = self._planner.in_flight.get(id)
-        arriving = order is not None and order.slave is slave and not order.keepers
-        return arriving or id in slave.backlog.doomed
+        arriving = order is not None and order.slave is slave and not order.remaining
+        return arriving or id in slave.backlog.deletions
 
-    def _lose(self, slave: Slave, extent: Extent, is_bad: bool, survey: Survey) -> None:
+    def _lose(self, slave: Slave, extent: Extent, is_bad: bool, scan: SlaveScan) -> None:
         self._catalog.drop_holders(extent, [slave.id])
         if extent.cohort.policy != SCRATCH:
-            survey.bad += is_bad
-            survey.missing += not is_bad
+            scan.bad += is_bad
+            scan.missing += not is_bad
             fault = "bad" if is_bad else "missing"
             log.warning("the copy of extent %s on %s is %s", extent.id.hex(), slave.name, fault)
 
     def _keep_until_replaced(self, slave: Slave, id: bytes, is_usable: bool) -> None:
-        spoiled = slave.backlog.spoiled
-        if id in spoiled or len(spoiled) < REMEMBERED:
-            if is_usable and not spoiled.get(id):
-                self.to_mend.add(id)
-            spoiled[id] = is_usable
+        corrupt = slave.backlog.corrupt
+        if id in corrupt or len(corrupt) < REMEMBERED:
+            if is_usable and not corrupt.get(id):
+                self.to_salvage.add(id)
+            corrupt[id] = is_usable
 
     def _is_replaced(self, extent: Extent) -> bool:
-        return health(extent.cohort, self._roster) in (Health.HEALTHY, Health.MISPLACED)
+        return health(extent.cohort, self._registry) in (Health.HEALTHY, Health.MISPLACED)

@@ -5,59 +5,64 @@ import errno
 from sectorfs.base.sizes import counted, format_size
 from sectorfs.errors import SectorError
 from sectorfs.master.replicas.catalog import SCRATCH, Cohort
-from sectorfs.master.replicas.core import Core
-from sectorfs.master.replicas.overview import amount, has_last_remains, is_drained, left_to_drain
+from sectorfs.master.replicas.overview import (
+    amount,
+    has_last_corrupt_copy,
+    is_drained,
+    left_to_drain,
+)
 from sectorfs.master.replicas.placement import survives_a_host, wanted
-from sectorfs.master.replicas.roster import Slave, hosts_of
+from sectorfs.master.replicas.registry import Slave, hosts_of
+from sectorfs.master.replicas.state import ReplicaState
 from sectorfs.protocol.cluster import Progress
 
 
-def joint_progress(core: Core, slaves: list[Slave]) -> Progress:
-    each = [drain_progress(core, slave) for slave in slaves]
+def joint_progress(state: ReplicaState, slaves: list[Slave]) -> Progress:
+    each = [drain_progress(state, slave) for slave in slaves]
     problems = [problem for progress in each for problem in progress.problems]
     finished = bool(problems) or all(progress.finished for progress in each)
     hosts = hosts_of(slaves)
-    staying = [s for s in core.roster.slaves.values() if s.domain in hosts and not s.draining]
+    staying = [s for s in state.registry.slaves.values() if s.domain in hosts and not s.draining]
     notes = [f"{slave.name} on the same host, {slave.domain}, stays in use" for slave in staying]
     return Progress(0, sum(progress.total for progress in each), finished, problems, notes)
 
 
-def drain_progress(core: Core, slave: Slave) -> Progress:
+def drain_progress(state: ReplicaState, slave: Slave) -> Progress:
     if not slave.draining:
         return Progress(0, 0, True, [f"{slave.name} is not being drained"])
-    left = left_to_drain(core, slave)
-    obstacle = _obstacle(core, slave, left) if left else ""
-    if has_last_remains(core, slave):
+    left = left_to_drain(state, slave)
+    obstacle = _obstacle(state, slave, left) if left else ""
+    if has_last_corrupt_copy(state, slave):
         obstacle = (
             "it has the only copy of some data, which is damaged. Save what can be read of the "
             "files in .cluster/lost, and remove them"
         )
     problems = [f"{slave.name} cannot be emptied: {obstacle}"] if obstacle else []
-    finished = bool(obstacle) or is_drained(core, slave)
-    return Progress(0, amount(core, left).size, finished, problems)
+    finished = bool(obstacle) or is_drained(state, slave)
+    return Progress(0, amount(state, left).size, finished, problems)
 
 
-def check_forgettable(core: Core, slave: Slave) -> None:
-    if slave.up and not is_drained(core, slave):
+def check_forgettable(state: ReplicaState, slave: Slave) -> None:
+    if slave.up and not is_drained(state, slave):
         raise SectorError(
             errno.EBUSY, f"{slave.name} is in use: run `sector drain {slave.name} --wait` first"
         )
-    last = [cohort for cohort in core.catalog.cohorts_on(slave.id) if _is_stranded(core, cohort)]
+    last = [cohort for cohort in state.catalog.cohorts_on(slave.id) if _is_stranded(state, cohort)]
     if last:
         raise SectorError(
             errno.EBUSY,
-            f"{slave.name} has {format_size(amount(core, last).size)} of which no other live "
+            f"{slave.name} has {format_size(amount(state, last).size)} of which no other live "
             "slave has a copy: bring it back, or give that data up with --force",
         )
 
 
-def _is_stranded(core: Core, cohort: Cohort) -> bool:
-    return cohort.policy != SCRATCH and not any(s.up for s in core.roster.among(cohort.holders))
+def _is_stranded(state: ReplicaState, cohort: Cohort) -> bool:
+    return cohort.policy != SCRATCH and not any(s.up for s in state.registry.among(cohort.holders))
 
 
-def _obstacle(core: Core, slave: Slave, left: list[Cohort]) -> str:
-    others = [s for s in core.roster.slaves.values() if not s.draining and not s.gone]
-    most = max(wanted(cohort.policy, core.roster) for cohort in left)
+def _obstacle(state: ReplicaState, slave: Slave, left: list[Cohort]) -> str:
+    others = [s for s in state.registry.slaves.values() if not s.draining and not s.gone]
+    most = max(wanted(cohort.policy, state.registry) for cohort in left)
     if most > len(others):
         return (
             f"its data wants {most} copies, and {counted(len(others), 'slave')} would be left. "
@@ -66,7 +71,7 @@ def _obstacle(core: Core, slave: Slave, left: list[Cohort]) -> str:
         )
     for cohort in left:
         able = [s for s in others if s.id in cohort.holders or s.writable or not s.up]
-        if able and not survives_a_host(able, cohort.policy, core.roster):
+        if able and not survives_a_host(able, cohort.policy, state.registry):
             return (
                 f"all copies of some data would be on the host {able[0].domain}. Add a slave or "
                 "make room on another host, or accept a single host with `sector shrink`"
@@ -75,13 +80,13 @@ def _obstacle(core: Core, slave: Slave, left: list[Cohort]) -> str:
     is_last_in_site = all(other.location.site != site for other in others)
     if is_last_in_site and any(site in cohort.policy.sites for cohort in left):
         return f"files want a copy in {site}. Add a slave there, or change user.sector.sites"
-    if slave.gone and any(_is_stranded(core, cohort) for cohort in left):
+    if slave.gone and any(_is_stranded(state, cohort) for cohort in left):
         return "it is down, and has the only copy of some data. Start it"
-    if core.planner.is_idle and all(other.up for other in others):
+    if state.planner.is_idle and all(other.up for other in others):
         for cohort in left:
             lacking = [s for s in others if s.id not in cohort.holders]
-            is_short = len(others) - len(lacking) < wanted(cohort.policy, core.roster)
+            is_short = len(others) - len(lacking) < wanted(cohort.policy, state.registry)
             room = sum(other.room for other in lacking if other.willing)
-            if is_short and room < core.catalog.sizes[cohort]:
+            if is_short and room < state.catalog.sizes[cohort]:
                 return "the other slaves have no room for its data. Delete files, or add a slave"
     return ""

@@ -8,9 +8,9 @@ import trio
 from sectorfs.errors import SectorError
 from sectorfs.master.meta.store.database import StoreFailed
 from sectorfs.master.replicas import files, overview, retirement
-from sectorfs.master.replicas.chores import Chores
-from sectorfs.master.replicas.core import Core
-from sectorfs.master.replicas.fleet import Fleet
+from sectorfs.master.replicas.admin_tasks import AdminTasks
+from sectorfs.master.replicas.connections import SlaveConnections
+from sectorfs.master.replicas.state import ReplicaState
 from sectorfs.protocol import cluster
 from sectorfs.protocol.sessions import Caller
 from sectorfs.wire.identity import Peer, Role
@@ -26,21 +26,21 @@ _CLIENTS = (Role.ADMIN, Role.HOST, Role.ACCOUNT, Role.SPHERED)
 class ClusterRoutes:
     def __init__(
         self,
-        core: Core,
-        fleet: Fleet,
-        chores: Chores,
+        state: ReplicaState,
+        connections: SlaveConnections,
+        admin_tasks: AdminTasks,
         check_readable: CheckReadable,
         audit: Audit,
     ) -> None:
-        self._core = core
-        self._fleet = fleet
-        self._chores = chores
+        self._state = state
+        self._connections = connections
+        self._admin_tasks = admin_tasks
         self._check_readable = check_readable
         self._audit = audit
 
     def add_to(self, routes: Routes) -> None:
-        routes.add(cluster.Register, self._fleet.register)
-        routes.add(cluster.Heartbeat, self._fleet.heartbeat)
+        routes.add(cluster.Register, self._connections.register)
+        routes.add(cluster.Heartbeat, self._connections.heartbeat)
         routes.add(cluster.ListSlaves, self._list_slaves)
         routes.add(cluster.ListReplicas, self._list_replicas)
         routes.add(cluster.ListTroubled, self._list_troubled)
@@ -57,13 +57,13 @@ class ClusterRoutes:
         self, request: cluster.ListSlaves, connection: Connection
     ) -> list[cluster.SlaveStatus]:
         require_role(connection.peer, *_CLIENTS, Role.SLAVE)
-        return overview.slave_statuses(self._core)
+        return overview.slave_statuses(self._state)
 
     async def _list_replicas(
         self, request: cluster.ListReplicas, connection: Connection
     ) -> list[cluster.Replica]:
         self._check_readable(connection, request.caller, request.ino)
-        return files.replicas_of(self._core, request.ino)
+        return files.replicas_of(self._state, request.ino)
 
     async def _list_troubled(
         self, request: cluster.ListTroubled, connection: Connection
@@ -78,16 +78,16 @@ class ClusterRoutes:
             return True
 
         require_role(connection.peer, *_CLIENTS)
-        return await files.list_troubled(self._core, request.health, request.cursor, may_see)
+        return await files.list_troubled(self._state, request.health, request.cursor, may_see)
 
     async def _get_status(
         self, request: cluster.GetStatus, connection: Connection
     ) -> cluster.Status:
         require_role(connection.peer, *_CLIENTS)
         with trio.move_on_after(WALK_SECONDS):
-            while self._core.policies.is_walking():
+            while self._state.policies.is_walking():
                 await trio.sleep(WALK_SECONDS / 20)
-        return await overview.status(self._core)
+        return await overview.status(self._state)
 
     async def _foresee_outage(
         self, request: cluster.ForeseeOutage, connection: Connection
@@ -96,51 +96,53 @@ class ClusterRoutes:
         if len(request.without) > 1024:
             raise SectorError(errno.E2BIG, "over the limit of 1024 places: name their sites")
         with_paths = connection.peer.role is Role.ADMIN
-        return await overview.foresee_outage(self._core, request.without, with_paths)
+        return await overview.foresee_outage(self._state, request.without, with_paths)
 
     async def _drain(self, request: cluster.Drain, connection: Connection) -> None:
         require_role(connection.peer, Role.ADMIN)
         action = "cancelled the drain of" if request.cancel else "began to drain"
-        for slave in self._core.roster.meant_by(request.slave):
-            self._core.roster.drain(slave, not request.cancel)
+        for slave in self._state.registry.meant_by(request.slave):
+            self._state.registry.drain(slave, not request.cancel)
             self._audit(connection.peer, f"{action} {slave.name}")
-        await self._core.store.synced()
+        await self._state.store.synced()
 
     async def _watch_drain(
         self, request: cluster.WatchDrain, connection: Connection
     ) -> cluster.Progress:
         require_role(connection.peer, Role.ADMIN)
-        progress = retirement.joint_progress(self._core, self._core.roster.meant_by(request.slave))
-        await self._core.store.synced()
+        progress = retirement.joint_progress(
+            self._state, self._state.registry.meant_by(request.slave)
+        )
+        await self._state.store.synced()
         return progress
 
     async def _forget(self, request: cluster.Forget, connection: Connection) -> None:
         require_role(connection.peer, Role.ADMIN)
-        slaves = self._core.roster.meant_by(request.slave)
+        slaves = self._state.registry.meant_by(request.slave)
         for slave in slaves:
             if slave.up or not request.force:
-                retirement.check_forgettable(self._core, slave)
+                retirement.check_forgettable(self._state, slave)
         for slave in slaves:
-            self._core.roster.forget(slave)
-            self._fleet.dismiss(slave)
+            self._state.registry.forget(slave)
+            self._connections.dismiss(slave)
             self._audit(connection.peer, f"forgot {slave.name}{' by force' * request.force}")
-        await self._core.store.synced()
+        await self._state.store.synced()
 
     async def _shrink(self, request: cluster.Shrink, connection: Connection) -> cluster.Size:
         require_role(connection.peer, Role.ADMIN)
-        self._core.roster.shrink()
-        size = self._core.roster.size
+        self._state.registry.shrink()
+        size = self._state.registry.size
         self._audit(connection.peer, f"accepted {size.slaves} slaves on {size.hosts} hosts")
-        await self._core.store.synced()
+        await self._state.store.synced()
         return size
 
     async def _start_chore(self, request: cluster.StartChore, connection: Connection) -> bytes:
         require_role(connection.peer, Role.ADMIN)
         self._audit(connection.peer, f"started a {request.chore}")
-        return self._chores.start(request)
+        return self._admin_tasks.start(request)
 
     async def _watch_chore(
         self, request: cluster.WatchChore, connection: Connection
     ) -> cluster.Progress:
         require_role(connection.peer, Role.ADMIN)
-        return await self._chores.watch(request.id)
+        return await self._admin_tasks.watch(request.id)

@@ -18,15 +18,15 @@ from sectorfs.master.config import MasterConfig
 from sectorfs.master.meta.store.store import Store
 from sectorfs.master.meta.tree import Tree
 from sectorfs.master.replicas import files
+from sectorfs.master.replicas.admin_tasks import AdminTasks
 from sectorfs.master.replicas.catalog import Extent
-from sectorfs.master.replicas.chores import Chores
-from sectorfs.master.replicas.core import Core
-from sectorfs.master.replicas.fleet import Fleet
-from sectorfs.master.replicas.ledger import SliceRow
+from sectorfs.master.replicas.connections import SlaveConnections
+from sectorfs.master.replicas.extent_manager import SliceRow
 from sectorfs.master.replicas.pacing import run_in_turns
 from sectorfs.master.replicas.placement import spread, wanted
-from sectorfs.master.replicas.roster import Roster
+from sectorfs.master.replicas.registry import SlaveRegistry
 from sectorfs.master.replicas.routes import Audit, CheckReadable, ClusterRoutes
+from sectorfs.master.replicas.state import ReplicaState
 from sectorfs.master.replicas.topology import TopologyFile
 from sectorfs.protocol.extents import (
     INDEX_SUFFIX,
@@ -52,70 +52,74 @@ class Replicas:
         self.signer = signer
         self.on_thinned: list[Callable[[Extent], object]] = []  # it lost a slice, and has others
         self._topology = TopologyFile(config.topology, store)
-        roster = Roster(store, self._topology.topology, config.repair_grace, trio.current_time())
-        self.core = Core(store, tree, signer, roster, parse_size(config.repair_rate))
-        self.core.warning_sources.append(lambda: filter(None, [self._topology.complaint]))
-        self._fleet = Fleet(self.core)
-        self._chores = Chores(self.core, self._fleet)
+        registry = SlaveRegistry(
+            store, self._topology.topology, config.repair_grace, trio.current_time()
+        )
+        self.state = ReplicaState(store, tree, signer, registry, parse_size(config.repair_rate))
+        self.state.warning_sources.append(lambda: filter(None, [self._topology.complaint]))
+        self._connections = SlaveConnections(self.state)
+        self._admin_tasks = AdminTasks(self.state, self._connections)
 
     def add_routes(self, routes: Routes, check_readable: CheckReadable, audit: Audit) -> None:
         """`check_readable` raises unless the user could reach the file by a path and read it."""
-        ClusterRoutes(self.core, self._fleet, self._chores, check_readable, audit).add_to(routes)
+        ClusterRoutes(
+            self.state, self._connections, self._admin_tasks, check_readable, audit
+        ).add_to(routes)
 
     async def run(self) -> None:
         async with open_tasks() as nursery:
-            nursery.start_soon(self._fleet.run)
-            nursery.start_soon(self._chores.run)
+            nursery.start_soon(self._connections.run)
+            nursery.start_soon(self._admin_tasks.run)
             nursery.start_soon(self._follow_topology)
             while True:
-                await run_in_turns(self.core.policies.walk())
-                self.core.ledger.tidy()
+                await run_in_turns(self.state.policies.walk())
+                self.state.extent_manager.tidy()
                 await trio.sleep(WATCH_SECONDS)
 
     def location(self, host: str) -> str:
-        return str(self.core.roster.locate(host))
+        return str(self.state.registry.locate(host))
 
     def slave_location(self, name: str) -> str | None:
-        slave = self.core.roster.find(name)
+        slave = self.state.registry.find(name)
         return slave.info.location if slave else None
 
     def slave_connection(self, id: int) -> Connection:
-        for slave in self.core.roster.among([id]):
-            return self._fleet.link(slave).connection
+        for slave in self.state.registry.among([id]):
+            return self._connections.of(slave).connection
         raise SectorError(errno.ENOENT, f"there is no slave with the id {id}")
 
     def live_slaves(self) -> list[SlaveInfo]:
         """Any first few of them are spread over sites, racks and hosts."""
-        live = sorted(self.core.roster.live(), key=lambda slave: (not slave.willing, slave.id))
+        live = sorted(self.state.registry.live(), key=lambda slave: (not slave.willing, slave.id))
         willing = [slave for slave in live if slave.willing]
         return [slave.info for slave in spread(willing, len(willing)) + live[len(willing) :]]
 
     def distrust(self, names: Collection[str]) -> None:
         """All the slaves whose certificates are revoked."""
-        for slave in self.core.roster.slaves.values():
+        for slave in self.state.registry.slaves.values():
             slave.revoked = slave.name in names
 
     def space(self) -> tuple[int, int]:
-        return self.core.roster.space()
+        return self.state.registry.space()
 
     def open_grant(self, session: bytes) -> Grant:
-        return self.signer.grant(self.core.grants.open(session), time.time())
+        return self.signer.grant(self.state.grants.open(session), time.time())
 
     def renew_grant(self, session: bytes, id: bytes) -> Grant:
-        self.core.grants.check_open(id, session)
+        self.state.grants.check_open(id, session)
         return self.signer.grant(id, time.time())
 
     def close_grant(self, session: bytes, id: bytes) -> None:
-        self.core.ledger.close_grant(id, session)
+        self.state.extent_manager.close_grant(id, session)
 
     def close_grants(self, session: bytes) -> None:
-        for id in self.core.grants.of_session(session):
+        for id in self.state.grants.of_session(session):
             self.close_grant(session, id)
 
     def place(
         self, ino: int, host: str, near: str = "", replication: int = 0, name: bytes = b""
     ) -> Placement:
-        return self.core.ledger.place(ino, host, near, replication, name)
+        return self.state.extent_manager.place(ino, host, near, replication, name)
 
     def adopt(
         self,
@@ -128,54 +132,54 @@ class Replicas:
 
         With no session the master itself is the writer, and needs no tickets.
         """
-        self.core.ledger.adopt(session, ino, extents, slices, time.time())
+        self.state.extent_manager.adopt(session, ino, extents, slices, time.time())
 
     def slices_changed(self, extents: Iterable[bytes]) -> None:
         """Slices of these extents were dropped."""
-        for extent in self.core.ledger.slices_changed(extents):
+        for extent in self.state.extent_manager.slices_changed(extents):
             for notice in self.on_thinned:
                 notice(extent)
 
     def policy_changed(self, ino: int) -> None:
-        self.core.policies.changed(ino)
+        self.state.policies.changed(ino)
 
     def folders_changed(self, ino: int, one: int, other: int) -> None:
         """It has gained or lost a name in one of these folders, and has or had one in the other."""
-        policies, policy_in = self.core.policies, self.core.tree.policy
+        policies, policy_in = self.state.policies, self.state.tree.policy
         # A walk that is under way may have passed the folder that it is now in.
         if policies.is_walking() or (one != other and policy_in(one) != policy_in(other)):
             policies.changed(ino)
 
     def renamed(self, ino: int, folder: int, name: bytes) -> None:
-        core = self.core
-        if name.endswith(INDEX_SUFFIX) or core.tree.child(folder, name + INDEX_SUFFIX):
-            pair = core.families.pair(folder, name)
-            if len(pair) == 2 and (holders := core.catalog.holders_at_end(pair[0])):
-                pages = core.catalog.pages_of(pair[1])
-                core.planner.wish(itertools.chain.from_iterable(pages), holders)
+        state = self.state
+        if name.endswith(INDEX_SUFFIX) or state.tree.child(folder, name + INDEX_SUFFIX):
+            pair = state.affinities.pair(folder, name)
+            if len(pair) == 2 and (holders := state.catalog.holders_at_end(pair[0])):
+                pages = state.catalog.pages_of(pair[1])
+                state.planner.request_move(itertools.chain.from_iterable(pages), holders)
 
     def locate(self, rows: Sequence[SliceRow], start: int, end: int, host: str) -> Layout:
         """Clips the slices to the range. Their tickets cover them whole."""
-        return self.core.ledger.locate(rows, start, end, host, time.time())
+        return self.state.extent_manager.locate(rows, start, end, host, time.time())
 
     def setting_from(self, name: bytes, value: bytes) -> int:
         """What an inode keeps for that value of REPLICATION or SITES."""
-        policies = self.core.policies
+        policies = self.state.policies
         return policies.parse_sites(value) if name == SITES else policies.parse_replication(value)
 
     async def xattr(self, ino: int, name: bytes) -> bytes:
-        core = self.core
-        inode, policy = core.tree.get(ino), core.policies.of(ino)
+        state = self.state
+        inode, policy = state.tree.get(ino), state.policies.of(ino)
         if name == REPLICATION:
-            return b"%d" % wanted(policy, core.roster)
+            return b"%d" % wanted(policy, state.registry)
         if name == HEALTH and inode.is_folder:
-            return (await files.folder_health(core, ino)).encode()
+            return (await files.folder_health(state, ino)).encode()
         if name == HEALTH:
-            return files.file_health(core, ino).encode()
+            return files.file_health(state, ino).encode()
         if name == REPLICAS and inode.is_file:
             return "".join(
                 f"{replica.slave.name} {replica.slave.location} {replica.percent}%\n"
-                for replica in files.replicas_of(core, ino)
+                for replica in files.replicas_of(state, ino)
             ).encode()
         if name == SITES and policy.sites:
             return ",".join(policy.sites).encode()
@@ -185,4 +189,4 @@ class Replicas:
         while True:
             await trio.sleep(2 * WATCH_SECONDS)
             if self._topology.reload():
-                self.core.roster.relocate(self._topology.topology)
+                self.state.registry.relocate(self._topology.topology)

@@ -10,8 +10,8 @@ from cachetools import LRUCache
 from sectorfs.base.sizes import parse_size
 from sectorfs.errors import SectorError
 from sectorfs.master.config import MasterConfig
-from sectorfs.master.replicas.roster import Roster
-from sectorfs.master.replicas.tuning import Tuning
+from sectorfs.master.replicas.registry import SlaveRegistry
+from sectorfs.master.replicas.tuning import UntunedHosts
 from sectorfs.protocol.links import (
     MAX_LINKS,
     REPORT_SECONDS,
@@ -62,17 +62,20 @@ class _Seen:
 
 class Transports:
     def __init__(
-        self, config: MasterConfig, roster: Roster, connection_to: Callable[[int], Connection]
+        self,
+        config: MasterConfig,
+        registry: SlaveRegistry,
+        connection_to: Callable[[int], Connection],
     ) -> None:
         forced = config.wan_transport
         self._forced = None if forced == "auto" else Transport(forced)
         self._cap = parse_size(config.wan_rate)
         self._ports = config.wan_ports
-        self._roster = roster
+        self._registry = registry
         self._connection_to = connection_to
         self._caps: dict[frozenset[str], SharedCap] = {}
         self._seen: LRUCache[tuple[str, int], _Seen] = LRUCache(MAX_KNOWN)
-        self._tuning = Tuning(roster, SHOWN_SECONDS)
+        self._tuning = UntunedHosts(registry, SHOWN_SECONDS)
 
     def add_routes(self, routes: Routes) -> None:
         routes.add(ReportLinks, self._report)
@@ -100,7 +103,7 @@ class Transports:
 
     def _note(self, use: LinkUse, connection: Connection, now: float) -> SharedCap | None:
         """Returns the cap that the link falls under, if it is between sites."""
-        if (slave := self._roster.slaves.get(use.slave)) is None:
+        if (slave := self._registry.slaves.get(use.slave)) is None:
             return None
         peer = connection.peer
         sites = frozenset((self._site_of(peer), slave.location.site))
@@ -118,8 +121,8 @@ class Transports:
         return cap
 
     def _site_of(self, peer: Peer) -> str:
-        slave = self._roster.find(peer.name) if peer.role is Role.SLAVE else None
-        return (slave.location if slave else self._roster.locate(peer.host)).site
+        slave = self._registry.find(peer.name) if peer.role is Role.SLAVE else None
+        return (slave.location if slave else self._registry.locate(peer.host)).site
 
     async def _arrange(self, request: Rendezvous, connection: Connection) -> int:
         first, last = self._ports

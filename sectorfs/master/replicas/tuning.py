@@ -1,17 +1,17 @@
 """Which hosts move data between sites without the kernel's settings for it."""
 
-from sectorfs.master.replicas.roster import Roster, Slave
+from sectorfs.master.replicas.registry import Slave, SlaveRegistry
 from sectorfs.wire.identity import Peer, Role
 from sectorfs.wire.tuning import Sysctl
 
 NAMES_SHOWN = 10
 
 
-class Tuning:
+class UntunedHosts:
     """The settings matter to all slaves if they span sites, and to both ends of a long link."""
 
-    def __init__(self, roster: Roster, seconds: float) -> None:
-        self._roster = roster
+    def __init__(self, registry: SlaveRegistry, seconds: float) -> None:
+        self._registry = registry
         self._seconds = seconds  # for which a link is remembered
         self._slaves: dict[int, float] = {}  # when each last served a long link
         self._clients: dict[str, tuple[float, tuple[Sysctl, ...]]] = {}  # by name
@@ -28,7 +28,7 @@ class Tuning:
         since = now - self._seconds
         self._slaves = {slave: when for slave, when in self._slaves.items() if when > since}
         self._clients = {name: seen for name, seen in self._clients.items() if seen[0] > since}
-        slaves = self._roster.slaves.values()
+        slaves = self._registry.slaves.values()
         spans_sites = len({slave.location.site for slave in slaves if not _is_local(slave)}) > 1
         lacks = {name: untuned for name, (_, untuned) in self._clients.items()}
         for slave in slaves:

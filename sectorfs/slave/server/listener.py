@@ -24,10 +24,10 @@ MAX_CONNECTIONS = 4096
 MAX_CONNECTIONS_PER_SOURCE = 512  # a host, or a user of this host
 _REFUSING_AT_ONCE = 16  # past the limit, so many are told why, and the rest are hung up on
 
-Greeting = Callable[[], tuple[Channel, Peer]]
+Handshake = Callable[[], tuple[Channel, Peer]]
 
 
-class Door:
+class BulkListener:
     def __init__(self, service: DataService, credentials: Credentials) -> None:
         self._service = service
         self._credentials = credentials
@@ -53,7 +53,7 @@ class Door:
         self.admit(unix, peer.name, lambda: (local_channel(unix, str(peer)), peer))
 
     def _admit_tcp(self, tcp: socket.socket, host: str) -> None:
-        def greet() -> tuple[Channel, Peer]:
+        def handshake() -> tuple[Channel, Peer]:
             tune(tcp)
             context = self._credentials.server_context()
             tls = context.wrap_socket(tcp, server_side=True, do_handshake_on_connect=False)
@@ -65,10 +65,10 @@ class Door:
                 channel.close()
                 raise
 
-        self.admit(tcp, host, greet)
+        self.admit(tcp, host, handshake)
 
-    def admit(self, connected: socket.socket, source: str, greet: Greeting) -> None:
-        """`greet` runs in the connection's thread."""
+    def admit(self, connected: socket.socket, source: str, handshake: Handshake) -> None:
+        """`handshake` runs in the connection's thread."""
         with self._lock:
             excess = 1 + max(
                 self._open_from[source] - MAX_CONNECTIONS_PER_SOURCE,
@@ -76,20 +76,20 @@ class Door:
             )
             self._open_from[source] += 1
         if excess <= _REFUSING_AT_ONCE:
-            arguments = (connected, source, greet, excess > 0)
+            arguments = (connected, source, handshake, excess > 0)
             with contextlib.suppress(RuntimeError):  # the system has no thread to spare
                 threading.Thread(target=self._attend, args=arguments, daemon=True).start()
                 return
         self._leave(connected, source)
 
     def _attend(
-        self, connected: socket.socket, source: str, greet: Greeting, crowded: bool
+        self, connected: socket.socket, source: str, handshake: Handshake, over_limit: bool
     ) -> None:
         try:
-            channel, peer = greet()
+            channel, peer = handshake()
             with contextlib.closing(channel):
-                if crowded:
-                    _turn_away(channel)
+                if over_limit:
+                    _refuse_over_limit(channel)
                 else:
                     self._service.attend(channel, peer)
         except OSError as error:
@@ -105,7 +105,7 @@ class Door:
             self._open_from -= Counter([source])
 
 
-def _turn_away(channel: Channel) -> None:
+def _refuse_over_limit(channel: Channel) -> None:
     reason = (
         f"over the limit of {MAX_CONNECTIONS_PER_SOURCE} connections from one host or user, "
         f"or {MAX_CONNECTIONS} in all"

@@ -20,7 +20,7 @@ from sectorfs.errors import SectorError, Unreachable
 from sectorfs.protocol.cluster import HEARTBEAT_SECONDS, MAX_EXTENT_IDS, Heartbeat, Register
 from sectorfs.slave.server.orders import Orders, on_disk
 from sectorfs.slave.server.service import DataService
-from sectorfs.slave.volume.mark import read_mark, write_mark
+from sectorfs.slave.volume.watermark import read_watermark, write_watermark
 from sectorfs.wire.messages import Reply, Request
 from sectorfs.wire.rpc import Connection
 
@@ -31,20 +31,20 @@ _LEAST_PAUSE = 0.05
 
 class Membership:
     def __init__(
-        self, service: DataService, orders: Orders, introduction: Register, mark_file: Path
+        self, service: DataService, orders: Orders, request: Register, watermark_file: Path
     ) -> None:
         self._service = service
         self._orders = orders
-        self._introduction = introduction
-        self._mark_file = mark_file
-        self._mark = read_mark(mark_file)
-        self._news = trio.Event()
+        self._request = request
+        self._watermark_file = watermark_file
+        self._watermark = read_watermark(watermark_file)
+        self._wake = trio.Event()
         self.master: Connection | None = None
         token = trio.lowlevel.current_trio_token()
 
         def wake() -> None:
             with contextlib.suppress(trio.RunFinishedError):
-                token.run_sync_soon(self._note_news, idempotent=True)
+                token.run_sync_soon(self._wake_heartbeat, idempotent=True)
 
         service.store.disk.on_trouble = wake
 
@@ -63,7 +63,7 @@ class Membership:
                 log.info("registered with the master at %s", address)
                 on_registered()
                 reconnector.worked()
-                await self._stay(master)
+                await self._run_while_connected(master)
 
         def note_failure(error: SectorError) -> None:
             if error.errno == errno.ESTALE:
@@ -83,46 +83,46 @@ class Membership:
         if self.master:
             self.master.close("its catalog was recovered")
 
-    def _note_news(self) -> None:
-        self._news.set()
+    def _wake_heartbeat(self) -> None:
+        self._wake.set()
 
     async def _register(self, master: Connection) -> None:
         vitals = self._orders.vitals()
-        request = msgspec.structs.replace(self._introduction, vitals=vitals, mark=self._mark)
+        request = msgspec.structs.replace(self._request, vitals=vitals, mark=self._watermark)
         registered = await master.call(request)
-        self._service.enrolment = (registered.slave.id, Signer(registered.key))
+        self._service.registration = (registered.slave.id, Signer(registered.key))
         self.master = master
 
-    async def _stay(self, master: Connection) -> None:
+    async def _run_while_connected(self, master: Connection) -> None:
         async with open_background() as nursery:
-            nursery.start_soon(self._beat, master)
-            nursery.start_soon(self._keep_mark)
+            nursery.start_soon(self._send_heartbeats, master)
+            nursery.start_soon(self._keep_saving_watermark)
             nursery.start_soon(self._service.revocations.follow, master.call)
             await master.closed.wait()
 
-    async def _beat(self, master: Connection) -> None:
+    async def _send_heartbeats(self, master: Connection) -> None:
         written, lost = self._service.written, self._service.store.lost
         while True:
-            self._news = trio.Event()
+            self._wake = trio.Event()
             pulse = await master.call(Heartbeat(self._orders.vitals(), _take(written), _take(lost)))
-            self._mark, self._service.draining = pulse.mark, pulse.draining
+            self._watermark, self._service.draining = pulse.mark, pulse.draining
             await trio.sleep(_LEAST_PAUSE)
             if not lost and len(written) < MAX_EXTENT_IDS:
                 with trio.move_on_after(HEARTBEAT_SECONDS - _LEAST_PAUSE):
-                    await self._news.wait()
+                    await self._wake.wait()
 
-    async def _keep_mark(self) -> None:
+    async def _keep_saving_watermark(self) -> None:
         """Apart from the heartbeats, which a slow disk must not hold up."""
         saved = b""
         while True:
             await trio.sleep(HEARTBEAT_SECONDS / 4)
-            if self._mark != saved:
+            if self._watermark != saved:
                 with contextlib.suppress(SectorError):  # a full disk keeps the older mark
-                    saved = await on_disk(self._save_mark)
+                    saved = await on_disk(self._save_watermark)
 
-    def _save_mark(self) -> bytes:
-        mark = self._mark
-        write_mark(self._mark_file, mark)
+    def _save_watermark(self) -> bytes:
+        mark = self._watermark
+        write_watermark(self._watermark_file, mark)
         return mark
 
 

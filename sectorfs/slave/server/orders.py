@@ -17,8 +17,8 @@ from sectorfs.protocol.cluster import CopyOrder, Vitals
 from sectorfs.protocol.data import BuildExtent, Written
 from sectorfs.protocol.extents import Layout, SlaveInfo, Slice
 from sectorfs.slave.server.service import DataService
-from sectorfs.slave.volume.records import Entry
-from sectorfs.slave.volume.store import Store
+from sectorfs.slave.volume.records import CatalogEntry
+from sectorfs.slave.volume.store import ExtentStore
 from sectorfs.wire.rpc import Connection, Routes
 from sectorfs.wire.tuning import untuned
 
@@ -96,7 +96,7 @@ class Orders:
         return cluster.Copied(self.vitals(), failures)
 
     async def _build(self, order: BuildExtent, _: Connection) -> Written:
-        own = self._service.enrolled()[0]
+        own = self._service.registered()[0]
         slices = [
             replace(each, slaves=tuple(sorted(each.slaves, key=lambda slave: slave != own)))
             for each in order.layout.slices
@@ -118,7 +118,7 @@ class Orders:
                 content = await self._io.read(Layout(0, end, slices, slaves), 0, end)
                 copies = [
                     (
-                        Entry(o.extent, o.length, o.checksum),
+                        CatalogEntry(o.extent, o.length, o.checksum),
                         content[at.position : at.position + at.length],
                     )
                     for o, at in zip(batch, slices, strict=True)
@@ -142,7 +142,7 @@ async def on_disk(work: Callable[[], Result]) -> Result:
         raise SectorError(errno.EIO, f"the slave's disk failed: {error}") from error
 
 
-def _holds(store: Store, order: CopyOrder) -> bool:
+def _holds(store: ExtentStore, order: CopyOrder) -> bool:
     entry = store.check(order.extent, verify=True, sync=True)
     return entry is not None and not entry.bad and entry.checksum == order.checksum
 

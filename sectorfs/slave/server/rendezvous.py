@@ -11,7 +11,7 @@ import trio
 from sectorfs.dataplane.tunnels import IDLE_SECONDS
 from sectorfs.errors import SectorError
 from sectorfs.protocol.links import Meet
-from sectorfs.slave.server.listener import Door
+from sectorfs.slave.server.listener import BulkListener
 from sectorfs.wire.channel import Channel
 from sectorfs.wire.rpc import Connection
 from sectorfs.wire.tls import Credentials
@@ -25,12 +25,12 @@ log = logging.getLogger(__name__)
 MAX_TUNNELS = 64
 
 
-class Meetings:
+class RendezvousServer:
     def __init__(
-        self, host: str, door: Door, credentials: Credentials, nursery: trio.Nursery
+        self, host: str, listener: BulkListener, credentials: Credentials, nursery: trio.Nursery
     ) -> None:
         self._host = host
-        self._door = door
+        self._listener = listener
         self._credentials = credentials
         self._nursery = nursery
         self._tunnels = 0
@@ -52,7 +52,7 @@ class Meetings:
 
     async def _attend(self, endpoint: "Endpoint", order: Meet) -> None:
         def accept(lane: socket.socket) -> None:
-            self._door.admit(lane, order.host, lambda: (Channel(lane, order.host), peer))
+            self._listener.admit(lane, order.host, lambda: (Channel(lane, order.host), peer))
 
         try:
             async with contextlib.AsyncExitStack() as stack:

@@ -21,10 +21,10 @@ from sectorfs.protocol.blocks import CHUNK, Damaged, chunks
 from sectorfs.protocol.cluster import MAX_EXTENT_IDS, SMALL_EXTENT
 from sectorfs.protocol.extents import MAX_EXTENT
 from sectorfs.slave.server.relay import Relay
-from sectorfs.slave.volume.blobs import BlobShelf
-from sectorfs.slave.volume.draft import Draft
-from sectorfs.slave.volume.records import Entry
-from sectorfs.slave.volume.store import Store
+from sectorfs.slave.volume.blobs import BlobStore
+from sectorfs.slave.volume.incoming import IncomingFile
+from sectorfs.slave.volume.records import CatalogEntry
+from sectorfs.slave.volume.store import ExtentStore
 from sectorfs.wire.channel import Channel, Steps
 from sectorfs.wire.framing import Kind, convert, unpack
 from sectorfs.wire.identity import Peer, Role
@@ -40,42 +40,42 @@ _ENVELOPE = tuple[str, Any]  # a request's name and fields
 class DataService:
     """What the connections of one slave share."""
 
-    def __init__(self, store: Store, blobs: BlobShelf, relay: Relay) -> None:
+    def __init__(self, store: ExtentStore, blobs: BlobStore, relay: Relay) -> None:
         self.relay = relay
         self.draining = False
         self.revocations = Revocations()
         self.store = store
         self.blobs = blobs
-        self.enrolment: tuple[int, Signer] | None = None  # the id and key from the master
+        self.registration: tuple[int, Signer] | None = None  # the id and key from the master
         self.written: deque[bytes] = deque(maxlen=16 * MAX_EXTENT_IDS)  # for the master to hear of
         self.transferred = {"in": 0, "out": 0}  # bytes
         self.busy: set[Channel] = set()
         self.spare_buffers: deque[memoryview] = deque(maxlen=32)
 
-    def enrolled(self) -> tuple[int, Signer]:
-        if self.enrolment is None:
+    def registered(self) -> tuple[int, Signer]:
+        if self.registration is None:
             raise SectorError(errno.EAGAIN, "it has yet to reach a master")
-        return self.enrolment
+        return self.registration
 
     def check_not_draining(self) -> None:
         if self.draining:
             raise SectorError(errno.EAGAIN, "it is being drained")
 
-    def acknowledge(self, entry: Entry, synced: bool) -> data.Written:
+    def acknowledge(self, entry: CatalogEntry, synced: bool) -> data.Written:
         self.check_not_draining()
-        slave, signer = self.enrolled()
+        slave, signer = self.registered()
         self.written.append(entry.id)
         self.transferred["in"] += entry.length
         return data.Written(entry.checksum, signer.receipt(slave, *entry[:3], synced))
 
     def attend(self, channel: Channel, peer: Peer) -> None:
         """Blocks until the connection ends."""
-        visit = _Visit(self, channel, peer)
+        handler = _ConnectionHandler(self, channel, peer)
         try:
             while True:
                 _, body = channel.block(channel.next_frame(data.MAX_REQUEST), IDLE_SECONDS)
                 self.busy.add(channel)
-                channel.block(visit.answer(body), STALL_SECONDS)
+                channel.block(handler.answer(body), STALL_SECONDS)
                 self.busy.remove(channel)
         except Unreachable as error:
             log.debug("%s", error)
@@ -91,7 +91,7 @@ def refuse(channel: Channel, refusal: SectorError) -> Steps[None]:
     return channel.send_frame(Kind.ERROR, (refusal.errno, str(refusal)))
 
 
-class _Visit:
+class _ConnectionHandler:
     def __init__(self, service: DataService, channel: Channel, peer: Peer) -> None:
         self._service = service
         self._store = service.store
@@ -153,7 +153,7 @@ class _Visit:
 
     def _signer(self) -> Signer:
         self._service.revocations.check(self._peer)
-        return self._service.enrolled()[1]
+        return self._service.registered()[1]
 
     def _read(self, request: data.Read) -> Steps[None]:
         if len(request.ranges) > data.MAX_RANGES:
@@ -172,7 +172,7 @@ class _Visit:
             try:
                 file.read_into(low, view)
             except Damaged as damage:
-                self._store.condemn(entry, damage)
+                self._store.mark_corrupt(entry, damage)
                 raise
             yield from self._reply(len(view), view)
 
@@ -206,26 +206,28 @@ class _Visit:
             yield from self._receive(content)
             entry = self._store.write(request.extent, content, sync=request.sync)
         else:
-            with self._drafting(request) as draft:
+            with self._incoming_file(request) as incoming:
                 while self._unread:
                     view = self._buffer[: self._unread]
                     yield from self._receive(view)
-                    draft.add(view)
-            entry = draft.entry
+                    incoming.add(view)
+            entry = incoming.entry
         yield from self._reply(self._service.acknowledge(entry, request.sync))
 
-    def _drafting(self, request: data.Write) -> contextlib.AbstractContextManager[Draft]:
+    def _incoming_file(
+        self, request: data.Write
+    ) -> contextlib.AbstractContextManager[IncomingFile]:
         extent, length = request.extent, request.length
         return self._store.writing(extent, length, sync=request.sync, cache=request.cache)
 
-    def _write_from_source(self, request: data.Write) -> Entry:
+    def _write_from_source(self, request: data.Write) -> CatalogEntry:
         if request.length <= SMALL_EXTENT:
             (content,) = self._read_source(request)
             return self._store.write(request.extent, content, sync=request.sync)
-        with self._drafting(request) as draft:
+        with self._incoming_file(request) as incoming:
             for view in self._read_source(request):
-                draft.add(view)
-        return draft.entry
+                incoming.add(view)
+        return incoming.entry
 
     def _read_source(self, request: data.Write) -> Iterator[memoryview]:
         descriptor, filled = self._channel.take_descriptor(), 0
@@ -249,7 +251,7 @@ class _Visit:
         finally:
             os.close(descriptor)
 
-    def _blobs(self) -> BlobShelf:
+    def _blobs(self) -> BlobStore:
         require_role(self._peer, Role.MASTER)
         self._service.revocations.check(self._peer)
         return self._service.blobs

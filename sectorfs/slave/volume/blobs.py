@@ -14,12 +14,12 @@ from sectorfs.protocol.blocks import SUM_BYTES, Damaged
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
 
 
-class BlobShelf:
+class BlobStore:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._make_folder()
-        for draft in folder.glob(".*"):
-            draft.unlink()
+        for incoming in folder.glob(".*"):
+            incoming.unlink()
 
     def put(self, name: str, content: bytes) -> None:
         if not self._folder.exists():  # removed by hand; the master sends the backup again

@@ -10,7 +10,7 @@ from typing import Any
 
 from xxhash import xxh32_intdigest
 
-from sectorfs.slave.volume.records import Entry
+from sectorfs.slave.volume.records import CatalogEntry
 
 _SIGN = 1 << 63  # SQLite's integers are signed
 _ROW = struct.Struct("<16s6q")
@@ -32,7 +32,7 @@ CREATE TABLE IF NOT EXISTS notes (name TEXT PRIMARY KEY, value BLOB);
 """
 
 
-class Catalog:
+class CatalogDatabase:
     def __init__(self, path: Path | str) -> None:
         self._db = sqlite3.connect(path, check_same_thread=False)
         try:
@@ -41,14 +41,14 @@ class Catalog:
             self._db.close()
             raise
 
-    def get(self, extent: bytes) -> Entry | None:
+    def get(self, extent: bytes) -> CatalogEntry | None:
         row = self._db.execute("SELECT * FROM extents WHERE id = ?", (extent,)).fetchone()
         return _entry(row) if row else None
 
-    def put(self, entry: Entry) -> None:
+    def put(self, entry: CatalogEntry) -> None:
         self._db.execute("REPLACE INTO extents VALUES (?, ?, ?, ?, ?, ?, ?, ?)", _row(entry))
 
-    def add(self, entry: Entry) -> bool:
+    def add(self, entry: CatalogEntry) -> bool:
         """Does nothing, and returns False, if the id is taken."""
         sql = "INSERT OR IGNORE INTO extents VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
         return self._db.execute(sql, _row(entry)).rowcount > 0
@@ -66,7 +66,7 @@ class Catalog:
             row[0] for row in self._db.execute("SELECT id FROM extents WHERE pack = ?", (pack,))
         ]
 
-    def entries_in(self, pack: int) -> list[Entry]:
+    def entries_in(self, pack: int) -> list[CatalogEntry]:
         return [*map(_entry, self._db.execute("SELECT * FROM extents WHERE pack = ?", (pack,)))]
 
     def check(self) -> None:
@@ -106,7 +106,7 @@ class Catalog:
         self._db.close()
 
 
-def _seal(row: Any) -> int:
+def _row_checksum(row: Any) -> int:
     """SQLite has no checksums, and a wrong row would condemn a sound record."""
     try:
         return xxh32_intdigest(_ROW.pack(*row))
@@ -114,13 +114,13 @@ def _seal(row: Any) -> int:
         raise sqlite3.DatabaseError("a row is malformed") from error
 
 
-def _row(entry: Entry) -> tuple[object, ...]:
+def _row(entry: CatalogEntry) -> tuple[object, ...]:
     extent, length, checksum, pack, offset, bad = entry
     row = (extent, length, checksum - _SIGN, pack, offset, int(bad), entry.size)
-    return (*row, _seal(row))
+    return (*row, _row_checksum(row))
 
 
-def _entry(row: Any) -> Entry:
-    if row[-1] != _seal(row[:-1]):
+def _entry(row: Any) -> CatalogEntry:
+    if row[-1] != _row_checksum(row[:-1]):
         raise sqlite3.DatabaseError("a row fails its checksum")
-    return Entry(row[0], row[1], row[2] + _SIGN, row[3], row[4], bool(row[5]))
+    return CatalogEntry(row[0], row[1], row[2] + _SIGN, row[3], row[4], bool(row[5]))

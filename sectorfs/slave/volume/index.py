@@ -13,13 +13,13 @@ from pathlib import Path
 
 from sectorfs.base.config import sync_folder
 from sectorfs.protocol.extents import EXTENT_ID_BYTES
-from sectorfs.slave.volume.catalog import Catalog
+from sectorfs.slave.volume.catalog import CatalogDatabase
 from sectorfs.slave.volume.packs import OpenPack
-from sectorfs.slave.volume.records import OWN_FILE, Entry, find_records, read_header
+from sectorfs.slave.volume.records import OWN_FILE, CatalogEntry, find_records, read_header
 
 log = logging.getLogger(__name__)
 
-_SHELVES = "0123456789abcdef"  # folders of large extents, by the id's last digit
+_SUBFOLDERS = "0123456789abcdef"  # folders of large extents, by the id's last digit
 _GARBLED = (sqlite3.Error, ValueError, TypeError)  # what damaged pages can make a query raise
 _LEAST_WASTE = 512 << 10  # that is worth sealing a pack early for
 
@@ -41,33 +41,33 @@ class Index:
         self._recover(damaged=False)
 
     def remake_folders(self) -> None:
-        """What a removed folder held is gone, so `mend` then lists the records afresh."""
+        """If a folder was removed, the next `recover_if_failed` lists the records afresh."""
         if self._make_folders():
             with self._lock:
                 self._failure = OSError(errno.ENOENT, "a folder of extents was removed")
 
-    def path_of(self, entry: Entry) -> str:
+    def path_of(self, entry: CatalogEntry) -> str:
         if entry.pack:
             return f"{self._folder}/packs/{entry.pack:010}"
         name = entry.id.hex()
         return f"{self._folder}/extents/{name[-1]}/{name}"
 
     @contextlib.contextmanager
-    def locked(self) -> Iterator[Catalog]:
+    def locked(self) -> Iterator[CatalogDatabase]:
         with self._lock:
             try:
                 yield self._sound_catalog()
             except _GARBLED as error:
                 raise self._failed(error) from error
 
-    def get(self, extent: bytes) -> Entry | None:
+    def get(self, extent: bytes) -> CatalogEntry | None:
         with self._lock:  # `locked` costs more than the query, and every request comes here
             try:
                 return self._sound_catalog().get(extent)
             except _GARBLED as error:
                 raise self._failed(error) from error
 
-    def replace(self, old: Entry | None, new: Entry | None) -> bool:
+    def replace(self, old: CatalogEntry | None, new: CatalogEntry | None) -> bool:
         """Does nothing, and returns False, unless `old` is what the catalog has."""
         either = old or new
         assert either
@@ -84,14 +84,14 @@ class Index:
                     self.used += 0 if entry.pack else sign * entry.size
             return True
 
-    def add_to_pack(self, entry: Entry, record: bytes, sync: bool) -> bool:
+    def add_to_pack(self, entry: CatalogEntry, record: bytes, sync: bool) -> bool:
         """Stores and lists a new extent. Returns False if another has taken its id meanwhile."""
         pack, offset = self._append(record)
         try:
             if sync:
                 pack.sync(offset)
             with self._lock:
-                added = self._sound_catalog().add(Entry(*entry[:3], pack.number, offset))
+                added = self._sound_catalog().add(CatalogEntry(*entry[:3], pack.number, offset))
                 self._live[pack.number] += len(record) * added
                 return added
         except _GARBLED as error:
@@ -156,7 +156,7 @@ class Index:
                 self.used -= self._sizes[pack] - size
                 self._sizes[pack] = size
 
-    def mend(self) -> bool:
+    def recover_if_failed(self) -> bool:
         """Returns whether the catalog had failed, and has now been recovered."""
         with self._lock:
             if not self._failure or any(pack.unlisted for pack in self._open):
@@ -179,14 +179,14 @@ class Index:
 
     def _make_folders(self) -> bool:
         """Returns whether any was missing."""
-        names = ["packs", "extents", *(f"extents/{shelf}" for shelf in _SHELVES)]
+        names = ["packs", "extents", *(f"extents/{digit}" for digit in _SUBFOLDERS)]
         missing = [self._folder / name for name in names if not (self._folder / name).is_dir()]
         for path in missing:
             path.mkdir()
             sync_folder(path.parent)
         return bool(missing)
 
-    def _sound_catalog(self) -> Catalog:
+    def _sound_catalog(self) -> CatalogDatabase:
         if self._failure:
             raise self._failure.with_traceback(None)
         return self._catalog
@@ -209,7 +209,7 @@ class Index:
             return pack, offset
 
     def _pack_path(self, pack: int) -> Path:
-        return Path(self.path_of(Entry(b"", 0, 0, pack)))
+        return Path(self.path_of(CatalogEntry(b"", 0, 0, pack)))
 
     def _recover(self, *, damaged: bool) -> None:
         path = self._folder / "catalog.db"
@@ -226,7 +226,7 @@ class Index:
                 self._recover(damaged=True)
 
     def _load(self, path: Path | str) -> None:
-        self._catalog = Catalog(path)
+        self._catalog = CatalogDatabase(path)
         try:
             self._recover_packs()
             self._recover_files()
@@ -257,8 +257,8 @@ class Index:
 
     def _recover_files(self) -> None:
         unseen = set(self._catalog.ids_in(OWN_FILE))
-        for shelf in _SHELVES:
-            folder = self._folder / "extents" / shelf
+        for digit in _SUBFOLDERS:
+            folder = self._folder / "extents" / digit
             sync_folder(folder)
             for extent in filter(None, map(_extent_named, os.listdir(folder))):
                 if extent in unseen:
@@ -268,8 +268,8 @@ class Index:
         for extent in unseen:
             self._catalog.remove(extent)
 
-    def _describe_file(self, extent: bytes) -> Entry:
-        unreadable = Entry(extent, 0, 0, bad=True)
+    def _describe_file(self, extent: bytes) -> CatalogEntry:
+        unreadable = CatalogEntry(extent, 0, 0, bad=True)
         with contextlib.suppress(OSError), open(self.path_of(unreadable), "rb") as file:
             header = read_header(file.fileno(), self._salt)
             if header and header.id == extent:

@@ -14,7 +14,7 @@ import msgspec
 from sectorfs.base.config import sync_folder, write_atomically
 from sectorfs.errors import SectorError
 from sectorfs.slave.volume.records import is_salt_of, stored_headers
-from sectorfs.slave.volume.witness import Witness
+from sectorfs.slave.volume.store_id import StoreIdFile
 
 log = logging.getLogger(__name__)
 
@@ -36,24 +36,24 @@ def is_labelled(folder: Path) -> bool:
     return any(os.path.exists(folder / name) for name in LABEL_FILES)
 
 
-class Claim:
+class LockedFolder:
     """A store that is locked for as long as this process lives. It is made if there is none."""
 
-    def __init__(self, folder: Path, witness: Witness, cluster: str, slave: str) -> None:
+    def __init__(self, folder: Path, id_file: StoreIdFile, cluster: str, slave: str) -> None:
         self.folder = folder
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._descriptor = os.open(folder, os.O_RDONLY)
             fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             if is_labelled(folder):
-                self.label = _read_label(folder, witness, cluster, slave)
+                self.label = _read_label(folder, id_file, cluster, slave)
                 with contextlib.suppress(OSError):  # a disk that takes no writes is still read
-                    self.mend_label()
+                    self.repair_label()
             else:
                 self.label = _new_label(folder, cluster, slave)
                 for name in LABEL_FILES:
                     write_atomically(folder / name, _encode(self.label), 0o600)
-            witness.record(self.label.id, folder)
+            id_file.record(self.label.id, folder)
         except BlockingIOError:
             raise SectorError(errno.EBUSY, f"another slave is using {folder}: stop it") from None
         except SectorError:
@@ -67,7 +67,7 @@ class Claim:
             os.fstat(self._descriptor), self.folder.stat()
         )
 
-    def mend_label(self) -> None:
+    def repair_label(self) -> None:
         for name in LABEL_FILES:
             if _content(path := self.folder / name) != (text := _encode(self.label)):
                 write_atomically(path, text, 0o600)
@@ -95,7 +95,7 @@ def _new_label(folder: Path, cluster: str, slave: str) -> Label:
     return Label(STORE_VERSION, cluster, slave, os.urandom(16), int.from_bytes(os.urandom(6)))
 
 
-def _read_label(folder: Path, witness: Witness, cluster: str, slave: str) -> Label:
+def _read_label(folder: Path, id_file: StoreIdFile, cluster: str, slave: str) -> Label:
     """Where the copies differ, each field is settled by something outside the label: the names by
     the credentials, the id by the witness, and the salt by the records that were made with it."""
     copies = _read_copies(folder)
@@ -121,7 +121,7 @@ def _read_label(folder: Path, witness: Witness, cluster: str, slave: str) -> Lab
         is_empty = next(stored_headers(folder), None) is None
         return is_empty or any(is_salt_of(header, salt) for header in stored_headers(folder))
 
-    store_id = settle((copy.id for copy in copies), witness.names)
+    store_id = settle((copy.id for copy in copies), id_file.names)
     salt = settle((copy.salt for copy in copies), fits_the_records)
     return Label(STORE_VERSION, cluster, slave, store_id, salt)
 

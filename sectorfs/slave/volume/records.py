@@ -41,7 +41,7 @@ _PAGE = 4096
 _SAMPLED_FILES = 16
 
 
-class Entry(NamedTuple):
+class CatalogEntry(NamedTuple):
     """What an extent is, and where its record starts."""
 
     id: bytes
@@ -67,22 +67,22 @@ def encode_head(extent: bytes, length: int, sums: bytes, salt: int) -> bytes:
     return fields + xxh3_64_digest(fields, salt) + sums
 
 
-def encode_record(extent: bytes, content: memoryview, salt: int) -> tuple[Entry, bytes]:
+def encode_record(extent: bytes, content: memoryview, salt: int) -> tuple[CatalogEntry, bytes]:
     """For a pack."""
     sums = sum_blocks(content)
     head = encode_head(extent, len(content), sums, salt)
-    return Entry(extent, len(content), checksum_of(sums)), head + content
+    return CatalogEntry(extent, len(content), checksum_of(sums)), head + content
 
 
 def is_salt_of(header: bytes, salt: int) -> bool:
     return header[_FIELDS.size : _HEADER_BYTES] == xxh3_64_digest(header[: _FIELDS.size], salt)
 
 
-def parse_header(data: bytes, salt: int) -> Entry | None:
-    return Entry(*_FIELDS.unpack_from(data)[1:]) if is_salt_of(data, salt) else None
+def parse_header(data: bytes, salt: int) -> CatalogEntry | None:
+    return CatalogEntry(*_FIELDS.unpack_from(data)[1:]) if is_salt_of(data, salt) else None
 
 
-def read_header(descriptor: int, salt: int) -> Entry | None:
+def read_header(descriptor: int, salt: int) -> CatalogEntry | None:
     """Of an extent that has a file of its own."""
     return parse_header(os.pread(descriptor, _HEADER_BYTES, _header_offset(descriptor)), salt)
 
@@ -104,7 +104,9 @@ def stored_headers(folder: Path) -> Iterator[bytes]:
                 yield data[magic.start() : magic.start() + _HEADER_BYTES]
 
 
-def read_sums(read: Callable[[int, int], bytes | memoryview], entry: Entry, salt: int) -> bytes:
+def read_sums(
+    read: Callable[[int, int], bytes | memoryview], entry: CatalogEntry, salt: int
+) -> bytes:
     """The checksums of the blocks. `read` takes a length and an offset."""
     try:
         head = bytes(read(entry.size - entry.length, entry.offset if entry.pack else entry.length))
@@ -118,7 +120,7 @@ def read_sums(read: Callable[[int, int], bytes | memoryview], entry: Entry, salt
     return sums
 
 
-def verify(descriptor: int, entry: Entry, salt: int) -> None:
+def verify(descriptor: int, entry: CatalogEntry, salt: int) -> None:
     """Checks what is on the disk, not what is cached, and evicts nothing. Raises Damaged."""
     with contextlib.suppress(OSError):  # some file systems have no direct I/O
         fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)
@@ -148,7 +150,7 @@ def verify(descriptor: int, entry: Entry, salt: int) -> None:
             raise Damaged(f"a checksum fails in bytes {low} to {high}")
 
 
-def find_records(data: bytes, pack: int, base: int, salt: int) -> Iterator[Entry]:
+def find_records(data: bytes, pack: int, base: int, salt: int) -> Iterator[CatalogEntry]:
     """The sound records in what a pack holds from offset `base`. Damage is stepped over."""
     at = data.find(_MAGIC)
     while at >= 0:

@@ -20,79 +20,83 @@ from sectorfs.protocol.blocks import Damaged, ExtentFile, as_damage
 from sectorfs.protocol.cluster import MAX_EXTENT_IDS, SMALL_EXTENT
 from sectorfs.slave.volume import records
 from sectorfs.slave.volume.disk import Disk
-from sectorfs.slave.volume.draft import Draft
+from sectorfs.slave.volume.incoming import IncomingFile
 from sectorfs.slave.volume.index import Index
-from sectorfs.slave.volume.records import Entry
+from sectorfs.slave.volume.records import CatalogEntry
 
 log = logging.getLogger(__name__)
 
 
-class Store:
+class ExtentStore:
     def __init__(self, folder: Path, salt: int, capacity: int | None = None) -> None:
         self._salt = salt
         self._incoming = folder / "incoming"
         self._incoming.mkdir(exist_ok=True)
-        for draft in self._incoming.iterdir():
+        for incoming in self._incoming.iterdir():
             with contextlib.suppress(OSError):
-                draft.unlink()
+                incoming.unlink()
         self._tidying = threading.Lock()
         self.index = Index(folder, salt)
         self.disk = Disk(folder, capacity, lambda: self.index.used)
         self.disk.renew_spare()
-        self.condemned = 0  # copies found damaged
+        self.corrupt_count = 0  # copies found damaged
         self.lost: deque[bytes] = deque(maxlen=16 * MAX_EXTENT_IDS)  # for the master to hear of
 
-    def write(self, extent: bytes, content: memoryview, *, sync: bool) -> Entry:
+    def write(self, extent: bytes, content: memoryview, *, sync: bool) -> CatalogEntry:
         if len(content) > SMALL_EXTENT:
-            with self.writing(extent, len(content), sync=sync) as draft:
-                draft.add(content)
-            return draft.entry
+            with self.writing(extent, len(content), sync=sync) as incoming:
+                incoming.add(content)
+            return incoming.entry
         entry, record = records.encode_record(extent, content, self._salt)
         with self.disk.room_for(entry.length):
             if self.index.get(extent):
                 self._confirm(entry, sync)
             elif not self.index.add_to_pack(entry, record, sync):
-                raise _overtaken()
+                raise _lost_race()
         return entry
 
     @contextlib.contextmanager
     def writing(
         self, extent: bytes, length: int, *, sync: bool, cache: bool = True
-    ) -> Iterator[Draft]:
+    ) -> Iterator[IncomingFile]:
         """The block fills the draft, which then becomes an extent with a file of its own."""
         with (
             self.disk.room_for(length),
-            Draft(extent, length, self._incoming, sync=sync, direct=sync and not cache) as draft,
+            IncomingFile(
+                extent, length, self._incoming, sync=sync, direct=sync and not cache
+            ) as incoming,
         ):
-            yield draft
+            yield incoming
             if self.index.get(extent):
-                self._confirm(draft.entry, sync)
+                self._confirm(incoming.entry, sync)
             else:
-                self._keep_files([draft], sync, overrule=False)
+                self._keep_files([incoming], sync, overwrite=False)
 
-    def keep_copies(self, copies: list[tuple[Entry, memoryview]]) -> None:
+    def keep_copies(self, copies: list[tuple[CatalogEntry, memoryview]]) -> None:
         """Syncs extents that the master vouches for, in place of whatever has their ids."""
         with contextlib.ExitStack() as stack:
-            drafts, small = [], {}
+            files, small = [], {}
             for entry, content in copies:
                 stack.enter_context(self.disk.room_for(entry.length))
                 if entry.length > SMALL_EXTENT:
-                    draft = Draft(entry.id, entry.length, self._incoming, sync=True)
-                    drafts.append(stack.enter_context(draft))
-                    draft.add(content)
-                    found = draft.entry
+                    incoming = IncomingFile(entry.id, entry.length, self._incoming, sync=True)
+                    files.append(stack.enter_context(incoming))
+                    incoming.add(content)
+                    found = incoming.entry
                 else:
                     found, small[entry] = records.encode_record(entry.id, content, self._salt)
                 if found != entry:
                     raise SectorError(errno.EIO, "the source differs from what the master knows")
-            self._keep_files(drafts, sync=True, overrule=True)
+            self._keep_files(files, sync=True, overwrite=True)
             if small:
                 with self.index.appended(b"".join(small.values())) as (pack, offset):
                     for entry in small:
-                        self._enter(entry._replace(pack=pack, offset=offset), None, overrule=True)
+                        self._publish(
+                            entry._replace(pack=pack, offset=offset), None, overwrite=True
+                        )
                         offset += entry.size
 
-    def open(self, extent: bytes) -> tuple[Entry, ExtentFile]:
+    def open(self, extent: bytes) -> tuple[CatalogEntry, ExtentFile]:
         """Raises ENOENT or Damaged, and reports either."""
         entry, descriptor = self._open(extent)
         try:
@@ -100,16 +104,16 @@ class Store:
         except SectorError as error:
             os.close(descriptor)
             if isinstance(error, Damaged):
-                self.condemn(entry, error)
+                self.mark_corrupt(entry, error)
             raise
         return entry, ExtentFile(descriptor, entry.start, entry.length, sums)
 
-    def check(self, extent: bytes, *, verify: bool, sync: bool = False) -> Entry | None:
+    def check(self, extent: bytes, *, verify: bool, sync: bool = False) -> CatalogEntry | None:
         """None if it is missing. With `verify`, `bad` is as the disk has it now."""
         try:
             entry, descriptor = self._open(extent, report=False)
         except Damaged:
-            return Entry(extent, 0, 0, bad=True)
+            return CatalogEntry(extent, 0, 0, bad=True)
         except SectorError as error:
             if error.errno != errno.ENOENT:
                 raise
@@ -127,16 +131,16 @@ class Store:
                 self._report([extent])
             return entry._replace(bad=False)
         except Damaged as damage:
-            self.condemn(entry, damage)
+            self.mark_corrupt(entry, damage)
             return entry._replace(bad=True)
         finally:
             os.close(descriptor)
 
-    def condemn(self, entry: Entry, damage: Damaged) -> None:
+    def mark_corrupt(self, entry: CatalogEntry, damage: Damaged) -> None:
         if (now := self.index.get(entry.id)) and now.pack != entry.pack:
             raise SectorError(errno.EAGAIN, "the copy moved to another pack while it was read")
         if not entry.bad and self.index.replace(entry, entry._replace(bad=True)):
-            self.condemned += 1
+            self.corrupt_count += 1
             log.warning("extent %s in %s: %s", entry.id.hex(), self.index.path_of(entry), damage)
         self._report([entry.id])
 
@@ -190,7 +194,7 @@ class Store:
                 self.index.shorten_pack(pack, entries[-1].offset + entries[-1].size)
         self._report(self.index.remove_pack(pack))
 
-    def _move(self, entries: list[Entry]) -> None:
+    def _move(self, entries: list[CatalogEntry]) -> None:
         with self.index.appended(b"".join(map(self._raw_record, entries))) as (new_pack, offset):
             for entry in entries:
                 with self.index.locked():  # it may have been deleted or condemned meanwhile
@@ -198,7 +202,7 @@ class Store:
                         self.index.replace(now, now._replace(pack=new_pack, offset=offset))
                 offset += entry.size
 
-    def _raw_record(self, entry: Entry) -> bytes:
+    def _raw_record(self, entry: CatalogEntry) -> bytes:
         record = b""
         try:
             with open(self.index.path_of(entry), "rb", buffering=0) as file:
@@ -207,52 +211,52 @@ class Store:
             if error.errno not in (errno.EIO, errno.ENOENT):
                 raise
         if len(record) < entry.size:
-            self.condemn(entry, Damaged("its record cannot be read"))
+            self.mark_corrupt(entry, Damaged("its record cannot be read"))
         return record.ljust(entry.size, b"\0")
 
-    def _confirm(self, entry: Entry, sync: bool) -> None:
+    def _confirm(self, entry: CatalogEntry, sync: bool) -> None:
         """For a retry. Checksums can be made to collide, so it never replaces anything."""
         held = self.check(entry.id, verify=True, sync=sync)
         if held is None or held.bad or held[:3] != entry[:3]:
             raise SectorError(errno.EEXIST, "it holds other content under that id")
 
-    def _keep_files(self, drafts: list[Draft], sync: bool, overrule: bool) -> None:
+    def _keep_files(self, files: list[IncomingFile], sync: bool, overwrite: bool) -> None:
         folders = set()
-        for draft in drafts:
-            draft.finish(self._salt)
-            self._enter(draft.entry, draft.path, overrule)
-            folders.add(Path(self.index.path_of(draft.entry)).parent)
+        for incoming in files:
+            incoming.finish(self._salt)
+            self._publish(incoming.entry, incoming.path, overwrite)
+            folders.add(Path(self.index.path_of(incoming.entry)).parent)
         for folder in folders if sync else ():
             sync_folder(folder)
 
-    def _enter(self, entry: Entry, draft: str | None, overrule: bool) -> None:
+    def _publish(self, entry: CatalogEntry, incoming: str | None, overwrite: bool) -> None:
         with self.index.locked():
             held = self.index.get(entry.id)
-            if held and not overrule:
-                raise _overtaken()
-            if draft:
-                os.rename(draft, self.index.path_of(entry))
+            if held and not overwrite:
+                raise _lost_race()
+            if incoming:
+                os.rename(incoming, self.index.path_of(entry))
             elif held and not held.pack:
                 Path(self.index.path_of(held)).unlink(missing_ok=True)
             self.index.replace(held, entry)
 
-    def _open(self, extent: bytes, report: bool = True) -> tuple[Entry, int]:
+    def _open(self, extent: bytes, report: bool = True) -> tuple[CatalogEntry, int]:
         while entry := self.index.get(extent):
             try:
                 return entry, os.open(self.index.path_of(entry), os.O_RDONLY)
             except FileNotFoundError:
                 with self.index.locked():  # it may only have moved to another pack
                     if not os.path.exists(self.index.path_of(entry)):
-                        self._give_up(entry)
+                        self._drop_missing(entry)
             except OSError as error:
                 if isinstance(damage := as_damage(error, "opening it"), Damaged):
-                    self.condemn(entry, damage)
+                    self.mark_corrupt(entry, damage)
                 raise damage from error
         if report:
             self._report([extent])
         raise SectorError(errno.ENOENT, "it holds no copy")
 
-    def _give_up(self, entry: Entry) -> None:
+    def _drop_missing(self, entry: CatalogEntry) -> None:
         if self.index.replace(entry, None):
             log.warning("%s is missing", self.index.path_of(entry))
             self._report([entry.id, *(self.index.remove_pack(entry.pack) if entry.pack else ())])
@@ -263,5 +267,5 @@ class Store:
             self.disk.on_trouble()
 
 
-def _overtaken() -> SectorError:
+def _lost_race() -> SectorError:
     return SectorError(errno.EAGAIN, "another write of that extent came first")

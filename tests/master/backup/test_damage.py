@@ -10,8 +10,8 @@ import pytest
 import trio
 
 from sectorfs.cli.processes import Blocked
-from sectorfs.master.backup.remains import Remains
-from sectorfs.master.backup.snapshots import Snapshots
+from sectorfs.master.backup.salvage import SalvagedDatabase
+from sectorfs.master.backup.snapshots import DatabaseSnapshots
 from sectorfs.master.meta.store.damage import verify
 from sectorfs.master.meta.store.database import DatabaseDamaged
 from tests.support.cluster import Cluster
@@ -21,17 +21,17 @@ from tests.support.waiting import wait_for
 
 
 async def test_a_damaged_page_never_reaches_the_backup(world):
-    path, shelf = world.folder / "metadata.db", world.shelves["slave-1"]
+    path, slave = world.folder / "metadata.db", world.slaves["slave-1"]
     with pytest.raises(DatabaseDamaged):
         async with world.master():
             await world.change(40, size=1000)
             rows = await world.backed_up()
             await world.until(world.backup.is_complete)
-            before = shelf.snapshots()
+            before = slave.snapshots()
             zero_page(path, middle_leaf(path, "inodes"))
             await world.next_snapshot()
             await trio.sleep(60)
-    assert shelf.snapshots() == before
+    assert slave.snapshots() == before
     assert await world.restored() == rows
 
 
@@ -67,7 +67,7 @@ async def test_whichever_page_is_zeroed_a_restore_lacks_nothing_or_says_so(world
     journal |= {*pages_of(sound, "sqlite_schema"), *pages_of(sound, "sqlite_master")}
     for page in range(1, sound.stat().st_size // PAGE_BYTES + 1):
         zero_page(shutil.copy(sound, path), page)
-        restored = await world.restored(remains=Remains(path))
+        restored = await world.restored(salvaged=SalvagedDatabase(path))
         assert restored == rows or (page in journal and world.lacks), page
         assert restored == rows[: max(len(restored), len(sent))]
 
@@ -82,7 +82,7 @@ async def test_a_damaged_commit_in_the_journal_is_not_sent_but_a_snapshot_is(wor
         database.execute(
             "UPDATE backup_log SET statements = ? WHERE position = ?", (flipped, position)
         )
-    assert await world.restored(remains=Remains(path)) == rows[:-1]
+    assert await world.restored(salvaged=SalvagedDatabase(path)) == rows[:-1]
     assert "last 1 commit" in world.lacks
     async with world.master():
         await world.backed_up()
@@ -108,7 +108,7 @@ async def test_the_zeroed_end_of_a_long_value_is_found_and_kept_from_the_backup(
     with pytest.raises(DatabaseDamaged, match="xattrs_repeated"):
         await verify(path)
     with refused(errno.EBADMSG):
-        async with Snapshots.of_sqlite(path).open():
+        async with DatabaseSnapshots.of_sqlite(path).open():
             pass
 
 

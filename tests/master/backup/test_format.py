@@ -5,14 +5,14 @@ from hypothesis import strategies as st
 
 from sectorfs.auth.recovery import RecoveryKey
 from sectorfs.master.backup import format
-from sectorfs.master.backup.format import Item, Stamp
+from sectorfs.master.backup.format import CommitId, Item
 from tests.support.master import refused
 
 KEY = RecoveryKey.generate()
 
 
 def item(first, last):
-    return Item("series", first, Stamp(last, "term"), "nonce")
+    return Item("series", first, CommitId(last, "term"), "nonce")
 
 
 @given(st.sets(st.integers(1, 20)), st.sets(st.tuples(st.integers(1, 20), st.integers(0, 4))))

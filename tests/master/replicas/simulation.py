@@ -18,10 +18,10 @@ from sectorfs.master.meta.store.store import Store
 from sectorfs.master.meta.tree import Tree
 from sectorfs.master.replicas import files, fsck
 from sectorfs.master.replicas.catalog import SCRATCH
-from sectorfs.master.replicas.core import Core
 from sectorfs.master.replicas.placement import health, read_order, wanted
-from sectorfs.master.replicas.reconciler import Survey
-from sectorfs.master.replicas.roster import Roster
+from sectorfs.master.replicas.reconciler import SlaveScan
+from sectorfs.master.replicas.registry import SlaveRegistry
+from sectorfs.master.replicas.state import ReplicaState
 from sectorfs.master.replicas.topology import Topology
 from sectorfs.protocol.cluster import Findings, Register, Vitals
 from sectorfs.protocol.extents import NewExtent, Slice
@@ -73,10 +73,12 @@ class World:
             self.store = Store(Postgres(self.database))
         self.tree = Tree(self.store)
         self.tree.plant(0, 0)
-        self.roster = Roster(self.store, self.topology, GRACE, self.now)
-        self.core = Core(self.store, self.tree, MasterSigner(b"secret"), self.roster, self.rate)
-        self.catalog = self.core.catalog
-        self.grant = self.core.grants.open(SESSION)
+        self.registry = SlaveRegistry(self.store, self.topology, GRACE, self.now)
+        self.state = ReplicaState(
+            self.store, self.tree, MasterSigner(b"secret"), self.registry, self.rate
+        )
+        self.catalog = self.state.catalog
+        self.grant = self.state.grants.open(SESSION)
         self._events = []
         self._asked = set()  # backlogs with a check or a deletion in flight
         for name in self.hosts if slaves is None else slaves:
@@ -84,18 +86,18 @@ class World:
 
     def stop_master(self):
         self.store.commit()
-        for slave in self.roster.live():
-            self.marks[slave.name] = self.core.grants.mark
+        for slave in self.registry.live():
+            self.marks[slave.name] = self.state.grants.watermark
         self.store.close()
 
     def start(self, name, host=None):
         self.hosts[name] = host or self.hosts[name]
-        self.core.grants.check_mark(self.marks.get(name, b""), name)
+        self.state.grants.check_watermark(self.marks.get(name, b""), name)
         request = Register(name.encode(), 1, self._vitals(name))
-        return self.roster.join(name, self.hosts[name], request)
+        return self.registry.join(name, self.hosts[name], request)
 
     def stop(self, name):
-        self.roster.leave(self.roster.named(name), self.now)
+        self.registry.leave(self.registry.named(name), self.now)
 
     def names_at(self, site):
         return [name for name, host in self.hosts.items() if host.startswith(f"10.{site}.")]
@@ -112,12 +114,12 @@ class World:
 
     def upload(self, ino, length=MIB, site=1, synced=True, copies=None):
         """Stores an extent as a client would, and commits nothing."""
-        placement = self.core.ledger.place(ino, client_at(site), "", 0, b"")
+        placement = self.state.extent_manager.place(ino, client_at(site), "", 0, b"")
         id = self.grant + self.random.randbytes(8)
         receipts = []
         for info in placement.slaves[: copies or placement.copies]:
             self._store_copy(info.name, id, length)
-            receipts.append(self.core.signer.receipt(info.id, id, length, 2**64 - 1, synced))
+            receipts.append(self.state.signer.receipt(info.id, id, length, 2**64 - 1, synced))
         return NewExtent(id, length, 2**64 - 1, synced, receipts)
 
     def commit(self, ino, extent, session=SESSION):
@@ -127,7 +129,7 @@ class World:
 
     def lay(self, ino, slices, extents=(), session=SESSION):
         with self.store.transaction():
-            self.core.ledger.adopt(session, ino, extents, slices, self.now)
+            self.state.extent_manager.adopt(session, ino, extents, slices, self.now)
             for piece in slices:
                 row = (ino, piece.position, piece.length, piece.extent, piece.offset)
                 self.store.write("INSERT INTO slices VALUES (?, ?, ?, ?, ?)", *row)
@@ -143,7 +145,7 @@ class World:
     def layout(self, ino, site=1, start=0, end=1 << 60):
         sql = "SELECT position, length, extent, extent_offset FROM slices WHERE ino = ?"
         rows = self.store.rows(sql, ino)
-        return self.core.ledger.locate(rows, start, end, client_at(site), self.now)
+        return self.state.extent_manager.locate(rows, start, end, client_at(site), self.now)
 
     def clone(self, ino, parent=ROOT_INO, **columns):
         copy = self.make(None, parent, **columns)
@@ -156,14 +158,14 @@ class World:
             self.store.write("DELETE FROM slices WHERE ino = ?", ino)
             self.tree.drop_entry(*self.tree.names(ino)[0])
             self.tree.erase(ino)
-            self.core.ledger.slices_changed(extents)
+            self.state.extent_manager.slices_changed(extents)
 
     def set_policy(self, ino, replication=0, sites=b"", walk=True):
-        number = self.core.policies.parse_sites(sites) if sites else 0
+        number = self.state.policies.parse_sites(sites) if sites else 0
         self.tree.update(ino, replication=replication, sites=number)
-        self.core.policies.changed(ino)
+        self.state.policies.changed(ino)
         if walk:
-            list(self.core.policies.walk())
+            list(self.state.policies.walk())
 
     def extents_of(self, ino):
         return self.store.column("SELECT extent FROM slices WHERE ino = ?", ino)
@@ -174,7 +176,7 @@ class World:
     def holders(self, ino):
         """The slaves that are up and truly hold the file, which each must do whole."""
         (names,) = {frozenset(self.disks_with(extent)) for extent in self.extents_of(ino)}
-        return [slave for slave in self.roster.live() if slave.name in names]
+        return [slave for slave in self.registry.live() if slave.name in names]
 
     def names(self, ino):
         return {slave.name for slave in self.holders(ino)}
@@ -183,13 +185,13 @@ class World:
         return sorted(slave.location.site for slave in self.holders(ino))
 
     def health(self, ino):
-        return files.file_health(self.core, ino)
+        return files.file_health(self.state, ino)
 
     def states(self):
-        return {health(cohort, self.roster) for cohort in self.catalog.counts}
+        return {health(cohort, self.registry) for cohort in self.catalog.counts}
 
     def complaints(self):
-        return list(filter(None, fsck.check_metadata(self.core)))
+        return list(filter(None, fsck.check_metadata(self.state)))
 
     def run(self, seconds):
         end = self.now + seconds
@@ -199,9 +201,9 @@ class World:
     def settle(self):
         for _ in range(20_000):
             self._tick()
-            backlogs = [slave.backlog for slave in self.roster.live()]
-            pending = any(b.doomed or b.suspects or b.closed_grants for b in backlogs)
-            if self.core.planner.is_idle and not pending and not self._events:
+            backlogs = [slave.backlog for slave in self.registry.live()]
+            pending = any(b.deletions or b.suspects or b.closed_grants for b in backlogs)
+            if self.state.planner.is_idle and not pending and not self._events:
                 return
         raise AssertionError("repair never came to rest")
 
@@ -212,25 +214,27 @@ class World:
     def scrub(self):
         for name, rotten in self.rotten.items():
             self.known_bad[name] |= rotten
-        for slave in self.roster.live():
+        for slave in self.registry.live():
             slave.backlog.needs_inventory = True
 
     def assert_disks_match_the_catalog(self):
         recorded = defaultdict(set)
         for cohort in self.catalog.counts:
             for extent in itertools.chain.from_iterable(self.catalog.pages(cohort)):
-                for slave in self.roster.among(cohort.holders):
+                for slave in self.registry.among(cohort.holders):
                     recorded[slave].add(extent.id)
-        for slave in self.roster.live():
+        for slave in self.registry.live():
             assert recorded[slave] == self.disks[slave.name].keys(), slave.name
 
     def _tick(self):
         while True:
-            for order in self.core.planner.plan(self.now):
-                self._later(self._trim if order.keepers else self._copy, order, order.slave.backlog)
-            if not self.core.planner.has_more:
+            for order in self.state.planner.plan(self.now):
+                self._later(
+                    self._trim if order.remaining else self._copy, order, order.slave.backlog
+                )
+            if not self.state.planner.has_more:
                 break
-        for slave in self.roster.live():
+        for slave in self.registry.live():
             self._attend(slave)
         self.now += TICK
         while self._events and self._events[0][0] <= self.now:
@@ -243,7 +247,7 @@ class World:
         heapq.heappush(self._events, (when, next(self._numbers), action, arguments))
 
     def _vitals(self, name):
-        total, slave = self.capacity[name], self.roster.find(name)
+        total, slave = self.capacity[name], self.registry.find(name)
         used = sum(self.disks[name].values())
         return Vitals(total, total - used, draining=bool(slave and slave.draining))
 
@@ -251,7 +255,7 @@ class World:
         self.disks[name][id] = length
         self.rotten[name].discard(id)
         self.known_bad[name].discard(id)
-        self.roster.report(self.roster.named(name), self._vitals(name))
+        self.registry.report(self.registry.named(name), self._vitals(name))
 
     def _is_sound(self, slave, id):
         if id in self.rotten[slave.name]:
@@ -264,7 +268,7 @@ class World:
     def _copy(self, order, backlog):
         target, failed = order.slave, set()
         for extent in order.extents:
-            live = [slave for slave in self.roster.among(extent.cohort.holders) if slave.up]
+            live = [slave for slave in self.registry.among(extent.cohort.holders) if slave.up]
             nearest = read_order(live, target.info.host, target.location, extent.id)
             source = next((slave for slave in nearest if self._is_sound(slave, extent.id)), None)
             if source and target.backlog is backlog:
@@ -274,15 +278,17 @@ class World:
                 failed.add(extent.id)
             if self.random.random() < self.failure_rate:  # the answer is lost
                 failed.add(extent.id)
-        self._later(self._answer, self.core.planner.copied, order, failed, backlog)
+        self._later(self._answer, self.state.planner.copied, order, failed, backlog)
 
     def _trim(self, order, backlog):
         failed = {
             extent.id
             for extent in order.extents
-            if not all(keeper.up and self._is_sound(keeper, extent.id) for keeper in order.keepers)
+            if not all(
+                keeper.up and self._is_sound(keeper, extent.id) for keeper in order.remaining
+            )
         }
-        self._later(self._answer, self.core.planner.verified, order, failed, backlog)
+        self._later(self._answer, self.state.planner.verified, order, failed, backlog)
 
     def _answer(self, report, order, failed, backlog):
         if order.slave.backlog is not backlog:
@@ -290,27 +296,27 @@ class World:
         report(order, failed, self.now)
 
     def _attend(self, slave):
-        backlog, disk, reconciler = slave.backlog, self.disks[slave.name], self.core.reconciler
+        backlog, disk, reconciler = slave.backlog, self.disks[slave.name], self.state.reconciler
         if slave.draining != slave.vitals.draining:
-            self.roster.report(slave, self._vitals(slave.name))
+            self.registry.report(slave, self._vitals(slave.name))
         if backlog.needs_inventory:
             backlog.needs_inventory = False
-            reconciler.listed(slave, list(disk), survey := Survey())
-            slave.quarantined = survey.unknown
+            reconciler.listed(slave, list(disk), scan := SlaveScan())
+            slave.quarantined = scan.unknown
             backlog.suspect(e.id for page in self.catalog.pages_on(slave.id) for e in page)
         while backlog.closed_grants:
             grant = backlog.closed_grants.pop()
-            reconciler.listed(slave, [id for id in disk if id.startswith(grant)], Survey())
+            reconciler.listed(slave, [id for id in disk if id.startswith(grant)], SlaveScan())
         if slave.vitals.draining and backlog.awaits_commits:
-            reconciler.listed(slave, list(disk), survey := Survey())
-            backlog.awaits_commits = bool(survey.pending)
-        if backlog.spoiled:
-            reconciler.recheck_spoiled(slave)
-        if id(backlog) in self._asked or not (backlog.doomed or backlog.suspects):
+            reconciler.listed(slave, list(disk), scan := SlaveScan())
+            backlog.awaits_commits = bool(scan.pending)
+        if backlog.corrupt:
+            reconciler.recheck_corrupt(slave)
+        if id(backlog) in self._asked or not (backlog.deletions or backlog.suspects):
             return
         self._asked.add(id(backlog))
-        if backlog.doomed and (not backlog.suspects or self.random.random() < 0.5):
-            self._later(self._delete, slave, backlog, list(backlog.doomed))
+        if backlog.deletions and (not backlog.suspects or self.random.random() < 0.5):
+            self._later(self._delete, slave, backlog, list(backlog.deletions))
         else:
             before = reconciler.to_check(slave, sorted(backlog.suspects))
             backlog.suspects.clear()
@@ -324,13 +330,13 @@ class World:
     def _checked(self, slave, backlog, before, findings):
         self._asked.remove(id(backlog))
         if slave.backlog is backlog:
-            self.core.reconciler.checked(slave, before, findings, Survey())
+            self.state.reconciler.checked(slave, before, findings, SlaveScan())
 
     def _delete(self, slave, backlog, ids):
         self._asked.remove(id(backlog))
         if slave.backlog is not backlog:
             return
-        ids = self.core.reconciler.to_delete(slave, ids)
+        ids = self.state.reconciler.to_delete(slave, ids)
         for extent in self.catalog.find_all(ids).values():
             assert slave.id not in extent.cohort.holders, "a recorded copy was deleted"
         for extent_id in ids:
@@ -338,14 +344,14 @@ class World:
             self.rotten[slave.name].discard(extent_id)
             self.known_bad[slave.name].discard(extent_id)
             self.deleted[slave.name] += 1
-        backlog.undoom(ids)
-        self.roster.report(slave, self._vitals(slave.name))
+        backlog.dequeue_deletions(ids)
+        self.registry.report(slave, self._vitals(slave.name))
 
     def least_margin(self):
         """The copies on the disks less the wanted count, for the extent that is worst off."""
         copies = Counter(itertools.chain.from_iterable(self.disks.values()))
         return min(
-            copies[extent.id] - wanted(cohort.policy, self.roster)
+            copies[extent.id] - wanted(cohort.policy, self.registry)
             for cohort in self.catalog.counts
             if cohort.policy != SCRATCH
             for page in self.catalog.pages(cohort)

@@ -7,8 +7,8 @@ import pytest
 import trio
 
 from sectorfs.master.replicas import hosts, overview, retirement
-from sectorfs.master.replicas.rebalance import Balance, wish_for
-from sectorfs.master.replicas.roster import hosts_of
+from sectorfs.master.replicas.rebalance import Rebalancer, submit_move
+from sectorfs.master.replicas.registry import hosts_of
 from sectorfs.master.replicas.topology import Topology
 from sectorfs.protocol.cluster import Register, Vitals
 from tests.master.replicas.simulation import MIB
@@ -34,7 +34,7 @@ def spreads(world, files):
 
 
 def warnings(world):
-    return "\n".join(trio.run(overview.status, world.core).warnings)
+    return "\n".join(trio.run(overview.status, world.state).warnings)
 
 
 def test_the_first_two_copies_and_then_all_three_are_on_different_hosts(make_hosts):
@@ -44,14 +44,14 @@ def test_the_first_two_copies_and_then_all_three_are_on_different_hosts(make_hos
     world.settle()
     assert spreads(world, written) == {3}
     assert world.states() == {"healthy"} and not warnings(world)
-    outage = trio.run(overview.foresee_outage, world.core, [BIG], True)
+    outage = trio.run(overview.foresee_outage, world.state, [BIG], True)
     assert (len(outage.slaves), outage.lost.extents, outage.single.extents) == (14, 0, 0)
 
 
 def test_hosts_come_before_racks_that_the_topology_makes_of_one_hosts_disks(make_hosts):
     world = make_hosts(BIG, BIG, BIG, SMALL)
     lines = "slave-1 /a/1\nslave-2 /a/2\nslave-3 /a/3\nslave-4 /a/1"
-    world.roster.relocate(Topology(lines))
+    world.registry.relocate(Topology(lines))
     written = [world.write() for _ in range(20)]
     world.settle()
     assert spreads(world, written) == {2}
@@ -67,8 +67,8 @@ def test_a_trim_and_a_rebalance_keep_the_copies_on_different_hosts(make_hosts):
     assert spreads(world, written) == {2} and world.least_margin() == 0
     for name in ("new-1", "new-2"):
         world.start(name, BIG)
-    for move in filter(None, Balance(world.core).moves()):
-        wish_for(world.core, move)
+    for move in filter(None, Rebalancer(world.state).moves()):
+        submit_move(world.state, move)
     world.settle()
     assert world.disks["new-1"] and spreads(world, written) == {2}
 
@@ -90,12 +90,12 @@ def test_data_that_a_released_master_left_on_one_host_is_spread(make_hosts):
 
 def test_data_that_no_other_host_can_take_is_not_healthy_and_status_says_why(make_hosts):
     world = make_hosts(BIG, BIG, BIG, SMALL)
-    small = world.roster.named("slave-4")
-    world.roster.report(small, Vitals(100 * MIB, 0))
+    small = world.registry.named("slave-4")
+    world.registry.report(small, Vitals(100 * MIB, 0))
     ino = world.write()
     world.settle()
     assert world.health(ino) == "misplaced" and "all its copies on one host" in warnings(world)
-    world.roster.report(small, Vitals(100 * MIB, 100 * MIB))
+    world.registry.report(small, Vitals(100 * MIB, 100 * MIB))
     world.settle()
     assert world.health(ino) == "healthy" and not warnings(world)
 
@@ -103,14 +103,14 @@ def test_data_that_no_other_host_can_take_is_not_healthy_and_status_says_why(mak
 def test_a_cluster_on_one_host_is_warned_of_until_an_admin_accepts_it(make_hosts):
     world = make_hosts(BIG, BIG, BIG)
     assert f"all slaves are on the host {BIG}" in warnings(world)
-    world.roster.shrink()
+    world.registry.shrink()
     assert not warnings(world)
 
     ino = world.write()
     world.start("slave-4", SMALL)
     world.settle()
     world.stop("slave-4")
-    world.roster.forget(world.roster.named("slave-4"))
+    world.registry.forget(world.registry.named("slave-4"))
     world.settle()
     assert world.health(ino) == "misplaced" and "all slaves are on" in warnings(world)
 
@@ -119,15 +119,15 @@ def test_the_last_other_host_is_drained_only_once_an_admin_accepts_one(make_host
     world = make_hosts(BIG, BIG, BIG, SMALL, SMALL)
     written = [world.write() for _ in range(10)]
     world.settle()
-    leaving = world.roster.meant_by(SMALL)
+    leaving = world.registry.meant_by(SMALL)
     for slave in leaving:
-        world.roster.drain(slave, True)
+        world.registry.drain(slave, True)
     world.settle()
-    assert "would be on the host" in retirement.joint_progress(world.core, leaving).problems[0]
+    assert "would be on the host" in retirement.joint_progress(world.state, leaving).problems[0]
     assert spreads(world, written) == {2}
-    world.roster.shrink()
+    world.registry.shrink()
     world.settle()
-    progress = retirement.joint_progress(world.core, leaving)
+    progress = retirement.joint_progress(world.state, leaving)
     assert (progress.finished, progress.problems, spreads(world, written)) == (True, [], {1})
 
 
@@ -155,22 +155,22 @@ async def test_a_host_is_known_by_its_address_however_it_is_advertised(
 
 def test_any_name_of_a_host_stands_for_all_its_slaves(make_hosts):
     world = make_hosts(BIG, SMALL)
-    world.roster.join("slave-3", BIG, Register(b"", 1, Vitals(1, 1), "node1", failure_domain=BIG))
+    world.registry.join("slave-3", BIG, Register(b"", 1, Vitals(1, 1), "node1", failure_domain=BIG))
     for name in (BIG, "Node1"):
-        assert [slave.name for slave in world.roster.meant_by(name)] == ["slave-1", "slave-3"]
+        assert [slave.name for slave in world.registry.meant_by(name)] == ["slave-1", "slave-3"]
 
 
 def test_a_line_that_names_a_slave_places_all_that_runs_on_its_host(make_hosts):
     world = make_hosts(BIG, SMALL, SMALL)
-    world.roster.join("slave-4", OTHER, Register(b"store", 1, Vitals(1, 1), "10.9.0.1"))
+    world.registry.join("slave-4", OTHER, Register(b"store", 1, Vitals(1, 1), "10.9.0.1"))
     lines = "10.0.0.0/8 /chicago/1\nslave-2 /baltimore/1\nslave-4 /delft/1\n"
-    world.roster.relocate(Topology(lines))
-    assert world.roster.named("slave-3").location.site == "baltimore"
+    world.registry.relocate(Topology(lines))
+    assert world.registry.named("slave-3").location.site == "baltimore"
     clients = [BIG, SMALL, f"::ffff:{SMALL}", OTHER, "10.9.0.1", "10.5.5.5"]
-    sites = [world.roster.locate(client).site for client in clients]
+    sites = [world.registry.locate(client).site for client in clients]
     assert sites == ["chicago", "baltimore", "baltimore", "delft", "delft", "chicago"]
-    world.roster.relocate(Topology(f"{lines}{SMALL} /elsewhere/1"))
-    assert world.roster.locate(SMALL).site == "elsewhere"
+    world.registry.relocate(Topology(f"{lines}{SMALL} /elsewhere/1"))
+    assert world.registry.locate(SMALL).site == "elsewhere"
 
 
 def test_real_slaves_are_written_to_foreseen_drained_and_forgotten_by_host():

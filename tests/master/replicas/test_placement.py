@@ -10,7 +10,7 @@ from tests.master.replicas.simulation import MIB, client_at
 
 
 def place(world, ino=ROOT_INO, site=1, near="", replication=0, name=b""):
-    return world.core.ledger.place(ino, client_at(site), near, replication, name)
+    return world.state.extent_manager.place(ino, client_at(site), near, replication, name)
 
 
 def test_the_first_copies_are_at_the_writers_site_in_two_racks(make_world):
@@ -65,10 +65,10 @@ def test_a_file_too_large_for_its_slaves_spills_to_others(make_world):
 
 def test_new_files_go_by_free_space_and_load(make_world):
     world = make_world(racks=3)
-    one, two, three = world.roster.live()
-    world.roster.report(one, Vitals(1 << 40, 3 << 38))
-    world.roster.report(two, Vitals(1 << 40, 1 << 38))
-    world.roster.report(three, Vitals(1 << 40, 3 << 38, load=32))
+    one, two, three = world.registry.live()
+    world.registry.report(one, Vitals(1 << 40, 3 << 38))
+    world.registry.report(two, Vitals(1 << 40, 1 << 38))
+    world.registry.report(three, Vitals(1 << 40, 3 << 38, load=32))
     firsts = Counter(place(world).slaves[0].name for _ in range(1000))
     assert 540 < firsts[one.name] < 660
     assert 150 < firsts[two.name] < 250
@@ -86,7 +86,7 @@ def test_readers_get_their_own_site_first_and_avoid_a_busy_slave(make_world):
     world = make_world(sites=2, racks=2)
     ino = world.write(replication=4)
     world.settle()
-    world.roster.report(world.roster.named("slave-3"), Vitals(1 << 40, 1 << 39, load=100))
+    world.registry.report(world.registry.named("slave-3"), Vitals(1 << 40, 1 << 39, load=100))
     world.stop("slave-1")
     assert world.layout(ino, site=2).slices[0].slaves == (4, 3, 2, 1)
 
@@ -95,7 +95,7 @@ def test_one_copy_is_durable_only_if_there_never_was_a_second_slave(make_world):
     world = make_world(racks=1)
     assert place(world).copies == 1
     assert world.health(world.write()) == "healthy"
-    world.roster.forget(world.start("slave-2", "10.1.2.1"))
+    world.registry.forget(world.start("slave-2", "10.1.2.1"))
     with pytest.raises(Unreachable, match="needs 2"):
         place(world)
 
@@ -108,7 +108,7 @@ def test_a_full_cluster_refuses_files_but_not_job_results(make_world):
     with pytest.raises(SectorError) as refusal:
         place(world)
     assert refusal.value.errno == errno.ENOSPC
-    assert world.roster.space() == (3 * 96 * MIB, 0)
+    assert world.registry.space() == (3 * 96 * MIB, 0)
     assert place(world, JOBS_INO).copies == 2
 
     world.remove(last)
@@ -120,7 +120,9 @@ def test_a_full_cluster_refuses_files_but_not_job_results(make_world):
 
 def test_a_failing_disk_takes_only_its_own_slave_out_of_writing(make_world):
     world = make_world(racks=4)
-    world.roster.report(world.roster.named("slave-2"), Vitals(1 << 40, 1 << 40, fault="I/O error"))
+    world.registry.report(
+        world.registry.named("slave-2"), Vitals(1 << 40, 1 << 40, fault="I/O error")
+    )
     written = [world.write() for _ in range(10)]
     world.settle()
     assert all(world.names(ino) == {"slave-1", "slave-3", "slave-4"} for ino in written)
@@ -128,6 +130,6 @@ def test_a_failing_disk_takes_only_its_own_slave_out_of_writing(make_world):
 
 def test_a_disk_that_slaves_share_counts_once(make_world):
     world = make_world()
-    for slave in world.roster.live():
-        world.roster.report(slave, Vitals(100 * MIB, 54 * MIB, disk="host:1"))
-    assert world.roster.space() == (96 * MIB, 50 * MIB)
+    for slave in world.registry.live():
+        world.registry.report(slave, Vitals(100 * MIB, 54 * MIB, disk="host:1"))
+    assert world.registry.space() == (96 * MIB, 50 * MIB)

@@ -63,13 +63,13 @@ def test_the_most_endangered_data_goes_first_and_the_rate_holds(make_world):
     world.settle()
     world.start("slave-4")
     urgent = world.extents_of(world.write(extents=5, replication=1))
-    world.roster.drain(world.roster.named("slave-4"), True)
+    world.registry.drain(world.registry.named("slave-4"), True)
     world.settle()
     (last_holder,) = world.disks_with(urgent[0])
     world.stop(min({"slave-1", "slave-2", "slave-3"} - {last_holder}))
     world.pass_grace()
     world.set_policy(world.catalog.files_of(urgent[0])[0], 3)
-    world.roster.drain(world.roster.named("slave-4"), False)
+    world.registry.drain(world.registry.named("slave-4"), False)
     world.sent.clear()
     start = world.now
     world.settle()
@@ -129,7 +129,7 @@ def test_a_new_topology_moves_copies(make_world):
     world = make_world(racks=6)
     written = [world.write() for _ in range(20)]
     world.settle()
-    world.roster.relocate(Topology("10.0.0.0/8 /near/rack\nslave-6 /far/rack"))
+    world.registry.relocate(Topology("10.0.0.0/8 /near/rack\nslave-6 /far/rack"))
     settle_watching_the_count(world)
     assert all(world.sites(ino) == ["far", "near", "near"] for ino in written)
 
@@ -163,9 +163,9 @@ def test_a_trim_is_called_off_if_the_count_is_raised_meanwhile(make_world):
     ino = world.write()
     world.settle()
     world.set_policy(ino, 1)
-    (order,) = world.core.planner.plan(world.now)
+    (order,) = world.state.planner.plan(world.now)
     world.set_policy(ino, 3, walk=False)
-    world.core.planner.verified(order, (), world.now)
+    world.state.planner.verified(order, (), world.now)
     world.settle()
     assert not world.deleted
 
@@ -174,9 +174,9 @@ def test_a_trimmed_copy_is_spared_if_the_one_that_was_to_stay_is_lost_first(make
     world = make_world(racks=2)
     ino = world.write()
     world.set_policy(ino, 1)
-    (order,) = world.core.planner.plan(world.now)
-    world.core.planner.verified(order, (), world.now)
-    world.stop(order.keepers[0].name)
+    (order,) = world.state.planner.plan(world.now)
+    world.state.planner.verified(order, (), world.now)
+    world.stop(order.remaining[0].name)
     world.settle()
     assert not world.deleted
     assert (world.names(ino), world.health(ino)) == ({order.slave.name}, "healthy")
@@ -190,11 +190,11 @@ def test_the_last_copy_is_kept_even_if_it_is_bad(make_world):
     world.run(10)
     assert world.health(ino) == "lost"
     assert extent in world.disks[name]
-    world.roster.drain(slave := world.roster.named(name), True)
+    world.registry.drain(slave := world.registry.named(name), True)
     world.run(10)
-    assert "damaged" in retirement.drain_progress(world.core, slave).problems[0]
+    assert "damaged" in retirement.drain_progress(world.state, slave).problems[0]
     with pytest.raises(SectorError):
-        retirement.check_forgettable(world.core, slave)
+        retirement.check_forgettable(world.state, slave)
     world.remove(ino)
     world.settle()
     assert not world.disks[name]
@@ -205,13 +205,13 @@ def test_a_drain_empties_a_slave_without_lowering_any_count(make_world):
     for replication in (1, 2, 3) * 8:
         world.write(replication=replication)
     world.settle()
-    slave = world.roster.named("slave-2")
+    slave = world.registry.named("slave-2")
     with pytest.raises(SectorError, match="sector drain"):
-        retirement.check_forgettable(world.core, slave)
-    world.roster.drain(slave, True)
-    assert not retirement.drain_progress(world.core, slave).finished
+        retirement.check_forgettable(world.state, slave)
+    world.registry.drain(slave, True)
+    assert not retirement.drain_progress(world.state, slave).finished
     settle_watching_the_count(world)
-    progress = retirement.drain_progress(world.core, slave)
+    progress = retirement.drain_progress(world.state, slave)
     assert (progress.finished, progress.problems, world.disks["slave-2"]) == (True, [], {})
 
 
@@ -231,10 +231,10 @@ def test_a_drain_that_cannot_end_says_why_and_keeps_the_data(make_world, shape, 
     if "capacity" in shape:
         world.capacity["slave-4"] = 2 * MIB
         world.start("slave-4", "10.1.4.1")
-    world.roster.drain(slave := world.roster.named("slave-1"), True)
+    world.registry.drain(slave := world.registry.named("slave-1"), True)
     world.run(10)
     world.settle()
-    assert obstacle in retirement.drain_progress(world.core, slave).problems[0]
+    assert obstacle in retirement.drain_progress(world.state, slave).problems[0]
     assert "slave-1" in world.names(ino)
 
 
@@ -243,7 +243,7 @@ def test_a_dead_slave_with_a_last_copy_is_not_forgotten_lightly(make_world):
     (slave,) = world.holders(world.write(replication=1))
     world.stop(slave.name)
     with pytest.raises(SectorError, match="--force"):
-        retirement.check_forgettable(world.core, slave)
+        retirement.check_forgettable(world.state, slave)
 
 
 def test_a_rebalance_moves_whole_files_to_new_slaves_and_keeps_their_spread(make_world):
@@ -252,8 +252,8 @@ def test_a_rebalance_moves_whole_files_to_new_slaves_and_keeps_their_spread(make
     world.settle()
     world.start("slave-5", "10.1.3.1")
     world.start("slave-6", "10.2.3.1")
-    for move in filter(None, rebalance.Balance(world.core).moves()):
-        rebalance.wish_for(world.core, move)
+    for move in filter(None, rebalance.Rebalancer(world.state).moves()):
+        rebalance.submit_move(world.state, move)
     settle_watching_the_count(world)
     assert all(54 <= len(disk) <= 66 for disk in world.disks.values())
     assert all(len(world.names(ino)) == 3 for ino in written)
@@ -265,14 +265,14 @@ def test_a_rebalance_counts_a_slave_that_has_yet_to_hear_that_its_drain_is_cance
     for _ in range(24):
         world.write()
     world.settle()
-    slave = world.roster.named("slave-1")
-    world.roster.drain(slave, True)
+    slave = world.registry.named("slave-1")
+    world.registry.drain(slave, True)
     world.run(TICK)
-    world.roster.drain(slave, False)
+    world.registry.drain(slave, False)
     world.start("slave-4", "10.1.4.1")
     assert slave.vitals.draining
-    for move in filter(None, rebalance.Balance(world.core).moves()):
-        rebalance.wish_for(world.core, move)
+    for move in filter(None, rebalance.Rebalancer(world.state).moves()):
+        rebalance.submit_move(world.state, move)
     world.settle()
     assert [len(disk) for disk in world.disks.values()] == [18] * 4
 
@@ -281,8 +281,8 @@ def test_a_rebalance_splits_a_file_that_is_too_large_to_move_whole(make_world):
     world = make_world(racks=3)
     ino = world.write(extents=60, length=32 * MIB, replication=1)
     world.settle()
-    for move in filter(None, rebalance.Balance(world.core).moves()):
-        rebalance.wish_for(world.core, move)
+    for move in filter(None, rebalance.Rebalancer(world.state).moves()):
+        rebalance.submit_move(world.state, move)
     settle_watching_the_count(world)
     holders = [min(world.disks_with(piece.extent)) for piece in world.layout(ino).slices]
     assert [19 <= len(list(run)) <= 22 for _, run in itertools.groupby(holders)] == [True] * 3
@@ -300,7 +300,7 @@ def test_random_trouble_ends_with_copies_on_different_hosts(make_world, seed):
         world.start(f"disk-{number}", world.hosts["slave-1"])
     run_random_trouble(world, steps=150)
     for holders, policy in world.catalog.counts:
-        hosts = {slave.domain for slave in world.roster.among(holders)}
+        hosts = {slave.domain for slave in world.registry.among(holders)}
         assert len(hosts) == min(policy.replication or 3, 4)
 
 
@@ -315,23 +315,23 @@ def run_random_trouble(world, steps):
 
     def damage():
         extent = chance.choice(world.extents_of(chance.choice(written)))
-        recorded = world.roster.among(world.catalog.find(extent).cohort.holders)
+        recorded = world.registry.among(world.catalog.find(extent).cohort.holders)
         names = [slave.name for slave in recorded if slave.name in sound_copies(extent)]
-        if len(names) > 2 and extent not in world.core.planner.in_flight:
+        if len(names) > 2 and extent not in world.state.planner.in_flight:
             if chance.random() < 0.5:
                 world.rotten[chance.choice(names)].add(extent)
             else:
                 del world.disks[chance.choice(names)][extent]
 
     def flip():
-        slave = world.roster.named(chance.choice(list(world.hosts)))
+        slave = world.registry.named(chance.choice(list(world.hosts)))
         if not slave.up:
             world.start(slave.name)
-        elif len(world.roster.live()) > 4:
+        elif len(world.registry.live()) > 4:
             world.stop(slave.name)
 
     def restart_master():
-        live = [slave.name for slave in world.roster.live()]
+        live = [slave.name for slave in world.registry.live()]
         world.stop_master()
         world.start_master(live)
 
@@ -358,7 +358,7 @@ def run_random_trouble(world, steps):
 
     world.failure_rate = 0
     for name in world.hosts:
-        if not world.roster.named(name).up:
+        if not world.registry.named(name).up:
             world.start(name)
     world.scrub()
     world.pass_grace()
@@ -389,13 +389,13 @@ def test_lowering_the_count_of_10000_files_never_holds_the_master_for_long(make_
         return query(*statement)
 
     world.store.database.query = count
-    for _ in world.core.policies.walk():
+    for _ in world.state.policies.walk():
         statements.append(0)
-    while not world.core.planner.is_idle:
+    while not world.state.planner.is_idle:
         world.now += TICK
-        for order in world.core.planner.plan(world.now):
+        for order in world.state.planner.plan(world.now):
             statements.append(0)
-            world.core.planner.verified(order, (), world.now)
+            world.state.planner.verified(order, (), world.now)
         statements.append(0)
     assert sum(world.catalog.held_counts.values()) == 20_000
     assert max(statements) < 2000

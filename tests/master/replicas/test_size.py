@@ -9,7 +9,7 @@ from sectorfs.master.replicas import overview
 
 def lose(world, name):
     world.stop(name)
-    world.roster.forget(world.roster.named(name))
+    world.registry.forget(world.registry.named(name))
     del world.hosts[name]
     world.settle()
 
@@ -20,7 +20,7 @@ def restart(world):
 
 
 def warnings(world):
-    return "\n".join(trio.run(overview.status, world.core).warnings)
+    return "\n".join(trio.run(overview.status, world.state).warnings)
 
 
 def test_forgetting_slaves_leaves_data_under_replicated_and_never_allows_one_disk(make_world):
@@ -39,7 +39,7 @@ def test_an_admin_accepts_a_smaller_cluster_which_wants_more_again_as_it_grows(m
     world = make_world()
     lose(world, "slave-3")
     lose(world, "slave-2")
-    world.roster.shrink()
+    world.registry.shrink()
     restart(world)
     ino = world.write()
     assert world.health(ino) == "healthy" and not warnings(world)

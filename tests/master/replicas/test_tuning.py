@@ -7,7 +7,7 @@ import pytest
 
 from sectorfs.master.replicas.topology import Topology
 from sectorfs.master.replicas.transports import Transports
-from sectorfs.master.replicas.tuning import Tuning
+from sectorfs.master.replicas.tuning import UntunedHosts
 from sectorfs.protocol.cluster import Vitals
 from sectorfs.protocol.links import LinkUse, ReportLinks, Transport
 from sectorfs.wire import tuning
@@ -18,12 +18,12 @@ STOCK = tuple(Sysctl)
 
 
 def report(world, name, untuned=STOCK):
-    world.roster.report(world.roster.named(name), Vitals(1 << 40, 1 << 40, untuned=untuned))
+    world.registry.report(world.registry.named(name), Vitals(1 << 40, 1 << 40, untuned=untuned))
 
 
 def test_slaves_that_span_sites_are_named_until_they_are_tuned(make_world):
     world = make_world(sites=2)
-    watch = Tuning(world.roster, 600)
+    watch = UntunedHosts(world.registry, 600)
     report(world, "slave-2", (Sysctl.BBR,))
     (warning,) = watch.warnings(0)
     assert "by net.ipv4.tcp_allowed_congestion_control on the hosts of slave-2." in warning
@@ -39,19 +39,19 @@ def test_sites_on_loopback_need_no_tuning(make_world):
         world.start(name, "127.0.0.1")
         report(world, name)
     places = [f"{name} /site-{n % 2}/rack-1\n" for n, name in enumerate(world.hosts)]
-    world.roster.relocate(Topology("".join(places)))
-    assert len({slave.location.site for slave in world.roster.live()}) == 2
-    assert not Tuning(world.roster, 600).warnings(0)
+    world.registry.relocate(Topology("".join(places)))
+    assert len({slave.location.site for slave in world.registry.live()}) == 2
+    assert not UntunedHosts(world.registry, 600).warnings(0)
 
 
 def test_one_site_needs_no_tuning_until_a_distant_host_uses_it(make_world):
     world = make_world()
-    watch = Tuning(world.roster, 600)
+    watch = UntunedHosts(world.registry, 600)
     for name in world.hosts:
         report(world, name)
     assert not watch.warnings(0)
 
-    slave = world.roster.named("slave-1").id
+    slave = world.registry.named("slave-1").id
     watch.note_long_link(Peer(Role.HOST, "far"), STOCK, slave, now=0)
     watch.note_long_link(Peer(Role.HOST, "tuned"), (), slave, now=0)
     watch.note_long_link(Peer(Role.ACCOUNT, "laptop"), STOCK, slave, now=0)
@@ -77,8 +77,8 @@ async def test_a_mount_is_named_for_a_long_link_between_sites(
 ):
     world = make_world(sites=2)
     config = SimpleNamespace(wan_transport="auto", wan_rate=0, wan_ports=(1, 2))
-    transports = Transports(config, world.roster, None)
-    use = LinkUse(world.roster.named("slave-1").id, Transport.SRT, round_trip, 0.0)
+    transports = Transports(config, world.registry, None)
+    use = LinkUse(world.registry.named("slave-1").id, Transport.SRT, round_trip, 0.0)
     connection = SimpleNamespace(peer=Peer(Role.HOST, "desk", host=address))
     await transports._report(ReportLinks([use], STOCK), connection)
     assert ("on the hosts of desk." in "".join(transports.warnings())) == is_named

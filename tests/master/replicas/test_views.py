@@ -9,13 +9,13 @@ from tests.master.replicas.simulation import MIB
 
 
 def folder_health(world, folder):
-    return trio.run(files.folder_health, world.core, folder)
+    return trio.run(files.folder_health, world.state, folder)
 
 
 def troubled(world, state, may_see=lambda ino: True):
-    pages = [trio.run(files.list_troubled, world.core, state, b"", may_see)]
+    pages = [trio.run(files.list_troubled, world.state, state, b"", may_see)]
     while pages[-1].cursor:
-        pages.append(trio.run(files.list_troubled, world.core, state, pages[-1].cursor, may_see))
+        pages.append(trio.run(files.list_troubled, world.state, state, pages[-1].cursor, may_see))
     return [[file.path for file in page.files] for page in pages]
 
 
@@ -46,7 +46,7 @@ def test_a_replica_shows_100_percent_only_if_it_is_whole(make_world):
     ino = world.write(length=60 * MIB)
     world.settle()
     world.commit(ino, world.upload(ino, length=1))
-    assert sorted(replica.percent for replica in files.replicas_of(world.core, ino)) == [
+    assert sorted(replica.percent for replica in files.replicas_of(world.state, ino)) == [
         99,
         100,
         100,
@@ -79,7 +79,7 @@ def test_an_outage_is_foreseen_by_site_rack_or_slave(make_world):
     world.settle()
 
     def without(*places):
-        outage = trio.run(overview.foresee_outage, world.core, list(places), True)
+        outage = trio.run(overview.foresee_outage, world.state, list(places), True)
         return outage.lost_files, outage.single_files
 
     assert without("/site-2") == ([], [b"/two"])
@@ -93,8 +93,8 @@ def test_status_says_why_some_wishes_cannot_be_met(make_world):
     world = make_world(sites=2, racks=2)
     world.set_policy(world.write(), 3, b"site-2")
     for name in world.names_at(2):
-        world.roster.forget(world.roster.named(name))
-    assert trio.run(overview.status, world.core).warnings == [
+        world.registry.forget(world.registry.named(name))
+    assert trio.run(overview.status, world.state).warnings == [
         "some files want 3 copies, and only 2 slaves have joined",
         "some files want a copy in site-2, which has no slave",
     ]
@@ -102,12 +102,12 @@ def test_status_says_why_some_wishes_cannot_be_met(make_world):
 
 def test_status_warns_of_absent_slaves_failing_writes_and_a_policy_not_yet_applied(make_world):
     def warnings():
-        return "\n".join(trio.run(overview.status, world.core).warnings)
+        return "\n".join(trio.run(overview.status, world.state).warnings)
 
     world = make_world()
     world.set_policy(world.write(replication=1), 3, walk=False)
     assert "still being applied" in warnings()
-    list(world.core.policies.walk())
+    list(world.state.policies.walk())
     assert not warnings()
     world.stop("slave-1")
     assert "not connected: slave-1." in warnings() and "writes fail" not in warnings()

@@ -10,7 +10,7 @@ from sectorfs.master.meta.store.database import Sqlite
 from sectorfs.master.meta.store.move import check_not_moved
 from sectorfs.master.meta.store.postgres import Postgres
 from sectorfs.master.meta.store.store import Store
-from sectorfs.master.replicas.grants import Grants
+from sectorfs.master.replicas.grants import GrantTable
 from tests.support.master import open_database, refused
 
 
@@ -35,7 +35,7 @@ def serve(config):
     with closing(open_database(MasterConfig.load(config).database)) as database:
         store = Store(database)
         check_not_moved(store)
-        Grants(store)
+        GrantTable(store)
         earlier = store.value("SELECT COUNT(*) FROM settings WHERE name LIKE 'séance-%'")
         store.set_setting("cluster", b"ours")
         store.set_setting(f"séance-{earlier}", b"")

@@ -12,7 +12,7 @@ from sectorfs.base.config import write_atomically
 from sectorfs.errors import SectorError
 
 
-class Witness:
+class StoreIdFile:
     """Its file has the store's id on one line, and the disk's mount point on the next."""
 
     def __init__(self, credentials: Path) -> None:

@@ -5,8 +5,8 @@ import msgspec
 import pytest
 
 from sectorfs.errors import SectorError
-from sectorfs.master.replicas.grants import Stray
-from sectorfs.master.replicas.reconciler import Survey
+from sectorfs.master.replicas.grants import Unrecorded
+from sectorfs.master.replicas.reconciler import SlaveScan
 from sectorfs.protocol.cluster import Findings
 from sectorfs.protocol.extents import GRANT_ID_BYTES, Slice
 from sectorfs.protocol.namespace import ROOT_INO, WORK_INO
@@ -61,7 +61,7 @@ def test_a_clone_needs_a_ticket_for_its_range_and_data_that_is_still_there(make_
     world = make_world()
     ino, copy = world.write(), world.make()
     (piece,) = world.layout(ino).slices
-    narrow = world.core.signer.ticket(piece.extent, 0, 10, world.now)
+    narrow = world.state.signer.ticket(piece.extent, 0, 10, world.now)
     for ticket in (None, narrow):
         assert (
             refusal(world.lay, copy, [msgspec.structs.replace(piece, ticket=ticket)])
@@ -135,10 +135,10 @@ def test_uncommitted_extents_go_when_their_grant_closes_and_not_before(make_worl
     ino = world.write()
     abandoned = world.upload(ino)
     world.scrub()
-    world.core.ledger.close_grant(world.grant, b"another")
+    world.state.extent_manager.close_grant(world.grant, b"another")
     world.settle()
     assert len(world.disks_with(abandoned.id)) == 2
-    world.core.ledger.close_grant(world.grant, SESSION)
+    world.state.extent_manager.close_grant(world.grant, SESSION)
     world.settle()
     assert not world.disks_with(abandoned.id)
     assert len(world.names(ino)) == 3
@@ -153,7 +153,7 @@ def test_a_slave_that_missed_a_deletion_catches_up_after_a_master_restart(make_w
     world.stop("slave-2")
     world.remove(ino)
     if grant_closed:
-        world.core.ledger.close_grant(world.grant, SESSION)
+        world.state.extent_manager.close_grant(world.grant, SESSION)
     world.stop_master()
     world.start_master()
     world.settle()
@@ -169,10 +169,10 @@ def test_a_closed_grant_leaves_no_row_and_its_receipts_stay_void(make_world):
     world.commit(ino := world.make(), extent := world.upload(ino))
     world.remove(ino)
     assert (rows(world, "grants"), rows(world, "tombstones")) == (1, 1)
-    world.core.ledger.close_grant(world.grant, SESSION)
+    world.state.extent_manager.close_grant(world.grant, SESSION)
     assert (rows(world, "grants"), rows(world, "tombstones")) == (0, 0)
     for _ in range(2):
-        assert world.core.grants.open(SESSION) != extent.id[:GRANT_ID_BYTES]
+        assert world.state.grants.open(SESSION) != extent.id[:GRANT_ID_BYTES]
         assert refusal(world.commit, world.make(), extent) == errno.ENOLINK
         world.stop_master()
         world.start_master()
@@ -181,7 +181,7 @@ def test_a_closed_grant_leaves_no_row_and_its_receipts_stay_void(make_world):
 def test_a_grant_that_the_database_has_not_issued_yet_is_not_closed(make_world):
     world = make_world()
     later = (int.from_bytes(world.grant) + 1).to_bytes(GRANT_ID_BYTES)
-    assert world.core.grants.judge(later + bytes(8)) is Stray.UNKNOWN
+    assert world.state.grants.classify(later + bytes(8)) is Unrecorded.UNKNOWN
 
 
 def test_a_grant_from_before_there_were_series_closes_like_any_other(make_world):
@@ -189,7 +189,7 @@ def test_a_grant_from_before_there_were_series_closes_like_any_other(make_world)
     world.grant = b"8 random"
     world.store.write("INSERT INTO grants VALUES (?, ?, ?)", world.grant, SESSION, b"term")
     abandoned = world.upload(world.make())
-    world.core.ledger.close_grant(world.grant, SESSION)
+    world.state.extent_manager.close_grant(world.grant, SESSION)
     world.settle()
     assert not world.disks_with(abandoned.id)
 
@@ -204,12 +204,12 @@ def test_tombstones_of_restored_data_go_once_every_slave_has_deleted_it(make_wor
     world.stop("slave-2")
     world.remove(ino)
     world.settle()
-    world.core.ledger.tidy()
+    world.state.extent_manager.tidy()
     world.start("slave-2")
-    world.core.ledger.tidy()
+    world.state.extent_manager.tidy()
     assert rows(world, "tombstones") == 1
     world.settle()
-    world.core.ledger.tidy()
+    world.state.extent_manager.tidy()
     assert rows(world, "tombstones") == 0 and not any(world.disks.values())
 
 
@@ -234,12 +234,12 @@ def test_a_master_on_the_wrong_database_deletes_nothing(make_world, kind, tmp_pa
 
     right, world.database = world.database, tmp_path / f"{kind}.db"
     world.start_master(slaves=[])
-    world.core.ledger.close_grant(grant, SESSION)  # the session times out
+    world.state.extent_manager.close_grant(grant, SESSION)  # the session times out
     for name in world.hosts:
         world.start(name)
     world.pass_grace()
     assert not world.deleted
-    assert {slave.quarantined for slave in world.roster.live()} == {1 if kind == "stale" else 2}
+    assert {slave.quarantined for slave in world.registry.live()} == {1 if kind == "stale" else 2}
 
     world.stop_master()
     world.database = right
@@ -268,7 +268,7 @@ def test_an_old_database_deletes_no_earlier_data_until_it_is_accepted(make_world
         world.stop_master()
         world.start_master()
 
-    world.core.grants.accept_database()
+    world.state.grants.accept_database()
     world.settle()
     assert sum(map(len, world.disks.values())) == len(world.names(thinned)) == 1
 
@@ -278,7 +278,7 @@ def test_a_copy_on_a_drained_slave_that_has_stopped_does_not_count(make_world):
     extent = world.upload(ino := world.make(replication=1))
     (name,) = world.disks_with(extent.id)
     world.stop(name)
-    world.roster.drain(world.roster.named(name), True)
+    world.registry.drain(world.registry.named(name), True)
     assert refusal(world.commit, ino, extent) == errno.EHOSTUNREACH
 
 
@@ -287,28 +287,28 @@ def test_a_damaged_copy_is_offered_last_unless_it_was_stored_with_other_content(
     ino = world.write()
     world.settle()
     before = world.catalog.find_all(ids := world.extents_of(ino))
-    damaged, unlike, sound = world.roster.live()
-    world.core.reconciler.checked(damaged, before, Findings(bad=ids), Survey())
-    world.core.reconciler.checked(unlike, before, Findings(bad=ids, unlike=ids), Survey())
+    damaged, unlike, sound = world.registry.live()
+    world.state.reconciler.checked(damaged, before, Findings(bad=ids), SlaveScan())
+    world.state.reconciler.checked(unlike, before, Findings(bad=ids, unlike=ids), SlaveScan())
     assert world.layout(ino).slices[0].slaves == (sound.id, damaged.id)
 
 
 def test_a_slave_with_another_store_is_refused_until_it_is_forgotten(make_world):
     world = make_world()
-    assert refusal(world.roster.check_store, "slave-1", b"a new disk") == errno.ESTALE
-    world.roster.forget(world.roster.named("slave-1"))
+    assert refusal(world.registry.check_store, "slave-1", b"a new disk") == errno.ESTALE
+    world.registry.forget(world.registry.named("slave-1"))
     assert world.start("slave-1").id == 4
 
 
 @pytest.mark.parametrize("value", [b"", b"0", b"-1", b"33", b"two", b"2.5", b"9" * 5000, b"\xff"])
 def test_a_bad_count_is_refused(make_world, value):
-    assert refusal(make_world().core.policies.parse_replication, value) == errno.EINVAL
+    assert refusal(make_world().state.policies.parse_replication, value) == errno.EINVAL
 
 
 def test_sites_are_taken_as_people_type_them_and_unknown_ones_refused(make_world):
     world = make_world(sites=3)
     for value in (b"site-1,site-3", b"/site-3 /site-1\n", b"Site-1; SITE-3, site-1"):
         world.set_policy(ROOT_INO, sites=value)
-        assert world.core.policies.of(world.make()).sites == ("site-1", "site-3")
+        assert world.state.policies.of(world.make()).sites == ("site-1", "site-3")
     for value in (b"", b"site-4", b"/site-1/rack-1", b"site-1,\xff"):
-        assert refusal(world.core.policies.parse_sites, value) == errno.EINVAL
+        assert refusal(world.state.policies.parse_sites, value) == errno.EINVAL

@@ -10,11 +10,11 @@ import trio
 from sectorfs.base.tasks import open_background
 from sectorfs.errors import SectorError, Unreachable
 from sectorfs.master.replicas.catalog import PAGE
-from sectorfs.master.replicas.core import Core
 from sectorfs.master.replicas.overview import left_to_drain
-from sectorfs.master.replicas.pacing import Metronome
-from sectorfs.master.replicas.reconciler import Survey
-from sectorfs.master.replicas.roster import Slave
+from sectorfs.master.replicas.pacing import RateLimiter
+from sectorfs.master.replicas.reconciler import SlaveScan
+from sectorfs.master.replicas.registry import Slave
+from sectorfs.master.replicas.state import ReplicaState
 from sectorfs.protocol.cluster import (
     MAX_EXTENT_IDS,
     CheckExtents,
@@ -34,19 +34,21 @@ INVENTORY_SECONDS = 6 * 3600.0
 LIST_PAGE = 4 * PAGE
 
 
-class Link:
-    def __init__(self, slave: Slave, connection: Connection, core: Core, pace: Metronome) -> None:
+class ConnectedSlave:
+    def __init__(
+        self, slave: Slave, connection: Connection, state: ReplicaState, pace: RateLimiter
+    ) -> None:
         """`pace` is shared by all links, for the pages of their routine inventories."""
         self.slave = slave
         self.connection = connection
         self.ended = trio.Event()
-        self._core = core
+        self._state = state
         self._pace = pace
         self._backlog = slave.backlog
-        self._store = core.store
-        self._roster = core.roster
-        self._catalog = core.catalog
-        self._reconciler = core.reconciler
+        self._store = state.store
+        self._registry = state.registry
+        self._catalog = state.catalog
+        self._reconciler = state.reconciler
         # A check that crossed a deletion would record a copy that is gone.
         self._checking_or_deleting = trio.Lock()
 
@@ -63,7 +65,7 @@ class Link:
             log.warning("dropping %s: %s", self.slave.name, error)
         finally:
             self.connection.close()
-            self._roster.leave(self.slave, trio.current_time())
+            self._registry.leave(self.slave, trio.current_time())
             self.ended.set()
         log.warning("%s is down", self.slave.name)
 
@@ -76,34 +78,34 @@ class Link:
         self.connection.close("it did not carry out an order")
         raise Unreachable(f"{self.slave.name} did not answer")
 
-    async def survey(self, survey: Survey, *, verify: bool = False, routine: bool = False) -> None:
+    async def scan(self, scan: SlaveScan, *, verify: bool = False, routine: bool = False) -> None:
         """Compares all that the slave holds with all that it should."""
         pause = self._pace.wait if routine else trio.lowlevel.checkpoint
-        await self._list(b"", survey, pause)
-        self.slave.quarantined = 0 if survey.purge else survey.unknown
-        await self._check_suspects(survey)
-        for id in list(self._backlog.spoiled) if verify else ():  # the damage may have passed
-            await self.check([id], Survey(), verify=True)
-            self._reconciler.to_mend.add(id)
+        await self._list(b"", scan, pause)
+        self.slave.quarantined = 0 if scan.purge else scan.unknown
+        await self._check_suspects(scan)
+        for id in list(self._backlog.corrupt) if verify else ():  # the damage may have passed
+            await self.check([id], SlaveScan(), verify=True)
+            self._reconciler.to_salvage.add(id)
         for batch in self._recorded(most_bytes=4 * MAX_EXTENT if verify else 1 << 62):
-            await self.check(batch, survey, verify=verify)
+            await self.check(batch, scan, verify=verify)
             await pause()
 
     async def _keep_deleting(self) -> None:
         while True:
             await trio.sleep(POLL_SECONDS)
-            if not (doomed := list(self._backlog.doomed)):
+            if not (deletions := list(self._backlog.deletions)):
                 continue
-            doomed = await self._wait_until_deletable(doomed)
-            for start in range(0, len(doomed), MAX_EXTENT_IDS):
+            deletions = await self._wait_until_deletable(deletions)
+            for start in range(0, len(deletions), MAX_EXTENT_IDS):
                 async with self._checking_or_deleting:
-                    due = doomed[start : start + MAX_EXTENT_IDS]
+                    due = deletions[start : start + MAX_EXTENT_IDS]
                     batch = self._reconciler.to_delete(self.slave, due)
                     with self._tolerating_refusal():
-                        self._roster.report(self.slave, await self.call(DeleteExtents(batch)))
-                    self._backlog.undoom(batch)
+                        self._registry.report(self.slave, await self.call(DeleteExtents(batch)))
+                    self._backlog.dequeue_deletions(batch)
 
-    async def _wait_until_deletable(self, doomed: list[bytes]) -> list[bytes]:
+    async def _wait_until_deletable(self, deletions: list[bytes]) -> list[bytes]:
         """A master restored from the backup must find every extent that its files name.
 
         On full disks, though, the backup waits for the deletions in turn. Then all but one copy
@@ -116,28 +118,32 @@ class Link:
             standbys_lag = store.standby_position is not None and store.standby_position < released
             if standbys_lag or not store.backup_lacks_room:
                 stuck_since = trio.current_time()
-            elif surplus := self._still_held_by_others(doomed):
+            elif surplus := self._still_held_by_others(deletions):
                 return surplus
             elif trio.current_time() > stuck_since + LAST_COPY_SECONDS:
                 log.warning("%s deletes ahead of the backup, to make room for it", self.slave.name)
                 break
             await trio.sleep(POLL_SECONDS / 4)
-        return doomed
+        return deletions
 
-    def _still_held_by_others(self, doomed: list[bytes]) -> list[bytes]:
+    def _still_held_by_others(self, deletions: list[bytes]) -> list[bytes]:
         """The slave with the lowest id keeps the last copy."""
-        others = (slave.backlog.doomed for slave in self._roster.live() if slave.id < self.slave.id)
-        return list(set().union(*others).intersection(doomed))
+        others = (
+            slave.backlog.deletions for slave in self._registry.live() if slave.id < self.slave.id
+        )
+        return list(set().union(*others).intersection(deletions))
 
     async def _keep_checking(self) -> None:
         for turn in itertools.count():
             await trio.sleep(POLL_SECONDS)
             with self._tolerating_refusal():
                 for _ in range(min(len(self._backlog.closed_grants), PAGE)):
-                    await self._list(self._backlog.closed_grants.pop(), Survey(), self._pace.wait)
+                    await self._list(
+                        self._backlog.closed_grants.pop(), SlaveScan(), self._pace.wait
+                    )
                 if turn % 10 == 0:
-                    self._reconciler.recheck_spoiled(self.slave)
-                await self._check_suspects(Survey())
+                    self._reconciler.recheck_corrupt(self.slave)
+                await self._check_suspects(SlaveScan())
 
     async def _keep_taking_inventory(self) -> None:
         due = 0.0
@@ -146,7 +152,7 @@ class Link:
                 self._backlog.needs_inventory, self._backlog.in_inventory = False, True
                 due = trio.current_time() + 60
                 with self._tolerating_refusal():
-                    await self.survey(Survey(), routine=True)
+                    await self.scan(SlaveScan(), routine=True)
                     self._backlog.in_inventory = False
                     due = trio.current_time() + INVENTORY_SECONDS
             await trio.sleep(5 * POLL_SECONDS)
@@ -155,42 +161,42 @@ class Link:
         """What was written before the slave shut its door may be committed much later."""
         while True:
             await trio.sleep(POLL_SECONDS)
-            if self._backlog.awaits_commits and self._is_shut_and_empty():
+            if self._backlog.awaits_commits and self._is_draining_and_empty():
                 with self._tolerating_refusal():
-                    await self._list(b"", survey := Survey(), self._pace.wait)
-                    await self._check_suspects(survey)
-                    is_clear = not survey.pending and self._is_shut_and_empty()
+                    await self._list(b"", scan := SlaveScan(), self._pace.wait)
+                    await self._check_suspects(scan)
+                    is_clear = not scan.pending and self._is_draining_and_empty()
                     self._backlog.awaits_commits = not is_clear
 
-    def _is_shut_and_empty(self) -> bool:
+    def _is_draining_and_empty(self) -> bool:
         slave = self.slave
-        return slave.draining and slave.vitals.draining and not left_to_drain(self._core, slave)
+        return slave.draining and slave.vitals.draining and not left_to_drain(self._state, slave)
 
     async def _list(
-        self, prefix: bytes, survey: Survey, pause: Callable[[], Awaitable[None]]
+        self, prefix: bytes, scan: SlaveScan, pause: Callable[[], Awaitable[None]]
     ) -> None:
         after = b""
         while True:
-            page = await self.call(ListExtents(after, prefix, LIST_PAGE, survey.with_sizes))
-            self._reconciler.listed(self.slave, page.extents, survey, page.lengths)
+            page = await self.call(ListExtents(after, prefix, LIST_PAGE, scan.with_sizes))
+            self._reconciler.listed(self.slave, page.extents, scan, page.lengths)
             if not page.more or not page.extents:
                 return
             after = page.extents[-1]
             await pause()
-            await self._check_suspects(survey)
+            await self._check_suspects(scan)
 
-    async def _check_suspects(self, survey: Survey) -> None:
+    async def _check_suspects(self, scan: SlaveScan) -> None:
         suspects = self._backlog.suspects
         while suspects:
-            await self.check([suspects.pop() for _ in range(min(PAGE, len(suspects)))], survey)
+            await self.check([suspects.pop() for _ in range(min(PAGE, len(suspects)))], scan)
 
-    async def check(self, ids: Sequence[bytes], survey: Survey, *, verify: bool = False) -> None:
+    async def check(self, ids: Sequence[bytes], scan: SlaveScan, *, verify: bool = False) -> None:
         async with self._checking_or_deleting:
             before = self._reconciler.to_check(self.slave, ids)
             if before:
                 checksums = [extent.checksum for extent in before.values()]
                 findings = await self.call(CheckExtents(list(before), verify, checksums))
-                self._reconciler.checked(self.slave, before, findings, survey)
+                self._reconciler.checked(self.slave, before, findings, scan)
 
     def _recorded(self, most_bytes: int) -> Iterator[list[bytes]]:
         batch: list[bytes] = []

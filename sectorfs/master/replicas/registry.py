@@ -12,7 +12,7 @@ from cachetools import LRUCache
 
 from sectorfs.errors import SectorError, quoted
 from sectorfs.master.meta.store.store import Store
-from sectorfs.master.replicas.backlog import Backlog
+from sectorfs.master.replicas.backlog import SlaveBacklog
 from sectorfs.master.replicas.catalog import REMEMBERED
 from sectorfs.master.replicas.hosts import canonical
 from sectorfs.master.replicas.size import grown, store_size, stored_size
@@ -33,7 +33,7 @@ class Slave:
     revoked: bool = False  # its certificate was, so it gets no grace and no readers
     location: Location = UNLISTED
     vitals: Vitals = field(default_factory=lambda: Vitals(0, 0))
-    backlog: Backlog = field(default_factory=Backlog)
+    backlog: SlaveBacklog = field(default_factory=SlaveBacklog)
     quarantined: int = 0
     origin: str = ""  # the address that it last connected from
 
@@ -71,16 +71,16 @@ class Slave:
     def writable(self) -> bool:
         return self.willing and self.room > 0
 
-    def has_remains_of(self, extent: bytes) -> bool:
+    def has_salvageable_copy(self, extent: bytes) -> bool:
         """A damaged copy, whose other blocks can be read."""
-        return self.backlog.spoiled.get(extent, False)
+        return self.backlog.corrupt.get(extent, False)
 
 
 def hosts_of(slaves: Iterable[Slave]) -> set[str]:
     return {slave.domain for slave in slaves}
 
 
-class Roster:
+class SlaveRegistry:
     def __init__(self, store: Store, topology: Topology, grace: float, now: float) -> None:
         self.version = 0  # grows with each change that bears on where copies belong
         self.started = now
@@ -108,8 +108,8 @@ class Roster:
     def live(self) -> list[Slave]:
         return [slave for slave in self.slaves.values() if slave.up]
 
-    def with_remains(self, extent: bytes) -> list[Slave]:
-        return [slave for slave in self.slaves.values() if slave.has_remains_of(extent)]
+    def with_salvageable_copy(self, extent: bytes) -> list[Slave]:
+        return [slave for slave in self.slaves.values() if slave.has_salvageable_copy(extent)]
 
     def find(self, name: str) -> Slave | None:
         return next((slave for slave in self.slaves.values() if slave.name == name), None)
@@ -169,7 +169,7 @@ class Roster:
             *(id, name, request.store, info.host, info.port, info.socket, domain),
         )
         slave = self.slaves.setdefault(id, Slave(info, request.store, None))
-        slave.info, slave.vitals, slave.backlog = info, request.vitals, Backlog()
+        slave.info, slave.vitals, slave.backlog = info, request.vitals, SlaveBacklog()
         slave.down_since, slave.gone, slave.revoked = None, False, False
         slave.origin = canonical(host)
         self.relocate(self._topology)
@@ -177,7 +177,7 @@ class Roster:
         return slave
 
     def leave(self, slave: Slave, now: float) -> None:
-        slave.down_since, slave.backlog = now, Backlog()
+        slave.down_since, slave.backlog = now, SlaveBacklog()
         self._changed()
 
     def report(self, slave: Slave, vitals: Vitals) -> None:

@@ -9,12 +9,12 @@ import trio
 
 from sectorfs.errors import SectorError
 from sectorfs.slave.server.orders import on_disk
-from sectorfs.slave.volume.label import Claim
-from sectorfs.slave.volume.store import Store
+from sectorfs.slave.volume.label import LockedFolder
+from sectorfs.slave.volume.store import ExtentStore
 
 log = logging.getLogger(__name__)
 
-TEND_SECONDS = 2.0
+MAINTENANCE_SECONDS = 2.0
 SEEK_BYTES = 128 << 10  # what finding an extent on the disk is charged as
 SCRUB_STEP_BYTES = 4 << 20
 # A scrub rests nine times as long as it worked, within these bounds.
@@ -22,20 +22,22 @@ LEAST_REST = 30.0
 MOST_REST = 7 * 86400.0
 
 
-async def tend(store: Store, claim: Claim, on_recovered: Callable[[], None]) -> None:
+async def maintain(
+    store: ExtentStore, locked: LockedFolder, on_recovered: Callable[[], None]
+) -> None:
     while True:
-        await trio.sleep(TEND_SECONDS)
-        if not await on_disk(claim.is_in_place):
-            raise SectorError(errno.ESTALE, f"the store in {claim.folder} has vanished")
-        for chore in (claim.mend_label, store.remake_folders, store.disk.probe, store.tidy):
+        await trio.sleep(MAINTENANCE_SECONDS)
+        if not await on_disk(locked.is_in_place):
+            raise SectorError(errno.ESTALE, f"the store in {locked.folder} has vanished")
+        for step in (locked.repair_label, store.remake_folders, store.disk.probe, store.tidy):
             with contextlib.suppress(SectorError):  # the disk's state says what is wrong
-                await on_disk(chore)
+                await on_disk(step)
         with contextlib.suppress(SectorError):
-            if await on_disk(store.index.mend):
+            if await on_disk(store.index.recover_if_failed):
                 on_recovered()
 
 
-async def scrub(store: Store, rate: int) -> None:
+async def scrub(store: ExtentStore, rate: int) -> None:
     """Verifies every extent over and over, at no more than `rate` bytes a second."""
     worked = 0.0
     while True:
@@ -49,7 +51,7 @@ async def scrub(store: Store, rate: int) -> None:
             log.warning("the scrub stopped short: %s", error)
 
 
-def scrub_step(store: Store) -> int:
+def scrub_step(store: ExtentStore) -> int:
     """Goes on where the last step ended, even before a restart. Returns bytes; 0 after a pass."""
     with store.index.locked() as catalog:
         before = catalog.note("scrubbed")

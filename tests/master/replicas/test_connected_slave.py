@@ -4,9 +4,9 @@ import pytest
 import trio
 from msgspec.structs import replace
 
-from sectorfs.master.replicas.link import ORDER_SECONDS, Link
+from sectorfs.master.replicas.connected_slave import ORDER_SECONDS, ConnectedSlave
 from sectorfs.master.replicas.overview import is_drained
-from sectorfs.master.replicas.pacing import Metronome
+from sectorfs.master.replicas.pacing import RateLimiter
 from sectorfs.protocol.cluster import DeleteExtents, Findings, Inventory, ListExtents
 
 
@@ -38,10 +38,10 @@ async def linked(make_world, nursery):
     world = make_world()
     ino = world.write()
     world.settle()
-    slave = world.roster.named("slave-1")
+    slave = world.registry.named("slave-1")
     end = SlaveEnd(world, slave)
     nursery.start_soon(world.store.run)
-    nursery.start_soon(Link(slave, end, world.core, Metronome(0)).run)
+    nursery.start_soon(ConnectedSlave(slave, end, world.state, RateLimiter(0)).run)
     return world, ino, slave, end
 
 
@@ -64,7 +64,7 @@ async def test_a_check_that_crosses_a_trim_does_not_record_the_copy_again(linked
     world.set_policy(ino, 2)
     extent = world.catalog.find(*world.extents_of(ino))
     world.catalog.drop_holders(extent, [slave.id])
-    slave.backlog.doom(extent.id)
+    slave.backlog.queue_deletion(extent.id)
     await trio.sleep(5)
     assert end.disk
     end.may_answer_checks.set()
@@ -78,18 +78,18 @@ async def test_a_drain_waits_for_a_write_that_is_yet_to_be_committed(linked, aut
     end.may_answer_checks.set()
     world.remove(ino)
     extent = world.upload(late := world.make(), copies=3)
-    world.roster.drain(slave, True)
+    world.registry.drain(slave, True)
     end.vitals = replace(slave.vitals, draining=True)
-    world.roster.report(slave, end.vitals)
+    world.registry.report(slave, end.vitals)
     await trio.sleep(30)
     assert list(end.disk) == [extent.id]
-    assert not is_drained(world.core, slave)
+    assert not is_drained(world.state, slave)
     world.commit(late, extent)
     await trio.sleep(30)
-    assert not is_drained(world.core, slave)
+    assert not is_drained(world.state, slave)
     world.remove(late)
     await trio.sleep(30)
-    assert is_drained(world.core, slave)
+    assert is_drained(world.state, slave)
 
 
 async def test_a_slave_whose_disk_hangs_is_dropped(linked, autojump_clock):

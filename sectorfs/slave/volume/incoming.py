@@ -8,7 +8,7 @@ import os
 from pathlib import Path
 
 from sectorfs.protocol.blocks import checksum_of, chunks, sum_blocks, write_at
-from sectorfs.slave.volume.records import Entry, encode_head
+from sectorfs.slave.volume.records import CatalogEntry, encode_head
 
 # Both calls only save time, so their failures are of no concern.
 _libc = ctypes.CDLL(None)
@@ -18,7 +18,7 @@ _START_WRITING = 2
 _WRITE_BEHIND = 2 << 20
 
 
-class Draft:
+class IncomingFile:
     """A `direct` one goes past the page cache, for as long as its chunks are aligned."""
 
     def __init__(
@@ -38,8 +38,8 @@ class Draft:
                 self._set_direct(True)
 
     @property
-    def entry(self) -> Entry:
-        return Entry(self._extent, self._length, checksum_of(self._sums))
+    def entry(self) -> CatalogEntry:
+        return CatalogEntry(self._extent, self._length, checksum_of(self._sums))
 
     def add(self, data: memoryview) -> None:
         """Takes whole blocks, except at the end."""
@@ -72,7 +72,7 @@ class Draft:
             fcntl.fcntl(self._descriptor, fcntl.F_SETFL, os.O_DIRECT if direct else 0)
             self._direct = direct
 
-    def __enter__(self) -> "Draft":
+    def __enter__(self) -> "IncomingFile":
         return self
 
     def __exit__(self, *_: object) -> None:

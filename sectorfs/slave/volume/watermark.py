@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 _BARE_BYTES = 16  # release 0.1.0 stored the mark alone
 
 
-def read_mark(path: Path) -> bytes:
+def read_watermark(path: Path) -> bytes:
     """A damaged mark counts as none, since it would accuse a sound database of being old."""
     try:
         stored = path.read_bytes()
@@ -21,14 +21,14 @@ def read_mark(path: Path) -> bytes:
         return b""
     except OSError:
         stored = b""
-    mark = stored[:-SUM_BYTES]
-    if stored[-SUM_BYTES:] == xxh3_64_digest(mark):
-        return mark
+    watermark = stored[:-SUM_BYTES]
+    if stored[-SUM_BYTES:] == xxh3_64_digest(watermark):
+        return watermark
     if len(stored) == _BARE_BYTES:
         return stored
     log.warning("%s is damaged, and will be written again", path)
     return b""
 
 
-def write_mark(path: Path, mark: bytes) -> None:
-    write_atomically(path, mark + xxh3_64_digest(mark), 0o600)
+def write_watermark(path: Path, watermark: bytes) -> None:
+    write_atomically(path, watermark + xxh3_64_digest(watermark), 0o600)

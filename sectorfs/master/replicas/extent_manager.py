@@ -9,18 +9,25 @@ from sectorfs.auth.tickets import Signer
 from sectorfs.errors import SectorError, Unreachable
 from sectorfs.master.meta.store.store import Store
 from sectorfs.master.meta.tree import Tree
-from sectorfs.master.replicas.catalog import REMEMBERED, SCRATCH, Catalog, Cohort, Extent, Policy
-from sectorfs.master.replicas.families import Families
-from sectorfs.master.replicas.grants import Grants
+from sectorfs.master.replicas.affinity import Affinities
+from sectorfs.master.replicas.catalog import (
+    REMEMBERED,
+    SCRATCH,
+    Catalog,
+    Cohort,
+    Extent,
+    ReplicaPolicy,
+)
+from sectorfs.master.replicas.grants import GrantTable
 from sectorfs.master.replicas.placement import (
-    Leaning,
+    Affinity,
     durable_count,
     read_order,
     wanted,
     write_order,
 )
 from sectorfs.master.replicas.policies import Policies
-from sectorfs.master.replicas.roster import Roster, Slave
+from sectorfs.master.replicas.registry import Slave, SlaveRegistry
 from sectorfs.protocol.extents import (
     EXTENT_ID_BYTES,
     GRANT_ID_BYTES,
@@ -39,26 +46,26 @@ ERASED_WITHIN_NANOSECONDS = 5 * 10**9  # a removed file that stays longer is hel
 SliceRow = tuple[int, int, bytes, int]  # position, length, extent and offset
 
 
-class Ledger:
+class ExtentManager:
     def __init__(
         self,
         store: Store,
         tree: Tree,
         signer: Signer,
-        roster: Roster,
+        registry: SlaveRegistry,
         catalog: Catalog,
-        grants: Grants,
+        grants: GrantTable,
         policies: Policies,
-        families: Families,
+        affinities: Affinities,
     ) -> None:
         self._store = store
         self._tree = tree
         self._signer = signer
-        self._roster = roster
+        self._registry = registry
         self._catalog = catalog
         self._grants = grants
         self._policies = policies
-        self._families = families
+        self._affinities = affinities
         # Files whose writer was told that one copy will do, which holds if more are wanted since.
         self._offered_one: LRUCache[int, None] = LRUCache(REMEMBERED)
 
@@ -67,19 +74,19 @@ class Ledger:
             raise SectorError(errno.EINVAL, f"replication must be 1 to {MAX_REPLICATION}")
         inode = self._tree.get(ino)
         policy = self._policies.of(ino)
-        copies = durable_count(Policy(replication or policy.replication), self._roster)
+        copies = durable_count(ReplicaPolicy(replication or policy.replication), self._registry)
         if copies == 1 and inode.is_file and not replication:
             self._offered_one[ino] = None
-        slaves = self._takers(copies, use_reserve=JOBS_INO in (ino, inode.parent))
+        slaves = self._candidates(copies, use_reserve=JOBS_INO in (ino, inode.parent))
         if inode.is_folder:
-            leaning = self._families.of_name(ino, name)
-        elif replication or wanted(policy, self._roster) < len(self._roster.slaves):
-            leaning = self._families.of_file(ino)
+            affinity = self._affinities.of_name(ino, name)
+        elif replication or wanted(policy, self._registry) < len(self._registry.slaves):
+            affinity = self._affinities.of_file(ino)
         else:
-            leaning = Leaning(b"%d" % ino)  # every slave gets a copy in the end
-        first = self._roster.find(near) if near else None
-        origin = (first.info.host, first.location) if first else (host, self._roster.locate(host))
-        order = write_order(slaves, *origin, policy, leaning, first)
+            affinity = Affinity(b"%d" % ino)  # every slave gets a copy in the end
+        first = self._registry.find(near) if near else None
+        origin = (first.info.host, first.location) if first else (host, self._registry.locate(host))
+        order = write_order(slaves, *origin, policy, affinity, first)
         return Placement([slave.info for slave in order[:SLAVES_OFFERED]], copies)
 
     def adopt(
@@ -99,7 +106,7 @@ class Ledger:
                 self._check_written(written[id], session)
             if id in known:
                 self._share(known[id], ino, policy)
-            elif id in written and not self._grants.is_buried(id):
+            elif id in written and not self._grants.has_tombstone(id):
                 new = written[id]
                 cohort = Cohort((), policy).held_by(receipt.slave for receipt in new.receipts)
                 known[id] = Extent(id, new.length, new.checksum, new.synced, cohort)
@@ -134,37 +141,37 @@ class Ledger:
         now: float,
     ) -> Layout:
         extents = self._catalog.find_all(list({row[2] for row in rows}))
-        location = self._roster.locate(host)
+        location = self._registry.locate(host)
         orders: dict[Cohort, tuple[int, ...]] = {}
-        damaged = [slave for slave in self._roster.slaves.values() if slave.backlog.spoiled]
+        damaged = [slave for slave in self._registry.slaves.values() if slave.backlog.corrupt]
         tickets = self._tickets(rows, now)
         slices = []
         for position, length, id, offset in rows:
             cohort = extents[id].cohort if id in extents else Cohort((), SCRATCH)
             if cohort not in orders:
-                trusted = [s for s in self._roster.among(cohort.holders) if not s.revoked]
+                trusted = [s for s in self._registry.among(cohort.holders) if not s.revoked]
                 order = read_order(trusted, host, location, id)
                 # A slave that the master misses may still answer; but a job had better recompute.
                 orders[cohort] = tuple(s.id for s in order if s.up or cohort.policy != SCRATCH)
             first, last = max(position, start), min(position + length, end)
             if first < last:
                 inside, ticket = offset + first - position, tickets[id, offset]
-                remains = (slave.id for slave in damaged if slave.has_remains_of(id))
-                sources = tuple(dict.fromkeys((*orders[cohort], *remains)))
+                salvageable = (slave.id for slave in damaged if slave.has_salvageable_copy(id))
+                sources = tuple(dict.fromkeys((*orders[cohort], *salvageable)))
                 slices.append(Slice(first, last - first, id, inside, sources, ticket))
-        slaves = self._roster.among({id for piece in slices for id in piece.slaves})
+        slaves = self._registry.among({id for piece in slices for id in piece.slaves})
         return Layout(start, end, slices, [slave.info for slave in slaves])
 
     def close_grant(self, grant: bytes, session: bytes) -> None:
-        def sweep() -> None:
-            for slave in self._roster.live():
-                slave.backlog.sweep(grant)
+        def queue_listings() -> None:
+            for slave in self._registry.live():
+                slave.backlog.queue_closed_grant(grant)
 
         if self._grants.close(grant, session):
-            self._store.after(sweep)
+            self._store.after(queue_listings)
 
     def tidy(self) -> None:
-        if all(slave.up and slave.backlog.is_swept for slave in self._roster.slaves.values()):
+        if all(slave.up and slave.backlog.is_clean for slave in self._registry.slaves.values()):
             self._grants.drop_ownerless_tombstones()
 
     def _tickets(self, rows: Sequence[SliceRow], now: float) -> dict[tuple[bytes, int], Ticket]:
@@ -183,15 +190,15 @@ class Ledger:
             tickets.update({(id, offset): ticket for offset in offsets})
         return tickets
 
-    def _takers(self, copies: int, use_reserve: bool) -> list[Slave]:
-        everyone = self._roster.slaves.values()
-        clearing = self._clearing()
+    def _candidates(self, copies: int, use_reserve: bool) -> list[Slave]:
+        everyone = self._registry.slaves.values()
+        freeing = self._awaiting_deletions()
         if use_reserve:
-            takers = [slave for slave in everyone if slave.willing and slave.vitals.free]
+            candidates = [slave for slave in everyone if slave.willing and slave.vitals.free]
         else:
-            takers = [slave for slave in self._roster.writable if slave not in clearing]
-        if len(takers) >= copies:
-            return takers
+            candidates = [slave for slave in self._registry.writable if slave not in freeing]
+        if len(candidates) >= copies:
+            return candidates
         willing = [slave for slave in everyone if slave.willing]
         if len(willing) < copies:
             raise Unreachable(
@@ -199,13 +206,13 @@ class Ledger:
                 "see `sector status`"
             )
         awaited = [slave for slave in everyone if not (slave.up or slave.gone or slave.draining)]
-        if len({*takers, *clearing, *awaited}) >= copies:
+        if len({*candidates, *freeing, *awaited}) >= copies:
             raise Unreachable("waiting for deleted data to go, or for a slave with room to return")
         raise SectorError(errno.ENOSPC, "the cluster is full: delete files, or add a slave")
 
-    def _clearing(self) -> list[Slave]:
+    def _awaiting_deletions(self) -> list[Slave]:
         """Slaves short of room that deletions are about to give them, so a writer should wait."""
-        tight = [s for s in self._roster.slaves.values() if s.willing and s.room < MAX_EXTENT]
+        tight = [s for s in self._registry.slaves.values() if s.willing and s.room < MAX_EXTENT]
         if not tight:
             return []
         just_removed = self._store.value(
@@ -213,7 +220,9 @@ class Ledger:
             "WHERE ino IN (SELECT ino FROM orphans) AND ctime > ?",
             self._tree.now() - ERASED_WITHIN_NANOSECONDS,
         )
-        return [slave for slave in tight if slave.room < just_removed + slave.backlog.doomed_bytes]
+        return [
+            slave for slave in tight if slave.room < just_removed + slave.backlog.deletion_bytes
+        ]
 
     def _check_written(self, extent: NewExtent, session: bytes | None) -> None:
         if len(extent.id) != EXTENT_ID_BYTES or not 0 < extent.length <= MAX_EXTENT:
@@ -223,11 +232,11 @@ class Ledger:
         self._grants.check_open(extent.id[:GRANT_ID_BYTES], session)
         self._signer.check_receipts(extent)
 
-    def _check_durable(self, extent: Extent, ino: int, policy: Policy) -> None:
+    def _check_durable(self, extent: Extent, ino: int, policy: ReplicaPolicy) -> None:
         if policy == SCRATCH:
             return
-        needed = 1 if ino in self._offered_one else durable_count(policy, self._roster)
-        holders = self._roster.among(extent.cohort.holders) if extent.synced else []
+        needed = 1 if ino in self._offered_one else durable_count(policy, self._registry)
+        holders = self._registry.among(extent.cohort.holders) if extent.synced else []
         if len(holders) < needed:
             raise SectorError(
                 errno.EIO,
@@ -236,20 +245,20 @@ class Ledger:
         if sum(slave.up or not slave.draining for slave in holders) < needed:
             raise Unreachable("the data is on a slave that is being drained, and is down")
 
-    def _share(self, extent: Extent, ino: int, policy: Policy) -> None:
+    def _share(self, extent: Extent, ino: int, policy: ReplicaPolicy) -> None:
         holders, present = extent.cohort
         if present == SCRATCH:
             self._check_durable(extent, ino, policy)
             self._catalog.move(extent, Cohort(holders, policy))
-        elif self._policies.has_a_say(ino):
+        elif self._policies.affects_policy(ino):
             self._catalog.move(extent, Cohort(holders, present.joined(policy)))
 
     def _release(self, extent: Extent) -> None:
-        def doom() -> None:
-            for slave in self._roster.among(extent.cohort.holders):
+        def queue_deletions() -> None:
+            for slave in self._registry.among(extent.cohort.holders):
                 if slave.up:
-                    slave.backlog.doom(extent.id, extent.length)
+                    slave.backlog.queue_deletion(extent.id, extent.length)
 
         self._catalog.remove(extent)
-        self._grants.bury(extent.id)
-        self._store.after(doom)
+        self._grants.add_tombstone(extent.id)
+        self._store.after(queue_deletions)

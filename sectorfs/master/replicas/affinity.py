@@ -7,11 +7,11 @@ from cachetools import LRUCache
 
 from sectorfs.master.meta.tree import Tree
 from sectorfs.master.replicas.catalog import REMEMBERED, Catalog
-from sectorfs.master.replicas.placement import Leaning
+from sectorfs.master.replicas.placement import Affinity
 from sectorfs.protocol.extents import INDEX_SUFFIX
 
 
-class Families:
+class Affinities:
     def __init__(self, tree: Tree, catalog: Catalog) -> None:
         self._tree = tree
         self._catalog = catalog
@@ -19,24 +19,24 @@ class Families:
             REMEMBERED
         )  # by seed, ahead of the catalog
 
-    def of_file(self, ino: int) -> Leaning:
+    def of_file(self, ino: int) -> Affinity:
         names = self._tree.names(ino)
-        leaning = self.of_name(*names[0]) if names else Leaning(b"%d" % ino)
-        return leaning._replace(kin=leaning.kin or self._catalog.holders_at_end(ino))
+        affinity = self.of_name(*names[0]) if names else Affinity(b"%d" % ino)
+        return affinity._replace(preferred=affinity.preferred or self._catalog.holders_at_end(ino))
 
-    def of_name(self, folder: int, name: bytes) -> Leaning:
+    def of_name(self, folder: int, name: bytes) -> Affinity:
         if not name:
-            return Leaning(os.urandom(8))
+            return Affinity(os.urandom(8))
         # By the older inode where there is one, as that may have been placed before it was named.
         pair = self.pair(folder, name)
         seed = b"%d" % min(pair) if pair else b"%d/%s" % (folder, name.removesuffix(INDEX_SUFFIX))
         if chosen := self._chosen.get(seed):
-            return Leaning(seed, chosen)
-        return Leaning(seed, next(filter(None, map(self._catalog.holders_at_end, pair)), ()))
+            return Affinity(seed, chosen)
+        return Affinity(seed, next(filter(None, map(self._catalog.holders_at_end, pair)), ()))
 
-    def of_extent(self, extent: bytes) -> Leaning:
+    def of_extent(self, extent: bytes) -> Affinity:
         files = self._catalog.files_of(extent, limit=1)
-        return self.of_file(files[0]) if files else Leaning(extent)
+        return self.of_file(files[0]) if files else Affinity(extent)
 
     def pair(self, folder: int, name: bytes) -> list[int]:
         """FILE and FILE.idx, or the one that exists, given the name of either."""
@@ -44,9 +44,9 @@ class Families:
         found = (self._tree.child(folder, member) for member in (data, data + INDEX_SUFFIX))
         return [inode.ino for inode in found if inode and inode.is_file]
 
-    def members(self, ino: int) -> list[int]:
+    def group_of(self, ino: int) -> list[int]:
         names = self._tree.names(ino)
         return self.pair(*names[0]) if names else [ino]
 
-    def remember(self, leaning: Leaning, slaves: Iterable[int]) -> None:
-        self._chosen[leaning.seed] = tuple(slaves)
+    def remember(self, affinity: Affinity, slaves: Iterable[int]) -> None:
+        self._chosen[affinity.seed] = tuple(slaves)

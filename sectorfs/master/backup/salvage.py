@@ -10,7 +10,7 @@ import msgspec
 
 from sectorfs.base.config import name_for_damaged, write_atomically
 from sectorfs.base.sizes import counted
-from sectorfs.master.backup.format import SERIES_SETTING, Commit, Series, Stamp
+from sectorfs.master.backup.format import SERIES_SETTING, CommitId, LoggedCommit, Series
 from sectorfs.master.backup.journal import stored_commits
 from sectorfs.master.meta.store.database import Row, StoreFailed, open_reader
 from sectorfs.wire.control import join_address
@@ -36,7 +36,7 @@ class SlaveList:
                 write_atomically(self._path, "".join(f"{one}\n" for one in addresses).encode())
 
 
-class Remains:
+class SalvagedDatabase:
     """Whatever cannot be read counts as absent."""
 
     def __init__(self, path: Path) -> None:
@@ -51,16 +51,16 @@ class Remains:
                 return msgspec.msgpack.decode(stored, type=Series).id
         return None
 
-    def commits_after(self, stamp: Stamp) -> Iterator[Commit]:
-        """None, unless `stamp` is of this database's history."""
+    def commits_after(self, commit_id: CommitId) -> Iterator[LoggedCommit]:
+        """None, unless `commit_id` is of this database's history."""
         sql = "SELECT term FROM backup_log WHERE position = ?"
-        if self._query(sql, [stamp.position]) == [(stamp.term,)]:
-            position = stamp.position
+        if self._query(sql, [commit_id.position]) == [(commit_id.term,)]:
+            position = commit_id.position
             while commits := stored_commits(self._query, position):
                 yield from commits
                 position = commits[-1].position
 
-    def compare(self, restored: Stamp) -> str:
+    def compare(self, restored: CommitId) -> str:
         """What a restore up to that commit lacks, in words."""
         rows = self._query("SELECT value FROM counters WHERE name = 'position'")
         rows = rows or self._query("SELECT MAX(position) FROM backup_log")

@@ -12,9 +12,9 @@ import trio
 
 from sectorfs.dataplane.blobs import Blobs
 from sectorfs.errors import SectorError
-from sectorfs.master.backup import format, shelves
-from sectorfs.master.backup.journal import Journal
-from sectorfs.master.backup.remains import SLAVES_QUERY, SlaveList
+from sectorfs.master.backup import format, slave_blobs
+from sectorfs.master.backup.journal import BackupJournal
+from sectorfs.master.backup.salvage import SLAVES_QUERY, SlaveList
 from sectorfs.master.meta.store.database import Sqlite, StoreFailed
 from sectorfs.master.term import Term
 from sectorfs.protocol.extents import SlaveInfo
@@ -26,7 +26,7 @@ ROUND_SECONDS = 0.5
 AGAIN_SECONDS = 60.0
 
 
-class Keepers(Protocol):
+class BackupTargets(Protocol):
     def holders(self) -> set[SlaveInfo]:
         """The slaves that hold a current backup."""
 
@@ -37,42 +37,46 @@ class Keepers(Protocol):
         """Whether enough others hold one, and this slave is not to."""
 
 
-class Visits:
+class Announcer:
     def __init__(
-        self, journal: Journal, term: Term, blobs_of: Callable[[SlaveInfo], Blobs], keepers: Keepers
+        self,
+        journal: BackupJournal,
+        term: Term,
+        blobs_of: Callable[[SlaveInfo], Blobs],
+        targets: BackupTargets,
     ) -> None:
         self._journal = journal
         self._term = term
         self._blobs_of = blobs_of
-        self._keepers = keepers
-        self._was_behind = term.replicas.core.grants.is_behind
-        self._visiting = trio.Lock()
+        self._targets = targets
+        self._was_behind = term.replicas.state.grants.is_behind
+        self._announcing = trio.Lock()
 
     async def run(self) -> NoReturn:
         store = self._journal.store
-        visited: tuple[object, ...] = ()
+        announced_to: tuple[object, ...] = ()
         due, told = 0.0, -1
         while True:
             await trio.sleep(ROUND_SECONDS)
             replicas = self._term.replicas
             state = (
                 set(replicas.live_slaves()),
-                self._keepers.holders(),
-                replicas.core.grants.is_behind,
+                self._targets.holders(),
+                replicas.state.grants.is_behind,
             )
             position = store.backup_position
-            if state != visited or (position != told and trio.current_time() > due):
-                visited, due = state, trio.current_time() + AGAIN_SECONDS
-                told = position if await self.visit_all() else -1
+            if state != announced_to or (position != told and trio.current_time() > due):
+                announced_to, due = state, trio.current_time() + AGAIN_SECONDS
+                told = position if await self.announce() else -1
 
-    async def visit_all(self) -> bool:
+    async def announce(self) -> bool:
         """Whether every live slave answered."""
-        async with self._visiting:
-            is_behind = self._term.replicas.core.grants.is_behind
+        async with self._announcing:
+            is_behind = self._term.replicas.state.grants.is_behind
             was_accepted, self._was_behind = self._was_behind and not is_behind, is_behind
             if was_accepted:  # by a purge, which deletes the data that the other backups name
                 await self._for_each_slave(self._supersede_others)
-            return await self._for_each_slave(self._visit)
+            return await self._for_each_slave(self._announce_to)
 
     async def _for_each_slave(self, work: Callable[[SlaveInfo], Awaitable[None]]) -> bool:
         all_answered = True
@@ -87,21 +91,23 @@ class Visits:
         return all_answered
 
     async def _supersede_others(self, slave: SlaveInfo) -> None:
-        found = await shelves.series_on(self._blobs_of(slave))
+        found = await slave_blobs.series_on(self._blobs_of(slave))
         self._journal.supersede(found - {self._journal.series.id})
 
-    async def _visit(self, slave: SlaveInfo) -> None:
+    async def _announce_to(self, slave: SlaveInfo) -> None:
         store, series, blobs = self._journal.store, self._journal.series, self._blobs_of(slave)
         await store.synced()  # a master that was deposed deletes nothing
-        if self._keepers.is_spare(slave):
-            await shelves.delete_items(blobs, series.id, lambda _: self._keepers.is_spare(slave))
-        if self._keepers.is_complete() and not self._term.replicas.core.grants.is_behind:
-            await shelves.delete_series(blobs, series.follows)
+        if self._targets.is_spare(slave):
+            await slave_blobs.delete_items(
+                blobs, series.id, lambda _: self._targets.is_spare(slave)
+            )
+        if self._targets.is_complete() and not self._term.replicas.state.grants.is_behind:
+            await slave_blobs.delete_series(blobs, series.follows)
         addresses = [join_address(*row) for row in store.rows(SLAVES_QUERY)]
         if isinstance(store.database, Sqlite):
             SlaveList(store.database.path).write(addresses)
         news = {
-            format.notice_name(series.id): format.Notice(series, store.backup_position),
+            format.notice_name(series.id): format.BackupNotice(series, store.backup_position),
             format.DIRECTORY_NAME: addresses,
         }
         key = self._term.authority.policy.recovery_public_key

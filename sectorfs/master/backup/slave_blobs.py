@@ -7,7 +7,7 @@ from sectorfs.base.tasks import open_tasks
 from sectorfs.dataplane.blobs import Blobs
 from sectorfs.errors import SectorError
 from sectorfs.master.backup import format
-from sectorfs.master.backup.format import Item, Stamp
+from sectorfs.master.backup.format import CommitId, Item
 
 READS_AT_ONCE = 4
 
@@ -16,7 +16,7 @@ async def items_on(blobs: Blobs, series: str) -> list[Item]:
     return [item for item in format.whole_items(await blobs.names()) if item.series == series]
 
 
-async def find_fault(blobs: Blobs, snapshots: list[Item], head: Stamp, *, read: bool) -> str:
+async def find_fault(blobs: Blobs, snapshots: list[Item], head: CommitId, *, read: bool) -> str:
     """Why one of the snapshots could not be restored up to `head`, or "". With `read`, the slave
     also verifies every blob."""
     names = {name for name in await blobs.names() if format.series_in(name) == snapshots[0].series}

@@ -1,0 +1,36 @@
+"""The parts that decide, put together. None does I/O beyond the store, or reads a clock."""
+
+from collections.abc import Callable, Iterable
+
+from sectorfs.auth.tickets import Signer
+from sectorfs.master.meta.store.store import Store
+from sectorfs.master.meta.tree import Tree
+from sectorfs.master.replicas.affinity import Affinities
+from sectorfs.master.replicas.catalog import Catalog
+from sectorfs.master.replicas.extent_manager import ExtentManager
+from sectorfs.master.replicas.grants import GrantTable
+from sectorfs.master.replicas.policies import Policies
+from sectorfs.master.replicas.reconciler import Reconciler
+from sectorfs.master.replicas.registry import SlaveRegistry
+from sectorfs.master.replicas.repair import RepairPlanner
+
+
+class ReplicaState:
+    def __init__(
+        self, store: Store, tree: Tree, signer: Signer, registry: SlaveRegistry, rate: int
+    ) -> None:
+        self.store = store
+        self.tree = tree
+        self.signer = signer
+        self.registry = registry
+        # Other parts of the master add to `sector status` through these.
+        self.warning_sources: list[Callable[[], Iterable[str]]] = []
+        self.grants = grants = GrantTable(store)
+        self.catalog = catalog = Catalog(store)
+        self.policies = policies = Policies(store, tree, catalog, registry)
+        self.affinities = affinities = Affinities(tree, catalog)
+        self.extent_manager = ExtentManager(
+            store, tree, signer, registry, catalog, grants, policies, affinities
+        )
+        self.planner = RepairPlanner(store, registry, catalog, policies, affinities, rate)
+        self.reconciler = Reconciler(store, registry, catalog, grants, self.planner)
