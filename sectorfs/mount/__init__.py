@@ -1,8 +1,14 @@
-"""The kernel mount: a pyfuse3 adapter over the client."""
+"""The FUSE mount: it answers the kernel's requests with the client, and keeps the kernel's caches
+true to the cluster.
 
-import ctypes
-import importlib.util
+Its parts, lowest first. Each imports only from those before it.
 
-# The hooks stand in for a function of libfuse, so they must be visible before pyfuse3 is loaded.
-if _hooks_spec := importlib.util.find_spec(f"{__name__}.kernel._hooks"):
-    ctypes.CDLL(_hooks_spec.origin, ctypes.RTLD_GLOBAL)
+    kernel/     the live connection to the kernel, /proc, and every patch of pyfuse3 and libfuse
+    cache/      what the kernel and the mount cache. Start with `cache/protocol.py`
+    virtual/    the `.replicas` and `.cluster` trees
+    ops/        one handler for each FUSE request
+    daemon.py   runs one mount
+
+Other packages may use `daemon.run_mount`, `options.parse_options` and `kernel.point`. To run the
+handlers without mounting, give `ops.assembly.build_handlers` a `kernel.interface.Kernel`.
+"""

@@ -1,50 +1,40 @@
 """Running one mount, from its session with the master to its unmounting."""
 
-import errno
 import os
 from pathlib import Path
 
-import pyfuse3
+from sectorfs.mount.kernel.connection import FuseConnection
+
+# isort: split
+# The connection must be loaded before anything that imports pyfuse3: see `kernel.patches`.
 import trio
 
 from sectorfs.base import metrics
 from sectorfs.base.config import ClientConfig
+from sectorfs.base.metrics import Metric
 from sectorfs.base.service import notify_ready
 from sectorfs.base.tasks import open_background
 from sectorfs.client.files.files import Files, open_files
-from sectorfs.errors import SectorError, quoted
-from sectorfs.mount.cache.coherence import Caches
-from sectorfs.mount.kernel import _hooks, point
-from sectorfs.mount.kernel.listening import listen_eagerly
-from sectorfs.mount.metrics import of_mount
-from sectorfs.mount.ops.contents import Contents
-from sectorfs.mount.ops.extras import Extras
-from sectorfs.mount.ops.folders import Folders
-from sectorfs.mount.ops.handlers import gather
-from sectorfs.mount.ops.lockers import Lockers
-from sectorfs.mount.ops.namespace import Namespace
-from sectorfs.mount.ops.stand_ins import StandIns
-from sectorfs.mount.ops.xattrs import Xattrs
+from sectorfs.mount.kernel import point
+from sectorfs.mount.ops.assembly import MountHandlers, build_handlers
 from sectorfs.mount.options import kernel_options
-from sectorfs.mount.virtual.views import Views
 from sectorfs.protocol.sessions import Invalidate
 from sectorfs.wire.rpc import Connection, Routes
 
-IDLE_HANDLERS = 8  # each new one would fault in a buffer of its own
-MAX_HANDLERS = 256
-STOP_SECONDS = 10.0
+STOP_SECONDS = 10.0  # for committing what is still buffered
 
 
 async def run_mount(
     config: ClientConfig, folder: Path, options: list[str], patience: float
 ) -> None:
     """Returns when `folder` is unmounted. If cancelled, first commits and unmounts."""
+    kernel = FuseConnection(folder)
     stop = trio.Event()
-    caches: Caches | None = None
+    handlers: MountHandlers | None = None
 
     async def invalidate(notice: Invalidate, _: Connection) -> None:
-        if caches:
-            await caches.invalidate(notice)
+        if handlers:
+            await handlers.caches.invalidate(notice)
 
     async def stop_when_cancelled() -> None:
         try:
@@ -65,83 +55,39 @@ async def run_mount(
                 open_background() as nursery,
             ):
                 await trio.to_thread.run_sync(lambda: point.prepare(folder, clear=True))
-                scope.shield = True
-                caches = Caches(files, nursery)
+                scope.shield = True  # from here on, a cancellation only sets `stop`
                 account = files.client.welcome.account is not None
                 chosen = kernel_options(options, root=os.geteuid() == 0, account=account)
-                lockers = Lockers(files, caches)
-                operations = _assemble(files, caches, lockers, nursery, sync="sync" in chosen)
-                with metrics.reporting(lambda: of_mount(files)):
-                    await _serve(operations, folder, chosen, files, caches, lockers, stop)
-
-
-def _assemble(
-    files: Files, caches: Caches, lockers: Lockers, nursery: trio.Nursery, *, sync: bool
-) -> pyfuse3.Operations:
-    views = Views(files)
-    contents = Contents(files, caches, views, lockers, nursery, sync=sync)
-    extras = Extras(files, caches, contents, nursery)
-    _hooks.attach(extras.submit, extras.interrupt)
-    stand_ins = StandIns(files.client, caches)
-    return gather(
-        stand_ins,
-        contents,
-        Namespace(files, caches, views, contents, stand_ins, lockers),
-        Folders(files, caches, views),
-        Xattrs(files, caches, lockers),
-    )
+                handlers = build_handlers(files, kernel, nursery, sync="sync" in chosen)
+                with metrics.reporting(lambda: _metrics_of(files)):
+                    await _serve(kernel, handlers, chosen, files, stop)
 
 
 async def _serve(
-    operations: pyfuse3.Operations,
-    folder: Path,
+    kernel: FuseConnection,
+    handlers: MountHandlers,
     options: set[str],
     files: Files,
-    caches: Caches,
-    lockers: Lockers,
     stop: trio.Event,
 ) -> None:
-    initialised = trio.Event()
-    operations.init = initialised.set  # type: ignore[method-assign]
-
-    async def announce() -> None:
-        await initialised.wait()
-        nursery.start_soon(caches.notices.run)
-        point.widen_read_ahead(str(device))
-        notify_ready()
-
-    async def answer_kernel() -> None:
-        listen_eagerly()
-        await pyfuse3.main(IDLE_HANDLERS, MAX_HANDLERS)
-        stop.set()
-
-    _attach(operations, folder, options)
-    device = point.device_at(folder)
-    lockers.device = str(device)
-    caches.start()
+    kernel.mount(handlers.operations, handlers.hooked.submit, handlers.hooked.interrupt, options)
+    handlers.caches.start()
     try:
         async with open_background() as nursery:
-            nursery.start_soon(answer_kernel)
-            nursery.start_soon(announce)
+            nursery.start_soon(kernel.serve, notify_ready, stop.set)
             await stop.wait()
             with trio.move_on_after(STOP_SECONDS):
                 await files.settle()
     finally:
-        caches.detach()
-        # After a lazy unmount, the folder may hold another mount by now.
-        pyfuse3.close(unmount=point.device_at(folder) == device)
+        handlers.caches.detach()
+        kernel.close()
 
 
-def _attach(operations: pyfuse3.Operations, folder: Path, options: set[str]) -> None:
-    names = {f"fsname={point.SUBTYPE}", f"subtype={point.SUBTYPE}"}
-    try:
-        pyfuse3.init(operations, str(folder), options | names)
-    except RuntimeError:  # libfuse has printed the reason
-        raise SectorError(errno.EIO, f"cannot mount on {quoted(str(folder))}") from None
-    if not _hooks.is_attached():
-        pyfuse3.close()
-        raise SectorError(
-            errno.ENOSYS,
-            "the lock extension could not attach to pyfuse3, so locks would hold on this host "
-            "alone: reinstall pyfuse3 and sector-sphere from source, against the same libfuse",
-        )
+async def _metrics_of(files: Files) -> list[Metric]:
+    """What a mount tells Prometheus, besides the counts of the kernel's requests."""
+    session = files.client.session
+    return [
+        Metric.of_connection(session.connection is not None),
+        Metric("open_files", "Files that it holds open at the master", len(session.handles)),
+        Metric("buffered_bytes", "Memory for unsent writes and read-ahead", files.budget.used),
+    ]

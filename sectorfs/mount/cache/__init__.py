@@ -1,0 +1,6 @@
+"""Keeps the kernel's caches, and the mount's own, true to the cluster.
+
+`protocol` states the rules and holds their timings; read it first. The handlers work through
+`coherence.MountCaches`, which owns the `metadata` cache, the `dentries` and each open file's
+`pages`. `lookups` and `walks` fetch metadata before it is asked for.
+"""

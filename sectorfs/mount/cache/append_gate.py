@@ -28,29 +28,29 @@ class AppendGate:
         self._readers: dict[int, float] = {}  # who was told a larger size, and when
         self._appender = 0
         self._answered = -math.inf  # when the appender was last; infinite while it waits for us
-        self._shut = False
+        self._closed = False
 
-    def told(self, size: int, pid: int) -> None:
+    def replied(self, size: int, pid: int) -> None:
         if size > self.end:
             self._readers = self._recent_readers() | {pid: trio.current_time()}
 
     def probed(self, pid: int) -> bool:
         """Returns whether the kernel's size may have passed the append's position."""
         self._appender, self._answered = pid, math.inf
-        self._shut = bool(self._readers and self._recent_readers())
-        return self._shut
+        self._closed = bool(self._readers and self._recent_readers())
+        return self._closed
 
     def answered(self) -> None:
         self._answered = trio.current_time()
 
     def begin_write(self) -> None:
-        self._answered = math.inf if self._shut else -math.inf
+        self._answered = math.inf if self._closed else -math.inf
 
     def end_write(self, end: int, *, may_go_on: bool) -> None:
         self.end = end
         self._readers.clear()
-        self._shut &= may_go_on
-        self._answered = trio.current_time() if self._shut else -math.inf
+        self._closed &= may_go_on
+        self._answered = trio.current_time() if self._closed else -math.inf
 
     def is_appending(self) -> bool:
         """An appender that sleeps has sent its write, or it was some other call that probed."""
@@ -58,15 +58,15 @@ class AppendGate:
         return age < 0 or (age < WAKING_SECONDS and _is_busy(self._appender))
 
     async def enter(self) -> None:
-        if self._shut:
-            await _outwait(lambda: self._shut and self.is_appending(), LONGEST_HOLD_SECONDS)
-            self._shut &= self.is_appending()
+        if self._closed:
+            await _wait_while(lambda: self._closed and self.is_appending(), LONGEST_HOLD_SECONDS)
+            self._closed &= self.is_appending()
 
     async def let_readers_finish(self) -> None:
         def are_reading() -> bool:
             return bool(self.reads) or any(map(_is_busy, self._readers))
 
-        await _outwait(are_reading, LONGEST_READ_SECONDS)
+        await _wait_while(are_reading, LONGEST_READ_SECONDS)
 
     def _recent_readers(self) -> dict[int, float]:
         since = trio.current_time() - WAKING_SECONDS
@@ -77,7 +77,7 @@ def _is_busy(pid: int) -> bool:
     return callers.state_of(pid) in (b"R", b"D")
 
 
-async def _outwait(is_busy: Callable[[], bool], seconds: float) -> None:
+async def _wait_while(is_busy: Callable[[], bool], seconds: float) -> None:
     """Looks twice, since a thread also sleeps while its request is on its way to us."""
     with trio.move_on_after(seconds):
         was_busy = True

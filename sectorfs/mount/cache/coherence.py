@@ -5,62 +5,27 @@ import errno
 import functools
 import math
 import stat
-from collections import OrderedDict
 from collections.abc import Callable, Iterator
 
 import pyfuse3
 import trio
+from cachetools import LRUCache
 from msgspec.structs import replace
 
 from sectorfs.client.files.files import Files
 from sectorfs.errors import SectorError
-from sectorfs.mount.cache.held_names import TICK_SECONDS, HeldNames
-from sectorfs.mount.cache.metadata import Answer, Answers, Name, Recent, Value
-from sectorfs.mount.cache.pages import Pages
-from sectorfs.mount.cache.sizes import Kind, Reply, Sizes
-from sectorfs.mount.kernel.notices import Notices
-from sectorfs.protocol.namespace import FIRST_VIRTUAL_INO, JOBS_INO, Attr, Entry, GetAttr
+from sectorfs.mount.cache.dentries import TICK_SECONDS, DentryTracker
+from sectorfs.mount.cache.metadata import AttrAnswer, ExpiringMap, MetadataCache, Name
+from sectorfs.mount.cache.pages import FilePages
+from sectorfs.mount.cache.sizes import KernelSize, ReplyKind, SizeReply
+from sectorfs.mount.kernel.interface import Kernel, to_kernel
+from sectorfs.protocol.namespace import JOBS_INO, Attr, Entry, GetAttr
 from sectorfs.protocol.sessions import CACHE_SECONDS, Caller, Invalidate
 
-BLOCK_SIZE = 256 << 10  # what programs are advised to read and write at once
 REMEMBERED_VERSIONS = 1 << 17
 REMEMBERED_NODES = 1 << 16
 INSTANTIATION_SECONDS = 0.1
 SIZE_MEMORY_SECONDS = 2.0  # a read begins within a second of the kernel's asking for the size
-
-
-def to_kernel(attr: Attr, attr_seconds: float = 0.0) -> pyfuse3.EntryAttributes:
-    entry = pyfuse3.EntryAttributes()
-    entry.st_ino = attr.ino
-    entry.st_mode = attr.mode
-    entry.st_nlink = attr.nlink
-    entry.st_uid = attr.uid
-    entry.st_gid = attr.gid
-    entry.st_rdev = attr.rdev
-    entry.st_size = attr.size
-    entry.st_blksize = BLOCK_SIZE
-    entry.st_blocks = -(-attr.allocated // 512)
-    entry.st_atime_ns = attr.atime
-    entry.st_mtime_ns = attr.mtime
-    entry.st_ctime_ns = attr.ctime
-    entry.attr_timeout = attr_seconds
-    entry.entry_timeout = 0
-    return entry
-
-
-NO_ENTRY = to_kernel(Attr(0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0))  # a quicker ENOENT than an error
-
-
-def require_real(*inos: int) -> None:
-    if max(inos) >= FIRST_VIRTUAL_INO:
-        raise SectorError(errno.EROFS)
-
-
-def _remember(recent: OrderedDict[int, Value], ino: int, value: Value, limit: int) -> None:
-    recent[ino] = value
-    recent.move_to_end(ino)
-    if len(recent) > limit:
-        recent.popitem(last=False)
 
 
 async def _wait(event: trio.Event, until: float) -> None:
@@ -68,27 +33,31 @@ async def _wait(event: trio.Event, until: float) -> None:
         await event.wait()
 
 
-class Caches:
+class MountCaches:
     """No notice is sent without need, since each can cost the kernel a size: see `sizes`."""
 
-    def __init__(self, files: Files, nursery: trio.Nursery) -> None:
-        self.answers = Answers()
-        self.held = HeldNames()
-        self.notices = Notices()
+    def __init__(self, files: Files, kernel: Kernel, nursery: trio.Nursery) -> None:
+        self.metadata = MetadataCache()
+        self.dentries = DentryTracker()
+        self._kernel = kernel
         self._files = files
         self._nursery = nursery
-        self._attr_told: Recent[int, float] = Recent(CACHE_SECONDS)  # when, if not taken back
-        self._forgotten: Recent[int, float] = Recent(INSTANTIATION_SECONDS)
-        self._page_versions: OrderedDict[int, int] = OrderedDict()  # least lately used first
-        self._pages: dict[int, Pages] = {}  # of the open files
-        self._closed_pages: dict[int, Pages] = {}  # of those closed with notices on their way
-        self._sizes_told: Recent[int, int] = Recent(SIZE_MEMORY_SECONDS)  # of the others
+        self._attr_replied: ExpiringMap[int, float] = ExpiringMap(
+            CACHE_SECONDS
+        )  # when, if not taken back
+        self._forgotten: ExpiringMap[int, float] = ExpiringMap(INSTANTIATION_SECONDS)
+        self._page_versions: LRUCache[int, int] = LRUCache(REMEMBERED_VERSIONS)
+        self._pages: dict[int, FilePages] = {}  # of the open files
+        self._closed_pages: dict[int, FilePages] = {}  # of those closed with notices on their way
+        self._sizes_replied: ExpiringMap[int, int] = ExpiringMap(
+            SIZE_MEMORY_SECONDS
+        )  # of the others
         self._unreported: set[int] = set()  # open files with a commit that the kernel has missed
         # The master is not told when a folder or a pipe is open, so it does not keep a removed one.
-        self._nodes: OrderedDict[int, Attr] = OrderedDict()
+        self._nodes: LRUCache[int, Attr] = LRUCache(REMEMBERED_NODES)
         self._mounted = False
         files.on_commit = self._committed
-        files.on_stale = self._outdate
+        files.on_stale = self._invalidate_pages
 
     def start(self) -> None:
         self._mounted = True
@@ -97,21 +66,21 @@ class Caches:
     def detach(self) -> None:
         self._mounted = False
 
-    async def attr(self, caller: Caller, ino: int) -> Answer:
+    async def attr(self, caller: Caller, ino: int) -> AttrAnswer:
         now = trio.current_time()
-        if known := self.answers.attr(ino, now):
+        if known := self.metadata.attr(ino, now):
             return known
         try:
-            answer = Answer(await self._files.client.call(GetAttr(caller, ino)), now)
+            answer = AttrAnswer(await self._files.client.call(GetAttr(caller, ino)), now)
         except SectorError as error:
             if error.errno != errno.ESTALE or ino not in self._nodes:
                 raise
-            answer = Answer(replace(self._nodes[ino], nlink=0), now)
-        self.answers.note_attr(answer, trio.current_time())
+            answer = AttrAnswer(replace(self._nodes[ino], nlink=0), now)
+        self.metadata.note_attr(answer, trio.current_time())
         return answer
 
     @contextlib.contextmanager
-    def replying(self, ino: int, pid: int, kind: Kind) -> Iterator[Reply | None]:
+    def replying(self, ino: int, pid: int, kind: ReplyKind) -> Iterator[SizeReply | None]:
         """Around a request whose reply gives the kernel the file's size."""
         if not (pages := self._pages.get(ino)):
             yield None
@@ -122,74 +91,74 @@ class Caches:
         finally:
             pages.sizes.abandon(reply)
 
-    async def tell_current_attr(
+    async def reply_current_attr(
         self, caller: Caller, ino: int, pid: int
     ) -> pyfuse3.EntryAttributes:
         if pages := self._pages.get(ino):
-            await pages.before_telling()
-        with self.replying(ino, pid, Kind.ATTRIBUTES) as reply:
-            return self.tell_attr(await self.attr(caller, ino), pid, reply)
+            await pages.before_replying()
+        with self.replying(ino, pid, ReplyKind.ATTRIBUTES) as reply:
+            return self.reply_attr(await self.attr(caller, ino), pid, reply)
 
-    def tell_attr(
-        self, answer: Answer, pid: int = 0, reply: Reply | None = None
+    def reply_attr(
+        self, answer: AttrAnswer, pid: int = 0, reply: SizeReply | None = None
     ) -> pyfuse3.EntryAttributes:
         now = trio.current_time()
         attr = self._files.current(answer.attr)
-        if seconds := self.answers.note_attr(answer, now):
-            self._attr_told.put(attr.ino, now, now)
+        if seconds := self.metadata.note_attr(answer, now):
+            self._attr_replied.put(attr.ino, now, now)
         if not stat.S_ISREG(attr.mode):
-            _remember(self._nodes, attr.ino, attr, REMEMBERED_NODES)
+            self._nodes[attr.ino] = attr
         elif not (pages := self._pages.get(attr.ino)):
-            self._sizes_told.put(attr.ino, attr.size, now)
+            self._sizes_replied.put(attr.ino, attr.size, now)
             # It is not open, so the caller came by the name that it has just lost. With no links
             # the kernel would fail a `link` itself, although the name may lead to a new file.
             if not attr.nlink:
                 return to_kernel(replace(attr, nlink=1))
         else:
-            size = pages.tell(attr.size, pid, reply)
+            size = pages.reply_size(attr.size, pid, reply)
             if size > pages.gate.end and pages.gate.is_appending():
                 self._send_attr_notice(attr.ino)  # so that the kernel ignores this reply
             if size < attr.size:
                 return to_kernel(replace(attr, size=size))
         return to_kernel(attr, seconds)
 
-    def tell_entry(self, name: Name, answer: Answer, pid: int = 0) -> pyfuse3.EntryAttributes:
-        entry = self.tell_attr(answer, pid)
-        entry.entry_timeout = self.answers.note_name(name, answer, trio.current_time())
-        if not self.held.note(name, answer.attr):
+    def reply_entry(self, name: Name, answer: AttrAnswer, pid: int = 0) -> pyfuse3.EntryAttributes:
+        entry = self.reply_attr(answer, pid)
+        entry.entry_timeout = self.metadata.note_name(name, answer, trio.current_time())
+        if not self.dentries.note(name, answer.attr):
             entry.entry_timeout = 0
         if name[0] == JOBS_INO:
             entry.attr_timeout = 0
         return entry
 
-    def tell_listed(
+    def reply_listed(
         self,
         folder: int,
         entries: list[Entry],
         asked: float,
         reply: Callable[[Entry, pyfuse3.EntryAttributes], bool],
     ) -> None:
-        """`tell_entry` for as many as `reply` takes, but quicker. Nothing may have changed since
+        """`reply_entry` for as many as `reply` takes, but quicker. Nothing may have changed since
         they were asked for, and the folder must be one whose names the kernel caches."""
         now = trio.current_time()
-        seconds = self.answers.trust_all(asked, now)
-        when, sizes, count = self._attr_told.latest(now), self._sizes_told.latest(now), 0
+        seconds = self.metadata.trust_all(asked, now)
+        when, sizes, count = self._attr_replied.latest(now), self._sizes_replied.latest(now), 0
         for entry in entries:
             attr = entry.attr
             if stat.S_ISREG(attr.mode) and not self._files.is_open(attr.ino):
                 when[attr.ino], sizes[attr.ino] = now, attr.size
                 told = to_kernel(attr, seconds)
             else:
-                told = self.tell_attr(Answer(attr, asked))
-            told.entry_timeout = seconds if self.held.note((folder, entry.name), attr) else 0
+                told = self.reply_attr(AttrAnswer(attr, asked))
+            told.entry_timeout = seconds if self.dentries.note((folder, entry.name), attr) else 0
             if not reply(entry, told):
                 break
             count += 1
-        self.answers.note_listed(folder, entries[:count], asked, now)
+        self.metadata.note_listed(folder, entries[:count], asked, now)
 
-    def tell_new_entry(self, name: Name, answer: Answer) -> pyfuse3.EntryAttributes:
-        self.answers.made_here(name, answer.attr, trio.current_time())
-        return self.tell_entry(name, answer)
+    def reply_new_entry(self, name: Name, answer: AttrAnswer) -> pyfuse3.EntryAttributes:
+        self.metadata.made_here(name, answer.attr, trio.current_time())
+        return self.reply_entry(name, answer)
 
     def forgotten(self, ino: int) -> None:
         self._page_versions.pop(ino, None)
@@ -197,7 +166,7 @@ class Caches:
         self._forgotten.put(ino, trio.current_time(), trio.current_time())
 
     def attr_changed(self, ino: int) -> None:
-        self.answers.changed(ino, trio.current_time())
+        self.metadata.changed(ino, trio.current_time())
         if (pages := self._pages.get(ino)) and not pages.is_quiet():
             self._nursery.start_soon(self._drop_attr_when_quiet, ino)
         else:
@@ -214,33 +183,33 @@ class Caches:
         until = trio.current_time() + CACHE_SECONDS
         for ino in self._pages.keys() & notice.inos:
             if pages := self._pages.get(ino):
-                await pages.keep_quiet(until)
+                await pages.wait_until_quiet(until)
         now = trio.current_time()
         async with trio.open_nursery() as nursery:
             for ino in notice.inos:
-                self.answers.changed(ino, now)
-                if (pages := self._pages.get(ino)) and pages.exist:  # one notice drops both
+                self.metadata.changed(ino, now)
+                if (pages := self._pages.get(ino)) and pages.may_be_cached:  # one notice drops both
                     is_held_up = functools.partial(self._files.is_being_written, ino)
                     nursery.start_soon(pages.before_acknowledging, until, is_held_up)
                 elif not self._drop_attr(ino):
-                    nursery.start_soon(self._chase_attr, ino)
+                    nursery.start_soon(self._drop_attr_once_instantiated, ino)
             for name in notice.entries:
-                ino = self.answers.ino_of(name)
-                if (until := self.answers.changed_elsewhere(name, now)) > now:
-                    nursery.start_soon(_wait, self.take_back(name, ino), until)
-                elif self.held.doubt(name, ino):
-                    self.take_back(name, ino)
+                ino = self.metadata.ino_of(name)
+                if (until := self.metadata.changed_elsewhere(name, now)) > now:
+                    nursery.start_soon(_wait, self.drop_name(name, ino), until)
+                elif self.dentries.mark_changed(name, ino):
+                    self.drop_name(name, ino)
             self._files.invalidate(notice.inos)
 
-    def take_back(self, name: Name, ino: int) -> trio.Event:
+    def drop_name(self, name: Name, ino: int) -> trio.Event:
         """Has the kernel drop a name that `ino` has lost. That takes the folder's lock, so once
         the event is set, no rename is using the name."""
-        told, dropped = self.held.doubt(name, ino), trio.Event()
+        told, dropped = self.dentries.mark_changed(name, ino), trio.Event()
 
         async def drop() -> None:
-            await self.notices.drop_name(*name).finished.wait()
+            await self._kernel.drop_name(*name).finished.wait()
             if told:
-                self.held.dropped(name, ino, told)
+                self.dentries.dropped(name, ino, told)
             dropped.set()
 
         self._nursery.start_soon(drop)
@@ -250,20 +219,20 @@ class Caches:
         """Returns whether the kernel's pages of the file are of this version."""
         current = self._page_versions.get(attr.ino) == attr.version
         if attr.ino not in self._pages:
-            ceiling = max(attr.size, self._sizes_told.get(attr.ino, 0))
-            sizes = Sizes(ceiling, attr.size if current else math.inf)
-            self._pages[attr.ino] = Pages(attr.ino, sizes, self.notices, self._nursery)
+            ceiling = max(attr.size, self._sizes_replied.get(attr.ino, 0))
+            sizes = KernelSize(ceiling, attr.size if current else math.inf)
+            self._pages[attr.ino] = FilePages(attr.ino, sizes, self._kernel, self._nursery)
         self._pages[attr.ino].openings += 1
-        self._pages[attr.ino].exist |= current
+        self._pages[attr.ino].may_be_cached |= current
         return current
 
     async def finish_opening(self, ino: int) -> None:
         """A notice from before the last close could make the kernel ignore a read's end."""
         if earlier := self._closed_pages.get(ino):
             await earlier.finish_notices()
-            self._pages[ino].sizes.disturbed()
+            self._pages[ino].sizes.bump_attr_version()
 
-    def pages(self, ino: int) -> Pages:
+    def pages(self, ino: int) -> FilePages:
         """Of an open file."""
         return self._pages[ino]
 
@@ -276,7 +245,7 @@ class Caches:
             await pages.extended(attr.size, attr.size)
 
     def note_version(self, ino: int, version: int) -> None:
-        _remember(self._page_versions, ino, version, REMEMBERED_VERSIONS)
+        self._page_versions[ino] = version
 
     def closed(self, ino: int) -> None:
         pages = self._pages[ino]
@@ -286,45 +255,45 @@ class Caches:
             if pages.has_notices:
                 self._closed_pages[ino] = pages
                 self._nursery.start_soon(self._forget_pages, ino, pages)
-            self._sizes_told.put(ino, pages.sizes.ceiling, trio.current_time())
+            self._sizes_replied.put(ino, pages.sizes.ceiling, trio.current_time())
         self.report_commits(ino)
 
-    async def _forget_pages(self, ino: int, pages: Pages) -> None:
+    async def _forget_pages(self, ino: int, pages: FilePages) -> None:
         await pages.finish_notices()
         if self._closed_pages.get(ino) is pages:
             del self._closed_pages[ino]
 
-    def _outdate(self, ino: int) -> None:
+    def _invalidate_pages(self, ino: int) -> None:
         if pages := self._pages.get(ino):
             self._page_versions.pop(ino, None)
-            pages.outdate()
+            pages.invalidate()
 
     def _committed(self, ino: int) -> None:
-        self.answers.changed(ino, trio.current_time())
+        self.metadata.changed(ino, trio.current_time())
         self._unreported.add(ino)
 
     def _drop_attr(self, ino: int) -> bool:
         """Returns False if the kernel was told of the inode but does not have it."""
         now = trio.current_time()
-        if self._mounted and now < self._attr_told.get(ino, -math.inf) + CACHE_SECONDS:
+        if self._mounted and now < self._attr_replied.get(ino, -math.inf) + CACHE_SECONDS:
             if not self._send_attr_notice(ino):
                 return False
-            self._attr_told.put(ino, -math.inf, now)
+            self._attr_replied.put(ino, -math.inf, now)
         return True
 
     def _send_attr_notice(self, ino: int) -> bool:
         if pages := self._pages.get(ino):
-            pages.sizes.disturbed()
-        return self.notices.drop_attributes(ino)
+            pages.sizes.bump_attr_version()
+        return self._kernel.drop_attributes(ino)
 
     async def _drop_attr_when_quiet(self, ino: int) -> None:
         if pages := self._pages.get(ino):
-            await pages.keep_quiet()
+            await pages.wait_until_quiet()
         self._drop_attr(ino)
 
-    async def _chase_attr(self, ino: int) -> None:
+    async def _drop_attr_once_instantiated(self, ino: int) -> None:
         """The kernel makes an inode only when the process that looked it up wakes."""
-        told = self._attr_told.get(ino, -math.inf)
+        told = self._attr_replied.get(ino, -math.inf)
         while self._forgotten.get(ino, -math.inf) < told:
             if self._drop_attr(ino) or trio.current_time() > told + INSTANTIATION_SECONDS:
                 return
@@ -333,4 +302,4 @@ class Caches:
     async def _count_ticks(self) -> None:
         while True:
             await trio.sleep(TICK_SECONDS)
-            self.held.tick()
+            self.dentries.tick()

@@ -8,7 +8,13 @@ import trio
 
 from sectorfs.client.session.client import Client
 from sectorfs.errors import SectorError
-from sectorfs.mount.cache.metadata import TRUST_SECONDS, Answer, Answers, Name, Recent
+from sectorfs.mount.cache.metadata import (
+    TRUST_SECONDS,
+    AttrAnswer,
+    ExpiringMap,
+    MetadataCache,
+    Name,
+)
 from sectorfs.protocol.namespace import MAX_LISTING, ListFolder, Lookup
 from sectorfs.protocol.sessions import CACHE_SECONDS, Caller
 
@@ -16,28 +22,28 @@ FEWEST_LOOKUPS = 4  # in a folder, before it is listed
 ENTRIES_FOR_A_LOOKUP = 128  # that cost about as much
 
 
-class Lookups:
-    def __init__(self, client: Client, answers: Answers) -> None:
+class LookupPrefetcher:
+    def __init__(self, client: Client, metadata: MetadataCache) -> None:
         self._client = client
-        self._answers = answers
-        self._found: Recent[int, int] = Recent(CACHE_SECONDS)  # names, by folder
-        self._listed: Recent[int, float] = Recent(CACHE_SECONDS)
+        self._metadata = metadata
+        self._found: ExpiringMap[int, int] = ExpiringMap(CACHE_SECONDS)  # names, by folder
+        self._listed: ExpiringMap[int, float] = ExpiringMap(CACHE_SECONDS)
 
-    async def find(self, caller: Caller, name: Name) -> Answer:
+    async def find(self, caller: Caller, name: Name) -> AttrAnswer:
         folder, now = name[0], trio.current_time()
-        if answer := self._answers.lookup(name, now):
+        if answer := self._metadata.lookup(name, now):
             return answer
         if self._is_worth_listing(folder, now):
             self._found.put(folder, 0, now)
             self._listed.put(folder, now, now)
             await self._list(caller, folder, now)
-            if answer := self._answers.lookup(name, now := trio.current_time()):
+            if answer := self._metadata.lookup(name, now := trio.current_time()):
                 return answer
         try:
-            answer = Answer(await self._client.call(Lookup(caller, *name)), now)
+            answer = AttrAnswer(await self._client.call(Lookup(caller, *name)), now)
         except SectorError as error:
             if error.errno == errno.ENOENT:
-                self._answers.note_absent(name, trio.current_time())
+                self._metadata.note_absent(name, trio.current_time())
             raise
         self._found.put(folder, self._found.get(folder, 0) + 1, now)
         return answer
@@ -49,14 +55,14 @@ class Lookups:
             if error.errno != errno.EACCES:  # one may search a folder that one may not read
                 raise
         else:
-            self._answers.note_unasked(folder, listing.entries, asked, trio.current_time())
+            self._metadata.note_prefetched(folder, listing.entries, asked, trio.current_time())
 
     def _is_worth_listing(self, folder: int, now: float) -> bool:
         found = self._found.get(folder, 0)
-        if found < FEWEST_LOOKUPS or not self._answers.caches_names(folder, now):
+        if found < FEWEST_LOOKUPS or not self._metadata.caches_names(folder, now):
             return False
         if now < self._listed.get(folder, -math.inf) + TRUST_SECONDS:
             return False
-        known = self._answers.attr(folder, now)
+        known = self._metadata.attr(folder, now)
         most_entries = min(known.attr.version, MAX_LISTING) if known else MAX_LISTING
         return found * ENTRIES_FOR_A_LOOKUP >= most_entries

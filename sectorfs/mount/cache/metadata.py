@@ -23,7 +23,7 @@ TRUST_SECONDS = 0.9 * CACHE_SECONDS
 CONTENTION_SECONDS = 5.0
 
 
-class Recent(Generic[Key, Value]):
+class ExpiringMap(Generic[Key, Value]):
     """Keeps an item for at least `seconds`, and never holds more than two such periods' items."""
 
     def __init__(self, seconds: float) -> None:
@@ -46,7 +46,7 @@ class Recent(Generic[Key, Value]):
         return self._new.get(key, self._old.get(key, default))
 
 
-class Answer(Struct, frozen=True, gc=False):
+class AttrAnswer(Struct, frozen=True, gc=False):
     attr: Attr
     asked: float
     amended: float = -math.inf  # it includes this mount's changes from before then
@@ -61,16 +61,16 @@ class _Binding(Struct, frozen=True, gc=False):
 _UNBOUND = _Binding()
 
 
-class Answers:
+class MetadataCache:
     def __init__(self) -> None:
-        self._attrs: Recent[int, Answer | None] = Recent(CACHE_SECONDS)
-        self._names: Recent[Name, _Binding] = Recent(CACHE_SECONDS)
-        self._changes: Recent[int | Name, float] = Recent(CACHE_SECONDS)
+        self._attrs: ExpiringMap[int, AttrAnswer | None] = ExpiringMap(CACHE_SECONDS)
+        self._names: ExpiringMap[Name, _Binding] = ExpiringMap(CACHE_SECONDS)
+        self._changes: ExpiringMap[int | Name, float] = ExpiringMap(CACHE_SECONDS)
         self._all_changed = -math.inf
         self._any_changed = -math.inf
-        self._contended: Recent[int, float] = Recent(CONTENTION_SECONDS)
+        self._contended: ExpiringMap[int, float] = ExpiringMap(CONTENTION_SECONDS)
 
-    def trust(self, subject: int | Name, answer: Answer, now: float) -> float:
+    def trust(self, subject: int | Name, answer: AttrAnswer, now: float) -> float:
         """For how many more seconds an answer holds, about its inode or a name of it."""
         amended = answer.amended if subject == answer.attr.ino else -math.inf
         return self.trust_since(subject, answer.asked, now, amended)
@@ -89,27 +89,27 @@ class Answers:
         """For how many more seconds every answer holds that was asked for then."""
         return max(asked + TRUST_SECONDS - now, 0.0) if self._any_changed < asked else 0.0
 
-    def attr(self, ino: int, now: float) -> Answer | None:
+    def attr(self, ino: int, now: float) -> AttrAnswer | None:
         answer = self._attrs.get(ino, None)
         return answer if answer and self.trust(ino, answer, now) else None
 
-    def lookup(self, name: Name, now: float) -> Answer | None:
+    def lookup(self, name: Name, now: float) -> AttrAnswer | None:
         binding = self._names.get(name, _UNBOUND)
         if name[0] == JOBS_INO or not (known := self.attr(binding.ino, now)):
             return None
-        answer = Answer(
+        answer = AttrAnswer(
             known.attr, min(known.asked, binding.asked), max(known.asked, known.amended)
         )
         return answer if self.trust(name, answer, now) else None
 
-    def note_attr(self, answer: Answer, now: float) -> float:
+    def note_attr(self, answer: AttrAnswer, now: float) -> float:
         """Returns the kernel's time-out."""
         seconds = self.trust(answer.attr.ino, answer, now)
         if seconds:
             self._attrs.put(answer.attr.ino, answer, now)
         return seconds
 
-    def note_name(self, name: Name, answer: Answer, now: float) -> float:
+    def note_name(self, name: Name, answer: AttrAnswer, now: float) -> float:
         """Returns the kernel's time-out."""
         seconds = self.trust(name, answer, now) if self.caches_names(name[0], now) else 0.0
         until = self._names.get(name, _UNBOUND).in_kernel_until
@@ -127,17 +127,17 @@ class Answers:
         attrs, names, until = self._attrs.latest(now), self._names.latest(now), now + CACHE_SECONDS
         for entry in entries:
             attr = entry.attr
-            attrs[attr.ino] = Answer(attr, asked)
+            attrs[attr.ino] = AttrAnswer(attr, asked)
             names[folder, entry.name] = _Binding(attr.ino, asked, until)
 
-    def note_unasked(self, folder: int, entries: list[Entry], asked: float, now: float) -> None:
+    def note_prefetched(self, folder: int, entries: list[Entry], asked: float, now: float) -> None:
         """Entries that the kernel is not told of. One without a version is a bare name."""
         for entry in entries:
             name, attr = (folder, entry.name), entry.attr
             if attr.version and self.trust_since(name, asked, now):
                 until = self._names.get(name, _UNBOUND).in_kernel_until
                 self._names.put(name, _Binding(attr.ino, asked, until), now)
-                self.note_attr(Answer(attr, asked), now)
+                self.note_attr(AttrAnswer(attr, asked), now)
 
     def caches_names(self, folder: int, now: float) -> bool:
         """Taking a name back from the kernel needs the folder's lock, which a caller may hold while
@@ -158,7 +158,7 @@ class Answers:
             nlink = before.attr.nlink + stat.S_ISDIR(child.mode)
             time, version = child.ctime, before.attr.version + 1
             after = replace(before.attr, nlink=nlink, mtime=time, ctime=time, version=version)
-            self.note_attr(Answer(after, before.asked, math.nextafter(now, math.inf)), now)
+            self.note_attr(AttrAnswer(after, before.asked, math.nextafter(now, math.inf)), now)
 
     def ino_of(self, name: Name) -> int:
         """What `name` last led to, or 0."""

@@ -12,10 +12,9 @@ from sectorfs.client.files.file import File
 from sectorfs.client.files.layout_cache import Data
 from sectorfs.errors import SectorError
 from sectorfs.mount.cache.append_gate import AppendGate
-from sectorfs.mount.cache.sizes import WAKING_SECONDS, Kind, Reply, Sizes
+from sectorfs.mount.cache.sizes import WAKING_SECONDS, KernelSize, ReplyKind, SizeReply
 from sectorfs.mount.kernel import callers
-from sectorfs.mount.kernel.listening import has_request
-from sectorfs.mount.kernel.notices import Notice, Notices
+from sectorfs.mount.kernel.interface import Kernel, KernelNotice
 from sectorfs.protocol.sessions import CACHE_SECONDS
 
 POLL_SECONDS = 0.001
@@ -26,31 +25,33 @@ UNSEEN_WAKING_SECONDS = 0.005  # for a caller that /proc does not show
 WAKING_NANOSECONDS = 200_000  # of a caller's own time on a processor
 
 
-class Pages:
-    def __init__(self, ino: int, sizes: Sizes, notices: Notices, nursery: trio.Nursery) -> None:
+class FilePages:
+    def __init__(self, ino: int, sizes: KernelSize, kernel: Kernel, nursery: trio.Nursery) -> None:
         self.sizes = sizes
         self.gate = AppendGate(sizes.ceiling)
         self.openings = 0
-        self.exist = False  # the kernel may have some
+        self.may_be_cached = False  # the kernel may have some
         self.writing_back = 0  # calls of `write_back`
         self._ino = ino
-        self._notices = notices
+        self._kernel = kernel
         self._nursery = nursery
         self._changes = 0  # that the kernel did not see happen
         self._dropped: trio.Event | None = None  # of all pages; until the latest has finished
         self._unsent = False  # that drop's notice, so it can serve a further change too
         self._overdue = False  # the change was acknowledged before that drop had finished
         self._held_back = False  # a size was, and the kernel may yet take that reply in
-        self._in_flight: set[Notice] = set()
+        self._in_flight: set[KernelNotice] = set()
         self._tail_readers: set[int] = set()  # two at most, since the latest write
         self._read_while_writing: list[range] = []
         self._writing = False  # the kernel lets one write to a file through at a time
-        self._writer = Reply(0, Kind.CHANGE, 0, math.inf, sent=-math.inf)  # to the latest write
+        self._writer = SizeReply(
+            0, ReplyKind.CHANGE, 0, math.inf, sent=-math.inf
+        )  # to the latest write
 
-    def outdate(self) -> None:
+    def invalidate(self) -> None:
         """The file has changed, and not through the kernel's pages."""
         self._changes += 1
-        if self.exist and not self._unsent:
+        if self.may_be_cached and not self._unsent:
             earlier, self._unsent, self._dropped = self._dropped, True, trio.Event()
             self._nursery.start_soon(self._drop_all, self._dropped, earlier)
 
@@ -79,28 +80,30 @@ class Pages:
                 break
         self._overdue = self._dropped is not None
 
-    async def before_telling(self) -> None:
+    async def before_replying(self) -> None:
         """A size may be held back only until its change has been acknowledged."""
         if self._overdue and self.sizes.zeros_from < math.inf:
             with trio.move_on_after(LONGEST_DROP_SECONDS):
                 await self.finish_dropping()
         await self.gate.enter()
 
-    def begin_reply(self, pid: int, kind: Kind) -> Reply:
+    def begin_reply(self, pid: int, kind: ReplyKind) -> SizeReply:
         reply = self.sizes.begin(pid, kind, trio.current_time())
         if self._writing or not all(notice.finished.is_set() for notice in self._in_flight):
-            self.sizes.doubt(reply)
+            self.sizes.may_be_ignored(reply)
         return reply
 
-    def tell(self, size: int, pid: int, reply: Reply | None, kind: Kind = Kind.ATTRIBUTES) -> int:
+    def reply_size(
+        self, size: int, pid: int, reply: SizeReply | None, kind: ReplyKind = ReplyKind.ATTRIBUTES
+    ) -> int:
         """Returns the size that may be told."""
         if reply is None or reply not in self.sizes.replies:
             reply = self.begin_reply(pid, kind)
         if size > self.sizes.zeros_from and self._dropped is None and not self._writing:
-            self.outdate()
-        told = self.sizes.tell(reply, size, trio.current_time())
+            self.invalidate()
+        told = self.sizes.reply_size(reply, size, trio.current_time())
         self._held_back |= told < size
-        self.gate.told(told, pid)
+        self.gate.replied(told, pid)
         return told
 
     def is_quiet(self) -> bool:
@@ -109,18 +112,18 @@ class Pages:
             return True
         return not self._owes_size() and not self.sizes.awaits_repeat(trio.current_time())
 
-    async def keep_quiet(self, until: float = math.inf) -> None:
+    async def wait_until_quiet(self, until: float = math.inf) -> None:
         latest = min(until, trio.current_time() + LONGEST_QUIET_SECONDS)
-        asking = [reply for reply in self.sizes.replies if reply.kind is Kind.ATTRIBUTES]
+        asking = [reply for reply in self.sizes.replies if reply.kind is ReplyKind.ATTRIBUTES]
         while trio.current_time() < latest:
             if self.is_quiet() and not any(reply in self.sizes.replies for reply in asking):
                 return
             await trio.sleep(POLL_SECONDS)
-        while self._owes_size(Kind.SHORT_READ):
+        while self._owes_size(ReplyKind.SHORT_READ):
             await trio.sleep(POLL_SECONDS)
 
     async def read(self, file: File, start: int, size: int, pid: int, *, direct: bool) -> Data:
-        self.exist = True
+        self.may_be_cached = True
         self.gate.reads += 1
         if self._writing:
             self._read_while_writing.append(range(start, start + size))
@@ -130,15 +133,15 @@ class Pages:
             self.gate.reads -= 1
 
     def probed(self, pid: int) -> bool:
-        """The kernel may be about to append through its pages. Returns whether `clear_the_way` must
-        come first."""
+        """The kernel may be about to append through its pages. Returns whether `prepare_append`
+        must come first."""
         self.sizes.heard_from(pid)
         if not (at_risk := self.gate.probed(pid)):
             self.gate.answered()
         return at_risk
 
-    async def clear_the_way(self) -> None:
-        await self.keep_quiet()
+    async def prepare_append(self) -> None:
+        await self.wait_until_quiet()
         await self._drop(self.gate.end, 0)  # and the attributes, so that readers must ask
         await self.gate.let_readers_finish()
         await self._drop(self.gate.end, 0)  # a mapping or a splice does not ask
@@ -148,26 +151,26 @@ class Pages:
         """While a write through the pages is under way, the kernel takes no size at all."""
         self.sizes.heard_from(pid)
         self.gate.begin_write()
-        self.exist |= cached
+        self.may_be_cached |= cached
         self._writing = cached
         if not self.is_quiet():
-            await self.keep_quiet()
+            await self.wait_until_quiet()
         self._writing = True
-        self.sizes.disturbed()
+        self.sizes.bump_attr_version()
 
     def end_write(self, pid: int, end: int) -> None:
         self.gate.end_write(end, may_go_on=end % mmap.PAGESIZE == 0)
         self._writing = False
         self._tail_readers.clear()
         self._read_while_writing.clear()
-        self.sizes.disturbed()
+        self.sizes.bump_attr_version()
         self._writer.pid, self._writer.sent, self._writer.runtime = pid, trio.current_time(), None
 
     async def wrote_through(self, start: int, end: int, pid: int, *, misplaced: bool) -> None:
         """The kernel has put a write into its pages, `misplaced` if the file ended elsewhere."""
         self.sizes.expect_growth(end)
         if misplaced:
-            self.outdate()
+            self.invalidate()
             self._overdue = True
         has_gap = self._dropped is not None and self.sizes.zeros_from < start
         if misplaced or has_gap or self._may_be_reread(start, end, pid):
@@ -185,7 +188,7 @@ class Pages:
         """A write has bypassed the pages. The kernel takes it to end at `end`, and the file is now
         `size` long."""
         self.sizes.expect_growth(end)
-        if overwritten is not None and self.exist:
+        if overwritten is not None and self.may_be_cached:
             await self._drop(overwritten, end - overwritten)
         if self.sizes.zeros_from < max(end, size):
             await self._drop_tail()
@@ -203,7 +206,7 @@ class Pages:
         """Has the kernel send us what programs have changed in their mappings."""
         self.writing_back += 1
         try:
-            await self.keep_quiet()
+            await self.wait_until_quiet()
             await self._notify(0, 0).finished.wait()
         finally:
             self.writing_back -= 1
@@ -238,7 +241,7 @@ class Pages:
         return data
 
     async def _drop_all(self, dropped: trio.Event, earlier: trio.Event | None) -> None:
-        await self.keep_quiet()
+        await self.wait_until_quiet()
         self._unsent = False
         drop = self.sizes.begin_drop()
         await self._notify(0, 0).finished.wait()
@@ -257,18 +260,20 @@ class Pages:
         if not (self._held_back or self.sizes.may_hold_back):
             return
         if not self.is_quiet():
-            await self.keep_quiet()
+            await self.wait_until_quiet()
         latest = trio.current_time() + LONGEST_VOIDING_SECONDS
         while (
             not self._overdue
         ):  # or else requests wait for this drop, and their replies must count
-            self.sizes.disturbed()
-            self._notices.drop_attributes(self._ino)
+            self.sizes.bump_attr_version()
+            self._kernel.drop_attributes(self._ino)
             # A request that we have yet to read is void too, so it must still get the old size.
-            if not has_request() or trio.current_time() > latest:
+            if not self._kernel.has_request() or trio.current_time() > latest:
                 break
             await trio.lowlevel.checkpoint()
-            if self._owes_size(Kind.SHORT_READ) or self.sizes.awaits_repeat(trio.current_time()):
+            if self._owes_size(ReplyKind.SHORT_READ) or self.sizes.awaits_repeat(
+                trio.current_time()
+            ):
                 break  # the kernel must heed a read that shrinks the file, or it would show zeros
         self._held_back = False
 
@@ -293,9 +298,9 @@ class Pages:
             return True
         return any(each.start < end and start < each.stop for each in self._read_while_writing)
 
-    def _notify(self, start: int, length: int) -> Notice:
-        self.sizes.disturbed()
-        notice = self._notices.drop_pages(self._ino, start, length)
+    def _notify(self, start: int, length: int) -> KernelNotice:
+        self.sizes.bump_attr_version()
+        notice = self._kernel.drop_pages(self._ino, start, length)
         self._in_flight = {each for each in self._in_flight if not each.finished.is_set()}
         self._in_flight.add(notice)
         return notice
@@ -316,7 +321,7 @@ class Pages:
             owed = self._owes_size()
             if end >= self.sizes.ceiling:
                 return
-            changing = any(reply.kind is Kind.CHANGE for reply in self.sizes.replies)
+            changing = any(reply.kind is ReplyKind.CHANGE for reply in self.sizes.replies)
             if not changing:  # a truncation by this mount needs no repeat
                 self.sizes.expect_repeat(pid, trio.current_time(), end)
             writer_woke = _has_woken(self._writer)
@@ -324,7 +329,7 @@ class Pages:
                 return
             await trio.sleep(POLL_SECONDS)
 
-    def _owes_size(self, kind: Kind | None = None) -> bool:
+    def _owes_size(self, kind: ReplyKind | None = None) -> bool:
         """Whether a caller has yet to take in a size that it was sent."""
         owed = False
         for reply in [each for each in self.sizes.replies if each.sent < math.inf]:
@@ -335,7 +340,7 @@ class Pages:
         return owed
 
 
-def _has_woken(reply: Reply) -> bool:
+def _has_woken(reply: SizeReply) -> bool:
     """Our reply makes its caller runnable, and taking it in is the first thing that that does."""
     age = trio.current_time() - reply.sent
     if age > WAKING_SECONDS:

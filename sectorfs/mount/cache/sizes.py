@@ -20,19 +20,19 @@ REPEATING_SECONDS = 0.4  # for the kernel to repeat a read
 WAKING_SECONDS = 0.7  # the longest that a caller is taken to need for waking
 
 
-class Kind(Enum):
+class ReplyKind(Enum):
     ATTRIBUTES = auto()
     SHORT_READ = auto()
     CHANGE = auto()  # to a truncation or a setattr, which the kernel never ignores
 
 
 @dataclass(eq=False, slots=True)
-class Reply:
+class SizeReply:
     """One that gives the kernel a size, from its request until its caller has woken."""
 
     pid: int
-    kind: Kind
-    disturbances: int  # before its request
+    kind: ReplyKind
+    attr_version: int  # before its request
     limit: float  # where the zeros began then
     size: int = 0  # raised by any larger size that is told after it
     sent: float = math.inf
@@ -40,21 +40,21 @@ class Reply:
 
 
 @dataclass(eq=False, slots=True)
-class Drop:
+class PageDrop:
     zeros_from: float = math.inf  # among the pages that were read since it began
 
 
-class Sizes:
+class KernelSize:
     def __init__(self, ceiling: int, zeros_from: float = math.inf) -> None:
         self.ceiling = ceiling  # the kernel's size is no larger
         self.zeros_from = zeros_from  # no cached page is filled up from an earlier position
-        self.replies: list[Reply] = []
+        self.replies: list[SizeReply] = []
         self._known = -1  # the kernel's size, if that is certain
         self._earlier_ceiling = 0  # before attributes lowered it, which may have been ignored
-        self._disturbances = 0  # notices and writes
-        self._drops: list[Drop] = []
+        self._attr_version = 0  # notices and writes
+        self._drops: list[PageDrop] = []
         self._refused: list[range] = []  # since the last disturbance
-        self._told_since_refusal = 0
+        self._replied_since_refusal = 0
         self._found_end = 0
         self._repeaters: dict[int, float] = {}  # by pid, until when each is waited for
 
@@ -75,46 +75,48 @@ class Sizes:
         if not reading:
             self._repeaters.pop(pid, None)
 
-    def begin(self, pid: int, kind: Kind, now: float) -> Reply:
+    def begin(self, pid: int, kind: ReplyKind, now: float) -> SizeReply:
         self.heard_from(pid)
         for old in [one for one in self.replies if now > one.sent + WAKING_SECONDS]:
             self.taken(old)
-        self.replies.append(reply := Reply(pid, kind, self._disturbances, self.zeros_from))
+        self.replies.append(reply := SizeReply(pid, kind, self._attr_version, self.zeros_from))
         return reply
 
-    def tell(self, reply: Reply, size: int, now: float) -> int:
+    def reply_size(self, reply: SizeReply, size: int, now: float) -> int:
         """Returns the size that may be told. If a drop has overtaken the request, the kernel will
         keep its size, and the caller must not be shown a larger one to map."""
-        limit = reply.limit if reply.kind is Kind.ATTRIBUTES else math.inf
+        limit = reply.limit if reply.kind is ReplyKind.ATTRIBUTES else math.inf
         size = int(min(size, self.zeros_from, limit))
         if size == self._known == self.ceiling:
             self.replies.remove(reply)
             return size
         self._raise_ceiling(size)
-        self._told_since_refusal = max(self._told_since_refusal, size)
+        self._replied_since_refusal = max(self._replied_since_refusal, size)
         self._known = -1
         reply.size, reply.sent = size, now
         return size
 
-    def abandon(self, reply: Reply) -> None:
+    def abandon(self, reply: SizeReply) -> None:
         if reply.sent == math.inf and reply in self.replies:
             self.replies.remove(reply)
 
-    def taken(self, reply: Reply) -> None:
+    def taken(self, reply: SizeReply) -> None:
         self.replies.remove(reply)
-        if reply.kind is Kind.CHANGE or reply.disturbances == self._disturbances:
-            may_be_ignored = reply.kind is Kind.ATTRIBUTES
+        if reply.kind is ReplyKind.CHANGE or reply.attr_version == self._attr_version:
+            may_be_ignored = reply.kind is ReplyKind.ATTRIBUTES
             self._earlier_ceiling = may_be_ignored * max(self._earlier_ceiling, self.ceiling)
             self.ceiling = min(self.ceiling, reply.size)
-            if reply.kind is not Kind.SHORT_READ and all(r.sent == math.inf for r in self.replies):
+            if reply.kind is not ReplyKind.SHORT_READ and all(
+                r.sent == math.inf for r in self.replies
+            ):
                 self._known = self.ceiling
 
-    def doubt(self, reply: Reply) -> None:
+    def may_be_ignored(self, reply: SizeReply) -> None:
         """A notice is on its way, and may reach the kernel after the request."""
-        reply.disturbances = -1
+        reply.attr_version = -1
 
-    def disturbed(self) -> None:
-        self._disturbances += 1
+    def bump_attr_version(self) -> None:
+        self._attr_version += 1
         self._refused.clear()
 
     def expect_growth(self, end: int) -> None:
@@ -129,12 +131,12 @@ class Sizes:
         for drop in self._drops:
             drop.zeros_from = max(drop.zeros_from, end)
 
-    def begin_drop(self) -> Drop:
+    def begin_drop(self) -> PageDrop:
         """Of all pages from `zeros_from` on, at least."""
-        self._drops.append(drop := Drop())
+        self._drops.append(drop := PageDrop())
         return drop
 
-    def end_drop(self, drop: Drop) -> None:
+    def end_drop(self, drop: PageDrop) -> None:
         self._drops.remove(drop)
         self.zeros_from = max(self.zeros_from, drop.zeros_from)
 
@@ -155,11 +157,11 @@ class Sizes:
 
     def may_shrink(self, pid: int, start: int, stop: int, end: int, now: float) -> bool:
         """Whether a read of `start` to `stop` may be answered, though it ends before `ceiling`."""
-        if not self.is_repeat(start, stop) or self._told_since_refusal > end:
+        if not self.is_repeat(start, stop) or self._replied_since_refusal > end:
             return False
-        reply = self.begin(pid, Kind.SHORT_READ, now)
+        reply = self.begin(pid, ReplyKind.SHORT_READ, now)
         reply.size, reply.sent = end, now
-        self._told_since_refusal = end
+        self._replied_since_refusal = end
         self._known = -1
         return True
 
@@ -169,10 +171,10 @@ class Sizes:
         self._repeaters[pid] = now + REPEATING_SECONDS
 
     def refused(self, start: int, stop: int, end: int) -> None:
-        if self._told_since_refusal > end:
+        if self._replied_since_refusal > end:
             self._refused.clear()
         if not self._refused:
-            self._told_since_refusal = 0
+            self._replied_since_refusal = 0
         self._refused.append(range(start, stop))
 
     def awaits_repeat(self, now: float) -> bool:

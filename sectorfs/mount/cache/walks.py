@@ -18,7 +18,7 @@ USEFUL_SECONDS = 0.2  # what must be left of an entry's time-out, or each stat w
 
 
 @dataclass(slots=True)
-class Page:
+class ListingPage:
     listing: Listing
     after: int
     asked: float
@@ -27,19 +27,19 @@ class Page:
 @dataclass(slots=True)
 class _Walk:
     waiting: dict[int, None] = field(default_factory=dict)  # seen and not listed, the next last
-    pages: dict[int, Page] = field(default_factory=dict)
+    pages: dict[int, ListingPage] = field(default_factory=dict)
     used: int = 0  # entries, since the latest request
     moved: float = 0.0
 
 
-class Walks:
+class WalkPrefetcher:
     """A user who lists a folder just after its parent is taken to be walking, depth first."""
 
     def __init__(self, client: Client) -> None:
         self._client = client
         self._walks: dict[Caller, _Walk] = {}
 
-    def take(self, caller: Caller, ino: int) -> Page | None:
+    def take(self, caller: Caller, ino: int) -> ListingPage | None:
         """The folder's first page, if it came ahead. It may have changed since."""
         walk = self._walk_of(caller)
         if not (page := walk.pages.get(ino)):
@@ -51,7 +51,7 @@ class Walks:
         walk.used += len(page.listing.entries)
         return walk.pages.pop(ino)
 
-    async def fetch(self, caller: Caller, ino: int, after: int, limit: int) -> Page:
+    async def fetch(self, caller: Caller, ino: int, after: int, limit: int) -> ListingPage:
         walk, asked = self._walk_of(caller), trio.current_time()
         if after or ino not in walk.waiting:
             listings = {ino: await self._client.call(ListFolder(caller, ino, after, limit))}
@@ -61,7 +61,9 @@ class Walks:
             room, walk.used = min(max(2 * walk.used, FEWEST_AHEAD), MAX_LISTING), 0
             ahead = list(itertools.islice(reversed(walk.waiting), MOST_AHEAD))
             listings = await self._client.call(ListFolders(caller, ino, ahead, room))
-            walk.pages = {each: Page(listing, 0, asked) for each, listing in listings.items()}
+            walk.pages = {
+                each: ListingPage(listing, 0, asked) for each, listing in listings.items()
+            }
             del walk.pages[ino]
         seen = {
             entry.attr.ino: None
@@ -75,7 +77,7 @@ class Walks:
             walk.waiting |= seen
         for listed in listings:
             walk.waiting.pop(listed, None)
-        return Page(listings[ino], after, asked)
+        return ListingPage(listings[ino], after, asked)
 
     def _walk_of(self, caller: Caller) -> _Walk:
         now = trio.current_time()

@@ -9,15 +9,14 @@ import socket
 import struct
 import subprocess
 import sys
-from dataclasses import dataclass, field
 
-import pyfuse3
 import trio
 
 from sectorfs.base.tasks import open_background
 from sectorfs.errors import SectorError
-from sectorfs.mount.kernel import _hooks, notifier
-from sectorfs.mount.kernel.callers import state_of
+from sectorfs.mount.kernel import notifier
+from sectorfs.mount.kernel.interface import KernelNotice
+from sectorfs.mount.kernel.patches import hooks
 
 log = logging.getLogger(__name__)
 
@@ -25,37 +24,17 @@ INVAL_INODE, INVAL_ENTRY = 2, 3  # of <linux/fuse.h>
 MOST_AT_ONCE = 256  # each takes a thread
 
 
-@dataclass(eq=False, slots=True)
-class Notice:
-    message: bytes
-    thread: int = 0  # the notifier's, once it has one
-    finished: trio.Event = field(default_factory=trio.Event)
-
-    def has_arrived(self) -> bool:
-        """Whether the kernel has it, though it may still be waiting for a lock."""
-        return self.finished.is_set() or state_of(self.thread) == b"D"
-
-
-class Notices:
+class NoticeQueue:
     def __init__(self) -> None:
         self._numbers = itertools.count(1)
-        self._unsent: dict[int, Notice] = {}
-        self._sent: dict[int, Notice] = {}
+        self._unsent: dict[int, KernelNotice] = {}
+        self._sent: dict[int, KernelNotice] = {}
         self._changed = trio.Event()
 
-    def drop_pages(self, ino: int, start: int = 0, length: int = 0) -> Notice:
-        """Also drops the attributes, and writes dirty pages back. No `length` means all."""
+    def drop_pages(self, ino: int, start: int, length: int) -> KernelNotice:
         return self._add(INVAL_INODE, struct.pack("=Qqq", ino, start, length))
 
-    def drop_attributes(self, ino: int) -> bool:
-        """At once, since it waits for no lock. Returns whether the kernel has the inode."""
-        try:
-            pyfuse3.invalidate_inode(ino, attr_only=True)
-        except OSError:
-            return False
-        return True
-
-    def drop_name(self, folder: int, name: bytes) -> Notice:
+    def drop_name(self, folder: int, name: bytes) -> KernelNotice:
         return self._add(INVAL_ENTRY, struct.pack("=QII", folder, len(name), 0) + name + b"\0")
 
     async def run(self) -> None:
@@ -73,9 +52,9 @@ class Notices:
             log.warning("the notifier was killed: starting another")
             self._unsent, self._sent = self._sent | self._unsent, {}
 
-    def _add(self, kind: int, body: bytes) -> Notice:
+    def _add(self, kind: int, body: bytes) -> KernelNotice:
         header = notifier.OUT_HEADER.pack(notifier.OUT_HEADER.size + len(body), kind, 0)
-        notice = self._unsent[next(self._numbers)] = Notice(header + body)
+        notice = self._unsent[next(self._numbers)] = KernelNotice(header + body)
         self._changed.set()
         return notice
 
@@ -102,7 +81,7 @@ class Notices:
 
 def _start_notifier(link: socket.socket) -> subprocess.Popen[bytes]:
     with open("/dev/fuse", "r+b", buffering=0) as device:
-        _hooks.join_connection(device.fileno())
+        hooks.join_connection(device.fileno())
         descriptors = (link.fileno(), device.fileno())
         return subprocess.Popen(
             [sys.executable, "-I", "-S", notifier.__file__, *map(str, descriptors)],

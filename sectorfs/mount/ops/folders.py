@@ -9,50 +9,53 @@ import trio
 from pyfuse3 import ReaddirToken, RequestContext
 
 from sectorfs.client.files.files import Files
-from sectorfs.mount.cache.coherence import Caches, to_kernel
-from sectorfs.mount.cache.metadata import Answer
-from sectorfs.mount.cache.walks import USEFUL_SECONDS, Page, Walks
+from sectorfs.mount.cache.coherence import MountCaches
+from sectorfs.mount.cache.metadata import AttrAnswer
+from sectorfs.mount.cache.walks import USEFUL_SECONDS, ListingPage, WalkPrefetcher
 from sectorfs.mount.kernel.callers import caller_of
+from sectorfs.mount.kernel.interface import END_OF_FOLDER, Kernel, to_kernel
 from sectorfs.mount.ops.handlers import handler
-from sectorfs.mount.virtual.views import Child, Views, is_virtual
+from sectorfs.mount.virtual.views import ViewEntry, VirtualInodes, is_virtual
 from sectorfs.protocol.namespace import MAX_LISTING, Entry
 from sectorfs.protocol.sessions import Caller
 
 DOTS = 2  # the positions that "." and ".." take up, before the master's cookies
-END_OF_FOLDER = (1 << 63) - 1  # the hooks answer a read there
 SMALLEST_PAGE = 128
 
 
 class OpenFolder:
-    def __init__(self, walks: Walks, caches: Caches, caller: Caller, ino: int) -> None:
+    def __init__(
+        self, kernel: Kernel, walks: WalkPrefetcher, caches: MountCaches, caller: Caller, ino: int
+    ) -> None:
+        self._kernel = kernel
         self._walks = walks
         self._caches = caches
         self._caller = caller
         self.ino = ino
-        self._page: Page | None = None
+        self._page: ListingPage | None = None
 
     async def read(self, position: int, token: ReaddirToken) -> None:
         page, first, is_new = await self._page_at(position)
-        reply_dots(token, position, self.ino, page.listing.parent)
+        reply_dots(self._kernel, token, position, self.ino, page.listing.parent)
         entries = page.listing.entries[first:]
         last = entries[-1] if entries and not page.listing.more else None
 
-        def reply(entry: Entry, told: pyfuse3.EntryAttributes) -> bool:
+        def reply(entry: Entry, attr: pyfuse3.EntryAttributes) -> bool:
             position = END_OF_FOLDER if entry is last else entry.cookie + DOTS
-            return pyfuse3.readdir_reply(token, entry.name, told, position)
+            return self._kernel.reply_listed(token, entry.name, attr, position)
 
-        is_cached = self._caches.answers.caches_names(self.ino, trio.current_time())
+        is_cached = self._caches.metadata.caches_names(self.ino, trio.current_time())
         if is_cached and self._is_untouched(page):
-            self._caches.tell_listed(self.ino, entries, page.asked, reply)
+            self._caches.reply_listed(self.ino, entries, page.asked, reply)
             return
         for index, entry in enumerate(entries):
             if index and not is_new and self._is_old(page, entry):
                 return
-            answer = Answer(entry.attr, page.asked)
-            if not reply(entry, self._caches.tell_entry((self.ino, entry.name), answer)):
+            answer = AttrAnswer(entry.attr, page.asked)
+            if not reply(entry, self._caches.reply_entry((self.ino, entry.name), answer)):
                 return
 
-    async def _page_at(self, position: int) -> tuple[Page, int, bool]:
+    async def _page_at(self, position: int) -> tuple[ListingPage, int, bool]:
         """With the index of the next entry, and whether the page is new to this reader."""
         page, after = self._page, max(position - DOTS, 0)
         if position == 0 or page is None or after < page.after:
@@ -65,40 +68,41 @@ class OpenFolder:
             return await self._fetch(after, limit), 0, True
         return page, first, False
 
-    def _take_listed_ahead(self, after: int) -> Page | None:
+    def _take_listed_ahead(self, after: int) -> ListingPage | None:
         page = None if after else self._walks.take(self._caller, self.ino)
         if page is None or not (self._is_untouched(page) or self._is_still_true(page)):
             return None
         self._page = page
         return page
 
-    async def _fetch(self, after: int, limit: int) -> Page:
+    async def _fetch(self, after: int, limit: int) -> ListingPage:
         self._page = await self._walks.fetch(self._caller, self.ino, after, limit)
         return self._page
 
-    def _is_untouched(self, page: Page) -> bool:
-        return self._caches.answers.trust_all(page.asked, trio.current_time()) >= USEFUL_SECONDS
+    def _is_untouched(self, page: ListingPage) -> bool:
+        return self._caches.metadata.trust_all(page.asked, trio.current_time()) >= USEFUL_SECONDS
 
-    def _is_still_true(self, page: Page) -> bool:
-        seconds = self._caches.answers.trust_since(self.ino, page.asked, trio.current_time())
+    def _is_still_true(self, page: ListingPage) -> bool:
+        seconds = self._caches.metadata.trust_since(self.ino, page.asked, trio.current_time())
         return seconds >= USEFUL_SECONDS and not any(
             self._is_old(page, entry) for entry in page.listing.entries
         )
 
-    def _is_old(self, page: Page, entry: Entry) -> bool:
+    def _is_old(self, page: ListingPage, entry: Entry) -> bool:
         """The kernel would take old attributes for news, and cut its pages to an old size."""
-        trust, now = self._caches.answers.trust_since, trio.current_time()
+        trust, now = self._caches.metadata.trust_since, trio.current_time()
         subjects = (entry.attr.ino, (self.ino, entry.name))
         return min(trust(subject, page.asked, now) for subject in subjects) < USEFUL_SECONDS
 
 
 class OpenVirtualFolder:
-    def __init__(self, views: Views, caller: Caller, ino: int) -> None:
+    def __init__(self, kernel: Kernel, views: VirtualInodes, caller: Caller, ino: int) -> None:
+        self._kernel = kernel
         self._views = views
         self._caller = caller
         self.ino = ino
         self._pages = views.pages(caller, ino)
-        self._page: list[Child] = []
+        self._page: list[ViewEntry] = []
         self._first = 0  # the index of the page's first child
 
     async def read(self, position: int, token: ReaddirToken) -> None:
@@ -111,17 +115,22 @@ class OpenVirtualFolder:
                 break
             self._first += len(self._page)
             self._page = page
-        reply_dots(token, position, self.ino, self.ino)
+        reply_dots(self._kernel, token, position, self.ino, self.ino)
         for number, child in enumerate(self._page[index - self._first :], index + 1):
-            if not pyfuse3.readdir_reply(token, child.name, to_kernel(child.attr), number + DOTS):
+            if not self._kernel.reply_listed(
+                token, child.name, to_kernel(child.attr), number + DOTS
+            ):
                 return
             self._views.remember(child)
 
 
-class Folders:
-    def __init__(self, files: Files, caches: Caches, views: Views) -> None:
+class FolderOps:
+    def __init__(
+        self, files: Files, kernel: Kernel, caches: MountCaches, views: VirtualInodes
+    ) -> None:
         self._files = files
-        self._walks = Walks(files.client)
+        self._kernel = kernel
+        self._walks = WalkPrefetcher(files.client)
         self._caches = caches
         self._views = views
         self._open: dict[int, OpenFolder | OpenVirtualFolder] = {}
@@ -131,9 +140,11 @@ class Folders:
     async def opendir(self, ino: int, context: RequestContext) -> int:
         fh = next(self._numbers)
         if is_virtual(ino):
-            self._open[fh] = OpenVirtualFolder(self._views, caller_of(context), ino)
+            self._open[fh] = OpenVirtualFolder(self._kernel, self._views, caller_of(context), ino)
         else:
-            self._open[fh] = OpenFolder(self._walks, self._caches, caller_of(context), ino)
+            self._open[fh] = OpenFolder(
+                self._kernel, self._walks, self._caches, caller_of(context), ino
+            )
         return fh
 
     @handler
@@ -150,9 +161,9 @@ class Folders:
         await self._files.filling.require_names(self._open[fh].ino)
 
 
-def reply_dots(token: ReaddirToken, position: int, ino: int, parent: int) -> None:
+def reply_dots(kernel: Kernel, token: ReaddirToken, position: int, ino: int, parent: int) -> None:
     for number, (name, target) in enumerate([(b".", ino), (b"..", parent)], 1):
         if position < number:
             entry = pyfuse3.EntryAttributes()
             entry.st_ino, entry.st_mode = target, stat.S_IFDIR
-            pyfuse3.readdir_reply(token, name, entry, number)
+            kernel.reply_listed(token, name, entry, number)

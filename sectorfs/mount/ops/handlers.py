@@ -1,8 +1,7 @@
-"""Gathering handlers into pyfuse3's operations, so that no failure reaches its main loop."""
+"""Marking handlers, and turning their failures into errnos so that none ends pyfuse3's loop."""
 
 import errno
 import functools
-import inspect
 import logging
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, ParamSpec, TypeVar
@@ -11,7 +10,6 @@ import pyfuse3
 
 from sectorfs.base import metrics
 from sectorfs.errors import SectorError
-from sectorfs.mount.ops.stand_ins import STAND_IN_INOS, StandIns
 
 log = logging.getLogger(__name__)
 
@@ -51,28 +49,3 @@ def handler(
 
     guarded.is_handler = True  # type: ignore[attr-defined]
     return guarded
-
-
-def gather(stand_ins: StandIns, *parts: object) -> pyfuse3.Operations:
-    operations = pyfuse3.Operations()
-    operations.supports_dot_lookup = False
-    for part in parts:
-        for name, method in inspect.getmembers(part, lambda each: hasattr(each, "is_handler")):
-            names_an_inode = "context" in inspect.signature(method).parameters and name != "statfs"
-            setattr(
-                operations, name, _unless_stand_in(stand_ins, method) if names_an_inode else method
-            )
-    return operations
-
-
-def _unless_stand_in(
-    stand_ins: StandIns, method: Callable[..., Awaitable[Result]]
-) -> Callable[..., Awaitable[Result]]:
-    """For a handler whose first argument is an inode, and whose last is the request's context."""
-
-    def choose(ino: int, *arguments: Any) -> Awaitable[Result]:
-        if ino in STAND_IN_INOS:
-            return stand_ins.refuse(ino, arguments[-1].pid)
-        return method(ino, *arguments)
-
-    return choose

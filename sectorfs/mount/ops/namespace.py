@@ -7,18 +7,17 @@ import trio
 from pyfuse3 import EntryAttributes, RequestContext, SetattrFields, StatvfsData
 
 from sectorfs.client.files.files import Files
-from sectorfs.mount.cache.coherence import NO_ENTRY, Caches, require_real, to_kernel
-from sectorfs.mount.cache.lookups import Lookups
-from sectorfs.mount.cache.metadata import Answer
-from sectorfs.mount.cache.sizes import Kind
-from sectorfs.mount.kernel import _hooks
+from sectorfs.mount.cache.coherence import MountCaches
+from sectorfs.mount.cache.lookups import LookupPrefetcher
+from sectorfs.mount.cache.metadata import AttrAnswer
+from sectorfs.mount.cache.sizes import ReplyKind
 from sectorfs.mount.kernel.callers import caller_of, writer_of
-from sectorfs.mount.ops.contents import Contents
+from sectorfs.mount.kernel.interface import NO_ENTRY, Kernel, to_kernel
+from sectorfs.mount.ops.files import FileOps
 from sectorfs.mount.ops.handlers import handler
-from sectorfs.mount.ops.lockers import Lockers
-from sectorfs.mount.ops.moves import Moves
-from sectorfs.mount.ops.stand_ins import StandIns
-from sectorfs.mount.virtual.views import Views, is_virtual
+from sectorfs.mount.ops.lock_guard import LockGuard
+from sectorfs.mount.ops.placeholders import PlaceholderInodes
+from sectorfs.mount.virtual.views import VirtualInodes, is_virtual, require_real
 from sectorfs.protocol.filling import MakeFolder
 from sectorfs.protocol.namespace import (
     MAX_NAME,
@@ -28,8 +27,6 @@ from sectorfs.protocol.namespace import (
     Link,
     MakeNode,
     ReadLink,
-    Remove,
-    Rename,
     SetAttr,
 )
 
@@ -38,26 +35,27 @@ FREE_INODES = 1 << 32  # there is no table of them to run out
 TIME_RANGE = (1 << 63) - 1  # nanoseconds each side of 1970
 
 
-class Namespace:
+class NamespaceOps:
     def __init__(
         self,
         files: Files,
-        caches: Caches,
-        views: Views,
-        contents: Contents,
-        stand_ins: StandIns,
-        lockers: Lockers,
+        kernel: Kernel,
+        caches: MountCaches,
+        views: VirtualInodes,
+        file_ops: FileOps,
+        placeholders: PlaceholderInodes,
+        lock_guard: LockGuard,
     ) -> None:
         self._files = files
+        self._kernel = kernel
         self._call = files.client.call
         self._caches = caches
-        self._answers = caches.answers
-        self._lookups = Lookups(files.client, caches.answers)
+        self._metadata = caches.metadata
+        self._lookups = LookupPrefetcher(files.client, caches.metadata)
         self._views = views
-        self._contents = contents
-        self._moves = Moves(files, caches)
-        self._stand_ins = stand_ins
-        self._admit = lockers.admit
+        self._file_ops = file_ops
+        self._placeholders = placeholders
+        self._check_change = lock_guard.check_change
 
     @handler
     async def lookup(self, parent: int, name: bytes, context: RequestContext) -> EntryAttributes:
@@ -65,12 +63,14 @@ class Namespace:
             return to_kernel(await self._views.lookup(caller_of(context), parent, name))
         if self._files.filling.is_absent(parent, name):
             return NO_ENTRY
-        caller, entry, arrived = caller_of(context), (parent, name), self._caches.held.moment
+        caller, entry, arrived = caller_of(context), (parent, name), self._caches.dentries.snapshot
         answer = await self._lookups.find(caller, entry)
-        stand_in = await self._stand_ins.choose(caller, context.pid, entry, answer.attr, arrived)
-        if stand_in:
-            return to_kernel(stand_in)
-        return self._caches.tell_entry(entry, answer, context.pid)
+        placeholder = await self._placeholders.choose(
+            caller, context.pid, entry, answer.attr, arrived
+        )
+        if placeholder:
+            return to_kernel(placeholder)
+        return self._caches.reply_entry(entry, answer, context.pid)
 
     @handler
     async def forget(self, counts: Sequence[tuple[int, int]]) -> None:
@@ -79,13 +79,13 @@ class Namespace:
                 self._views.forget(ino, count)
             else:
                 self._caches.forgotten(ino)
-                self._stand_ins.forget(ino)
+                self._placeholders.forget(ino)
 
     @handler
     async def getattr(self, ino: int, context: RequestContext) -> EntryAttributes:
         if is_virtual(ino):
             return to_kernel(await self._views.attr(caller_of(context), ino))
-        return await self._caches.tell_current_attr(caller_of(context), ino, context.pid)
+        return await self._caches.reply_current_attr(caller_of(context), ino, context.pid)
 
     @handler
     async def setattr(
@@ -96,15 +96,15 @@ class Namespace:
         fh: int | None,
         context: RequestContext,
     ) -> EntryAttributes:
-        times_given = bool(_hooks.detail())
+        times_given = bool(self._kernel.request_detail())
         require_real(ino)
-        await self._admit(context.pid)
+        await self._check_change(context.pid)
         # A truncation comes with the present time, which the master sets in any case.
         sets_mtime = fields.update_mtime and (times_given or not fields.update_size)
         request = SetAttr(
             writer_of(context) if fields.update_size else caller_of(context),
             ino,
-            handle=None if fh is None else await self._contents.file(fh).handle(),
+            handle=None if fh is None else await self._file_ops.file(fh).handle(),
             mode=stat.S_IMODE(wanted.st_mode) if fields.update_mode else None,
             uid=wanted.st_uid if fields.update_uid else None,
             gid=wanted.st_gid if fields.update_gid else None,
@@ -113,17 +113,19 @@ class Namespace:
             mtime=_storable(wanted.st_mtime_ns) if sets_mtime else None,
             times_are_now=(sets_mtime or fields.update_atime) and not times_given,
         )
-        if self._contents.is_writing(ino, context.pid) and self._files.amend(request):
-            return self._caches.tell_attr(await self._caches.attr(request.caller, ino), context.pid)
+        if self._file_ops.is_writing(ino, context.pid) and self._files.amend(request):
+            return self._caches.reply_attr(
+                await self._caches.attr(request.caller, ino), context.pid
+            )
         asked = trio.current_time()
         try:
-            with self._caches.replying(ino, context.pid, Kind.CHANGE) as reply:
+            with self._caches.replying(ino, context.pid, ReplyKind.CHANGE) as reply:
                 attr = await self._files.set_attr(request)
                 if fields.update_size:
                     await self._caches.extended(attr)
-                return self._caches.tell_attr(Answer(attr, asked), context.pid, reply)
+                return self._caches.reply_attr(AttrAnswer(attr, asked), context.pid, reply)
         finally:
-            self._answers.changed(ino, trio.current_time())
+            self._metadata.changed(ino, trio.current_time())
 
     @handler
     async def access(self, ino: int, wanted: int, context: RequestContext) -> bool:
@@ -147,7 +149,7 @@ class Namespace:
     async def mknod(
         self, parent: int, name: bytes, mode: int, rdev: int, context: RequestContext
     ) -> EntryAttributes:
-        await self._admit(context.pid)
+        await self._check_change(context.pid)
         return await self._make(MakeNode(caller_of(context), parent, name, mode, rdev))
 
     @handler
@@ -155,17 +157,17 @@ class Namespace:
         self, parent: int, name: bytes, mode: int, context: RequestContext
     ) -> EntryAttributes:
         require_real(parent)
-        await self._admit(context.pid)
+        await self._check_change(context.pid)
         asked = trio.current_time()
         request = MakeFolder(caller_of(context), parent, name, mode)
         attr = await self._files.filling.make_folder(request)
-        return self._caches.tell_new_entry((parent, name), Answer(attr, asked))
+        return self._caches.reply_new_entry((parent, name), AttrAnswer(attr, asked))
 
     @handler
     async def symlink(
         self, parent: int, name: bytes, target: bytes, context: RequestContext
     ) -> EntryAttributes:
-        await self._admit(context.pid)
+        await self._check_change(context.pid)
         mode = stat.S_IFLNK | 0o777
         return await self._make(MakeNode(caller_of(context), parent, name, mode, target=target))
 
@@ -174,40 +176,15 @@ class Namespace:
         self, ino: int, parent: int, name: bytes, context: RequestContext
     ) -> EntryAttributes:
         require_real(ino, parent)
-        await self._admit(context.pid)
+        await self._check_change(context.pid)
         await self._files.commit_rights(ino)
         asked = trio.current_time()
         try:
             attr = await self._call(Link(caller_of(context), ino, parent, name))
         finally:
-            self._answers.changed(ino, trio.current_time())
-            self._answers.changed(parent, trio.current_time())
-        return self._caches.tell_entry((parent, name), Answer(attr, asked))
-
-    @handler
-    async def unlink(self, parent: int, name: bytes, context: RequestContext) -> None:
-        await self._admit(context.pid)
-        await self._moves.remove(Remove(caller_of(context), parent, name))
-
-    @handler
-    async def rmdir(self, parent: int, name: bytes, context: RequestContext) -> None:
-        await self._admit(context.pid)
-        await self._moves.remove(Remove(caller_of(context), parent, name, folder=True))
-
-    @handler
-    async def rename(
-        self,
-        parent: int,
-        name: bytes,
-        new_parent: int,
-        new_name: bytes,
-        flags: int,
-        context: RequestContext,
-    ) -> None:
-        await self._admit(context.pid)
-        await self._moves.rename(
-            Rename(writer_of(context), parent, name, new_parent, new_name, flags)
-        )
+            self._metadata.changed(ino, trio.current_time())
+            self._metadata.changed(parent, trio.current_time())
+        return self._caches.reply_entry((parent, name), AttrAnswer(attr, asked))
 
     @handler
     async def statfs(self, context: RequestContext) -> StatvfsData:
@@ -224,8 +201,8 @@ class Namespace:
     async def _make(self, request: MakeNode) -> EntryAttributes:
         require_real(request.parent)
         asked = trio.current_time()
-        answer = Answer(await self._call(request), asked)
-        return self._caches.tell_new_entry((request.parent, request.name), answer)
+        answer = AttrAnswer(await self._call(request), asked)
+        return self._caches.reply_new_entry((request.parent, request.name), answer)
 
 
 def _storable(time: int) -> int:

@@ -3,20 +3,20 @@
 import errno
 import os
 import stat
-from collections import OrderedDict
 
 import trio
 import xxhash
+from cachetools import LRUCache
 from pyfuse3 import RequestContext
 
 from sectorfs.client.files.files import Files
 from sectorfs.errors import SectorError
-from sectorfs.mount.cache.coherence import Caches, require_real
-from sectorfs.mount.kernel import _hooks
+from sectorfs.mount.cache.coherence import MountCaches
 from sectorfs.mount.kernel.callers import caller_of, is_being_killed
+from sectorfs.mount.kernel.interface import Kernel
 from sectorfs.mount.ops.handlers import handler
-from sectorfs.mount.ops.lockers import Lockers
-from sectorfs.mount.virtual.views import is_virtual
+from sectorfs.mount.ops.lock_guard import LockGuard
+from sectorfs.mount.virtual.views import is_virtual, require_real
 from sectorfs.protocol.cluster import Health
 from sectorfs.protocol.files import Open
 from sectorfs.protocol.namespace import GetXattr, ListXattrs, SetXattr
@@ -28,13 +28,16 @@ READ_SIZE = 4 << 20
 MOST_HOLES = 1 << 40  # bytes. The checksum must take in every zero, which would last for hours
 
 
-class Xattrs:
-    def __init__(self, files: Files, caches: Caches, lockers: Lockers) -> None:
-        self._lockers = lockers
+class XattrOps:
+    def __init__(
+        self, files: Files, kernel: Kernel, caches: MountCaches, lock_guard: LockGuard
+    ) -> None:
+        self._lock_guard = lock_guard
         self._files = files
+        self._kernel = kernel
         self._call = files.client.call
         self._caches = caches
-        self._checksums: OrderedDict[tuple[int, int], bytes] = OrderedDict()
+        self._checksums: LRUCache[tuple[int, int], bytes] = LRUCache(REMEMBERED_CHECKSUMS)
 
     @handler
     async def getxattr(self, ino: int, name: bytes, context: RequestContext) -> bytes:
@@ -58,7 +61,8 @@ class Xattrs:
     @handler
     async def setxattr(self, ino: int, name: bytes, value: bytes, context: RequestContext) -> None:
         await self._set(
-            SetXattr(caller_of(context), ino, name, value, flags=_hooks.detail()), context.pid
+            SetXattr(caller_of(context), ino, name, value, flags=self._kernel.request_detail()),
+            context.pid,
         )
 
     @handler
@@ -69,7 +73,7 @@ class Xattrs:
         if not request.name.startswith(b"user."):
             raise SectorError(errno.EOPNOTSUPP)
         require_real(request.ino)
-        await self._lockers.admit(pid)
+        await self._lock_guard.check_change(pid)
         await self._files.commit_rights(request.ino)
         try:
             await self._call(request)
@@ -77,7 +81,7 @@ class Xattrs:
             self._caches.attr_changed(request.ino)
 
     def _has_none(self, ino: int) -> bool:
-        known = self._caches.answers.attr(ino, trio.current_time())
+        known = self._caches.metadata.attr(ino, trio.current_time())
         return known is not None and not known.attr.has_xattrs
 
     async def _is_file(self, ino: int, context: RequestContext) -> bool:
@@ -101,8 +105,6 @@ class Xattrs:
                 if is_being_killed(context.pid):
                     raise SectorError(errno.EINTR)
         checksum = self._checksums[version] = digest.hexdigest().encode()
-        if len(self._checksums) > REMEMBERED_CHECKSUMS:
-            self._checksums.popitem(last=False)
         return checksum
 
     async def _info(self, ino: int, context: RequestContext) -> bytes:

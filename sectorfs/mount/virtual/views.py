@@ -41,12 +41,17 @@ def is_virtual(ino: int) -> bool:
     return ino >= FIRST_VIRTUAL_INO
 
 
+def require_real(*inos: int) -> None:
+    if max(inos) >= FIRST_VIRTUAL_INO:
+        raise SectorError(errno.EROFS)
+
+
 class OpenView(NamedTuple):
     read: Callable[[int, int], Awaitable[Data]]
     file: File | None = None  # to be closed afterwards
 
 
-class Child(NamedTuple):
+class ViewEntry(NamedTuple):
     name: bytes
     view: "View"
     attr: Attr
@@ -63,10 +68,10 @@ class View:
     async def attr(self, files: Files, caller: Caller) -> Attr:
         return self.plain_attr(FOLDER_MODE)
 
-    async def pages(self, files: Files, caller: Caller) -> AsyncIterator[list[Child]]:
+    async def pages(self, files: Files, caller: Caller) -> AsyncIterator[list[ViewEntry]]:
         yield []
 
-    async def child(self, files: Files, caller: Caller, name: bytes) -> Child:
+    async def child(self, files: Files, caller: Caller, name: bytes) -> ViewEntry:
         found = None
         async for page in self.pages(files, caller):
             found = next((child for child in page if child.name == name), found)
@@ -83,7 +88,7 @@ class View:
 
 
 @dataclass(frozen=True)
-class Mirror(View):
+class ReplicasFolder(View):
     """In `.replicas`: a real folder, or a real file shown as the folder of its replicas."""
 
     real: int
@@ -91,38 +96,43 @@ class Mirror(View):
     name: bytes = b""
 
     async def attr(self, files: Files, caller: Caller) -> Attr:
-        return self._disguise(await files.client.call(GetAttr(caller, self.real)))
+        return self._attr_from(await files.client.call(GetAttr(caller, self.real)))
 
-    async def pages(self, files: Files, caller: Caller) -> AsyncIterator[list[Child]]:
+    async def pages(self, files: Files, caller: Caller) -> AsyncIterator[list[ViewEntry]]:
         real = await files.client.call(GetAttr(caller, self.real))
         if stat.S_ISREG(real.mode):
             replicas = await files.client.call(ListReplicas(caller, self.real))
-            copies = {each.slave.name: Copy(self.real, each.slave.id) for each in replicas}
-            yield [Child(name.encode(), copy, copy.disguise(real)) for name, copy in copies.items()]
+            copies = {each.slave.name: ReplicaFile(self.real, each.slave.id) for each in replicas}
+            yield [
+                ViewEntry(name.encode(), copy, copy.attr_from(real))
+                for name, copy in copies.items()
+            ]
             return
         after = 0
         while True:
             listing = await files.client.call(ListFolder(caller, self.real, after))
-            mirrors = (self._mirror(entry.name, entry.attr) for entry in listing.entries)
+            mirrors = (self._entry_for(entry.name, entry.attr) for entry in listing.entries)
             yield [mirror for mirror in mirrors if mirror]
             if not listing.more:
                 return
             after = listing.entries[-1].cookie
 
-    async def child(self, files: Files, caller: Caller, name: bytes) -> Child:
+    async def child(self, files: Files, caller: Caller, name: bytes) -> ViewEntry:
         if stat.S_ISREG((await files.client.call(GetAttr(caller, self.real))).mode):
             return await super().child(files, caller, name)
-        if mirror := self._mirror(name, await files.client.call(Lookup(caller, self.real, name))):
+        if mirror := self._entry_for(
+            name, await files.client.call(Lookup(caller, self.real, name))
+        ):
             return mirror
         raise SectorError(errno.ENOENT)
 
-    def _mirror(self, name: bytes, real: Attr) -> Child | None:
+    def _entry_for(self, name: bytes, real: Attr) -> ViewEntry | None:
         if not (stat.S_ISREG(real.mode) or stat.S_ISDIR(real.mode)):
             return None
-        mirror = Mirror(real.ino, self.real, name)
-        return Child(name, mirror, mirror._disguise(real))
+        mirror = ReplicasFolder(real.ino, self.real, name)
+        return ViewEntry(name, mirror, mirror._attr_from(real))
 
-    def _disguise(self, real: Attr) -> Attr:
+    def _attr_from(self, real: Attr) -> Attr:
         readers = real.mode & 0o444
         searchers = real.mode & 0o111 if stat.S_ISDIR(real.mode) else readers >> 2
         mode = stat.S_IFDIR | readers | searchers
@@ -130,41 +140,43 @@ class Mirror(View):
 
 
 @dataclass(frozen=True)
-class Copy(View):
+class ReplicaFile(View):
     real: int
     slave: int
 
     async def attr(self, files: Files, caller: Caller) -> Attr:
-        return self.disguise(await files.client.call(GetAttr(caller, self.real)))
+        return self.attr_from(await files.client.call(GetAttr(caller, self.real)))
 
     async def open(self, files: Files, caller: Caller) -> OpenView:
         file = await files.open(Open(caller, self.real))
         return OpenView(lambda position, size: file.read_copy(self.slave, position, size), file)
 
-    def disguise(self, real: Attr) -> Attr:
+    def attr_from(self, real: Attr) -> Attr:
         mode = stat.S_IFREG | real.mode & 0o444
         return msgspec.structs.replace(real, ino=self.ino, mode=mode, nlink=1)
 
 
 @dataclass(frozen=True)
 class ClusterFolder(View):
-    async def pages(self, files: Files, caller: Caller) -> AsyncIterator[list[Child]]:
+    async def pages(self, files: Files, caller: Caller) -> AsyncIterator[list[ViewEntry]]:
         folders: dict[str, View] = {"slaves": SlavesFolder()}
         for health in (Health.UNDER_REPLICATED, Health.LOST):
             folders[health] = TroubleFolder(health)
         yield [
-            Child(name.encode(), view, view.plain_attr(FOLDER_MODE))
+            ViewEntry(name.encode(), view, view.plain_attr(FOLDER_MODE))
             for name, view in folders.items()
         ]
 
 
 @dataclass(frozen=True)
 class SlavesFolder(View):
-    async def pages(self, files: Files, caller: Caller) -> AsyncIterator[list[Child]]:
+    async def pages(self, files: Files, caller: Caller) -> AsyncIterator[list[ViewEntry]]:
         page = []
         for slave in await files.client.call(ListSlaves()):
             view = SlaveFile(slave.info.name)
-            page.append(Child(view.name.encode(), view, view.attr_for(slave.describe().encode())))
+            page.append(
+                ViewEntry(view.name.encode(), view, view.attr_for(slave.describe().encode()))
+            )
         yield page
 
 
@@ -199,7 +211,7 @@ class TroubleFolder(View):
 
     health: Health
 
-    async def pages(self, files: Files, caller: Caller) -> AsyncIterator[list[Child]]:
+    async def pages(self, files: Files, caller: Caller) -> AsyncIterator[list[ViewEntry]]:
         listed: set[int] = set()
         cursor = b""
         while True:
@@ -210,7 +222,7 @@ class TroubleFolder(View):
             if not (cursor := found.cursor):
                 return
 
-    async def child(self, files: Files, caller: Caller, name: bytes) -> Child:
+    async def child(self, files: Files, caller: Caller, name: bytes) -> ViewEntry:
         if name.startswith(b"%%"):
             return await super().child(files, caller, name)
         path = name.replace(b"%2F", b"/").replace(b"%25", b"%")
@@ -222,13 +234,13 @@ class TroubleFolder(View):
                 return link
         raise SectorError(errno.ENOENT)
 
-    def _link(self, ino: int, path: bytes) -> Child:
+    def _link(self, ino: int, path: bytes) -> ViewEntry:
         name = path.replace(b"%", b"%25").replace(b"/", b"%2F")
         if len(name) > MAX_NAME:
             number = b"%%%%%d-" % ino
             name = number + name[len(number) - MAX_NAME :]
         link = Symlink(b"../../" + path)
-        return Child(name, link, link.link_attr())
+        return ViewEntry(name, link, link.link_attr())
 
 
 @dataclass(frozen=True)
@@ -242,10 +254,10 @@ class Symlink(View):
         return self.plain_attr(stat.S_IFLNK | 0o777, len(self.target))
 
 
-TREES = {b".replicas": Mirror(ROOT_INO), b".cluster": ClusterFolder()}
+TREES = {b".replicas": ReplicasFolder(ROOT_INO), b".cluster": ClusterFolder()}
 
 
-class Views:
+class VirtualInodes:
     """The views that the kernel knows, by inode number."""
 
     def __init__(self, files: Files) -> None:
@@ -255,13 +267,13 @@ class Views:
 
     async def lookup(self, caller: Caller, parent: int, name: bytes) -> Attr:
         if parent == ROOT_INO:
-            child = Child(name, TREES[name], await TREES[name].attr(self._files, caller))
+            child = ViewEntry(name, TREES[name], await TREES[name].attr(self._files, caller))
         else:
             child = await self._known[parent].child(self._files, caller, name)
         self.remember(child)
         return child.attr
 
-    def remember(self, child: Child) -> None:
+    def remember(self, child: ViewEntry) -> None:
         self._known[child.attr.ino] = child.view
         self._lookups[child.attr.ino] += 1
 
@@ -273,7 +285,7 @@ class Views:
     async def attr(self, caller: Caller, ino: int) -> Attr:
         return await self._known[ino].attr(self._files, caller)
 
-    def pages(self, caller: Caller, ino: int) -> AsyncIterator[list[Child]]:
+    def pages(self, caller: Caller, ino: int) -> AsyncIterator[list[ViewEntry]]:
         return self._known[ino].pages(self._files, caller)
 
     async def open(self, caller: Caller, ino: int) -> OpenView:

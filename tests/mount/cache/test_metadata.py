@@ -1,4 +1,4 @@
-from sectorfs.mount.cache.metadata import CONTENTION_SECONDS, Answer, Answers, Recent
+from sectorfs.mount.cache.metadata import CONTENTION_SECONDS, AttrAnswer, ExpiringMap, MetadataCache
 from sectorfs.protocol.namespace import JOBS_INO, Attr
 from sectorfs.protocol.sessions import CACHE_SECONDS
 
@@ -6,24 +6,24 @@ NAME, OTHER = (10, b"name"), (10, b"other")
 
 
 def answer(asked, ino=20):
-    return Answer(Attr(ino, 0o100644, 1, 0, 0, 0, 0, 0, 0, 0, 0, 1), asked)
+    return AttrAnswer(Attr(ino, 0o100644, 1, 0, 0, 0, 0, 0, 0, 0, 0, 1), asked)
 
 
 def told(name=NAME):
-    answers = Answers()
+    answers = MetadataCache()
     answers.note_attr(answer(100), 100)
     answers.note_name(name, answer(100), 100)
     return answers
 
 
 def test_an_answer_is_trusted_from_when_it_was_asked_for():
-    assert 0 < Answers().note_attr(answer(100), 100.5) <= CACHE_SECONDS - 0.5
+    assert 0 < MetadataCache().note_attr(answer(100), 100.5) <= CACHE_SECONDS - 0.5
     assert told().lookup(NAME, 100.5).attr == answer(100).attr
     assert told().lookup(NAME, 100 + CACHE_SECONDS) is None
 
 
 def test_an_answer_overtaken_by_a_change_is_not_kept():
-    answers = Answers()
+    answers = MetadataCache()
     answers.changed(20, 100.1)
     answers.changed_elsewhere(NAME, 100.1)
     assert answers.note_attr(answer(100), 100.2) == 0
@@ -34,7 +34,7 @@ def test_an_answer_overtaken_by_a_change_is_not_kept():
 
 def test_names_in_the_spool_are_never_kept():
     name = (JOBS_INO, b"job.done")
-    assert Answers().note_name(name, answer(100), 100) == 0
+    assert MetadataCache().note_name(name, answer(100), 100) == 0
     assert told(name).lookup(name, 100) is None
 
 
@@ -76,7 +76,7 @@ def test_a_folders_attributes_follow_a_child_made_here_and_older_ones_are_outdat
 
 
 def test_old_items_are_let_go():
-    recent = Recent(1.0)
+    recent = ExpiringMap(1.0)
     for tick in range(100):
         recent.put(tick, True, tick / 10)
     kept = [tick for tick in range(100) if recent.get(tick, False)]

@@ -14,28 +14,27 @@ from sectorfs.client.files.file import File
 from sectorfs.client.files.files import Files
 from sectorfs.client.files.layout_cache import Data
 from sectorfs.errors import SectorError
-from sectorfs.mount.cache.appends import watch_append
-from sectorfs.mount.cache.coherence import Caches, require_real
-from sectorfs.mount.cache.metadata import Answer
-from sectorfs.mount.cache.pages import Pages
-from sectorfs.mount.cache.sizes import Kind
-from sectorfs.mount.kernel import _hooks
+from sectorfs.mount.cache.coherence import MountCaches
+from sectorfs.mount.cache.metadata import AttrAnswer
+from sectorfs.mount.cache.pages import FilePages
+from sectorfs.mount.cache.sizes import ReplyKind
+from sectorfs.mount.kernel.appends import watch_append
 from sectorfs.mount.kernel.callers import caller_of, writer_of
+from sectorfs.mount.kernel.interface import APPENDS, DIRECT, WRITES_BACK, Kernel
 from sectorfs.mount.ops.handlers import errno_for, handler
-from sectorfs.mount.ops.lockers import Lockers
-from sectorfs.mount.virtual.views import OpenView, Views, is_virtual
+from sectorfs.mount.ops.lock_guard import LockGuard
+from sectorfs.mount.virtual.views import OpenView, VirtualInodes, is_virtual, require_real
 from sectorfs.protocol.files import LOCK_END, Create, Lock, LockKind, Open
 from sectorfs.protocol.namespace import JOBS_INO
 
 FMODE_EXEC = 0x20  # among the flags of an open by execve
-APPENDS, WRITES_BACK, DIRECT = 1, 2, 4  # the hooks' detail of a read or a write
 WRITEBACK_GATHER_SECONDS = 0.005
 
 
 @dataclass(slots=True)
-class OpenFile:
+class OpenedFile:
     file: File
-    pages: Pages
+    pages: FilePages
     flags: int
     pid: int  # of the opener
     opened_version: int | None  # until it is noted as that of the kernel's pages
@@ -53,24 +52,26 @@ class OpenFile:
         return bool(self.flags & os.O_APPEND and self.flags & os.O_RDWR)
 
 
-class Contents:
+class FileOps:
     def __init__(
         self,
         files: Files,
-        caches: Caches,
-        views: Views,
-        lockers: Lockers,
+        kernel: Kernel,
+        caches: MountCaches,
+        views: VirtualInodes,
+        lock_guard: LockGuard,
         nursery: trio.Nursery,
         *,
         sync: bool,
     ) -> None:
         self._sync = sync  # the mount's option
         self._files = files
+        self._kernel = kernel
         self._caches = caches
         self._views = views
-        self._lockers = lockers
+        self._lock_guard = lock_guard
         self._nursery = nursery
-        self._open: dict[int, OpenFile] = {}
+        self._open: dict[int, OpenedFile] = {}
         self._open_views: dict[int, OpenView] = {}
         self._writing: set[tuple[int, int]] = set()  # inode and pid
         self._numbers = itertools.count(1)
@@ -85,7 +86,7 @@ class Contents:
         return (ino, pid) in self._writing
 
     @contextlib.asynccontextmanager
-    async def changing(self, fh: int, pid: int) -> AsyncIterator[Pages]:
+    async def changing(self, fh: int, pid: int) -> AsyncIterator[FilePages]:
         """Around a change of a file's content that is not a write."""
         opened = self._open[fh]
         opened.changer = pid
@@ -99,7 +100,7 @@ class Contents:
         """What an exclusive lock guards may lie in its holder's mappings."""
         if file.holds_exclusive(lock.owner, lock.flock):
             mappable = {each.file.ino for each in self._open.values() if each.flags & os.O_RDWR}
-            await self._lockers.write_back_mappings(file.ino, lock, mappable)
+            await self._lock_guard.write_back_mappings(file.ino, lock, mappable)
 
     @handler
     async def open(self, ino: int, flags: int, context: RequestContext) -> FileInfo:
@@ -108,7 +109,7 @@ class Contents:
         if write or truncate:
             require_real(ino)
         if truncate:
-            await self._lockers.admit(context.pid)
+            await self._lock_guard.check_change(context.pid)
         if is_virtual(ino):
             fh = next(self._numbers)
             self._open_views[fh] = await self._views.open(caller, ino)
@@ -116,10 +117,10 @@ class Contents:
         request = Open(caller, ino, read, write, truncate, execute=bool(flags & FMODE_EXEC))
         if not truncate:
             return await self._register(await self._open_file(request), flags, context.pid)
-        with self._caches.replying(ino, context.pid, Kind.CHANGE) as reply:
+        with self._caches.replying(ino, context.pid, ReplyKind.CHANGE) as reply:
             info = await self._register(await self._open_file(request), flags, context.pid)
             self._caches.attr_changed(ino)
-            self._caches.pages(ino).tell(0, context.pid, reply, Kind.CHANGE)
+            self._caches.pages(ino).reply_size(0, context.pid, reply, ReplyKind.CHANGE)
             return info
 
     @handler
@@ -127,18 +128,18 @@ class Contents:
         self, parent: int, name: bytes, mode: int, flags: int, context: RequestContext
     ) -> tuple[FileInfo, EntryAttributes]:
         require_real(parent)
-        await self._lockers.admit(context.pid)
+        await self._lock_guard.check_change(context.pid)
         exclusive = bool(flags & os.O_EXCL)
         caller = writer_of(context, context.umask) if parent == JOBS_INO else caller_of(context)
         request = Create(caller, parent, name, mode, *_wants(flags), exclusive)
         asked = trio.current_time()
         file = await self._files.open(request)
-        entry = self._caches.tell_new_entry((parent, name), Answer(file.attr, asked))
+        entry = self._caches.reply_new_entry((parent, name), AttrAnswer(file.attr, asked))
         return await self._register(file, flags, context.pid), entry
 
     @handler
     async def read(self, fh: int, position: int, size: int) -> Data:
-        direct, pid = bool(_hooks.detail()), _hooks.pid()
+        direct, pid = bool(self._kernel.request_detail()), self._kernel.request_pid()
         if view := self._open_views.get(fh):
             return await view.read(position, size)
         opened = self._open[fh]
@@ -147,7 +148,7 @@ class Contents:
 
     @handler
     async def write(self, fh: int, position: int, data: bytes) -> int:
-        how, pid = _hooks.detail(), _hooks.pid()
+        how, pid = self._kernel.request_detail(), self._kernel.request_pid()
         opened = self._open[fh]
         if how == WRITES_BACK:
             await self._write_back(opened, position, data)
@@ -175,7 +176,7 @@ class Contents:
 
     @handler
     async def flush(self, fh: int) -> None:
-        lock_owner, pid = _hooks.detail(), _hooks.pid()
+        lock_owner, pid = self._kernel.request_detail(), self._kernel.request_pid()
         if opened := self._open.get(fh):
             self._writing.discard((opened.file.ino, opened.pid))
             opened.pages.sizes.heard_from(pid)
@@ -207,7 +208,7 @@ class Contents:
             self._note_version(opened)
             file = opened.file
             if opened.appends_through_pages:
-                _hooks.watch_probes(file.ino, -1)
+                self._kernel.watch_probes(file.ino, -1)
             file.before_change = None  # it refers to `opened`, which refers to the file
         if file:
             file.closing = True
@@ -220,7 +221,7 @@ class Contents:
             self._caches.attr_changed(request.ino)
             raise
 
-    async def _write_back(self, opened: OpenFile, position: int, data: bytes) -> None:
+    async def _write_back(self, opened: OpenedFile, position: int, data: bytes) -> None:
         opened.changer = opened.pid
         await opened.file.write(position, data)
         # No close will follow the unmapping. But an unlock commits all its pages at once.
@@ -240,19 +241,19 @@ class Contents:
         fh = next(self._numbers)
         attr = file.attr
         keep_cache = self._caches.opened(attr)
-        opened = OpenFile(file, self._caches.pages(file.ino), flags, pid, attr.version)
+        opened = OpenedFile(file, self._caches.pages(file.ino), flags, pid, attr.version)
         self._open[fh] = opened
         opened.pages.sizes.heard_from(pid)
         if opened.appends_through_pages:
-            _hooks.watch_probes(file.ino, 1)
-        self._lockers.opened(file.ino, pid)
-        file.before_change = lambda: self._lockers.admit_write(opened.changer)
+            self._kernel.watch_probes(file.ino, 1)
+        self._lock_guard.opened(file.ino, pid)
+        file.before_change = lambda: self._lock_guard.check_write(opened.changer)
         if file.writable and pid:  # 0 stands for any process of another PID namespace
             self._writing.add((file.ino, pid))
         await self._caches.finish_opening(file.ino)
         return FileInfo(fh, direct_io=opened.is_direct, keep_cache=keep_cache)
 
-    def _note_version(self, opened: OpenFile) -> None:
+    def _note_version(self, opened: OpenedFile) -> None:
         """The kernel drops older pages only after our answer to the open, so not before now."""
         if opened.opened_version is not None:
             self._caches.note_version(opened.file.ino, opened.opened_version)

@@ -17,45 +17,47 @@ HOLD_TICKS = 6  # the kernel's time-out, and time for a call that began just bef
 
 
 @dataclass(eq=False, slots=True)
-class Told:
+class DentryStamp:
     tick: int
 
 
 @dataclass(slots=True)
 class _Names:
     ctime: int | None  # the inode's, when all of these were last known to be right
-    told: dict[Name, Told] = field(default_factory=dict)  # the latest last
+    stamps: dict[Name, DentryStamp] = field(default_factory=dict)  # the latest last
 
 
-class Moment(NamedTuple):
+class DentrySnapshot(NamedTuple):
     """Keeps the names that were held when a lookup arrived, however long its answer takes."""
 
     tick: int
     names: Mapping[int, _Names]
 
 
-class HeldNames:
+class DentryTracker:
     def __init__(self) -> None:
-        self._now = Told(0)
+        self._now = DentryStamp(0)
         self._new: dict[int, _Names] = {}
         self._old: dict[int, _Names] = {}
-        self.moment = Moment(0, ChainMap(self._new, self._old))
+        self.snapshot = DentrySnapshot(0, ChainMap(self._new, self._old))
 
     def tick(self) -> None:
-        self._now = Told(self._now.tick + 1)
+        self._now = DentryStamp(self._now.tick + 1)
         if self._now.tick % HOLD_TICKS == 0:
             self._old, self._new = self._new, {}
-        self.moment = Moment(self._now.tick, ChainMap(self._new, self._old))
+        self.snapshot = DentrySnapshot(self._now.tick, ChainMap(self._new, self._old))
 
-    def rivals(self, name: Name, attr: Attr, since: Moment | None = None) -> Iterator[Name]:
+    def suspect_aliases(
+        self, name: Name, attr: Attr, since: DentrySnapshot | None = None
+    ) -> Iterator[Name]:
         """The inode's other held names, if it may have lost any. The latest come first."""
-        since = since or self.moment
+        since = since or self.snapshot
         names = self._find(attr.ino) or since.names.get(attr.ino)
         # Any change of an inode's names changes its ctime.
         if names is None or (has_links(attr) and names.ctime == attr.ctime):
             return
-        for other, told in reversed(names.told.items()):
-            if told.tick < since.tick - HOLD_TICKS:
+        for other, stamp in reversed(names.stamps.items()):
+            if stamp.tick < since.tick - HOLD_TICKS:
                 return
             if other != name:
                 yield other
@@ -65,7 +67,7 @@ class HeldNames:
         if self._find(attr.ino) is None:
             self._new[attr.ino] = _Names(attr.ctime, {name: self._now})
             return True
-        is_alone = not any(self.rivals(name, attr))
+        is_alone = not any(self.suspect_aliases(name, attr))
         self._put(name, attr.ino, self._now)
         if is_alone:
             self.confirm(attr)
@@ -76,34 +78,34 @@ class HeldNames:
         if names := self._find(attr.ino):
             names.ctime = attr.ctime
 
-    def doubt(self, name: Name, ino: int) -> Told | None:
+    def mark_changed(self, name: Name, ino: int) -> DentryStamp | None:
         """The name has changed. If it is held, returns what `dropped` needs."""
-        if not (names := self._find(ino)) or name not in names.told:
+        if not (names := self._find(ino)) or name not in names.stamps:
             return None
         names.ctime = None
-        self._put(name, ino, told := Told(self._now.tick))
-        return told
+        self._put(name, ino, stamp := DentryStamp(self._now.tick))
+        return stamp
 
-    def dropped(self, name: Name, ino: int, told: Told) -> None:
-        """The kernel has let the name go, but may have been told of it again since `doubt`."""
-        if (names := self._find(ino)) and names.told.get(name) is told:
-            del names.told[name]
+    def dropped(self, name: Name, ino: int, stamp: DentryStamp) -> None:
+        """Called once the kernel has dropped the name. A newer reply may have given it back."""
+        if (names := self._find(ino)) and names.stamps.get(name) is stamp:
+            del names.stamps[name]
 
     def moved(self, ino: int, name: Name, new_name: Name | None) -> None:
         """The kernel has itself renamed a name, or removed it."""
-        if (names := self._find(ino)) and names.told.pop(name, None) and new_name:
+        if (names := self._find(ino)) and names.stamps.pop(name, None) and new_name:
             self._put(new_name, ino, self._now)
 
     def _find(self, ino: int) -> _Names | None:
         return self._new.get(ino) or self._old.get(ino)
 
-    def _put(self, name: Name, ino: int, told: Told) -> None:
+    def _put(self, name: Name, ino: int, stamp: DentryStamp) -> None:
         if ino not in self._new:
             names = self._new[ino] = self._old.pop(ino)
             oldest = self._now.tick - 2 * HOLD_TICKS
-            names.told = {each: its for each, its in names.told.items() if its.tick >= oldest}
-        self._new[ino].told.pop(name, None)
-        self._new[ino].told[name] = told
+            names.stamps = {each: its for each, its in names.stamps.items() if its.tick >= oldest}
+        self._new[ino].stamps.pop(name, None)
+        self._new[ino].stamps[name] = stamp
 
 
 def has_links(attr: Attr) -> bool:

@@ -8,28 +8,29 @@ import trio
 
 from sectorfs.client.files.files import Files
 from sectorfs.errors import SectorError
-from sectorfs.mount.cache.coherence import Caches
-from sectorfs.mount.cache.metadata import Recent
+from sectorfs.mount.cache.coherence import MountCaches
+from sectorfs.mount.cache.metadata import ExpiringMap
 from sectorfs.mount.kernel import callers
+from sectorfs.mount.kernel.interface import Kernel
 from sectorfs.protocol.files import Lock
 
-INNOCENCE_SECONDS = 1.0
+RECHECK_SECONDS = 1.0
 # SQLite unlocks these bytes of its index several times in each transaction, and shares that file
 # within one host only.
 SQLITE_INDEX, SQLITE_LOCKS = b"-shm", range(120, 129)
 
 
-class Lockers:
+class LockGuard:
     """A program whose lock has ended with the mount's session still believes that it holds it. So
     it may change nothing in the mount until it has closed the locked file, and nor may the programs
     that it has started."""
 
-    def __init__(self, files: Files, caches: Caches) -> None:
-        self.device = ""  # the mount's MAJOR:MINOR
+    def __init__(self, files: Files, kernel: Kernel, caches: MountCaches) -> None:
         self._files = files
+        self._kernel = kernel
         self._caches = caches
         self._reopeners: dict[int, set[int]] = {}  # for each file that lost locks, by inode
-        self._cleared: Recent[int, float] = Recent(INNOCENCE_SECONDS)  # when, by pid
+        self._checked: ExpiringMap[int, float] = ExpiringMap(RECHECK_SECONDS)  # when, by pid
         self._last_loss = -math.inf
         files.client.session.on_lost.append(self._note_loss)
 
@@ -38,7 +39,7 @@ class Lockers:
         if ino in self._reopeners:
             self._reopeners[ino].add(callers.process_of(pid))
 
-    async def admit(self, pid: int) -> None:
+    async def check_change(self, pid: int) -> None:
         """Before a change that needs the master, which may be about to tell of a loss."""
         client = self._files.client
         if client.session.connection is None and self._files.holds_locks():
@@ -46,24 +47,26 @@ class Lockers:
                 await client.session.connected()
             if client.session.connection is None:
                 raise SectorError(errno.EIO, str(client.session.trouble))
-        await self.admit_write(pid)
+        await self.check_write(pid)
 
-    async def admit_write(self, pid: int) -> None:
+    async def check_write(self, pid: int) -> None:
         if not self._reopeners:
             return
         lost, now = self._files.with_lost_locks(), trio.current_time()
         self._reopeners = {ino: pids for ino, pids in self._reopeners.items() if ino in lost}
-        if self._cleared.get(pid, -math.inf) > max(self._last_loss, now - INNOCENCE_SECONDS):
+        if self._checked.get(pid, -math.inf) > max(self._last_loss, now - RECHECK_SECONDS):
             return
         if await trio.to_thread.run_sync(self._has_lost_lock, pid, self._reopeners):
             raise SectorError(errno.EIO, f"process {pid} has lost a lock, and must close its file")
-        self._cleared.put(pid, now, now)
+        self._checked.put(pid, now, now)
 
     async def write_back_mappings(self, locked: int, lock: Lock, mappable: Iterable[int]) -> None:
         """Before `lock` replaces an exclusive one. Only /proc says which files are mapped."""
-        if cached := {ino: pages for ino in mappable if (pages := self._caches.pages(ino)).exist}:
+        if cached := {
+            ino: pages for ino in mappable if (pages := self._caches.pages(ino)).may_be_cached
+        }:
             mapped = await trio.to_thread.run_sync(
-                callers.mapped_for_writing, lock.pid, self.device
+                callers.mapped_for_writing, lock.pid, self._kernel.device
             )
             if mapped.get(locked, b"").endswith(SQLITE_INDEX) and lock.start in SQLITE_LOCKS:
                 del mapped[locked]
@@ -77,4 +80,4 @@ class Lockers:
     def _has_lost_lock(self, pid: int, reopeners: dict[int, set[int]]) -> bool:
         line = callers.ancestry(pid)
         inos = {ino for ino, pids in reopeners.items() if pids.isdisjoint(line)}
-        return any(inos & callers.open_inodes(process, self.device) for process in line)
+        return any(inos & callers.open_inodes(process, self._kernel.device) for process in line)

@@ -9,15 +9,15 @@ import trio
 from sectorfs.base import linux
 from sectorfs.client.files.files import Files
 from sectorfs.errors import SectorError
-from sectorfs.mount.cache.coherence import Caches
-from sectorfs.mount.kernel import _hooks
-from sectorfs.mount.ops.contents import Contents
+from sectorfs.mount.cache.coherence import MountCaches
+from sectorfs.mount.kernel.interface import Kernel
+from sectorfs.mount.ops.files import FileOps
 from sectorfs.mount.ops.handlers import errno_for
 from sectorfs.protocol.files import LOCK_END, Lock, LockKind
 from sectorfs.protocol.namespace import GetSpace
 
 MAX_LOCK_WAITERS = 1024
-# close() returns before its flock is released, so the next taker allows a moment for that.
+# close() returns before its flock is released, so the next taker allows a snapshot for that.
 FLOCK_GRACE_SECONDS = 0.1
 LONGEST_COPY = 1 << 30  # the reply counts in 32 bits
 
@@ -30,23 +30,29 @@ LOCK_KINDS = {
 LOCK_TYPES = {kind: number for number, kind in LOCK_KINDS.items()}
 
 
-class Extras:
+class HookedOps:
     """Each handler ends by replying, or raises before it has."""
 
     def __init__(
-        self, files: Files, caches: Caches, contents: Contents, nursery: trio.Nursery
+        self,
+        files: Files,
+        kernel: Kernel,
+        caches: MountCaches,
+        file_ops: FileOps,
+        nursery: trio.Nursery,
     ) -> None:
         self._files = files
+        self._kernel = kernel
         self._caches = caches
-        self._contents = contents
-        self._file = contents.file
+        self._file_ops = file_ops
+        self._file = file_ops.file
         self._nursery = nursery
         self._interruptions: dict[int, trio.Event] = {}
         self._waiters = 0
 
     def submit(self, operation: str, request: int, arguments: tuple[int, ...]) -> None:
         if operation == "probe" and not self._caches.probed(*arguments):  # spares it a task
-            _hooks.reply_error(request, errno.EOPNOTSUPP)
+            self._kernel.reply_error(request, errno.EOPNOTSUPP)
             return
         self._interruptions[request] = trio.Event()
         self._nursery.start_soon(self._answer, operation, request, arguments)
@@ -61,9 +67,9 @@ class Extras:
         wanted = _lock(kind, owner, start, length, 0, flock=False)
         if other := await self._file(fh).find_conflict(wanted):
             length = 0 if other.end == LOCK_END else other.end - other.start
-            _hooks.reply_lock(request, LOCK_TYPES[other.kind], other.start, length, other.pid)
+            self._kernel.reply_lock(request, LOCK_TYPES[other.kind], other.start, length, other.pid)
         else:
-            _hooks.reply_lock(request, fcntl.F_UNLCK, 0, 0, 0)
+            self._kernel.reply_lock(request, fcntl.F_UNLCK, 0, 0, 0)
 
     async def setlk(
         self,
@@ -81,7 +87,7 @@ class Extras:
         # The kernel's name for an flock's owner is an address, which the next open may reuse.
         lock = _lock(kind, fh if flock else owner, start, length, pid, flock=flock)
         if lock.kind is not LockKind.EXCLUSIVE:
-            await self._contents.before_unlocking(file, lock)
+            await self._file_ops.before_unlocking(file, lock)
         if not wait or lock.kind is LockKind.NONE:
             await file.lock(lock, FLOCK_GRACE_SECONDS if flock else 0.0)
         elif self._waiters >= MAX_LOCK_WAITERS:
@@ -93,7 +99,7 @@ class Extras:
             finally:
                 self._waiters -= 1
         await self._caches.pages(file.ino).finish_dropping()
-        _hooks.reply_error(request, 0)
+        self._kernel.reply_error(request, 0)
 
     async def fallocate(
         self, request: int, fh: int, mode: int, start: int, length: int, pid: int
@@ -108,20 +114,20 @@ class Extras:
             space = await self._files.client.call(GetSpace())
             if length - file.attr.allocated > space.free:
                 raise SectorError(errno.ENOSPC)
-        async with self._contents.changing(fh, pid) as pages:
+        async with self._file_ops.changing(fh, pid) as pages:
             if mode & (PUNCH_HOLE | ZERO_RANGE):
                 await file.punch(start, end, grow=grows)
             elif grows:
                 await file.grow(end)
             if grows:
                 await pages.extended(end, end)
-        _hooks.reply_error(request, 0)
+        self._kernel.reply_error(request, 0)
 
     async def lseek(self, request: int, fh: int, position: int, whence: int) -> None:
         if position < 0:
             raise SectorError(errno.ENXIO)
         found = await self._file(fh).seek(position, hole=whence == linux.SEEK_HOLE)
-        _hooks.reply_offset(request, found)
+        self._kernel.reply_offset(request, found)
 
     async def copy_file_range(
         self,
@@ -136,7 +142,7 @@ class Extras:
         source, target = self._file(source_fh), self._file(target_fh)
         size = min(size, LONGEST_COPY)
         copied = 0
-        async with self._contents.changing(target_fh, pid) as pages:
+        async with self._file_ops.changing(target_fh, pid) as pages:
             while count := await target.clone(
                 source, start + copied, position + copied, size - copied
             ):
@@ -145,19 +151,19 @@ class Extras:
                     break
             if copied:
                 await pages.extended(position, position + copied)
-        _hooks.reply_count(request, copied)
+        self._kernel.reply_count(request, copied)
 
     async def probe(self, request: int, ino: int, pid: int) -> None:
         """For a file's capabilities, which the kernel asks about before each write."""
         with contextlib.suppress(KeyError):  # it has just been closed
-            await self._caches.pages(ino).clear_the_way()
-        _hooks.reply_error(request, errno.EOPNOTSUPP)
+            await self._caches.pages(ino).prepare_append()
+        self._kernel.reply_error(request, errno.EOPNOTSUPP)
 
     async def _answer(self, operation: str, request: int, arguments: tuple[int, ...]) -> None:
         try:
             await getattr(self, operation)(request, *arguments)
         except Exception as error:
-            _hooks.reply_error(request, errno_for(operation, error))
+            self._kernel.reply_error(request, errno_for(operation, error))
         finally:
             del self._interruptions[request]
 

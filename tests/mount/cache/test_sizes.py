@@ -4,20 +4,20 @@ import pytest
 import trio
 import trio.testing
 
-from sectorfs.mount.cache.coherence import Caches
-from sectorfs.mount.cache.pages import Pages
-from sectorfs.mount.cache.sizes import Kind, Sizes
-from sectorfs.mount.kernel.notices import Notice
+from sectorfs.mount.cache.coherence import MountCaches
+from sectorfs.mount.cache.pages import FilePages
+from sectorfs.mount.cache.sizes import KernelSize, ReplyKind
+from sectorfs.mount.kernel.interface import KernelNotice
 
 READER, OTHER = 7, 8
 
 
 def tell(sizes, size, pid=OTHER):
-    return sizes.tell(sizes.begin(pid, Kind.ATTRIBUTES, now=0), size, now=0)
+    return sizes.reply_size(sizes.begin(pid, ReplyKind.ATTRIBUTES, now=0), size, now=0)
 
 
 def test_no_size_is_told_past_a_pages_zeros_until_that_page_is_dropped():
-    sizes = Sizes(300)
+    sizes = KernelSize(300)
     sizes.read_ended(300)
     drop = sizes.begin_drop()
     assert tell(sizes, 500) == 300
@@ -26,7 +26,7 @@ def test_no_size_is_told_past_a_pages_zeros_until_that_page_is_dropped():
 
 
 def test_a_page_that_is_read_during_a_drop_may_outlast_it():
-    sizes = Sizes(300, zeros_from=300)
+    sizes = KernelSize(300, zeros_from=300)
     drop = sizes.begin_drop()
     sizes.read_ended(400)
     sizes.end_drop(drop)
@@ -34,34 +34,36 @@ def test_a_page_that_is_read_during_a_drop_may_outlast_it():
 
 
 def test_a_request_that_a_drop_has_overtaken_gets_the_size_that_the_kernel_keeps():
-    sizes = Sizes(300, zeros_from=300)
+    sizes = KernelSize(300, zeros_from=300)
     drop = sizes.begin_drop()
-    reply = sizes.begin(READER, Kind.ATTRIBUTES, now=0)
+    reply = sizes.begin(READER, ReplyKind.ATTRIBUTES, now=0)
     sizes.end_drop(drop)
-    assert sizes.tell(reply, 500, now=0) == 300
+    assert sizes.reply_size(reply, 500, now=0) == 300
 
 
 @pytest.mark.parametrize("answered", ["during the drop", "after it", None])
 def test_a_drop_ends_by_voiding_the_sizes_that_it_held_back(answered):
     async def drop():
         async with trio.open_nursery() as nursery:
-            pages = Pages(1, Sizes(300, zeros_from=300), notices, nursery)
-            pages.exist = True
-            pages.outdate()
+            pages = FilePages(1, KernelSize(300, zeros_from=300), kernel, nursery)
+            pages.may_be_cached = True
+            pages.invalidate()
             await trio.testing.wait_all_tasks_blocked()
-            reply = answered and pages.begin_reply(0, Kind.ATTRIBUTES)
+            reply = answered and pages.begin_reply(0, ReplyKind.ATTRIBUTES)
             if answered == "during the drop":
-                assert pages.tell(500, 0, reply) == 300
+                assert pages.reply_size(500, 0, reply) == 300
             assert not voided
             notice.finished.set()
             await pages.finish_dropping()
             assert voided == ([1] if answered else [])
             if answered == "after it":
-                assert pages.tell(500, 0, reply) == 300
-            assert pages.tell(500, 0, None) == 500
+                assert pages.reply_size(500, 0, reply) == 300
+            assert pages.reply_size(500, 0, None) == 500
 
-    notice, voided = Notice(b""), []
-    notices = SimpleNamespace(drop_pages=lambda *_: notice, drop_attributes=voided.append)
+    notice, voided = KernelNotice(b""), []
+    kernel = SimpleNamespace(
+        drop_pages=lambda *_: notice, drop_attributes=voided.append, has_request=lambda: False
+    )
     trio.run(drop)
 
 
@@ -71,12 +73,12 @@ async def test_an_open_waits_for_a_notice_from_before_the_last_close(nursery):
         await caches.finish_opening(attr.ino)
         answered.set()
 
-    caches, notice, answered = Caches(SimpleNamespace(), nursery), Notice(b""), trio.Event()
-    caches.notices.drop_pages = lambda *_: notice
+    notice, answered = KernelNotice(b""), trio.Event()
+    caches = MountCaches(SimpleNamespace(), SimpleNamespace(drop_pages=lambda *_: notice), nursery)
     attr = SimpleNamespace(ino=9, size=300, version=1)
     caches.opened(attr)
-    caches.pages(attr.ino).exist = True
-    caches.pages(attr.ino).outdate()
+    caches.pages(attr.ino).may_be_cached = True
+    caches.pages(attr.ino).invalidate()
     caches.closed(attr.ino)
     nursery.start_soon(reopen)
     await trio.testing.wait_all_tasks_blocked()
@@ -86,9 +88,9 @@ async def test_an_open_waits_for_a_notice_from_before_the_last_close(nursery):
 
 
 def test_a_smaller_size_counts_once_its_caller_has_woken_undisturbed():
-    sizes = Sizes(9000)
+    sizes = KernelSize(9000)
     tell(sizes, 300, READER)
-    sizes.disturbed()
+    sizes.bump_attr_version()
     sizes.heard_from(READER)
     tell(sizes, 300, READER)
     assert sizes.ceiling == 9000
@@ -97,7 +99,7 @@ def test_a_smaller_size_counts_once_its_caller_has_woken_undisturbed():
 
 
 def test_a_smaller_size_is_doubted_if_the_kernel_reads_beyond_it():
-    sizes = Sizes(9000)
+    sizes = KernelSize(9000)
     tell(sizes, 300, READER)
     sizes.heard_from(READER)
     sizes.asked_for(0)
@@ -107,7 +109,7 @@ def test_a_smaller_size_is_doubted_if_the_kernel_reads_beyond_it():
 
 
 def test_only_the_repeat_of_a_refused_read_may_shrink_the_file():
-    sizes = Sizes(9000)
+    sizes = KernelSize(9000)
     assert not sizes.may_shrink(READER, 0, 8192, 300, now=0)
     sizes.refused(0, 8192, 300)
     assert not sizes.may_shrink(READER, 8192, 12288, 8192, now=0)
@@ -117,15 +119,15 @@ def test_only_the_repeat_of_a_refused_read_may_shrink_the_file():
 
 
 def test_a_repeat_is_refused_if_the_kernel_might_ignore_its_end():
-    for intervene in (Sizes.disturbed, lambda sizes: tell(sizes, 5000)):
-        sizes = Sizes(9000)
+    for intervene in (KernelSize.bump_attr_version, lambda sizes: tell(sizes, 5000)):
+        sizes = KernelSize(9000)
         sizes.refused(0, 8192, 300)
         intervene(sizes)
         assert not sizes.may_shrink(READER, 0, 4096, 300, now=0)
 
 
 def test_a_repeat_is_awaited_until_its_reader_has_moved_on_or_time_is_up():
-    sizes = Sizes(9000)
+    sizes = KernelSize(9000)
     sizes.expect_repeat(READER, now=0)
     sizes.heard_from(READER, reading=True)
     assert sizes.awaits_repeat(now=0.1)

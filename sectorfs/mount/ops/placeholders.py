@@ -22,14 +22,16 @@ from msgspec.structs import replace
 
 from sectorfs.client.session.client import Client
 from sectorfs.errors import SectorError
-from sectorfs.mount.cache.coherence import Caches
-from sectorfs.mount.cache.held_names import Moment, has_links
-from sectorfs.mount.cache.metadata import Name, Recent
+from sectorfs.mount.cache.coherence import MountCaches
+from sectorfs.mount.cache.dentries import DentrySnapshot, has_links
+from sectorfs.mount.cache.metadata import ExpiringMap, Name
 from sectorfs.mount.kernel.callers import is_opening
 from sectorfs.protocol.namespace import FIRST_VIRTUAL_INO, Attr, Lookup
 from sectorfs.protocol.sessions import CACHE_SECONDS, Caller
 
-STAND_IN_INOS = range(FIRST_VIRTUAL_INO // 2, FIRST_VIRTUAL_INO)  # the master never gets this far
+PLACEHOLDER_INOS = range(
+    FIRST_VIRTUAL_INO // 2, FIRST_VIRTUAL_INO
+)  # the master never gets this far
 LINKS_CHECKED = 8  # the latest. A name that we hear has changed counts as the very latest
 FALLING_ASLEEP_SECONDS = 1.0  # for a caller that has sent its request, on a busy host
 
@@ -43,29 +45,29 @@ class _Retry:
     found: int = 0  # the inode, once it has looked the name up again
 
 
-class StandIns:
-    def __init__(self, client: Client, caches: Caches) -> None:
+class PlaceholderInodes:
+    def __init__(self, client: Client, caches: MountCaches) -> None:
         self._client = client
         self._caches = caches
-        self._numbers = iter(STAND_IN_INOS)
+        self._numbers = iter(PLACEHOLDER_INOS)
         self._given: dict[int, tuple[Name, list[trio.Event]]] = {}  # until the kernel forgets them
-        self._retries: Recent[int, _Retry | None] = Recent(CACHE_SECONDS)  # by thread
+        self._retries: ExpiringMap[int, _Retry | None] = ExpiringMap(CACHE_SECONDS)  # by thread
 
     async def choose(
-        self, caller: Caller, thread: int, name: Name, attr: Attr, arrived: Moment
+        self, caller: Caller, thread: int, name: Name, attr: Attr, arrived: DentrySnapshot
     ) -> Attr | None:
         """The stand-in for a lookup that has found `attr`, if it needs one."""
         if self._is_retry(thread, name, attr.ino):
             return None
-        rivals = self._caches.held.rivals(name, attr, arrived)
-        lost = list(itertools.islice(rivals, LINKS_CHECKED))
+        suspect_aliases = self._caches.dentries.suspect_aliases(name, attr, arrived)
+        lost = list(itertools.islice(suspect_aliases, LINKS_CHECKED))
         if lost and has_links(attr):
             lost = await self._lost_among(caller, lost, attr.ino)
             if not lost:
-                self._caches.held.confirm(attr)
+                self._caches.dentries.confirm(attr)
         if not lost:
             return None
-        drops = [self._caches.take_back(each, attr.ino) for each in lost]
+        drops = [self._caches.drop_name(each, attr.ino) for each in lost]
         if await _is_opening(thread):
             return None
         number = next(self._numbers)

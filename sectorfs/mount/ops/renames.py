@@ -1,0 +1,92 @@
+"""Renaming and removing. The kernel then does the same to its entries, which may be out of date."""
+
+import errno
+
+import trio
+from msgspec.structs import replace
+from pyfuse3 import RequestContext
+
+from sectorfs.client.files.files import Files
+from sectorfs.errors import SectorError
+from sectorfs.mount.cache.coherence import MountCaches
+from sectorfs.mount.cache.metadata import Name
+from sectorfs.mount.kernel.callers import caller_of, writer_of
+from sectorfs.mount.ops.handlers import handler
+from sectorfs.mount.ops.lock_guard import LockGuard
+from sectorfs.mount.virtual.views import require_real
+from sectorfs.protocol.namespace import RENAME_EXCHANGE, Remove, Rename
+
+
+class RenameOps:
+    def __init__(self, files: Files, caches: MountCaches, lock_guard: LockGuard) -> None:
+        self._files = files
+        self._call = files.client.call
+        self._metadata = caches.metadata
+        self._dentries = caches.dentries
+        self._check_change = lock_guard.check_change
+
+    @handler
+    async def unlink(self, parent: int, name: bytes, context: RequestContext) -> None:
+        await self._check_change(context.pid)
+        await self._remove(Remove(caller_of(context), parent, name))
+
+    @handler
+    async def rmdir(self, parent: int, name: bytes, context: RequestContext) -> None:
+        await self._check_change(context.pid)
+        await self._remove(Remove(caller_of(context), parent, name, folder=True))
+
+    @handler
+    async def rename(
+        self,
+        parent: int,
+        name: bytes,
+        new_parent: int,
+        new_name: bytes,
+        flags: int,
+        context: RequestContext,
+    ) -> None:
+        await self._check_change(context.pid)
+        await self._rename(Rename(writer_of(context), parent, name, new_parent, new_name, flags))
+
+    async def _remove(self, request: Remove) -> None:
+        require_real(request.parent)
+        name = (request.parent, request.name)
+        ino = self._metadata.ino_of(name)
+        try:
+            await self._call(replace(request, cached=ino) if request.folder else request)
+        finally:
+            self._metadata.moved_here([name], [ino], trio.current_time())
+        self._follow(ino, name, None)
+
+    async def _rename(self, request: Rename) -> None:
+        require_real(request.parent, request.new_parent)
+        old, new = (request.parent, request.name), (request.new_parent, request.new_name)
+        inos = [self._metadata.ino_of(old), self._metadata.ino_of(new)]
+        exchange = request.flags == RENAME_EXCHANGE
+        cached = self._cached_as(old), self._cached_as(new) if exchange else 0
+        request = request if request.flags else replace(request, replaced=inos[1])
+        # As on ext4, a crash must not leave an empty file in the place of a whole one.
+        await self._files.commit(inos[0], whole=bool(inos[1]))
+        try:
+            await self._call(replace(request, cached=cached))
+        except SectorError as error:
+            if error.errno != errno.ESTALE or not any(cached):
+                raise
+            # An entry keeps its time-out when it moves, so the new name would lead to the wrong
+            # file. The kernel cannot drop it now, since this call has the folder's lock.
+            await trio.sleep_until(max(map(self._metadata.cached_until, (old, new))))
+            await self._call(request)
+        finally:
+            self._metadata.moved_here([old, new], inos, trio.current_time())
+        self._follow(inos[0], old, new)
+        self._follow(inos[1], new, old if exchange else None)
+
+    def _cached_as(self, name: Name) -> int:
+        """The inode that the kernel takes the name for without asking, or 0."""
+        is_cached = self._metadata.cached_until(name) > trio.current_time()
+        return self._metadata.ino_of(name) if is_cached else 0
+
+    def _follow(self, ino: int, name: Name, new_name: Name | None) -> None:
+        self._dentries.moved(ino, name, new_name)
+        if new_name:
+            self._metadata.renamed_to(new_name, ino, trio.current_time())
