@@ -191,7 +191,9 @@ class Master:
                     nursery.start_soon(keep_verifying, store.database)
                     with metrics.reporting(lambda: of_term(term)):
                         listener = self._share_listener()
-                        await serve(listener, self.credentials, term.routes, attend=term.attend)
+                        await serve(
+                            listener, self.credentials, term.routes, attend=term.handle_connection
+                        )
             finally:
                 if backup:
                     await backup.finish()

@@ -9,17 +9,17 @@ from sectorfs.master.config import MasterConfig
 from sectorfs.master.fs.access import Access
 from sectorfs.master.fs.assembly import Assembly
 from sectorfs.master.fs.attributes import Attributes
-from sectorfs.master.fs.contents import Contents
-from sectorfs.master.fs.filling import Filling
-from sectorfs.master.fs.leasing import Leasing
+from sectorfs.master.fs.contents import FileContents
+from sectorfs.master.fs.leases import LeaseManager
 from sectorfs.master.fs.links import Links
-from sectorfs.master.fs.locking import Locking
-from sectorfs.master.fs.lookup import Lookups
+from sectorfs.master.fs.locks import LockManager
+from sectorfs.master.fs.lookup import LookupRequests
 from sectorfs.master.fs.names import Names
 from sectorfs.master.fs.opening import OpenFiles
 from sectorfs.master.fs.orphans import Orphans
 from sectorfs.master.fs.space import SpaceRequests
-from sectorfs.master.fs.xattrs import Xattrs
+from sectorfs.master.fs.spares import SpareRequests
+from sectorfs.master.fs.xattrs import XattrRequests
 from sectorfs.master.jobs.claims import Claims
 from sectorfs.master.jobs.outputs import Outputs
 from sectorfs.master.jobs.runs import RunTable
@@ -30,8 +30,8 @@ from sectorfs.master.meta.tree import Tree
 from sectorfs.master.replicas.service import Replicas
 from sectorfs.master.replicas.transports import Transports
 from sectorfs.master.sessions.authority import POLICY_SETTING, Authority
-from sectorfs.master.sessions.caches import Caches
-from sectorfs.master.sessions.dispatcher import Desk
+from sectorfs.master.sessions.dispatcher import SessionDispatcher
+from sectorfs.master.sessions.invalidation import Invalidator
 from sectorfs.master.sessions.services import SpeHosts
 from sectorfs.master.sessions.sessions import Sessions
 from sectorfs.protocol import extents, files, filling, jobs, namespace
@@ -53,30 +53,30 @@ class Term:
     def __init__(self, store: Store, config: MasterConfig, nursery: trio.Nursery) -> None:
         self.store = store
         self.tree = tree = Tree(store)
-        tree.plant(*map(int, config.root_owner.split(":")))
+        tree.create_root(*map(int, config.root_owner.split(":")))
         self.authority = authority = Authority(store, squash_root=config.squash_root)
         self.replicas = replicas = Replicas(store, tree, config, authority.signer)
         self.sessions = sessions = Sessions(
             store, authority, config.session_timeout, replicas.location
         )
         self.maps = FileMaps(store, replicas.slices_changed)
-        caches = Caches(tree, sessions, nursery)
-        self._desk = Desk(store, sessions, caches, authority)
-        leasing = Leasing(store, sessions, config.recall_timeout, nursery)
+        caches = Invalidator(tree, sessions, nursery)
+        self._dispatcher = SessionDispatcher(store, sessions, caches, authority)
+        leasing = LeaseManager(store, sessions, config.recall_timeout, nursery)
         self._access = access = Access(tree, sessions.handles, authority, leasing)
         self._spe_hosts = SpeHosts(replicas)
-        self.routes = self._desk.routes
+        self.routes = self._dispatcher.routes
 
         orphans = Orphans(store, tree, self.maps, sessions, caches)
         links = Links(tree, orphans, replicas)
         runs = RunTable(store)
         specs = Specs(store, tree, links, runs, sessions, authority, config)
         names = Names(tree, access, links, specs)
-        xattrs = Xattrs(store, tree, access, replicas)
+        xattrs = XattrRequests(store, tree, access, replicas)
         orphans.on_erased.append(leasing.erased)
         leasing.on_revoked += [specs.spoil, specs.settle]
-        locking = Locking(store, tree, sessions)
-        self.contents = contents = Contents(store, tree, self.maps, replicas, specs, caches)
+        locking = LockManager(store, tree, sessions)
+        self.contents = contents = FileContents(store, tree, self.maps, replicas, specs, caches)
         assembly = Assembly(tree, access, names, contents, leasing, xattrs, replicas)
         outputs = Outputs(tree, links, names, leasing, xattrs)
         claims = Claims(tree, access, runs, outputs, names, assembly)
@@ -87,7 +87,7 @@ class Term:
         self._route_sessions()
         self._route_namespace(names, Attributes(tree, access, contents, leasing), xattrs)
         self._route_files(open_files, assembly, leasing, locking)
-        self._route_filling(Filling(tree, access, names, orphans, leasing, open_files))
+        self._route_filling(SpareRequests(tree, access, names, orphans, leasing, open_files))
         self._route_space()
         self._route_jobs(claims)
         transports = Transports(config, replicas.state.registry, replicas.slave_connection)
@@ -103,9 +103,9 @@ class Term:
         for task in (store.run, sessions.expire, orphans.sweep, replicas.run, compactor.run):
             nursery.start_soon(task)
 
-    async def attend(self, connection: Connection) -> None:
+    async def handle_connection(self, connection: Connection) -> None:
         try:
-            await self.authority.attend(connection)
+            await self.authority.handle_connection(connection)
         finally:
             self.sessions.disconnected(connection)
             self._spe_hosts.disconnected(connection)
@@ -114,59 +114,59 @@ class Term:
         self.routes.add(OpenSession, self.sessions.open)
         self.routes.add(Announce, self._spe_hosts.announce)
         self.routes.add(WatchRevoked, self.authority.watch_revoked)
-        self._desk.add(Reassert, self.sessions.reassert)
-        self._desk.add(EndSession, self.sessions.end_own)
-        self._desk.add_slow(WatchServices, self._spe_hosts.watch)
+        self._dispatcher.add(Reassert, self.sessions.reassert)
+        self._dispatcher.add(EndSession, self.sessions.end_own)
+        self._dispatcher.add_slow(WatchServices, self._spe_hosts.watch)
 
-    def _route_namespace(self, names: Names, attributes: Attributes, xattrs: Xattrs) -> None:
-        desk, lookups = self._desk, Lookups(self.tree, self._access)
-        desk.add(namespace.Lookup, lookups.lookup)
-        desk.add(namespace.Resolve, lookups.resolve)
-        desk.add(namespace.GetAttr, lookups.get_attr)
-        desk.add(namespace.ReadLink, lookups.read_link)
-        desk.add(namespace.ListFolder, lookups.list_folder)
-        desk.add(namespace.ListFolders, lookups.list_folders)
-        desk.add(namespace.SetAttr, attributes.set_attr)
-        desk.add(namespace.MakeNode, names.make_node)
-        desk.add(namespace.Link, names.link)
-        desk.add(namespace.Remove, names.remove)
-        desk.add(namespace.RemoveTree, names.remove_tree)
-        desk.add(namespace.Rename, names.rename)
-        desk.add_slow(namespace.GetXattr, xattrs.get)
-        desk.add(namespace.ListXattrs, xattrs.list_names)
-        desk.add(namespace.SetXattr, xattrs.set)
+    def _route_namespace(self, names: Names, attributes: Attributes, xattrs: XattrRequests) -> None:
+        dispatcher, lookups = self._dispatcher, LookupRequests(self.tree, self._access)
+        dispatcher.add(namespace.Lookup, lookups.lookup)
+        dispatcher.add(namespace.Resolve, lookups.resolve)
+        dispatcher.add(namespace.GetAttr, lookups.get_attr)
+        dispatcher.add(namespace.ReadLink, lookups.read_link)
+        dispatcher.add(namespace.ListFolder, lookups.list_folder)
+        dispatcher.add(namespace.ListFolders, lookups.list_folders)
+        dispatcher.add(namespace.SetAttr, attributes.set_attr)
+        dispatcher.add(namespace.MakeNode, names.make_node)
+        dispatcher.add(namespace.Link, names.link)
+        dispatcher.add(namespace.Remove, names.remove)
+        dispatcher.add(namespace.RemoveTree, names.remove_tree)
+        dispatcher.add(namespace.Rename, names.rename)
+        dispatcher.add_slow(namespace.GetXattr, xattrs.get)
+        dispatcher.add(namespace.ListXattrs, xattrs.list_names)
+        dispatcher.add(namespace.SetXattr, xattrs.set)
 
     def _route_files(
-        self, open_files: OpenFiles, assembly: Assembly, leasing: Leasing, locking: Locking
+        self, open_files: OpenFiles, assembly: Assembly, leasing: LeaseManager, locking: LockManager
     ) -> None:
-        desk = self._desk
-        desk.add(files.Open, open_files.open)
-        desk.add(files.Create, open_files.create)
-        desk.add(files.Close, open_files.close, repeatable=True)
-        desk.add(files.Abandon, open_files.abandon, repeatable=True)
-        desk.add(files.GetLayout, open_files.get_layout)
-        desk.add(files.GetLayouts, open_files.get_layouts)
-        desk.add(files.TakeLease, open_files.take_lease)
-        desk.add(files.ReleaseLease, leasing.release, repeatable=True)
-        desk.add(files.Commit, open_files.commit)
-        desk.add(files.Assemble, assembly.assemble)
-        desk.add(files.SetLock, locking.set_lock)
-        desk.add(files.CancelLockWait, locking.cancel_wait)
-        desk.add(files.FindConflict, locking.find_conflict)
+        dispatcher = self._dispatcher
+        dispatcher.add(files.Open, open_files.open)
+        dispatcher.add(files.Create, open_files.create)
+        dispatcher.add(files.Close, open_files.close, repeatable=True)
+        dispatcher.add(files.Abandon, open_files.abandon, repeatable=True)
+        dispatcher.add(files.GetLayout, open_files.get_layout)
+        dispatcher.add(files.GetLayouts, open_files.get_layouts)
+        dispatcher.add(files.TakeLease, open_files.take_lease)
+        dispatcher.add(files.ReleaseLease, leasing.release, repeatable=True)
+        dispatcher.add(files.Commit, open_files.commit)
+        dispatcher.add(files.Assemble, assembly.assemble)
+        dispatcher.add(files.SetLock, locking.set_lock)
+        dispatcher.add(files.CancelLockWait, locking.cancel_wait)
+        dispatcher.add(files.FindConflict, locking.find_conflict)
 
-    def _route_filling(self, folders: Filling) -> None:
-        self._desk.add(filling.MakeFolder, folders.make_folder)
-        self._desk.add(filling.OpenSpares, folders.open_spares, repeatable=True)
-        self._desk.add(filling.NameSpare, folders.name_spare, repeatable=True)
-        self._desk.add(filling.LetGo, folders.let_go, repeatable=True)
+    def _route_filling(self, folders: SpareRequests) -> None:
+        self._dispatcher.add(filling.MakeFolder, folders.make_folder)
+        self._dispatcher.add(filling.OpenSpares, folders.open_spares, repeatable=True)
+        self._dispatcher.add(filling.NameSpare, folders.name_spare, repeatable=True)
+        self._dispatcher.add(filling.LetGo, folders.let_go, repeatable=True)
 
     def _route_space(self) -> None:
-        desk, space = self._desk, SpaceRequests(self.tree, self._access, self.replicas)
-        desk.add(extents.OpenGrant, space.open_grant)
-        desk.add(extents.RenewGrant, space.renew_grant)
-        desk.add(extents.CloseGrant, space.close_grant)
-        desk.add(extents.Place, space.place)
-        desk.add(namespace.GetSpace, space.get_space)
+        dispatcher, space = self._dispatcher, SpaceRequests(self.tree, self._access, self.replicas)
+        dispatcher.add(extents.OpenGrant, space.open_grant)
+        dispatcher.add(extents.RenewGrant, space.renew_grant)
+        dispatcher.add(extents.CloseGrant, space.close_grant)
+        dispatcher.add(extents.Place, space.place)
+        dispatcher.add(namespace.GetSpace, space.get_space)
         self.replicas.add_routes(
             self.routes,
             self._check_readable,
@@ -174,12 +174,12 @@ class Term:
         )
 
     def _route_jobs(self, claims: Claims) -> None:
-        self._desk.add_slow(jobs.WatchRuns, claims.watch)
-        self._desk.add(jobs.ClaimRun, claims.claim)
-        self._desk.add(jobs.WriteResult, claims.write_result)
-        self._desk.add(jobs.CheckOutput, claims.check_output)
-        self._desk.add(jobs.InheritGroup, claims.inherit_group)
-        self._desk.add(jobs.PublishOutput, claims.publish)
+        self._dispatcher.add_slow(jobs.WatchRuns, claims.watch)
+        self._dispatcher.add(jobs.ClaimRun, claims.claim)
+        self._dispatcher.add(jobs.WriteResult, claims.write_result)
+        self._dispatcher.add(jobs.CheckOutput, claims.check_output)
+        self._dispatcher.add(jobs.InheritGroup, claims.inherit_group)
+        self._dispatcher.add(jobs.PublishOutput, claims.publish)
 
     def _distrust_revoked(self) -> None:
         self.replicas.distrust(self.authority.policy.revoked_slaves)

@@ -41,7 +41,7 @@ def test_a_restarted_master_has_its_policy_and_key_without_the_security_server(s
 
 def test_privileges_follow_a_files_names(store):
     tree, authority = Tree(store), Authority(store)
-    tree.plant(0, 0)
+    tree.create_root(0, 0)
     authority.adopt(policy(ANA))
 
     def make(parent, name, kind=stat.S_IFDIR):

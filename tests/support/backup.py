@@ -80,7 +80,7 @@ class World:
         with contextlib.closing(open_database(where)) as database:
             self.store = store = Store(database)
             self.tree, authority = Tree(store), Authority(store)
-            self.tree.plant(0, 0)
+            self.tree.create_root(0, 0)
             authority.adopt(POLICY)
             self.state = SimpleNamespace(grants=GrantTable(store))
             term = SimpleNamespace(store=store, tree=self.tree, authority=authority, replicas=self)

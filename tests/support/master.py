@@ -101,7 +101,7 @@ class LocalMaster:
     def dial(self, role, name, routes=None):
         near, far = trio.testing.memory_stream_pair()
         served = Connection(far, Peer(role, name, host="127.0.0.1"), self.term.routes)
-        self._serving.start_soon(self.term.attend, served)
+        self._serving.start_soon(self.term.handle_connection, served)
         connection = Connection(near, Peer(Role.MASTER), routes)
         self.nursery.start_soon(connection.run)
         return connection

@@ -89,7 +89,7 @@ class Realm:
                 nursery.start_soon(self.authority.run, credentials, self.address)
                 await self.authority.wait_for_policy()
                 task_status.started()
-                await serve(listener, credentials, routes, attend=self.authority.attend)
+                await serve(listener, credentials, routes, attend=self.authority.handle_connection)
 
     def at_master(self, credentials):
         return connect(self.master_address, credentials, Role.MASTER)

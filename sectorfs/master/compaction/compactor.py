@@ -18,7 +18,7 @@ from sectorfs.base.tasks import open_tasks
 from sectorfs.errors import SectorError
 from sectorfs.master.compaction import plan as plan
 from sectorfs.master.compaction.plan import Rewrite
-from sectorfs.master.fs.contents import Contents
+from sectorfs.master.fs.contents import FileContents
 from sectorfs.master.meta.maps import ALL, FileMaps
 from sectorfs.master.replicas.catalog import SCRATCH, Extent, ReplicaPolicy
 from sectorfs.master.replicas.placement import durable_count, spread, wanted
@@ -45,7 +45,7 @@ SWEEP_SECONDS = 6 * 3600.0
 
 
 class Compactor:
-    def __init__(self, replicas: Replicas, maps: FileMaps, contents: Contents) -> None:
+    def __init__(self, replicas: Replicas, maps: FileMaps, contents: FileContents) -> None:
         self._replicas = replicas
         self._state = replicas.state
         self._store = replicas.state.store

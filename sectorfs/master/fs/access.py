@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from sectorfs.errors import SectorError
-from sectorfs.master.fs.leasing import Leasing
+from sectorfs.master.fs.leases import LeaseManager
 from sectorfs.master.meta.inode import NO_FOLDER, Inode
 from sectorfs.master.meta.tree import Tree
 from sectorfs.master.sessions.authority import Authority
-from sectorfs.master.sessions.session import Handles, Session
+from sectorfs.master.sessions.session import Handles, SessionState
 from sectorfs.protocol.namespace import ROOT_INO, WORK_INO
 from sectorfs.protocol.sessions import Caller
 from sectorfs.wire.identity import Role
@@ -36,29 +36,31 @@ def require_named(inode: Inode) -> None:
 
 class Access:
     def __init__(
-        self, tree: Tree, handles: Handles, authority: Authority, leasing: Leasing
+        self, tree: Tree, handles: Handles, authority: Authority, leases: LeaseManager
     ) -> None:
         self.tree = tree
         self.handles = handles
         self.authority = authority
-        self.leasing = leasing
+        self.leases = leases
 
-    def user(self, session: Session, caller: Caller) -> "User":
+    def user(self, session: SessionState, caller: Caller) -> "EffectiveUser":
         effective = self.authority.user(session.peer, caller)
         # A trusted host's kernel has walked the path, perhaps before a folder on it was closed.
         is_host = session.peer.role is not Role.ACCOUNT
         if caller.umask is not None:
             effective = replace(effective, umask=caller.umask & 0o777)
-        return User(self, session, effective, session.caches and is_host and effective == caller)
+        return EffectiveUser(
+            self, session, effective, session.caches and is_host and effective == caller
+        )
 
 
-class User:
+class EffectiveUser:
     """The effective user of one request."""
 
     __slots__ = ("_access", "caller", "has_walked", "is_root", "session", "uid")
 
     def __init__(
-        self, access: Access, session: Session, caller: Caller, has_walked: bool = False
+        self, access: Access, session: SessionState, caller: Caller, has_walked: bool = False
     ) -> None:
         self._access = access
         self.has_walked = has_walked
@@ -143,7 +145,7 @@ class User:
     def folder(self, ino: int) -> Inode:
         """The same, for a change of its names."""
         folder = self.searchable(ino)
-        self._access.leasing.require_names(self.session, ino)
+        self._access.leases.require_names(self.session, ino)
         return folder
 
     def _is_foreign_job_state(self, inode: Inode) -> bool:

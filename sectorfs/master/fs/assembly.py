@@ -6,16 +6,16 @@ import stat
 from dataclasses import dataclass
 
 from sectorfs.errors import SectorError, quoted
-from sectorfs.master.fs.access import Access, User
-from sectorfs.master.fs.contents import Contents, require_file
-from sectorfs.master.fs.leasing import Leasing
+from sectorfs.master.fs.access import Access, EffectiveUser
+from sectorfs.master.fs.contents import FileContents, require_file
+from sectorfs.master.fs.leases import LeaseManager
 from sectorfs.master.fs.lookup import check_name
 from sectorfs.master.fs.names import Names
-from sectorfs.master.fs.xattrs import Xattrs
+from sectorfs.master.fs.xattrs import XattrRequests
 from sectorfs.master.meta.inode import Inode
 from sectorfs.master.meta.tree import Tree
 from sectorfs.master.replicas.service import REPLICATION, Replicas
-from sectorfs.master.sessions.session import Session
+from sectorfs.master.sessions.session import SessionState
 from sectorfs.protocol.files import Assemble
 from sectorfs.protocol.namespace import WORK_INO, Attr
 
@@ -25,12 +25,12 @@ class Assembly:
     tree: Tree
     access: Access
     names: Names
-    contents: Contents
-    leasing: Leasing
-    xattrs: Xattrs
+    contents: FileContents
+    leases: LeaseManager
+    xattrs: XattrRequests
     replicas: Replicas
 
-    def assemble(self, request: Assemble, session: Session) -> Attr:
+    def assemble(self, request: Assemble, session: SessionState) -> Attr:
         user = self.access.user(session, request.caller)
         folder = user.folder(request.parent)
         check_name(request.name)
@@ -42,7 +42,7 @@ class Assembly:
             require_file(old)
             if not user.owns(old):
                 user.require(old, os.W_OK)
-            self.leasing.require_turn(session, old.ino)
+            self.leases.require_turn(session, old.ino)
             return self._fill(user, old, request).attr
         if old and not request.replace:
             raise SectorError(errno.EEXIST, f"{quoted(request.name)} exists")
@@ -52,7 +52,7 @@ class Assembly:
         self.names.enter(user, (folder.ino, request.name), inode, old)
         return inode.attr
 
-    def build(self, user: User, folder: Inode, request: Assemble) -> Inode:
+    def build(self, user: EffectiveUser, folder: Inode, request: Assemble) -> Inode:
         """The file, still without its name."""
         replication = request.replication and self.replicas.setting_from(
             REPLICATION, b"%d" % request.replication
@@ -63,7 +63,7 @@ class Assembly:
         )
         return self._fill(user, empty, request)
 
-    def _fill(self, user: User, inode: Inode, request: Assemble) -> Inode:
+    def _fill(self, user: EffectiveUser, inode: Inode, request: Assemble) -> Inode:
         self.contents.write(
             user.session,
             inode,

@@ -6,26 +6,28 @@ import stat
 
 from sectorfs.auth.rules import MAX_ID
 from sectorfs.errors import SectorError
-from sectorfs.master.fs.access import Access, User, require_named, without_set_ids
-from sectorfs.master.fs.contents import Contents, clamp_time, require_file
-from sectorfs.master.fs.leasing import Leasing
+from sectorfs.master.fs.access import Access, EffectiveUser, require_named, without_set_ids
+from sectorfs.master.fs.contents import FileContents, clamp_time, require_file
+from sectorfs.master.fs.leases import LeaseManager
 from sectorfs.master.jobs.privacy import allowed_mode
 from sectorfs.master.meta.inode import Inode
 from sectorfs.master.meta.tree import Tree
-from sectorfs.master.sessions.session import Session, check_handle
+from sectorfs.master.sessions.session import SessionState, check_handle
 from sectorfs.protocol.namespace import Attr, SetAttr
 
 _SET_IDS = stat.S_ISUID | stat.S_ISGID
 
 
 class Attributes:
-    def __init__(self, tree: Tree, access: Access, contents: Contents, leasing: Leasing) -> None:
+    def __init__(
+        self, tree: Tree, access: Access, contents: FileContents, leases: LeaseManager
+    ) -> None:
         self._tree = tree
         self._access = access
         self._contents = contents
-        self._leasing = leasing
+        self._leases = leases
 
-    def set_attr(self, request: SetAttr, session: Session) -> Attr:
+    def set_attr(self, request: SetAttr, session: SessionState) -> Attr:
         user = self._access.user(session, request.caller)
         if handle := request.handle:
             check_handle(session, handle, write=request.size is not None)
@@ -48,9 +50,9 @@ class Attributes:
             else:
                 user.require(inode, os.W_OK)
         if columns and inode.is_folder:
-            self._leasing.require_names(session, inode.ino)
+            self._leases.require_names(session, inode.ino)
         elif columns or request.size is not None:
-            self._leasing.require_turn(session, inode.ino)
+            self._leases.require_turn(session, inode.ino)
         if request.size is not None:
             self._contents.truncate(user, inode, request.size)
         if not columns and (request.size is not None or not user.owns(inode)):
@@ -58,7 +60,7 @@ class Attributes:
         return self._tree.update(inode.ino, ctime=now, **columns).attr
 
 
-def _new_owner(user: User, inode: Inode, request: SetAttr) -> dict[str, int]:
+def _new_owner(user: EffectiveUser, inode: Inode, request: SetAttr) -> dict[str, int]:
     if request.uid is None and request.gid is None:
         return {}
     uid = inode.uid if request.uid is None else request.uid
@@ -73,7 +75,7 @@ def _new_owner(user: User, inode: Inode, request: SetAttr) -> dict[str, int]:
     return {"uid": uid, "gid": gid, "mode": without_set_ids(inode.mode)}
 
 
-def _new_mode(user: User, inode: Inode, asked: int, gid: int, is_writer: bool) -> int:
+def _new_mode(user: EffectiveUser, inode: Inode, asked: int, gid: int, is_writer: bool) -> int:
     if stat.S_ISLNK(inode.mode):
         raise SectorError(errno.EOPNOTSUPP, "a symlink's mode cannot be changed")
     mode = stat.S_IFMT(inode.mode) | asked & 0o7777
@@ -86,7 +88,7 @@ def _new_mode(user: User, inode: Inode, asked: int, gid: int, is_writer: bool) -
     return mode if user.is_root or user.in_group(gid) else mode & ~stat.S_ISGID
 
 
-def _new_times(user: User, inode: Inode, request: SetAttr, now: int) -> dict[str, int]:
+def _new_times(user: EffectiveUser, inode: Inode, request: SetAttr, now: int) -> dict[str, int]:
     asked = {"atime": request.atime, "mtime": request.mtime}
     times = {column: clamp_time(time) for column, time in asked.items() if time is not None}
     if request.times_are_now and not times:

@@ -4,7 +4,7 @@ import errno
 from collections.abc import Callable, Sequence
 
 from sectorfs.errors import SectorError
-from sectorfs.master.fs.access import User, without_set_ids
+from sectorfs.master.fs.access import EffectiveUser, without_set_ids
 from sectorfs.master.jobs.privacy import allowed_mode
 from sectorfs.master.jobs.specs import Specs
 from sectorfs.master.meta.inode import NOBODY_YET, SEVERAL, Inode
@@ -12,8 +12,8 @@ from sectorfs.master.meta.maps import ALL, FileMaps
 from sectorfs.master.meta.store.store import Store
 from sectorfs.master.meta.tree import Tree
 from sectorfs.master.replicas.service import Replicas
-from sectorfs.master.sessions.caches import Caches
-from sectorfs.master.sessions.session import Session
+from sectorfs.master.sessions.invalidation import Invalidator
+from sectorfs.master.sessions.session import SessionState
 from sectorfs.protocol.extents import Layout, NewExtent, Slice
 from sectorfs.protocol.files import MAX_SLICES, OTHERS_RIGHTS, Amendment
 from sectorfs.protocol.namespace import MAX_FILE_SIZE, WORK_INO
@@ -32,7 +32,7 @@ def clamp_time(nanoseconds: int) -> int:
     return max(-(1 << 63), min(nanoseconds, (1 << 63) - 1))
 
 
-class Contents:
+class FileContents:
     def __init__(
         self,
         store: Store,
@@ -40,7 +40,7 @@ class Contents:
         maps: FileMaps,
         replicas: Replicas,
         specs: Specs,
-        caches: Caches,
+        caches: Invalidator,
     ) -> None:
         self.on_written: list[Callable[[int], object]] = []  # each hears of the inode
         self._store = store
@@ -51,7 +51,12 @@ class Contents:
         self._caches = caches
 
     def layout(
-        self, session: Session, inode: Inode, start: int, end: int | None, limit: int = MAX_SLICES
+        self,
+        session: SessionState,
+        inode: Inode,
+        start: int,
+        end: int | None,
+        limit: int = MAX_SLICES,
     ) -> Layout:
         if start < 0:
             raise SectorError(errno.EINVAL, f"a file has no byte {start}")
@@ -64,7 +69,7 @@ class Contents:
 
     def write(
         self,
-        session: Session,
+        session: SessionState,
         inode: Inode,
         writers: set[int],
         *,
@@ -98,7 +103,7 @@ class Contents:
             ctime=before.next_ctime(amendment.ctime, self._tree.now()),
         )
 
-    def truncate(self, user: User, inode: Inode, size: int) -> Inode:
+    def truncate(self, user: EffectiveUser, inode: Inode, size: int) -> Inode:
         _check_size(size)
         holes = [(size, ALL)] if size < inode.size else []
         more = self._maps.overlay(inode.ino, inode.size, holes, [])

@@ -7,7 +7,7 @@ from sectorfs.master.fs.orphans import Orphans
 from sectorfs.master.meta.inode import Inode
 from sectorfs.master.meta.tree import Tree
 from sectorfs.master.replicas.service import Replicas
-from sectorfs.master.sessions.session import Session
+from sectorfs.master.sessions.session import SessionState
 
 Place = tuple[int, bytes]  # a folder and a name in it
 
@@ -40,19 +40,19 @@ class Links:
         self._touch(place[0], self._tree.get(place[0]).next_ctime(time, now), 0)
         return self._tree.update(spare.ino, mode=mode, nlink=1, gid=gid, parent=place[0], **times)
 
-    def remove(self, place: Place, inode: Inode, remover: Session | None) -> None:
+    def remove(self, place: Place, inode: Inode, remover: SessionState | None) -> None:
         now = self._tree.now()
         self._tree.drop_entry(*place)
         self._touch(place[0], now, -inode.is_folder)
         self._unname(inode, place[0], now, remover)
 
-    def replace(self, place: Place, old: Inode, new: Inode, remover: Session) -> None:
+    def replace(self, place: Place, old: Inode, new: Inode, remover: SessionState) -> None:
         self._tree.repoint_entry(*place, new.ino)
         self._touch(place[0], new.ctime, new.is_folder - old.is_folder)
         self._unname(old, place[0], new.ctime, remover)
 
     def move(
-        self, source: Place, target: Place, inode: Inode, old: Inode | None, mover: Session
+        self, source: Place, target: Place, inode: Inode, old: Inode | None, mover: SessionState
     ) -> None:
         now = self._tree.now()
         if not old and source[0] == target[0]:
@@ -90,6 +90,6 @@ class Links:
         self._replicas.folders_changed(inode.ino, old_folder, folder)
         return self._tree.update(inode.ino, parent=folder, ctime=now)
 
-    def _unname(self, inode: Inode, folder: int, now: int, remover: Session | None) -> None:
+    def _unname(self, inode: Inode, folder: int, now: int, remover: SessionState | None) -> None:
         if survivor := self._orphans.unname(inode, now, remover):
             self._replicas.folders_changed(survivor.ino, folder, survivor.parent)

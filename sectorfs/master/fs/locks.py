@@ -1,136 +1,174 @@
-"""The rules of fcntl and flock locks. No I/O happens here.
+"""Granting, storing and waiting for locks."""
 
-A lock belongs to an owner in a session. An owner's locks on a file never overlap, and those of
-one kind that touch are one lock.
-"""
+import errno
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass, field
 
-import bisect
-from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
-
+import trio
 from msgspec.structs import replace
 
-from sectorfs.protocol.files import Lock, LockKind
+from sectorfs.errors import SectorError
+from sectorfs.master.fs.lock_table import FileLocks, Owner, SessionLock, would_deadlock
+from sectorfs.master.meta.store.store import Store
+from sectorfs.master.meta.tree import Tree
+from sectorfs.master.sessions.dispatcher import MustWait
+from sectorfs.master.sessions.session import SessionState, check_handle
+from sectorfs.master.sessions.sessions import Sessions
+from sectorfs.protocol.files import LOCK_END, CancelLockWait, FindConflict, Lock, LockKind, SetLock
+from sectorfs.protocol.namespace import Attr
+from sectorfs.wire.framing import pack, unpack
 
-Owner = tuple[bytes, int, bool]  # a session, the kernel's owner there, and whether of flock locks
+MAX_LOCKS = 4096  # on one file
+MAX_WAIT = 300.0
 
 
-class Claim(NamedTuple):
-    """A lock that is held or wanted."""
+@dataclass(eq=False, slots=True)
+class _Wait:
+    wanted: SessionLock
+    interruption: trio.CancelScope
+    called: trio.Event = field(default_factory=trio.Event)  # set once the lock seems free for it
 
-    session: bytes
-    lock: Lock
 
-    @property
-    def owner(self) -> Owner:
-        return self.session, self.lock.owner, self.lock.flock
+class LockManager:
+    def __init__(self, store: Store, tree: Tree, sessions: Sessions) -> None:
+        self._store = store
+        self._tree = tree
+        self._held: dict[int, FileLocks] = {}
+        self._rows: dict[tuple[int, SessionLock], int] = {}  # by inode and lock
+        self._waits: dict[int, list[_Wait]] = {}  # by inode, the oldest first
+        self._wanted: dict[Owner, list[tuple[int, SessionLock]]] = {}
+        with store.transaction():
+            for row, ino, packed in store.rows("SELECT id, ino, held FROM locks ORDER BY id"):
+                self._load(row, ino, unpack(packed, list[SessionLock]))
+        sessions.on_end.append(self._session_ended)
 
-    def excludes(self, other: "Claim") -> bool:
-        one, two = self.lock, other.lock
-        return (
-            one.start < two.end
-            and two.start < one.end
-            and one.flock == two.flock
-            and LockKind.EXCLUSIVE in (one.kind, two.kind)
-            and self.owner != other.owner
+    def set_lock(self, request: SetLock, session: SessionState) -> Attr:
+        lock, ino = request.lock, request.handle.ino
+        needs = LockKind.NONE if lock.flock else lock.kind
+        check_handle(
+            session,
+            request.handle,
+            read=needs is LockKind.SHARED,
+            write=needs is LockKind.EXCLUSIVE,
         )
+        wanted = _claim(session, lock)
+        attr = self._tree.get(ino).attr
+        if self._in_the_way(ino, wanted):
+            if request.wait > 0:
+                raise MustWait(self._turn(ino, wanted, min(request.wait, MAX_WAIT)))
+            raise SectorError(errno.EAGAIN, "the file is locked")
+        self._set(ino, wanted)
+        return attr
 
+    def find_conflict(self, request: FindConflict, session: SessionState) -> Lock | None:
+        check_handle(session, request.handle)
+        if not (other := self._in_the_way(request.handle.ino, _claim(session, request.lock))):
+            return None
+        return other.lock if other.session == session.id else replace(other.lock, pid=0, owner=0)
 
-class FileLocks:
-    """The locks on one file. A request looks only at those near its range."""
+    def cancel_wait(self, request: CancelLockWait, session: SessionState) -> None:
+        for wait in self._waits.get(request.ino, ()):
+            if (wait.wanted.session, wait.wanted.lock.owner) == (session.id, request.owner):
+                wait.interruption.cancel()
 
-    def __init__(self) -> None:
-        self.count = 0
-        # Each lock is in one list of each, and the lists are in order of start.
-        self._by_session: dict[bytes, dict[Owner, list[Claim]]] = {}
-        self._by_class: dict[tuple[bool, LockKind, int], list[Claim]] = {}
+    def give_up(self, session: SessionState, ino: int) -> None:
+        if ino in self._held:
+            self._change(ino, self._held[ino].of_session(session.id), [])
 
-    def of_session(self, session: bytes) -> list[Claim]:
-        return [claim for own in self._by_session.get(session, {}).values() for claim in own]
+    def _session_ended(self, session: SessionState) -> None:
+        for ino in list(self._held):
+            self.give_up(session, ino)
 
-    def conflicts(self, wanted: Claim) -> Iterator[Claim]:
-        lock = wanted.lock
-        for (flock, kind, bits), claims in self._by_class.items() if lock.kind else ():
-            if flock == lock.flock and LockKind.EXCLUSIVE in (kind, lock.kind):
-                first = bisect.bisect_right(claims, lock.start - (1 << bits), key=_start)
-                for index in range(first, bisect.bisect_left(claims, lock.end, key=_start)):
-                    if claims[index].excludes(wanted):
-                        yield claims[index]
+    def _in_the_way(self, ino: int, wanted: SessionLock) -> SessionLock | None:
+        return next(self._held[ino].conflicts(wanted), None) if ino in self._held else None
 
-    def change_for(self, wanted: Claim) -> tuple[list[Claim], list[Claim]]:
-        """The locks that go and those that come, when `wanted` meets no conflict and is set."""
-        session, lock = wanted
-        own = self._by_session.get(session, {}).get(wanted.owner, [])
-        first = bisect.bisect_left(own, lock.start, key=lambda claim: claim.lock.end)
-        touched = own[first : bisect.bisect_right(own, lock.end, key=_start)]
-        start, end, result = lock.start, lock.end, []
-        for _, old in touched:
-            if old.kind == lock.kind:
-                start, end = min(start, old.start), max(end, old.end)
-                continue
-            if old.start < lock.start:
-                result.append(Claim(session, replace(old, end=lock.start)))
-            if lock.end < old.end:
-                result.append(Claim(session, replace(old, start=lock.end)))
-        if lock.kind:
-            result.append(Claim(session, replace(lock, start=start, end=end)))
-        return (
-            [claim for claim in touched if claim not in result],
-            [claim for claim in result if claim not in touched],
-        )
+    def _load(self, row: int, ino: int, claims: list[SessionLock]) -> None:
+        if len(claims) == 1:
+            self._remember(ino, {}, {claims[0]: row})
+        else:
+            self._store.write("DELETE FROM locks WHERE id = ?", row)
+            self._change(ino, [], claims)
 
-    def change(self, going: Iterable[Claim], coming: Iterable[Claim]) -> None:
+    def _set(self, ino: int, wanted: SessionLock) -> None:
+        held = self._held.get(ino) or FileLocks()
+        going, coming = held.change_for(wanted)
+        if held.count - len(going) + len(coming) > MAX_LOCKS:
+            raise SectorError(errno.ENOLCK, f"over the limit of {MAX_LOCKS} locks on a file")
+        self._change(ino, going, coming)
+
+    def _change(self, ino: int, going: list[SessionLock], coming: list[SessionLock]) -> None:
+        old = {claim: self._rows[ino, claim] for claim in going}
+        new = {claim: self._store.next_id("lock") for claim in coming}
+        for row in old.values():
+            self._store.write("DELETE FROM locks WHERE id = ?", row)
+        for claim, row in new.items():
+            self._store.write("INSERT INTO locks VALUES (?, ?, ?)", row, ino, pack([claim]))
+        self._remember(ino, old, new)
+        self._store.on_rollback(lambda: self._remember(ino, new, old))
+        if going:
+            self._call_next(ino)
+
+    def _remember(
+        self, ino: int, going: dict[SessionLock, int], coming: dict[SessionLock, int]
+    ) -> None:
+        held = self._held.setdefault(ino, FileLocks())
+        held.change(going, coming)
+        if not held.count:
+            del self._held[ino]
         for claim in going:
-            owners = self._by_session[claim.session]
-            _remove(owners[claim.owner], claim)
-            _remove(self._by_class[_class_of(claim)], claim)
-            if not self._by_class[_class_of(claim)]:
-                del self._by_class[_class_of(claim)]
-            if not owners[claim.owner]:
-                del owners[claim.owner]
-            if not owners:
-                del self._by_session[claim.session]
-            self.count -= 1
-        for claim in coming:
-            own = self._by_session.setdefault(claim.session, {}).setdefault(claim.owner, [])
-            bisect.insort(own, claim, key=_order)
-            bisect.insort(self._by_class.setdefault(_class_of(claim), []), claim, key=_order)
-            self.count += 1
+            del self._rows[ino, claim]
+        self._rows.update({(ino, claim): row for claim, row in coming.items()})
+
+    def _call_next(self, ino: int) -> None:
+        """Wakes the first waiter whose lock is free. It calls the next one when it has tried."""
+        for wait in self._waits.get(ino, ()):
+            if not self._in_the_way(ino, wait.wanted):
+                wait.called.set()
+                return
+
+    @asynccontextmanager
+    async def _turn(self, ino: int, wanted: SessionLock, seconds: float) -> AsyncIterator[None]:
+        if wanted.lock.flock:
+            # As on Linux: two who both upgrade a shared flock would otherwise wait for ever.
+            self._set(ino, SessionLock(wanted.session, replace(wanted.lock, kind=LockKind.NONE)))
+        wait = _Wait(wanted, trio.CancelScope())
+        with self._queued(ino, wait):
+            with trio.move_on_after(seconds) as timer, wait.interruption:
+                while self._in_the_way(ino, wanted):
+                    if would_deadlock(self._held, self._wanted, ino, wanted):
+                        raise SectorError(errno.EDEADLK)
+                    if wait.called.is_set():  # another took it first, but a later one's may be free
+                        wait.called = trio.Event()
+                        self._call_next(ino)
+                    await wait.called.wait()
+            if wait.interruption.cancel_called:
+                raise SectorError(errno.EINTR)
+            if timer.cancelled_caught:
+                raise SectorError(errno.EAGAIN, "the file is still locked")
+            yield
+
+    @contextmanager
+    def _queued(self, ino: int, wait: _Wait) -> Iterator[None]:
+        owner = wait.wanted.owner
+        self._waits.setdefault(ino, []).append(wait)
+        self._wanted.setdefault(owner, []).append((ino, wait.wanted))
+        try:
+            yield
+        finally:
+            self._waits[ino].remove(wait)
+            self._wanted[owner].remove((ino, wait.wanted))
+            if not self._waits[ino]:
+                del self._waits[ino]
+            if not self._wanted[owner]:
+                del self._wanted[owner]
+            if wait.called.is_set():
+                self._call_next(ino)
 
 
-def would_deadlock(
-    held: Mapping[int, FileLocks],
-    waits: Mapping[Owner, Iterable[tuple[int, Claim]]],
-    ino: int,
-    new: Claim,
-) -> bool:
-    """Whether `new` would wait, through others, for its own owner. Never so for flock."""
-    seen = set()
-    ahead = [] if new.lock.flock else [(ino, new)]
-    while ahead:
-        ino, wanted = ahead.pop()
-        for blocker in held[ino].conflicts(wanted) if ino in held else ():
-            if blocker.owner == new.owner:
-                return True
-            if blocker.owner not in seen:
-                seen.add(blocker.owner)
-                ahead += waits.get(blocker.owner, ())
-    return False
-
-
-def _class_of(claim: Claim) -> tuple[bool, LockKind, int]:
-    """Locks of about one length, so that those which reach into a range start just before it."""
-    lock = claim.lock
-    return lock.flock, lock.kind, (lock.end - lock.start).bit_length()
-
-
-def _start(claim: Claim) -> int:
-    return claim.lock.start
-
-
-def _order(claim: Claim) -> tuple[int, Owner]:
-    return claim.lock.start, claim.owner
-
-
-def _remove(claims: list[Claim], claim: Claim) -> None:
-    del claims[bisect.bisect_left(claims, _order(claim), key=_order)]
+def _claim(session: SessionState, lock: Lock) -> SessionLock:
+    if lock.flock:
+        lock = replace(lock, start=0, end=LOCK_END)
+    if not 0 <= lock.start < lock.end <= LOCK_END:
+        raise SectorError(errno.EINVAL, f"bytes {lock.start} to {lock.end} cannot be locked")
+    return SessionLock(session.id, lock)

@@ -7,10 +7,10 @@ import stat
 from collections.abc import Iterable
 
 from sectorfs.errors import SectorError, quoted
-from sectorfs.master.fs.access import Access, User
+from sectorfs.master.fs.access import Access, EffectiveUser
 from sectorfs.master.meta.inode import Inode
 from sectorfs.master.meta.tree import Tree
-from sectorfs.master.sessions.session import Session
+from sectorfs.master.sessions.session import SessionState
 from sectorfs.protocol.namespace import (
     MAX_LISTING,
     MAX_NAME,
@@ -46,36 +46,36 @@ def existing(tree: Tree, folder: Inode, name: bytes) -> Inode:
     raise SectorError(errno.ENOENT, f"there is no {quoted(name)}")
 
 
-class Lookups:
+class LookupRequests:
     def __init__(self, tree: Tree, access: Access) -> None:
         self._tree = tree
         self._access = access
 
-    def get_attr(self, request: GetAttr, session: Session) -> Attr:
+    def get_attr(self, request: GetAttr, session: SessionState) -> Attr:
         return self._access.user(session, request.caller).reach(request.ino).attr
 
-    def lookup(self, request: Lookup, session: Session) -> Attr:
+    def lookup(self, request: Lookup, session: SessionState) -> Attr:
         folder = self._access.user(session, request.caller).searchable(request.parent)
         return self._step(session, folder, request.name).attr
 
-    def read_link(self, request: ReadLink, session: Session) -> bytes:
+    def read_link(self, request: ReadLink, session: SessionState) -> bytes:
         inode = self._access.user(session, request.caller).reach(request.ino)
         if not stat.S_ISLNK(inode.mode):
             raise SectorError(errno.EINVAL, "it is not a symlink")
         return inode.target
 
-    def list_folder(self, request: ListFolder, session: Session) -> Listing:
+    def list_folder(self, request: ListFolder, session: SessionState) -> Listing:
         user = self._access.user(session, request.caller)
         return self._list(user, request.ino, request.after, request.limit)
 
-    def list_folders(self, request: ListFolders, session: Session) -> dict[int, Listing]:
+    def list_folders(self, request: ListFolders, session: SessionState) -> dict[int, Listing]:
         user = self._access.user(session, request.caller)
         listings = {request.ino: (first := self._list(user, request.ino, 0, MAX_LISTING))}
         room = min(request.room, MAX_LISTING) - len(first.entries)
         waiting = request.ahead[::-1] + _folders_in(first)
         while waiting and room > 0:
             ino, room = waiting.pop(), room - FOLDER_COST
-            if self._access.leasing.is_anothers(session, ino):
+            if self._access.leases.is_anothers(session, ino):
                 continue
             with contextlib.suppress(SectorError):
                 listing = listings[ino] = self._list(user, ino, 0, MAX_LISTING)
@@ -83,7 +83,7 @@ class Lookups:
                 waiting += _folders_in(listing)
         return listings
 
-    def resolve(self, request: Resolve, session: Session) -> Attr:
+    def resolve(self, request: Resolve, session: SessionState) -> Attr:
         if len(request.path) > MAX_PATH:
             raise SectorError(errno.ENAMETOOLONG, f"a path has at most {MAX_PATH} bytes")
         user = self._access.user(session, request.caller)
@@ -112,19 +112,19 @@ class Lookups:
                 ahead += reversed(_parts(found.target))
         return here.attr
 
-    def _list(self, user: User, ino: int, after: int, limit: int) -> Listing:
+    def _list(self, user: EffectiveUser, ino: int, after: int, limit: int) -> Listing:
         folder = user.reach(ino)
         if not folder.is_folder:
             raise SectorError(errno.ENOTDIR)
         user.require(folder, os.R_OK)
-        self._access.leasing.require_names(user.session, ino)
+        self._access.leases.require_names(user.session, ino)
         limit = max(1, min(limit, MAX_LISTING))
         entries = self._tree.entries(ino, after, limit + 1)
         if not (user.has_walked or user.may(folder, os.X_OK)):
             entries = [_name_only(entry) for entry in entries]
         return Listing(folder.parent, entries[:limit], more=len(entries) > limit)
 
-    def _step(self, session: Session, folder: Inode, name: bytes) -> Inode:
+    def _step(self, session: SessionState, folder: Inode, name: bytes) -> Inode:
         if name == b".":
             return folder
         if name == b"..":
@@ -132,7 +132,7 @@ class Lookups:
         try:
             return existing(self._tree, folder, name)
         except SectorError:
-            self._access.leasing.require_names(session, folder.ino)
+            self._access.leases.require_names(session, folder.ino)
             raise
 
 
@@ -160,7 +160,7 @@ def _below_mount_point(target: bytes, mount_points: Iterable[bytes]) -> list[byt
     raise SectorError(errno.EXDEV, f"a symlink leads out of Sector, to {quoted(target)}")
 
 
-def _check_may_follow(user: User, folder: Inode, name: bytes, link: Inode) -> None:
+def _check_may_follow(user: EffectiveUser, folder: Inode, name: bytes, link: Inode) -> None:
     """As Linux's protected_symlinks has it."""
     shared = folder.mode & _SHARED_AND_STICKY == _SHARED_AND_STICKY
     if shared and link.uid not in (user.uid, folder.uid):

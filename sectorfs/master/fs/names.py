@@ -6,14 +6,14 @@ import stat
 from typing import Any
 
 from sectorfs.errors import SectorError, quoted
-from sectorfs.master.fs.access import Access, User, without_set_ids
+from sectorfs.master.fs.access import Access, EffectiveUser, without_set_ids
 from sectorfs.master.fs.links import Links, Place
 from sectorfs.master.fs.lookup import MAX_PATH, check_name, existing
 from sectorfs.master.jobs.privacy import allowed_mode
 from sectorfs.master.jobs.specs import Specs
 from sectorfs.master.meta.inode import NO_FOLDER, Inode
 from sectorfs.master.meta.tree import Tree
-from sectorfs.master.sessions.session import Session
+from sectorfs.master.sessions.session import SessionState
 from sectorfs.protocol.files import Naming
 from sectorfs.protocol.jobs import is_result_name
 from sectorfs.protocol.namespace import (
@@ -43,7 +43,7 @@ class Names:
         self._links = links
         self._specs = specs
 
-    def make_node(self, request: MakeNode, session: Session) -> Attr:
+    def make_node(self, request: MakeNode, session: SessionState) -> Attr:
         user = self._access.user(session, request.caller)
         kind = request.mode & 0o170000 or stat.S_IFREG
         if kind not in _KINDS or not 0 <= request.rdev < 1 << 63:
@@ -64,14 +64,14 @@ class Names:
         self.enter(user, (folder.ino, request.name), inode)
         return inode.attr
 
-    def name_spare(self, ino: int, naming: Naming, session: Session) -> Inode:
+    def name_spare(self, ino: int, naming: Naming, session: SessionState) -> Inode:
         spare = self._tree.get(ino)
         if spare.parent != NO_FOLDER:
             return spare
         user = self._access.user(session, naming.caller)
         folder = self._tree.get(naming.parent)
         # The path to a leased folder was checked before the file was opened, and may be shut now.
-        if not (folder.is_folder and self._access.leasing.is_own(session, folder.ino)):
+        if not (folder.is_folder and self._access.leases.is_own(session, folder.ino)):
             folder = user.folder(folder.ino)
         self.check_free(user, folder, naming.name)
         if user.uid != spare.uid or folder.ino == JOBS_INO:
@@ -80,7 +80,7 @@ class Names:
         place = (folder.ino, naming.name)
         return self._links.name_spare(place, spare, mode, gid_in(folder, user), naming.time)
 
-    def link(self, request: Link, session: Session) -> Attr:
+    def link(self, request: Link, session: SessionState) -> Attr:
         user = self._access.user(session, request.caller)
         inode = user.reach(request.ino)
         folder = user.folder(request.parent)
@@ -102,7 +102,7 @@ class Names:
         self._specs.arrived(user, (folder.ino, request.name), inode)
         return inode.attr
 
-    def remove(self, request: Remove, session: Session) -> None:
+    def remove(self, request: Remove, session: SessionState) -> None:
         user = self._access.user(session, request.caller)
         folder = user.folder(request.parent)
         inode = existing(self._tree, folder, request.name)
@@ -111,14 +111,14 @@ class Names:
         self._links.remove((folder.ino, request.name), inode, session)
         self._specs.left((folder.ino, request.name), inode)
 
-    def remove_tree(self, request: RemoveTree, session: Session) -> None:
+    def remove_tree(self, request: RemoveTree, session: SessionState) -> None:
         user = self._access.user(session, request.caller)
         work = user.folder(WORK_INO)
         inode = existing(self._tree, work, request.name)
         user.require_may_remove(work, inode)
         self._links.remove((WORK_INO, request.name), inode, session)
 
-    def rename(self, request: Rename, session: Session) -> None:
+    def rename(self, request: Rename, session: SessionState) -> None:
         user = self._access.user(session, request.caller)
         source, target = (request.parent, request.name), (request.new_parent, request.new_name)
         for (parent, name), cached in zip((source, target), request.cached, strict=True):
@@ -128,7 +128,7 @@ class Names:
             self._check_not_moved(request.replaced, (user.folder(target[0]).ino, target[1]))
         self.move(user, source, target, request.flags)
 
-    def move(self, user: User, source: Place, target: Place, flags: int) -> None:
+    def move(self, user: EffectiveUser, source: Place, target: Place, flags: int) -> None:
         if flags not in (0, RENAME_NOREPLACE, RENAME_EXCHANGE):
             raise SectorError(errno.EINVAL, f"rename has no flags {flags}")
         exchange = flags == RENAME_EXCHANGE
@@ -160,7 +160,7 @@ class Names:
         if old and exchange:
             self._specs.arrived(user, source, old)
 
-    def new_inode(self, user: User, folder: Inode, mode: int, **columns: Any) -> Inode:
+    def new_inode(self, user: EffectiveUser, folder: Inode, mode: int, **columns: Any) -> Inode:
         gid, mode = gid_in(folder, user), allowed_mode(folder.ino, mode)
         if stat.S_ISDIR(mode):
             mode = mode & ~(stat.S_ISUID | stat.S_ISGID) | folder.mode & stat.S_ISGID
@@ -169,7 +169,9 @@ class Names:
         from_job = int(self._tree.is_below(folder.ino, WORK_INO))
         return self._tree.make(mode, user.uid, gid, folder.ino, from_job=from_job, **columns)
 
-    def enter(self, user: User, place: Place, inode: Inode, old: Inode | None = None) -> None:
+    def enter(
+        self, user: EffectiveUser, place: Place, inode: Inode, old: Inode | None = None
+    ) -> None:
         if old:
             self._links.replace(place, old, inode, user.session)
             self._specs.left(place, old)
@@ -177,26 +179,28 @@ class Names:
             self._links.enter(place, inode)
         self._specs.arrived(user, place, inode)
 
-    def check_free(self, user: User, folder: Inode, name: bytes) -> None:
+    def check_free(self, user: EffectiveUser, folder: Inode, name: bytes) -> None:
         check_name(name)
         if self._tree.child(folder.ino, name):
             raise SectorError(errno.EEXIST, f"{quoted(name)} exists")
         self.check_may_add(user, folder, name)
 
-    def check_may_add(self, user: User, folder: Inode, name: bytes) -> None:
+    def check_may_add(self, user: EffectiveUser, folder: Inode, name: bytes) -> None:
         user.require_may_add(folder)
         if folder.ino == ROOT_INO and name in RESERVED_NAMES:
             raise SectorError(errno.EPERM, f"{quoted(name)} in the root is Sector's own")
         if folder.ino == JOBS_INO and is_result_name(name):
             raise SectorError(errno.EPERM, f"only sphered may make {quoted(name)} in .jobs")
 
-    def check_may_replace(self, user: User, folder: Inode, old: Inode, *, by_folder: bool) -> None:
+    def check_may_replace(
+        self, user: EffectiveUser, folder: Inode, old: Inode, *, by_folder: bool
+    ) -> None:
         user.require_may_remove(folder, old)
         if by_folder != old.is_folder:
             raise SectorError(errno.EISDIR if old.is_folder else errno.ENOTDIR)
         _check_not_spool(old)
         if old.is_folder:
-            self._access.leasing.require_names(user.session, old.ino)
+            self._access.leases.require_names(user.session, old.ino)
             if not self._tree.is_empty(old.ino):
                 raise SectorError(errno.ENOTEMPTY)
 
@@ -209,7 +213,7 @@ class Names:
                 raise _taken_over(place[1])
 
     def _check_may_move(
-        self, user: User, folder: Inode, inode: Inode, new_folder: Inode, new_name: bytes
+        self, user: EffectiveUser, folder: Inode, inode: Inode, new_folder: Inode, new_name: bytes
     ) -> None:
         user.require_may_remove(folder, inode)
         self.check_may_add(user, new_folder, new_name)
@@ -218,7 +222,7 @@ class Names:
             user.require(inode, os.W_OK)  # its ".." changes
 
 
-def gid_in(folder: Inode, user: User) -> int:
+def gid_in(folder: Inode, user: EffectiveUser) -> int:
     """Of what the user makes there."""
     return folder.gid if folder.mode & stat.S_ISGID else user.caller.gid
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from sectorfs.errors import SectorError, quoted
-from sectorfs.master.fs.access import Access, User, require_named, without_set_ids
-from sectorfs.master.fs.contents import Contents, require_file
-from sectorfs.master.fs.leasing import Leasing
-from sectorfs.master.fs.locking import Locking
+from sectorfs.master.fs.access import Access, EffectiveUser, require_named, without_set_ids
+from sectorfs.master.fs.contents import FileContents, require_file
+from sectorfs.master.fs.leases import LeaseManager
+from sectorfs.master.fs.locks import LockManager
 from sectorfs.master.fs.lookup import check_name
 from sectorfs.master.fs.names import Names
 from sectorfs.master.fs.orphans import Orphans
@@ -21,7 +21,7 @@ from sectorfs.master.meta.store.database import StoreFailed
 from sectorfs.master.meta.store.store import Store
 from sectorfs.master.meta.tree import Tree
 from sectorfs.master.replicas.service import Replicas
-from sectorfs.master.sessions.session import Session, check_handle
+from sectorfs.master.sessions.session import SessionState, check_handle
 from sectorfs.protocol.files import (
     MAX_SLICES,
     Abandon,
@@ -49,18 +49,18 @@ class OpenFiles:
     tree: Tree
     access: Access
     names: Names
-    contents: Contents
-    leasing: Leasing
-    locking: Locking
+    contents: FileContents
+    leases: LeaseManager
+    locks: LockManager
     orphans: Orphans
     specs: Specs
     replicas: Replicas
 
-    def open(self, request: Open, session: Session) -> Opened:
+    def open(self, request: Open, session: SessionState) -> Opened:
         user = self.access.user(session, request.caller)
         return self._open_existing(user, user.reach(request.ino), request, request.execute)
 
-    def create(self, request: Create, session: Session) -> Opened:
+    def create(self, request: Create, session: SessionState) -> Opened:
         user = self.access.user(session, request.caller)
         folder = user.folder(request.parent)
         check_name(request.name)
@@ -77,12 +77,12 @@ class OpenFiles:
         return self.open_new(user, inode, request.serial, request.read, request.write)
 
     def open_new(
-        self, user: User, inode: Inode, number: int, read: bool = True, write: bool = True
+        self, user: EffectiveUser, inode: Inode, number: int, read: bool = True, write: bool = True
     ) -> Opened:
         handle = self._new_handle(user, inode, number, read, write)
         return self._opened(user.session, handle, inode, with_lease=True)
 
-    def close(self, request: Close, session: Session) -> None:
+    def close(self, request: Close, session: SessionState) -> None:
         handle, handles = request.handle, self.access.handles
         if session.handles.get(handle.number) != handle:
             return
@@ -91,17 +91,17 @@ class OpenFiles:
             if request.spoiled:
                 self.specs.spoil(handle.ino)
             if not handles.writers(session, handle.ino):
-                self.leasing.give_up(session, handle.ino)
+                self.leases.give_up(session, handle.ino)
             self.specs.settle(handle.ino)
         if not handles.held(session, handle.ino):
-            self.locking.give_up(session, handle.ino)
+            self.locks.give_up(session, handle.ino)
             self.orphans.closed(handle.ino, session)
 
-    def abandon(self, request: Abandon, session: Session) -> None:
+    def abandon(self, request: Abandon, session: SessionState) -> None:
         if handle := session.handles.get(request.opening):
             self.close(Close(handle, spoiled=True), session)
 
-    def get_layout(self, request: GetLayout, session: Session) -> FileLayout:
+    def get_layout(self, request: GetLayout, session: SessionState) -> FileLayout:
         inode = self._through(request.handle, session, os.R_OK)
         layout = self.contents.layout(session, inode, request.start, request.end)
         if not layout.slices:
@@ -109,7 +109,7 @@ class OpenFiles:
             layout = replace(layout, end=hole.end)
         return FileLayout(inode.attr, layout)
 
-    def get_layouts(self, request: GetLayouts, session: Session) -> list[FileLayout]:
+    def get_layouts(self, request: GetLayouts, session: SessionState) -> list[FileLayout]:
         user = self.access.user(session, request.caller)
         layouts: list[FileLayout] = []
         start, room = request.start, MAX_SLICES
@@ -124,18 +124,18 @@ class OpenFiles:
                 break
         return layouts
 
-    def take_lease(self, request: TakeLease, session: Session) -> Lease:
+    def take_lease(self, request: TakeLease, session: SessionState) -> Lease:
         inode = self._through(request.handle, session, os.W_OK)
         if request.handle.uid and (mode := without_set_ids(inode.mode)) != inode.mode:
             inode = self.tree.update(inode.ino, mode=mode, ctime=self.tree.now())
         return self._lease(session, inode)
 
-    def commit(self, request: Commit, session: Session) -> Attr:
+    def commit(self, request: Commit, session: SessionState) -> Attr:
         if request.naming:
             check_handle(session, request.handle, write=True)
             self.names.name_spare(request.handle.ino, request.naming, session)
         inode = self._through(request.handle, session, os.W_OK)
-        self.leasing.use(session, inode.ino, request.fence)
+        self.leases.use(session, inode.ino, request.fence)
         written = self.contents.write(
             session,
             inode,
@@ -151,7 +151,7 @@ class OpenFiles:
             written = self.contents.amend(inode, written, request.amendment)
         return written.attr
 
-    def _through(self, handle: Handle, session: Session, want: int) -> Inode:
+    def _through(self, handle: Handle, session: SessionState, want: int) -> Inode:
         check_handle(session, handle, read=want == os.R_OK, write=want == os.W_OK)
         inode = self.tree.get(handle.ino)
         require_named(inode)
@@ -160,7 +160,7 @@ class OpenFiles:
         return inode
 
     def _open_existing(
-        self, user: User, inode: Inode, request: Open | Create, execute: bool
+        self, user: EffectiveUser, inode: Inode, request: Open | Create, execute: bool
     ) -> Opened:
         if stat.S_ISLNK(inode.mode):
             raise SectorError(errno.ELOOP, "it is a symlink")
@@ -174,13 +174,15 @@ class OpenFiles:
         if request.write or request.truncate:
             user.require(inode, os.W_OK)
         if request.truncate:
-            self.leasing.require_turn(user.session, inode.ino)
+            self.leases.require_turn(user.session, inode.ino)
             inode = self.contents.truncate(user, inode, 0)
         readable = request.read or execute
         handle = self._new_handle(user, inode, request.serial, readable, request.write)
         return self._opened(user.session, handle, inode, with_lease=request.truncate)
 
-    def _new_handle(self, user: User, inode: Inode, serial: int, read: bool, write: bool) -> Handle:
+    def _new_handle(
+        self, user: EffectiveUser, inode: Inode, serial: int, read: bool, write: bool
+    ) -> Handle:
         # Numbered by its request, so that a retry of an open that stored nothing gives the same.
         session, handles = user.session, self.access.handles
         signer = self.access.authority.signer
@@ -191,7 +193,9 @@ class OpenFiles:
             self.specs.opened(user, inode)
         return handle
 
-    def _opened(self, session: Session, handle: Handle, inode: Inode, with_lease: bool) -> Opened:
+    def _opened(
+        self, session: SessionState, handle: Handle, inode: Inode, with_lease: bool
+    ) -> Opened:
         layout = lease = None
         if handle.readable:
             layout = self.contents.layout(session, inode, 0, None, FIRST_SLICES)
@@ -199,8 +203,8 @@ class OpenFiles:
             lease = self._lease(session, inode)
         return Opened(handle, inode.attr, layout, lease)
 
-    def _lease(self, session: Session, inode: Inode) -> Lease:
-        fence = self.leasing.take(session, inode.ino)
+    def _lease(self, session: SessionState, inode: Inode) -> Lease:
+        fence = self.leases.take(session, inode.ino)
         try:
             placement = self.replicas.place(inode.ino, session.peer.host)
         except StoreFailed:

@@ -9,8 +9,8 @@ from sectorfs.master.meta.inode import Inode
 from sectorfs.master.meta.maps import FileMaps
 from sectorfs.master.meta.store.store import Store
 from sectorfs.master.meta.tree import Tree
-from sectorfs.master.sessions.caches import Caches
-from sectorfs.master.sessions.session import Session
+from sectorfs.master.sessions.invalidation import Invalidator
+from sectorfs.master.sessions.session import SessionState
 from sectorfs.master.sessions.sessions import Sessions
 
 SWEEP_SECONDS = 0.5
@@ -19,7 +19,7 @@ ROWS_AT_ONCE = 256  # between two turns of the event loop
 
 class Orphans:
     def __init__(
-        self, store: Store, tree: Tree, maps: FileMaps, sessions: Sessions, caches: Caches
+        self, store: Store, tree: Tree, maps: FileMaps, sessions: Sessions, caches: Invalidator
     ) -> None:
         self.on_erased: list[Callable[[int], object]] = []
         self._store = store
@@ -28,7 +28,7 @@ class Orphans:
         self._sessions = sessions
         self._caches = caches
 
-    def adopt(self, inode: Inode, remover: Session | None) -> None:
+    def adopt(self, inode: Inode, remover: SessionState | None) -> None:
         """What is small and unused goes at once; the rest when its time has come."""
         unused = self._is_unused(inode.ino, remover)
         if not (unused and self._tree.is_empty(inode.ino) and self._erase_some(inode)):
@@ -41,7 +41,7 @@ class Orphans:
     def drop(self, ino: int) -> None:
         self._store.write("DELETE FROM orphans WHERE ino = ?", ino)
 
-    def closed(self, ino: int, closer: Session) -> None:
+    def closed(self, ino: int, closer: SessionState) -> None:
         inode = self._tree.find(ino)
         if inode and not inode.nlink and self._is_unused(ino, closer):
             self._erase_some(inode)
@@ -61,7 +61,7 @@ class Orphans:
             after = inos[-1] if inos else 0
             await trio.sleep(0 if inos else SWEEP_SECONDS)
 
-    def unname(self, inode: Inode, now: int, remover: Session | None) -> Inode | None:
+    def unname(self, inode: Inode, now: int, remover: SessionState | None) -> Inode | None:
         """Accounts for an entry that has gone. Returns the inode if it has another."""
         if inode.is_folder or inode.nlink == 1:
             self.adopt(self._tree.update(inode.ino, nlink=0, ctime=now), remover)
@@ -69,7 +69,7 @@ class Orphans:
         folder = self._tree.names(inode.ino)[0][0]
         return self._tree.update(inode.ino, nlink=inode.nlink - 1, ctime=now, parent=folder)
 
-    def _is_unused(self, ino: int, besides: Session | None) -> bool:
+    def _is_unused(self, ino: int, besides: SessionState | None) -> bool:
         # A client that has just looked the name up is about to open the file.
         return not (
             self._sessions.recovering

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from sectorfs.master.fs.access import Access
 from sectorfs.master.meta.tree import Tree
 from sectorfs.master.replicas.service import Replicas
-from sectorfs.master.sessions.session import Session
+from sectorfs.master.sessions.session import SessionState
 from sectorfs.master.sessions.sessions import USER_ROLES
 from sectorfs.protocol.extents import CloseGrant, Grant, OpenGrant, Place, Placement, RenewGrant
 from sectorfs.protocol.namespace import GetSpace, Space
@@ -18,20 +18,20 @@ class SpaceRequests:
     access: Access
     replicas: Replicas
 
-    def open_grant(self, request: OpenGrant, session: Session) -> Grant:
+    def open_grant(self, request: OpenGrant, session: SessionState) -> Grant:
         require_role(session.peer, *USER_ROLES)
         return self.replicas.open_grant(session.id)
 
-    def renew_grant(self, request: RenewGrant, session: Session) -> Grant:
+    def renew_grant(self, request: RenewGrant, session: SessionState) -> Grant:
         return self.replicas.renew_grant(session.id, request.id)
 
-    def close_grant(self, request: CloseGrant, session: Session) -> None:
+    def close_grant(self, request: CloseGrant, session: SessionState) -> None:
         self.replicas.close_grant(session.id, request.id)
 
-    def place(self, request: Place, session: Session) -> Placement:
+    def place(self, request: Place, session: SessionState) -> Placement:
         inode = self.access.user(session, request.caller).reach(request.ino)
         host = session.peer.host
         return self.replicas.place(inode.ino, host, request.near, request.replication, request.name)
 
-    def get_space(self, request: GetSpace, session: Session) -> Space:
+    def get_space(self, request: GetSpace, session: SessionState) -> Space:
         return Space(*self.replicas.space(), self.tree.count)

@@ -5,12 +5,12 @@ import os
 import stat
 
 from sectorfs.errors import SectorError, quoted
-from sectorfs.master.fs.access import Access, User
+from sectorfs.master.fs.access import Access, EffectiveUser
 from sectorfs.master.meta.inode import Inode
 from sectorfs.master.meta.store.store import Store
 from sectorfs.master.meta.tree import Tree
 from sectorfs.master.replicas.service import REPLICATION, SITES, XATTRS, Replicas
-from sectorfs.master.sessions.session import Session
+from sectorfs.master.sessions.session import SessionState
 from sectorfs.protocol.namespace import MAX_NAME, WORK_INO, GetXattr, ListXattrs, SetXattr
 
 MAX_VALUE = 64 << 10  # Linux's limit
@@ -22,14 +22,14 @@ VERSION = b"user.sector.version"
 _POLICY_COLUMNS = {REPLICATION: "replication", SITES: "sites"}
 
 
-class Xattrs:
+class XattrRequests:
     def __init__(self, store: Store, tree: Tree, access: Access, replicas: Replicas) -> None:
         self._store = store
         self._tree = tree
         self._access = access
         self._replicas = replicas
 
-    async def get(self, request: GetXattr, session: Session) -> bytes:
+    async def get(self, request: GetXattr, session: SessionState) -> bytes:
         user = self._access.user(session, request.caller)
         inode = user.reach(request.ino)
         _check_name(request.name)
@@ -43,12 +43,12 @@ class Xattrs:
                 return value
         raise _absent(request.name)
 
-    def list_names(self, request: ListXattrs, session: Session) -> list[bytes]:
+    def list_names(self, request: ListXattrs, session: SessionState) -> list[bytes]:
         user = self._access.user(session, request.caller)
         inode = user.reach(request.ino)
         return [name for name in self._names(inode) if _may_hold(user, inode, name)]
 
-    def set(self, request: SetXattr, session: Session) -> None:
+    def set(self, request: SetXattr, session: SessionState) -> None:
         user = self._access.user(session, request.caller)
         inode = user.reach(request.ino)
         _check_settable(user, inode, request.name)
@@ -59,7 +59,7 @@ class Xattrs:
             user.require(inode, os.W_OK)
         self._write(inode, request.name, request.value, request.flags)
 
-    def set_on_new(self, user: User, inode: Inode, name: bytes, value: bytes) -> None:
+    def set_on_new(self, user: EffectiveUser, inode: Inode, name: bytes, value: bytes) -> None:
         """For a file that the user is making, whatever its mode."""
         _check_settable(user, inode, name)
         self._write(inode, name, value, 0)
@@ -137,13 +137,13 @@ def _check_name(name: bytes) -> None:
         raise SectorError(errno.EINVAL, f"{quoted(name)} cannot be an attribute's name")
 
 
-def _check_settable(user: User, inode: Inode, name: bytes) -> None:
+def _check_settable(user: EffectiveUser, inode: Inode, name: bytes) -> None:
     _check_name(name)
     if not _may_hold(user, inode, name):
         raise SectorError(errno.EPERM, f"{quoted(name)} cannot be set on this file")
 
 
-def _may_hold(user: User, inode: Inode, name: bytes) -> bool:
+def _may_hold(user: EffectiveUser, inode: Inode, name: bytes) -> bool:
     return user.is_root if name.startswith(b"trusted.") else inode.is_file or inode.is_folder
 
 

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from sectorfs.errors import Fenced, SectorError, quoted
-from sectorfs.master.fs.access import Access, User
+from sectorfs.master.fs.access import Access, EffectiveUser
 from sectorfs.master.fs.assembly import Assembly
 from sectorfs.master.fs.lookup import existing
 from sectorfs.master.fs.names import Names
 from sectorfs.master.jobs.outputs import Outputs
 from sectorfs.master.jobs.runs import RunTable
 from sectorfs.master.meta.tree import Tree
-from sectorfs.master.sessions.session import Session
+from sectorfs.master.sessions.session import SessionState
 from sectorfs.protocol.jobs import (
     RESULT_SUFFIXES,
     CheckOutput,
@@ -40,12 +40,12 @@ class Claims:
     names: Names
     assembly: Assembly
 
-    async def watch(self, request: WatchRuns, session: Session) -> Runs:
+    async def watch(self, request: WatchRuns, session: SessionState) -> Runs:
         require_role(session.peer, Role.SPHERED)
         await self.runs.watched.wait_past(request.version)
         return Runs(self.runs.watched.version, [run for _, run in sorted(self.runs.by_id.items())])
 
-    def claim(self, request: ClaimRun, session: Session) -> Run:
+    def claim(self, request: ClaimRun, session: SessionState) -> Run:
         run = self._live(request.run, session)
         if self.runs.claims[run.id] == session.id:
             return run
@@ -53,7 +53,7 @@ class Claims:
             raise SectorError(errno.EBUSY, f"another sphered has claimed {quoted(run.name)}")
         return self.runs.put(run, session.id)
 
-    def write_result(self, request: WriteResult, session: Session) -> None:
+    def write_result(self, request: WriteResult, session: SessionState) -> None:
         run = self._claimed(request.run, session)
         file = replace(request.file, mode=0o600, scratch=False)
         suffix = file.name[len(run.name) :]
@@ -65,7 +65,7 @@ class Claims:
         if suffix == b".done":
             _check_may_succeed(run)
         # Even a user who has lost every right is told why the job failed.
-        owner = User(self.access, session, run.owner)
+        owner = EffectiveUser(self.access, session, run.owner)
         result = self.assembly.build(owner, self.tree.get(JOBS_INO), file)
         old = self.tree.child(JOBS_INO, file.name)
         self.names.enter(owner, (JOBS_INO, file.name), result, old)
@@ -74,19 +74,19 @@ class Claims:
             what = f"run {run.id}, {quoted(run.file_name)}: {suffix[1:].decode()}"
             self.access.authority.audit(Event.JOB, f"uid {run.owner.uid}", what)
 
-    def check_output(self, request: CheckOutput, session: Session) -> None:
+    def check_output(self, request: CheckOutput, session: SessionState) -> None:
         owner = self.access.user(session, self._live(request.run, session).owner)
         target = (request.parent, request.name)
         self.outputs.check(owner, target, overwrite=request.overwrite, is_folder=not request.merged)
 
-    def inherit_group(self, request: InheritGroup, session: Session) -> None:
+    def inherit_group(self, request: InheritGroup, session: SessionState) -> None:
         owner = self.access.user(session, self._claimed(request.run, session).owner)
         if not self.tree.is_below(request.draft, WORK_INO):
             raise SectorError(errno.EINVAL, "an output comes from its job's folder")
         draft, folder = owner.reach(request.draft), owner.searchable(request.folder)
         self.outputs.inherit_group(owner, draft, folder)
 
-    def publish(self, request: PublishOutput, session: Session) -> None:
+    def publish(self, request: PublishOutput, session: SessionState) -> None:
         run = self._claimed(request.run, session)
         _check_may_succeed(run)
         source = (request.parent, request.name)
@@ -113,13 +113,13 @@ class Claims:
             if refusal and not run.refusal and not run.published:
                 self.runs.put(replace(run, refusal=refusal))
 
-    def _live(self, run_id: int, session: Session) -> Run:
+    def _live(self, run_id: int, session: SessionState) -> Run:
         require_role(session.peer, Role.SPHERED)
         if run := self.runs.by_id.get(run_id):
             return run
         raise Fenced(f"run {run_id} has ended")
 
-    def _claimed(self, run_id: int, session: Session) -> Run:
+    def _claimed(self, run_id: int, session: SessionState) -> Run:
         run = self._live(run_id, session)
         if self.runs.claims[run_id] != session.id:
             raise Fenced(f"this session does not hold the claim on run {run_id}")

@@ -6,12 +6,12 @@ import stat
 from dataclasses import dataclass
 
 from sectorfs.errors import SectorError, quoted
-from sectorfs.master.fs.access import User
-from sectorfs.master.fs.leasing import Leasing
+from sectorfs.master.fs.access import EffectiveUser
+from sectorfs.master.fs.leases import LeaseManager
 from sectorfs.master.fs.links import Links, Place
 from sectorfs.master.fs.lookup import check_name
 from sectorfs.master.fs.names import Names, gid_in
-from sectorfs.master.fs.xattrs import Xattrs
+from sectorfs.master.fs.xattrs import XattrRequests
 from sectorfs.master.meta.inode import Inode
 from sectorfs.master.meta.tree import Tree
 from sectorfs.protocol.namespace import RENAME_EXCHANGE, RENAME_NOREPLACE
@@ -22,10 +22,10 @@ class Outputs:
     tree: Tree
     links: Links
     names: Names
-    leasing: Leasing
-    xattrs: Xattrs
+    leases: LeaseManager
+    xattrs: XattrRequests
 
-    def inherit_group(self, owner: User, draft: Inode, folder: Inode) -> None:
+    def inherit_group(self, owner: EffectiveUser, draft: Inode, folder: Inode) -> None:
         """As if it were made in `folder`. chown could not do that for a user outside its group."""
         owner.require_owner(draft)
         owner.require_may_add(folder)
@@ -33,14 +33,14 @@ class Outputs:
         self.tree.update(draft.ino, gid=gid_in(folder, owner), mode=mode)
 
     def check(
-        self, owner: User, target: Place, *, overwrite: bool, is_folder: bool
+        self, owner: EffectiveUser, target: Place, *, overwrite: bool, is_folder: bool
     ) -> Inode | None:
         """What an output would replace, if it may."""
         folder, name = owner.folder(target[0]), target[1]
         check_name(name)
         old = self.tree.child(*target)
         if old and old.is_folder:
-            self.leasing.require_names(owner.session, old.ino)
+            self.leases.require_names(owner.session, old.ino)
         if old and is_folder and self._is_empty_folder(old):
             owner.require_may_add(old)
             return old
@@ -59,7 +59,7 @@ class Outputs:
         return old
 
     def move_in(
-        self, owner: User, source: Place, output: Inode, target: Place, old: Inode | None
+        self, owner: EffectiveUser, source: Place, output: Inode, target: Place, old: Inode | None
     ) -> None:
         if not old:
             self.names.move(owner, source, target, RENAME_NOREPLACE)
@@ -81,7 +81,9 @@ class Outputs:
     def _is_empty_folder(self, inode: Inode) -> bool:
         return inode.is_folder and self.tree.is_empty(inode.ino)
 
-    def _check_made_by_jobs(self, owner: User, parent: Inode, name: bytes, top: Inode) -> None:
+    def _check_made_by_jobs(
+        self, owner: EffectiveUser, parent: Inode, name: bytes, top: Inode
+    ) -> None:
         for path, inode in self.tree.walk(name, top):
             if not inode.from_job:
                 raise SectorError(

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from sectorfs.base.signals import Watched
 from sectorfs.master.meta.store.store import Store
-from sectorfs.master.sessions.session import Session
+from sectorfs.master.sessions.session import SessionState
 from sectorfs.protocol.jobs import Run
 from sectorfs.wire.framing import pack, unpack
 
@@ -34,7 +34,7 @@ class RunTable:
     def end(self, run: Run) -> None:
         self._change(run.id, None, b"")
 
-    def free_claims(self, session: Session) -> None:
+    def free_claims(self, session: SessionState) -> None:
         for run_id in [run_id for run_id, claim in self.claims.items() if claim == session.id]:
             self.put(self.by_id[run_id], b"")
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from sectorfs.errors import SectorError, quoted
 from sectorfs.master.config import MasterConfig
-from sectorfs.master.fs.access import User
+from sectorfs.master.fs.access import EffectiveUser
 from sectorfs.master.fs.links import Links, Place
 from sectorfs.master.jobs.privacy import SHARED, allowed_mode
 from sectorfs.master.jobs.runs import RunTable
@@ -19,7 +19,7 @@ from sectorfs.master.meta.inode import Inode
 from sectorfs.master.meta.store.store import Store
 from sectorfs.master.meta.tree import Tree
 from sectorfs.master.sessions.authority import Authority
-from sectorfs.master.sessions.session import Session
+from sectorfs.master.sessions.session import SessionState
 from sectorfs.master.sessions.sessions import Sessions
 from sectorfs.protocol.jobs import RESULT_SUFFIXES, Run, is_spec_name, job_name
 from sectorfs.protocol.namespace import JOBS_INO, MAX_NAME
@@ -53,7 +53,7 @@ class Specs:
         self._config = config
         sessions.on_end.append(self._session_ended)
 
-    def arrived(self, user: User, place: Place, inode: Inode) -> None:
+    def arrived(self, user: EffectiveUser, place: Place, inode: Inode) -> None:
         """After a name was made, or came to name another inode."""
         if user.owns(inode):
             self._make_private(place[0], inode)
@@ -93,7 +93,7 @@ class Specs:
             if run and not run.published:
                 self._runs.put(replace(run, cancelled=True))
 
-    def opened(self, user: User, inode: Inode, *, afresh: bool = False) -> None:
+    def opened(self, user: EffectiveUser, inode: Inode, *, afresh: bool = False) -> None:
         """Before a user writes to a file. With `afresh`, nothing of the old content stays."""
         if self._file_names(inode) and (afresh or not self._draft_of(inode.ino)):
             self._draft(user, inode, changed=False)
@@ -160,11 +160,11 @@ class Specs:
         is_modest = self._runs.per_user[uid] <= 2 * self._config.max_queued_jobs
         return is_modest and self._runs.packed_bytes < MAX_RUNS_BYTES
 
-    def _check_room(self, user: User) -> None:
+    def _check_room(self, user: EffectiveUser) -> None:
         if not self._has_room(user.uid):
             raise SectorError(errno.EDQUOT, "too many jobs are queued: wait for some to end")
 
-    def _check_name_is_free(self, user: User, file_name: bytes) -> None:
+    def _check_name_is_free(self, user: EffectiveUser, file_name: bytes) -> None:
         name = job_name(file_name)
         if len(name) > MAX_JOB_NAME:
             raise SectorError(errno.ENAMETOOLONG, f"a job's name has at most {MAX_JOB_NAME} bytes")
@@ -209,14 +209,14 @@ class Specs:
     def _draft_of(self, ino: int) -> tuple[bytes, int, int] | None:
         return self._store.row("SELECT submitter, changed, spoiled FROM drafts WHERE ino = ?", ino)
 
-    def _draft(self, user: User, inode: Inode, *, changed: bool) -> None:
+    def _draft(self, user: EffectiveUser, inode: Inode, *, changed: bool) -> None:
         self._store.write("DELETE FROM drafts WHERE ino = ?", inode.ino)
         sql = "INSERT INTO drafts VALUES (?, ?, ?, 0)"
         self._store.write(
             sql, inode.ino, pack((user.caller, user.session.mount_point)), int(changed)
         )
 
-    def _session_ended(self, session: Session) -> None:
+    def _session_ended(self, session: SessionState) -> None:
         for ino in {handle.ino for handle in session.handles.values() if handle.writable}:
             self.spoil(ino)
             self.settle(ino)

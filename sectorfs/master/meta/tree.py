@@ -47,7 +47,7 @@ class Tree:
         self._store = store
         self._cache: LRUCache[int, Inode] = LRUCache(CACHED_INODES)
 
-    def plant(self, uid: int, gid: int) -> None:
+    def create_root(self, uid: int, gid: int) -> None:
         """Makes the folders that every cluster has, unless they are there."""
         if self.find(ROOT_INO):
             return

@@ -81,7 +81,7 @@ class Authority:
         if self._known_rules is None:
             await self._new_policy.wait()
 
-    async def attend(self, connection: Connection) -> None:
+    async def handle_connection(self, connection: Connection) -> None:
         """Runs a connection for as long as the policy admits its peer."""
         with trio.move_on_after(FIRST_POLICY_SECONDS):
             await self.wait_for_policy()

@@ -13,8 +13,8 @@ from typing import Any
 from sectorfs.errors import SectorError, Unreachable, error_from_wire
 from sectorfs.master.meta.store.store import Store
 from sectorfs.master.sessions.authority import Authority
-from sectorfs.master.sessions.caches import Caches
-from sectorfs.master.sessions.session import Session
+from sectorfs.master.sessions.invalidation import Invalidator
+from sectorfs.master.sessions.session import SessionState
 from sectorfs.master.sessions.sessions import Sessions
 from sectorfs.protocol.extents import CloseGrant
 from sectorfs.protocol.files import Abandon, Close, Open, Opened, ReleaseLease, SetLock
@@ -28,7 +28,7 @@ from sectorfs.wire.rpc import AnyRequest, Connection, Routes
 MAX_UNSETTLED = 1 << 20  # bounds the replies that are stored for one session
 MAX_SERIAL = 1 << 62
 
-Handler = Callable[[Any, Session], object]
+Handler = Callable[[Any, SessionState], object]
 
 
 class MustWait(Exception):
@@ -68,9 +68,9 @@ class AuditedRoutes(Routes):
         super().add(request, answer)
 
 
-class Desk:
+class SessionDispatcher:
     def __init__(
-        self, store: Store, sessions: Sessions, caches: Caches, authority: Authority
+        self, store: Store, sessions: Sessions, caches: Invalidator, authority: Authority
     ) -> None:
         self.routes = AuditedRoutes(authority)
         self._store = store
@@ -81,7 +81,7 @@ class Desk:
     def add(
         self,
         kind: type[AnyRequest],
-        handler: Callable[[AnyRequest, Session], object],
+        handler: Callable[[AnyRequest, SessionState], object],
         *,
         repeatable: bool = False,
     ) -> None:
@@ -97,7 +97,9 @@ class Desk:
         self.routes.add(kind, answer)
 
     def add_slow(
-        self, kind: type[AnyRequest], handler: Callable[[AnyRequest, Session], Awaitable[object]]
+        self,
+        kind: type[AnyRequest],
+        handler: Callable[[AnyRequest, SessionState], Awaitable[object]],
     ) -> None:
         """For a handler that waits, and changes nothing in the namespace."""
 
@@ -139,7 +141,7 @@ class Desk:
         return reply
 
     def _apply(
-        self, handler: Handler, request: Request[Any], session: Session, repeatable: bool
+        self, handler: Handler, request: Request[Any], session: SessionState, repeatable: bool
     ) -> object:
         before = self._store.uncommitted
         with self._store.transaction():
@@ -150,13 +152,13 @@ class Desk:
                 self._store_reply(session, request.serial, reply)
         return reply
 
-    def _store_reply(self, session: Session, serial: int, reply: object) -> None:
+    def _store_reply(self, session: SessionState, serial: int, reply: object) -> None:
         sql = "DELETE FROM replies WHERE session = ? AND serial < ?"
         self._store.write(sql, session.id, session.settled)
         self._store.write("INSERT INTO replies VALUES (?, ?, ?)", session.id, serial, pack(reply))
         session.last_stored = max(session.last_stored, serial)
 
-    def _admit(self, request: Mutation[Any], session: Session) -> bytes | None:
+    def _admit(self, request: Mutation[Any], session: SessionState) -> bytes | None:
         """The stored reply, if the mutation has been applied."""
         if not 0 <= request.settled <= request.serial < MAX_SERIAL:
             raise SectorError(errno.EINVAL, "the request's serial is out of range")
@@ -171,7 +173,7 @@ class Desk:
         stored: bytes | None = self._store.value(sql, session.id, request.serial)
         return stored
 
-    async def _repeat(self, request: Mutation[Any], session: Session, stored: bytes) -> object:
+    async def _repeat(self, request: Mutation[Any], session: SessionState, stored: bytes) -> object:
         reply = unpack(stored, reply_type(type(request)))
         if isinstance(reply, Opened):  # the client could not reassert a handle that it never got
             self._authority.signer.check_handle(reply.handle, session.id)

@@ -7,7 +7,7 @@ import msgspec
 from sectorfs.base.signals import Watched
 from sectorfs.errors import SectorError
 from sectorfs.master.replicas.service import Replicas
-from sectorfs.master.sessions.session import Session
+from sectorfs.master.sessions.session import SessionState
 from sectorfs.protocol.sessions import Announce, Service, Services, WatchServices
 from sectorfs.wire.identity import Role
 from sectorfs.wire.rpc import Connection
@@ -35,7 +35,7 @@ class SpeHosts:
         if self._hosts.pop(connection, None):
             self._relist()
 
-    async def watch(self, request: WatchServices, session: Session) -> Services:
+    async def watch(self, request: WatchServices, session: SessionState) -> Services:
         require_role(session.peer, Role.SPHERED, Role.ADMIN)
         self._relist()  # the topology may have changed
         await self._watched.wait_past(request.version)

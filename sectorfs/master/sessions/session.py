@@ -13,7 +13,7 @@ MAX_HANDLES = 1 << 18  # in one session
 
 
 @dataclass(eq=False, slots=True)
-class Session:
+class SessionState:
     id: bytes
     identity: str  # only a peer with the same may resume it
     caches: bool
@@ -29,9 +29,9 @@ class Session:
 
 class Handles:
     def __init__(self) -> None:
-        self._by_ino: dict[int, dict[Session, dict[int, Handle]]] = {}
+        self._by_ino: dict[int, dict[SessionState, dict[int, Handle]]] = {}
 
-    def add(self, session: Session, handle: Handle) -> None:
+    def add(self, session: SessionState, handle: Handle) -> None:
         if known := session.handles.get(handle.number):
             self.remove(session, known)
         if len(session.handles) >= MAX_HANDLES:
@@ -39,7 +39,7 @@ class Handles:
         session.handles[handle.number] = handle
         self._by_ino.setdefault(handle.ino, {}).setdefault(session, {})[handle.number] = handle
 
-    def remove(self, session: Session, handle: Handle) -> None:
+    def remove(self, session: SessionState, handle: Handle) -> None:
         del session.handles[handle.number]
         holders = self._by_ino[handle.ino]
         del holders[session][handle.number]
@@ -48,13 +48,13 @@ class Handles:
         if not holders:
             del self._by_ino[handle.ino]
 
-    def holders(self, ino: int) -> Collection[Session]:
+    def holders(self, ino: int) -> Collection[SessionState]:
         return self._by_ino.get(ino, ())
 
-    def held(self, session: Session, ino: int) -> Collection[Handle]:
+    def held(self, session: SessionState, ino: int) -> Collection[Handle]:
         return self._by_ino.get(ino, {}).get(session, {}).values()
 
-    def writers(self, session: Session, ino: int) -> set[int]:
+    def writers(self, session: SessionState, ino: int) -> set[int]:
         """The users who hold the file open for writing in this session."""
         return {handle.uid for handle in self.held(session, ino) if handle.writable}
 
@@ -63,7 +63,7 @@ class Handles:
 
 
 def check_handle(
-    session: Session, handle: Handle, *, read: bool = False, write: bool = False
+    session: SessionState, handle: Handle, *, read: bool = False, write: bool = False
 ) -> None:
     if session.handles.get(handle.number) != handle:
         raise SectorError(errno.EBADF, "the file is not open in this session")

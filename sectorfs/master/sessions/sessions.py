@@ -16,7 +16,7 @@ import trio
 from sectorfs.errors import Fenced, SectorError, Unreachable
 from sectorfs.master.meta.store.store import Store
 from sectorfs.master.sessions.authority import Authority
-from sectorfs.master.sessions.session import Handles, Session
+from sectorfs.master.sessions.session import Handles, SessionState
 from sectorfs.protocol.sessions import EndSession, OpenSession, Reassert, Welcome
 from sectorfs.wire.identity import Role
 from sectorfs.wire.messages import Request
@@ -38,17 +38,17 @@ class Sessions:
     ) -> None:
         self.handles = Handles()
         # Each is called in the transaction that ends a session, with the handles that it had.
-        self.on_end: list[Callable[[Session], object]] = []
-        self.on_resumed: list[Callable[[Session], object]] = []
+        self.on_end: list[Callable[[SessionState], object]] = []
+        self.on_resumed: list[Callable[[SessionState], object]] = []
         self.by_id = {
-            row[0]: Session(row[0], row[1], bool(row[2]))
+            row[0]: SessionState(row[0], row[1], bool(row[2]))
             for row in store.rows("SELECT id, identity, caches FROM sessions")
         }
         self._store = store
         self._authority = authority
         self._timeout = timeout
         self._location = location
-        self._by_connection: dict[Connection, Session] = {}
+        self._by_connection: dict[Connection, SessionState] = {}
         self._awaited = set(self.by_id.values())
         for id_, last in store.rows("SELECT session, MAX(serial) FROM replies GROUP BY session"):
             self.by_id[id_].last_stored = last
@@ -57,7 +57,7 @@ class Sessions:
     def recovering(self) -> bool:
         return bool(self._awaited)
 
-    def of(self, connection: Connection) -> Session:
+    def of(self, connection: Connection) -> SessionState:
         if session := self._by_connection.get(connection):
             return session
         raise Unreachable("this connection has no session")
@@ -85,7 +85,7 @@ class Sessions:
         cluster = self._authority.policy.cluster
         return Welcome(session.id, cluster, self._timeout, self._location(peer.host), account)
 
-    def reassert(self, request: Reassert, session: Session) -> None:
+    def reassert(self, request: Reassert, session: SessionState) -> None:
         for handle in request.handles:
             self._authority.signer.check_handle(handle, session.id)
             self.handles.add(session, handle)
@@ -98,7 +98,7 @@ class Sessions:
             for notice in self.on_resumed:
                 notice(session)
 
-    def end_own(self, request: EndSession, session: Session) -> None:
+    def end_own(self, request: EndSession, session: SessionState) -> None:
         self._end(session)
 
     def disconnected(self, connection: Connection) -> None:
@@ -109,7 +109,7 @@ class Sessions:
         admitted = self._authority.is_admitted
         self._expel([s for s in self.by_id.values() if not admitted(s.identity)], "is not admitted")
 
-    async def tell(self, session: Session, request: Request[None]) -> bool:
+    async def tell(self, session: SessionState, request: Request[None]) -> bool:
         """Whether the client answered."""
         with trio.move_on_after(CALL_SECONDS), contextlib.suppress(SectorError):
             await self._store.synced()
@@ -127,28 +127,28 @@ class Sessions:
                 session.absent_for += TICK
             self._expel([s for s in absent if s.absent_for > self._timeout], "has not come back")
 
-    def _start(self, identity: str, caches: bool) -> Session:
+    def _start(self, identity: str, caches: bool) -> SessionState:
         if sum(other.identity == identity for other in self.by_id.values()) >= MAX_SESSIONS_EACH:
             raise SectorError(errno.EMFILE, f"over the limit of {MAX_SESSIONS_EACH} sessions")
-        session = Session(os.urandom(16), identity, caches)
+        session = SessionState(os.urandom(16), identity, caches)
         self._store.write(
             "INSERT INTO sessions VALUES (?, ?, ?)", session.id, identity, int(caches)
         )
         self.by_id[session.id] = session
         return session
 
-    def _expel(self, sessions: Iterable[Session], why: str) -> None:
+    def _expel(self, sessions: Iterable[SessionState], why: str) -> None:
         for session in sessions:
             log.info("ending a session of %s, which %s", session.identity, why)
             self._hang_up(session, f"{session.identity} {why}")
             self._end(session)
 
-    def _hang_up(self, session: Session, why: str) -> None:
+    def _hang_up(self, session: SessionState, why: str) -> None:
         if connection := session.connection:
             self.disconnected(connection)
             connection.close(why)
 
-    def _end(self, session: Session) -> None:
+    def _end(self, session: SessionState) -> None:
         if session.connection:
             self.disconnected(session.connection)
         del self.by_id[session.id]

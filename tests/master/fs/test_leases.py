@@ -6,7 +6,7 @@ import trio
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sectorfs.master.fs.leases import LONGEST_FLUSH, Held, LeaseTable, Step
+from sectorfs.master.fs.lease_table import LONGEST_FLUSH, HeldLease, LeaseTable, RecallStep
 from sectorfs.protocol.files import Amendment, Commit, RecallLease, ReleaseLease, TakeLease
 from sectorfs.protocol.sessions import EndSession
 from tests.support.master import RECALL_TIMEOUT, on_both_stores, refused
@@ -30,17 +30,17 @@ def test_one_session_writes_at_a_time_in_the_order_of_asking(events):
         allowed = [one for one in SESSIONS if table.may_write(1, one)]
         assert allowed == ([holder] if holder else waiting[:1] or SESSIONS)
         if waiting and not holder:
-            table.held[1] = Held(holder := waiting.pop(0), 1)
+            table.held[1] = HeldLease(holder := waiting.pop(0), 1)
             table.leave_queue(1, holder)
 
 
 @given(st.lists(st.floats(0.1, 15), max_size=40))
 def test_a_lease_is_revoked_only_after_silence_or_an_endless_flush(pauses):
     table = LeaseTable(10)
-    table.held[1] = Held(b"a", 1)
+    table.held[1] = HeldLease(b"a", 1)
     now = last_commit = 0.0
     commits = [sum(pauses[: count + 1]) for count in range(len(pauses))]
-    while (pressed := table.press(1, now))[0] is not Step.REVOKE:
+    while (pressed := table.next_recall_step(1, now))[0] is not RecallStep.REVOKE:
         assert now < min(last_commit + 10, 10 * LONGEST_FLUSH)
         now = min([pressed[1], *commits[:1]])
         if commits and now == commits[0]:
@@ -58,8 +58,11 @@ async def test_the_lease_on_a_closed_file_does_not_outlast_its_session(master, a
 
 def test_a_holder_is_asked_afresh_by_a_waiter_who_comes_much_later():
     table = LeaseTable(10)
-    table.held[1] = Held(b"a", 1)
-    assert [table.press(1, now)[0] for now in (0, 3600)] == [Step.RECALL, Step.RECALL]
+    table.held[1] = HeldLease(b"a", 1)
+    assert [table.next_recall_step(1, now)[0] for now in (0, 3600)] == [
+        RecallStep.RECALL,
+        RecallStep.RECALL,
+    ]
 
 
 async def test_a_holder_that_ignores_the_recall_is_fenced(alice, bob):

@@ -6,7 +6,7 @@ import trio
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sectorfs.master.fs.locks import Claim, FileLocks
+from sectorfs.master.fs.lock_table import FileLocks, SessionLock
 from sectorfs.master.meta.store.schema import installed_schemas, migrate
 from sectorfs.protocol.files import (
     LOCK_END,
@@ -34,7 +34,7 @@ def lock(kind, start=0, end=LOCK_END, owner=(1 << 64) - 1, flock=False):
 
 
 claims = st.builds(
-    lambda session, kind, start, length, *rest: Claim(
+    lambda session, kind, start, length, *rest: SessionLock(
         session, lock(kind, start, start + length, *rest)
     ),
     st.sampled_from([b"a", b"b"]),
@@ -142,10 +142,10 @@ async def test_a_reader_may_take_an_exclusive_flock_until_it_closes(alice, bob, 
 
 
 def test_a_request_looks_only_at_the_locks_near_it(monkeypatch):
-    table, looks, excludes = FileLocks(), [], Claim.excludes
-    monkeypatch.setattr(Claim, "excludes", lambda *pair: looks.append(1) or excludes(*pair))
+    table, looks, excludes = FileLocks(), [], SessionLock.excludes
+    monkeypatch.setattr(SessionLock, "excludes", lambda *pair: looks.append(1) or excludes(*pair))
     for number in range(2000):
-        claim = Claim(
+        claim = SessionLock(
             b"a", lock((SHARED, EXCLUSIVE)[number % 2], 9 * number, 9 * number + 8, number)
         )
         assert not any(table.conflicts(claim))
@@ -182,7 +182,7 @@ async def test_a_release_serves_every_waiter_that_it_frees(alice, bob, handles):
 
 @on_both_stores
 async def test_the_locks_of_the_first_schema_still_hold(database):
-    claims = [Claim(b"earlier", lock(EXCLUSIVE, start, start + 1)) for start in (1, 3)]
+    claims = [SessionLock(b"earlier", lock(EXCLUSIVE, start, start + 1)) for start in (1, 3)]
     first = {part: text.split("-- version 2")[0] for part, text in installed_schemas().items()}
     with contextlib.closing(open_database(database)) as old:
         migrate(old, first)

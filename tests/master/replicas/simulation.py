@@ -72,7 +72,7 @@ class World:
         else:
             self.store = Store(Postgres(self.database))
         self.tree = Tree(self.store)
-        self.tree.plant(0, 0)
+        self.tree.create_root(0, 0)
         self.registry = SlaveRegistry(self.store, self.topology, GRACE, self.now)
         self.state = ReplicaState(
             self.store, self.tree, MasterSigner(b"secret"), self.registry, self.rate

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import trio
 
 from sectorfs.errors import SectorError
+from sectorfs.master.meta.changes import Change, ChangeFeed
 from sectorfs.master.meta.store.damage import verify
 from sectorfs.master.meta.store.database import Database, Row, Sqlite, Statement, StoreFailed
 from sectorfs.master.meta.store.schema import installed_schemas, migrate
@@ -35,9 +36,12 @@ def position_statement(position: int) -> Statement:
 
 
 class Store:
+    """The master's tables, with transactions that nest, gather into commits and emit records."""
+
     def __init__(self, database: Database) -> None:
         migrate(database, installed_schemas())
         self.database = database
+        self.changes = ChangeFeed()
         self.committed = self._counter("position")  # the number of the latest commit
         # The backup's hook. What it writes to the database itself joins the commit, unlogged.
         self.on_commit: Callable[[int, list[Statement]], None] | None = None
@@ -131,6 +135,16 @@ class Store:
         """A block whose writes are undone if it raises. Blocks may nest."""
         return Transaction(self)
 
+    def emit(self, change: Change) -> None:
+        """Adds a change record to the transaction. Outside a transaction, it is one by itself."""
+        if not self._open:
+            with self.transaction():
+                self.emit(change)
+            return
+        self.changes.pending.append(change)
+        for handler in self.changes.handlers.get(type(change), ()):
+            handler(change)
+
     def after(self, action: Callable[[], object]) -> None:
         """Runs `action` when the outermost transaction ends well, or now if there is none."""
         if self._open:
@@ -212,6 +226,7 @@ class Store:
 
     def _begin(self, transaction: "Transaction") -> None:
         transaction.log_start = len(self._log)
+        transaction.changes_start = len(self.changes.pending)
         self._open.append(transaction)
 
     def _end(self, failed: bool) -> None:
@@ -222,23 +237,29 @@ class Store:
                 del self._log[transaction.log_start :]
             self._run(self.database.execute, "RELEASE block")
         if failed:
+            del self.changes.pending[transaction.changes_start :]
             for undo in reversed(transaction.undos):
                 undo()
         elif self._open:
             self._open[-1].undos += transaction.undos
             self._open[-1].actions += transaction.actions
         else:
+            if self.changes.pending:
+                self.changes.publish()
             for action in transaction.actions:
                 action()
 
 
 class Transaction:
-    __slots__ = ("_store", "actions", "has_savepoint", "log_start", "undos")
+    """One `with store.transaction()` block, and what it takes to undo or finish it."""
+
+    __slots__ = ("_store", "actions", "changes_start", "has_savepoint", "log_start", "undos")
 
     def __init__(self, store: Store) -> None:
         self._store = store
         self.has_savepoint = False
         self.log_start = 0
+        self.changes_start = 0
         self.undos: list[Callable[[], object]] = []
         self.actions: list[Callable[[], object]] = []
 

@@ -13,7 +13,7 @@ import trio
 
 from sectorfs.master.meta.tree import Tree
 from sectorfs.master.sessions.interests import Interests
-from sectorfs.master.sessions.session import Session
+from sectorfs.master.sessions.session import SessionState
 from sectorfs.master.sessions.sessions import Sessions
 from sectorfs.protocol.namespace import Attr, ListFolder, ListFolders, Listing, Rename
 from sectorfs.protocol.sessions import CACHE_SECONDS, Invalidate
@@ -24,38 +24,38 @@ INOS_PER_MESSAGE = 4096
 
 
 @dataclass(slots=True)
-class Notice:
+class Invalidation:
     inos: list[int] = field(default_factory=list)
     entries: list[tuple[int, bytes]] = field(default_factory=list)
     until: float = 0.0  # when the last of the answers that it outdates runs out
     answered: trio.Event = field(default_factory=trio.Event)
 
 
-class Caches:
+class Invalidator:
     def __init__(self, tree: Tree, sessions: Sessions, nursery: trio.Nursery) -> None:
         self._tree = tree
         self._sessions = sessions
         self._nursery = nursery
-        self._interests = Interests[Session]()
+        self._interests = Interests[SessionState]()
         # What an earlier master told its clients is not known, and has to run out.
         anyone_caches = any(session.caches for session in sessions.by_id.values())
         self._blind_until = trio.current_time() + (CACHE_SECONDS if anyone_caches else 0)
         self._last_until = self._blind_until
         sessions.on_resumed.append(self._refresh_open_files)
 
-    def note(self, session: Session, request: Request[Any], reply: object) -> None:
+    def note(self, session: SessionState, request: Request[Any], reply: object) -> None:
         if session.caches:
             self._interests.note(session, _subjects(request, reply), trio.current_time())
 
-    def is_cached(self, ino: int, *, besides: Session | None) -> bool:
+    def is_cached(self, ino: int, *, besides: SessionState | None) -> bool:
         return bool(self._interests.readers(ino, trio.current_time()).keys() - {besides})
 
-    def announce(self, author: Session | None = None) -> list[Notice]:
+    def announce(self, author: SessionState | None = None) -> list[Invalidation]:
         """Sends all that the tree has collected to the interested sessions but its author."""
         now = trio.current_time()
-        notices = defaultdict[Session, Notice](Notice)
+        notices = defaultdict[SessionState, Invalidation](Invalidation)
 
-        def notices_for(readers: dict[Session, float]) -> Iterator[Notice]:
+        def notices_for(readers: dict[SessionState, float]) -> Iterator[Invalidation]:
             for session, until in readers.items():
                 if session.caches and session is not author and session.id in self._sessions.by_id:
                     notices[session].until = max(notices[session].until, until)
@@ -83,7 +83,7 @@ class Caches:
         self._tree.changed_inos.clear()
         self._tree.changed_entries.clear()
 
-    async def heard(self, notices: Iterable[Notice]) -> None:
+    async def heard(self, notices: Iterable[Invalidation]) -> None:
         for notice in notices:
             with trio.move_on_at(notice.until):
                 await notice.answered.wait()
@@ -94,15 +94,15 @@ class Caches:
         """For a retry, which cannot tell which notices its first copy sent."""
         await trio.sleep_until(self._last_until)
 
-    async def _deliver(self, session: Session, notice: Notice) -> None:
+    async def _deliver(self, session: SessionState, notice: Invalidation) -> None:
         if await self._sessions.tell(session, Invalidate(notice.inos, notice.entries)):
             notice.answered.set()
 
-    def _refresh_open_files(self, session: Session) -> None:
+    def _refresh_open_files(self, session: SessionState) -> None:
         """They may have changed while the session could not be told."""
         inos = list({handle.ino for handle in session.handles.values()}) if session.caches else []
         for start in range(0, len(inos), INOS_PER_MESSAGE):
-            notice = Notice(inos[start : start + INOS_PER_MESSAGE])
+            notice = Invalidation(inos[start : start + INOS_PER_MESSAGE])
             self._nursery.start_soon(self._deliver, session, notice)
 
 

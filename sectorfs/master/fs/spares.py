@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 from sectorfs.errors import SectorError
 from sectorfs.master.fs.access import Access
-from sectorfs.master.fs.leasing import Leasing
+from sectorfs.master.fs.leases import LeaseManager
 from sectorfs.master.fs.names import Names, gid_in
 from sectorfs.master.fs.opening import OpenFiles
 from sectorfs.master.fs.orphans import Orphans
 from sectorfs.master.meta.inode import NO_FOLDER
 from sectorfs.master.meta.tree import Tree
-from sectorfs.master.sessions.session import Session, check_handle
+from sectorfs.master.sessions.session import SessionState, check_handle
 from sectorfs.protocol.files import Close, Opened
 from sectorfs.protocol.filling import (
     MAX_LET_GO,
@@ -29,27 +29,27 @@ from sectorfs.protocol.sessions import FIRST_SPARE_HANDLE
 
 
 @dataclass
-class Filling:
+class SpareRequests:
     tree: Tree
     access: Access
     names: Names
     orphans: Orphans
-    leasing: Leasing
+    leases: LeaseManager
     files: OpenFiles
 
-    def make_folder(self, request: MakeFolder, session: Session) -> NewFolder:
+    def make_folder(self, request: MakeFolder, session: SessionState) -> NewFolder:
         mode = stat.S_IFDIR | request.mode & 0o7777
         node = MakeNode(request.caller, request.parent, request.name, mode)
         attr = self.names.make_node(node, session)
         user, folder = self.access.user(session, request.caller), self.tree.get(attr.ino)
         if not user.may(folder, os.W_OK | os.X_OK):
             return NewFolder(attr)
-        self.leasing.take(session, folder.ino)
+        self.leases.take(session, folder.ino)
         # A spare is placed before its folder is known, so its writer would make a second copy.
         wants_one_copy = self.tree.policy(folder.ino)[0] == 1
         return NewFolder(attr, True, None if wants_one_copy else gid_in(folder, user))
 
-    def open_spares(self, request: OpenSpares, session: Session) -> list[Opened]:
+    def open_spares(self, request: OpenSpares, session: SessionState) -> list[Opened]:
         if not 0 < request.count <= MAX_SPARES:
             raise SectorError(errno.EINVAL, f"ask for 1 to {MAX_SPARES} spares at once")
         user = self.access.user(session, request.caller)
@@ -61,15 +61,15 @@ class Filling:
             spares.append(self.files.open_new(user, inode, FIRST_SPARE_HANDLE + inode.ino))
         return spares
 
-    def name_spare(self, request: NameSpare, session: Session) -> Attr:
+    def name_spare(self, request: NameSpare, session: SessionState) -> Attr:
         check_handle(session, request.handle, write=True)
         return self.names.name_spare(request.handle.ino, request.naming, session).attr
 
-    def let_go(self, request: LetGo, session: Session) -> None:
+    def let_go(self, request: LetGo, session: SessionState) -> None:
         if max(len(request.handles), len(request.leases)) > MAX_LET_GO:
             raise SectorError(errno.E2BIG, f"over the limit of {MAX_LET_GO} at once")
         for handle in request.handles:
             self.files.close(Close(handle), session)
         for ino in request.leases:
             if not self.access.handles.writers(session, ino):
-                self.leasing.give_up(session, ino)
+                self.leases.give_up(session, ino)
