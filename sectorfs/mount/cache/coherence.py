@@ -1,4 +1,4 @@
-"""Keeping the kernel's caches of names, attributes and pages true to the cluster."""
+"""Keeping the kernel's names, attributes and pages true to the cluster, as `protocol` says."""
 
 import contextlib
 import errno
@@ -14,9 +14,15 @@ from msgspec.structs import replace
 
 from sectorfs.client.files.files import Files
 from sectorfs.errors import SectorError
-from sectorfs.mount.cache.dentries import TICK_SECONDS, DentryTracker
+from sectorfs.mount.cache.dentries import DentryTracker
 from sectorfs.mount.cache.metadata import AttrAnswer, ExpiringMap, MetadataCache, Name
 from sectorfs.mount.cache.pages import FilePages
+from sectorfs.mount.cache.protocol import (
+    INSTANTIATION_SECONDS,
+    POLL_SECONDS,
+    SIZE_MEMORY_SECONDS,
+    TICK_SECONDS,
+)
 from sectorfs.mount.cache.sizes import KernelSize, ReplyKind, SizeReply
 from sectorfs.mount.kernel.interface import Kernel, to_kernel
 from sectorfs.protocol.namespace import JOBS_INO, Attr, Entry, GetAttr
@@ -24,8 +30,6 @@ from sectorfs.protocol.sessions import CACHE_SECONDS, Caller, Invalidate
 
 REMEMBERED_VERSIONS = 1 << 17
 REMEMBERED_NODES = 1 << 16
-INSTANTIATION_SECONDS = 0.1
-SIZE_MEMORY_SECONDS = 2.0  # a read begins within a second of the kernel's asking for the size
 
 
 async def _wait(event: trio.Event, until: float) -> None:
@@ -34,7 +38,11 @@ async def _wait(event: trio.Event, until: float) -> None:
 
 
 class MountCaches:
-    """No notice is sent without need, since each can cost the kernel a size: see `sizes`."""
+    """All of one mount's caches, as the handlers use them.
+
+    The `reply_*` methods make a reply for the kernel, and record what it may cache as a result. No
+    notice is sent without need, since each can make the kernel ignore a size (see `sizes`).
+    """
 
     def __init__(self, files: Files, kernel: Kernel, nursery: trio.Nursery) -> None:
         self.metadata = MetadataCache()
@@ -42,31 +50,35 @@ class MountCaches:
         self._kernel = kernel
         self._files = files
         self._nursery = nursery
-        self._attr_replied: ExpiringMap[int, float] = ExpiringMap(
-            CACHE_SECONDS
-        )  # when, if not taken back
-        self._forgotten: ExpiringMap[int, float] = ExpiringMap(INSTANTIATION_SECONDS)
+        # All of these are by inode.
+        # When the kernel was given attributes that it may cache, unless they were dropped since.
+        self._attr_replied: ExpiringMap[int, float] = ExpiringMap(CACHE_SECONDS)
+        self._forgotten: ExpiringMap[int, float] = ExpiringMap(INSTANTIATION_SECONDS)  # when
+        # The version of the file that the kernel's pages hold.
         self._page_versions: LRUCache[int, int] = LRUCache(REMEMBERED_VERSIONS)
         self._pages: dict[int, FilePages] = {}  # of the open files
         self._closed_pages: dict[int, FilePages] = {}  # of those closed with notices on their way
-        self._sizes_replied: ExpiringMap[int, int] = ExpiringMap(
-            SIZE_MEMORY_SECONDS
-        )  # of the others
+        # The size that the kernel may have for a file that is not open.
+        self._sizes_replied: ExpiringMap[int, int] = ExpiringMap(SIZE_MEMORY_SECONDS)
         self._unreported: set[int] = set()  # open files with a commit that the kernel has missed
-        # The master is not told when a folder or a pipe is open, so it does not keep a removed one.
+        # The last attributes of all but regular files. The master is not told when a folder or a
+        # pipe is open, so it does not keep a removed one, and yet fstat must still work.
         self._nodes: LRUCache[int, Attr] = LRUCache(REMEMBERED_NODES)
         self._mounted = False
         files.on_commit = self._committed
         files.on_stale = self._invalidate_pages
 
     def start(self) -> None:
+        """Call it once the kernel can take notices."""
         self._mounted = True
         self._nursery.start_soon(self._count_ticks)
 
     def detach(self) -> None:
+        """Call it before unmounting."""
         self._mounted = False
 
     async def attr(self, caller: Caller, ino: int) -> AttrAnswer:
+        """Returns the inode's attributes, from the cache or else from the master."""
         now = trio.current_time()
         if known := self.metadata.attr(ino, now):
             return known
@@ -81,7 +93,7 @@ class MountCaches:
 
     @contextlib.contextmanager
     def replying(self, ino: int, pid: int, kind: ReplyKind) -> Iterator[SizeReply | None]:
-        """Around a request whose reply gives the kernel the file's size."""
+        """Wraps the handling of a request whose reply gives the kernel the file's size."""
         if not (pages := self._pages.get(ino)):
             yield None
             return
@@ -94,6 +106,7 @@ class MountCaches:
     async def reply_current_attr(
         self, caller: Caller, ino: int, pid: int
     ) -> pyfuse3.EntryAttributes:
+        """Makes the reply to a getattr."""
         if pages := self._pages.get(ino):
             await pages.before_replying()
         with self.replying(ino, pid, ReplyKind.ATTRIBUTES) as reply:
@@ -102,6 +115,7 @@ class MountCaches:
     def reply_attr(
         self, answer: AttrAnswer, pid: int = 0, reply: SizeReply | None = None
     ) -> pyfuse3.EntryAttributes:
+        """Makes a reply with attributes, which include this mount's unsent changes."""
         now = trio.current_time()
         attr = self._files.current(answer.attr)
         if seconds := self.metadata.note_attr(answer, now):
@@ -123,6 +137,7 @@ class MountCaches:
         return to_kernel(attr, seconds)
 
     def reply_entry(self, name: Name, answer: AttrAnswer, pid: int = 0) -> pyfuse3.EntryAttributes:
+        """Makes a reply with a name and its inode's attributes."""
         entry = self.reply_attr(answer, pid)
         entry.entry_timeout = self.metadata.note_name(name, answer, trio.current_time())
         if not self.dentries.note(name, answer.attr):
@@ -136,10 +151,10 @@ class MountCaches:
         folder: int,
         entries: list[Entry],
         asked: float,
-        reply: Callable[[Entry, pyfuse3.EntryAttributes], bool],
+        add: Callable[[Entry, pyfuse3.EntryAttributes], bool],
     ) -> None:
-        """`reply_entry` for as many as `reply` takes, but quicker. Nothing may have changed since
-        they were asked for, and the folder must be one whose names the kernel caches."""
+        """A quicker `reply_entry`, for as many entries as `add` accepts. Nothing may have changed
+        since they were asked for, and the folder must be one whose names the kernel caches."""
         now = trio.current_time()
         seconds = self.metadata.trust_all(asked, now)
         when, sizes, count = self._attr_replied.latest(now), self._sizes_replied.latest(now), 0
@@ -147,25 +162,28 @@ class MountCaches:
             attr = entry.attr
             if stat.S_ISREG(attr.mode) and not self._files.is_open(attr.ino):
                 when[attr.ino], sizes[attr.ino] = now, attr.size
-                told = to_kernel(attr, seconds)
+                reply = to_kernel(attr, seconds)
             else:
-                told = self.reply_attr(AttrAnswer(attr, asked))
-            told.entry_timeout = seconds if self.dentries.note((folder, entry.name), attr) else 0
-            if not reply(entry, told):
+                reply = self.reply_attr(AttrAnswer(attr, asked))
+            reply.entry_timeout = seconds if self.dentries.note((folder, entry.name), attr) else 0
+            if not add(entry, reply):
                 break
             count += 1
         self.metadata.note_listed(folder, entries[:count], asked, now)
 
     def reply_new_entry(self, name: Name, answer: AttrAnswer) -> pyfuse3.EntryAttributes:
+        """Makes the reply for a name that this mount has just made."""
         self.metadata.made_here(name, answer.attr, trio.current_time())
         return self.reply_entry(name, answer)
 
     def forgotten(self, ino: int) -> None:
+        """The kernel has evicted the inode, and its pages with it."""
         self._page_versions.pop(ino, None)
         self._nodes.pop(ino, None)
         self._forgotten.put(ino, trio.current_time(), trio.current_time())
 
     def attr_changed(self, ino: int) -> None:
+        """This mount has changed the inode in a way that the kernel cannot foresee."""
         self.metadata.changed(ino, trio.current_time())
         if (pages := self._pages.get(ino)) and not pages.is_quiet():
             self._nursery.start_soon(self._drop_attr_when_quiet, ino)
@@ -173,13 +191,14 @@ class MountCaches:
             self._drop_attr(ino)
 
     def report_commits(self, ino: int) -> None:
-        """At a close or an fsync. A notice for each commit would come in the midst of reads."""
+        """Drops the attributes that this mount's commits have outdated. That is put off until a
+        close or an fsync, since a notice for each commit would come in the midst of reads."""
         if ino in self._unreported:
             self._unreported.remove(ino)
             self.attr_changed(ino)
 
     async def invalidate(self, notice: Invalidate) -> None:
-        """Returns when no path leads to what is out of date."""
+        """Handles the master's `Invalidate`. Returns when no path leads to what is out of date."""
         until = trio.current_time() + CACHE_SECONDS
         for ino in self._pages.keys() & notice.inos:
             if pages := self._pages.get(ino):
@@ -204,19 +223,19 @@ class MountCaches:
     def drop_name(self, name: Name, ino: int) -> trio.Event:
         """Has the kernel drop a name that `ino` has lost. That takes the folder's lock, so once
         the event is set, no rename is using the name."""
-        told, dropped = self.dentries.mark_changed(name, ino), trio.Event()
+        stamp, dropped = self.dentries.mark_changed(name, ino), trio.Event()
 
         async def drop() -> None:
             await self._kernel.drop_name(*name).finished.wait()
-            if told:
-                self.dentries.dropped(name, ino, told)
+            if stamp:
+                self.dentries.dropped(name, ino, stamp)
             dropped.set()
 
         self._nursery.start_soon(drop)
         return dropped
 
     def opened(self, attr: Attr) -> bool:
-        """Returns whether the kernel's pages of the file are of this version."""
+        """Records an open. Returns whether the kernel may keep its pages, being of this version."""
         current = self._page_versions.get(attr.ino) == attr.version
         if attr.ino not in self._pages:
             ceiling = max(attr.size, self._sizes_replied.get(attr.ino, 0))
@@ -227,24 +246,26 @@ class MountCaches:
         return current
 
     async def finish_opening(self, ino: int) -> None:
-        """A notice from before the last close could make the kernel ignore a read's end."""
+        """Waits for the notices from before the file's last close, which could make the kernel
+        ignore a read's end."""
         if earlier := self._closed_pages.get(ino):
             await earlier.finish_notices()
             self._pages[ino].sizes.bump_attr_version()
 
     def pages(self, ino: int) -> FilePages:
-        """Of an open file."""
+        """Returns the pages of a file, which must be open."""
         return self._pages[ino]
 
     def probed(self, ino: int, pid: int) -> bool:
         return ino in self._pages and self._pages[ino].probed(pid)
 
     async def extended(self, attr: Attr) -> None:
-        """By a truncation, whose caller must be told the whole size."""
+        """A truncation may have extended the file, and its caller must be given the whole size."""
         if pages := self._pages.get(attr.ino):
             await pages.extended(attr.size, attr.size)
 
     def note_version(self, ino: int, version: int) -> None:
+        """Records which version of the file the kernel's pages hold."""
         self._page_versions[ino] = version
 
     def closed(self, ino: int) -> None:
@@ -273,7 +294,8 @@ class MountCaches:
         self._unreported.add(ino)
 
     def _drop_attr(self, ino: int) -> bool:
-        """Returns False if the kernel was told of the inode but does not have it."""
+        """Sends a notice if the kernel may have the attributes cached. Returns False if it was
+        given the inode but does not have it."""
         now = trio.current_time()
         if self._mounted and now < self._attr_replied.get(ino, -math.inf) + CACHE_SECONDS:
             if not self._send_attr_notice(ino):
@@ -292,12 +314,13 @@ class MountCaches:
         self._drop_attr(ino)
 
     async def _drop_attr_once_instantiated(self, ino: int) -> None:
-        """The kernel makes an inode only when the process that looked it up wakes."""
-        told = self._attr_replied.get(ino, -math.inf)
-        while self._forgotten.get(ino, -math.inf) < told:
-            if self._drop_attr(ino) or trio.current_time() > told + INSTANTIATION_SECONDS:
+        """The kernel makes an inode only when the caller of the lookup wakes, and a notice before
+        then is lost. So this tries again."""
+        replied = self._attr_replied.get(ino, -math.inf)
+        while self._forgotten.get(ino, -math.inf) < replied:
+            if self._drop_attr(ino) or trio.current_time() > replied + INSTANTIATION_SECONDS:
                 return
-            await trio.sleep(0.001)
+            await trio.sleep(POLL_SECONDS)
 
     async def _count_ticks(self) -> None:
         while True:

@@ -1,6 +1,15 @@
-"""The names by which a call in the kernel may still know each inode. No I/O, and no clock.
+"""Tracking the names (dentries) by which the kernel may know each inode. No I/O, and no clock.
 
-Time passes in ticks, so that a mount that was paused forgets nothing.
+What the kernel does: a system call keeps each name that it has looked up until it returns, even if
+the name times out or another host renames it meanwhile. And if the kernel has two names for one
+inode, it takes them for hard links, and reports a rename of one to the other as done.
+
+The rule is that a name counts as *held* from the reply that gives it to the kernel until the kernel
+has dropped it, or until no call can still be using it. While an inode is held by a name that it may
+have lost, the kernel may not cache another name for it. `ops.placeholders` decides what a lookup
+of that other name gets.
+
+Time is counted in ticks of the running mount, so that a mount that was paused forgets nothing.
 """
 
 import stat
@@ -10,33 +19,38 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from sectorfs.mount.cache.metadata import Name
+from sectorfs.mount.cache.protocol import HOLD_TICKS
 from sectorfs.protocol.namespace import Attr
-
-TICK_SECONDS = 0.25
-HOLD_TICKS = 6  # the kernel's time-out, and time for a call that began just before its end
 
 
 @dataclass(eq=False, slots=True)
 class DentryStamp:
+    """When a name was given to the kernel. Its identity shows whether it was given again."""
+
     tick: int
 
 
 @dataclass(slots=True)
 class _Names:
-    ctime: int | None  # the inode's, when all of these were last known to be right
-    stamps: dict[Name, DentryStamp] = field(default_factory=dict)  # the latest last
+    """The held names of one inode."""
+
+    ctime: int | None  # the inode's ctime when all of these were last known to be right
+    stamps: dict[Name, DentryStamp] = field(default_factory=dict)  # oldest first
 
 
 class DentrySnapshot(NamedTuple):
-    """Keeps the names that were held when a lookup arrived, however long its answer takes."""
+    """Keeps the names that were held when a lookup arrived, however long the master takes."""
 
     tick: int
     names: Mapping[int, _Names]
 
 
 class DentryTracker:
+    """The held names of every inode that the kernel has lately been given."""
+
     def __init__(self) -> None:
         self._now = DentryStamp(0)
+        # Two generations, by inode. An inode that is not used for a whole one is forgotten.
         self._new: dict[int, _Names] = {}
         self._old: dict[int, _Names] = {}
         self.snapshot = DentrySnapshot(0, ChainMap(self._new, self._old))
@@ -50,7 +64,7 @@ class DentryTracker:
     def suspect_aliases(
         self, name: Name, attr: Attr, since: DentrySnapshot | None = None
     ) -> Iterator[Name]:
-        """The inode's other held names, if it may have lost any. The latest come first."""
+        """Yields the inode's other held names, newest first, if it may have lost any of them."""
         since = since or self.snapshot
         names = self._find(attr.ino) or since.names.get(attr.ino)
         # Any change of an inode's names changes its ctime.
@@ -63,7 +77,8 @@ class DentryTracker:
                 yield other
 
     def note(self, name: Name, attr: Attr) -> bool:
-        """The kernel is told of a name. Returns whether it may cache it: not beside a rival."""
+        """Records that the kernel is given a name. Returns whether it may cache the name, which it
+        may not while the inode has a suspect alias."""
         if self._find(attr.ino) is None:
             self._new[attr.ino] = _Names(attr.ctime, {name: self._now})
             return True
@@ -74,12 +89,12 @@ class DentryTracker:
         return is_alone
 
     def confirm(self, attr: Attr) -> None:
-        """None of the inode's held names is out of date."""
+        """Records that none of the inode's held names is out of date."""
         if names := self._find(attr.ino):
             names.ctime = attr.ctime
 
     def mark_changed(self, name: Name, ino: int) -> DentryStamp | None:
-        """The name has changed. If it is held, returns what `dropped` needs."""
+        """Records that the name has changed. If it is held, returns the stamp for `dropped`."""
         if not (names := self._find(ino)) or name not in names.stamps:
             return None
         names.ctime = None
@@ -109,4 +124,5 @@ class DentryTracker:
 
 
 def has_links(attr: Attr) -> bool:
+    """Whether the inode has several hard links."""
     return attr.nlink > 1 and not stat.S_ISDIR(attr.mode)

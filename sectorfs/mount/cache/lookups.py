@@ -1,5 +1,8 @@
-"""Looking names up. A program such as make or git asks about a folder's files one by one, and
-then a listing answers for all of them at a fraction of the cost."""
+"""Looking names up, by listing the folder where that is cheaper.
+
+A program such as make or git asks about a folder's files one by one. One listing then answers for
+all of them at a fraction of the cost.
+"""
 
 import errno
 import math
@@ -9,24 +12,27 @@ import trio
 from sectorfs.client.session.client import Client
 from sectorfs.errors import SectorError
 from sectorfs.mount.cache.metadata import (
-    TRUST_SECONDS,
     AttrAnswer,
     ExpiringMap,
     MetadataCache,
     Name,
 )
+from sectorfs.mount.cache.protocol import TRUST_SECONDS
 from sectorfs.protocol.namespace import MAX_LISTING, ListFolder, Lookup
 from sectorfs.protocol.sessions import CACHE_SECONDS, Caller
 
 FEWEST_LOOKUPS = 4  # in a folder, before it is listed
-ENTRIES_FOR_A_LOOKUP = 128  # that cost about as much
+ENTRIES_FOR_A_LOOKUP = 128  # listing this many costs about as much as one lookup
 
 
 class LookupPrefetcher:
+    """Answers lookups from the metadata cache, and fills it with a listing once a folder has had
+    enough of them."""
+
     def __init__(self, client: Client, metadata: MetadataCache) -> None:
         self._client = client
         self._metadata = metadata
-        self._found: ExpiringMap[int, int] = ExpiringMap(CACHE_SECONDS)  # names, by folder
+        self._found: ExpiringMap[int, int] = ExpiringMap(CACHE_SECONDS)  # lookups, by folder
         self._listed: ExpiringMap[int, float] = ExpiringMap(CACHE_SECONDS)
 
     async def find(self, caller: Caller, name: Name) -> AttrAnswer:
@@ -64,5 +70,6 @@ class LookupPrefetcher:
         if now < self._listed.get(folder, -math.inf) + TRUST_SECONDS:
             return False
         known = self._metadata.attr(folder, now)
+        # Each new name raises a folder's version, so that bounds the count of its entries.
         most_entries = min(known.attr.version, MAX_LISTING) if known else MAX_LISTING
         return found * ENTRIES_FOR_A_LOOKUP >= most_entries

@@ -1,7 +1,8 @@
-"""The master's recent answers, and how long the kernel may trust each. No I/O, and no clock.
+"""The metadata cache: the master's recent answers about inodes and names. No I/O, and no clock.
 
-An answer holds for CACHE_SECONDS from when it was asked for, unless its subject has changed since
-then. The notice of a change can overtake the answer that it outdates, so changes are remembered.
+An answer is trusted for a fixed time from when it was asked for, unless its subject (an inode or a
+name) has changed since then. An `Invalidate` can overtake the answer that it outdates, so the cache
+also remembers when each subject changed.
 """
 
 import math
@@ -11,6 +12,7 @@ from typing import Generic, TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
+from sectorfs.mount.cache.protocol import CONTENTION_SECONDS, TRUST_SECONDS
 from sectorfs.protocol.namespace import JOBS_INO, Attr, Entry
 from sectorfs.protocol.sessions import CACHE_SECONDS
 
@@ -18,13 +20,10 @@ Key = TypeVar("Key")
 Value = TypeVar("Value")
 Name = tuple[int, bytes]  # a folder, and a name in it
 
-# The kernel counts a time-out from when the caller wakes up, which is somewhat later.
-TRUST_SECONDS = 0.9 * CACHE_SECONDS
-CONTENTION_SECONDS = 5.0
-
 
 class ExpiringMap(Generic[Key, Value]):
-    """Keeps an item for at least `seconds`, and never holds more than two such periods' items."""
+    """A map that keeps an item for at least `seconds`, and never holds more than two such periods'
+    items. It expires them in bulk, so an item costs no more than in a dict."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
@@ -36,7 +35,7 @@ class ExpiringMap(Generic[Key, Value]):
         self.latest(now)[key] = value
 
     def latest(self, now: float) -> dict[Key, Value]:
-        """Where to put items now."""
+        """Returns the dict that takes new items now, for a caller that has many."""
         if now >= self._next_turn:
             self._old, self._new = self._new, {}
             self._next_turn = now + self._seconds
@@ -47,12 +46,16 @@ class ExpiringMap(Generic[Key, Value]):
 
 
 class AttrAnswer(Struct, frozen=True, gc=False):
+    """An inode's attributes from the master, with the time from which their age counts."""
+
     attr: Attr
-    asked: float
+    asked: float  # when the request was sent
     amended: float = -math.inf  # it includes this mount's changes from before then
 
 
 class _Binding(Struct, frozen=True, gc=False):
+    """The inode that a name led to, and until when the kernel may have the name cached."""
+
     ino: int = 0
     asked: float = -math.inf
     in_kernel_until: float = -math.inf
@@ -62,6 +65,9 @@ _UNBOUND = _Binding()
 
 
 class MetadataCache:
+    """The attributes and names that the mount may use without asking the master, and the time-outs
+    that it may give the kernel for them."""
+
     def __init__(self) -> None:
         self._attrs: ExpiringMap[int, AttrAnswer | None] = ExpiringMap(CACHE_SECONDS)
         self._names: ExpiringMap[Name, _Binding] = ExpiringMap(CACHE_SECONDS)
@@ -71,7 +77,7 @@ class MetadataCache:
         self._contended: ExpiringMap[int, float] = ExpiringMap(CONTENTION_SECONDS)
 
     def trust(self, subject: int | Name, answer: AttrAnswer, now: float) -> float:
-        """For how many more seconds an answer holds, about its inode or a name of it."""
+        """Returns how many more seconds an answer holds, about its inode or about a name of it."""
         amended = answer.amended if subject == answer.attr.ino else -math.inf
         return self.trust_since(subject, answer.asked, now, amended)
 
@@ -86,7 +92,8 @@ class MetadataCache:
         return max(asked + TRUST_SECONDS - now, 0.0)
 
     def trust_all(self, asked: float, now: float) -> float:
-        """For how many more seconds every answer holds that was asked for then."""
+        """Returns how many more seconds all answers from `asked` hold, or 0 if anything at all has
+        changed since."""
         return max(asked + TRUST_SECONDS - now, 0.0) if self._any_changed < asked else 0.0
 
     def attr(self, ino: int, now: float) -> AttrAnswer | None:
@@ -103,14 +110,14 @@ class MetadataCache:
         return answer if self.trust(name, answer, now) else None
 
     def note_attr(self, answer: AttrAnswer, now: float) -> float:
-        """Returns the kernel's time-out."""
+        """Caches the attributes, and returns the kernel's time-out for them."""
         seconds = self.trust(answer.attr.ino, answer, now)
         if seconds:
             self._attrs.put(answer.attr.ino, answer, now)
         return seconds
 
     def note_name(self, name: Name, answer: AttrAnswer, now: float) -> float:
-        """Returns the kernel's time-out."""
+        """Caches the name, and returns the kernel's time-out for it."""
         seconds = self.trust(name, answer, now) if self.caches_names(name[0], now) else 0.0
         until = self._names.get(name, _UNBOUND).in_kernel_until
         if seconds:
@@ -123,7 +130,8 @@ class MetadataCache:
             self._names.put(name, _Binding(in_kernel_until=self.cached_until(name)), now)
 
     def note_listed(self, folder: int, entries: list[Entry], asked: float, now: float) -> None:
-        """`note_attr` and `note_name` for each, given `trust_all` and `caches_names`."""
+        """Does `note_attr` and `note_name` for each entry. The caller must have checked `trust_all`
+        and `caches_names`."""
         attrs, names, until = self._attrs.latest(now), self._names.latest(now), now + CACHE_SECONDS
         for entry in entries:
             attr = entry.attr
@@ -131,7 +139,8 @@ class MetadataCache:
             names[folder, entry.name] = _Binding(attr.ino, asked, until)
 
     def note_prefetched(self, folder: int, entries: list[Entry], asked: float, now: float) -> None:
-        """Entries that the kernel is not told of. One without a version is a bare name."""
+        """Caches entries that the kernel is not given. One without a version is a bare name, and is
+        skipped."""
         for entry in entries:
             name, attr = (folder, entry.name), entry.attr
             if attr.version and self.trust_since(name, asked, now):
@@ -140,9 +149,9 @@ class MetadataCache:
                 self.note_attr(AttrAnswer(attr, asked), now)
 
     def caches_names(self, folder: int, now: float) -> bool:
-        """Taking a name back from the kernel needs the folder's lock, which a caller may hold while
-        it waits for the very mount that waits for us. So the kernel keeps no names of a folder in
-        which that has just been necessary."""
+        """Whether the kernel may cache the folder's names. Dropping a name needs the folder's lock,
+        which a caller may hold while it waits for the very mount that waits for us. So the kernel
+        gets no names of a folder in which a drop has just been necessary."""
         return folder != JOBS_INO and self._contended.get(folder, -math.inf) <= now
 
     def changed(self, subject: int | Name, now: float) -> None:
@@ -150,7 +159,8 @@ class MetadataCache:
         self._any_changed = now
 
     def made_here(self, name: Name, child: Attr, now: float) -> None:
-        """The kernel asks for the folder's attributes next, and they follow from the child's."""
+        """This mount has made a name. The kernel will ask for the folder's attributes next, so they
+        are worked out from the child's."""
         folder = name[0]
         before = self.attr(folder, now)
         self.changed(folder, now)
@@ -161,15 +171,15 @@ class MetadataCache:
             self.note_attr(AttrAnswer(after, before.asked, math.nextafter(now, math.inf)), now)
 
     def ino_of(self, name: Name) -> int:
-        """What `name` last led to, or 0."""
+        """Returns the inode that `name` last led to, or 0."""
         return self._names.get(name, _UNBOUND).ino
 
     def cached_until(self, name: Name) -> float:
-        """Until when the kernel may use the name without asking."""
+        """Returns the time until which the kernel may use the name without asking."""
         return self._names.get(name, _UNBOUND).in_kernel_until
 
     def renamed_to(self, name: Name, ino: int, now: float) -> None:
-        """After `moved_here`: what the kernel now takes the name for."""
+        """Records, after `moved_here`, which inode the kernel now has under the name."""
         self._names.put(name, _Binding(ino, in_kernel_until=self.cached_until(name)), now)
 
     def moved_here(self, names: list[Name], inos: list[int], now: float) -> None:
@@ -184,7 +194,8 @@ class MetadataCache:
             self._names.put(name, _Binding(in_kernel_until=until), now)
 
     def changed_elsewhere(self, name: Name, now: float) -> float:
-        """Returns the time until which the kernel may go on using the name."""
+        """Records another client's change. Returns the time until which the kernel may go on using
+        the name."""
         self.changed(name, now)
         until = self._names.get(name, _UNBOUND).in_kernel_until
         if max(until, self._contended.get(name[0], -math.inf)) > now:

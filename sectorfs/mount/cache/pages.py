@@ -1,5 +1,18 @@
-"""The kernel's pages of one open file: filling them, and dropping them in time. `sizes` has the
-rules; this module does the waiting that they ask for."""
+"""Filling the kernel's pages of one open file, and dropping them in time.
+
+What the kernel does:
+
+- It serves a cached page without asking. If new attributes show that another host has changed the
+  file, it drops the page only after it has accepted them, if at all.
+- A drop waits for each page's lock. A read or a write may hold that lock while it waits for the
+  mount, so a handler must not wait for the drop of a page that its own request has locked.
+- A drop also makes it ignore the sizes that are on their way to it (see `sizes`).
+- It acts on a reply only when the caller wakes, and does not say when that is.
+
+The rule is that outdated pages are dropped before the change is acknowledged, and before the kernel
+learns of a size that reaches into their padding. And a drop or a write starts only when the file is
+quiet, which the mount finds out by watching the callers in /proc. `protocol` lists the waits.
+"""
 
 import errno
 import math
@@ -12,44 +25,48 @@ from sectorfs.client.files.file import File
 from sectorfs.client.files.layout_cache import Data
 from sectorfs.errors import SectorError
 from sectorfs.mount.cache.append_gate import AppendGate
-from sectorfs.mount.cache.sizes import WAKING_SECONDS, KernelSize, ReplyKind, SizeReply
+from sectorfs.mount.cache.protocol import (
+    HELD_UP_POLL_SECONDS,
+    LONGEST_DROP_SECONDS,
+    LONGEST_QUIET_SECONDS,
+    LONGEST_VOIDING_SECONDS,
+    POLL_SECONDS,
+    UNSEEN_WAKING_SECONDS,
+    WAKING_NANOSECONDS,
+    WAKING_SECONDS,
+)
+from sectorfs.mount.cache.sizes import KernelSize, ReplyKind, SizeReply
 from sectorfs.mount.kernel import callers
 from sectorfs.mount.kernel.interface import Kernel, KernelNotice
-from sectorfs.protocol.sessions import CACHE_SECONDS
-
-POLL_SECONDS = 0.001
-LONGEST_QUIET_SECONDS = 0.6 * CACHE_SECONDS
-LONGEST_DROP_SECONDS = 10.0  # the handlers that a drop waits for may all be waiting for it
-LONGEST_VOIDING_SECONDS = 0.02  # a busy mount always has a request waiting
-UNSEEN_WAKING_SECONDS = 0.005  # for a caller that /proc does not show
-WAKING_NANOSECONDS = 200_000  # of a caller's own time on a processor
 
 
 class FilePages:
+    """The kernel's pages of one open file. Every read, write and size of the file passes here."""
+
     def __init__(self, ino: int, sizes: KernelSize, kernel: Kernel, nursery: trio.Nursery) -> None:
         self.sizes = sizes
         self.gate = AppendGate(sizes.ceiling)
         self.openings = 0
-        self.may_be_cached = False  # the kernel may have some
-        self.writing_back = 0  # calls of `write_back`
+        self.may_be_cached = False  # whether the kernel may have any page of the file
+        self.writing_back = 0  # how many calls of `write_back` are under way
         self._ino = ino
         self._kernel = kernel
         self._nursery = nursery
-        self._changes = 0  # that the kernel did not see happen
-        self._dropped: trio.Event | None = None  # of all pages; until the latest has finished
-        self._unsent = False  # that drop's notice, so it can serve a further change too
+        self._changes = 0  # counts the changes that did not go through the kernel's pages
+        # Set when the latest drop of all pages finishes. None if there is no such drop under way.
+        self._dropped: trio.Event | None = None
+        self._unsent = False  # that drop's notice is not sent yet, so it covers further changes
         self._overdue = False  # the change was acknowledged before that drop had finished
-        self._held_back = False  # a size was, and the kernel may yet take that reply in
+        self._held_back = False  # a reply held a size back, and the kernel may yet act on it
         self._in_flight: set[KernelNotice] = set()
-        self._tail_readers: set[int] = set()  # two at most, since the latest write
+        self._tail_readers: set[int] = set()  # up to two that read the end since the last write
         self._read_while_writing: list[range] = []
         self._writing = False  # the kernel lets one write to a file through at a time
-        self._writer = SizeReply(
-            0, ReplyKind.CHANGE, 0, math.inf, sent=-math.inf
-        )  # to the latest write
+        # The reply to the latest write, to tell when its caller has woken.
+        self._writer = SizeReply(0, ReplyKind.CHANGE, 0, math.inf, sent=-math.inf)
 
     def invalidate(self) -> None:
-        """The file has changed, and not through the kernel's pages."""
+        """Starts to drop all pages, since the file has changed without going through them."""
         self._changes += 1
         if self.may_be_cached and not self._unsent:
             earlier, self._unsent, self._dropped = self._dropped, True, trio.Event()
@@ -61,7 +78,7 @@ class FilePages:
 
     @property
     def has_notices(self) -> bool:
-        """Whether any is unsent or unfinished."""
+        """Whether any notice is unsent or unfinished."""
         return self._dropped is not None or not all(n.finished.is_set() for n in self._in_flight)
 
     async def finish_notices(self) -> None:
@@ -71,23 +88,26 @@ class FilePages:
                 await notice.finished.wait()
 
     async def before_acknowledging(self, until: float, is_held_up: Callable[[], bool]) -> None:
-        """Does not wait for a page that a write has locked, since the write may be waiting for the
-        lease of the change's author."""
+        """Waits for the drop, before the mount replies to an `Invalidate`. It does not wait for a
+        page that a write has locked, since that write may be waiting for the lease of the change's
+        author."""
         while self._dropped is not None and trio.current_time() < until:
-            with trio.move_on_after(5 * POLL_SECONDS):
+            with trio.move_on_after(HELD_UP_POLL_SECONDS):
                 await self._dropped.wait()
             if is_held_up() and not self._unsent and self._have_notices_arrived():
                 break
         self._overdue = self._dropped is not None
 
     async def before_replying(self) -> None:
-        """A size may be held back only until its change has been acknowledged."""
+        """Holds a getattr until it may have its reply. A size may be held back only until its
+        change has been acknowledged, so after that the request waits for the drop."""
         if self._overdue and self.sizes.zeros_from < math.inf:
             with trio.move_on_after(LONGEST_DROP_SECONDS):
                 await self.finish_dropping()
         await self.gate.enter()
 
     def begin_reply(self, pid: int, kind: ReplyKind) -> SizeReply:
+        """Starts to track the reply to a request for the size."""
         reply = self.sizes.begin(pid, kind, trio.current_time())
         if self._writing or not all(notice.finished.is_set() for notice in self._in_flight):
             self.sizes.may_be_ignored(reply)
@@ -96,7 +116,8 @@ class FilePages:
     def reply_size(
         self, size: int, pid: int, reply: SizeReply | None, kind: ReplyKind = ReplyKind.ATTRIBUTES
     ) -> int:
-        """Returns the size that may be told."""
+        """Returns the size that the reply may give, which is less than `size` if it is held
+        back."""
         if reply is None or reply not in self.sizes.replies:
             reply = self.begin_reply(pid, kind)
         if size > self.sizes.zeros_from and self._dropped is None and not self._writing:
@@ -107,22 +128,24 @@ class FilePages:
         return told
 
     def is_quiet(self) -> bool:
-        """Whether a notice or a write would cost the kernel no size."""
+        """Whether a notice or a write could go ahead without making the kernel ignore a size."""
         if self.sizes.is_settled:
             return True
-        return not self._owes_size() and not self.sizes.awaits_repeat(trio.current_time())
+        return not self._has_size_in_flight() and not self.sizes.awaits_repeat(trio.current_time())
 
     async def wait_until_quiet(self, until: float = math.inf) -> None:
+        """Gives up in the end, except that it always lets the caller of a short read wake."""
         latest = min(until, trio.current_time() + LONGEST_QUIET_SECONDS)
         asking = [reply for reply in self.sizes.replies if reply.kind is ReplyKind.ATTRIBUTES]
         while trio.current_time() < latest:
             if self.is_quiet() and not any(reply in self.sizes.replies for reply in asking):
                 return
             await trio.sleep(POLL_SECONDS)
-        while self._owes_size(ReplyKind.SHORT_READ):
+        while self._has_size_in_flight(ReplyKind.SHORT_READ):
             await trio.sleep(POLL_SECONDS)
 
     async def read(self, file: File, start: int, size: int, pid: int, *, direct: bool) -> Data:
+        """Reads for the kernel. `direct` means that the bytes will not go into its pages."""
         self.may_be_cached = True
         self.gate.reads += 1
         if self._writing:
@@ -133,22 +156,25 @@ class FilePages:
             self.gate.reads -= 1
 
     def probed(self, pid: int) -> bool:
-        """The kernel may be about to append through its pages. Returns whether `prepare_append`
-        must come first."""
+        """The kernel may be about to append through its pages (see `append_gate`). Returns whether
+        `prepare_append` must run before the probe has its reply."""
         self.sizes.heard_from(pid)
         if not (at_risk := self.gate.probed(pid)):
-            self.gate.answered()
+            self.gate.probe_replied()
         return at_risk
 
     async def prepare_append(self) -> None:
+        """Drops the pages that a misplaced append would overwrite, and lets their readers
+        finish."""
         await self.wait_until_quiet()
         await self._drop(self.gate.end, 0)  # and the attributes, so that readers must ask
         await self.gate.let_readers_finish()
-        await self._drop(self.gate.end, 0)  # a mapping or a splice does not ask
-        self.gate.answered()
+        await self._drop(self.gate.end, 0)  # a mapping or a splice reads without asking
+        self.gate.probe_replied()
 
     async def begin_write(self, pid: int, *, cached: bool) -> None:
-        """While a write through the pages is under way, the kernel takes no size at all."""
+        """Waits until the file is quiet. While a write through the pages (`cached`) is under way,
+        the kernel accepts no size at all."""
         self.sizes.heard_from(pid)
         self.gate.begin_write()
         self.may_be_cached |= cached
@@ -167,7 +193,8 @@ class FilePages:
         self._writer.pid, self._writer.sent, self._writer.runtime = pid, trio.current_time(), None
 
     async def wrote_through(self, start: int, end: int, pid: int, *, misplaced: bool) -> None:
-        """The kernel has put a write into its pages, `misplaced` if the file ended elsewhere."""
+        """The kernel has copied a write into its pages. Drops those that are wrong as a result. The
+        write is `misplaced` if it was an append and the file really ended elsewhere."""
         self.sizes.expect_growth(end)
         if misplaced:
             self.invalidate()
@@ -185,8 +212,8 @@ class FilePages:
         self.sizes.grown(end)
 
     async def wrote_around(self, overwritten: int | None, end: int, size: int) -> None:
-        """A write has bypassed the pages. The kernel takes it to end at `end`, and the file is now
-        `size` long."""
+        """A write has bypassed the pages. It began at `overwritten`, which is None for an append.
+        The kernel takes it to end at `end`, and the file is now `size` long."""
         self.sizes.expect_growth(end)
         if overwritten is not None and self.may_be_cached:
             await self._drop(overwritten, end - overwritten)
@@ -195,8 +222,9 @@ class FilePages:
         self.sizes.grown(end)
 
     async def extended(self, start: int, end: int) -> None:
-        """The file has been made `end` long, or more. The kernel takes all between its size and
-        `start` to be a hole. Dirty pages cannot be written back meanwhile."""
+        """A call other than a write has made the file at least `end` long. The kernel takes all
+        between its old size and `start` to be a hole. It cannot write dirty pages back
+        meanwhile."""
         self.sizes.expect_growth(end)
         if self._dropped is not None and self.sizes.zeros_from < start:
             await self._drop(int(self.sizes.zeros_from), 0, unless_locked=True)
@@ -227,7 +255,7 @@ class FilePages:
                 sizes.asked_for(start, is_read_ahead=size > mmap.PAGESIZE)
             if end < sizes.ceiling and not direct:
                 await self._let_sizes_arrive(pid, end)
-            if before == (self._changes, file.size):  # or else it may no longer end there
+            if before == (self._changes, file.size):  # or else the end may have moved
                 break
         if not direct:
             sizes.asked_for(start, is_read_ahead=size > mmap.PAGESIZE)
@@ -236,7 +264,7 @@ class FilePages:
         shrinks, now = end < sizes.ceiling and not direct, trio.current_time()
         if shrinks and (self._writing or not sizes.may_shrink(pid, start, stop, end, now)):
             sizes.refused(start, stop, end)
-            raise SectorError(errno.EINTR)  # a program sees it only if it was the repeat
+            raise SectorError(errno.EINTR)  # a program sees this only if the repeat is refused
         sizes.read_ended(end)
         return data
 
@@ -255,23 +283,22 @@ class FilePages:
 
     async def _void_old_sizes(self) -> None:
         """Of two overlapping requests for attributes, the kernel heeds the one whose caller wakes
-        first. So a size that was held back could win over the true one that a later reader is told,
-        and that reader would stop short. A notice makes the kernel ignore all replies so far."""
+        first. So a size that was held back could win over the true size in a later reply, and that
+        later reader would stop short. A notice makes the kernel ignore all replies so far."""
         if not (self._held_back or self.sizes.may_hold_back):
             return
         if not self.is_quiet():
             await self.wait_until_quiet()
         latest = trio.current_time() + LONGEST_VOIDING_SECONDS
-        while (
-            not self._overdue
-        ):  # or else requests wait for this drop, and their replies must count
+        # Once the drop is overdue, requests wait for it, and the kernel must heed their replies.
+        while not self._overdue:
             self.sizes.bump_attr_version()
             self._kernel.drop_attributes(self._ino)
             # A request that we have yet to read is void too, so it must still get the old size.
             if not self._kernel.has_request() or trio.current_time() > latest:
                 break
             await trio.lowlevel.checkpoint()
-            if self._owes_size(ReplyKind.SHORT_READ) or self.sizes.awaits_repeat(
+            if self._has_size_in_flight(ReplyKind.SHORT_READ) or self.sizes.awaits_repeat(
                 trio.current_time()
             ):
                 break  # the kernel must heed a read that shrinks the file, or it would show zeros
@@ -285,6 +312,8 @@ class FilePages:
             self.sizes.end_drop(drop)
 
     async def _drop(self, start: int, length: int, *, unless_locked: bool = False) -> None:
+        """With `unless_locked`, returns as soon as the notice is found waiting for a page's
+        lock."""
         notice = self._notify(start, length)
         with trio.move_on_after(LONGEST_DROP_SECONDS):
             while not (notice.finished.is_set() or (unless_locked and notice.has_arrived())):
@@ -309,16 +338,18 @@ class FilePages:
         return all(notice.has_arrived() for notice in self._in_flight)
 
     async def _let_notices_arrive(self) -> None:
-        """One that came after a write had returned would cost its next reader the true size."""
+        """A notice that arrived after the write had returned would make the kernel ignore the size
+        that the next reader asks for."""
         with trio.move_on_after(LONGEST_DROP_SECONDS):
             while self._unsent or not self._have_notices_arrived():
                 await trio.sleep(POLL_SECONDS)
 
     async def _let_sizes_arrive(self, pid: int, end: int) -> None:
-        """Waits for all that is on its way to the kernel's size, and holds back what comes next."""
+        """Before a short read's reply, waits for everything that is on its way to change the
+        kernel's size. Later notices and writes are held back for the read's repeat."""
         latest = trio.current_time() + LONGEST_DROP_SECONDS
         while trio.current_time() < latest:
-            owed = self._owes_size()
+            owed = self._has_size_in_flight()
             if end >= self.sizes.ceiling:
                 return
             changing = any(reply.kind is ReplyKind.CHANGE for reply in self.sizes.replies)
@@ -329,19 +360,20 @@ class FilePages:
                 return
             await trio.sleep(POLL_SECONDS)
 
-    def _owes_size(self, kind: ReplyKind | None = None) -> bool:
-        """Whether a caller has yet to take in a size that it was sent."""
+    def _has_size_in_flight(self, kind: ReplyKind | None = None) -> bool:
+        """Whether a reply with a size has been sent, and its caller has yet to wake."""
         owed = False
         for reply in [each for each in self.sizes.replies if each.sent < math.inf]:
             if _has_woken(reply):
-                self.sizes.taken(reply)
+                self.sizes.delivered(reply)
             elif kind in (None, reply.kind):
                 owed = True
         return owed
 
 
 def _has_woken(reply: SizeReply) -> bool:
-    """Our reply makes its caller runnable, and taking it in is the first thing that that does."""
+    """A reply makes its caller runnable, and acting on the reply is the first thing that the caller
+    then does. So it is done once the caller sleeps again, or has run for a while."""
     age = trio.current_time() - reply.sent
     if age > WAKING_SECONDS:
         return True

@@ -7,40 +7,45 @@ from dataclasses import dataclass, field
 import trio
 
 from sectorfs.client.session.client import Client
-from sectorfs.mount.cache.metadata import TRUST_SECONDS
+from sectorfs.mount.cache.protocol import TRUST_SECONDS, USEFUL_SECONDS
 from sectorfs.protocol.namespace import MAX_LISTING, ListFolder, ListFolders, Listing
 from sectorfs.protocol.sessions import CACHE_SECONDS, Caller
 
-FEWEST_AHEAD = 1024  # entries
-MOST_AHEAD = 1024  # folders, in a request
+FEWEST_ENTRIES_AHEAD = 1024
+MOST_FOLDERS_AHEAD = 1024  # in one request
 MOST_WAITING = 1 << 16
-USEFUL_SECONDS = 0.2  # what must be left of an entry's time-out, or each stat would ask again
 
 
 @dataclass(slots=True)
 class ListingPage:
+    """A part of a folder's listing, and when it was asked for."""
+
     listing: Listing
-    after: int
+    after: int  # the cookie of the entry before its first
     asked: float
 
 
 @dataclass(slots=True)
 class _Walk:
-    waiting: dict[int, None] = field(default_factory=dict)  # seen and not listed, the next last
+    """One user's progress through a tree."""
+
+    # The folders seen but not yet listed, as a stack: the last is the next to be visited.
+    waiting: dict[int, None] = field(default_factory=dict)
     pages: dict[int, ListingPage] = field(default_factory=dict)
-    used: int = 0  # entries, since the latest request
-    moved: float = 0.0
+    used: int = 0  # how many entries were taken since the latest request
+    moved: float = 0.0  # when it last listed a folder
 
 
 class WalkPrefetcher:
-    """A user who lists a folder just after its parent is taken to be walking, depth first."""
+    """Fetches listings. A user who lists a folder just after its parent is taken to be walking the
+    tree depth first, so the same request also lists the folders that would come next."""
 
     def __init__(self, client: Client) -> None:
         self._client = client
         self._walks: dict[Caller, _Walk] = {}
 
     def take(self, caller: Caller, ino: int) -> ListingPage | None:
-        """The folder's first page, if it came ahead. It may have changed since."""
+        """Returns the folder's first page, if it was fetched ahead. It may have changed since."""
         walk = self._walk_of(caller)
         if not (page := walk.pages.get(ino)):
             return None
@@ -58,8 +63,8 @@ class WalkPrefetcher:
         else:
             del walk.waiting[ino]
             # A slow walker gets little, since it would not use up more in time.
-            room, walk.used = min(max(2 * walk.used, FEWEST_AHEAD), MAX_LISTING), 0
-            ahead = list(itertools.islice(reversed(walk.waiting), MOST_AHEAD))
+            room, walk.used = min(max(2 * walk.used, FEWEST_ENTRIES_AHEAD), MAX_LISTING), 0
+            ahead = list(itertools.islice(reversed(walk.waiting), MOST_FOLDERS_AHEAD))
             listings = await self._client.call(ListFolders(caller, ino, ahead, room))
             walk.pages = {
                 each: ListingPage(listing, 0, asked) for each, listing in listings.items()

@@ -2,7 +2,8 @@
  *
  * This module defines the function with which pyfuse3 makes its libfuse session. Loaded globally
  * and first, it gets that call, adds its handlers to pyfuse3's, and calls the real function.
- * All handlers run on the thread of pyfuse3's loop.
+ * All handlers run on the thread of pyfuse3's loop. patches.py loads it, and lists what it relies
+ * on in pyfuse3.
  */
 
 #define PY_SSIZE_T_CLEAN

@@ -29,9 +29,10 @@ def caller_of(context: pyfuse3.RequestContext) -> Caller:
 
 
 def writer_of(context: pyfuse3.RequestContext, umask: int | None = None) -> Caller:
-    """For a request that may submit a spec, whose job's output follows the writer's umask.
+    """Like `caller_of`, with the umask. It is for a request that may submit a spec, since the job's
+    output follows the writer's umask.
 
-    FUSE tells the umask only when a name is made. It is not cached, since a shell may change it.
+    FUSE gives the umask only when a name is made. It is not cached, since a shell may change it.
     """
     if umask is None:
         umask = next((int(mask, 8) for mask in _status(context.pid, b"Umask:")), None)
@@ -39,7 +40,7 @@ def writer_of(context: pyfuse3.RequestContext, umask: int | None = None) -> Call
 
 
 def is_being_killed(pid: int) -> bool:
-    """A killed process cannot die before its request is answered."""
+    """Whether the thread has SIGKILL pending. It cannot die until its request has a reply."""
     return any(int(mask, 16) >> signal.SIGKILL - 1 & 1 for mask in _status(pid, b"SigPnd:"))
 
 
@@ -49,7 +50,7 @@ def state_of(pid: int) -> bytes:
 
 
 def runtime_of(pid: int) -> int:
-    """The thread's nanoseconds on a processor."""
+    """Returns how many nanoseconds the thread has run on a processor."""
     return int(b"".join(_read(f"{pid}/schedstat").split()[:1]) or 0)
 
 
@@ -95,7 +96,8 @@ def ancestry(pid: int) -> list[int]:
 
 
 def open_inodes(pid: int, device: str) -> set[int]:
-    """Of the file system on `device`, which is not asked. It may block."""
+    """Returns the inodes that the process has open in the file system on `device`, without asking
+    that file system. It may block."""
     mounts = (line.split() for line in _read(f"{pid}/mountinfo").splitlines())
     ours = {fields[0] for fields in mounts if fields[2].decode() == device}
     inos = set()

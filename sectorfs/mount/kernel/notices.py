@@ -1,4 +1,7 @@
-"""Notices that wait for the kernel's locks, and so for our own handlers. `notifier` sends them."""
+"""Sending the notices that wait for the kernel's locks, and so for the mount's own handlers.
+
+They go through another process, for the reason that `notifier` gives.
+"""
 
 import contextlib
 import errno
@@ -25,6 +28,8 @@ MOST_AT_ONCE = 256  # each takes a thread
 
 
 class NoticeQueue:
+    """Hands notices to the notifier process, and follows each until it has finished."""
+
     def __init__(self) -> None:
         self._numbers = itertools.count(1)
         self._unsent: dict[int, KernelNotice] = {}
@@ -38,7 +43,7 @@ class NoticeQueue:
         return self._add(INVAL_ENTRY, struct.pack("=QII", folder, len(name), 0) + name + b"\0")
 
     async def run(self) -> None:
-        """For as long as the kernel is being answered."""
+        """Keeps a notifier running until cancelled. A new one is given the unfinished notices."""
         while True:
             ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
             with trio.socket.from_stdlib_socket(ours) as link:

@@ -17,6 +17,7 @@ from sectorfs.errors import SectorError
 from sectorfs.mount.cache.coherence import MountCaches
 from sectorfs.mount.cache.metadata import AttrAnswer
 from sectorfs.mount.cache.pages import FilePages
+from sectorfs.mount.cache.protocol import WRITEBACK_GATHER_SECONDS
 from sectorfs.mount.cache.sizes import ReplyKind
 from sectorfs.mount.kernel.appends import watch_append
 from sectorfs.mount.kernel.callers import caller_of, writer_of
@@ -28,23 +29,26 @@ from sectorfs.protocol.files import LOCK_END, Create, Lock, LockKind, Open
 from sectorfs.protocol.namespace import JOBS_INO
 
 FMODE_EXEC = 0x20  # among the flags of an open by execve
-WRITEBACK_GATHER_SECONDS = 0.005
 
 
 @dataclass(slots=True)
 class OpenedFile:
+    """What one of the kernel's file handles stands for."""
+
     file: File
     pages: FilePages
     flags: int
     pid: int  # of the opener
     opened_version: int | None  # until it is noted as that of the kernel's pages
     changer: int = 0  # the thread behind the latest write
-    flushed: bool = False  # so the program may have closed it
+    flushed: bool = False  # if so, the program may have closed it
 
     @property
     def is_direct(self) -> bool:
-        """The kernel would put an append into its pages at a stale end, and cut it in two at
-        each page's edge. But it refuses to map a file that bypasses them."""
+        """Whether it bypasses the kernel's pages, as a descriptor that only appends does. The
+        kernel would copy an append into its pages at a stale end, and cut it in two at each page's
+        edge. One that also reads must use the pages, since the kernel refuses to map a file that
+        bypasses them."""
         return self.flags & (os.O_APPEND | os.O_ACCMODE) == os.O_APPEND | os.O_WRONLY
 
     @property
@@ -53,6 +57,8 @@ class OpenedFile:
 
 
 class FileOps:
+    """Keeps the kernel's file handles, and passes their requests on to the client's files."""
+
     def __init__(
         self,
         files: Files,
@@ -73,21 +79,23 @@ class FileOps:
         self._nursery = nursery
         self._open: dict[int, OpenedFile] = {}
         self._open_views: dict[int, OpenView] = {}
-        self._writing: set[tuple[int, int]] = set()  # inode and pid
+        self._writing: set[tuple[int, int]] = set()  # each inode that a pid has open to write
         self._numbers = itertools.count(1)
 
     def file(self, fh: int) -> File:
+        """Returns the file behind a handle, which must not be that of a virtual file."""
         if fh in self._open_views:
             raise SectorError(errno.EOPNOTSUPP)
         return self._open[fh].file
 
     def is_writing(self, ino: int, pid: int) -> bool:
-        """If so, the process has yet to close the file, which commits it and reports any loss."""
+        """Whether the process has the file open for writing. If so, its close will commit the file
+        and report any loss."""
         return (ino, pid) in self._writing
 
     @contextlib.asynccontextmanager
     async def changing(self, fh: int, pid: int) -> AsyncIterator[FilePages]:
-        """Around a change of a file's content that is not a write."""
+        """Wraps a change of a file's content that is not a write."""
         opened = self._open[fh]
         opened.changer = pid
         await opened.pages.begin_write(pid, cached=False)
@@ -97,7 +105,8 @@ class FileOps:
             opened.pages.end_write(pid, opened.pages.gate.end)
 
     async def before_unlocking(self, file: File, lock: Lock) -> None:
-        """What an exclusive lock guards may lie in its holder's mappings."""
+        """Writes the holder's mappings back, since what an exclusive lock guards may lie in
+        them."""
         if file.holds_exclusive(lock.owner, lock.flock):
             mappable = {each.file.ino for each in self._open.values() if each.flags & os.O_RDWR}
             await self._lock_guard.write_back_mappings(file.ino, lock, mappable)
@@ -199,7 +208,7 @@ class FileOps:
 
     @handler
     async def release(self, fh: int) -> None:
-        # No program waits for this, so it must not take up one of the handlers for long.
+        # No program waits for this, so it must not take up one of pyfuse3's workers for long.
         if view := self._open_views.pop(fh, None):
             file = view.file
         else:
@@ -222,6 +231,7 @@ class FileOps:
             raise
 
     async def _write_back(self, opened: OpenedFile, position: int, data: bytes) -> None:
+        """Takes a dirty page of a mapping."""
         opened.changer = opened.pid
         await opened.file.write(position, data)
         # No close will follow the unmapping. But an unlock commits all its pages at once.
@@ -238,6 +248,7 @@ class FileOps:
             self._caches.closed(file.ino)
 
     async def _register(self, file: File, flags: int, pid: int) -> FileInfo:
+        """Makes a handle for a file that has just been opened."""
         fh = next(self._numbers)
         attr = file.attr
         keep_cache = self._caches.opened(attr)
@@ -254,13 +265,14 @@ class FileOps:
         return FileInfo(fh, direct_io=opened.is_direct, keep_cache=keep_cache)
 
     def _note_version(self, opened: OpenedFile) -> None:
-        """The kernel drops older pages only after our answer to the open, so not before now."""
+        """Records the version of the kernel's pages. The kernel drops older ones only after the
+        reply to the open, so this waits for the handle's first read or its release."""
         if opened.opened_version is not None:
             self._caches.note_version(opened.file.ino, opened.opened_version)
             opened.opened_version = None
 
 
 def _wants(flags: int) -> tuple[bool, bool, bool]:
-    """Whether an open reads, writes and truncates."""
+    """Returns whether an open reads, writes and truncates."""
     access = flags & os.O_ACCMODE
     return access != os.O_WRONLY, access != os.O_RDONLY, bool(flags & os.O_TRUNC)

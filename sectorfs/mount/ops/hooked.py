@@ -1,4 +1,4 @@
-"""The handlers for requests that come through the hooks: locks, holes, copies and probes."""
+"""The handlers for the requests that pyfuse3 lacks, which come through `kernel/_hooks.c`."""
 
 import contextlib
 import errno
@@ -31,7 +31,10 @@ LOCK_TYPES = {kind: number for number, kind in LOCK_KINDS.items()}
 
 
 class HookedOps:
-    """Each handler ends by replying, or raises before it has."""
+    """Handles locks, fallocate, lseek, copy_file_range and probes.
+
+    Each request must get exactly one reply. So a handler ends by replying, or raises before it has.
+    """
 
     def __init__(
         self,
@@ -51,13 +54,15 @@ class HookedOps:
         self._waiters = 0
 
     def submit(self, operation: str, request: int, arguments: tuple[int, ...]) -> None:
-        if operation == "probe" and not self._caches.probed(*arguments):  # spares it a task
+        """Starts the method that is named `operation`. The hooks call it for each request."""
+        if operation == "probe" and not self._caches.probed(*arguments):  # most need no task
             self._kernel.reply_error(request, errno.EOPNOTSUPP)
             return
         self._interruptions[request] = trio.Event()
         self._nursery.start_soon(self._answer, operation, request, arguments)
 
     def interrupt(self, request: int) -> None:
+        """The request's caller has had a signal."""
         if request in self._interruptions:
             self._interruptions[request].set()
 
@@ -154,7 +159,8 @@ class HookedOps:
         self._kernel.reply_count(request, copied)
 
     async def probe(self, request: int, ino: int, pid: int) -> None:
-        """For a file's capabilities, which the kernel asks about before each write."""
+        """Handles the request for `security.capability` that comes before each write, where it must
+        wait (see `cache.append_gate`)."""
         with contextlib.suppress(KeyError):  # it has just been closed
             await self._caches.pages(ino).prepare_append()
         self._kernel.reply_error(request, errno.EOPNOTSUPP)

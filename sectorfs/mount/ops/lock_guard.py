@@ -1,4 +1,4 @@
-"""What a lock guards beyond its own file's writes: the holder's mappings, and other files."""
+"""Protecting what a lock guards besides its own file's writes: mappings, and other files."""
 
 import errno
 import math
@@ -14,22 +14,26 @@ from sectorfs.mount.kernel import callers
 from sectorfs.mount.kernel.interface import Kernel
 from sectorfs.protocol.files import Lock
 
-RECHECK_SECONDS = 1.0
+RECHECK_SECONDS = 1.0  # how long a process that has lost no lock goes unchecked
 # SQLite unlocks these bytes of its index several times in each transaction, and shares that file
 # within one host only.
 SQLITE_INDEX, SQLITE_LOCKS = b"-shm", range(120, 129)
 
 
 class LockGuard:
-    """A program whose lock has ended with the mount's session still believes that it holds it. So
-    it may change nothing in the mount until it has closed the locked file, and nor may the programs
-    that it has started."""
+    """Refuses changes by programs that have lost a lock, and writes mappings back at an unlock.
+
+    A program whose lock has ended with the mount's session still believes that it holds it. So it
+    may change nothing in the mount until it has closed the locked file, and nor may the programs
+    that it has started.
+    """
 
     def __init__(self, files: Files, kernel: Kernel, caches: MountCaches) -> None:
         self._files = files
         self._kernel = kernel
         self._caches = caches
-        self._reopeners: dict[int, set[int]] = {}  # for each file that lost locks, by inode
+        # For each file that has lost locks, the processes that have opened it afresh since.
+        self._reopeners: dict[int, set[int]] = {}
         self._checked: ExpiringMap[int, float] = ExpiringMap(RECHECK_SECONDS)  # when, by pid
         self._last_loss = -math.inf
         files.client.session.on_lost.append(self._note_loss)
@@ -40,7 +44,8 @@ class LockGuard:
             self._reopeners[ino].add(callers.process_of(pid))
 
     async def check_change(self, pid: int) -> None:
-        """Before a change that needs the master, which may be about to tell of a loss."""
+        """Like `check_write`, for a change that needs the master. If the mount is disconnected
+        while it holds locks, this first waits to hear whether they have survived."""
         client = self._files.client
         if client.session.connection is None and self._files.holds_locks():
             with trio.move_on_after(client.config.deadline):
@@ -50,6 +55,8 @@ class LockGuard:
         await self.check_write(pid)
 
     async def check_write(self, pid: int) -> None:
+        """Raises EIO if the process or one of its ancestors still has a file open whose lock is
+        lost."""
         if not self._reopeners:
             return
         lost, now = self._files.with_lost_locks(), trio.current_time()
@@ -61,7 +68,8 @@ class LockGuard:
         self._checked.put(pid, now, now)
 
     async def write_back_mappings(self, locked: int, lock: Lock, mappable: Iterable[int]) -> None:
-        """Before `lock` replaces an exclusive one. Only /proc says which files are mapped."""
+        """Call it before `lock` replaces an exclusive one. Only /proc says which files are
+        mapped."""
         if cached := {
             ino: pages for ino in mappable if (pages := self._caches.pages(ino)).may_be_cached
         }:

@@ -1,13 +1,16 @@
 """Making sure that the master decides every rename.
 
-The kernel looks up a rename's two names one after the other. If both lead to one inode, it takes
-them for hard links and reports success without asking us. They also do when another mount makes
-the same rename between the two lookups, and then both mounts would have claimed the file.
+What the kernel does: it looks up a rename's two names one after the other. If both lead to one
+inode, it takes them for hard links and reports success without asking the mount. But they also lead
+to one inode when another mount makes the same rename between the two lookups. Both programs would
+then believe that they had claimed the file, which breaks maildirs and work queues.
 
-A lookup does not say what it is for. So while a call may hold an inode by a name that it has lost,
-a lookup of its new name gets a stand-in: the same attributes, with an inode number of its own. A
-rename then reaches the master, which goes by the names. Any request about the stand-in gets ESTALE,
-on which the kernel repeats the call and finds the real inode.
+The rule is that while a call may hold an inode by a name that it has lost (see `cache.dentries`), a
+lookup of its new name does not get that inode. It gets a *placeholder*: the same attributes, under
+an inode number of its own. A rename then reaches the master, which goes by the names.
+
+A lookup does not say what it is for, so other calls get placeholders too. Any request about one is
+refused with ESTALE, on which the kernel repeats the whole call and finds the real inode.
 """
 
 import errno
@@ -25,20 +28,20 @@ from sectorfs.errors import SectorError
 from sectorfs.mount.cache.coherence import MountCaches
 from sectorfs.mount.cache.dentries import DentrySnapshot, has_links
 from sectorfs.mount.cache.metadata import ExpiringMap, Name
+from sectorfs.mount.cache.protocol import FALLING_ASLEEP_SECONDS, POLL_SECONDS
 from sectorfs.mount.kernel.callers import is_opening
 from sectorfs.protocol.namespace import FIRST_VIRTUAL_INO, Attr, Lookup
 from sectorfs.protocol.sessions import CACHE_SECONDS, Caller
 
-PLACEHOLDER_INOS = range(
-    FIRST_VIRTUAL_INO // 2, FIRST_VIRTUAL_INO
-)  # the master never gets this far
-LINKS_CHECKED = 8  # the latest. A name that we hear has changed counts as the very latest
-FALLING_ASLEEP_SECONDS = 1.0  # for a caller that has sent its request, on a busy host
+# The master's own numbers never get this far.
+PLACEHOLDER_INOS = range(FIRST_VIRTUAL_INO // 2, FIRST_VIRTUAL_INO)
+# How many of an inode's newest held names are checked. One known to have changed counts as newest.
+LINKS_CHECKED = 8
 
 
 @dataclass(slots=True)
 class _Retry:
-    """A call that the kernel repeats because it used a stand-in. So it is not a rename."""
+    """A call that the kernel repeats because it used a placeholder. So it is not a rename."""
 
     name: Name
     until: float
@@ -46,17 +49,20 @@ class _Retry:
 
 
 class PlaceholderInodes:
+    """Gives placeholders to lookups, and refuses the requests that use them."""
+
     def __init__(self, client: Client, caches: MountCaches) -> None:
         self._client = client
         self._caches = caches
         self._numbers = iter(PLACEHOLDER_INOS)
-        self._given: dict[int, tuple[Name, list[trio.Event]]] = {}  # until the kernel forgets them
+        # Each one's name, and the drops of the lost names, until the kernel forgets it.
+        self._given: dict[int, tuple[Name, list[trio.Event]]] = {}
         self._retries: ExpiringMap[int, _Retry | None] = ExpiringMap(CACHE_SECONDS)  # by thread
 
     async def choose(
         self, caller: Caller, thread: int, name: Name, attr: Attr, arrived: DentrySnapshot
     ) -> Attr | None:
-        """The stand-in for a lookup that has found `attr`, if it needs one."""
+        """Returns a placeholder for a lookup that has found `attr`, or None if it needs none."""
         if self._is_retry(thread, name, attr.ino):
             return None
         suspect_aliases = self._caches.dentries.suspect_aliases(name, attr, arrived)
@@ -75,7 +81,7 @@ class PlaceholderInodes:
         return replace(attr, ino=number)
 
     async def refuse(self, ino: int, thread: int) -> NoReturn:
-        """Answers a request about a stand-in."""
+        """Fails a request about a placeholder, once the kernel has dropped the lost names."""
         if ino in self._given:
             name, drops = self._given[ino]
             with trio.move_on_after(CACHE_SECONDS):
@@ -89,7 +95,7 @@ class PlaceholderInodes:
         self._given.pop(ino, None)
 
     def _is_retry(self, thread: int, name: Name, ino: int) -> bool:
-        """The kernel repeats a call only once, so a second stand-in would fail it."""
+        """The kernel repeats a call only once, so a second placeholder would fail it."""
         if not (retry := self._retries.get(thread, None)) or trio.current_time() > retry.until:
             return False
         if name == retry.name and retry.found in (0, ino):
@@ -100,6 +106,7 @@ class PlaceholderInodes:
         return False
 
     async def _lost_among(self, caller: Caller, names: list[Name], ino: int) -> list[Name]:
+        """Asks the master which of these hard links no longer lead to the inode."""
         lost = []
 
         async def check(name: Name) -> None:
@@ -117,10 +124,11 @@ class PlaceholderInodes:
 
 
 async def _is_opening(thread: int) -> bool:
-    """An open with O_PATH would keep its stand-in, since it asks nothing more. /proc tells of a
-    caller's system call only if we may trace it, so it cannot be relied on to find renames."""
+    """An open gets no placeholder, because with O_PATH it would ask nothing more and keep it. /proc
+    shows a caller's system call only if the mount may trace it, so it cannot be relied on to find
+    the renames instead."""
     with trio.move_on_after(FALLING_ASLEEP_SECONDS):
         while (answer := is_opening(thread)) is None:
-            await trio.sleep(0.001)
+            await trio.sleep(POLL_SECONDS)
         return answer
     return False

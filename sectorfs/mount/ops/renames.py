@@ -1,4 +1,4 @@
-"""Renaming and removing. The kernel then does the same to its entries, which may be out of date."""
+"""The handlers that take a name away: unlink, rmdir and rename."""
 
 import errno
 
@@ -18,6 +18,9 @@ from sectorfs.protocol.namespace import RENAME_EXCHANGE, Remove, Rename
 
 
 class RenameOps:
+    """After the reply, the kernel makes the same change to its cached names, which may be out of
+    date. So these handlers also record what the kernel then holds."""
+
     def __init__(self, files: Files, caches: MountCaches, lock_guard: LockGuard) -> None:
         self._files = files
         self._call = files.client.call
@@ -82,11 +85,12 @@ class RenameOps:
         self._follow(inos[1], new, old if exchange else None)
 
     def _cached_as(self, name: Name) -> int:
-        """The inode that the kernel takes the name for without asking, or 0."""
+        """Returns the inode that the kernel takes the name for without asking, or 0."""
         is_cached = self._metadata.cached_until(name) > trio.current_time()
         return self._metadata.ino_of(name) if is_cached else 0
 
     def _follow(self, ino: int, name: Name, new_name: Name | None) -> None:
+        """Records that the kernel moves the inode's name, or removes it if there is no new one."""
         self._dentries.moved(ino, name, new_name)
         if new_name:
             self._metadata.renamed_to(new_name, ino, trio.current_time())

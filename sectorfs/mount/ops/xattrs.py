@@ -29,6 +29,8 @@ MOST_HOLES = 1 << 40  # bytes. The checksum must take in every zero, which would
 
 
 class XattrOps:
+    """Computes the xattrs that need a file's bytes, and passes all others on to the master."""
+
     def __init__(
         self, files: Files, kernel: Kernel, caches: MountCaches, lock_guard: LockGuard
     ) -> None:
@@ -81,6 +83,7 @@ class XattrOps:
             self._caches.attr_changed(request.ino)
 
     def _has_none(self, ino: int) -> bool:
+        """Whether the metadata cache shows that the inode has no stored xattrs."""
         known = self._caches.metadata.attr(ino, trio.current_time())
         return known is not None and not known.attr.has_xattrs
 
@@ -108,6 +111,7 @@ class XattrOps:
         return checksum
 
     async def _info(self, ino: int, context: RequestContext) -> bytes:
+        """Returns the text of `user.sector.info`, which gathers the other computed xattrs."""
         is_file = await self._is_file(ino, context)
         facts = {}
         for name in ["replication", "sites", "health", *["replicas"] * is_file]:

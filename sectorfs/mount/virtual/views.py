@@ -42,16 +42,21 @@ def is_virtual(ino: int) -> bool:
 
 
 def require_real(*inos: int) -> None:
+    """Refuses a change to a virtual inode."""
     if max(inos) >= FIRST_VIRTUAL_INO:
         raise SectorError(errno.EROFS)
 
 
 class OpenView(NamedTuple):
+    """A virtual file that is open for reading."""
+
     read: Callable[[int, int], Awaitable[Data]]
     file: File | None = None  # to be closed afterwards
 
 
 class ViewEntry(NamedTuple):
+    """A name in a virtual folder."""
+
     name: bytes
     view: "View"
     attr: Attr
@@ -59,7 +64,8 @@ class ViewEntry(NamedTuple):
 
 @dataclass(frozen=True)
 class View:
-    """As it stands, an empty folder."""
+    """A virtual file or folder, whose inode number is a hash of its fields. The base class behaves
+    as an empty folder."""
 
     @property
     def ino(self) -> int:
@@ -141,6 +147,8 @@ class ReplicasFolder(View):
 
 @dataclass(frozen=True)
 class ReplicaFile(View):
+    """In `.replicas`: what one slave holds of a real file."""
+
     real: int
     slave: int
 
@@ -158,6 +166,8 @@ class ReplicaFile(View):
 
 @dataclass(frozen=True)
 class ClusterFolder(View):
+    """The top of `.cluster`."""
+
     async def pages(self, files: Files, caller: Caller) -> AsyncIterator[list[ViewEntry]]:
         folders: dict[str, View] = {"slaves": SlavesFolder()}
         for health in (Health.UNDER_REPLICATED, Health.LOST):
@@ -170,6 +180,8 @@ class ClusterFolder(View):
 
 @dataclass(frozen=True)
 class SlavesFolder(View):
+    """`.cluster/slaves`, which has a file for each slave."""
+
     async def pages(self, files: Files, caller: Caller) -> AsyncIterator[list[ViewEntry]]:
         page = []
         for slave in await files.client.call(ListSlaves()):
@@ -182,6 +194,8 @@ class SlavesFolder(View):
 
 @dataclass(frozen=True)
 class SlaveFile(View):
+    """A text that describes one slave."""
+
     name: str
 
     async def attr(self, files: Files, caller: Caller) -> Attr:
@@ -245,6 +259,8 @@ class TroubleFolder(View):
 
 @dataclass(frozen=True)
 class Symlink(View):
+    """In a `TroubleFolder`: the link to one file."""
+
     target: bytes
 
     async def attr(self, files: Files, caller: Caller) -> Attr:
@@ -258,7 +274,8 @@ TREES = {b".replicas": ReplicasFolder(ROOT_INO), b".cluster": ClusterFolder()}
 
 
 class VirtualInodes:
-    """The views that the kernel knows, by inode number."""
+    """The views that the kernel knows, by inode number. Each is kept until the kernel forgets
+    it."""
 
     def __init__(self, files: Files) -> None:
         self._files = files

@@ -1,4 +1,5 @@
-from sectorfs.mount.cache.dentries import HOLD_TICKS, DentryTracker
+from sectorfs.mount.cache.dentries import DentryTracker
+from sectorfs.mount.cache.protocol import HOLD_TICKS
 from sectorfs.protocol.namespace import Attr
 
 OLD, NEW = (10, b"old"), (11, b"new")

@@ -1,4 +1,5 @@
-from sectorfs.mount.cache.metadata import CONTENTION_SECONDS, AttrAnswer, ExpiringMap, MetadataCache
+from sectorfs.mount.cache.metadata import AttrAnswer, ExpiringMap, MetadataCache
+from sectorfs.mount.cache.protocol import CONTENTION_SECONDS
 from sectorfs.protocol.namespace import JOBS_INO, Attr
 from sectorfs.protocol.sessions import CACHE_SECONDS
 
