@@ -1,0 +1,10 @@
+"""What programs do in the mounts. Each workload checks the promises that its calls rely on."""
+
+from tests.simulation.workloads.appends import Appends
+from tests.simulation.workloads.contests import Contests
+from tests.simulation.workloads.files import Files
+from tests.simulation.workloads.locks import Locks
+from tests.simulation.workloads.names import Names
+from tests.simulation.workloads.once import Once
+
+WORKLOADS = {kind.__name__.lower(): kind for kind in (Files, Appends, Locks, Contests, Once, Names)}
