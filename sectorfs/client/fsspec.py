@@ -22,12 +22,11 @@ from sectorfs.base.config import ClientConfig, find_client_config
 from sectorfs.client import patterns
 from sectorfs.client.blocking import BlockingClient, shared_client
 from sectorfs.client.files.file import File
-from sectorfs.client.paths import local_umask
+from sectorfs.client.paths import NameInFolder, Paths, local_umask
 from sectorfs.errors import SectorError
 from sectorfs.protocol.files import Create, Open
-from sectorfs.protocol.namespace import Attr, MakeNode, Remove, Rename, SetAttr
+from sectorfs.protocol.namespace import Attr, SetAttr
 from sectorfs.protocol.sessions import Caller
-from sectorfs.wire.messages import Request
 
 Result = TypeVar("Result")
 
@@ -69,7 +68,7 @@ class SectorFileSystem(AbstractFileSystem):  # type: ignore[misc]
 
     def ls(self, path: str, detail: bool = True, **_: Any) -> list[Any]:
         path = self._strip_protocol(path)
-        paths = self._client.paths
+        paths = self._paths
         found = self._stat(path)
 
         async def children() -> list[tuple[str, Attr]]:
@@ -87,19 +86,19 @@ class SectorFileSystem(AbstractFileSystem):  # type: ignore[misc]
 
     def mkdir(self, path: str, create_parents: bool = True, **_: Any) -> None:
         entry = self._entry(path, make_folders=create_parents)
-        self._call(path, MakeNode(self._caller, *entry, stat.S_IFDIR | _folder_mode()))
+        self._run(path, self._paths.make_folder, entry, _folder_mode())
 
     def makedirs(self, path: str, exist_ok: bool = False) -> None:
         if not exist_ok:
             self.mkdir(path)
             return
-        self._run(path, self._client.paths.make_folders, self._strip_protocol(path), _folder_mode())
+        self._run(path, self._paths.make_folders, self._strip_protocol(path), _folder_mode())
 
     def rmdir(self, path: str) -> None:
-        self._call(path, Remove(self._caller, *self._entry(path), folder=True))
+        self._run(path, functools.partial(self._paths.remove, folder=True), self._entry(path))
 
     def rm_file(self, path: str) -> None:
-        self._call(path, Remove(self._caller, *self._entry(path)))
+        self._run(path, self._paths.remove, self._entry(path))
 
     def rm(self, path: Any, recursive: bool = False, maxdepth: int | None = None) -> None:
         for top in reversed(self.expand_path(path)):
@@ -174,7 +173,7 @@ class SectorFileSystem(AbstractFileSystem):  # type: ignore[misc]
 
     def rename_exactly(self, path: str, new_path: str) -> None:
         old, new = self._entry(path), self._entry(new_path, make_folders=True)
-        self._call(path, Rename(self._caller, *old, *new))
+        self._run(path, self._paths.rename, old, new)
 
     def cp_file(self, path1: str, path2: str, **_: Any) -> None:
         """Shares the source's extents, so no data moves."""
@@ -203,7 +202,8 @@ class SectorFileSystem(AbstractFileSystem):  # type: ignore[misc]
         self.open(path, "wb" if truncate else "ab").close()
         ino = self._stat(path).ino
         now = time.time_ns()
-        self._call(path, SetAttr(self._caller, ino, atime=now, mtime=now, times_are_now=True))
+        request = SetAttr(self._caller, ino, atime=now, mtime=now, times_are_now=True)
+        self._run(path, self._paths.client.call, request)
 
     def _open(self, path: str, mode: str = "rb", **options: Any) -> "SectorFile":
         options["block_size"] = options.get("block_size") or "default"
@@ -226,8 +226,12 @@ class SectorFileSystem(AbstractFileSystem):  # type: ignore[misc]
         return shared_client(self._config)
 
     @property
+    def _paths(self) -> Paths:
+        return self._client.paths
+
+    @property
     def _caller(self) -> Caller:
-        return self._client.paths.caller
+        return self._paths.caller
 
     def _run(self, path: str, function: Callable[..., Awaitable[Result]], *values: Any) -> Result:
         """Raises OSError's own subclasses, such as FileNotFoundError, which callers rely on."""
@@ -236,20 +240,17 @@ class SectorFileSystem(AbstractFileSystem):  # type: ignore[misc]
         except SectorError as error:
             raise OSError(error.errno, str(error), path) from None
 
-    def _call(self, path: str, request: Request[Result]) -> Result:
-        return self._run(path, lambda: self._client.paths.client.call(request))
-
     def _stat(self, path: str, *, follow: bool = True) -> Attr:
-        look = functools.partial(self._client.paths.stat, follow=follow)
+        look = functools.partial(self._paths.stat, follow=follow)
         return self._run(path, look, self._strip_protocol(path))
 
-    def _entry(self, path: str, *, make_folders: bool = False) -> tuple[int, bytes]:
+    def _entry(self, path: str, *, make_folders: bool = False) -> NameInFolder:
         folder, name = os.path.split(self._strip_protocol(path))
         if make_folders:
-            parent = self._run(path, self._client.paths.make_folders, folder, _folder_mode())
+            parent = self._run(path, self._paths.make_folders, folder, _folder_mode())
         else:
             parent = self._stat(folder)
-        return parent.ino, os.fsencode(name or ".")
+        return NameInFolder(parent.ino, os.fsencode(name or "."))
 
     def _describe(self, path: str, attr: Attr, *, listed: bool = False) -> dict[str, Any]:
         """A symlink is described as its target, but a listing does not lead a walk through one."""

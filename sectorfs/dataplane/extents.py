@@ -4,7 +4,6 @@ Failures are SectorErrors: ENOSPC; EKEYEXPIRED, which a fresh layout or grant cu
 Unreachable, when every slave named has been tried, and a fresh layout may name others.
 """
 
-import bisect
 import errno
 import mmap
 import os
@@ -24,15 +23,8 @@ from sectorfs.dataplane.write import FileRanges, as_content, in_writing_order, s
 from sectorfs.errors import SectorError
 from sectorfs.protocol.blocks import CHUNK, chunks
 from sectorfs.protocol.data import Write
-from sectorfs.protocol.extents import (
-    EXTENT_ID_BYTES,
-    GRANT_ID_BYTES,
-    MAX_EXTENT,
-    Grant,
-    Layout,
-    NewExtent,
-    Placement,
-)
+from sectorfs.protocol.extents import MAX_EXTENT, Grant, Layout, NewExtent, Placement
+from sectorfs.protocol.slices import clip
 from sectorfs.wire.tls import Credentials
 
 if TYPE_CHECKING:
@@ -85,9 +77,8 @@ class ExtentIO:
         length = size_of(content)
         if not 0 < length <= MAX_EXTENT:
             raise SectorError(errno.EINVAL, f"an extent is 1 to {MAX_EXTENT} bytes, not {length}")
-        extent = grant.id + os.urandom(EXTENT_ID_BYTES - GRANT_ID_BYTES)
         candidates = in_writing_order(map(self.links.to, placement.slaves))
-        request = Write(extent, length, grant, sync, cache)
+        request = Write(grant.new_extent_id(), length, grant, sync, cache)
         return await self._staging.write_copies(request, content, candidates, placement.copies)
 
     def _pieces(self, layout: Layout, start: int, buffer: memoryview, zeroed: bool) -> list[Piece]:
@@ -95,20 +86,15 @@ class ExtentIO:
         if buffer and not layout.start <= start <= end <= layout.end:
             raise SectorError(errno.EINVAL, f"the layout does not cover bytes {start} to {end}")
         slaves = {slave.id: slave for slave in layout.slaves}
-        slices = layout.slices
-        first = bisect.bisect_right(slices, start, key=lambda s: s.position + s.length)
-        last = bisect.bisect_left(slices, end, key=lambda s: s.position)
         pieces, holes, filled = [], [], 0
-        for each in slices[first:last]:
-            low, high = max(start, each.position), min(end, each.position + each.length)
-            if low == high:
+        for each in clip(layout.slices, start, end):
+            if not each.length:
                 continue
+            low, high = each.position - start, each.position + each.length - start
             sources = [self.links.to(slaves[slave]) for slave in each.slaves if slave in slaves]
-            target = buffer[low - start : high - start]
-            offset = each.offset + low - each.position
-            pieces.append(Piece(each.extent, offset, target, each.ticket, sources))
-            holes.append((filled, low - start))
-            filled = high - start
+            pieces.append(Piece(each.extent, each.offset, buffer[low:high], each.ticket, sources))
+            holes.append((filled, low))
+            filled = high
         if not zeroed:
             for hole in (*holes, (filled, len(buffer))):
                 for low, high in chunks(*hole):

@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import functools
 import os
 import stat
 from collections.abc import Awaitable, Callable
@@ -13,21 +12,14 @@ import trio
 
 from sectorfs.base.config import ClientConfig
 from sectorfs.client.blocking import shared_client
-from sectorfs.client.paths import local_umask
+from sectorfs.client.paths import NameInFolder, Paths, local_umask
 from sectorfs.errors import SectorError
 from sectorfs.protocol.namespace import (
     JOBS_INO,
-    RENAME_NOREPLACE,
     Attr,
-    GetXattr,
-    ListXattrs,
-    MakeNode,
-    Remove,
-    Rename,
-    SetXattr,
 )
 from sphered.api.spool_folder import FileStat, SpoolFolder
-from sphered.jobs.patience import outlast
+from sphered.model.retries import JOB_RETRIES
 
 Result = TypeVar("Result")
 
@@ -38,9 +30,7 @@ class UnmountedSpool(SpoolFolder):
     def __init__(self, config: ClientConfig) -> None:
         super().__init__(config.mount)
         self._client = shared_client(config)
-        self._paths = self._client.paths
-        self._call = self._paths.client.call
-        self._caller = self._paths.caller
+        self._paths = Paths(self._client.paths.client, self._client.paths.caller, retry=JOB_RETRIES)
         # Ctrl-C ends the wait for a call and not the call, and the next must not overtake that.
         self._turn = trio.Lock()
 
@@ -56,7 +46,7 @@ class UnmountedSpool(SpoolFolder):
     def read(self, name: str) -> bytes:
         async def read() -> bytes:
             ino = (await self._stat(name)).ino
-            return await outlast(f"reading {self.shown(name)}", lambda: self._paths.read(ino))
+            return await self._paths.read(ino, what=f"reading {self.shown(name)}")
 
         for _ in range(READ_TRIES - 1):
             try:
@@ -68,9 +58,7 @@ class UnmountedSpool(SpoolFolder):
 
     def xattrs(self, name: str) -> dict[bytes, bytes]:
         async def fetch() -> dict[bytes, bytes]:
-            ino = (await self._stat(name)).ino
-            keys = await self._call(ListXattrs(self._caller, ino))
-            return {key: await self._call(GetXattr(self._caller, ino, key)) for key in keys}
+            return await self._paths.xattrs((await self._stat(name)).ino)
 
         return self._run(fetch)
 
@@ -78,14 +66,14 @@ class UnmountedSpool(SpoolFolder):
         async def rename() -> None:
             old, new = await self._entry(name), await self._entry(new_name)
             # A long-lived process may have changed its umask, which a job's output follows.
-            caller = msgspec.structs.replace(self._caller, umask=local_umask())
-            await self._call(Rename(caller, *old, *new, 0 if replace else RENAME_NOREPLACE))
+            caller = msgspec.structs.replace(self._paths.caller, umask=local_umask())
+            await Paths(self._paths.client, caller).rename(old, new, replace=replace)
 
         self._run(rename)
 
     def remove(self, name: str) -> bool:
         async def remove() -> None:
-            await self._call(Remove(self._caller, *await self._entry(name)))
+            await self._paths.remove(await self._entry(name))
 
         with contextlib.suppress(FileNotFoundError):
             self._run(remove)
@@ -93,15 +81,14 @@ class UnmountedSpool(SpoolFolder):
         return False
 
     def make_private_folder(self, name: str) -> None:
-        request = MakeNode(self._caller, JOBS_INO, os.fsencode(name), stat.S_IFDIR | 0o700)
-        self._run(lambda: self._call(request))
+        self._run(lambda: self._paths.make_folder(NameInFolder(JOBS_INO, os.fsencode(name)), 0o700))
 
     def remove_folder(self, name: str) -> None:
         async def remove() -> None:
             folder = (await self._stat(name)).ino
             for file in await self._files_in(folder):
-                await self._call(Remove(self._caller, folder, os.fsencode(file)))
-            await self._call(Remove(self._caller, *await self._entry(name), folder=True))
+                await self._paths.remove(NameInFolder(folder, os.fsencode(file)))
+            await self._paths.remove(await self._entry(name), folder=True)
 
         with contextlib.suppress(OSError):
             self._run(remove)
@@ -109,10 +96,10 @@ class UnmountedSpool(SpoolFolder):
     def _create(self, name: str, content: bytes, xattrs: dict[bytes, bytes]) -> None:
         async def create() -> None:
             folder, last = await self._entry(name)
-            write = functools.partial(self._paths.write, folder, last, content, mode=0o600)
-            made = await outlast(f"writing to {self.shown('')}", write)
+            what = f"writing to {self.shown('')}"
+            made = await self._paths.write(folder, last, content, mode=0o600, what=what)
             for key, value in xattrs.items():
-                await self._call(SetXattr(self._caller, made.ino, key, value))
+                await self._paths.set_xattr(made.ino, key, value)
 
         self._run(create)
 
@@ -129,9 +116,10 @@ class UnmountedSpool(SpoolFolder):
     async def _stat(self, name: str) -> Attr:
         return await self._paths.stat(name, follow=False, start=JOBS_INO)
 
-    async def _entry(self, name: str) -> tuple[int, bytes]:
+    async def _entry(self, name: str) -> NameInFolder:
         folder, last = os.path.split(name)
-        return (await self._stat(folder)).ino if folder else JOBS_INO, os.fsencode(last)
+        parent = (await self._stat(folder)).ino if folder else JOBS_INO
+        return NameInFolder(parent, os.fsencode(last))
 
     async def _files_in(self, folder: int) -> list[str]:
         entries = self._paths.entries(folder)

@@ -54,7 +54,9 @@ class Mounted(Namespace):
         for name in names:
             yield Entry(name, 0, self._attr(os.path.join(self._paths[folder], name), False))
 
-    async def read(self, ino: int, start: int = 0, end: int | None = None) -> bytes:
+    async def read(
+        self, ino: int, start: int = 0, end: int | None = None, *, what: str = ""
+    ) -> bytes:
         try:
             with open(self._paths[ino], "rb") as file:
                 file.seek(start)

@@ -8,16 +8,18 @@ import trio
 
 from sectorfs.base.backoff import Backoff
 from sectorfs.client.session.client import Client
+from sectorfs.client.session.upload import Upload
+from sectorfs.dataplane.retry import retrying
 from sectorfs.errors import Fenced, SectorError
 from sectorfs.protocol.cluster import SMALL_EXTENT
-from sectorfs.protocol.extents import Place, Slice
+from sectorfs.protocol.extents import Place
 from sectorfs.protocol.files import Assemble
 from sectorfs.protocol.jobs import Run, WriteResult
 from sectorfs.protocol.namespace import JOBS_INO
 from sphered.jobs.concurrency import map_at_once
 from sphered.jobs.journal import Journal
-from sphered.jobs.patience import outlast
 from sphered.model.errors import JobFailure
+from sphered.model.retries import JOB_RETRIES
 from sphered.model.status import State
 
 log = logging.getLogger(__name__)
@@ -89,7 +91,7 @@ class Results:
         backoff = Backoff(0.1, 5.0, factor=2)
         for _ in range(FINAL_TRIES):
             try:
-                await outlast("writing the results", lambda: self._write_all(files))
+                await retrying(JOB_RETRIES, lambda: self._write_all(files), "writing the results")
                 return True
             except JobFailure as error:
                 log.warning("run %d: %s", self._run.id, error)
@@ -107,20 +109,10 @@ class Results:
 
     async def _write(self, suffix: bytes, content: _File) -> None:
         client, run, (text, xattrs) = self._client, self._run, content
-        held = await client.grants.acquire()
-        committed = False
-        try:
-            extents, slices = [], []
+        with Upload(client) as upload:
             # Small extents fit in the space that a full cluster keeps back.
-            for at in range(0, len(text), SMALL_EXTENT):
-                placement = await client.call(Place(run.owner, JOBS_INO))
-                chunk = text[at : at + SMALL_EXTENT]
-                extents.append(await client.extents.write(chunk, placement, await held.signed()))
-                slices.append(Slice(at, len(chunk), extents[-1].id, 0))
-            name = run.name + suffix
-            file = Assemble(run.owner, JOBS_INO, name, 0o600, len(text), slices, extents, xattrs)
+            await upload.add_all(text, Place(run.owner, JOBS_INO), SMALL_EXTENT)
+            stored = len(text), upload.slices(), upload.extents
+            file = Assemble(run.owner, JOBS_INO, run.name + suffix, 0o600, *stored, xattrs)
             await client.call(WriteResult(run.id, file))
-            self._written[suffix] = content
-            committed = True
-        finally:
-            held.release(wasted=not committed)
+        self._written[suffix] = content

@@ -16,7 +16,7 @@ from sectorfs.base.sizes import counted
 from sectorfs.base.tasks import open_tasks
 from sectorfs.errors import SectorError, quoted
 from sectorfs.protocol.jobs import ClaimRun, Run
-from sectorfs.protocol.namespace import JOBS_INO, GetAttr, GetXattr, ListXattrs, SetXattr
+from sectorfs.protocol.namespace import JOBS_INO, GetAttr
 from sectorfs.wire.messages import Message
 from sphered.jobs.concurrency import map_at_once
 from sphered.jobs.context import Context, Engine
@@ -110,9 +110,8 @@ async def _open_log(run: Run, workspace: Workspace, journal: Journal) -> None:
         return
     try:
         attr = await workspace.paths.stat(run.name + b".log", follow=False, start=JOBS_INO)
-        call, log = workspace.client.call, await workspace.paths.read(attr.ino, 0, 2 << 20)
-        names = await call(ListXattrs(run.owner, attr.ino))
-        xattrs = {name: await call(GetXattr(run.owner, attr.ino, name)) for name in names}
+        log = await workspace.paths.read(attr.ino, 0, 2 << 20)
+        xattrs = await workspace.paths.xattrs(attr.ino)
         journal.append(log)
         journal.attempts.carry_on(Record.from_xattrs(xattrs))
     except SectorError as error:
@@ -184,14 +183,13 @@ async def _fix_plan(job: Context) -> None:
 async def _set_policy(job: Context, spec: Spec, destination: Destination | None) -> None:
     """Output gets the copies that it is to have from the start, not those of the job's folder."""
     workspace = job.workspace
-    call, caller = workspace.client.call, workspace.caller
     folder = destination.home.ino if destination else workspace.output_policy[0]
     workspace.output_policy = folder, spec.replication
     try:
         wanted = b"%d" % spec.replication
         if not spec.replication:
-            wanted = await call(GetXattr(caller, folder, REPLICATION))
-        await call(SetXattr(caller, workspace.folder, REPLICATION, wanted.strip()))
+            wanted = await workspace.paths.get_xattr(folder, REPLICATION)
+        await workspace.paths.set_xattr(workspace.folder, REPLICATION, wanted.strip())
     except SectorError as error:
         if error.errno != errno.EACCES:  # a folder that can be written and not read
             raise

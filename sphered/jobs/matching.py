@@ -18,13 +18,13 @@ from typing import NamedTuple
 from sectorfs.client.paths import Paths
 from sectorfs.client.session.client import Client
 from sectorfs.errors import Fenced, SectorError, quoted
-from sectorfs.protocol.namespace import ROOT_INO, Attr, GetAttr, GetXattr
+from sectorfs.protocol.namespace import Attr, GetAttr
 from sectorfs.protocol.sessions import Caller
 from sphered.jobs.concurrency import map_at_once
 from sphered.jobs.markers import is_marker
-from sphered.jobs.patience import outlast
 from sphered.model.errors import JobFailure
 from sphered.model.origin import ORIGIN, is_dotted
+from sphered.model.retries import JOB_RETRIES
 from sphered.records.formats import INDEX_SUFFIX
 
 MAX_FILES = 250_000
@@ -44,17 +44,7 @@ class Namespace(Paths):
         self._spec = spec
         self._origin: bytes | None = None
         self.mounts = sorted({point.rstrip(b"/") for point in mount_points}, key=len, reverse=True)
-        super().__init__(client, caller, tuple(self.mounts))
-
-    async def read(self, ino: int, start: int = 0, end: int | None = None) -> bytes:
-        """Waits for slaves that are down, as a job does for its input."""
-        return await outlast("reading a file", functools.partial(super().read, ino, start, end))
-
-    async def write(
-        self, folder: int, name: bytes, data: bytes, *, mode: int = 0o644, replace: bool = False
-    ) -> Attr:
-        write = functools.partial(super().write, folder, name, data, mode=mode, replace=replace)
-        return await outlast(f"writing {quoted(name)}", write)
+        super().__init__(client, caller, tuple(self.mounts), retry=JOB_RETRIES)
 
     async def split(self, written: str) -> tuple[bytes, list[bytes]]:
         """How the path spells the root, and its names from there on."""
@@ -99,18 +89,10 @@ class Namespace(Paths):
         mount = next((mount for mount in self.mounts if path.startswith(mount + b"/")), b"")
         return os.path.normpath(path[len(mount) :].lstrip(b"/"))
 
-    async def find(self, path: bytes, *, follow: bool = True, start: int = ROOT_INO) -> Attr | None:
-        try:
-            return await self.stat(path, follow=follow, start=start)
-        except SectorError as error:
-            if error.errno in (errno.ENOENT, errno.ENAMETOOLONG):
-                return None
-            raise
-
     async def xattr(self, file: Attr, name: bytes) -> bytes:
         """Empty if the file has none of that name."""
         try:
-            return await self.client.call(GetXattr(self.caller, file.ino, name))
+            return await self.get_xattr(file.ino, name)
         except SectorError as error:
             if error.errno != errno.ENODATA:
                 raise

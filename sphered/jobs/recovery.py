@@ -1,23 +1,26 @@
 """Getting past lost slaves and hosts: trying again, and computing again what has been lost."""
 
+import dataclasses
 import errno
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 import trio
 
+from sectorfs.dataplane.retry import Retry
 from sectorfs.errors import Fenced, SectorError
 from sphered.jobs.concurrency import map_at_once
-from sphered.jobs.patience import LEAST_TRIES, PATIENCE, gave_up, pause
 from sphered.jobs.streams import Content, Span, WorkFile, size_of, slices_of, window
 from sphered.jobs.workspace import Workspace
 from sphered.model.errors import JobFailure
+from sphered.model.retries import JOB_RETRIES
 
 MOST_TRIES = 100
 PROBE_SECONDS = 3.0
 CHUNK = 8 << 20
 REMADE_AT_ONCE = 1024
 FINAL_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EPERM, errno.EMSGSIZE)
+_RETRIES = dataclasses.replace(JOB_RETRIES, most_tries=MOST_TRIES, applies_to=lambda error: True)
 
 Value = TypeVar("Value")
 
@@ -29,29 +32,28 @@ async def persist(
     action: Callable[[], Awaitable[Value]],
     note_retry: Callable[[SectorError], object] = lambda error: None,
 ) -> Value:
-    """Runs `action`, which reads `needs`, until it succeeds or there is no more hope."""
-    deadline = None
-    tries = 0
+    """Runs `action`, which reads `needs`, and after a failure first computes again what is lost."""
+    retry = Retry(_RETRIES, what)
+    made_progress = True
     while True:
         try:
-            if tries:
-                await find_losses(workspace, needs(), thorough=tries % 3 == 0)
-            if await _remake_lost(needs):
-                deadline = None
+            if retry.tries:
+                await find_losses(workspace, needs(), thorough=retry.tries % 3 == 0)
+            made_progress |= await _remake_lost(needs)
             return await action()
         except (JobFailure, Fenced):
             raise
         except SectorError as error:
-            tries += 1
-            deadline = deadline or trio.current_time() + PATIENCE
             if error.errno == errno.ENOSPC:
                 raise JobFailure(f"{what}: there is no space left: {error}", error.errno) from error
             if error.errno in FINAL_ERRORS:
                 raise JobFailure(f"{what}: {error}", error.errno) from error
-            if tries >= MOST_TRIES or (tries >= LEAST_TRIES and trio.current_time() > deadline):
-                raise gave_up(what, tries, error) from error
+            if made_progress:  # only time that is spent in vain counts against the limit
+                retry.restart_clock()
+                made_progress = False
+            retry.failed(error)
             note_retry(error)
-        await pause(tries)
+        await retry.pause()
 
 
 async def read(workspace: Workspace, what: str, content: Content) -> bytes:

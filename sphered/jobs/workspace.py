@@ -6,7 +6,6 @@ Each file there is made in one transaction, and has a note that says what it hol
 import contextlib
 import errno
 import itertools
-import stat
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from typing import TypeVar
 
@@ -14,6 +13,8 @@ import msgspec
 import trio
 
 from sectorfs.auth.tickets import TICKET_SECONDS
+from sectorfs.client.paths import NameInFolder
+from sectorfs.client.session.upload import Upload
 from sectorfs.errors import SectorError
 from sectorfs.protocol.extents import Layout, NewExtent, Place, Placement, Slice
 from sectorfs.protocol.files import MAX_SLICES, Assemble, FileLayout, GetLayouts
@@ -21,12 +22,10 @@ from sectorfs.protocol.namespace import (
     ROOT_INO,
     WORK_INO,
     Attr,
-    GetXattr,
     Lookup,
-    MakeNode,
-    Remove,
     SetAttr,
 )
+from sectorfs.protocol.slices import end_to_end
 from sectorfs.wire.framing import pack, unpack
 from sphered.jobs.concurrency import map_at_once
 from sphered.jobs.matching import Namespace
@@ -61,7 +60,7 @@ class Workspace:
     async def open(cls, paths: Namespace, run: int) -> "Workspace":
         client, caller, name = paths.client, paths.caller, folder_name(run)
         try:
-            made = await client.call(MakeNode(caller, WORK_INO, name, stat.S_IFDIR | 0o700))
+            made = await paths.make_folder(NameInFolder(WORK_INO, name), 0o700)
             return cls(paths, made.ino, None)
         except SectorError as error:
             if error.errno != errno.EEXIST:
@@ -73,9 +72,7 @@ class Workspace:
         if not (attr := self.entries.get(name.encode())):
             return None
         with _unless_replaced():
-            return unpack(
-                await self.client.call(GetXattr(self.caller, attr.ino, NOTE)), expected
-            ), attr
+            return unpack(await self.paths.get_xattr(attr.ino, NOTE), expected), attr
         return None
 
     async def save(
@@ -108,27 +105,20 @@ class Workspace:
 
     async def write(self, name: str, chunks: AsyncIterator[bytes], to: Placement) -> WorkFile:
         """A file of bytes that pass through this process. It is synced."""
-        held = await self.client.grants.acquire()
-        committed = False
-        try:
-            extents = [
-                await self.client.extents.write(chunk, to, await held.signed())
-                async for chunk in chunks
-                if chunk
-            ]
-            file = await self.save_extents(name, None, extents)
-            committed = file.durable = True
-            return file
-        finally:
-            held.release(wasted=not committed)
+        with Upload(self.client) as upload:
+            async for chunk in chunks:
+                if chunk:
+                    await upload.add(chunk, to)
+            file = await self.save_extents(name, None, upload.extents)
+        file.durable = True
+        return file
 
     async def save_extents(
         self, name: str, note: object, extents: Sequence[NewExtent], *, durable: bool = False
     ) -> WorkFile:
         """A file of whole extents, end to end."""
-        starts = [0, *itertools.accumulate(extent.length for extent in extents)]
-        slices = [Slice(at, e.length, e.id, 0) for at, e in zip(starts, extents, strict=False)]
-        return await self.save(name, note, starts[-1], slices, extents, durable=durable)
+        size = sum(extent.length for extent in extents)
+        return await self.save(name, note, size, end_to_end(extents), extents, durable=durable)
 
     async def empty(self, file: WorkFile) -> None:
         """Frees a file's space, and keeps its note."""
@@ -138,7 +128,7 @@ class Workspace:
 
     async def remove(self, name: str) -> None:
         if self.entries.pop(name.encode(), None):
-            await self.client.call(Remove(self.caller, self.folder, name.encode()))
+            await self.paths.remove(NameInFolder(self.folder, name.encode()))
 
     async def placement(self, near: str, copies: int = 0, *, fresh: bool = False) -> Placement:
         """Where to write that many copies, or by default as many as the job's output needs."""

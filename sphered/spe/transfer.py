@@ -3,14 +3,17 @@
 import errno
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import trio
 import xxhash
 
+from sectorfs.base.backoff import Backoff
 from sectorfs.base.tasks import open_tasks
 from sectorfs.dataplane.extents import ExtentIO, FileRanges
+from sectorfs.dataplane.layouts import read_by_layout
+from sectorfs.dataplane.retry import Retry, RetryPolicy
 from sectorfs.errors import ProtocolError, SectorError, quoted
 from sectorfs.protocol.data import MAX_RANGES
 from sectorfs.protocol.extents import MAX_EXTENT, Layout, NewExtent, Slice
@@ -30,9 +33,13 @@ from sphered.model.protocol import (
 )
 from sphered.runner.port import Chunk, Failed, Lane
 
-TRIES = 3
-PAUSE = 0.1
 PUSHES_AT_ONCE = 16
+# An SPE gives up soon, because its job can do more: wait, run it elsewhere, or compute data again.
+_WRITE_RETRIES = RetryPolicy(least_tries=3, immediate_first_retry=True, backoff=Backoff(0.1))
+_READ_RETRIES = replace(
+    _WRITE_RETRIES,
+    explain=lambda name, _, error: SectorError(errno.ENODATA, f"cannot read {name}: {error}"),
+)
 
 
 class Caller(Protocol):
@@ -46,7 +53,9 @@ def sources_of(task: Task) -> Iterator[Source]:
             yield given.index
 
 
-def _trouble_from(error: SectorError) -> Trouble:
+def _trouble_from(error: SectorError | None) -> Trouble:
+    if error is None:
+        return Trouble.NONE
     return Trouble.EXPIRED if error.errno == errno.EKEYEXPIRED else Trouble.FAILED
 
 
@@ -68,24 +77,20 @@ class Fetcher:
         end = start + len(into)
         if source not in self._sources or not 0 <= start <= end <= self._sources[source].size:
             raise ProtocolError("a read is not within the task's inputs")
-        tries, trouble = 0, Trouble.NONE
-        while start < end:
+
+        async def locate(position: int, failure: SectorError | None) -> Layout:
             layout = self._layouts[source]
-            if trouble or not layout or not layout.start <= start < layout.end:
-                layout = await self._locate(source, start, end, trouble)
-            length = min(end, layout.end) - start
-            try:
-                await self._io.read_into(layout, start, into[:length])
-            except SectorError as error:
-                tries, trouble = tries + 1, _trouble_from(error)
-                if tries == TRIES:
-                    name = quoted(self._sources[source].name)
-                    raise SectorError(errno.ENODATA, f"cannot read {name}: {error}") from error
-                await trio.sleep(PAUSE * (tries - 1))
-                continue
+            if failure or not layout or not layout.start <= position < layout.end:
+                return await self._locate(source, position, end, _trouble_from(failure))
+            return layout
+
+        async def fetch(layout: Layout, low: int, high: int) -> None:
+            await self._io.read_into(layout, low, into[low - start : high - start])
             if counted:
-                self._count(layout, start, start + length)
-            start, into, trouble = start + length, into[length:], Trouble.NONE
+                self._count(layout, low, high)
+
+        name = quoted(self._sources[source].name)
+        await read_by_layout(start, end, locate, fetch, _READ_RETRIES, name)
 
     async def _locate(self, source: int, start: int, end: int, trouble: Trouble) -> Layout:
         ahead = min(max(end, start + 4 * MAX_EXTENT), self._sources[source].size)
@@ -200,8 +205,9 @@ class Pusher:
             self._record(draft, written[number])
 
     async def _write(self, ranges: FileRanges, outbox: memoryview, destination: int) -> NewExtent:
-        tries, trouble = 0, Trouble.NONE
+        retry = Retry(_WRITE_RETRIES)
         while True:
+            trouble = _trouble_from(retry.failure)
             if trouble or not self._targets:
                 self._targets = await self._sphered.call(Retarget(self._request.attempt, trouble))
             placement, grant = self._targets.placements[destination], self._targets.grant
@@ -214,10 +220,8 @@ class Pusher:
                     data, placement, grant, sync=self._request.sync, cache=self._cache
                 )
             except SectorError as error:
-                tries, trouble = tries + 1, _trouble_from(error)
-                if tries == TRIES:
-                    raise
-            await trio.sleep(PAUSE * (tries - 1))
+                retry.failed(error)
+            await retry.pause()
 
     def _record(self, draft: Draft, extent: NewExtent) -> None:
         self.extents.append(extent)

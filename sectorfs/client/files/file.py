@@ -6,11 +6,10 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-import msgspec
 import trio
 
 from sectorfs.base.tasks import open_background
-from sectorfs.client.files.layout_cache import Committed, Data, slices_within
+from sectorfs.client.files.layout_cache import Committed, Data
 from sectorfs.client.files.readahead import ReadAhead
 from sectorfs.client.files.writer import GoesOn, Writer
 from sectorfs.client.session.client import FOREVER, Client
@@ -27,6 +26,7 @@ from sectorfs.protocol.files import (
 )
 from sectorfs.protocol.namespace import Attr
 from sectorfs.protocol.sessions import FIRST_SPARE_HANDLE, Handle
+from sectorfs.protocol.slices import clip, shifted
 
 Result = TypeVar("Result")
 Locker = tuple[int, bool]  # an owner, and whether of flock locks
@@ -338,10 +338,7 @@ class File:
         if layout is None or not size:
             return 0
         size = min(size, layout.end - start)
-        slices = [
-            msgspec.structs.replace(one, position=one.position - start + position)
-            for one in slices_within(layout, start, start + size)
-        ]
+        slices = shifted(clip(layout.slices, start, start + size), position - start)
         end = position + size
         await self._change(
             lambda handle: self._writer.rearrange(handle, slices, [(position, end)], end)

@@ -1,22 +1,23 @@
 """What an open file holds at the master: its attributes, and windows on its layout."""
 
-import bisect
 import errno
+import functools
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 import msgspec
 import trio
 
 from sectorfs.client.session.client import Client
-from sectorfs.client.session.session import FIRST_RETRY, SLOWEST_RETRY
-from sectorfs.dataplane.read import AllDamaged
+from sectorfs.dataplane.layouts import read_by_layout
+from sectorfs.dataplane.retry import RetryPolicy
 from sectorfs.errors import SectorError
-from sectorfs.protocol.extents import Layout, Slice
+from sectorfs.protocol.extents import Layout
 from sectorfs.protocol.files import GetLayout
 from sectorfs.protocol.namespace import Attr
 from sectorfs.protocol.sessions import Handle
+from sectorfs.protocol.slices import clip
 
 Data = bytes | bytearray | memoryview
 
@@ -24,18 +25,7 @@ MAX_WINDOWS = 32
 SLICES_PER_WINDOW = 256  # aimed at; the span follows how fragmented the file turns out to be
 NARROWEST_SPAN = 1 << 16
 WIDEST_SPAN = 1 << 34
-
-
-def slices_within(layout: Layout, start: int, end: int) -> list[Slice]:
-    first = bisect.bisect_right(layout.slices, start, key=lambda one: one.position + one.length)
-    last = bisect.bisect_left(layout.slices, end, first, key=lambda one: one.position)
-    clipped = []
-    for one in layout.slices[first:last]:
-        position = max(start, one.position)
-        length = min(end, one.position + one.length) - position
-        offset = one.offset + position - one.position
-        clipped.append(Slice(position, length, one.extent, offset, one.slaves, one.ticket))
-    return clipped
+REPEAT_SECONDS = 1.0  # a read this soon after a failed one is taken for its repetition
 
 
 class Committed:
@@ -89,17 +79,37 @@ class Committed:
 
     async def read(self, handle: Handle, start: int, end: int, slave: int | None = None) -> Data:
         """Short only at the file's end. With `slave`, from that copy and no other."""
-        parts = []
-        while start < end and (part := await self._read_some(handle, start, end, slave)):
-            parts.append(part)
-            start += len(part)
+        asking_slaves = False
+
+        def locate(position: int, failure: SectorError | None) -> Awaitable[Layout | None]:
+            nonlocal asking_slaves
+            asking_slaves = False
+            if failure:
+                self._windows.clear()
+            return self.layout_at(handle, position)
+
+        def fetch(layout: Layout, start: int, end: int) -> Awaitable[memoryview]:
+            nonlocal asking_slaves
+            asking_slaves = True
+            source = layout if slave is None else _held_by(slave, layout, start, end)
+            return self._client.extents.read(source, start, end)
+
+        # The kernel repeats a failed read at once, which must not double the wait.
+        waits = slave is None and trio.current_time() > self._gave_up + REPEAT_SECONDS
+        policy = _read_policy(self._client.config.deadline if waits else 0.0)
+        try:
+            parts = await read_by_layout(start, end, locate, fetch, policy)
+        except SectorError:
+            if asking_slaves:
+                self._gave_up = trio.current_time()
+            raise
         return parts[0] if len(parts) == 1 else b"".join(parts)
 
     async def seek(self, handle: Handle, position: int, *, hole: bool) -> int:
         """The next hole, or the next data. The file's end counts as a hole."""
         start = position
         while layout := await self.layout_at(handle, position):
-            for one in slices_within(layout, position, layout.end):
+            for one in clip(layout.slices, position, layout.end):
                 if not hole:
                     return one.position
                 if one.position > position:
@@ -140,33 +150,15 @@ class Committed:
                 return layout
             start = position
 
-    async def _read_some(self, handle: Handle, start: int, end: int, slave: int | None) -> Data:
-        """Reads within one window. After a failure the copies may have moved, or the tickets
-        run out, so it asks for the layout again."""
-        now = trio.current_time()
-        # The kernel repeats a failed read at once, which must not double the wait.
-        patient = slave is None and now > self._gave_up + SLOWEST_RETRY
-        deadline = now + self._client.config.deadline if patient else now
-        pause = 0.0
-        while layout := await self.layout_at(handle, start):
-            stop = min(end, layout.end)
-            try:
-                source = layout if slave is None else _held_by(slave, layout, start, stop)
-                return await self._client.extents.read(source, start, stop)
-            except SectorError as error:
-                no_copy = not all(one.slaves for one in slices_within(layout, start, stop))
-                hopeless = no_copy or isinstance(error, AllDamaged)
-                if pause and (hopeless or trio.current_time() >= deadline):
-                    self._gave_up = trio.current_time()
-                    raise
-            self._windows.clear()
-            await trio.sleep(pause)
-            pause = min(max(1.5 * pause, FIRST_RETRY), SLOWEST_RETRY)
-        return b""
+
+@functools.cache
+def _read_policy(seconds: float) -> RetryPolicy:
+    """There is always a second try, since the first may only have had an outdated layout."""
+    return RetryPolicy(seconds, least_tries=2, immediate_first_retry=True)
 
 
 def _held_by(slave: int, layout: Layout, start: int, end: int) -> Layout:
-    slices = slices_within(layout, start, end)
+    slices = clip(layout.slices, start, end)
     if any(slave not in one.slaves for one in slices):
         raise SectorError(errno.EIO, f"this copy lacks some of bytes {start} to {end}")
     only_there = [msgspec.structs.replace(one, slaves=(slave,)) for one in slices]

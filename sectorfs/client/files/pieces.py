@@ -1,9 +1,9 @@
 """Writes that wait to become one extent. A later write replaces what it overlaps."""
 
-import bisect
 from typing import NamedTuple
 
 from sectorfs.protocol.extents import Slice
+from sectorfs.protocol.slices import clip, overlay
 
 
 class Piece(NamedTuple):
@@ -11,7 +11,7 @@ class Piece(NamedTuple):
     end: int
     data: memoryview
 
-    def clip(self, start: int, end: int) -> "Piece":
+    def within(self, start: int, end: int) -> "Piece":
         start, end = max(start, self.position), min(end, self.end)
         return Piece(start, end, self.data[start - self.position : end - self.position])
 
@@ -32,20 +32,10 @@ class Pieces:
         return self._pieces[-1].end
 
     def add(self, position: int, data: memoryview) -> None:
-        new = Piece(position, position + len(data), data)
-        first, last = self._overlapping(new.position, new.end)
-        kept = [new]
-        if first < last:
-            before, after = self._pieces[first], self._pieces[last - 1]
-            if before.position < new.position:
-                kept.insert(0, before.clip(before.position, new.position))
-            if after.end > new.end:
-                kept.append(after.clip(new.end, after.end))
-        self._pieces[first:last] = kept
+        overlay(self._pieces, Piece(position, position + len(data), data))
 
     def within(self, start: int, end: int) -> list[Piece]:
-        first, last = self._overlapping(start, end)
-        return [piece.clip(start, end) for piece in self._pieces[first:last]]
+        return clip(self._pieces, start, end)
 
     def buffers(self) -> list[memoryview]:
         """The extent's content."""
@@ -65,7 +55,3 @@ class Pieces:
             slices.append(Slice(position, end - position, extent, offset))
             offset += end - position
         return slices
-
-    def _overlapping(self, start: int, end: int) -> tuple[int, int]:
-        first = bisect.bisect_right(self._pieces, start, key=lambda piece: piece.end)
-        return first, bisect.bisect_left(self._pieces, end, first, key=lambda piece: piece.position)

@@ -7,6 +7,7 @@ write without an earlier one.
 
 import contextlib
 import errno
+import functools
 import logging
 import stat
 import time
@@ -17,13 +18,15 @@ from dataclasses import dataclass, field
 import msgspec
 import trio
 
+from sectorfs.base.backoff import Backoff
 from sectorfs.client.files.budget import Budget
 from sectorfs.client.files.layout_cache import Committed
 from sectorfs.client.files.pieces import Piece, Pieces
-from sectorfs.client.files.uploads import Uploader
 from sectorfs.client.session.client import Client
+from sectorfs.client.session.upload import Upload
+from sectorfs.dataplane.retry import RetryPolicy, retrying
 from sectorfs.errors import Fenced, SectorError
-from sectorfs.protocol.extents import NewExtent, Slice
+from sectorfs.protocol.extents import NewExtent, Place, Placement, Slice
 from sectorfs.protocol.files import (
     MAX_SLICES,
     OTHERS_RIGHTS,
@@ -46,6 +49,9 @@ FEWEST_BATCHES, MOST_BATCHES = 3, 10  # under way at once
 SLOW_BATCH_SECONDS = 2.0
 LONGEST_APPEND_SECONDS = 20.0  # for which a recall waits; the master's patience is longer
 RECALL_POLL_SECONDS = 0.002
+PLACEMENT_SECONDS = 10.0  # after which the master is asked again where to write
+FULL_SECONDS = 3.0  # how long to wait for room: a deleted file's space takes a moment to return
+MOST_BUFFERS = 64  # more than these are small, and quicker joined than sent one by one
 
 GoesOn = Callable[[], Awaitable[bool]]
 
@@ -89,7 +95,8 @@ class Writer:
         self._on_commit = on_commit
         self._on_loss = on_loss
         self._ino = committed.attr.ino
-        self._uploader = Uploader(client, self._ino)
+        self._placement: Placement | None = None
+        self._placed = 0.0  # when the master gave it
         self._batches: deque[Batch] = deque()  # not yet committed, oldest first
         self._most_batches = FEWEST_BATCHES
         self._fence: int | None = None
@@ -161,7 +168,7 @@ class Writer:
         self._committed.observe(lease.attr)
         if lease.fence > self._released_fence:
             self._fence = lease.fence
-            self._uploader.use(lease.placement)
+            self._placement, self._placed = lease.placement, trio.current_time()
 
     async def write(
         self,
@@ -320,7 +327,7 @@ class Writer:
             batch.sealed.set()
 
     async def _store(self, batch: Batch, predecessor: trio.Event | None) -> None:
-        grant = None
+        upload = Upload(self._client)
         try:
             with batch.scope:
                 if not batch.sealed.is_set():
@@ -328,8 +335,8 @@ class Writer:
                         await batch.sealed.wait()
                     batch.sealed.set()
                 began = trio.current_time()
-                extent, grant = await self._uploader.upload(batch.caller, batch.pieces.buffers())
-                batch.extent = extent
+                policy = _write_policy(self._client.config.deadline)
+                batch.extent = await retrying(policy, lambda: self._try_upload(upload, batch))
                 if predecessor is not None:
                     await predecessor.wait()
                 if batch in self._batches:
@@ -342,10 +349,22 @@ class Writer:
             log.exception("storing writes to inode %d met a bug", self._ino)
             self.lose(SectorError(errno.EIO, "internal error"))
         finally:
-            if grant:
-                grant.release(wasted=not batch.committed)
+            upload.close(committed=batch.committed)
             self._budget.give_back(batch.charged)
             batch.ended.set()
+
+    async def _try_upload(self, upload: Upload, batch: Batch) -> NewExtent:
+        buffers = batch.pieces.buffers()
+        if len(buffers) > MOST_BUFFERS:
+            buffers = [memoryview(b"".join(buffers))]
+        try:
+            if self._placement is None or trio.current_time() > self._placed + PLACEMENT_SECONDS:
+                self._placement = await self._client.call(Place(batch.caller, self._ino))
+                self._placed = trio.current_time()
+            return await upload.add(buffers, self._placement)
+        except SectorError:
+            self._placement = None  # so that the next try may be sent to other slaves
+            raise
 
     async def _commit_uploaded(self) -> None:
         """Commits the oldest batch, with those behind it that are ready and lie further on. A
@@ -383,3 +402,8 @@ class Writer:
         """A quick link gets a deep pipeline; a slow one no more than a recall can wait for."""
         step = 1 if seconds < SLOW_BATCH_SECONDS else -1
         self._most_batches = min(max(self._most_batches + step, FEWEST_BATCHES), MOST_BATCHES)
+
+
+@functools.cache
+def _write_policy(seconds: float) -> RetryPolicy:
+    return RetryPolicy(seconds, seconds_when_full=FULL_SECONDS, backoff=Backoff(factor=2))

@@ -2,9 +2,7 @@
 
 import contextlib
 import errno
-import functools
 import os
-import stat
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -14,9 +12,9 @@ import trio
 from sectorfs.base import linux
 from sectorfs.client.files.files import Files
 from sectorfs.client.files.layout_cache import Data
-from sectorfs.client.paths import Paths
+from sectorfs.client.paths import NameInFolder, Paths
 from sectorfs.protocol.files import Create, Open
-from sectorfs.protocol.namespace import Attr, MakeNode, ReadLink, Remove, Rename, SetAttr
+from sectorfs.protocol.namespace import Attr, SetAttr
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,7 +116,6 @@ class SectorSide:
     def __init__(self, files: Files) -> None:
         self._files = files
         self._paths = Paths(files.client)
-        self._call = files.client.call
         self._caller = self._paths.caller
         self._folders: dict[bytes, int] = {}  # spares each file a round trip to a distant master
 
@@ -134,19 +131,16 @@ class SectorSide:
         self._folders[path] = (await self._paths.make_folders(path, mode)).ino
 
     async def read_link(self, path: bytes) -> bytes:
-        link = await self._paths.stat(path, follow=False)
-        return await self._call(ReadLink(self._caller, link.ino))
+        return await self._paths.read_symlink(path)
 
     async def make_link(self, path: bytes, target: bytes) -> None:
-        link = functools.partial(MakeNode, mode=stat.S_IFLNK | 0o777, target=target)
-        await self._call(link(self._caller, *await self._entry(path)))
+        await self._paths.make_symlink(await self._entry(path), target)
 
     async def remove(self, path: bytes) -> None:
-        await self._call(Remove(self._caller, *await self._entry(path)))
+        await self._paths.remove(await self._entry(path))
 
     async def rename(self, path: bytes, new_path: bytes) -> None:
-        old, new = await self._entry(path), await self._entry(new_path)
-        await self._call(Rename(self._caller, *old, *new))
+        await self._paths.rename(await self._entry(path), await self._entry(new_path))
 
     async def stamp(self, path: bytes, mode: int, mtime: int) -> None:
         ino = (await self._paths.stat(path)).ino
@@ -170,9 +164,9 @@ class SectorSide:
             self._folders[path] = (await self._paths.stat(path)).ino
         return self._folders[path]
 
-    async def _entry(self, path: bytes) -> tuple[int, bytes]:
+    async def _entry(self, path: bytes) -> NameInFolder:
         folder, name = os.path.split(path)
-        return await self._folder(folder), name
+        return NameInFolder(await self._folder(folder), name)
 
 
 Side = LocalSide | SectorSide
