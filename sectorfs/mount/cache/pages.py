@@ -122,10 +122,10 @@ class FilePages:
             reply = self.begin_reply(pid, kind)
         if size > self.sizes.zeros_from and self._dropped is None and not self._writing:
             self.invalidate()
-        told = self.sizes.reply_size(reply, size, trio.current_time())
-        self._held_back |= told < size
-        self.gate.replied(told, pid)
-        return told
+        allowed = self.sizes.reply_size(reply, size, trio.current_time())
+        self._held_back |= allowed < size
+        self.gate.replied(allowed, pid)
+        return allowed
 
     def is_quiet(self) -> bool:
         """Whether a notice or a write could go ahead without making the kernel ignore a size."""

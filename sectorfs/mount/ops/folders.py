@@ -11,7 +11,8 @@ from pyfuse3 import ReaddirToken, RequestContext
 from sectorfs.client.files.files import Files
 from sectorfs.mount.cache.coherence import MountCaches
 from sectorfs.mount.cache.metadata import AttrAnswer
-from sectorfs.mount.cache.walks import USEFUL_SECONDS, ListingPage, WalkPrefetcher
+from sectorfs.mount.cache.protocol import USEFUL_SECONDS
+from sectorfs.mount.cache.walks import ListingPage, WalkPrefetcher
 from sectorfs.mount.kernel.callers import caller_of
 from sectorfs.mount.kernel.interface import END_OF_FOLDER, Kernel, to_kernel
 from sectorfs.mount.ops.handlers import handler
@@ -24,6 +25,8 @@ SMALLEST_PAGE = 128
 
 
 class OpenFolder:
+    """One reader's place in a real folder."""
+
     def __init__(
         self, kernel: Kernel, walks: WalkPrefetcher, caches: MountCaches, caller: Caller, ino: int
     ) -> None:
@@ -56,7 +59,8 @@ class OpenFolder:
                 return
 
     async def _page_at(self, position: int) -> tuple[ListingPage, int, bool]:
-        """With the index of the next entry, and whether the page is new to this reader."""
+        """Returns the page, the index of the next entry in it, and whether the page is new to this
+        reader."""
         page, after = self._page, max(position - DOTS, 0)
         if position == 0 or page is None or after < page.after:
             return self._take_listed_ahead(after) or await self._fetch(after, MAX_LISTING), 0, True
@@ -80,6 +84,8 @@ class OpenFolder:
         return self._page
 
     def _is_untouched(self, page: ListingPage) -> bool:
+        """Whether nothing at all has changed since the page was asked for, which is quick to
+        check."""
         return self._caches.metadata.trust_all(page.asked, trio.current_time()) >= USEFUL_SECONDS
 
     def _is_still_true(self, page: ListingPage) -> bool:
@@ -89,13 +95,16 @@ class OpenFolder:
         )
 
     def _is_old(self, page: ListingPage, entry: Entry) -> bool:
-        """The kernel would take old attributes for news, and cut its pages to an old size."""
+        """Whether the entry must be fetched again. The kernel would take old attributes for current
+        ones, and cut its pages to an old size."""
         trust, now = self._caches.metadata.trust_since, trio.current_time()
         subjects = (entry.attr.ino, (self.ino, entry.name))
         return min(trust(subject, page.asked, now) for subject in subjects) < USEFUL_SECONDS
 
 
 class OpenVirtualFolder:
+    """One reader's place in a folder of `.replicas` or `.cluster`."""
+
     def __init__(self, kernel: Kernel, views: VirtualInodes, caller: Caller, ino: int) -> None:
         self._kernel = kernel
         self._views = views
@@ -125,6 +134,8 @@ class OpenVirtualFolder:
 
 
 class FolderOps:
+    """Keeps the kernel's handles of folders."""
+
     def __init__(
         self, files: Files, kernel: Kernel, caches: MountCaches, views: VirtualInodes
     ) -> None:
@@ -157,11 +168,13 @@ class FolderOps:
 
     @handler
     async def fsyncdir(self, fh: int, data_only: bool) -> None:
-        """Any other change of names is durable by the time that it returns."""
+        """Sends the names that were put off in a new folder. Any other change of names is durable
+        by the time that it returns."""
         await self._files.filling.require_names(self._open[fh].ino)
 
 
 def reply_dots(kernel: Kernel, token: ReaddirToken, position: int, ino: int, parent: int) -> None:
+    """Adds "." and ".." to the reply, unless the reader is past them."""
     for number, (name, target) in enumerate([(b".", ino), (b"..", parent)], 1):
         if position < number:
             entry = pyfuse3.EntryAttributes()

@@ -1,4 +1,4 @@
-"""The handlers for names and attributes."""
+"""The handlers that look names up, make them, and read and change attributes."""
 
 import stat
 from collections.abc import Sequence
@@ -36,6 +36,8 @@ TIME_RANGE = (1 << 63) - 1  # nanoseconds each side of 1970
 
 
 class NamespaceOps:
+    """Handles the requests about names and attributes, except those that take a name away."""
+
     def __init__(
         self,
         files: Files,
@@ -129,7 +131,7 @@ class NamespaceOps:
 
     @handler
     async def access(self, ino: int, wanted: int, context: RequestContext) -> bool:
-        """Asked only of an account's mount. On the others the kernel checks by itself."""
+        """Only an account's mount gets this request. On the others the kernel checks by itself."""
         caller = caller_of(context)
         if is_virtual(ino):
             attr = await self._views.attr(caller, ino)
