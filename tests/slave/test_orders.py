@@ -23,7 +23,7 @@ async def copy(rig, extents, target, sources):
     return (await target.order(cluster.CopyExtents(orders, [s.info for s in sources]))).failures
 
 
-async def test_copies_arrive_verified_and_one_failure_spoils_no_other(tmp_path):
+async def test_copies_arrive_verified_and_one_failure_affects_no_other(tmp_path):
     contents = [os.urandom(size) for size in (100, 200, 300, 400, 1 << 20, 17 << 20)]
     async with open_rig(tmp_path, 2, local=False) as rig:
         source, target = rig.slaves

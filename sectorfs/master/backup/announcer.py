@@ -1,7 +1,7 @@
-"""What every slave gets of the backup, whether or not it is a keeper.
+"""Tells every slave about the backup, whether or not it is a target.
 
-That is the list of the other slaves, and a notice of how far the backup has come. Each visit also
-deletes the blobs that nothing needs any more.
+Each gets the list of all slaves, and a notice of how far the backup has come. So a restore can
+start from any slave, and can tell if what it finds is outdated.
 """
 
 import logging
@@ -27,6 +27,8 @@ AGAIN_SECONDS = 60.0
 
 
 class BackupTargets(Protocol):
+    """What the announcer needs to know of `shipping.Backup`."""
+
     def holders(self) -> set[SlaveInfo]:
         """The slaves that hold a current backup."""
 
@@ -34,10 +36,12 @@ class BackupTargets(Protocol):
         """Whether all that should hold one do."""
 
     def is_spare(self, slave: SlaveInfo) -> bool:
-        """Whether enough others hold one, and this slave is not to."""
+        """Whether enough others hold one, and this slave is not chosen to."""
 
 
 class Announcer:
+    """Keeps each slave's list and notice current, and deletes the blobs that it no longer needs."""
+
     def __init__(
         self,
         journal: BackupJournal,
@@ -70,7 +74,7 @@ class Announcer:
                 told = position if await self.announce() else -1
 
     async def announce(self) -> bool:
-        """Whether every live slave answered."""
+        """Returns whether every live slave answered."""
         async with self._announcing:
             is_behind = self._term.replicas.state.grants.is_behind
             was_accepted, self._was_behind = self._was_behind and not is_behind, is_behind

@@ -25,13 +25,15 @@ Content = TypeVar("Content")
 
 
 class CommitId(NamedTuple):
-    """A commit. The term tells apart those that two copies of a database gave one position."""
+    """Identifies a commit. Two copies of a database can reach one position, but not in one term."""
 
     position: int
     term: str
 
 
 class Series(msgspec.Struct, frozen=True):
+    """The history of one database, from when it was made or restored."""
+
     id: str
     schema: list[tuple[str, int]]  # statements replay only on the tables that they were made for
     follows: list[str]  # earlier series that this one supersedes
@@ -46,7 +48,7 @@ class BackupNotice(msgspec.Struct, frozen=True):
 
 
 class Manifest(msgspec.Struct, frozen=True):
-    """Makes a snapshot or a log complete."""
+    """Describes a snapshot or a log. It is written last, so it shows that the item is complete."""
 
     series: Series
     time: float
@@ -55,6 +57,8 @@ class Manifest(msgspec.Struct, frozen=True):
 
 
 class LoggedCommit(NamedTuple):
+    """A commit with its encoded SQL statements."""
+
     position: int
     term: str
     statements: bytes
@@ -91,7 +95,7 @@ class Head(msgspec.Struct, frozen=True):
 
 
 def item_of(name: str) -> Item | None:
-    """Of a head or a part."""
+    """The item that a head or a part belongs to, or None for any other blob."""
     if not (match := re.fullmatch(r"(\w+)\.(\d+)\.(\d+)\.(\w+)\.(\w+)(\.\d+)?", name)):
         return None
     return Item(match[1], int(match[2]), CommitId(int(match[3]), match[4]), match[5])

@@ -63,7 +63,10 @@ def stored_commits(
 
 
 class BackupJournal:
-    """Make it before the store's first commit."""
+    """Logs the statements of each commit, and hands them out for shipping.
+
+    It must be made before the store's first commit.
+    """
 
     def __init__(self, store: Store) -> None:
         self.store = store
@@ -90,7 +93,8 @@ class BackupJournal:
         return commit_id.position > self.store.committed or term not in (None, commit_id.term)
 
     def branch(self) -> None:
-        """For an old copy of the database, whose backup must not replace the one that went on."""
+        """Starts a new series for an old copy of the database, so that its backup cannot replace
+        that of the newer one."""
         self._change_series(id=os.urandom(6).hex())
 
     def supersede(self, others: Iterable[str]) -> None:

@@ -44,6 +44,8 @@ ANSWER_SECONDS = 20.0
 
 
 class BlobSource(Protocol):
+    """One slave's blobs, read over the network or from its disk."""
+
     async def names(self) -> list[str]: ...
 
     async def get(self, name: str) -> bytes: ...
@@ -68,7 +70,7 @@ class SlaveFolder:
 
 @dataclass
 class BlobPool:
-    """What the slaves that answered hold."""
+    """The blobs of all slaves that answered. Each is read from any slave that has it intact."""
 
     key: RecoveryKey
     source_at: Callable[[str], BlobSource]
@@ -109,7 +111,7 @@ class BlobPool:
         return (await self.get(newest.name, Head)).manifest  # raises why
 
     async def notices(self) -> list[BackupNotice]:
-        """Every slave's, since each may have been visited last at another time."""
+        """Reads every slave's notice, since each may have been written at a different time."""
         found = []
         for name, sources in self._holders.items():
             if name == format.notice_name(format.series_in(name) or ""):
@@ -155,8 +157,11 @@ class Restored:
 
 
 async def choose_series(pool: BlobPool, wanted: str | None, own: str | None = None) -> str:
-    """The one that no other supersedes. That of a master on an empty database does not count.
-    Of several, it is the `own` one of the damaged database."""
+    """Chooses the series that no other supersedes.
+
+    The series of a master on an empty database does not count. If several are left, it is `own`,
+    the series of the damaged database.
+    """
     ids = {item.series for item in pool.items()}
     if not ids:
         why = "".join(f"; {place}: {reason}" for place, reason in sorted(pool.silent.items())[:3])
@@ -198,8 +203,10 @@ async def restore(
     progress: Callable[[int], object],
     salvaged: SalvagedDatabase | None = None,
 ) -> Restored:
-    """Builds the database at `path`, which must be a draft. `progress` hears of each number
-    of bytes that has been fetched."""
+    """Builds the database at `path`, which must be a temporary name.
+
+    `progress` is called with the size of each piece that is fetched.
+    """
     last = await _fetch_snapshot(pool, series, path, progress)
     with contextlib.closing(Sqlite(path)) as database:
         last = await _replay_logs(pool, last, database, progress)

@@ -19,7 +19,7 @@ SLAVES_QUERY = "SELECT host, port FROM slaves WHERE forgotten = 0 ORDER BY id"
 
 
 class SlaveList:
-    """A file beside the database that says where its backup is, for when it cannot say itself."""
+    """A file beside the database that lists the slaves, so a restore can find them without it."""
 
     def __init__(self, database: Path) -> None:
         self._path = Path(f"{database}.slaves")
@@ -37,7 +37,7 @@ class SlaveList:
 
 
 class SalvagedDatabase:
-    """Whatever cannot be read counts as absent."""
+    """Reads what it can from a damaged database. Whatever cannot be read counts as absent."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -52,7 +52,7 @@ class SalvagedDatabase:
         return None
 
     def commits_after(self, commit_id: CommitId) -> Iterator[LoggedCommit]:
-        """None, unless `commit_id` is of this database's history."""
+        """Yields nothing unless `commit_id` is in this database's history."""
         sql = "SELECT term FROM backup_log WHERE position = ?"
         if self._query(sql, [commit_id.position]) == [(commit_id.term,)]:
             position = commit_id.position
@@ -71,8 +71,11 @@ class SalvagedDatabase:
         return ""
 
     def set_aside(self) -> Path:
-        """Returns its new name. Its old one stays until it is replaced, so that a master that
-        starts after a crash never takes the database for a new one."""
+        """Gives the database a second name, and returns it.
+
+        The old name stays until it is replaced, so that a master that starts after a crash does not
+        begin with an empty database.
+        """
         aside = name_for_damaged(self._path)
         os.link(self._path, aside)
         with contextlib.suppress(FileNotFoundError):

@@ -1,8 +1,8 @@
-"""Keeping a few slaves' copies of the metadata current.
+"""Keeps the backup current on a few slaves, which are called its targets.
 
-Each keeper gets the log in its own task, so a slow one holds up no other. Extents are deleted only
-once every keeper that has a backup has the commit that released them. A keeper holds two
-snapshots, and the logs since the older one.
+Each target gets the log in its own task, so a slow one holds up no other. Extents are deleted only
+once every target that has a backup has the commit that released them. A target holds two snapshots,
+and the logs since the older one.
 """
 
 import contextlib
@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 
 TARGET_COUNT = 3
 ROUND_SECONDS = 0.5
-RETRY_SECONDS = 5.0  # for a slave that failed
+RETRY_SECONDS = 5.0  # before a slave that failed can be chosen again
 LATE_SECONDS = 5.0
 FINISH_SECONDS = 3.0
 LIST_SECONDS = 60.0  # between looks for missing blobs
@@ -49,6 +49,8 @@ BLOB_BYTES = 4096  # what the smallest log takes on a disk
 
 @dataclass(eq=False)
 class BackupTarget:
+    """A slave that is chosen to hold the backup, and how much of it the slave has."""
+
     slave: SlaveInfo
     blobs: Blobs
     head: CommitId | None = None  # the last commit that it could restore
@@ -61,6 +63,8 @@ class BackupTarget:
 
 
 class Backup:
+    """Chooses the targets, sends them snapshots and logs, and replaces blobs that go bad."""
+
     def __init__(
         self,
         journal: BackupJournal,
@@ -95,7 +99,7 @@ class Backup:
                     self._store.warnings.pop("later backup", None)
 
     async def finish(self) -> None:
-        """Once `run` has ended, sends what the keepers lack. The database may have failed."""
+        """Once `run` has ended, sends what the targets lack. The database may have failed."""
 
         async def catch_up(target: BackupTarget) -> None:
             with target.scope, contextlib.suppress(SectorError):
@@ -317,7 +321,7 @@ class Backup:
             await put_everywhere(item.part_name(number), content.read(PART_BYTES))
         manifest = Manifest(series, began, self._term.tree.count, parts)
         await put_everywhere(item.name, Head(manifest, content.read()))
-        await trio.lowlevel.checkpoint()  # a keeper's own task ends here if it has failed
+        await trio.lowlevel.checkpoint()  # a target's own task ends here if it has failed
         return item
 
     @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Looking over, and clearing, the blobs that one slave holds."""
+"""Listing, checking and deleting the backup's blobs on one slave."""
 
 import errno
 from collections.abc import Callable

@@ -36,7 +36,10 @@ _LAST_COMMIT = "SELECT position, term FROM backup_log ORDER BY position DESC LIM
 
 
 class DatabaseSnapshots:
-    """`copy` fills an empty SQLite file, in a thread. That file is `path`, while it is in use."""
+    """Makes temporary SQLite copies of the database, one at a time, at `path`.
+
+    `copy` fills that file, and runs in a thread.
+    """
 
     def __init__(self, path: Path, copy: Callable[[Path], None]) -> None:
         self.path = path

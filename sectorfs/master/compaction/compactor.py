@@ -45,6 +45,8 @@ SWEEP_SECONDS = 6 * 3600.0
 
 
 class Compactor:
+    """Reviews files a little after they change, and has slaves build their new extents."""
+
     def __init__(self, replicas: Replicas, maps: FileMaps, contents: FileContents) -> None:
         self._replicas = replicas
         self._state = replicas.state
@@ -144,7 +146,7 @@ class Compactor:
         return plan.evacuations(found)
 
     def _slices_of(self, extent: bytes) -> list[tuple[int, Slice]]:
-        """None while a job pins the extent, since moving them would free nothing."""
+        """The extent's slices, or none if a job pins it, since moving them would free nothing."""
         rows = self._store.rows(
             "SELECT s.ino, s.position, s.length, s.extent_offset, i.scratch FROM slices s "
             "JOIN inodes i ON i.ino = s.ino WHERE s.extent = ?",
@@ -173,7 +175,10 @@ class Compactor:
                     self._close_grant()  # which deletes what was built
 
     def _targets(self, rewrite: Rewrite, files: Iterable[int]) -> list[Slave]:
-        """Slaves at least as many and as spread as those with any source, and those if they can."""
+        """Chooses the slaves that build the new extent, by preference those that hold its sources.
+
+        They must be at least as many, and as widely spread, as the holders of any source.
+        """
         state, registry = self._state, self._state.registry
         policy = functools.reduce(ReplicaPolicy.joined, map(state.policies.of, files))
         sources = state.catalog.find_all([piece.extent for piece in rewrite.sources])

@@ -35,6 +35,8 @@ RETURN_SECONDS = 5.0
 
 @dataclass(eq=False)
 class _AdminTask:
+    """One scrub, fsck or rebalance, with its progress and findings so far."""
+
     request: StartChore
     done: int = 0
     total: int = 0
@@ -65,6 +67,8 @@ class _AdminTask:
 
 
 class AdminTasks:
+    """Runs admin tasks in the background, and keeps their results for a while."""
+
     def __init__(self, state: ReplicaState, connections: SlaveConnections) -> None:
         self._state = state
         self._connections = connections
@@ -77,7 +81,7 @@ class AdminTasks:
                 nursery.start_soon(self._carry_out, task)
 
     def start(self, request: StartChore) -> bytes:
-        """Joins one of the same kind that is under way."""
+        """Returns the task's id. If the same request is already running, that task is shared."""
         for id, task in self._tasks.items():
             if task.request == request and not task.finished.is_set():
                 return id

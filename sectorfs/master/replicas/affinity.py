@@ -12,12 +12,14 @@ from sectorfs.protocol.extents import INDEX_SUFFIX
 
 
 class Affinities:
+    """Works out which slaves a file's next extent should prefer."""
+
     def __init__(self, tree: Tree, catalog: Catalog) -> None:
         self._tree = tree
         self._catalog = catalog
         self._chosen: LRUCache[bytes, tuple[int, ...]] = LRUCache(
             REMEMBERED
-        )  # by seed, ahead of the catalog
+        )  # by seed; not yet committed
 
     def of_file(self, ino: int) -> Affinity:
         names = self._tree.names(ino)
@@ -27,7 +29,7 @@ class Affinities:
     def of_name(self, folder: int, name: bytes) -> Affinity:
         if not name:
             return Affinity(os.urandom(8))
-        # By the older inode where there is one, as that may have been placed before it was named.
+        # The seed is the older inode if there is one, as it may have been placed before its naming.
         pair = self.pair(folder, name)
         seed = b"%d" % min(pair) if pair else b"%d/%s" % (folder, name.removesuffix(INDEX_SUFFIX))
         if chosen := self._chosen.get(seed):
@@ -45,8 +47,10 @@ class Affinities:
         return [inode.ino for inode in found if inode and inode.is_file]
 
     def group_of(self, ino: int) -> list[int]:
+        """The files that are placed together with this one, itself included."""
         names = self._tree.names(ino)
         return self.pair(*names[0]) if names else [ino]
 
     def remember(self, affinity: Affinity, slaves: Iterable[int]) -> None:
+        """Makes the file's other extents follow this choice, before the catalog shows it."""
         self._chosen[affinity.seed] = tuple(slaves)

@@ -21,11 +21,13 @@ _SIGN = 1 << 63  # checksums are unsigned, and SQL's integers are not
 
 
 class ReplicaPolicy(NamedTuple):
+    """How many copies a file wants, and the sites that must each have one."""
+
     replication: int = 0  # 0 for the default
     sites: tuple[str, ...] = ()  # in order
 
     def joined(self, other: "ReplicaPolicy") -> "ReplicaPolicy":
-        """What satisfies both."""
+        """The weakest policy that satisfies both."""
         most = max(self.replication, other.replication, key=lambda n: (n or DEFAULT_COPIES, n))
         return ReplicaPolicy(most, tuple(sorted({*self.sites, *other.sites})))
 
@@ -34,6 +36,8 @@ SCRATCH = ReplicaPolicy(replication=-1)  # never repaired, nor reported
 
 
 class Cohort(NamedTuple):
+    """The holders and the policy that a set of extents have in common."""
+
     holders: tuple[int, ...]  # in order; it may still name a slave that was forgotten
     policy: ReplicaPolicy
 
@@ -54,6 +58,8 @@ def cohort_from(key: str) -> Cohort:
 
 
 class Extent(NamedTuple):
+    """A committed extent's row in the catalog."""
+
     id: bytes
     length: int
     checksum: int
@@ -62,6 +68,8 @@ class Extent(NamedTuple):
 
 
 class Catalog:
+    """Reads and writes the table of extents, and keeps totals for each cohort and each slave."""
+
     def __init__(self, store: Store) -> None:
         self.counts: Counter[Cohort] = Counter()
         self.sizes: Counter[Cohort] = Counter()
@@ -101,7 +109,7 @@ class Catalog:
             after = page[-1].id
 
     def pages_on(self, slave: int) -> Iterator[list[Extent]]:
-        """All that the slave holds throughout, even what changes cohorts between pages."""
+        """Yields every extent that stays on the slave, even one that changes cohorts meanwhile."""
         moved: list[Extent] = []
         self._watchers[token := object()] = slave, moved
         try:
@@ -144,6 +152,7 @@ class Catalog:
             after = rows[-1][0]
 
     def holders_at_end(self, ino: int) -> tuple[int, ...]:
+        """The slaves that hold the file's last slice."""
         key = self._store.value(
             "SELECT cohort FROM extents WHERE id = "
             "(SELECT extent FROM slices WHERE ino = ? ORDER BY position DESC LIMIT 1)",
@@ -158,7 +167,7 @@ class Catalog:
         self._count(cohort, 1, length)
 
     def move(self, extent: Extent, cohort: Cohort) -> None:
-        """`extent` must have been read since the last await."""
+        """Puts the extent in another cohort. `extent` must have been read since the last await."""
         if cohort != extent.cohort:
             self._store.write("UPDATE extents SET cohort = ? WHERE id = ?", cohort.key, extent.id)
             self._count(extent.cohort, -1, -extent.length)

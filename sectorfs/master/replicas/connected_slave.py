@@ -35,6 +35,8 @@ LIST_PAGE = 4 * PAGE
 
 
 class ConnectedSlave:
+    """Sends one slave its deletions, checks and listings, for as long as its connection lasts."""
+
     def __init__(
         self, slave: Slave, connection: Connection, state: ReplicaState, pace: RateLimiter
     ) -> None:
@@ -106,10 +108,11 @@ class ConnectedSlave:
                     self._backlog.dequeue_deletions(batch)
 
     async def _wait_until_deletable(self, deletions: list[bytes]) -> list[bytes]:
-        """A master restored from the backup must find every extent that its files name.
+        """Waits until the backup has the commits that released these extents, and returns them.
 
-        On full disks, though, the backup waits for the deletions in turn. Then all but one copy
-        of each extent go first, and the last copies only if that has made no room.
+        A master that is restored from the backup must find every extent that its files name. On
+        full disks, though, the backup in turn waits for the deletions. Then all but one copy of
+        each extent go first, and the last copies go only if that has made no room.
         """
         store = self._store
         await store.synced()
@@ -158,7 +161,7 @@ class ConnectedSlave:
             await trio.sleep(5 * POLL_SECONDS)
 
     async def _keep_watching_a_drain(self) -> None:
-        """What was written before the slave shut its door may be committed much later."""
+        """Finds out when a draining slave holds no more writes that may yet be committed."""
         while True:
             await trio.sleep(POLL_SECONDS)
             if self._backlog.awaits_commits and self._is_draining_and_empty():

@@ -44,6 +44,8 @@ INVENTORY_PAGE_SECONDS = 0.015
 
 
 class SlaveConnections:
+    """Registers slaves, takes their heartbeats, and sends them the repair planner's orders."""
+
     def __init__(self, state: ReplicaState) -> None:
         self._state = state
         self._connected: dict[str, ConnectedSlave] = {}
@@ -63,12 +65,14 @@ class SlaveConnections:
                 await trio.sleep(trio.current_time() - start if planner.has_more else ROUND_SECONDS)
 
     def of(self, slave: Slave) -> ConnectedSlave:
+        """Raises Unreachable if the slave is down."""
         connected = self._connected.get(slave.name)
         if not connected or connected.slave is not slave or connected.ended.is_set():
             raise Unreachable(f"{slave.name} is down")
         return connected
 
     def dismiss(self, slave: Slave) -> None:
+        """Disconnects a slave that was forgotten. It is told to stop when it next registers."""
         if (connected := self._connected.get(slave.name)) and slave.up:
             self._dismissed.add(slave.store)
             connected.connection.close("it was forgotten")
@@ -150,6 +154,7 @@ class SlaveConnections:
         return failures
 
     async def _trim(self, order: RepairOrder) -> None:
+        """Has the remaining holders verify their copies, so that the surplus ones can go."""
         ids = [extent.id for extent in order.extents]
         check = CheckExtents(ids, True, [extent.checksum for extent in order.extents])
         failed: set[bytes] = set()

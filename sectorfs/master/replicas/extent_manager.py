@@ -47,6 +47,8 @@ SliceRow = tuple[int, int, bytes, int]  # position, length, extent and offset
 
 
 class ExtentManager:
+    """Places new extents, checks and records their commits, locates them, and releases them."""
+
     def __init__(
         self,
         store: Store,
@@ -66,10 +68,11 @@ class ExtentManager:
         self._grants = grants
         self._policies = policies
         self._affinities = affinities
-        # Files whose writer was told that one copy will do, which holds if more are wanted since.
+        # Files whose writer was told that one copy will do. That stays true if the policy rises.
         self._offered_one: LRUCache[int, None] = LRUCache(REMEMBERED)
 
     def place(self, ino: int, host: str, near: str, replication: int, name: bytes) -> Placement:
+        """Chooses the slaves for a write, the best first, and how many must acknowledge it."""
         if not 0 <= replication <= MAX_REPLICATION:
             raise SectorError(errno.EINVAL, f"replication must be 1 to {MAX_REPLICATION}")
         inode = self._tree.get(ino)
@@ -97,6 +100,7 @@ class ExtentManager:
         slices: Sequence[Slice],
         now: float,
     ) -> None:
+        """Checks that the session may use these slices in the file, and records new extents."""
         policy = SCRATCH if self._tree.get(ino).scratch else self._policies.of(ino)
         written = {extent.id: extent for extent in extents}
         named = list(dict.fromkeys(piece.extent for piece in slices))
@@ -140,6 +144,7 @@ class ExtentManager:
         host: str,
         now: float,
     ) -> Layout:
+        """The slices in the range, each with a ticket and with its holders, the nearest first."""
         extents = self._catalog.find_all(list({row[2] for row in rows}))
         location = self._registry.locate(host)
         orders: dict[Cohort, tuple[int, ...]] = {}
@@ -151,7 +156,7 @@ class ExtentManager:
             if cohort not in orders:
                 trusted = [s for s in self._registry.among(cohort.holders) if not s.revoked]
                 order = read_order(trusted, host, location, id)
-                # A slave that the master misses may still answer; but a job had better recompute.
+                # A slave that looks down may still answer. Scratch data is recomputed instead.
                 orders[cohort] = tuple(s.id for s in order if s.up or cohort.policy != SCRATCH)
             first, last = max(position, start), min(position + length, end)
             if first < last:
@@ -211,7 +216,7 @@ class ExtentManager:
         raise SectorError(errno.ENOSPC, "the cluster is full: delete files, or add a slave")
 
     def _awaiting_deletions(self) -> list[Slave]:
-        """Slaves short of room that deletions are about to give them, so a writer should wait."""
+        """Slaves that are short of room only until pending deletions end. A writer should wait."""
         tight = [s for s in self._registry.slaves.values() if s.willing and s.room < MAX_EXTENT]
         if not tight:
             return []
@@ -246,6 +251,7 @@ class ExtentManager:
             raise Unreachable("the data is on a slave that is being drained, and is down")
 
     def _share(self, extent: Extent, ino: int, policy: ReplicaPolicy) -> None:
+        """Raises a committed extent's policy to satisfy one more file."""
         holders, present = extent.cohort
         if present == SCRATCH:
             self._check_durable(extent, ino, policy)

@@ -31,7 +31,7 @@ def replicas_of(state: ReplicaState, ino: int) -> list[Replica]:
 
 
 def file_health(state: ReplicaState, ino: int) -> Health:
-    """By what this file wants, whatever other files want of the same extents."""
+    """Judges by this file's own policy, whatever other files want of the same extents."""
     inode = state.tree.find(ino)
     if not inode or not inode.is_file or inode.scratch:
         return Health.HEALTHY
@@ -41,7 +41,11 @@ def file_health(state: ReplicaState, ino: int) -> Health:
 
 
 async def folder_health(state: ReplicaState, folder: int) -> Health:
-    """Searches from the folder and from the ailing extents at once. The shorter search decides."""
+    """The worst health of any file below the folder.
+
+    It searches down from the folder and up from the unhealthy extents in turn. Either search alone
+    gives the answer, so the shorter one sets the cost.
+    """
     found = Health.HEALTHY
 
     def look_at(ino: int) -> None:
@@ -118,12 +122,12 @@ def _files_in(
     It yields (b"", 0) in between, so that the caller can pause.
     """
     after, first_key = cursor[:EXTENT_ID_BYTES], cursor[EXTENT_ID_BYTES:]
-    ailing = {}
+    unhealthy = {}
     for cohort in list(state.catalog.counts):
         if health(cohort, state.registry) is level:
-            ailing[cohort.key.encode()] = cohort
+            unhealthy[cohort.key.encode()] = cohort
         yield b"", 0
-    for key in sorted(key for key in ailing if key >= first_key):
-        for page in state.catalog.pages(ailing[key], after if key == first_key else b""):
+    for key in sorted(key for key in unhealthy if key >= first_key):
+        for page in state.catalog.pages(unhealthy[key], after if key == first_key else b""):
             for extent in page:
                 yield from ((extent.id + key, ino) for ino in state.catalog.files_of(extent.id))

@@ -1,9 +1,9 @@
 """Grants, and what they tell about an extent that a slave holds and the catalog lacks.
 
-Such an extent is garbage only if this database saw it released, or saw its grant closed. A
-database that turns out to be behind the slaves forgets its grants, so whatever came after it
-ends in quarantine. So does what it releases of the earlier data, which the right database may
-still need, until an admin accepts it.
+Such an extent is garbage only if this database saw it released, or saw its grant closed. If the
+database turns out to be behind the slaves, it forgets its earlier grants, so the extents that it
+never knew go to quarantine. Earlier extents that it releases go there too until an admin accepts
+the database, since the right database may still need them.
 
 Only open grants have rows. Grants are numbered in series, so a closed one is known by its number.
 """
@@ -30,12 +30,16 @@ _ALLOWED_FOR = (1 << 63) - 1
 
 
 class Unrecorded(enum.Enum):
+    """What an extent is, if a slave holds it and the catalog lacks it."""
+
     PENDING = enum.auto()  # may yet be committed
     GARBAGE = enum.auto()
     UNKNOWN = enum.auto()
 
 
 class GrantTable:
+    """Opens and closes grants, keeps tombstones, and notices if the database is out of date."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self._term = os.urandom(TERM_ID_BYTES)
@@ -51,9 +55,11 @@ class GrantTable:
 
     @property
     def watermark(self) -> bytes:
+        """The term and the latest commit. Slaves store it, and show it when they register."""
         return self._term + self._store.committed.to_bytes(8)
 
     def check_watermark(self, watermark: bytes, slave: str) -> None:
+        """Marks the database as behind if the slave has seen a commit that it lacks."""
         term, commit = watermark[:TERM_ID_BYTES], int.from_bytes(watermark[TERM_ID_BYTES:])
         if not watermark or term == self._term:
             return
@@ -114,7 +120,7 @@ class GrantTable:
         return self._store.column("SELECT id FROM grants WHERE session = ?", session)
 
     def close(self, grant: bytes, session: bytes) -> bool:
-        """Whether it was open."""
+        """Returns whether the grant was open."""
         if self._owner(grant) != session:
             return False
         if self._was_issued(grant):
@@ -126,14 +132,17 @@ class GrantTable:
         return True
 
     def add_tombstone(self, extent: bytes) -> None:
-        """Its receipts stay valid, so without this it could be committed after its deletion."""
+        """Records a release. Otherwise the extent's receipts could commit it again once deleted."""
         if (owner := self._owner(extent[:GRANT_ID_BYTES])) != _CLOSED:
             self._store.write("INSERT INTO tombstones VALUES (?)", extent)
             self._may_have_ownerless |= owner is None
 
     def drop_ownerless_tombstones(self) -> None:
-        """For when no slave has anything left to delete. Nothing can be committed under a grant
-        that was forgotten, so its tombstones serve only to tell garbage from what is unknown."""
+        """Drops the tombstones of forgotten grants. Call it once no slave has anything to delete.
+
+        Nothing can be committed under a forgotten grant, so its tombstones serve only to tell
+        garbage from unknown extents.
+        """
         if self._may_have_ownerless and not self.is_behind:
             self._may_have_ownerless = False
             self._store.write(

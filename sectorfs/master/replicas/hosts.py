@@ -19,7 +19,10 @@ def canonical(host: str) -> str:
 
 
 async def failure_domain_of(request: Register, origin: str) -> str:
-    """What its config says, or else its address. `origin` is where it connects from."""
+    """The domain that the slave's config names, or else its address.
+
+    `origin` is the address that it connects from.
+    """
     if request.failure_domain or not request.host:
         return request.failure_domain or origin
     try:

@@ -34,7 +34,10 @@ async def by_health(state: ReplicaState) -> dict[Health, list[Cohort]]:
 
 
 def left_to_drain(state: ReplicaState, slave: Slave) -> list[Cohort]:
-    """A slave that is down cannot be trimmed, so it is enough that others have all it had."""
+    """The cohorts that keep a drain from ending.
+
+    A slave that is down cannot be trimmed, so for it, it is enough that others have all it had.
+    """
 
     def is_elsewhere(cohort: Cohort) -> bool:
         others = [s for s in state.registry.among(cohort.holders) if s.up and not s.draining]

@@ -9,7 +9,7 @@ TURN_SECONDS = 0.005
 
 
 class RateLimiter:
-    """Lets all who wait on it go, in turn, at one fixed rate."""
+    """Lets its waiters go one at a time, a fixed interval apart."""
 
     def __init__(self, interval: float) -> None:
         self._interval = interval
@@ -21,6 +21,7 @@ class RateLimiter:
 
 
 async def run_in_turns(steps: Iterable[object]) -> None:
+    """Exhausts `steps`, and lets other tasks run every few milliseconds."""
     turn_ends = time.monotonic() + TURN_SECONDS
     for _ in steps:
         if time.monotonic() > turn_ends:

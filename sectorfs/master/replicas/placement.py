@@ -33,6 +33,7 @@ class RepairStep(NamedTuple):
 
 
 def wanted(policy: ReplicaPolicy, registry: SlaveRegistry) -> int:
+    """The number of copies that the policy asks for in this cluster."""
     count = policy.replication or min(DEFAULT_COPIES, registry.size.slaves)
     return max(count, len(policy.sites), 1)
 
@@ -51,7 +52,10 @@ def distance(slave: Slave, host: str, location: Location) -> int:
 
 
 def weighted_hash(slave: Slave, seed: bytes) -> float:
-    """The lowest lot wins. A slave's chance grows with its room and falls with its load."""
+    """Weighted rendezvous hashing, in which the lowest value wins.
+
+    A slave's chance grows with its room, and falls with its load.
+    """
     chance = (xxhash.xxh3_64_intdigest(seed, slave.id) + 1) / 2**64
     return -math.log(chance) * (1 + slave.vitals.load / BUSY_LOAD) / (slave.room + 1)
 
@@ -77,7 +81,7 @@ def write_order(
 ) -> list[Slave]:
     """The nearest slave, then the rest of the writer's site, by preference in another rack.
 
-    Every host has its turn before any has a second.
+    One slave of every host comes before a second slave of any.
     """
 
     def rank(slave: Slave, taken: Location | None = None) -> tuple[float, ...]:
@@ -186,7 +190,7 @@ def next_step(
     """Copies come before trims, and a trim leaves the wanted count on slaves that are up.
 
     A holder that is down still counts during the grace period. `newcomers` may be sent a copy.
-    Slaves that are `destinations` for come before the present holders, if the spread is as good.
+    The `destinations` of a move come before the present holders, if the spread is as good.
     """
     holders = registry.among(cohort.holders)
     live = [slave for slave in holders if slave.up]

@@ -29,6 +29,8 @@ _A_FEW = 4
 
 
 class Policies:
+    """Works out each file's policy, and applies changes of policy to extents in the background."""
+
     def __init__(self, store: Store, tree: Tree, catalog: Catalog, registry: SlaveRegistry) -> None:
         self._store = store
         self._tree = tree
@@ -46,7 +48,7 @@ class Policies:
         return int(digits[1])
 
     def parse_sites(self, value: bytes) -> int:
-        """The list's number, for an inode to keep."""
+        """Stores the list of sites, and returns its number for an inode to keep."""
         known = {site.lower(): site for site in self._registry.sites()}
         named = set(re.findall(r"[^\s,;\0]+", value.decode(errors="replace")))
         sites = {known.get(name.strip("/").lower(), "") for name in named}
@@ -65,7 +67,7 @@ class Policies:
         return number
 
     def of(self, ino: int) -> ReplicaPolicy:
-        """The most that any of its names wants. What a file sets itself holds for them all."""
+        """The strongest policy among the file's names. Its own settings override them all."""
         inode = self._tree.find(ino)
         if not inode or inode.is_folder or inode.nlink < 2:
             return self._from_settings(*self._tree.policy(ino))
@@ -80,7 +82,10 @@ class Policies:
         return ReplicaPolicy(replication, self._site_lists.get(number, ()))
 
     def affects_policy(self, ino: int) -> bool:
-        """A job's files have none over extents that they share, unless they set a count."""
+        """Whether the file's policy counts for the extents that it shares with other files.
+
+        That of a job's file does not, unless the file sets a number of copies.
+        """
         inode = self._tree.find(ino)
         if inode and inode.nlink > 1 and not (inode.scratch or inode.replication):
             return any(map(self._affects_policy_there, self._tree.folders_of(inode)))
@@ -95,7 +100,7 @@ class Policies:
         return True
 
     def review(self, extent: Extent, *, after_removal: bool = False) -> None:
-        """Gives the extent the most that any of its files wants."""
+        """Gives the extent the strongest policy among its files."""
         if after_removal:
             if extent.cohort.policy == SCRATCH:
                 return
@@ -107,6 +112,7 @@ class Policies:
             self._catalog.move(extent, Cohort(extent.cohort.holders, policy))
 
     def changed(self, ino: int) -> None:
+        """Queues a walk of everything below `ino`. The queue outlasts a restart."""
         walk = self._store.next_id("policy_walk")
         self._store.write("INSERT INTO policy_walks VALUES (?, ?)", walk, ino)
 

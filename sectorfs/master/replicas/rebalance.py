@@ -1,6 +1,6 @@
 """Chooses files to move from slaves with more than their share to slaves with less.
 
-It only makes wishes. Repair carries them out, so a move is a copy and then a trim like any other.
+It only requests moves. Repair carries them out, each as a copy and then a trim like any other.
 """
 
 import bisect
@@ -31,7 +31,10 @@ class RebalanceMove(NamedTuple):
 
 
 class Rebalancer:
-    """A slave's share is in proportion to what it stores plus the room that it has left."""
+    """Plans moves until each slave is near its fair share of the data.
+
+    A slave's share is in proportion to what it stores plus the room that it has left.
+    """
 
     def __init__(self, state: ReplicaState) -> None:
         self._state = state
@@ -46,7 +49,7 @@ class Rebalancer:
         return int(sum(excess for slave, excess in self._excess.items() if self._is_over(slave)))
 
     def moves(self) -> Iterator[RebalanceMove | None]:
-        """None stands for a look that led to nothing. The catalog may change between items."""
+        """Also yields None now and then, so the caller can pause. The catalog may change then."""
         catalog = self._state.catalog
         seen: LRUCache[int, None] = LRUCache(REMEMBERED)
         fullest = sorted(self._excess, key=self._excess.__getitem__, reverse=True)

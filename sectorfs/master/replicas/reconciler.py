@@ -1,7 +1,7 @@
 """Brings the catalog and what a slave really holds into agreement.
 
-A list or a heartbeat only makes an extent a suspect. The catalog changes on the answer to a direct
-check alone, and only if no copy or deletion can have crossed that answer.
+A listing or a heartbeat only makes an extent a suspect. The catalog changes only on the answer to a
+direct check, and only if no copy or deletion of that extent overlapped the check.
 """
 
 import itertools
@@ -26,7 +26,7 @@ EXAMPLES = 3
 
 @dataclass(slots=True)
 class SlaveScan:
-    """What came of looking at one slave."""
+    """The options and the findings of one comparison of a slave with the catalog."""
 
     purge: bool = False  # deletes what would be quarantined
     with_sizes: bool = False  # also finds out `unknown_bytes`
@@ -53,6 +53,8 @@ class SlaveScan:
 
 
 class Reconciler:
+    """Decides what follows from a slave's listings and from its answers to checks."""
+
     def __init__(
         self,
         store: Store,
@@ -71,6 +73,7 @@ class Reconciler:
     def listed(
         self, slave: Slave, ids: Sequence[bytes], scan: SlaveScan, lengths: Sequence[int] = ()
     ) -> None:
+        """Queues a check or a deletion for each listed extent that the slave should not have."""
         known = self._catalog.find_all(ids)
         for id, length in zip(ids, lengths or itertools.repeat(0), strict=False):
             if id in known:
@@ -85,7 +88,7 @@ class Reconciler:
                 slave.backlog.queue_deletion(id)
 
     def to_delete(self, slave: Slave, deletions: Sequence[bytes]) -> list[bytes]:
-        """The last look before a deletion, since the copies that were to stay may have gone."""
+        """Those that are still safe to delete, since the copies that were to stay may have gone."""
         known = self._catalog.find_all(deletions)
         needed = {id for id, extent in known.items() if not self._is_replaced(extent)}
         held = set(filter(self._grants.is_protected, deletions))
@@ -95,12 +98,13 @@ class Reconciler:
         return [id for id in deletions if id not in spared]
 
     def to_check(self, slave: Slave, ids: Sequence[bytes]) -> dict[bytes, Extent]:
-        """Those worth asking about, as they stand before the question is sent."""
+        """The extents that are worth checking, as the catalog has them before the check is sent."""
         return self._catalog.find_all([id for id in ids if id not in slave.backlog.deletions])
 
     def checked(
         self, slave: Slave, before: Mapping[bytes, Extent], findings: Findings, scan: SlaveScan
     ) -> None:
+        """Applies a check's findings. `before` is what `to_check` returned."""
         missing, bad, unlike = set(findings.missing), set(findings.bad), set(findings.unlike)
         scan.checked += len(before)
         scan.checked_bytes += sum(extent.length for extent in before.values())

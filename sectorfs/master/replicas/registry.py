@@ -25,6 +25,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(eq=False, slots=True)
 class Slave:
+    """What the master knows of one slave, whether it is up or down."""
+
     info: SlaveInfo
     store: bytes
     down_since: float | None
@@ -63,8 +65,11 @@ class Slave:
 
     @property
     def willing(self) -> bool:
-        """It would take a write, if it had the room. Until it hears that a drain is cancelled it
-        still refuses clients, who then turn to another; copies it takes at once."""
+        """Whether it would take a write, if it had the room.
+
+        After a drain is cancelled, it takes copies at once. It refuses clients until it hears of
+        that, and they turn to another slave.
+        """
         return self.up and not (self.draining or self.vitals.fault)
 
     @property
@@ -72,7 +77,7 @@ class Slave:
         return self.willing and self.room > 0
 
     def has_salvageable_copy(self, extent: bytes) -> bool:
-        """A damaged copy, whose other blocks can be read."""
+        """Whether it holds a corrupt copy whose other blocks can be read."""
         return self.backlog.corrupt.get(extent, False)
 
 
@@ -81,6 +86,8 @@ def hosts_of(slaves: Iterable[Slave]) -> set[str]:
 
 
 class SlaveRegistry:
+    """Keeps the slaves with their locations and states, and the size that the cluster should be."""
+
     def __init__(self, store: Store, topology: Topology, grace: float, now: float) -> None:
         self.version = 0  # grows with each change that bears on where copies belong
         self.started = now
@@ -102,7 +109,7 @@ class SlaveRegistry:
         self.relocate(topology)
 
     def among(self, ids: Iterable[int]) -> list[Slave]:
-        """Leaves out those that were forgotten."""
+        """The slaves with these ids, except those that were forgotten."""
         return [self.slaves[id] for id in ids if id in self.slaves]
 
     def live(self) -> list[Slave]:
@@ -115,7 +122,7 @@ class SlaveRegistry:
         return next((slave for slave in self.slaves.values() if slave.name == name), None)
 
     def on_host(self, host: str) -> list[Slave]:
-        """By any name or address that one of them has for it."""
+        """The slaves on a host, given any name or address that one of them has for it."""
         host = canonical(host)
         domains = hosts_of(slave for slave in self.slaves.values() if slave.is_at(host))
         return [slave for slave in self.slaves.values() if slave.domain in domains]
@@ -216,7 +223,7 @@ class SlaveRegistry:
         self._changed()
 
     def relocate(self, topology: Topology) -> None:
-        """A line that names one slave of a host places its others too, unless they have theirs."""
+        """Applies a topology. A line for one slave also places the unlisted slaves of its host."""
         self._topology = topology
         self._clients.clear()
         named: defaultdict[str, list[Location]] = defaultdict(list)

@@ -1,8 +1,8 @@
-"""Plans copies and trims. It does no I/O: orders go out, and their results come back in.
+"""Plans copies, and trims of surplus copies. It does no I/O: orders go out, and results come in.
 
-Cohorts that need work wait in queues by how endangered they are. Each slave has a lane that
-bounds the work in flight for it, and the rate. An extent has one order in flight at a time, so
-data crosses to a site once, and a second copy there is made from the first.
+Cohorts that need work wait in queues by how endangered they are. Each slave has a window that
+bounds the work in flight for it, and the rate. An extent has one order in flight at a time, so data
+crosses to a site once, and a second copy there is made from the first.
 """
 
 import enum
@@ -32,21 +32,22 @@ from sectorfs.protocol.extents import MAX_EXTENT, MAX_REPLICATION
 COHORTS_PER_ROUND = 1024
 EXTENTS_PER_ROUND = 64
 ROUNDS_PER_BATCH = 16  # orders are held back this long while there is more, to fill them
-WOKEN_PER_ROUND = 8  # of the cohorts that wait for one lane
+WOKEN_PER_ROUND = 8  # of the cohorts that wait for one window
 ORDER_EXTENTS = 128
 WINDOW_EXTENTS = 2 * ORDER_EXTENTS
 WINDOW_BYTES = 4 * MAX_EXTENT
 RETRY_SECONDS = 1.0
 SLOWEST_RETRY = 30.0
 PAUSE_PER_EXTENT = 0.0005  # so that passes over what cannot be helped take little of the time
-# Queues below these two are numbered by the count of live copies.
+# A lower urgency comes first. Below these two, it is the number of live copies.
 MISPLACED = MAX_REPLICATION + 1
 OVER_REPLICATED = MAX_REPLICATION + 2
 
 
 @dataclass(eq=False, slots=True)
 class RepairOrder:
-    """A copy to `slave`; or with `remaining`, a trim from it once their copies prove sound."""
+    """Copies extents to `slave`. If `remaining` names holders, it trims them from `slave` instead,
+    once those holders have verified their copies."""
 
     slave: Slave
     remaining: tuple[Slave, ...]
@@ -56,6 +57,8 @@ class RepairOrder:
 
 @dataclass(slots=True)
 class _Window:
+    """The work in flight for one slave, and the cohorts that wait for it to take more."""
+
     extents: int = 0
     size: int = 0
     incoming: int = 0  # the part of `size` that will take up room
@@ -71,7 +74,7 @@ class _Window:
 
 @dataclass(slots=True)
 class _CohortPass:
-    """One walk through a cohort."""
+    """The position of one walk through a cohort's extents."""
 
     after: bytes = b""
     again: bool = False  # extents came in behind `after`
@@ -80,6 +83,8 @@ class _CohortPass:
 
 @dataclass(slots=True)
 class _RetryState:
+    """When to try again with an extent whose order failed."""
+
     backoff: Backoff = field(default_factory=lambda: Backoff(RETRY_SECONDS, SLOWEST_RETRY, 2))
     until: float = 0.0
     slaves: set[Slave] = field(default_factory=set)  # that failed to make the copy
@@ -91,6 +96,8 @@ class _Decision(enum.Enum):
 
 
 class RepairPlanner:
+    """Turns unhealthy cohorts and requested moves into orders, the most urgent first."""
+
     def __init__(
         self,
         store: Store,
@@ -104,7 +111,7 @@ class RepairPlanner:
         self.requested_moves: dict[
             bytes, Collection[int]
         ] = {}  # slaves that an extent should move to
-        self.has_more = False  # the last round ended for its length alone
+        self.has_more = False  # the last round ran out of budget, not of work
         self._store = store
         self._registry = registry
         self._catalog = catalog
@@ -113,7 +120,7 @@ class RepairPlanner:
         self._rate = rate
         self._version = -1
         self._unreviewed: list[Cohort] = []
-        self._passes: dict[Cohort, _CohortPass] = {}  # queued, waiting for a lane, or resting
+        self._passes: dict[Cohort, _CohortPass] = {}  # queued, waiting for a window, or paused
         self._queues: defaultdict[int, dict[Cohort, None]] = defaultdict(dict)
         self._paused: dict[Cohort, float] = {}  # until when
         self._windows: defaultdict[int, _Window] = defaultdict(_Window)
@@ -177,7 +184,7 @@ class RepairPlanner:
                     order.slave.backlog.queue_deletion(sent.id, sent.length)
 
     def verified(self, order: RepairOrder, failed: Collection[bytes], now: float) -> None:
-        """Trims the extents whose keepers all proved sound, if nothing has changed meanwhile."""
+        """Trims the extents whose other copies all proved sound, if nothing changed meanwhile."""
         present = self._finish(order, failed, now)
         remaining = order.remaining
         if not order.slave.up or not all(
@@ -283,7 +290,7 @@ class RepairPlanner:
         return len(page)
 
     def _is_stuck(self, cohort: Cohort) -> bool:
-        """Until the roster changes."""
+        """Whether nothing can be done for the cohort until the registry changes."""
         return not next_step(cohort, self._registry, self._registry.writable, Affinity())
 
     def _start_moves(self, budget: int, now: float) -> None:
@@ -298,7 +305,7 @@ class RepairPlanner:
                 del self.requested_moves[id]
 
     def _consider(self, extent: Extent, urgency: int, now: float) -> _Decision | _Window:
-        """Returns the lane that it must wait for, if any."""
+        """Adds the extent to an order if it can, or returns the window that it must wait for."""
         if extent.id in self.in_flight:
             return _Decision.HANDLED
         retry = self._retries.get(extent.id)

@@ -24,6 +24,8 @@ _CLIENTS = (Role.ADMIN, Role.HOST, Role.ACCOUNT, Role.SPHERED)
 
 
 class ClusterRoutes:
+    """Handles the requests of `protocol.cluster`, and checks the sender's role for each."""
+
     def __init__(
         self,
         state: ReplicaState,

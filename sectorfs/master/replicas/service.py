@@ -48,6 +48,8 @@ WATCH_SECONDS = 0.25
 
 
 class Replicas:
+    """This package's interface. It owns the state, and runs the tasks that act on it."""
+
     def __init__(self, store: Store, tree: Tree, config: MasterConfig, signer: Signer) -> None:
         self.signer = signer
         self.on_thinned: list[Callable[[Extent], object]] = []  # it lost a slice, and has others

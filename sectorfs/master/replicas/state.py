@@ -1,4 +1,7 @@
-"""The parts that decide, put together. None does I/O beyond the store, or reads a clock."""
+"""The state of all slaves and copies, held by the parts that decide.
+
+None of these parts does I/O beyond the store, or reads a clock, so they run in simulations.
+"""
 
 from collections.abc import Callable, Iterable
 
@@ -16,6 +19,8 @@ from sectorfs.master.replicas.repair import RepairPlanner
 
 
 class ReplicaState:
+    """Builds the parts that decide, and gives the rest of the package access to them."""
+
     def __init__(
         self, store: Store, tree: Tree, signer: Signer, registry: SlaveRegistry, rate: int
     ) -> None:

@@ -28,7 +28,10 @@ UNLISTED = Location("default", "default")
 
 
 class Topology:
-    """A slave's name comes before its address, and a narrower range before a wider one."""
+    """Maps names and addresses to locations.
+
+    A slave's name comes before its address, and a narrower range before a wider one.
+    """
 
     def __init__(self, text: str = "") -> None:
         """Raises ValueError, naming the line."""
@@ -105,7 +108,10 @@ class TopologyFile:
             raise SectorError(errno.EINVAL, self.complaint)
 
     def reload(self, *, settled: bool = False) -> bool:
-        """Whether it changed. A text counts once it is read twice, as it may be half saved."""
+        """Returns whether the topology changed.
+
+        A new text counts only once it has been read twice, since it may be half saved.
+        """
         if self._path is None:
             return False
         try:

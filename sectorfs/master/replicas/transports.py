@@ -37,7 +37,10 @@ LinkKey = tuple[object, int]  # a program, and a slave
 
 
 class SharedCap:
-    """A rate for all links between two sites. Eager ones share what the others leave."""
+    """A rate limit for all links between two sites.
+
+    Links that could go faster share what the others leave unused.
+    """
 
     def __init__(self, cap: int) -> None:
         self._cap = cap
@@ -61,6 +64,8 @@ class _Seen:
 
 
 class Transports:
+    """Tells clients and slaves how to reach each slave, and keeps the links that they report."""
+
     def __init__(
         self,
         config: MasterConfig,

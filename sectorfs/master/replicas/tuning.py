@@ -8,7 +8,10 @@ NAMES_SHOWN = 10
 
 
 class UntunedHosts:
-    """The settings matter to all slaves if they span sites, and to both ends of a long link."""
+    """Warns of hosts that lack the settings.
+
+    They matter to all slaves if the slaves span sites, and to both ends of a long link.
+    """
 
     def __init__(self, registry: SlaveRegistry, seconds: float) -> None:
         self._registry = registry
@@ -20,7 +23,7 @@ class UntunedHosts:
         self, peer: Peer, untuned: tuple[Sysctl, ...], slave: int, now: float
     ) -> None:
         self._slaves[slave] = now
-        # Slaves report in their heartbeats. An account's machine is not the admin's to mend.
+        # Slaves report in their heartbeats. An account's machine is not the admin's to tune.
         if peer.role not in (Role.SLAVE, Role.ACCOUNT):
             self._clients[peer.name] = (now, untuned)
 

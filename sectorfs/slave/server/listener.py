@@ -22,12 +22,14 @@ log = logging.getLogger(__name__)
 
 MAX_CONNECTIONS = 4096
 MAX_CONNECTIONS_PER_SOURCE = 512  # a host, or a user of this host
-_REFUSING_AT_ONCE = 16  # past the limit, so many are told why, and the rest are hung up on
+_REFUSING_AT_ONCE = 16  # connections past the limit that are told why; any more are just closed
 
 Handshake = Callable[[], tuple[Channel, Peer]]
 
 
 class BulkListener:
+    """Accepts TCP, Unix and tunnelled connections, and serves each in a thread of its own."""
+
     def __init__(self, service: DataService, credentials: Credentials) -> None:
         self._service = service
         self._credentials = credentials

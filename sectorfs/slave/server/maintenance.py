@@ -1,4 +1,4 @@
-"""What a slave does by itself: tending its store, and scrubbing it."""
+"""What a slave does by itself: maintaining its store, and scrubbing it."""
 
 import contextlib
 import errno
@@ -25,6 +25,7 @@ MOST_REST = 7 * 86400.0
 async def maintain(
     store: ExtentStore, locked: LockedFolder, on_recovered: Callable[[], None]
 ) -> None:
+    """Keeps repairing and tidying the store. Raises ESTALE if the store vanishes."""
     while True:
         await trio.sleep(MAINTENANCE_SECONDS)
         if not await on_disk(locked.is_in_place):
@@ -52,7 +53,10 @@ async def scrub(store: ExtentStore, rate: int) -> None:
 
 
 def scrub_step(store: ExtentStore) -> int:
-    """Goes on where the last step ended, even before a restart. Returns bytes; 0 after a pass."""
+    """Verifies the next few extents, and returns the cost in bytes, or 0 at the end of a pass.
+
+    The position is stored, so a scrub goes on where it was after a restart.
+    """
     with store.index.locked() as catalog:
         before = catalog.note("scrubbed")
     cost, last = 0, b""

@@ -30,6 +30,8 @@ _LEAST_PAUSE = 0.05
 
 
 class Membership:
+    """Stays registered with whichever master is serving, and sends it heartbeats."""
+
     def __init__(
         self, service: DataService, orders: Orders, request: Register, watermark_file: Path
     ) -> None:
@@ -79,7 +81,7 @@ class Membership:
         return await self.master.call(request)
 
     def register_again(self) -> None:
-        """Makes the master take stock of this slave's extents afresh."""
+        """Drops the connection, so that the master takes a new inventory of this slave."""
         if self.master:
             self.master.close("its catalog was recovered")
 
@@ -112,18 +114,18 @@ class Membership:
                     await self._wake.wait()
 
     async def _keep_saving_watermark(self) -> None:
-        """Apart from the heartbeats, which a slow disk must not hold up."""
+        """Runs apart from the heartbeats, so that a slow disk cannot hold them up."""
         saved = b""
         while True:
             await trio.sleep(HEARTBEAT_SECONDS / 4)
             if self._watermark != saved:
-                with contextlib.suppress(SectorError):  # a full disk keeps the older mark
+                with contextlib.suppress(SectorError):  # a full disk keeps the older one
                     saved = await on_disk(self._save_watermark)
 
     def _save_watermark(self) -> bytes:
-        mark = self._watermark
-        write_watermark(self._watermark_file, mark)
-        return mark
+        watermark = self._watermark
+        write_watermark(self._watermark_file, watermark)
+        return watermark
 
 
 def _take(queue: deque[bytes]) -> list[bytes]:

@@ -29,6 +29,8 @@ BATCHES_AT_ONCE = 3  # each holds its bytes in memory
 
 
 class Orders:
+    """Handles the master's requests to list, check, delete, copy and build extents."""
+
     def __init__(self, service: DataService, io: ExtentIO) -> None:
         self._service = service
         self._store = service.store

@@ -15,7 +15,10 @@ LIST_SECONDS = 30.0
 
 
 class Relay:
-    """A writer names the source by id only, so it cannot point this slave at any other host."""
+    """Reads an extent from another slave, so that its writer need send it only once.
+
+    The writer names the source by id only, so it cannot point this slave at any other host.
+    """
 
     def __init__(self, io: ExtentIO) -> None:
         self.turn = threading.Semaphore(FETCHES_AT_ONCE)  # held for as long as the bytes are
@@ -25,7 +28,7 @@ class Relay:
         self._listed = -LIST_SECONDS
 
     def fetch(self, source: int, extent: bytes, ticket: Ticket) -> memoryview:
-        """For a connection's thread."""
+        """Blocks, and so must be called in a connection's thread."""
         whole = Slice(0, ticket.end, extent, 0, (source,), ticket)
         try:
             return trio.from_thread.run(self._read, whole, trio_token=self._token)

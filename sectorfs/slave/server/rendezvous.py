@@ -26,6 +26,8 @@ MAX_TUNNELS = 64
 
 
 class RendezvousServer:
+    """Opens an SRT tunnel when the master asks, and hands its connections to the listener."""
+
     def __init__(
         self, host: str, listener: BulkListener, credentials: Credentials, nursery: trio.Nursery
     ) -> None:

@@ -1,6 +1,6 @@
 """The index of a store's records, in SQLite, so that neither memory nor start-up grows with it.
 
-It trails the records: what a crash takes from it is found again in them. Callers hold a lock.
+It is committed after the records are written. Entries that a crash loses are rebuilt from them.
 """
 
 import sqlite3
@@ -33,6 +33,8 @@ CREATE TABLE IF NOT EXISTS notes (name TEXT PRIMARY KEY, value BLOB);
 
 
 class CatalogDatabase:
+    """The queries on `catalog.db`. Callers hold the index's lock."""
+
     def __init__(self, path: Path | str) -> None:
         self._db = sqlite3.connect(path, check_same_thread=False)
         try:
@@ -107,7 +109,7 @@ class CatalogDatabase:
 
 
 def _row_checksum(row: Any) -> int:
-    """SQLite has no checksums, and a wrong row would condemn a sound record."""
+    """SQLite has no checksums, and a wrong row would make a sound record look corrupt."""
     try:
         return xxh32_intdigest(_ROW.pack(*row))
     except struct.error as error:

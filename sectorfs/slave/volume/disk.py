@@ -24,6 +24,8 @@ _SPARE_BYTES = 1 << 20
 
 
 class Disk:
+    """Reserves space for writes, and refuses them while the disk is full or failing."""
+
     def __init__(self, folder: Path, capacity: int | None, used: Callable[[], int]) -> None:
         self.on_trouble: Callable[[], None] = lambda: None  # called in any thread
         # Slaves with no capacity of their own may share a file system, which df counts once.
@@ -72,7 +74,7 @@ class Disk:
 
     @contextlib.contextmanager
     def room_for(self, length: int) -> Iterator[None]:
-        """Holds space for the block, which writes an extent."""
+        """Reserves `length` bytes while the `with` block writes an extent."""
         if fault := self.fault:
             raise SectorError(errno.EIO, f"its disk takes no writes: {fault}")
         with self._lock:

@@ -19,7 +19,10 @@ _WRITE_BEHIND = 2 << 20
 
 
 class IncomingFile:
-    """A `direct` one goes past the page cache, for as long as its chunks are aligned."""
+    """A temporary file that becomes an extent once it is complete, and is removed otherwise.
+
+    With `direct` it bypasses the page cache, for as long as its chunks are aligned.
+    """
 
     def __init__(
         self, extent: bytes, length: int, folder: Path, *, sync: bool, direct: bool = False

@@ -25,7 +25,10 @@ _LEAST_WASTE = 512 << 10  # that is worth sealing a pack early for
 
 
 class Index:
-    """Safe in any thread. A failure of the catalog comes out as an OSError."""
+    """Finds, adds and removes records, and rebuilds the catalog if it is damaged.
+
+    It is safe in any thread. A failure of the catalog is raised as an OSError.
+    """
 
     def __init__(self, folder: Path, salt: int) -> None:
         self._folder = folder
@@ -102,7 +105,10 @@ class Index:
 
     @contextlib.contextmanager
     def appended(self, records: bytes) -> Iterator[tuple[int, int]]:
-        """Gives the pack and offset at which `records` are synced. The block is to list them."""
+        """Appends and syncs `records`, and gives their pack and offset.
+
+        The caller must enter them in the catalog within the `with` block.
+        """
         pack, offset = self._append(records)
         try:
             pack.sync(offset)

@@ -25,6 +25,8 @@ Value = TypeVar("Value")
 
 
 class Label(msgspec.Struct, frozen=True):
+    """The content of `store.json`."""
+
     version: int
     cluster: str
     slave: str
@@ -37,7 +39,7 @@ def is_labelled(folder: Path) -> bool:
 
 
 class LockedFolder:
-    """A store that is locked for as long as this process lives. It is made if there is none."""
+    """Locks a store's folder for as long as this process lives, and reads or makes its label."""
 
     def __init__(self, folder: Path, id_file: StoreIdFile, cluster: str, slave: str) -> None:
         self.folder = folder
@@ -96,8 +98,11 @@ def _new_label(folder: Path, cluster: str, slave: str) -> Label:
 
 
 def _read_label(folder: Path, id_file: StoreIdFile, cluster: str, slave: str) -> Label:
-    """Where the copies differ, each field is settled by something outside the label: the names by
-    the credentials, the id by the witness, and the salt by the records that were made with it."""
+    """Where the two copies differ, something outside the label settles each field.
+
+    The credentials settle the names, the store id file settles the id, and the salt is the one that
+    the stored records were made with.
+    """
     copies = _read_copies(folder)
     if cluster not in {copy.cluster for copy in copies} or slave not in {c.slave for c in copies}:
         raise SectorError(

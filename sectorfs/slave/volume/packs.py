@@ -1,4 +1,4 @@
-"""A pack that is being filled with small records. Those who sync together share one flush."""
+"""A pack that is being filled with small records. Concurrent writers share one flush."""
 
 import errno
 import os
@@ -14,7 +14,7 @@ _ZEROED_AHEAD = 256 << 10
 
 
 class OpenPack:
-    """All but `sync` is called under the store's lock."""
+    """Appends records to a pack's file. Every method but `sync` needs the index's lock."""
 
     def __init__(self, path: Path, number: int) -> None:
         self.number = number

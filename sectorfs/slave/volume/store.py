@@ -28,6 +28,8 @@ log = logging.getLogger(__name__)
 
 
 class ExtentStore:
+    """Writes, reads, verifies and deletes the extents in one folder, and holds its blobs."""
+
     def __init__(self, folder: Path, salt: int, capacity: int | None = None) -> None:
         self._salt = salt
         self._incoming = folder / "incoming"
@@ -59,7 +61,7 @@ class ExtentStore:
     def writing(
         self, extent: bytes, length: int, *, sync: bool, cache: bool = True
     ) -> Iterator[IncomingFile]:
-        """The block fills the draft, which then becomes an extent with a file of its own."""
+        """The caller fills the file in the `with` block, and it then becomes the extent."""
         with (
             self.disk.room_for(length),
             IncomingFile(
@@ -73,7 +75,7 @@ class ExtentStore:
                 self._keep_files([incoming], sync, overwrite=False)
 
     def keep_copies(self, copies: list[tuple[CatalogEntry, memoryview]]) -> None:
-        """Syncs extents that the master vouches for, in place of whatever has their ids."""
+        """Stores and syncs copies that the master ordered, replacing any with the same ids."""
         with contextlib.ExitStack() as stack:
             files, small = [], {}
             for entry, content in copies:
@@ -137,6 +139,7 @@ class ExtentStore:
             os.close(descriptor)
 
     def mark_corrupt(self, entry: CatalogEntry, damage: Damaged) -> None:
+        """Records that a copy failed a read, and tells the master. The copy is kept."""
         if (now := self.index.get(entry.id)) and now.pack != entry.pack:
             raise SectorError(errno.EAGAIN, "the copy moved to another pack while it was read")
         if not entry.bad and self.index.replace(entry, entry._replace(bad=True)):
@@ -197,7 +200,7 @@ class ExtentStore:
     def _move(self, entries: list[CatalogEntry]) -> None:
         with self.index.appended(b"".join(map(self._raw_record, entries))) as (new_pack, offset):
             for entry in entries:
-                with self.index.locked():  # it may have been deleted or condemned meanwhile
+                with self.index.locked():  # it may have been deleted or marked corrupt meanwhile
                     if (now := self.index.get(entry.id)) and now.pack == entry.pack:
                         self.index.replace(now, now._replace(pack=new_pack, offset=offset))
                 offset += entry.size
@@ -215,7 +218,10 @@ class ExtentStore:
         return record.ljust(entry.size, b"\0")
 
     def _confirm(self, entry: CatalogEntry, sync: bool) -> None:
-        """For a retry. Checksums can be made to collide, so it never replaces anything."""
+        """Accepts a repeated write if the stored copy matches.
+
+        It never replaces that copy, since a writer could make checksums collide.
+        """
         held = self.check(entry.id, verify=True, sync=sync)
         if held is None or held.bad or held[:3] != entry[:3]:
             raise SectorError(errno.EEXIST, "it holds other content under that id")

@@ -1,4 +1,4 @@
-"""The note of which store a slave has, and on which disk.
+"""The file that records which store a slave has, and on which disk.
 
 It lies beside the slave's credentials, so it remains when the disk is not mounted. That tells a
 vanished store from a new slave.
@@ -13,7 +13,7 @@ from sectorfs.errors import SectorError
 
 
 class StoreIdFile:
-    """Its file has the store's id on one line, and the disk's mount point on the next."""
+    """Reads and writes that file: the store's id on one line, and the mount point on the next."""
 
     def __init__(self, credentials: Path) -> None:
         self._path = credentials / "store-id"
@@ -30,7 +30,7 @@ class StoreIdFile:
             write_atomically(self._path, b"%s\n%s\n" % lines, 0o600)
 
     def check_new_disk(self, folder: Path) -> None:
-        """Refuses a new store on the disk that holds the old one's bare mount point."""
+        """Refuses to make a new store if the old one's disk seems merely not to be mounted."""
         before, now = Path(os.fsdecode(self._read()[1])), _mount_point(folder)
         if now in before.parents:
             raise SectorError(

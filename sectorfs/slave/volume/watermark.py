@@ -1,4 +1,4 @@
-"""The file that keeps how far the master's database had come, followed by a checksum."""
+"""The file that keeps the watermark: how far the master's database had come, when last heard."""
 
 import logging
 from pathlib import Path
@@ -10,11 +10,11 @@ from sectorfs.protocol.blocks import SUM_BYTES
 
 log = logging.getLogger(__name__)
 
-_BARE_BYTES = 16  # release 0.1.0 stored the mark alone
+_BARE_BYTES = 16  # release 0.1.0 stored no checksum
 
 
 def read_watermark(path: Path) -> bytes:
-    """A damaged mark counts as none, since it would accuse a sound database of being old."""
+    """A damaged watermark counts as none, since it could make a sound database look outdated."""
     try:
         stored = path.read_bytes()
     except FileNotFoundError:

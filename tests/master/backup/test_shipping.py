@@ -52,7 +52,7 @@ async def test_the_position_stands_still_while_no_slave_takes_the_backup(world, 
     assert await world.restored() == rows
 
 
-async def test_another_slave_stands_in_for_a_keeper_and_is_cleared_later(world):
+async def test_another_slave_stands_in_for_a_target_and_is_cleared_later(world):
     async with world.master():
         await world.backed_up()
         world.slaves["slave-1"].up = False

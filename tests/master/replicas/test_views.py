@@ -89,7 +89,7 @@ def test_an_outage_is_foreseen_by_site_rack_or_slave(make_world):
         without("/site-1/rack")
 
 
-def test_status_says_why_some_wishes_cannot_be_met(make_world):
+def test_status_says_why_some_policies_cannot_be_met(make_world):
     world = make_world(sites=2, racks=2)
     world.set_policy(world.write(), 3, b"site-2")
     for name in world.names_at(2):
