@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import closing
+from typing import Any
 
 import trio
 
@@ -30,6 +31,7 @@ from sectorfs.securityd.state import State, StateFile
 from sectorfs.securityd.throttle import Throttle
 from sectorfs.wire.control import listen, serve
 from sectorfs.wire.identity import Peer, Role
+from sectorfs.wire.messages import Request, wire_name
 from sectorfs.wire.rpc import AnyRequest, Connection, Routes
 from sectorfs.wire.tls import Credentials, require_role
 
@@ -58,7 +60,7 @@ class SecurityServer:
         self._publisher: Publisher = Publisher(self._file, self._gate.review)
         self._passwords = Passwords()
         self._throttle = Throttle()
-        self._routes = Routes()
+        self._routes = Routes(self._audit_refusal)
         self._route(protocol.GetCa, self._get_ca, *Role)
         self._route(protocol.Login, self._login, *Role)
         self._route(protocol.Join, self._join, *Role)
@@ -117,16 +119,15 @@ class SecurityServer:
         *roles: Role,
     ) -> None:
         async def guarded(request: AnyRequest, connection: Connection) -> object:
-            try:
-                require_role(connection.peer, *roles)
-                self._publisher.check_current()
-                return await handler(request, connection)
-            except SectorError as refusal:
-                if refusal.errno in (errno.EACCES, errno.EAGAIN):
-                    self._audit.refusal(connection.peer, f"{kind.__name__}: {refusal}")
-                raise
+            require_role(connection.peer, *roles)
+            self._publisher.check_current()
+            return await handler(request, connection)
 
         self._routes.add(kind, guarded)
+
+    def _audit_refusal(self, request: Request[Any], peer: Peer, error: SectorError) -> None:
+        if error.errno in (errno.EACCES, errno.EAGAIN):
+            self._audit.refusal(peer, f"{wire_name(type(request))}: {error}")
 
     async def _change(self, peer: Peer, decide: Callable[[State], str]) -> Applied:
         with self._file.change() as state:

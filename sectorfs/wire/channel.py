@@ -21,6 +21,7 @@ from sectorfs.errors import ProtocolError, Unreachable, error_from_wire
 from sectorfs.wire.framing import HEADER, MAX_BODY, Kind, encode_frame, parse_header, unpack
 from sectorfs.wire.messages import Reply, Request, reply_type
 from sectorfs.wire.pacing import Pacer
+from sectorfs.wire.router import envelope
 
 Result = TypeVar("Result")
 Steps = Generator[int, None, Result]
@@ -136,7 +137,7 @@ class Channel:
     def ask(
         self, request: Request[Any], data: bytes | memoryview = b"", descriptor: int = -1
     ) -> Steps[None]:
-        return self.send_frame(Kind.REQUEST, _named(request), data, descriptor)
+        return self.send_frame(Kind.REQUEST, envelope(request), data, descriptor)
 
     def answer_to(self, request: Request[Reply]) -> Steps[Reply]:
         kind, body = yield from self.receive_frame()
@@ -235,8 +236,4 @@ class Channel:
 
 
 def encode_request(request: Request[Any]) -> bytes:
-    return encode_frame(Kind.REQUEST, 0, _named(request))
-
-
-def _named(request: Request[Any]) -> tuple[str, Request[Any]]:
-    return type(request).__name__, request
+    return encode_frame(Kind.REQUEST, 0, envelope(request))

@@ -22,7 +22,7 @@ HEADER = struct.Struct(">BBQI")  # version, kind, call number, length of the bod
 
 
 class Kind(enum.IntEnum):
-    REQUEST = 1  # [class name, fields]
+    REQUEST = 1  # [wire name, fields]
     REPLY = 2
     ERROR = 3  # [errno, message]
     CANCEL = 4

@@ -15,18 +15,18 @@ from typing import Any, NamedTuple, TypeVar, cast
 import trio
 
 from sectorfs.base import metrics
-from sectorfs.errors import ProtocolError, SectorError, Unreachable, error_from_wire, quoted
+from sectorfs.errors import ProtocolError, SectorError, Unreachable, error_from_wire
 from sectorfs.wire.framing import (
     MAX_BODY,
     Frame,
     FrameParser,
     Kind,
-    convert,
     encode_frame,
     unpack,
 )
 from sectorfs.wire.identity import Peer, Role
-from sectorfs.wire.messages import Reply, Request, reply_type
+from sectorfs.wire.messages import Reply, Request, reply_type, wire_name
+from sectorfs.wire.router import Router, envelope
 from sectorfs.wire.tls import distrust
 from sectorfs.wire.tls_stream import TlsStream
 
@@ -51,27 +51,29 @@ AnyRequest = TypeVar("AnyRequest", bound=Request[Any])
 Handler = Callable[[Any, "Connection"], Awaitable[Any]]
 
 
-class Routes:
-    """The requests that one side of a connection answers."""
+class Routes(Router[Handler]):
+    """The requests that one side of a connection answers.
 
-    def __init__(self) -> None:
-        self._routes: dict[str, tuple[type, Handler]] = {}
+    `on_error` hears of each SectorError that a handler raises, so that refusals can be audited.
+    """
+
+    def __init__(
+        self, on_error: Callable[[Request[Any], Peer, SectorError], None] | None = None
+    ) -> None:
+        super().__init__()
+        self._on_error = on_error
 
     def add(
         self,
-        request: type[AnyRequest],
+        kind: type[AnyRequest],
         handler: Callable[[AnyRequest, "Connection"], Awaitable[object]],
     ) -> None:
-        if request.__name__ in self._routes:
-            raise ValueError(f"two requests are named {request.__name__}")
-        self._routes[request.__name__] = (request, handler)
+        """Like `register`, and has the type checker match the handler with its request."""
+        self.register(kind, handler)
 
-    def parse(self, body: bytes) -> tuple[Request[Any], Handler]:
-        name, fields = unpack(body, tuple[str, Any])
-        if name not in self._routes:
-            raise ProtocolError(f"{quoted(name[:80])} is not a request that is answered here")
-        request, handler = self._routes[name]
-        return convert(fields, request), handler
+    def report_error(self, request: Request[Any], peer: Peer, error: SectorError) -> None:
+        if self._on_error:
+            self._on_error(request, peer, error)
 
 
 class _Call:
@@ -109,7 +111,7 @@ class Connection:
         if self._why_closed:
             raise self._lost()
         number = next(self._numbers)
-        self._send(Kind.REQUEST, number, (type(request).__name__, request))
+        self._send(Kind.REQUEST, number, envelope(request))
         call = self._calls[number] = _Call()
         try:
             await call.answered.wait()
@@ -226,8 +228,13 @@ class Connection:
         try:
             with self._handling[frame.call]:
                 request, handler = self._routes.parse(frame.body)
-                metrics.requests[name := type(request).__name__] += 1
-                self._send(Kind.REPLY, frame.call, await handler(request, self))
+                metrics.requests[name := wire_name(type(request))] += 1
+                try:
+                    reply = await handler(request, self)
+                except SectorError as error:
+                    self._routes.report_error(request, self.peer, error)
+                    raise
+                self._send(Kind.REPLY, frame.call, reply)
         except SectorError as error:
             metrics.count_error(name, error.errno)
             message = str(error).encode(errors="backslashreplace").decode()

@@ -23,8 +23,9 @@ from sphered.udf.elements import write_what_is_given
 
 Function = Callable[..., Any]
 
-CALL = f"{__name__}:call"
-COMBINE = f"{__name__}:combine"
+# Stages carry these names, and a half-run job is matched with its committed work by them.
+CALL = "sphered.api.calls:call"
+COMBINE = "sphered.api.calls:combine"
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 _RETURNED = b"\0returned\0"  # tells a return value from bytes given to out.result
 _ON_EVERY_NODE = ("sectorfs", "sphered", "udfs")

@@ -6,12 +6,13 @@ from typing import Any, cast
 
 from sectorfs.wire.framing import pack, unpack
 from sectorfs.wire.messages import Reply, Request, reply_type
+from sectorfs.wire.router import envelope
 
 Exchange = Callable[[bytes], bytes]  # a request's body for the reply's; raises SectorError
 
 
 def body_of(request: Request[Any]) -> bytes:
-    return pack((type(request).__name__, request))
+    return pack(envelope(request))
 
 
 class Channel:

@@ -19,7 +19,8 @@ import msgspec
 from sectorfs.errors import SectorError, error_from_wire
 from sectorfs.protocol.jobs import RESULT_SUFFIXES
 from sectorfs.wire.framing import unpack
-from sectorfs.wire.messages import Reply, Request
+from sectorfs.wire.messages import Reply, Request, wire_name
+from sectorfs.wire.router import name_in
 from sphered.api import relay
 from sphered.api.channel import Channel, body_of
 from sphered.api.history import History, Step
@@ -28,7 +29,9 @@ from sphered.api.spool_folder import SPOOL, SpoolFolder
 from sphered.model import requests
 from sphered.model.requests import MAX_TASKS, StageNews, WatchStage
 
-_SLOW = ("OpenStream", "ReadStream", "Publish")  # may pin many files, or compute lost parts again
+RELAY = "sphered.api.relay:main"  # queued specs hold this name, so it cannot change
+# These may pin many files, or compute lost parts again.
+_SLOW = set(map(wire_name, (requests.OpenStream, requests.ReadStream, requests.Publish)))
 _SLOW_TIME = 3600.0  # seconds
 _CLOSING_TIME = 10.0  # seconds
 _LOOK_AROUND = 0.2  # seconds between looks at the job, while a reply is awaited
@@ -55,7 +58,7 @@ class Mailbox(Channel):
         self._in_step = False  # the relay has heard all of the history
         self._closed = threading.Event()
         params = {"folder": f"{SPOOL}/{self._folder}", "patience": patience}
-        spec = {"app": f"{relay.__name__}:main", "params": params}
+        spec = {"app": RELAY, "params": params}
         spool.make_private_folder(self._folder)
         spool.write(self._spec, json.dumps(spec).encode(), origin)
         self._heart = threading.Thread(target=self._show_life, daemon=True)
@@ -151,7 +154,7 @@ class Mailbox(Channel):
         sent = self._send(request)
         reply = sent.replace(".request", ".reply")
         patience = self._patience
-        if self._relay and unpack(request, tuple[str, object])[0] in _SLOW:
+        if self._relay and name_in(request) in _SLOW:
             patience += _SLOW_TIME
         looked = started = time.monotonic()
         for _ in relay.polls():

@@ -16,9 +16,11 @@ import trio
 
 from sectorfs.base.sizes import format_size
 from sectorfs.base.tasks import open_background
-from sectorfs.errors import Fenced, SectorError, quoted
+from sectorfs.errors import Fenced, SectorError
 from sectorfs.protocol.extents import MAX_REPLICATION
-from sectorfs.wire.framing import convert, pack, unpack
+from sectorfs.wire.framing import pack
+from sectorfs.wire.messages import wire_name
+from sectorfs.wire.router import Router
 from sphered.jobs import recovery
 from sphered.jobs.concurrency import digest
 from sphered.jobs.context import Context
@@ -103,7 +105,9 @@ class DriverRun:
             requests.WriteFile: self._write_file,
             requests.ReadFile: self._read_file,
         }
-        self._handlers = {kind.__name__: (kind, handle) for kind, handle in handlers.items()}
+        self._router = Router(
+            handlers, lambda name: JobFailure(f"{name} is not a request that a driver can make")
+        )
 
     @property
     def _stage(self) -> Stage:
@@ -135,16 +139,13 @@ class DriverRun:
             )
 
     async def _serve(self, body: bytes) -> bytes:
-        name, fields = unpack(body, tuple[str, Any])
-        if name not in self._handlers:
-            raise JobFailure(f"{quoted(name[:80])} is not a request that a driver can make")
-        kind, handle = self._handlers[name]
-        return pack(await handle(convert(fields, kind)))
+        request, handle = self._router.parse(body)
+        return pack(await handle(request))
 
     def _name(self, request: requests.Keyed) -> str:
         if request.key:
             return digest(self._number, request.key)
-        asked = digest(self._number, type(request).__name__, request)
+        asked = digest(self._number, wire_name(type(request)), request)
         self._asked[asked] += 1
         return digest(asked, self._asked[asked])
 

@@ -55,30 +55,30 @@ class Attachment(Message, frozen=True):
     source: Source
 
 
-class Command(Message, frozen=True, tag=True):
+class Command(Message, frozen=True, tag="Command"):
     text: str
     ok_exit: tuple[int, ...] = (0,)
 
 
-class Udf(Message, frozen=True, tag=True):
+class Udf(Message, frozen=True, tag="Udf"):
     """`function` is "package.module:name", or "PATH.py:name" or "PATH.so:name" of an attachment."""
 
     function: str
     params: bytes = b""  # a table, from wire.framing.pack
 
 
-class Driver(Message, frozen=True, tag=True):
+class Driver(Message, frozen=True, tag="Driver"):
     """Takes no slot, and has no time limit but the task's own."""
 
     function: str
     params: bytes = b""
 
 
-class Survey(Message, frozen=True, tag=True):
+class Survey(Message, frozen=True, tag="Survey"):
     """Gives, as its value, what records.plan.states_from needs to know of its input's range."""
 
 
-class MakeIndex(Message, frozen=True, tag=True):
+class MakeIndex(Message, frozen=True, tag="MakeIndex"):
     """Its input is the `lengths` of a file's pieces, joined. Its output is that file's index."""
 
 

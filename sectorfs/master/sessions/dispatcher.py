@@ -22,7 +22,8 @@ from sectorfs.protocol.filling import LetGo
 from sectorfs.protocol.namespace import ListFolder
 from sectorfs.protocol.sessions import Mutation
 from sectorfs.wire.framing import pack, unpack
-from sectorfs.wire.messages import Request, reply_type
+from sectorfs.wire.identity import Peer
+from sectorfs.wire.messages import Request, reply_type, wire_name
 from sectorfs.wire.rpc import AnyRequest, Connection, Routes
 
 MAX_UNSETTLED = 1 << 20  # bounds the replies that are stored for one session
@@ -46,33 +47,11 @@ def _is_a_change(request: Request[Any]) -> bool:
     return isinstance(request, Mutation) and not isinstance(request, harmless)
 
 
-class AuditedRoutes(Routes):
-    def __init__(self, authority: Authority) -> None:
-        super().__init__()
-        self._authority = authority
-
-    def add(
-        self,
-        request: type[AnyRequest],
-        handler: Callable[[AnyRequest, Connection], Awaitable[object]],
-    ) -> None:
-        async def answer(asked: AnyRequest, connection: Connection) -> object:
-            try:
-                return await handler(asked, connection)
-            except SectorError as error:
-                is_unasked = isinstance(asked, ListFolder) and asked.unasked
-                if error.errno in (errno.EACCES, errno.EPERM) and not is_unasked:
-                    self._authority.audit_refusal(connection.peer, f"{request.__name__}: {error}")
-                raise
-
-        super().add(request, answer)
-
-
 class SessionDispatcher:
     def __init__(
         self, store: Store, sessions: Sessions, caches: Invalidator, authority: Authority
     ) -> None:
-        self.routes = AuditedRoutes(authority)
+        self.routes = Routes(self._audit_refusal)
         self._store = store
         self._sessions = sessions
         self._caches = caches
@@ -115,6 +94,11 @@ class SessionDispatcher:
             return reply
 
         self.routes.add(kind, answer)
+
+    def _audit_refusal(self, request: Request[Any], peer: Peer, error: SectorError) -> None:
+        is_unasked = isinstance(request, ListFolder) and request.unasked
+        if error.errno in (errno.EACCES, errno.EPERM) and not is_unasked:
+            self._authority.audit_refusal(peer, f"{wire_name(type(request))}: {error}")
 
     async def _apply_in_turn(
         self, handler: Handler, request: Request[Any], connection: Connection, repeatable: bool

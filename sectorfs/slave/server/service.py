@@ -15,7 +15,7 @@ from typing import Any
 from sectorfs.auth.revocations import Revocations
 from sectorfs.auth.tickets import Signer
 from sectorfs.base import metrics
-from sectorfs.errors import ProtocolError, SectorError, Unreachable, quoted
+from sectorfs.errors import ProtocolError, SectorError, Unreachable
 from sectorfs.protocol import data
 from sectorfs.protocol.blocks import CHUNK, Damaged, chunks
 from sectorfs.protocol.cluster import MAX_EXTENT_IDS, SMALL_EXTENT
@@ -26,15 +26,16 @@ from sectorfs.slave.volume.incoming import IncomingFile
 from sectorfs.slave.volume.records import CatalogEntry
 from sectorfs.slave.volume.store import ExtentStore
 from sectorfs.wire.channel import Channel, Steps
-from sectorfs.wire.framing import Kind, convert, unpack
+from sectorfs.wire.framing import Kind
 from sectorfs.wire.identity import Peer, Role
+from sectorfs.wire.messages import wire_name
+from sectorfs.wire.router import Router
 from sectorfs.wire.tls import require_role
 
 log = logging.getLogger(__name__)
 
 IDLE_SECONDS = 150.0  # longer than clients keep a connection, so that they are the ones to close
 STALL_SECONDS = 60.0
-_ENVELOPE = tuple[str, Any]  # a request's name and fields
 
 
 class DataService:
@@ -109,20 +110,17 @@ class _ConnectionHandler:
             data.ListBlobs: self._list_blobs,
             data.DeleteBlobs: self._delete_blobs,
         }
-        self._handlers = {kind.__name__: (kind, handler) for kind, handler in handlers.items()}
+        self._router = Router(handlers)
 
     def answer(self, body: bytes) -> Steps[None]:
-        name, fields = unpack(body, _ENVELOPE)
-        if name not in self._handlers:
-            raise ProtocolError(f"{quoted(name[:80])} is not a request that is answered here")
-        kind, handler = self._handlers[name]
-        self._request = name
-        metrics.requests[name] += 1
+        request, handler = self._router.parse(body)
+        self._request = wire_name(type(request))
+        metrics.requests[self._request] += 1
         try:
             self._buffer = self._service.spare_buffers.pop()
         except IndexError:
             self._buffer = memoryview(mmap.mmap(-1, CHUNK, mmap.MAP_PRIVATE))  # aligned
-        yield from self._or_refuse(handler(convert(fields, kind)))
+        yield from self._or_refuse(handler(request))
         self._service.spare_buffers.append(self._buffer)
         del self._buffer  # an idle connection holds none
 
