@@ -258,13 +258,14 @@ def _fetch(wanted: _Wanted, draft: Path, salvaged: "SalvagedDatabase | None" = N
     from sectorfs.dataplane.extents import open_extent_io
     from sectorfs.master.backup import restore as backups
     from sectorfs.securityd.layout import PORTS
+    from sectorfs.slave.volume.blobs import OfflineBlobs
     from sectorfs.wire.control import join_address, split_address
     from sectorfs.wire.tls import Credentials
 
     async def fetch(credentials: Path) -> backups.Restored:
         def source_at(place: str) -> backups.BlobSource:
             if "/" in place:
-                return backups.SlaveFolder(Path(place))
+                return OfflineBlobs(Path(place))
             has_port = re.fullmatch(r"([^:]+|\[.*\]):\d+", place)
             whole = place if has_port else join_address(place.strip("[]"), PORTS[Role.SLAVE])
             return Blobs(io, *split_address(whole))

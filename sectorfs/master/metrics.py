@@ -19,7 +19,7 @@ async def of_term(term: Term) -> list[Metric]:
 
 async def _of_copies(term: Term) -> list[Metric]:
     state = term.replicas.state
-    status = await overview.status(state)
+    status = await term.replicas.status()
     extents = {health: amount.extents for health, amount in status.health.items()}
     sizes = {health: amount.size for health, amount in status.health.items()}
     slaves = state.registry.slaves.values()

@@ -182,7 +182,9 @@ class Master:
                     backup = Backup(
                         BackupJournal(store),
                         snapshots,
-                        term,
+                        term.tree,
+                        term.authority,
+                        term.replicas,
                         lambda at: Blobs(io, at.host, at.port),
                     )
                     nursery.start_soon(backup.run)
@@ -209,7 +211,6 @@ class Master:
             replication = Replication(store, database, config.accept_asynchronous_standbys)
             nursery.start_soon(replication.run)
         term = Term(store, config, nursery)
-        term.replicas.state.warning_sources.append(store.warnings.values)
 
         async def forget_standbys(_: ForgetStandbys, connection: Connection) -> list[str]:
             require_role(connection.peer, Role.ADMIN)

@@ -28,7 +28,6 @@ from sectorfs.master.meta.maps import FileMaps
 from sectorfs.master.meta.store.store import Store
 from sectorfs.master.meta.tree import Tree
 from sectorfs.master.replicas.service import Replicas
-from sectorfs.master.replicas.transports import Transports
 from sectorfs.master.sessions.authority import POLICY_SETTING, Authority
 from sectorfs.master.sessions.dispatcher import SessionDispatcher
 from sectorfs.master.sessions.invalidation import Invalidator
@@ -90,9 +89,6 @@ class Term:
         self._route_filling(SpareRequests(tree, access, names, orphans, leasing, open_files))
         self._route_space()
         self._route_jobs(claims)
-        transports = Transports(config, replicas.state.registry, replicas.slave_connection)
-        transports.add_routes(self.routes)
-        replicas.state.warning_sources.append(transports.warnings)
         sessions.on_end += [runs.free_claims, lambda session: replicas.close_grants(session.id)]
         authority.on_change += [sessions.end_unadmitted, claims.review, self._distrust_revoked]
         if store.setting(POLICY_SETTING):

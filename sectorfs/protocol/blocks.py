@@ -26,6 +26,17 @@ def as_damage(error: OSError, doing: str) -> OSError:
     return Damaged(f"{doing}: {error.strerror}")
 
 
+def append_checksum(content: bytes) -> bytes:
+    """For small values that are stored whole, outside any extent."""
+    return content + xxh3_64_digest(content)
+
+
+def strip_checksum(stored: bytes) -> bytes | None:
+    """Undoes `append_checksum`. Returns None if the checksum does not match."""
+    content = stored[:-SUM_BYTES]
+    return content if stored[-SUM_BYTES:] == xxh3_64_digest(content) else None
+
+
 def sums_size(length: int) -> int:
     return -(-length // BLOCK) * SUM_BYTES
 

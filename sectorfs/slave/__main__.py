@@ -28,7 +28,6 @@ from sectorfs.slave.server.orders import Orders
 from sectorfs.slave.server.relay import Relay
 from sectorfs.slave.server.rendezvous import RendezvousServer
 from sectorfs.slave.server.service import DataService
-from sectorfs.slave.volume.blobs import BlobStore
 from sectorfs.slave.volume.label import LockedFolder, is_labelled
 from sectorfs.slave.volume.store import ExtentStore
 from sectorfs.slave.volume.store_id import StoreIdFile
@@ -57,24 +56,22 @@ async def main(config: SlaveConfig) -> None:
         store = ExtentStore(
             config.data, locked.label.salt, parse_size(config.capacity or 0) or None
         )
-        blobs = BlobStore(config.data / "blobs")
     except OSError as error:
         raise SectorError(errno.EIO, f"cannot open the store in {config.data}: {error}") from error
     with contextlib.closing(store.index):
-        await _serve(config, credentials, store, blobs, locked)
+        await _serve(config, credentials, store, locked)
 
 
 async def _serve(
     config: SlaveConfig,
     credentials: Credentials,
     store: ExtentStore,
-    blobs: BlobStore,
     locked: LockedFolder,
 ) -> None:
     tcp = await listen(config.listen)
     unix, unix_address = listen_locally()
     async with open_extent_io(credentials) as io, open_tasks() as nursery:
-        service = DataService(store, blobs, Relay(io))
+        service = DataService(store, Relay(io))
         service.revocations.masters = revoked = RevokedMasters(credentials)
         listener = BulkListener(service, credentials)
         rendezvous = RendezvousServer(tcp.socket.getsockname()[0], listener, credentials, nursery)

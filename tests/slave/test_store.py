@@ -242,7 +242,7 @@ def test_deleting_from_packs_makes_room_on_a_disk_that_others_have_filled(folder
         store.delete([extent for extent in model if extent not in kept])
         store.tidy()
         store.tidy()
-        assert store.disk.available() > 4_000_000
+        assert store.disk.raw_free() > 4_000_000
         assert (folder / "spare-room").exists()
         assert store.index.used == stored_bytes(folder)
         assert not store.lost

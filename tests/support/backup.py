@@ -83,13 +83,12 @@ class World:
             self.tree.create_root(0, 0)
             authority.adopt(POLICY)
             self.state = SimpleNamespace(grants=GrantTable(store))
-            term = SimpleNamespace(store=store, tree=self.tree, authority=authority, replicas=self)
             if is_postgres(name):
                 snapshots = DatabaseSnapshots.of_postgres(database, self.folder)
             else:
                 snapshots = DatabaseSnapshots.of_sqlite(database.path)
             self.backup = shipping.Backup(
-                journal.BackupJournal(store), snapshots, term, self.blobs_of
+                journal.BackupJournal(store), snapshots, self.tree, authority, self, self.blobs_of
             )
             async with open_background() as nursery:
                 nursery.start_soon(store.run)

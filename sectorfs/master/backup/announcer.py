@@ -16,7 +16,8 @@ from sectorfs.master.backup import format, slave_blobs
 from sectorfs.master.backup.journal import BackupJournal
 from sectorfs.master.backup.salvage import SLAVES_QUERY, SlaveList
 from sectorfs.master.meta.store.database import Sqlite, StoreFailed
-from sectorfs.master.term import Term
+from sectorfs.master.replicas.service import Replicas
+from sectorfs.master.sessions.authority import Authority
 from sectorfs.protocol.extents import SlaveInfo
 from sectorfs.wire.control import join_address
 
@@ -45,15 +46,18 @@ class Announcer:
     def __init__(
         self,
         journal: BackupJournal,
-        term: Term,
+        authority: Authority,
+        replicas: Replicas,
         blobs_of: Callable[[SlaveInfo], Blobs],
         targets: BackupTargets,
     ) -> None:
         self._journal = journal
-        self._term = term
+        self._authority = authority
+        self._replicas = replicas
+        self._grants = replicas.state.grants
         self._blobs_of = blobs_of
         self._targets = targets
-        self._was_behind = term.replicas.state.grants.is_behind
+        self._was_behind = self._grants.is_behind
         self._announcing = trio.Lock()
 
     async def run(self) -> NoReturn:
@@ -62,12 +66,8 @@ class Announcer:
         due, told = 0.0, -1
         while True:
             await trio.sleep(ROUND_SECONDS)
-            replicas = self._term.replicas
-            state = (
-                set(replicas.live_slaves()),
-                self._targets.holders(),
-                replicas.state.grants.is_behind,
-            )
+            live = set(self._replicas.live_slaves())
+            state = (live, self._targets.holders(), self._grants.is_behind)
             position = store.backup_position
             if state != announced_to or (position != told and trio.current_time() > due):
                 announced_to, due = state, trio.current_time() + AGAIN_SECONDS
@@ -76,7 +76,7 @@ class Announcer:
     async def announce(self) -> bool:
         """Returns whether every live slave answered."""
         async with self._announcing:
-            is_behind = self._term.replicas.state.grants.is_behind
+            is_behind = self._grants.is_behind
             was_accepted, self._was_behind = self._was_behind and not is_behind, is_behind
             if was_accepted:  # by a purge, which deletes the data that the other backups name
                 await self._for_each_slave(self._supersede_others)
@@ -84,7 +84,7 @@ class Announcer:
 
     async def _for_each_slave(self, work: Callable[[SlaveInfo], Awaitable[None]]) -> bool:
         all_answered = True
-        for slave in self._term.replicas.live_slaves():
+        for slave in self._replicas.live_slaves():
             try:
                 await work(slave)
             except StoreFailed:
@@ -105,7 +105,7 @@ class Announcer:
             await slave_blobs.delete_items(
                 blobs, series.id, lambda _: self._targets.is_spare(slave)
             )
-        if self._targets.is_complete() and not self._term.replicas.state.grants.is_behind:
+        if self._targets.is_complete() and not self._grants.is_behind:
             await slave_blobs.delete_series(blobs, series.follows)
         addresses = [join_address(*row) for row in store.rows(SLAVES_QUERY)]
         if isinstance(store.database, Sqlite):
@@ -114,6 +114,6 @@ class Announcer:
             format.notice_name(series.id): format.BackupNotice(series, store.backup_position),
             format.DIRECTORY_NAME: addresses,
         }
-        key = self._term.authority.policy.recovery_public_key
+        key = self._authority.policy.recovery_public_key
         for name, content in news.items():
             await blobs.put(name, format.wrap(key, name, content))

@@ -8,12 +8,11 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 
 import msgspec
-from xxhash import xxh3_64_digest
 
 from sectorfs.master.backup.format import PART_BYTES, SERIES_SETTING, CommitId, LoggedCommit, Series
 from sectorfs.master.meta.store.database import Row, Sqlite, Statement
 from sectorfs.master.meta.store.store import Store, position_statement
-from sectorfs.protocol.blocks import SUM_BYTES
+from sectorfs.protocol.blocks import append_checksum, strip_checksum
 
 PRUNE_EVERY = 256
 SPARE_COMMITS = 1024  # so that a slave that restarts can catch up
@@ -53,8 +52,7 @@ def stored_commits(
     for position, term, stored in query(sql, (after, COMMITS_AT_ONCE)):
         if position != after + len(commits) + 1 or not isinstance(stored, bytes):
             break
-        if xxh3_64_digest(stored[:-SUM_BYTES]) == stored[-SUM_BYTES:]:
-            stored = stored[:-SUM_BYTES]
+        stored = strip_checksum(stored) or stored
         # This fails if a checksum is still there. Release 0.1.0 stored none.
         if not stored.endswith(msgspec.msgpack.encode(position_statement(position))):
             break
@@ -130,7 +128,7 @@ class BackupJournal:
     def _record(self, position: int, statements: list[Statement]) -> None:
         execute = self.store.database.execute
         packed = msgspec.msgpack.encode(statements)
-        stored = packed + xxh3_64_digest(packed)
+        stored = append_checksum(packed)
         execute("INSERT INTO backup_log VALUES (?, ?, ?)", (position, self._term, stored))
         if position % PRUNE_EVERY == 0:
             oldest = max(self.needed_from - SPARE_COMMITS, position - MOST_COMMITS)

@@ -6,7 +6,6 @@ on a slave is changed. A damaged database gives its last commits, which the slav
 
 import contextlib
 import errno
-import functools
 import os
 import time
 from collections.abc import AsyncIterator, Callable, Iterable
@@ -38,7 +37,6 @@ from sectorfs.master.meta.store.standbys import STANDBYS_SETTING
 from sectorfs.master.meta.store.store import Store
 from sectorfs.master.sessions.authority import POLICY_SETTING, decode_policy
 from sectorfs.protocol.namespace import WORK_INO
-from sectorfs.slave.volume.blobs import BlobStore
 
 ANSWER_SECONDS = 20.0
 
@@ -49,23 +47,6 @@ class BlobSource(Protocol):
     async def names(self) -> list[str]: ...
 
     async def get(self, name: str) -> bytes: ...
-
-
-class SlaveFolder:
-    """The blobs of a slave on this host, which need not be running."""
-
-    def __init__(self, data: Path) -> None:
-        self._folder = data / "blobs"
-
-    async def names(self) -> list[str]:
-        return os.listdir(self._folder)
-
-    async def get(self, name: str) -> bytes:
-        return self._shelf.get(name)
-
-    @functools.cached_property
-    def _shelf(self) -> BlobStore:
-        return BlobStore(self._folder)
 
 
 @dataclass

@@ -29,7 +29,9 @@ from sectorfs.master.backup.format import PART_BYTES, CommitId, Head, Item, Mani
 from sectorfs.master.backup.journal import BackupJournal
 from sectorfs.master.backup.snapshots import DatabaseSnapshots
 from sectorfs.master.meta.store.database import StoreFailed
-from sectorfs.master.term import Term
+from sectorfs.master.meta.tree import Tree
+from sectorfs.master.replicas.service import Replicas
+from sectorfs.master.sessions.authority import Authority
 from sectorfs.protocol.extents import SlaveInfo
 
 log = logging.getLogger(__name__)
@@ -69,15 +71,19 @@ class Backup:
         self,
         journal: BackupJournal,
         snapshots: DatabaseSnapshots,
-        term: Term,
+        tree: Tree,
+        authority: Authority,
+        replicas: Replicas,
         blobs_of: Callable[[SlaveInfo], Blobs],
     ) -> None:
         self._journal = journal
         self._store = journal.store
         self._snapshots = snapshots
-        self._term = term
+        self._tree = tree
+        self._authority = authority
+        self._replicas = replicas
         self._blobs_of = blobs_of
-        self._announcer = Announcer(journal, term, blobs_of, self)
+        self._announcer = Announcer(journal, authority, replicas, blobs_of, self)
         self._targets: dict[SlaveInfo, BackupTarget] = {}
         self._retry_at: dict[SlaveInfo, float] = {}
         self._full: set[SlaveInfo] = set()  # those that had no room for their latest blob
@@ -86,7 +92,7 @@ class Backup:
         self._store.scrub_backup = self.scrub
 
     async def run(self) -> NoReturn:
-        await self._term.authority.wait_for_policy()
+        await self._authority.wait_for_policy()
         async with open_tasks() as nursery:
             nursery.start_soon(self._keep_sending_snapshots)
             nursery.start_soon(self._keep_checking)
@@ -95,7 +101,7 @@ class Backup:
             while True:
                 await trio.sleep(ROUND_SECONDS if self.is_complete() else ROUND_SECONDS / 10)
                 self._choose_targets(nursery)
-                if not self._term.replicas.state.grants.is_behind:
+                if not self._replicas.state.grants.is_behind:
                     self._store.warnings.pop("later backup", None)
 
     async def finish(self) -> None:
@@ -129,7 +135,7 @@ class Backup:
             fate = "is yet to be replaced" if target.is_faulty else "was replaced"
             notes.append(f"the backup on {target.slave.name} was damaged, and {fate}")
         is_sound = any(target.head and not target.is_faulty for target in self._targets.values())
-        if is_sound or not self._term.replicas.live_slaves():
+        if is_sound or not self._replicas.live_slaves():
             return notes, []
         return notes, ["no slave holds a sound backup of the metadata: see the master's log"]
 
@@ -184,7 +190,7 @@ class Backup:
     def _choose_targets(self, nursery: trio.Nursery) -> None:
         now = trio.current_time()
         self._retry_at = {slave: until for slave, until in self._retry_at.items() if until > now}
-        live = self._term.replicas.live_slaves()
+        live = self._replicas.live_slaves()
         self._full.intersection_update(live)
         self._store.backup_lacks_room = 0 < len(self._full) == len(live)
         chosen = [slave for slave in live if slave not in self._retry_at][:TARGET_COUNT]
@@ -221,7 +227,7 @@ class Backup:
                 f"--backup {self._journal.series.id}"
             )
             log.warning("%s", warning)
-            self._term.replicas.state.grants.fall_behind(target.slave.name)
+            self._replicas.state.grants.fall_behind(target.slave.name)
             self._journal.branch()
             self._store.backup_position = 0
             for other in list(self._targets.values()):
@@ -319,7 +325,7 @@ class Backup:
         item = Item(series.id, first, last, f"{os.urandom(4).hex()}x{parts}")
         for number in range(parts):
             await put_everywhere(item.part_name(number), content.read(PART_BYTES))
-        manifest = Manifest(series, began, self._term.tree.count, parts)
+        manifest = Manifest(series, began, self._tree.count, parts)
         await put_everywhere(item.name, Head(manifest, content.read()))
         await trio.lowlevel.checkpoint()  # a target's own task ends here if it has failed
         return item
@@ -343,7 +349,7 @@ class Backup:
             del self._targets[target.slave]
 
     def _public_key(self) -> bytes:
-        return self._term.authority.policy.recovery_public_key
+        return self._authority.policy.recovery_public_key
 
 
 def _still_chosen(targets: list[BackupTarget]) -> list[BackupTarget]:

@@ -118,8 +118,7 @@ class ConnectedSlave:
         await store.synced()
         released, stuck_since = store.committed, trio.current_time()
         while store.backed_up < released:
-            standbys_lag = store.standby_position is not None and store.standby_position < released
-            if standbys_lag or not store.backup_lacks_room:
+            if store.standbys_lack(released) or not store.backup_lacks_room:
                 stuck_since = trio.current_time()
             elif surplus := self._still_held_by_others(deletions):
                 return surplus

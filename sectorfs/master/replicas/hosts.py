@@ -5,17 +5,10 @@ import socket
 import trio
 
 from sectorfs.auth.rules import parse_host
+from sectorfs.master.replicas.topology import canonical
 from sectorfs.protocol.cluster import Register
 
 RESOLVE_SECONDS = 2.0
-
-
-def canonical(host: str) -> str:
-    """One spelling for each address or name."""
-    try:
-        return str(parse_host(host))
-    except ValueError:
-        return host.lower()
 
 
 async def failure_domain_of(request: Register, origin: str) -> str:

@@ -1,7 +1,7 @@
 """The state of the cluster as a whole, worked out from cohorts and not from files."""
 
 import errno
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from sectorfs.errors import SectorError, quoted
 from sectorfs.master.replicas.catalog import SCRATCH, Cohort
@@ -77,12 +77,13 @@ def slave_statuses(state: ReplicaState) -> list[SlaveStatus]:
     ]
 
 
-async def status(state: ReplicaState) -> Status:
+async def status(state: ReplicaState, other_warnings: Iterable[str] = ()) -> Status:
     cohorts = await by_health(state)
     amounts = {level: amount(state, found) for level, found in cohorts.items()}
     deleting = sum(len(slave.backlog.deletions) for slave in state.registry.slaves.values())
     copying = len(state.planner.in_flight)
-    return Status(slave_statuses(state), amounts, copying, deleting, warnings_of(state, cohorts))
+    warnings = [*other_warnings, *warnings_of(state, cohorts)]
+    return Status(slave_statuses(state), amounts, copying, deleting, warnings)
 
 
 async def foresee_outage(state: ReplicaState, without: list[str], with_paths: bool) -> Outage:

@@ -14,9 +14,8 @@ from sectorfs.errors import SectorError, quoted
 from sectorfs.master.meta.store.store import Store
 from sectorfs.master.replicas.backlog import SlaveBacklog
 from sectorfs.master.replicas.catalog import REMEMBERED
-from sectorfs.master.replicas.hosts import canonical
 from sectorfs.master.replicas.size import grown, store_size, stored_size
-from sectorfs.master.replicas.topology import UNLISTED, Location, Topology
+from sectorfs.master.replicas.topology import UNLISTED, Location, Topology, canonical
 from sectorfs.protocol.cluster import Register, Size, Vitals, reserve
 from sectorfs.protocol.extents import SlaveInfo
 

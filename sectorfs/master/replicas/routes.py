@@ -1,7 +1,7 @@
 """The requests with which users watch the copies, and admins steer them."""
 
 import errno
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 import trio
 
@@ -31,6 +31,7 @@ class ClusterRoutes:
         state: ReplicaState,
         connections: SlaveConnections,
         admin_tasks: AdminTasks,
+        status: Callable[[], Awaitable[cluster.Status]],
         check_readable: CheckReadable,
         audit: Audit,
     ) -> None:
@@ -39,6 +40,7 @@ class ClusterRoutes:
         self._admin_tasks = admin_tasks
         self._check_readable = check_readable
         self._audit = audit
+        self._status = status
 
     def add_to(self, routes: Routes) -> None:
         routes.add(cluster.Register, self._connections.register)
@@ -89,7 +91,7 @@ class ClusterRoutes:
         with trio.move_on_after(WALK_SECONDS):
             while self._state.policies.is_walking():
                 await trio.sleep(WALK_SECONDS / 20)
-        return await overview.status(self._state)
+        return await self._status()
 
     async def _foresee_outage(
         self, request: cluster.ForeseeOutage, connection: Connection

@@ -17,7 +17,7 @@ from sectorfs.errors import SectorError
 from sectorfs.master.config import MasterConfig
 from sectorfs.master.meta.store.store import Store
 from sectorfs.master.meta.tree import Tree
-from sectorfs.master.replicas import files
+from sectorfs.master.replicas import files, overview
 from sectorfs.master.replicas.admin_tasks import AdminTasks
 from sectorfs.master.replicas.catalog import Extent
 from sectorfs.master.replicas.connections import SlaveConnections
@@ -28,6 +28,8 @@ from sectorfs.master.replicas.registry import SlaveRegistry
 from sectorfs.master.replicas.routes import Audit, CheckReadable, ClusterRoutes
 from sectorfs.master.replicas.state import ReplicaState
 from sectorfs.master.replicas.topology import TopologyFile
+from sectorfs.master.replicas.transports import Transports
+from sectorfs.protocol.cluster import Status
 from sectorfs.protocol.extents import (
     INDEX_SUFFIX,
     Grant,
@@ -58,15 +60,16 @@ class Replicas:
             store, self._topology.topology, config.repair_grace, trio.current_time()
         )
         self.state = ReplicaState(store, tree, signer, registry, parse_size(config.repair_rate))
-        self.state.warning_sources.append(lambda: filter(None, [self._topology.complaint]))
         self._connections = SlaveConnections(self.state)
         self._admin_tasks = AdminTasks(self.state, self._connections)
+        self._transports = Transports(config, registry, self.slave_connection)
 
     def add_routes(self, routes: Routes, check_readable: CheckReadable, audit: Audit) -> None:
         """`check_readable` raises unless the user could reach the file by a path and read it."""
         ClusterRoutes(
-            self.state, self._connections, self._admin_tasks, check_readable, audit
+            self.state, self._connections, self._admin_tasks, self.status, check_readable, audit
         ).add_to(routes)
+        self._transports.add_routes(routes)
 
     async def run(self) -> None:
         async with open_tasks() as nursery:
@@ -77,6 +80,10 @@ class Replicas:
                 await run_in_turns(self.state.policies.walk())
                 self.state.extent_manager.tidy()
                 await trio.sleep(WATCH_SECONDS)
+
+    async def status(self) -> Status:
+        warnings = filter(None, [self._topology.warning, *self._transports.warnings()])
+        return await overview.status(self.state, warnings)
 
     def location(self, host: str) -> str:
         return str(self.state.registry.locate(host))

@@ -3,8 +3,6 @@
 None of these parts does I/O beyond the store, or reads a clock, so they run in simulations.
 """
 
-from collections.abc import Callable, Iterable
-
 from sectorfs.auth.tickets import Signer
 from sectorfs.master.meta.store.store import Store
 from sectorfs.master.meta.tree import Tree
@@ -28,8 +26,6 @@ class ReplicaState:
         self.tree = tree
         self.signer = signer
         self.registry = registry
-        # Other parts of the master add to `sector status` through these.
-        self.warning_sources: list[Callable[[], Iterable[str]]] = []
         self.grants = grants = GrantTable(store)
         self.catalog = catalog = Catalog(store)
         self.policies = policies = Policies(store, tree, catalog, registry)

@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from sectorfs.auth.rules import parse_host
 from sectorfs.errors import SectorError, quoted
 from sectorfs.master.meta.store.store import Store
 
@@ -25,6 +26,14 @@ class Location(NamedTuple):
 
 
 UNLISTED = Location("default", "default")
+
+
+def canonical(host: str) -> str:
+    """One spelling for each address or name."""
+    try:
+        return str(parse_host(host))
+    except ValueError:
+        return host.lower()
 
 
 class Topology:
@@ -97,15 +106,15 @@ class TopologyFile:
     """Follows the file. The last good text is kept in the store, so it outlasts a restart."""
 
     def __init__(self, path: Path | None, store: Store) -> None:
-        self.complaint = ""
+        self.warning = ""
         self._path = path
         self._store = store
         kept = store.setting("topology") if path else None
         self._text = self._last_read = (kept or b"").decode()
         self.topology = Topology(self._text)
         self.reload(settled=True)
-        if self.complaint and kept is None:
-            raise SectorError(errno.EINVAL, self.complaint)
+        if self.warning and kept is None:
+            raise SectorError(errno.EINVAL, self.warning)
 
     def reload(self, *, settled: bool = False) -> bool:
         """Returns whether the topology changed.
@@ -122,7 +131,7 @@ class TopologyFile:
                 raise ValueError("it is UTF-16, or not text: save it as UTF-8")
             earlier, self._last_read = self._last_read, text
             if text == self._text:
-                self.complaint = ""
+                self.warning = ""
             if text == self._text or not (settled or text == earlier):
                 return False
             topology = Topology(text)
@@ -130,12 +139,12 @@ class TopologyFile:
                 raise ValueError("it lists nothing")
         except (OSError, ValueError) as error:
             why = getattr(error, "strerror", None) or error
-            complaint = f"the topology file {self._path} is not used: {why}"
-            if complaint != self.complaint:
-                log.warning("%s", complaint)
-            self.complaint = complaint
+            warning = f"the topology file {self._path} is not used: {why}"
+            if warning != self.warning:
+                log.warning("%s", warning)
+            self.warning = warning
             return False
         self._store.set_setting("topology", text.encode())
-        self.topology, self._text, self.complaint = topology, text, ""
+        self.topology, self._text, self.warning = topology, text, ""
         log.info("read the topology from %s", self._path)
         return True

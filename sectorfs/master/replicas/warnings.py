@@ -15,7 +15,7 @@ Cohorts = Mapping[Health, list[Cohort]]
 
 
 def warnings_of(state: ReplicaState, cohorts: Cohorts) -> list[str]:
-    warnings = [warning for source in state.warning_sources for warning in source()]
+    warnings = list(state.store.warnings.values())
     if state.store.backup_is_late:
         warnings.append(
             "the metadata's backup on the slaves is late: a restore would lack the latest "

@@ -41,12 +41,11 @@ STALL_SECONDS = 60.0
 class DataService:
     """What the connections of one slave share."""
 
-    def __init__(self, store: ExtentStore, blobs: BlobStore, relay: Relay) -> None:
+    def __init__(self, store: ExtentStore, relay: Relay) -> None:
         self.relay = relay
         self.draining = False
         self.revocations = Revocations()
         self.store = store
-        self.blobs = blobs
         self.registration: tuple[int, Signer] | None = None  # the id and key from the master
         self.written: deque[bytes] = deque(maxlen=16 * MAX_EXTENT_IDS)  # for the master to hear of
         self.transferred = {"in": 0, "out": 0}  # bytes
@@ -249,17 +248,20 @@ class _ConnectionHandler:
         finally:
             os.close(descriptor)
 
-    def _blobs(self) -> BlobStore:
+    def _require_master(self) -> None:
         require_role(self._peer, Role.MASTER)
         self._service.revocations.check(self._peer)
-        return self._service.blobs
+
+    def _blobs(self) -> BlobStore:
+        self._require_master()
+        return self._store.blobs
 
     def _put_blob(self, request: data.PutBlob) -> Steps[None]:
         self._expect(request.length, data.MAX_BLOB)
-        blobs, content = self._blobs(), bytearray(request.length)
+        self._require_master()
+        content = bytearray(request.length)
         yield from self._receive(memoryview(content))
-        with self._store.disk.writing():
-            blobs.put(request.name, bytes(content))
+        self._store.put_blob(request.name, bytes(content))
         yield from self._reply(None)
 
     def _get_blob(self, request: data.GetBlob) -> Steps[None]:

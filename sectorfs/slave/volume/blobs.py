@@ -5,26 +5,21 @@ import os
 import re
 from pathlib import Path
 
-from xxhash import xxh3_64_digest
-
-from sectorfs.base.config import sync_folder, write_atomically
+from sectorfs.base.config import write_atomically
 from sectorfs.errors import SectorError, quoted
-from sectorfs.protocol.blocks import SUM_BYTES, Damaged
+from sectorfs.protocol.blocks import Damaged, append_checksum, strip_checksum
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
 
 
 class BlobStore:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._make_folder()
-        for incoming in folder.glob(".*"):
-            incoming.unlink()
+    """The blobs in a store's folder. `ExtentStore` makes `folder`, and clears up in it."""
+
+    def __init__(self, store_folder: Path) -> None:
+        self.folder = store_folder / "blobs"
 
     def put(self, name: str, content: bytes) -> None:
-        if not self._folder.exists():  # removed by hand; the master sends the backup again
-            self._make_folder()
-        write_atomically(self._path(name), content + xxh3_64_digest(content), 0o600)
+        write_atomically(self._path(name), append_checksum(content), 0o600)
 
     def get(self, name: str) -> bytes:
         try:
@@ -33,14 +28,13 @@ class BlobStore:
             raise SectorError(errno.ENOENT, f"it holds no blob {quoted(name)}") from None
         except OSError as error:
             raise Damaged(f"the blob {quoted(name)} cannot be read: {error.strerror}") from error
-        content = stored[:-SUM_BYTES]
-        if stored[-SUM_BYTES:] != xxh3_64_digest(content):
+        if (content := strip_checksum(stored)) is None:
             raise Damaged(f"the blob {quoted(name)} fails its checksum")
         return content
 
     def names(self) -> list[str]:
         try:
-            return sorted(filter(_NAME.fullmatch, os.listdir(self._folder)))
+            return sorted(filter(_NAME.fullmatch, os.listdir(self.folder)))
         except FileNotFoundError:
             return []
 
@@ -48,11 +42,20 @@ class BlobStore:
         for name in names:
             self._path(name).unlink(missing_ok=True)
 
-    def _make_folder(self) -> None:
-        self._folder.mkdir(exist_ok=True)
-        sync_folder(self._folder.parent)
-
     def _path(self, name: str) -> Path:
         if not _NAME.fullmatch(name):
             raise SectorError(errno.EINVAL, f"{quoted(name[:200])} cannot be a blob's name")
-        return self._folder / name
+        return self.folder / name
+
+
+class OfflineBlobs:
+    """Reads a slave's blobs for a restore, straight from its disk, so it need not be running."""
+
+    def __init__(self, store_folder: Path) -> None:
+        self._blobs = BlobStore(store_folder)
+
+    async def names(self) -> list[str]:
+        return os.listdir(self._blobs.folder)  # raises for a wrong path, which the user should see
+
+    async def get(self, name: str) -> bytes:
+        return self._blobs.get(name)

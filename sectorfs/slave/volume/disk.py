@@ -47,28 +47,26 @@ class Disk:
         return self._fault
 
     def space(self) -> tuple[int, int]:
-        """Total and free bytes."""
+        """Total and free bytes for new extents: within the capacity, and less a margin."""
         try:
-            disk = os.statvfs(self._folder)
+            total, free = self._raw_space()
         except OSError:
             return self._capacity or 0, 0
-        total = disk.f_blocks * disk.f_frsize
-        free = disk.f_bavail * disk.f_frsize - min(total // 50, _MOST_MARGIN)
+        free -= min(total // 50, _MOST_MARGIN)
         if self._capacity is not None:
             total, free = min(total, self._capacity), min(free, self._capacity - self._used())
         return total, max(0, free)
 
-    def available(self) -> int:
-        """Bytes that the file system has left, the margin included."""
-        disk = os.statvfs(self._folder)
-        return disk.f_bavail * disk.f_frsize
+    def raw_free(self) -> int:
+        """Bytes that the file system has left, the margin included. For rewriting packs."""
+        return self._raw_space()[1]
 
     def use_spare_if_full(self) -> None:
-        if self.available() < _SPARE_BYTES:
+        if self.raw_free() < _SPARE_BYTES:
             self._spare.unlink(missing_ok=True)
 
     def renew_spare(self) -> None:
-        if not self._spare.exists() and self.available() > 2 * _SPARE_BYTES:
+        if not self._spare.exists() and self.raw_free() > 2 * _SPARE_BYTES:
             with contextlib.suppress(OSError):  # the probe judges the disk
                 write_atomically(self._spare, os.urandom(_SPARE_BYTES), 0o600)  # incompressible
 
@@ -124,3 +122,7 @@ class Disk:
             self._fault = ""
         finally:
             self._probe_started = None
+
+    def _raw_space(self) -> tuple[int, int]:
+        disk = os.statvfs(self._folder)
+        return disk.f_blocks * disk.f_frsize, disk.f_bavail * disk.f_frsize

@@ -19,6 +19,7 @@ from sectorfs.errors import SectorError
 from sectorfs.protocol.blocks import Damaged, ExtentFile, as_damage
 from sectorfs.protocol.cluster import MAX_EXTENT_IDS, SMALL_EXTENT
 from sectorfs.slave.volume import records
+from sectorfs.slave.volume.blobs import BlobStore
 from sectorfs.slave.volume.disk import Disk
 from sectorfs.slave.volume.incoming import IncomingFile
 from sectorfs.slave.volume.index import Index
@@ -33,10 +34,11 @@ class ExtentStore:
     def __init__(self, folder: Path, salt: int, capacity: int | None = None) -> None:
         self._salt = salt
         self._incoming = folder / "incoming"
-        self._incoming.mkdir(exist_ok=True)
-        for incoming in self._incoming.iterdir():
+        self.blobs = BlobStore(folder)
+        self._make_folders()
+        for unfinished in (*self._incoming.iterdir(), *self.blobs.folder.glob(".*")):
             with contextlib.suppress(OSError):
-                incoming.unlink()
+                unfinished.unlink()
         self._tidying = threading.Lock()
         self.index = Index(folder, salt)
         self.disk = Disk(folder, capacity, lambda: self.index.used)
@@ -97,6 +99,11 @@ class ExtentStore:
                             entry._replace(pack=pack, offset=offset), None, overwrite=True
                         )
                         offset += entry.size
+
+    def put_blob(self, name: str, content: bytes) -> None:
+        with self.disk.writing():
+            self._make_folders()  # if they were removed by hand, the master sends its backup again
+            self.blobs.put(name, content)
 
     def open(self, extent: bytes) -> tuple[CatalogEntry, ExtentFile]:
         """Raises ENOENT or Damaged, and reports either."""
@@ -179,8 +186,14 @@ class ExtentStore:
     def remake_folders(self) -> None:
         """Makes again those of the store's folders that somebody has removed."""
         with self.disk.writing():
-            self._incoming.mkdir(exist_ok=True)
+            self._make_folders()
             self.index.remake_folders()
+
+    def _make_folders(self) -> None:
+        for folder in (self._incoming, self.blobs.folder):
+            if not folder.is_dir():
+                folder.mkdir(exist_ok=True)
+                sync_folder(folder.parent)
 
     def _empty_pack(self, pack: int) -> None:
         """Moves its records from the last to the first, in steps that the disk has room for."""
@@ -189,7 +202,7 @@ class ExtentStore:
         while entries:
             self.disk.use_spare_if_full()
             step = [entries.pop()]
-            room = self.disk.available() // 4 - step[0].size
+            room = self.disk.raw_free() // 4 - step[0].size
             while entries and (room := room - entries[-1].size) > 0:
                 step.append(entries.pop())
             self._move(step[::-1])

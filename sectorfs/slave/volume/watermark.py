@@ -3,10 +3,8 @@
 import logging
 from pathlib import Path
 
-from xxhash import xxh3_64_digest
-
 from sectorfs.base.config import write_atomically
-from sectorfs.protocol.blocks import SUM_BYTES
+from sectorfs.protocol.blocks import append_checksum, strip_checksum
 
 log = logging.getLogger(__name__)
 
@@ -21,8 +19,7 @@ def read_watermark(path: Path) -> bytes:
         return b""
     except OSError:
         stored = b""
-    watermark = stored[:-SUM_BYTES]
-    if stored[-SUM_BYTES:] == xxh3_64_digest(watermark):
+    if (watermark := strip_checksum(stored)) is not None:
         return watermark
     if len(stored) == _BARE_BYTES:
         return stored
@@ -31,4 +28,4 @@ def read_watermark(path: Path) -> bytes:
 
 
 def write_watermark(path: Path, watermark: bytes) -> None:
-    write_atomically(path, watermark + xxh3_64_digest(watermark), 0o600)
+    write_atomically(path, append_checksum(watermark), 0o600)

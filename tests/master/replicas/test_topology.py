@@ -64,12 +64,12 @@ def test_a_bad_file_leaves_the_last_good_one_in_force_even_after_a_restart(tmp_p
     path.unlink() if bad is None else path.write_bytes(bad)
     assert not followed.reload() and not followed.reload()
     for file in (followed, TopologyFile(path, store)):
-        assert str(path) in file.complaint
+        assert str(path) in file.warning
         assert file.topology.locate("", "node").site == "a"
 
     path.write_text("node /c/1")
     assert [followed.reload() for _ in range(3)] == [False, True, False]
-    assert (followed.topology.locate("", "node").site, followed.complaint) == ("c", "")
+    assert (followed.topology.locate("", "node").site, followed.warning) == ("c", "")
 
 
 def test_a_master_does_not_start_on_a_first_file_that_is_bad(tmp_path, store):
@@ -82,4 +82,4 @@ def test_latin_1_in_a_comment_is_passed_over_and_utf_16_is_named(tmp_path, store
     path.write_text(text, "latin-1")
     assert str(TopologyFile(path, store).topology.listed("node1")) == "/zurich/r1"
     path.write_text(text, "utf-16")
-    assert "save it as UTF-8" in TopologyFile(path, store).complaint
+    assert "save it as UTF-8" in TopologyFile(path, store).warning

@@ -71,6 +71,10 @@ class Store:
         position = self.backup_position if self.on_commit else self.committed
         return position if self.standby_position is None else min(position, self.standby_position)
 
+    def standbys_lack(self, position: int) -> bool:
+        """Whether a standby of the database has yet to receive that commit."""
+        return self.standby_position is not None and self.standby_position < position
+
     @property
     def uncommitted(self) -> int:
         """How many statements have changed something since the latest commit."""
