@@ -14,7 +14,7 @@ from sectorfs.base.sizes import counted, format_size
 from sectorfs.cli.common import config_option, load_client_config
 from sectorfs.client.files.files import open_files
 from sectorfs.client.transfer.sides import LocalSide, SectorSide
-from sectorfs.client.transfer.trees import Outcome, TreeCopy
+from sectorfs.client.transfer.trees import CopySummary, TreeCopy
 
 RULES = """TARGET becomes a copy of SOURCE; end it with / to put the copy inside it. Files,
 folders and symlinks are copied with their modes and times. A file takes its name only once it has
@@ -65,12 +65,12 @@ def _transfer(
     ends = [os.fsencode(os.path.abspath(local)), _within_sector(remote, settings)]
     into = os.path.basename(target) in ("", ".", "..")
 
-    async def copy() -> Outcome:
+    async def copy() -> CopySummary:
         async with open_files(settings) as files:
             disk, sector = LocalSide(), SectorSide(files)
             sides = (disk, sector) if upload else (sector, disk)
             tree = TreeCopy(*sides, parallel=parallel, by_content=checksum)
-            size = await tree.survey(*(ends if upload else ends[::-1]), into=into)
+            size = await tree.scan(*(ends if upload else ends[::-1]), into=into)
             with tqdm(total=size, unit="B", unit_scale=True, leave=False, disable=None) as bar:
                 await tree.run(bar.update)
             return tree.outcome
@@ -83,7 +83,7 @@ def _transfer(
         raise click.ClickException(f"{len(outcome.failures)} could not be copied")
 
 
-def _summary(outcome: Outcome) -> str:
+def _summary(outcome: CopySummary) -> str:
     size = format_size(outcome.copied_bytes)
     if outcome.resumed_bytes:
         size += f", after {format_size(outcome.resumed_bytes)} from an earlier try"

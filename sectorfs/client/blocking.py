@@ -22,7 +22,7 @@ Result = TypeVar("Result")
 
 
 class BlockingClient:
-    """Any thread may use it. It does not survive a fork: see `shared_client`."""
+    """Runs a client's coroutines for any thread. After a fork, get another from `shared_client`."""
 
     def __init__(self, config: ClientConfig) -> None:
         self._opened: concurrent.futures.Future[Files] = concurrent.futures.Future()
@@ -75,7 +75,7 @@ _opening: dict[tuple[int, str], threading.Lock] = {}
 
 
 def shared_client(config: ClientConfig) -> BlockingClient:
-    """One for each process and cluster."""
+    """This process's client for a cluster, which is opened at the first call."""
     key = os.getpid(), repr(config)
     with _opening.setdefault(key, threading.Lock()):
         if key not in _clients:

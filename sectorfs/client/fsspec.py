@@ -34,7 +34,9 @@ TYPES = {stat.S_IFREG: "file", stat.S_IFDIR: "directory"}
 
 
 class SectorFileSystem(AbstractFileSystem):  # type: ignore[misc]
-    """`config` is the cluster's client.toml; by default, the one that `sector` would use.
+    """Sector as an fsspec file system.
+
+    `config` is the cluster's client.toml; by default, the one that `sector` would use.
 
     Writing a file makes its missing folders. A name that exists is never taken for a pattern.
     """
@@ -277,7 +279,7 @@ class SectorFileSystem(AbstractFileSystem):  # type: ignore[misc]
 
 
 class SectorFile(AbstractBufferedFile):  # type: ignore[misc]
-    """In a transaction it is written under a draft name, and takes its own at the commit."""
+    """An open file. In a transaction, it has a temporary name until the commit."""
 
     fs: SectorFileSystem
     closed: bool

@@ -11,6 +11,8 @@ from sectorfs.wire.channel import Channel, Steps
 
 
 class Blobs:
+    """A client for the blobs of one slave."""
+
     def __init__(self, io: ExtentIO, host: str, port: int) -> None:
         self._links = io.links
         self._slave = SlaveInfo(0, "the slave", host, port, location="")

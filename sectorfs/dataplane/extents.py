@@ -15,8 +15,8 @@ import trio
 
 from sectorfs.base import linux
 from sectorfs.base.tasks import open_background
-from sectorfs.dataplane.pool import SlaveLinks
-from sectorfs.dataplane.read import Piece, Reader
+from sectorfs.dataplane.links import SlaveLinks
+from sectorfs.dataplane.read import ExtentRead, ExtentReader
 from sectorfs.dataplane.staging import Staging
 from sectorfs.dataplane.tunnels import AskMaster
 from sectorfs.dataplane.write import FileRanges, as_content, in_writing_order, size_of
@@ -37,9 +37,11 @@ _ZEROS = memoryview(bytes(CHUNK))
 
 
 class ExtentIO:
+    """Reads and writes extents on the slaves. Each call tries every slave that it is given once."""
+
     def __init__(self, credentials: Credentials, nursery: trio.Nursery) -> None:
         self.links = SlaveLinks(credentials, nursery)
-        self._reader = Reader()
+        self._reader = ExtentReader()
         self._staging = Staging()
         nursery.start_soon(self._reader.run)
         nursery.start_soon(self._staging.run)
@@ -50,17 +52,17 @@ class ExtentIO:
 
     async def read(self, layout: Layout, start: int, end: int) -> memoryview:
         buffer = new_buffer(end - start)
-        await self._reader.fetch(self._pieces(layout, start, buffer, zeroed=True))
+        await self._reader.fetch(self._plan_reads(layout, start, buffer, zeroed=True))
         return buffer
 
     async def read_into(self, layout: Layout, start: int, buffer: "WriteableBuffer") -> None:
         """Fills the whole buffer. After a failure, nothing in it is to be trusted."""
-        pieces = self._pieces(layout, start, memoryview(buffer).cast("B"), zeroed=False)
+        reads = self._plan_reads(layout, start, memoryview(buffer).cast("B"), zeroed=False)
         try:
-            await self._reader.fetch(pieces)
+            await self._reader.fetch(reads)
         finally:
-            for piece in pieces:
-                piece.target.release()  # or the owner of a mapping could not close it
+            for read in reads:
+                read.target.release()  # or the owner of a mapping could not close it
 
     async def write(
         self,
@@ -81,25 +83,29 @@ class ExtentIO:
         request = Write(grant.new_extent_id(), length, grant, sync, cache)
         return await self._staging.write_copies(request, content, candidates, placement.copies)
 
-    def _pieces(self, layout: Layout, start: int, buffer: memoryview, zeroed: bool) -> list[Piece]:
+    def _plan_reads(
+        self, layout: Layout, start: int, buffer: memoryview, zeroed: bool
+    ) -> list[ExtentRead]:
         end = start + len(buffer)
         if buffer and not layout.start <= start <= end <= layout.end:
             raise SectorError(errno.EINVAL, f"the layout does not cover bytes {start} to {end}")
         slaves = {slave.id: slave for slave in layout.slaves}
-        pieces, holes, filled = [], [], 0
+        reads, holes, filled = [], [], 0
         for each in clip(layout.slices, start, end):
             if not each.length:
                 continue
             low, high = each.position - start, each.position + each.length - start
             sources = [self.links.to(slaves[slave]) for slave in each.slaves if slave in slaves]
-            pieces.append(Piece(each.extent, each.offset, buffer[low:high], each.ticket, sources))
+            reads.append(
+                ExtentRead(each.extent, each.offset, buffer[low:high], each.ticket, sources)
+            )
             holes.append((filled, low))
             filled = high
         if not zeroed:
             for hole in (*holes, (filled, len(buffer))):
                 for low, high in chunks(*hole):
                     buffer[low:high] = _ZEROS[: high - low]
-        return pieces
+        return reads
 
 
 def new_buffer(size: int) -> memoryview:

@@ -11,10 +11,10 @@ import math
 import select
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import trio
 
+from sectorfs.dataplane.pool import ConnectionPool
 from sectorfs.dataplane.tunnels import TunnelKeeper
 from sectorfs.errors import ProtocolError, SectorError, Unreachable
 from sectorfs.protocol.data import Probe
@@ -25,9 +25,6 @@ from sectorfs.wire.channel import Channel, Result, Steps, encode_request
 from sectorfs.wire.messages import Reply, Request
 from sectorfs.wire.pacing import Meter, Pacer
 
-if TYPE_CHECKING:
-    from sectorfs.dataplane.pool import SlaveLinks
-
 INLINE_BYTES = 256 << 10  # a larger transfer is worth a thread
 CHANNELS_PER_SLAVE = 16
 TICK_SECONDS = 0.5
@@ -37,23 +34,31 @@ LANE_STALL_SECONDS = 300.0  # a lane may queue behind others, and SRT notices a 
 SUSPECT_SECONDS = 10.0
 ROUTE_SECONDS = 2.0
 IDLE_SECONDS = 120.0  # after which connections close, and the slave is forgotten
-PASSING = {errno.EHOSTUNREACH, errno.EAGAIN, errno.EMFILE}  # down, starting or crowded
+UNAVAILABLE = {errno.EHOSTUNREACH, errno.EAGAIN, errno.EMFILE}  # down, starting or crowded
 
 Exchange = Callable[[Channel], Steps[Result]]
 
 
 class _Transfer:
-    __slots__ = ("channel", "counted", "patience", "stalled")
+    """The progress of one exchange that is under way."""
 
-    def __init__(self, channel: Channel, patience: float) -> None:
+    __slots__ = ("channel", "counted", "stall_limit", "stalled")
+
+    def __init__(self, channel: Channel, stall_limit: float) -> None:
         self.channel = channel
-        self.patience = patience
+        self.stall_limit = stall_limit
         self.counted = channel.moved
         self.stalled = -TICK_SECONDS  # counted in ticks, so that a pause of our own blames nobody
 
 
 class SlaveLink:
-    def __init__(self, links: "SlaveLinks", slave: SlaveInfo) -> None:
+    """The way from this program to one slave, as `sector status` lists it under links.
+
+    It chooses the transport (a Unix socket, TCP or SRT), keeps to the route's bandwidth cap, and
+    marks the slave as suspect while it does not answer.
+    """
+
+    def __init__(self, pool: ConnectionPool, slave: SlaveInfo) -> None:
         self.slave = slave
         self.local = False
         self.route = Route()
@@ -61,13 +66,13 @@ class SlaveLink:
         self.round_trip = math.inf
         self.used = trio.current_time()
         self.suspect = False
-        self._links = links
+        self._pool = pool
         self._name = f"{slave.name} at {slave.host}:{slave.port}"
-        self._srt = TunnelKeeper(slave, links.credentials, links.room_for_tunnels)
+        self._srt = TunnelKeeper(slave, pool.credentials, pool.room_for_tunnels)
         self._tcp_blocked = False
         self._slots = trio.Semaphore(CHANNELS_PER_SLAVE)
         self._pacer = Pacer()
-        self._turn = trio.Lock()
+        self._pacing_lock = trio.Lock()
         self._transfers: set[_Transfer] = set()
         self._probing = False
         self._failed = 0.0
@@ -75,14 +80,14 @@ class SlaveLink:
         self._reported: Transport | None = None
         self._used_since_report = False
         if channel := self._dial_locally():
-            links.keep_idle(self, channel)
+            pool.keep_idle(self, channel)
 
     @property
     def busy(self) -> bool:
-        return self._slots.value < CHANNELS_PER_SLAVE or self._turn.locked()
+        return self._slots.value < CHANNELS_PER_SLAVE or self._pacing_lock.locked()
 
     @property
-    def has_news(self) -> bool:
+    def needs_report(self) -> bool:
         changed = self._reported not in (None, self.transport)
         return bool(self.slave.id) and (self._used_since_report or self.busy or changed)
 
@@ -111,11 +116,11 @@ class SlaveLink:
         return max(least, math.ceil(total / streams / (1 << 20)) << 20)
 
     def ask_for_route(self) -> bool:
-        """Whether an answer is on its way."""
-        if self.local or self.routed.is_set() or not (self._links.ask and self.slave.id):
+        """Asks the master for this link's route, if it is unknown. Returns whether it asked."""
+        if self.local or self.routed.is_set() or not (self._pool.ask and self.slave.id):
             return False
         self._used_since_report = True
-        self._links.report_soon()
+        self._pool.report_soon()
         return True
 
     def follow(self, route: Route) -> None:
@@ -126,7 +131,7 @@ class SlaveLink:
     def report(self) -> LinkUse:
         rate, moved, eager = self._meter.read(trio.current_time())
         round_trip = self.round_trip if self.round_trip < math.inf else 0.0
-        eager = eager or self._turn.locked() or not self.routed.is_set()
+        eager = eager or self._pacing_lock.locked() or not self.routed.is_set()
         self._reported, self._used_since_report = self.transport, False
         return LinkUse(self.slave.id, self.transport, round_trip, rate, moved, eager)
 
@@ -134,19 +139,19 @@ class SlaveLink:
         """Runs an exchange that moves about `size` bytes. It must be safe to run twice."""
         self.used = asked = trio.current_time()
         if self._pacer.rate and size and not (sends and size > INLINE_BYTES):
-            await self._wait_for_turn(size)  # a large send is paced as it goes instead
+            await self._wait_for_pacer(size)  # a large send is paced as it goes instead
         try:
             self._slots.acquire_nowait()
         except trio.WouldBlock:
             await self._slots.acquire()
         try:
-            return await self._run_somehow(exchange, size, asked)
+            return await self._run_on_best_channel(exchange, size, asked)
         finally:
             self._slots.release()
 
     @property
-    def is_prompt(self) -> bool:
-        """Whether it is near, has no rules to follow, and answered when it was last asked."""
+    def is_near_and_healthy(self) -> bool:
+        """Whether it is at this site, has no cap or forced transport, and last answered."""
         return not (self.suspect or self.route.far or self.route.forced or self._pacer.rate)
 
     @classmethod
@@ -160,7 +165,7 @@ class SlaveLink:
         replies: dict[SlaveLink, Reply] = {}
         asked = []
         for link in links:
-            if channel := link._links.take_idle(link):
+            if channel := link._pool.take_idle(link):
                 asked.append((link, channel, channel.send_at_once(message)))
 
         def finish(channel: Channel) -> Steps[Reply]:
@@ -181,24 +186,28 @@ class SlaveLink:
         return replies
 
     def watch(self) -> None:
-        """Called every tick."""
+        """Runs every tick: it aborts transfers that have stalled, and probes a silent slave."""
         now = trio.current_time()
-        in_doubt = self.suspect and self._failed + SUSPECT_SECONDS < now < self.used + IDLE_SECONDS
+        needs_probe = (
+            self.suspect and self._failed + SUSPECT_SECONDS < now < self.used + IDLE_SECONDS
+        )
         for transfer in self._transfers:
             transfer.stalled = 0.0 if self._count(transfer) else transfer.stalled + TICK_SECONDS
-            in_doubt |= transfer.stalled > 0
-            if transfer.stalled >= transfer.patience:
+            needs_probe |= transfer.stalled > 0
+            if transfer.stalled >= transfer.stall_limit:
                 self._note_failure()
-                transfer.channel.abort(f"no byte moved for {transfer.patience:.0f} s")
-        if in_doubt and not self._probing:
+                transfer.channel.abort(f"no byte moved for {transfer.stall_limit:.0f} s")
+        if needs_probe and not self._probing:
             self._probing = True
-            self._links.nursery.start_soon(self._probe)
+            self._pool.nursery.start_soon(self._probe)
 
-    async def _wait_for_turn(self, size: int) -> None:
-        async with self._turn if size > INLINE_BYTES else contextlib.nullcontext():
+    async def _wait_for_pacer(self, size: int) -> None:
+        async with self._pacing_lock if size > INLINE_BYTES else contextlib.nullcontext():
             await trio.sleep(self._pacer.book(size, time.monotonic()))
 
-    async def _run_somehow(self, exchange: Exchange[Result], size: int, asked: float) -> Result:
+    async def _run_on_best_channel(
+        self, exchange: Exchange[Result], size: int, asked: float
+    ) -> Result:
         # Losing a tunnel or a cached connection is no sign that the slave is in trouble.
         if (
             self._failed <= asked
@@ -211,7 +220,7 @@ class SlaveLink:
                     return await self._run_on(lane, exchange, size, is_lane=True)
             elif forced:
                 raise Unreachable(f"SRT is forced, and fails to {self._name}: {self._srt.trouble}")
-        if self._failed <= asked and (cached := self._links.take_idle(self)):
+        if self._failed <= asked and (cached := self._pool.take_idle(self)):
             with contextlib.suppress(Unreachable):
                 return await self._run_on(cached, exchange, size)
         if self._failed > asked:
@@ -236,7 +245,7 @@ class SlaveLink:
         channel.pacer = self._pacer if large and self._pacer.rate else None
         try:
             if large:
-                result = await channel.run_in_thread(exchange(channel), self._links.threads)
+                result = await channel.run_in_thread(exchange(channel), self._pool.threads)
             else:
                 result = await channel.run(exchange(channel))
             reusable, self.suspect = True, False
@@ -253,7 +262,7 @@ class SlaveLink:
             if reusable and is_lane and self._tcp_blocked:
                 self.round_trip = min(self.round_trip, self.used - began)
             if reusable and not is_lane:
-                self._links.keep_idle(self, channel)
+                self._pool.keep_idle(self, channel)
             else:
                 channel.close()
 
@@ -271,8 +280,8 @@ class SlaveLink:
         return Channel(lane, self._name) if lane else None
 
     def _want_tunnel(self) -> None:
-        if self._links.ask:
-            self._srt.want(self._links.nursery, self._links.ask, self.route.ports)
+        if self._pool.ask:
+            self._srt.want(self._pool.nursery, self._pool.ask, self.route.ports)
 
     def _dial_locally(self) -> Channel | None:
         channel = dial_locally(self.slave.socket, self._name)
@@ -280,19 +289,23 @@ class SlaveLink:
         return channel
 
     async def _dial(self) -> tuple[Channel, bool]:
-        """A new connection, and whether it is a lane."""
+        """Makes a connection. Also returns whether it is a lane, which is a stream in a tunnel."""
         if channel := self._dial_locally():
             return channel, False
         if self._tcp_blocked and (lane := await self._open_lane(wait=False)):
             return lane, True
         try:
             host, port = self.slave.host, self.slave.port
-            channel = await dial_tcp(host, port, self._links.credentials, self._name)
+            channel = await dial_tcp(host, port, self._pool.credentials, self._name)
         except Unreachable:
             # A firewall that lets no connection in may still allow a rendezvous.
             await learn_routes([self])
-            may_meet = self.route.far and self.route.forced in (None, Transport.SRT)
-            if may_meet and not self._srt.tunnel and (lane := await self._open_lane(wait=True)):
+            may_rendezvous = self.route.far and self.route.forced in (None, Transport.SRT)
+            if (
+                may_rendezvous
+                and not self._srt.tunnel
+                and (lane := await self._open_lane(wait=True))
+            ):
                 self._tcp_blocked = True
                 return lane, True
             raise
@@ -320,12 +333,12 @@ class SlaveLink:
     def _note_failure(self) -> None:
         self.suspect = True
         self._failed = trio.current_time()
-        while channel := self._links.take_idle(self):  # each might take as long to fail
+        while channel := self._pool.take_idle(self):  # each might take as long to fail
             channel.close()
 
 
 async def learn_routes(links: list[SlaveLink]) -> None:
-    """Before a large transfer. It goes ahead all the same if the master is slow to say."""
+    """Waits briefly for the master to route these links, before a large transfer."""
     if unrouted := [link for link in links if link.ask_for_route()]:
         with trio.move_on_after(ROUTE_SECONDS):
             for link in unrouted:

@@ -35,6 +35,8 @@ class AskMaster(Protocol):
 
 
 class TunnelKeeper:
+    """Sets up the tunnel to one slave when it is wanted, and backs off after a failure."""
+
     def __init__(self, slave: SlaveInfo, credentials: Credentials, room: trio.Semaphore) -> None:
         self.tunnel: Tunnel | None = None
         self.trouble = ""  # why there is none
@@ -59,9 +61,9 @@ class TunnelKeeper:
     async def _keep(self, ask: AskMaster, ports: tuple[int, int]) -> None:
         settled = self.settled
         try:
-            stream = await self._meet(ask, ports)
+            stream = await self._rendezvous(ask, ports)
             try:
-                await self._carry(Tunnel(stream, self._credentials))
+                await self._run_tunnel(Tunnel(stream, self._credentials))
             finally:
                 await trio.aclose_forcefully(stream)
         except (OSError, trio.TooSlowError) as error:
@@ -74,7 +76,7 @@ class TunnelKeeper:
             self._room.release()
             settled.set()
 
-    async def _carry(self, tunnel: Tunnel) -> None:
+    async def _run_tunnel(self, tunnel: Tunnel) -> None:
         def publish() -> None:
             self.tunnel = tunnel
             self._backoff.reset()
@@ -87,7 +89,7 @@ class TunnelKeeper:
         finally:
             self.tunnel = None
 
-    async def _meet(self, ask: AskMaster, ports: tuple[int, int]) -> trio.abc.Stream:
+    async def _rendezvous(self, ask: AskMaster, ports: tuple[int, int]) -> trio.abc.Stream:
         from sectorfs.wire import srt  # most programs never leave their site
 
         if not srt.is_available():

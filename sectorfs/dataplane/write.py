@@ -11,7 +11,7 @@ import msgspec
 import trio
 
 from sectorfs.base.tasks import open_tasks
-from sectorfs.dataplane.link import INLINE_BYTES, PASSING, SlaveLink, learn_routes
+from sectorfs.dataplane.link import INLINE_BYTES, UNAVAILABLE, SlaveLink, learn_routes
 from sectorfs.errors import ProtocolError, SectorError, Unreachable
 from sectorfs.protocol.blocks import chunks
 from sectorfs.protocol.data import MAX_RANGES, Write, Written
@@ -52,7 +52,7 @@ def size_of(content: Content) -> int:
 
 
 def in_writing_order(links: Iterable[SlaveLink]) -> list[SlaveLink]:
-    """The best slave of each host, then the others."""
+    """Puts the best slave of each host first, so that copies land on different hosts."""
     ranked = sorted(links, key=lambda link: link.suspect)
     best = {link.slave.failure_domain: link for link in reversed(ranked)}
     return sorted(ranked, key=lambda link: link is not best[link.slave.failure_domain])
@@ -61,14 +61,14 @@ def in_writing_order(links: Iterable[SlaveLink]) -> list[SlaveLink]:
 async def write_copies(
     request: Write, content: Content, candidates: list[SlaveLink], copies: int
 ) -> NewExtent:
-    """Tries the candidates in order."""
+    """Writes `copies` copies of an extent, trying the candidates in order."""
     first, written = candidates[: max(copies, 1)], {}
     if request.length > INLINE_BYTES:
         await learn_routes(first)
     elif (
         request.length <= _AT_ONCE_BYTES
         and not isinstance(content, FileRanges)
-        and all(link.is_prompt for link in first)
+        and all(link.is_near_and_healthy for link in first)
     ):
         written = await SlaveLink.call_all(first, request, content)
     if len(written) < max(copies, 1):
@@ -175,7 +175,7 @@ def _unwritable(wanted: int, made: int, failures: list[SectorError]) -> SectorEr
     codes = [failure.errno for failure in failures]
     if errno.EKEYEXPIRED in codes:
         return SectorError(errno.EKEYEXPIRED, message)
-    if not codes or made + sum(code in PASSING for code in codes) >= wanted:
+    if not codes or made + sum(code in UNAVAILABLE for code in codes) >= wanted:
         return Unreachable(message)
     return SectorError(
         next((c for c in (errno.ENOSPC, errno.EACCES) if c in codes), errno.EIO), message

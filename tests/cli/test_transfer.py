@@ -8,7 +8,7 @@ from click.testing import CliRunner
 from sectorfs.base.config import ClientConfig
 from sectorfs.cli.transfer import get, put
 from sectorfs.client.files.files import open_files
-from sectorfs.client.transfer.contents import CHUNK, draft_of
+from sectorfs.client.transfer.contents import CHUNK, partial_name
 from sectorfs.client.transfer.sides import LocalSide, SectorSide
 from sectorfs.client.transfer.trees import TreeCopy
 from tests.support.cluster import Cluster
@@ -17,12 +17,12 @@ from tests.support.cluster import Cluster
 def snapshot(top):
     found = {}
     for path in top.rglob("*"):
-        facts = path.lstat()
+        info = path.lstat()
         if path.is_symlink():
             found[path.relative_to(top)] = os.readlink(path)
         else:
             content = path.read_bytes() if path.is_file() else None
-            found[path.relative_to(top)] = (facts.st_mode, facts.st_mtime_ns, content)
+            found[path.relative_to(top)] = (info.st_mode, info.st_mtime_ns, content)
     return found
 
 
@@ -131,7 +131,7 @@ async def test_an_interrupted_copy_resumes_unless_its_draft_is_damaged(
         async with open_files(ClientConfig.load(cluster.client_config)) as files:
             sides = [LocalSide(), SectorSide(files)]
             tree = TreeCopy(*(sides if upload else sides[::-1]), parallel=1, by_content=False)
-            await tree.survey(os.fsencode(source), os.fsencode(target), into=False)
+            await tree.scan(os.fsencode(source), os.fsencode(target), into=False)
             await tree.run(advance)
             return tree.outcome
 
@@ -145,7 +145,7 @@ async def test_an_interrupted_copy_resumes_unless_its_draft_is_damaged(
     with pytest.raises(Interrupted):
         await run(stop_half_way)
     assert not copy.exists()
-    draft = draft_of(os.fsencode(copy))
+    draft = partial_name(os.fsencode(copy))
     assert stat.S_IMODE(os.stat(draft).st_mode) == 0o600
     if damaged:
         with open(draft, "r+b") as file:

@@ -5,7 +5,7 @@ import pytest
 import trio
 
 from sectorfs.base.config import ClientConfig
-from sectorfs.client.files.budget import Budget
+from sectorfs.client.files.budget import MemoryBudget
 from sectorfs.client.files.files import open_files
 from sectorfs.client.paths import local_caller
 from sectorfs.errors import SectorError
@@ -57,7 +57,7 @@ async def test_a_file_of_more_slices_than_a_message_holds_reads_in_any_order(fil
 
 
 async def test_many_files_share_one_bound_on_memory(files, folder):
-    files.budget = Budget(4 * MIB)
+    files.budget = MemoryBudget(4 * MIB)
     data = random.Random(3).randbytes(MIB)
     peak = 0
 
@@ -138,7 +138,9 @@ async def test_a_lease_that_is_recalled_before_its_folder_is_heard_of_is_not_use
         return reply
 
     monkeypatch.setattr(connection, "call", let_another_go_first)
-    new = await files.filling.make_folder(MakeFolder(ME, folder.stat().st_ino, b"new", 0o755))
+    new = await files.leased_folders.make_folder(
+        MakeFolder(ME, folder.stat().st_ino, b"new", 0o755)
+    )
     await files.client.call(GetAttr(ME, new.ino))
     with pytest.raises(SectorError) as refusal:
         await files.open(Create(ME, new.ino, b"theirs", 0o644, exclusive=True))
@@ -149,7 +151,9 @@ async def test_requests_at_once_send_each_name_that_was_put_off_once(files, fold
     connection = files.client.session.connection
     call, sent = connection.call, []
     monkeypatch.setattr(connection, "call", lambda request: sent.append(request) or call(request))
-    new = await files.filling.make_folder(MakeFolder(ME, folder.stat().st_ino, b"new", 0o755))
+    new = await files.leased_folders.make_folder(
+        MakeFolder(ME, folder.stat().st_ino, b"new", 0o755)
+    )
     opened = [await files.open(Create(ME, new.ino, b"%d" % n, 0o644)) for n in range(20)]
     async with trio.open_nursery() as nursery:
         for _ in range(10):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from sectorfs.client.transfer.contents import CHUNK, draft_of
+from sectorfs.client.transfer.contents import CHUNK, partial_name
 from sectorfs.client.transfer.sides import LocalSide
 from sectorfs.client.transfer.trees import TreeCopy
 
@@ -36,7 +36,7 @@ def home():
 
 async def copy(source, target, advance=lambda _: None):
     tree = TreeCopy(LocalSide(), LocalSide(), parallel=2, by_content=False)
-    await tree.survey(os.fsencode(source), os.fsencode(target), into=False)
+    await tree.scan(os.fsencode(source), os.fsencode(target), into=False)
     await tree.run(advance)
     return tree.outcome
 
@@ -58,7 +58,7 @@ async def test_a_draft_left_in_the_source_is_not_copied_over_the_new_one(tmp_pat
     source.mkdir()
     content = random.Random(1).randbytes(3 * CHUNK)
     (source / "file").write_bytes(content)
-    with open(draft_of(os.fsencode(source / "file")), "wb") as draft:
+    with open(partial_name(os.fsencode(source / "file")), "wb") as draft:
         draft.write(b"unfinished")
 
     assert not (await copy(source, target)).failures
@@ -73,7 +73,7 @@ async def test_a_draft_that_another_copy_has_replaced_does_not_take_the_name(tmp
 
     def begin_another_copy(size):
         if size:
-            draft = draft_of(os.fsencode(target))
+            draft = partial_name(os.fsencode(target))
             os.unlink(draft)
             with open(draft, "wb") as file:
                 file.write(b"n")
@@ -153,7 +153,7 @@ async def test_a_draft_that_had_become_read_only_is_replaced(home, monkeypatch):
     source, target = home / "source", home / "target"
     source.write_bytes(random.Random(3).randbytes(3 * CHUNK))
     await interrupt(source, target, after=2 * CHUNK)
-    os.chmod(draft_of(os.fsencode(target)), 0o444)
+    os.chmod(partial_name(os.fsencode(target)), 0o444)
 
     assert not (await copy(source, target)).failures
     assert target.read_bytes() == source.read_bytes()

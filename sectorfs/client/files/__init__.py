@@ -1,0 +1,8 @@
+"""Open files: buffered writes under a lease, cached layouts, read-ahead and locks.
+
+A write goes from `File` to its inode's `FileWriter`, which gathers it in a `WriteBuffer`, uploads
+that as an extent and commits it. A read goes from `File` through `ReadAhead` to the `LayoutCache`.
+
+Other packages may use `files` (`open_files` and `Files`, with its `leased_folders`), `file`
+(`File`), and the type `layout_cache.Data`.
+"""

@@ -3,24 +3,27 @@
 import trio
 
 
-class Budget:
+class MemoryBudget:
+    """Counts the bytes in use, and makes writers wait while the limit is reached."""
+
     def __init__(self, limit: int) -> None:
         self.used = 0
         self._limit = limit
         self._freed = trio.lowlevel.ParkingLot()
 
-    async def take(self, size: int) -> None:
+    async def reserve(self, size: int) -> None:
+        """Waits until there is room. One request may exceed the limit if it is the only one."""
         while self.used and self.used + size > self._limit:
             await self._freed.park()
         self.used += size
 
-    def take_spare(self, size: int) -> bool:
+    def reserve_if_plentiful(self, size: int) -> bool:
         """For read-ahead, which never waits, and leaves half of the budget to writers."""
         if self.used + size > self._limit // 2:
             return False
         self.used += size
         return True
 
-    def give_back(self, size: int) -> None:
+    def release(self, size: int) -> None:
         self.used -= size
         self._freed.unpark_all()

@@ -9,9 +9,9 @@ from typing import TypeVar
 import trio
 
 from sectorfs.base.tasks import open_background
-from sectorfs.client.files.layout_cache import Committed, Data
+from sectorfs.client.files.layout_cache import Data, LayoutCache
 from sectorfs.client.files.readahead import ReadAhead
-from sectorfs.client.files.writer import GoesOn, Writer
+from sectorfs.client.files.writer import AppendContinues, FileWriter
 from sectorfs.client.session.client import FOREVER, Client
 from sectorfs.errors import Fenced, SectorError
 from sectorfs.protocol.files import (
@@ -29,7 +29,7 @@ from sectorfs.protocol.sessions import FIRST_SPARE_HANDLE, Handle
 from sectorfs.protocol.slices import clip, shifted
 
 Result = TypeVar("Result")
-Locker = tuple[int, bool]  # an owner, and whether of flock locks
+Locker = tuple[int, bool]  # a lock owner, and whether its locks are flock's
 
 LOCK_WAIT_SECONDS = 20.0  # for one request; a blocking lock asks again and again
 CLONE_TRIES = 3
@@ -37,8 +37,10 @@ CLONE_TRIES = 3
 
 @dataclass(slots=True)
 class SharedFile:
-    committed: Committed
-    writer: Writer
+    """The state of one inode, which all its openings in this client share."""
+
+    cache: LayoutCache
+    writer: FileWriter
     files: set["File"] = field(default_factory=set)
     lockers: dict[Locker, "File"] = field(default_factory=dict)  # who may hold locks, through what
     exclusive: set[Locker] = field(default_factory=set)  # those who may hold exclusive ones
@@ -49,8 +51,11 @@ class SharedFile:
 
 
 class File:
-    """A lost write is reported by every `flush` and `close`, until a `write` or `sync` has
-    reported it. If the session ends, the file is opened again in the next, unless it was locked.
+    """One opening of a file, like a file descriptor.
+
+    If buffered writes are lost, every `flush` and `close` raises, until a `write` or `sync` has
+    reported the loss. If the session ends, the file is opened again in the next one, unless it was
+    locked.
     """
 
     def __init__(
@@ -66,13 +71,13 @@ class File:
         self.ino = handle.ino
         self.writable = handle.writable
         self.lost_locks = False
-        # May refuse a change. It is asked again if the change is repeated in a new session.
+        # A check that may refuse a change. It runs again if a new session repeats the change.
         self.before_change: Callable[[], Awaitable[None]] | None = None
         self.closing = False
         self.closed = trio.Event()
         self._client = client
         self._shared = shared
-        self._committed = shared.committed
+        self._cache = shared.cache
         self._writer = shared.writer
         self._handle = handle
         self._reopen = reopen
@@ -91,7 +96,7 @@ class File:
     @property
     def attr(self) -> Attr:
         """As last heard from the master, with what is buffered here."""
-        return self._writer.overlay(self._committed.attr)
+        return self._writer.overlay(self._cache.attr)
 
     @property
     def size(self) -> int:
@@ -101,41 +106,42 @@ class File:
         return (owner, flock) in self._shared.exclusive
 
     async def handle(self) -> Handle:
+        """The file's handle. If its session has ended, the file is opened again first."""
         self._require_locks()
         if not self._client.holds(self._handle):
             async with self._reopening:
                 if not self._client.holds(self._handle):
                     opened = await self._client.call(self._reopen)
                     self._handle = opened.handle
-                    self._committed.observe(opened.attr)
+                    self._cache.observe(opened.attr)
         return self._handle
 
     async def read(self, position: int, size: int) -> Data:
-        """Short only at the file's end."""
+        """Returns fewer than `size` bytes only at the file's end."""
         end = position + size
-        # Taken first, since a commit during the read would remove them from the buffer.
-        pieces = self._writer.buffered(position, end)
+        # These are taken first, since a commit during the read would remove them from the buffer.
+        buffered = self._writer.buffered(position, end)
         length = min(end, self._writer.buffered_end) - position
-        if len(pieces) == 1 and len(pieces[0].data) == size and not self.lost_locks:
-            return pieces[0].data
-        committed = min(end, self._committed.attr.size) - position
+        if len(buffered) == 1 and len(buffered[0].data) == size and not self.lost_locks:
+            return buffered[0].data
+        committed = min(end, self._cache.attr.size) - position
         data = await self._use(lambda handle: self._read_ahead.read(handle, position, end))
-        if not pieces and len(data) >= length:
+        if not buffered and len(data) >= length:
             return data
         if len(data) < committed:  # it was truncated meanwhile, so what is missing is no hole
             return await self.read(position, size)
         merged = bytearray(data).ljust(length, b"\0")
-        for piece in pieces:
-            merged[piece.position - position : piece.end - position] = piece.data
+        for write in buffered:
+            merged[write.position - position : write.end - position] = write.data
         return merged
 
     async def read_copy(self, slave: int, position: int, size: int) -> Data:
         """Reads from one slave's replica, and raises EIO for ranges that it lacks."""
         end = position + size
-        return await self._use(lambda handle: self._committed.read(handle, position, end, slave))
+        return await self._use(lambda handle: self._cache.read(handle, position, end, slave))
 
     async def write(
-        self, position: int | None, data: bytes, *, goes_on: GoesOn | None = None
+        self, position: int | None, data: bytes, *, goes_on: AppendContinues | None = None
     ) -> None:
         """Buffers `data`. With no `position` it goes to the file's true end.
 
@@ -151,7 +157,7 @@ class File:
         try:
             await self._change(write)
         except SectorError as error:
-            if error is self._writer.why_lost:
+            if error is self._writer.loss_error:
                 self._losses_reported = self._writer.losses
             raise
 
@@ -178,7 +184,7 @@ class File:
     async def seek(self, position: int, *, hole: bool) -> int:
         """As SEEK_HOLE and SEEK_DATA do."""
         await self._writer.flush()
-        return await self._use(lambda handle: self._committed.seek(handle, position, hole=hole))
+        return await self._use(lambda handle: self._cache.seek(handle, position, hole=hole))
 
     async def clone(self, source: "File", start: int, position: int, size: int) -> int:
         """Copies up to `size` bytes at `start` of `source` to `position`, by sharing its extents.
@@ -193,7 +199,7 @@ class File:
             except SectorError as error:
                 if error.errno not in (errno.ESTALE, errno.EKEYEXPIRED):
                     raise
-                source._committed.forget()
+                source._cache.forget()
         return await self._clone_window(source, start, position, size)
 
     async def find_conflict(self, lock: Lock) -> Lock | None:
@@ -206,7 +212,7 @@ class File:
             return
         await self._flush_guarded(locker, lock.kind)
         if lock.kind is not LockKind.NONE:
-            await self._outlast_closing_lockers()
+            await self._wait_for_closing_lockers()
         seconds = self._client.config.deadline + wait
         try:
             attr = await self._use(
@@ -216,7 +222,7 @@ class File:
             if error.errno == errno.EIO and not self.lost_locks:  # it may have been granted
                 self._shared.lockers[locker] = self
             raise
-        self._committed.observe(attr)
+        self._cache.observe(attr)
         if lock.kind is LockKind.EXCLUSIVE:
             self._shared.exclusive.add(locker)
         if lock.kind is not LockKind.NONE:
@@ -249,15 +255,18 @@ class File:
         await self.lock(Lock(LockKind.NONE, owner, 0, LOCK_END, 0, False))
 
     async def close(self, *, patient: bool = False) -> None:
-        """`patient` waits for the master as long as the session lasts, so that no lock or lease
-        outlives the file."""
+        """Commits what was written, and releases the file's locks and handle.
+
+        With `patient`, it waits for the master as long as the session lasts, so that no lock or
+        lease outlives the file.
+        """
         self.closing = True
         self._read_ahead.drop()
         try:
             await self.flush()
         finally:
             try:
-                await self._let_go(FOREVER if patient else None)
+                await self._release_locks_and_handle(FOREVER if patient else None)
             finally:
                 self._on_closed(self)
                 self.closed.set()
@@ -269,7 +278,7 @@ class File:
         else:
             await self._writer.flush()
 
-    async def _outlast_closing_lockers(self) -> None:
+    async def _wait_for_closing_lockers(self) -> None:
         """A program's close returns before its locks have ended. They must not stand in the way of
         its next lock, nor take that with them if the kernel gives it the same owner."""
         with trio.move_on_after(self._client.config.deadline):
@@ -278,7 +287,7 @@ class File:
             return
         raise SectorError(errno.EIO, "the locks of a closed file could not be released")
 
-    async def _let_go(self, seconds: float | None) -> None:
+    async def _release_locks_and_handle(self, seconds: float | None) -> None:
         lockers = self._shared.lockers
         for owner, flock in [locker for locker, file in lockers.items() if file is self]:
             await self._flush_guarded((owner, flock), LockKind.NONE)
@@ -288,18 +297,19 @@ class File:
             self._shared.forget_locker((owner, flock))
         writable, self.writable = self.writable, False
         if writable and not any(file.holds_for_writing() for file in self._shared.files):
-            self._writer.doubt_lease()
-        spoiled = writable and self._writer.losses != self._losses_at_open
-        if self._handle.number >= FIRST_SPARE_HANDLE and not spoiled:
-            self._client.leftovers.add([self._handle], [])
+            self._writer.recheck_lease()
+        lost_writes = writable and self._writer.losses != self._losses_at_open
+        if self._handle.number >= FIRST_SPARE_HANDLE and not lost_writes:
+            self._client.releases.add([self._handle], [])
             return
         with contextlib.suppress(Fenced):
-            await self._client.call(Close(self._handle, spoiled), seconds=seconds)
+            await self._client.call(Close(self._handle, lost_writes), seconds=seconds)
 
     def holds_for_writing(self) -> bool:
         return self.writable and self._client.holds(self._handle)
 
     async def _use(self, action: Callable[[Handle], Awaitable[Result]]) -> Result:
+        """Runs `action` with the handle, and once more if the session ends meanwhile."""
         handle = await self.handle()
         try:
             return await action(handle)
@@ -322,7 +332,7 @@ class File:
 
     def _raise_loss(self) -> None:
         if self._losses_reported != self._writer.losses:
-            raise self._writer.why_lost.with_traceback(None)
+            raise self._writer.loss_error.with_traceback(None)
         self._require_locks()
 
     def _require_locks(self) -> None:
@@ -334,7 +344,7 @@ class File:
         await self._change(lambda handle: self._writer.rearrange(handle, [], holes, size))
 
     async def _clone_window(self, source: "File", start: int, position: int, size: int) -> int:
-        layout = await source._use(lambda handle: source._committed.layout_at(handle, start))
+        layout = await source._use(lambda handle: source._cache.layout_at(handle, start))
         if layout is None or not size:
             return 0
         size = min(size, layout.end - start)

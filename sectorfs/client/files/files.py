@@ -16,12 +16,12 @@ import trio
 
 from sectorfs.base.config import ClientConfig
 from sectorfs.base.tasks import open_background
-from sectorfs.client.files.budget import Budget
+from sectorfs.client.files.budget import MemoryBudget
 from sectorfs.client.files.file import File, SharedFile
-from sectorfs.client.files.filling import Filling
-from sectorfs.client.files.layout_cache import Committed
+from sectorfs.client.files.layout_cache import LayoutCache
+from sectorfs.client.files.leased_folders import LeasedFolders
 from sectorfs.client.files.readahead import ReadAhead
-from sectorfs.client.files.writer import Writer
+from sectorfs.client.files.writer import FileWriter
 from sectorfs.client.session.client import Client, open_client
 from sectorfs.errors import SectorError
 from sectorfs.protocol.files import Create, Open, Opened, RecallLease
@@ -33,18 +33,20 @@ MEMORY = 192 << 20
 
 
 class Files:
+    """Opens files, and passes the master's recalls and invalidations on to the open ones."""
+
     def __init__(self, client: Client, nursery: trio.Nursery, memory: int = MEMORY) -> None:
         self.client = client
-        self.budget = Budget(memory)
-        self.filling = Filling(client, nursery)
-        # For a cache above this one. Each is called with an inode's number.
+        self.budget = MemoryBudget(memory)
+        self.leased_folders = LeasedFolders(client, nursery)
+        # These tell a cache above this one about an inode, by its number.
         self.on_commit: Callable[[int], object] = lambda ino: None  # its attributes have changed
         self.on_stale: Callable[[int], object] = lambda ino: None  # so may have its content
         self._nursery = nursery
         self._shared: dict[int, SharedFile] = {}
         self._invalidations = 0
         client.session.on_lost.append(self._lose_session)
-        client.session.on_connected.append(self._distrust_everything)
+        client.session.on_connected.append(self._invalidate_all)
 
     async def open(self, request: Open | Create) -> File:
         if isinstance(request, Open) and request.truncate:
@@ -52,10 +54,12 @@ class Files:
                 return await self._open(request)
         if isinstance(request, Open):
             await self.commit_rights(request.ino)
-        elif spare := await self.filling.create(request):
+        elif spare := await self.leased_folders.create(request):
             opened, naming = spare
-            file = self._admit(request, opened, self._invalidations)
-            self.filling.put_off(self._shared[file.ino].writer, NameSpare(opened.handle, naming))
+            file = self._register(request, opened, self._invalidations)
+            self.leased_folders.defer_name(
+                self._shared[file.ino].writer, NameSpare(opened.handle, naming)
+            )
             return file
         return await self._open(request)
 
@@ -66,7 +70,7 @@ class Files:
         return shared is not None and shared.writer.amend(request, user.uid)
 
     async def commit_rights(self, ino: int) -> None:
-        """Before a request that the master judges by the file's mode."""
+        """Commits a buffered chmod, before a request that the master judges by the mode."""
         if (shared := self._shared.get(ino)) and shared.writer.adds_rights:
             await shared.writer.flush()
 
@@ -96,26 +100,26 @@ class Files:
         shared = self._shared.get(attr.ino)
         if shared is None:
             return attr
-        shared.committed.observe(attr, ours=ours)
-        return shared.writer.overlay(shared.committed.attr)
+        shared.cache.observe(attr, ours=ours)
+        return shared.writer.overlay(shared.cache.attr)
 
     def invalidate(self, inos: Iterable[int]) -> None:
         """Another client has changed these files."""
         self._invalidations += 1
         for ino in inos:
             if shared := self._shared.get(ino):
-                shared.committed.invalidate()
+                shared.cache.invalidate()
 
     def recall(self, request: RecallLease) -> None:
         if shared := self._shared.get(request.ino):
             shared.writer.recall(request.fence)
-        elif not self.filling.recall(request.ino):
+        elif not self.leased_folders.recall(request.ino):
             # Its close is on its way, or a master that has restarted never heard of that.
-            self.client.leftovers.add([], [request.ino])
-            self.client.leftovers.hurry()
+            self.client.releases.add([], [request.ino])
+            self.client.releases.send_soon()
 
     async def commit(self, ino: int, *, whole: bool) -> None:
-        """`whole` raises any loss of writes that their author has not yet heard of."""
+        """Commits a file's writes. With `whole`, it raises any loss that is not yet reported."""
         if shared := self._shared.get(ino):
             await shared.writer.flush()
             for file in list(shared.files) if whole else ():
@@ -130,32 +134,32 @@ class Files:
     async def settle(self) -> None:
         """Commits all that is buffered, and lets the files that are closing finish."""
         await self.commit_all()
-        await self.filling.send_names()
+        await self.leased_folders.send_names()
         while any(file.closing for shared in self._shared.values() for file in shared.files):
             await trio.sleep(0.01)
-        await self.client.leftovers.send()
+        await self.client.releases.send()
 
     async def _open(self, request: Open | Create) -> File:
         invalidations = self._invalidations
-        return self._admit(request, await self.client.call(request), invalidations)
+        return self._register(request, await self.client.call(request), invalidations)
 
     def _drained(self, ino: int) -> contextlib.AbstractAsyncContextManager[None]:
         shared = self._shared.get(ino)
         return shared.writer.drained() if shared else contextlib.nullcontext()
 
-    def _admit(self, request: Open | Create, opened: Opened, invalidations: int) -> File:
+    def _register(self, request: Open | Create, opened: Opened, invalidations: int) -> File:
         ino = opened.attr.ino
         shared = self._shared.get(ino) or self._share(opened.attr)
-        shared.committed.observe(opened.attr)
+        shared.cache.observe(opened.attr)
         if opened.layout and invalidations == self._invalidations:
-            shared.committed.keep(opened.attr, opened.layout)
+            shared.cache.keep(opened.attr, opened.layout)
         if opened.lease:
             shared.writer.adopt(opened.lease)
         if isinstance(request, Open):
             reopen = msgspec.structs.replace(request, truncate=False)
         else:
             reopen = Open(request.caller, ino, request.read, request.write)
-        read_ahead = ReadAhead(shared.committed, self.budget, self._nursery)
+        read_ahead = ReadAhead(shared.cache, self.budget, self._nursery)
         file = File(
             self.client, shared, opened.handle, reopen, read_ahead, self._remove, self.commit_all
         )
@@ -164,24 +168,24 @@ class Files:
 
     def _share(self, attr: Attr) -> SharedFile:
         stale = functools.partial(self.on_stale, attr.ino)
-        committed = Committed(self.client, attr, stale)
-        writer = Writer(
+        cache = LayoutCache(self.client, attr, stale)
+        writer = FileWriter(
             self.client,
-            committed,
+            cache,
             self.budget,
             self._nursery,
             on_commit=functools.partial(self.on_commit, attr.ino),
             on_loss=stale,
         )
-        shared = self._shared[attr.ino] = SharedFile(committed, writer)
+        shared = self._shared[attr.ino] = SharedFile(cache, writer)
         return shared
 
     def _remove(self, file: File) -> None:
         shared = self._shared[file.ino]
         shared.files.remove(file)
         if not shared.files:
-            self.filling.closed(shared.writer)
-            shared.writer.lose(SectorError(errno.EINTR, "closing the file was cancelled"))
+            self.leased_folders.closed(shared.writer)
+            shared.writer.discard_writes(SectorError(errno.EINTR, "closing the file was cancelled"))
             del self._shared[file.ino]
 
     def _lose_session(self) -> None:
@@ -193,11 +197,11 @@ class Files:
                 for file in shared.files:
                     file.lost_locks = True
 
-    async def _distrust_everything(self, _: Connection) -> None:
+    async def _invalidate_all(self, _: Connection) -> None:
         """No Invalidate or RecallLease arrives while there is no connection."""
         self.invalidate(self._shared)
         for shared in self._shared.values():
-            shared.writer.doubt_lease()
+            shared.writer.recheck_lease()
 
 
 @contextlib.asynccontextmanager

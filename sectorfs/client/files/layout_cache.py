@@ -1,4 +1,4 @@
-"""What an open file holds at the master: its attributes, and windows on its layout."""
+"""The cache of what an open file holds at the master: its attributes and its layout."""
 
 import errno
 import functools
@@ -28,15 +28,21 @@ WIDEST_SPAN = 1 << 34
 REPEAT_SECONDS = 1.0  # a read this soon after a failed one is taken for its repetition
 
 
-class Committed:
+class LayoutCache:
+    """Reads a file's committed content, and keeps its attributes and layout between reads.
+
+    A large file's layout is fetched in windows, each of which covers one range of the file. They
+    are all dropped when the file's version changes.
+    """
+
     def __init__(self, client: Client, attr: Attr, on_stale: Callable[[], object]) -> None:
         self.attr = attr
         self.generation = 0  # grows whenever what was read before may be out of date
         self._client = client
         self._on_stale = on_stale
         self._windows: deque[Layout] = deque(maxlen=MAX_WINDOWS)
-        self._sure_of_size = False
-        self._forewarned = False  # of the next version, so that it is not reported twice
+        self._size_is_current = False
+        self._change_announced = False  # so that the next version is not reported again
         self._span = WIDEST_SPAN
         self._fetching = trio.Lock()
         self._gave_up = -math.inf
@@ -49,25 +55,26 @@ class Committed:
         self.attr = attr
         if changed:
             self.forget()
-            if not (ours or self._forewarned):
+            if not (ours or self._change_announced):
                 self._on_stale()
-            self._forewarned = False
+            self._change_announced = False
 
     def invalidate(self) -> None:
-        """Another client may have changed the file."""
+        """Drops the layout and tells the cache above, since another client may have written."""
         self.forget()
-        self._forewarned = True
+        self._change_announced = True
         self._on_stale()
 
     def forget(self) -> None:
         self.generation += 1
         self._windows.clear()
-        self._sure_of_size = False
+        self._size_is_current = False
 
     def keep(self, attr: Attr, layout: Layout) -> None:
+        """Caches a window, unless it belongs to another version of the file."""
         if attr.version == self.attr.version:
             self._windows.appendleft(layout)
-            self._sure_of_size = True
+            self._size_is_current = True
 
     async def layout_at(self, handle: Handle, position: int) -> Layout | None:
         """A window that holds `position`, or None if the file ends before it."""
@@ -78,7 +85,7 @@ class Committed:
         return self._window_at(position)
 
     async def read(self, handle: Handle, start: int, end: int, slave: int | None = None) -> Data:
-        """Short only at the file's end. With `slave`, from that copy and no other."""
+        """Returns fewer bytes only at the file's end. With `slave`, it reads only that copy."""
         asking_slaves = False
 
         def locate(position: int, failure: SectorError | None) -> Awaitable[Layout | None]:
@@ -126,7 +133,7 @@ class Committed:
         return next((each for each in self._windows if each.start <= position < each.end), None)
 
     def _knows(self, position: int) -> bool:
-        past_the_end = self._sure_of_size and position >= self.attr.size
+        past_the_end = self._size_is_current and position >= self.attr.size
         return past_the_end or self._window_at(position) is not None
 
     async def _fetch(self, handle: Handle, position: int) -> Layout | None:

@@ -19,9 +19,9 @@ import msgspec
 import trio
 
 from sectorfs.base.backoff import Backoff
-from sectorfs.client.files.budget import Budget
-from sectorfs.client.files.layout_cache import Committed
-from sectorfs.client.files.pieces import Piece, Pieces
+from sectorfs.client.files.budget import MemoryBudget
+from sectorfs.client.files.layout_cache import LayoutCache
+from sectorfs.client.files.write_buffer import BufferedWrite, WriteBuffer
 from sectorfs.client.session.client import Client
 from sectorfs.client.session.upload import Upload
 from sectorfs.dataplane.retry import RetryPolicy, retrying
@@ -44,26 +44,28 @@ log = logging.getLogger(__name__)
 
 BATCH_BYTES = 8 << 20
 GATHER_SECONDS = 0.5
-PIECE_OVERHEAD = 512  # bytes of memory that any write costs, however short
+WRITE_OVERHEAD = 512  # bytes of memory that any write costs, however short
 FEWEST_BATCHES, MOST_BATCHES = 3, 10  # under way at once
 SLOW_BATCH_SECONDS = 2.0
-LONGEST_APPEND_SECONDS = 20.0  # for which a recall waits; the master's patience is longer
+LONGEST_APPEND_SECONDS = 20.0  # a recall waits this long for one; the master waits longer
 RECALL_POLL_SECONDS = 0.002
 PLACEMENT_SECONDS = 10.0  # after which the master is asked again where to write
 FULL_SECONDS = 3.0  # how long to wait for room: a deleted file's space takes a moment to return
 MOST_BUFFERS = 64  # more than these are small, and quicker joined than sent one by one
 
-GoesOn = Callable[[], Awaitable[bool]]
+AppendContinues = Callable[[], Awaitable[bool]]
 
 
 @dataclass(eq=False, slots=True)
 class Batch:
+    """Writes that will become one extent. Once it is sealed, it takes no more of them."""
+
     handle: Handle
     caller: Caller
     fence: int
-    pieces: Pieces = field(default_factory=Pieces)
+    buffer: WriteBuffer = field(default_factory=WriteBuffer)
     written: int = 0  # bytes, overwritten ones included
-    charged: int = 0  # to the budget
+    charged: int = 0  # bytes reserved in the memory budget
     mtime: int = 0
     amendment: Amendment | None = None  # includes those of the batches before it
     extent: NewExtent | None = None
@@ -73,28 +75,30 @@ class Batch:
     scope: trio.CancelScope = field(default_factory=trio.CancelScope)
 
 
-class Writer:
+class FileWriter:
+    """Buffers, uploads and commits this client's writes to one inode, and holds its lease."""
+
     def __init__(
         self,
         client: Client,
-        committed: Committed,
-        budget: Budget,
+        cache: LayoutCache,
+        budget: MemoryBudget,
         nursery: trio.Nursery,
         *,
         on_commit: Callable[[], object],
         on_loss: Callable[[], object],
     ) -> None:
         self.losses = 0  # how often buffered writes were dropped
-        self.why_lost = SectorError(errno.EIO)
+        self.loss_error = SectorError(errno.EIO)
         self.is_writing = False
         self.unnamed: NameSpare | None = None  # a spare's name, until the master has it
         self._client = client
-        self._committed = committed
+        self._cache = cache
         self._budget = budget
         self._nursery = nursery
         self._on_commit = on_commit
         self._on_loss = on_loss
-        self._ino = committed.attr.ino
+        self._ino = cache.attr.ino
         self._placement: Placement | None = None
         self._placed = 0.0  # when the master gave it
         self._batches: deque[Batch] = deque()  # not yet committed, oldest first
@@ -102,8 +106,8 @@ class Writer:
         self._fence: int | None = None
         self._released_fence = -1
         self._recalling = False
-        self._append_goes_on: GoesOn | None = None  # of the latest write
-        self._turn = trio.Lock()  # held to write, and to take or release the lease
+        self._append_continues: AppendContinues | None = None  # given with the latest write
+        self._lock = trio.Lock()  # held to write, and to take or release the lease
 
     @property
     def adds_rights(self) -> bool:
@@ -111,11 +115,11 @@ class Writer:
 
     @property
     def buffered_end(self) -> int:
-        return max((each.pieces.end for each in self._batches), default=0)
+        return max((each.buffer.end for each in self._batches), default=0)
 
     @property
     def size(self) -> int:
-        return max(self._committed.attr.size, self.buffered_end)
+        return max(self._cache.attr.size, self.buffered_end)
 
     def overlay(self, attr: Attr) -> Attr:
         """The attributes that the file will have once what is buffered is committed."""
@@ -136,11 +140,14 @@ class Writer:
         )
 
     def amend(self, request: SetAttr, uid: int) -> bool:
-        """Buffers what tar and `cp -p` do before they close a file, if it is safe to: the master
-        could not refuse it, and nobody loses a right. Returns whether it did."""
-        if not (batch := self._filling()):
+        """Buffers a change of mode or times, such as tar and `cp -p` make before they close a file.
+
+        That is safe only if the master could not refuse the change, and nobody loses a right by it.
+        Returns whether it was buffered.
+        """
+        if not (batch := self._open_batch()):
             return False
-        attr = self.overlay(self._committed.attr)
+        attr = self.overlay(self._cache.attr)
         before = stat.S_IMODE(attr.mode)
         mode = before if request.mode is None else request.mode
         if (
@@ -160,12 +167,13 @@ class Writer:
             batch.mtime = request.mtime
         return True
 
-    def buffered(self, start: int, end: int) -> list[Piece]:
-        """Oldest first."""
-        return [piece for each in self._batches for piece in each.pieces.within(start, end)]
+    def buffered(self, start: int, end: int) -> list[BufferedWrite]:
+        """The buffered writes within a range, oldest first."""
+        return [write for each in self._batches for write in each.buffer.within(start, end)]
 
     def adopt(self, lease: Lease) -> None:
-        self._committed.observe(lease.attr)
+        """Takes on a lease from the master, unless it has been released in the meantime."""
+        self._cache.observe(lease.attr)
         if lease.fence > self._released_fence:
             self._fence = lease.fence
             self._placement, self._placed = lease.placement, trio.current_time()
@@ -176,37 +184,37 @@ class Writer:
         caller: Caller,
         position: int | None,
         data: bytes,
-        goes_on: GoesOn | None,
+        goes_on: AppendContinues | None,
     ) -> None:
         losses = self.losses
         # Appends may follow each other too closely for a recall to find a gap by itself.
-        if self._recalling and self._append_goes_on and not await self._append_goes_on():
+        if self._recalling and self._append_continues and not await self._append_continues():
             while self._recalling:
                 await trio.sleep(RECALL_POLL_SECONDS)
-        await self._take_turn()
+        await self._acquire_lock()
         self.is_writing = True
         try:
             for offset in range(0, len(data), BATCH_BYTES):
                 part = memoryview(data)[offset : offset + BATCH_BYTES]
-                while len(self._batches) >= self._most_batches and not self._filling():
+                while len(self._batches) >= self._most_batches and not self._open_batch():
                     await self._batches[0].ended.wait()
-                await self._budget.take(len(part) + PIECE_OVERHEAD)
+                await self._budget.reserve(len(part) + WRITE_OVERHEAD)
                 try:
                     fence = await self._hold_lease(handle)
                     position = self.size if position is None else position
                     if self.losses != losses:
-                        raise self.why_lost
+                        raise self.loss_error
                     if position + len(data) > MAX_FILE_SIZE:
                         raise SectorError(errno.EFBIG)
                 except BaseException:
-                    self._budget.give_back(len(part) + PIECE_OVERHEAD)
+                    self._budget.release(len(part) + WRITE_OVERHEAD)
                     raise
-                batch = self._filling() or self._begin(handle, caller, fence)
+                batch = self._open_batch() or self._begin(handle, caller, fence)
                 self._add(batch, position + offset, part)
-            self._append_goes_on = goes_on
+            self._append_continues = goes_on
         finally:
             self.is_writing = False
-            self._turn.release()
+            self._lock.release()
 
     async def flush(self) -> None:
         """Returns when all that was buffered is committed, or counted in `losses`."""
@@ -218,17 +226,18 @@ class Writer:
             try:
                 await self.name()
             except SectorError as error:
-                self.lose(error)
+                self.discard_writes(error)
 
     async def name(self) -> None:
+        """Sends the file's deferred name, if it has one."""
         if self.unnamed:
-            self._committed.observe(await self._client.call(self.unnamed))
+            self._cache.observe(await self._client.call(self.unnamed))
             self.unnamed = None
 
     @contextlib.asynccontextmanager
     async def drained(self) -> AsyncIterator[None]:
-        """Nothing is buffered during the block."""
-        async with self._turn:
+        """Commits what is buffered, and holds further writes back until the block ends."""
+        async with self._lock:
             await self.flush()
             yield
 
@@ -249,20 +258,20 @@ class Writer:
             self._recalling = True
             self._nursery.start_soon(self._release, fence)
 
-    def doubt_lease(self) -> None:
+    def recheck_lease(self) -> None:
         """The lease may have ended, so the next write must ask for it before it is buffered."""
         if not self._batches:
             self._fence = None
 
-    def lose(self, error: SectorError) -> None:
-        """Drops what is buffered."""
+    def discard_writes(self, error: SectorError) -> None:
+        """Drops what is buffered, and counts a loss for the open files to report."""
         self._fence = None
-        self._committed.forget()
+        self._cache.forget()
         if not self._batches and not self.unnamed:
             return
         log.error("buffered writes to inode %d are lost: %s", self._ino, error)
         code = error.errno if error.errno in (errno.ENOSPC, errno.EFBIG) else errno.EIO
-        self.why_lost = SectorError(code, f"buffered writes were lost: {error}")
+        self.loss_error = SectorError(code, f"buffered writes were lost: {error}")
         self.losses += 1
         while self._batches:
             self._batches.pop().scope.cancel()
@@ -270,13 +279,13 @@ class Writer:
 
     def lose_session(self) -> None:
         self._released_fence = -1  # a restored master may count from an earlier fence
-        self.lose(Fenced("the session with the master ended"))
+        self.discard_writes(Fenced("the session with the master ended"))
 
-    async def _take_turn(self) -> None:
+    async def _acquire_lock(self) -> None:
         try:
-            self._turn.acquire_nowait()  # spares most writes a pass through the scheduler
+            self._lock.acquire_nowait()  # spares most writes a pass through the scheduler
         except trio.WouldBlock:
-            await self._turn.acquire()
+            await self._lock.acquire()
 
     async def _hold_lease(self, handle: Handle) -> int:
         if self._fence is None:
@@ -288,10 +297,10 @@ class Writer:
     async def _release(self, fence: int) -> None:
         latest = trio.current_time() + LONGEST_APPEND_SECONDS
         while True:
-            async with self._turn:
-                goes_on = self._append_goes_on
+            async with self._lock:
+                goes_on = self._append_continues
                 if not (goes_on and trio.current_time() < latest and await goes_on()):
-                    self._append_goes_on = None
+                    self._append_continues = None
                     await self.flush()
                     self._recalling = False
                     self._released_fence = max(self._released_fence, fence)
@@ -302,7 +311,7 @@ class Writer:
                     return
             await trio.sleep(RECALL_POLL_SECONDS)
 
-    def _filling(self) -> Batch | None:
+    def _open_batch(self) -> Batch | None:
         if self._batches and not self._batches[-1].sealed.is_set():
             return self._batches[-1]
         return None
@@ -317,13 +326,13 @@ class Writer:
         return batch
 
     def _add(self, batch: Batch, position: int, data: memoryview) -> None:
-        batch.pieces.add(position, data)
+        batch.buffer.add(position, data)
         batch.mtime = time.time_ns()
         if batch.amendment:
             batch.amendment = msgspec.structs.replace(batch.amendment, ctime=batch.mtime)
         batch.written += len(data)
-        batch.charged += len(data) + PIECE_OVERHEAD
-        if batch.charged >= BATCH_BYTES or len(batch.pieces) >= MAX_SLICES - 1:
+        batch.charged += len(data) + WRITE_OVERHEAD
+        if batch.charged >= BATCH_BYTES or len(batch.buffer) >= MAX_SLICES - 1:
             batch.sealed.set()
 
     async def _store(self, batch: Batch, predecessor: trio.Event | None) -> None:
@@ -341,20 +350,20 @@ class Writer:
                     await predecessor.wait()
                 if batch in self._batches:
                     await self._commit_uploaded()
-                self._pace(trio.current_time() - began)
+                self._adjust_depth(trio.current_time() - began)
         except SectorError as error:
             if batch in self._batches:
-                self.lose(error)
+                self.discard_writes(error)
         except Exception:
             log.exception("storing writes to inode %d met a bug", self._ino)
-            self.lose(SectorError(errno.EIO, "internal error"))
+            self.discard_writes(SectorError(errno.EIO, "internal error"))
         finally:
             upload.close(committed=batch.committed)
-            self._budget.give_back(batch.charged)
+            self._budget.release(batch.charged)
             batch.ended.set()
 
     async def _try_upload(self, upload: Upload, batch: Batch) -> NewExtent:
-        buffers = batch.pieces.buffers()
+        buffers = batch.buffer.content()
         if len(buffers) > MOST_BUFFERS:
             buffers = [memoryview(b"".join(buffers))]
         try:
@@ -373,16 +382,16 @@ class Writer:
         extents: list[NewExtent] = []
         slices: list[Slice] = []
         for batch in self._batches:
-            if batch.extent is None or (group and batch.pieces.start < group[-1].pieces.end):
+            if batch.extent is None or (group and batch.buffer.start < group[-1].buffer.end):
                 break
-            more = batch.pieces.slices(batch.extent.id)
+            more = batch.buffer.slices(batch.extent.id)
             if len(slices) + len(more) > MAX_SLICES:
                 break
             group.append(batch)
             extents.append(batch.extent)
             slices += more
         first, last = group[0], group[-1]
-        size, mtime = last.pieces.end, last.mtime
+        size, mtime = last.buffer.end, last.mtime
         await self._send(
             Commit(first.handle, first.fence, extents, slices, size, mtime, [], last.amendment)
         )
@@ -394,12 +403,13 @@ class Writer:
     async def _send(self, commit: Commit) -> None:
         if self.unnamed:
             commit = msgspec.structs.replace(commit, naming=self.unnamed.naming)
-        self._committed.observe(await self._client.call(commit), ours=True)
+        self._cache.observe(await self._client.call(commit), ours=True)
         self.unnamed = None
         self._on_commit()
 
-    def _pace(self, seconds: float) -> None:
-        """A quick link gets a deep pipeline; a slow one no more than a recall can wait for."""
+    def _adjust_depth(self, seconds: float) -> None:
+        """Allows more batches at once on a quick link, and fewer on a slow one, where a recall of
+        the lease would have to wait for them all."""
         step = 1 if seconds < SLOW_BATCH_SECONDS else -1
         self._most_batches = min(max(self._most_batches + step, FEWEST_BATCHES), MOST_BATCHES)
 

@@ -16,7 +16,7 @@ from sectorfs.base.backoff import Backoff
 from sectorfs.base.config import ClientConfig
 from sectorfs.base.tasks import open_background
 from sectorfs.client.session.grants import GrantPool
-from sectorfs.client.session.leftovers import Leftovers
+from sectorfs.client.session.releases import ReleaseQueue
 from sectorfs.client.session.session import ClientSession
 from sectorfs.dataplane.extents import ExtentIO, open_extent_io
 from sectorfs.errors import Fenced, SectorError, Unreachable
@@ -30,6 +30,8 @@ FOREVER = math.inf
 
 
 class Client:
+    """A connection to the cluster: `call` reaches the master, and `extents` the slaves."""
+
     def __init__(
         self, config: ClientConfig, session: ClientSession, extents: ExtentIO, nursery: trio.Nursery
     ) -> None:
@@ -37,13 +39,13 @@ class Client:
         self.session = session
         self.extents = extents
         self.grants = GrantPool(self.call, session, nursery)
-        self.leftovers = Leftovers(self, nursery)
+        self.releases = ReleaseQueue(self.call, session, nursery)
         self.last_answered = -math.inf  # when the latest request that got an answer was sent
-        # Sends what was put off, and must reach the master before the request that it is given.
-        self.send_ahead: Callable[[Request[Any]], Awaitable[None]] | None = None
+        # Runs before each request, to send deferred changes that must reach the master first.
+        self.before_request: Callable[[Request[Any]], Awaitable[None]] | None = None
         self._nursery = nursery
         self._serials = itertools.count(1)
-        self._unsettled: dict[int, None] = {}  # serials in flight, oldest first
+        self._unsettled: dict[int, None] = {}  # serials that await a reply, oldest first
         extents.use_master(self.call)
 
     @property
@@ -58,33 +60,29 @@ class Client:
         Raises Fenced if the request rests on a session that has ended.
         """
         seconds = self.config.deadline if seconds is None else seconds
-        excuses: list[str] = []
+        failures: list[str] = []
         with trio.move_on_after(seconds):
-            if self.send_ahead:
-                await self.send_ahead(request)
+            if self.before_request:
+                await self.before_request(request)
             if isinstance(request, Mutation):
-                return cast(Reply, await self._change(request, excuses))
-            return await self._deliver(request, excuses)
+                return cast(Reply, await self._send_mutation(request, failures))
+            return await self._send_until_answered(request, failures)
         if self.session.connection is None:
-            excuses.append(str(self.session.trouble))
-        why = excuses[-1] if excuses else "the master did not answer"
+            failures.append(str(self.session.trouble))
+        why = failures[-1] if failures else "the master did not answer"
         raise SectorError(errno.EIO, f"gave up after {seconds:.0f} s: {why}")
 
-    def forget(self, handle: Handle) -> None:
-        if self.holds(handle):
-            del self.session.handles[handle.number]
-
     def holds(self, handle: Handle) -> bool:
-        return self.session.handles.get(handle.number) == handle
+        return self.session.holds(handle)
 
-    async def _change(self, request: Mutation[Reply], excuses: list[str]) -> Reply:
+    async def _send_mutation(self, request: Mutation[Reply], failures: list[str]) -> Reply:
         serial = next(self._serials)
         self._unsettled[serial] = None
         request = msgspec.structs.replace(
             request, serial=serial, settled=next(iter(self._unsettled))
         )
         try:
-            reply = await self._deliver(request, excuses)
+            reply = await self._send_until_answered(request, failures)
         except (SectorError, trio.Cancelled) as error:
             refused = isinstance(error, SectorError) and error.errno != errno.EIO
             if isinstance(request, Open | Create) and not refused:
@@ -93,13 +91,13 @@ class Client:
         finally:
             del self._unsettled[serial]
             if isinstance(request, Close):
-                self.forget(request.handle)
+                self.session.forget(request.handle)
         for opened in reply if isinstance(reply, list) else [reply]:
             if isinstance(opened, Opened):
                 self.session.handles[opened.handle.number] = opened.handle
         return reply
 
-    async def _deliver(self, request: Request[Reply], excuses: list[str]) -> Reply:
+    async def _send_until_answered(self, request: Request[Reply], failures: list[str]) -> Reply:
         first_sent_in: Welcome | None = None
         backoff = Backoff()
         while True:
@@ -113,7 +111,7 @@ class Client:
             try:
                 reply = await connection.call(request)
             except Unreachable as error:
-                excuses[:] = [str(error)]
+                failures[:] = [str(error)]
             except SectorError:
                 self.last_answered = sent
                 raise

@@ -1,8 +1,8 @@
 """Sharing a session's grant among its writers.
 
 Until a grant closes, the master keeps the uncommitted extents under it, and a tombstone for each
-deleted one. So a grant retires when a write under it is abandoned, and also when it is idle or
-old: it takes no new writers, and is closed when its last writer lets go.
+deleted one. So a grant is retired when a write under it is abandoned, and also when it is idle or
+old. A retired grant takes no new writers, and is closed when its last writer releases it.
 """
 
 import contextlib
@@ -17,10 +17,12 @@ from sectorfs.protocol.extents import CloseGrant, Grant, OpenGrant, RenewGrant
 
 RENEW_AFTER = 120.0  # seconds; well within a signature's life
 IDLE_SECONDS = 5.0
-LONGEST_SERVICE = 60.0  # seconds
+LONGEST_USE_SECONDS = 60.0  # seconds
 
 
 class SharedGrant:
+    """A grant, with a count of the writers that use it."""
+
     def __init__(self, grants: "GrantPool", grant: Grant) -> None:
         self.writers = 0
         self.retired = False
@@ -51,6 +53,8 @@ class SharedGrant:
 
 
 class GrantPool:
+    """Hands the current grant to writers, and opens another when that one is retired."""
+
     def __init__(self, call: CallMaster, session: ClientSession, nursery: trio.Nursery) -> None:
         self.call = call
         self._session = session
@@ -60,7 +64,7 @@ class GrantPool:
         session.on_lost.append(self._forget)
 
     async def acquire(self) -> SharedGrant:
-        """Release it once all that was written under it is committed or given up."""
+        """The caller releases it once all that it wrote under it is committed or given up."""
         while self._current is None or self._current.retired:
             async with self._opening:
                 if self._current is None or self._current.retired:
@@ -79,7 +83,7 @@ class GrantPool:
         self._nursery.start_soon(self._close, grant)
 
     async def _retire_in_time(self, shared: SharedGrant) -> None:
-        latest = trio.current_time() + LONGEST_SERVICE
+        latest = trio.current_time() + LONGEST_USE_SECONDS
         while not shared.retired:
             await trio.sleep(IDLE_SECONDS)
             now = trio.current_time()

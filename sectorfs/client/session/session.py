@@ -28,6 +28,12 @@ class CallMaster(Protocol):
 
 
 class ClientSession:
+    """Keeps this client connected to the serving master, and its session open.
+
+    After a broken connection it resumes the session and lists its open handles again. If the
+    master has ended the session, it calls `on_lost` and opens a new one.
+    """
+
     def __init__(
         self, masters: list[str], revoked: RevokedMasters, routes: Routes, opening: OpenSession
     ) -> None:
@@ -50,6 +56,14 @@ class ClientSession:
             return None
         return self._connection
 
+    def holds(self, handle: Handle) -> bool:
+        """Whether the handle is open in the current session."""
+        return self.handles.get(handle.number) == handle
+
+    def forget(self, handle: Handle) -> None:
+        if self.holds(handle):
+            del self.handles[handle.number]
+
     async def connected(self) -> Connection:
         """Waits for a master, unless the last one to answer refused us."""
         while (connection := self.connection) is None:
@@ -71,7 +85,7 @@ class ClientSession:
             if self.connection is not None:  # to another master
                 await self.connection.closed.wait()
                 reconnector.worked()
-            await self._stay_with(address)
+            await self._use_master(address)
             reconnector.worked()
 
         await reconnector.run(use_connection, self._note_failure)
@@ -81,11 +95,11 @@ class ClientSession:
             self.trouble = error
             self._announce_change()
 
-    async def _stay_with(self, address: str) -> None:
+    async def _use_master(self, address: str) -> None:
         async with self._revoked.connect(address, self._routes) as connection:
             await self._open_or_resume(connection)
-            for greet in self.on_connected:
-                await greet(connection)
+            for prepare in self.on_connected:
+                await prepare(connection)
             if self._connection is not None:
                 log.info("connected again, to the master at %s", address)
             self._connection = connection

@@ -1,9 +1,9 @@
 """Copying one file so that it can be resumed, and takes its name only once it is verified.
 
-The copy grows under a draft name. A journal on this host keeps a digest of each chunk as the
-source gave it, and the finished draft is read back against those. So a resumed copy is checked
-whole, and no byte of the source crosses the link twice. Chunks of zeros are left out of both the
-draft and the journal, so a hole costs nothing, however long it is.
+The partial copy has a temporary name. A log on this host keeps a digest of each chunk as the
+source gave it, and the finished copy is read back and compared with those. So a resumed copy is
+checked whole, and no byte of the source crosses the network twice. Chunks of zeros are left out of
+both the copy and the log, so a hole costs nothing, however long it is.
 """
 
 import errno
@@ -16,30 +16,33 @@ from pathlib import Path
 
 import xxhash
 
-from sectorfs.client.transfer.sides import Facts, OpenFile, Side, find
+from sectorfs.client.transfer.sides import CopiedFile, FileInfo, Side, find
 from sectorfs.errors import SectorError
 
 CHUNK = 4 << 20
 DIGEST = struct.Struct(">Q16s")  # a chunk's position, and its hash
 PERMISSIONS = 0o777  # a copy has another owner, so it must not be set-user-id
-DRAFT_NAME = re.compile(rb"\.[0-9a-f]{16}\.sector-draft")
+PARTIAL_NAME = re.compile(rb"\.[0-9a-f]{16}\.sector-draft")
 
 
-def draft_of(path: bytes) -> bytes:
+def partial_name(path: bytes) -> bytes:
     folder, name = os.path.split(path)
     return os.path.join(folder, f".{xxhash.xxh3_64_hexdigest(name)}.sector-draft".encode())
 
 
-class Journal:
+class DigestLog:
+    """The digests of the chunks copied so far, kept in the user's cache folder."""
+
     def __init__(self, copy: "FileCopy") -> None:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sector"
-        identity = (type(copy.source).__name__, copy.source_path, copy.target_path, copy.facts)
+        version = copy.info.mode, copy.info.size, copy.info.mtime
+        identity = type(copy.source).__name__, copy.source_path, copy.target_path, version
         self._path = cache / "copies" / xxhash.xxh3_128_hexdigest(repr(identity).encode())
-        self._stored = copy.facts.size > CHUNK  # a small file just starts again
+        self._stored = copy.info.size > CHUNK  # a small file just starts again
         self.digests = bytearray()
 
-    def resume(self, draft_size: int) -> int:
-        """How many bytes need no copying."""
+    def resume(self, partial_size: int) -> int:
+        """Loads the digests of an earlier try, and returns how many bytes need no copying."""
         done = 0
         if self._stored:
             self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
@@ -48,7 +51,7 @@ class Journal:
             for position, digest in DIGEST.iter_unpack(
                 stored[: len(stored) // DIGEST.size * DIGEST.size]
             ):
-                if position + CHUNK > draft_size:
+                if position + CHUNK > partial_size:
                     break
                 self.digests += DIGEST.pack(position, digest)
                 done = position + CHUNK
@@ -71,12 +74,12 @@ def digest_of(position: int, chunk: bytes) -> bytes:
     return DIGEST.pack(position, xxhash.xxh3_128_digest(chunk))
 
 
-async def digests_of(file: OpenFile, size: int) -> bytes:
+async def digests_of(file: CopiedFile, size: int) -> bytes:
     return b"".join([digest_of(*found) async for found in chunks_of(file, 0, size)])
 
 
-async def chunks_of(file: OpenFile, start: int, size: int) -> AsyncIterator[tuple[int, bytes]]:
-    """Those that hold more than zeros, with their positions."""
+async def chunks_of(file: CopiedFile, start: int, size: int) -> AsyncIterator[tuple[int, bytes]]:
+    """The chunks that hold more than zeros, with their positions."""
     while start < size:
         chunk = bytes(await file.read(start, min(CHUNK, size - start)))
         if chunk != bytes(len(chunk)):
@@ -95,60 +98,64 @@ async def chunks_of(file: OpenFile, start: int, size: int) -> AsyncIterator[tupl
 
 @dataclass(frozen=True, slots=True)
 class FileCopy:
+    """The copying of one regular file from one side to the other."""
+
     source: Side
     source_path: bytes
     target: Side
     target_path: bytes
-    facts: Facts  # of the source
+    info: FileInfo  # of the source
 
     async def has_equal_content(self) -> bool:
         async with (
             self.source.open(self.source_path) as original,
             self.target.open(self.target_path) as copy,
         ):
-            size = self.facts.size
+            size = self.info.size
             return await digests_of(original, size) == await digests_of(copy, size)
 
     async def run(self, advance: Callable[[int], object]) -> int:
         """Returns how many bytes an earlier try had copied. `advance` hears of progress."""
-        draft = draft_of(self.target_path)
-        journal = Journal(self)
-        earlier = await find(self.target, draft)
+        partial = partial_name(self.target_path)
+        log = DigestLog(self)
+        earlier = await find(self.target, partial)
         usable = 0
-        # One that was stopped just before its rename has its final mode, and may be read-only.
-        if earlier and earlier.size <= self.facts.size and earlier.mode & 0o600 == 0o600:
+        # A copy that was stopped just before its rename has its final mode, and may be read-only.
+        if earlier and earlier.size <= self.info.size and earlier.mode & 0o600 == 0o600:
             usable = earlier.size
-        resumed = journal.resume(usable)
+        resumed = log.resume(usable)
         if earlier and not resumed:
-            await self.target.remove(draft)
+            await self.target.remove(partial)
         advance(resumed)
-        intact = await self._fill(draft, journal, resumed, advance)
-        unchanged = await self.source.facts(self.source_path, follow=True) == self.facts
+        intact = await self._fill(partial, log, resumed, advance)
+        unchanged = await self.source.info(self.source_path, follow=True) == self.info
         if intact and unchanged:
-            await self.target.stamp(draft, self.facts.mode & PERMISSIONS, self.facts.mtime)
-            await self.target.rename(draft, self.target_path)
-            journal.remove()
+            await self.target.set_mode_and_time(
+                partial, self.info.mode & PERMISSIONS, self.info.mtime
+            )
+            await self.target.rename(partial, self.target_path)
+            log.remove()
             return resumed
-        journal.remove()
-        await self.target.remove(draft)
+        log.remove()
+        await self.target.remove(partial)
         if not unchanged:
             raise SectorError(errno.EAGAIN, "it changed while it was being copied")
         if not resumed:
             raise SectorError(errno.EIO, "the copy did not read back as it was written")
-        advance(-self.facts.size)
+        advance(-self.info.size)
         return await self.run(advance)
 
     async def _fill(
-        self, draft: bytes, journal: Journal, resumed: int, advance: Callable[[int], object]
+        self, partial: bytes, log: DigestLog, resumed: int, advance: Callable[[int], object]
     ) -> bool:
-        size = self.facts.size
+        size = self.info.size
         async with (
             self.source.open(self.source_path) as original,
-            self.target.open(draft, write=True) as copy,
+            self.target.open(partial, write=True) as copy,
         ):
             done = resumed
             async for start, chunk in chunks_of(original, resumed, size):
-                journal.add(start, chunk)
+                log.add(start, chunk)
                 await copy.write(start, chunk)
                 advance(start + len(chunk) - done)
                 done = start + len(chunk)
@@ -156,8 +163,8 @@ class FileCopy:
                 await copy.grow(size)
                 advance(size - done)
             await copy.sync()
-            intact = await digests_of(copy, size) == journal.digests
-            named = await find(self.target, draft)
+            intact = await digests_of(copy, size) == log.digests
+            named = await find(self.target, partial)
             if not named or named.ino != copy.ino:
                 raise SectorError(errno.EBUSY, "another copy to the same target took its draft")
             return intact and named.size == size

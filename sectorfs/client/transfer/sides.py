@@ -18,7 +18,9 @@ from sectorfs.protocol.namespace import Attr, SetAttr
 
 
 @dataclass(frozen=True, slots=True)
-class Facts:
+class FileInfo:
+    """What a copy needs of a file's attributes. Two are equal if the file seems unchanged."""
+
     mode: int
     size: int
     mtime: int
@@ -26,13 +28,15 @@ class Facts:
     ctime: int = field(compare=False, repr=False)
 
     @classmethod
-    def of(cls, found: Attr | os.stat_result) -> "Facts":
+    def of(cls, found: Attr | os.stat_result) -> "FileInfo":
         if isinstance(found, Attr):
             return cls(found.mode, found.size, found.mtime, found.ino, found.ctime)
         return cls(found.st_mode, found.st_size, found.st_mtime_ns, found.st_ino, found.st_ctime_ns)
 
 
-class OpenFile(Protocol):
+class CopiedFile(Protocol):
+    """An open file on either side: a `LocalFile`, or the client's `File`."""
+
     ino: int
 
     async def read(self, position: int, size: int) -> Data: ...
@@ -68,12 +72,14 @@ class LocalFile:
 
 
 class LocalSide:
-    async def facts(self, path: bytes, *, follow: bool = False) -> Facts:
-        return Facts.of(os.stat(path, follow_symlinks=follow))
+    """The local disk, as the source or the target of a copy."""
 
-    async def children(self, folder: bytes) -> dict[bytes, Facts]:
+    async def info(self, path: bytes, *, follow: bool = False) -> FileInfo:
+        return FileInfo.of(os.stat(path, follow_symlinks=follow))
+
+    async def children(self, folder: bytes) -> dict[bytes, FileInfo]:
         with os.scandir(folder) as entries:
-            return {each.name: Facts.of(each.stat(follow_symlinks=False)) for each in entries}
+            return {each.name: FileInfo.of(each.stat(follow_symlinks=False)) for each in entries}
 
     async def make_folders(self, path: bytes, mode: int) -> None:
         os.makedirs(path, mode, exist_ok=True)
@@ -90,7 +96,7 @@ class LocalSide:
     async def rename(self, path: bytes, new_path: bytes) -> None:
         os.replace(path, new_path)
 
-    async def stamp(self, path: bytes, mode: int, mtime: int) -> None:
+    async def set_mode_and_time(self, path: bytes, mode: int, mtime: int) -> None:
         os.chmod(path, mode)
         os.utime(path, ns=(mtime, mtime))
 
@@ -103,7 +109,7 @@ class LocalSide:
                 raise
 
     @contextlib.asynccontextmanager
-    async def open(self, path: bytes, *, write: bool = False) -> AsyncIterator[OpenFile]:
+    async def open(self, path: bytes, *, write: bool = False) -> AsyncIterator[CopiedFile]:
         flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW if write else os.O_RDONLY
         descriptor = os.open(path, flags, 0o600)
         try:
@@ -113,18 +119,20 @@ class LocalSide:
 
 
 class SectorSide:
+    """Sector, as the source or the target of a copy."""
+
     def __init__(self, files: Files) -> None:
         self._files = files
         self._paths = Paths(files.client)
         self._caller = self._paths.caller
         self._folders: dict[bytes, int] = {}  # spares each file a round trip to a distant master
 
-    async def facts(self, path: bytes, *, follow: bool = False) -> Facts:
-        return Facts.of(await self._paths.stat(path, follow=follow))
+    async def info(self, path: bytes, *, follow: bool = False) -> FileInfo:
+        return FileInfo.of(await self._paths.stat(path, follow=follow))
 
-    async def children(self, folder: bytes) -> dict[bytes, Facts]:
+    async def children(self, folder: bytes) -> dict[bytes, FileInfo]:
         entries = self._paths.entries(await self._folder(folder))
-        return {each.name: Facts.of(each.attr) async for each in entries}
+        return {each.name: FileInfo.of(each.attr) async for each in entries}
 
     async def make_folders(self, path: bytes, mode: int) -> None:
         await self._paths.make_folders(os.path.dirname(path))
@@ -142,7 +150,7 @@ class SectorSide:
     async def rename(self, path: bytes, new_path: bytes) -> None:
         await self._paths.rename(await self._entry(path), await self._entry(new_path))
 
-    async def stamp(self, path: bytes, mode: int, mtime: int) -> None:
+    async def set_mode_and_time(self, path: bytes, mode: int, mtime: int) -> None:
         ino = (await self._paths.stat(path)).ino
         await self._files.set_attr(SetAttr(self._caller, ino, mode=mode, atime=mtime, mtime=mtime))
 
@@ -150,7 +158,7 @@ class SectorSide:
         """The master answers only once a change of names is durable."""
 
     @contextlib.asynccontextmanager
-    async def open(self, path: bytes, *, write: bool = False) -> AsyncIterator[OpenFile]:
+    async def open(self, path: bytes, *, write: bool = False) -> AsyncIterator[CopiedFile]:
         request: Create | Open
         if write:
             request = Create(self._caller, *await self._entry(path), 0o600, read=True)
@@ -172,9 +180,9 @@ class SectorSide:
 Side = LocalSide | SectorSide
 
 
-async def find(side: Side, path: bytes, *, follow: bool = False) -> Facts | None:
+async def find(side: Side, path: bytes, *, follow: bool = False) -> FileInfo | None:
     try:
-        return await side.facts(path, follow=follow)
+        return await side.info(path, follow=follow)
     except OSError as error:
         if error.errno != errno.ENOENT:
             raise

@@ -8,9 +8,9 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from sectorfs.base.tasks import open_tasks
-from sectorfs.client.transfer.contents import DRAFT_NAME, PERMISSIONS, FileCopy, draft_of
+from sectorfs.client.transfer.contents import PARTIAL_NAME, PERMISSIONS, FileCopy, partial_name
 from sectorfs.client.transfer.overlap import is_same_folder, lies_within
-from sectorfs.client.transfer.sides import Facts, Side, find
+from sectorfs.client.transfer.sides import FileInfo, Side, find
 from sectorfs.errors import SectorError, quoted
 
 UNFINISHED = 0o1700  # a folder being filled has this mode if new, and gains it if read-only
@@ -18,22 +18,24 @@ MOST_FAULTS_IN_A_ROW = 16  # then the cluster or a disk is down or full
 
 
 @dataclass(frozen=True, slots=True)
-class Pair:
+class PathPair:
+    """A source, and the path that it is to be copied to."""
+
     source: bytes
     target: bytes
-    facts: Facts
-    existing: Facts | None  # at the target
+    info: FileInfo
+    existing: FileInfo | None  # at the target
 
     @property
     def folder_mode(self) -> int:
-        return self.facts.mode & (PERMISSIONS | stat.S_ISVTX)
+        return self.info.mode & (PERMISSIONS | stat.S_ISVTX)
 
     def target_has(self, mode: int) -> bool:
         return bool(self.existing and stat.S_IMODE(self.existing.mode) & ~stat.S_ISGID == mode)
 
 
 @dataclass
-class Outcome:
+class CopySummary:
     copied: int = 0
     copied_bytes: int = 0
     resumed_bytes: int = 0
@@ -42,28 +44,30 @@ class Outcome:
 
 
 class TreeCopy:
+    """Copies a file or a tree in two steps: `scan` makes the folders, and `run` fills them."""
+
     def __init__(self, source: Side, target: Side, *, parallel: int, by_content: bool) -> None:
-        self.outcome = Outcome()
+        self.outcome = CopySummary()
         self._source = source
         self._target = target
         self._parallel = parallel
         self._by_content = by_content
         self._faults = 0
-        self._leaves: list[Pair] = []
-        self._levels: list[list[Pair]] = []  # of folders, the top one first
+        self._files: list[PathPair] = []
+        self._levels: list[list[PathPair]] = []  # of folders, the top one first
         self._above: list[bytes] = []  # the target's parents, up to the first that was there
         self._top: tuple[bytes, int] | None = None  # the target folder, and its inode
-        self._surveyed: set[bytes] = set()
+        self._scanned: set[bytes] = set()
         self._unfinished: set[bytes] = set()
 
-    async def survey(self, source: bytes, target: bytes, *, into: bool) -> int:
+    async def scan(self, source: bytes, target: bytes, *, into: bool) -> int:
         """Makes the folders, and returns the size of all that is in them.
 
         The copy is `target` itself, or with `into`, or for a file bound for a folder, is put in it.
         """
-        facts = await self._source.facts(source, follow=True)
+        info = await self._source.info(source, follow=True)
         existing = await find(self._target, target, follow=True)
-        is_folder = stat.S_ISDIR(facts.mode)
+        is_folder = stat.S_ISDIR(info.mode)
         if into or (existing and stat.S_ISDIR(existing.mode) and not is_folder):
             target = os.path.normpath(os.path.join(target, os.path.basename(source)))
             existing = await find(self._target, target, follow=True)
@@ -79,29 +83,29 @@ class TreeCopy:
             )
         await self._target.make_folders(self._above[0], 0o755)
         self._levels.append([])
-        self._note(Pair(source, target, facts, existing))
+        self._note(PathPair(source, target, info, existing))
         while folders := self._levels[-1]:
             self._levels.append([])
-            await self._for_each(folders, self._survey_folder)
-        return sum(pair.facts.size for pair in self._leaves if stat.S_ISREG(pair.facts.mode))
+            await self._for_each(folders, self._scan_folder)
+        return sum(pair.info.size for pair in self._files if stat.S_ISREG(pair.info.mode))
 
     async def run(self, advance: Callable[[int], object]) -> None:
-        await self._for_each(self._leaves, lambda pair: self._copy(pair, advance))
+        await self._for_each(self._files, lambda pair: self._copy(pair, advance))
         for folders in reversed(self._levels):
-            surveyed = [folder for folder in folders if folder.target in self._surveyed]
-            await self._for_each(surveyed, self._finish_folder)
+            scanned = [folder for folder in folders if folder.target in self._scanned]
+            await self._for_each(scanned, self._finish_folder)
         for folder in self._above:
             await self._target.sync_folder(folder)
 
-    def _note(self, pair: Pair) -> None:
-        is_folder = stat.S_ISDIR(pair.facts.mode)
+    def _note(self, pair: PathPair) -> None:
+        is_folder = stat.S_ISDIR(pair.info.mode)
         with self._reporting(pair):
             if pair.existing and stat.S_ISDIR(pair.existing.mode) != is_folder:
                 problem = "is not a folder" if is_folder else "is a folder"
                 raise SectorError(errno.EEXIST, f"the target {problem}")
-            (self._levels[-1] if is_folder else self._leaves).append(pair)
+            (self._levels[-1] if is_folder else self._files).append(pair)
 
-    async def _survey_folder(self, folder: Pair) -> None:
+    async def _scan_folder(self, folder: PathPair) -> None:
         if await self._is_the_copy(folder):
             raise SectorError(errno.EINVAL, "it is the copy itself, seen through a mount")
         children = await self._source.children(folder.source)
@@ -113,20 +117,20 @@ class TreeCopy:
             await self._target.make_folders(folder.target, UNFINISHED)
             self._unfinished.add(folder.target)
         if not self._top:
-            self._top = folder.target, (await self._target.facts(folder.target, follow=True)).ino
-        for name, facts in sorted(children.items()):
-            if DRAFT_NAME.fullmatch(name):  # its copy would take the place of one of our own
+            self._top = folder.target, (await self._target.info(folder.target, follow=True)).ino
+        for name, info in sorted(children.items()):
+            if PARTIAL_NAME.fullmatch(name):  # its copy would take the place of one of our own
                 continue
             paths = os.path.join(folder.source, name), os.path.join(folder.target, name)
-            self._note(Pair(*paths, facts, there.get(name)))
-        self._surveyed.add(folder.target)
+            self._note(PathPair(*paths, info, there.get(name)))
+        self._scanned.add(folder.target)
 
-    async def _is_the_copy(self, folder: Pair) -> bool:
-        if not self._top or self._top[1] != folder.facts.ino:
+    async def _is_the_copy(self, folder: PathPair) -> bool:
+        if not self._top or self._top[1] != folder.info.ino:
             return False
         return await is_same_folder(self._target, self._top[0], self._source, folder.source)
 
-    async def _reopen(self, folder: Pair) -> None:
+    async def _reopen(self, folder: PathPair) -> None:
         """A folder that was there keeps its own mode, unless an earlier copy gave it that."""
         mode = folder.folder_mode
         read_only = mode & stat.S_IRWXU != stat.S_IRWXU
@@ -134,69 +138,73 @@ class TreeCopy:
             self._unfinished.add(folder.target)
         elif read_only and folder.target_has(mode):
             try:
-                await self._target.stamp(folder.target, mode | UNFINISHED, folder.facts.mtime)
+                await self._target.set_mode_and_time(
+                    folder.target, mode | UNFINISHED, folder.info.mtime
+                )
                 self._unfinished.add(folder.target)
             except OSError as error:
                 if error.errno != errno.EPERM:  # another's, which matters only if it lacks a file
                     raise
 
-    async def _finish_folder(self, folder: Pair) -> None:
+    async def _finish_folder(self, folder: PathPair) -> None:
         await self._target.sync_folder(folder.target)
         if folder.target in self._unfinished:
-            await self._target.stamp(folder.target, folder.folder_mode, folder.facts.mtime)
+            await self._target.set_mode_and_time(
+                folder.target, folder.folder_mode, folder.info.mtime
+            )
 
-    async def _copy(self, pair: Pair, advance: Callable[[int], object]) -> None:
-        if stat.S_ISLNK(pair.facts.mode):
+    async def _copy(self, pair: PathPair, advance: Callable[[int], object]) -> None:
+        if stat.S_ISLNK(pair.info.mode):
             await self._copy_link(pair)
             return
-        if not stat.S_ISREG(pair.facts.mode):
+        if not stat.S_ISREG(pair.info.mode):
             raise SectorError(errno.EINVAL, "only files, folders and symlinks are copied")
-        copy = FileCopy(self._source, pair.source, self._target, pair.target, pair.facts)
+        copy = FileCopy(self._source, pair.source, self._target, pair.target, pair.info)
         if await self._is_there(copy, pair.existing):
             self.outcome.unchanged += 1
-            advance(pair.facts.size)
+            advance(pair.info.size)
             return
         resumed = await copy.run(advance)
         self.outcome.copied += 1
-        self.outcome.copied_bytes += pair.facts.size - resumed
+        self.outcome.copied_bytes += pair.info.size - resumed
         self.outcome.resumed_bytes += resumed
 
-    async def _is_there(self, copy: FileCopy, existing: Facts | None) -> bool:
-        if not existing or not stat.S_ISREG(existing.mode) or existing.size != copy.facts.size:
+    async def _is_there(self, copy: FileCopy, existing: FileInfo | None) -> bool:
+        if not existing or not stat.S_ISREG(existing.mode) or existing.size != copy.info.size:
             return False
         if self._by_content:
             return await copy.has_equal_content()
-        return existing.mtime == copy.facts.mtime
+        return existing.mtime == copy.info.mtime
 
-    async def _copy_link(self, pair: Pair) -> None:
+    async def _copy_link(self, pair: PathPair) -> None:
         points_to = await self._source.read_link(pair.source)
         is_link = pair.existing and stat.S_ISLNK(pair.existing.mode)
         if is_link and await self._target.read_link(pair.target) == points_to:
             self.outcome.unchanged += 1
             return
-        draft = draft_of(pair.target)
-        if await find(self._target, draft):
-            await self._target.remove(draft)
-        await self._target.make_link(draft, points_to)
-        await self._target.rename(draft, pair.target)
+        partial = partial_name(pair.target)
+        if await find(self._target, partial):
+            await self._target.remove(partial)
+        await self._target.make_link(partial, points_to)
+        await self._target.rename(partial, pair.target)
         self.outcome.copied += 1
 
     async def _for_each(
-        self, pairs: Sequence[Pair], work: Callable[[Pair], Awaitable[None]]
+        self, pairs: Sequence[PathPair], work: Callable[[PathPair], Awaitable[None]]
     ) -> None:
         waiting = iter(pairs)
 
-        async def take_turns() -> None:
+        async def work_through() -> None:
             for pair in waiting:
                 with self._reporting(pair):
                     await work(pair)
 
         async with open_tasks() as nursery:
             for _ in range(min(self._parallel, len(pairs))):
-                nursery.start_soon(take_turns)
+                nursery.start_soon(work_through)
 
     @contextlib.contextmanager
-    def _reporting(self, pair: Pair) -> Iterator[None]:
+    def _reporting(self, pair: PathPair) -> Iterator[None]:
         try:
             yield
         except OSError as error:

@@ -170,7 +170,7 @@ class FolderOps:
     async def fsyncdir(self, fh: int, data_only: bool) -> None:
         """Sends the names that were put off in a new folder. Any other change of names is durable
         by the time that it returns."""
-        await self._files.filling.require_names(self._open[fh].ino)
+        await self._files.leased_folders.require_names(self._open[fh].ino)
 
 
 def reply_dots(kernel: Kernel, token: ReaddirToken, position: int, ino: int, parent: int) -> None:

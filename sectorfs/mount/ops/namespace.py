@@ -63,7 +63,7 @@ class NamespaceOps:
     async def lookup(self, parent: int, name: bytes, context: RequestContext) -> EntryAttributes:
         if is_virtual(parent) or (parent == ROOT_INO and name in RESERVED_NAMES):
             return to_kernel(await self._views.lookup(caller_of(context), parent, name))
-        if self._files.filling.is_absent(parent, name):
+        if self._files.leased_folders.is_absent(parent, name):
             return NO_ENTRY
         caller, entry, arrived = caller_of(context), (parent, name), self._caches.dentries.snapshot
         answer = await self._lookups.find(caller, entry)
@@ -162,7 +162,7 @@ class NamespaceOps:
         await self._check_change(context.pid)
         asked = trio.current_time()
         request = MakeFolder(caller_of(context), parent, name, mode)
-        attr = await self._files.filling.make_folder(request)
+        attr = await self._files.leased_folders.make_folder(request)
         return self._caches.reply_new_entry((parent, name), AttrAnswer(attr, asked))
 
     @handler

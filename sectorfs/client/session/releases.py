@@ -1,23 +1,23 @@
-"""Handles and leases that are done with. Nobody waits for them, so they go in batches."""
+"""Giving handles and leases back to the master. Nobody waits for that, so it is done in batches."""
 
 import contextlib
-from typing import TYPE_CHECKING
 
 import trio
 
+from sectorfs.client.session.session import CallMaster, ClientSession
 from sectorfs.errors import SectorError
 from sectorfs.protocol.filling import MAX_LET_GO, LetGo
 from sectorfs.protocol.sessions import Handle
 
-if TYPE_CHECKING:
-    from sectorfs.client.session.client import Client
-
 GATHER_SECONDS = 0.1
 
 
-class Leftovers:
-    def __init__(self, client: "Client", nursery: trio.Nursery) -> None:
-        self._client = client
+class ReleaseQueue:
+    """Handles and leases that are no longer needed, and that the master has yet to hear of."""
+
+    def __init__(self, call: CallMaster, session: ClientSession, nursery: trio.Nursery) -> None:
+        self._call = call
+        self._session = session
         self._nursery = nursery
         self._handles: list[Handle] = []
         self._leases: list[int] = []
@@ -30,19 +30,19 @@ class Leftovers:
             self._due = trio.Event()
             self._nursery.start_soon(self._send_when, self._due)
 
-    def hurry(self) -> None:
+    def send_soon(self) -> None:
         if self._due is not None:
             self._due.set()
 
     async def send(self) -> None:
-        """Waits for the master as long as the session lasts, which ends them all."""
+        """Sends the queue now. It waits as long as the session lasts, whose end frees them too."""
         while self._handles or self._leases:
             request = LetGo(self._handles[:MAX_LET_GO], self._leases[:MAX_LET_GO])
             del self._handles[:MAX_LET_GO], self._leases[:MAX_LET_GO]
             with contextlib.suppress(SectorError):
-                await self._client.call(request, seconds=float("inf"))
+                await self._call(request, seconds=float("inf"))
             for handle in request.handles:
-                self._client.forget(handle)
+                self._session.forget(handle)
 
     async def _send_when(self, due: trio.Event) -> None:
         with trio.move_on_after(GATHER_SECONDS):

@@ -1,4 +1,4 @@
-"""Writes that wait to become one extent. A later write replaces what it overlaps."""
+"""Writes that wait in memory to become one extent. No I/O happens here."""
 
 from typing import NamedTuple
 
@@ -6,45 +6,49 @@ from sectorfs.protocol.extents import Slice
 from sectorfs.protocol.slices import clip, overlay
 
 
-class Piece(NamedTuple):
+class BufferedWrite(NamedTuple):
+    """Bytes that are to stand from `position` to `end` of the file."""
+
     position: int
     end: int
     data: memoryview
 
-    def within(self, start: int, end: int) -> "Piece":
+    def within(self, start: int, end: int) -> "BufferedWrite":
         start, end = max(start, self.position), min(end, self.end)
-        return Piece(start, end, self.data[start - self.position : end - self.position])
+        return BufferedWrite(start, end, self.data[start - self.position : end - self.position])
 
 
-class Pieces:
+class WriteBuffer:
+    """The writes of one batch, in order of position. A later write replaces what it overlaps."""
+
     def __init__(self) -> None:
-        self._pieces: list[Piece] = []  # in order, none overlapping
+        self._writes: list[BufferedWrite] = []  # in order, none overlapping
 
     def __len__(self) -> int:
-        return len(self._pieces)
+        return len(self._writes)
 
     @property
     def start(self) -> int:
-        return self._pieces[0].position
+        return self._writes[0].position
 
     @property
     def end(self) -> int:
-        return self._pieces[-1].end
+        return self._writes[-1].end
 
     def add(self, position: int, data: memoryview) -> None:
-        overlay(self._pieces, Piece(position, position + len(data), data))
+        overlay(self._writes, BufferedWrite(position, position + len(data), data))
 
-    def within(self, start: int, end: int) -> list[Piece]:
-        return clip(self._pieces, start, end)
+    def within(self, start: int, end: int) -> list[BufferedWrite]:
+        return clip(self._writes, start, end)
 
-    def buffers(self) -> list[memoryview]:
+    def content(self) -> list[memoryview]:
         """The extent's content."""
-        return [piece.data for piece in self._pieces]
+        return [write.data for write in self._writes]
 
     def slices(self, extent: bytes) -> list[Slice]:
         """Where the extent's bytes stand in the file."""
         runs: list[list[int]] = []
-        for position, end, _ in self._pieces:
+        for position, end, _ in self._writes:
             if runs and runs[-1][1] == position:
                 runs[-1][1] = end
             else:
