@@ -1,6 +1,6 @@
 import pytest
 
-from sectorfs.base import config as configs
+from sectorfs.base import locations
 from sectorfs.base.config import BadConfig
 from sectorfs.master.config import MasterConfig
 from sectorfs.slave.config import SlaveConfig
@@ -83,8 +83,8 @@ def test_a_user_finds_roots_local_cluster_only_for_want_of_another(tmp_path, mon
     for variable in ("XDG_CONFIG_HOME", "XDG_DATA_HOME"):
         monkeypatch.setenv(variable, str(tmp_path))
     for name in ("ROOTS_LOCAL_FOLDER", "SYSTEM_CONFIG_FOLDER"):
-        monkeypatch.setattr(configs, name, tmp_path / name)
+        monkeypatch.setattr(locations, name, tmp_path / name)
     for name in ("ROOTS_LOCAL_FOLDER", "SYSTEM_CONFIG_FOLDER", "sector-local", "sector"):
         (tmp_path / name).mkdir()
         (tmp_path / name / "client.toml").touch()
-        assert configs.find_client_config() == tmp_path / name / "client.toml"
+        assert locations.find_client_config() == tmp_path / name / "client.toml"

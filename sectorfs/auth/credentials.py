@@ -8,11 +8,11 @@ from pathlib import Path
 
 import msgspec
 
-from sectorfs.base.config import write_atomically
+from sectorfs.base.atomic import write_atomically
+from sectorfs.base.locations import CA_FILE, IDENTITY_FILE
 from sectorfs.errors import SectorError
 from sectorfs.protocol.security import Issued
 from sectorfs.wire.identity import Role
-from sectorfs.wire.tls import CA_FILE, IDENTITY_FILE
 
 LINEAGE_BITS = 63
 

@@ -20,7 +20,6 @@ from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 from sectorfs.auth.certificates import CA_KEY_BYTES, Issuer, new_key
 from sectorfs.auth.credentials import save_credentials
 from sectorfs.errors import SectorError
-from sectorfs.securityd.state import StateFile, decode_state
 from sectorfs.wire.identity import Role
 
 _SECRET_BYTES = 32
@@ -75,10 +74,6 @@ class RecoveryKey:
         private_key, public_key = new_key()
         issued = issuer.issue(role, name, 1, public_key, now)
         save_credentials(folder, issuer.own_certificate(now), private_key, issued)
-
-    def rebuild(self, sealed_state: bytes, data: Path) -> None:
-        """Makes the security server's data folder again, from a policy's `sealed_state`."""
-        StateFile(data).create(decode_state(self.unseal(sealed_state), "the backup"))
 
     def _derive(self, purpose: bytes, size: int) -> bytes:
         return hashlib.blake2b(key=self._secret, person=purpose, digest_size=size).digest()

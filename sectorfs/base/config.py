@@ -4,7 +4,6 @@ import difflib
 import errno
 import os
 import re
-import time
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar, get_args, get_type_hints
@@ -12,10 +11,8 @@ from typing import Annotated, Any, Self, TypeVar, get_args, get_type_hints
 import msgspec
 import tomli_w
 
+from sectorfs.base.atomic import write_atomically
 from sectorfs.errors import SectorError
-
-SYSTEM_CONFIG_FOLDER = Path("/etc/sector")
-ROOTS_LOCAL_FOLDER = Path("/var/lib/sector-local")
 
 ANY_LOCAL_PORT = "127.0.0.1:0"
 MAX_CONFIG_BYTES = 1 << 20
@@ -135,63 +132,3 @@ def explain(error: ValueError, expected: type[msgspec.Struct], table: dict[str, 
         wanted = re.sub(r"^Expected |, got .*| \| null", "", complaint).replace(" | ", " or ")
         wanted = re.sub("|".join(_TYPES), lambda name: _TYPES[name[0]], wanted).replace("`", "")
     return f"{'an item of ' if item else ''}the key {key!r} is wrong: write {wanted}"
-
-
-def user_config_folder() -> Path:
-    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "sector"
-
-
-def user_data_folder() -> Path:
-    return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "sector"
-
-
-def default_local_folder() -> Path:
-    """Where `sector up` keeps its cluster by default: apart from that of `sector init`."""
-    if os.geteuid() == 0:
-        return ROOTS_LOCAL_FOLDER
-    return user_data_folder().with_name("sector-local")
-
-
-def find_client_config(given: Path | None = None) -> Path:
-    if given:
-        return given
-    if named := os.environ.get("SECTOR_CONFIG"):
-        return Path(named)
-    usual = [user_config_folder(), default_local_folder(), SYSTEM_CONFIG_FOLDER]
-    for folder in [*usual, ROOTS_LOCAL_FOLDER]:  # any user may run jobs through root's mount
-        if os.path.exists(folder / "client.toml"):
-            return folder / "client.toml"
-    raise SectorError(
-        errno.ENOENT,
-        f"there is no client.toml in {', '.join(map(str, usual))}: "
-        "pass --config, set SECTOR_CONFIG, run `sector login`, or start one with `sector up`",
-    )
-
-
-def write_atomically(path: Path, content: bytes, mode: int = 0o644) -> None:
-    """After a crash the file holds its old content or the new, and never had a wider mode."""
-    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
-    descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    except BaseException:
-        draft.unlink(missing_ok=True)  # on a full disk it would keep the last of the space
-        raise
-    sync_folder(path.parent)
-
-
-def name_for_damaged(path: Path) -> Path:
-    """Where to keep a damaged file that is being replaced."""
-    return Path(f"{path}.damaged-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}")
-
-
-def sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from sectorfs.base.config import ClientConfig, find_client_config
+from sectorfs.base.config import ClientConfig
+from sectorfs.base.locations import find_client_config
 from sectorfs.base.sizes import parse_size
 from sectorfs.errors import quoted
 
@@ -27,7 +28,7 @@ config_option = click.option(
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
 
 
-class Size(click.ParamType):  # type: ignore[type-arg]
+class SizeParameter(click.ParamType):  # type: ignore[type-arg]
     name = "size"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
@@ -37,7 +38,7 @@ class Size(click.ParamType):  # type: ignore[type-arg]
             self.fail(str(error), param, ctx)
 
 
-class Program(click.Group):
+class LazyGroup(click.Group):
     """Imports a command only when it is used, and turns a refusal into one line and exit 1."""
 
     def __init__(

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from sectorfs.base.config import SYSTEM_CONFIG_FOLDER
+from sectorfs.base.locations import SYSTEM_CONFIG_FOLDER
 from sectorfs.cli.mount import mount
 from sectorfs.mount.kernel.point import device_at
 

@@ -13,7 +13,8 @@ import click
 
 import sectorfs
 from sectorfs.base import apparmor
-from sectorfs.base.config import SYSTEM_CONFIG_FOLDER, user_config_folder, write_atomically
+from sectorfs.base.atomic import write_atomically
+from sectorfs.base.locations import SYSTEM_CONFIG_FOLDER, user_config_folder
 from sectorfs.base.sizes import counted
 from sectorfs.cli.common import completion_script
 from sectorfs.cli.local_cluster import MODULES

@@ -15,17 +15,21 @@ import click
 
 from sectorfs.auth.credentials import fingerprint, read_ca, read_identity
 from sectorfs.auth.tokens import JOIN_ROLES, Token
-from sectorfs.base.config import SYSTEM_CONFIG_FOLDER, user_config_folder, user_data_folder
+from sectorfs.base.locations import (
+    IDENTITY_FILE,
+    SYSTEM_CONFIG_FOLDER,
+    user_config_folder,
+    user_data_folder,
+)
 from sectorfs.cli.common import config_option, load_client_config
 from sectorfs.cli.host import UNITS
 from sectorfs.cli.security import Command, ask_security, read_secret, secret_option
 from sectorfs.errors import SectorError
 from sectorfs.protocol.security import MakeToken
 from sectorfs.wire.identity import Role
-from sectorfs.wire.tls import IDENTITY_FILE
 
 if TYPE_CHECKING:
-    from sectorfs.securityd.layout import Layout
+    from sectorfs.cli.host_layout import HostLayout
 
 SYSTEM_DATA_FOLDER = Path("/var/lib/sector")
 STANDBY_DATABASE = "postgresql://DATABASE-HOST/sector"
@@ -79,9 +83,9 @@ def make_layout(
     listen: str,
     metrics: str,
     ports: Iterable[str],
-) -> "Layout":
+) -> "HostLayout":
     """From the values of `layout_options`."""
-    from sectorfs.securityd.layout import PORTS, Layout
+    from sectorfs.cli.host_layout import PORTS, HostLayout
 
     for option, address in (("--listen", listen), ("--metrics", metrics)):
         try:
@@ -103,11 +107,11 @@ def make_layout(
     else:
         usual = (user_config_folder(), user_data_folder(), Path.home() / "sector")
     folders = (config_dir or usual[0], data_dir or usual[1], mount or usual[2])
-    return Layout(*folders, listen, chosen, metrics)
+    return HostLayout(*folders, listen, chosen, metrics)
 
 
-def _start_commands(layout: "Layout", roles: Iterable[Role]) -> list[str]:
-    from sectorfs.securityd.layout import SERVICES
+def _start_commands(layout: "HostLayout", roles: Iterable[Role]) -> list[str]:
+    from sectorfs.cli.host_layout import SERVICES
 
     units, commands = [], []
     for role in roles:
@@ -131,7 +135,7 @@ def _unit_instance(folder: Path) -> str:
     return escaped.decode().replace("/", "-")
 
 
-def _print_next_steps(layout: "Layout", roles: Iterable[Role]) -> None:
+def _print_next_steps(layout: "HostLayout", roles: Iterable[Role]) -> None:
     click.echo("\n  ".join(["Start on this host:", *_start_commands(layout, roles)]))
 
 
@@ -168,8 +172,8 @@ def init(address: str, name: str | None, as_json: bool, **options: Any) -> None:
     \b
     sudo sector init 10.1.0.1
     """
+    from sectorfs.cli.host_layout import FIRST_HOST_ROLES
     from sectorfs.securityd.ca import create_cluster
-    from sectorfs.securityd.layout import FIRST_HOST_ROLES
     from sectorfs.securityd.members import check_name
 
     layout = make_layout(**options)

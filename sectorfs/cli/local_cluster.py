@@ -17,7 +17,8 @@ from typing import Any
 import msgspec
 import tomli_w
 
-from sectorfs.base.config import TomlFile, read_toml, write_atomically
+from sectorfs.base.atomic import write_atomically
+from sectorfs.base.config import TomlFile, read_toml
 from sectorfs.cli import processes
 from sectorfs.cli.ports import LOOPBACK, Ports
 from sectorfs.errors import SectorError
@@ -35,7 +36,7 @@ MODULES = {
 STOP_ORDER = (("mount", "sphered"), ("spe", "master"), ("slave", "security"))
 
 
-class Shape(TomlFile, frozen=True, omit_defaults=False):
+class ClusterShape(TomlFile, frozen=True, omit_defaults=False):
     slaves: int = 3
     sites: int = 1
     slave_capacity: int = 0  # 0 is the disk's own
@@ -55,7 +56,7 @@ class LocalCluster:
         self.recovery_key = self.folder / "recovery.key"
         self._shape_file = self.folder / "cluster.toml"
         self._ports = Ports()
-        self.shape = Shape.load(self._shape_file) if self.exists() else Shape()
+        self.shape = ClusterShape.load(self._shape_file) if self.exists() else ClusterShape()
 
     def exists(self) -> bool:
         return self._shape_file.exists()
@@ -103,8 +104,8 @@ class LocalCluster:
         """Makes the cluster, or brings its files up to date with changes to its Shape."""
         from sectorfs.securityd import ca
 
-        before = Shape.load(self._shape_file) if self.exists() else None
-        self.shape = msgspec.structs.replace(before or Shape(), **changes)
+        before = ClusterShape.load(self._shape_file) if self.exists() else None
+        self.shape = msgspec.structs.replace(before or ClusterShape(), **changes)
         if before and self.shape.slaves < before.slaves:
             raise SectorError(
                 errno.EINVAL,

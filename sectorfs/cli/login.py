@@ -7,12 +7,12 @@ from pathlib import Path
 import click
 
 from sectorfs.auth.credentials import read_ca, read_identity
-from sectorfs.base.config import ClientConfig, user_config_folder
+from sectorfs.base.config import ClientConfig
+from sectorfs.base.locations import IDENTITY_FILE, user_config_folder
 from sectorfs.cli.common import config_option, load_client_config
 from sectorfs.cli.security import read_secret, secret_option
 from sectorfs.errors import SectorError
 from sectorfs.protocol.security import ChangePassword
-from sectorfs.wire.tls import IDENTITY_FILE
 
 LOGIN_FOLDER = "login"
 CONFIG = "client.toml"

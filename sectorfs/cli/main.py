@@ -2,7 +2,7 @@
 
 import click
 
-from sectorfs.cli.common import Program
+from sectorfs.cli.common import LazyGroup
 
 COMMANDS = {
     "up": "sectorfs.cli.up:up",
@@ -43,7 +43,7 @@ HEADINGS = {
 }
 
 
-@click.group("sector", cls=Program, lazy=COMMANDS, headings=HEADINGS)
+@click.group("sector", cls=LazyGroup, lazy=COMMANDS, headings=HEADINGS)
 @click.version_option(package_name="sector-sphere", prog_name="sector")
 def main() -> None:
     """Run, mount and look after a Sector cluster.

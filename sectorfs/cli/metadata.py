@@ -12,7 +12,7 @@ from pathlib import Path
 
 import click
 
-from sectorfs.base.config import sync_folder
+from sectorfs.base.atomic import sync_folder
 from sectorfs.cli.common import config_option, run_with_client
 from sectorfs.errors import SectorError, quoted
 from sectorfs.master.config import MasterConfig

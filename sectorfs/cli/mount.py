@@ -8,7 +8,8 @@ from pathlib import Path
 
 import click
 
-from sectorfs.base.config import ClientConfig, find_client_config
+from sectorfs.base.config import ClientConfig
+from sectorfs.base.locations import find_client_config
 from sectorfs.cli.common import config_option
 from sectorfs.cli.processes import Launch, wait_until_ready
 from sectorfs.errors import SectorError

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from sectorfs.base.config import sync_folder, write_atomically
+from sectorfs.base.atomic import sync_folder, write_atomically
 from sectorfs.cli.install import checked_address, layout_options, make_layout
 from sectorfs.cli.local_cluster import LocalCluster, kind_of
 from sectorfs.cli.metadata import setting_database
@@ -96,6 +96,7 @@ def restore(
     sector restore --dir ~/cluster && sector up --dir ~/cluster
     """
     from sectorfs.auth.recovery import RecoveryKey
+    from sectorfs.securityd.ca import rebuild_state
     from sectorfs.securityd.members import check_name
     from sectorfs.securityd.state import StateFile
 
@@ -140,7 +141,7 @@ def restore(
         wanted = _Wanted(key, slaves, backup, allow_gap, of_postgres=bool(database))
         host = _restore_sqlite(wanted, Path(target))
     if data and lacks_accounts:
-        key.rebuild(host.sealed_state, data / Role.SECURITY)
+        rebuild_state(key, host.sealed_state, data / Role.SECURITY)
         click.echo("Restored the accounts and the CA.")
     if address and name:
         if host.topology and not (topology := layout.configs / "topology").exists():
@@ -254,10 +255,10 @@ def _fetch(wanted: _Wanted, draft: Path, salvaged: "SalvagedDatabase | None" = N
     import trio
     from tqdm import tqdm
 
+    from sectorfs.cli.host_layout import PORTS
     from sectorfs.dataplane.blobs import Blobs
     from sectorfs.dataplane.extents import open_extent_io
     from sectorfs.master.backup import restore as backups
-    from sectorfs.securityd.layout import PORTS
     from sectorfs.slave.volume.blobs import OfflineBlobs
     from sectorfs.wire.control import join_address, split_address
     from sectorfs.wire.tls import Credentials

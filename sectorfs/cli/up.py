@@ -8,8 +8,8 @@ from pathlib import Path
 
 import click
 
-from sectorfs.base.config import default_local_folder
-from sectorfs.cli.common import Size
+from sectorfs.base.locations import default_local_folder
+from sectorfs.cli.common import SizeParameter
 from sectorfs.cli.local_cluster import LocalCluster
 from sectorfs.mount.kernel.point import require_device
 
@@ -32,7 +32,9 @@ folder_option = click.option(
 @click.option(
     "--sites", type=click.IntRange(1, 64), help="Spread the slaves over these. Default: 1."
 )
-@click.option("--slave-capacity", type=Size(), help="The most that each slave stores, such as 50M.")
+@click.option(
+    "--slave-capacity", type=SizeParameter(), help="The most that each slave stores, such as 50M."
+)
 @click.option("--no-mount", is_flag=True, help="Start the services only.")
 @click.option("--detach", is_flag=True, help="Return once the cluster works, and leave it running.")
 def up(folder: Path, mount: str | None, no_mount: bool, detach: bool, **shape: int | None) -> None:

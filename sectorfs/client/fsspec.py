@@ -18,7 +18,8 @@ from fsspec.callbacks import DEFAULT_CALLBACK, Callback
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.spec import AbstractBufferedFile
 
-from sectorfs.base.config import ClientConfig, find_client_config
+from sectorfs.base.config import ClientConfig
+from sectorfs.base.locations import find_client_config
 from sectorfs.client import patterns
 from sectorfs.client.blocking import BlockingClient, shared_client
 from sectorfs.client.files.file import File

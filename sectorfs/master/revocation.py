@@ -7,9 +7,10 @@ from cryptography import x509
 
 from sectorfs.auth.credentials import lineage_of
 from sectorfs.auth.revoked_masters import RevokedMasters
+from sectorfs.base.locations import IDENTITY_FILE
 from sectorfs.base.tasks import open_background
 from sectorfs.errors import SectorError
-from sectorfs.wire.tls import IDENTITY_FILE, Credentials
+from sectorfs.wire.tls import Credentials
 
 
 async def stop_when_revoked(

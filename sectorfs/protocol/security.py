@@ -43,7 +43,7 @@ class Policy(Message, frozen=True):
     revoked: list[int]  # lineages
     key_generation: int  # grows when a slave is revoked
     recovery_public_key: bytes
-    sealed_state: bytes  # from which `RecoveryKey.rebuild` makes the server's data folder
+    sealed_state: bytes  # from which `ca.rebuild_state` makes the server's data folder
     revoked_slaves: list[str] = []  # the names that have not joined again
     revoked_masters: list[int] = []  # those of `revoked` that were masters
 

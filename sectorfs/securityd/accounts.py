@@ -10,13 +10,13 @@ from sectorfs.auth.rules import MAX_ID, NOBODY, parse_ranges
 from sectorfs.errors import SectorError, quoted
 from sectorfs.protocol.security import Account, ChangeAccount, ChangeRules
 from sectorfs.securityd.members import check_name, new_lineage
-from sectorfs.securityd.state import State
+from sectorfs.securityd.state import SecurityState
 
 MAX_LIST = 1024  # groups, folders or address ranges of one account
 _CHANGEABLE = ("gid", "groups", "read", "write", "jobs", "addresses")
 
 
-def add(state: State, account: Account, password_hash: str) -> str:
+def add(state: SecurityState, account: Account, password_hash: str) -> str:
     """Like the other changes here, returns what the audit log is to say."""
     for other in state.accounts.values():
         if other.name == account.name or other.uid == account.uid:
@@ -31,7 +31,7 @@ def add(state: State, account: Account, password_hash: str) -> str:
     return f"added the account {account.name}: {fields}"
 
 
-def change(state: State, request: ChangeAccount, password_hash: str | None) -> str:
+def change(state: SecurityState, request: ChangeAccount, password_hash: str | None) -> str:
     fields = {key: value for key in _CHANGEABLE if (value := getattr(request, key)) is not None}
     account = _checked(replace(find(state, request.name), **fields))
     changes = [_shown(account, field) for field in fields]
@@ -47,7 +47,7 @@ def change(state: State, request: ChangeAccount, password_hash: str | None) -> s
     return f"changed the account {account.name}: {', '.join(changes)}"
 
 
-def remove(state: State, name: str) -> str:
+def remove(state: SecurityState, name: str) -> str:
     account = find(state, name)
     del state.accounts[name], state.password_hashes[name]
     # Without an account, its jobs and its namesakes on trusted hosts would be free of its limits.
@@ -55,7 +55,7 @@ def remove(state: State, name: str) -> str:
     return f"removed the account {name}, and barred uid {account.uid}"
 
 
-def change_rules(state: State, request: ChangeRules) -> str:
+def change_rules(state: SecurityState, request: ChangeRules) -> str:
     changes = []
     if request.accounts_required is not None:
         state.accounts_required = request.accounts_required
@@ -71,7 +71,7 @@ def change_rules(state: State, request: ChangeRules) -> str:
     return ", ".join(changes)
 
 
-def find(state: State, name: str) -> Account:
+def find(state: SecurityState, name: str) -> Account:
     if name not in state.accounts:
         raise SectorError(
             errno.ENOENT, f"there is no account {quoted(name)}: see `sector user list`"

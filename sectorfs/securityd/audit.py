@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from sectorfs.auth.refusals import RefusalBudget
-from sectorfs.base.config import name_for_damaged
+from sectorfs.base.atomic import name_for_damaged
 from sectorfs.errors import SectorError
 from sectorfs.protocol.security import (
     MAX_AUDIT_PAGE,

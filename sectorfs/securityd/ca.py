@@ -8,7 +8,7 @@ from sectorfs.auth.credentials import read_identity, save_credentials
 from sectorfs.auth.recovery import RecoveryKey
 from sectorfs.errors import SectorError
 from sectorfs.securityd import members
-from sectorfs.securityd.state import FORMAT, State, StateFile
+from sectorfs.securityd.state import FORMAT, SecurityState, StateFile, decode_state
 from sectorfs.wire.identity import Role
 
 
@@ -19,8 +19,13 @@ def create_cluster(data: Path) -> str | None:
         return None
     key = RecoveryKey.generate()
     ca = Issuer(key.cluster, key.ca_key).own_certificate(time.time())
-    file.create(State(FORMAT, key.cluster, key.ca_key, ca, key.public_key))
+    file.create(SecurityState(FORMAT, key.cluster, key.ca_key, ca, key.public_key))
     return key.text()
+
+
+def rebuild_state(key: RecoveryKey, sealed_state: bytes, data: Path) -> None:
+    """Makes the security server's data folder again, from a policy's `sealed_state`."""
+    StateFile(data).create(decode_state(key.unseal(sealed_state), "the backup"))
 
 
 def issue_credentials(data: Path, role: Role, name: str, folder: Path) -> None:

@@ -14,7 +14,7 @@ from sectorfs.auth.credentials import LINEAGE_BITS
 from sectorfs.auth.tokens import JOIN_ROLES, SECRET_BYTES
 from sectorfs.errors import SectorError, quoted
 from sectorfs.protocol.security import Issued, Member
-from sectorfs.securityd.state import Invitation, State
+from sectorfs.securityd.state import SecurityState, UnusedToken
 from sectorfs.wire.identity import Role
 
 MAX_TOKEN_SECONDS = DAY
@@ -43,7 +43,7 @@ def new_lineage() -> int:
     return 1 << LINEAGE_BITS - 1 | secrets.randbits(LINEAGE_BITS - 1)
 
 
-def find_member(state: State, role: Role, name: str) -> Member | None:
+def find_member(state: SecurityState, role: Role, name: str) -> Member | None:
     """The one that is not revoked."""
     for member in state.members.values():
         if (member.role, member.name, member.revoked) == (role, name, False):
@@ -52,7 +52,7 @@ def find_member(state: State, role: Role, name: str) -> Member | None:
 
 
 def certify(
-    state: State, role: Role, name: str, lineage: int, public_key: bytes, now: float
+    state: SecurityState, role: Role, name: str, lineage: int, public_key: bytes, now: float
 ) -> Issued:
     check_name(name)
     issued = Issuer(state.cluster, state.ca_key).issue(role, name, lineage, public_key, now)
@@ -60,7 +60,7 @@ def certify(
     return issued
 
 
-def invite(state: State, role: Role, name: str, seconds: int, present: Present) -> bytes:
+def invite(state: SecurityState, role: Role, name: str, seconds: int, present: Present) -> bytes:
     now = present.now
     check_name(name)
     if role not in JOIN_ROLES:
@@ -70,11 +70,11 @@ def invite(state: State, role: Role, name: str, seconds: int, present: Present) 
     _replaced_by(state, role, name, present)
     state.invitations = {key: old for key, old in state.invitations.items() if old.expires >= now}
     secret = secrets.token_bytes(SECRET_BYTES)
-    state.invitations[_digest(secret)] = Invitation(role, name, int(now) + seconds)
+    state.invitations[_digest(secret)] = UnusedToken(role, name, int(now) + seconds)
     return secret
 
 
-def find_invitation(state: State, secret: bytes, now: float) -> Invitation:
+def find_invitation(state: SecurityState, secret: bytes, now: float) -> UnusedToken:
     invitation = state.invitations.get(_digest(secret))
     if invitation is None or invitation.expires < now:
         raise SectorError(
@@ -84,7 +84,9 @@ def find_invitation(state: State, secret: bytes, now: float) -> Invitation:
     return invitation
 
 
-def join(state: State, secret: bytes, public_keys: list[bytes], present: Present) -> list[Issued]:
+def join(
+    state: SecurityState, secret: bytes, public_keys: list[bytes], present: Present
+) -> list[Issued]:
     now = present.now
     invitation = find_invitation(state, secret, now)
     roles = JOIN_ROLES[invitation.role]
@@ -100,7 +102,7 @@ def join(state: State, secret: bytes, public_keys: list[bytes], present: Present
     ]
 
 
-def revoke(state: State, name: str, role: Role | None, present: Present) -> str:
+def revoke(state: SecurityState, name: str, role: Role | None, present: Present) -> str:
     """Returns what the audit log is to say. A slave takes its machine's SPE host with it."""
     roles = set(Role) - {Role.SECURITY} if role is None else JOIN_ROLES.get(role, (role,))
     live = [member for member in state.members.values() if not member.revoked]
@@ -132,7 +134,7 @@ def revoke(state: State, name: str, role: Role | None, present: Present) -> str:
     return f"revoked {name}: {', '.join(revoked)}"
 
 
-def _drop_long_expired(state: State, now: float) -> None:
+def _drop_long_expired(state: SecurityState, now: float) -> None:
     """TLS refuses their certificates, so even their revocations are no longer needed."""
     state.members = {
         lineage: member
@@ -141,12 +143,12 @@ def _drop_long_expired(state: State, now: float) -> None:
     }
 
 
-def _mark_revoked(state: State, member: Member) -> None:
+def _mark_revoked(state: SecurityState, member: Member) -> None:
     state.members[member.lineage] = replace(member, revoked=True)
     state.key_generation += member.role is Role.SLAVE
 
 
-def _replaced_by(state: State, role: Role, name: str, present: Present) -> list[Member]:
+def _replaced_by(state: SecurityState, role: Role, name: str, present: Present) -> list[Member]:
     """Who has that name, and gives way to a newcomer: one that has expired, or a stopped master."""
     found = [member for each in JOIN_ROLES[role] if (member := find_member(state, each, name))]
     may_give_way = role is Role.MASTER or any(member.expires < present.now for member in found)

@@ -9,7 +9,7 @@ import trio
 from sectorfs.auth.recovery import seal
 from sectorfs.auth.rules import Rules
 from sectorfs.protocol.security import Applied, Policy, Revoked, WatchPolicy, WatchRevoked
-from sectorfs.securityd.state import State, StateFile, StateLost
+from sectorfs.securityd.state import SecurityState, StateFile, StateLost
 from sectorfs.wire.identity import Role
 from sectorfs.wire.rpc import Connection
 
@@ -17,7 +17,7 @@ WATCH_SECONDS = 30.0
 CONFIRM_SECONDS = 5.0
 
 
-def make_policy(state: State) -> Policy:
+def make_policy(state: SecurityState) -> Policy:
     slaves = [member for member in state.members.values() if member.role is Role.SLAVE]
     trusted = {slave.name for slave in slaves if not slave.revoked}
     revoked = [member for member in state.members.values() if member.revoked]

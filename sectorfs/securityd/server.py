@@ -27,7 +27,7 @@ from sectorfs.securityd.config import SecurityConfig
 from sectorfs.securityd.metrics import of_state
 from sectorfs.securityd.passwords import Passwords
 from sectorfs.securityd.publisher import Publisher
-from sectorfs.securityd.state import State, StateFile
+from sectorfs.securityd.state import SecurityState, StateFile
 from sectorfs.securityd.throttle import Throttle
 from sectorfs.wire.control import listen, serve
 from sectorfs.wire.identity import Peer, Role
@@ -129,7 +129,7 @@ class SecurityServer:
         if error.errno in (errno.EACCES, errno.EAGAIN):
             self._audit.refusal(peer, f"{wire_name(type(request))}: {error}")
 
-    async def _change(self, peer: Peer, decide: Callable[[State], str]) -> Applied:
+    async def _change(self, peer: Peer, decide: Callable[[SecurityState], str]) -> Applied:
         with self._file.change() as state:
             description = decide(state)
         self._changed(peer, description)

@@ -16,7 +16,7 @@ import msgspec
 from xxhash import xxh3_64_hexdigest
 
 from sectorfs.auth.credentials import write_for_owner
-from sectorfs.base.config import name_for_damaged
+from sectorfs.base.atomic import name_for_damaged
 from sectorfs.errors import SectorError
 from sectorfs.protocol.security import Account, Member
 from sectorfs.wire.identity import Role
@@ -26,7 +26,7 @@ STATE_FILE = "state.json"
 MAX_STATE_BYTES = 4 << 20  # the policy holds most of it twice, and must fit in one frame
 
 
-class Invitation(msgspec.Struct, frozen=True):
+class UnusedToken(msgspec.Struct, frozen=True):
     """What an unused token stands for."""
 
     role: Role
@@ -38,7 +38,7 @@ class _Versioned(msgspec.Struct):
     format: int
 
 
-class State(_Versioned):
+class SecurityState(_Versioned):
     cluster: str
     ca_key: bytes
     ca: bytes
@@ -50,7 +50,7 @@ class State(_Versioned):
     accounts_required: bool = False
     slave_ranges: list[str] = []
     members: dict[int, Member] = {}  # by lineage
-    invitations: dict[str, Invitation] = {}  # by the hash of the token's secret
+    invitations: dict[str, UnusedToken] = {}  # by the hash of the token's secret
     key_generation: int = 0
 
 
@@ -63,20 +63,20 @@ class StateLost(SectorError):
         )
 
 
-def encode_state(state: State) -> bytes:
+def encode_state(state: SecurityState) -> bytes:
     """Its last key is a checksum of the bytes before it."""
     body = msgspec.json.encode(state).removesuffix(b"}")
     return b'%s,"checksum":"%s"}' % (body, xxh3_64_hexdigest(body).encode())
 
 
-def decode_state(content: bytes, origin: object) -> State:
+def decode_state(content: bytes, origin: object) -> SecurityState:
     try:
         summed = re.fullmatch(rb'(.*),"checksum":"(.{16})"}', content, re.DOTALL)  # not in 0.1.0
         if summed and xxh3_64_hexdigest(summed[1]).encode() != summed[2]:
             raise msgspec.DecodeError("its checksum fails")
         if msgspec.json.decode(content, type=_Versioned).format > FORMAT:
             raise SectorError(errno.EPROTO, f"{origin} is from a newer release: install that one")
-        return msgspec.json.decode(content, type=State)
+        return msgspec.json.decode(content, type=SecurityState)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise StateLost(errno.EIO, f"{origin} is damaged ({error}): rebuild it with") from error
 
@@ -84,9 +84,9 @@ def decode_state(content: bytes, origin: object) -> State:
 class StateFile:
     def __init__(self, folder: Path) -> None:
         self.path = folder / STATE_FILE
-        self._cached: tuple[tuple[int, int], State] | None = None
+        self._cached: tuple[tuple[int, int], SecurityState] | None = None
 
-    def create(self, state: State) -> None:
+    def create(self, state: SecurityState) -> None:
         self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
         with self._locked():
             if not self.is_lost():
@@ -103,7 +103,7 @@ class StateFile:
             return True
         return False
 
-    def read(self) -> State:
+    def read(self) -> SecurityState:
         """The current state, which the caller must not change."""
         with self._explained():
             status = self.path.stat()
@@ -113,7 +113,7 @@ class StateFile:
         return self._cached[1]
 
     @contextmanager
-    def change(self) -> Iterator[State]:
+    def change(self) -> Iterator[SecurityState]:
         """A copy to change. It is stored when the block ends, unless the block raises."""
         with self._explained(), self._locked():
             before = self.path.read_bytes()

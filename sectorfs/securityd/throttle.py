@@ -33,14 +33,14 @@ ACCOUNT = Limit(30, 2.0)
 _MOST_DOUBLINGS = 10
 
 
-class _Count(NamedTuple):
+class _Failures(NamedTuple):
     failures: float
     at: float
 
 
 class Throttle:
     def __init__(self) -> None:
-        self._counts: LRUCache[Key, _Count] = LRUCache(MAX_TRACKED)
+        self._counts: LRUCache[Key, _Failures] = LRUCache(MAX_TRACKED)
         self._known: LRUCache[Key, None] = LRUCache(MAX_TRACKED)  # pairs that have logged in
 
     def begin(self, name: str, host: str, now: float) -> None:
@@ -58,7 +58,7 @@ class Throttle:
             failures, at = self._counts.get(key, (0.0, now))
             failures = max(0.0, failures - (now - at) / FADE_SECONDS) + 1
             most = limit.free_failures + _MOST_DOUBLINGS
-            self._counts[key] = _Count(min(failures, most), now)
+            self._counts[key] = _Failures(min(failures, most), now)
 
     def succeeded(self, name: str, host: str) -> None:
         for key in self._limits(name, host):

@@ -36,7 +36,7 @@ PING_INTERVAL = 1.0
 PINGS_BEFORE_DROP = 5
 
 
-class Limits(NamedTuple):
+class PeerLimits(NamedTuple):
     """What one connection's peer may make us hold."""
 
     body: int
@@ -44,8 +44,8 @@ class Limits(NamedTuple):
     unsent: int
 
 
-MEMBER_LIMITS = Limits(body=MAX_BODY, calls=4096, unsent=8 * MAX_BODY)
-ANONYMOUS_LIMITS = Limits(body=64 << 10, calls=8, unsent=256 << 10)
+MEMBER_LIMITS = PeerLimits(body=MAX_BODY, calls=4096, unsent=8 * MAX_BODY)
+ANONYMOUS_LIMITS = PeerLimits(body=64 << 10, calls=8, unsent=256 << 10)
 
 AnyRequest = TypeVar("AnyRequest", bound=Request[Any])
 Handler = Callable[[Any, "Connection"], Awaitable[Any]]
@@ -76,7 +76,7 @@ class Routes(Router[Handler]):
             self._on_error(request, peer, error)
 
 
-class _Call:
+class _PendingCall:
     __slots__ = ("answer", "answered")
 
     def __init__(self) -> None:
@@ -95,7 +95,7 @@ class Connection:
         self._routes = routes or Routes()
         self._limits = ANONYMOUS_LIMITS if peer.role is Role.ANONYMOUS else MEMBER_LIMITS
         self._numbers = itertools.count(1)
-        self._calls: dict[int, _Call] = {}
+        self._calls: dict[int, _PendingCall] = {}
         self._handling: dict[int, trio.CancelScope] = {}
         self._unsent = bytearray()
         self._has_unsent = trio.Event()  # stays set until all is sent
@@ -112,7 +112,7 @@ class Connection:
             raise self._lost()
         number = next(self._numbers)
         self._send(Kind.REQUEST, number, envelope(request))
-        call = self._calls[number] = _Call()
+        call = self._calls[number] = _PendingCall()
         try:
             await call.answered.wait()
         finally:

@@ -10,11 +10,10 @@ import ssl
 from pathlib import Path
 from typing import Any
 
+from sectorfs.base.locations import CA_FILE, IDENTITY_FILE
 from sectorfs.errors import SectorError
 from sectorfs.wire.identity import Peer, Role
 
-CA_FILE = "ca.pem"
-IDENTITY_FILE = "identity.pem"  # key and certificate together, so that one rename renews both
 _REJECTED = re.compile("ALERT_.*(CERTIFICATE|UNKNOWN_CA|DECRYPT_ERROR)")
 
 

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from sectorfs.base.config import ClientConfig, find_client_config
+from sectorfs.base.config import ClientConfig
+from sectorfs.base.locations import find_client_config
 from sectorfs.errors import SectorError, quoted
 from sectorfs.protocol.namespace import RENAME_NOREPLACE
 from sphered.model.origin import ORIGIN

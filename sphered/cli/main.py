@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 import msgspec
 
-from sectorfs.cli.common import Program, config_option, table
+from sectorfs.cli.common import LazyGroup, config_option, table
 from sectorfs.errors import quoted
 from sphered.api.spool_folder import find_spool
 from sphered.cli.awaited import AwaitedRun
@@ -34,7 +34,7 @@ timeout_option = click.option(
 )
 
 
-@click.group("sphere", cls=Program, lazy=COMMANDS)
+@click.group("sphere", cls=LazyGroup, lazy=COMMANDS)
 @click.version_option(package_name="sector-sphere", prog_name="sphere")
 def main() -> None:
     """Run parallel jobs on the files in Sector.

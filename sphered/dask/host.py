@@ -7,14 +7,16 @@ from pathlib import Path
 import msgspec
 import trio
 
-from sectorfs.base.config import BadConfig, explain, write_atomically
+from sectorfs.base.atomic import write_atomically
+from sectorfs.base.config import BadConfig, explain
+from sectorfs.base.locations import CA_FILE, IDENTITY_FILE
 from sectorfs.base.tasks import open_background
 from sectorfs.dataplane.extents import open_extent_io
 from sectorfs.errors import SectorError
 from sectorfs.wire.control import dial
 from sectorfs.wire.identity import Role
 from sectorfs.wire.rpc import Connection
-from sectorfs.wire.tls import CA_FILE, IDENTITY_FILE, Credentials
+from sectorfs.wire.tls import Credentials
 from sphered.dask.messages import Introduce, Introduction
 from sphered.dask.tasks import Posting
 from sphered.spe.config import SpeConfig

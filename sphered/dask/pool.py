@@ -13,6 +13,7 @@ from typing import NoReturn
 import trio
 
 from sectorfs.auth.credentials import read_identity
+from sectorfs.base.locations import CA_FILE, IDENTITY_FILE
 from sectorfs.base.tasks import open_background
 from sectorfs.client.session.client import Client
 from sectorfs.errors import SectorError, quoted
@@ -22,7 +23,7 @@ from sectorfs.wire.control import join_address, listen, port_of, serve, split_ad
 from sectorfs.wire.framing import unpack
 from sectorfs.wire.identity import Role
 from sectorfs.wire.rpc import Connection
-from sectorfs.wire.tls import CA_FILE, IDENTITY_FILE, Credentials, require_role
+from sectorfs.wire.tls import Credentials, require_role
 from sphered.dask.line import SchedulerLine
 from sphered.dask.messages import Introduce, Invitation, Muster
 from sphered.dask.tasks import MAX_COMPLAINT, recruit

@@ -10,7 +10,7 @@ from click.testing import CliRunner
 
 from contrib.reference import contexts, sector, sphere
 from sectorfs.auth.recovery import RecoveryKey
-from sectorfs.base.config import default_local_folder
+from sectorfs.base.locations import default_local_folder
 from sectorfs.cli.fstab import mount_arguments
 from tests.support.cluster import PROGRAMS
 

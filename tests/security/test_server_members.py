@@ -11,17 +11,19 @@ from sectorfs.auth.credentials import fingerprint, read_identity
 from sectorfs.auth.recovery import RecoveryKey
 from sectorfs.auth.revocations import Revocations
 from sectorfs.auth.tokens import JOIN_ROLES, Token
-from sectorfs.base.config import write_atomically
+from sectorfs.base.atomic import write_atomically
+from sectorfs.base.locations import IDENTITY_FILE
 from sectorfs.base.tasks import open_background
 from sectorfs.errors import SectorError
 from sectorfs.protocol import security as protocol
 from sectorfs.protocol.security import Event, GetCa, MakeToken, Revoke
 from sectorfs.securityd import ca, members
+from sectorfs.securityd.ca import rebuild_state
 from sectorfs.securityd.state import StateFile
 from sectorfs.wire.control import connect, listen, port_of, serve
 from sectorfs.wire.identity import Role
 from sectorfs.wire.rpc import Routes
-from sectorfs.wire.tls import IDENTITY_FILE, Credentials
+from sectorfs.wire.tls import Credentials
 from tests.support.security import PASSWORD, Realm, refused
 from tests.support.slaves import until
 
@@ -239,10 +241,10 @@ async def test_the_recovery_key_and_a_policy_bring_everything_back(realm, tmp_pa
 
     sealed = realm.authority.policy.sealed_state
     assert b"argon2" not in sealed
-    key.rebuild(sealed, tmp_path / "rebuilt")
+    rebuild_state(key, sealed, tmp_path / "rebuilt")
     assert StateFile(tmp_path / "rebuilt").read() == StateFile(realm.data).read()
     with refused("already holds a cluster", errno.EEXIST):
-        key.rebuild(sealed, realm.data)
+        rebuild_state(key, sealed, realm.data)
     assert ca.create_cluster(realm.data) is None
 
 
@@ -280,6 +282,7 @@ async def test_an_old_copy_of_the_state_lets_no_revoked_host_in_again(realm):
         await realm.greet_master(desk)
 
     file.path.unlink()
-    RecoveryKey.parse(realm.recovery_key).rebuild(realm.authority.policy.sealed_state, realm.data)
+    key = RecoveryKey.parse(realm.recovery_key)
+    rebuild_state(key, realm.authority.policy.sealed_state, realm.data)
     members = (await realm.ask(protocol.GetOverview())).members
     assert [member.name for member in members if member.revoked] == ["desk"]

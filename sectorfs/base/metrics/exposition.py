@@ -14,8 +14,8 @@ from prometheus_client import CollectorRegistry, MetricsHandler, ProcessCollecto
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from sectorfs.base.locations import IDENTITY_FILE
 from sectorfs.base.metrics import Metric, gather
-from sectorfs.wire.tls import IDENTITY_FILE
 
 Family = CounterMetricFamily | GaugeMetricFamily
 

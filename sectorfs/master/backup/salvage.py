@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from sectorfs.base.config import name_for_damaged, write_atomically
+from sectorfs.base.atomic import name_for_damaged, write_atomically
 from sectorfs.base.sizes import counted
 from sectorfs.master.backup.format import SERIES_SETTING, CommitId, LoggedCommit, Series
 from sectorfs.master.backup.journal import stored_commits

@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path
 
-from sectorfs.base.config import write_atomically
+from sectorfs.base.atomic import write_atomically
 from sectorfs.errors import SectorError, quoted
 from sectorfs.protocol.blocks import Damaged, append_checksum, strip_checksum
 

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from sectorfs.base.config import write_atomically
+from sectorfs.base.atomic import write_atomically
 from sectorfs.base.sizes import format_size
 from sectorfs.errors import SectorError
 from sectorfs.protocol.cluster import SMALL_EXTENT, reserve

@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from sectorfs.base.config import sync_folder
+from sectorfs.base.atomic import sync_folder
 from sectorfs.protocol.extents import EXTENT_ID_BYTES
 from sectorfs.slave.volume.catalog import CatalogDatabase
 from sectorfs.slave.volume.packs import OpenPack

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import msgspec
 
-from sectorfs.base.config import sync_folder, write_atomically
+from sectorfs.base.atomic import sync_folder, write_atomically
 from sectorfs.errors import SectorError
 from sectorfs.slave.volume.records import is_salt_of, stored_headers
 from sectorfs.slave.volume.store_id import StoreIdFile

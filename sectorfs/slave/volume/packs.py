@@ -5,7 +5,7 @@ import os
 import threading
 from pathlib import Path
 
-from sectorfs.base.config import sync_folder
+from sectorfs.base.atomic import sync_folder
 from sectorfs.protocol.blocks import write_at
 
 PACK_BYTES = 16 << 20

@@ -14,7 +14,7 @@ from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 
-from sectorfs.base.config import sync_folder
+from sectorfs.base.atomic import sync_folder
 from sectorfs.errors import SectorError
 from sectorfs.protocol.blocks import Damaged, ExtentFile, as_damage
 from sectorfs.protocol.cluster import MAX_EXTENT_IDS, SMALL_EXTENT

@@ -8,7 +8,7 @@ import errno
 import os
 from pathlib import Path
 
-from sectorfs.base.config import write_atomically
+from sectorfs.base.atomic import write_atomically
 from sectorfs.errors import SectorError
 
 

@@ -3,7 +3,7 @@
 import logging
 from pathlib import Path
 
-from sectorfs.base.config import write_atomically
+from sectorfs.base.atomic import write_atomically
 from sectorfs.protocol.blocks import append_checksum, strip_checksum
 
 log = logging.getLogger(__name__)

@@ -9,9 +9,9 @@ from sectorfs.wire.srt.library import (
     FILE_MODE,
     WOULD_BLOCK,
     Option,
-    Ready,
+    Readiness,
+    SocketState,
     SrtError,
-    State,
     bound_port,
     call,
     pack_address,
@@ -51,9 +51,9 @@ class Endpoint:
 
         def check_connected() -> None:
             state = call("getsockstate", handle)
-            if state == State.CONNECTING:
+            if state == SocketState.CONNECTING:
                 raise SrtError(WOULD_BLOCK[0], "still connecting")
-            if state != State.CONNECTED:
+            if state != SocketState.CONNECTED:
                 raise OSError(errno.ECONNREFUSED, f"no SRT connection to {host} port {port}")
 
         try:
@@ -62,7 +62,7 @@ class Endpoint:
             address = pack_address(host, port)
             call("connect", handle, address, len(address))
             with trio.move_on_after(seconds):
-                await self._socket.when_ready(Ready.WRITE, check_connected)
+                await self._socket.when_ready(Readiness.WRITE, check_connected)
                 return SrtStream(self._socket)
             raise OSError(errno.ETIMEDOUT, f"{host} does not answer on UDP port {port}")
         except BaseException:

@@ -32,7 +32,7 @@ class Round:
     round_trip: float
 
 
-class Governor:
+class RateController:
     def __init__(self) -> None:
         self.rate = FIRST_RATE
         self._sent: deque[float] = deque([0.0], maxlen=3)

@@ -42,12 +42,12 @@ class Option(enum.IntEnum):
     RESEND_SPARINGLY = 61
 
 
-class State(enum.IntEnum):
+class SocketState(enum.IntEnum):
     CONNECTING = 4
     CONNECTED = 5
 
 
-class Ready(enum.IntFlag):
+class Readiness(enum.IntFlag):
     READ = 1
     WRITE = 4
     BROKEN = 8
@@ -58,7 +58,7 @@ class PollEvent(ctypes.Structure):
     _fields_ = [("socket", c_int), ("ready", c_int)]
 
 
-class Totals(NamedTuple):
+class SocketTotals(NamedTuple):
     packets_sent: int
     packets_received: int
     round_trip_ms: float
@@ -143,10 +143,10 @@ def get_option(handle: int, option: Option) -> int:
     return value.value
 
 
-def get_totals(handle: int) -> Totals:
+def get_totals(handle: int) -> SocketTotals:
     buffer = ctypes.create_string_buffer(2048)
     call("bstats", handle, buffer, 0)
-    return Totals(*_TOTALS.unpack_from(buffer))
+    return SocketTotals(*_TOTALS.unpack_from(buffer))
 
 
 def pack_address(host: str, port: int) -> bytes:

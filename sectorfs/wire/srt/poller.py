@@ -14,7 +14,7 @@ from sectorfs.wire.srt.library import (
     ALLOW_EMPTY_POLL,
     WOULD_BLOCK,
     PollEvent,
-    Ready,
+    Readiness,
     SrtError,
     call,
 )
@@ -31,10 +31,10 @@ class Socket:
         self.handle = handle
         self.closed = False
         self._token = trio.lowlevel.current_trio_token()
-        self._changed = {Ready.READ: trio.Event(), Ready.WRITE: trio.Event()}
+        self._changed = {Readiness.READ: trio.Event(), Readiness.WRITE: trio.Event()}
         _poller().add(handle, self)
 
-    async def when_ready(self, direction: Ready, attempt: Callable[[], Result]) -> Result:
+    async def when_ready(self, direction: Readiness, attempt: Callable[[], Result]) -> Result:
         """Repeats `attempt` for as long as it would block."""
         rechecks = Backoff(FIRST_RECHECK, SLOWEST_RECHECK, factor=2)
         while True:
@@ -52,7 +52,7 @@ class Socket:
         if not self.closed:
             self.closed = True
             del _poller().sockets[self.handle]
-            self.wake(Ready.BROKEN)
+            self.wake(Readiness.BROKEN)
             with contextlib.suppress(SrtError):  # libsrt may have reaped a broken socket
                 call("close", self.handle)
 
@@ -71,7 +71,7 @@ class Socket:
 
     def wake(self, ready: int) -> None:
         for direction, changed in self._changed.items():
-            if ready & (direction | Ready.BROKEN):
+            if ready & (direction | Readiness.BROKEN):
                 changed.set()
 
 
@@ -84,7 +84,7 @@ class _Poller:
 
     def add(self, handle: int, socket: Socket) -> None:
         self.sockets[handle] = socket
-        wanted = Ready.READ | Ready.WRITE | Ready.BROKEN | Ready.ON_EDGES
+        wanted = Readiness.READ | Readiness.WRITE | Readiness.BROKEN | Readiness.ON_EDGES
         call("epoll_add_usock", self._poll, handle, ctypes.c_uint(wanted))
 
     def _run(self) -> None:

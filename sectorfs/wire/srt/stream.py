@@ -15,13 +15,13 @@ from typing import NamedTuple
 
 import trio
 
-from sectorfs.wire.srt.governor import Governor, Round
+from sectorfs.wire.srt.governor import RateController, Round
 from sectorfs.wire.srt.library import (
     ENDED,
     Option,
-    Ready,
+    Readiness,
+    SocketState,
     SrtError,
-    State,
     call,
     get_option,
     get_totals,
@@ -46,11 +46,11 @@ SHORTEST_ROUND = 0.05
 DRAIN_SECONDS = 10.0
 
 
-class Count(NamedTuple):
+class ArrivalReport(NamedTuple):
     time: int  # nanoseconds, by the receiver's clock
     packets: int
 
-    def rate_since(self, earlier: "Count") -> float | None:
+    def rate_since(self, earlier: "ArrivalReport") -> float | None:
         if self.time <= earlier.time:
             return None
         return (self.packets - earlier.packets) * 1e9 / (self.time - earlier.time)
@@ -62,8 +62,8 @@ class SrtStream(trio.abc.Stream):
         self._send, self._receive = packet_calls()
         self._inbox = ctypes.create_string_buffer(CHUNK + PAYLOAD)
         self._unread = b""
-        self._told = self._heard = Count(0, 0)
-        self._governor = Governor()
+        self._told = self._heard = ArrivalReport(0, 0)
+        self._governor = RateController()
         self._governing = False
         self._apply_rate()
 
@@ -74,7 +74,7 @@ class SrtStream(trio.abc.Stream):
             for start in range(0, len(view), CHUNK):
                 packets = _cut_into_packets(bytes(view[start : start + CHUNK]))
                 send = functools.partial(self._send_packets, packets)
-                await self._socket.when_ready(Ready.WRITE, send)
+                await self._socket.when_ready(Readiness.WRITE, send)
                 await trio.lowlevel.cancel_shielded_checkpoint()
 
     async def wait_send_all_might_not_block(self) -> None:
@@ -84,7 +84,7 @@ class SrtStream(trio.abc.Stream):
         await trio.lowlevel.checkpoint()
         take = functools.partial(self._take, max_bytes or CHUNK + PAYLOAD)
         with self._socket.as_trio_errors():
-            return await self._socket.when_ready(Ready.READ, take)
+            return await self._socket.when_ready(Readiness.READ, take)
 
     async def aclose(self) -> None:
         try:
@@ -119,7 +119,7 @@ class SrtStream(trio.abc.Stream):
             if length == PAYLOAD:
                 filled += length
             elif length == REPORT.size and self._inbox[filled + length - 1] == REPORT_MARK:
-                self._heard = Count(*REPORT.unpack_from(self._inbox, filled)[:2])
+                self._heard = ArrivalReport(*REPORT.unpack_from(self._inbox, filled)[:2])
             else:
                 filled += length - 1
         error = last_error() if length < 0 and not filled else None
@@ -134,7 +134,7 @@ class SrtStream(trio.abc.Stream):
             with contextlib.suppress(SrtError):
                 packets = get_totals(self._socket.handle).packets_received
                 if packets - self._told.packets > FEWEST_REPORTED:
-                    self._told = Count(now, packets)
+                    self._told = ArrivalReport(now, packets)
                     self._send_alone(REPORT.pack(*self._told, REPORT_MARK))
 
     def _send_alone(self, packet: bytes) -> None:
@@ -151,7 +151,7 @@ class SrtStream(trio.abc.Stream):
                 if not self._unread:  # reports must be heard though nobody is reading
                     with contextlib.suppress(SrtError):
                         self._receive_packets()
-                    self._socket.wake(Ready.READ)
+                    self._socket.wake(Readiness.READ)
                 totals, now = get_totals(handle), trio.current_time()
                 sent = (totals.packets_sent - before.packets_sent) / (now - then)
                 arrived = self._heard.rate_since(heard)
@@ -173,7 +173,7 @@ class SrtStream(trio.abc.Stream):
 
     def _unsent_packets(self) -> int:
         handle = self._socket.handle
-        connected = call("getsockstate", handle) == State.CONNECTED
+        connected = call("getsockstate", handle) == SocketState.CONNECTED
         return get_option(handle, Option.UNSENT_PACKETS) if connected else 0
 
 

@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from sectorfs.base import apparmor
-from sectorfs.base.config import SYSTEM_CONFIG_FOLDER
+from sectorfs.base.locations import SYSTEM_CONFIG_FOLDER
 from sectorfs.errors import SectorError
 from sphered.spe.config import SpeConfig
 from sphered.spe.sandbox import launch

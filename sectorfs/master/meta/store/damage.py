@@ -6,7 +6,7 @@ from pathlib import Path
 
 import trio
 
-from sectorfs.base.config import write_atomically
+from sectorfs.base.atomic import write_atomically
 from sectorfs.master.meta.store.database import (
     Database,
     DatabaseDamaged,

@@ -26,7 +26,7 @@ _TOPOLOGY = b"# An address, a range or a slave's name, then its place:\n# 10.1.0
 
 
 @dataclass(frozen=True)
-class Layout:
+class HostLayout:
     configs: Path
     data: Path
     mount: Path  # where hosts mount the cluster
