@@ -13,14 +13,14 @@ from sectorfs.base.sizes import counted, format_size
 from sectorfs.cli.common import config_option, json_option, run_with_client, table
 from sectorfs.errors import SectorError
 from sectorfs.protocol.cluster import (
-    Chore,
+    AdminTaskKind,
     Drain,
     Forget,
     GetStatus,
     Progress,
     Shrink,
-    StartChore,
-    WatchChore,
+    StartAdminTask,
+    WatchAdminTask,
     WatchDrain,
 )
 
@@ -44,7 +44,8 @@ def scrub(config: Path | None, wait: bool, as_json: bool) -> None:
     \b
     sector scrub --wait
     """
-    _report(Chore.SCRUB, _run_chore(config, StartChore(Chore.SCRUB), wait), as_json)
+    kind = AdminTaskKind.SCRUB
+    _report(kind, _run_task(config, StartAdminTask(kind), wait), as_json)
 
 
 @click.command()
@@ -64,14 +65,16 @@ def fsck(config: Path | None, purge: bool, yes: bool, force: bool, as_json: bool
     """
     if (force or yes) and not purge:
         raise click.UsageError("--force and --yes go with --purge")
-    chore = Chore.FORCED_PURGE if force else Chore.PURGE if purge else Chore.FSCK
-    progress = _run_chore(config, StartChore(chore, without_asking=yes), True)
+    kind = AdminTaskKind.PURGE if purge else AdminTaskKind.FSCK
+    if force:
+        kind = AdminTaskKind.FORCED_PURGE
+    progress = _run_task(config, StartAdminTask(kind, without_asking=yes), True)
     while progress.needs_consent:
         _ask_to_purge(progress, as_json)
-        progress = _run_chore(config, StartChore(chore, progress.quarantine), True)
+        progress = _run_task(config, StartAdminTask(kind, progress.quarantine), True)
         if progress.needs_consent:
             click.echo("What is in quarantine has changed, so nothing was deleted.", err=True)
-    _report(chore, progress, as_json)
+    _report(kind, progress, as_json)
 
 
 def _ask_to_purge(progress: Progress, as_json: bool) -> None:
@@ -98,7 +101,8 @@ def rebalance(config: Path | None, wait: bool, as_json: bool) -> None:
     \b
     sector rebalance --no-wait
     """
-    _report(Chore.REBALANCE, _run_chore(config, StartChore(Chore.REBALANCE), wait), as_json)
+    kind = AdminTaskKind.REBALANCE
+    _report(kind, _run_task(config, StartAdminTask(kind), wait), as_json)
 
 
 @click.command()
@@ -175,15 +179,16 @@ def shrink(config: Path | None) -> None:
     click.echo(f"The cluster is now meant to have {slaves} on {hosts}.{risk * (size.hosts == 1)}")
 
 
-def _run_chore(config: Path | None, request: StartChore, wait: bool) -> Progress:
-    chore = request.chore
+def _run_task(config: Path | None, request: StartAdminTask, wait: bool) -> Progress:
+    kind = request.kind
 
     async def work(client: "Client") -> Progress:
         started = await client.call(request)
         if not wait:
-            return Progress(0, 0, False, notes=[f"the {chore} has begun; --wait follows it"])
-        with _open_bar(chore, in_bytes=chore in (Chore.SCRUB, Chore.REBALANCE)) as bar:
-            while not (progress := await client.call(WatchChore(started))).finished:
+            return Progress(0, 0, False, notes=[f"the {kind} has begun; --wait follows it"])
+        in_bytes = kind in (AdminTaskKind.SCRUB, AdminTaskKind.REBALANCE)
+        with _open_bar(kind, in_bytes=in_bytes) as bar:
+            while not (progress := await client.call(WatchAdminTask(started))).finished:
                 bar.total = progress.total
                 bar.update(progress.done - bar.n)
         return progress
@@ -203,12 +208,12 @@ def _describe(progress: Progress) -> str:
     return "\n".join([*listing, *progress.notes, *problems])
 
 
-def _report(chore: Chore, progress: Progress, as_json: bool) -> None:
+def _report(kind: AdminTaskKind, progress: Progress, as_json: bool) -> None:
     if as_json:
         click.echo(json.dumps(msgspec.to_builtins(msgspec.structs.asdict(progress)), indent=2))
     else:
         is_clean = progress.finished and not progress.problems
-        click.echo(_describe(progress) + f"\n{chore}: ok" * is_clean)
+        click.echo(_describe(progress) + f"\n{kind}: ok" * is_clean)
     if progress.problems:
         raise SystemExit(1)
 

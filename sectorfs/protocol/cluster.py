@@ -50,7 +50,7 @@ class Register(Request[Registered], frozen=True):
     vitals: Vitals
     host: str = ""  # where it is reached; by default, where this connection comes from
     socket: str = ""
-    mark: bytes = b""  # the latest Pulse.mark
+    watermark: bytes = b""  # the latest Pulse.watermark
     failure_domain: str = ""  # names its host; by default, its address does
 
 
@@ -58,7 +58,7 @@ class Pulse(Message, frozen=True):
     slave: SlaveInfo  # its location follows the topology file
     # How far the master's database has come. The slave keeps it across restarts, so that a
     # master on an older database finds that out, and deletes nothing that came later.
-    mark: bytes
+    watermark: bytes
     draining: bool = False  # it is to refuse clients' writes, as they may hold an old Placement
 
 
@@ -242,7 +242,7 @@ class Quarantine(Message, frozen=True):
 
 class Progress(Message, frozen=True):
     done: int
-    total: int  # bytes, or for Chore.FSCK, items
+    total: int  # bytes, or for an fsck, items
     finished: bool
     problems: list[str] = []  # the first ones; any means failure
     notes: list[str] = []
@@ -289,7 +289,7 @@ class ForgetStandbys(Request[list[str]], frozen=True):
     """Stops waiting for PostgreSQL's standbys that are not connected. Returns their names."""
 
 
-class Chore(enum.StrEnum):
+class AdminTaskKind(enum.StrEnum):
     SCRUB = "scrub"
     FSCK = "fsck"
     PURGE = "purge"  # an fsck that deletes what is in quarantine
@@ -297,18 +297,22 @@ class Chore(enum.StrEnum):
     REBALANCE = "rebalance"
 
 
-class StartChore(Request[bytes], frozen=True):
-    """Returns an id for WatchChore.
+class StartAdminTask(Request[bytes], frozen=True):
+    """Returns an id for WatchAdminTask.
 
     A purge deletes only if it finds just what the admin has `agreed` to, or is told not to ask.
     """
 
-    chore: Chore
+    WIRE_NAME = "StartChore"
+
+    kind: AdminTaskKind
     agreed: list[Quarantine] | None = None
     without_asking: bool = False
 
 
-class WatchChore(Request[Progress], frozen=True):
-    """Answers when the chore has finished, or after a moment."""
+class WatchAdminTask(Request[Progress], frozen=True):
+    """Answers when the task has finished, or after a moment."""
+
+    WIRE_NAME = "WatchChore"
 
     id: bytes

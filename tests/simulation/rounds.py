@@ -17,7 +17,7 @@ from pathlib import Path
 
 import trio
 
-from sectorfs.protocol.cluster import Chore, StartChore, WatchChore
+from sectorfs.protocol.cluster import AdminTaskKind, StartAdminTask, WatchAdminTask
 from sectorfs.protocol.namespace import ROOT_INO
 from tests.simulation import environment
 from tests.simulation.cluster import Cluster
@@ -143,8 +143,8 @@ class World:
 
     async def _check_fsck(self):
         async def fsck(client):
-            started = await client.call(StartChore(Chore.FSCK))
-            while not (progress := await client.call(WatchChore(started))).finished:
+            started = await client.call(StartAdminTask(AdminTaskKind.FSCK))
+            while not (progress := await client.call(WatchAdminTask(started))).finished:
                 pass
             return progress
 

@@ -22,7 +22,7 @@ from sectorfs.master.replicas.reconciler import SlaveScan
 from sectorfs.master.replicas.registry import Slave
 from sectorfs.master.replicas.state import ReplicaState
 from sectorfs.master.replicas.warnings import quarantine_notices
-from sectorfs.protocol.cluster import Chore, Health, Progress, Quarantine, StartChore
+from sectorfs.protocol.cluster import AdminTaskKind, Health, Progress, Quarantine, StartAdminTask
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ RETURN_SECONDS = 5.0
 class _AdminTask:
     """One scrub, fsck or rebalance, with its progress and findings so far."""
 
-    request: StartChore
+    request: StartAdminTask
     done: int = 0
     total: int = 0
     scans: dict[Slave, SlaveScan] = field(default_factory=dict)
@@ -48,15 +48,15 @@ class _AdminTask:
     needs_consent: bool = False
 
     @property
-    def chore(self) -> Chore:
-        return self.request.chore
+    def kind(self) -> AdminTaskKind:
+        return self.request.kind
 
     def add_problem(self, problem: str) -> None:
         if len(self.problems) < MAX_PROBLEMS:
             self.problems.append(problem)
 
     def progress(self) -> Progress:
-        in_bytes = self.chore is Chore.SCRUB
+        in_bytes = self.kind is AdminTaskKind.SCRUB
         scanned = sum(s.checked_bytes if in_bytes else s.checked for s in self.scans.values())
         finished = self.finished.is_set()
         done = self.total if finished else min(self.done + scanned, self.total)
@@ -80,7 +80,7 @@ class AdminTasks:
             async for task in self._to_start:
                 nursery.start_soon(self._carry_out, task)
 
-    def start(self, request: StartChore) -> bytes:
+    def start(self, request: StartAdminTask) -> bytes:
         """Returns the task's id. If the same request is already running, that task is shared."""
         for id, task in self._tasks.items():
             if task.request == request and not task.finished.is_set():
@@ -100,17 +100,17 @@ class AdminTasks:
         return task.progress()
 
     async def _carry_out(self, task: _AdminTask) -> None:
-        work = {Chore.SCRUB: self._scrub, Chore.REBALANCE: self._rebalance}
+        work = {AdminTaskKind.SCRUB: self._scrub, AdminTaskKind.REBALANCE: self._rebalance}
         try:
             await self._wait_for_returning_slaves()
-            await work.get(task.chore, self._fsck)(task)
+            await work.get(task.kind, self._fsck)(task)
         except StoreFailed:
             raise
         except Exception:  # damaged metadata must not take the master down with the check
-            log.exception("the %s met a bug", task.chore)
-            task.add_problem(f"the {task.chore} could not finish: see the master's log")
+            log.exception("the %s met a bug", task.kind)
+            task.add_problem(f"the {task.kind} could not finish: see the master's log")
         task.finished.set()
-        log.info("%s: %s", task.chore, "; ".join(task.problems + task.notes))
+        log.info("%s: %s", task.kind, "; ".join(task.problems + task.notes))
 
     async def _scrub(self, task: _AdminTask) -> None:
         state = self._state
@@ -154,15 +154,15 @@ class AdminTasks:
         task.notes.append(f"checked {rows} records, and {_copies(copies)} on the slaves")
         scans = sorted(task.scans.items(), key=lambda each: each[0].name)
         task.quarantine = [found.quarantine(slave.name) for slave, found in scans if found.unknown]
-        if task.chore is Chore.FSCK:
+        if task.kind is AdminTaskKind.FSCK:
             task.notes += quarantine_notices(state, unknown)
-        elif unknown > copies and task.chore is not Chore.FORCED_PURGE:
+        elif unknown > copies and task.kind is not AdminTaskKind.FORCED_PURGE:
             task.add_problem(
                 f"nothing was purged: the database knows only {copies} of the slaves' "
                 f"{copies + unknown} copies, so it may be the wrong one. Put the right one back, "
                 "or run `sector restore`. If it is the right one, add --force"
             )
-        elif unknown and is_damaged and task.chore is not Chore.FORCED_PURGE:
+        elif unknown and is_damaged and task.kind is not AdminTaskKind.FORCED_PURGE:
             task.add_problem(
                 "nothing was purged: the metadata is damaged, so files may still need those "
                 "copies. Run `sector restore`, or add --force"
@@ -218,9 +218,13 @@ class AdminTasks:
 
     async def _scan_all(self, task: _AdminTask, *, purge: bool = False) -> None:
         async def scan_one(slave: Slave) -> None:
-            task.scans[slave] = found = SlaveScan(purge, with_sizes=task.chore is not Chore.SCRUB)
+            task.scans[slave] = found = SlaveScan(
+                purge, with_sizes=task.kind is not AdminTaskKind.SCRUB
+            )
             try:
-                await self._connections.of(slave).scan(found, verify=task.chore is Chore.SCRUB)
+                await self._connections.of(slave).scan(
+                    found, verify=task.kind is AdminTaskKind.SCRUB
+                )
             except SectorError as error:
                 task.add_problem(f"{slave.name} could not be checked: {error}")
 

@@ -90,7 +90,7 @@ class SlaveConnections:
         while (earlier := self._connected.get(peer.name)) and not earlier.ended.is_set():
             earlier.connection.close("it has registered again")
             await earlier.ended.wait()
-        state.grants.check_watermark(request.mark, peer.name)
+        state.grants.check_watermark(request.watermark, peer.name)
         slave = state.registry.join(peer.name, peer.host, replace(request, failure_domain=domain))
         self._connected[peer.name] = connected = ConnectedSlave(
             slave, connection, state, self._pace

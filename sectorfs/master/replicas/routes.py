@@ -54,8 +54,8 @@ class ClusterRoutes:
         routes.add(cluster.WatchDrain, self._watch_drain)
         routes.add(cluster.Forget, self._forget)
         routes.add(cluster.Shrink, self._shrink)
-        routes.add(cluster.StartChore, self._start_chore)
-        routes.add(cluster.WatchChore, self._watch_chore)
+        routes.add(cluster.StartAdminTask, self._start_task)
+        routes.add(cluster.WatchAdminTask, self._watch_task)
 
     async def _list_slaves(
         self, request: cluster.ListSlaves, connection: Connection
@@ -140,13 +140,13 @@ class ClusterRoutes:
         await self._state.store.synced()
         return size
 
-    async def _start_chore(self, request: cluster.StartChore, connection: Connection) -> bytes:
+    async def _start_task(self, request: cluster.StartAdminTask, connection: Connection) -> bytes:
         require_role(connection.peer, Role.ADMIN)
-        self._audit(connection.peer, f"started a {request.chore}")
+        self._audit(connection.peer, f"started a {request.kind}")
         return self._admin_tasks.start(request)
 
-    async def _watch_chore(
-        self, request: cluster.WatchChore, connection: Connection
+    async def _watch_task(
+        self, request: cluster.WatchAdminTask, connection: Connection
     ) -> cluster.Progress:
         require_role(connection.peer, Role.ADMIN)
         return await self._admin_tasks.watch(request.id)

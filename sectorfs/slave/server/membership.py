@@ -90,7 +90,7 @@ class Membership:
 
     async def _register(self, master: Connection) -> None:
         vitals = self._orders.vitals()
-        request = msgspec.structs.replace(self._request, vitals=vitals, mark=self._watermark)
+        request = msgspec.structs.replace(self._request, vitals=vitals, watermark=self._watermark)
         registered = await master.call(request)
         self._service.registration = (registered.slave.id, Signer(registered.key))
         self.master = master
@@ -107,7 +107,7 @@ class Membership:
         while True:
             self._wake = trio.Event()
             pulse = await master.call(Heartbeat(self._orders.vitals(), _take(written), _take(lost)))
-            self._watermark, self._service.draining = pulse.mark, pulse.draining
+            self._watermark, self._service.draining = pulse.watermark, pulse.draining
             await trio.sleep(_LEAST_PAUSE)
             if not lost and len(written) < MAX_EXTENT_IDS:
                 with trio.move_on_after(HEARTBEAT_SECONDS - _LEAST_PAUSE):

@@ -1,5 +1,8 @@
-"""Answering the requests on a bulk connection. Each connection has a thread of its own, so a
-request goes from the socket to the disk and back with no hand-off, and may block on either."""
+"""Answers the requests on a bulk connection.
+
+Each connection has a thread of its own. So a request goes from the socket to the disk and back with
+no hand-off, and may block on either.
+"""
 
 import contextlib
 import errno
@@ -39,7 +42,7 @@ STALL_SECONDS = 60.0
 
 
 class DataService:
-    """What the connections of one slave share."""
+    """Serves reads, writes and blobs, and holds the state that a slave's connections share."""
 
     def __init__(self, store: ExtentStore, relay: Relay) -> None:
         self.relay = relay
@@ -92,6 +95,8 @@ def refuse(channel: Channel, refusal: SectorError) -> Steps[None]:
 
 
 class _ConnectionHandler:
+    """Answers the requests of one connection, one at a time."""
+
     def __init__(self, service: DataService, channel: Channel, peer: Peer) -> None:
         self._service = service
         self._store = service.store

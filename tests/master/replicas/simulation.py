@@ -285,7 +285,7 @@ class World:
             extent.id
             for extent in order.extents
             if not all(
-                keeper.up and self._is_sound(keeper, extent.id) for keeper in order.remaining
+                holder.up and self._is_sound(holder, extent.id) for holder in order.remaining
             )
         }
         self._later(self._answer, self.state.planner.verified, order, failed, backlog)

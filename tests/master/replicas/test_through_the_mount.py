@@ -11,7 +11,7 @@ import trio
 
 from sectorfs.errors import SectorError
 from sectorfs.protocol.blocks import BLOCK
-from sectorfs.protocol.cluster import Chore, StartChore, WatchChore
+from sectorfs.protocol.cluster import AdminTaskKind, StartAdminTask, WatchAdminTask
 from tests.support.cluster import Cluster
 from tests.support.waiting import wait_for
 
@@ -282,10 +282,10 @@ def test_a_slave_is_added_rebalanced_to_drained_and_replaced():
         cluster.sector("fsck")
 
 
-async def run_chore(cluster, request):
+async def run_task(cluster, request):
     async with cluster.client() as client:
         started = await client.call(request)
-        while not (progress := await client.call(WatchChore(started))).finished:
+        while not (progress := await client.call(WatchAdminTask(started))).finished:
             pass
         return progress
 
@@ -321,9 +321,11 @@ def test_a_master_on_an_old_database_quarantines_what_came_later():
 
         cluster.kill("slave-2")
         wait_for(lambda: status(cluster)["slaves"][1]["state"] == "down", "the master to notice")
-        listed = trio.run(run_chore, cluster, StartChore(Chore.FORCED_PURGE)).quarantine
+        listed = trio.run(run_task, cluster, StartAdminTask(AdminTaskKind.FORCED_PURGE)).quarantine
         cluster.up()
-        assert trio.run(run_chore, cluster, StartChore(Chore.FORCED_PURGE, listed)).needs_consent
+        assert trio.run(
+            run_task, cluster, StartAdminTask(AdminTaskKind.FORCED_PURGE, listed)
+        ).needs_consent
 
         cluster.kill("slave-2")
         cluster.sector("fsck", "--purge", "--force", input="y\n", check=False)

@@ -181,7 +181,7 @@ async def test_a_slave_whose_store_has_vanished_starts_only_once_it_is_forgotten
 
         (tmp_path / "unmounted").rename(slave.data)
         await slave.start()
-        assert (slave.registration.store, slave.registration.mark) == (store, b"mark")
+        assert (slave.registration.store, slave.registration.watermark) == (store, b"mark")
         assert await rig.read(extent) == b"kept"
 
         shutil.rmtree(slave.data)
