@@ -41,9 +41,6 @@ class RetryPolicy:
     explain: Callable[[str, int, SectorError], SectorError] | None = None
 
 
-ONCE = RetryPolicy()
-
-
 class Retry:
     """The tries of one operation: call `failed` after each failure, and then `pause`."""
 

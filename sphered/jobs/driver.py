@@ -191,7 +191,7 @@ class DriverRun:
         if attr := workspace.entries.get(name.encode()):
             file = WorkFile(attr.ino, attr.size, durable=True)
         else:
-            file = await recovery.persist(workspace, "storing a stream", list, write)
+            file = await recovery.retry_recovering(workspace, "storing a stream", list, write)
         parts, position = [], 0
         for number, data in enumerate(request.parts):
             spans = fixed([Span(file, position, len(data))])

@@ -12,11 +12,12 @@ from typing import NamedTuple
 
 import trio
 
+from sectorfs.client.paths import NameInFolder
 from sectorfs.errors import SectorError, quoted
 from sectorfs.protocol.extents import Place
 from sectorfs.protocol.files import Assemble
 from sectorfs.protocol.jobs import InheritGroup, PublishOutput
-from sectorfs.protocol.namespace import MAX_NAME, Attr, MakeNode, Remove, SetAttr, SetXattr
+from sectorfs.protocol.namespace import MAX_NAME, Attr, SetAttr
 from sectorfs.wire.messages import Message
 from sphered.jobs import recovery
 from sphered.jobs.concurrency import Once, digest, map_at_once
@@ -116,7 +117,7 @@ class Publication:
             group = folder.gid if folder.mode & stat.S_ISGID else self._caller.gid
             self._mask = await self._destination.allowed_modes(group)
             files = await (self._one_file(stream) if merged else self._many_files(stream))
-            drafts = await recovery.persist(
+            drafts = await recovery.retry_recovering(
                 self._workspace,
                 f"output {self._destination.written!r}",
                 joined([file.content for file in files]),
@@ -183,7 +184,9 @@ class Publication:
             yield piece
 
         async def store() -> Content:
-            stored = recovery.persist(self._workspace, "output", list, lambda: self._write(text()))
+            stored = recovery.retry_recovering(
+                self._workspace, "output", list, lambda: self._write(text())
+            )
             return fixed([await stored])
 
         return await self._literals.get(digest(piece), store)
@@ -227,7 +230,7 @@ class Publication:
             file = made[at - 1]
             index = await self._call(SetAttr(self._caller, made[at].ino, mtime=file.mtime))
             value = Stamp(state_of(file), state_of(index)).encode()
-            await self._call(SetXattr(self._caller, index.ino, STAMP, value))
+            await self._workspace.paths.set_xattr(index.ino, STAMP, value)
 
         await map_at_once(stamp, [at for at, file in enumerate(files) if file.is_index])
 
@@ -240,12 +243,12 @@ class Publication:
         top = await self._make_folder(self._workspace.folder, name)
         await self._inherit_group(top, merged=False)
         if self._replication:
-            await self._call(SetXattr(self._caller, top, REPLICATION, b"%d" % self._replication))
+            await self._workspace.paths.set_xattr(top, REPLICATION, b"%d" % self._replication)
         return top
 
     async def _make_folder(self, parent: int, name: bytes) -> int:
-        mode = stat.S_IFDIR | self._job.folder_mode & self._mask
-        return (await self._call(MakeNode(self._caller, parent, name, mode))).ino
+        mode = self._job.folder_mode & self._mask
+        return (await self._workspace.paths.make_folder(NameInFolder(parent, name), mode)).ino
 
     async def _folder(self, top: int, path: bytes) -> int:
         if not path:
@@ -300,6 +303,6 @@ class Publication:
             return
         try:
             await to.check(INDEX_SUFFIX)
-            await self._call(Remove(self._caller, to.folder.ino, name))
+            await self._workspace.paths.remove(NameInFolder(to.folder.ino, name))
         except SectorError as error:
             self._job.journal.say(f"{quoted(name)} is left as it was, and is out of date: {error}")

@@ -23,7 +23,7 @@ from sphered.jobs.hints import missing_file_hint
 from sphered.jobs.hosts import Host
 from sphered.jobs.journal import Printout
 from sphered.jobs.recorder import Trace
-from sphered.jobs.recovery import find_losses, persist
+from sphered.jobs.recovery import find_losses, retry_recovering
 from sphered.jobs.segments import Segment
 from sphered.jobs.streams import Part, Span, WorkFile, holders_of
 from sphered.jobs.tasks import NO_ATTACHMENTS, Attachments, Attendant, Outlet
@@ -187,7 +187,7 @@ class Pass:
         async def action() -> Commit:
             return await self._run_and_commit(number, earlier, cause)
 
-        return await persist(self._workspace, what, segment.needs, action, note_retry)
+        return await retry_recovering(self._workspace, what, segment.needs, action, note_retry)
 
     async def _run_and_commit(self, number: int, earlier: Note | None, cause: Cause) -> Commit:
         segment = self.segments[number]

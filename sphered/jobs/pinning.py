@@ -102,7 +102,7 @@ async def _check_indexes(workspace: Workspace, matches: list[Match]) -> list[Mat
         if not file.idx:
             return file
         what = f"cannot read {quoted(file.name + INDEX_SUFFIX)}"
-        return await recovery.persist(
+        return await recovery.retry_recovering(
             workspace, what, list, lambda: with_index_checked(workspace.paths, file)
         )
 

@@ -25,7 +25,7 @@ _RETRIES = dataclasses.replace(JOB_RETRIES, most_tries=MOST_TRIES, applies_to=la
 Value = TypeVar("Value")
 
 
-async def persist(
+async def retry_recovering(
     workspace: Workspace,
     what: str,
     needs: Content,
@@ -57,7 +57,7 @@ async def persist(
 
 
 async def read(workspace: Workspace, what: str, content: Content) -> bytes:
-    return await persist(workspace, what, content, lambda: workspace.read(content()))
+    return await retry_recovering(workspace, what, content, lambda: workspace.read(content()))
 
 
 async def find_losses(workspace: Workspace, spans: list[Span], *, thorough: bool = False) -> bool:

@@ -2,7 +2,7 @@
 
     with Upload(client) as upload:
         await upload.add(data, await client.call(Place(caller, folder)))
-        await client.call(Assemble(..., upload.size, upload.slices(), upload.extents))
+        await client.call(Assemble(..., len(data), upload.slices(), upload.extents))
 
 To retry, run either `add` or the whole block under `dataplane.retry.retrying`.
 """
@@ -31,10 +31,6 @@ class Upload:
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         self.close(committed=error_type is None)
-
-    @property
-    def size(self) -> int:
-        return sum(extent.length for extent in self.extents)
 
     def slices(self) -> list[Slice]:
         """The slices of a file that holds all that was added, in that order."""
