@@ -1,0 +1,11 @@
+"""Proving who a peer is and what it may do: the parts that services and clients share.
+
+The security server itself is `securityd`, which builds on these. Other packages may use:
+
+- `credentials`, `enrolment`, `renewal` and `tokens` to get, keep and renew a certificate.
+- `rules` for what a policy allows, `gate` to apply it to open connections, and `refusals` to
+  bound what is audited.
+- `revocations` and `revoked_masters` to learn whose certificates no longer count.
+- `tickets` to sign and check tickets, grants, receipts and handles.
+- `certificates` to issue certificates, and `recovery` for the recovery key and sealed backups.
+"""

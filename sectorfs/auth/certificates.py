@@ -41,7 +41,7 @@ def lifetime(role: Role) -> int:
 
 
 class Issuer:
-    """The CA of one cluster."""
+    """The CA of one cluster, which signs certificates."""
 
     def __init__(self, cluster: str, ca_key: bytes) -> None:
         self._key = ec.derive_private_key(int.from_bytes(ca_key), CURVE)
@@ -51,13 +51,13 @@ class Issuer:
         )
 
     def own_certificate(self, now: float) -> bytes:
-        draft = (
-            self._draft(self._name, self._key.public_key(), now, CA_SECONDS)
+        builder = (
+            self._builder(self._name, self._key.public_key(), now, CA_SECONDS)
             .serial_number(x509.random_serial_number())
             .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
             .add_extension(_usage(ca=True), critical=True)
         )
-        return self._sign(draft)
+        return self._sign(builder)
 
     def issue(self, role: Role, name: str, lineage: int, public_key: bytes, now: float) -> Issued:
         subject = x509.Name(
@@ -68,16 +68,16 @@ class Issuer:
             ]
         )
         purposes = [ExtendedKeyUsageOID.CLIENT_AUTH, ExtendedKeyUsageOID.SERVER_AUTH]
-        draft = (
-            self._draft(subject, _load_public_key(public_key), now, lifetime(role))
+        builder = (
+            self._builder(subject, _load_public_key(public_key), now, lifetime(role))
             .serial_number(lineage << LINEAGE_BITS | secrets.randbits(LINEAGE_BITS))
             .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
             .add_extension(_usage(ca=False), critical=True)
             .add_extension(x509.ExtendedKeyUsage(purposes), critical=False)
         )
-        return Issued(role, name, self._sign(draft), int(now) + lifetime(role) // 6)
+        return Issued(role, name, self._sign(builder), int(now) + lifetime(role) // 6)
 
-    def _draft(
+    def _builder(
         self, subject: x509.Name, key: ec.EllipticCurvePublicKey, now: float, seconds: int
     ) -> x509.CertificateBuilder:
         authority = x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key())
@@ -92,8 +92,8 @@ class Issuer:
             .add_extension(authority, critical=False)
         )
 
-    def _sign(self, draft: x509.CertificateBuilder) -> bytes:
-        return draft.sign(self._key, hashes.SHA256()).public_bytes(serialization.Encoding.PEM)
+    def _sign(self, builder: x509.CertificateBuilder) -> bytes:
+        return builder.sign(self._key, hashes.SHA256()).public_bytes(serialization.Encoding.PEM)
 
 
 def _load_public_key(encoded: bytes) -> ec.EllipticCurvePublicKey:

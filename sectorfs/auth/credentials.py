@@ -27,7 +27,10 @@ class Identity(msgspec.Struct, frozen=True):
 
 
 def lineage_of(serial: int) -> int:
-    """The part of a serial number that renewals keep, so one revocation covers them all."""
+    """Returns a certificate's lineage: the part of its serial number that renewals keep.
+
+    Revoking a lineage thus revokes a certificate together with all its renewals.
+    """
     return serial >> LINEAGE_BITS
 
 
@@ -67,7 +70,7 @@ def save_credentials(folder: Path, ca: bytes, private_key: bytes, issued: Issued
 
 
 def write_for_owner(path: Path, content: bytes, mode: int) -> None:
-    """Root writes on behalf of the folder's owner, who would otherwise be locked out."""
+    """Writes a file. Root gives it to the folder's owner, who would otherwise be locked out."""
     write_atomically(path, content, mode)
     if os.geteuid() == 0:
         owner = path.parent.stat()

@@ -1,4 +1,4 @@
-"""Holds live connections to the rules: whoever is no longer admitted is dropped at once."""
+"""Applies the access rules to open connections, so that a revoked peer is dropped at once."""
 
 from collections.abc import Callable
 
@@ -8,6 +8,12 @@ from sectorfs.wire.rpc import Connection
 
 
 class Gate:
+    """Runs connections for as long as their peers are admitted.
+
+    `admit` raises for a peer that is not, and `refused` is then told why. Call `review` when the
+    rules change.
+    """
+
     def __init__(self, admit: Callable[[Peer], None], refused: Callable[[Peer, str], None]) -> None:
         self.connections: set[Connection] = set()
         self._admit = admit

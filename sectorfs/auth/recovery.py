@@ -29,6 +29,8 @@ _NONCE = bytes(12)  # every seal has a key of its own
 
 
 class RecoveryKey:
+    """The secret that an admin keeps offline, and the keys that derive from it."""
+
     def __init__(self, secret: bytes) -> None:
         self._secret = secret
         self._opener = X25519PrivateKey.from_private_bytes(self._derive(b"seal", _EXCHANGE_BYTES))

@@ -11,6 +11,8 @@ _OTHERS = "others"
 
 
 class RefusalBudget:
+    """Decides which refusals are recorded one by one, and which are only counted."""
+
     def __init__(self) -> None:
         self._window_end = 0.0
         self._recorded: Counter[str] = Counter()

@@ -20,6 +20,8 @@ RETRY_SECONDS = 0.5
 
 
 class Revocations:
+    """The revoked certificates as the master last listed them, applied to incoming connections."""
+
     def __init__(self) -> None:
         self._lineages: frozenset[int] = frozenset()
         self.masters: RevokedMasters | None = None  # a revoked one would leave itself out

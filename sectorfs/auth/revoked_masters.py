@@ -1,7 +1,7 @@
-"""Keeping away from revoked masters, which cannot be trusted to say that they are.
+"""Avoiding revoked masters. Such a master cannot be trusted to report its own revocation.
 
-The security server tells which they are, and so does each master of the others. The list is kept
-beside the credentials, so it holds while that server is down, and nothing waits long for it.
+The list comes from the security server, and from the other masters. It is stored beside the
+credentials, so it still applies while that server is down, and nothing waits long for an answer.
 """
 
 import contextlib
@@ -29,11 +29,13 @@ from sectorfs.wire.tls import Credentials
 log = logging.getLogger(__name__)
 
 LIST_FILE = "revoked-masters.json"
-ASKING_SECONDS = 2.0  # that a program waits at its start for the security server's answer
+ASKING_SECONDS = 2.0  # how long a starting program waits for the security server's answer
 SLOWEST_RETRY = 2.0
 
 
 class RevokedMasters:
+    """The list of revoked masters, and the way to connect to a master that is not on it."""
+
     def __init__(self, credentials: Credentials) -> None:
         self.asked = trio.Event()  # the security server has answered, or has had its chance
         self._credentials = credentials
@@ -81,7 +83,7 @@ class RevokedMasters:
         reconnector = Reconnector(Backoff(longest=SLOWEST_RETRY))
 
         def replace(lineages: Iterable[int]) -> None:
-            """Not only adds, so that what a dishonest master said of the others does not last."""
+            """Replaces the list, so that a dishonest master's claims about others do not last."""
             reconnector.worked()
             self._keep(frozenset(lineages))
             self.asked.set()

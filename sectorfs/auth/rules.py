@@ -71,6 +71,8 @@ def _privileges(account: Account) -> Privileges:
 
 
 class Rules:
+    """One version of the policy, indexed to say who may connect, as which user, and to where."""
+
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
         self._by_name = {account.name: account for account in policy.accounts}
@@ -84,7 +86,7 @@ class Rules:
         }
 
     def admit(self, peer: Peer) -> None:
-        """Raises unless the peer's certificate still holds, and holds at its address."""
+        """Raises unless the peer's certificate is still valid, and may be used from its address."""
         self.check_standing(peer.role, peer.name, lineage_of(peer.serial))
         if peer.role is Role.ACCOUNT:
             who = f"the account {quoted(peer.name)}"
@@ -143,7 +145,7 @@ class Rules:
             raise SectorError(errno.EACCES, refusal)
 
     def job_refusal(self, uid: int) -> str:
-        """Why that user may not run jobs, or nothing."""
+        """Returns why that user may not run jobs, or "" if it may."""
         account = self._by_uid.get(uid)
         if account and not account.jobs:
             return (

@@ -28,7 +28,7 @@ _MAC_BYTES = 16
 
 
 class Signer:
-    """What a slave can do, with the key that the master gave it."""
+    """Signs and checks claims with one key. A slave gets that key from the master."""
 
     def __init__(self, key: bytes) -> None:
         self.slave_key = key
@@ -94,7 +94,7 @@ class Signer:
 
 
 class MasterSigner(Signer):
-    """Derives each generation's key from a secret that no slave sees."""
+    """The master's signer, which derives each generation's key from a secret that no slave sees."""
 
     def __init__(self, secret: bytes, generation: int = 0) -> None:
         self._secret = secret

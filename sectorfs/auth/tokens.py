@@ -22,6 +22,8 @@ _PREFIX = "sector-"
 
 
 class Token(msgspec.Struct, frozen=True, array_like=True):
+    """What `sector token` prints and `sector join` reads."""
+
     security: str  # HOST:PORT
     role: Role
     name: str

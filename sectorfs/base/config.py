@@ -32,12 +32,14 @@ _TYPES = {
 
 
 class BadConfig(SectorError):
+    """A config that cannot be used. A service exits with a status that prevents its restart."""
+
     def __init__(self, message: str) -> None:
         super().__init__(errno.EINVAL, message)
 
 
 class TomlFile(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
-    """A file's keys. A relative Path is taken from the file's folder."""
+    """A TOML file whose keys are this class's fields. Relative paths start at its folder."""
 
     @classmethod
     def load(cls, path: Path) -> Self:
@@ -81,11 +83,13 @@ AnyConfig = TypeVar("AnyConfig", bound=Config)
 
 
 class ClientConfig(Config, frozen=True):
+    """The keys of client.toml."""
+
     masters: Addresses  # of the master and of its standbys
     credentials: Path
     security: str = ""  # HOST:PORT of the security server, which renews the certificate
     mount: Path | None = None  # where this host usually mounts the cluster
-    deadline: Seconds = 60.0  # that a call keeps trying before it fails with EIO
+    deadline: Seconds = 60.0  # how long a call is retried before it fails with EIO
 
 
 def read_toml(path: Path) -> dict[str, Any]:
@@ -101,7 +105,7 @@ def read_toml(path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        # The line's key, but not its value, which may hold a password.
+        # Name the line's key but not its value, which may hold a password.
         place = re.search(r"at line (\d+)", str(error))
         line = text.split("\n")[int(place[1]) - 1] if place else text.rstrip().split("\n")[-1]
         key = re.match(r"\s*([\w-]{1,80})\s*[=:]", line)
@@ -112,7 +116,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def explain(error: ValueError, expected: type[msgspec.Struct], table: dict[str, Any]) -> str:
-    """A validator's complaint, in terms of the file's keys."""
+    """Rewords msgspec's validation error in terms of the file's keys."""
     text = str(error)
     if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", text, re.DOTALL):
         if isinstance(table.get(unknown[1]), dict):

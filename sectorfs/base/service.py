@@ -26,6 +26,8 @@ log = logging.getLogger(__name__)
 
 
 class Monitored(Protocol):
+    """The keys of a config that the metrics endpoint needs."""
+
     @property
     def metrics(self) -> str: ...
     @property
@@ -50,7 +52,10 @@ def notify_ready() -> None:
 
 
 def notify_blocked(why: str) -> None:
-    """It cannot work until an admin acts, and stays up to say so: a restart would not help."""
+    """Reports that the service cannot work until an admin acts.
+
+    The service stays up to say why, since a restart would not help.
+    """
     notify(f"READY=1\nERRNO={errno.EIO}\nSTATUS={' '.join(why.split())}")
 
 
@@ -112,7 +117,7 @@ async def _stop_on_signal(scope: trio.CancelScope) -> None:
 
 
 async def _feed_watchdog() -> None:
-    """From the event loop, so that systemd restarts a daemon whose loop is stuck."""
+    """Runs in the event loop, so that systemd restarts a daemon whose loop is stuck."""
     microseconds = os.environ.get("WATCHDOG_USEC", "")
     ours = os.environ.get("WATCHDOG_PID") in (None, str(os.getpid()))
     while ours and microseconds.isdecimal() and int(microseconds):

@@ -9,6 +9,8 @@ WATCH_SECONDS = 10.0
 
 
 class Signals:
+    """Lets tasks wait on a subject, such as an inode, until another task fires it."""
+
     def __init__(self) -> None:
         self._events: dict[Hashable, trio.Event] = {}
 
@@ -21,7 +23,7 @@ class Signals:
 
 
 class Watched:
-    """The version of a list that clients poll for."""
+    """The version of a list, for long polls: a client waits until it differs from its own."""
 
     def __init__(self) -> None:
         self.version = time.time_ns()  # so that no master repeats an earlier one's versions

@@ -29,6 +29,8 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, 
 
 
 class SizeParameter(click.ParamType):  # type: ignore[type-arg]
+    """An option that takes a size with a unit."""
+
     name = "size"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
@@ -39,7 +41,7 @@ class SizeParameter(click.ParamType):  # type: ignore[type-arg]
 
 
 class LazyGroup(click.Group):
-    """Imports a command only when it is used, and turns a refusal into one line and exit 1."""
+    """A group that imports a command only when it is used, and prints a refusal as one line."""
 
     def __init__(
         self,

@@ -27,6 +27,8 @@ _TOPOLOGY = b"# An address, a range or a slave's name, then its place:\n# 10.1.0
 
 @dataclass(frozen=True)
 class HostLayout:
+    """Where a host's configs, credentials and data go, and the writing of its first configs."""
+
     configs: Path
     data: Path
     mount: Path  # where hosts mount the cluster

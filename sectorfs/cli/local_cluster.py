@@ -37,6 +37,8 @@ STOP_ORDER = (("mount", "sphered"), ("spe", "master"), ("slave", "security"))
 
 
 class ClusterShape(TomlFile, frozen=True, omit_defaults=False):
+    """The keys of cluster.toml: what `sector up` was asked for, and the ports that it chose."""
+
     slaves: int = 3
     sites: int = 1
     slave_capacity: int = 0  # 0 is the disk's own
@@ -50,6 +52,8 @@ def kind_of(service: str) -> str:
 
 
 class LocalCluster:
+    """Configures, starts and stops the services of the cluster in one folder."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder.absolute()
         self.client_config = self.folder / "client.toml"
@@ -62,7 +66,7 @@ class LocalCluster:
         return self._shape_file.exists()
 
     def services(self) -> list[str]:
-        """All but the mount."""
+        """The names of all services but the mount."""
         numbers = range(1, self.shape.slaves + 1)
         nodes = [f"{kind}-{number}" for kind in ("slave", "spe") for number in numbers]
         return ["security", "master", *nodes, "sphered"]
@@ -101,7 +105,7 @@ class LocalCluster:
             os.close(descriptor)
 
     def configure(self, **changes: Any) -> None:
-        """Makes the cluster, or brings its files up to date with changes to its Shape."""
+        """Makes the cluster, or brings its files up to date with changes to its shape."""
         from sectorfs.securityd import ca
 
         before = ClusterShape.load(self._shape_file) if self.exists() else None
@@ -161,7 +165,7 @@ class LocalCluster:
             point.clear_if_dead(point.resolved(Path(self.shape.mount)))
 
     def _check_master(self) -> None:
-        """The other services would wait in vain for one that has found its database damaged."""
+        """Raises if the running master has a damaged database: others would wait for it in vain."""
         from sectorfs.master.config import MasterConfig
         from sectorfs.master.meta.store.damage import DamageReport
 
@@ -189,7 +193,7 @@ class LocalCluster:
         write_atomically(path, tomli_w.dumps(given).encode())
 
     def settings_of(self, service: str) -> dict[str, Any]:
-        """The keys of a config that follow from the Shape. None leaves a key out."""
+        """The keys of a config that follow from the shape. None leaves a key out."""
         master = f"{self.host_of('master')}:{self.shape.master_port}"
         security = f"{self.host_of('security')}:{self.shape.security_port}"
         keys = {"credentials": str(self.credentials(service))}

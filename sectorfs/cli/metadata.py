@@ -71,13 +71,13 @@ def forget_standbys(config: Path | None) -> None:
 
 @contextlib.contextmanager
 def setting_database(config: Path, database: str) -> Iterator[Callable[[], None]]:
-    """Writes the changed config as a draft, and yields the step that puts it in place.
+    """Writes the changed config to a temporary file, and yields the step that puts it in place.
 
     Only that one line changes, so the admin's comments stay, as does the file's owner.
     """
 
     def switch() -> None:
-        draft.replace(config)
+        temporary.replace(config)
         sync_folder(config.parent)
 
     old, status = config.read_text(encoding="utf-8-sig"), config.stat()
@@ -89,10 +89,10 @@ def setting_database(config: Path, database: str) -> Iterator[Callable[[], None]
         is_right = False
     if not is_right:
         raise SectorError(errno.EINVAL, f'write `database = "..."` on one line in {config}')
-    draft = config.with_name(f".{config.name}.new")
+    temporary = config.with_name(f".{config.name}.new")
     try:
-        draft.unlink(missing_ok=True)
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+        temporary.unlink(missing_ok=True)
+        with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
             file.write(new.encode())
             file.flush()
             os.fchown(file.fileno(), status.st_uid, status.st_gid)
@@ -100,7 +100,7 @@ def setting_database(config: Path, database: str) -> Iterator[Callable[[], None]
             os.fsync(file.fileno())
     except OSError as error:
         with contextlib.suppress(OSError):
-            draft.unlink()
+            temporary.unlink()
         raise SectorError(
             error.errno or errno.EIO,
             f"cannot change {config}: {error.strerror}. Run this as root, with PGPASSFILE set to "
@@ -109,4 +109,4 @@ def setting_database(config: Path, database: str) -> Iterator[Callable[[], None]
     try:
         yield switch
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)

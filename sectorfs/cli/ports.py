@@ -13,14 +13,14 @@ PORTS = range(20000, 32000)  # below those that the kernel hands to outgoing con
 
 
 class Ports:
-    """While it lasts, no other on this machine newly picks a port that it has chosen."""
+    """Chooses free ports, and reserves them against other instances for as long as it exists."""
 
     def __init__(self) -> None:
         self._claims = contextlib.ExitStack()
         weakref.finalize(self, self._claims.close)
 
     def choose(self, *earlier: int) -> list[int]:
-        """Each earlier port if it is still free, and a new one for any other, and for 0."""
+        """Keeps each earlier port that is still free. Any other, or 0, gets a new port."""
         kept = [port if port and _is_free(port) else 0 for port in earlier]
         for port in filter(None, kept):
             self._claim(port)

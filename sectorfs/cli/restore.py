@@ -158,23 +158,23 @@ def _restore_sqlite(wanted: _Wanted, path: Path) -> "HostState":
     from sectorfs.master.meta.store.damage import DamageReport
     from sectorfs.master.meta.store.database import lock_beside, remove_database
 
-    draft = Path(f"{path}.restoring")
+    temporary = Path(f"{path}.restoring")
     with open(lock_beside(path), "rb"):
         salvaged = _salvage_at(path)
         if not wanted.slaves:
             known = {*SlaveList(path).read(), *(salvaged.slaves() if salvaged else ())}
             wanted = replace(wanted, slaves=sorted(known))
         try:
-            restored = _fetch(wanted, draft, salvaged)
+            restored = _fetch(wanted, temporary, salvaged)
             if os.geteuid() == 0:  # the master may run as the folder's owner
-                os.chown(draft, path.parent.stat().st_uid, path.parent.stat().st_gid)
+                os.chown(temporary, path.parent.stat().st_uid, path.parent.stat().st_gid)
             if salvaged:
                 click.echo(f"The damaged database is now {salvaged.set_aside()}.")
-            draft.replace(path)
+            temporary.replace(path)
             DamageReport(path).clear()
             sync_folder(path.parent)
         finally:
-            remove_database(draft)
+            remove_database(temporary)
     _announce(restored)
     return restored.host
 
@@ -238,8 +238,8 @@ def _restore_postgres(wanted: _Wanted, url: str, scratch: Path) -> "HostState":
             )
             return host_state_in(database.query)
     with open_target(url) as target, tempfile.TemporaryDirectory(dir=scratch) as folder:
-        restored = _fetch(wanted, draft := Path(folder, "metadata.db"))
-        with closing(Sqlite(draft)) as source:
+        restored = _fetch(wanted, temporary := Path(folder, "metadata.db"))
+        with closing(Sqlite(temporary)) as source:
             copy_tables(source, target)
     _announce(restored)
     return restored.host
@@ -251,7 +251,9 @@ def _announce(restored: "Restored") -> None:
         click.echo(f"Warning: changes may be missing: {restored.lacks}.", err=True)
 
 
-def _fetch(wanted: _Wanted, draft: Path, salvaged: "SalvagedDatabase | None" = None) -> "Restored":
+def _fetch(
+    wanted: _Wanted, temporary: Path, salvaged: "SalvagedDatabase | None" = None
+) -> "Restored":
     import trio
     from tqdm import tqdm
 
@@ -284,7 +286,7 @@ def _fetch(wanted: _Wanted, draft: Path, salvaged: "SalvagedDatabase | None" = N
                 return await backups.restore(
                     pool,
                     series,
-                    draft,
+                    temporary,
                     allow_gap=wanted.allow_gap,
                     progress=bar.update,
                     salvaged=salvaged,

@@ -17,6 +17,8 @@ class Probe(Request[None], frozen=True):
 
 
 class Range(Row, frozen=True):
+    """Bytes of one extent, with the ticket to read them."""
+
     extent: bytes
     offset: int
     length: int
@@ -44,13 +46,18 @@ class Shared(Message, frozen=True):
 
 
 class Share(Request[Shared | None], frozen=True):
-    """Over the Unix socket. None unless the ticket covers all that the extent's file holds."""
+    """Asks for a descriptor to the extent's file, over the Unix socket.
+
+    The answer is None unless the ticket covers all that the file holds.
+    """
 
     extent: bytes
     ticket: Ticket
 
 
 class Written(Message, frozen=True):
+    """A slave's proof that it has stored an extent."""
+
     checksum: int
     receipt: Receipt
 

@@ -18,6 +18,8 @@ INDEX_SUFFIX = b".idx"  # FILE.idx is kept on the same slaves as FILE
 
 
 class SlaveInfo(Message, frozen=True):
+    """Who a slave is, and how to reach it."""
+
     id: int
     name: str
     host: str
@@ -67,6 +69,8 @@ class Layout(Message, frozen=True):
 
 
 class Grant(Row, frozen=True):
+    """The right to write new extents whose ids start with `id`."""
+
     id: bytes
     expires: int  # of this signature; the grant itself stays open until it is closed
     signature: bytes
@@ -86,11 +90,15 @@ class Placement(Message, frozen=True):
 
 
 class Receipt(Row, frozen=True):
+    """A slave's signed statement that it has stored an extent."""
+
     slave: int
     signature: bytes  # over the slave, and the extent's id, length, checksum and `synced`
 
 
 class NewExtent(Message, frozen=True):
+    """An extent that has been written to slaves, and that a commit makes known to the master."""
+
     id: bytes
     length: int
     checksum: int  # 64 bits, of the content alone

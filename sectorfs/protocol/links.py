@@ -11,6 +11,8 @@ MAX_LINKS = 1024  # in one message
 
 
 class Transport(enum.StrEnum):
+    """What carries a bulk connection."""
+
     UNIX = "unix"
     TCP = "tcp"
     PARALLEL_TCP = "parallel-tcp"
@@ -18,6 +20,8 @@ class Transport(enum.StrEnum):
 
 
 class LinkUse(Message, frozen=True):
+    """How a program's link to one slave has lately performed."""
+
     slave: int
     transport: Transport
     round_trip: float  # seconds
@@ -27,6 +31,8 @@ class LinkUse(Message, frozen=True):
 
 
 class Route(Message, frozen=True):
+    """The master's instructions for one link."""
+
     far: bool = False  # the slave is at another site
     forced: Transport | None = None
     cap: int = 0  # bytes a second that this link may move until the next report; 0 is no limit
@@ -41,9 +47,9 @@ class ReportLinks(Request[list[Route]], frozen=True):
 
 
 class Rendezvous(Request[int], frozen=True):
-    """Has a slave call the sender's UDP port, and returns the port that it calls from.
+    """Has a slave send to the sender's UDP port, and returns the port that it sends from.
 
-    The sender calls that port in turn, so neither firewall need let a stranger in.
+    The sender then sends to that port, so neither firewall needs to accept an unknown peer.
     """
 
     slave: int
@@ -59,6 +65,8 @@ class Meet(Request[int], frozen=True):
 
 
 class LinkStatus(Message, frozen=True):
+    """One link, as `sector status` shows it."""
+
     source: str  # the program that reads or writes
     slave: str
     transport: Transport

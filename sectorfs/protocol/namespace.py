@@ -22,6 +22,8 @@ RENAME_EXCHANGE = 2
 
 
 class Attr(Row, frozen=True):
+    """An inode's attributes, as `stat` needs them."""
+
     ino: int
     mode: int
     nlink: int
@@ -124,12 +126,16 @@ class Rename(Mutation[None], frozen=True):
 
 
 class Entry(Row, frozen=True):
+    """One name in a folder."""
+
     name: bytes
     cookie: int  # positive, below 2**62 and stable while the entry exists
     attr: Attr
 
 
 class Listing(Message, frozen=True):
+    """One page of a folder's entries."""
+
     parent: int
     entries: list[Entry]  # in the order of their cookies, without "." and ".."
     more: bool

@@ -10,6 +10,8 @@ MAX_AUDIT_TEXT = 1000
 
 
 class Account(Message, frozen=True):
+    """A user who logs in with a password, and that user's rights."""
+
     name: str
     uid: int
     gid: int
@@ -56,6 +58,8 @@ class WatchPolicy(Request[Policy | None], frozen=True):
 
 
 class Revoked(Message, frozen=True):
+    """The lineages of the revoked certificates, as of one version of the policy."""
+
     version: int
     lineages: list[int]
     masters: list[int] = []  # those of them that were masters
@@ -105,6 +109,8 @@ class GetCa(Request[bytes], frozen=True):
 
 
 class Issued(Message, frozen=True):
+    """A new certificate."""
+
     role: Role
     name: str
     certificate: bytes
@@ -112,6 +118,8 @@ class Issued(Message, frozen=True):
 
 
 class Enrolled(Message, frozen=True):
+    """What a newcomer gets for a password or a token."""
+
     masters: list[str]
     certificates: list[Issued]  # in the order of the request's keys
     revoked_masters: list[int] = []  # lineages
@@ -191,6 +199,8 @@ class Revoke(Request[Applied], frozen=True):
 
 
 class Overview(Message, frozen=True):
+    """The accounts, rules and members, for an admin."""
+
     accounts: list[Account]
     barred_uids: list[int]
     accounts_required: bool

@@ -38,7 +38,10 @@ PRAGMA user_version = {FORMAT};
 
 
 class AuditLog:
-    """A file that proves damaged is set aside, and the first entry of the next one says so."""
+    """The audit log, in SQLite.
+
+    A file that proves damaged is set aside, and the first entry of the next one says so.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / AUDIT_FILE

@@ -6,6 +6,8 @@ from sectorfs.base.config import Config
 
 
 class SecurityConfig(Config, frozen=True):
+    """The keys of security.toml."""
+
     listen: str
     data: Path
     credentials: Path

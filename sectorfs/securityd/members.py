@@ -21,13 +21,13 @@ MAX_TOKEN_SECONDS = DAY
 KEPT_AFTER_EXPIRY = 180 * DAY  # so that a clock that is set back revives no revoked certificate
 
 
-class Present(NamedTuple):
-    """The time, and the lineages that are connected to the security server then."""
+class Liveness(NamedTuple):
+    """Tells which members are running, from the time and the lineages that are connected."""
 
     now: float
     connected: Collection[int] = ()
 
-    def is_at_work(self, member: Member) -> bool:
+    def is_running(self, member: Member) -> bool:
         return member.expires >= self.now and member.lineage in self.connected
 
 
@@ -44,7 +44,7 @@ def new_lineage() -> int:
 
 
 def find_member(state: SecurityState, role: Role, name: str) -> Member | None:
-    """The one that is not revoked."""
+    """Finds the member of that role and name that is not revoked."""
     for member in state.members.values():
         if (member.role, member.name, member.revoked) == (role, name, False):
             return member
@@ -60,14 +60,14 @@ def certify(
     return issued
 
 
-def invite(state: SecurityState, role: Role, name: str, seconds: int, present: Present) -> bytes:
-    now = present.now
+def invite(state: SecurityState, role: Role, name: str, seconds: int, liveness: Liveness) -> bytes:
+    now = liveness.now
     check_name(name)
     if role not in JOIN_ROLES:
         raise SectorError(errno.EINVAL, f"a token is for one of: {', '.join(JOIN_ROLES)}")
     if not 0 < seconds <= MAX_TOKEN_SECONDS:
         raise SectorError(errno.EINVAL, "a token lasts between a second and a day")
-    _replaced_by(state, role, name, present)
+    _replaced_by(state, role, name, liveness)
     state.invitations = {key: old for key, old in state.invitations.items() if old.expires >= now}
     secret = secrets.token_bytes(SECRET_BYTES)
     state.invitations[_digest(secret)] = UnusedToken(role, name, int(now) + seconds)
@@ -85,15 +85,15 @@ def find_invitation(state: SecurityState, secret: bytes, now: float) -> UnusedTo
 
 
 def join(
-    state: SecurityState, secret: bytes, public_keys: list[bytes], present: Present
+    state: SecurityState, secret: bytes, public_keys: list[bytes], liveness: Liveness
 ) -> list[Issued]:
-    now = present.now
+    now = liveness.now
     invitation = find_invitation(state, secret, now)
     roles = JOIN_ROLES[invitation.role]
     if len(public_keys) != len(roles):
         raise SectorError(errno.EINVAL, f"the token is for a {invitation.role}: copy it unchanged")
     _drop_long_expired(state, now)
-    for member in _replaced_by(state, invitation.role, invitation.name, present):
+    for member in _replaced_by(state, invitation.role, invitation.name, liveness):
         _mark_revoked(state, member)
     del state.invitations[_digest(secret)]
     return [
@@ -102,7 +102,7 @@ def join(
     ]
 
 
-def revoke(state: SecurityState, name: str, role: Role | None, present: Present) -> str:
+def revoke(state: SecurityState, name: str, role: Role | None, liveness: Liveness) -> str:
     """Returns what the audit log is to say. A slave takes its machine's SPE host with it."""
     roles = set(Role) - {Role.SECURITY} if role is None else JOIN_ROLES.get(role, (role,))
     live = [member for member in state.members.values() if not member.revoked]
@@ -118,7 +118,7 @@ def revoke(state: SecurityState, name: str, role: Role | None, present: Present)
         )
     for member in chosen:
         is_needed = member.role in (Role.SECURITY, Role.ADMIN) or (
-            member.role is Role.MASTER and present.is_at_work(member)
+            member.role is Role.MASTER and liveness.is_running(member)
         )
         if is_needed and not any(one.role is member.role and one not in chosen for one in live):
             way_out = "stop it" if member.role is Role.MASTER else "name one role with --role"
@@ -148,11 +148,14 @@ def _mark_revoked(state: SecurityState, member: Member) -> None:
     state.key_generation += member.role is Role.SLAVE
 
 
-def _replaced_by(state: SecurityState, role: Role, name: str, present: Present) -> list[Member]:
-    """Who has that name, and gives way to a newcomer: one that has expired, or a stopped master."""
+def _replaced_by(state: SecurityState, role: Role, name: str, liveness: Liveness) -> list[Member]:
+    """Returns the members of that name that a newcomer replaces.
+
+    Only an expired member or a stopped master can be replaced. Any other raises EEXIST.
+    """
     found = [member for each in JOIN_ROLES[role] if (member := find_member(state, each, name))]
-    may_give_way = role is Role.MASTER or any(member.expires < present.now for member in found)
-    if found and (not may_give_way or any(map(present.is_at_work, found))):
+    replaceable = role is Role.MASTER or any(member.expires < liveness.now for member in found)
+    if found and (not replaceable or any(map(liveness.is_running, found))):
         revoking = f"run `sector cert revoke {name} --role {role}`"
         raise SectorError(
             errno.EEXIST,

@@ -19,6 +19,8 @@ Result = TypeVar("Result")
 
 
 class Passwords:
+    """Hashes and verifies passwords, a few at a time."""
+
     def __init__(self) -> None:
         self._hasher = argon2.PasswordHasher()
         self._limiter = trio.CapacityLimiter(HASHES_AT_ONCE)

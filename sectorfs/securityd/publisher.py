@@ -38,6 +38,8 @@ def make_policy(state: SecurityState) -> Policy:
 
 
 class Publisher:
+    """Holds the current policy, answers long polls for it, and tracks which masters have it."""
+
     def __init__(self, file: StateFile, on_change: Callable[[], None]) -> None:
         self.rules = Rules(make_policy(file.read()))
         self._file = file
@@ -47,7 +49,10 @@ class Publisher:
         self._newest_stored = -1  # at any master
 
     def check_current(self) -> None:
-        """An old copy of the state would let revoked hosts and removed accounts in again."""
+        """Raises if a master has seen a newer state than ours.
+
+        An old copy of the state would let revoked hosts and removed accounts in again.
+        """
         if self._newest_stored > self.rules.policy.version:
             self.refresh()
         if self._newest_stored > self.rules.policy.version:

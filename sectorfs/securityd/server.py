@@ -52,6 +52,8 @@ async def run_server(config: SecurityConfig) -> None:
 
 
 class SecurityServer:
+    """Answers the requests in protocol/security.py, each only for the roles that may send it."""
+
     def __init__(self, config: SecurityConfig, audit: AuditLog) -> None:
         self._config = config
         self._audit = audit
@@ -83,12 +85,12 @@ class SecurityServer:
         credentials = Credentials(self._config.credentials)
         async with open_background() as nursery:
             self._renew_own_certificate()
-            nursery.start_soon(self._keep_up)
+            nursery.start_soon(self._do_upkeep)
             await serve(
                 listener, credentials, self._routes, attend=self._attend, allow_anonymous=True
             )
 
-    async def _keep_up(self) -> None:
+    async def _do_upkeep(self) -> None:
         while True:
             await trio.sleep(UPKEEP_SECONDS)
             try:
@@ -159,9 +161,9 @@ class SecurityServer:
         revoked = self._publisher.rules.policy.revoked_masters
         return Enrolled(self._config.masters, certificates, revoked)
 
-    def _present(self) -> members.Present:
+    def _liveness(self) -> members.Liveness:
         connected = {lineage_of(connection.peer.serial) for connection in self._gate.connections}
-        return members.Present(time.time(), connected)
+        return members.Liveness(time.time(), connected)
 
     def _issue(self, role: Role, name: str, lineage: int, public_key: bytes) -> Issued:
         state = self._file.read()
@@ -185,7 +187,7 @@ class SecurityServer:
             invitation = members.find_invitation(state, request.secret, time.time())
             if invitation.role is Role.SLAVE:
                 check_address(host, state.slave_ranges, "a slave")
-            issued = members.join(state, request.secret, request.public_keys, self._present())
+            issued = members.join(state, request.secret, request.public_keys, self._liveness())
         self._changed(Peer(invitation.role, invitation.name, host=host), "joined with a token")
         return self._enrolled(issued)
 
@@ -232,7 +234,7 @@ class SecurityServer:
     async def _make_token(self, request: protocol.MakeToken, admin: Connection) -> bytes:
         with self._file.change() as state:
             secret = members.invite(
-                state, request.role, request.name, request.seconds, self._present()
+                state, request.role, request.name, request.seconds, self._liveness()
             )
         self._changed(admin.peer, f"made a token for the {request.role} {request.name}")
         return secret
@@ -240,7 +242,7 @@ class SecurityServer:
     async def _revoke(self, request: protocol.Revoke, admin: Connection) -> Applied:
         return await self._change(
             admin.peer,
-            lambda state: members.revoke(state, request.name, request.role, self._present()),
+            lambda state: members.revoke(state, request.name, request.role, self._liveness()),
         )
 
     async def _get_overview(

@@ -35,10 +35,14 @@ class UnusedToken(msgspec.Struct, frozen=True):
 
 
 class _Versioned(msgspec.Struct):
+    """The one key that every format of the file has."""
+
     format: int
 
 
 class SecurityState(_Versioned):
+    """The content of the state file."""
+
     cluster: str
     ca_key: bytes
     ca: bytes
@@ -55,6 +59,8 @@ class SecurityState(_Versioned):
 
 
 class StateLost(SectorError):
+    """The state file is missing, damaged or outdated, and must be restored from the backup."""
+
     def __init__(self, code: int, what: str) -> None:
         super().__init__(
             code,
@@ -82,6 +88,8 @@ def decode_state(content: bytes, origin: object) -> SecurityState:
 
 
 class StateFile:
+    """Reads the state, and changes it under a lock."""
+
     def __init__(self, folder: Path) -> None:
         self.path = folder / STATE_FILE
         self._cached: tuple[tuple[int, int], SecurityState] | None = None

@@ -23,6 +23,8 @@ Key = tuple[str | None, str | None]  # account and source; None stands for all
 
 
 class Limit(NamedTuple):
+    """How many failures cost no wait, and the longest wait after that."""
+
     free_failures: int
     longest_wait: float
 
@@ -39,6 +41,8 @@ class _Failures(NamedTuple):
 
 
 class Throttle:
+    """Counts failed logins, and refuses an attempt that comes too soon after them."""
+
     def __init__(self) -> None:
         self._counts: LRUCache[Key, _Failures] = LRUCache(MAX_TRACKED)
         self._known: LRUCache[Key, None] = LRUCache(MAX_TRACKED)  # pairs that have logged in

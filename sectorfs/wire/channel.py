@@ -34,6 +34,11 @@ _PACED_BYTES = 16 << 10
 
 
 class Channel:
+    """One end of a bulk connection.
+
+    A method that returns `Steps` does nothing until `run`, `run_in_thread` or `block` drives it.
+    """
+
     def __init__(self, connected: socket.socket, peer: str, *, local: bool = False) -> None:
         connected.setblocking(False)
         self.socket = connected
@@ -41,7 +46,7 @@ class Channel:
         self.local = local  # a Unix socket to the peer itself, which can carry descriptors
         self.moved = 0  # bytes, in both directions
         self.pacer: Pacer | None = None  # of what is sent; only for an exchange in a thread
-        self._ahead = memoryview(b"")  # came along with a frame, and has yet to be taken
+        self._buffered = memoryview(b"")  # bytes read past a frame, and not yet consumed
         self._descriptor: int | None = None
         self._why_aborted = ""
 
@@ -68,9 +73,9 @@ class Channel:
                     yield select.POLLOUT  # a chance to be cancelled
 
     def receive_into(self, view: memoryview) -> Steps[None]:
-        if ahead := self._ahead[: len(view)]:
-            view[: len(ahead)] = ahead
-            view, self._ahead = view[len(ahead) :], self._ahead[len(ahead) :]
+        if buffered := self._buffered[: len(view)]:
+            view[: len(buffered)] = buffered
+            view, self._buffered = view[len(buffered) :], self._buffered[len(buffered) :]
         while view:
             try:
                 got = self.socket.recv_into(view)
@@ -101,7 +106,7 @@ class Channel:
 
     def receive_frame(self, max_body: int = MAX_BODY) -> Steps[tuple[Kind, bytes]]:
         self._drop_descriptor()
-        while len(self._ahead) < HEADER.size:
+        while len(self._buffered) < HEADER.size:
             try:
                 arrived = self._receive_some()
             except OSError as error:
@@ -110,25 +115,25 @@ class Channel:
                 if not arrived:
                     raise self._lost("it hung up")
                 self.moved += len(arrived)
-                self._ahead = memoryview(bytes(self._ahead) + arrived)
-        kind, _, length = parse_header(bytes(self._ahead[: HEADER.size]), max_body)
-        rest = self._ahead[HEADER.size :]
+                self._buffered = memoryview(bytes(self._buffered) + arrived)
+        kind, _, length = parse_header(bytes(self._buffered[: HEADER.size]), max_body)
+        rest = self._buffered[HEADER.size :]
         if length <= len(rest):
-            self._ahead = rest[length:]
+            self._buffered = rest[length:]
             return kind, bytes(rest[:length])
-        self._ahead, body = rest, bytearray(length)
+        self._buffered, body = rest, bytearray(length)
         yield from self.receive_into(memoryview(body))
         return kind, bytes(body)
 
     def next_frame(self, max_body: int = MAX_BODY) -> Steps[tuple[Kind, bytes]]:
-        """For a frame that cannot have come yet, which spares a read that would find nothing."""
-        self._drop_descriptor()  # of a refused request: it would pin its file through the wait
-        if self.local and not self._ahead:
+        """Like `receive_frame`, but waits first, to save a read when no frame can be there yet."""
+        self._drop_descriptor()  # a refused request's would keep its file open meanwhile
+        if self.local and not self._buffered:
             yield select.POLLIN
         return (yield from self.receive_frame(max_body))
 
     def take_descriptor(self) -> int:
-        """The one that came with the latest frame. The caller closes it."""
+        """Returns the descriptor that came with the latest frame. The caller closes it."""
         descriptor, self._descriptor = self._descriptor, None
         if descriptor is None:
             raise ProtocolError(f"no descriptor came from {self.peer}: is `ulimit -n` too low?")
@@ -179,7 +184,7 @@ class Channel:
     def block(
         self, steps: Steps[Result], patience: float, check: Callable[[], None] = lambda: None
     ) -> Result:
-        """Runs an exchange in this thread, until it has waited `patience` seconds on end."""
+        """Runs an exchange in this thread, and fails it after `patience` seconds of silence."""
         poller = select.poll()
         try:
             while True:
@@ -207,7 +212,7 @@ class Channel:
         self.socket.close()
 
     def _receive_some(self) -> bytes:
-        """Enough for a frame and a small extent after it, so that they take one system call."""
+        """Reads enough for a frame and a small extent after it, to save a system call."""
         if not self.local:
             return self.socket.recv(_TLS_RECORD)
         arrived, extras, _, _ = self.socket.recvmsg(_TLS_RECORD, _DESCRIPTOR_ROOM, _CLOSE_ON_EXEC)

@@ -14,7 +14,7 @@ from sectorfs.errors import SectorError, Unreachable
 from sectorfs.wire.framing import Kind, encode_frame
 from sectorfs.wire.identity import Role
 from sectorfs.wire.rpc import Connection, Routes, describe
-from sectorfs.wire.tls import Credentials, distrust, peer_from, require_role
+from sectorfs.wire.tls import Credentials, certificate_refusal, peer_from, require_role
 from sectorfs.wire.tls_stream import TlsStream
 
 log = logging.getLogger(__name__)
@@ -52,11 +52,11 @@ async def dial(
             with contextlib.ExitStack() as on_failure:
                 stream = TlsStream(tcp, context, server=False)
                 on_failure.callback(stream.close)
-                peer = peer_from(await stream.shake_hands(), host)
+                peer = peer_from(await stream.handshake(), host)
                 require_role(peer, role)
                 on_failure.pop_all()
         except trio.BrokenResourceError as error:
-            failure = distrust(error) or Unreachable(describe(error))
+            failure = certificate_refusal(error) or Unreachable(describe(error))
             failure.strerror = f"TLS with {service} failed: {failure}"
             raise failure from error
         return Connection(stream, peer, routes)
@@ -106,18 +106,18 @@ async def serve(
             host = tcp.socket.getpeername()[0]
         except OSError:
             return
-        crowded = (
+        over_limit = (
             open_from[host] >= MAX_CONNECTIONS_PER_HOST or open_from.total() >= MAX_CONNECTIONS
         )
         open_from[host] += 1
         try:
             context = credentials.server_context(allow_anonymous=allow_anonymous)
             with contextlib.closing(TlsStream(tcp, context, server=True)) as stream:
-                with trio.fail_after(1 if crowded else CONNECT_TIMEOUT):
-                    certificate = await _shake_hands(stream)
+                with trio.fail_after(1 if over_limit else CONNECT_TIMEOUT):
+                    certificate = await _handshake(stream)
                 try:
-                    if crowded:
-                        raise SectorError(errno.EMFILE, _crowded())
+                    if over_limit:
+                        raise SectorError(errno.EMFILE, _limit_message())
                     await attend(Connection(stream, peer_from(certificate, host), routes))
                 except SectorError as refusal:
                     await _refuse(stream, refusal)
@@ -131,24 +131,24 @@ async def serve(
     await trio.serve_listeners(accept, [listener])
 
 
-def _crowded() -> str:
+def _limit_message() -> str:
     return (
         f"over the limit of {MAX_CONNECTIONS_PER_HOST} connections from one host, "
         f"or {MAX_CONNECTIONS} in all"
     )
 
 
-async def _shake_hands(stream: TlsStream) -> dict[str, Any] | None:
+async def _handshake(stream: TlsStream) -> dict[str, Any] | None:
     try:
-        return await stream.shake_hands()
+        return await stream.handshake()
     except trio.BrokenResourceError:
         # An alert is on its way, to tell the peer what is wrong with its certificate.
         with contextlib.suppress(trio.BrokenResourceError, OSError):
-            await stream.part()
+            await stream.shut_down()
         raise
 
 
 async def _refuse(stream: TlsStream, refusal: SectorError) -> None:
     with trio.move_on_after(1):
         await stream.send_all(encode_frame(Kind.ERROR, 0, (refusal.errno, str(refusal))))
-        await stream.part()
+        await stream.shut_down()

@@ -22,6 +22,8 @@ HEADER = struct.Struct(">BBQI")  # version, kind, call number, length of the bod
 
 
 class Kind(enum.IntEnum):
+    """What a frame holds."""
+
     REQUEST = 1  # [wire name, fields]
     REPLY = 2
     ERROR = 3  # [errno, message]
@@ -31,6 +33,8 @@ class Kind(enum.IntEnum):
 
 
 class Frame(NamedTuple):
+    """One parsed frame. A reply has the same call number as its request."""
+
     kind: Kind
     call: int
     body: bytes
@@ -47,10 +51,10 @@ def pack(value: object) -> bytes:
 def unpack(body: bytes, expected: Any) -> Any:
     try:
         if len(body) > 256:
-            # Unpacking allocates each list at its claimed length: first see that the claims hold.
-            scout = msgpack.Unpacker(max_buffer_size=len(body))
-            scout.feed(body)
-            scout.skip()
+            # Unpacking allocates each list at its claimed length, so check those lengths first.
+            checker = msgpack.Unpacker(max_buffer_size=len(body))
+            checker.feed(body)
+            checker.skip()
         fields = msgpack.unpackb(body, strict_map_key=False)
     except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
         raise ProtocolError(f"malformed message: {type(error).__name__} {error}") from error

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 
 class Role(enum.StrEnum):
+    """What a certificate's holder is, which decides the requests that it may send."""
+
     SECURITY = "security"
     MASTER = "master"
     SLAVE = "slave"
@@ -23,6 +25,8 @@ class Role(enum.StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Peer:
+    """The other end of a connection."""
+
     role: Role
     name: str = ""
     serial: int = 0  # of its certificate, for revocation

@@ -6,7 +6,10 @@ _SLACK_SECONDS = 0.05
 
 
 class Pacer:
-    """Safe in any thread. Time left unused is saved up only to make good a late wake-up."""
+    """Holds transfers to a rate. It is safe in any thread.
+
+    Unused time is not saved up for a burst, except for enough to make up for a late wake-up.
+    """
 
     def __init__(self) -> None:
         self.rate = 0  # bytes a second; 0 is no limit
@@ -24,7 +27,7 @@ class Pacer:
 
 
 class Meter:
-    """The rate of a link's large transfers while they run, with older ones weighing less."""
+    """Measures the rate of a link's large transfers while they run. Older ones weigh less."""
 
     def __init__(self) -> None:
         self.moved = 0  # bytes in all
@@ -44,7 +47,7 @@ class Meter:
         self._running -= 1
 
     def read(self, now: float) -> tuple[float, int, bool]:
-        """The rate; and since the last reading, the bytes and whether a large transfer ran."""
+        """Returns the rate, the bytes since the last call, and whether a large transfer ran."""
         self._advance(now)
         rate = self._bytes / self._seconds if self._seconds else 0.0
         reading = (rate, self.moved - self._reported, self._eager)

@@ -27,7 +27,7 @@ from sectorfs.wire.framing import (
 from sectorfs.wire.identity import Peer, Role
 from sectorfs.wire.messages import Reply, Request, reply_type, wire_name
 from sectorfs.wire.router import Router, envelope
-from sectorfs.wire.tls import distrust
+from sectorfs.wire.tls import certificate_refusal
 from sectorfs.wire.tls_stream import TlsStream
 
 log = logging.getLogger(__name__)
@@ -37,11 +37,11 @@ PINGS_BEFORE_DROP = 5
 
 
 class PeerLimits(NamedTuple):
-    """What one connection's peer may make us hold."""
+    """How much one connection's peer may make us hold in memory."""
 
-    body: int
-    calls: int
-    unsent: int
+    body: int  # bytes in one message
+    calls: int  # requests being handled at once
+    unsent: int  # bytes that it has yet to read
 
 
 MEMBER_LIMITS = PeerLimits(body=MAX_BODY, calls=4096, unsent=8 * MAX_BODY)
@@ -77,6 +77,8 @@ class Routes(Router[Handler]):
 
 
 class _PendingCall:
+    """A request that has been sent, and is waiting for its answer."""
+
     __slots__ = ("answer", "answered")
 
     def __init__(self) -> None:
@@ -85,7 +87,7 @@ class _PendingCall:
 
 
 class Connection:
-    """Carries calls while `run` runs."""
+    """One end of a control connection. It carries calls both ways for as long as `run` runs."""
 
     def __init__(self, stream: trio.abc.Stream, peer: Peer, routes: Routes | None = None) -> None:
         self.peer = peer
@@ -192,7 +194,7 @@ class Connection:
                     self._receive(frame, nursery)
             self.close("it hung up")
         except (trio.BrokenResourceError, trio.ClosedResourceError) as error:
-            self._refusal = self._refusal or distrust(error)
+            self._refusal = self._refusal or certificate_refusal(error)
             self.close(describe(error))
         except ProtocolError as error:
             log.warning("dropping %s: %s", self.peer, error)

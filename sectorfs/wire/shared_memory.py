@@ -17,11 +17,13 @@ _libc.mmap.restype = ctypes.c_void_p
 
 
 class SharedMemory:
+    """A memory file of fixed size, mapped here, whose descriptor can go to another program."""
+
     def __init__(self, name: str, size: int) -> None:
         self.descriptor = linux.memfd_create(name)
         try:
             os.ftruncate(self.descriptor, size)
-            # Or we would crash on touching a page that the other side had cut off.
+            # Without seals the other side could shrink the file, and we would crash on its pages.
             seals = linux.F_SEAL_SHRINK | linux.F_SEAL_GROW | linux.F_SEAL_SEAL
             fcntl.fcntl(self.descriptor, linux.F_ADD_SEALS, seals)
             self.view = map_aligned(self.descriptor)
@@ -44,7 +46,7 @@ class SharedMemory:
             _libc.madvise(address, HUGE_PAGE, linux.MADV_COLLAPSE)  # a failure only costs speed
 
     def unmap(self) -> None:
-        """Takes the pages off this process's account. They keep their content."""
+        """Stops the pages from counting as this process's memory. They keep their content."""
         _libc.madvise(linux.address_of(self.view), len(self.view), mmap.MADV_DONTNEED)
 
     def close(self) -> None:

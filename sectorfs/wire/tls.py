@@ -55,7 +55,7 @@ class Credentials:
 
 
 def peer_from(certificate: dict[str, Any] | None, host: str) -> Peer:
-    """The peer that a verified certificate, as `getpeercert` gives it, names."""
+    """Reads the peer's identity from a verified certificate, as `getpeercert` gives it."""
     if not certificate:
         return Peer(Role.ANONYMOUS, host=host)
     subject = dict(pair for part in certificate["subject"] for pair in part)
@@ -66,7 +66,7 @@ def peer_from(certificate: dict[str, Any] | None, host: str) -> Peer:
     return Peer(role, subject["commonName"], int(certificate["serialNumber"], 16), host)
 
 
-def distrust(error: BaseException) -> SectorError | None:
+def certificate_refusal(error: BaseException) -> SectorError | None:
     """The refusal behind a broken stream, if it broke over a certificate, theirs or ours."""
     cause = error.__cause__
     if isinstance(cause, ssl.SSLCertVerificationError):

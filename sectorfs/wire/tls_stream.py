@@ -17,8 +17,10 @@ RECORD_BYTES = 16 << 10
 
 
 class TlsStream(trio.abc.Stream):
-    """For one task that sends and one that receives. TLS 1.3 never renegotiates, so once the
-    handshake is over they do not wait for the same event."""
+    """A TLS stream for one task that sends and one that receives.
+
+    TLS 1.3 never renegotiates, so after the handshake the two never wait for the same event.
+    """
 
     def __init__(self, tcp: trio.SocketStream, context: ssl.SSLContext, *, server: bool) -> None:
         """Takes the socket over from `tcp`."""
@@ -30,14 +32,17 @@ class TlsStream(trio.abc.Stream):
             plain.close()
             raise trio.BrokenResourceError from error
 
-    async def shake_hands(self) -> dict[str, Any] | None:
+    async def handshake(self) -> dict[str, Any] | None:
         """Returns the peer's certificate."""
         await self._retry(self._socket.do_handshake)
         return await self._retry(self._socket.getpeercert)
 
     def send_nowait(self, data: bytes) -> bool:
-        """False if `data` has to go to `send_all`, ahead of anything else. That also reports
-        any failure."""
+        """Sends a small message without waiting, if it can.
+
+        On False, the caller must pass the same bytes to `send_all` before any others. That call
+        also reports any failure.
+        """
         try:
             return len(data) <= RECORD_BYTES and self._socket.send(data) == len(data)
         except OSError:
@@ -66,8 +71,12 @@ class TlsStream(trio.abc.Stream):
             pass
         return data
 
-    async def part(self) -> None:
-        """Closing over unread bytes would reset the connection, and lose our last words with it."""
+    async def shut_down(self) -> None:
+        """Ends our side, and reads until the peer ends its own.
+
+        Closing with unread bytes would reset the connection, and the peer would lose what we
+        sent last.
+        """
         self._socket.shutdown(socket.SHUT_WR)
         while await self._retry(self._socket.recv, RECORD_BYTES):
             await trio.lowlevel.checkpoint()

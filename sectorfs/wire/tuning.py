@@ -11,6 +11,8 @@ RECHECK_SECONDS = 10
 
 
 class Sysctl(enum.StrEnum):
+    """A kernel setting that limits the speed of a long link."""
+
     RECEIVE_BUFFER = "net.core.rmem_max"
     SEND_BUFFER = "net.core.wmem_max"
     BBR = "net.ipv4.tcp_allowed_congestion_control"

@@ -1,8 +1,8 @@
 """Many bulk connections inside one stream, under TLS.
 
-Transfers between two programs thus share one set-up and one congestion window. Each lane ends in
-a socket pair, so that its user has an ordinary socket. On the wire, a lane's number and a length
-precede each run of bytes.
+Transfers between two programs thus share one handshake and one congestion window. Each connection
+in the tunnel is called a lane, and ends in a socket pair, so that its user has an ordinary socket.
+On the wire, a lane's number and a length precede each run of bytes.
 """
 
 import contextlib
@@ -25,21 +25,21 @@ _RUN_BYTES = 512 << 10
 _BROKEN = (trio.BrokenResourceError, trio.ClosedResourceError, ssl.SSLError)
 
 
-class _Cipher:
-    """TLS over a stream. trio.SSLStream visits the scheduler for each record, and this does not."""
+class _TlsLayer:
+    """TLS over any stream. Unlike trio.SSLStream, it does not yield to trio for each record."""
 
     def __init__(self, stream: trio.abc.Stream, context: ssl.SSLContext, server: bool) -> None:
         self._stream = stream
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._sending = trio.StrictFIFOLock()
         self._buffer = memoryview(bytearray(_RUN_BYTES))
-        self._clear = self._buffer[:0]
-        self.tls = context.wrap_bio(self._incoming, self._outgoing, server_side=server)
+        self._plaintext = self._buffer[:0]
+        self.session = context.wrap_bio(self._incoming, self._outgoing, server_side=server)
 
     async def handshake(self) -> None:
         while True:
             with contextlib.suppress(ssl.SSLWantReadError):
-                self.tls.do_handshake()
+                self.session.do_handshake()
                 break
             await self._stream.send_all(self._outgoing.read())
             await self._fetch()
@@ -48,23 +48,23 @@ class _Cipher:
     async def send(self, data: bytes | memoryview) -> None:
         async with self._sending:
             while data:
-                data = data[self.tls.write(data) :]
+                data = data[self.session.write(data) :]
             await self._stream.send_all(self._outgoing.read())
 
     async def receive(self, most: int) -> memoryview:
-        """Holds good until the next call."""
-        while not self._clear:
+        """The view is valid until the next call."""
+        while not self._plaintext:
             filled = 0
             with contextlib.suppress(ssl.SSLWantReadError):
                 while room := self._buffer[filled:]:
-                    got: int = self.tls.read(len(room), room)  # type: ignore[assignment]
+                    got: int = self.session.read(len(room), room)  # type: ignore[assignment]
                     if not got:
                         raise trio.BrokenResourceError("it hung up")
                     filled += got
-            self._clear = self._buffer[:filled]
+            self._plaintext = self._buffer[:filled]
             if not filled:
                 await self._fetch()
-        data, self._clear = self._clear[:most], self._clear[most:]
+        data, self._plaintext = self._plaintext[:most], self._plaintext[most:]
         return data
 
     async def _fetch(self) -> None:
@@ -73,7 +73,7 @@ class _Cipher:
 
 
 class Tunnel:
-    """The side that has `accept` is the server, and the other opens the lanes."""
+    """One end of a tunnel. The side that is given `accept` is the server. The other opens lanes."""
 
     def __init__(
         self,
@@ -82,7 +82,7 @@ class Tunnel:
         accept: Callable[[socket.socket], None] | None = None,
     ) -> None:
         context = credentials.server_context() if accept else credentials.client_context()
-        self._cipher = _Cipher(stream, context, server=bool(accept))
+        self._tls = _TlsLayer(stream, context, server=bool(accept))
         self._accept = accept
         self._lanes: dict[int, trio.socket.SocketType] = {}
         self._numbers = itertools.count(1)
@@ -91,10 +91,10 @@ class Tunnel:
     async def handshake(self, host: str) -> Peer:
         try:
             with trio.fail_after(CONNECT_TIMEOUT):
-                await self._cipher.handshake()
+                await self._tls.handshake()
         except (*_BROKEN, trio.TooSlowError) as error:
             raise Unreachable(f"TLS with {host} failed: {error!r}") from error
-        return peer_from(self._cipher.tls.getpeercert(), host)
+        return peer_from(self._tls.session.getpeercert(), host)
 
     async def run(self, idle_seconds: float, on_open: Callable[[], object] = lambda: None) -> bool:
         """Carries lanes until the stream breaks, or until it has been idle, which gives True."""
@@ -128,14 +128,14 @@ class Tunnel:
         lane, length = self._lanes[number], _OPEN
         try:
             if not self._accept:
-                await self._cipher.send(_HEADER.pack(number, _OPEN))
+                await self._tls.send(_HEADER.pack(number, _OPEN))
             while length:
                 try:
                     data = await lane.recv(_RUN_BYTES)
                 except OSError:
                     data = b""
                 length = len(data)
-                await self._cipher.send(memoryview(_HEADER.pack(number, length) + data))
+                await self._tls.send(memoryview(_HEADER.pack(number, length) + data))
         except _BROKEN:
             self._nursery.cancel_scope.cancel()
         finally:
@@ -147,7 +147,7 @@ class Tunnel:
             while True:
                 header = b""
                 while len(header) < _HEADER.size:
-                    header += await self._cipher.receive(_HEADER.size - len(header))
+                    header += await self._tls.receive(_HEADER.size - len(header))
                 await self._deliver(*_HEADER.unpack(header))
         self._nursery.cancel_scope.cancel()
 
@@ -157,12 +157,12 @@ class Tunnel:
             try:
                 self._accept(self._add_lane(number))
             except OSError:
-                await self._cipher.send(_HEADER.pack(number, _CLOSE))
+                await self._tls.send(_HEADER.pack(number, _CLOSE))
         elif length == _CLOSE and lane:
             with contextlib.suppress(OSError):
                 lane.shutdown(socket.SHUT_RDWR)
         while length > 0:
-            data = await self._cipher.receive(length)
+            data = await self._tls.receive(length)
             length -= len(data)
             with contextlib.suppress(OSError, trio.ClosedResourceError):  # its user has left
                 while lane and data:

@@ -121,7 +121,7 @@ def test_a_flipped_bit_anywhere_in_the_state_is_found_or_harmless(file):
 
 def test_a_join_drops_the_members_that_expired_long_ago_and_no_others(file):
     def join(name, day):
-        present = members.Present(day * DAY)
+        present = members.Liveness(day * DAY)
         secret = members.invite(changing, Role.HOST, name, 60, present)
         members.join(changing, secret, [new_key()[1]], present)
         return {member.name: member.revoked for member in changing.members.values()}
@@ -129,7 +129,7 @@ def test_a_join_drops_the_members_that_expired_long_ago_and_no_others(file):
     with file.change() as changing:
         join("stolen", 20_000)
         join("retired", 20_000)
-        members.revoke(changing, "stolen", None, members.Present(20_000 * DAY))
+        members.revoke(changing, "stolen", None, members.Liveness(20_000 * DAY))
         assert join("second", 20_359) == {"stolen": True, "retired": False, "second": False}
         assert join("third", 20_361) == {"second": False, "third": False}
 

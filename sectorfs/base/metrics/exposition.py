@@ -20,7 +20,9 @@ from sectorfs.base.metrics import Metric, gather
 Family = CounterMetricFamily | GaugeMetricFamily
 
 
-class _Daemon(Collector):
+class _DaemonCollector(Collector):
+    """Collects the daemon's metrics, by calling into its event loop."""
+
     def __init__(self, credentials: Path, loop: trio.lowlevel.TrioToken) -> None:
         self._credentials = credentials
         self._loop = loop
@@ -38,7 +40,7 @@ class _Daemon(Collector):
 
 def answer(connection: socket.socket, credentials: Path, loop: trio.lowlevel.TrioToken) -> None:
     registry = CollectorRegistry()
-    registry.register(_Daemon(credentials, loop))
+    registry.register(_DaemonCollector(credentials, loop))
     ProcessCollector(registry=registry)
     MetricsHandler.factory(registry)(connection, connection.getpeername(), cast(Any, None))
 

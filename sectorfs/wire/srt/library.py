@@ -20,6 +20,8 @@ _LOG_ONLY_FATAL = 2
 
 
 class Option(enum.IntEnum):
+    """A socket option's number."""
+
     SEND_BLOCKS = 1
     RECEIVE_BLOCKS = 2
     PACKETS_IN_FLIGHT = 4
@@ -48,6 +50,8 @@ class SocketState(enum.IntEnum):
 
 
 class Readiness(enum.IntFlag):
+    """The events of libsrt's epoll."""
+
     READ = 1
     WRITE = 4
     BROKEN = 8
@@ -59,6 +63,8 @@ class PollEvent(ctypes.Structure):
 
 
 class SocketTotals(NamedTuple):
+    """The part of a socket's statistics that rate control uses."""
+
     packets_sent: int
     packets_received: int
     round_trip_ms: float
@@ -68,6 +74,8 @@ _TOTALS = struct.Struct("=8xqq304xd")  # within SRT_TRACEBSTATS, which only grow
 
 
 class SrtError(OSError):
+    """A failed call into libsrt. `code` is its own error number."""
+
     def __init__(self, code: int, message: str) -> None:
         super().__init__(errno.EAGAIN if code in WOULD_BLOCK else errno.EIO, f"SRT: {message}")
         self.code = code

@@ -27,6 +27,8 @@ Result = TypeVar("Result")
 
 
 class Socket:
+    """A non-blocking SRT socket on which trio tasks can wait."""
+
     def __init__(self, handle: int) -> None:
         self.handle = handle
         self.closed = False
@@ -76,6 +78,8 @@ class Socket:
 
 
 class _Poller:
+    """The process's one thread in libsrt's epoll, which wakes the sockets' tasks."""
+
     def __init__(self) -> None:
         self.sockets: dict[int, Socket] = {}
         self._poll = call("epoll_create")

@@ -1,4 +1,4 @@
-"""An SRT connection as a trio stream, paced by a Governor.
+"""An SRT connection as a trio stream, paced by a RateController.
 
 A full packet is all data. A shorter one ends in a byte that says what it is: data, or a report of
 how many packets have arrived. Data may be empty, since only a later packet shows the receiver that
@@ -15,7 +15,6 @@ from typing import NamedTuple
 
 import trio
 
-from sectorfs.wire.srt.governor import RateController, Round
 from sectorfs.wire.srt.library import (
     ENDED,
     Option,
@@ -30,12 +29,13 @@ from sectorfs.wire.srt.library import (
     set_option,
 )
 from sectorfs.wire.srt.poller import Socket
+from sectorfs.wire.srt.rate_control import RateController, Round
 
 PACKET = 1500
 PAYLOAD = 1436  # what is left of a packet, over IPv6 too
 CHUNK = 256 * PAYLOAD
 DATA = b"\0"
-REPORT = struct.Struct(">qqc")  # a Count and REPORT_MARK
+REPORT = struct.Struct(">qqc")  # an ArrivalReport and REPORT_MARK
 REPORT_MARK = b"\1"
 REPORT_INTERVAL = 20_000_000
 FEWEST_REPORTED = 8  # packets; or reports would be about each other, for ever
@@ -47,6 +47,8 @@ DRAIN_SECONDS = 10.0
 
 
 class ArrivalReport(NamedTuple):
+    """The receiver's count of the packets that have arrived so far."""
+
     time: int  # nanoseconds, by the receiver's clock
     packets: int
 
@@ -57,14 +59,16 @@ class ArrivalReport(NamedTuple):
 
 
 class SrtStream(trio.abc.Stream):
+    """A connected SRT socket as a stream of bytes."""
+
     def __init__(self, socket: Socket) -> None:
         self._socket = socket
         self._send, self._receive = packet_calls()
         self._inbox = ctypes.create_string_buffer(CHUNK + PAYLOAD)
         self._unread = b""
-        self._told = self._heard = ArrivalReport(0, 0)
-        self._governor = RateController()
-        self._governing = False
+        self._sent_report = self._peer_report = ArrivalReport(0, 0)
+        self._controller = RateController()
+        self._controlling = False
         self._apply_rate()
 
     async def send_all(self, data: bytes | bytearray | memoryview) -> None:
@@ -96,9 +100,9 @@ class SrtStream(trio.abc.Stream):
         await trio.lowlevel.checkpoint()
 
     def _send_packets(self, packets: deque[bytes]) -> None:
-        if not self._governing:
-            self._governing = True
-            trio.lowlevel.spawn_system_task(self._govern)
+        if not self._controlling:
+            self._controlling = True
+            trio.lowlevel.spawn_system_task(self._control_rate)
         send, handle = self._send, self._socket.handle
         while packets:
             if send(handle, packets[0], len(packets[0]), NEVER_EXPIRES, IN_ORDER) < 0:
@@ -119,7 +123,7 @@ class SrtStream(trio.abc.Stream):
             if length == PAYLOAD:
                 filled += length
             elif length == REPORT.size and self._inbox[filled + length - 1] == REPORT_MARK:
-                self._heard = ArrivalReport(*REPORT.unpack_from(self._inbox, filled)[:2])
+                self._peer_report = ArrivalReport(*REPORT.unpack_from(self._inbox, filled)[:2])
             else:
                 filled += length - 1
         error = last_error() if length < 0 and not filled else None
@@ -130,22 +134,22 @@ class SrtStream(trio.abc.Stream):
 
     def _report(self) -> None:
         now = time.monotonic_ns()
-        if now - self._told.time >= REPORT_INTERVAL:
+        if now - self._sent_report.time >= REPORT_INTERVAL:
             with contextlib.suppress(SrtError):
                 packets = get_totals(self._socket.handle).packets_received
-                if packets - self._told.packets > FEWEST_REPORTED:
-                    self._told = ArrivalReport(now, packets)
-                    self._send_alone(REPORT.pack(*self._told, REPORT_MARK))
+                if packets - self._sent_report.packets > FEWEST_REPORTED:
+                    self._sent_report = ArrivalReport(now, packets)
+                    self._send_alone(REPORT.pack(*self._sent_report, REPORT_MARK))
 
     def _send_alone(self, packet: bytes) -> None:
         self._send(self._socket.handle, packet, len(packet), NEVER_EXPIRES, IN_ORDER)
 
-    async def _govern(self) -> None:
+    async def _control_rate(self) -> None:
         """Runs for as long as something is unacknowledged."""
         handle = self._socket.handle
-        self._governor.pause()
+        self._controller.pause()
         with contextlib.suppress(SrtError):
-            before, then, heard = get_totals(handle), trio.current_time(), self._heard
+            before, then, report = get_totals(handle), trio.current_time(), self._peer_report
             while self._unsent_packets():
                 await trio.sleep(max(before.round_trip_ms / 1000, SHORTEST_ROUND))
                 if not self._unread:  # reports must be heard though nobody is reading
@@ -154,9 +158,9 @@ class SrtStream(trio.abc.Stream):
                     self._socket.wake(Readiness.READ)
                 totals, now = get_totals(handle), trio.current_time()
                 sent = (totals.packets_sent - before.packets_sent) / (now - then)
-                arrived = self._heard.rate_since(heard)
+                arrived = self._peer_report.rate_since(report)
                 round_trip = totals.round_trip_ms / 1000
-                self._governor.observe(
+                self._controller.observe(
                     Round(
                         sent * PACKET, (sent if arrived is None else arrived) * PACKET, round_trip
                     )
@@ -164,11 +168,11 @@ class SrtStream(trio.abc.Stream):
                 self._apply_rate()
                 if not sent and self._unsent_packets():
                     self._send_alone(DATA)
-                before, then, heard = totals, now, self._heard
-        self._governing = False
+                before, then, report = totals, now, self._peer_report
+        self._controlling = False
 
     def _apply_rate(self) -> None:
-        rate = self._governor.rate
+        rate = self._controller.rate
         set_option(self._socket.handle, Option.MAX_RATE, "q", int(rate / PACER_EXCESS))
 
     def _unsent_packets(self) -> int:

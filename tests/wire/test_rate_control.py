@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from sectorfs.wire.srt.governor import RateController, Round
+from sectorfs.wire.srt.rate_control import RateController, Round
 
 ROUND_TRIP = 0.08
 MBIT = 125_000
@@ -11,10 +11,10 @@ MBIT = 125_000
 def simulate(capacity, rounds, *, loss=0.0, others=lambda _: 0.0, seed=1):
     """What arrived and what was dropped in each round, behind a bottleneck with a 50 ms queue."""
     chance = random.Random(seed)
-    governor, backlog, arrived, history = RateController(), 0.0, 0.0, []
+    controller, backlog, arrived, history = RateController(), 0.0, 0.0, []
     for number in range(rounds):
-        sent, offered = governor.rate, governor.rate + others(number)
-        governor.observe(Round(sent, arrived, ROUND_TRIP + backlog / capacity))
+        sent, offered = controller.rate, controller.rate + others(number)
+        controller.observe(Round(sent, arrived, ROUND_TRIP + backlog / capacity))
         waiting = backlog + offered * ROUND_TRIP
         carried = min(waiting, capacity * ROUND_TRIP)
         backlog = min(waiting - carried, capacity * 0.05)
@@ -44,8 +44,8 @@ def test_it_makes_room_for_another_flow_and_takes_it_back():
 
 
 def test_a_sender_with_little_to_send_keeps_its_rate():
-    governor = RateController()
-    rate = governor.rate
+    controller = RateController()
+    rate = controller.rate
     for _ in range(100):
-        governor.observe(Round(rate / 100, 0, ROUND_TRIP))
-    assert governor.rate == rate
+        controller.observe(Round(rate / 100, 0, ROUND_TRIP))
+    assert controller.rate == rate

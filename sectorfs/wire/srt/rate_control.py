@@ -20,7 +20,7 @@ FASTEST_GROWTH = 0.25
 # Flows that fill any queue, as cubic does, would push one that yields to delay down to nothing.
 SHARE_KEPT = 0.45
 CAPACITY_KEPT = 0.998  # at each cut
-FORGETTING = 1e-5  # seconds added to the shortest round trip each round, as routes change
+ROUND_TRIP_DRIFT = 1e-5  # seconds added to the shortest one each round, as routes change
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +33,8 @@ class Round:
 
 
 class RateController:
+    """The congestion control of one SRT connection. `rate` is its current answer."""
+
     def __init__(self) -> None:
         self.rate = FIRST_RATE
         self._sent: deque[float] = deque([0.0], maxlen=3)
@@ -41,7 +43,9 @@ class RateController:
         self._capacity = 0.0  # about the most that has arrived when the link pushed back
 
     def observe(self, seen: Round) -> None:
-        self._shortest_round_trip = min(self._shortest_round_trip + FORGETTING, seen.round_trip)
+        self._shortest_round_trip = min(
+            self._shortest_round_trip + ROUND_TRIP_DRIFT, seen.round_trip
+        )
         earlier, self._previous = self._previous or seen, seen
         self._sent.append(seen.sent)
         # A busy host stalls now and then, so one bad round alone counts for nothing.
@@ -63,7 +67,7 @@ class RateController:
     def _cut_to(self, rate: float, arrived: float) -> None:
         self.rate = max(min(rate, self.rate), DEEPEST_CUT * self.rate, LOWEST_RATE)
         self._capacity = max(arrived, self.rate, CAPACITY_KEPT * self._capacity)
-        self.pause()  # the next rounds' news is from before the cut
+        self.pause()  # the next rounds' reports describe the time before the cut
 
     def _grow(self, sent: float) -> None:
         if sent < 0.8 * self.rate:
