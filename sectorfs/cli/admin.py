@@ -13,11 +13,11 @@ from sectorfs.base.sizes import counted, format_size
 from sectorfs.cli.common import config_option, json_option, run_with_client, table
 from sectorfs.errors import SectorError
 from sectorfs.protocol.cluster import (
+    AdminProgress,
     AdminTaskKind,
     Drain,
     Forget,
     GetStatus,
-    Progress,
     Shrink,
     StartAdminTask,
     WatchAdminTask,
@@ -77,7 +77,7 @@ def fsck(config: Path | None, purge: bool, yes: bool, force: bool, as_json: bool
     _report(kind, progress, as_json)
 
 
-def _ask_to_purge(progress: Progress, as_json: bool) -> None:
+def _ask_to_purge(progress: AdminProgress, as_json: bool) -> None:
     click.echo(_describe(progress), err=as_json)
     copies = counted(sum(part.copies for part in progress.quarantine), "copy", "copies")
     size = format_size(sum(part.size for part in progress.quarantine))
@@ -120,7 +120,7 @@ def drain(config: Path | None, slave: str, wait: bool, cancel: bool) -> None:
     if wait and cancel:
         raise click.UsageError("give --wait or --cancel, not both")
 
-    async def work(client: "Client") -> Progress:
+    async def work(client: "Client") -> AdminProgress:
         await client.call(Drain(slave, cancel))
         return await _follow_drain(client, slave) if wait else await client.call(WatchDrain(slave))
 
@@ -179,13 +179,13 @@ def shrink(config: Path | None) -> None:
     click.echo(f"The cluster is now meant to have {slaves} on {hosts}.{risk * (size.hosts == 1)}")
 
 
-def _run_task(config: Path | None, request: StartAdminTask, wait: bool) -> Progress:
+def _run_task(config: Path | None, request: StartAdminTask, wait: bool) -> AdminProgress:
     kind = request.kind
 
-    async def work(client: "Client") -> Progress:
+    async def work(client: "Client") -> AdminProgress:
         started = await client.call(request)
         if not wait:
-            return Progress(0, 0, False, notes=[f"the {kind} has begun; --wait follows it"])
+            return AdminProgress(0, 0, False, notes=[f"the {kind} has begun; --wait follows it"])
         in_bytes = kind in (AdminTaskKind.SCRUB, AdminTaskKind.REBALANCE)
         with _open_bar(kind, in_bytes=in_bytes) as bar:
             while not (progress := await client.call(WatchAdminTask(started))).finished:
@@ -196,7 +196,7 @@ def _run_task(config: Path | None, request: StartAdminTask, wait: bool) -> Progr
     return run_with_client(config, work)
 
 
-def _describe(progress: Progress) -> str:
+def _describe(progress: AdminProgress) -> str:
     rows = [
         (part.slave, part.copies, format_size(part.size), " ".join(part.examples))
         for part in progress.quarantine
@@ -208,7 +208,7 @@ def _describe(progress: Progress) -> str:
     return "\n".join([*listing, *progress.notes, *problems])
 
 
-def _report(kind: AdminTaskKind, progress: Progress, as_json: bool) -> None:
+def _report(kind: AdminTaskKind, progress: AdminProgress, as_json: bool) -> None:
     if as_json:
         click.echo(json.dumps(msgspec.to_builtins(msgspec.structs.asdict(progress)), indent=2))
     else:
@@ -218,7 +218,7 @@ def _report(kind: AdminTaskKind, progress: Progress, as_json: bool) -> None:
         raise SystemExit(1)
 
 
-async def _follow_drain(client: "Client", slave: str) -> Progress:
+async def _follow_drain(client: "Client", slave: str) -> AdminProgress:
     import trio
 
     with _open_bar(f"draining {slave}", in_bytes=True) as bar:

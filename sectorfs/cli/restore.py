@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from sectorfs.base.atomic import sync_folder, write_atomically
-from sectorfs.cli.install import checked_address, layout_options, make_layout
+from sectorfs.cli.bootstrap import checked_address, layout_options, make_layout
 from sectorfs.cli.local_cluster import LocalCluster, kind_of
 from sectorfs.cli.metadata import setting_database
 from sectorfs.cli.security import read_secret, secret_option

@@ -7,7 +7,7 @@ from sectorfs.dataplane.extents import ExtentIO
 from sectorfs.errors import ProtocolError
 from sectorfs.protocol.data import MAX_BLOB, MAX_RANGES, DeleteBlobs, GetBlob, ListBlobs, PutBlob
 from sectorfs.protocol.extents import SlaveInfo
-from sectorfs.wire.channel import Channel, Steps
+from sectorfs.wire.channel import BulkChannel, Steps
 
 
 class Blobs:
@@ -26,7 +26,7 @@ class Blobs:
     async def get(self, name: str) -> bytes:
         """Raises ENOENT, or EBADMSG if the blob is damaged."""
 
-        def exchange(channel: Channel) -> Steps[bytes]:
+        def exchange(channel: BulkChannel) -> Steps[bytes]:
             length = yield from channel.call(GetBlob(name))
             if not 0 <= length <= MAX_BLOB:
                 raise ProtocolError(f"{channel.peer} announced a blob of {length} bytes")

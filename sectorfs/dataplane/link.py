@@ -21,7 +21,7 @@ from sectorfs.protocol.data import Probe
 from sectorfs.protocol.extents import SlaveInfo
 from sectorfs.protocol.links import LinkUse, Route, Transport
 from sectorfs.wire.bulk import LONG_ROUND_TRIP, dial_locally, dial_tcp, round_trip_of
-from sectorfs.wire.channel import Channel, Result, Steps, encode_request
+from sectorfs.wire.channel import BulkChannel, Result, Steps, encode_request
 from sectorfs.wire.messages import Reply, Request
 from sectorfs.wire.pacing import Meter, Pacer
 
@@ -36,7 +36,7 @@ ROUTE_SECONDS = 2.0
 IDLE_SECONDS = 120.0  # after which connections close, and the slave is forgotten
 UNAVAILABLE = {errno.EHOSTUNREACH, errno.EAGAIN, errno.EMFILE}  # down, starting or crowded
 
-Exchange = Callable[[Channel], Steps[Result]]
+Exchange = Callable[[BulkChannel], Steps[Result]]
 
 
 class _Transfer:
@@ -44,7 +44,7 @@ class _Transfer:
 
     __slots__ = ("channel", "counted", "stall_limit", "stalled")
 
-    def __init__(self, channel: Channel, stall_limit: float) -> None:
+    def __init__(self, channel: BulkChannel, stall_limit: float) -> None:
         self.channel = channel
         self.stall_limit = stall_limit
         self.counted = channel.moved
@@ -168,7 +168,7 @@ class SlaveLink:
             if channel := link._pool.take_idle(link):
                 asked.append((link, channel, channel.send_at_once(message)))
 
-        def finish(channel: Channel) -> Steps[Reply]:
+        def finish(channel: BulkChannel) -> Steps[Reply]:
             if unsent:
                 yield from channel.send(unsent)
             if not replies:
@@ -203,7 +203,7 @@ class SlaveLink:
 
     async def _wait_for_pacer(self, size: int) -> None:
         async with self._pacing_lock if size > INLINE_BYTES else contextlib.nullcontext():
-            await trio.sleep(self._pacer.book(size, time.monotonic()))
+            await trio.sleep(self._pacer.reserve(size, time.monotonic()))
 
     async def _run_on_best_channel(
         self, exchange: Exchange[Result], size: int, asked: float
@@ -235,7 +235,7 @@ class SlaveLink:
             raise
 
     async def _run_on(
-        self, channel: Channel, exchange: Exchange[Result], size: int, is_lane: bool = False
+        self, channel: BulkChannel, exchange: Exchange[Result], size: int, is_lane: bool = False
     ) -> Result:
         transfer = _Transfer(channel, LANE_STALL_SECONDS if is_lane else STALL_SECONDS)
         self._transfers.add(transfer)
@@ -272,23 +272,23 @@ class SlaveLink:
         self._meter.moved += moved
         return moved
 
-    async def _open_lane(self, *, wait: bool) -> Channel | None:
+    async def _open_lane(self, *, wait: bool) -> BulkChannel | None:
         self._want_tunnel()
         if wait:
             await self._srt.settled.wait()
         lane = self._srt.tunnel.open_lane() if self._srt.tunnel else None
-        return Channel(lane, self._name) if lane else None
+        return BulkChannel(lane, self._name) if lane else None
 
     def _want_tunnel(self) -> None:
         if self._pool.ask:
             self._srt.want(self._pool.nursery, self._pool.ask, self.route.ports)
 
-    def _dial_locally(self) -> Channel | None:
+    def _dial_locally(self) -> BulkChannel | None:
         channel = dial_locally(self.slave.socket, self._name)
         self.local = channel is not None
         return channel
 
-    async def _dial(self) -> tuple[Channel, bool]:
+    async def _dial(self) -> tuple[BulkChannel, bool]:
         """Makes a connection. Also returns whether it is a lane, which is a stream in a tunnel."""
         if channel := self._dial_locally():
             return channel, False

@@ -3,7 +3,7 @@
 import trio
 
 from sectorfs.dataplane.tunnels import MAX_TUNNELS, AskMaster
-from sectorfs.wire.channel import Channel
+from sectorfs.wire.channel import BulkChannel
 from sectorfs.wire.tls import Credentials
 
 MAX_IDLE_CHANNELS = 256
@@ -19,21 +19,21 @@ class ConnectionPool:
         self.ask: AskMaster | None = None  # without a master, other hosts are reached by TCP
         self.threads = trio.CapacityLimiter(MAX_THREADS)
         self.room_for_tunnels = trio.Semaphore(MAX_TUNNELS)
-        self._idle: dict[Channel, tuple[object, float]] = {}  # the longest idle first
+        self._idle: dict[BulkChannel, tuple[object, float]] = {}  # the longest idle first
         self._route_wanted = trio.Event()
 
     def report_soon(self) -> None:
         """Brings the next report to the master forward, since its reply holds the routes."""
         self._route_wanted.set()
 
-    def take_idle(self, link: object) -> Channel | None:
+    def take_idle(self, link: object) -> BulkChannel | None:
         for channel, (owner, _) in reversed(self._idle.items()):
             if owner is link:
                 del self._idle[channel]
                 return channel
         return None
 
-    def keep_idle(self, link: object, channel: Channel) -> None:
+    def keep_idle(self, link: object, channel: BulkChannel) -> None:
         self._idle[channel] = (link, trio.current_time())
         if len(self._idle) > MAX_IDLE_CHANNELS:
             self._close(next(iter(self._idle)))
@@ -43,6 +43,6 @@ class ConnectionPool:
             if since < before:
                 self._close(channel)
 
-    def _close(self, channel: Channel) -> None:
+    def _close(self, channel: BulkChannel) -> None:
         del self._idle[channel]
         channel.close()

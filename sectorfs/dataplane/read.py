@@ -16,7 +16,7 @@ from sectorfs.protocol.blocks import BLOCK, Damaged, ExtentFile
 from sectorfs.protocol.cluster import SMALL_EXTENT
 from sectorfs.protocol.data import MAX_RANGES, Range, Read, Share
 from sectorfs.protocol.extents import Ticket
-from sectorfs.wire.channel import Channel, Steps
+from sectorfs.wire.channel import BulkChannel, Steps
 
 POLL_SECONDS = 0.0002
 MAX_SHARED_FILES = 1024
@@ -188,7 +188,9 @@ def _batches(reads: list[ExtentRead], share: int) -> Iterator[list[ExtentRead]]:
         yield batch
 
 
-def _read(channel: Channel, reads: list[ExtentRead]) -> Steps[list[tuple[ExtentRead, SectorError]]]:
+def _read(
+    channel: BulkChannel, reads: list[ExtentRead]
+) -> Steps[list[tuple[ExtentRead, SectorError]]]:
     """Returns the reads that the slave refused."""
     request = Read([Range(p.extent, p.offset, len(p.target), p.ticket) for p in reads])
     yield from channel.ask(request)
@@ -209,7 +211,7 @@ def _read(channel: Channel, reads: list[ExtentRead]) -> Steps[list[tuple[ExtentR
     return refused
 
 
-def _share(channel: Channel, request: Share) -> Steps[ExtentFile | None]:
+def _share(channel: BulkChannel, request: Share) -> Steps[ExtentFile | None]:
     try:
         shared = (yield from channel.call(request)) if channel.local else None
     except (Unreachable, ProtocolError):

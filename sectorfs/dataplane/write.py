@@ -16,7 +16,7 @@ from sectorfs.errors import ProtocolError, SectorError, Unreachable
 from sectorfs.protocol.blocks import chunks
 from sectorfs.protocol.data import MAX_RANGES, Write, Written
 from sectorfs.protocol.extents import NewExtent
-from sectorfs.wire.channel import Channel, Steps
+from sectorfs.wire.channel import BulkChannel, Steps
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
@@ -150,7 +150,7 @@ async def _send(link: SlaveLink, request: Write, content: Content) -> Written:
     return await link.run(lambda channel: _write(channel, request, content), size, sends=True)
 
 
-def _write(channel: Channel, request: Write, content: Content) -> Steps[Written]:
+def _write(channel: BulkChannel, request: Write, content: Content) -> Steps[Written]:
     if not isinstance(content, FileRanges):
         yield from channel.ask(request, content[0])
         for view in content[1:]:

@@ -54,7 +54,7 @@ class Register(Request[Registered], frozen=True):
     failure_domain: str = ""  # names its host; by default, its address does
 
 
-class Pulse(Message, frozen=True):
+class HeartbeatReply(Message, frozen=True):
     slave: SlaveInfo  # its location follows the topology file
     # How far the master's database has come. The slave keeps it across restarts, so that a
     # master on an older database finds that out, and deletes nothing that came later.
@@ -62,7 +62,7 @@ class Pulse(Message, frozen=True):
     draining: bool = False  # it is to refuse clients' writes, as they may hold an old Placement
 
 
-class Heartbeat(Request[Pulse], frozen=True):
+class Heartbeat(Request[HeartbeatReply], frozen=True):
     """Sent every HEARTBEAT_SECONDS, and at once on a loss or when the disk fills.
 
     The lists are hints, which the master checks, so one that goes astray does no harm.
@@ -88,13 +88,13 @@ class ListExtents(Request[Inventory], frozen=True):
     with_lengths: bool = False
 
 
-class Findings(Message, frozen=True):
+class CheckResult(Message, frozen=True):
     missing: list[bytes] = []
     bad: list[bytes] = []  # kept until deleted or replaced; only their sound blocks are served
     unlike: list[bytes] = []  # those of `bad` that were stored with other content, or may have been
 
 
-class CheckExtents(Request[Findings], frozen=True):
+class CheckExtents(Request[CheckResult], frozen=True):
     """To a slave: which of these are not on its disk, or are known to be bad. With `verify` it
     first reads each one and checks every block."""
 
@@ -240,7 +240,7 @@ class Quarantine(Message, frozen=True):
     digest: str  # of all their ids
 
 
-class Progress(Message, frozen=True):
+class AdminProgress(Message, frozen=True):
     done: int
     total: int  # bytes, or for an fsck, items
     finished: bool
@@ -260,7 +260,7 @@ class Drain(Request[None], frozen=True):
     cancel: bool = False
 
 
-class WatchDrain(Request[Progress], frozen=True):
+class WatchDrain(Request[AdminProgress], frozen=True):
     """`total` is what is left to move. Finished with no problems means safe to remove."""
 
     slave: str
@@ -273,7 +273,7 @@ class Forget(Request[None], frozen=True):
     force: bool = False
 
 
-class Size(Message, frozen=True):
+class ClusterSize(Message, frozen=True):
     """What the cluster is meant to have."""
 
     slaves: int
@@ -281,7 +281,7 @@ class Size(Message, frozen=True):
     one_host_accepted: bool = False
 
 
-class Shrink(Request[Size], frozen=True):
+class Shrink(Request[ClusterSize], frozen=True):
     """Accepts the slaves that are listed and not draining as all that there are meant to be."""
 
 
@@ -310,7 +310,7 @@ class StartAdminTask(Request[bytes], frozen=True):
     without_asking: bool = False
 
 
-class WatchAdminTask(Request[Progress], frozen=True):
+class WatchAdminTask(Request[AdminProgress], frozen=True):
     """Answers when the task has finished, or after a moment."""
 
     WIRE_NAME = "WatchChore"

@@ -16,7 +16,7 @@ import trio
 
 from sectorfs.base import linux
 from sectorfs.errors import Unreachable
-from sectorfs.wire.channel import Channel
+from sectorfs.wire.channel import BulkChannel
 from sectorfs.wire.control import CONNECT_TIMEOUT
 from sectorfs.wire.identity import Role
 from sectorfs.wire.rpc import describe
@@ -48,12 +48,12 @@ def peer_uid(connected: socket.socket) -> int:
     return int(_PEER_CREDENTIALS.unpack(packed)[1])
 
 
-def local_channel(connected: socket.socket, peer: str) -> Channel:
+def local_channel(connected: socket.socket, peer: str) -> BulkChannel:
     connected.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _LOCAL_BUFFER)
-    return Channel(connected, peer, local=True)
+    return BulkChannel(connected, peer, local=True)
 
 
-def dial_locally(address: str, peer: str) -> Channel | None:
+def dial_locally(address: str, peer: str) -> BulkChannel | None:
     """None if the slave is not on this host and in this network namespace."""
     if not address.startswith(f"sector/{boot_id()}/"):
         return None
@@ -82,7 +82,7 @@ def tune(tcp: socket.socket) -> None:
             tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"bbr")
 
 
-async def dial_tcp(host: str, port: int, credentials: Credentials, peer: str) -> Channel:
+async def dial_tcp(host: str, port: int, credentials: Credentials, peer: str) -> BulkChannel:
     context = credentials.client_context()
     with trio.move_on_after(CONNECT_TIMEOUT):
         try:
@@ -92,7 +92,7 @@ async def dial_tcp(host: str, port: int, credentials: Credentials, peer: str) ->
             tls = context.wrap_socket(tcp, do_handshake_on_connect=False)
         except OSError as error:
             raise Unreachable(f"cannot reach {peer}: {describe(error)}") from error
-        channel = Channel(tls, peer)
+        channel = BulkChannel(tls, peer)
         try:
             await channel.run(channel.handshake())
             require_role(peer_from(tls.getpeercert(), host), Role.SLAVE)

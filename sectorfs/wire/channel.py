@@ -33,7 +33,7 @@ _TICK_MS = 250
 _PACED_BYTES = 16 << 10
 
 
-class Channel:
+class BulkChannel:
     """One end of a bulk connection.
 
     A method that returns `Steps` does nothing until `run`, `run_in_thread` or `block` drives it.
@@ -69,7 +69,7 @@ class Channel:
                 self.moved += sent
                 view = view[sent:]
                 if self.pacer:
-                    time.sleep(self.pacer.book(sent, time.monotonic()))
+                    time.sleep(self.pacer.reserve(sent, time.monotonic()))
                     yield select.POLLOUT  # a chance to be cancelled
 
     def receive_into(self, view: memoryview) -> Steps[None]:

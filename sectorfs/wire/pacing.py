@@ -16,7 +16,7 @@ class Pacer:
         self._lock = threading.Lock()
         self._free_at = 0.0
 
-    def book(self, size: int, now: float) -> float:
+    def reserve(self, size: int, now: float) -> float:
         """Returns the seconds to wait before moving `size` bytes."""
         with self._lock:
             if not (rate := self.rate):

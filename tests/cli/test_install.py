@@ -9,7 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 from sectorfs.base import apparmor
-from sectorfs.cli import host
+from sectorfs.cli import systemd
 from sectorfs.wire.tuning import SOCKET_BUFFER, Sysctl
 from sphered.spe.config import SpeConfig
 from sphered.spe.sandbox.confinement import confined, how_to_allow
@@ -24,7 +24,9 @@ def restriction(tmp_path, monkeypatch):
 def install(root, *options):
     """Returns the files that are then under `root`."""
     umask = os.umask(0o022)
-    done = CliRunner().invoke(host.install, ["--root", str(root), *options], catch_exceptions=False)
+    done = CliRunner().invoke(
+        systemd.install, ["--root", str(root), *options], catch_exceptions=False
+    )
     os.umask(umask)
     assert done.exit_code == 0, done.output
     return {"/" / path.relative_to(root) for path in root.rglob("*") if not path.is_dir()}
@@ -57,7 +59,7 @@ def test_the_profile_alone_is_attached_to_a_program_that_starts_bubblewrap(tmp_p
     reason="needs AppArmor 4",
 )
 def test_apparmor_can_compile_the_profile():
-    parser = ["apparmor_parser", "--skip-kernel-load", "--skip-cache", host.SHIPPED_PROFILE]
+    parser = ["apparmor_parser", "--skip-kernel-load", "--skip-cache", systemd.SHIPPED_PROFILE]
     assert subprocess.run(parser).returncode == 0
 
 
@@ -100,10 +102,10 @@ def test_tuning_a_running_kernel_takes_nothing_away(tmp_path, monkeypatch):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(value)
     commands = []
-    monkeypatch.setattr(host, "SYSCTLS", tmp_path)
-    monkeypatch.setattr(host, "_run", lambda *command: commands.append(command))
+    monkeypatch.setattr(systemd, "SYSCTLS", tmp_path)
+    monkeypatch.setattr(systemd, "_run", lambda *command: commands.append(command))
     for _ in range(2):
-        host._tune_kernel()
+        systemd._tune_kernel()
     after = [(tmp_path / name).read_text().strip() for name in before]
     assert after[:3] == ["4194304", "67108864", "reno htcp bbr"]
     assert commands == [("modprobe", "tcp_bbr")]

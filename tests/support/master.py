@@ -82,7 +82,7 @@ class LocalMaster:
         async def answer(request, _):
             return {
                 cluster.ListExtents: cluster.Inventory([], False),
-                cluster.CheckExtents: cluster.Findings(),
+                cluster.CheckExtents: cluster.CheckResult(),
                 cluster.DeleteExtents: _VITALS,
             }[type(request)]
 

@@ -156,7 +156,7 @@ class Rig:
         slave.connection, slave.vitals = connection, request.vitals
         slave.new.update(request.new)
         slave.lost.update(request.lost)
-        return cluster.Pulse(slave.info, b"mark", draining=slave.draining)
+        return cluster.HeartbeatReply(slave.info, b"mark", draining=slave.draining)
 
     async def _list_slaves(self, request, connection):
         return [cluster.SlaveStatus(s.info, "down", s.vitals, 0, 0, 0) for s in self.listed]

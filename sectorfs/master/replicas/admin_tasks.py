@@ -22,7 +22,13 @@ from sectorfs.master.replicas.reconciler import SlaveScan
 from sectorfs.master.replicas.registry import Slave
 from sectorfs.master.replicas.state import ReplicaState
 from sectorfs.master.replicas.warnings import quarantine_notices
-from sectorfs.protocol.cluster import AdminTaskKind, Health, Progress, Quarantine, StartAdminTask
+from sectorfs.protocol.cluster import (
+    AdminProgress,
+    AdminTaskKind,
+    Health,
+    Quarantine,
+    StartAdminTask,
+)
 
 log = logging.getLogger(__name__)
 
@@ -55,13 +61,13 @@ class _AdminTask:
         if len(self.problems) < MAX_PROBLEMS:
             self.problems.append(problem)
 
-    def progress(self) -> Progress:
+    def progress(self) -> AdminProgress:
         in_bytes = self.kind is AdminTaskKind.SCRUB
         scanned = sum(s.checked_bytes if in_bytes else s.checked for s in self.scans.values())
         finished = self.finished.is_set()
         done = self.total if finished else min(self.done + scanned, self.total)
         problems, notes = list(self.problems), list(self.notes)
-        return Progress(
+        return AdminProgress(
             done, self.total, finished, problems, notes, self.quarantine, self.needs_consent
         )
 
@@ -92,7 +98,7 @@ class AdminTasks:
         self._starting.send_nowait(task)
         return id
 
-    async def watch(self, id: bytes) -> Progress:
+    async def watch(self, id: bytes) -> AdminProgress:
         if not (task := self._tasks.get(id)):
             raise SectorError(errno.ESTALE, "the master has restarted meanwhile: run this again")
         with trio.move_on_after(WATCH_SECONDS):

@@ -28,7 +28,7 @@ from sectorfs.protocol.cluster import (
     CopyOrder,
     Health,
     Heartbeat,
-    Pulse,
+    HeartbeatReply,
     Register,
     Registered,
 )
@@ -99,7 +99,7 @@ class SlaveConnections:
         await state.store.synced()
         return Registered(slave.info, state.signer.slave_key)
 
-    async def heartbeat(self, request: Heartbeat, connection: Connection) -> Pulse:
+    async def heartbeat(self, request: Heartbeat, connection: Connection) -> HeartbeatReply:
         state, connected = self._state, self._connected.get(connection.peer.name)
         if not connected or connected.connection is not connection or connected.ended.is_set():
             raise SectorError(errno.EPROTO, "a slave must register before its first heartbeat")
@@ -108,7 +108,9 @@ class SlaveConnections:
         # What is written under an open grant is looked at when the grant closes.
         late = state.grants.not_open(request.new[:MAX_EXTENT_IDS])
         state.reconciler.listed(connected.slave, late, SlaveScan())
-        return Pulse(connected.slave.info, state.grants.watermark, connected.slave.draining)
+        return HeartbeatReply(
+            connected.slave.info, state.grants.watermark, connected.slave.draining
+        )
 
     async def _copy(self, order: RepairOrder) -> None:
         state, target = self._state, order.slave

@@ -17,7 +17,7 @@ from sectorfs.master.replicas.grants import GrantTable, Unrecorded
 from sectorfs.master.replicas.placement import health
 from sectorfs.master.replicas.registry import Slave, SlaveRegistry
 from sectorfs.master.replicas.repair import RepairPlanner
-from sectorfs.protocol.cluster import Findings, Health, Quarantine
+from sectorfs.protocol.cluster import CheckResult, Health, Quarantine
 
 log = logging.getLogger(__name__)
 
@@ -102,7 +102,7 @@ class Reconciler:
         return self._catalog.find_all([id for id in ids if id not in slave.backlog.deletions])
 
     def checked(
-        self, slave: Slave, before: Mapping[bytes, Extent], findings: Findings, scan: SlaveScan
+        self, slave: Slave, before: Mapping[bytes, Extent], findings: CheckResult, scan: SlaveScan
     ) -> None:
         """Applies a check's findings. `before` is what `to_check` returned."""
         missing, bad, unlike = set(findings.missing), set(findings.bad), set(findings.unlike)

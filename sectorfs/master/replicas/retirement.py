@@ -14,22 +14,22 @@ from sectorfs.master.replicas.overview import (
 from sectorfs.master.replicas.placement import survives_a_host, wanted
 from sectorfs.master.replicas.registry import Slave, hosts_of
 from sectorfs.master.replicas.state import ReplicaState
-from sectorfs.protocol.cluster import Progress
+from sectorfs.protocol.cluster import AdminProgress
 
 
-def joint_progress(state: ReplicaState, slaves: list[Slave]) -> Progress:
+def joint_progress(state: ReplicaState, slaves: list[Slave]) -> AdminProgress:
     each = [drain_progress(state, slave) for slave in slaves]
     problems = [problem for progress in each for problem in progress.problems]
     finished = bool(problems) or all(progress.finished for progress in each)
     hosts = hosts_of(slaves)
     staying = [s for s in state.registry.slaves.values() if s.domain in hosts and not s.draining]
     notes = [f"{slave.name} on the same host, {slave.domain}, stays in use" for slave in staying]
-    return Progress(0, sum(progress.total for progress in each), finished, problems, notes)
+    return AdminProgress(0, sum(progress.total for progress in each), finished, problems, notes)
 
 
-def drain_progress(state: ReplicaState, slave: Slave) -> Progress:
+def drain_progress(state: ReplicaState, slave: Slave) -> AdminProgress:
     if not slave.draining:
-        return Progress(0, 0, True, [f"{slave.name} is not being drained"])
+        return AdminProgress(0, 0, True, [f"{slave.name} is not being drained"])
     left = left_to_drain(state, slave)
     obstacle = _obstacle(state, slave, left) if left else ""
     if has_last_corrupt_copy(state, slave):
@@ -39,7 +39,7 @@ def drain_progress(state: ReplicaState, slave: Slave) -> Progress:
         )
     problems = [f"{slave.name} cannot be emptied: {obstacle}"] if obstacle else []
     finished = bool(obstacle) or is_drained(state, slave)
-    return Progress(0, amount(state, left).size, finished, problems)
+    return AdminProgress(0, amount(state, left).size, finished, problems)
 
 
 def check_forgettable(state: ReplicaState, slave: Slave) -> None:

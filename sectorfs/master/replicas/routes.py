@@ -112,7 +112,7 @@ class ClusterRoutes:
 
     async def _watch_drain(
         self, request: cluster.WatchDrain, connection: Connection
-    ) -> cluster.Progress:
+    ) -> cluster.AdminProgress:
         require_role(connection.peer, Role.ADMIN)
         progress = retirement.joint_progress(
             self._state, self._state.registry.meant_by(request.slave)
@@ -132,7 +132,7 @@ class ClusterRoutes:
             self._audit(connection.peer, f"forgot {slave.name}{' by force' * request.force}")
         await self._state.store.synced()
 
-    async def _shrink(self, request: cluster.Shrink, connection: Connection) -> cluster.Size:
+    async def _shrink(self, request: cluster.Shrink, connection: Connection) -> cluster.ClusterSize:
         require_role(connection.peer, Role.ADMIN)
         self._state.registry.shrink()
         size = self._state.registry.size
@@ -147,6 +147,6 @@ class ClusterRoutes:
 
     async def _watch_task(
         self, request: cluster.WatchAdminTask, connection: Connection
-    ) -> cluster.Progress:
+    ) -> cluster.AdminProgress:
         require_role(connection.peer, Role.ADMIN)
         return await self._admin_tasks.watch(request.id)

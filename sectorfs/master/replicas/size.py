@@ -7,26 +7,26 @@ slaves never lowers what counts as safe: only an admin does, with `sector shrink
 import msgspec
 
 from sectorfs.master.meta.store.store import Store
-from sectorfs.protocol.cluster import Size
+from sectorfs.protocol.cluster import ClusterSize
 
 _SETTING = "cluster_size"
 
 
-def stored_size(store: Store) -> Size:
+def stored_size(store: Store) -> ClusterSize:
     if stored := store.setting(_SETTING):
-        return msgspec.msgpack.decode(stored, type=Size)
+        return msgspec.msgpack.decode(stored, type=ClusterSize)
     if not store.row("SELECT 1 FROM slaves WHERE forgotten = 1 OR draining = 1"):
-        return Size(0, 0)
+        return ClusterSize(0, 0)
     # Slaves left before sizes were recorded, so every name that ever joined counts.
     rows = store.rows("SELECT name, failure_domain FROM slaves ORDER BY id")
     hosts: dict[str, str] = dict(rows)
-    return Size(len(hosts), len(set(hosts.values())))
+    return ClusterSize(len(hosts), len(set(hosts.values())))
 
 
-def store_size(store: Store, size: Size) -> None:
+def store_size(store: Store, size: ClusterSize) -> None:
     store.set_setting(_SETTING, msgspec.msgpack.encode(size))
 
 
-def grown(size: Size, slaves: int, hosts: int) -> Size:
+def grown(size: ClusterSize, slaves: int, hosts: int) -> ClusterSize:
     accepted = size.one_host_accepted and hosts <= 1
-    return Size(max(size.slaves, slaves), max(size.hosts, hosts), accepted)
+    return ClusterSize(max(size.slaves, slaves), max(size.hosts, hosts), accepted)

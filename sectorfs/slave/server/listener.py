@@ -13,7 +13,7 @@ import trio
 from sectorfs.errors import SectorError
 from sectorfs.slave.server.service import DataService, refuse
 from sectorfs.wire.bulk import local_channel, peer_uid, tune
-from sectorfs.wire.channel import Channel
+from sectorfs.wire.channel import BulkChannel
 from sectorfs.wire.control import CONNECT_TIMEOUT
 from sectorfs.wire.identity import Peer, Role
 from sectorfs.wire.tls import Credentials, peer_from
@@ -24,7 +24,7 @@ MAX_CONNECTIONS = 4096
 MAX_CONNECTIONS_PER_SOURCE = 512  # a host, or a user of this host
 _REFUSING_AT_ONCE = 16  # connections past the limit that are told why; any more are just closed
 
-Handshake = Callable[[], tuple[Channel, Peer]]
+Handshake = Callable[[], tuple[BulkChannel, Peer]]
 
 
 class BulkListener:
@@ -55,11 +55,11 @@ class BulkListener:
         self.admit(unix, peer.name, lambda: (local_channel(unix, str(peer)), peer))
 
     def _admit_tcp(self, tcp: socket.socket, host: str) -> None:
-        def handshake() -> tuple[Channel, Peer]:
+        def handshake() -> tuple[BulkChannel, Peer]:
             tune(tcp)
             context = self._credentials.server_context()
             tls = context.wrap_socket(tcp, server_side=True, do_handshake_on_connect=False)
-            channel = Channel(tls, host)
+            channel = BulkChannel(tls, host)
             try:
                 channel.block(channel.handshake(), CONNECT_TIMEOUT)
                 return channel, peer_from(tls.getpeercert(), host)
@@ -107,7 +107,7 @@ class BulkListener:
             self._open_from -= Counter([source])
 
 
-def _refuse_over_limit(channel: Channel) -> None:
+def _refuse_over_limit(channel: BulkChannel) -> None:
     reason = (
         f"over the limit of {MAX_CONNECTIONS_PER_SOURCE} connections from one host or user, "
         f"or {MAX_CONNECTIONS} in all"

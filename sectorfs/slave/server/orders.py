@@ -66,9 +66,9 @@ class Orders:
 
         return await on_disk(take_inventory)
 
-    async def _check(self, order: cluster.CheckExtents, _: Connection) -> cluster.Findings:
-        def check() -> cluster.Findings:
-            findings = cluster.Findings()
+    async def _check(self, order: cluster.CheckExtents, _: Connection) -> cluster.CheckResult:
+        def check() -> cluster.CheckResult:
+            findings = cluster.CheckResult()
             for extent, checksum in itertools.zip_longest(order.extents, order.checksums):
                 trio.from_thread.check_cancelled()
                 entry = self._store.check(extent, verify=order.verify)

@@ -12,7 +12,7 @@ from sectorfs.dataplane.tunnels import IDLE_SECONDS
 from sectorfs.errors import SectorError
 from sectorfs.protocol.links import Meet
 from sectorfs.slave.server.listener import BulkListener
-from sectorfs.wire.channel import Channel
+from sectorfs.wire.channel import BulkChannel
 from sectorfs.wire.rpc import Connection
 from sectorfs.wire.tls import Credentials
 from sectorfs.wire.tunnel import Tunnel
@@ -54,7 +54,7 @@ class RendezvousServer:
 
     async def _attend(self, endpoint: "Endpoint", order: Meet) -> None:
         def accept(lane: socket.socket) -> None:
-            self._listener.admit(lane, order.host, lambda: (Channel(lane, order.host), peer))
+            self._listener.admit(lane, order.host, lambda: (BulkChannel(lane, order.host), peer))
 
         try:
             async with contextlib.AsyncExitStack() as stack:

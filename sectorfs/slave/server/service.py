@@ -28,7 +28,7 @@ from sectorfs.slave.volume.blobs import BlobStore
 from sectorfs.slave.volume.incoming import IncomingFile
 from sectorfs.slave.volume.records import CatalogEntry
 from sectorfs.slave.volume.store import ExtentStore
-from sectorfs.wire.channel import Channel, Steps
+from sectorfs.wire.channel import BulkChannel, Steps
 from sectorfs.wire.framing import Kind
 from sectorfs.wire.identity import Peer, Role
 from sectorfs.wire.messages import wire_name
@@ -52,7 +52,7 @@ class DataService:
         self.registration: tuple[int, Signer] | None = None  # the id and key from the master
         self.written: deque[bytes] = deque(maxlen=16 * MAX_EXTENT_IDS)  # for the master to hear of
         self.transferred = {"in": 0, "out": 0}  # bytes
-        self.busy: set[Channel] = set()
+        self.busy: set[BulkChannel] = set()
         self.spare_buffers: deque[memoryview] = deque(maxlen=32)
 
     def registered(self) -> tuple[int, Signer]:
@@ -71,7 +71,7 @@ class DataService:
         self.transferred["in"] += entry.length
         return data.Written(entry.checksum, signer.receipt(slave, *entry[:3], synced))
 
-    def attend(self, channel: Channel, peer: Peer) -> None:
+    def attend(self, channel: BulkChannel, peer: Peer) -> None:
         """Blocks until the connection ends."""
         handler = _ConnectionHandler(self, channel, peer)
         try:
@@ -90,14 +90,14 @@ class DataService:
             self.busy.discard(channel)
 
 
-def refuse(channel: Channel, refusal: SectorError) -> Steps[None]:
+def refuse(channel: BulkChannel, refusal: SectorError) -> Steps[None]:
     return channel.send_frame(Kind.ERROR, (refusal.errno, str(refusal)))
 
 
 class _ConnectionHandler:
     """Answers the requests of one connection, one at a time."""
 
-    def __init__(self, service: DataService, channel: Channel, peer: Peer) -> None:
+    def __init__(self, service: DataService, channel: BulkChannel, peer: Peer) -> None:
         self._service = service
         self._store = service.store
         self._channel = channel

@@ -23,7 +23,7 @@ from sectorfs.master.replicas.reconciler import SlaveScan
 from sectorfs.master.replicas.registry import SlaveRegistry
 from sectorfs.master.replicas.state import ReplicaState
 from sectorfs.master.replicas.topology import Topology
-from sectorfs.protocol.cluster import Findings, Register, Vitals
+from sectorfs.protocol.cluster import CheckResult, Register, Vitals
 from sectorfs.protocol.extents import NewExtent, Slice
 from sectorfs.protocol.namespace import ROOT_INO
 
@@ -324,7 +324,7 @@ class World:
 
     def _look(self, slave, backlog, before):
         missing = [id for id in before if id not in self.disks[slave.name]]
-        findings = Findings(missing, [id for id in before if id in self.known_bad[slave.name]])
+        findings = CheckResult(missing, [id for id in before if id in self.known_bad[slave.name]])
         self._later(self._checked, slave, backlog, before, findings)
 
     def _checked(self, slave, backlog, before, findings):

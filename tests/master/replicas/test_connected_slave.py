@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from sectorfs.master.replicas.connected_slave import ORDER_SECONDS, ConnectedSlave
 from sectorfs.master.replicas.overview import is_drained
 from sectorfs.master.replicas.pacing import RateLimiter
-from sectorfs.protocol.cluster import DeleteExtents, Findings, Inventory, ListExtents
+from sectorfs.protocol.cluster import CheckResult, DeleteExtents, Inventory, ListExtents
 
 
 class SlaveEnd:
@@ -28,7 +28,7 @@ class SlaveEnd:
             for extent in request.extents:
                 del self.disk[extent]
             return self.vitals
-        findings = Findings(missing=[id for id in request.extents if id not in self.disk])
+        findings = CheckResult(missing=[id for id in request.extents if id not in self.disk])
         await self.may_answer_checks.wait()
         return findings
 

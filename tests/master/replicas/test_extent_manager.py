@@ -7,7 +7,7 @@ import pytest
 from sectorfs.errors import SectorError
 from sectorfs.master.replicas.grants import Unrecorded
 from sectorfs.master.replicas.reconciler import SlaveScan
-from sectorfs.protocol.cluster import Findings
+from sectorfs.protocol.cluster import CheckResult
 from sectorfs.protocol.extents import GRANT_ID_BYTES, Slice
 from sectorfs.protocol.namespace import ROOT_INO, WORK_INO
 from tests.master.replicas.simulation import MIB, SESSION
@@ -288,8 +288,8 @@ def test_a_damaged_copy_is_offered_last_unless_it_was_stored_with_other_content(
     world.settle()
     before = world.catalog.find_all(ids := world.extents_of(ino))
     damaged, unlike, sound = world.registry.live()
-    world.state.reconciler.checked(damaged, before, Findings(bad=ids), SlaveScan())
-    world.state.reconciler.checked(unlike, before, Findings(bad=ids, unlike=ids), SlaveScan())
+    world.state.reconciler.checked(damaged, before, CheckResult(bad=ids), SlaveScan())
+    world.state.reconciler.checked(unlike, before, CheckResult(bad=ids, unlike=ids), SlaveScan())
     assert world.layout(ino).slices[0].slaves == (sound.id, damaged.id)
 
 

@@ -50,12 +50,12 @@ async def test_a_check_finds_bad_and_missing_copies_and_a_copy_replaces_them(tmp
         os.truncate(harmed.file_with(contents[2]), 500_000)
         harmed.file_with(contents[3]).unlink()
         findings = await harmed.order(cluster.CheckExtents(ids, verify=True))
-        assert findings == cluster.Findings(missing=[ids[3]], bad=ids[1:3])
+        assert findings == cluster.CheckResult(missing=[ids[3]], bad=ids[1:3])
         findings = await sound.order(cluster.CheckExtents(ids[:1], checksums=[1]))
         assert findings.bad == findings.unlike == ids[:1]
 
         assert not await copy(rig, extents, harmed, [sound])
-        assert await harmed.order(cluster.CheckExtents(ids, verify=True)) == cluster.Findings()
+        assert await harmed.order(cluster.CheckExtents(ids, verify=True)) == cluster.CheckResult()
         assert await rig.read(*extents, slaves=[harmed]) == b"".join(contents)
 
 

@@ -13,7 +13,7 @@ from tests.support.cluster import Cluster
 from tests.support.metrics import address_of, text_of, value, wait_until_whole
 from tests.support.waiting import wait_for
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 ALERTS = ROOT / "contrib/systemd/alerts.yml"
 KINDS = ("security", "master", "slave-1", "spe-1", "sphered", "mount")
 

@@ -14,7 +14,7 @@ import pytest
 from sectorfs.base import linux
 from tests.support.files import fails_with, opened
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 # What Debian's Python has, and one or another of conda-forge's builds of 3.11 and 3.12 lacks.
 NOT_IN_EVERY_PYTHON = re.compile(
     r"""os\.(memfd_create|MFD_.*|RWF_.*|copy_file_range|pidfd_open|P_PIDFD|getrandom|GRND_.*

@@ -22,8 +22,8 @@ from sectorfs.base.locations import (
     user_data_folder,
 )
 from sectorfs.cli.common import config_option, load_client_config
-from sectorfs.cli.host import UNITS
 from sectorfs.cli.security import Command, ask_security, read_secret, secret_option
+from sectorfs.cli.systemd import UNITS
 from sectorfs.errors import SectorError
 from sectorfs.protocol.security import MakeToken
 from sectorfs.wire.identity import Role
