@@ -48,7 +48,7 @@ def fill(cluster: Cluster, folders: int) -> None:
     owner = os.geteuid(), os.getegid()
     with ExitStack() as stack:
         store = Store(stack.enter_context(closing(Sqlite(database_of(cluster)))))
-        tree, catalog, maps = Tree(store), Catalog(store), FileMaps(store, lambda _: None)
+        tree, catalog, maps = Tree(store), Catalog(store), FileMaps(store)
         cohort = Cohort(tuple(store.column("SELECT id FROM slaves ORDER BY id")), ReplicaPolicy())
         disks = []
         for data in cluster.folder.glob("slave-*"):
@@ -70,7 +70,6 @@ def fill(cluster: Cluster, folders: int) -> None:
                     maps.overlay(file.ino, 0, [], [Slice(0, size, id, 0)])
                     catalog.add(Extent(id, size, checksum, True, cohort))
             store.commit()
-            tree.changed_entries.clear()
             for disk in disks:
                 disk.keep_copies([(CatalogEntry(id, size, checksum), content) for id in ids])
                 disk.index.commit()

@@ -19,8 +19,9 @@ from sectorfs.errors import SectorError
 from sectorfs.master.compaction import plan as plan
 from sectorfs.master.compaction.plan import Rewrite
 from sectorfs.master.fs.contents import FileContents
+from sectorfs.master.meta.changes import ContentChanged, ExtentThinned
 from sectorfs.master.meta.maps import ALL, FileMaps
-from sectorfs.master.replicas.catalog import SCRATCH, Extent, ReplicaPolicy
+from sectorfs.master.replicas.catalog import ReplicaPolicy
 from sectorfs.master.replicas.placement import durable_count, spread, wanted
 from sectorfs.master.replicas.registry import Slave, hosts_of
 from sectorfs.master.replicas.service import Replicas
@@ -58,8 +59,7 @@ class Compactor:
         self._grant: tuple[bytes, float] | None = None  # its id, and when it is to close
         self._turn_ends = 0.0
         self._obstacle = ""  # the last that was logged
-        contents.on_written.append(self._note_file)
-        replicas.on_thinned.append(self._note_extent)
+        self._store.changes.subscribe_after((ContentChanged, ExtentThinned), self._note_changes)
 
     async def run(self) -> None:
         self._close_grant()
@@ -85,9 +85,12 @@ class Compactor:
         if ino not in self._waiting and len(self._waiting) < MAX_WAITING:
             self._waiting[ino] = trio.current_time() + delay
 
-    def _note_extent(self, extent: Extent) -> None:
-        if extent.cohort.policy != SCRATCH and len(self._thinned) < MAX_WAITING:
-            self._thinned.add(extent.id)
+    def _note_changes(self, changes: list[ContentChanged | ExtentThinned]) -> None:
+        for change in changes:
+            if isinstance(change, ContentChanged):
+                self._note_file(change.inode.ino)
+            elif len(self._thinned) < MAX_WAITING:
+                self._thinned.add(change.extent)
 
     async def _sweep(self) -> None:
         """Finds what was waiting when an earlier master stopped."""

@@ -1,1 +1,7 @@
-"""The content of files: maps, leases and locks."""
+"""The file system proper: permissions, names, attributes, open files, leases and locks.
+
+`filesystem.MasterFileSystem` builds the parts and lists the handler of each request, so start
+there. The layers above may use it and the parts that it holds. This package never calls them: they
+follow its change records (`meta.changes`), and restrict their own folders through
+`rules.FolderRules`. To add an attribute under `user.sector.`, see `sector_xattrs`.
+"""

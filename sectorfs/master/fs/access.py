@@ -1,15 +1,18 @@
-"""What a user may do: mode bits as on Linux, and the security server's privileges besides."""
+"""Permissions: mode bits as on Linux, the security server's privileges, and folder rules."""
 
 import contextlib
 import errno
 import os
 import stat
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from sectorfs.errors import SectorError
 from sectorfs.master.fs.leases import LeaseManager
+from sectorfs.master.fs.rules import FolderRules
+from sectorfs.master.meta.changes import Actor
 from sectorfs.master.meta.inode import NO_FOLDER, Inode
 from sectorfs.master.meta.tree import Tree
 from sectorfs.master.sessions.authority import Authority
@@ -23,7 +26,7 @@ _VERBS = {os.R_OK: "read", os.W_OK: "write", os.X_OK: "search or run"}
 
 
 def without_set_ids(mode: int) -> int:
-    """What a write or a change of owner leaves. Without group-x, setgid gives no rights."""
+    """The mode after a write or a change of owner. Setgid stays if the group cannot execute."""
     if stat.S_ISDIR(mode):
         return mode
     return mode & ~(stat.S_ISUID | (stat.S_ISGID if mode & stat.S_IXGRP else 0))
@@ -34,14 +37,15 @@ def require_named(inode: Inode) -> None:
         raise SectorError(errno.ESTALE, "the file could not be given its name")
 
 
+@dataclass(slots=True)
 class Access:
-    def __init__(
-        self, tree: Tree, handles: Handles, authority: Authority, leases: LeaseManager
-    ) -> None:
-        self.tree = tree
-        self.handles = handles
-        self.authority = authority
-        self.leases = leases
+    """Finds the effective user of a request, and holds what that user's checks consult."""
+
+    tree: Tree
+    handles: Handles
+    authority: Authority
+    leases: LeaseManager
+    rules: FolderRules
 
     def user(self, session: SessionState, caller: Caller) -> "EffectiveUser":
         effective = self.authority.user(session.peer, caller)
@@ -55,15 +59,16 @@ class Access:
 
 
 class EffectiveUser:
-    """The effective user of one request."""
+    """The user for whom one request acts. Its `require` methods raise if a right is missing."""
 
-    __slots__ = ("_access", "caller", "has_walked", "is_root", "session", "uid")
+    __slots__ = ("_access", "actor", "caller", "is_root", "path_checked", "session", "uid")
 
     def __init__(
-        self, access: Access, session: SessionState, caller: Caller, has_walked: bool = False
+        self, access: Access, session: SessionState, caller: Caller, path_checked: bool = False
     ) -> None:
         self._access = access
-        self.has_walked = has_walked
+        self.path_checked = path_checked  # a trusted kernel has checked the path
+        self.actor = Actor(caller, session.mount_point)
         self.session = session
         self.caller = caller
         self.uid = caller.uid
@@ -76,7 +81,7 @@ class EffectiveUser:
         return self.is_root or inode.uid == self.uid
 
     def may(self, inode: Inode, want: int) -> bool:
-        """By the mode bits alone. `want` is of os.R_OK, os.W_OK and os.X_OK."""
+        """Whether the mode bits allow `want`, which is a mask as for os.access."""
         if self.is_root:
             return not want & os.X_OK or inode.is_folder or bool(inode.mode & 0o111)
         shift = 6 if inode.uid == self.uid else 3 if self.in_group(inode.gid) else 0
@@ -89,9 +94,9 @@ class EffectiveUser:
         self.require_privilege(inode, want)
 
     def require_privilege(self, inode: Inode, want: int) -> None:
-        """What holds whatever the modes say."""
-        if want & os.W_OK and self._is_foreign_job_state(inode):
-            raise SectorError(errno.EACCES, "only sphered may change the state of running jobs")
+        """Makes the checks that apply whatever the mode bits say."""
+        if want & os.W_OK:
+            self._access.rules.check_change(self.session.peer, inode)
         self._access.authority.check_privilege(self.uid, inode.ino, want)
 
     def require_owner(self, inode: Inode) -> None:
@@ -118,7 +123,7 @@ class EffectiveUser:
         """The inode, if the user has it open or could have come to it by a path."""
         inode = self._access.tree.get(ino)
         require_named(inode)
-        if not (self.has_walked or self._holds(ino)):
+        if not (self.path_checked or self._holds(ino)):
             self.require_path_to(inode)
         return inode
 
@@ -143,14 +148,10 @@ class EffectiveUser:
         return folder
 
     def folder(self, ino: int) -> Inode:
-        """The same, for a change of its names."""
+        """A searchable folder whose names are to change. Recalls another session's lease on it."""
         folder = self.searchable(ino)
-        self._access.leases.require_names(self.session, ino)
+        self._access.leases.require_current_names(self.session, ino)
         return folder
-
-    def _is_foreign_job_state(self, inode: Inode) -> bool:
-        steers_jobs = self.session.peer.role in (Role.SPHERED, Role.ADMIN)
-        return not steers_jobs and self._access.tree.is_below(inode.ino, WORK_INO)
 
     def _holds(self, ino: int) -> bool:
         return any(held.uid == self.uid for held in self._access.handles.held(self.session, ino))
@@ -170,7 +171,7 @@ class EffectiveUser:
 
 
 def _describe(inode: Inode) -> str:
-    """Not by its name, which the user may have no right to list."""
+    """Describes an inode without its name, which the user may have no right to list."""
     rights = f"{stat.filemode(inode.mode)} {inode.uid}:{inode.gid}"
     if inode.ino == ROOT_INO:
         return f"the root folder ({rights})"

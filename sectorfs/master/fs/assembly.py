@@ -9,22 +9,27 @@ from sectorfs.errors import SectorError, quoted
 from sectorfs.master.fs.access import Access, EffectiveUser
 from sectorfs.master.fs.contents import FileContents, require_file
 from sectorfs.master.fs.leases import LeaseManager
+from sectorfs.master.fs.links import Links
 from sectorfs.master.fs.lookup import check_name
 from sectorfs.master.fs.names import Names
+from sectorfs.master.fs.sector_xattrs import parse_replication
 from sectorfs.master.fs.xattrs import XattrRequests
 from sectorfs.master.meta.inode import Inode
 from sectorfs.master.meta.tree import Tree
-from sectorfs.master.replicas.service import REPLICATION, Replicas
+from sectorfs.master.replicas.service import Replicas
 from sectorfs.master.sessions.session import SessionState
 from sectorfs.protocol.files import Assemble
-from sectorfs.protocol.namespace import WORK_INO, Attr
+from sectorfs.protocol.namespace import Attr
 
 
 @dataclass
 class Assembly:
+    """Answers Assemble, by which `put`, clones and services create a file in one step."""
+
     tree: Tree
     access: Access
     names: Names
+    links: Links
     contents: FileContents
     leases: LeaseManager
     xattrs: XattrRequests
@@ -35,7 +40,7 @@ class Assembly:
         folder = user.folder(request.parent)
         check_name(request.name)
         self.names.check_may_add(user, folder, request.name)
-        if (request.scratch or request.extend) and not self.tree.is_below(folder.ino, WORK_INO):
+        if (request.scratch or request.extend) and not self.tree.in_work_area(folder.ino):
             raise SectorError(errno.EINVAL, "only a job's state may be scratch, or be extended")
         old = self.tree.child(folder.ino, request.name)
         if old and request.extend:
@@ -49,13 +54,13 @@ class Assembly:
         if old:
             self.names.check_may_replace(user, folder, old, by_folder=False)
         inode = self.build(user, folder, request)
-        self.names.enter(user, (folder.ino, request.name), inode, old)
+        self.links.add(user, (folder.ino, request.name), inode, old)
         return inode.attr
 
     def build(self, user: EffectiveUser, folder: Inode, request: Assemble) -> Inode:
-        """The file, still without its name."""
-        replication = request.replication and self.replicas.setting_from(
-            REPLICATION, b"%d" % request.replication
+        """Creates the file. The caller must give it its name."""
+        replication = request.replication and parse_replication(
+            self.replicas, b"%d" % request.replication
         )
         mode = stat.S_IFREG | request.mode & 0o7777
         empty = self.names.new_inode(

@@ -9,7 +9,6 @@ from sectorfs.errors import SectorError
 from sectorfs.master.fs.access import Access, EffectiveUser, require_named, without_set_ids
 from sectorfs.master.fs.contents import FileContents, clamp_time, require_file
 from sectorfs.master.fs.leases import LeaseManager
-from sectorfs.master.jobs.privacy import allowed_mode
 from sectorfs.master.meta.inode import Inode
 from sectorfs.master.meta.tree import Tree
 from sectorfs.master.sessions.session import SessionState, check_handle
@@ -19,6 +18,8 @@ _SET_IDS = stat.S_ISUID | stat.S_ISGID
 
 
 class Attributes:
+    """Answers SetAttr, with the permission checks of each call that it stands for."""
+
     def __init__(
         self, tree: Tree, access: Access, contents: FileContents, leases: LeaseManager
     ) -> None:
@@ -42,7 +43,7 @@ class Attributes:
         if request.mode is not None:
             gid = columns.get("gid", inode.gid)
             mode = _new_mode(user, inode, request.mode, gid, is_writer)
-            columns["mode"] = allowed_mode(inode.parent, mode, inode.nlink)
+            columns["mode"] = self._access.rules.allowed_mode(inode.parent, mode, inode.nlink)
         if request.size is not None:
             require_file(inode)
             if handle:
@@ -50,7 +51,7 @@ class Attributes:
             else:
                 user.require(inode, os.W_OK)
         if columns and inode.is_folder:
-            self._leases.require_names(session, inode.ino)
+            self._leases.require_current_names(session, inode.ino)
         elif columns or request.size is not None:
             self._leases.require_turn(session, inode.ino)
         if request.size is not None:

@@ -1,22 +1,21 @@
 """Reading and changing what files hold. The callers have checked the rights and the lease."""
 
 import errno
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from sectorfs.errors import SectorError
 from sectorfs.master.fs.access import EffectiveUser, without_set_ids
-from sectorfs.master.jobs.privacy import allowed_mode
-from sectorfs.master.jobs.specs import Specs
+from sectorfs.master.fs.rules import FolderRules
+from sectorfs.master.meta.changes import ContentChanged, WriteBegan, WriteEnded
 from sectorfs.master.meta.inode import NOBODY_YET, SEVERAL, Inode
 from sectorfs.master.meta.maps import ALL, FileMaps
 from sectorfs.master.meta.store.store import Store
 from sectorfs.master.meta.tree import Tree
 from sectorfs.master.replicas.service import Replicas
-from sectorfs.master.sessions.invalidation import Invalidator
 from sectorfs.master.sessions.session import SessionState
 from sectorfs.protocol.extents import Layout, NewExtent, Slice
 from sectorfs.protocol.files import MAX_SLICES, OTHERS_RIGHTS, Amendment
-from sectorfs.protocol.namespace import MAX_FILE_SIZE, WORK_INO
+from sectorfs.protocol.namespace import MAX_FILE_SIZE
 
 
 def require_file(inode: Inode) -> None:
@@ -33,22 +32,21 @@ def clamp_time(nanoseconds: int) -> int:
 
 
 class FileContents:
+    """Gives out files' layouts, and applies writes and truncations to their maps."""
+
     def __init__(
         self,
         store: Store,
         tree: Tree,
         maps: FileMaps,
         replicas: Replicas,
-        specs: Specs,
-        caches: Invalidator,
+        rules: FolderRules,
     ) -> None:
-        self.on_written: list[Callable[[int], object]] = []  # each hears of the inode
         self._store = store
         self._tree = tree
         self._maps = maps
         self._replicas = replicas
-        self._specs = specs
-        self._caches = caches
+        self._rules = rules
 
     def layout(
         self,
@@ -79,7 +77,7 @@ class FileContents:
         slices: list[Slice],
         holes: Sequence[tuple[int, int]] = (),
     ) -> Inode:
-        """`writers` are all the users whose bytes these may be."""
+        """Lays slices over the file. `writers` are all the users whose bytes these may be."""
         _check_size(size)
         if max(len(extents), len(slices), len(holes)) > MAX_SLICES:
             raise SectorError(errno.E2BIG, f"over the limit of {MAX_SLICES} slices at once")
@@ -95,10 +93,11 @@ class FileContents:
         return self._changed(inode, writers, size, more, clamp_time(mtime))
 
     def amend(self, before: Inode, written: Inode, amendment: Amendment) -> Inode:
+        """Applies the changes of attributes that the client buffered along with a write."""
         mode = written.mode | amendment.more_rights & OTHERS_RIGHTS
         return self._tree.update(
             written.ino,
-            mode=allowed_mode(written.parent, mode, written.nlink),
+            mode=self._rules.allowed_mode(written.parent, mode, written.nlink),
             atime=written.atime if amendment.atime is None else clamp_time(amendment.atime),
             ctime=before.next_ctime(amendment.ctime, self._tree.now()),
         )
@@ -107,9 +106,9 @@ class FileContents:
         _check_size(size)
         holes = [(size, ALL)] if size < inode.size else []
         more = self._maps.overlay(inode.ino, inode.size, holes, [])
-        self._specs.opened(user, inode, afresh=not size)
+        self._store.emit(WriteBegan(inode, user.actor, empties=not size))
         changed = self._changed(inode, {user.uid}, size, more, self._tree.now())
-        self._specs.settle(inode.ino)
+        self._store.emit(WriteEnded(inode.ino))
         return changed
 
     def swap_slices(
@@ -132,7 +131,6 @@ class FileContents:
             self._replicas.adopt(None, ino, extents, new)
             more = self._maps.overlay(ino, inode.size, [(start, end)], new)
             self._tree.update(ino, allocated=inode.allocated + more)
-        self._caches.announce()
         return True
 
     def _changed(self, inode: Inode, writers: set[int], size: int, more: int, mtime: int) -> Inode:
@@ -145,12 +143,10 @@ class FileContents:
             mtime=mtime,
             ctime=inode.next_ctime(mtime, self._tree.now()),
             version=inode.version + 1,
-            from_job=int(inode.from_job and self._tree.is_below(inode.ino, WORK_INO)),
+            from_job=int(inode.from_job and self._tree.in_work_area(inode.ino)),
             author=NOBODY_YET if not size else authors.pop() if len(authors) == 1 else SEVERAL,
         )
-        self._specs.written(changed)
-        for notice in self.on_written:
-            notice(inode.ino)
+        self._store.emit(ContentChanged(changed))
         return changed
 
 

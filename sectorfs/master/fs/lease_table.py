@@ -1,7 +1,30 @@
-"""Who may buffer writes to which file. No I/O happens here.
+"""The states of a lease, and the decisions about it. No I/O happens here: see leases.py.
 
-A file has one lease at most, and those who wait get it in the order that they came. A holder that
-is asked for it back keeps it while it goes on committing, up to a limit.
+A lease on a file is the sole right to buffer writes to it. A lease on a folder is the sole right
+to create files in it without asking first. Each lease has a fence, a number that is never used
+again, and a commit under any other fence is refused.
+
+| State    | Event                                                     | Next state             |
+|----------|-----------------------------------------------------------|------------------------|
+| free     | file: TakeLease, or an open that creates or empties it    | held                   |
+| free     | folder: MakeFolder creates it                             | held                   |
+| held     | file: another session wants the lease, or to set          | recalled               |
+|          | attributes; it joins the file's queue                     |                        |
+| held     | folder: another session lists it, misses a name in it,    | recalled               |
+|          | or changes it                                             |                        |
+| recalled | a reminder is due                                         | recalled (RecallLease) |
+| recalled | file: the holder commits                                  | recalled (more time)   |
+| recalled | file: no commit for one timeout, or LONGEST_FLUSH in all  | free (revoked)         |
+| recalled | folder: the holder answers for one timeout, yet keeps it  | free (revoked)         |
+| either   | ReleaseLease, LetGo, or the last writable handle's close  | free                   |
+| either   | the inode is erased                                       | free                   |
+| either   | the holder's session ends                                 | free (revoked)         |
+| either   | the master restarts                                       | held                   |
+
+The timeout is `recall_timeout`. Revoking emits `LeaseRevoked`, and the holder's buffered writes
+are lost. A free file is reserved for the first session in its queue. A folder is never leased a
+second time, so it has no queue. A silent holder keeps a folder's lease until its session ends,
+because it may have told a program that a file was created.
 """
 
 import enum
@@ -14,6 +37,8 @@ LONGEST_FLUSH = 10  # timeouts
 
 
 class RecallStep(enum.Enum):
+    """What a waiter must do next about the holder."""
+
     WAIT = enum.auto()
     RECALL = enum.auto()
     REVOKE = enum.auto()
@@ -21,6 +46,8 @@ class RecallStep(enum.Enum):
 
 @dataclass(slots=True)
 class RecallProgress:
+    """The times of a recall that is under way."""
+
     began: float
     progressed: float
     remind_at: float
@@ -29,12 +56,16 @@ class RecallProgress:
 
 @dataclass(slots=True)
 class HeldLease:
+    """A lease that some session holds."""
+
     holder: bytes
     fence: int
     recall: RecallProgress | None = None
 
 
 class LeaseTable:
+    """Who holds each lease, and who waits for it."""
+
     def __init__(self, timeout: float) -> None:
         self.held: dict[int, HeldLease] = {}
         self._queues: dict[int, list[bytes]] = {}
@@ -62,7 +93,7 @@ class LeaseTable:
             recall.progressed = now
 
     def next_recall_step(self, ino: int, now: float) -> tuple[RecallStep, float]:
-        """What a waiter is to do about the holder, and when to press again."""
+        """What a waiter must do about a file's holder now, and when to ask again."""
         held = self.held[ino]
         if not held.recall or now > held.recall.remind_at + self._timeout:
             held.recall = RecallProgress(now, now, now)  # nobody has been asking: start afresh

@@ -1,8 +1,8 @@
-"""Granting, storing and recalling leases."""
+"""Granting, storing and recalling leases. Their states are in lease_table.py."""
 
 import logging
 import math
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 import trio
@@ -10,6 +10,7 @@ import trio
 from sectorfs.base.signals import Signals
 from sectorfs.errors import Fenced
 from sectorfs.master.fs.lease_table import REMINDERS, HeldLease, LeaseTable, RecallStep
+from sectorfs.master.meta.changes import InodeErased, LeaseRevoked, SessionEnded
 from sectorfs.master.meta.store.store import Store
 from sectorfs.master.sessions.dispatcher import MustWait
 from sectorfs.master.sessions.session import SessionState
@@ -18,15 +19,16 @@ from sectorfs.protocol.files import RecallLease, ReleaseLease
 
 log = logging.getLogger(__name__)
 
-TIDY_SECONDS = 0.25
+DELETE_DELAY = 0.25
 _DELETE = "DELETE FROM leases WHERE ino = ?"
 
 
 class LeaseManager:
+    """Carries out what the lease table decides, and makes requests wait for a lease."""
+
     def __init__(
         self, store: Store, sessions: Sessions, timeout: float, nursery: trio.Nursery
     ) -> None:
-        self.on_revoked: list[Callable[[int], object]] = []  # each hears of the inode
         self._store = store
         self._sessions = sessions
         self._nursery = nursery
@@ -37,10 +39,11 @@ class LeaseManager:
         self._ended: set[int] = set()  # inodes whose stored lease may be out of date
         for ino, holder, fence in store.rows("SELECT ino, session, fence FROM leases"):
             self._table.held[ino] = HeldLease(holder, fence)
-        sessions.on_end.append(self._session_ended)
+        store.changes.subscribe(InodeErased, self._inode_erased)
+        store.changes.subscribe(SessionEnded, self._session_ended)
 
     def require_turn(self, session: SessionState, ino: int) -> None:
-        """Has the request wait until no other session is buffering writes to the file."""
+        """Makes the request wait until no other session is buffering writes to the file."""
         if not self._table.may_write(ino, session.id):
             raise MustWait(self._turn(session, ino))
 
@@ -50,13 +53,13 @@ class LeaseManager:
     def is_anothers(self, session: SessionState, ino: int) -> bool:
         return ino in self._table.held and self._table.held[ino].holder != session.id
 
-    def require_names(self, session: SessionState, folder: int) -> None:
-        """Has the request wait until no other session may have names to send for the folder."""
+    def require_current_names(self, session: SessionState, folder: int) -> None:
+        """Makes the request wait until no other session has unsent names for the folder."""
         if self.is_anothers(session, folder):
             raise MustWait(self._given_back(folder))
 
     def take(self, session: SessionState, ino: int) -> int:
-        """Returns the lease's fence."""
+        """Gives the session the lease, after waiting if need be, and returns its fence."""
         self.require_turn(session, ino)
         if fence := self._table.fence_of(ino, session.id):
             return fence
@@ -82,23 +85,26 @@ class LeaseManager:
             self._end(request.ino)
 
     def give_up(self, session: SessionState, ino: int) -> None:
-        """The row goes a moment later, so that closing a file needs no commit. If the master
-        stops before then, the next one recalls the lease like any other."""
+        """Ends the session's lease, if it has one.
+
+        The row is deleted a moment later, so that closing a file needs no commit. If the master
+        stops before then, the next one recalls the lease like any other.
+        """
         if self.is_own(session, ino):
             self._free(ino)
             if not self._ended:
-                self._nursery.start_soon(self._tidy_soon)
+                self._nursery.start_soon(self._delete_ended_soon)
             self._ended.add(ino)
 
-    def erased(self, ino: int) -> None:
-        if ino in self._table.held:
-            self._end(ino)
+    def _inode_erased(self, change: InodeErased) -> None:
+        if change.inode.ino in self._table.held:
+            self._end(change.inode.ino)
 
-    async def _tidy_soon(self) -> None:
-        await trio.sleep(TIDY_SECONDS)
-        self._tidy()
+    async def _delete_ended_soon(self) -> None:
+        await trio.sleep(DELETE_DELAY)
+        self._delete_ended()
 
-    def _tidy(self) -> None:
+    def _delete_ended(self) -> None:
         with self._store.transaction():
             for ino in self._ended - self._table.held.keys():
                 self._store.write(_DELETE, ino)
@@ -116,12 +122,11 @@ class LeaseManager:
     def _revoke(self, ino: int) -> None:
         with self._store.transaction():
             self._end(ino)
-            for notice in self.on_revoked:
-                notice(ino)
+            self._store.emit(LeaseRevoked(ino))
 
-    def _session_ended(self, session: SessionState) -> None:
-        self._tidy()  # no row may outlast its session
-        for ino in [ino for ino, held in self._table.held.items() if held.holder == session.id]:
+    def _session_ended(self, change: SessionEnded) -> None:
+        self._delete_ended()  # no row may outlast its session
+        for ino in [ino for ino, held in self._table.held.items() if held.holder == change.session]:
             self._revoke(ino)
 
     @asynccontextmanager
@@ -147,8 +152,7 @@ class LeaseManager:
         yield
 
     async def _recall_folder(self, folder: int) -> None:
-        """A silent holder may have told a program that it made a file, so it keeps the lease as it
-        would a lock: until its session ends. Only time in which it answers counts against it."""
+        """Only time in which the holder answers counts towards the timeout."""
         ignored_for, reminders = 0.0, 0
         while held := self._table.held.get(folder):
             holder = self._sessions.by_id[held.holder]
@@ -157,7 +161,7 @@ class LeaseManager:
                 self._revoke(folder)
                 break
             pause = REMINDERS.after(reminders)
-            if await self._sessions.tell(holder, RecallLease(folder, held.fence)):
+            if await self._sessions.notify(holder, RecallLease(folder, held.fence)):
                 ignored_for += pause
             await trio.sleep(pause)
             reminders += 1
@@ -169,7 +173,7 @@ class LeaseManager:
         step, again_at = self._table.next_recall_step(ino, trio.current_time())
         holder = self._sessions.by_id[held.holder]
         if step is RecallStep.RECALL:
-            self._nursery.start_soon(self._sessions.tell, holder, RecallLease(ino, held.fence))
+            self._nursery.start_soon(self._sessions.notify, holder, RecallLease(ino, held.fence))
         elif step is RecallStep.REVOKE:
             log.warning("%s did not give back its lease on inode %d", holder.identity, ino)
             self._revoke(ino)

@@ -1,95 +1,101 @@
-"""Entering, moving and removing names, with the link counts and times that go with them.
+"""Adding, moving and removing names, with the link counts, times and records that go with them.
 
-The callers have checked the rights.
+The callers have checked the permissions.
 """
 
+from sectorfs.master.fs.access import EffectiveUser
 from sectorfs.master.fs.orphans import Orphans
+from sectorfs.master.meta.changes import EntryAdded, EntryRemoved
 from sectorfs.master.meta.inode import Inode
+from sectorfs.master.meta.store.store import Store
 from sectorfs.master.meta.tree import Tree
-from sectorfs.master.replicas.service import Replicas
-from sectorfs.master.sessions.session import SessionState
 
-Place = tuple[int, bytes]  # a folder and a name in it
+Dentry = tuple[int, bytes]  # a folder and a name in it
 
 
 class Links:
-    def __init__(self, tree: Tree, orphans: Orphans, replicas: Replicas) -> None:
+    """Makes each change to a folder's entries as one consistent step."""
+
+    def __init__(self, store: Store, tree: Tree, orphans: Orphans) -> None:
+        self._store = store
         self._tree = tree
         self._orphans = orphans
-        self._replicas = replicas
 
-    def enter(self, place: Place, inode: Inode) -> None:
-        """Gives a name to an inode that already counts it."""
-        self._tree.add_entry(*place, inode.ino)
-        self._touch(place[0], inode.ctime, inode.is_folder)
+    def add(
+        self, user: EffectiveUser, place: Dentry, inode: Inode, old: Inode | None = None
+    ) -> None:
+        """Names an inode whose link count already includes the name. It replaces `old`."""
+        self._put(user, place, inode, old)
+        self._store.emit(EntryAdded(*place, inode, user.actor))
 
-    def link(self, place: Place, inode: Inode) -> Inode:
+    def link(self, user: EffectiveUser, place: Dentry, inode: Inode) -> Inode:
         """Gives a file one more name."""
         inode = self._tree.update(inode.ino, nlink=inode.nlink + 1, ctime=self._tree.now())
-        self.enter(place, inode)
-        self._replicas.folders_changed(inode.ino, place[0], inode.parent)
+        self.add(user, place, inode)
         return inode
 
-    def name_spare(self, place: Place, spare: Inode, mode: int, gid: int, time: int) -> Inode:
-        """`time` is when the client made the file."""
+    def name_spare(
+        self, user: EffectiveUser, place: Dentry, spare: Inode, mode: int, gid: int, time: int
+    ) -> Inode:
+        """Gives a spare its first name. `time` is when the client created the file."""
         now = self._tree.now()
         time = spare.next_ctime(time, now)
         times = dict.fromkeys(("atime", "mtime", "ctime"), time)
         self._orphans.drop(spare.ino)
         self._tree.add_entry(*place, spare.ino)
         self._touch(place[0], self._tree.get(place[0]).next_ctime(time, now), 0)
-        return self._tree.update(spare.ino, mode=mode, nlink=1, gid=gid, parent=place[0], **times)
+        inode = self._tree.update(spare.ino, mode=mode, nlink=1, gid=gid, parent=place[0], **times)
+        self._store.emit(EntryAdded(*place, inode, user.actor))
+        return inode
 
-    def remove(self, place: Place, inode: Inode, remover: SessionState | None) -> None:
+    def remove(self, user: EffectiveUser | None, place: Dentry, inode: Inode) -> None:
         now = self._tree.now()
         self._tree.drop_entry(*place)
         self._touch(place[0], now, -inode.is_folder)
-        self._unname(inode, place[0], now, remover)
-
-    def replace(self, place: Place, old: Inode, new: Inode, remover: SessionState) -> None:
-        self._tree.repoint_entry(*place, new.ino)
-        self._touch(place[0], new.ctime, new.is_folder - old.is_folder)
-        self._unname(old, place[0], new.ctime, remover)
+        self._orphans.unname(place, inode, now, user)
 
     def move(
-        self, source: Place, target: Place, inode: Inode, old: Inode | None, mover: SessionState
+        self, user: EffectiveUser, source: Dentry, target: Dentry, inode: Inode, old: Inode | None
     ) -> None:
         now = self._tree.now()
         if not old and source[0] == target[0]:
             self._tree.rename_entry(*source, target[1])  # it keeps its place in a listing
             self._touch(source[0], now, 0)
-            self._tree.update(inode.ino, ctime=now)
-            self._replicas.folders_changed(inode.ino, source[0], target[0])
-            self._replicas.renamed(inode.ino, *target)
-            return
-        self._tree.drop_entry(*source)
-        self._touch(source[0], now, -inode.is_folder)
-        inode = self._reparent(inode, source[0], target[0], now)
-        if old:
-            self.replace(target, old, inode, mover)
+            inode = self._tree.update(inode.ino, ctime=now)
         else:
-            self.enter(target, inode)
-        self._replicas.renamed(inode.ino, *target)
+            self._tree.drop_entry(*source)
+            self._touch(source[0], now, -inode.is_folder)
+            inode = self._tree.update(inode.ino, parent=target[0], ctime=now)
+            self._put(user, target, inode, old)
+        self._emit_moves(user, (source, target, inode))
 
-    def exchange(self, one: Place, inode: Inode, other: Place, other_inode: Inode) -> None:
+    def exchange(
+        self, user: EffectiveUser, one: Dentry, inode: Inode, other: Dentry, other_inode: Inode
+    ) -> None:
         now = self._tree.now()
         for place, leaving, coming in ((one, inode, other_inode), (other, other_inode, inode)):
             self._tree.repoint_entry(*place, coming.ino)
             self._touch(place[0], now, coming.is_folder - leaving.is_folder)
-        self._reparent(inode, one[0], other[0], now)
-        self._reparent(other_inode, other[0], one[0], now)
-        self._replicas.renamed(inode.ino, *other)
-        self._replicas.renamed(other_inode.ino, *one)
+        inode = self._tree.update(inode.ino, parent=other[0], ctime=now)
+        other_inode = self._tree.update(other_inode.ino, parent=one[0], ctime=now)
+        self._emit_moves(user, (one, other, inode), (other, one, other_inode))
+
+    def _put(self, user: EffectiveUser, place: Dentry, inode: Inode, old: Inode | None) -> None:
+        if old:
+            self._tree.repoint_entry(*place, inode.ino)
+            self._touch(place[0], inode.ctime, inode.is_folder - old.is_folder)
+            self._orphans.unname(place, old, inode.ctime, user)
+        else:
+            self._tree.add_entry(*place, inode.ino)
+            self._touch(place[0], inode.ctime, inode.is_folder)
 
     def _touch(self, folder: int, now: int, more_folders: int) -> None:
         before = self._tree.get(folder)
         nlink, version = before.nlink + more_folders, before.version and before.version + 1
         self._tree.update(folder, nlink=nlink, mtime=now, ctime=now, version=version)
 
-    def _reparent(self, inode: Inode, old_folder: int, folder: int, now: int) -> Inode:
-        self._replicas.folders_changed(inode.ino, old_folder, folder)
-        return self._tree.update(inode.ino, parent=folder, ctime=now)
-
-    def _unname(self, inode: Inode, folder: int, now: int, remover: SessionState | None) -> None:
-        if survivor := self._orphans.unname(inode, now, remover):
-            self._replicas.folders_changed(survivor.ino, folder, survivor.parent)
+    def _emit_moves(self, user: EffectiveUser, *moves: tuple[Dentry, Dentry, Inode]) -> None:
+        for source, target, inode in moves:
+            self._store.emit(EntryRemoved(*source, inode, user.actor, moved_to=target[0]))
+        for source, target, inode in moves:
+            self._store.emit(EntryAdded(*target, inode, user.actor, moved_from=source[0]))

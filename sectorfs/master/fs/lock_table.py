@@ -46,22 +46,22 @@ class FileLocks:
         self._by_class: dict[tuple[bool, LockKind, int], list[SessionLock]] = {}
 
     def of_session(self, session: bytes) -> list[SessionLock]:
-        return [claim for own in self._by_session.get(session, {}).values() for claim in own]
+        return [held for own in self._by_session.get(session, {}).values() for held in own]
 
     def conflicts(self, wanted: SessionLock) -> Iterator[SessionLock]:
         lock = wanted.lock
-        for (flock, kind, bits), claims in self._by_class.items() if lock.kind else ():
+        for (flock, kind, bits), locks in self._by_class.items() if lock.kind else ():
             if flock == lock.flock and LockKind.EXCLUSIVE in (kind, lock.kind):
-                first = bisect.bisect_right(claims, lock.start - (1 << bits), key=_start)
-                for index in range(first, bisect.bisect_left(claims, lock.end, key=_start)):
-                    if claims[index].excludes(wanted):
-                        yield claims[index]
+                first = bisect.bisect_right(locks, lock.start - (1 << bits), key=_start)
+                for index in range(first, bisect.bisect_left(locks, lock.end, key=_start)):
+                    if locks[index].excludes(wanted):
+                        yield locks[index]
 
     def change_for(self, wanted: SessionLock) -> tuple[list[SessionLock], list[SessionLock]]:
-        """The locks that go and those that come, when `wanted` meets no conflict and is set."""
+        """The locks to remove and those to add, in order to set `wanted`."""
         session, lock = wanted
         own = self._by_session.get(session, {}).get(wanted.owner, [])
-        first = bisect.bisect_left(own, lock.start, key=lambda claim: claim.lock.end)
+        first = bisect.bisect_left(own, lock.start, key=lambda held: held.lock.end)
         touched = own[first : bisect.bisect_right(own, lock.end, key=_start)]
         start, end, result = lock.start, lock.end, []
         for _, old in touched:
@@ -75,26 +75,26 @@ class FileLocks:
         if lock.kind:
             result.append(SessionLock(session, replace(lock, start=start, end=end)))
         return (
-            [claim for claim in touched if claim not in result],
-            [claim for claim in result if claim not in touched],
+            [held for held in touched if held not in result],
+            [held for held in result if held not in touched],
         )
 
-    def change(self, going: Iterable[SessionLock], coming: Iterable[SessionLock]) -> None:
-        for claim in going:
-            owners = self._by_session[claim.session]
-            _remove(owners[claim.owner], claim)
-            _remove(self._by_class[_class_of(claim)], claim)
-            if not self._by_class[_class_of(claim)]:
-                del self._by_class[_class_of(claim)]
-            if not owners[claim.owner]:
-                del owners[claim.owner]
+    def change(self, removed: Iterable[SessionLock], added: Iterable[SessionLock]) -> None:
+        for held in removed:
+            owners = self._by_session[held.session]
+            _remove(owners[held.owner], held)
+            _remove(self._by_class[_class_of(held)], held)
+            if not self._by_class[_class_of(held)]:
+                del self._by_class[_class_of(held)]
+            if not owners[held.owner]:
+                del owners[held.owner]
             if not owners:
-                del self._by_session[claim.session]
+                del self._by_session[held.session]
             self.count -= 1
-        for claim in coming:
-            own = self._by_session.setdefault(claim.session, {}).setdefault(claim.owner, [])
-            bisect.insort(own, claim, key=_order)
-            bisect.insort(self._by_class.setdefault(_class_of(claim), []), claim, key=_order)
+        for held in added:
+            own = self._by_session.setdefault(held.session, {}).setdefault(held.owner, [])
+            bisect.insort(own, held, key=_order)
+            bisect.insort(self._by_class.setdefault(_class_of(held), []), held, key=_order)
             self.count += 1
 
 
@@ -118,19 +118,19 @@ def would_deadlock(
     return False
 
 
-def _class_of(claim: SessionLock) -> tuple[bool, LockKind, int]:
-    """Locks of about one length, so that those which reach into a range start just before it."""
-    lock = claim.lock
+def _class_of(held: SessionLock) -> tuple[bool, LockKind, int]:
+    """Groups locks by length, which bounds how far before a range an overlapping one starts."""
+    lock = held.lock
     return lock.flock, lock.kind, (lock.end - lock.start).bit_length()
 
 
-def _start(claim: SessionLock) -> int:
-    return claim.lock.start
+def _start(held: SessionLock) -> int:
+    return held.lock.start
 
 
-def _order(claim: SessionLock) -> tuple[int, Owner]:
-    return claim.lock.start, claim.owner
+def _order(held: SessionLock) -> tuple[int, Owner]:
+    return held.lock.start, held.owner
 
 
-def _remove(claims: list[SessionLock], claim: SessionLock) -> None:
-    del claims[bisect.bisect_left(claims, _order(claim), key=_order)]
+def _remove(locks: list[SessionLock], held: SessionLock) -> None:
+    del locks[bisect.bisect_left(locks, _order(held), key=_order)]

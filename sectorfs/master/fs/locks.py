@@ -1,4 +1,4 @@
-"""Granting, storing and waiting for locks."""
+"""Granting, storing and waiting for locks. Their rules are in lock_table.py."""
 
 import errno
 from collections.abc import AsyncIterator, Iterator
@@ -10,11 +10,11 @@ from msgspec.structs import replace
 
 from sectorfs.errors import SectorError
 from sectorfs.master.fs.lock_table import FileLocks, Owner, SessionLock, would_deadlock
+from sectorfs.master.meta.changes import SessionEnded
 from sectorfs.master.meta.store.store import Store
 from sectorfs.master.meta.tree import Tree
 from sectorfs.master.sessions.dispatcher import MustWait
 from sectorfs.master.sessions.session import SessionState, check_handle
-from sectorfs.master.sessions.sessions import Sessions
 from sectorfs.protocol.files import LOCK_END, CancelLockWait, FindConflict, Lock, LockKind, SetLock
 from sectorfs.protocol.namespace import Attr
 from sectorfs.wire.framing import pack, unpack
@@ -27,11 +27,13 @@ MAX_WAIT = 300.0
 class _Wait:
     wanted: SessionLock
     interruption: trio.CancelScope
-    called: trio.Event = field(default_factory=trio.Event)  # set once the lock seems free for it
+    woken: trio.Event = field(default_factory=trio.Event)  # set once the lock seems free for it
 
 
 class LockManager:
-    def __init__(self, store: Store, tree: Tree, sessions: Sessions) -> None:
+    """Answers requests for fcntl and flock locks, and wakes those who wait for one."""
+
+    def __init__(self, store: Store, tree: Tree) -> None:
         self._store = store
         self._tree = tree
         self._held: dict[int, FileLocks] = {}
@@ -41,7 +43,7 @@ class LockManager:
         with store.transaction():
             for row, ino, packed in store.rows("SELECT id, ino, held FROM locks ORDER BY id"):
                 self._load(row, ino, unpack(packed, list[SessionLock]))
-        sessions.on_end.append(self._session_ended)
+        store.changes.subscribe(SessionEnded, self._session_ended)
 
     def set_lock(self, request: SetLock, session: SessionState) -> Attr:
         lock, ino = request.lock, request.handle.ino
@@ -52,9 +54,9 @@ class LockManager:
             read=needs is LockKind.SHARED,
             write=needs is LockKind.EXCLUSIVE,
         )
-        wanted = _claim(session, lock)
+        wanted = _session_lock(session, lock)
         attr = self._tree.get(ino).attr
-        if self._in_the_way(ino, wanted):
+        if self._conflict(ino, wanted):
             if request.wait > 0:
                 raise MustWait(self._turn(ino, wanted, min(request.wait, MAX_WAIT)))
             raise SectorError(errno.EAGAIN, "the file is locked")
@@ -63,7 +65,7 @@ class LockManager:
 
     def find_conflict(self, request: FindConflict, session: SessionState) -> Lock | None:
         check_handle(session, request.handle)
-        if not (other := self._in_the_way(request.handle.ino, _claim(session, request.lock))):
+        if not (other := self._conflict(request.handle.ino, _session_lock(session, request.lock))):
             return None
         return other.lock if other.session == session.id else replace(other.lock, pid=0, owner=0)
 
@@ -72,59 +74,60 @@ class LockManager:
             if (wait.wanted.session, wait.wanted.lock.owner) == (session.id, request.owner):
                 wait.interruption.cancel()
 
-    def give_up(self, session: SessionState, ino: int) -> None:
+    def release_all(self, session: bytes, ino: int) -> None:
+        """Releases every lock that the session holds on the file."""
         if ino in self._held:
-            self._change(ino, self._held[ino].of_session(session.id), [])
+            self._change(ino, self._held[ino].of_session(session), [])
 
-    def _session_ended(self, session: SessionState) -> None:
+    def _session_ended(self, change: SessionEnded) -> None:
         for ino in list(self._held):
-            self.give_up(session, ino)
+            self.release_all(change.session, ino)
 
-    def _in_the_way(self, ino: int, wanted: SessionLock) -> SessionLock | None:
+    def _conflict(self, ino: int, wanted: SessionLock) -> SessionLock | None:
         return next(self._held[ino].conflicts(wanted), None) if ino in self._held else None
 
-    def _load(self, row: int, ino: int, claims: list[SessionLock]) -> None:
-        if len(claims) == 1:
-            self._remember(ino, {}, {claims[0]: row})
+    def _load(self, row: int, ino: int, locks: list[SessionLock]) -> None:
+        if len(locks) == 1:
+            self._remember(ino, {}, {locks[0]: row})
         else:
             self._store.write("DELETE FROM locks WHERE id = ?", row)
-            self._change(ino, [], claims)
+            self._change(ino, [], locks)
 
     def _set(self, ino: int, wanted: SessionLock) -> None:
         held = self._held.get(ino) or FileLocks()
-        going, coming = held.change_for(wanted)
-        if held.count - len(going) + len(coming) > MAX_LOCKS:
+        removed, added = held.change_for(wanted)
+        if held.count - len(removed) + len(added) > MAX_LOCKS:
             raise SectorError(errno.ENOLCK, f"over the limit of {MAX_LOCKS} locks on a file")
-        self._change(ino, going, coming)
+        self._change(ino, removed, added)
 
-    def _change(self, ino: int, going: list[SessionLock], coming: list[SessionLock]) -> None:
-        old = {claim: self._rows[ino, claim] for claim in going}
-        new = {claim: self._store.next_id("lock") for claim in coming}
+    def _change(self, ino: int, removed: list[SessionLock], added: list[SessionLock]) -> None:
+        old = {one: self._rows[ino, one] for one in removed}
+        new = {one: self._store.next_id("lock") for one in added}
         for row in old.values():
             self._store.write("DELETE FROM locks WHERE id = ?", row)
-        for claim, row in new.items():
-            self._store.write("INSERT INTO locks VALUES (?, ?, ?)", row, ino, pack([claim]))
+        for one, row in new.items():
+            self._store.write("INSERT INTO locks VALUES (?, ?, ?)", row, ino, pack([one]))
         self._remember(ino, old, new)
         self._store.on_rollback(lambda: self._remember(ino, new, old))
-        if going:
-            self._call_next(ino)
+        if removed:
+            self._wake_next(ino)
 
     def _remember(
-        self, ino: int, going: dict[SessionLock, int], coming: dict[SessionLock, int]
+        self, ino: int, removed: dict[SessionLock, int], added: dict[SessionLock, int]
     ) -> None:
         held = self._held.setdefault(ino, FileLocks())
-        held.change(going, coming)
+        held.change(removed, added)
         if not held.count:
             del self._held[ino]
-        for claim in going:
-            del self._rows[ino, claim]
-        self._rows.update({(ino, claim): row for claim, row in coming.items()})
+        for one in removed:
+            del self._rows[ino, one]
+        self._rows.update({(ino, one): row for one, row in added.items()})
 
-    def _call_next(self, ino: int) -> None:
-        """Wakes the first waiter whose lock is free. It calls the next one when it has tried."""
+    def _wake_next(self, ino: int) -> None:
+        """Wakes the first waiter whose lock is free. That one wakes the next when it has tried."""
         for wait in self._waits.get(ino, ()):
-            if not self._in_the_way(ino, wait.wanted):
-                wait.called.set()
+            if not self._conflict(ino, wait.wanted):
+                wait.woken.set()
                 return
 
     @asynccontextmanager
@@ -135,13 +138,13 @@ class LockManager:
         wait = _Wait(wanted, trio.CancelScope())
         with self._queued(ino, wait):
             with trio.move_on_after(seconds) as timer, wait.interruption:
-                while self._in_the_way(ino, wanted):
+                while self._conflict(ino, wanted):
                     if would_deadlock(self._held, self._wanted, ino, wanted):
                         raise SectorError(errno.EDEADLK)
-                    if wait.called.is_set():  # another took it first, but a later one's may be free
-                        wait.called = trio.Event()
-                        self._call_next(ino)
-                    await wait.called.wait()
+                    if wait.woken.is_set():  # another took it first, but a later one's may be free
+                        wait.woken = trio.Event()
+                        self._wake_next(ino)
+                    await wait.woken.wait()
             if wait.interruption.cancel_called:
                 raise SectorError(errno.EINTR)
             if timer.cancelled_caught:
@@ -162,11 +165,11 @@ class LockManager:
                 del self._waits[ino]
             if not self._wanted[owner]:
                 del self._wanted[owner]
-            if wait.called.is_set():
-                self._call_next(ino)
+            if wait.woken.is_set():
+                self._wake_next(ino)
 
 
-def _claim(session: SessionState, lock: Lock) -> SessionLock:
+def _session_lock(session: SessionState, lock: Lock) -> SessionLock:
     if lock.flock:
         lock = replace(lock, start=0, end=LOCK_END)
     if not 0 <= lock.start < lock.end <= LOCK_END:

@@ -47,6 +47,8 @@ def existing(tree: Tree, folder: Inode, name: bytes) -> Inode:
 
 
 class LookupRequests:
+    """Answers the requests that read the namespace."""
+
     def __init__(self, tree: Tree, access: Access) -> None:
         self._tree = tree
         self._access = access
@@ -117,10 +119,10 @@ class LookupRequests:
         if not folder.is_folder:
             raise SectorError(errno.ENOTDIR)
         user.require(folder, os.R_OK)
-        self._access.leases.require_names(user.session, ino)
+        self._access.leases.require_current_names(user.session, ino)
         limit = max(1, min(limit, MAX_LISTING))
         entries = self._tree.entries(ino, after, limit + 1)
-        if not (user.has_walked or user.may(folder, os.X_OK)):
+        if not (user.path_checked or user.may(folder, os.X_OK)):
             entries = [_name_only(entry) for entry in entries]
         return Listing(folder.parent, entries[:limit], more=len(entries) > limit)
 
@@ -132,12 +134,12 @@ class LookupRequests:
         try:
             return existing(self._tree, folder, name)
         except SectorError:
-            self._access.leases.require_names(session, folder.ino)
+            self._access.leases.require_current_names(session, folder.ino)
             raise
 
 
 def _folders_in(listing: Listing) -> list[int]:
-    """The first last."""
+    """The subfolders in reverse order, so that a stack pops them as listed."""
     return [entry.attr.ino for entry in listing.entries[::-1] if stat.S_ISDIR(entry.attr.mode)]
 
 
@@ -161,7 +163,7 @@ def _below_mount_point(target: bytes, mount_points: Iterable[bytes]) -> list[byt
 
 
 def _check_may_follow(user: EffectiveUser, folder: Inode, name: bytes, link: Inode) -> None:
-    """As Linux's protected_symlinks has it."""
+    """Applies the rule of Linux's protected_symlinks."""
     shared = folder.mode & _SHARED_AND_STICKY == _SHARED_AND_STICKY
     if shared and link.uid not in (user.uid, folder.uid):
         raise SectorError(

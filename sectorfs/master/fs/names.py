@@ -1,4 +1,4 @@
-"""Making, linking, renaming and removing, with the checks of Linux in its order."""
+"""Creating, linking, renaming and removing names. The checks are Linux's, in its order."""
 
 import errno
 import os
@@ -7,17 +7,13 @@ from typing import Any
 
 from sectorfs.errors import SectorError, quoted
 from sectorfs.master.fs.access import Access, EffectiveUser, without_set_ids
-from sectorfs.master.fs.links import Links, Place
+from sectorfs.master.fs.links import Dentry, Links
 from sectorfs.master.fs.lookup import MAX_PATH, check_name, existing
-from sectorfs.master.jobs.privacy import allowed_mode
-from sectorfs.master.jobs.specs import Specs
 from sectorfs.master.meta.inode import NO_FOLDER, Inode
 from sectorfs.master.meta.tree import Tree
 from sectorfs.master.sessions.session import SessionState
 from sectorfs.protocol.files import Naming
-from sectorfs.protocol.jobs import is_result_name
 from sectorfs.protocol.namespace import (
-    JOBS_INO,
     RENAME_EXCHANGE,
     RENAME_NOREPLACE,
     RESERVED_NAMES,
@@ -37,11 +33,13 @@ _KINDS = (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK, stat.S_IFIFO, stat.S_IFSOCK,
 
 
 class Names:
-    def __init__(self, tree: Tree, access: Access, links: Links, specs: Specs) -> None:
+    """Answers the requests that change a folder's entries: it checks, and `Links` acts."""
+
+    def __init__(self, tree: Tree, access: Access, links: Links) -> None:
         self._tree = tree
         self._access = access
         self._links = links
-        self._specs = specs
+        self._rules = access.rules
 
     def make_node(self, request: MakeNode, session: SessionState) -> Attr:
         user = self._access.user(session, request.caller)
@@ -61,7 +59,7 @@ class Names:
         else:
             rdev = request.rdev if kind in _DEVICES else 0
             inode = self.new_inode(user, folder, kind | request.mode & 0o7777, rdev=rdev)
-        self.enter(user, (folder.ino, request.name), inode)
+        self._links.add(user, (folder.ino, request.name), inode)
         return inode.attr
 
     def name_spare(self, ino: int, naming: Naming, session: SessionState) -> Inode:
@@ -74,11 +72,11 @@ class Names:
         if not (folder.is_folder and self._access.leases.is_own(session, folder.ino)):
             folder = user.folder(folder.ino)
         self.check_free(user, folder, naming.name)
-        if user.uid != spare.uid or folder.ino == JOBS_INO:
+        if user.uid != spare.uid or not self._rules.allows_late_names(folder.ino):
             raise SectorError(errno.EPERM, "a spare is for its owner, and cannot be a spec")
         mode = stat.S_IFREG | naming.mode & 0o777
         place = (folder.ino, naming.name)
-        return self._links.name_spare(place, spare, mode, gid_in(folder, user), naming.time)
+        return self._links.name_spare(user, place, spare, mode, gid_in(folder, user), naming.time)
 
     def link(self, request: Link, session: SessionState) -> Attr:
         user = self._access.user(session, request.caller)
@@ -98,9 +96,7 @@ class Names:
             raise SectorError(code, "the file has been removed")
         if inode.nlink >= MAX_LINKS:
             raise SectorError(errno.EMLINK, f"a file has at most {MAX_LINKS} names")
-        inode = self._links.link((folder.ino, request.name), inode)
-        self._specs.arrived(user, (folder.ino, request.name), inode)
-        return inode.attr
+        return self._links.link(user, (folder.ino, request.name), inode).attr
 
     def remove(self, request: Remove, session: SessionState) -> None:
         user = self._access.user(session, request.caller)
@@ -108,27 +104,26 @@ class Names:
         inode = existing(self._tree, folder, request.name)
         self._check_not_moved(request.cached, (folder.ino, request.name))
         self.check_may_replace(user, folder, inode, by_folder=request.folder)
-        self._links.remove((folder.ino, request.name), inode, session)
-        self._specs.left((folder.ino, request.name), inode)
+        self._links.remove(user, (folder.ino, request.name), inode)
 
     def remove_tree(self, request: RemoveTree, session: SessionState) -> None:
         user = self._access.user(session, request.caller)
         work = user.folder(WORK_INO)
         inode = existing(self._tree, work, request.name)
         user.require_may_remove(work, inode)
-        self._links.remove((WORK_INO, request.name), inode, session)
+        self._links.remove(user, (WORK_INO, request.name), inode)
 
     def rename(self, request: Rename, session: SessionState) -> None:
         user = self._access.user(session, request.caller)
         source, target = (request.parent, request.name), (request.new_parent, request.new_name)
         for (parent, name), cached in zip((source, target), request.cached, strict=True):
             if cached and existing(self._tree, user.folder(parent), name).ino != cached:
-                raise _taken_over(name)
+                raise _stale_name(name)
         if request.replaced:
             self._check_not_moved(request.replaced, (user.folder(target[0]).ino, target[1]))
         self.move(user, source, target, request.flags)
 
-    def move(self, user: EffectiveUser, source: Place, target: Place, flags: int) -> None:
+    def move(self, user: EffectiveUser, source: Dentry, target: Dentry, flags: int) -> None:
         if flags not in (0, RENAME_NOREPLACE, RENAME_EXCHANGE):
             raise SectorError(errno.EINVAL, f"rename has no flags {flags}")
         exchange = flags == RENAME_EXCHANGE
@@ -148,36 +143,20 @@ class Names:
         self._check_may_move(user, folder, inode, new_folder, target[1])
         if old and exchange:
             self._check_may_move(user, new_folder, old, folder, source[1])
-            self._links.exchange(source, inode, target, old)
+            self._links.exchange(user, source, inode, target, old)
         else:
             if old:
                 self.check_may_replace(user, new_folder, old, by_folder=inode.is_folder)
-            self._links.move(source, target, inode, old, user.session)
-        self._specs.left(source, inode)
-        if old:
-            self._specs.left(target, old)
-        self._specs.arrived(user, target, inode)
-        if old and exchange:
-            self._specs.arrived(user, source, old)
+            self._links.move(user, source, target, inode, old)
 
     def new_inode(self, user: EffectiveUser, folder: Inode, mode: int, **columns: Any) -> Inode:
-        gid, mode = gid_in(folder, user), allowed_mode(folder.ino, mode)
+        gid, mode = gid_in(folder, user), self._rules.allowed_mode(folder.ino, mode)
         if stat.S_ISDIR(mode):
             mode = mode & ~(stat.S_ISUID | stat.S_ISGID) | folder.mode & stat.S_ISGID
         elif mode & stat.S_IXGRP and not user.is_root and not user.in_group(gid):
             mode &= ~stat.S_ISGID
-        from_job = int(self._tree.is_below(folder.ino, WORK_INO))
+        from_job = int(self._tree.in_work_area(folder.ino))
         return self._tree.make(mode, user.uid, gid, folder.ino, from_job=from_job, **columns)
-
-    def enter(
-        self, user: EffectiveUser, place: Place, inode: Inode, old: Inode | None = None
-    ) -> None:
-        if old:
-            self._links.replace(place, old, inode, user.session)
-            self._specs.left(place, old)
-        else:
-            self._links.enter(place, inode)
-        self._specs.arrived(user, place, inode)
 
     def check_free(self, user: EffectiveUser, folder: Inode, name: bytes) -> None:
         check_name(name)
@@ -189,8 +168,7 @@ class Names:
         user.require_may_add(folder)
         if folder.ino == ROOT_INO and name in RESERVED_NAMES:
             raise SectorError(errno.EPERM, f"{quoted(name)} in the root is Sector's own")
-        if folder.ino == JOBS_INO and is_result_name(name):
-            raise SectorError(errno.EPERM, f"only sphered may make {quoted(name)} in .jobs")
+        self._rules.check_new_name(folder.ino, name)
 
     def check_may_replace(
         self, user: EffectiveUser, folder: Inode, old: Inode, *, by_folder: bool
@@ -198,36 +176,39 @@ class Names:
         user.require_may_remove(folder, old)
         if by_folder != old.is_folder:
             raise SectorError(errno.EISDIR if old.is_folder else errno.ENOTDIR)
-        _check_not_spool(old)
+        self._rules.check_removal(old)
         if old.is_folder:
-            self._access.leases.require_names(user.session, old.ino)
+            self._access.leases.require_current_names(user.session, old.ino)
             if not self._tree.is_empty(old.ino):
                 raise SectorError(errno.ENOTEMPTY)
 
-    def _check_not_moved(self, cached: int, place: Place) -> None:
-        """A kernel treats the folder that it takes a removed name for as dead, wherever it is."""
+    def _check_not_moved(self, cached: int, place: Dentry) -> None:
+        """Refuses if the client has the name cached as a folder that has since moved elsewhere.
+
+        After the removal its kernel would treat that folder as dead, though it still exists.
+        """
         folder = self._tree.find(cached)
         if folder and folder.is_folder and folder.nlink:
             inode = self._tree.child(*place)
             if not inode or inode.ino != cached:
-                raise _taken_over(place[1])
+                raise _stale_name(place[1])
 
     def _check_may_move(
         self, user: EffectiveUser, folder: Inode, inode: Inode, new_folder: Inode, new_name: bytes
     ) -> None:
         user.require_may_remove(folder, inode)
         self.check_may_add(user, new_folder, new_name)
-        _check_not_spool(inode)
+        self._rules.check_removal(inode)
         if inode.is_folder and folder.ino != new_folder.ino:
             user.require(inode, os.W_OK)  # its ".." changes
 
 
 def gid_in(folder: Inode, user: EffectiveUser) -> int:
-    """Of what the user makes there."""
+    """The group of what the user creates in the folder."""
     return folder.gid if folder.mode & stat.S_ISGID else user.caller.gid
 
 
-def _taken_over(name: bytes) -> SectorError:
+def _stale_name(name: bytes) -> SectorError:
     return SectorError(errno.ESTALE, f"{quoted(name)} now leads to another file")
 
 
@@ -236,8 +217,3 @@ def _check_target(target: bytes) -> None:
         raise SectorError(errno.ENAMETOOLONG, f"a symlink has at most {MAX_PATH} bytes")
     if not target or b"\0" in target:
         raise SectorError(errno.EINVAL if target else errno.ENOENT, "a symlink must hold a path")
-
-
-def _check_not_spool(inode: Inode) -> None:
-    if inode.ino == JOBS_INO:
-        raise SectorError(errno.EBUSY, ".jobs cannot be moved or removed")

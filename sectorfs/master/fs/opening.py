@@ -1,4 +1,4 @@
-"""Handles. The right to a file's data is checked at the open, and lasts until the close."""
+"""Open files. Permission is checked at the open, and the handle keeps it until the close."""
 
 import errno
 import os
@@ -11,11 +11,12 @@ from sectorfs.errors import SectorError, quoted
 from sectorfs.master.fs.access import Access, EffectiveUser, require_named, without_set_ids
 from sectorfs.master.fs.contents import FileContents, require_file
 from sectorfs.master.fs.leases import LeaseManager
+from sectorfs.master.fs.links import Links
 from sectorfs.master.fs.locks import LockManager
 from sectorfs.master.fs.lookup import check_name
 from sectorfs.master.fs.names import Names
 from sectorfs.master.fs.orphans import Orphans
-from sectorfs.master.jobs.specs import Specs
+from sectorfs.master.meta.changes import WriteBegan, WriteEnded
 from sectorfs.master.meta.inode import Inode
 from sectorfs.master.meta.store.database import StoreFailed
 from sectorfs.master.meta.store.store import Store
@@ -45,6 +46,8 @@ MAX_LAYOUTS = 1024
 
 @dataclass
 class OpenFiles:
+    """Answers the requests that open a file or go through its handle."""
+
     store: Store
     tree: Tree
     access: Access
@@ -53,7 +56,7 @@ class OpenFiles:
     leases: LeaseManager
     locks: LockManager
     orphans: Orphans
-    specs: Specs
+    links: Links
     replicas: Replicas
 
     def open(self, request: Open, session: SessionState) -> Opened:
@@ -73,7 +76,7 @@ class OpenFiles:
             return self._open_existing(user, inode, request, execute=False)
         self.names.check_may_add(user, folder, request.name)
         inode = self.names.new_inode(user, folder, stat.S_IFREG | request.mode & 0o7777)
-        self.names.enter(user, (folder.ino, request.name), inode)
+        self.links.add(user, (folder.ino, request.name), inode)
         return self.open_new(user, inode, request.serial, request.read, request.write)
 
     def open_new(
@@ -88,13 +91,11 @@ class OpenFiles:
             return
         handles.remove(session, handle)
         if handle.writable:
-            if request.spoiled:
-                self.specs.spoil(handle.ino)
             if not handles.writers(session, handle.ino):
                 self.leases.give_up(session, handle.ino)
-            self.specs.settle(handle.ino)
+            self.store.emit(WriteEnded(handle.ino, request.spoiled))
         if not handles.held(session, handle.ino):
-            self.locks.give_up(session, handle.ino)
+            self.locks.release_all(session.id, handle.ino)
             self.orphans.closed(handle.ino, session)
 
     def abandon(self, request: Abandon, session: SessionState) -> None:
@@ -102,7 +103,7 @@ class OpenFiles:
             self.close(Close(handle, spoiled=True), session)
 
     def get_layout(self, request: GetLayout, session: SessionState) -> FileLayout:
-        inode = self._through(request.handle, session, os.R_OK)
+        inode = self._inode_of(request.handle, session, os.R_OK)
         layout = self.contents.layout(session, inode, request.start, request.end)
         if not layout.slices:
             hole = self.contents.layout(session, inode, layout.end, None, limit=0)
@@ -125,7 +126,7 @@ class OpenFiles:
         return layouts
 
     def take_lease(self, request: TakeLease, session: SessionState) -> Lease:
-        inode = self._through(request.handle, session, os.W_OK)
+        inode = self._inode_of(request.handle, session, os.W_OK)
         if request.handle.uid and (mode := without_set_ids(inode.mode)) != inode.mode:
             inode = self.tree.update(inode.ino, mode=mode, ctime=self.tree.now())
         return self._lease(session, inode)
@@ -134,7 +135,7 @@ class OpenFiles:
         if request.naming:
             check_handle(session, request.handle, write=True)
             self.names.name_spare(request.handle.ino, request.naming, session)
-        inode = self._through(request.handle, session, os.W_OK)
+        inode = self._inode_of(request.handle, session, os.W_OK)
         self.leases.use(session, inode.ino, request.fence)
         written = self.contents.write(
             session,
@@ -151,7 +152,7 @@ class OpenFiles:
             written = self.contents.amend(inode, written, request.amendment)
         return written.attr
 
-    def _through(self, handle: Handle, session: SessionState, want: int) -> Inode:
+    def _inode_of(self, handle: Handle, session: SessionState, want: int) -> Inode:
         check_handle(session, handle, read=want == os.R_OK, write=want == os.W_OK)
         inode = self.tree.get(handle.ino)
         require_named(inode)
@@ -167,7 +168,7 @@ class OpenFiles:
         require_file(inode)
         if execute:
             user.require(inode, os.X_OK)
-        if execute and user.has_walked:  # only a trusted kernel runs what it may not show
+        if execute and user.path_checked:  # only a trusted kernel runs what it may not show
             user.require_privilege(inode, os.R_OK)
         elif execute or request.read:
             user.require(inode, os.R_OK)
@@ -190,7 +191,7 @@ class OpenFiles:
         handles.add(session, handle)
         self.store.on_rollback(lambda: handles.remove(session, handle))
         if write:
-            self.specs.opened(user, inode)
+            self.store.emit(WriteBegan(inode, user.actor))
         return handle
 
     def _opened(

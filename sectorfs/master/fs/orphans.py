@@ -1,10 +1,11 @@
-"""Giving back the space of what has lost its last name."""
+"""Orphans are inodes without a name. They are erased once nobody uses them."""
 
-from collections.abc import Callable
 from typing import NoReturn
 
 import trio
 
+from sectorfs.master.fs.access import EffectiveUser
+from sectorfs.master.meta.changes import EntryRemoved
 from sectorfs.master.meta.inode import Inode
 from sectorfs.master.meta.maps import FileMaps
 from sectorfs.master.meta.store.store import Store
@@ -18,24 +19,36 @@ ROWS_AT_ONCE = 256  # between two turns of the event loop
 
 
 class Orphans:
+    """Counts down links, and gives back the space of inodes that have lost their last."""
+
     def __init__(
-        self, store: Store, tree: Tree, maps: FileMaps, sessions: Sessions, caches: Invalidator
+        self, store: Store, tree: Tree, maps: FileMaps, sessions: Sessions, invalidator: Invalidator
     ) -> None:
-        self.on_erased: list[Callable[[int], object]] = []
         self._store = store
         self._tree = tree
         self._maps = maps
         self._sessions = sessions
-        self._caches = caches
+        self._invalidator = invalidator
 
-    def adopt(self, inode: Inode, remover: SessionState | None) -> None:
-        """What is small and unused goes at once; the rest when its time has come."""
-        unused = self._is_unused(inode.ino, remover)
+    def unname(
+        self, place: tuple[int, bytes], inode: Inode, now: int, remover: EffectiveUser | None
+    ) -> None:
+        """Accounts for an entry that was just removed or replaced. Every last name goes here."""
+        if inode.is_folder or inode.nlink == 1:
+            inode = self._tree.update(inode.ino, nlink=0, ctime=now)
+        else:
+            folder = self._tree.names(inode.ino)[0][0]
+            inode = self._tree.update(inode.ino, nlink=inode.nlink - 1, ctime=now, parent=folder)
+        self._store.emit(EntryRemoved(*place, inode, remover.actor if remover else None))
+        if inode.nlink:
+            return
+        # A small inode that nobody uses goes at once. The sweep erases the others.
+        unused = self._is_unused(inode.ino, remover.session if remover else None)
         if not (unused and self._tree.is_empty(inode.ino) and self._erase_some(inode)):
             self.keep(inode.ino)
 
     def keep(self, ino: int) -> None:
-        """Until nobody uses it."""
+        """Lists the inode as an orphan, to be erased when nobody uses it."""
         self._store.write("INSERT INTO orphans VALUES (?)", ino)
 
     def drop(self, ino: int) -> None:
@@ -56,37 +69,29 @@ class Orphans:
                     with self._store.transaction():
                         if not self._orphan_some_children(inode):
                             self._erase_some(inode)
-                    self._caches.announce()
                     await trio.lowlevel.checkpoint()
             after = inos[-1] if inos else 0
             await trio.sleep(0 if inos else SWEEP_SECONDS)
-
-    def unname(self, inode: Inode, now: int, remover: SessionState | None) -> Inode | None:
-        """Accounts for an entry that has gone. Returns the inode if it has another."""
-        if inode.is_folder or inode.nlink == 1:
-            self.adopt(self._tree.update(inode.ino, nlink=0, ctime=now), remover)
-            return None
-        folder = self._tree.names(inode.ino)[0][0]
-        return self._tree.update(inode.ino, nlink=inode.nlink - 1, ctime=now, parent=folder)
 
     def _is_unused(self, ino: int, besides: SessionState | None) -> bool:
         # A client that has just looked the name up is about to open the file.
         return not (
             self._sessions.recovering
             or self._sessions.handles.holders(ino)
-            or self._caches.is_cached(ino, besides=besides)
+            or self._invalidator.is_cached(ino, besides=besides)
         )
 
     def _orphan_some_children(self, folder: Inode) -> bool:
-        """Only a job's folder is removed with something in it."""
+        """Returns whether there were any. Only RemoveTree leaves an orphan with children."""
         entries = self._tree.entries(folder.ino, 0, ROWS_AT_ONCE)
         for entry in entries:
             self._tree.drop_entry(folder.ino, entry.name)
-            self.unname(self._tree.get(entry.attr.ino), self._tree.now(), None)
+            child = self._tree.get(entry.attr.ino)
+            self.unname((folder.ino, entry.name), child, self._tree.now(), None)
         return bool(entries)
 
     def _erase_some(self, inode: Inode) -> bool:
-        """Whether all of it is gone."""
+        """Erases a bounded part of the inode, and returns whether all of it is gone."""
         if inode.allocated:
             pieces = self._maps.read(inode.ino, 0, inode.size, ROWS_AT_ONCE)
             left = inode.allocated + self._maps.overlay(inode.ino, 0, [(0, pieces[-1].end)], [])
@@ -96,7 +101,5 @@ class Orphans:
         if inode.xattr_bytes:
             self._store.write("DELETE FROM xattrs WHERE ino = ?", inode.ino)
         self.drop(inode.ino)
-        self._tree.erase(inode.ino)
-        for notice in self.on_erased:
-            notice(inode.ino)
+        self._tree.erase(inode)
         return True

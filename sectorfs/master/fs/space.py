@@ -1,4 +1,4 @@
-"""A session's requests about where bytes go, which the replicas' side answers."""
+"""A session's requests about where bytes go. `replicas` decides the answers."""
 
 from dataclasses import dataclass
 
@@ -14,6 +14,8 @@ from sectorfs.wire.tls import require_role
 
 @dataclass
 class SpaceRequests:
+    """Checks who asks for a grant, a placement or the free space, and passes that on."""
+
     tree: Tree
     access: Access
     replicas: Replicas

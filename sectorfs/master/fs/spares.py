@@ -1,4 +1,7 @@
-"""New folders under lease, and the spares that fill them: see protocol/filling.py."""
+"""Leases on new folders, and spares: open files that a client names later.
+
+Together they let a client create a file in a new folder without waiting for the master.
+"""
 
 import errno
 import os
@@ -30,6 +33,8 @@ from sectorfs.protocol.sessions import FIRST_SPARE_HANDLE
 
 @dataclass
 class SpareRequests:
+    """Answers the requests of a client that creates files in a folder that it has leased."""
+
     tree: Tree
     access: Access
     names: Names

@@ -1,4 +1,4 @@
-"""Extended attributes: stored ones, and those under `user.sector.` that show and steer replicas."""
+"""Extended attributes. Sector's own, under `user.sector.`, are listed in sector_xattrs.py."""
 
 import errno
 import os
@@ -6,23 +6,25 @@ import stat
 
 from sectorfs.errors import SectorError, quoted
 from sectorfs.master.fs.access import Access, EffectiveUser
+from sectorfs.master.fs.sector_xattrs import SECTOR_PREFIX, SECTOR_XATTRS
+from sectorfs.master.meta.changes import XattrChanged
 from sectorfs.master.meta.inode import Inode
 from sectorfs.master.meta.store.store import Store
 from sectorfs.master.meta.tree import Tree
-from sectorfs.master.replicas.service import REPLICATION, SITES, XATTRS, Replicas
+from sectorfs.master.replicas.service import Replicas
 from sectorfs.master.sessions.session import SessionState
-from sectorfs.protocol.namespace import MAX_NAME, WORK_INO, GetXattr, ListXattrs, SetXattr
+from sectorfs.protocol.namespace import MAX_NAME, GetXattr, ListXattrs, SetXattr
 
 MAX_VALUE = 64 << 10  # Linux's limit
 MAX_LIST = 64 << 10  # likewise, of all the names
 MAX_TOTAL = 1 << 20
-MAX_IN_JOB_STATE = 6 << 20  # of one value, and of them all
-OWN_PREFIX = b"user.sector."
-VERSION = b"user.sector.version"
-_POLICY_COLUMNS = {REPLICATION: "replication", SITES: "sites"}
+MAX_IN_WORK_AREA = 6 << 20  # of one value, and of them all
+_SETTABLE = {name: xattr for name, xattr in SECTOR_XATTRS.items() if xattr.parse}
 
 
 class XattrRequests:
+    """Answers getxattr, listxattr, setxattr and removexattr."""
+
     def __init__(self, store: Store, tree: Tree, access: Access, replicas: Replicas) -> None:
         self._store = store
         self._tree = tree
@@ -35,10 +37,10 @@ class XattrRequests:
         _check_name(request.name)
         if _may_hold(user, inode, request.name):
             user.require(inode, os.R_OK)
-            if request.name == VERSION:
-                return b"%d" % inode.version
-            if request.name in XATTRS:
-                return await self._replicas.xattr(inode.ino, request.name)
+            if xattr := SECTOR_XATTRS.get(request.name):
+                if (text := await xattr.read(self._replicas, inode)) is None:
+                    raise SectorError(errno.ENODATA)
+                return text.encode()
             if (value := self._value(inode, request.name)) is not None:
                 return value
         raise _absent(request.name)
@@ -52,7 +54,7 @@ class XattrRequests:
         user = self._access.user(session, request.caller)
         inode = user.reach(request.ino)
         _check_settable(user, inode, request.name)
-        is_own = request.name.startswith(OWN_PREFIX)
+        is_own = request.name.startswith(SECTOR_PREFIX)
         if is_own or (inode.is_folder and inode.mode & stat.S_ISVTX):
             user.require_owner(inode)
         if not is_own:
@@ -60,22 +62,22 @@ class XattrRequests:
         self._write(inode, request.name, request.value, request.flags)
 
     def set_on_new(self, user: EffectiveUser, inode: Inode, name: bytes, value: bytes) -> None:
-        """For a file that the user is making, whatever its mode."""
+        """Sets an attribute on a file that the user is creating, whatever its mode."""
         _check_settable(user, inode, name)
         self._write(inode, name, value, 0)
 
     def copy(self, source: Inode, target: Inode) -> None:
-        """Stored attributes, and whichever of its own policies `target` does not set itself."""
+        """Copies the stored attributes, and those of Sector's that `target` does not set."""
         for name in self._names(source):
             self._write(self._tree.get(target.ino), name, self._value(source, name), 0)
-        for column in _POLICY_COLUMNS.values():
-            if (setting := getattr(source, column)) and not getattr(target, column):
-                self._tree.update(target.ino, **{column: setting})
-                self._replicas.policy_changed(target.ino)
+        for name, xattr in _SETTABLE.items():
+            if (setting := getattr(source, xattr.column)) and not getattr(target, xattr.column):
+                self._tree.update(target.ino, **{xattr.column: setting})
+                self._store.emit(XattrChanged(target.ino, name, xattr.column))
 
     def _write(self, inode: Inode, name: bytes, value: bytes | None, flags: int) -> None:
-        if name.startswith(OWN_PREFIX):
-            self._set_policy(inode, name, value)
+        if name.startswith(SECTOR_PREFIX):
+            self._set_sector_xattr(inode, name, value)
             return
         if flags & ~(os.XATTR_CREATE | os.XATTR_REPLACE):
             raise SectorError(errno.EINVAL, f"setxattr has no flags {flags}")
@@ -93,22 +95,23 @@ class XattrRequests:
             self._check_room(inode, name, value, total)
             self._store.write("INSERT INTO xattrs VALUES (?, ?, ?)", inode.ino, name, value)
         self._tree.update(inode.ino, xattr_bytes=total, ctime=self._tree.now())
+        self._store.emit(XattrChanged(inode.ino, name))
 
-    def _set_policy(self, inode: Inode, name: bytes, value: bytes | None) -> None:
-        if name not in _POLICY_COLUMNS:
-            settable = " and ".join(known.decode() for known in _POLICY_COLUMNS)
+    def _set_sector_xattr(self, inode: Inode, name: bytes, value: bytes | None) -> None:
+        xattr = SECTOR_XATTRS.get(name)
+        if not xattr or not xattr.parse:
+            settable = " and ".join(known.decode() for known in _SETTABLE)
             raise SectorError(errno.EPERM, f"{quoted(name)} cannot be set: only {settable} can")
-        column = _POLICY_COLUMNS[name]
-        if value is None and not getattr(inode, column):
+        if value is None and not getattr(inode, xattr.column):
             raise _absent(name)
-        setting = 0 if value is None else self._replicas.setting_from(name, value)
-        self._tree.update(inode.ino, ctime=self._tree.now(), **{column: setting})
-        self._replicas.policy_changed(inode.ino)
+        setting = 0 if value is None else xattr.parse(self._replicas, value)
+        self._tree.update(inode.ino, ctime=self._tree.now(), **{xattr.column: setting})
+        self._store.emit(XattrChanged(inode.ino, name, xattr.column))
 
     def _check_room(self, inode: Inode, name: bytes, value: bytes, total: int) -> None:
         most, in_all = MAX_VALUE, MAX_TOTAL
-        if self._tree.is_below(inode.ino, WORK_INO):
-            most = in_all = MAX_IN_JOB_STATE
+        if self._tree.in_work_area(inode.ino):
+            most = in_all = MAX_IN_WORK_AREA
         if len(value) > most:
             raise SectorError(errno.E2BIG, f"an attribute's value has at most {most} bytes")
         listed = sum(len(known) + 1 for known in (name, *self._names(inode)))

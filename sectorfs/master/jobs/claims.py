@@ -8,10 +8,11 @@ from msgspec.structs import replace
 from sectorfs.errors import Fenced, SectorError, quoted
 from sectorfs.master.fs.access import Access, EffectiveUser
 from sectorfs.master.fs.assembly import Assembly
+from sectorfs.master.fs.links import Links
 from sectorfs.master.fs.lookup import existing
-from sectorfs.master.fs.names import Names
 from sectorfs.master.jobs.outputs import Outputs
 from sectorfs.master.jobs.runs import RunTable
+from sectorfs.master.meta.changes import SecurityPolicyChanged
 from sectorfs.master.meta.tree import Tree
 from sectorfs.master.sessions.session import SessionState
 from sectorfs.protocol.jobs import (
@@ -25,7 +26,7 @@ from sectorfs.protocol.jobs import (
     WatchRuns,
     WriteResult,
 )
-from sectorfs.protocol.namespace import JOBS_INO, WORK_INO
+from sectorfs.protocol.namespace import JOBS_INO
 from sectorfs.protocol.security import Event
 from sectorfs.wire.identity import Role
 from sectorfs.wire.tls import require_role
@@ -33,11 +34,13 @@ from sectorfs.wire.tls import require_role
 
 @dataclass
 class Claims:
+    """Answers sphered's requests: it watches the runs, claims one, and reports on it."""
+
     tree: Tree
     access: Access
     runs: RunTable
     outputs: Outputs
-    names: Names
+    links: Links
     assembly: Assembly
 
     async def watch(self, request: WatchRuns, session: SessionState) -> Runs:
@@ -68,7 +71,7 @@ class Claims:
         owner = EffectiveUser(self.access, session, run.owner)
         result = self.assembly.build(owner, self.tree.get(JOBS_INO), file)
         old = self.tree.child(JOBS_INO, file.name)
-        self.names.enter(owner, (JOBS_INO, file.name), result, old)
+        self.links.add(owner, (JOBS_INO, file.name), result, old)
         if suffix in (b".done", b".failed"):
             self.runs.end(run)
             what = f"run {run.id}, {quoted(run.file_name)}: {suffix[1:].decode()}"
@@ -81,10 +84,10 @@ class Claims:
 
     def inherit_group(self, request: InheritGroup, session: SessionState) -> None:
         owner = self.access.user(session, self._claimed(request.run, session).owner)
-        if not self.tree.is_below(request.draft, WORK_INO):
+        if not self.tree.in_work_area(request.draft):
             raise SectorError(errno.EINVAL, "an output comes from its job's folder")
-        draft, folder = owner.reach(request.draft), owner.searchable(request.folder)
-        self.outputs.inherit_group(owner, draft, folder)
+        output, folder = owner.reach(request.draft), owner.searchable(request.folder)
+        self.outputs.inherit_group(owner, output, folder)
 
     def publish(self, request: PublishOutput, session: SessionState) -> None:
         run = self._claimed(request.run, session)
@@ -92,7 +95,7 @@ class Claims:
         source = (request.parent, request.name)
         if run.published and not self.tree.child(*source):
             return  # by the sphered that had the run before
-        if not self.tree.is_below(request.parent, WORK_INO):
+        if not self.tree.in_work_area(request.parent):
             raise SectorError(errno.EINVAL, "an output comes from its job's folder")
         output = existing(self.tree, self.tree.get(request.parent), request.name)
         if any(inode.scratch for _, inode in self.tree.walk(request.name, output)):
@@ -106,7 +109,7 @@ class Claims:
             self.runs.put(replace(run, published=True))
         self.outputs.move_in(owner, source, output, target, old)
 
-    def review(self) -> None:
+    def review(self, _: SecurityPolicyChanged) -> None:
         """Refuses the runs of users who have lost the right to run jobs."""
         for run in list(self.runs.by_id.values()):
             refusal = self.access.authority.job_refusal(run.owner.uid)

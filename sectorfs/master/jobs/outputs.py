@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from sectorfs.errors import SectorError, quoted
 from sectorfs.master.fs.access import EffectiveUser
 from sectorfs.master.fs.leases import LeaseManager
-from sectorfs.master.fs.links import Links, Place
+from sectorfs.master.fs.links import Dentry, Links
 from sectorfs.master.fs.lookup import check_name
 from sectorfs.master.fs.names import Names, gid_in
 from sectorfs.master.fs.xattrs import XattrRequests
@@ -19,28 +19,33 @@ from sectorfs.protocol.namespace import RENAME_EXCHANGE, RENAME_NOREPLACE
 
 @dataclass
 class Outputs:
+    """Checks the target of a job's output, and moves the output there as the job's owner."""
+
     tree: Tree
     links: Links
     names: Names
     leases: LeaseManager
     xattrs: XattrRequests
 
-    def inherit_group(self, owner: EffectiveUser, draft: Inode, folder: Inode) -> None:
-        """As if it were made in `folder`. chown could not do that for a user outside its group."""
-        owner.require_owner(draft)
+    def inherit_group(self, owner: EffectiveUser, output: Inode, folder: Inode) -> None:
+        """Gives the output the group that it would have got in `folder`.
+
+        chown could not do that for a user outside that group.
+        """
+        owner.require_owner(output)
         owner.require_may_add(folder)
-        mode = draft.mode & ~stat.S_ISGID | (folder.mode & stat.S_ISGID if draft.is_folder else 0)
-        self.tree.update(draft.ino, gid=gid_in(folder, owner), mode=mode)
+        mode = output.mode & ~stat.S_ISGID | (folder.mode & stat.S_ISGID if output.is_folder else 0)
+        self.tree.update(output.ino, gid=gid_in(folder, owner), mode=mode)
 
     def check(
-        self, owner: EffectiveUser, target: Place, *, overwrite: bool, is_folder: bool
+        self, owner: EffectiveUser, target: Dentry, *, overwrite: bool, is_folder: bool
     ) -> Inode | None:
-        """What an output would replace, if it may."""
+        """Raises unless an output may go to `target`. Returns what it would replace."""
         folder, name = owner.folder(target[0]), target[1]
         check_name(name)
         old = self.tree.child(*target)
         if old and old.is_folder:
-            self.leases.require_names(owner.session, old.ino)
+            self.leases.require_current_names(owner.session, old.ino)
         if old and is_folder and self._is_empty_folder(old):
             owner.require_may_add(old)
             return old
@@ -59,7 +64,7 @@ class Outputs:
         return old
 
     def move_in(
-        self, owner: EffectiveUser, source: Place, output: Inode, target: Place, old: Inode | None
+        self, owner: EffectiveUser, source: Dentry, output: Inode, target: Dentry, old: Inode | None
     ) -> None:
         if not old:
             self.names.move(owner, source, target, RENAME_NOREPLACE)
@@ -71,12 +76,12 @@ class Outputs:
             output = self.tree.update(output.ino, uid=uid, gid=old.gid, mode=mode)
         if output.is_folder and self._is_empty_folder(old):
             # This only fills the folder, so it takes no right to the folder above.
-            self.links.exchange(source, output, target, old)
+            self.links.exchange(owner, source, output, target, old)
             if not old.from_job:
                 self.xattrs.copy(old, output)
         else:
             self.names.move(owner, source, target, RENAME_EXCHANGE)
-        self.links.remove(source, self.tree.get(old.ino), owner.session)
+        self.links.remove(owner, source, self.tree.get(old.ino))
 
     def _is_empty_folder(self, inode: Inode) -> bool:
         return inode.is_folder and self.tree.is_empty(inode.ino)

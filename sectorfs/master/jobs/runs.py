@@ -5,13 +5,15 @@ from collections import Counter
 from msgspec.structs import replace
 
 from sectorfs.base.signals import Watched
+from sectorfs.master.meta.changes import SessionEnded
 from sectorfs.master.meta.store.store import Store
-from sectorfs.master.sessions.session import SessionState
 from sectorfs.protocol.jobs import Run
 from sectorfs.wire.framing import pack, unpack
 
 
 class RunTable:
+    """Keeps the runs in the store and in memory, and wakes those who watch them."""
+
     def __init__(self, store: Store) -> None:
         self.by_id: dict[int, Run] = {}
         self.by_name: dict[bytes, Run] = {}
@@ -22,6 +24,7 @@ class RunTable:
         self._store = store
         for run_id, run, claim in store.rows("SELECT id, run, claim FROM runs"):
             self._remember(run_id, replace(unpack(run, Run), claimed=bool(claim)), claim)
+        store.changes.subscribe(SessionEnded, self._free_claims)
 
     def put(self, run: Run, claim: bytes | None = None) -> Run:
         """Adds or changes a run. It keeps its claim unless one is given; b"" frees it."""
@@ -34,8 +37,8 @@ class RunTable:
     def end(self, run: Run) -> None:
         self._change(run.id, None, b"")
 
-    def free_claims(self, session: SessionState) -> None:
-        for run_id in [run_id for run_id, claim in self.claims.items() if claim == session.id]:
+    def _free_claims(self, ended: SessionEnded) -> None:
+        for run_id in [run_id for run_id, claim in self.claims.items() if claim == ended.session]:
             self.put(self.by_id[run_id], b"")
 
     def _change(self, run_id: int, run: Run | None, claim: bytes) -> None:

@@ -1,8 +1,10 @@
-"""Turning files in `.jobs` into runs.
+"""Turning files in `.jobs` into runs, by following the change records.
 
-A spec that is open for writing, or has just been moved in, is a draft. Its first change ends the
-earlier run and drops that run's results. It is submitted once it has changed and has no writer.
+A spec is pending while it is open for writing, or has just been moved in. Its first change ends
+the earlier run and drops that run's results. It is submitted once it has changed and has no writer.
 A submission that may not run still becomes a run, with a refusal, so that `.failed` says why.
+
+Pending specs are kept in the table `drafts`. Its column `spoiled` says that a write was lost.
 """
 
 import errno
@@ -11,16 +13,20 @@ from msgspec.structs import replace
 
 from sectorfs.errors import SectorError, quoted
 from sectorfs.master.config import MasterConfig
-from sectorfs.master.fs.access import EffectiveUser
-from sectorfs.master.fs.links import Links, Place
-from sectorfs.master.jobs.privacy import SHARED, allowed_mode
+from sectorfs.master.fs.filesystem import MasterFileSystem
+from sectorfs.master.fs.links import Dentry
+from sectorfs.master.jobs.rules import SHARED
 from sectorfs.master.jobs.runs import RunTable
+from sectorfs.master.meta.changes import (
+    Actor,
+    ContentChanged,
+    EntryAdded,
+    EntryRemoved,
+    LeaseRevoked,
+    WriteBegan,
+    WriteEnded,
+)
 from sectorfs.master.meta.inode import Inode
-from sectorfs.master.meta.store.store import Store
-from sectorfs.master.meta.tree import Tree
-from sectorfs.master.sessions.authority import Authority
-from sectorfs.master.sessions.session import SessionState
-from sectorfs.master.sessions.sessions import Sessions
 from sectorfs.protocol.jobs import RESULT_SUFFIXES, Run, is_spec_name, job_name
 from sectorfs.protocol.namespace import JOBS_INO, MAX_NAME
 from sectorfs.protocol.security import Event
@@ -34,38 +40,31 @@ Submitter = tuple[Caller, bytes]  # and the mount point
 
 
 class Specs:
-    def __init__(
-        self,
-        store: Store,
-        tree: Tree,
-        links: Links,
-        runs: RunTable,
-        sessions: Sessions,
-        authority: Authority,
-        config: MasterConfig,
-    ) -> None:
-        self._store = store
-        self._tree = tree
-        self._links = links
-        self._runs = runs
-        self._handles = sessions.handles
-        self._authority = authority
-        self._config = config
-        sessions.on_end.append(self._session_ended)
+    """Notices specs that are written, moved or removed, and starts or cancels their runs.
 
-    def arrived(self, user: EffectiveUser, place: Place, inode: Inode) -> None:
-        """After a name was made, or came to name another inode."""
-        if user.owns(inode):
-            self._make_private(place[0], inode)
-        if _is_spec(place, inode):
-            self._check_name_is_free(user, place[1])
-            self._clear(job_name(place[1]))
-            self._check_room(user)
-            self._draft(user, inode, changed=True)
-            self.settle(inode.ino)
+    Its handlers run inside the transaction, so they can refuse the call. Each returns at once for
+    a file that is not in `.jobs`.
+    """
+
+    def __init__(self, fs: MasterFileSystem, runs: RunTable, config: MasterConfig) -> None:
+        self._store = fs.store
+        self._tree = fs.tree
+        self._links = fs.links
+        self._handles = fs.access.handles
+        self._authority = fs.access.authority
+        self._rules = fs.access.rules
+        self._runs = runs
+        self._config = config
+        changes = fs.store.changes
+        changes.subscribe(EntryAdded, self._entry_added)
+        changes.subscribe(EntryRemoved, self._entry_removed)
+        changes.subscribe(WriteBegan, self._write_began)
+        changes.subscribe(ContentChanged, self._content_changed)
+        changes.subscribe(WriteEnded, self._write_ended)
+        changes.subscribe(LeaseRevoked, self._lease_revoked)
 
     def make_all_private(self) -> None:
-        """For the files that release 0.1.0 left in the spool, which others may be able to read."""
+        """Hides the files that release 0.1.0 left in the spool from other users."""
         sql = (
             "SELECT ino FROM entries JOIN inodes USING (ino) "
             "WHERE entries.parent = ? AND (mode & ?) > 0"
@@ -79,55 +78,77 @@ class Specs:
                     umask = SHARED & ~(readers | readers >> 2)
                     self._runs.put(replace(run, owner=replace(run.owner, umask=umask)))
             for ino in self._store.column(sql, JOBS_INO, SHARED):
-                self._make_private(JOBS_INO, self._tree.get(ino))
+                self._make_private(self._tree.get(ino))
 
-    def _make_private(self, folder: int, inode: Inode) -> None:
-        if (mode := allowed_mode(folder, inode.mode, inode.nlink)) != inode.mode:
-            self._tree.update(inode.ino, mode=mode)
+    def _entry_added(self, change: EntryAdded) -> None:
+        if change.folder != JOBS_INO:
+            return
+        inode, uid = change.inode, change.actor.caller.uid
+        if uid in (0, inode.uid):
+            self._make_private(inode)
+        if _is_spec((JOBS_INO, change.name), inode):
+            self._check_name_is_free(uid, change.name)
+            self._clear(job_name(change.name))
+            self._check_room(uid)
+            self._make_pending(change.actor, inode, changed=True)
+            self._submit_if_ready(inode.ino)
 
-    def left(self, place: Place, inode: Inode) -> None:
-        """After a name was removed, or came to name another inode."""
-        if _is_spec(place, inode):
-            self._store.write("DELETE FROM drafts WHERE ino = ?", inode.ino)
-            run = self._runs.by_name.get(job_name(place[1]))
+    def _entry_removed(self, change: EntryRemoved) -> None:
+        if change.folder == JOBS_INO and _is_spec((JOBS_INO, change.name), change.inode):
+            self._store.write("DELETE FROM drafts WHERE ino = ?", change.inode.ino)
+            run = self._runs.by_name.get(job_name(change.name))
             if run and not run.published:
                 self._runs.put(replace(run, cancelled=True))
 
-    def opened(self, user: EffectiveUser, inode: Inode, *, afresh: bool = False) -> None:
-        """Before a user writes to a file. With `afresh`, nothing of the old content stays."""
-        if self._file_names(inode) and (afresh or not self._draft_of(inode.ino)):
-            self._draft(user, inode, changed=False)
+    def _write_began(self, change: WriteBegan) -> None:
+        inode = change.inode
+        if self._file_names(inode) and (change.empties or not self._pending(inode.ino)):
+            self._make_pending(change.actor, inode, changed=False)
             if not self._has_run(inode):
-                self._check_room(user)
+                self._check_room(change.actor.caller.uid)
 
-    def written(self, inode: Inode) -> None:
-        if file_names := self._file_names(inode):
-            self._store.write("UPDATE drafts SET changed = 1 WHERE ino = ?", inode.ino)
+    def _content_changed(self, change: ContentChanged) -> None:
+        if file_names := self._file_names(change.inode):
+            self._store.write("UPDATE drafts SET changed = 1 WHERE ino = ?", change.inode.ino)
             for file_name in file_names:
                 self._clear(job_name(file_name))
 
-    def spoil(self, ino: int) -> None:
-        """Something that was written to the file has been lost."""
+    def _write_ended(self, change: WriteEnded) -> None:
+        if change.lost_writes:
+            self._note_lost_writes(change.ino)
+        self._submit_if_ready(change.ino)
+
+    def _lease_revoked(self, change: LeaseRevoked) -> None:
+        self._note_lost_writes(change.ino)
+        self._submit_if_ready(change.ino)
+
+    def _make_private(self, inode: Inode) -> None:
+        if (mode := self._rules.allowed_mode(JOBS_INO, inode.mode, inode.nlink)) != inode.mode:
+            self._tree.update(inode.ino, mode=mode)
+
+    def _note_lost_writes(self, ino: int) -> None:
         self._store.write("UPDATE drafts SET spoiled = 1 WHERE ino = ?", ino)
 
-    def settle(self, ino: int) -> None:
-        """Submits the file, if it is a draft that nobody is writing."""
+    def _submit_if_ready(self, ino: int) -> None:
+        """Submits the file if it is a pending spec that has changed, and nobody is writing it."""
         inode = self._tree.find(ino)
         if not inode or not (file_names := self._file_names(inode)):
             return
-        if self._handles.has_writer(ino) or not (draft := self._draft_of(ino)):
+        if self._handles.has_writer(ino) or not (pending := self._pending(ino)):
             return
         self._store.write("DELETE FROM drafts WHERE ino = ?", ino)
-        submitter, changed, spoiled = draft
+        submitter, changed, lost_writes = pending
         if changed and inode.size:
             for file_name in file_names:
-                self._submit(unpack(submitter, Submitter), file_name, inode, bool(spoiled))
+                self._submit(unpack(submitter, Submitter), file_name, inode, bool(lost_writes))
 
-    def _submit(self, submitter: Submitter, file_name: bytes, spec: Inode, spoiled: bool) -> None:
+    def _submit(
+        self, submitter: Submitter, file_name: bytes, spec: Inode, lost_writes: bool
+    ) -> None:
         name = job_name(file_name)
         self._clear(name)
         owner, mount_point = submitter
-        refusal = self._refusal(owner.uid, spec, spoiled)
+        refusal = self._refusal(owner.uid, spec, lost_writes)
         run = Run(self._store.next_id("run"), file_name, name, spec.ino, owner, self._tree.now())
         if self._has_room(owner.uid):
             self._runs.put(replace(run, refusal=refusal, mount_point=mount_point))
@@ -136,9 +157,9 @@ class Specs:
         what = f"run {run.id}, {quoted(file_name)}: {refusal or 'submitted'}"
         self._store.after(lambda: self._authority.audit(Event.JOB, f"uid {owner.uid}", what))
 
-    def _refusal(self, uid: int, spec: Inode, spoiled: bool) -> str:
+    def _refusal(self, uid: int, spec: Inode, lost_writes: bool) -> str:
         most_bytes, most_jobs = self._config.max_spec_bytes, self._config.max_queued_jobs
-        if spoiled:
+        if lost_writes:
             return "the spec was not written to its end: write it again"
         if spec.nlink > 1:
             return "the spec is a hard link: copy it into .jobs instead"
@@ -160,11 +181,11 @@ class Specs:
         is_modest = self._runs.per_user[uid] <= 2 * self._config.max_queued_jobs
         return is_modest and self._runs.packed_bytes < MAX_RUNS_BYTES
 
-    def _check_room(self, user: EffectiveUser) -> None:
-        if not self._has_room(user.uid):
+    def _check_room(self, uid: int) -> None:
+        if not self._has_room(uid):
             raise SectorError(errno.EDQUOT, "too many jobs are queued: wait for some to end")
 
-    def _check_name_is_free(self, user: EffectiveUser, file_name: bytes) -> None:
+    def _check_name_is_free(self, uid: int, file_name: bytes) -> None:
         name = job_name(file_name)
         if len(name) > MAX_JOB_NAME:
             raise SectorError(errno.ENAMETOOLONG, f"a job's name has at most {MAX_JOB_NAME} bytes")
@@ -181,16 +202,17 @@ class Specs:
         owners = {result.uid for _, result in self._results(name)}
         if run := self._runs.by_name.get(name):
             owners.add(run.owner.uid)
-        if owners - {user.uid} and not user.is_root:
+        if owners - {uid} and uid != 0:
             raise SectorError(
                 errno.EACCES, f"another user has a job named {quoted(name)}: choose another name"
             )
 
     def _clear(self, name: bytes) -> None:
+        """Ends the run of that name, and removes its result files."""
         if run := self._runs.by_name.get(name):
             self._runs.end(run)
         for file_name, result in self._results(name):
-            self._links.remove((JOBS_INO, file_name), result, None)
+            self._links.remove(None, (JOBS_INO, file_name), result)
 
     def _results(self, name: bytes) -> list[tuple[bytes, Inode]]:
         file_names = [name + suffix for suffix in RESULT_SUFFIXES]
@@ -200,27 +222,20 @@ class Specs:
         return any(job_name(one) in self._runs.by_name for one in self._file_names(spec))
 
     def _file_names(self, inode: Inode) -> list[bytes]:
-        """The names under which it is a spec."""
+        """The names under which the inode is a spec. An ordinary file costs no query."""
         if inode.parent != JOBS_INO and inode.nlink < 2:
             return []
         places = self._tree.names(inode.ino, inode.nlink)
         return [place[1] for place in places if _is_spec(place, inode)]
 
-    def _draft_of(self, ino: int) -> tuple[bytes, int, int] | None:
+    def _pending(self, ino: int) -> tuple[bytes, int, int] | None:
         return self._store.row("SELECT submitter, changed, spoiled FROM drafts WHERE ino = ?", ino)
 
-    def _draft(self, user: EffectiveUser, inode: Inode, *, changed: bool) -> None:
+    def _make_pending(self, actor: Actor, inode: Inode, *, changed: bool) -> None:
         self._store.write("DELETE FROM drafts WHERE ino = ?", inode.ino)
         sql = "INSERT INTO drafts VALUES (?, ?, ?, 0)"
-        self._store.write(
-            sql, inode.ino, pack((user.caller, user.session.mount_point)), int(changed)
-        )
-
-    def _session_ended(self, session: SessionState) -> None:
-        for ino in {handle.ino for handle in session.handles.values() if handle.writable}:
-            self.spoil(ino)
-            self.settle(ino)
+        self._store.write(sql, inode.ino, pack((actor.caller, actor.mount_point)), int(changed))
 
 
-def _is_spec(place: Place, inode: Inode) -> bool:
+def _is_spec(place: Dentry, inode: Inode) -> bool:
     return place[0] == JOBS_INO and inode.is_file and is_spec_name(place[1])

@@ -21,6 +21,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from sectorfs.master.meta.inode import Inode
+from sectorfs.protocol.security import Policy
 from sectorfs.protocol.sessions import Caller
 
 
@@ -77,6 +78,7 @@ class XattrChanged(Change, frozen=True):
 
     ino: int
     name: bytes
+    column: str = ""  # the inode's column that holds it, for one of Sector's own
 
 
 class WriteBegan(Change, frozen=True):
@@ -136,6 +138,8 @@ class SessionEnded(Change, frozen=True):
 class SecurityPolicyChanged(Change, frozen=True):
     """A new policy from the security server is in force."""
 
+    policy: Policy
+
 
 AnyChange = TypeVar("AnyChange", bound=Change)
 
@@ -156,7 +160,7 @@ class ChangeFeed:
         self.handlers.setdefault(kind, []).append(handler)
 
     def subscribe_after(
-        self, kinds: Collection[type[AnyChange]], handler: Callable[[list[AnyChange]], object]
+        self, kinds: Collection[type[Change]], handler: Callable[[list[Any]], object]
     ) -> None:
         """Calls `handler` once after each successful transaction that has records of these kinds.
 

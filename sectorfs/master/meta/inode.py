@@ -7,13 +7,15 @@ import msgspec
 
 from sectorfs.protocol.namespace import Attr
 
-NOBODY_YET = -1
-SEVERAL = -2
+NOBODY_YET = -1  # the author of an empty file
+SEVERAL = -2  # the author of a file that more than one user has written to
 NO_FOLDER = 0  # the parent of a spare
 LONGEST_BUFFERING = 10 * 10**9
 
 
 class Inode(msgspec.Struct, frozen=True, gc=False):
+    """One row of the table of inodes. Its first fields are those of `Attr`, in order."""
+
     ino: int
     mode: int
     nlink: int
@@ -31,7 +33,7 @@ class Inode(msgspec.Struct, frozen=True, gc=False):
     replication: int = 0  # wanted copies; 0 inherits
     sites: int = 0  # likewise
     scratch: int = 0  # 1 for a job's intermediate data
-    from_job: int = 0  # 1 if a job made it and nobody has written to it: `overwrite` may take it
+    from_job: int = 0  # 1 if it was made in the work area, and not written to since it left
     author: int = NOBODY_YET  # the uid that wrote all of its content, or SEVERAL
     target: bytes = b""  # of a symlink
 
@@ -48,7 +50,10 @@ class Inode(msgspec.Struct, frozen=True, gc=False):
         return stat.S_ISREG(self.mode)
 
     def next_ctime(self, claimed: int, now: int) -> int:
-        """For a change that a client buffered. A program there may have seen the time claimed."""
+        """The ctime for a change that a client buffered, and says that it made at `claimed`.
+
+        A program on that client may have seen `claimed`, so it is kept if it is plausible.
+        """
         return min(now, max(claimed, self.ctime + 1, now - LONGEST_BUFFERING))
 
 

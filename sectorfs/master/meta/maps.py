@@ -3,8 +3,9 @@
 A change reads and writes only the rows that it overlaps, whatever the size of the file.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
+from sectorfs.master.meta.changes import SlicesDropped
 from sectorfs.master.meta.store.store import Store
 from sectorfs.protocol.extents import Slice
 from sectorfs.protocol.slices import clip, remainders
@@ -15,10 +16,10 @@ _SELECT = "SELECT position, length, extent, extent_offset FROM slices WHERE ino 
 
 
 class FileMaps:
-    def __init__(self, store: Store, released: Callable[[Iterable[bytes]], object]) -> None:
-        """`released` hears of the extents that have lost a slice."""
+    """Reads and changes the table of slices, which says where each byte of a file is kept."""
+
+    def __init__(self, store: Store) -> None:
         self._store = store
-        self._released = released
 
     def read(self, ino: int, start: int, end: int, limit: int = ALL) -> list[Slice]:
         """The first `limit` slices that overlap the range, whole."""
@@ -41,7 +42,7 @@ class FileMaps:
     def overlay(
         self, ino: int, size: int, holes: Iterable[tuple[int, int]], pieces: Iterable[Slice]
     ) -> int:
-        """Punches, then lays each piece in turn. Returns the change in allocated bytes."""
+        """Punches the holes, then lays each slice in turn. Returns the bytes gained or lost."""
         cut: list[Slice] = []
         for start, end in holes:
             cut += self._punch(ino, start, end)
@@ -52,13 +53,13 @@ class FileMaps:
             self._insert(ino, piece)
             laid += piece.length
             size = max(size, piece.end)
-        extents = list(dict.fromkeys(piece.extent for piece in cut))
+        extents = tuple(dict.fromkeys(piece.extent for piece in cut))
         for first in range(0, len(extents), EXTENTS_AT_ONCE):
-            self._released(extents[first : first + EXTENTS_AT_ONCE])
+            self._store.emit(SlicesDropped(extents[first : first + EXTENTS_AT_ONCE]))
         return laid - sum(piece.length for piece in cut)
 
     def _punch(self, ino: int, start: int, end: int) -> list[Slice]:
-        """Returns what it cut out."""
+        """Makes the range a hole, and returns the slices that were in it."""
         old = self.read(ino, start, end)
         if old:
             sql = "DELETE FROM slices WHERE ino = ? AND position >= ? AND position < ?"

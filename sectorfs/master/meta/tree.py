@@ -1,4 +1,4 @@
-"""The tables of inodes and entries. No rights are checked here, and no rule of POSIX kept."""
+"""The tables of inodes and entries. Permissions and the rules of POSIX are left to `fs`."""
 
 import errno
 import functools
@@ -11,6 +11,7 @@ import msgspec
 from cachetools import LRUCache
 
 from sectorfs.errors import SectorError
+from sectorfs.master.meta.changes import InodeCreated, InodeErased, InodeUpdated
 from sectorfs.master.meta.inode import ATTR_COLUMNS, Inode, attr_from
 from sectorfs.master.meta.store.store import Store
 from sectorfs.protocol.namespace import (
@@ -37,18 +38,21 @@ _LIST = (
 
 
 class Tree:
-    """Collects what it changes, for the clients that have it cached."""
+    """Reads and writes inodes and entries, and caches the inodes that are in use.
+
+    It emits the change records of inodes. Those of entries come from `fs.links`, because one
+    rename changes several rows.
+    """
 
     def __init__(self, store: Store, clock: Callable[[], int] = time.time_ns) -> None:
         self.now = clock
-        self.changed_inos: set[int] = set()
-        self.changed_entries: set[tuple[int, bytes]] = set()
         self.count: int = store.value("SELECT COUNT(*) FROM inodes")
         self._store = store
         self._cache: LRUCache[int, Inode] = LRUCache(CACHED_INODES)
+        store.changes.subscribe_after((InodeCreated, InodeErased), self._recount)
 
     def create_root(self, uid: int, gid: int) -> None:
-        """Makes the folders that every cluster has, unless they are there."""
+        """Makes the root and the other folders that have fixed numbers, unless they exist."""
         if self.find(ROOT_INO):
             return
         with self._store.transaction():
@@ -58,10 +62,14 @@ class Tree:
             self.add_entry(ROOT_INO, JOBS_NAME, JOBS_INO)
 
     def find(self, ino: int) -> Inode | None:
-        if inode := self._cache.get(ino):
-            return inode
-        row = self._store.row(_SELECT, ino) if 0 < ino < FIRST_VIRTUAL_INO else None
-        return self._remember(Inode(*row)) if row else None
+        try:
+            return self._cache[ino]
+        except KeyError:
+            row = self._store.row(_SELECT, ino) if 0 < ino < FIRST_VIRTUAL_INO else None
+        if not row:
+            return None
+        inode = self._cache[ino] = Inode(*row)
+        return inode
 
     def get(self, ino: int) -> Inode:
         if inode := self.find(ino):
@@ -69,26 +77,29 @@ class Tree:
         raise SectorError(errno.ESTALE, "the file has been removed")
 
     def make(self, mode: int, uid: int, gid: int, parent: int, **columns: Any) -> Inode:
-        """An inode that counts one name, which the caller is to enter."""
+        """Creates an inode. Its link count includes one name, which the caller must add."""
         ino = columns.pop("ino", 0) or WORK_INO + self._store.next_id("inode")
         nlink, size = (2, FOLDER_SIZE) if stat.S_ISDIR(mode) else (1, 0)
         now = self.now()
         blank = Inode(ino, mode, nlink, uid, gid, 0, size, 0, now, now, now, 1, 0, parent)
         inode = msgspec.structs.replace(blank, **columns)
         self._store.write(_INSERT, *msgspec.structs.astuple(inode))
-        self._count_up(1)
-        return self._remember(inode)
+        self._cache_written(inode)
+        self._store.emit(InodeCreated(inode))
+        return inode
 
     def update(self, ino: int, **columns: int) -> Inode:
-        inode = msgspec.structs.replace(self.get(ino), **columns)
+        before = self.get(ino)
+        inode = msgspec.structs.replace(before, **columns)
         self._store.write(_update_of(*columns), *columns.values(), ino)
-        self.changed_inos.add(ino)
-        return self._remember(inode)
+        self._cache_written(inode)
+        self._store.emit(InodeUpdated(before, inode))
+        return inode
 
-    def erase(self, ino: int) -> None:
-        self._store.write("DELETE FROM inodes WHERE ino = ?", ino)
-        self._cache.pop(ino, None)
-        self._count_up(-1)
+    def erase(self, inode: Inode) -> None:
+        self._store.write("DELETE FROM inodes WHERE ino = ?", inode.ino)
+        self._cache.pop(inode.ino, None)
+        self._store.emit(InodeErased(inode))
 
     def child(self, parent: int, name: bytes) -> Inode | None:
         sql = "SELECT ino FROM entries WHERE parent = ? AND name = ?"
@@ -106,21 +117,17 @@ class Tree:
         # Newer entries come first, so a program that makes files as it lists does reach the end.
         cookie = LAST_COOKIE - self._store.next_id("entry")
         self._store.write("INSERT INTO entries VALUES (?, ?, ?, ?)", parent, name, ino, cookie)
-        self.changed_entries.add((parent, name))
 
     def repoint_entry(self, parent: int, name: bytes, ino: int) -> None:
         sql = "UPDATE entries SET ino = ? WHERE parent = ? AND name = ?"
         self._store.write(sql, ino, parent, name)
-        self.changed_entries.add((parent, name))
 
     def rename_entry(self, parent: int, name: bytes, new_name: bytes) -> None:
         sql = "UPDATE entries SET name = ? WHERE parent = ? AND name = ?"
         self._store.write(sql, new_name, parent, name)
-        self.changed_entries.update([(parent, name), (parent, new_name)])
 
     def drop_entry(self, parent: int, name: bytes) -> None:
         self._store.write("DELETE FROM entries WHERE parent = ? AND name = ?", parent, name)
-        self.changed_entries.add((parent, name))
 
     def names(self, ino: int, limit: int = 1) -> list[tuple[int, bytes]]:
         """The folder and name of some of the inode's links."""
@@ -147,7 +154,16 @@ class Tree:
                 ahead += [(path + b"/" + child, child_ino) for child, child_ino in rows]
 
     def is_below(self, ino: int, folder: int) -> bool:
-        return any(inode.ino == folder for inode in self.lineage(ino))
+        """Whether the inode is `folder` or lies in its tree."""
+        while ino != ROOT_INO and (inode := self.find(ino)):
+            if ino == folder:
+                return True
+            ino = inode.parent
+        return ino == folder == ROOT_INO
+
+    def in_work_area(self, ino: int) -> bool:
+        """Whether it lies in the hidden tree in which services keep their unfinished work."""
+        return self.is_below(ino, WORK_INO)
 
     def path(self, ino: int) -> bytes | None:
         """One of its paths from the root, such as b"/a/b". None if no path leads to it."""
@@ -160,29 +176,26 @@ class Tree:
         return b"/" + b"/".join(reversed(parts))
 
     def folders_of(self, inode: Inode) -> list[int]:
-        """Each folder that it has a name in."""
+        """The folders in which the inode has a name."""
         if inode.is_folder or inode.nlink < 2:
             return [inode.parent]
         return self._store.column("SELECT DISTINCT parent FROM entries WHERE ino = ?", inode.ino)
 
     def policy(self, ino: int) -> tuple[int, int]:
-        """The replication and sites that it has or inherits; 0 for one that nothing sets."""
+        """The replication and sites that the inode sets or inherits. Each is 0 if it is unset."""
         replication = sites = 0
         for inode in self.lineage(ino):
             replication = replication or inode.replication
             sites = sites or inode.sites
         return replication, sites
 
-    def _count_up(self, more: int) -> None:
-        def apply() -> None:
-            self.count += more
+    def _recount(self, changes: list[InodeCreated | InodeErased]) -> None:
+        for change in changes:
+            self.count += 1 if isinstance(change, InodeCreated) else -1
 
-        self._store.after(apply)
-
-    def _remember(self, inode: Inode) -> Inode:
+    def _cache_written(self, inode: Inode) -> None:
         self._cache[inode.ino] = inode
-        self._store.on_rollback(lambda: self._cache.pop(inode.ino, None))
-        return inode
+        self._store.on_rollback(functools.partial(self._cache.pop, inode.ino, None))
 
 
 @functools.cache

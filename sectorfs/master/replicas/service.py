@@ -4,9 +4,8 @@ The synchronous methods are for use inside its transactions. `host` is a client'
 """
 
 import errno
-import itertools
 import time
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 
 import trio
 
@@ -15,11 +14,12 @@ from sectorfs.base.sizes import parse_size
 from sectorfs.base.tasks import open_tasks
 from sectorfs.errors import SectorError
 from sectorfs.master.config import MasterConfig
+from sectorfs.master.meta.changes import SecurityPolicyChanged, SessionEnded
+from sectorfs.master.meta.inode import Inode
 from sectorfs.master.meta.store.store import Store
 from sectorfs.master.meta.tree import Tree
 from sectorfs.master.replicas import files, overview
 from sectorfs.master.replicas.admin_tasks import AdminTasks
-from sectorfs.master.replicas.catalog import Extent
 from sectorfs.master.replicas.connections import SlaveConnections
 from sectorfs.master.replicas.extent_manager import SliceRow
 from sectorfs.master.replicas.pacing import run_in_turns
@@ -27,11 +27,11 @@ from sectorfs.master.replicas.placement import spread, wanted
 from sectorfs.master.replicas.registry import SlaveRegistry
 from sectorfs.master.replicas.routes import Audit, CheckReadable, ClusterRoutes
 from sectorfs.master.replicas.state import ReplicaState
+from sectorfs.master.replicas.subscriber import ReplicaSubscriber
 from sectorfs.master.replicas.topology import TopologyFile
 from sectorfs.master.replicas.transports import Transports
-from sectorfs.protocol.cluster import Status
+from sectorfs.protocol.cluster import Replica, Status
 from sectorfs.protocol.extents import (
-    INDEX_SUFFIX,
     Grant,
     Layout,
     NewExtent,
@@ -41,11 +41,6 @@ from sectorfs.protocol.extents import (
 )
 from sectorfs.wire.rpc import Connection, Routes
 
-REPLICATION = b"user.sector.replication"
-SITES = b"user.sector.sites"
-REPLICAS = b"user.sector.replicas"
-HEALTH = b"user.sector.health"
-XATTRS = (REPLICATION, SITES, REPLICAS, HEALTH)
 WATCH_SECONDS = 0.25
 
 
@@ -54,7 +49,6 @@ class Replicas:
 
     def __init__(self, store: Store, tree: Tree, config: MasterConfig, signer: Signer) -> None:
         self.signer = signer
-        self.on_thinned: list[Callable[[Extent], object]] = []  # it lost a slice, and has others
         self._topology = TopologyFile(config.topology, store)
         registry = SlaveRegistry(
             store, self._topology.topology, config.repair_grace, trio.current_time()
@@ -63,6 +57,11 @@ class Replicas:
         self._connections = SlaveConnections(self.state)
         self._admin_tasks = AdminTasks(self.state, self._connections)
         self._transports = Transports(config, registry, self.slave_connection)
+        ReplicaSubscriber(self.state).subscribe()
+        store.changes.subscribe(SessionEnded, lambda ended: self.close_grants(ended.session))
+        store.changes.subscribe(
+            SecurityPolicyChanged, lambda change: self.distrust(change.policy.revoked_slaves)
+        )
 
     def add_routes(self, routes: Routes, check_readable: CheckReadable, audit: Audit) -> None:
         """`check_readable` raises unless the user could reach the file by a path and read it."""
@@ -143,56 +142,22 @@ class Replicas:
         """
         self.state.extent_manager.adopt(session, ino, extents, slices, time.time())
 
-    def slices_changed(self, extents: Iterable[bytes]) -> None:
-        """Slices of these extents were dropped."""
-        for extent in self.state.extent_manager.slices_changed(extents):
-            for notice in self.on_thinned:
-                notice(extent)
-
-    def policy_changed(self, ino: int) -> None:
-        self.state.policies.changed(ino)
-
-    def folders_changed(self, ino: int, one: int, other: int) -> None:
-        """It has gained or lost a name in one of these folders, and has or had one in the other."""
-        policies, policy_in = self.state.policies, self.state.tree.policy
-        # A walk that is under way may have passed the folder that it is now in.
-        if policies.is_walking() or (one != other and policy_in(one) != policy_in(other)):
-            policies.changed(ino)
-
-    def renamed(self, ino: int, folder: int, name: bytes) -> None:
-        state = self.state
-        if name.endswith(INDEX_SUFFIX) or state.tree.child(folder, name + INDEX_SUFFIX):
-            pair = state.affinities.pair(folder, name)
-            if len(pair) == 2 and (holders := state.catalog.holders_at_end(pair[0])):
-                pages = state.catalog.pages_of(pair[1])
-                state.planner.request_move(itertools.chain.from_iterable(pages), holders)
-
     def locate(self, rows: Sequence[SliceRow], start: int, end: int, host: str) -> Layout:
         """Clips the slices to the range. Their tickets cover them whole."""
         return self.state.extent_manager.locate(rows, start, end, host, time.time())
 
-    def setting_from(self, name: bytes, value: bytes) -> int:
-        """What an inode keeps for that value of REPLICATION or SITES."""
-        policies = self.state.policies
-        return policies.parse_sites(value) if name == SITES else policies.parse_replication(value)
+    def wanted_copies(self, ino: int) -> int:
+        return wanted(self.state.policies.of(ino), self.state.registry)
 
-    async def xattr(self, ino: int, name: bytes) -> bytes:
-        state = self.state
-        inode, policy = state.tree.get(ino), state.policies.of(ino)
-        if name == REPLICATION:
-            return b"%d" % wanted(policy, state.registry)
-        if name == HEALTH and inode.is_folder:
-            return (await files.folder_health(state, ino)).encode()
-        if name == HEALTH:
-            return files.file_health(state, ino).encode()
-        if name == REPLICAS and inode.is_file:
-            return "".join(
-                f"{replica.slave.name} {replica.slave.location} {replica.percent}%\n"
-                for replica in files.replicas_of(state, ino)
-            ).encode()
-        if name == SITES and policy.sites:
-            return ",".join(policy.sites).encode()
-        raise SectorError(errno.ENODATA)
+    def copies_of(self, ino: int) -> list[Replica]:
+        """The live slaves that hold some of the file."""
+        return files.replicas_of(self.state, ino)
+
+    async def health_of(self, inode: Inode) -> str:
+        """A folder's health is that of the worst file below it."""
+        if inode.is_folder:
+            return await files.folder_health(self.state, inode.ino)
+        return files.file_health(self.state, inode.ino)
 
     async def _follow_topology(self) -> None:
         while True:

@@ -9,7 +9,6 @@ import logging
 import os
 import time
 from collections import deque
-from collections.abc import Callable
 from typing import NoReturn
 
 import msgspec
@@ -23,6 +22,7 @@ from sectorfs.auth.tickets import KEY_BYTES, MasterSigner
 from sectorfs.base.reconnect import Reconnector
 from sectorfs.base.tasks import open_background
 from sectorfs.errors import SectorError, Unreachable, quoted
+from sectorfs.master.meta.changes import SecurityPolicyChanged
 from sectorfs.master.meta.store.database import StoreFailed
 from sectorfs.master.meta.store.store import Store
 from sectorfs.protocol.namespace import JOBS_INO, ROOT_INO, WORK_INO
@@ -60,8 +60,9 @@ def decode_policy(setting: bytes) -> Policy:
 
 
 class Authority:
+    """Applies the security policy to connections and users, and reports to the audit log."""
+
     def __init__(self, store: Store, *, squash_root: bool = True) -> None:
-        self.on_change: list[Callable[[], object]] = []  # called once a new policy is in force
         self.signer = MasterSigner(_signing_secret(store))
         self._store = store
         self._squash_root = squash_root
@@ -76,6 +77,10 @@ class Authority:
     @property
     def policy(self) -> Policy:
         return self._rules.policy
+
+    @property
+    def has_policy(self) -> bool:
+        return self._known_rules is not None
 
     async def wait_for_policy(self) -> None:
         if self._known_rules is None:
@@ -105,7 +110,7 @@ class Authority:
         return self._rules.user(peer, caller, squash_root=self._squash_root)
 
     def identity(self, peer: Peer) -> str:
-        """The same for a certificate and its renewals."""
+        """A name for the peer that stays the same when its certificate is renewed."""
         return f"{peer.role} {peer.name} {lineage_of(peer.serial)}"
 
     def is_admitted(self, identity: str) -> bool:
@@ -122,7 +127,7 @@ class Authority:
     def check_privilege(self, uid: int, ino: int, want: int) -> None:
         """Holds a user to the folders of the account with that uid. `want` is as for os.access.
 
-        The spool is left to its modes and to the right to run jobs.
+        `.jobs` and the work area are exempt: their modes and the right to run jobs guard them.
         """
         privileges = self._rules.privileges(uid)
         if privileges is None:
@@ -183,8 +188,7 @@ class Authority:
     def adopt(self, policy: Policy) -> None:
         self._store.set_setting(POLICY_SETTING, msgspec.msgpack.encode(policy))
         self._enforce(policy)
-        for notice in self.on_change:
-            notice()
+        self._store.emit(SecurityPolicyChanged(policy))
 
     @property
     def _rules(self) -> Rules:

@@ -1,8 +1,8 @@
-"""The way of every request in a session, from the wire to its reply.
+"""The path of every request in a session, from the wire to its reply.
 
 A handler is synchronous and runs in one transaction. A mutation's reply is stored in that same
-transaction, and looked for in the step that would apply it, so no retry or race applies it twice.
-No answer leaves, not even an error, before the state that it tells of is durable.
+transaction, and a retry gets the stored reply, so no retry or race applies a mutation twice.
+The master sends no reply, not even an error, before the state that it describes is durable.
 """
 
 import contextlib
@@ -13,14 +13,15 @@ from typing import Any
 from sectorfs.errors import SectorError, Unreachable, error_from_wire
 from sectorfs.master.meta.store.store import Store
 from sectorfs.master.sessions.authority import Authority
-from sectorfs.master.sessions.invalidation import Invalidator
+from sectorfs.master.sessions.invalidation import Invalidation, Invalidator
 from sectorfs.master.sessions.session import SessionState
 from sectorfs.master.sessions.sessions import Sessions
 from sectorfs.protocol.extents import CloseGrant
 from sectorfs.protocol.files import Abandon, Close, Open, Opened, ReleaseLease, SetLock
 from sectorfs.protocol.filling import LetGo
 from sectorfs.protocol.namespace import ListFolder
-from sectorfs.protocol.sessions import Mutation
+from sectorfs.protocol.security import WatchRevoked
+from sectorfs.protocol.sessions import EndSession, Mutation, OpenSession, Reassert
 from sectorfs.wire.framing import pack, unpack
 from sectorfs.wire.identity import Peer
 from sectorfs.wire.messages import Request, reply_type, wire_name
@@ -33,14 +34,18 @@ Handler = Callable[[Any, SessionState], object]
 
 
 class MustWait(Exception):
-    """Undoes a handler's transaction, and has it run again inside `turn`."""
+    """Raised by a handler that cannot go on yet, for a lease or a lock.
+
+    Its transaction is rolled back. The dispatcher enters `turn`, which waits, and then runs the
+    handler again from the start.
+    """
 
     def __init__(self, turn: contextlib.AbstractAsyncContextManager[None]) -> None:
         self.turn = turn
 
 
 def _is_a_change(request: Request[Any]) -> bool:
-    """As opposed to what a reader asks, or a writer that gives up."""
+    """Whether a read-only master refuses it. Readers, and writers that give up, may go on."""
     if isinstance(request, Open):
         return request.write or request.truncate
     harmless = (Abandon, Close, CloseGrant, LetGo, ReleaseLease, SetLock)
@@ -48,14 +53,20 @@ def _is_a_change(request: Request[Any]) -> bool:
 
 
 class SessionDispatcher:
+    """Runs the handlers of sessions' requests, and applies each mutation exactly once."""
+
     def __init__(
-        self, store: Store, sessions: Sessions, caches: Invalidator, authority: Authority
+        self, store: Store, sessions: Sessions, invalidator: Invalidator, authority: Authority
     ) -> None:
         self.routes = Routes(self._audit_refusal)
         self._store = store
         self._sessions = sessions
-        self._caches = caches
+        self._invalidator = invalidator
         self._authority = authority
+        self.routes.add(OpenSession, sessions.open)
+        self.routes.add(WatchRevoked, authority.watch_revoked)
+        self.add(Reassert, sessions.reassert)
+        self.add(EndSession, sessions.end_own)
 
     def add(
         self,
@@ -64,7 +75,7 @@ class SessionDispatcher:
         *,
         repeatable: bool = False,
     ) -> None:
-        """A `repeatable` mutation does no harm when applied twice, so its reply is not stored."""
+        """Adds a handler. A `repeatable` mutation may be applied twice, so no reply is stored."""
 
         async def answer(request: AnyRequest, connection: Connection) -> object:
             try:
@@ -75,12 +86,12 @@ class SessionDispatcher:
 
         self.routes.add(kind, answer)
 
-    def add_slow(
+    def add_waiting(
         self,
         kind: type[AnyRequest],
         handler: Callable[[AnyRequest, SessionState], Awaitable[object]],
     ) -> None:
-        """For a handler that waits, and changes nothing in the namespace."""
+        """Adds an asynchronous handler. It has no transaction, so it must change nothing."""
 
         async def answer(request: AnyRequest, connection: Connection) -> object:
             session = self._sessions.of(connection)
@@ -89,7 +100,7 @@ class SessionDispatcher:
             except SectorError as error:
                 await self._refused(request, connection, error)
                 raise
-            self._caches.note(session, request, reply)
+            self._invalidator.note_reply(session, request, reply)
             await self._store.synced()
             return reply
 
@@ -111,30 +122,31 @@ class SessionDispatcher:
                 if (refusal := self._store.refusal) and _is_a_change(request):
                     raise error_from_wire(refusal.errno, str(refusal))
                 try:
-                    reply = self._apply(handler, request, session, repeatable)
+                    reply, invalidations = self._apply(handler, request, session, repeatable)
                     break
                 except MustWait as waiting:
                     turn = waiting.turn
                 await turns.enter_async_context(turn)
-            self._caches.note(session, request, reply)
-            changed = isinstance(request, Mutation)
-            notices = self._caches.announce(session) if changed else []
+            self._invalidator.note_reply(session, request, reply)
         await self._store.synced()
-        if changed:
-            await self._caches.heard(notices)
+        if isinstance(request, Mutation):
+            await self._invalidator.wait_for(invalidations)
         return reply
 
     def _apply(
         self, handler: Handler, request: Request[Any], session: SessionState, repeatable: bool
-    ) -> object:
+    ) -> tuple[object, list[Invalidation]]:
         before = self._store.uncommitted
-        with self._store.transaction():
-            self._store.on_rollback(self._caches.forget_changes)
-            reply = handler(request, session)
-            wrote = self._store.uncommitted > before
-            if wrote and not repeatable and isinstance(request, Mutation):
-                self._store_reply(session, request.serial, reply)
-        return reply
+        self._invalidator.begin_request(session)
+        try:
+            with self._store.transaction():
+                reply = handler(request, session)
+                wrote = self._store.uncommitted > before
+                if wrote and not repeatable and isinstance(request, Mutation):
+                    self._store_reply(session, request.serial, reply)
+        finally:
+            invalidations = self._invalidator.end_request()
+        return reply, invalidations
 
     def _store_reply(self, session: SessionState, serial: int, reply: object) -> None:
         sql = "DELETE FROM replies WHERE session = ? AND serial < ?"
@@ -143,7 +155,7 @@ class SessionDispatcher:
         session.last_stored = max(session.last_stored, serial)
 
     def _admit(self, request: Mutation[Any], session: SessionState) -> bytes | None:
-        """The stored reply, if the mutation has been applied."""
+        """Checks the mutation's serial, and returns its stored reply if it has been applied."""
         if not 0 <= request.settled <= request.serial < MAX_SERIAL:
             raise SectorError(errno.EINVAL, "the request's serial is out of range")
         session.settled = max(session.settled, request.settled)
@@ -162,14 +174,14 @@ class SessionDispatcher:
         if isinstance(reply, Opened):  # the client could not reassert a handle that it never got
             self._authority.signer.check_handle(reply.handle, session.id)
             self._sessions.handles.add(session, reply.handle)
-        self._caches.note(session, request, reply)
+        self._invalidator.note_reply(session, request, reply)
         await self._store.synced()
-        await self._caches.all_heard()
+        await self._invalidator.wait_for_all()
         return reply
 
     async def _refused(
         self, request: Request[Any], connection: Connection, error: SectorError
     ) -> None:
         if error.errno in (errno.ENOENT, errno.ENODATA):  # clients cache these too
-            self._caches.note(self._sessions.of(connection), request, None)
+            self._invalidator.note_reply(self._sessions.of(connection), request, None)
         await self._store.synced()

@@ -1,24 +1,94 @@
-"""Who may have what in a cache, and until when. No I/O happens here."""
+"""What each client may have in its cache, and until when. No I/O happens here.
+
+A subject is something that a client can cache: an inode's number, or a folder and a name in it.
+"""
 
 from collections.abc import Hashable, Iterable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
+from sectorfs.protocol import files, filling, namespace
+from sectorfs.protocol.extents import Place
 from sectorfs.protocol.sessions import CACHE_SECONDS
+from sectorfs.wire.messages import Request
+
+EVERY_NAME = b""  # stands for all the names in a folder, which a listing shows
 
 Reader = TypeVar("Reader")
 
 
+def subjects_of(request: Request[Any], reply: object) -> list[Hashable]:
+    """What a client may cache once it has this reply, which is None after an error.
+
+    A new request that shows a name or an inode needs a case here, or clients will not be told
+    when that changes.
+    """
+    subjects: list[Hashable] = []
+    match reply:
+        case namespace.Attr():
+            subjects.append(reply.ino)
+        case files.Opened() | files.Lease() | files.FileLayout() | filling.NewFolder():
+            subjects.append(reply.attr.ino)
+    match request:
+        case (
+            namespace.Lookup()
+            | files.Create()
+            | namespace.Remove()
+            | namespace.MakeNode()
+            | filling.MakeFolder()
+            | files.Assemble()
+        ):
+            subjects += request.parent, (request.parent, request.name)
+        case files.Commit() | filling.NameSpare():
+            if naming := request.naming:
+                subjects += naming.parent, (naming.parent, naming.name)
+        case (
+            namespace.GetAttr()
+            | files.Open()
+            | namespace.SetAttr()
+            | namespace.GetXattr()
+            | namespace.ListXattrs()
+            | namespace.SetXattr()
+            | namespace.ReadLink()
+            | files.ReleaseLease()
+            | files.CancelLockWait()
+            | Place()
+        ):
+            subjects.append(request.ino)
+        case namespace.Link():
+            subjects += request.ino, request.parent, (request.parent, request.name)
+        case namespace.Rename():
+            subjects += request.parent, (request.parent, request.name)
+            subjects += request.new_parent, (request.new_parent, request.new_name)
+        case namespace.ListFolder():
+            subjects.append(request.ino)
+            if isinstance(reply, namespace.Listing):
+                subjects += _listed(request.ino, reply)
+        case namespace.ListFolders():
+            subjects.append(request.ino)
+            if isinstance(reply, dict):
+                for folder, listing in reply.items():
+                    subjects += _listed(folder, listing)
+    return subjects
+
+
+def _listed(folder: int, listing: namespace.Listing) -> list[Hashable]:
+    return [folder, (folder, EVERY_NAME), *[entry.attr.ino for entry in listing.entries]]
+
+
 class Interests(Generic[Reader]):
-    """Kept in two generations, so that forgetting costs nothing and memory follows the rate."""
+    """Remembers which readers were told about which subjects in the last CACHE_SECONDS.
+
+    It keeps two generations and drops the older one whole, so forgetting costs nothing.
+    """
 
     def __init__(self) -> None:
         self._young: dict[Hashable, dict[Reader, float]] = {}
         self._old: dict[Hashable, dict[Reader, float]] = {}
-        self._born = 0.0
+        self._young_since = 0.0
 
     def note(self, reader: Reader, subjects: Iterable[Hashable], now: float) -> None:
-        if now - self._born >= CACHE_SECONDS:
-            self._old, self._young, self._born = self._young, {}, now
+        if now - self._young_since >= CACHE_SECONDS:
+            self._old, self._young, self._young_since = self._young, {}, now
         until = now + CACHE_SECONDS
         for subject in subjects:
             self._young.setdefault(subject, {})[reader] = until

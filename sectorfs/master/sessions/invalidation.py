@@ -1,130 +1,133 @@
 """Telling clients what has changed under their caches.
 
-A change is acknowledged once each interested client has answered, or what it was told has run
-out. So a frozen client delays a change by CACHE_SECONDS at most, and still reads nothing stale.
+The master acknowledges a change only when each client that may have cached the old state has
+confirmed its invalidation, or that client's cache has expired. So a frozen client delays a change
+by CACHE_SECONDS at most, and still reads nothing stale.
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import trio
 
-from sectorfs.master.meta.tree import Tree
-from sectorfs.master.sessions.interests import Interests
+from sectorfs.master.meta.changes import EntryAdded, EntryRemoved, InodeUpdated, SessionResumed
+from sectorfs.master.meta.store.store import Store
+from sectorfs.master.sessions.interests import EVERY_NAME, Interests, subjects_of
 from sectorfs.master.sessions.session import SessionState
 from sectorfs.master.sessions.sessions import Sessions
-from sectorfs.protocol.namespace import Attr, ListFolder, ListFolders, Listing, Rename
 from sectorfs.protocol.sessions import CACHE_SECONDS, Invalidate
 from sectorfs.wire.messages import Request
 
-EVERY_NAME = b""  # the entry that a listing is interested in
 INOS_PER_MESSAGE = 4096
 
 
 @dataclass(slots=True)
 class Invalidation:
+    """What one transaction has made stale in one client's cache."""
+
     inos: list[int] = field(default_factory=list)
     entries: list[tuple[int, bytes]] = field(default_factory=list)
-    until: float = 0.0  # when the last of the answers that it outdates runs out
+    until: float = 0.0  # by then the client has dropped all of it anyway
     answered: trio.Event = field(default_factory=trio.Event)
 
 
 class Invalidator:
-    def __init__(self, tree: Tree, sessions: Sessions, nursery: trio.Nursery) -> None:
-        self._tree = tree
+    """Follows the change records, and sends `Invalidate` to the clients that they concern."""
+
+    def __init__(self, store: Store, sessions: Sessions, nursery: trio.Nursery) -> None:
         self._sessions = sessions
         self._nursery = nursery
         self._interests = Interests[SessionState]()
-        # What an earlier master told its clients is not known, and has to run out.
+        self._author: SessionState | None = None
+        self._sent: list[Invalidation] = []  # for the author's request
+        # Nobody knows what an earlier master told its clients, so that has to expire.
         anyone_caches = any(session.caches for session in sessions.by_id.values())
-        self._blind_until = trio.current_time() + (CACHE_SECONDS if anyone_caches else 0)
-        self._last_until = self._blind_until
-        sessions.on_resumed.append(self._refresh_open_files)
+        self._unknown_until = trio.current_time() + (CACHE_SECONDS if anyone_caches else 0)
+        self._last_until = self._unknown_until
+        store.changes.subscribe_after((InodeUpdated, EntryAdded, EntryRemoved), self._invalidate)
+        store.changes.subscribe_after((SessionResumed,), self._refresh_open_files)
 
-    def note(self, session: SessionState, request: Request[Any], reply: object) -> None:
+    def note_reply(self, session: SessionState, request: Request[Any], reply: object) -> None:
+        """Remembers what the session may cache from this reply."""
         if session.caches:
-            self._interests.note(session, _subjects(request, reply), trio.current_time())
+            self._interests.note(session, subjects_of(request, reply), trio.current_time())
 
     def is_cached(self, ino: int, *, besides: SessionState | None) -> bool:
         return bool(self._interests.readers(ino, trio.current_time()).keys() - {besides})
 
-    def announce(self, author: SessionState | None = None) -> list[Invalidation]:
-        """Sends all that the tree has collected to the interested sessions but its author."""
+    def begin_request(self, author: SessionState) -> None:
+        """Until `end_request`, changes are this session's own, so it is not told about them."""
+        self._author = author
+
+    def end_request(self) -> list[Invalidation]:
+        """Returns the invalidations that the request has caused."""
+        sent, self._sent, self._author = self._sent, [], None
+        return sent
+
+    async def wait_for(self, invalidations: Iterable[Invalidation]) -> None:
+        """Returns when no client can still be using what these have made stale."""
+        for invalidation in invalidations:
+            with trio.move_on_at(invalidation.until):
+                await invalidation.answered.wait()
+        if trio.current_time() < self._unknown_until:
+            await trio.sleep_until(self._unknown_until)
+
+    async def wait_for_all(self) -> None:
+        """For a retried request, as nobody knows which invalidations its first copy caused."""
+        await trio.sleep_until(self._last_until)
+
+    def _invalidate(self, changes: list[InodeUpdated | EntryAdded | EntryRemoved]) -> None:
+        inos: set[int] = set()
+        entries: set[tuple[int, bytes]] = set()
+        for change in changes:
+            if isinstance(change, InodeUpdated):
+                inos.add(change.after.ino)
+            else:
+                entries.add((change.folder, change.name))
         now = trio.current_time()
-        notices = defaultdict[SessionState, Invalidation](Invalidation)
-
-        def notices_for(readers: dict[SessionState, float]) -> Iterator[Invalidation]:
-            for session, until in readers.items():
-                if session.caches and session is not author and session.id in self._sessions.by_id:
-                    notices[session].until = max(notices[session].until, until)
-                    yield notices[session]
-
-        for ino in self._tree.changed_inos:
-            # One that is away hears of all its open files when it resumes.
-            present = (one for one in self._sessions.handles.holders(ino) if one.connection)
-            holders = dict.fromkeys(present, now + CACHE_SECONDS)
-            for notice in notices_for(self._interests.readers(ino, now) | holders):
-                notice.inos.append(ino)
-        for entry in self._tree.changed_entries:
+        stale = defaultdict[SessionState, Invalidation](Invalidation)
+        for ino in inos:
+            readers = self._interests.readers(ino, now)
+            for holder in self._sessions.handles.holders(ino):
+                if holder.connection:  # one that is away hears of its open files when it resumes
+                    readers[holder] = now + CACHE_SECONDS
+            for invalidation in self._of_readers(readers, stale):
+                invalidation.inos.append(ino)
+        for entry in entries:
             readers = self._interests.readers((entry[0], EVERY_NAME), now)
             for session, until in self._interests.readers(entry, now).items():
                 readers[session] = max(until, readers.get(session, 0))
-            for notice in notices_for(readers):
-                notice.entries.append(entry)
-        self.forget_changes()
-        for session, notice in notices.items():
-            self._last_until = max(self._last_until, notice.until)
-            self._nursery.start_soon(self._deliver, session, notice)
-        return list(notices.values())
+            for invalidation in self._of_readers(readers, stale):
+                invalidation.entries.append(entry)
+        for session, invalidation in stale.items():
+            self._last_until = max(self._last_until, invalidation.until)
+            self._nursery.start_soon(self._deliver, session, invalidation)
+        if self._author:
+            self._sent += stale.values()
 
-    def forget_changes(self) -> None:
-        self._tree.changed_inos.clear()
-        self._tree.changed_entries.clear()
+    def _of_readers(
+        self, readers: dict[SessionState, float], stale: defaultdict[SessionState, Invalidation]
+    ) -> Iterator[Invalidation]:
+        """The invalidation of each reader that must be told, extended to when its cache expires."""
+        for session, until in readers.items():
+            is_live = session.id in self._sessions.by_id
+            if session.caches and is_live and session is not self._author:
+                stale[session].until = max(stale[session].until, until)
+                yield stale[session]
 
-    async def heard(self, notices: Iterable[Invalidation]) -> None:
-        for notice in notices:
-            with trio.move_on_at(notice.until):
-                await notice.answered.wait()
-        if trio.current_time() < self._blind_until:
-            await trio.sleep_until(self._blind_until)
+    async def _deliver(self, session: SessionState, invalidation: Invalidation) -> None:
+        message = Invalidate(invalidation.inos, invalidation.entries)
+        if await self._sessions.notify(session, message):
+            invalidation.answered.set()
 
-    async def all_heard(self) -> None:
-        """For a retry, which cannot tell which notices its first copy sent."""
-        await trio.sleep_until(self._last_until)
-
-    async def _deliver(self, session: SessionState, notice: Invalidation) -> None:
-        if await self._sessions.tell(session, Invalidate(notice.inos, notice.entries)):
-            notice.answered.set()
-
-    def _refresh_open_files(self, session: SessionState) -> None:
-        """They may have changed while the session could not be told."""
-        inos = list({handle.ino for handle in session.handles.values()}) if session.caches else []
-        for start in range(0, len(inos), INOS_PER_MESSAGE):
-            notice = Invalidation(inos[start : start + INOS_PER_MESSAGE])
-            self._nursery.start_soon(self._deliver, session, notice)
-
-
-def _subjects(request: Request[Any], reply: object) -> Iterator[Hashable]:
-    """The inodes and entries that a client learns about from an answer."""
-    if isinstance(attr := getattr(reply, "attr", reply), Attr):
-        yield attr.ino
-    if ino := getattr(request, "ino", 0):
-        yield ino
-    place = getattr(request, "naming", None) or request
-    if parent := getattr(place, "parent", 0):
-        yield parent
-        yield parent, getattr(place, "name", EVERY_NAME)
-    if isinstance(request, Rename):
-        yield request.new_parent
-        yield request.new_parent, request.new_name
-    if isinstance(request, ListFolder) and isinstance(reply, Listing):
-        yield from _listed(request.ino, reply)
-    if isinstance(request, ListFolders) and isinstance(reply, dict):
-        for folder, listing in reply.items():
-            yield from _listed(folder, listing)
-
-
-def _listed(folder: int, listing: Listing) -> list[Hashable]:
-    return [folder, (folder, EVERY_NAME), *[entry.attr.ino for entry in listing.entries]]
+    def _refresh_open_files(self, changes: list[SessionResumed]) -> None:
+        """A session's open files may have changed while it could not be told."""
+        for change in changes:
+            session = self._sessions.by_id[change.session]
+            handles = session.handles.values() if session.caches else ()
+            inos = list({handle.ino for handle in handles})
+            for start in range(0, len(inos), INOS_PER_MESSAGE):
+                invalidation = Invalidation(inos[start : start + INOS_PER_MESSAGE])
+                self._nursery.start_soon(self._deliver, session, invalidation)

@@ -7,6 +7,7 @@ import msgspec
 from sectorfs.base.signals import Watched
 from sectorfs.errors import SectorError
 from sectorfs.master.replicas.service import Replicas
+from sectorfs.master.sessions.dispatcher import SessionDispatcher
 from sectorfs.master.sessions.session import SessionState
 from sectorfs.protocol.sessions import Announce, Service, Services, WatchServices
 from sectorfs.wire.identity import Role
@@ -15,11 +16,17 @@ from sectorfs.wire.tls import require_role
 
 
 class SpeHosts:
+    """Lists the SPE hosts that have announced themselves, for sphered to watch."""
+
     def __init__(self, replicas: Replicas) -> None:
         self._replicas = replicas
         self._hosts: dict[Connection, Service] = {}
         self._listed: list[Service] = []
         self._watched = Watched()
+
+    def add_routes(self, dispatcher: SessionDispatcher) -> None:
+        dispatcher.routes.add(Announce, self.announce)
+        dispatcher.add_waiting(WatchServices, self.watch)
 
     async def announce(self, request: Announce, connection: Connection) -> None:
         peer = connection.peer

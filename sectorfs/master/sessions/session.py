@@ -14,6 +14,8 @@ MAX_HANDLES = 1 << 18  # in one session
 
 @dataclass(eq=False, slots=True)
 class SessionState:
+    """What the master knows of one client. It outlives the client's connections."""
+
     id: bytes
     identity: str  # only a peer with the same may resume it
     caches: bool
@@ -28,6 +30,8 @@ class SessionState:
 
 
 class Handles:
+    """The open files of all sessions, indexed by inode."""
+
     def __init__(self) -> None:
         self._by_ino: dict[int, dict[SessionState, dict[int, Handle]]] = {}
 

@@ -14,6 +14,12 @@ from typing import NoReturn
 import trio
 
 from sectorfs.errors import Fenced, SectorError, Unreachable
+from sectorfs.master.meta.changes import (
+    SecurityPolicyChanged,
+    SessionEnded,
+    SessionResumed,
+    WriteEnded,
+)
 from sectorfs.master.meta.store.store import Store
 from sectorfs.master.sessions.authority import Authority
 from sectorfs.master.sessions.session import Handles, SessionState
@@ -33,13 +39,12 @@ CALL_SECONDS = 10.0
 
 
 class Sessions:
+    """The table of sessions. It ends those whose client stays away or is no longer admitted."""
+
     def __init__(
         self, store: Store, authority: Authority, timeout: float, location: Callable[[str], str]
     ) -> None:
         self.handles = Handles()
-        # Each is called in the transaction that ends a session, with the handles that it had.
-        self.on_end: list[Callable[[SessionState], object]] = []
-        self.on_resumed: list[Callable[[SessionState], object]] = []
         self.by_id = {
             row[0]: SessionState(row[0], row[1], bool(row[2]))
             for row in store.rows("SELECT id, identity, caches FROM sessions")
@@ -52,9 +57,11 @@ class Sessions:
         self._awaited = set(self.by_id.values())
         for id_, last in store.rows("SELECT session, MAX(serial) FROM replies GROUP BY session"):
             self.by_id[id_].last_stored = last
+        store.changes.subscribe(SecurityPolicyChanged, self._end_unadmitted)
 
     @property
     def recovering(self) -> bool:
+        """Whether some session from before this master started has yet to name its handles."""
         return bool(self._awaited)
 
     def of(self, connection: Connection) -> SessionState:
@@ -76,7 +83,7 @@ class Sessions:
         else:
             await self._store.synced()
             raise Fenced("the session has ended, and its locks and unsaved writes with it")
-        self._hang_up(session, "the session has moved to another connection")
+        self._disconnect(session, "the session has moved to another connection")
         session.peer, session.connection, session.absent_for = peer, connection, 0.0
         session.mount_point = request.mount_point[:MAX_MOUNT_POINT]
         session.reasserted.clear()
@@ -95,8 +102,7 @@ class Sessions:
                 self.handles.remove(session, session.handles[number])
             session.reasserted.clear()
             self._awaited.discard(session)
-            for notice in self.on_resumed:
-                notice(session)
+            self._store.emit(SessionResumed(session.id))
 
     def end_own(self, request: EndSession, session: SessionState) -> None:
         self._end(session)
@@ -105,12 +111,12 @@ class Sessions:
         if session := self._by_connection.pop(connection, None):
             session.connection = None
 
-    def end_unadmitted(self) -> None:
+    def _end_unadmitted(self, _: SecurityPolicyChanged) -> None:
         admitted = self._authority.is_admitted
-        self._expel([s for s in self.by_id.values() if not admitted(s.identity)], "is not admitted")
+        self._evict([s for s in self.by_id.values() if not admitted(s.identity)], "is not admitted")
 
-    async def tell(self, session: SessionState, request: Request[None]) -> bool:
-        """Whether the client answered."""
+    async def notify(self, session: SessionState, request: Request[None]) -> bool:
+        """Sends a request to the session's client, and returns whether it answered."""
         with trio.move_on_after(CALL_SECONDS), contextlib.suppress(SectorError):
             await self._store.synced()
             if session.connection:
@@ -125,7 +131,7 @@ class Sessions:
             absent = [session for session in self.by_id.values() if not session.connection]
             for session in absent:
                 session.absent_for += TICK
-            self._expel([s for s in absent if s.absent_for > self._timeout], "has not come back")
+            self._evict([s for s in absent if s.absent_for > self._timeout], "has not come back")
 
     def _start(self, identity: str, caches: bool) -> SessionState:
         if sum(other.identity == identity for other in self.by_id.values()) >= MAX_SESSIONS_EACH:
@@ -137,13 +143,13 @@ class Sessions:
         self.by_id[session.id] = session
         return session
 
-    def _expel(self, sessions: Iterable[SessionState], why: str) -> None:
+    def _evict(self, sessions: Iterable[SessionState], why: str) -> None:
         for session in sessions:
             log.info("ending a session of %s, which %s", session.identity, why)
-            self._hang_up(session, f"{session.identity} {why}")
+            self._disconnect(session, f"{session.identity} {why}")
             self._end(session)
 
-    def _hang_up(self, session: SessionState, why: str) -> None:
+    def _disconnect(self, session: SessionState, why: str) -> None:
         if connection := session.connection:
             self.disconnected(connection)
             connection.close(why)
@@ -153,12 +159,12 @@ class Sessions:
             self.disconnected(session.connection)
         del self.by_id[session.id]
         self._awaited.discard(session)
-        had = dict(session.handles)
-        for handle in had.values():
+        handles = list(session.handles.values())
+        for handle in handles:
             self.handles.remove(session, handle)
-        session.handles = had
         with self._store.transaction():
-            for notice in self.on_end:
-                notice(session)
+            self._store.emit(SessionEnded(session.id))
+            for ino in {handle.ino for handle in handles if handle.writable}:
+                self._store.emit(WriteEnded(ino, lost_writes=True))
             self._store.write("DELETE FROM replies WHERE session = ?", session.id)
             self._store.write("DELETE FROM sessions WHERE id = ?", session.id)

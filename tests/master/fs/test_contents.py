@@ -89,9 +89,9 @@ async def test_swapping_slices_changes_no_attribute_and_yields_to_a_write(master
     ino, term = opened.attr.ino, master.term
     before = (await watcher.open("f")).attr
     await trio.sleep(2 * CACHE_SECONDS)
-    old, extent = term.maps.read(ino, 0, 2), await alice.extent(1)
-    assert term.contents.swap_slices(ino, old, [Slice(0, 1, extent.id, 0)], [extent])
-    assert not term.contents.swap_slices(ino, old, [Slice(0, 1, extent.id, 0)], [extent])
+    old, extent = term.fs.maps.read(ino, 0, 2), await alice.extent(1)
+    assert term.fs.contents.swap_slices(ino, old, [Slice(0, 1, extent.id, 0)], [extent])
+    assert not term.fs.contents.swap_slices(ino, old, [Slice(0, 1, extent.id, 0)], [extent])
     await trio.sleep(0.1)
     assert [notice.inos for notice in watcher.told] == [[ino]]
     assert await alice.stat("f") == before

@@ -3,6 +3,7 @@ from contextlib import closing
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from sectorfs.master.meta.changes import SlicesDropped
 from sectorfs.master.meta.maps import FileMaps
 from sectorfs.master.meta.store.store import Store
 from sectorfs.protocol.extents import Slice
@@ -45,7 +46,8 @@ def test_a_map_agrees_with_an_array_of_bytes(database):
 
     with closing(open_database(database)) as opened:
         store, released = Store(opened), []
-        maps = FileMaps(store, released.extend)
+        store.changes.subscribe(SlicesDropped, lambda change: released.extend(change.extents))
+        maps = FileMaps(store)
         check()
 
 
@@ -60,5 +62,5 @@ def test_a_write_costs_the_same_in_a_large_file_as_in_a_small_one(database):
         return len(steps)
 
     with closing(open_database(database)) as opened:
-        maps = FileMaps(Store(opened), lambda _: None)
+        maps = FileMaps(Store(opened))
         assert steps_to_append_and_overwrite(5, 3000) <= steps_to_append_and_overwrite(6, 10) * 1.2

@@ -50,10 +50,10 @@ async def test_a_run_whose_spec_is_removed_publishes_nothing_and_ends_in_failed(
     run, publish = await prepare(alice, sphered)
     await alice.remove(SPEC)
     assert (await sphered.claim()).cancelled
-    for late in (sphered.call(publish), sphered.cli.report(run, b".done")):
+    for late in (sphered.call(publish), sphered.report(run, b".done")):
         with refused(errno.ECANCELED):
             await late
-    await sphered.cli.report(run, b".failed")
+    await sphered.report(run, b".failed")
     assert (await sphered.runs(), await alice.names(".jobs")) == ([], ["job.failed"])
 
 
@@ -61,7 +61,7 @@ async def test_a_run_that_has_published_is_past_cancelling(alice, sphered):
     run, publish = await prepare(alice, sphered)
     await sphered.call(publish)
     await alice.remove(SPEC)
-    await sphered.cli.report(run, b".done")
+    await sphered.report(run, b".done")
     assert await alice.names(".jobs") == ["job.done"]
 
 

@@ -83,8 +83,8 @@ async def by_appending(user):
 async def test_delivering_a_spec_again_drops_the_results_and_runs_it_once(alice, sphered, deliver):
     await alice.write(SPEC)
     first = await sphered.claim()
-    await sphered.cli.report(first, b".log")
-    await sphered.cli.report(first, b".done")
+    await sphered.report(first, b".log")
+    await sphered.report(first, b".done")
     await deliver(alice)
     (run,) = await sphered.runs()
     assert (run.id, run.owner, run.refusal, run.cancelled) == (first.id + 1, ALICE, "", False)
@@ -93,7 +93,7 @@ async def test_delivering_a_spec_again_drops_the_results_and_runs_it_once(alice,
 
 async def test_touching_or_opening_a_spec_does_not_run_it_again(alice, sphered):
     await alice.write(SPEC)
-    await sphered.cli.report(await sphered.claim(), b".done")
+    await sphered.report(await sphered.claim(), b".done")
     await alice.close(await alice.open(SPEC, write=True))
     await alice.change(SPEC, times_are_now=True, mode=0o600)
     assert (await sphered.runs(), await alice.names(".jobs")) == ([], ["job.done", "job.toml"])
@@ -115,11 +115,11 @@ async def test_a_spec_waits_for_its_last_writer_even_across_a_restart(master, al
 async def test_rewriting_fences_the_earlier_run_before_the_new_one_starts(alice, sphered):
     await alice.write(SPEC)
     run = await sphered.claim()
-    await sphered.cli.report(run, b".status")
+    await sphered.report(run, b".status")
     await alice.open(SPEC, write=True, truncate=True)
     assert (await sphered.runs(), await alice.names(".jobs")) == ([], ["job.toml"])
     with refused(errno.ENOLINK):
-        await sphered.cli.report(run, b".done")
+        await sphered.report(run, b".done")
 
 
 async def test_empty_files_symlinks_folders_and_pipes_are_not_specs(alice, sphered):
@@ -220,8 +220,8 @@ async def test_a_spec_that_may_not_run_can_only_fail(
     run = await sphered.claim()
     assert why in run.refusal
     with refused(errno.ECANCELED):
-        await sphered.cli.report(run, b".done")
-    await sphered.cli.report(run, b".failed")
+        await sphered.report(run, b".done")
+    await sphered.report(run, b".failed")
 
 
 async def test_two_specs_cannot_share_a_name(alice, sphered):
@@ -239,7 +239,7 @@ async def test_two_specs_cannot_share_a_name(alice, sphered):
 
 async def test_users_cannot_make_results_or_drop_anothers(alice, bob, sphered):
     await alice.write(SPEC)
-    await sphered.cli.report(await sphered.claim(), b".done")
+    await sphered.report(await sphered.claim(), b".done")
     await alice.write("fake")
     for forge in (
         alice.create(".jobs/job.failed"),

@@ -1,0 +1,59 @@
+"""The extended attributes under `user.sector.` that the master answers.
+
+To add one, add a row to SECTOR_XATTRS. The mount passes on every name that it does not know, so
+the protocol does not change. One that users can set also needs a field in `Inode`, and its column
+in a new version of meta/store/schema.sql.
+"""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from sectorfs.master.meta.inode import Inode
+from sectorfs.master.replicas.service import Replicas
+
+SECTOR_PREFIX = b"user.sector."
+
+
+@dataclass(frozen=True)
+class SectorXattr:
+    """How one attribute is read and, if the inode's owner may set it, how it is stored."""
+
+    read: Callable[[Replicas, Inode], Awaitable[str | None]]  # None if this inode has no value
+    column: str = ""  # the field of `Inode` that holds the setting, or 0 while it is unset
+    parse: Callable[[Replicas, bytes], int] | None = None  # raises EINVAL for a bad value
+
+
+async def _version(replicas: Replicas, inode: Inode) -> str:
+    return str(inode.version)
+
+
+async def _replication(replicas: Replicas, inode: Inode) -> str:
+    return str(replicas.wanted_copies(inode.ino))
+
+
+def parse_replication(replicas: Replicas, value: bytes) -> int:
+    return replicas.state.policies.parse_replication(value)
+
+
+async def _sites(replicas: Replicas, inode: Inode) -> str | None:
+    return ",".join(replicas.state.policies.of(inode.ino).sites) or None
+
+
+def _parse_sites(replicas: Replicas, value: bytes) -> int:
+    return replicas.state.policies.parse_sites(value)
+
+
+async def _replicas(replicas: Replicas, inode: Inode) -> str | None:
+    if not inode.is_file:
+        return None
+    copies = replicas.copies_of(inode.ino)
+    return "".join(f"{copy.slave.name} {copy.slave.location} {copy.percent}%\n" for copy in copies)
+
+
+SECTOR_XATTRS = {
+    b"user.sector.version": SectorXattr(_version),
+    b"user.sector.replication": SectorXattr(_replication, "replication", parse_replication),
+    b"user.sector.sites": SectorXattr(_sites, "sites", _parse_sites),
+    b"user.sector.replicas": SectorXattr(_replicas),
+    b"user.sector.health": SectorXattr(Replicas.health_of),
+}
