@@ -7,7 +7,7 @@ from sectorfs.wire.identity import Peer
 from sectorfs.wire.rpc import Connection
 
 
-class Gate:
+class ConnectionGuard:
     """Runs connections for as long as their peers are admitted.
 
     `admit` raises for a peer that is not, and `refused` is then told why. Call `review` when the

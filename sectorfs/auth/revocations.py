@@ -8,7 +8,7 @@ from typing import NoReturn
 import trio
 
 from sectorfs.auth.credentials import lineage_of
-from sectorfs.auth.gate import Gate
+from sectorfs.auth.gate import ConnectionGuard
 from sectorfs.auth.revoked_masters import RevokedMasters
 from sectorfs.errors import SectorError
 from sectorfs.protocol.security import Revoked, WatchRevoked
@@ -25,7 +25,7 @@ class Revocations:
     def __init__(self) -> None:
         self._lineages: frozenset[int] = frozenset()
         self.masters: RevokedMasters | None = None  # a revoked one would leave itself out
-        self._gate = Gate(self.check, lambda peer, why: log.warning("refused: %s", why))
+        self._gate = ConnectionGuard(self.check, lambda peer, why: log.warning("refused: %s", why))
         self.attend = self._gate.attend  # runs a connection until its peer is revoked
 
     def check(self, peer: Peer) -> None:

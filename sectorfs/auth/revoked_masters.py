@@ -15,7 +15,7 @@ import msgspec
 import trio
 
 from sectorfs.auth.credentials import lineage_of, write_for_owner
-from sectorfs.auth.gate import Gate
+from sectorfs.auth.gate import ConnectionGuard
 from sectorfs.base.backoff import Backoff
 from sectorfs.base.reconnect import Reconnector
 from sectorfs.base.tasks import open_background
@@ -41,7 +41,7 @@ class RevokedMasters:
         self._credentials = credentials
         self._file = credentials.folder / LIST_FILE
         self.lineages = _read(self._file)
-        self._gate = Gate(self.check, lambda peer, why: log.warning("%s", why))
+        self._gate = ConnectionGuard(self.check, lambda peer, why: log.warning("%s", why))
 
     def check(self, peer: Peer) -> None:
         """Safe in any thread. Raises Unreachable, so that callers wait for another master."""

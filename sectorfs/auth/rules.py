@@ -70,7 +70,7 @@ def _privileges(account: Account) -> Privileges:
     return Privileges(account.name, split(account.read + account.write), split(account.write))
 
 
-class Rules:
+class AccessRules:
     """One version of the policy, indexed to say who may connect, as which user, and to where."""
 
     def __init__(self, policy: Policy) -> None:
@@ -87,14 +87,14 @@ class Rules:
 
     def admit(self, peer: Peer) -> None:
         """Raises unless the peer's certificate is still valid, and may be used from its address."""
-        self.check_standing(peer.role, peer.name, lineage_of(peer.serial))
+        self.check_not_revoked(peer.role, peer.name, lineage_of(peer.serial))
         if peer.role is Role.ACCOUNT:
             who = f"the account {quoted(peer.name)}"
             check_address(peer.host, self._by_name[peer.name].addresses, who)
         elif peer.role in (Role.SLAVE, Role.SPE):
             check_address(peer.host, self.policy.slave_ranges, f"a {peer.role}")
 
-    def check_standing(self, role: Role, name: str, lineage: int) -> None:
+    def check_not_revoked(self, role: Role, name: str, lineage: int) -> None:
         if role is Role.ACCOUNT:
             account = self._by_name.get(name)
             if account is None:
@@ -113,7 +113,7 @@ class Rules:
     def account(self, peer: Peer) -> Caller | None:
         if peer.role is not Role.ACCOUNT:
             return None
-        self.check_standing(peer.role, peer.name, lineage_of(peer.serial))
+        self.check_not_revoked(peer.role, peer.name, lineage_of(peer.serial))
         account = self._by_name[peer.name]
         return Caller(account.uid, account.gid, account.groups)
 

@@ -109,8 +109,8 @@ class CheckOutput(Request[None], frozen=True):
 
 
 class InheritGroup(Mutation[None], frozen=True):
-    """Gives the draft of an output the group and setgid bit that it would get in `folder`."""
+    """Gives an unpublished output the group and setgid bit that it would get in `folder`."""
 
     run: int
-    draft: int
+    output: int
     folder: int

@@ -36,7 +36,7 @@ class Handle(Row, frozen=True):
     signature: bytes  # the master's, so that the handle holds after its restart
 
 
-class Welcome(Message, frozen=True):
+class SessionInfo(Message, frozen=True):
     session: bytes
     cluster: str
     timeout: float  # seconds without a connection after which the session ends
@@ -44,7 +44,7 @@ class Welcome(Message, frozen=True):
     account: Caller | None = None  # set if the session acts as one account
 
 
-class OpenSession(Request[Welcome], frozen=True):
+class OpenSession(Request[SessionInfo], frozen=True):
     """The first request on each connection. Raises Fenced if the session to resume has ended."""
 
     resume: bytes = b""

@@ -7,7 +7,7 @@ import msgspec
 import trio
 
 from sectorfs.auth.recovery import seal
-from sectorfs.auth.rules import Rules
+from sectorfs.auth.rules import AccessRules
 from sectorfs.protocol.security import Applied, Policy, Revoked, WatchPolicy, WatchRevoked
 from sectorfs.securityd.state import SecurityState, StateFile, StateLost
 from sectorfs.wire.identity import Role
@@ -41,7 +41,7 @@ class Publisher:
     """Holds the current policy, answers long polls for it, and tracks which masters have it."""
 
     def __init__(self, file: StateFile, on_change: Callable[[], None]) -> None:
-        self.rules = Rules(make_policy(file.read()))
+        self.rules = AccessRules(make_policy(file.read()))
         self._file = file
         self._on_change = on_change
         self._in_force: dict[Connection, int] = {}  # the version at each master
@@ -65,7 +65,7 @@ class Publisher:
     def refresh(self) -> None:
         state = self._file.read()
         if state.version != self.rules.policy.version:
-            self.rules = Rules(make_policy(state))
+            self.rules = AccessRules(make_policy(state))
             self._on_change()
             self._wake()
 

@@ -12,7 +12,7 @@ import trio
 
 from sectorfs.auth.certificates import DAY, Issuer, lifetime
 from sectorfs.auth.credentials import lineage_of, read_identity
-from sectorfs.auth.gate import Gate
+from sectorfs.auth.gate import ConnectionGuard
 from sectorfs.auth.rules import check_address
 from sectorfs.base import metrics
 from sectorfs.base.service import notify_ready
@@ -58,7 +58,7 @@ class SecurityServer:
         self._config = config
         self._audit = audit
         self._file = StateFile(config.data)
-        self._gate = Gate(lambda peer: self._publisher.rules.admit(peer), audit.refusal)
+        self._gate = ConnectionGuard(lambda peer: self._publisher.rules.admit(peer), audit.refusal)
         self._publisher: Publisher = Publisher(self._file, self._gate.review)
         self._passwords = Passwords()
         self._throttle = Throttle()
@@ -211,7 +211,7 @@ class SecurityServer:
         peer = Peer(Role.ACCOUNT, request.name, host=connection.peer.host)
         account = await self._authenticate(request.name, request.old, peer.host)
         hashed = await self._passwords.hash(request.new)
-        self._publisher.rules.check_standing(Role.ACCOUNT, account.name, account.lineage)
+        self._publisher.rules.check_not_revoked(Role.ACCOUNT, account.name, account.lineage)
         change = protocol.ChangeAccount(account.name)
         return await self._change(peer, lambda state: accounts.change(state, change, hashed))
 

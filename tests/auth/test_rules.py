@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from sectorfs.auth.rules import NOBODY, Rules, check_address
+from sectorfs.auth.rules import NOBODY, AccessRules, check_address
 from sectorfs.protocol.security import Account
 from sectorfs.protocol.sessions import Caller
 from sectorfs.wire.identity import Peer, Role
@@ -17,7 +17,7 @@ def user(rules, role, caller, squash_root=True):
 
 
 def test_root_is_squashed_on_trusted_hosts_unless_the_admin_says_otherwise():
-    rules = Rules(policy())
+    rules = AccessRules(policy())
     assert user(rules, Role.HOST, ROOT) == Caller(NOBODY, NOBODY, (4,))
     assert user(rules, Role.HOST, Caller(7, 0)) == Caller(7, NOBODY)
     assert user(rules, Role.HOST, ROOT, squash_root=False) == ROOT
@@ -25,24 +25,24 @@ def test_root_is_squashed_on_trusted_hosts_unless_the_admin_says_otherwise():
 
 
 def test_a_login_is_its_account_whatever_user_it_names():
-    assert user(Rules(policy(ANA)), Role.ACCOUNT, ROOT) == Caller(2001, 100, (200,))
+    assert user(AccessRules(policy(ANA)), Role.ACCOUNT, ROOT) == Caller(2001, 100, (200,))
 
 
 @pytest.mark.parametrize("role", [Role.SLAVE, Role.SPE, Role.MASTER, Role.SECURITY, Role.ANONYMOUS])
 def test_other_roles_may_name_no_user(role):
     with refused("needs the role host"):
-        user(Rules(policy()), role, Caller(7, 7))
+        user(AccessRules(policy()), role, Caller(7, 7))
 
 
 def test_a_job_has_only_groups_that_both_its_submitter_had_and_its_account_has():
-    rules = Rules(policy(ANA))
+    rules = AccessRules(policy(ANA))
     assert user(rules, Role.SPHERED, Caller(2001, 100, (200, 300))) == Caller(2001, 100, (200,))
     assert user(rules, Role.SPHERED, Caller(2001, 300)) == Caller(2001, NOBODY)
     assert user(rules, Role.SPHERED, Caller(7, 300, (5,))) == Caller(7, 300, (5,))
 
 
 def test_a_removed_accounts_uid_keeps_nothing():
-    rules = Rules(policy(barred_uids=[2001]))
+    rules = AccessRules(policy(barred_uids=[2001]))
     with refused("uid 2001 has been removed"):
         user(rules, Role.HOST, Caller(2001, 100))
     assert "removed" in rules.job_refusal(2001)
@@ -50,7 +50,7 @@ def test_a_removed_accounts_uid_keeps_nothing():
 
 
 def test_users_with_no_account_have_their_modes_unless_accounts_are_required():
-    lenient, strict = Rules(policy(ANA)), Rules(policy(ANA, accounts_required=True))
+    lenient, strict = AccessRules(policy(ANA)), AccessRules(policy(ANA, accounts_required=True))
     assert (lenient.privileges(7), lenient.job_refusal(7)) == (None, "")
     for caller in (Caller(7, 7), ROOT):
         with refused("has no account"):
@@ -75,7 +75,7 @@ def test_users_with_no_account_have_their_modes_unless_accounts_are_required():
     ],
 )
 def test_privileges_cover_whole_folders_and_the_way_to_them(path, allowed):
-    privileges = Rules(policy(ANA)).privileges(2001)
+    privileges = AccessRules(policy(ANA)).privileges(2001)
     names = tuple(path.encode().split(b"/")) if path else ()
     bits = {"r": os.R_OK, "w": os.W_OK, "x": os.X_OK}
     assert "".join(key for key, bit in bits.items() if privileges.allow(names, bit)) == allowed

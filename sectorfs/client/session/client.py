@@ -21,7 +21,7 @@ from sectorfs.client.session.session import ClientSession
 from sectorfs.dataplane.extents import ExtentIO, open_extent_io
 from sectorfs.errors import Fenced, SectorError, Unreachable
 from sectorfs.protocol.files import Abandon, Close, Create, Open, Opened
-from sectorfs.protocol.sessions import EndSession, Handle, Mutation, OpenSession, Welcome
+from sectorfs.protocol.sessions import EndSession, Handle, Mutation, OpenSession, SessionInfo
 from sectorfs.wire.messages import Reply, Request
 from sectorfs.wire.rpc import Routes
 from sectorfs.wire.tls import Credentials
@@ -49,7 +49,7 @@ class Client:
         extents.use_master(self.call)
 
     @property
-    def welcome(self) -> Welcome:
+    def welcome(self) -> SessionInfo:
         if self.session.welcome is None:
             raise Unreachable("there is no session with a master")
         return self.session.welcome
@@ -98,7 +98,7 @@ class Client:
         return reply
 
     async def _send_until_answered(self, request: Request[Reply], failures: list[str]) -> Reply:
-        first_sent_in: Welcome | None = None
+        first_sent_in: SessionInfo | None = None
         backoff = Backoff()
         while True:
             connection = self.session.connection or await self.session.connected()

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from sectorfs.auth.revoked_masters import RevokedMasters
 from sectorfs.base.reconnect import Reconnector
 from sectorfs.errors import Fenced, SectorError, Unreachable
-from sectorfs.protocol.sessions import Handle, OpenSession, Reassert, Welcome
+from sectorfs.protocol.sessions import Handle, OpenSession, Reassert, SessionInfo
 from sectorfs.wire.messages import Reply, Request
 from sectorfs.wire.rpc import Connection, Routes
 
@@ -37,7 +37,7 @@ class ClientSession:
     def __init__(
         self, masters: list[str], revoked: RevokedMasters, routes: Routes, opening: OpenSession
     ) -> None:
-        self.welcome: Welcome | None = None
+        self.welcome: SessionInfo | None = None
         self.handles: dict[int, Handle] = {}
         # Each is called on every new connection, before other calls may use it.
         self.on_connected: list[Callable[[Connection], Awaitable[object]]] = []

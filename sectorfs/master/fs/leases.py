@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 
 import trio
 
-from sectorfs.base.signals import Signals
+from sectorfs.base.events import KeyedEvents
 from sectorfs.errors import Fenced
 from sectorfs.master.fs.lease_table import REMINDERS, HeldLease, LeaseTable, RecallStep
 from sectorfs.master.meta.changes import InodeErased, LeaseRevoked, SessionEnded
@@ -32,7 +32,7 @@ class LeaseManager:
         self._store = store
         self._sessions = sessions
         self._nursery = nursery
-        self._signals = Signals()
+        self._signals = KeyedEvents()
         self._timeout = timeout
         self._table = LeaseTable(timeout)
         self._recalling: set[int] = set()  # folders

@@ -84,9 +84,9 @@ class Claims:
 
     def inherit_group(self, request: InheritGroup, session: SessionState) -> None:
         owner = self.access.user(session, self._claimed(request.run, session).owner)
-        if not self.tree.in_work_area(request.draft):
+        if not self.tree.in_work_area(request.output):
             raise SectorError(errno.EINVAL, "an output comes from its job's folder")
-        output, folder = owner.reach(request.draft), owner.searchable(request.folder)
+        output, folder = owner.reach(request.output), owner.searchable(request.folder)
         self.outputs.inherit_group(owner, output, folder)
 
     def publish(self, request: PublishOutput, session: SessionState) -> None:

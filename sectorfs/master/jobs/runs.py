@@ -4,7 +4,7 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from sectorfs.base.signals import Watched
+from sectorfs.base.events import WatchedVersion
 from sectorfs.master.meta.changes import SessionEnded
 from sectorfs.master.meta.store.store import Store
 from sectorfs.protocol.jobs import Run
@@ -20,7 +20,7 @@ class RunTable:
         self.claims: dict[int, bytes] = {}
         self.per_user = Counter[int]()
         self.packed_bytes = 0
-        self.watched = Watched()
+        self.watched = WatchedVersion()
         self._store = store
         for run_id, run, claim in store.rows("SELECT id, run, claim FROM runs"):
             self._remember(run_id, replace(unpack(run, Run), claimed=bool(claim)), claim)

@@ -15,9 +15,9 @@ import msgspec
 import trio
 
 from sectorfs.auth.credentials import lineage_of
-from sectorfs.auth.gate import Gate
+from sectorfs.auth.gate import ConnectionGuard
 from sectorfs.auth.refusals import RefusalBudget
-from sectorfs.auth.rules import Names, Privileges, Rules
+from sectorfs.auth.rules import AccessRules, Names, Privileges
 from sectorfs.auth.tickets import KEY_BYTES, MasterSigner
 from sectorfs.base.reconnect import Reconnector
 from sectorfs.base.tasks import open_background
@@ -66,9 +66,9 @@ class Authority:
         self.signer = MasterSigner(_signing_secret(store))
         self._store = store
         self._squash_root = squash_root
-        self._known_rules: Rules | None = None
+        self._known_rules: AccessRules | None = None
         self._new_policy = trio.Event()
-        self._gate = Gate(self._admit, self.audit_refusal)
+        self._gate = ConnectionGuard(self._admit, self.audit_refusal)
         self._refusals = RefusalBudget()
         self._unreported: deque[AuditEntry] = deque()
         if stored := store.setting(POLICY_SETTING):
@@ -116,7 +116,7 @@ class Authority:
     def is_admitted(self, identity: str) -> bool:
         role, name, lineage = identity.split(" ")
         try:
-            self._rules.check_standing(Role(role), name, int(lineage))
+            self._rules.check_not_revoked(Role(role), name, int(lineage))
         except SectorError:
             return False
         return True
@@ -191,13 +191,13 @@ class Authority:
         self._store.emit(SecurityPolicyChanged(policy))
 
     @property
-    def _rules(self) -> Rules:
+    def _rules(self) -> AccessRules:
         if self._known_rules is None:
             raise Unreachable("the master has not yet heard from the security server: start it")
         return self._known_rules
 
     def _enforce(self, policy: Policy) -> None:
-        self._known_rules = Rules(policy)
+        self._known_rules = AccessRules(policy)
         self._new_policy.set()
         self._new_policy = trio.Event()
         self._gate.review()

@@ -4,7 +4,7 @@ import errno
 
 import msgspec
 
-from sectorfs.base.signals import Watched
+from sectorfs.base.events import WatchedVersion
 from sectorfs.errors import SectorError
 from sectorfs.master.replicas.service import Replicas
 from sectorfs.master.sessions.dispatcher import SessionDispatcher
@@ -22,7 +22,7 @@ class SpeHosts:
         self._replicas = replicas
         self._hosts: dict[Connection, Service] = {}
         self._listed: list[Service] = []
-        self._watched = Watched()
+        self._watched = WatchedVersion()
 
     def add_routes(self, dispatcher: SessionDispatcher) -> None:
         dispatcher.routes.add(Announce, self.announce)

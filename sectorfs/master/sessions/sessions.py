@@ -23,7 +23,7 @@ from sectorfs.master.meta.changes import (
 from sectorfs.master.meta.store.store import Store
 from sectorfs.master.sessions.authority import Authority
 from sectorfs.master.sessions.session import Handles, SessionState
-from sectorfs.protocol.sessions import EndSession, OpenSession, Reassert, Welcome
+from sectorfs.protocol.sessions import EndSession, OpenSession, Reassert, SessionInfo
 from sectorfs.wire.identity import Role
 from sectorfs.wire.messages import Request
 from sectorfs.wire.rpc import Connection
@@ -69,7 +69,7 @@ class Sessions:
             return session
         raise Unreachable("this connection has no session")
 
-    async def open(self, request: OpenSession, connection: Connection) -> Welcome:
+    async def open(self, request: OpenSession, connection: Connection) -> SessionInfo:
         peer = connection.peer
         require_role(peer, Role.SPE, *USER_ROLES)
         if connection in self._by_connection:
@@ -90,7 +90,7 @@ class Sessions:
         self._by_connection[connection] = session
         await self._store.synced()
         cluster = self._authority.policy.cluster
-        return Welcome(session.id, cluster, self._timeout, self._location(peer.host), account)
+        return SessionInfo(session.id, cluster, self._timeout, self._location(peer.host), account)
 
     def reassert(self, request: Reassert, session: SessionState) -> None:
         for handle in request.handles:

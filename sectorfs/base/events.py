@@ -8,7 +8,7 @@ import trio
 WATCH_SECONDS = 10.0
 
 
-class Signals:
+class KeyedEvents:
     """Lets tasks wait on a subject, such as an inode, until another task fires it."""
 
     def __init__(self) -> None:
@@ -22,7 +22,7 @@ class Signals:
             event.set()
 
 
-class Watched:
+class WatchedVersion:
     """The version of a list, for long polls: a client waits until it differs from its own."""
 
     def __init__(self) -> None:
