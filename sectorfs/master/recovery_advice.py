@@ -7,7 +7,7 @@ from sectorfs.master.config import MasterConfig
 from sectorfs.master.meta.store.urls import is_postgres
 
 
-def way_out(config: MasterConfig, config_file: Path) -> str:
+def recovery_advice(config: MasterConfig, config_file: Path) -> str:
     folder = config_file.parent.parent
     is_local = (folder / "cluster.toml").exists()  # a cluster of `sector up`
     where = shlex.quote(str(folder if is_local else config_file))

@@ -1,6 +1,6 @@
 """A master's life: it stands by until it holds the store, and serves until the store fails.
 
-One whose database is damaged stays up, tells everyone who calls, and waits for a restore.
+A master with a damaged database stays up, tells callers so, and waits for a restore.
 """
 
 import errno
@@ -41,11 +41,11 @@ from sectorfs.master.meta.store.database import (
     open_or_create,
 )
 from sectorfs.master.meta.store.move import check_not_moved
-from sectorfs.master.meta.store.replication import Replication
+from sectorfs.master.meta.store.replication import StandbyMonitor
 from sectorfs.master.meta.store.store import Store
 from sectorfs.master.meta.store.urls import connect_postgres, is_postgres
 from sectorfs.master.metrics import of_term, serving
-from sectorfs.master.recovery_advice import way_out
+from sectorfs.master.recovery_advice import recovery_advice
 from sectorfs.master.revocation import stop_when_revoked
 from sectorfs.master.term import Term
 from sectorfs.protocol.cluster import ForgetStandbys
@@ -73,6 +73,8 @@ async def run_master(config: MasterConfig, config_file: Path) -> None:
 
 
 class Master:
+    """The master's process. It alternates between standing by and serving a `Term`."""
+
     def __init__(
         self, config: MasterConfig, config_file: Path, listener: trio.SocketListener
     ) -> None:
@@ -80,12 +82,12 @@ class Master:
         self._config = config
         self._listener = listener
         self._cluster = read_identity(config.credentials).cluster
-        self._way_out = way_out(config, config_file)
-        self._why_idle = "it is starting"
+        self._recovery_advice = recovery_advice(config, config_file)
+        self._idle_reason = "it is starting"
         self._is_blocked = False  # by damage, so that callers need not wait for it
 
     async def metrics(self) -> list[Metric]:
-        return serving(not self._why_idle)
+        return serving(not self._idle_reason)
 
     async def run(self) -> NoReturn:
         failure: StoreFailed | None = None
@@ -100,6 +102,7 @@ class Master:
                     self._report(failure := error)
 
     async def _stand_by(self, failure: StoreFailed | None) -> Database:
+        """Waits until this master holds a sound database."""
         if failure:
             await trio.sleep(4 * RETRY_SECONDS)  # a standby gets its chance first
         if not is_postgres(self._config.database):
@@ -131,19 +134,19 @@ class Master:
                 await trio.sleep(4 * RETRY_SECONDS)
 
     async def _stay_blocked(self, until: Awaitable[None]) -> None:
-        notify_blocked(self._why_idle)
+        notify_blocked(self._idle_reason)
         self._is_blocked = True
         await until
         notify("ERRNO=0\nSTATUS=")
-        self._is_blocked, self._why_idle = False, "it is starting"
+        self._is_blocked, self._idle_reason = False, "it is starting"
 
     def _report(self, failure: StoreFailed) -> None:
         if not isinstance(failure, DatabaseDamaged):
-            self._idle(str(failure))
+            self._set_idle_reason(str(failure))
             return
-        self._idle(f"{failure}. {self._way_out}")
+        self._set_idle_reason(f"{failure}. {self._recovery_advice}")
         if not is_postgres(self._config.database):
-            DamageReport(Path(self._config.database)).write(self._why_idle)
+            DamageReport(Path(self._config.database)).write(self._idle_reason)
 
     async def _lock_postgres(self) -> Database:
         while True:
@@ -153,7 +156,9 @@ class Master:
                     while not await trio.to_thread.run_sync(
                         partial(database.try_lock, depose=True)
                     ):
-                        if self._idle(await trio.to_thread.run_sync(database.why_locked)):
+                        if self._set_idle_reason(
+                            await trio.to_thread.run_sync(database.why_locked)
+                        ):
                             notify_ready()
                         await trio.sleep(RETRY_SECONDS)
                 except BaseException:
@@ -162,18 +167,18 @@ class Master:
                 log.info("taking over")
                 return database
             except StoreFailed as failure:
-                self._idle(str(failure))
+                self._set_idle_reason(str(failure))
             await trio.sleep(RETRY_SECONDS)
 
     async def _refuse_all(self) -> None:
         async def refuse(connection: Connection) -> None:
-            why = f"the master at {self._config.listen} is not serving: {self._why_idle}"
+            why = f"the master at {self._config.listen} is not serving: {self._idle_reason}"
             raise SectorError(errno.EIO, why) if self._is_blocked else Unreachable(why)
 
         await serve(self._share_listener(), self.credentials, Routes(), attend=refuse)
 
     async def _serve(self, store: Store) -> None:
-        self._check(store)
+        self._check_cluster(store)
         async with open_extent_io(self.credentials) as io:
             backup = None
             try:
@@ -189,7 +194,7 @@ class Master:
                     )
                     nursery.start_soon(backup.run)
                     nursery.start_soon(term.authority.run, self.credentials, self._config.security)
-                    nursery.start_soon(self._tell_when_ready, term)
+                    nursery.start_soon(self._notify_when_ready, term)
                     nursery.start_soon(keep_verifying, store.database)
                     with metrics.reporting(lambda: of_term(term)):
                         listener = self._share_listener()
@@ -206,9 +211,9 @@ class Master:
             snapshots = DatabaseSnapshots.of_sqlite(store.database.path)
         else:
             database = cast("Postgres", store.database)
-            # It is the one private folder that such a master has.
+            # The credentials' folder is the only private one that such a master has.
             snapshots = DatabaseSnapshots.of_postgres(database, config.credentials)
-            replication = Replication(store, database, config.accept_asynchronous_standbys)
+            replication = StandbyMonitor(store, database, config.accept_asynchronous_standbys)
             nursery.start_soon(replication.run)
         term = Term(store, config, nursery)
 
@@ -222,24 +227,24 @@ class Master:
         term.routes.add(ForgetStandbys, forget_standbys)
         return term, snapshots
 
-    async def _tell_when_ready(self, term: Term) -> None:
+    async def _notify_when_ready(self, term: Term) -> None:
         await term.authority.wait_for_policy()
         await term.store.synced()
-        self._why_idle = ""
+        self._idle_reason = ""
         notify_ready()
 
-    def _idle(self, why: str) -> bool:
-        """Whether the reason is a new one."""
-        if is_new := why != self._why_idle:
+    def _set_idle_reason(self, why: str) -> bool:
+        """Records why the master is not serving, and returns whether that reason is new."""
+        if is_new := why != self._idle_reason:
             log.warning("not serving: %s", why)
-        self._why_idle = why
+        self._idle_reason = why
         return is_new
 
     def _share_listener(self) -> trio.SocketListener:
-        """Serving closes its listener, and the port must stay ours."""
+        """A copy of the listener, because `serve` closes it and the port must stay open."""
         return trio.SocketListener(self._listener.socket.dup())
 
-    def _check(self, store: Store) -> None:
+    def _check_cluster(self, store: Store) -> None:
         check_not_moved(store)
         stored = store.setting("cluster")
         if stored is None:

@@ -145,7 +145,7 @@ AnyChange = TypeVar("AnyChange", bound=Change)
 
 
 class ChangeFeed:
-    """Carries change records to their subscribers, in the order in which those subscribed.
+    """Carries change records to their subscribers.
 
     The store owns it, and tells it where transactions end. Emit through `Store.emit`.
     """
@@ -153,10 +153,13 @@ class ChangeFeed:
     def __init__(self) -> None:
         self.pending: list[Change] = []  # of the transaction that is open
         self.handlers: dict[type[Change], list[Callable[[Any], object]]] = {}
-        self._after: list[tuple[frozenset[type[Change]], Callable[[list[Any]], object]]] = []
+        self._after: dict[type[Change], list[Callable[[list[Any]], object]]] = {}
 
     def subscribe(self, kind: type[AnyChange], handler: Callable[[AnyChange], object]) -> None:
-        """Calls `handler` with each record of this kind, inside the transaction that emits it."""
+        """Calls `handler` with each record of this kind, inside the transaction that emits it.
+
+        Handlers run in the order in which they subscribed.
+        """
         self.handlers.setdefault(kind, []).append(handler)
 
     def subscribe_after(
@@ -166,11 +169,15 @@ class ChangeFeed:
 
         It gets those records in order, and must not raise.
         """
-        self._after.append((frozenset(kinds), handler))
+        for kind in kinds:
+            self._after.setdefault(kind, []).append(handler)
 
     def publish(self) -> None:
         """The outermost transaction has succeeded."""
-        changes, self.pending = self.pending, []
-        for kinds, handler in self._after:
-            if wanted := [change for change in changes if type(change) in kinds]:
-                handler(wanted)
+        batches: dict[Callable[[list[Any]], object], list[Change]] = {}
+        for change in self.pending:
+            for handler in self._after.get(type(change), ()):
+                batches.setdefault(handler, []).append(change)
+        self.pending = []
+        for handler, changes in batches.items():
+            handler(changes)

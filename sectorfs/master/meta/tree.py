@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
-from cachetools import LRUCache
+from cachetools import FIFOCache
 
 from sectorfs.errors import SectorError
 from sectorfs.master.meta.changes import InodeCreated, InodeErased, InodeUpdated
@@ -48,7 +48,8 @@ class Tree:
         self.now = clock
         self.count: int = store.value("SELECT COUNT(*) FROM inodes")
         self._store = store
-        self._cache: LRUCache[int, Inode] = LRUCache(CACHED_INODES)
+        # Every request reads many inodes, and a hit costs less here than in an LRU cache.
+        self._cache: FIFOCache[int, Inode] = FIFOCache(CACHED_INODES)
         store.changes.subscribe_after((InodeCreated, InodeErased), self._recount)
 
     def create_root(self, uid: int, gid: int) -> None:

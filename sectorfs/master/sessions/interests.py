@@ -94,9 +94,10 @@ class Interests(Generic[Reader]):
             self._young.setdefault(subject, {})[reader] = until
 
     def readers(self, subject: Hashable, now: float) -> dict[Reader, float]:
-        return {
-            reader: until
-            for generation in (self._old, self._young)
-            for reader, until in generation.get(subject, {}).items()
-            if until > now
-        }
+        """Those who may still have the subject cached, and until when."""
+        found = {}
+        for generation in (self._old, self._young):
+            for reader, until in generation.get(subject, {}).items():
+                if until > now:
+                    found[reader] = until
+        return found

@@ -11,7 +11,7 @@ from sectorfs.master.meta.store.database import (
     Database,
     DatabaseDamaged,
     Sqlite,
-    blaming_the_file,
+    errors_as_damage,
     lock_beside,
     open_reader,
 )
@@ -25,7 +25,7 @@ async def verify(path: Path) -> None:
     """Reads every page in a thread, and compares each index with its table."""
 
     def check() -> str:
-        with open_reader(path, trio.from_thread.check_cancelled) as cursor, blaming_the_file(path):
+        with open_reader(path, trio.from_thread.check_cancelled) as cursor, errors_as_damage(path):
             return str(cursor.execute("PRAGMA integrity_check(1)").fetchall()[0][0])
 
     if (finding := await trio.to_thread.run_sync(check)) != "ok":

@@ -58,6 +58,8 @@ class Database(Protocol):
 
 
 class Sqlite:
+    """A `Database` in one file, which a lock beside it keeps to one master."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         with contextlib.ExitStack() as opened, translating_errors(path):
@@ -70,7 +72,7 @@ class Sqlite:
             opened.callback(self._connection.close)
             # A cursor whose query failed keeps the file locked, even after the connection's close.
             self._cursor = opened.enter_context(contextlib.closing(self._connection.cursor()))
-            with blaming_the_file(path):
+            with errors_as_damage(path):
                 for pragma in _PRAGMAS:
                     self._cursor.execute(f"PRAGMA {pragma}").fetchall()
             self._opened = opened.pop_all()
@@ -82,7 +84,10 @@ class Sqlite:
             raise _translated(error, self.path) from error
 
     def execute(self, sql: str, values: Sequence[Any] = ()) -> int:
-        self.query(sql, values)
+        try:
+            self._cursor.execute(sql, values).fetchall()
+        except (sqlite3.Error, OverflowError) as error:
+            raise _translated(error, self.path) from error
         return self._cursor.rowcount
 
     def pages(self, sql: str) -> Iterator[list[Row]]:
@@ -121,9 +126,9 @@ def open_or_create(path: Path) -> Sqlite:
     if not os.path.exists(path):
         with open(lock_beside(path), "rb"):
             if not os.path.exists(target := path.resolve()):
-                Sqlite(draft := Path(f"{target}.new")).close()
-                draft.replace(target)
-                remove_database(draft)
+                Sqlite(temporary := Path(f"{target}.new")).close()
+                temporary.replace(target)
+                remove_database(temporary)
     _check_not_empty(path)
     return Sqlite(path)
 
@@ -159,8 +164,8 @@ def translating_errors(path: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def blaming_the_file(path: Path) -> Iterator[None]:
-    """For statements that are right for any sound database."""
+def errors_as_damage(path: Path) -> Iterator[None]:
+    """For statements that any sound database accepts, so that an error means damage."""
     try:
         with translating_errors(path):
             yield

@@ -59,7 +59,7 @@ _TYPES = {"INTEGER": "BIGINT", "BLOB": "BYTEA", "TEXT": 'TEXT COLLATE "C"', "WIT
 
 
 class Postgres:
-    """Call `try_lock` until it succeeds before using the tables."""
+    """A `Database` on PostgreSQL. Call `try_lock` until it succeeds before using the tables."""
 
     def __init__(self, url: str, *, is_probe: bool = False, **overrides: str) -> None:
         """A probe only looks at other connections, so none of its calls may be slow."""

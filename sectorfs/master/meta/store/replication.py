@@ -16,9 +16,9 @@ from sectorfs.master.meta.store.database import StoreFailed
 from sectorfs.master.meta.store.standbys import (
     ACCEPT_KEY,
     STANDBYS_SETTING,
-    Remembered,
-    Sighting,
+    KnownStandbys,
     Standby,
+    StandbyReport,
 )
 from sectorfs.master.meta.store.store import Store
 
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-LOOK_SECONDS = 0.5
+POLL_SECONDS = 0.5
 ASK_SECONDS = 2.0
 LATE_SECONDS = 5.0
 GRACE_SECONDS = 15.0  # for which changes wait, while a new standby is being made synchronous
@@ -47,12 +47,15 @@ WHERE a.datid IS NULL AND r.application_name !~ '^(pg_basebackup|pg_receivewal|b
 _IDLE_SLOTS = """
 SELECT slot_name, restart_lsn - '0/0' FROM pg_replication_slots
 WHERE slot_type = 'physical' AND NOT active AND restart_lsn IS NOT NULL"""
-_OWN_WORD = """
+_STANDBY_POSITION = """
 SELECT pg_postmaster_start_time(), pg_last_wal_replay_lsn() - '0/0' WHERE pg_is_in_recovery()"""
 
 
-class Replication:
-    """Make it before the store hands out an id."""
+class StandbyMonitor:
+    """Tells the store how far the standbys have come, and whether it must refuse changes.
+
+    Create it before the store hands out an id.
+    """
 
     def __init__(self, store: Store, database: "Postgres", accept_asynchronous: bool) -> None:
         self._store = store
@@ -60,14 +63,14 @@ class Replication:
         self._accept_asynchronous = accept_asynchronous
         stored = store.setting(STANDBYS_SETTING)
         self._remembered = (
-            msgspec.msgpack.decode(stored, type=Remembered) if stored else Remembered()
+            msgspec.msgpack.decode(stored, type=KnownStandbys) if stored else KnownStandbys()
         )
-        self._senders: set[int] | None = None  # the processes that served standbys at the last look
+        self._senders: set[int] | None = None  # the processes that served standbys at the last poll
         self._asked: list[Standby] = []
         self._refusing_from = -math.inf
         store.standby_position = 0
         timeline = self._remembered.timeline
-        if timeline not in (self._look().timeline, ""):
+        if timeline not in (self._poll().timeline, ""):
             store.skip_ids()  # a promoted standby may lack commits whose ids clients still hold
 
     async def run(self) -> NoReturn:
@@ -76,32 +79,32 @@ class Replication:
             nursery.start_soon(self._keep_asking)
             while True:
                 if self._store.standby_position == self._store.committed:
-                    self._look()
+                    self._poll()
                 else:
                     await self._wait_for_standbys()
-                await trio.sleep(LOOK_SECONDS)
+                await trio.sleep(POLL_SECONDS)
 
     def forget_absent(self) -> list[str]:
-        seen = self._look()
+        seen = self._poll()
         absent = standbys.absent(self._remembered, seen)
-        self._remember(standbys.remember(Remembered(), seen))
+        self._remember(standbys.remember(KnownStandbys(), seen))
         return absent
 
     async def _wait_for_standbys(self) -> None:
-        """Until they all have what is committed now."""
+        """Waits until all standbys have what is committed now."""
         store, late_at = self._store, trio.current_time() + LATE_SECONDS
-        position, seen = store.committed, self._look()
+        position, seen = store.committed, self._poll()
         lsn = seen.lsn
         while why := standbys.obstacle(self._remembered, seen, lsn):
             if trio.current_time() > late_at:
                 self._warn("standbys", f"deleted files keep their space, as {why}")
-            await trio.sleep(LOOK_SECONDS)
-            seen = self._look()
+            await trio.sleep(POLL_SECONDS)
+            seen = self._poll()
         await store.synced()
         store.standby_position = position
         store.warnings.pop("standbys", None)
 
-    def _look(self) -> Sighting:
+    def _poll(self) -> StandbyReport:
         store = self._store
         store.rows("SELECT pg_stat_clear_snapshot()")  # or a transaction sees the same each time
         ((timeline, lsn, names),) = store.rows(_SERVER)
@@ -111,14 +114,14 @@ class Replication:
         self._senders = set(senders)
         connected = [senders[pid] for pid in sorted(known)]
         slots = [Standby(*row) for row in store.rows(_IDLE_SLOTS)]
-        seen = Sighting(
+        seen = StandbyReport(
             timeline, lsn, names, connected, slots, self._asked, len(known) < len(senders)
         )
         self._remember(standbys.remember(self._remembered, seen))
         self._refuse_changes([] if self._accept_asynchronous else standbys.asynchronous(seen))
         return seen
 
-    def _remember(self, remembered: Remembered) -> None:
+    def _remember(self, remembered: KnownStandbys) -> None:
         if remembered != self._remembered:
             self._store.set_setting(STANDBYS_SETTING, msgspec.msgpack.encode(remembered))
             self._remembered = remembered
@@ -158,7 +161,9 @@ class Replication:
                 contextlib.suppress(StoreFailed),
                 contextlib.closing(self._database.probe(server)) as other,
             ):
-                for started, lsn in other.query(_OWN_WORD):  # two names may lead to one server
+                for started, lsn in other.query(
+                    _STANDBY_POSITION
+                ):  # two names may lead to one server
                     found[started] = Standby(":".join(filter(None, server.values())), lsn or 0)
 
         found: dict[object, Standby] = {}

@@ -1,4 +1,4 @@
-"""What PostgreSQL's standbys mean for the master. No I/O: replication.py looks, and this decides.
+"""What PostgreSQL's standbys mean for the master. No I/O happens here: see replication.py.
 
 Any standby may be promoted, even one that is down now. So:
 
@@ -27,17 +27,23 @@ class Standby(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Sighting:
+class StandbyReport:
+    """What PostgreSQL says about its standbys at one moment."""
+
     timeline: str  # changes with each promotion
     lsn: int
     synchronous_names: str  # the server's synchronous_standby_names
     connected: list[Standby] = field(default_factory=list)
     idle_slots: list[Standby] = field(default_factory=list)
-    asked: list[Standby] = field(default_factory=list)  # those in the URL, by their own word
+    asked: list[Standby] = field(
+        default_factory=list
+    )  # those in the URL, as they report themselves
     has_newcomers: bool = False  # connections that are too new to tell what they are
 
 
-class Remembered(msgspec.Struct, frozen=True):
+class KnownStandbys(msgspec.Struct, frozen=True):
+    """The standbys that the master has seen, as it keeps them in a setting."""
+
     timeline: str = ""
     names: list[str] = []  # several standbys may have one name
     promoted: int = 0  # how many of them are standbys no more; PostgreSQL does not tell which
@@ -45,25 +51,25 @@ class Remembered(msgspec.Struct, frozen=True):
     synchronous_names: str = ""
 
 
-def remember(before: Remembered, seen: Sighting) -> Remembered:
+def remember(before: KnownStandbys, seen: StandbyReport) -> KnownStandbys:
     connected = Counter(standby.name for standby in seen.connected)
     promoted = before.promoted + (before.timeline != seen.timeline)
     names = Counter(before.names) | connected
     if (names - connected).total() <= promoted:
         names, promoted = connected, 0
-    return Remembered(seen.timeline, sorted(names.elements()), promoted, seen.synchronous_names)
+    return KnownStandbys(seen.timeline, sorted(names.elements()), promoted, seen.synchronous_names)
 
 
-def absent(remembered: Remembered, seen: Sighting) -> list[str]:
+def absent(remembered: KnownStandbys, seen: StandbyReport) -> list[str]:
     return list((Counter(remembered.names) - Counter(s.name for s in seen.connected)).elements())
 
 
-def asynchronous(seen: Sighting) -> list[str]:
+def asynchronous(seen: StandbyReport) -> list[str]:
     listed = _parse(seen.synchronous_names)[1]
     return [s.name for s in seen.connected if not {"*", s.name.lower()} & listed]
 
 
-def obstacle(remembered: Remembered, seen: Sighting, lsn: int) -> str:
+def obstacle(remembered: KnownStandbys, seen: StandbyReport, lsn: int) -> str:
     """Why some standby may lack what was committed by `lsn`, or "" if all have it."""
     if seen.has_newcomers:
         return "a standby of PostgreSQL is connecting"

@@ -31,7 +31,7 @@ Result = TypeVar("Result")
 
 
 def position_statement(position: int) -> Statement:
-    """The last of every commit."""
+    """The statement that ends every commit, and records its number."""
     return _SET_COUNTER, ("position", position)
 
 
@@ -131,7 +131,7 @@ class Store:
         return ids[0]
 
     def skip_ids(self) -> None:
-        """For a database that may lack the latest commits, so that their ids are not repeated."""
+        """Jumps past the ids that lost commits may have used, after a restore or a failover."""
         self.write("UPDATE counters SET value = value + ? WHERE name <> 'position'", IDS_SKIPPED)
         self._ids.clear()
 
@@ -157,7 +157,7 @@ class Store:
             action()
 
     def on_rollback(self, undo: Callable[[], object]) -> None:
-        """For what was changed in memory along with the tables."""
+        """Runs `undo` if the transaction fails, to take back a change that was made in memory."""
         if self._open:
             self._open[-1].undos.append(undo)
 

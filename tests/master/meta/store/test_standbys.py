@@ -3,9 +3,9 @@
 import pytest
 
 from sectorfs.master.meta.store.standbys import (
-    Remembered,
-    Sighting,
+    KnownStandbys,
     Standby,
+    StandbyReport,
     absent,
     asynchronous,
     obstacle,
@@ -16,8 +16,8 @@ UNSEEN = [Standby("db2", None), Standby("15/Main", None)]
 
 
 def why(names="", connected=(), **more):
-    seen = Sighting("1", 100, names, list(connected), **more)
-    return obstacle(remember(Remembered(), seen), seen, 100)
+    seen = StandbyReport("1", 100, names, list(connected), **more)
+    return obstacle(remember(KnownStandbys(), seen), seen, 100)
 
 
 @pytest.mark.parametrize(
@@ -32,7 +32,7 @@ def why(names="", connected=(), **more):
     ],
 )
 def test_a_standby_is_asynchronous_unless_it_is_listed(names, expected):
-    assert asynchronous(Sighting("1", 0, names, UNSEEN)) == expected
+    assert asynchronous(StandbyReport("1", 0, names, UNSEEN)) == expected
 
 
 def test_deletions_wait_for_every_standby_and_not_only_for_a_quorum():
@@ -50,10 +50,10 @@ def test_deletions_wait_for_every_standby_and_not_only_for_a_quorum():
 def test_standbys_that_left_are_remembered_but_for_the_one_that_was_promoted():
     def missing(timeline, count):
         nonlocal remembered
-        seen = Sighting(timeline, 0, "", [Standby("walreceiver", 0)] * count)
+        seen = StandbyReport(timeline, 0, "", [Standby("walreceiver", 0)] * count)
         remembered = remember(remembered, seen)
         return len(absent(remembered, seen))
 
-    remembered = Remembered()
+    remembered = KnownStandbys()
     assert [missing("1", count) for count in (1, 2, 1, 0, 2)] == [0, 0, 1, 2, 0]
     assert [missing("2", count) for count in (0, 1, 0)] == [2, 0, 1]
