@@ -213,10 +213,9 @@ class Compactor:
         grant = self._replicas.renew_grant(SESSION, self._grant[0])
         extent = grant.new_extent_id()
         built: list[Written] = []
-        rows = [(one.position, one.length, one.extent, one.offset) for one in rewrite.sources]
 
         async def build_on(slave: Slave) -> None:
-            layout = self._replicas.locate(rows, 0, rewrite.length, slave.info.host)
+            layout = self._replicas.locate(rewrite.sources, 0, rewrite.length, slave.info.host)
             connection = self._replicas.slave_connection(slave.id)
             built.append(await connection.call(BuildExtent(extent, layout)))
 

@@ -62,8 +62,7 @@ class FileContents:
         pieces = self._maps.read(inode.ino, start, end, limit + 1)
         if len(pieces) > limit:
             end = pieces.pop().position
-        rows = [(one.position, one.length, one.extent, one.offset) for one in pieces]
-        return self._replicas.locate(rows, start, end, session.peer.host)
+        return self._replicas.locate(pieces, start, end, session.peer.host)
 
     def write(
         self,

@@ -43,7 +43,6 @@ from sectorfs.protocol.namespace import JOBS_INO
 
 SLAVES_OFFERED = 12
 ERASED_WITHIN_NANOSECONDS = 5 * 10**9  # a removed file that stays longer is held open
-SliceRow = tuple[int, int, bytes, int]  # position, length, extent and offset
 
 
 class ExtentManager:
@@ -138,32 +137,32 @@ class ExtentManager:
 
     def locate(
         self,
-        rows: Sequence[SliceRow],
+        rows: Sequence[Slice],
         start: int,
         end: int,
         host: str,
         now: float,
     ) -> Layout:
         """The slices in the range, each with a ticket and with its holders, the nearest first."""
-        extents = self._catalog.find_all(list({row[2] for row in rows}))
+        extents = self._catalog.find_all(list({row.extent for row in rows}))
         location = self._registry.locate(host)
         orders: dict[Cohort, tuple[int, ...]] = {}
         damaged = [slave for slave in self._registry.slaves.values() if slave.backlog.corrupt]
         tickets = self._tickets(rows, now)
         slices = []
-        for position, length, id, offset in rows:
+        for row in rows:
+            id, part = row.extent, row.within(start, end)
             cohort = extents[id].cohort if id in extents else Cohort((), SCRATCH)
             if cohort not in orders:
                 trusted = [s for s in self._registry.among(cohort.holders) if not s.revoked]
                 order = read_order(trusted, host, location, id)
                 # A slave that looks down may still answer. Scratch data is recomputed instead.
                 orders[cohort] = tuple(s.id for s in order if s.up or cohort.policy != SCRATCH)
-            first, last = max(position, start), min(position + length, end)
-            if first < last:
-                inside, ticket = offset + first - position, tickets[id, offset]
+            if part.length:
+                ticket = tickets[id, row.offset]
                 salvageable = (slave.id for slave in damaged if slave.has_salvageable_copy(id))
                 sources = tuple(dict.fromkeys((*orders[cohort], *salvageable)))
-                slices.append(Slice(first, last - first, id, inside, sources, ticket))
+                slices.append(Slice(part.position, part.length, id, part.offset, sources, ticket))
         slaves = self._registry.among({id for piece in slices for id in piece.slaves})
         return Layout(start, end, slices, [slave.info for slave in slaves])
 
@@ -179,11 +178,11 @@ class ExtentManager:
         if all(slave.up and slave.backlog.is_clean for slave in self._registry.slaves.values()):
             self._grants.drop_ownerless_tombstones()
 
-    def _tickets(self, rows: Sequence[SliceRow], now: float) -> dict[tuple[bytes, int], Ticket]:
+    def _tickets(self, rows: Sequence[Slice], now: float) -> dict[tuple[bytes, int], Ticket]:
         """By extent and offset. Slices that adjoin share one, since a ticket for a whole extent
         lets a reader on the slave's host read it directly."""
         runs: list[tuple[bytes, list[int], int]] = []  # extent, offsets, end
-        for id, offset, length in sorted((row[2], row[3], row[1]) for row in rows):
+        for id, offset, length in sorted((row.extent, row.offset, row.length) for row in rows):
             if runs and runs[-1][0] == id and offset <= runs[-1][2]:
                 runs[-1][1].append(offset)
                 runs[-1] = id, runs[-1][1], max(runs[-1][2], offset + length)

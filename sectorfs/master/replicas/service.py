@@ -21,7 +21,6 @@ from sectorfs.master.meta.tree import Tree
 from sectorfs.master.replicas import files, overview
 from sectorfs.master.replicas.admin_tasks import AdminTasks
 from sectorfs.master.replicas.connections import SlaveConnections
-from sectorfs.master.replicas.extent_manager import SliceRow
 from sectorfs.master.replicas.pacing import run_in_turns
 from sectorfs.master.replicas.placement import spread, wanted
 from sectorfs.master.replicas.registry import SlaveRegistry
@@ -142,7 +141,7 @@ class Replicas:
         """
         self.state.extent_manager.adopt(session, ino, extents, slices, time.time())
 
-    def locate(self, rows: Sequence[SliceRow], start: int, end: int, host: str) -> Layout:
+    def locate(self, rows: Sequence[Slice], start: int, end: int, host: str) -> Layout:
         """Clips the slices to the range. Their tickets cover them whole."""
         return self.state.extent_manager.locate(rows, start, end, host, time.time())
 

@@ -144,7 +144,7 @@ class World:
 
     def layout(self, ino, site=1, start=0, end=1 << 60):
         sql = "SELECT position, length, extent, extent_offset FROM slices WHERE ino = ?"
-        rows = self.store.rows(sql, ino)
+        rows = [Slice(*row) for row in self.store.rows(sql, ino)]
         return self.state.extent_manager.locate(rows, start, end, client_at(site), self.now)
 
     def clone(self, ino, parent=ROOT_INO, **columns):
