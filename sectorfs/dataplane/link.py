@@ -8,7 +8,6 @@ and is tried last for a while.
 import contextlib
 import errno
 import math
-import select
 import time
 from collections.abc import Callable
 
@@ -21,8 +20,7 @@ from sectorfs.protocol.data import Probe
 from sectorfs.protocol.extents import SlaveInfo
 from sectorfs.protocol.links import LinkUse, Route, Transport
 from sectorfs.wire.bulk import LONG_ROUND_TRIP, dial_locally, dial_tcp, round_trip_of
-from sectorfs.wire.channel import BulkChannel, Result, Steps, encode_request
-from sectorfs.wire.messages import Reply, Request
+from sectorfs.wire.channel import BulkChannel, Result, Steps
 from sectorfs.wire.pacing import Meter, Pacer
 
 INLINE_BYTES = 256 << 10  # a larger transfer is worth a thread
@@ -148,42 +146,6 @@ class SlaveLink:
             return await self._run_on_best_channel(exchange, size, asked)
         finally:
             self._slots.release()
-
-    @property
-    def is_near_and_healthy(self) -> bool:
-        """Whether it is at this site, has no cap or forced transport, and last answered."""
-        return not (self.suspect or self.route.far or self.route.forced or self._pacer.rate)
-
-    @classmethod
-    async def call_all(
-        cls, links: list["SlaveLink"], request: Request[Reply], data: list[memoryview]
-    ) -> dict["SlaveLink", Reply]:
-        """A quick try at a small request, on the links that have a connection idle. All are sent
-        it before any answer is awaited, which costs less than a task for each. Leaves out those
-        that fail, for `run` to try properly."""
-        message = b"".join([encode_request(request), *data])
-        replies: dict[SlaveLink, Reply] = {}
-        asked = []
-        for link in links:
-            if channel := link._pool.take_idle(link):
-                asked.append((link, channel, channel.send_at_once(message)))
-
-        def finish(channel: BulkChannel) -> Steps[Reply]:
-            if unsent:
-                yield from channel.send(unsent)
-            if not replies:
-                yield select.POLLIN  # the first answer cannot be there yet
-            return (yield from channel.answer_to(request))
-
-        try:
-            while asked:
-                link, channel, unsent = asked.pop(0)
-                with contextlib.suppress(SectorError):
-                    replies[link] = await link._run_on(channel, finish, size=0)
-        finally:
-            for _, channel, _ in asked:
-                channel.close()
-        return replies
 
     def watch(self) -> None:
         """Runs every tick: it aborts transfers that have stalled, and probes a silent slave."""

@@ -21,8 +21,6 @@ from sectorfs.wire.channel import BulkChannel, Steps
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
 
-_AT_ONCE_BYTES = 64 << 10  # about what a socket takes without waiting
-
 
 @dataclass(frozen=True, slots=True)
 class FileRanges:
@@ -62,19 +60,11 @@ async def write_copies(
     request: Write, content: Content, candidates: list[SlaveLink], copies: int
 ) -> NewExtent:
     """Writes `copies` copies of an extent, trying the candidates in order."""
-    first, written = candidates[: max(copies, 1)], {}
+    copies = max(copies, 1)
     if request.length > INLINE_BYTES:
-        await learn_routes(first)
-    elif (
-        request.length <= _AT_ONCE_BYTES
-        and not isinstance(content, FileRanges)
-        and all(link.is_near_and_healthy for link in first)
-    ):
-        written = await SlaveLink.call_all(first, request, content)
-    if len(written) < max(copies, 1):
-        untried = [link for link in candidates if link not in written]
-        untried.sort(key=lambda link: link.suspect)  # it may just have been found out
-        await _write_the_rest(request, content, untried, max(copies, 1), written)
+        await learn_routes(candidates[:copies])
+    untried = sorted(candidates, key=lambda link: link.suspect)
+    written = await _write_in_parallel(request, content, untried, copies)
     checksums = {copy.checksum for copy in written.values()}
     if len(checksums) > 1:
         raise SectorError(errno.EIO, "the data changed while it was being written")
@@ -82,17 +72,15 @@ async def write_copies(
     return NewExtent(request.extent, request.length, checksums.pop(), request.sync, receipts)
 
 
-async def _write_the_rest(
-    request: Write,
-    content: Content,
-    untried: list[SlaveLink],
-    copies: int,
-    written: dict[SlaveLink, Written],
-) -> None:
+async def _write_in_parallel(
+    request: Write, content: Content, untried: list[SlaveLink], copies: int
+) -> dict[SlaveLink, Written]:
+    """Keeps copies on different hosts if it can, and sends the bytes to each far site only once."""
+    written: dict[SlaveLink, Written] = {}
     failures: list[SectorError] = []
     crossings: dict[str, tuple[SlaveLink, trio.Event]] = {}  # the first write to each far site
-    holding = set(written)  # have a copy, or are being sent one
-    with_room = {*written, *untried}
+    holding: set[SlaveLink] = set()  # have a copy, or are being sent one
+    with_room = set(untried)
 
     def take_next() -> SlaveLink | None:
         hosts = {link.slave.failure_domain for link in with_room}
@@ -132,15 +120,16 @@ async def _write_the_rest(
                 if error.errno == errno.EKEYEXPIRED:
                     return
 
-    if copies - len(written) == 1:
+    if copies == 1:
         await write_one_copy()
     else:
         async with open_tasks() as nursery:
-            for _ in range(copies - len(written) - 1):
+            for _ in range(copies - 1):
                 nursery.start_soon(write_one_copy)
             await write_one_copy()
     if len(written) < copies:
         raise _unwritable(copies, len(written), failures)
+    return written
 
 
 async def _send(link: SlaveLink, request: Write, content: Content) -> Written:

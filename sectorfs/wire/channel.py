@@ -154,15 +154,6 @@ class BulkChannel:
         yield from self.ask(request, data)
         return (yield from self.answer_to(request))
 
-    def send_at_once(self, data: bytes) -> memoryview:
-        """Returns what could not be sent without waiting. A failure is left for `send` to meet."""
-        try:
-            sent = self.socket.send(data)
-        except OSError:
-            sent = 0
-        self.moved += sent
-        return memoryview(data)[sent:]
-
     async def run(self, steps: Steps[Result]) -> Result:
         """Runs an exchange on the event loop."""
         try:
