@@ -1,7 +1,6 @@
 """A large extent's file, while its bytes come in."""
 
 import contextlib
-import ctypes
 import errno
 import fcntl
 import os
@@ -9,13 +8,6 @@ from pathlib import Path
 
 from sectorfs.protocol.blocks import checksum_of, chunks, sum_blocks, write_at
 from sectorfs.slave.volume.records import CatalogEntry, encode_head
-
-# Both calls only save time, so their failures are of no concern.
-_libc = ctypes.CDLL(None)
-_libc.fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64]
-_libc.sync_file_range.argtypes = [ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint]
-_START_WRITING = 2
-_WRITE_BEHIND = 2 << 20
 
 
 class IncomingFile:
@@ -34,7 +26,6 @@ class IncomingFile:
         self._sums = bytearray()
         self._filled = 0
         self._descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-        _libc.fallocate(self._descriptor, 0, 0, self.entry.size)
         self._direct = False
         if direct:
             with contextlib.suppress(OSError):  # some file systems have no direct I/O
@@ -67,8 +58,6 @@ class IncomingFile:
             self._set_direct(False)
             write_at(self._descriptor, chunk, self._filled)
         self._filled += len(chunk)
-        if self._sync and not self._direct and self._filled % _WRITE_BEHIND == 0:
-            _libc.sync_file_range(self._descriptor, 0, self._filled, _START_WRITING)
 
     def _set_direct(self, direct: bool) -> None:
         if direct != self._direct:
