@@ -84,7 +84,7 @@ def make_layout(
     metrics: str,
     ports: Iterable[str],
 ) -> "HostLayout":
-    """From the values of `layout_options`."""
+    """Makes the layout from the values of `layout_options`."""
     from sectorfs.cli.host_layout import PORTS, HostLayout
 
     for option, address in (("--listen", listen), ("--metrics", metrics)):

@@ -21,7 +21,7 @@ NOT_FOR_THE_MOUNT = {
 
 
 def mount_arguments(source: str, folder: str, options: str) -> list[str]:
-    """Those of `sector mount`."""
+    """Translates a line of /etc/fstab into the arguments of `sector mount`."""
     settings, passed = {}, []
     if source.endswith(".toml"):  # any other is only a label
         settings["config"] = source
@@ -41,7 +41,7 @@ def mount_arguments(source: str, folder: str, options: str) -> list[str]:
 
 
 def _is_mounted(folder: str) -> bool:
-    """`mount -a` misses that it is, when it takes the source for a folder of the same name."""
+    """`mount -a` can overlook an existing mount, if a folder has the same name as its source."""
     try:
         return bool(device_at(Path(folder)) and os.statvfs(folder))
     except OSError:  # a dead mount, which the new one clears

@@ -16,7 +16,7 @@ from sectorfs.protocol.security import ChangePassword
 
 LOGIN_FOLDER = "login"
 CONFIG = "client.toml"
-RESTING_CONFIG = "logged-out.toml"  # under this name it hides no other config from commands
+LOGGED_OUT_CONFIG = "logged-out.toml"  # renamed, so that commands find another client.toml
 
 folder_option = click.option(
     "--dir",
@@ -29,7 +29,7 @@ folder_option = click.option(
 
 def _earlier_login(folder: Path) -> ClientConfig | None:
     path = folder / CONFIG
-    if not path.exists() and not (path := folder / RESTING_CONFIG).exists():
+    if not path.exists() and not (path := folder / LOGGED_OUT_CONFIG).exists():
         return None
     config = ClientConfig.load(path)
     if config.credentials != folder / LOGIN_FOLDER:
@@ -103,7 +103,7 @@ def login(
     kept = earlier or ClientConfig(masters, credentials)
     settings = replace(kept, masters=masters, credentials=Path(LOGIN_FOLDER), security=server)
     settings.save(folder / CONFIG)
-    (folder / RESTING_CONFIG).unlink(missing_ok=True)
+    (folder / LOGGED_OUT_CONFIG).unlink(missing_ok=True)
     click.echo(f"Logged in as {name}; the config is {folder / CONFIG}")
 
 
@@ -116,7 +116,7 @@ def logout(folder: Path) -> None:
     fusermount3 -u ~/sector && sector logout
     """
     (_current_login(folder).credentials / IDENTITY_FILE).unlink()
-    (folder / CONFIG).replace(folder / RESTING_CONFIG)
+    (folder / CONFIG).replace(folder / LOGGED_OUT_CONFIG)
     click.echo("Logged out.")
 
 

@@ -31,14 +31,14 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class _Wanted:
+class _BackupChoice:
     """Which backup, and where to look for it."""
 
     key: "RecoveryKey"
     slaves: Sequence[str]
     backup: str | None
     allow_gap: bool
-    of_postgres: bool  # whether that of a cluster on PostgreSQL will do
+    of_postgres: bool  # whether the backup of a cluster on PostgreSQL is acceptable
 
 
 @click.command()
@@ -133,13 +133,13 @@ def restore(
     key = RecoveryKey.parse(read_secret("Recovery key", key_file))
     lacks_accounts = data is not None and StateFile(data / Role.SECURITY).is_lost()
     if "://" in target:
-        wanted = _Wanted(key, slaves, backup, allow_gap, of_postgres=True)
-        host = _restore_postgres(wanted, target, data or config.parent)
+        choice = _BackupChoice(key, slaves, backup, allow_gap, of_postgres=True)
+        host = _restore_postgres(choice, target, data or config.parent)
     elif lacks_accounts and _is_sound(Path(target)):
         host = _host_state_of_sqlite(Path(target))
     else:
-        wanted = _Wanted(key, slaves, backup, allow_gap, of_postgres=bool(database))
-        host = _restore_sqlite(wanted, Path(target))
+        choice = _BackupChoice(key, slaves, backup, allow_gap, of_postgres=bool(database))
+        host = _restore_sqlite(choice, Path(target))
     if data and lacks_accounts:
         rebuild_state(key, host.sealed_state, data / Role.SECURITY)
         click.echo("Restored the accounts and the CA.")
@@ -153,7 +153,7 @@ def restore(
     click.echo("Start whatever is not running, then run `sector fsck`.")
 
 
-def _restore_sqlite(wanted: _Wanted, path: Path) -> "HostState":
+def _restore_sqlite(choice: _BackupChoice, path: Path) -> "HostState":
     from sectorfs.master.backup.salvage import SlaveList
     from sectorfs.master.meta.store.damage import DamageReport
     from sectorfs.master.meta.store.database import lock_beside, remove_database
@@ -161,11 +161,11 @@ def _restore_sqlite(wanted: _Wanted, path: Path) -> "HostState":
     temporary = Path(f"{path}.restoring")
     with open(lock_beside(path), "rb"):
         salvaged = _salvage_at(path)
-        if not wanted.slaves:
+        if not choice.slaves:
             known = {*SlaveList(path).read(), *(salvaged.slaves() if salvaged else ())}
-            wanted = replace(wanted, slaves=sorted(known))
+            choice = replace(choice, slaves=sorted(known))
         try:
-            restored = _fetch(wanted, temporary, salvaged)
+            restored = _fetch(choice, temporary, salvaged)
             if os.geteuid() == 0:  # the master may run as the folder's owner
                 os.chown(temporary, path.parent.stat().st_uid, path.parent.stat().st_gid)
             if salvaged:
@@ -195,7 +195,7 @@ def _is_sound(path: Path) -> bool:
 
 
 def _host_state_of_sqlite(path: Path) -> "HostState":
-    """Its master may be running."""
+    """Reads the host's state from a sound database, whose master may be running."""
     from sectorfs.master.backup.restore import host_state_in
     from sectorfs.master.meta.store.database import open_reader
     from sectorfs.master.meta.store.move import MOVED_SETTING
@@ -211,7 +211,7 @@ def _host_state_of_sqlite(path: Path) -> "HostState":
 
 
 def _salvage_at(path: Path) -> "SalvagedDatabase | None":
-    """Refuses a database that is sound."""
+    """Salvages what it can of a damaged database. Raises if the database is sound."""
     from sectorfs.master.backup.salvage import SalvagedDatabase
 
     if path.exists() and not _is_sound(path):
@@ -225,7 +225,7 @@ def _salvage_at(path: Path) -> "SalvagedDatabase | None":
     return None
 
 
-def _restore_postgres(wanted: _Wanted, url: str, scratch: Path) -> "HostState":
+def _restore_postgres(choice: _BackupChoice, url: str, scratch: Path) -> "HostState":
     from sectorfs.master.backup.restore import host_state_in
     from sectorfs.master.meta.store.database import Sqlite
     from sectorfs.master.meta.store.move import copy_tables, holds_metadata, open_target
@@ -238,7 +238,7 @@ def _restore_postgres(wanted: _Wanted, url: str, scratch: Path) -> "HostState":
             )
             return host_state_in(database.query)
     with open_target(url) as target, tempfile.TemporaryDirectory(dir=scratch) as folder:
-        restored = _fetch(wanted, temporary := Path(folder, "metadata.db"))
+        restored = _fetch(choice, temporary := Path(folder, "metadata.db"))
         with closing(Sqlite(temporary)) as source:
             copy_tables(source, target)
     _announce(restored)
@@ -252,7 +252,7 @@ def _announce(restored: "Restored") -> None:
 
 
 def _fetch(
-    wanted: _Wanted, temporary: Path, salvaged: "SalvagedDatabase | None" = None
+    choice: _BackupChoice, temporary: Path, salvaged: "SalvagedDatabase | None" = None
 ) -> "Restored":
     import trio
     from tqdm import tqdm
@@ -274,11 +274,11 @@ def _fetch(
             return Blobs(io, *split_address(whole))
 
         async with open_extent_io(Credentials(credentials)) as io:
-            pool = backups.BlobPool(wanted.key, source_at)
+            pool = backups.BlobPool(choice.key, source_at)
             await pool.ask(slaves, spread=not all("/" in place for place in slaves))
             own = salvaged.series() if salvaged else None
-            series = await backups.choose_series(pool, wanted.backup, own)
-            if not wanted.of_postgres:
+            series = await backups.choose_series(pool, choice.backup, own)
+            if not choice.of_postgres:
                 await backups.check_not_of_postgres(pool, series)
             for place, why in sorted(pool.silent.items()):
                 click.echo(f"{place} was not asked, and may have a later backup: {why}", err=True)
@@ -287,13 +287,13 @@ def _fetch(
                     pool,
                     series,
                     temporary,
-                    allow_gap=wanted.allow_gap,
+                    allow_gap=choice.allow_gap,
                     progress=bar.update,
                     salvaged=salvaged,
                 )
 
-    if not (slaves := wanted.slaves):
+    if not (slaves := choice.slaves):
         raise click.UsageError("the backup is on the slaves: name one of them with --slave HOST")
     with tempfile.TemporaryDirectory() as credentials:
-        wanted.key.issue_credentials(Role.MASTER, "restore", Path(credentials))
+        choice.key.issue_credentials(Role.MASTER, "restore", Path(credentials))
         return trio.run(fetch, Path(credentials))

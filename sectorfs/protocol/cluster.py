@@ -24,6 +24,8 @@ def reserve(total: int) -> int:
 
 
 class Vitals(Message, frozen=True):
+    """A slave's space, load and faults."""
+
     total: int  # bytes
     free: int  # the reserve included
     load: int = 0  # transfers in progress
@@ -39,10 +41,10 @@ class Registered(Message, frozen=True):
 
 
 class Register(Request[Registered], frozen=True):
-    """The slave's name is its certificate's. Orders may arrive before the reply does.
+    """Introduces a slave, under the name in its certificate. Orders may precede the reply.
 
-    Raises ESTALE if the master knows another store under that name: the slave must then exit
-    with that message. The same goes for a slave that was just forgotten.
+    Raises ESTALE if the master knows another store under that name, or has just forgotten the
+    slave. The slave must then exit with that message.
     """
 
     store: bytes  # random, made with the store and kept in it
@@ -74,6 +76,8 @@ class Heartbeat(Request[HeartbeatReply], frozen=True):
 
 
 class Inventory(Message, frozen=True):
+    """One page of the ids of a slave's extents."""
+
     extents: list[bytes]  # in order, bad copies included
     more: bool
     lengths: list[int] = []  # one for each, if asked for
@@ -110,6 +114,8 @@ class DeleteExtents(Request[Vitals], frozen=True):
 
 
 class CopyOrder(Row, frozen=True):
+    """One extent for a slave to fetch from others."""
+
     extent: bytes
     length: int
     checksum: int
@@ -131,7 +137,7 @@ class CopyExtents(Request[Copied], frozen=True):
 
 
 class Health(enum.StrEnum):
-    """From best to worst."""
+    """The state of an extent's copies, from best to worst."""
 
     HEALTHY = "healthy"
     MISPLACED = "misplaced"
@@ -140,6 +146,8 @@ class Health(enum.StrEnum):
 
 
 class SlaveStatus(Message, frozen=True):
+    """One slave, as `sector status` shows it."""
+
     info: SlaveInfo
     state: str  # up, full, failing, draining, drained, down or revoked
     vitals: Vitals  # the last known
@@ -169,6 +177,8 @@ class ListSlaves(Request[list[SlaveStatus]], frozen=True):
 
 
 class Replica(Message, frozen=True):
+    """A slave that holds some of a file."""
+
     slave: SlaveInfo
     percent: int  # of the file's data; 100 only if it holds all
 
@@ -217,6 +227,8 @@ class GetStatus(Request[Status], frozen=True):
 
 
 class Outage(Message, frozen=True):
+    """The data that would be lost or at risk without these slaves."""
+
     slaves: list[str]
     lost: Amount  # would have no live copy
     single: Amount  # would be down to one
@@ -241,6 +253,8 @@ class Quarantine(Message, frozen=True):
 
 
 class AdminProgress(Message, frozen=True):
+    """How far a drain or an admin task has come, and what it has found."""
+
     done: int
     total: int  # bytes, or for an fsck, items
     finished: bool

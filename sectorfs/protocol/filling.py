@@ -1,12 +1,13 @@
-"""Filling a new folder with one request for each file.
+"""Leases on new folders, with which a client makes each file in one request.
 
-Whoever makes a folder gets its lease: the sole right to change the names in it. The holder knows
-them all, so it can make a file there without asking. It takes a spare, which is an empty open file
-that has never had a name, and sends the name with the first commit.
+The client that makes a folder gets its lease: the sole right to change the names in it. It knows
+all those names, so it can make a file there without asking. It takes a spare, which is an empty
+open file that has never had a name, and sends the name with the first commit.
 
-Another session's request about the folder's names recalls the lease for good, and waits for it. A
-holder that is frozen or cut off keeps it until its session ends, as it keeps a lock. The holder
-uses it only while the master has answered lately, and so stops before its session can end.
+When another session uses the folder's names, the master recalls the lease for good, and that
+request waits. A holder that is frozen or cut off keeps the lease until its session ends, as it
+would keep a lock. The holder uses the lease only if the master has answered recently, so it stops
+before its session can end.
 """
 
 from sectorfs.protocol.files import Naming, Opened
@@ -25,6 +26,8 @@ class NewFolder(Message, frozen=True):
 
 
 class MakeFolder(Mutation[NewFolder], frozen=True):
+    """Makes a folder, and asks for its lease."""
+
     caller: Caller
     parent: int
     name: bytes
@@ -32,7 +35,7 @@ class MakeFolder(Mutation[NewFolder], frozen=True):
 
 
 class OpenSpares(Mutation[list[Opened]], frozen=True):
-    """Each comes with its lease, and is erased if it is closed without a name."""
+    """Opens spares. Each comes with its lease, and is erased if it is closed without a name."""
 
     caller: Caller
     folder: int  # one in which the caller may make files
@@ -40,15 +43,17 @@ class OpenSpares(Mutation[list[Opened]], frozen=True):
 
 
 class NameSpare(Mutation[Attr], frozen=True):
-    """For a spare that needs its name before it has a commit."""
+    """Names a spare that needs its name before its first commit."""
 
     handle: Handle
     naming: Naming
 
 
 class LetGo(Mutation[None], frozen=True):
-    """Closes handles. Then gives back leases, but not on a file that the session has open for
-    writing."""
+    """Closes many handles, and then releases leases.
+
+    A lease is kept if the session still has its file open for writing.
+    """
 
     handles: list[Handle]
     leases: list[int]  # inodes

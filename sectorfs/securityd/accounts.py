@@ -50,7 +50,7 @@ def change(state: SecurityState, request: ChangeAccount, password_hash: str | No
 def remove(state: SecurityState, name: str) -> str:
     account = find(state, name)
     del state.accounts[name], state.password_hashes[name]
-    # Without an account, its jobs and its namesakes on trusted hosts would be free of its limits.
+    # Bar the uid, or its jobs and its users on trusted hosts would escape the account's limits.
     state.barred_uids.add(account.uid)
     return f"removed the account {name}, and barred uid {account.uid}"
 

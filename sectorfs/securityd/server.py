@@ -37,7 +37,7 @@ from sectorfs.wire.tls import Credentials, require_role
 
 log = logging.getLogger(__name__)
 
-ANONYMOUS_SECONDS = 30.0  # that a connection without a certificate may last
+ANONYMOUS_SECONDS = 30.0  # how long a connection without a certificate may last
 UPKEEP_SECONDS = 1.0
 
 
