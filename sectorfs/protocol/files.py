@@ -116,7 +116,7 @@ class Amendment(Row, frozen=True):
     more_rights: int = 0  # mode bits among OTHERS_RIGHTS, to be added
 
 
-class Naming(Row, frozen=True):
+class PendingName(Row, frozen=True):
     """The making of a file from a spare. It does nothing to one that has had its name."""
 
     caller: Caller
@@ -140,7 +140,7 @@ class Commit(Mutation[Attr], frozen=True):
     mtime: int  # when the last of the writes was made, unless it was set after that
     holes: list[tuple[int, int]] = []  # start and end
     amendment: Amendment | None = None
-    naming: Naming | None = None  # comes first
+    naming: PendingName | None = None  # comes first
 
 
 class Assemble(Mutation[Attr], frozen=True):

@@ -10,7 +10,7 @@ from sectorfs.client.files.files import open_files
 from sectorfs.client.paths import local_caller
 from sectorfs.errors import SectorError
 from sectorfs.protocol.files import MAX_SLICES, Create, Open
-from sectorfs.protocol.filling import MakeFolder, NameSpare
+from sectorfs.protocol.leased_folders import MakeFolder, NameSpare
 from sectorfs.protocol.namespace import GetAttr
 
 ME = local_caller()

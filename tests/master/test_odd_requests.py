@@ -8,7 +8,7 @@ import trio
 from msgspec.structs import replace
 
 from sectorfs.errors import SectorError
-from sectorfs.protocol import extents, files, filling, jobs, namespace
+from sectorfs.protocol import extents, files, jobs, leased_folders, namespace
 from sectorfs.protocol.namespace import JOBS_INO, ROOT_INO, WORK_INO
 from sectorfs.wire.identity import Role
 from tests.support.master import ROOT, on_both_stores
@@ -45,12 +45,12 @@ async def test_no_value_in_a_request_harms_the_master(master, root):
     await user.call(jobs.ClaimRun(1))
     file = await user.file(folder, b"made", replication=1, xattrs={b"user.a": b""})
     lock = files.Lock(files.LockKind.SHARED, 1, 0, 10, 1, False)
-    [spare] = await user.ask(filling.OpenSpares, folder, 1)
+    [spare] = await user.ask(leased_folders.OpenSpares, folder, 1)
     for request in [
-        filling.OpenSpares(ROOT, folder, 1),
-        filling.NameSpare(spare.handle, files.Naming(ROOT, folder, b"made", 0o644, 1)),
-        filling.LetGo([], [folder]),
-        filling.MakeFolder(ROOT, folder, b"folder", 0o755),
+        leased_folders.OpenSpares(ROOT, folder, 1),
+        leased_folders.NameSpare(spare.handle, files.PendingName(ROOT, folder, b"made", 0o644, 1)),
+        leased_folders.CloseAndRelease([], [folder]),
+        leased_folders.MakeFolder(ROOT, folder, b"folder", 0o755),
         namespace.ListFolders(ROOT, ROOT_INO, [folder], 100),
         namespace.Lookup(ROOT, ROOT_INO, b"f"),
         namespace.Resolve(ROOT, b"d", mount_points=(b"/m",)),

@@ -25,7 +25,7 @@ from sectorfs.client.files.writer import FileWriter
 from sectorfs.client.session.client import Client, open_client
 from sectorfs.errors import SectorError
 from sectorfs.protocol.files import Create, Open, Opened, RecallLease
-from sectorfs.protocol.filling import NameSpare
+from sectorfs.protocol.leased_folders import NameSpare
 from sectorfs.protocol.namespace import Attr, SetAttr
 from sectorfs.wire.rpc import Connection, Routes
 

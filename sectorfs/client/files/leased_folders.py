@@ -20,8 +20,8 @@ from sectorfs.client.files.writer import FileWriter
 from sectorfs.client.session.client import Client
 from sectorfs.errors import SectorError
 from sectorfs.protocol.extents import INDEX_SUFFIX
-from sectorfs.protocol.files import Commit, Create, Naming, Opened
-from sectorfs.protocol.filling import LetGo, MakeFolder, NameSpare, OpenSpares
+from sectorfs.protocol.files import Commit, Create, Opened, PendingName
+from sectorfs.protocol.leased_folders import CloseAndRelease, MakeFolder, NameSpare, OpenSpares
 from sectorfs.protocol.namespace import MAX_NAME, Attr, Link, MakeNode, Rename, SetAttr, SetXattr
 from sectorfs.protocol.sessions import CACHE_SECONDS, Caller
 from sectorfs.wire.messages import Request
@@ -30,7 +30,7 @@ from sectorfs.wire.rpc import Connection
 CHECK_SECONDS = 0.25
 IDLE_SECONDS = 3.0  # after which a lease goes back, so that nobody has to recall it
 MOST_NAMES = 1 << 17  # of one folder
-_NEED_NO_NAMES = (Commit, NameSpare, OpenSpares, LetGo)
+_NEED_NO_NAMES = (Commit, NameSpare, OpenSpares, CloseAndRelease)
 
 
 @dataclass(slots=True)
@@ -84,7 +84,7 @@ class LeasedFolders:
         seconds = min(welcome.timeout / 2, CACHE_SECONDS) if welcome else 0.0
         return trio.current_time() < self._client.last_answered + seconds
 
-    async def create(self, request: Create) -> tuple[Opened, Naming] | None:
+    async def create(self, request: Create) -> tuple[Opened, PendingName] | None:
         """Makes the file from a spare, if it can. Call `defer_name` next, before any await."""
         if not self._can_use_spare(request):
             return None
@@ -99,7 +99,7 @@ class LeasedFolders:
             spare.attr, mode=stat.S_IFREG | mode, nlink=1, gid=gid, atime=now, mtime=now, ctime=now
         )
         opened = Opened(spare.handle, attr, spare.layout, replace(spare.lease, attr=attr))
-        return opened, Naming(request.caller, request.parent, request.name, mode, now)
+        return opened, PendingName(request.caller, request.parent, request.name, mode, now)
 
     def defer_name(self, writer: FileWriter, name: NameSpare) -> None:
         writer.unnamed = name

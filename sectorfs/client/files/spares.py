@@ -9,7 +9,7 @@ import trio
 
 from sectorfs.client.session.client import Client
 from sectorfs.protocol.files import Opened
-from sectorfs.protocol.filling import MAX_SPARES, OpenSpares
+from sectorfs.protocol.leased_folders import MAX_SPARES, OpenSpares
 from sectorfs.protocol.sessions import Caller
 
 LONGEST_AGE_SECONDS = 3.0  # an older spare's placement may be out of date

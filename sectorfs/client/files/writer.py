@@ -36,7 +36,7 @@ from sectorfs.protocol.files import (
     ReleaseLease,
     TakeLease,
 )
-from sectorfs.protocol.filling import NameSpare
+from sectorfs.protocol.leased_folders import NameSpare
 from sectorfs.protocol.namespace import MAX_FILE_SIZE, Attr, SetAttr
 from sectorfs.protocol.sessions import Caller, Handle
 

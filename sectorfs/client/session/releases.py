@@ -6,7 +6,7 @@ import trio
 
 from sectorfs.client.session.session import CallMaster, ClientSession
 from sectorfs.errors import SectorError
-from sectorfs.protocol.filling import MAX_LET_GO, LetGo
+from sectorfs.protocol.leased_folders import MAX_RELEASES, CloseAndRelease
 from sectorfs.protocol.sessions import Handle
 
 GATHER_SECONDS = 0.1
@@ -37,8 +37,8 @@ class ReleaseQueue:
     async def send(self) -> None:
         """Sends the queue now. It waits as long as the session lasts, whose end frees them too."""
         while self._handles or self._leases:
-            request = LetGo(self._handles[:MAX_LET_GO], self._leases[:MAX_LET_GO])
-            del self._handles[:MAX_LET_GO], self._leases[:MAX_LET_GO]
+            request = CloseAndRelease(self._handles[:MAX_RELEASES], self._leases[:MAX_RELEASES])
+            del self._handles[:MAX_RELEASES], self._leases[:MAX_RELEASES]
             with contextlib.suppress(SectorError):
                 await self._call(request, seconds=float("inf"))
             for handle in request.handles:

@@ -27,7 +27,7 @@ from sectorfs.master.sessions.authority import Authority
 from sectorfs.master.sessions.dispatcher import SessionDispatcher
 from sectorfs.master.sessions.invalidation import Invalidator
 from sectorfs.master.sessions.sessions import Sessions
-from sectorfs.protocol import extents, files, filling, namespace
+from sectorfs.protocol import extents, files, leased_folders, namespace
 from sectorfs.protocol.sessions import Caller
 from sectorfs.wire.rpc import Connection
 
@@ -116,10 +116,10 @@ class MasterFileSystem:
         spares = SpareRequests(
             self.tree, self.access, self.names, self.orphans, self.leases, self.open_files
         )
-        dispatcher.add(filling.MakeFolder, spares.make_folder)
-        dispatcher.add(filling.OpenSpares, spares.open_spares, repeatable=True)
-        dispatcher.add(filling.NameSpare, spares.name_spare, repeatable=True)
-        dispatcher.add(filling.LetGo, spares.let_go, repeatable=True)
+        dispatcher.add(leased_folders.MakeFolder, spares.make_folder)
+        dispatcher.add(leased_folders.OpenSpares, spares.open_spares, repeatable=True)
+        dispatcher.add(leased_folders.NameSpare, spares.name_spare, repeatable=True)
+        dispatcher.add(leased_folders.CloseAndRelease, spares.let_go, repeatable=True)
 
     def _route_space(self, dispatcher: SessionDispatcher) -> None:
         space = SpaceRequests(self.tree, self.access, self._replicas)

@@ -16,7 +16,7 @@ again, and a commit under any other fence is refused.
 | recalled | file: the holder commits                                  | recalled (more time)   |
 | recalled | file: no commit for one timeout, or LONGEST_FLUSH in all  | free (revoked)         |
 | recalled | folder: the holder answers for one timeout, yet keeps it  | free (revoked)         |
-| either   | ReleaseLease, LetGo, or the last writable handle's close  | free                   |
+| either   | a release request, or the last writable handle's close    | free                   |
 | either   | the inode is erased                                       | free                   |
 | either   | the holder's session ends                                 | free (revoked)         |
 | either   | the master restarts                                       | held                   |

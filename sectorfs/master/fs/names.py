@@ -12,7 +12,7 @@ from sectorfs.master.fs.lookup import MAX_PATH, check_name, existing
 from sectorfs.master.meta.inode import NO_FOLDER, Inode
 from sectorfs.master.meta.tree import Tree
 from sectorfs.master.sessions.session import SessionState
-from sectorfs.protocol.files import Naming
+from sectorfs.protocol.files import PendingName
 from sectorfs.protocol.namespace import (
     RENAME_EXCHANGE,
     RENAME_NOREPLACE,
@@ -62,7 +62,7 @@ class Names:
         self._links.add(user, (folder.ino, request.name), inode)
         return inode.attr
 
-    def name_spare(self, ino: int, naming: Naming, session: SessionState) -> Inode:
+    def name_spare(self, ino: int, naming: PendingName, session: SessionState) -> Inode:
         spare = self._tree.get(ino)
         if spare.parent != NO_FOLDER:
             return spare

@@ -18,10 +18,10 @@ from sectorfs.master.meta.inode import NO_FOLDER
 from sectorfs.master.meta.tree import Tree
 from sectorfs.master.sessions.session import SessionState, check_handle
 from sectorfs.protocol.files import Close, Opened
-from sectorfs.protocol.filling import (
-    MAX_LET_GO,
+from sectorfs.protocol.leased_folders import (
+    MAX_RELEASES,
     MAX_SPARES,
-    LetGo,
+    CloseAndRelease,
     MakeFolder,
     NameSpare,
     NewFolder,
@@ -70,9 +70,9 @@ class SpareRequests:
         check_handle(session, request.handle, write=True)
         return self.names.name_spare(request.handle.ino, request.naming, session).attr
 
-    def let_go(self, request: LetGo, session: SessionState) -> None:
-        if max(len(request.handles), len(request.leases)) > MAX_LET_GO:
-            raise SectorError(errno.E2BIG, f"over the limit of {MAX_LET_GO} at once")
+    def let_go(self, request: CloseAndRelease, session: SessionState) -> None:
+        if max(len(request.handles), len(request.leases)) > MAX_RELEASES:
+            raise SectorError(errno.E2BIG, f"over the limit of {MAX_RELEASES} at once")
         for handle in request.handles:
             self.files.close(Close(handle), session)
         for ino in request.leases:

@@ -18,7 +18,7 @@ from sectorfs.master.sessions.session import SessionState
 from sectorfs.master.sessions.sessions import Sessions
 from sectorfs.protocol.extents import CloseGrant
 from sectorfs.protocol.files import Abandon, Close, Open, Opened, ReleaseLease, SetLock
-from sectorfs.protocol.filling import LetGo
+from sectorfs.protocol.leased_folders import CloseAndRelease
 from sectorfs.protocol.namespace import ListFolder
 from sectorfs.protocol.security import WatchRevoked
 from sectorfs.protocol.sessions import EndSession, Mutation, OpenSession, Reassert
@@ -48,7 +48,7 @@ def _is_a_change(request: Request[Any]) -> bool:
     """Whether a read-only master refuses it. Readers, and writers that give up, may go on."""
     if isinstance(request, Open):
         return request.write or request.truncate
-    harmless = (Abandon, Close, CloseGrant, LetGo, ReleaseLease, SetLock)
+    harmless = (Abandon, Close, CloseGrant, CloseAndRelease, ReleaseLease, SetLock)
     return isinstance(request, Mutation) and not isinstance(request, harmless)
 
 

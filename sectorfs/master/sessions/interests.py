@@ -6,7 +6,7 @@ A subject is something that a client can cache: an inode's number, or a folder a
 from collections.abc import Hashable, Iterable
 from typing import Any, Generic, TypeVar
 
-from sectorfs.protocol import files, filling, namespace
+from sectorfs.protocol import files, leased_folders, namespace
 from sectorfs.protocol.extents import Place
 from sectorfs.protocol.sessions import CACHE_SECONDS
 from sectorfs.wire.messages import Request
@@ -26,7 +26,7 @@ def subjects_of(request: Request[Any], reply: object) -> list[Hashable]:
     match reply:
         case namespace.Attr():
             subjects.append(reply.ino)
-        case files.Opened() | files.Lease() | files.FileLayout() | filling.NewFolder():
+        case files.Opened() | files.Lease() | files.FileLayout() | leased_folders.NewFolder():
             subjects.append(reply.attr.ino)
     match request:
         case (
@@ -34,11 +34,11 @@ def subjects_of(request: Request[Any], reply: object) -> list[Hashable]:
             | files.Create()
             | namespace.Remove()
             | namespace.MakeNode()
-            | filling.MakeFolder()
+            | leased_folders.MakeFolder()
             | files.Assemble()
         ):
             subjects += request.parent, (request.parent, request.name)
-        case files.Commit() | filling.NameSpare():
+        case files.Commit() | leased_folders.NameSpare():
             if naming := request.naming:
                 subjects += naming.parent, (naming.parent, naming.name)
         case (

@@ -18,7 +18,7 @@ from sectorfs.mount.ops.handlers import handler
 from sectorfs.mount.ops.lock_guard import LockGuard
 from sectorfs.mount.ops.placeholders import PlaceholderInodes
 from sectorfs.mount.virtual.views import VirtualInodes, is_virtual, require_real
-from sectorfs.protocol.filling import MakeFolder
+from sectorfs.protocol.leased_folders import MakeFolder
 from sectorfs.protocol.namespace import (
     MAX_NAME,
     RESERVED_NAMES,

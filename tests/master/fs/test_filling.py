@@ -6,8 +6,8 @@ import trio
 from msgspec.structs import replace
 
 from sectorfs.protocol.extents import Slice
-from sectorfs.protocol.files import Commit, Naming, Open, RecallLease
-from sectorfs.protocol.filling import LetGo, MakeFolder, NameSpare, OpenSpares
+from sectorfs.protocol.files import Commit, Open, PendingName, RecallLease
+from sectorfs.protocol.leased_folders import CloseAndRelease, MakeFolder, NameSpare, OpenSpares
 from sectorfs.protocol.namespace import JOBS_INO, ROOT_INO, Link
 from sectorfs.protocol.sessions import EndSession
 from tests.support.master import (
@@ -32,7 +32,7 @@ async def spare(alice):
 
 
 def naming(spare, folder, name=b"f", caller=ALICE):
-    return NameSpare(spare.handle, Naming(caller, folder, name, 0o640, 0))
+    return NameSpare(spare.handle, PendingName(caller, folder, name, 0o640, 0))
 
 
 async def first_commit(visitor, spare, named):
@@ -54,7 +54,7 @@ async def test_one_commit_makes_a_whole_file(master, alice, folder, spare):
     attr = await alice.call(commit)
     assert master.term.store.committed == before + 1
     assert (attr.mode, attr.nlink, attr.uid, attr.size) == (stat.S_IFREG | 0o640, 1, ALICE.uid, 10)
-    await alice.call(LetGo([spare.handle], []))
+    await alice.call(CloseAndRelease([spare.handle], []))
     await trio.sleep(5)
     assert await alice.stat("d/f") == attr
 
@@ -106,7 +106,9 @@ async def test_a_commit_that_fails_leaves_no_name(alice, folder, spare):
 async def test_unused_spares_leave_nothing_behind(master, alice, with_the_session):
     before = master.count("inodes")
     spares = await alice.ask(OpenSpares, ROOT_INO, 5)
-    await alice.call(EndSession() if with_the_session else LetGo([s.handle for s in spares], []))
+    await alice.call(
+        EndSession() if with_the_session else CloseAndRelease([s.handle for s in spares], [])
+    )
     await trio.sleep(2)
     assert [master.count(table) for table in ("inodes", "orphans", "leases")] == [before, 0, 0]
 
@@ -128,7 +130,7 @@ async def test_a_folder_that_is_shut_above_costs_no_open_file_its_name(alice, ro
     leased = (await alice.ask(MakeFolder, above.ino, b"d", 0o755)).attr.ino
     await root.change("above", mode=0o700)
     assert (await alice.call(naming(spare, leased))).nlink == 1
-    await alice.call(LetGo([], [leased]))
+    await alice.call(CloseAndRelease([], [leased]))
     [late] = await alice.ask(OpenSpares, ROOT_INO, 1)
     with refused(errno.EACCES):
         await alice.call(naming(late, leased, b"late"))
@@ -137,7 +139,7 @@ async def test_a_folder_that_is_shut_above_costs_no_open_file_its_name(alice, ro
 async def test_letting_go_keeps_the_lease_of_a_file_that_was_opened_again(alice, folder, spare):
     await alice.call(naming(spare, folder))
     again = await alice.open("d/f", write=True, truncate=True)
-    await alice.call(LetGo([spare.handle], [spare.attr.ino]))
+    await alice.call(CloseAndRelease([spare.handle], [spare.attr.ino]))
     assert (await alice.commit(again, lease=again.lease)).size == 10
 
 
@@ -171,7 +173,7 @@ async def test_another_session_finds_the_names_that_were_put_off(
         while not any(isinstance(told, RecallLease) for told in alice.told):
             await trio.sleep(0.01)
         await alice.call(naming(spare, folder))
-        await alice.call(LetGo([], [folder]))
+        await alice.call(CloseAndRelease([], [folder]))
 
     if restart:
         await master.restart()
@@ -198,7 +200,7 @@ async def test_a_holder_that_is_away_keeps_its_names_as_long_as_its_session(
         await trio.sleep(SESSION_TIMEOUT - 0.5)
         await alice.connect([spare.handle])
         await alice.call(naming(spare, folder))
-        await alice.call(LetGo([], [folder]))
+        await alice.call(CloseAndRelease([], [folder]))
 
     async def look():
         assert await bob.names("d") == ["f"]

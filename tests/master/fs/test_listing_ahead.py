@@ -1,6 +1,6 @@
 import errno
 
-from sectorfs.protocol.filling import MakeFolder
+from sectorfs.protocol.leased_folders import MakeFolder
 from sectorfs.protocol.namespace import ROOT_INO, ListFolder, ListFolders
 from sectorfs.wire.identity import Role
 from tests.support.master import ALICE, on_both_stores, refused

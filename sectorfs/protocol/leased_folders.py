@@ -10,13 +10,13 @@ would keep a lock. The holder uses the lease only if the master has answered rec
 before its session can end.
 """
 
-from sectorfs.protocol.files import Naming, Opened
+from sectorfs.protocol.files import Opened, PendingName
 from sectorfs.protocol.namespace import Attr
 from sectorfs.protocol.sessions import Caller, Handle, Mutation
 from sectorfs.wire.messages import Message
 
 MAX_SPARES = 32  # in one request
-MAX_LET_GO = 4096  # handles, and leases, in one request
+MAX_RELEASES = 4096  # handles, and leases, in one request
 
 
 class NewFolder(Message, frozen=True):
@@ -46,14 +46,16 @@ class NameSpare(Mutation[Attr], frozen=True):
     """Names a spare that needs its name before its first commit."""
 
     handle: Handle
-    naming: Naming
+    naming: PendingName
 
 
-class LetGo(Mutation[None], frozen=True):
+class CloseAndRelease(Mutation[None], frozen=True):
     """Closes many handles, and then releases leases.
 
     A lease is kept if the session still has its file open for writing.
     """
+
+    WIRE_NAME = "LetGo"
 
     handles: list[Handle]
     leases: list[int]  # inodes
