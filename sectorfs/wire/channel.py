@@ -229,7 +229,3 @@ class BulkChannel:
 
     def _lost(self, why: str) -> Unreachable:
         return Unreachable(f"lost the connection to {self.peer}: {self._why_aborted or why}")
-
-
-def encode_request(request: Request[Any]) -> bytes:
-    return encode_frame(Kind.REQUEST, 0, envelope(request))
