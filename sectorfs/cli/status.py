@@ -12,7 +12,14 @@ import msgspec
 from sectorfs.base.sizes import counted, format_size
 from sectorfs.cli.common import config_option, json_option, run_with_client, table
 from sectorfs.errors import quoted
-from sectorfs.protocol.cluster import Amount, ForeseeOutage, GetStatus, Health, Outage, Status
+from sectorfs.protocol.cluster import (
+    Amount,
+    ClusterStatus,
+    ForeseeOutage,
+    GetStatus,
+    Health,
+    Outage,
+)
 from sectorfs.protocol.links import LinkStatus, ListLinks
 
 if TYPE_CHECKING:
@@ -56,11 +63,11 @@ def status(config: Path | None, as_json: bool, check: bool, without: tuple[str, 
         raise SystemExit(1)
 
 
-async def _fetch(client: "Client") -> tuple[Status, list[LinkStatus]]:
+async def _fetch(client: "Client") -> tuple[ClusterStatus, list[LinkStatus]]:
     return await client.call(GetStatus()), await client.call(ListLinks())
 
 
-def overall_health(state: Status) -> Health:
+def overall_health(state: ClusterStatus) -> Health:
     return next((h for h in reversed(Health) if state.health[h].extents), Health.HEALTHY)
 
 
@@ -68,7 +75,7 @@ def is_safe(outage: Outage) -> bool:
     return not outage.lost.extents and not outage.single.extents
 
 
-def status_as_json(state: Status, links: list[LinkStatus]) -> dict[str, Any]:
+def status_as_json(state: ClusterStatus, links: list[LinkStatus]) -> dict[str, Any]:
     slaves = [
         {
             "name": slave.info.name,
@@ -110,7 +117,7 @@ def outage_as_json(outage: Outage) -> dict[str, Any]:
     }
 
 
-def describe(state: Status, links: list[LinkStatus]) -> str:
+def describe(state: ClusterStatus, links: list[LinkStatus]) -> str:
     slaves = [
         (
             slave.info.name,

@@ -31,7 +31,7 @@ class Vitals(Message, frozen=True):
     load: int = 0  # transfers in progress
     fault: str = ""  # why its disk takes no writes
     disk: str = ""  # names the file system that `total` is of, if other slaves may share it
-    draining: bool = False  # it refuses clients' writes, as Pulse asked
+    draining: bool = False  # it refuses clients' writes, as HeartbeatReply asked
     untuned: tuple[Sysctl, ...] = ()  # what its host lacks for long links
 
 
@@ -52,7 +52,7 @@ class Register(Request[Registered], frozen=True):
     vitals: Vitals
     host: str = ""  # where it is reached; by default, where this connection comes from
     socket: str = ""
-    watermark: bytes = b""  # the latest Pulse.watermark
+    watermark: bytes = b""  # the latest HeartbeatReply.watermark
     failure_domain: str = ""  # names its host; by default, its address does
 
 
@@ -214,7 +214,7 @@ class Amount(Message, frozen=True):
     size: int  # bytes, of one copy
 
 
-class Status(Message, frozen=True):
+class ClusterStatus(Message, frozen=True):
     slaves: list[SlaveStatus]
     health: dict[Health, Amount]
     copying: int  # extents on their way
@@ -222,7 +222,7 @@ class Status(Message, frozen=True):
     warnings: list[str]
 
 
-class GetStatus(Request[Status], frozen=True):
+class GetStatus(Request[ClusterStatus], frozen=True):
     pass
 
 

@@ -108,7 +108,7 @@ class RecallLease(Request[None], frozen=True):
     fence: int
 
 
-class Amendment(Row, frozen=True):
+class BufferedAttrs(Row, frozen=True):
     """What a file's owner did to its attributes while writes to it were buffered."""
 
     ctime: int  # of the last change of any kind
@@ -139,7 +139,7 @@ class Commit(Mutation[Attr], frozen=True):
     size: int  # never shrinks the file
     mtime: int  # when the last of the writes was made, unless it was set after that
     holes: list[tuple[int, int]] = []  # start and end
-    amendment: Amendment | None = None
+    amendment: BufferedAttrs | None = None
     naming: PendingName | None = None  # comes first
 
 

@@ -64,7 +64,9 @@ async def test_no_value_in_a_request_harms_the_master(master, root):
         files.GetLayout(handle, 0, 5),
         files.GetLayouts(ROOT, [ino]),
         files.Commit(handle, opened.lease.fence, file.extents, file.slices, 10, 1, [(0, 1)]),
-        files.Commit(handle, opened.lease.fence, [], [], 10, 1, [], files.Amendment(1, 1, 0o44)),
+        files.Commit(
+            handle, opened.lease.fence, [], [], 10, 1, [], files.BufferedAttrs(1, 1, 0o44)
+        ),
         files.SetLock(handle, lock),
         files.Open(ROOT, ino),
         jobs.CheckOutput(1, ROOT_INO, b"d"),

@@ -30,7 +30,7 @@ from sectorfs.protocol.extents import NewExtent, Place, Placement, Slice
 from sectorfs.protocol.files import (
     MAX_SLICES,
     OTHERS_RIGHTS,
-    Amendment,
+    BufferedAttrs,
     Commit,
     Lease,
     ReleaseLease,
@@ -67,7 +67,7 @@ class Batch:
     written: int = 0  # bytes, overwritten ones included
     charged: int = 0  # bytes reserved in the memory budget
     mtime: int = 0
-    amendment: Amendment | None = None  # includes those of the batches before it
+    amendment: BufferedAttrs | None = None  # includes those of the batches before it
     extent: NewExtent | None = None
     committed: bool = False
     sealed: trio.Event = field(default_factory=trio.Event)
@@ -128,7 +128,7 @@ class FileWriter:
         size = self.size
         allocated = min(size, attr.allocated + sum(each.written for each in self._batches))
         last = self._batches[-1]
-        amendment = last.amendment or Amendment(last.mtime)
+        amendment = last.amendment or BufferedAttrs(last.mtime)
         return msgspec.structs.replace(
             attr,
             mode=attr.mode | amendment.more_rights,
@@ -160,9 +160,9 @@ class FileWriter:
             or mode != before | mode & OTHERS_RIGHTS
         ):
             return False
-        earlier = batch.amendment or Amendment(0)
+        earlier = batch.amendment or BufferedAttrs(0)
         atime = earlier.atime if request.atime is None else request.atime
-        batch.amendment = Amendment(time.time_ns(), atime, earlier.more_rights | mode & ~before)
+        batch.amendment = BufferedAttrs(time.time_ns(), atime, earlier.more_rights | mode & ~before)
         if request.mtime is not None:
             batch.mtime = request.mtime
         return True

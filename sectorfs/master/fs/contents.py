@@ -14,7 +14,7 @@ from sectorfs.master.meta.tree import Tree
 from sectorfs.master.replicas.service import Replicas
 from sectorfs.master.sessions.session import SessionState
 from sectorfs.protocol.extents import Layout, NewExtent, Slice
-from sectorfs.protocol.files import MAX_SLICES, OTHERS_RIGHTS, Amendment
+from sectorfs.protocol.files import MAX_SLICES, OTHERS_RIGHTS, BufferedAttrs
 from sectorfs.protocol.namespace import MAX_FILE_SIZE
 
 
@@ -91,7 +91,7 @@ class FileContents:
         more = self._maps.overlay(inode.ino, inode.size, holes, slices)
         return self._changed(inode, writers, size, more, clamp_time(mtime))
 
-    def amend(self, before: Inode, written: Inode, amendment: Amendment) -> Inode:
+    def amend(self, before: Inode, written: Inode, amendment: BufferedAttrs) -> Inode:
         """Applies the changes of attributes that the client buffered along with a write."""
         mode = written.mode | amendment.more_rights & OTHERS_RIGHTS
         return self._tree.update(

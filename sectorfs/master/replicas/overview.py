@@ -11,7 +11,7 @@ from sectorfs.master.replicas.placement import health, survives_a_host, wanted
 from sectorfs.master.replicas.registry import Slave
 from sectorfs.master.replicas.state import ReplicaState
 from sectorfs.master.replicas.warnings import warnings_of
-from sectorfs.protocol.cluster import Amount, Health, Outage, SlaveStatus, Status
+from sectorfs.protocol.cluster import Amount, ClusterStatus, Health, Outage, SlaveStatus
 
 
 def amount(state: ReplicaState, cohorts: Collection[Cohort]) -> Amount:
@@ -77,13 +77,13 @@ def slave_statuses(state: ReplicaState) -> list[SlaveStatus]:
     ]
 
 
-async def status(state: ReplicaState, other_warnings: Iterable[str] = ()) -> Status:
+async def status(state: ReplicaState, other_warnings: Iterable[str] = ()) -> ClusterStatus:
     cohorts = await by_health(state)
     amounts = {level: amount(state, found) for level, found in cohorts.items()}
     deleting = sum(len(slave.backlog.deletions) for slave in state.registry.slaves.values())
     copying = len(state.planner.in_flight)
     warnings = [*other_warnings, *warnings_of(state, cohorts)]
-    return Status(slave_statuses(state), amounts, copying, deleting, warnings)
+    return ClusterStatus(slave_statuses(state), amounts, copying, deleting, warnings)
 
 
 async def foresee_outage(state: ReplicaState, without: list[str], with_paths: bool) -> Outage:

@@ -31,7 +31,7 @@ class ClusterRoutes:
         state: ReplicaState,
         connections: SlaveConnections,
         admin_tasks: AdminTasks,
-        status: Callable[[], Awaitable[cluster.Status]],
+        status: Callable[[], Awaitable[cluster.ClusterStatus]],
         check_readable: CheckReadable,
         audit: Audit,
     ) -> None:
@@ -86,7 +86,7 @@ class ClusterRoutes:
 
     async def _get_status(
         self, request: cluster.GetStatus, connection: Connection
-    ) -> cluster.Status:
+    ) -> cluster.ClusterStatus:
         require_role(connection.peer, *_CLIENTS)
         with trio.move_on_after(WALK_SECONDS):
             while self._state.policies.is_walking():

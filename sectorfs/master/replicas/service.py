@@ -29,7 +29,7 @@ from sectorfs.master.replicas.state import ReplicaState
 from sectorfs.master.replicas.subscriber import ReplicaSubscriber
 from sectorfs.master.replicas.topology import TopologyFile
 from sectorfs.master.replicas.transports import Transports
-from sectorfs.protocol.cluster import Replica, Status
+from sectorfs.protocol.cluster import ClusterStatus, Replica
 from sectorfs.protocol.extents import (
     Grant,
     Layout,
@@ -79,7 +79,7 @@ class Replicas:
                 self.state.extent_manager.tidy()
                 await trio.sleep(WATCH_SECONDS)
 
-    async def status(self) -> Status:
+    async def status(self) -> ClusterStatus:
         warnings = filter(None, [self._topology.warning, *self._transports.warnings()])
         return await overview.status(self.state, warnings)
 

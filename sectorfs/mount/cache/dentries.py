@@ -31,7 +31,7 @@ class DentryStamp:
 
 
 @dataclass(slots=True)
-class _Names:
+class _InodeNames:
     """The held names of one inode."""
 
     ctime: int | None  # the inode's ctime when all of these were last known to be right
@@ -42,7 +42,7 @@ class DentrySnapshot(NamedTuple):
     """Keeps the names that were held when a lookup arrived, however long the master takes."""
 
     tick: int
-    names: Mapping[int, _Names]
+    names: Mapping[int, _InodeNames]
 
 
 class DentryTracker:
@@ -51,8 +51,8 @@ class DentryTracker:
     def __init__(self) -> None:
         self._now = DentryStamp(0)
         # Two generations, by inode. An inode that is not used for a whole one is forgotten.
-        self._new: dict[int, _Names] = {}
-        self._old: dict[int, _Names] = {}
+        self._new: dict[int, _InodeNames] = {}
+        self._old: dict[int, _InodeNames] = {}
         self.snapshot = DentrySnapshot(0, ChainMap(self._new, self._old))
 
     def tick(self) -> None:
@@ -80,7 +80,7 @@ class DentryTracker:
         """Records that the kernel is given a name. Returns whether it may cache the name, which it
         may not while the inode has a suspect alias."""
         if self._find(attr.ino) is None:
-            self._new[attr.ino] = _Names(attr.ctime, {name: self._now})
+            self._new[attr.ino] = _InodeNames(attr.ctime, {name: self._now})
             return True
         is_alone = not any(self.suspect_aliases(name, attr))
         self._put(name, attr.ino, self._now)
@@ -111,7 +111,7 @@ class DentryTracker:
         if (names := self._find(ino)) and names.stamps.pop(name, None) and new_name:
             self._put(new_name, ino, self._now)
 
-    def _find(self, ino: int) -> _Names | None:
+    def _find(self, ino: int) -> _InodeNames | None:
         return self._new.get(ino) or self._old.get(ino)
 
     def _put(self, name: Name, ino: int, stamp: DentryStamp) -> None:

@@ -40,7 +40,7 @@ LINKS_CHECKED = 8
 
 
 @dataclass(slots=True)
-class _Retry:
+class _RepeatedCall:
     """A call that the kernel repeats because it used a placeholder. So it is not a rename."""
 
     name: Name
@@ -57,7 +57,9 @@ class PlaceholderInodes:
         self._numbers = iter(PLACEHOLDER_INOS)
         # Each one's name, and the drops of the lost names, until the kernel forgets it.
         self._given: dict[int, tuple[Name, list[trio.Event]]] = {}
-        self._retries: ExpiringMap[int, _Retry | None] = ExpiringMap(CACHE_SECONDS)  # by thread
+        self._retries: ExpiringMap[int, _RepeatedCall | None] = ExpiringMap(
+            CACHE_SECONDS
+        )  # by thread
 
     async def choose(
         self, caller: Caller, thread: int, name: Name, attr: Attr, arrived: DentrySnapshot
@@ -88,7 +90,7 @@ class PlaceholderInodes:
                 for dropped in drops:
                     await dropped.wait()
             now = trio.current_time()
-            self._retries.put(thread, _Retry(name, now + CACHE_SECONDS), now)
+            self._retries.put(thread, _RepeatedCall(name, now + CACHE_SECONDS), now)
         raise pyfuse3.FUSEError(errno.ESTALE)
 
     def forget(self, ino: int) -> None:
