@@ -15,7 +15,7 @@ def body_of(request: Request[Any]) -> bytes:
     return pack(envelope(request))
 
 
-class Channel:
+class DriverChannel:
     def __init__(self, exchange: Exchange) -> None:
         self.exchange = exchange
         self.restarts = 0  # of the job, while its program went on; only a script's does

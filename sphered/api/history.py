@@ -12,7 +12,7 @@ MAX_BYTES = 64 << 20
 
 
 @dataclass(slots=True)
-class Step:
+class PastRequest:
     stream: str
     request: bytes
     sources: frozenset[str]
@@ -22,13 +22,13 @@ class Step:
 
 class History:
     def __init__(self) -> None:
-        self.steps: dict[str, Step] = {}  # each after its sources
+        self.steps: dict[str, PastRequest] = {}  # each after its sources
         self.has_forgotten = False
-        self._by_use: OrderedDict[str, Step] = OrderedDict()
+        self._by_use: OrderedDict[str, PastRequest] = OrderedDict()
         self._dependents: Counter[str] = Counter()
         self._size = 0
 
-    def add(self, step: Step) -> None:
+    def add(self, step: PastRequest) -> None:
         if not step.sources <= self.steps.keys():  # so it could not be made again
             return
         self.steps[step.stream] = self._by_use[step.stream] = step

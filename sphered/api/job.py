@@ -9,7 +9,7 @@ import msgspec
 
 from sectorfs.base.sizes import format_size, parse_size
 from sphered.api import calls
-from sphered.api.channel import Channel
+from sphered.api.channel import DriverChannel
 from sphered.api.params import BadInput
 from sphered.api.stream import Stream
 from sphered.model import requests
@@ -55,14 +55,14 @@ class StageOptions(TypedDict, total=False):
 class Run:
     """A stage that has been started. Whatever waits for it raises its failure."""
 
-    def __init__(self, channel: Channel, stage: str) -> None:
+    def __init__(self, channel: DriverChannel, stage: str) -> None:
         self._channel = channel
         self._stage = stage
         self._finished: list[tuple[int, Any]] = []
         self._numbers: set[int] = set()
         self._seen = {channel.restarts: 0}  # a restarted job gives its results again, in any order
         self._segments = 0
-        self._output: requests.Stream | None = None
+        self._output: requests.StreamInfo | None = None
 
     def progress(self) -> float:
         """The share of the segments that have finished. Waits up to a second for news."""
@@ -117,7 +117,7 @@ class Run:
 
 
 class Job:
-    def __init__(self, channel: Channel) -> None:
+    def __init__(self, channel: DriverChannel) -> None:
         self.channel = channel
 
     @cached_property
@@ -219,7 +219,9 @@ class Job:
             raise BadInput("give both the UDF and its combiner as functions, or both by name")
         like, only = options.pop("like", None), options.pop("only", None)
         request = requests.StartStage(
-            inputs=[requests.Input(each.id, each.memory_name, each.is_whole) for each in inputs],
+            inputs=[
+                requests.StreamInput(each.id, each.memory_name, each.is_whole) for each in inputs
+            ],
             tasks=options.pop("tasks", 0),
             only=None if only is None else sorted(map(int, only)),
             like=like.id if like else "",

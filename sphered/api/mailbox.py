@@ -22,8 +22,8 @@ from sectorfs.wire.framing import unpack
 from sectorfs.wire.messages import Reply, Request, wire_name
 from sectorfs.wire.router import name_in
 from sphered.api import relay
-from sphered.api.channel import Channel, body_of
-from sphered.api.history import History, Step
+from sphered.api.channel import DriverChannel, body_of
+from sphered.api.history import History, PastRequest
 from sphered.api.params import BadInput
 from sphered.api.spool_folder import SPOOL, SpoolFolder
 from sphered.model import requests
@@ -45,7 +45,7 @@ class _Restarted(Exception):
     pass
 
 
-class Mailbox(Channel):
+class Mailbox(DriverChannel):
     def __init__(self, spool: SpoolFolder, patience: float, origin: bytes) -> None:
         super().__init__(self._exchange)
         self._patience = patience
@@ -61,8 +61,8 @@ class Mailbox(Channel):
         spec = {"app": RELAY, "params": params}
         spool.make_private_folder(self._folder)
         spool.write(self._spec, json.dumps(spec).encode(), origin)
-        self._heart = threading.Thread(target=self._show_life, daemon=True)
-        self._heart.start()
+        self._heartbeat = threading.Thread(target=self._send_heartbeats, daemon=True)
+        self._heartbeat.start()
 
     def result(self, suffix: str) -> str | None:
         return self._text_of(self._job + suffix)
@@ -71,7 +71,7 @@ class Mailbox(Channel):
         if self._closed.is_set():
             return
         self._closed.set()
-        self._heart.join()
+        self._heartbeat.join()
         if self._in_step:
             self._send(b"")
         else:
@@ -108,9 +108,9 @@ class Mailbox(Channel):
             self._history.use(stream)
         match request:
             case requests.OpenStream() | requests.MakeStream():
-                self._history.add(Step(reply.id, body_of(request), streams))
+                self._history.add(PastRequest(reply.id, body_of(request), streams))
             case requests.StartStage():
-                self._history.add(Step(reply, body_of(request), streams))
+                self._history.add(PastRequest(reply, body_of(request), streams))
             case WatchStage() if reply.output:
                 self._history.end(request.stage)
             case requests.Release():
@@ -194,7 +194,7 @@ class Mailbox(Channel):
     def _ending(self) -> str | None:
         return self.result(".failed") if self.result(".done") is None else "it is done"
 
-    def _show_life(self) -> None:
+    def _send_heartbeats(self) -> None:
         while not self._closed.wait(self._patience / 8):
             with contextlib.suppress(OSError):  # the next request will meet the same trouble
                 self._spool.write(f"{self._folder}/alive", str(time.time()).encode())

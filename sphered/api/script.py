@@ -13,7 +13,7 @@ from sphered.api.mailbox import Mailbox
 from sphered.api.params import BadInput
 from sphered.api.spool_folder import MountedSpool, SpoolFolder, configured_spool, is_mount
 from sphered.api.stream import Stream
-from sphered.model.origin import is_dotted
+from sphered.model.paths import is_dotted
 
 
 class Session(Job):

@@ -13,7 +13,7 @@ from sectorfs.base.config import ClientConfig
 from sectorfs.base.locations import find_client_config
 from sectorfs.errors import SectorError, quoted
 from sectorfs.protocol.namespace import RENAME_NOREPLACE
-from sphered.model.origin import ORIGIN
+from sphered.model.paths import ORIGIN
 
 SPOOL = ".jobs"
 AT_FDCWD = -100

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 
 from msgspec.structs import asdict
 
-from sphered.api.channel import Channel
+from sphered.api.channel import DriverChannel
 from sphered.api.params import BadInput
 from sphered.model import requests
 from sphered.model.requests import MAX_REPLY_BYTES, ListParts, ReadStream
@@ -32,8 +32,8 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class Stream:
-    _channel: Channel = field(repr=False)
-    _listed: requests.Stream = field(repr=False)
+    _channel: DriverChannel = field(repr=False)
+    _listed: requests.StreamInfo = field(repr=False)
     results: Sequence[Any] = field(default=(), repr=False)  # what its segments returned, in order
     memory_name: str = ""
     is_whole: bool = False
@@ -92,7 +92,7 @@ class Stream:
 
         Offsets in it agree with `segment.offset`, so plain UTF-8 keeps any byte-order mark.
         """
-        stored = _StoredPart(self, part)
+        stored = _PartBytes(self, part)
         head = stored.read(0, HEAD)
         is_text = self.options.encoding or is_saved_text(head)
         if is_text and why_not_plain(stored.name, head, self.options):
@@ -105,7 +105,7 @@ class Stream:
             stated = TextOptions.parse(**asdict(self.options) | options)
         except (TypeError, ValueError) as error:
             raise BadInput(f"an option of the table is wrong: {error}") from None
-        return read_table(_StoredPart(self, part), stated)
+        return read_table(_PartBytes(self, part), stated)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Copies the parts, joined, to a file of this host, which appears whole or not at all."""
@@ -140,7 +140,7 @@ class Stream:
             yield batch
 
 
-class _StoredPart:
+class _PartBytes:
     def __init__(self, stream: Stream, number: int) -> None:
         self.name = os.fsencode(stream.parts[number].name)
         self.size = stream.parts[number].size

@@ -9,10 +9,10 @@ import msgspec
 
 from sphered.api.spool_folder import FileStat
 from sphered.cli.spooled import SpooledJob
-from sphered.model.status import State, Status
+from sphered.model.status import JobState, JobStatus
 
 REPLACED = "replaced by a later job of the same name"
-ENDED = (State.DONE, State.FAILED, State.CANCELLED)
+ENDED = (JobState.DONE, JobState.FAILED, JobState.CANCELLED)
 
 
 class AwaitedRun:
@@ -24,7 +24,7 @@ class AwaitedRun:
         self._text = text
         self._may_grow = may_grow  # the spec may have been read while it was being written
         self._number = 0
-        self._outcome: Status | None = None
+        self._outcome: JobStatus | None = None
 
     @classmethod
     def current(cls, job: SpooledJob) -> "AwaitedRun":
@@ -36,12 +36,12 @@ class AwaitedRun:
         run.outcome()
         return run
 
-    def outcome(self) -> Status | None:
+    def outcome(self) -> JobStatus | None:
         """Its last status, once it has ended. One that was replaced counts as cancelled."""
         self._outcome = self._outcome or self._look()
         return self._outcome
 
-    def _look(self) -> Status | None:
+    def _look(self) -> JobStatus | None:
         job = self.job
         # In this order, since a later run clears the earlier one's files as its spec arrives.
         has_ended = job.ending()
@@ -49,15 +49,15 @@ class AwaitedRun:
             return None
         status = job.status()
         if not self._is_own(status):
-            return self._earlier_status() or Status(State.CANCELLED, error=REPLACED)
+            return self._earlier_status() or JobStatus(JobState.CANCELLED, error=REPLACED)
         self._number = self._number or status.run
         if not (has_ended and status.state in ENDED):
             return None
-        if status.state is not State.DONE and not status.error:
+        if status.state is not JobState.DONE and not status.error:
             status.error = (job.read("failed") or b"").decode(errors="replace").rstrip()
         return status
 
-    def _is_own(self, status: Status) -> bool:
+    def _is_own(self, status: JobStatus) -> bool:
         if status.run and self._number:
             return status.run == self._number
         if status.run and self._spec and status.spec_inode != self._spec.inode:
@@ -76,9 +76,11 @@ class AwaitedRun:
     def _spec_now(self) -> FileStat | None:
         return self.job.spool.stat(self.job.spec) if self.job.spec else None
 
-    def _earlier_status(self) -> Status | None:
+    def _earlier_status(self) -> JobStatus | None:
         with contextlib.suppress(FileNotFoundError, PermissionError, msgspec.DecodeError):
-            status = msgspec.json.decode(self.job.spool.read(self.job.earlier_status), type=Status)
+            status = msgspec.json.decode(
+                self.job.spool.read(self.job.earlier_status), type=JobStatus
+            )
             is_of_spec = self._spec and status.spec_inode == self._spec.inode
             if status.state in ENDED and (
                 status.run == self._number if self._number else is_of_spec

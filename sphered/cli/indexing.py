@@ -13,13 +13,13 @@ from tqdm import tqdm
 
 from sectorfs.errors import quoted
 from sphered.records.checks import checked
-from sphered.records.formats import INDEX_SUFFIX, NO_OPTIONS, BadRecords, Format, Kind
+from sphered.records.formats import INDEX_SUFFIX, NO_OPTIONS, BadRecords, Format, FormatKind
 from sphered.records.index import ENTRY, index_from, offsets_between
 from sphered.records.index_checks import (
     HEAD,
     STAMP,
     FileState,
-    Stamp,
+    IndexStamp,
     is_ours,
     may_be_ours,
     staleness,
@@ -35,7 +35,7 @@ CHECKED_AT_ONCE = 16 << 20
 VERSION = b"user.sector.version"
 
 
-class _Opened:
+class _OpenLocalFile:
     def __init__(self, file: IO[bytes]) -> None:
         self.name = os.fsencode(file.name)
         self.size = os.fstat(file.fileno()).st_size
@@ -60,9 +60,9 @@ def write_index(path: Path, format: Format, marker: bytes | None = None) -> int:
         with path.open("rb") as file, draft.open("xb") as index:
             mode = path.stat().st_mode & 0o666
             draft.chmod(mode | 0o600)
-            index.writelines(index_from(_lengths(_Opened(file), format, marker)))
+            index.writelines(index_from(_lengths(_OpenLocalFile(file), format, marker)))
         with _unless_unsupported():
-            os.setxattr(draft, STAMP, Stamp(indexed, file_state(draft)).encode())
+            os.setxattr(draft, STAMP, IndexStamp(indexed, file_state(draft)).encode())
         draft.chmod(mode)
         draft.replace(place)
     finally:
@@ -75,10 +75,10 @@ def check_index(path: Path) -> int:
     if not _is_ours(place, path):
         raise BadRecords(f"{quoted(str(place))} is not an index of Sphere's, so jobs ignore it")
     with place.open("rb") as file:
-        index = _Opened(file)
+        index = _OpenLocalFile(file)
         for start in range(0, size or 1, CHECKED_AT_ONCE):
             offsets_between(index, size, start, start + CHECKED_AT_ONCE)
-    stamp = Stamp.decode(xattr_of(place, STAMP))
+    stamp = IndexStamp.decode(xattr_of(place, STAMP))
     if fault := staleness(bytes(path), file_state(path), file_state(place), stamp):
         raise BadRecords(fault)
     return index.size // ENTRY - 1
@@ -109,14 +109,14 @@ def _unless_unsupported() -> Iterator[None]:
 
 def _is_ours(place: Path, path: Path) -> bool:
     with place.open("rb") as file:
-        index = _Opened(file)
+        index = _OpenLocalFile(file)
         return may_be_ours(index.size) and is_ours(
             index.read(0, HEAD), index.read(index.size - ENTRY, index.size), path.stat().st_size
         )
 
 
-def _lengths(file: _Opened, format: Format, marker: bytes | None) -> Iterator[int]:
-    if format.kind is Kind.FIXED:
+def _lengths(file: _OpenLocalFile, format: Format, marker: bytes | None) -> Iterator[int]:
+    if format.kind is FormatKind.FIXED:
         require_whole_records(file.name, file.size, format.count)
         return itertools.repeat(format.count, file.size // format.count)
     if why := why_not_plain(file.name, head := file.read(0, HEAD_OF_TEXT), NO_OPTIONS):
@@ -124,7 +124,7 @@ def _lengths(file: _Opened, format: Format, marker: bytes | None) -> Iterator[in
             f'{quoted(file.name)} cannot be indexed, since {why}: use records = "{format}" on it'
         )
     chunks = _with_progress(file)
-    if format.kind is Kind.CSV:
+    if format.kind is FormatKind.CSV:
         table = read_table(file)
         body = mark_length(head) + table.body
         blocks = checked(quoted(file.name), table, after(chunks, body), is_stated=False)
@@ -138,7 +138,7 @@ def _lengths(file: _Opened, format: Format, marker: bytes | None) -> Iterator[in
     return _of_groups(file, format.count, chunks)
 
 
-def _of_groups(file: _Opened, count: int, chunks: Iterable[bytes]) -> Iterator[int]:
+def _of_groups(file: _OpenLocalFile, count: int, chunks: Iterable[bytes]) -> Iterator[int]:
     """The last one takes in any blank lines after it, and may lack its newline."""
     groups = line_groups(in_whole_groups(file.name, with_last_newline(chunks), count), count)
     rest = file.size
@@ -160,7 +160,7 @@ def _from_marker_to_marker(lines: Iterable[bytes], marker: bytes) -> Iterator[in
         yield length
 
 
-def _with_progress(file: _Opened) -> Iterator[bytes]:
+def _with_progress(file: _OpenLocalFile) -> Iterator[bytes]:
     with tqdm(
         total=file.size, unit="B", unit_scale=True, disable=None, delay=1, leave=False
     ) as bar:

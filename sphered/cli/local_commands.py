@@ -11,7 +11,7 @@ from sectorfs.cli.common import config_option
 from sectorfs.errors import quoted
 from sphered.api.spool_folder import MountedSpool, find_mount
 from sphered.cli.indexing import check_index, write_index
-from sphered.records.formats import Format, Kind
+from sphered.records.formats import Format, FormatKind
 
 existing_file = click.Path(exists=True, dir_okay=False, path_type=Path)
 
@@ -64,9 +64,9 @@ def index(files: tuple[Path, ...], records: str, starts_with: str | None, check:
         format = Format.parse(records)
     except ValueError as error:
         raise click.BadParameter(str(error), param_hint="--records") from None
-    if not format.is_text and format.kind is not Kind.FIXED:
+    if not format.is_text and format.kind is not FormatKind.FIXED:
         raise click.BadParameter(f"{records!r} says nothing of where records end")
-    if starts_with is not None and format != Format(Kind.LINES):
+    if starts_with is not None and format != Format(FormatKind.LINES):
         raise click.UsageError("give --records or --starts-with, not both")
     marker = None if starts_with is None else os.fsencode(starts_with)
     for path in files:

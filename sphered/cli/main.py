@@ -16,7 +16,7 @@ from sphered.cli.awaited import AwaitedRun
 from sphered.cli.spooled import SpooledJob, is_spec, name_of
 from sphered.cli.submitting import submit
 from sphered.cli.watching import polls, wait_for
-from sphered.model.status import State
+from sphered.model.status import JobState
 
 COMMANDS = {
     "report": "sphered.cli.report.cli:report",
@@ -132,7 +132,9 @@ def list_jobs(as_json: bool, config: Path | None) -> None:
     rows = [("NAME", "OWNER", "STATE", "PROGRESS", "TIME", "")]
     for job, status in found:
         took = f"{(status.ended or time.time()) - status.started:.1f} s" if status.started else ""
-        why = (status.error or "").partition("\n")[0][:70] if status.state is State.FAILED else ""
+        why = (
+            (status.error or "").partition("\n")[0][:70] if status.state is JobState.FAILED else ""
+        )
         progress = f"{status.progress:.0%}"
         rows.append((_shown(job.name), _user_name(job.owner()), status.state, progress, took, why))
     click.echo(table(rows))
@@ -199,5 +201,5 @@ def cancel(jobs: tuple[str, ...], config: Path | None) -> None:
         for _ in polls(current, CANCEL_SECONDS):
             pass
         state = (current.outcome() or job.status()).state
-        how = "is cancelled" if state is State.CANCELLED else f"had already ended as {state}"
+        how = "is cancelled" if state is JobState.CANCELLED else f"had already ended as {state}"
         click.echo(f"{quoted(job.name)} {how}", err=True)

@@ -10,7 +10,7 @@ import msgspec
 from sectorfs.errors import SectorError, quoted
 from sectorfs.protocol.jobs import is_result_name, is_spec_name, job_name
 from sphered.api.spool_folder import SPOOL, MountedSpool, SpoolFolder, find_spool, is_mount
-from sphered.model.status import State, Status
+from sphered.model.status import JobState, JobStatus
 
 
 def name_of(file_name: str) -> str:
@@ -71,23 +71,23 @@ class SpooledJob:
         except PermissionError:
             raise SectorError(errno.EACCES, f"the job {quoted(self.name)} is not yours") from None
 
-    def ending(self) -> State | None:
+    def ending(self) -> JobState | None:
         if self.has("done"):
-            return State.DONE
-        return State.FAILED if self.has("failed") else None
+            return JobState.DONE
+        return JobState.FAILED if self.has("failed") else None
 
-    def status(self) -> Status:
+    def status(self) -> JobStatus:
         """Of another user's job, only as much as the names of its files tell."""
         ending = self.ending()
         try:
-            status = msgspec.json.decode(self.spool.read(self.file("status")), type=Status)
+            status = msgspec.json.decode(self.spool.read(self.file("status")), type=JobStatus)
         except PermissionError:
-            status = Status(State.RUNNING)
+            status = JobStatus(JobState.RUNNING)
         except (FileNotFoundError, msgspec.DecodeError):
-            status = Status()
-        if ending and status.state is not State.CANCELLED:
+            status = JobStatus()
+        if ending and status.state is not JobState.CANCELLED:
             status.state = ending
-            status.progress = 1.0 if ending is State.DONE else status.progress
+            status.progress = 1.0 if ending is JobState.DONE else status.progress
         return status
 
     def owner(self) -> int | None:

@@ -17,24 +17,24 @@ from sectorfs.protocol.namespace import ROOT_INO, Attr, Entry
 from sectorfs.wire.framing import pack
 from sphered.cli.indexing import file_state, xattr_of
 from sphered.jobs.input_indexes import with_index_checked
-from sphered.jobs.matching import Match, Namespace, Reach, common_folder, match, match_all
+from sphered.jobs.matching import JobPaths, Match, SearchedPaths, common_folder, match, match_all
 from sphered.jobs.pairing import pair
-from sphered.model.protocol import Command, Input, Source, Survey, Task, Udf
+from sphered.model.protocol import Command, Input, InputSource, Survey, Task, Udf
 from sphered.model.spec import Spec
 from sphered.records import plan
-from sphered.records.formats import INDEX_SUFFIX, Format, Kind
+from sphered.records.formats import INDEX_SUFFIX, Format, FormatKind
 from sphered.records.text import HEAD, why_not_plain
+from sphered.runner.folders import TaskFolders
 from sphered.runner.functions import is_code_file
-from sphered.runner.local import LocalPort
+from sphered.runner.local import LocalTaskIO
 from sphered.runner.objects import Objects
-from sphered.runner.port import Failed, Lane, Outcome
 from sphered.runner.run import run_task
-from sphered.runner.workspace import Workspace
+from sphered.runner.task_io import Failed, Lane, TaskOutcome
 from sphered.scheduler.sizes import even_share
 from sphered.spe.failures import describe_failure
 
 
-class Mounted(Namespace):
+class Mounted(JobPaths):
     """Finds files by sphered's own rules, but through a mount, so it needs no credentials."""
 
     def __init__(self, mount: Path, origin: bytes) -> None:
@@ -95,11 +95,11 @@ class Trial:
         self._stage = spec.stages[0]
         self._options = self._stage.text_options
         self._namespace = Mounted(mount, origin)
-        self._space = Workspace(scratch, scratch / "files")
+        self._space = TaskFolders(scratch, scratch / "files")
         self._space.files.mkdir()
         self._paths: list[Path] = []  # by source
         self._output: IO[bytes] = sys.stdout.buffer
-        self._port = LocalPort(self._read, self._write)
+        self._io = LocalTaskIO(self._read, self._write)
         if self._stage.app:
             raise Failed("an `app` has no one segment to try: use `sphere run`")
 
@@ -107,16 +107,16 @@ class Trial:
         """Segment `number`, and how many there are."""
         return trio.run(self._plan, number)
 
-    def run(self, task: Task) -> Outcome:
+    def run(self, task: Task) -> TaskOutcome:
         with contextlib.redirect_stdout(sys.stderr):
-            outcome = run_task(task, self._port, Objects(self._port), self._space)
+            outcome = run_task(task, self._io, Objects(self._io), self._space)
         if outcome.failure:
             raise Failed(describe_failure(task, outcome.failure))
         return outcome
 
     async def _plan(self, number: int) -> tuple[Task, int]:
         stage = self._stage
-        files = await match_all(self._namespace, self._spec.input, Reach())
+        files = await match_all(self._namespace, self._spec.input, SearchedPaths())
         files = [await self._namespace.check_index(file) for file in files]
         for pattern in stage.files:
             await self._attach("files", pattern)
@@ -138,7 +138,9 @@ class Trial:
             return msgspec.structs.replace(task, number=0, inputs=inputs, folder=folder), 1
         if not (stage.records or stage.encoding):
             whole = [
-                file for file in files if file.attr.size and self._format(file).kind is Kind.FILE
+                file
+                for file in files
+                if file.attr.size and self._format(file).kind is FormatKind.FILE
             ]
             plan.require_one_form((file.name, self._head(file)) for file in whole)
         size = stage.segment_size or even_share(sum(file.attr.size for file in files), 1)
@@ -148,7 +150,9 @@ class Trial:
         file, place = segments[number]
         companions = []
         if stage.companions:
-            paired = await pair(self._namespace, files, self._spec.input, stage.companions, Reach())
+            paired = await pair(
+                self._namespace, files, self._spec.input, stage.companions, SearchedPaths()
+            )
             companions = [paired[files.index(file)]]
         inputs = [self._input(file, self._cut(file, size)[: place + 1])]
         others = [Input(self._source(companion), options=self._options) for companion in companions]
@@ -172,9 +176,9 @@ class Trial:
     def _input(self, file: Match, ranges: list[tuple[int, int]]) -> Input:
         """The last of a file's first `ranges`."""
         format, source, index = self._format(file), self._source(file), None
-        if format.kind is Kind.INDEX and file.index_fault:
+        if format.kind is FormatKind.INDEX and file.index_fault:
             raise Failed(file.index_fault)
-        if format.kind is Kind.INDEX and file.idx:
+        if format.kind is FormatKind.INDEX and file.idx:
             path, name = file.path + INDEX_SUFFIX, file.name + INDEX_SUFFIX
             index = self._source(file._replace(path=path, name=name, attr=file.idx))
         given = Input(source, *ranges[-1], str(format), index, options=self._options)
@@ -185,9 +189,9 @@ class Trial:
         *_, state, end_state = plan.states_from(format, surveys)
         return msgspec.structs.replace(given, state=state, end_state=end_state)
 
-    def _source(self, file: Match) -> Source:
+    def _source(self, file: Match) -> InputSource:
         self._paths.append(self._namespace.mount / os.fsdecode(file.path))
-        return Source(len(self._paths) - 1, file.name, file.attr.size)
+        return InputSource(len(self._paths) - 1, file.name, file.attr.size)
 
     async def _shipped(self, key: str, function: str) -> str:
         path, _, name = function.rpartition(":")
@@ -197,7 +201,7 @@ class Trial:
         return f"{os.fsdecode((await self._attach(key, path))[0].relative)}:{name}"
 
     async def _attach(self, key: str, pattern: str) -> list[Match]:
-        files = await match(self._namespace, key, pattern, Reach(), everything=True)
+        files = await match(self._namespace, key, pattern, SearchedPaths(), everything=True)
         for file in files:
             copy = self._space.files / os.fsdecode(file.relative)
             if not copy.exists():

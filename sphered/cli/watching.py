@@ -10,7 +10,7 @@ import click
 from sectorfs.base.sizes import counted
 from sectorfs.errors import quoted
 from sphered.cli.awaited import AwaitedRun
-from sphered.model.status import State, Status
+from sphered.model.status import JobState, JobStatus
 
 REDRAW_SECONDS = 0.2
 HINT_AFTER = 10.0
@@ -54,16 +54,16 @@ def wait_for(run: AwaitedRun, timeout: float | None, later: list[AwaitedRun]) ->
                 drawn = time.monotonic()
     status = run.outcome()
     assert status
-    if status.state is State.DONE:
+    if status.state is JobState.DONE:
         click.echo(f"{quoted(job.name)} {_summary(status)}", err=True)
         return True
-    verb = "was" if status.state is State.CANCELLED else "failed:"
+    verb = "was" if status.state is JobState.CANCELLED else "failed:"
     reason = status.error or "no room was left to say why"
     click.echo(f"{quoted(job.name)} {verb} {reason}", err=True)
     return False
 
 
-def _summary(status: Status) -> str:
+def _summary(status: JobStatus) -> str:
     text = "is done"
     if status.ended:
         text += f" after {status.ended - status.submitted:.2f} s"
@@ -73,7 +73,7 @@ def _summary(status: Status) -> str:
 
 
 @contextlib.contextmanager
-def _progress_bar(name: str) -> Iterator[Callable[[Status], None] | None]:
+def _progress_bar(name: str) -> Iterator[Callable[[JobStatus], None] | None]:
     if not sys.stderr.isatty():
         yield None
         return
@@ -82,7 +82,7 @@ def _progress_bar(name: str) -> Iterator[Callable[[Status], None] | None]:
     layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
     with tqdm(total=1.0, desc=quoted(name), bar_format=layout, leave=False) as bar:
 
-        def draw(status: Status) -> None:
+        def draw(status: JobStatus) -> None:
             bar.n, doing = status.progress, str(status.state)
             if status.stages:
                 stage = status.stages[-1]

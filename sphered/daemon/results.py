@@ -17,10 +17,10 @@ from sectorfs.protocol.files import Assemble
 from sectorfs.protocol.jobs import Run, WriteResult
 from sectorfs.protocol.namespace import JOBS_INO
 from sphered.jobs.concurrency import map_at_once
-from sphered.jobs.journal import Journal
+from sphered.jobs.reporter import JobReporter
 from sphered.model.errors import JobFailure
 from sphered.model.retries import JOB_RETRIES
-from sphered.model.status import State
+from sphered.model.status import JobState
 
 log = logging.getLogger(__name__)
 
@@ -31,17 +31,17 @@ XATTR_COST = 16  # times a byte of the log: an attribute goes into the master's 
 FINAL_TRIES = 6
 
 
-class _File(NamedTuple):
+class _ResultFile(NamedTuple):
     text: bytes
     xattrs: dict[bytes, bytes] = {}
 
 
-class Results:
-    def __init__(self, client: Client, run: Run, journal: Journal) -> None:
+class ResultFiles:
+    def __init__(self, client: Client, run: Run, reporter: JobReporter) -> None:
         self._client = client
         self._run = run
-        self._journal = journal
-        self._written: dict[bytes, _File] = {}
+        self._reporter = reporter
+        self._written: dict[bytes, _ResultFile] = {}
         self._writing = trio.Lock()
 
     async def keep_current(self) -> None:
@@ -51,11 +51,11 @@ class Results:
             age = trio.current_time() - began
             await trio.sleep(min(max(age / 20, SHORTEST_PAUSE), LONGEST_PAUSE))
             async with self._writing:
-                if self._journal.status.ended:
+                if self._reporter.status.ended:
                     return
-                files = {b".status": _File(self._journal.status_text())}
+                files = {b".status": _ResultFile(self._reporter.status_text())}
                 # An empty log would replace the one that a take-over has yet to read.
-                if trio.current_time() >= log_due and (log_text := self._journal.log_text()):
+                if trio.current_time() >= log_due and (log_text := self._reporter.log_text()):
                     files[b".log"] = self._log_file(log_text)
                     cost = len(log_text) + XATTR_COST * sum(
                         map(len, files[b".log"].xattrs.values())
@@ -70,23 +70,23 @@ class Results:
 
     async def finish(self) -> None:
         """Writes the last status and log, and then the file that ends the run."""
-        journal = self._journal
+        reporter = self._reporter
         async with self._writing:
-            files = {b".status": _File(journal.status_text())}
-            files[b".log"] = self._log_file(journal.log_text())
-            if skipped := journal.skipped_text():
-                files[b".skipped"] = _File(skipped)
-            last = {b".done": _File(b"")}
-            if journal.status.state is not State.DONE:
-                last = {b".failed": _File(f"{journal.status.error}\n".encode())}
-            await self._insist(files)
-            if not await self._insist(last):
-                await self._write_all(dict.fromkeys(last, _File(b"")))
+            files = {b".status": _ResultFile(reporter.status_text())}
+            files[b".log"] = self._log_file(reporter.log_text())
+            if skipped := reporter.skipped_text():
+                files[b".skipped"] = _ResultFile(skipped)
+            last = {b".done": _ResultFile(b"")}
+            if reporter.status.state is not JobState.DONE:
+                last = {b".failed": _ResultFile(f"{reporter.status.error}\n".encode())}
+            await self._write_with_retries(files)
+            if not await self._write_with_retries(last):
+                await self._write_all(dict.fromkeys(last, _ResultFile(b"")))
 
-    def _log_file(self, text: bytes) -> _File:
-        return _File(text, self._journal.attempts.snapshot().to_xattrs())
+    def _log_file(self, text: bytes) -> _ResultFile:
+        return _ResultFile(text, self._reporter.attempts.snapshot().to_xattrs())
 
-    async def _insist(self, files: dict[bytes, _File]) -> bool:
+    async def _write_with_retries(self, files: dict[bytes, _ResultFile]) -> bool:
         """A run must end even where nothing more can be stored."""
         backoff = Backoff(0.1, 5.0, factor=2)
         for _ in range(FINAL_TRIES):
@@ -103,11 +103,11 @@ class Results:
             await trio.sleep(backoff.next())
         return False
 
-    async def _write_all(self, files: dict[bytes, _File]) -> None:
+    async def _write_all(self, files: dict[bytes, _ResultFile]) -> None:
         changed = [suffix for suffix, file in files.items() if self._written.get(suffix) != file]
         await map_at_once(lambda suffix: self._write(suffix, files[suffix]), changed)
 
-    async def _write(self, suffix: bytes, content: _File) -> None:
+    async def _write(self, suffix: bytes, content: _ResultFile) -> None:
         client, run, (text, xattrs) = self._client, self._run, content
         with Upload(client) as upload:
             # Small extents fit in the space that a full cluster keeps back.

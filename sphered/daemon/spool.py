@@ -23,36 +23,36 @@ from sectorfs.errors import Fenced, SectorError, quoted
 from sectorfs.protocol.jobs import ClaimRun, Run, WatchRuns
 from sectorfs.protocol.namespace import WORK_INO, RemoveTree
 from sectorfs.protocol.sessions import Caller
-from sphered.daemon.results import Results
+from sphered.daemon.results import ResultFiles
 from sphered.dask.engine import DaskEngine
 from sphered.jobs.context import Engine
 from sphered.jobs.job import run_job
-from sphered.jobs.journal import Journal
-from sphered.jobs.matching import Namespace
-from sphered.jobs.roster import ListedPool
+from sphered.jobs.listed_hosts import ListedHostPool
+from sphered.jobs.matching import JobPaths
+from sphered.jobs.reporter import JobReporter
 from sphered.jobs.workspace import FOLDER_PREFIX, folder_name
 from sphered.model.config import SpheredConfig
 from sphered.model.protocol import PROGRESS_INTERVAL
-from sphered.model.status import State
+from sphered.model.status import JobState
 
 log = logging.getLogger(__name__)
 
 SWEEP_SECONDS = 60.0
 LAST_WORDS_SECONDS = 4 * PROGRESS_INTERVAL  # for what a cancelled job has printed to reach us
 
-Outcome = tuple[State, str]
-CANCELLED: Outcome = State.CANCELLED, "cancelled: its spec was removed"
+RunEnding = tuple[JobState, str]
+CANCELLED: RunEnding = JobState.CANCELLED, "cancelled: its spec was removed"
 
 
-def _verdict(run: Run) -> Outcome | None:
+def _forced_ending(run: Run) -> RunEnding | None:
     """How the master says that the run must end, if it does."""
     if run.refusal:
-        return State.FAILED, run.refusal
+        return JobState.FAILED, run.refusal
     return CANCELLED if run.cancelled else None
 
 
 @dataclass(eq=False)
-class _Attended:
+class _ClaimedRun:
     whole: trio.CancelScope = field(default_factory=trio.CancelScope)  # cancel to say no more
     work: trio.CancelScope = field(default_factory=trio.CancelScope)  # cancel to report so
     over: trio.Event = field(default_factory=trio.Event)
@@ -63,14 +63,14 @@ class Spool:
         self._config = config
         self._client = client
         self._nursery = nursery
-        self._pool = ListedPool(client, nursery)
+        self._pool = ListedHostPool(client, nursery)
         self._dask = DaskEngine(config, client, self._pool, nursery)
-        self._attended: dict[int, _Attended] = {}
-        self._places = trio.Semaphore(config.max_jobs)
-        self._users_places: defaultdict[int, trio.Semaphore] = defaultdict(
+        self._claimed: dict[int, _ClaimedRun] = {}
+        self._job_slots = trio.Semaphore(config.max_jobs)
+        self._user_job_slots: defaultdict[int, trio.Semaphore] = defaultdict(
             lambda: trio.Semaphore(config.max_jobs_per_user)
         )
-        self._ended = dict.fromkeys((State.DONE, State.FAILED, State.CANCELLED), 0)
+        self._ended = dict.fromkeys((JobState.DONE, JobState.FAILED, JobState.CANCELLED), 0)
         client.session.on_lost.append(self._drop_all)
 
     async def run(self) -> NoReturn:
@@ -90,16 +90,16 @@ class Spool:
             for number in before.keys() - listed.keys():
                 self._nursery.start_soon(self._clear_up, before[number])
             for run in listed.values():
-                if run.id not in self._attended and not run.claimed:
-                    self._attended[run.id] = _Attended()
-                    self._nursery.start_soon(self._attend, run, self._attended[run.id])
-                elif run.id in self._attended and _verdict(run):
-                    work = self._attended[run.id].work
+                if run.id not in self._claimed and not run.claimed:
+                    self._claimed[run.id] = _ClaimedRun()
+                    self._nursery.start_soon(self._handle_run, run, self._claimed[run.id])
+                elif run.id in self._claimed and _forced_ending(run):
+                    work = self._claimed[run.id].work
                     work.deadline = min(work.deadline, trio.current_time() + LAST_WORDS_SECONDS)
 
     async def metrics(self) -> list[Metric]:
-        running = self._config.max_jobs - self._places.value
-        jobs = {State.RUNNING: running, State.QUEUED: len(self._attended) - running}
+        running = self._config.max_jobs - self._job_slots.value
+        jobs = {JobState.RUNNING: running, JobState.QUEUED: len(self._claimed) - running}
         return [
             Metric.of_connection(self._client.session.connection is not None),
             Metric("jobs", "Jobs that it has claimed", jobs, ("state",)),
@@ -109,24 +109,24 @@ class Spool:
 
     def _drop_all(self) -> None:
         """Our claims ended with the session, so another sphered may be running these jobs."""
-        for attended in self._attended.values():
-            attended.whole.cancel()
+        for claimed in self._claimed.values():
+            claimed.whole.cancel()
 
-    async def _attend(self, run: Run, attended: _Attended) -> None:
-        with attended.whole:
-            while not await self._try_to_end(run, attended):
+    async def _handle_run(self, run: Run, claimed: _ClaimedRun) -> None:
+        with claimed.whole:
+            while not await self._try_to_end(run, claimed):
                 await trio.sleep(1)
-        del self._attended[run.id]
-        attended.over.set()
+        del self._claimed[run.id]
+        claimed.over.set()
 
-    async def _try_to_end(self, run: Run, attended: _Attended) -> bool:
+    async def _try_to_end(self, run: Run, claimed: _ClaimedRun) -> bool:
         """Says whether there is nothing more for this sphered to do about the run."""
         try:
             run = await self._client.call(ClaimRun(run.id))
         except SectorError as error:
             return error.errno in (errno.EBUSY, errno.ENOLINK)
         try:
-            await self._see_through(run, attended)
+            await self._run_to_end(run, claimed)
         except SectorError as error:
             log.warning("run %d was interrupted: %s", run.id, error)
             return False
@@ -135,41 +135,41 @@ class Spool:
             return False
         return True
 
-    async def _see_through(self, run: Run, attended: _Attended) -> None:
+    async def _run_to_end(self, run: Run, claimed: _ClaimedRun) -> None:
         log.info("run %d: %s of uid %d", run.id, quoted(run.file_name), run.owner.uid)
-        journal = Journal(round(run.submitted / 1e9, 3))
-        journal.status.run, journal.status.spec_inode = run.id, run.spec
-        results = Results(self._client, run, journal)
+        reporter = JobReporter(round(run.submitted / 1e9, 3))
+        reporter.status.run, reporter.status.spec_inode = run.id, run.spec
+        results = ResultFiles(self._client, run, reporter)
         async with open_background() as nursery:
             nursery.start_soon(results.keep_current)
             outcome = CANCELLED
-            if not _verdict(run):
-                with trio.CancelScope() as attended.work:
-                    outcome = await self._work(run, journal)
-            if outcome[0] is not State.DONE:
+            if not _forced_ending(run):
+                with trio.CancelScope() as claimed.work:
+                    outcome = await self._work(run, reporter)
+            if outcome[0] is not JobState.DONE:
                 # A job that was stopped from outside may have noticed only the consequences.
-                outcome = _verdict(await self._client.call(ClaimRun(run.id))) or outcome
-            journal.end(*outcome)
-            self._ended[journal.status.state] += 1
+                outcome = _forced_ending(await self._client.call(ClaimRun(run.id))) or outcome
+            reporter.end(*outcome)
+            self._ended[reporter.status.state] += 1
             await results.finish()
-        log.info("run %d: %s", run.id, journal.status.state)
+        log.info("run %d: %s", run.id, reporter.status.state)
 
-    async def _work(self, run: Run, journal: Journal) -> Outcome:
+    async def _work(self, run: Run, reporter: JobReporter) -> RunEnding:
         points = [*map(os.fsencode, self._config.mount_points), run.mount_point]
-        namespace = Namespace(
+        namespace = JobPaths(
             self._client, run.owner, [point for point in points if point], run.spec
         )
         try:
-            async with self._users_places[run.owner.uid], self._places:
-                await run_job(run, namespace, self._open_engine, journal)
+            async with self._user_job_slots[run.owner.uid], self._job_slots:
+                await run_job(run, namespace, self._open_engine, reporter)
         except Fenced:
             raise
         except SectorError as error:
-            return State.FAILED, str(error)
+            return JobState.FAILED, str(error)
         except Exception:
             log.exception("run %d met a bug", run.id)
-            return State.FAILED, f"internal error: see run {run.id} in sphered's log"
-        return State.DONE, ""
+            return JobState.FAILED, f"internal error: see run {run.id} in sphered's log"
+        return JobState.DONE, ""
 
     def _open_engine(self, name: str, uid: int) -> AbstractAsyncContextManager[Engine]:
         if name == "dask":
@@ -177,9 +177,9 @@ class Spool:
         return nullcontext(Engine(self._pool, self._client.grants, self._pool))
 
     async def _clear_up(self, run: Run) -> None:
-        if attended := self._attended.get(run.id):
-            attended.whole.cancel()
-            await attended.over.wait()
+        if claimed := self._claimed.get(run.id):
+            claimed.whole.cancel()
+            await claimed.over.wait()
         await self._remove(run.owner, folder_name(run.id))
 
     async def _remove(self, owner: Caller, folder: bytes) -> None:

@@ -14,7 +14,7 @@ from sectorfs.client.session.grants import GrantPool
 from sectorfs.wire.tls import Credentials
 from sphered.dask.pool import DaskPool
 from sphered.jobs.context import Engine
-from sphered.jobs.hosts import Pool
+from sphered.jobs.hosts import HostPool
 from sphered.model.config import SpheredConfig
 from sphered.model.errors import JobFailure
 
@@ -23,7 +23,7 @@ LINGER_SECONDS = 10.0  # so that the next job of a script finds the hosts warm
 
 class DaskEngine:
     def __init__(
-        self, config: SpheredConfig, client: Client, spe_hosts: Pool, nursery: trio.Nursery
+        self, config: SpheredConfig, client: Client, spe_hosts: HostPool, nursery: trio.Nursery
     ) -> None:
         self._config = config
         self._client = client

@@ -18,7 +18,7 @@ from sectorfs.wire.identity import Role
 from sectorfs.wire.rpc import Connection
 from sectorfs.wire.tls import Credentials
 from sphered.dask.messages import Introduce, Introduction
-from sphered.dask.tasks import Posting
+from sphered.dask.tasks import HostSettings
 from sphered.spe.config import SpeConfig
 from sphered.spe.host import open_host
 
@@ -43,18 +43,18 @@ def _is_own(address: str) -> bool:
     return True
 
 
-def _configure(posting: Posting) -> SpeConfig:
-    invitation, keys = posting.invitation, Path(posting.folder) / KEYS
+def _configure(setup: HostSettings) -> SpeConfig:
+    invitation, keys = setup.invitation, Path(setup.folder) / KEYS
     keys.mkdir(0o700)
     write_atomically(keys / CA_FILE, invitation.ca)
     write_atomically(keys / IDENTITY_FILE, invitation.identity, 0o600)
     table = {
-        "slave": slave_beside(posting.name, posting.rank, invitation.slaves),
-        "slots": posting.slots,
-        **posting.settings,
+        "slave": slave_beside(setup.name, setup.rank, invitation.slaves),
+        "slots": setup.slots,
+        **setup.settings,
         "masters": [],
         "credentials": keys,
-        "data": Path(posting.folder) / "data",
+        "data": Path(setup.folder) / "data",
     }
     try:
         return msgspec.convert(table, SpeConfig, dec_hook=lambda _, path: Path(path))
@@ -68,12 +68,12 @@ async def _end_with_worker(scope: trio.CancelScope) -> None:
     scope.cancel()
 
 
-async def main(posting: Posting) -> None:
-    config, invitation = _configure(posting), posting.invitation
+async def main(setup: HostSettings) -> None:
+    config, invitation = _configure(setup), setup.invitation
     credentials = Credentials(config.credentials)
 
     async def introduce(request: Introduce, connection: Connection) -> Introduction:
-        return Introduction(invitation.secret, posting.name, config.slave)
+        return Introduction(invitation.secret, setup.name, config.slave)
 
     async with (
         open_extent_io(credentials) as io,
@@ -86,7 +86,7 @@ async def main(posting: Posting) -> None:
 
 
 if __name__ == "__main__":
-    given = msgspec.json.decode(sys.stdin.buffer.readline(), type=Posting)
+    given = msgspec.json.decode(sys.stdin.buffer.readline(), type=HostSettings)
     try:
         trio.run(main, given)
     except SectorError as failure:

@@ -3,7 +3,7 @@
 from sectorfs.wire.messages import Message, Request
 
 
-class Invitation(Message, frozen=True):
+class WorkerInvitation(Message, frozen=True):
     """To the workers, through Dask. It holds for as long as sphered keeps listening for them."""
 
     id: str  # not secret: it is in the names of Dask's tasks
@@ -17,7 +17,7 @@ class Invitation(Message, frozen=True):
         return f"<invitation {self.id}>"  # Dask logs the arguments of what fails
 
 
-class Muster(Message, frozen=True):
+class WorkerList(Message, frozen=True):
     """From the scheduler."""
 
     workers: list[str]

@@ -24,30 +24,30 @@ from sectorfs.wire.framing import unpack
 from sectorfs.wire.identity import Role
 from sectorfs.wire.rpc import Connection
 from sectorfs.wire.tls import Credentials, require_role
-from sphered.dask.line import SchedulerLine
-from sphered.dask.messages import Introduce, Invitation, Muster
+from sphered.dask.messages import Introduce, WorkerInvitation, WorkerList
+from sphered.dask.scheduler_client import SchedulerClient
 from sphered.dask.tasks import MAX_COMPLAINT, recruit
-from sphered.jobs.hosts import Pool
-from sphered.jobs.journal import printable
+from sphered.jobs.hosts import HostPool
+from sphered.jobs.reporter import printable
 from sphered.model.config import SpheredConfig
 
 log = logging.getLogger(__name__)
 
-MUSTER_SECONDS = 2.0
+POLL_SECONDS = 2.0
 LATECOMER_SECONDS = 5.0  # for which a job's plan waits for further workers, once one has joined
 GREETING_SECONDS = 10.0
-FAILURES_BORNE = 2  # in a row, so that a scheduler can restart
+FAILURES_TOLERATED = 2  # in a row, so that a scheduler can restart
 MAX_NAME = 100
 
 
-class DaskPool(Pool):
+class DaskPool(HostPool):
     article, noun = "a", "Dask worker"
 
     def __init__(self, config: SpheredConfig, client: Client, nursery: trio.Nursery) -> None:
         super().__init__(nursery)
         self._config = config
         self._client = client
-        self._line = SchedulerLine(config)
+        self._scheduler_client = SchedulerClient(config)
         self._secret = secrets.token_hex(16)
         self._slaves: dict[str, SlaveInfo] = {}
         self._workers: set[str] | None = None  # None until the scheduler has answered
@@ -82,7 +82,7 @@ class DaskPool(Pool):
             except Exception:  # it fails the jobs on Dask, and no others
                 log.exception("the use of Dask met a bug")
                 self._note_trouble(SectorError(errno.EIO, "internal error: see sphered's log"))
-            await trio.sleep(MUSTER_SECONDS)
+            await trio.sleep(POLL_SECONDS)
 
     def _note_trouble(self, error: SectorError) -> None:
         trouble = printable(f"the cluster at {self._config.dask_scheduler}: {error}")
@@ -91,31 +91,33 @@ class DaskPool(Pool):
         self._trouble = trouble
 
     async def _recruit(self) -> NoReturn:
-        address = self._config.dask_listen or join_address(await self._line.own_address(), 0)
+        address = self._config.dask_listen or join_address(
+            await self._scheduler_client.own_address(), 0
+        )
         async with await listen(address) as listener, open_background() as nursery:
             nursery.start_soon(self._serve, listener)
             address = join_address(split_address(address)[0], port_of(listener))
             name, failures = secrets.token_hex(4), 0
             while True:
                 try:
-                    await self._muster(name, address)
+                    await self._list_workers(name, address)
                     self._trouble, failures = "", 0
                 except SectorError as error:
-                    if (failures := failures + 1) > FAILURES_BORNE:
+                    if (failures := failures + 1) > FAILURES_TOLERATED:
                         self._note_trouble(error)
-                await trio.sleep(MUSTER_SECONDS if self._hosts else MUSTER_SECONDS / 2)
+                await trio.sleep(POLL_SECONDS if self._hosts else POLL_SECONDS / 2)
 
-    async def _muster(self, name: str, address: str) -> None:
+    async def _list_workers(self, name: str, address: str) -> None:
         listed = await self._client.call(ListSlaves())
         self._slaves = {each.info.name: each.info for each in listed if each.state != "revoked"}
         hosts = {slave.name: slave.host for slave in self._slaves.values()}
-        invitation = Invitation(name, self._secret, address, *self._keys(), hosts)
-        muster = unpack(await self._line.call(recruit, invitation), Muster)
-        self._workers = set(map(_plain, muster.workers))
+        invitation = WorkerInvitation(name, self._secret, address, *self._keys(), hosts)
+        listed_workers = unpack(await self._scheduler_client.call(recruit, invitation), WorkerList)
+        self._workers = set(map(_plain, listed_workers.workers))
         self._proven &= self._workers
         self._complaints = {
             _plain(worker): printable(text[:MAX_COMPLAINT])
-            for worker, text in muster.complaints.items()
+            for worker, text in listed_workers.complaints.items()
             if text and _plain(worker) not in self._proven
         }
 
@@ -144,11 +146,11 @@ class DaskPool(Pool):
         async with open_background() as nursery:
             nursery.start_soon(connection.run)
             try:
-                await self._stay_with(connection)
+                await self._use_connection(connection)
             except (SectorError, trio.TooSlowError) as error:
                 log.info("no use of %s: %s", connection.peer, printable(str(error)[:MAX_COMPLAINT]))
 
-    async def _stay_with(self, connection: Connection) -> None:
+    async def _use_connection(self, connection: Connection) -> None:
         with trio.fail_after(GREETING_SECONDS):
             worker = await connection.call(Introduce())
         if not hmac.compare_digest(worker.secret.encode(), self._secret.encode()):
@@ -158,15 +160,15 @@ class DaskPool(Pool):
         beside = self._slaves.get(worker.slave)
         location = beside.location if beside else self._config.dask_location
         name, slave = _plain(worker.name), beside.name if beside else ""
-        async with self._employing(connection, name, slave, location) as host:
+        async with self._using_host(connection, name, slave, location) as host:
             self._proven.add(name)
             if not beside:
                 host.node.store = self._least_used_slave(location)
             while True:
-                await self._check_on(host)
+                await self._ping_if_quiet(host)
 
     def _least_used_slave(self, location: str) -> str:
-        used = Counter(node.outlet for node in self._hosts)
+        used = Counter(node.output_slave for node in self._hosts)
         site = location.split("/")[:2]
 
         def burden(slave: SlaveInfo) -> tuple[bool, int]:

@@ -12,17 +12,17 @@ import msgspec
 
 from sectorfs.wire.framing import pack
 from sectorfs.wire.messages import Message
-from sphered.dask.messages import Invitation, Muster
+from sphered.dask.messages import WorkerInvitation, WorkerList
 
 TOPIC = "sphere"  # of Dask's event log
 MAX_COMPLAINT = 1000
 REST_SECONDS = 10.0  # before a host that has ended is started again
 
 
-class Posting(Message, frozen=True):
+class HostSettings(Message, frozen=True):
     """What a worker tells its host."""
 
-    invitation: Invitation
+    invitation: WorkerInvitation
     name: str
     rank: int
     slots: int
@@ -30,7 +30,7 @@ class Posting(Message, frozen=True):
     settings: dict[str, Any]
 
 
-async def recruit(invitation: Invitation, dask_scheduler: Any) -> bytes:
+async def recruit(invitation: WorkerInvitation, dask_scheduler: Any) -> bytes:
     """On the scheduler: gives each worker a task that runs a host, unless it has one."""
     workers = sorted(dask_scheduler.workers.values(), key=lambda worker: str(worker.name))
     ends = [
@@ -48,11 +48,11 @@ async def recruit(invitation: Invitation, dask_scheduler: Any) -> bytes:
     if wanted:
         await _submit(dask_scheduler, invitation, wanted)
     complaints = {event["name"]: event["complaint"] for _, event in ends}
-    return pack(Muster([str(worker.name) for worker in workers], complaints))
+    return pack(WorkerList([str(worker.name) for worker in workers], complaints))
 
 
 async def _submit(
-    scheduler: Any, invitation: Invitation, wanted: dict[Any, tuple[str, int]]
+    scheduler: Any, invitation: WorkerInvitation, wanted: dict[Any, tuple[str, int]]
 ) -> None:
     import distributed
 
@@ -68,7 +68,7 @@ async def _submit(
             distributed.fire_and_forget(task)
 
 
-def run_host(invitation: Invitation, address: str, rank: int) -> None:
+def run_host(invitation: WorkerInvitation, address: str, rank: int) -> None:
     """On a worker: runs a host until sphered dismisses it."""
     import dask.config
     from distributed import get_worker
@@ -80,18 +80,18 @@ def run_host(invitation: Invitation, address: str, rank: int) -> None:
     with tempfile.TemporaryDirectory(prefix="sphere-", dir=worker.local_directory) as folder:
         given = dask.config.get("sphere", {})
         settings = {key.replace("-", "_"): value for key, value in given.items()}
-        complaint = _run_process(Posting(invitation, name, rank, slots, folder, settings))
+        complaint = _run_process(HostSettings(invitation, name, rank, slots, folder, settings))
     event = {"invitation": invitation.id, "address": address, "name": name, "complaint": complaint}
     worker.log_event(TOPIC, event)
 
 
-def _run_process(posting: Posting) -> str:
+def _run_process(setup: HostSettings) -> str:
     """Apart from the worker, so that other tasks' hold on the GIL cannot silence its heartbeats."""
     command = [sys.executable, "-m", "sphered.dask.host"]
-    with (Path(posting.folder) / "log").open("w+", errors="replace") as log:
+    with (Path(setup.folder) / "log").open("w+", errors="replace") as log:
         with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=log, bufsize=0) as host:
             assert host.stdin  # it stays open, and so tells the host that the worker lives
-            host.stdin.write(msgspec.json.encode(posting) + b"\n")
+            host.stdin.write(msgspec.json.encode(setup) + b"\n")
             status = host.wait()
         log.seek(0)
         last_words = log.read().strip().rpartition("\n")[2][-MAX_COMPLAINT:]

@@ -9,10 +9,10 @@ from sectorfs.errors import ProtocolError
 from sectorfs.protocol.extents import Slice
 from sectorfs.wire.messages import Message
 from sphered.jobs.streams import Span, WorkFile
-from sphered.model.protocol import Result, Shape
+from sphered.model.protocol import OutputShape, Result
 
 
-class Note(Message, frozen=True):
+class SegmentResult(Message, frozen=True):
     """A table is three rows of numbers: keys in order, and the start and length of a range."""
 
     size: int = 0
@@ -21,7 +21,7 @@ class Note(Message, frozen=True):
     side_data: bytes = b""  # a table by place in `side_files`
     side_files: list[tuple[bytes, int]] = []  # name and mode
     checksum: int = 0
-    shape: Shape = Shape()
+    shape: OutputShape = OutputShape()
     header: bytes = b""
     open_line: bool = False
     value: bytes = b""
@@ -32,7 +32,7 @@ class Note(Message, frozen=True):
     bytes_written: int = 0
 
     @classmethod
-    def of(cls, result: Result) -> "Note":
+    def of(cls, result: Result) -> "SegmentResult":
         starts = [0, *itertools.accumulate(extent.length for extent in result.extents)]
         start_of = {extent.id: at for extent, at in zip(result.extents, starts, strict=False)}
 

@@ -7,19 +7,21 @@ import trio
 
 from sectorfs.client.session.grants import GrantPool
 from sphered.jobs.concurrency import Once
-from sphered.jobs.hosts import Pool
-from sphered.jobs.journal import Journal
-from sphered.jobs.matching import Namespace
-from sphered.jobs.streams import Part, Stream
+from sphered.jobs.hosts import HostPool
+from sphered.jobs.matching import JobPaths
+from sphered.jobs.reporter import JobReporter
+from sphered.jobs.streams import StoredPart, StoredStream
 from sphered.jobs.workspace import Workspace
 
 
 class Engine(NamedTuple):
     """Where a job's segments run, and the grants under which they write."""
 
-    pool: Pool
+    pool: HostPool
     grants: GrantPool
-    driver_pool: Pool  # the cluster's own hosts, since a driver has all of its submitter's rights
+    driver_pool: (
+        HostPool  # the cluster's own hosts, since a driver has all of its submitter's rights
+    )
 
 
 @dataclass(eq=False)
@@ -29,18 +31,18 @@ class Context:
     run: int
     name: bytes
     tag: str  # by which SPE hosts know the job
-    namespace: Namespace
+    namespace: JobPaths
     workspace: Workspace
-    pool: Pool
+    pool: HostPool
     grants: GrantPool
-    driver_pool: Pool
-    journal: Journal
+    driver_pool: HostPool
+    reporter: JobReporter
     umask: int  # the submitter's
     slots: int = 1  # when the job began, so that every replay cuts the same segments
     nodes: int = 1
     replay: trio.CancelScope = field(default_factory=trio.CancelScope)
-    pins: Once[Stream] = field(default_factory=Once)
-    indexes: Once[list[Part | None]] = field(default_factory=Once)
+    pins: Once[StoredStream] = field(default_factory=Once)
+    indexes: Once[list[StoredPart | None]] = field(default_factory=Once)
 
     @property
     def folder_mode(self) -> int:
@@ -51,6 +53,6 @@ class Context:
         return 0o666 & ~self.umask
 
     async def start_over(self, why: str) -> NoReturn:
-        self.journal.say(f"carrying on from committed work: {why}")
+        self.reporter.say(f"carrying on from committed work: {why}")
         self.replay.cancel()
         await trio.sleep_forever()

@@ -16,7 +16,7 @@ from sectorfs.protocol.namespace import (
     ListFolder,
 )
 from sphered.jobs.context import Context
-from sphered.jobs.matching import Reach
+from sphered.jobs.matching import SearchedPaths
 from sphered.model.errors import JobFailure
 
 
@@ -96,7 +96,7 @@ class Destination:
                     return await now.check(merged=merged)
             raise self.refusal(error, suffix) from error
 
-    async def keep_clear_of(self, reach: Reach) -> None:
+    async def keep_clear_of(self, reach: SearchedPaths) -> None:
         namespace, name = self.job.namespace, self.names[self.depth]
         overlaps = reach.would_match(self.folder.ino, name)
         there = await self._find(name)

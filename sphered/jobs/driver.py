@@ -22,21 +22,22 @@ from sectorfs.wire.framing import pack
 from sectorfs.wire.messages import wire_name
 from sectorfs.wire.router import Router
 from sphered.jobs import recovery
+from sphered.jobs.callbacks import TaskCallbacks
 from sphered.jobs.concurrency import digest
 from sphered.jobs.context import Context
 from sphered.jobs.destination import Destination
 from sphered.jobs.hints import missing_file_hint
-from sphered.jobs.journal import Printout
-from sphered.jobs.matching import Match, Reach, match_all
+from sphered.jobs.matching import Match, SearchedPaths, match_all
 from sphered.jobs.output import Publication, is_published
 from sphered.jobs.pinning import pin
-from sphered.jobs.programs import Prepared, prepare
-from sphered.jobs.segments import Feed
+from sphered.jobs.planning.segments import StageInput
+from sphered.jobs.programs import StageProgram, prepare
+from sphered.jobs.reporter import StderrLogger
 from sphered.jobs.stages import StageRun
 from sphered.jobs.streams import (
-    Part,
     Span,
-    Stream,
+    StoredPart,
+    StoredStream,
     WorkFile,
     concatenate,
     fixed,
@@ -44,13 +45,12 @@ from sphered.jobs.streams import (
     numbered_name,
     window,
 )
-from sphered.jobs.tasks import Attendant
 from sphered.model import requests
 from sphered.model.errors import JobFailure
 from sphered.model.protocol import RunTask
 from sphered.model.requests import MAX_PARTS_LISTED, MAX_REPLY_BYTES, MAX_TASKS
 from sphered.model.spec import Spec, Stage
-from sphered.model.status import State
+from sphered.model.status import JobState
 
 MAX_STAGES_AT_ONCE = 256
 MAX_RESULT_BYTES = 256 << 20  # of all the stages that a driver has not released
@@ -62,7 +62,7 @@ INPUT = "input"
 @dataclass(eq=False)
 class _Started:
     run: StageRun
-    results: list[requests.SegmentResult] = field(default_factory=list)
+    results: list[requests.SegmentValue] = field(default_factory=list)
     failure: SectorError | None = None
     scope: trio.CancelScope = field(default_factory=trio.CancelScope)
     news: trio.Event = field(default_factory=trio.Event)
@@ -77,17 +77,17 @@ class DriverRun:
         job: Context,
         spec: Spec,
         number: int,
-        prepared: Prepared,
+        prepared: StageProgram,
         destination: Destination | None,
     ) -> None:
-        self.result: Stream | None = None
+        self.result: StoredStream | None = None
         self.merge = False
         self._job = job
         self._spec = spec
         self._number = number
         self._prepared = prepared
         self._destination = destination
-        self._streams: dict[str, Stream] = {}
+        self._streams: dict[str, StoredStream] = {}
         self._stages: dict[str, _Started] = {}
         self._asked: Counter[str] = Counter()
         self._running = self._held = 0
@@ -113,21 +113,21 @@ class DriverRun:
     def _stage(self) -> Stage:
         return self._spec.stages[self._number]
 
-    async def run(self, given: Stream | None) -> None:
+    async def run(self, given: StoredStream | None) -> None:
         job, (task, attachments) = self._job, self._prepared
         if given:
             self._streams[INPUT] = given
         caller = job.workspace.caller
         if not job.driver_pool.has_hosts:
-            job.journal.say("waiting for an SPE host, since drivers run nowhere else")
+            job.reporter.say("waiting for an SPE host, since drivers run nowhere else")
         host = await job.driver_pool.host_for_driver(caller.uid)
-        job.journal.say(f"the driver {self._stage.app!r} runs on {host.node.name}")
-        attendant = Attendant(job.workspace, attachments, serve_driver=self._serve)
+        job.reporter.say(f"the driver {self._stage.app!r} runs on {host.node.name}")
+        callbacks = TaskCallbacks(job.workspace, attachments, serve_driver=self._serve)
         request = RunTask(0, job.tag, caller.uid, caller.gid, task, attachments.messages)
-        printout = Printout(job.journal, "the driver said:")
+        printout = StderrLogger(job.reporter, "the driver said:")
         async with open_background() as self._nursery:
             try:
-                result = await host.run(request, attendant.answer, printout.add)
+                result = await host.run(request, callbacks.answer, printout.add)
             except SectorError as error:
                 if error.errno in recovery.FINAL_ERRORS:
                     raise
@@ -149,15 +149,15 @@ class DriverRun:
         self._asked[asked] += 1
         return digest(asked, self._asked[asked])
 
-    def _stream(self, name: str) -> Stream:
+    def _stream(self, name: str) -> StoredStream:
         if name not in self._streams:
             raise JobFailure(f"the stream {name[:80]!r} is not complete, or has been released")
         return self._streams[name]
 
-    def _describe(self, name: str) -> requests.Stream:
+    def _describe(self, name: str) -> requests.StreamInfo:
         parts = self._stream(name).parts
         size, indexed = sum(p.size for p in parts), any(p.index or p.index_fault for p in parts)
-        return requests.Stream(name, size, len(parts), _page(parts, 0), indexed)
+        return requests.StreamInfo(name, size, len(parts), _page(parts, 0), indexed)
 
     async def _describe_job(self, _: requests.DescribeJob) -> requests.JobInfo:
         job, spec = self._job, self._spec
@@ -166,9 +166,9 @@ class DriverRun:
             job.name, self._stage, given, spec.output, job.slots, job.nodes, spec.input
         )
 
-    async def _open_stream(self, request: requests.OpenStream) -> requests.Stream:
+    async def _open_stream(self, request: requests.OpenStream) -> requests.StreamInfo:
         async def find() -> list[Match]:
-            found = await match_all(self._job.namespace, request.paths, reach := Reach())
+            found = await match_all(self._job.namespace, request.paths, reach := SearchedPaths())
             if self._destination:
                 await self._destination.keep_clear_of(reach)
             return found
@@ -179,7 +179,7 @@ class DriverRun:
         self._streams[name] = await pin(self._job.workspace, name, find)
         return self._describe(name)
 
-    async def _make_stream(self, request: requests.MakeStream) -> requests.Stream:
+    async def _make_stream(self, request: requests.MakeStream) -> requests.StreamInfo:
         async def content() -> AsyncIterator[bytes]:
             yield b"".join(request.parts)
 
@@ -195,12 +195,12 @@ class DriverRun:
         parts, position = [], 0
         for number, data in enumerate(request.parts):
             spans = fixed([Span(file, position, len(data))])
-            parts.append(Part(numbered_name(number, len(request.parts)), len(data), spans))
+            parts.append(StoredPart(numbered_name(number, len(request.parts)), len(data), spans))
             position += len(data)
-        self._streams[name] = Stream(name, parts)
+        self._streams[name] = StoredStream(name, parts)
         return self._describe(name)
 
-    async def _list_parts(self, request: requests.ListParts) -> list[requests.Part]:
+    async def _list_parts(self, request: requests.ListParts) -> list[requests.PartInfo]:
         return _page(self._stream(request.stream).parts, max(request.start, 0))
 
     async def _read_stream(self, request: requests.ReadStream) -> list[bytes]:
@@ -223,7 +223,7 @@ class DriverRun:
     async def _start_stage(self, request: requests.StartStage) -> str:
         if request.key and self._name(request) in self._stages:
             return self._name(request)
-        stage, journal = request.stage, self._job.journal
+        stage, reporter = request.stage, self._job.reporter
         stage.check()
         if stage.app or stage.companions:
             raise JobFailure("a driver's stage cannot have 'app' or 'with'")
@@ -231,11 +231,11 @@ class DriverRun:
             raise JobFailure(f"a stage may have {MAX_TASKS:,} tasks and {MAX_REPLICATION} copies")
         if self._running >= MAX_STAGES_AT_ONCE:
             raise JobFailure(f"a driver may run {MAX_STAGES_AT_ONCE} stages at once")
-        feeds = [Feed(self._stream(i.stream), bool(i.keep), i.whole) for i in request.inputs]
+        feeds = [StageInput(self._stream(i.stream), bool(i.keep), i.whole) for i in request.inputs]
         like = self._stream(request.like) if request.like else None
         name, copies = self._name(request), 0 if request.final else max(request.copies, 1)
-        status = journal.add_stage(stage.name)
-        journal.stages_ahead = len(self._spec.stages) - self._number - request.final
+        status = reporter.add_stage(stage.name)
+        reporter.stages_ahead = len(self._spec.stages) - self._number - request.final
         run = StageRun(
             self._job, name, stage, status, feeds, request.tasks, request.only, like, copies
         )
@@ -243,7 +243,7 @@ class DriverRun:
 
         def collect(segment: int, value: bytes) -> None:
             self._held += len(value)
-            started.results.append(requests.SegmentResult(segment, value))
+            started.results.append(requests.SegmentValue(segment, value))
             started.news.set()
             if self._held > MAX_RESULT_BYTES:
                 raise JobFailure(
@@ -265,7 +265,7 @@ class DriverRun:
             except Fenced:
                 raise
             except SectorError as error:
-                started.failure, run.status.state = JobFailure(str(error)), State.FAILED
+                started.failure, run.status.state = JobFailure(str(error)), JobState.FAILED
         self._running -= 1
         started.ended.set()
         started.news.set()
@@ -343,11 +343,11 @@ class DriverRun:
         return await namespace.read(attr.ino, 0, MAX_SMALL_FILE)
 
 
-def _page(parts: list[Part], start: int) -> list[requests.Part]:
+def _page(parts: list[StoredPart], start: int) -> list[requests.PartInfo]:
     page, size = [], 0
     for part in parts[start : start + MAX_PARTS_LISTED]:
         size += len(part.name)
         if size > MAX_REPLY_BYTES // 2:
             break
-        page.append(requests.Part(part.name, part.size))
+        page.append(requests.PartInfo(part.name, part.size))
     return page

@@ -5,7 +5,7 @@ import re
 import stat
 
 from sectorfs.errors import SectorError, quoted
-from sphered.jobs.matching import Namespace
+from sphered.jobs.matching import JobPaths
 
 MOST_LOOKUPS = 8
 # As Python and the coreutils write it, with the name in quotes or between colons.
@@ -13,7 +13,7 @@ _QUOTED = re.compile(r"""['"\u2018`]([^'"\u2019\n]{1,500})['"\u2019]""")
 _BARE = re.compile(r"([^\s:'\"]{1,500}):? \(?No such file", re.IGNORECASE)
 
 
-async def missing_file_hint(namespace: Namespace, failure: str) -> str:
+async def missing_file_hint(namespace: JobPaths, failure: str) -> str:
     """A further line, if the program has missed a file that is in Sector."""
     lines = [line for line in failure.split("\n") if "no such file or dir" in line.lower()]
     paths = [path for line in lines for path in _QUOTED.findall(line) + _BARE.findall(line)]

@@ -18,13 +18,13 @@ from sectorfs.errors import SectorError, Unreachable
 from sectorfs.wire.rpc import Connection, Routes
 from sphered.model.errors import JobFailure
 from sphered.model.protocol import (
+    AttemptProgress,
     Computed,
     DescribeHost,
     DriverCall,
     EndJob,
     Locate,
     Printed,
-    Progress,
     Result,
     Retarget,
     RunTask,
@@ -34,7 +34,7 @@ from sphered.scheduler.work import Attempt, Home, Node, Work
 
 log = logging.getLogger(__name__)
 
-HOST_PATIENCE = 600.0  # seconds that a job waits while there is no SPE host at all
+HOST_WAIT_SECONDS = 600.0  # seconds that a job waits while there is no SPE host at all
 JOINING_SECONDS = 10.0  # after sphered's start, in which a larger host may yet come up
 MAX_SLOTS = 4096  # that one host is believed to have
 ASK_AFTER = 0.3  # seconds of silence
@@ -52,7 +52,7 @@ class _Running:
     callbacks: set[trio.CancelScope] = field(default_factory=set)
 
 
-class Host:
+class HostConnection:
     """One connection to an SPE host."""
 
     def __init__(self, scheduler: Scheduler, node: Node, connection: Connection) -> None:
@@ -87,8 +87,8 @@ class Host:
         # A ping that a pause delayed says nothing of the distance, and must not excuse a freeze.
         self._scheduler.heard(self.node, min(self.connection.round_trip, 1.0))
 
-    async def answer(self, request: Progress | Callback) -> object:
-        if not isinstance(request, Progress):
+    async def answer(self, request: AttemptProgress | Callback) -> object:
+        if not isinstance(request, AttemptProgress):
             return await self._call_back(request)
         self._note_progress(request)
         return None
@@ -97,7 +97,7 @@ class Host:
         if (running := self._running.get(news.attempt)) and running.attempt:
             self._scheduler.computed(running.attempt)
 
-    def _note_progress(self, progress: Progress) -> None:
+    def _note_progress(self, progress: AttemptProgress) -> None:
         self.note_alive()
         for number, fraction in progress.attempts.items():
             if (running := self._running.get(number)) and running.attempt and 0 <= fraction <= 1:
@@ -117,11 +117,11 @@ class Host:
         raise SectorError(errno.ECANCELED, "the attempt has ended")
 
 
-Perform = Callable[[Attempt, Host], Awaitable[Result]]
+Perform = Callable[[Attempt, HostConnection], Awaitable[Result]]
 
 
 @dataclass(eq=False)
-class _Order:
+class _Submission:
     perform: Perform
     settled: trio.Event = field(default_factory=trio.Event)
     outcome: Result | Exception | None = None
@@ -131,7 +131,7 @@ class _Order:
         self.settled.set()
 
 
-class Pool(abc.ABC):
+class HostPool(abc.ABC):
     """Every job's segments go through one. A subclass finds the hosts."""
 
     article, noun = "an", "SPE host"
@@ -139,16 +139,16 @@ class Pool(abc.ABC):
     def __init__(self, nursery: trio.Nursery) -> None:
         self._nursery = nursery
         self._scheduler = Scheduler()
-        self._hosts: dict[Node, Host] = {}
-        self._by_connection: dict[Connection, Host] = {}
+        self._hosts: dict[Node, HostConnection] = {}
+        self._by_connection: dict[Connection, HostConnection] = {}
         self._refusals: dict[str, str] = {}
-        self._orders: dict[Work, _Order] = {}
+        self._submissions: dict[Work, _Submission] = {}
         self._scopes: dict[Attempt, trio.CancelScope] = {}
         self._news = trio.Event()
         self._began = trio.current_time()
         self._departed: dict[int, float] = {}  # when a host of so many slots last left
         self._routes = Routes()
-        for request in (Progress, Locate, Retarget, DriverCall):
+        for request in (AttemptProgress, Locate, Retarget, DriverCall):
             self._routes.add(request, self._route)
         self._routes.add(Computed, self._note_computed)
         nursery.start_soon(self._dispatch)
@@ -166,7 +166,7 @@ class Pool(abc.ABC):
 
     def _no_hosts(self) -> JobFailure:
         return JobFailure(
-            f"no {self.noun} has been up for {HOST_PATIENCE:.0f} s: "
+            f"no {self.noun} has been up for {HOST_WAIT_SECONDS:.0f} s: "
             "start one, and submit the job again"
         )
 
@@ -184,7 +184,7 @@ class Pool(abc.ABC):
                 raise JobFailure(f"the SPE hosts run the jobs of uid {owner} only, not of {user}")
             if settled and (refusal := self._refusal()):
                 raise JobFailure(f"no {self.noun} can run jobs: {refusal}")
-            if waited > HOST_PATIENCE:
+            if waited > HOST_WAIT_SECONDS:
                 raise self._no_hosts()
             await trio.sleep(min(0.01 + waited / 10, 0.5))
 
@@ -199,7 +199,7 @@ class Pool(abc.ABC):
             await trio.sleep(TICK)
 
     def _too_wide(self, user: int, cpus: int) -> JobFailure | None:
-        since = trio.current_time() - HOST_PATIENCE
+        since = trio.current_time() - HOST_WAIT_SECONDS
         sizes = [slots for slots, left in self._departed.items() if left > since]
         sizes += [node.slots for node in self._hosts if node.admits(user)]
         if cpus <= (most := max(sizes, default=cpus)):
@@ -214,30 +214,30 @@ class Pool(abc.ABC):
         live = {node.slave: node.location for node in self._hosts if not node.silent}
         return tuple(Home(slave, live[slave]) for slave in slaves if slave in live)
 
-    async def host_for_driver(self, user: int, cpus: int = 1) -> Host:
+    async def host_for_driver(self, user: int, cpus: int = 1) -> HostConnection:
         nodes = await self.nodes_for(user)
         hosts = [self._hosts[node] for node in [n for n in nodes if n.slots >= cpus] or nodes]
         return min(hosts, key=lambda host: (host.node.faults, host.drivers, host.node.name))
 
     async def run(self, work: Work, perform: Perform) -> Result:
         """The result of the first attempt to finish, or the error of the last one to fail."""
-        order = self._orders[work] = _Order(perform)
+        submission = self._submissions[work] = _Submission(perform)
         self._scheduler.submit(work)
         self._news.set()
         try:
-            await order.settled.wait()
+            await submission.settled.wait()
         finally:
-            del self._orders[work]
+            del self._submissions[work]
             self._scheduler.withdraw(work)
             self._news.set()
-        if isinstance(order.outcome, Exception):
-            raise order.outcome
-        assert order.outcome is not None
-        return order.outcome
+        if isinstance(submission.outcome, Exception):
+            raise submission.outcome
+        assert submission.outcome is not None
+        return submission.outcome
 
     def metrics(self) -> list[Metric]:
         slots = sum(node.slots for node in self._hosts)
-        waiting = sum(not work.attempts for work in self._orders)
+        waiting = sum(not work.attempts for work in self._submissions)
         return [
             Metric("scheduler_hosts", "SPE hosts that it can use", len(self._hosts)),
             Metric("scheduler_slots", "Their slots", slots),
@@ -246,7 +246,7 @@ class Pool(abc.ABC):
         ]
 
     def end_job(self, job: str) -> None:
-        async def tell(host: Host) -> None:
+        async def tell(host: HostConnection) -> None:
             with contextlib.suppress(SectorError):  # a host also clears up when we hang up
                 await host.connection.call(EndJob(job))
 
@@ -264,35 +264,41 @@ class Pool(abc.ABC):
             now = trio.current_time()
             if self._hosts or not self._scheduler.busy:
                 last_served = now
-            elif now - last_served > HOST_PATIENCE:
-                for order in self._orders.values():
-                    order.settle(self._no_hosts())
-            if any(now - left > HOST_PATIENCE for left in self._departed.values()):
+            elif now - last_served > HOST_WAIT_SECONDS:
+                for submission in self._submissions.values():
+                    submission.settle(self._no_hosts())
+            if any(now - left > HOST_WAIT_SECONDS for left in self._departed.values()):
                 self._give_up_on_departed(now)
             plan = self._scheduler.plan(now)
             for attempt in plan.stop:
                 self._scopes.pop(attempt).cancel()
             for attempt in plan.start:
                 scope = self._scopes[attempt] = trio.CancelScope()
-                order, host = self._orders[attempt.work], self._hosts[attempt.node]
-                self._nursery.start_soon(self._attempt, attempt, order, host, scope)
+                submission, host = self._submissions[attempt.work], self._hosts[attempt.node]
+                self._nursery.start_soon(self._attempt, attempt, submission, host, scope)
 
     def _give_up_on_departed(self, now: float) -> None:
         """Fails the segments that only a host which has not come back could run."""
-        self._departed = {n: at for n, at in self._departed.items() if now - at <= HOST_PATIENCE}
-        for work, order in self._orders.items():
+        self._departed = {
+            n: at for n, at in self._departed.items() if now - at <= HOST_WAIT_SECONDS
+        }
+        for work, submission in self._submissions.items():
             if not work.attempts and (
                 refusal := self._too_wide(work.backlog.user, work.backlog.cpus)
             ):
-                order.settle(refusal)
+                submission.settle(refusal)
 
     async def _attempt(
-        self, attempt: Attempt, order: _Order, host: Host, scope: trio.CancelScope
+        self,
+        attempt: Attempt,
+        submission: _Submission,
+        host: HostConnection,
+        scope: trio.CancelScope,
     ) -> None:
         outcome: Result | Exception | None = None
         with scope:
             try:
-                outcome = await order.perform(attempt, host)
+                outcome = await submission.perform(attempt, host)
             except Exception as error:  # goes to the job, so that a bug fails only that
                 outcome = error
         if attempt not in attempt.work.attempts:
@@ -305,10 +311,10 @@ class Pool(abc.ABC):
             self._scheduler.finished(attempt, now)
         else:
             blameless = getattr(outcome, "errno", 0) in (errno.ENODATA, errno.ESTALE, errno.ENOSPC)
-            if self._scheduler.spoiled(attempt, now, by_node=not blameless):
+            if self._scheduler.attempt_failed(attempt, now, by_node=not blameless):
                 return
             self._scheduler.withdraw(attempt.work)
-        order.settle(outcome)
+        submission.settle(outcome)
 
     async def _route(self, request: Any, connection: Connection) -> object:
         if host := self._by_connection.get(connection):
@@ -321,9 +327,9 @@ class Pool(abc.ABC):
             self._news.set()
 
     @contextlib.asynccontextmanager
-    async def _employing(
+    async def _using_host(
         self, connection: Connection, name: str, slave: str, location: str
-    ) -> AsyncIterator[Host]:
+    ) -> AsyncIterator[HostConnection]:
         """Gives the host segments for the length of a block."""
         info = await connection.call(DescribeHost())
         if info.refusal or info.slots < 1:
@@ -333,7 +339,7 @@ class Pool(abc.ABC):
             raise Unreachable("another host has its name")
         self._refusals.pop(name, None)
         node = Node(name, slave, location, min(info.slots, MAX_SLOTS), info.only_uid)
-        host = Host(self._scheduler, node, connection)
+        host = HostConnection(self._scheduler, node, connection)
         self._hosts[node] = self._by_connection[connection] = host
         self._scheduler.join(node)
         self._news.set()
@@ -345,7 +351,7 @@ class Pool(abc.ABC):
             self._scheduler.leave(node)
             self._departed[node.slots] = trio.current_time()
 
-    async def _check_on(self, host: Host) -> None:
+    async def _ping_if_quiet(self, host: HostConnection) -> None:
         """Takes about ASK_AFTER, and raises if the host is gone."""
         with trio.move_on_after(ASK_AFTER):
             await host.connection.closed.wait()

@@ -4,32 +4,34 @@ import functools
 
 from sphered.jobs.concurrency import digest
 from sphered.jobs.context import Context
-from sphered.jobs.passes import Pass, Rules
-from sphered.jobs.segments import Reading, Segment
-from sphered.jobs.streams import Part, Stream, size_of
+from sphered.jobs.planning.segments import InputRange, PlannedSegment
+from sphered.jobs.streams import StoredPart, StoredStream, size_of
+from sphered.jobs.task_set import TaskSet, TaskSetOptions
 from sphered.model.protocol import MakeIndex, Task
 from sphered.model.status import StageStatus
 from sphered.records.formats import INDEX_SUFFIX
 
 
-async def indexes_of(job: Context, stream: Stream, *, durable: bool) -> list[Part | None]:
+async def indexes_of(
+    job: Context, stream: StoredStream, *, durable: bool
+) -> list[StoredPart | None]:
     """An index for each part whose records' lengths are known, on the slaves that hold the part."""
     key = digest("index", stream.fingerprint, durable)
 
-    async def make() -> list[Part | None]:
+    async def make() -> list[StoredPart | None]:
         segments = {}
         for part in stream.parts:
             if part.lengths and not part.absent:
-                lengths = Part(part.name, size_of(part.lengths()), part.lengths)
-                segments[part] = Segment([Reading.of_all(lengths)], beside=part)
+                lengths = StoredPart(part.name, size_of(part.lengths()), part.lengths)
+                segments[part] = PlannedSegment([InputRange.of_all(lengths)], beside=part)
         await job.workspace.locate(span for part in segments for span in part.content())
-        rules = Rules(Task(MakeIndex()), copies=0 if durable else 1)
-        indexing = Pass(job, key, rules, list(segments.values()), StageStatus("indexing"))
+        rules = TaskSetOptions(Task(MakeIndex()), copies=0 if durable else 1)
+        indexing = TaskSet(job, key, rules, list(segments.values()), StageStatus("indexing"))
         await indexing.run()
         made = {}
         for number, part in enumerate(segments):
             content = functools.partial(indexing.data, number)
-            made[part] = Part(part.name + INDEX_SUFFIX, size_of(content()), content)
+            made[part] = StoredPart(part.name + INDEX_SUFFIX, size_of(content()), content)
         return [made.get(part, part.index) for part in stream.parts]
 
     return await job.indexes.get(key, make)

@@ -4,14 +4,14 @@ import errno
 
 from sectorfs.errors import SectorError, quoted
 from sectorfs.protocol.namespace import Attr
-from sphered.jobs.matching import Match, Namespace
+from sphered.jobs.matching import JobPaths, Match
 from sphered.records.formats import INDEX_SUFFIX
 from sphered.records.index import ENTRY
 from sphered.records.index_checks import (
     HEAD,
     STAMP,
     FileState,
-    Stamp,
+    IndexStamp,
     is_ours,
     may_be_ours,
     staleness,
@@ -22,7 +22,7 @@ def state_of(attr: Attr) -> FileState:
     return FileState(attr.ino, attr.version, attr.mtime)
 
 
-async def with_index_checked(namespace: Namespace, file: Match) -> Match:
+async def with_index_checked(namespace: JobPaths, file: Match) -> Match:
     """The file keeps its `idx` only if that is ours and current.
 
     An `index_fault` is not raised here, since it matters only to a stage that goes by the index.
@@ -39,7 +39,7 @@ async def with_index_checked(namespace: Namespace, file: Match) -> Match:
             raise SectorError(errno.ESTALE)
         if not is_ours(head, last, file.attr.size):
             return file._replace(idx=None)
-        stamp = Stamp.decode(await namespace.xattr(index, STAMP))
+        stamp = IndexStamp.decode(await namespace.xattr(index, STAMP))
         fault = staleness(file.name, state_of(file.attr), state_of(index), stamp)
     except SectorError as error:
         if error.errno not in (errno.EACCES, errno.ESTALE):

@@ -22,16 +22,16 @@ from sphered.jobs.concurrency import map_at_once
 from sphered.jobs.context import Context, Engine
 from sphered.jobs.destination import Destination
 from sphered.jobs.driver import DriverRun
-from sphered.jobs.journal import Journal
-from sphered.jobs.matching import Match, Namespace, Reach, match_all
+from sphered.jobs.matching import JobPaths, Match, SearchedPaths, match_all
 from sphered.jobs.output import REPLICATION, Publication, is_published
 from sphered.jobs.pairing import pair
 from sphered.jobs.pinning import pin
+from sphered.jobs.planning.segments import StageInput
 from sphered.jobs.preflight import check_later_stages
 from sphered.jobs.programs import prepare
-from sphered.jobs.segments import Feed
+from sphered.jobs.reporter import JobReporter
 from sphered.jobs.stages import StageRun
-from sphered.jobs.streams import Stream
+from sphered.jobs.streams import StoredStream
 from sphered.jobs.workspace import Workspace
 from sphered.model.errors import JobFailure
 from sphered.model.parse import check_spec_size, parse_spec
@@ -47,29 +47,29 @@ QUICK_TO_PARSE = 16 << 10
 OpenEngine = Callable[[str, int], AbstractAsyncContextManager[Engine]]  # by name, for a uid
 
 
-class _Plan(Message, frozen=True):
+class _ClusterSize(Message, frozen=True):
     slots: int
     nodes: int
 
 
 async def run_job(
-    run: Run, namespace: Namespace, open_engine: OpenEngine, journal: Journal
+    run: Run, namespace: JobPaths, open_engine: OpenEngine, reporter: JobReporter
 ) -> None:
     """Returns once the output is in place, or raises the reason why it will not be."""
-    journal.start()
+    reporter.start()
     try:
         spec = await _read_spec(run, namespace)
     except SectorError:
         if run.published:  # all was done but to say so, and then the spec was removed
             return
         raise
-    journal.status.output = spec.output
+    reporter.status.output = spec.output
     async with open_engine(spec.engine, run.owner.uid) as engine:
-        await _run_on(engine, run, namespace, journal, spec)
+        await _run_on(engine, run, namespace, reporter, spec)
 
 
 async def _run_on(
-    engine: Engine, run: Run, namespace: Namespace, journal: Journal, spec: Spec
+    engine: Engine, run: Run, namespace: JobPaths, reporter: JobReporter, spec: Spec
 ) -> None:
     tag = f"run-{run.id}-{os.urandom(4).hex()}"
     # The owner keeps every right, which making the output and clearing up after it take.
@@ -78,12 +78,12 @@ async def _run_on(
         for replays in range(MAX_REPLAYS):
             workspace = await Workspace.open(namespace, run.id)
             if not replays:
-                await _open_log(run, workspace, journal)
-            job = Context(run.id, run.name, tag, namespace, workspace, *engine, journal, umask)
+                await _open_log(run, workspace, reporter)
+            job = Context(run.id, run.name, tag, namespace, workspace, *engine, reporter, umask)
             with job.replay:
                 await _replay(job, spec)
                 return
-            journal.start()
+            reporter.start()
             await trio.sleep(Backoff(0.1, 5.0, factor=2).after(replays) if replays else 0)
         raise JobFailure(f"gave up after losing its work {MAX_REPLAYS} times: see the log")
     finally:
@@ -91,7 +91,7 @@ async def _run_on(
         engine.driver_pool.end_job(tag)
 
 
-async def _read_spec(run: Run, namespace: Namespace) -> Spec:
+async def _read_spec(run: Run, namespace: JobPaths) -> Spec:
     attr = await namespace.client.call(GetAttr(run.owner, run.spec))
     check_spec_size(attr.size)
     content = await namespace.read(run.spec, 0, attr.size)
@@ -102,22 +102,22 @@ async def _read_spec(run: Run, namespace: Namespace) -> Spec:
     return await trio.to_thread.run_sync(parse_spec, content, name)
 
 
-async def _open_log(run: Run, workspace: Workspace, journal: Journal) -> None:
+async def _open_log(run: Run, workspace: Workspace, reporter: JobReporter) -> None:
     if not workspace.resumed:
-        journal.say(f"started {quoted(run.file_name)}")
+        reporter.say(f"started {quoted(run.file_name)}")
         if run.owner.umask is None:
-            journal.say("the umask of whoever wrote the spec is unknown, so the output is private")
+            reporter.say("the umask of whoever wrote the spec is unknown, so the output is private")
         return
     try:
         attr = await workspace.paths.stat(run.name + b".log", follow=False, start=JOBS_INO)
         log = await workspace.paths.read(attr.ino, 0, 2 << 20)
         xattrs = await workspace.paths.xattrs(attr.ino)
-        journal.append(log)
-        journal.attempts.carry_on(Record.from_xattrs(xattrs))
+        reporter.append(log)
+        reporter.attempts.carry_on(Record.from_xattrs(xattrs))
     except SectorError as error:
         if error.errno != errno.ENOENT:
-            journal.say(f"the earlier log cannot be read: {error}")
-    journal.say("taken over: carrying on from committed work")
+            reporter.say(f"the earlier log cannot be read: {error}")
+    reporter.say("taken over: carrying on from committed work")
 
 
 async def _replay(job: Context, spec: Spec) -> None:
@@ -125,7 +125,7 @@ async def _replay(job: Context, spec: Spec) -> None:
     if spec.output.strip():
         destination = await Destination.find(job, spec.output, overwrite=spec.overwrite)
     async with open_tasks() as nursery:
-        nursery.start_soon(_fix_plan, job)
+        nursery.start_soon(_fix_cluster_size, job)
         nursery.start_soon(_set_policy, job, spec, destination)
         stream = await _pin_input(job, spec, destination) if spec.input else None
         programs = await map_at_once(lambda stage: prepare(job, stage), spec.stages)
@@ -136,7 +136,7 @@ async def _replay(job: Context, spec: Spec) -> None:
     merged = spec.merge
     finished: list[StageRun] = []
     for number, (stage, prepared) in enumerate(zip(spec.stages, programs, strict=True)):
-        job.journal.stages_ahead = later = len(spec.stages) - number - 1
+        job.reporter.stages_ahead = later = len(spec.stages) - number - 1
         if stage.app:
             driver = DriverRun(job, spec, number, prepared, destination)
             await driver.run(stream)
@@ -149,8 +149,10 @@ async def _replay(job: Context, spec: Spec) -> None:
                 f"stage {number} left files in $SPHERE_OUTDIR, and only the last stage's can be "
                 "published: make it a job of its own, or keep them in $TMPDIR"
             )
-        status = job.journal.add_stage(stage.name)
-        run = StageRun(job, str(number), stage, status, [Feed(stream)], copies=1 if later else 0)
+        status = job.reporter.add_stage(stage.name)
+        run = StageRun(
+            job, str(number), stage, status, [StageInput(stream)], copies=1 if later else 0
+        )
         stream = await run.run(prepared)
         finished.append(run)
         if later and len(finished) > STAGES_KEPT:
@@ -158,7 +160,7 @@ async def _replay(job: Context, spec: Spec) -> None:
     if destination and stream:
         publication = Publication(destination, OUTPUT, spec.replication, final=True)
         await publication.publish(stream, merged=merged)
-        job.journal.say(f"published {spec.output!r}")
+        job.reporter.say(f"published {spec.output!r}")
     elif destination:
         raise JobFailure(
             f"the driver published nothing as {spec.output!r}: have it call `job.publish` with no "
@@ -166,16 +168,16 @@ async def _replay(job: Context, spec: Spec) -> None:
         )
 
 
-async def _fix_plan(job: Context) -> None:
-    if saved := await job.workspace.note("plan", _Plan):
+async def _fix_cluster_size(job: Context) -> None:
+    if saved := await job.workspace.note("plan", _ClusterSize):
         plan = saved[0]
     else:
         with trio.move_on_after(1) as quick:
             await job.pool.nodes_for(job.workspace.caller.uid)
         if quick.cancelled_caught:
-            job.journal.say(f"waiting for {job.pool.article} {job.pool.noun}")
+            job.reporter.say(f"waiting for {job.pool.article} {job.pool.noun}")
         nodes = await job.pool.nodes_for(job.workspace.caller.uid)
-        plan = _Plan(sum(node.slots for node in nodes), len(nodes))
+        plan = _ClusterSize(sum(node.slots for node in nodes), len(nodes))
         await job.workspace.save("plan", plan)
     job.slots, job.nodes = plan.slots, plan.nodes
 
@@ -195,11 +197,11 @@ async def _set_policy(job: Context, spec: Spec, destination: Destination | None)
             raise
 
 
-async def _pin_input(job: Context, spec: Spec, destination: Destination | None) -> Stream:
+async def _pin_input(job: Context, spec: Spec, destination: Destination | None) -> StoredStream:
     companions = spec.stages[0].companions
 
     async def find() -> list[Match]:
-        found = await match_all(job.namespace, spec.input, reach := Reach())
+        found = await match_all(job.namespace, spec.input, reach := SearchedPaths())
         if companions:
             found += await pair(job.namespace, found, spec.input, companions, reach)
         if destination:
@@ -207,7 +209,7 @@ async def _pin_input(job: Context, spec: Spec, destination: Destination | None) 
         if reach.passed_over:
             markers = counted(len(reach.passed_over), "marker")
             first = quoted(min(reach.passed_over))
-            job.journal.say(f"passed over {markers} of other programs, such as {first}")
+            job.reporter.say(f"passed over {markers} of other programs, such as {first}")
         return found
 
     stream = await pin(job.workspace, "input", find)

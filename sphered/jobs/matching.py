@@ -23,7 +23,7 @@ from sectorfs.protocol.sessions import Caller
 from sphered.jobs.concurrency import map_at_once
 from sphered.jobs.markers import is_marker
 from sphered.model.errors import JobFailure
-from sphered.model.origin import ORIGIN, is_dotted
+from sphered.model.paths import ORIGIN, is_dotted
 from sphered.model.retries import JOB_RETRIES
 from sphered.records.formats import INDEX_SUFFIX
 
@@ -35,7 +35,7 @@ BRACES = r"\{[^{}/,]*,[^{}/]*\}"
 _WILDCARD = re.compile(rb"[*?]|\[[^/]+\]|" + BRACES.encode())
 
 
-class Namespace(Paths):
+class JobPaths(Paths):
     """Sector's tree as a spec spells it: through a mount, or from the root."""
 
     def __init__(
@@ -117,7 +117,7 @@ class Match(NamedTuple):
 
 
 @dataclass
-class Reach:
+class SearchedPaths:
     """What patterns have looked at, so that an output can be kept out of it."""
 
     inos: set[int] = field(default_factory=set)
@@ -162,7 +162,7 @@ def _asks_for(name: bytes, pattern: bytes) -> bool:
 
 
 async def match(
-    namespace: Namespace, key: str, pattern: str, reach: Reach, *, everything: bool = False
+    namespace: JobPaths, key: str, pattern: str, reach: SearchedPaths, *, everything: bool = False
 ) -> list[Match]:
     """The files that a pattern names, in sorted order. `key` is the spec's key, for errors.
 
@@ -178,7 +178,7 @@ async def match(
         advice = "check the path"
         with contextlib.suppress(JobFailure):
             is_bare = not (pattern.startswith("/") or is_dotted(pattern))
-            if is_bare and await match(namespace, key, f"./{pattern}", Reach()):
+            if is_bare and await match(namespace, key, f"./{pattern}", SearchedPaths()):
                 advice = (
                     f"it starts at Sector's root. For the spec's folder, write {'./' + pattern!r}"
                 )
@@ -186,7 +186,7 @@ async def match(
     return sorted(found, key=lambda each: each.path)
 
 
-async def match_all(namespace: Namespace, patterns: list[str], reach: Reach) -> list[Match]:
+async def match_all(namespace: JobPaths, patterns: list[str], reach: SearchedPaths) -> list[Match]:
     """The files of several patterns, each once, in sorted order, with distinct relative names."""
     found: dict[tuple[bytes, int], Match] = {}
     lists = await map_at_once(lambda each: match(namespace, "input", each, reach), patterns)
@@ -212,7 +212,7 @@ def common_folder(paths: list[bytes]) -> bytes:
 
 
 class _Search:
-    def __init__(self, namespace: Namespace, reach: Reach, everything: bool) -> None:
+    def __init__(self, namespace: JobPaths, reach: SearchedPaths, everything: bool) -> None:
         self._namespace = namespace
         self._reach = reach
         self._everything = everything

@@ -7,11 +7,11 @@ import re
 from collections.abc import Sequence
 
 from sectorfs.errors import quoted
-from sphered.jobs.commits import Note
-from sphered.jobs.streams import Content, Part, window
+from sphered.jobs.commits import SegmentResult
+from sphered.jobs.streams import Content, StoredPart, window
 from sphered.model.errors import JobFailure
-from sphered.model.protocol import Shape
-from sphered.records.formats import Kind
+from sphered.model.protocol import OutputShape
+from sphered.records.formats import FormatKind
 from sphered.records.packing import JOINABLE, PACKINGS, PICTURES
 from sphered.records.results import BINARY, EIGHT_BIT
 
@@ -31,11 +31,11 @@ def one_header(headers: Sequence[tuple[str, bytes]]) -> bytes:
     return header if header.endswith(b"\n") else header + b"\n"
 
 
-def one_layout(results: Sequence[tuple[str, Note]]) -> Shape:
+def one_layout(results: Sequence[tuple[str, SegmentResult]]) -> OutputShape:
     """The dialect and key of buckets, given the name and note of each result in them."""
     tables = [(name, note, note.shape.dialect) for name, note in results if note.shape.dialect]
     if not tables:
-        return Shape()
+        return OutputShape()
     forms = {note.shape.key_form: name for name, note, _ in tables if note.shape.key_form}
     if len(forms) > 1:
         raise JobFailure(
@@ -56,10 +56,10 @@ def one_layout(results: Sequence[tuple[str, Note]]) -> Shape:
             dialect = its_dialect if its_dialect.spaced else dialect
             continue
         raise JobFailure(f"the rows from {first} and {name} cannot share buckets, since {problem}")
-    return Shape(dialect=dialect, key=note.shape.key)
+    return OutputShape(dialect=dialect, key=note.shape.key)
 
 
-def _require_sure_header(parts: Sequence[Part], header: bytes) -> None:
+def _require_sure_header(parts: Sequence[StoredPart], header: bytes) -> None:
     """Results that happen to start with the same row of data must not lose it."""
     if sum(part.shape.doubtful_header and not part.header for part in parts) > 1:
         raise JobFailure(
@@ -74,7 +74,7 @@ def _require_sure_header(parts: Sequence[Part], header: bytes) -> None:
         )
 
 
-def _require_joinable(parts: Sequence[Part]) -> None:
+def _require_joinable(parts: Sequence[StoredPart]) -> None:
     """A file of most binary formats has one start and one end, and readers stop at the first."""
     whole = [part for part in parts if part.size]
     for part, following in itertools.pairwise(whole):
@@ -91,11 +91,11 @@ def _require_joinable(parts: Sequence[Part]) -> None:
         )
 
 
-def _sealed_form(part: Part) -> str:
+def _sealed_form(part: StoredPart) -> str:
     """Empty for text, for bytes of no known format, and for records that an index keeps apart."""
     form = part.shape.form
     is_a_record = part.is_of_records and part.shape.records and form in PICTURES
-    if is_a_record or part.format.kind is Kind.INDEX:
+    if is_a_record or part.format.kind is FormatKind.INDEX:
         return ""
     return form if form in (*PACKINGS, "utf-16", "utf-32") else ""
 
@@ -109,14 +109,14 @@ def _unquoted(header: bytes) -> bytes:
     return re.sub(rb'"([^",;|\t]*)"|("[^"]*")', rb"\1\2", _bare(header))
 
 
-def merge(parts: Sequence[Part]) -> list[Content | bytes]:
+def merge(parts: Sequence[StoredPart]) -> list[Content | bytes]:
     """What the merged file is made of, in order: stored content, and bytes to be added."""
     _require_joinable(parts)
     header = one_header([(quoted(p.origin or p.name), p.header) for p in parts if p.header])
     _require_sure_header(parts, header)
     has_binary = any(part.shape.form == BINARY for part in parts)
     pieces: list[Content | bytes] = []
-    last: Part | None = None
+    last: StoredPart | None = None
     for part in parts:
         mark = len(codecs.BOM_UTF8) if part.shape.form == "utf-8" and not part.is_of_records else 0
         start = (len(part.header) or mark) if pieces and not part.is_bucket else 0

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from sectorfs.errors import quoted
 from sphered.jobs import recovery
 from sphered.jobs.concurrency import map_at_once
-from sphered.jobs.segments import Reading
-from sphered.jobs.streams import WHOLE_FILE, Part, Stream, joined, window
+from sphered.jobs.planning.segments import InputRange
+from sphered.jobs.streams import WHOLE_FILE, StoredPart, StoredStream, joined, window
 from sphered.jobs.workspace import Workspace
 from sphered.model.errors import JobFailure
 from sphered.records import plan
-from sphered.records.formats import NO_OPTIONS, BadRecords, Format, Kind, TextOptions
+from sphered.records.formats import NO_OPTIONS, BadRecords, Format, FormatKind, TextOptions
 from sphered.records.names import is_number
 from sphered.records.packing import COMPRESSIONS, packing_of
 from sphered.records.splitting import by_lengths
@@ -23,14 +23,14 @@ READS_AT_ONCE = 4
 
 
 async def find_uncut(
-    workspace: Workspace, stream: Stream, records: Format, size: int, options: TextOptions
-) -> dict[Part, str]:
+    workspace: Workspace, stream: StoredStream, records: Format, size: int, options: TextOptions
+) -> dict[StoredPart, str]:
     """The texts over `size` that can only be read from their start, each with the reason."""
     if not records.is_text:
         return {}
     large = [part for part in stream.parts if part.size > size and not part.is_bucket]
 
-    async def reasons(parts: Sequence[Part]) -> dict[Part, str]:
+    async def reasons(parts: Sequence[StoredPart]) -> dict[StoredPart, str]:
         heads = zip(parts, await _heads(workspace, parts, HEAD), strict=True)
         return {p: why for p, head in heads if (why := why_not_plain(p.name, head, options))}
 
@@ -38,7 +38,7 @@ async def find_uncut(
     return {part: why for batch in found for part, why in batch.items()}
 
 
-async def require_one_form(workspace: Workspace, stream: Stream) -> bool:
+async def require_one_form(workspace: Workspace, stream: StoredStream) -> bool:
     """For a stage with no `records`. True if its input files are all compressed."""
     try:
         return plan.require_one_form(await _marks(workspace, stream))
@@ -46,7 +46,7 @@ async def require_one_form(workspace: Workspace, stream: Stream) -> bool:
         raise JobFailure(str(error)) from None
 
 
-async def refuse_compressed(workspace: Workspace, stream: Stream) -> None:
+async def refuse_compressed(workspace: Workspace, stream: StoredStream) -> None:
     """For a command that reads text, and would get files that are all compressed as they are."""
     marks = await _marks(workspace, stream)
     if marks and all(packing_of(head) in COMPRESSIONS for _, head in marks):
@@ -56,9 +56,9 @@ async def refuse_compressed(workspace: Workspace, stream: Stream) -> None:
         )
 
 
-def settle_headers(readings: Sequence[Reading]) -> None:
+def settle_headers(readings: Sequence[InputRange]) -> None:
     """Sees that no first row of an earlier stage's result is taken for a header on a guess."""
-    tables = [each for each in readings if each.format.kind is Kind.CSV and each.part.header]
+    tables = [each for each in readings if each.format.kind is FormatKind.CSV and each.part.header]
     tables = [each for each in tables if each.options == NO_OPTIONS]
     headers = {each.part.header for each in tables}
     if len(headers) == 1 and not all(each.part.shape.doubtful_header for each in tables):
@@ -75,7 +75,7 @@ def settle_headers(readings: Sequence[Reading]) -> None:
         each.options = TextOptions("", dialect.separator, dialect.quoting, 0, header_rows=0)
 
 
-async def _marks(workspace: Workspace, stream: Stream) -> list[tuple[bytes, bytes]]:
+async def _marks(workspace: Workspace, stream: StoredStream) -> list[tuple[bytes, bytes]]:
     """The name and first bytes of each input file."""
     files = [p for p in stream.parts if p.size and p.origin == p.name and p.format == WHOLE_FILE]
     found = await map_at_once(
@@ -85,11 +85,11 @@ async def _marks(workspace: Workspace, stream: Stream) -> list[tuple[bytes, byte
     return list(zip((file.name for file in files), heads, strict=True))
 
 
-def _batches(parts: list[Part]) -> list[list[Part]]:
+def _batches(parts: list[StoredPart]) -> list[list[StoredPart]]:
     return [parts[at : at + FILES_IN_READ] for at in range(0, len(parts), FILES_IN_READ)]
 
 
-async def _heads(workspace: Workspace, parts: Sequence[Part], size: int) -> list[bytes]:
+async def _heads(workspace: Workspace, parts: Sequence[StoredPart], size: int) -> list[bytes]:
     what = quoted(parts[0].name) + (" or a file near it" if len(parts) > 1 else "")
     content = joined([window(part.content, 0, size) for part in parts])
     data = await recovery.read(workspace, f"cannot read {what}", content)

@@ -29,9 +29,9 @@ from sphered.jobs.merging import merge
 from sphered.jobs.streams import (
     OUTPUT_SUFFIX,
     Content,
-    Part,
     Span,
-    Stream,
+    StoredPart,
+    StoredStream,
     fixed,
     joined,
     numbered_name,
@@ -41,15 +41,15 @@ from sphered.jobs.streams import (
 )
 from sphered.jobs.workspace import require_present
 from sphered.model.errors import JobFailure
-from sphered.records.formats import INDEX_SUFFIX, Kind
-from sphered.records.index_checks import STAMP, Stamp
+from sphered.records.formats import INDEX_SUFFIX, FormatKind
+from sphered.records.index_checks import STAMP, IndexStamp
 
 REPLICATION = b"user.sector.replication"
 SIDE_SUFFIX = b".d/"
 COPIES_AT_ONCE = 4
 
 
-class _File(NamedTuple):
+class _OutputFile(NamedTuple):
     path: bytes  # below the output, or what a file beside a merged output adds to its name
     content: Content
     executable: bool = False
@@ -66,17 +66,19 @@ async def is_published(job: Context, key: str) -> bool:
     return saved is not None and not _is_there(job, *saved[0].drafts[0][:2])
 
 
-def _beside(part: Part) -> list[bytes]:
+def _beside(part: StoredPart) -> list[bytes]:
     """What the names of the part, and of all that lies beside it, add to its input's name."""
-    extras = [INDEX_SUFFIX] * (part.format.kind is Kind.INDEX) + [b".d"] * bool(part.side_files)
+    extras = [INDEX_SUFFIX] * (part.format.kind is FormatKind.INDEX) + [b".d"] * bool(
+        part.side_files
+    )
     return [OUTPUT_SUFFIX + extra for extra in [b"", *extras]]
 
 
-def _can_be_named(part: Part) -> bool:
+def _can_be_named(part: StoredPart) -> bool:
     return len(os.path.basename(part.relative)) + max(map(len, _beside(part))) <= MAX_NAME
 
 
-def _first_clash(parts: list[Part]) -> bytes | None:
+def _first_clash(parts: list[StoredPart]) -> bytes | None:
     """A name that one part needs for itself, and another for a folder: `a` and `a.out/b` clash."""
     taken = {part.relative + suffix for part in parts for suffix in _beside(part)}
     for folder in sorted({os.path.dirname(part.relative) for part in parts}):
@@ -109,7 +111,7 @@ class Publication:
         self._folders: Once[int] = Once()
         self._copying = trio.Semaphore(COPIES_AT_ONCE)
 
-    async def publish(self, stream: Stream, *, merged: bool) -> None:
+    async def publish(self, stream: StoredStream, *, merged: bool) -> None:
         if saved := await self._workspace.note(self._key, _Drafts):
             drafts = [each for each in saved[0].drafts if _is_there(self._job, *each[:2])]
         else:
@@ -129,35 +131,39 @@ class Publication:
         if len(drafts) == 1 and not saved and self._destination.overwrite:
             await self._remove_stale_index()
 
-    async def _one_file(self, stream: Stream) -> list[_File]:
+    async def _one_file(self, stream: StoredStream) -> list[_OutputFile]:
         parts = [part for part in stream.parts if not part.absent]
         if any(part.side_files for part in parts):
             raise JobFailure(
                 "a merged output has no place for $SPHERE_OUTDIR's files: drop `merge`"
             )
         content = joined([await self._stored(piece) for piece in merge(parts)])
-        files = [_File(b"", content)]
-        if stream.merged_format.kind is Kind.INDEX:
+        files = [_OutputFile(b"", content)]
+        if stream.merged_format.kind is FormatKind.INDEX:
             await self._destination.check(INDEX_SUFFIX)
             lengths = joined([part.lengths for part in parts if part.lengths])
-            whole = Part(self._destination.name, size_of(content()), content, lengths=lengths)
-            as_one = Stream(digest(stream.fingerprint, "merged"), [whole])
+            whole = StoredPart(self._destination.name, size_of(content()), content, lengths=lengths)
+            as_one = StoredStream(digest(stream.fingerprint, "merged"), [whole])
             indexes = await indexes_of(self._job, as_one, durable=True)
-            files += [_File(INDEX_SUFFIX, each.content, is_index=True) for each in indexes if each]
+            files += [
+                _OutputFile(INDEX_SUFFIX, each.content, is_index=True) for each in indexes if each
+            ]
         return files
 
-    async def _many_files(self, stream: Stream) -> list[_File]:
-        indexes: Sequence[Part | None] = [None] * len(stream.parts)
-        if any(part.format.kind is Kind.INDEX for part in stream.parts):
+    async def _many_files(self, stream: StoredStream) -> list[_OutputFile]:
+        indexes: Sequence[StoredPart | None] = [None] * len(stream.parts)
+        if any(part.format.kind is FormatKind.INDEX for part in stream.parts):
             indexes = await indexes_of(self._job, stream, durable=True)
         present = [pair for pair in zip(stream.parts, indexes, strict=True) if not pair[0].absent]
         relatives = {part.relative for part, _ in present}
         named = len(relatives) == len(present) and b"" not in relatives
         if named and not all(_can_be_named(part) for part, _ in present):
-            self._job.journal.say("an input's name is too long for a part's, so parts are numbered")
+            self._job.reporter.say(
+                "an input's name is too long for a part's, so parts are numbered"
+            )
             named = False
         if named and (clash := _first_clash([part for part, _ in present])):
-            self._job.journal.say(
+            self._job.reporter.say(
                 f"two inputs would both give {quoted(clash)}, so parts are numbered"
             )
             named = False
@@ -167,11 +173,11 @@ class Publication:
             content = part.content
             if part.is_bucket and part.header:
                 content = joined([await self._stored(part.header), content])
-            files.append(_File(path, content))
-            if index and part.format.kind is Kind.INDEX:
-                files.append(_File(path + INDEX_SUFFIX, index.content, is_index=True))
+            files.append(_OutputFile(path, content))
+            if index and part.format.kind is FormatKind.INDEX:
+                files.append(_OutputFile(path + INDEX_SUFFIX, index.content, is_index=True))
             files += [
-                _File(path + SIDE_SUFFIX + side.name, side.content, bool(side.mode & 0o100))
+                _OutputFile(path + SIDE_SUFFIX + side.name, side.content, bool(side.mode & 0o100))
                 for side in part.side_files
             ]
         return files
@@ -196,7 +202,9 @@ class Publication:
         file = await self._workspace.write(name, chunks, await self._call(self._place))
         return Span(file, 0, file.size)
 
-    async def _draft(self, files: list[_File], *, merged: bool) -> list[tuple[bytes, int, bytes]]:
+    async def _draft(
+        self, files: list[_OutputFile], *, merged: bool
+    ) -> list[tuple[bytes, int, bytes]]:
         spans = [span for file in files for span in file.content()]
         await recovery.find_losses(self._workspace, spans)
         require_present(spans)
@@ -212,7 +220,7 @@ class Publication:
             return [(name + f.path, ino, f.path) for f, ino in zip(files, inos, strict=True)]
         top = await self._make_top(name)
 
-        async def add(file: _File) -> Attr:
+        async def add(file: _OutputFile) -> Attr:
             above, last = os.path.split(file.path)
             try:
                 return await self._make_file(await self._folder(top, above), last, file, copies)
@@ -224,12 +232,12 @@ class Publication:
         await self._stamp_indexes(files, await map_at_once(add, files))
         return [(name, top, b"")]
 
-    async def _stamp_indexes(self, files: list[_File], made: list[Attr]) -> None:
+    async def _stamp_indexes(self, files: list[_OutputFile], made: list[Attr]) -> None:
         async def stamp(at: int) -> None:
             # A copy that keeps only the times must not find the index older than its file.
             file = made[at - 1]
             index = await self._call(SetAttr(self._caller, made[at].ino, mtime=file.mtime))
-            value = Stamp(state_of(file), state_of(index)).encode()
+            value = IndexStamp(state_of(file), state_of(index)).encode()
             await self._workspace.paths.set_xattr(index.ino, STAMP, value)
 
         await map_at_once(stamp, [at for at, file in enumerate(files) if file.is_index])
@@ -260,7 +268,7 @@ class Publication:
 
         return await self._folders.get(digest(top, path), make)
 
-    async def _make_file(self, parent: int, name: bytes, file: _File, copies: int) -> Attr:
+    async def _make_file(self, parent: int, name: bytes, file: _OutputFile, copies: int) -> Attr:
         spans = file.content()
         await self._workspace.locate(spans)
         durable = all(span.file.durable for span in spans)
@@ -305,4 +313,4 @@ class Publication:
             await to.check(INDEX_SUFFIX)
             await self._workspace.paths.remove(NameInFolder(to.folder.ino, name))
         except SectorError as error:
-            self._job.journal.say(f"{quoted(name)} is left as it was, and is out of date: {error}")
+            self._job.reporter.say(f"{quoted(name)} is left as it was, and is out of date: {error}")

@@ -7,12 +7,24 @@ import re
 from collections import defaultdict
 
 from sectorfs.errors import quoted
-from sphered.jobs.matching import BRACES, Match, Namespace, Reach, choices, common_folder, match
+from sphered.jobs.matching import (
+    BRACES,
+    JobPaths,
+    Match,
+    SearchedPaths,
+    choices,
+    common_folder,
+    match,
+)
 from sphered.model.errors import JobFailure
 
 
 async def pair(
-    namespace: Namespace, inputs: list[Match], patterns: list[str], companions: str, reach: Reach
+    namespace: JobPaths,
+    inputs: list[Match],
+    patterns: list[str],
+    companions: str,
+    reach: SearchedPaths,
 ) -> list[Match]:
     """Each input's companion: the file in whose name the wildcards match the same text."""
     shapes = [await _shape(namespace, pattern) for pattern in patterns]
@@ -55,7 +67,7 @@ def _unpaired(files: list[Match], problem: str) -> JobFailure:
     )
 
 
-async def _shape(namespace: Namespace, pattern: str) -> tuple[bytes, list[str]]:
+async def _shape(namespace: JobPaths, pattern: str) -> tuple[bytes, list[str]]:
     """The pattern from the root, and its pieces: text and wildcards in turn."""
     path = os.path.normpath(b"/".join((await namespace.split(pattern))[1]))
     return path, re.split(rf"(\*\*/|\*+|\?|\[[^/]+?\]|{BRACES})", os.fsdecode(path))

@@ -17,10 +17,10 @@ from sphered.jobs import recovery
 from sphered.jobs.concurrency import digest, map_at_once
 from sphered.jobs.input_indexes import with_index_checked
 from sphered.jobs.matching import Match
-from sphered.jobs.streams import Part, Span, Stream, WorkFile, fixed
+from sphered.jobs.streams import Span, StoredPart, StoredStream, WorkFile, fixed
 from sphered.jobs.workspace import PIN_TRIES, Workspace
 from sphered.model.errors import JobFailure
-from sphered.records.formats import INDEX_SUFFIX, Format, Kind
+from sphered.records.formats import INDEX_SUFFIX, Format, FormatKind
 
 FILES_PER_CLONE = 256
 
@@ -39,7 +39,9 @@ class _Clone(Message, frozen=True):
     clones: int  # in the set
 
 
-async def pin(workspace: Workspace, key: str, find: Callable[[], Awaitable[list[Match]]]) -> Stream:
+async def pin(
+    workspace: Workspace, key: str, find: Callable[[], Awaitable[list[Match]]]
+) -> StoredStream:
     """The files that were pinned under `key`, or else those that `find` gives now."""
     if first := await workspace.note(f"{key}.0", _Clone):
         names = [f"{key}.{number}" for number in range(1, first[0].clones)]
@@ -55,7 +57,7 @@ async def pin(workspace: Workspace, key: str, find: Callable[[], Awaitable[list[
         clones = await map_at_once(clone, range(1, len(batches)), 4)
         clones.insert(0, await clone(0))
     parts = [part for note, file in clones for part in _parts(note, file)]
-    return Stream(digest([file.ino for _, file in clones]), parts)
+    return StoredStream(digest([file.ino for _, file in clones]), parts)
 
 
 async def _clone(
@@ -129,18 +131,18 @@ async def _layouts(workspace: Workspace, matches: list[Match]) -> list[FileLayou
     return [layout for each in matches for layout in await _layouts(workspace, [each])]
 
 
-def _parts(note: _Clone, clone: WorkFile) -> list[Part]:
+def _parts(note: _Clone, clone: WorkFile) -> list[StoredPart]:
     parts, position = [], 0
     for file in note.files:
         content = fixed([Span(clone, position, file.size)])
-        part = Part(file.name, file.size, content, file.relative, file.name, file.mode)
+        part = StoredPart(file.name, file.size, content, file.relative, file.name, file.mode)
         position += file.size
         if file.index_size is not None:
             content = fixed([Span(clone, position, file.index_size)])
-            part.index = Part(file.name + INDEX_SUFFIX, file.index_size, content)
-            part.format = Format(Kind.INDEX)
+            part.index = StoredPart(file.name + INDEX_SUFFIX, file.index_size, content)
+            part.format = Format(FormatKind.INDEX)
             position += file.index_size
         elif file.index_fault:
-            part.format, part.index_fault = Format(Kind.INDEX), file.index_fault
+            part.format, part.index_fault = Format(FormatKind.INDEX), file.index_fault
         parts.append(part)
     return parts

@@ -8,41 +8,43 @@ from typing import NamedTuple
 import udfs
 from sectorfs.errors import quoted
 from sectorfs.wire.framing import pack
+from sphered.jobs.callbacks import NO_ATTACHMENTS, Attachments
 from sphered.jobs.concurrency import digest, map_at_once
 from sphered.jobs.context import Context
-from sphered.jobs.matching import Reach, match
+from sphered.jobs.matching import SearchedPaths, match
 from sphered.jobs.pinning import pin
-from sphered.jobs.streams import Part, Stream
-from sphered.jobs.tasks import NO_ATTACHMENTS, Attachments
+from sphered.jobs.streams import StoredPart, StoredStream
 from sphered.model.errors import JobFailure
-from sphered.model.protocol import Command, Driver, Limits, Program, Task, Udf
+from sphered.model.protocol import Command, Driver, Program, Task, TaskLimits, Udf
 from sphered.model.spec import Stage
 from sphered.runner.functions import is_code_file
 
 MAX_ATTACHMENTS = 20_000
 
 
-class Prepared(NamedTuple):
+class StageProgram(NamedTuple):
     task: Task
     attachments: Attachments
 
 
-async def prepare(job: Context, stage: Stage, inherited: Attachments = NO_ATTACHMENTS) -> Prepared:
+async def prepare(
+    job: Context, stage: Stage, inherited: Attachments = NO_ATTACHMENTS
+) -> StageProgram:
     """Pins the stage's code and `files`. Hosts fetch them, and cache them by content."""
     files = dict(inherited.parts)
 
-    async def pinned(key: str, pattern: str) -> Stream:
+    async def pinned(key: str, pattern: str) -> StoredStream:
         name = digest("files", pattern)
         return await job.pins.get(
             name,
             lambda: pin(
                 job.workspace,
                 name,
-                lambda: match(job.namespace, key, pattern, Reach(), everything=True),
+                lambda: match(job.namespace, key, pattern, SearchedPaths(), everything=True),
             ),
         )
 
-    def attach(part: Part) -> None:
+    def attach(part: StoredPart) -> None:
         other = files.setdefault(part.relative, part)
         if job.namespace.bare(other.name) != job.namespace.bare(part.name):
             raise JobFailure(
@@ -84,12 +86,12 @@ async def prepare(job: Context, stage: Stage, inherited: Attachments = NO_ATTACH
         combiner=stage.combiner and await shipped("combiner", stage.combiner),
         output_header=stage.output_header,
         key=stage.key,
-        limits=Limits(stage.memory, 0.0 if stage.app else stage.timeout, stage.cpus),
+        limits=TaskLimits(stage.memory, 0.0 if stage.app else stage.timeout, stage.cpus),
     )
     if len(files) == len(inherited.parts):
-        return Prepared(task, inherited)
+        return StageProgram(task, inherited)
     await job.workspace.locate(span for part in files.values() for span in part.content())
-    return Prepared(task, Attachments(files))
+    return StageProgram(task, Attachments(files))
 
 
 def _driver_of(app: str) -> str:

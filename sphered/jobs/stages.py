@@ -16,26 +16,26 @@ from sphered.jobs.concurrency import digest, map_at_once
 from sphered.jobs.context import Context
 from sphered.jobs.indexes import indexes_of
 from sphered.jobs.merging import one_header, one_layout
-from sphered.jobs.passes import Pass, Rules
-from sphered.jobs.programs import Prepared
-from sphered.jobs.segments import Feed, Segment, segment
+from sphered.jobs.planning.segments import PlannedSegment, StageInput, segment
+from sphered.jobs.programs import StageProgram
 from sphered.jobs.streams import (
     OUTPUT_SUFFIX,
     WHOLE_FILE,
-    Part,
     SideFile,
     Span,
-    Stream,
+    StoredPart,
+    StoredStream,
     holders_of,
     numbered_name,
     size_of,
 )
+from sphered.jobs.task_set import TaskSet, TaskSetOptions
 from sphered.model.errors import JobFailure
 from sphered.model.protocol import Survey, Task
 from sphered.model.spec import Stage
-from sphered.model.status import StageStatus, State
+from sphered.model.status import JobState, StageStatus
 from sphered.records import plan
-from sphered.records.formats import Format, Kind
+from sphered.records.formats import Format, FormatKind
 from sphered.scheduler.buckets import spread
 from sphered.scheduler.sizes import even_share
 from sphered.scheduler.work import Home
@@ -51,40 +51,40 @@ class StageRun:
     id: str  # the same in every replay
     stage: Stage
     status: StageStatus
-    feeds: Sequence[Feed] = ()
+    inputs: Sequence[StageInput] = ()
     tasks: int = 0  # how many empty segments, if there are no feeds
     only: Sequence[int] | None = None
-    like: Stream | None = None  # whose parts its buckets are to lie beside
+    like: StoredStream | None = None  # whose parts its buckets are to lie beside
     copies: int = 1  # unsynced; 0 writes as the job's output must be
     on_value: Callable[[int, bytes], object] = lambda number, value: None
-    main: Pass | None = field(default=None, init=False)
+    main: TaskSet | None = field(default=None, init=False)
 
-    async def run(self, prepared: Prepared) -> Stream:
-        journal, status, began = self.job.journal, self.status, trio.current_time()
+    async def run(self, prepared: StageProgram) -> StoredStream:
+        reporter, status, began = self.job.reporter, self.status, trio.current_time()
 
         def update() -> None:
             attempts = self.main.backlog.attempts if self.main else {}
             furthest = {attempt.work: attempt.progress for attempt in reversed(attempts)}
             finished = status.done + status.failed + sum(furthest.values())
-            status.running = len(attempts) if status.state is State.RUNNING else 0
+            status.running = len(attempts) if status.state is JobState.RUNNING else 0
             status.progress = round(finished / status.segments, 4) if status.segments else 0.0
             status.seconds = round(trio.current_time() - began, 3)
 
-        journal.gauge(status, update)
+        reporter.gauge(status, update)
         try:
             output = await self._run(prepared)
-            status.state = State.DONE
+            status.state = JobState.DONE
         except SectorError:
-            status.state = State.FAILED
+            status.state = JobState.FAILED
             raise
         finally:
-            if status.state is State.RUNNING:
-                status.state = State.CANCELLED
-            journal.gauge(status, None)
+            if status.state is JobState.RUNNING:
+                status.state = JobState.CANCELLED
+            reporter.gauge(status, None)
         status.progress = 1.0
         sizes = status.bytes_read, status.bytes_local, status.bytes_written
         read, local, written = map(format_size, sizes)
-        journal.say(
+        reporter.say(
             f"{status.name}: {status.done} of {status.segments} segments done in "
             f"{status.seconds:.2f} s; read {read} ({local} locally), wrote {written}"
         )
@@ -95,60 +95,64 @@ class StageRun:
         files = [file for _, file in self.main.commits] if self.main else []
         await map_at_once(self.job.workspace.empty, [f for f in files if f.size and not f.lost])
 
-    async def _run(self, prepared: Prepared) -> Stream:
+    async def _run(self, prepared: StageProgram) -> StoredStream:
         job, stage = self.job, self.stage
-        key = digest(self.id, [feed.stream.fingerprint for feed in self.feeds])
+        key = digest(self.id, [feed.stream.fingerprint for feed in self.inputs])
         nodes = await job.pool.nodes_for(job.workspace.caller.uid)
-        if self.feeds:
+        if self.inputs:
             key, segments = await self._cut(key)
         else:
-            segments = [Segment([], home=home) for home in spread(self.tasks, nodes)]
+            segments = [PlannedSegment([], home=home) for home in spread(self.tasks, nodes)]
         if self.only and not 0 <= min(self.only) <= max(self.only) < len(segments):
             raise JobFailure(f"{self.status.name}: `only` goes beyond its {len(segments)} segments")
         owners = await self._owners(spread(stage.buckets, nodes))
-        rules = Rules(*prepared, owners, self.copies, stage.max_failures, stage.speculate)
-        main = self.main = Pass(job, key, rules, segments, self.status, self.on_value)
+        rules = TaskSetOptions(*prepared, owners, self.copies, stage.max_failures, stage.speculate)
+        main = self.main = TaskSet(job, key, rules, segments, self.status, self.on_value)
         await main.run(None if self.only is None else sorted(set(self.only)))
         return self._output(main)
 
-    async def _cut(self, key: str) -> tuple[str, list[Segment]]:
+    async def _cut(self, key: str) -> tuple[str, list[PlannedSegment]]:
         """The segments, and a key that tells them from those of any other way to cut the input."""
         job, stage = self.job, self.stage
         records = Format.parse(stage.records) if stage.records else None
-        total = sum(part.size for part in self.feeds[0].stream.parts)
+        total = sum(part.size for part in self.inputs[0].stream.parts)
         size = stage.segment_size or even_share(total, max(job.slots // stage.cpus, 1))
-        for feed in self.feeds:
+        for feed in self.inputs:
             if not feed.whole:
                 await self._find_indexes(feed.stream, records)
         uncut = await self._look_at_input(records, size)
         key = digest(key, sorted(part.name for part in uncut)) if uncut else key
-        segments = segment(self.feeds, records, size, uncut)
+        segments = segment(self.inputs, records, size, uncut)
         self._describe_text(segments)
         for each in segments:
             if (part := each.part) and part.size > size and each.size == part.size:
                 if part in uncut:
                     why = uncut[part]
-                elif stage.segment_size and each.format.kind is Kind.FILE and not part.is_bucket:
+                elif (
+                    stage.segment_size
+                    and each.format.kind is FormatKind.FILE
+                    and not part.is_bucket
+                ):
                     why = "its `records` are 'file'"
                 elif each.format.is_text and not (records or part.is_bucket):
                     why = "this stage gives no `records`"
                 else:
                     continue
-                job.journal.note(self.status, f"{quoted(part.name)} is one segment, since {why}")
-            if each.part and each.format.kind is Kind.INDEX and not each.part.index:
+                job.reporter.note(self.status, f"{quoted(part.name)} is one segment, since {why}")
+            if each.part and each.format.kind is FormatKind.INDEX and not each.part.index:
                 missing = f"{quoted(each.part.name)} has no index: make one with `sphere index`"
                 each.failure = each.part.index_fault or missing
         await self._survey(key, segments)
         return key, segments
 
-    async def _look_at_input(self, records: Format | None, size: int) -> dict[Part, str]:
+    async def _look_at_input(self, records: Format | None, size: int) -> dict[StoredPart, str]:
         """The parts that cannot be cut, each with the reason."""
-        workspace, feed, options = self.job.workspace, self.feeds[0], self.stage.text_options
+        workspace, feed, options = self.job.workspace, self.inputs[0], self.stage.text_options
         if feed.whole or feed.keep:
             return {}
         reads_text = plan.starts_with_text_filter(self.stage.command)
         if records:
-            if reads_text and records.kind is Kind.ALL and not options.encoding:
+            if reads_text and records.kind is FormatKind.ALL and not options.encoding:
                 await openings.refuse_compressed(workspace, feed.stream)
             return await openings.find_uncut(workspace, feed.stream, records, size, options)
         if not options.encoding and await openings.require_one_form(workspace, feed.stream):
@@ -157,27 +161,27 @@ class StageRun:
             remark = (
                 'the files are compressed, and given as they are: records = "lines" unpacks them'
             )
-            self.job.journal.note(self.status, remark)
+            self.job.reporter.note(self.status, remark)
         return {}
 
-    def _describe_text(self, segments: list[Segment]) -> None:
+    def _describe_text(self, segments: list[PlannedSegment]) -> None:
         readings = [reading for each in segments for reading in (*each.inputs, *each.companions)]
         options = self.stage.text_options
         for reading in readings:
             part, kind = reading.part, reading.format.kind
-            is_whole_file = kind in (Kind.FILE, Kind.ALL) and part.origin
+            is_whole_file = kind in (FormatKind.FILE, FormatKind.ALL) and part.origin
             if not part.is_bucket and (reading.format.is_text or is_whole_file):
                 reading.options = options
         openings.settle_headers(readings)
 
-    async def _find_indexes(self, stream: Stream, records: Format | None) -> None:
-        wanting = [p for p in stream.parts if (records or p.format).kind is Kind.INDEX]
+    async def _find_indexes(self, stream: StoredStream, records: Format | None) -> None:
+        wanting = [p for p in stream.parts if (records or p.format).kind is FormatKind.INDEX]
         if any(part.lengths and not part.index for part in wanting):
             indexes = await indexes_of(self.job, stream, durable=False)
             for part, index in zip(stream.parts, indexes, strict=True):
                 part.index = index
 
-    async def _survey(self, key: str, segments: list[Segment]) -> None:
+    async def _survey(self, key: str, segments: list[PlannedSegment]) -> None:
         """Finds out, for each cut in CSV or in records of several lines, what it falls inside."""
         cut = [each.inputs[0] for each in segments if each.part and plan.needs_survey(each.format)]
         files = [list(ranges) for _, ranges in itertools.groupby(cut, lambda each: each.part)]
@@ -185,9 +189,11 @@ class StageRun:
         if not surveyed:
             return
         values: dict[int, bytes] = {}
-        ranges = [Segment([reading]) for reading in surveyed]
-        status, rules = StageStatus(self.status.name), Rules(Task(Survey()))
-        await Pass(self.job, digest(key, "survey"), rules, ranges, status, values.__setitem__).run()
+        ranges = [PlannedSegment([reading]) for reading in surveyed]
+        status, rules = StageStatus(self.status.name), TaskSetOptions(Task(Survey()))
+        await TaskSet(
+            self.job, digest(key, "survey"), rules, ranges, status, values.__setitem__
+        ).run()
         found = (values[number] for number in range(len(surveyed)))
         for file in files:
             states = plan.states_from(file[0].format, itertools.islice(found, len(file) - 1))
@@ -205,28 +211,28 @@ class StageRun:
             dealt[number] = (*self.job.pool.homes(wanted), dealt[number])[0]
         return dealt
 
-    def _output(self, main: Pass) -> Stream:
+    def _output(self, main: TaskSet) -> StoredStream:
         notes = [note for note, _ in main.commits]
         shapes = [note.shape for note in notes if note.data]
         formats = {each.format for each in main.segments}
         read_as = next((each for each in formats if each != WHOLE_FILE), WHOLE_FILE)
         if self.stage.key or any(note.header or note.shape.dialect for note in notes):
-            read_as = Format(Kind.CSV)
-        elif read_as.kind is Kind.CSV:
-            read_as = Format(Kind.LINES)
+            read_as = Format(FormatKind.CSV)
+        elif read_as.kind is FormatKind.CSV:
+            read_as = Format(FormatKind.LINES)
         merged = plan.format_of(shapes, read_as, joined=True)
         framed = not any(shape.unframed for shape in shapes)
         if self.stage.buckets:
             parts = _buckets(main, merged, framed)
         else:
             parts = _parts(main, plan.format_of(shapes, read_as, joined=False), framed)
-        if {read_as.kind, merged.kind} & {Kind.FIXED, Kind.INDEX}:
+        if {read_as.kind, merged.kind} & {FormatKind.FIXED, FormatKind.INDEX}:
             for part in parts:
                 part.open_line, part.is_of_records = False, True
-        return Stream(main.fingerprint, parts, merged)
+        return StoredStream(main.fingerprint, parts, merged)
 
 
-def _parts(main: Pass, format: Format, framed: bool) -> list[Part]:
+def _parts(main: TaskSet, format: Format, framed: bool) -> list[StoredPart]:
     sources = [each.part for each in main.segments]
     whole_files = all(each.format == WHOLE_FILE for each in main.segments)
     named = whole_files and all(source and source.relative for source in sources)
@@ -239,7 +245,7 @@ def _parts(main: Pass, format: Format, framed: bool) -> list[Part]:
             for place, (name, mode) in enumerate(note.side_files)
         ]
         parts.append(
-            Part(
+            StoredPart(
                 relative + OUTPUT_SUFFIX if relative else numbered_name(number, len(sources)),
                 size_of(content()),
                 content,
@@ -257,7 +263,7 @@ def _parts(main: Pass, format: Format, framed: bool) -> list[Part]:
     return parts
 
 
-def _buckets(main: Pass, format: Format, framed: bool) -> list[Part]:
+def _buckets(main: TaskSet, format: Format, framed: bool) -> list[StoredPart]:
     notes = [note for note, _ in main.commits]
     if any(note.side_files for note in notes):
         raise JobFailure(
@@ -278,7 +284,7 @@ def _buckets(main: Pass, format: Format, framed: bool) -> list[Part]:
         return look_up(spans_of, bucket, main.revision).copy()
 
     return [
-        Part(
+        StoredPart(
             numbered_name(bucket, len(main.rules.owners)),
             sizes[bucket],
             functools.partial(gather, main.data, bucket),

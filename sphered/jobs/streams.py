@@ -9,11 +9,11 @@ from typing import NamedTuple
 from sectorfs.protocol.extents import SlaveInfo, Slice
 from sectorfs.protocol.slices import clip, shifted
 from sphered.jobs.concurrency import digest
-from sphered.model.protocol import Shape
-from sphered.records.formats import Format, Kind
+from sphered.model.protocol import OutputShape
+from sphered.records.formats import Format, FormatKind
 from sphered.scheduler.work import Home
 
-WHOLE_FILE = Format(Kind.FILE)
+WHOLE_FILE = Format(FormatKind.FILE)
 OUTPUT_SUFFIX = b".out"
 
 
@@ -101,7 +101,7 @@ class SideFile(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class Part:
+class StoredPart:
     """An input file, the output of one segment, or a bucket."""
 
     name: bytes  # as users know it
@@ -111,14 +111,14 @@ class Part:
     origin: bytes = b""  # the input file that it stems from, if one
     mode: int = 0o644
     format: Format = WHOLE_FILE
-    index: "Part | None" = None
+    index: "StoredPart | None" = None
     index_fault: str = ""  # why an input's FILE.idx cannot be used
-    companion: "Part | None" = None
+    companion: "StoredPart | None" = None
     lengths: Content | None = None  # of its records, if known, from which an index is made
     open_line: bool = False  # it is text, and lacks its last newline
     is_of_records: bool = False  # fixed or indexed ones, which may look like text but are not
     header: bytes = b""  # of CSV. A bucket is without it, and any other part starts with it
-    shape: Shape = field(default_factory=Shape)  # of a stage's output
+    shape: OutputShape = field(default_factory=OutputShape)  # of a stage's output
     is_bucket: bool = False
     owner: Home | None = None  # where a bucket was sent
     absent: bool = False  # stands for a segment that failed, or held no record
@@ -135,17 +135,17 @@ class Part:
 
 
 @dataclass(eq=False, slots=True)
-class Stream:
+class StoredStream:
     fingerprint: str  # changes if the content does
-    parts: list[Part]
+    parts: list[StoredPart]
     merged_format: Format = WHOLE_FILE  # of its parts when joined
 
 
-def concatenate(streams: Sequence[Stream]) -> Stream:
+def concatenate(streams: Sequence[StoredStream]) -> StoredStream:
     if len(streams) == 1:
         return streams[0]
     formats = {stream.merged_format for stream in streams}
-    return Stream(
+    return StoredStream(
         digest([stream.fingerprint for stream in streams]),
         [part for stream in streams for part in stream.parts],
         formats.pop() if len(formats) == 1 else WHOLE_FILE,

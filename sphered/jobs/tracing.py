@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 from sectorfs.errors import SectorError
 from sectorfs.protocol.extents import SlaveInfo
+from sphered.jobs.callbacks import nearest_first
+from sphered.jobs.planning.segments import PlannedSegment
 from sphered.jobs.recorder import Recorder, Trace, site_of
-from sphered.jobs.segments import Segment
 from sphered.jobs.streams import Span, slaves_of, slices_of
-from sphered.jobs.tasks import nearest_first
 from sphered.model.protocol import Result
 from sphered.model.record import Ending
 
@@ -18,7 +18,7 @@ MOST_BYTES = 1 << 44  # that an attempt is believed to have moved
 
 
 @contextlib.contextmanager
-def tracing(recorder: Recorder, trace: Trace, segment: Segment) -> Iterator[None]:
+def tracing(recorder: Recorder, trace: Trace, segment: PlannedSegment) -> Iterator[None]:
     trace.describe = functools.partial(segment.describe, trace.segment)
     recorder.begin(trace)
     try:
@@ -31,7 +31,7 @@ def tracing(recorder: Recorder, trace: Trace, segment: Segment) -> Iterator[None
 
 
 def note_result(
-    trace: Trace, result: Result, segment: Segment, destinations: dict[int, SlaveInfo]
+    trace: Trace, result: Result, segment: PlannedSegment, destinations: dict[int, SlaveInfo]
 ) -> None:
     trace.ending = Ending.FAILED if result.failure else Ending.DONE
     trace.why = result.failure.partition("\n")[0]

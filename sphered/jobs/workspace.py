@@ -28,7 +28,7 @@ from sectorfs.protocol.namespace import (
 from sectorfs.protocol.slices import end_to_end
 from sectorfs.wire.framing import pack, unpack
 from sphered.jobs.concurrency import map_at_once
-from sphered.jobs.matching import Namespace
+from sphered.jobs.matching import JobPaths
 from sphered.jobs.streams import Span, WorkFile, size_of, slaves_of, slices_of
 
 NOTE = b"user.sphere.note"
@@ -45,7 +45,7 @@ def folder_name(run: int) -> bytes:
 
 
 class Workspace:
-    def __init__(self, paths: Namespace, folder: int, entries: dict[bytes, Attr] | None) -> None:
+    def __init__(self, paths: JobPaths, folder: int, entries: dict[bytes, Attr] | None) -> None:
         self.paths = paths
         self.client = paths.client
         self.caller = paths.caller
@@ -57,7 +57,7 @@ class Workspace:
         self._placements: dict[Place, tuple[float, Placement]] = {}
 
     @classmethod
-    async def open(cls, paths: Namespace, run: int) -> "Workspace":
+    async def open(cls, paths: JobPaths, run: int) -> "Workspace":
         client, caller, name = paths.client, paths.caller, folder_name(run)
         try:
             made = await paths.make_folder(NameInFolder(WORK_INO, name), 0o700)

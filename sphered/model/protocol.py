@@ -19,7 +19,7 @@ MAX_OUTDIR_FILES = 10_000
 MAX_RESULT_SLICES = 100_000
 
 
-class Source(Message, frozen=True):
+class InputSource(Message, frozen=True):
     """A file or a bucket that a task may read."""
 
     id: int  # sphered's own, for Locate
@@ -33,11 +33,11 @@ class Source(Message, frozen=True):
 class Input(Message, frozen=True):
     """The records of a source that start between `start` and `end`, wherever they end."""
 
-    source: Source
+    source: InputSource
     start: int = 0
     end: int | None = None
     records: str = "file"
-    index: Source | None = None  # for "index"
+    index: InputSource | None = None  # for "index"
     state: int = 0  # at `start`, for the formats that need a survey: see records.plan
     end_state: int = 0  # at `end`: the next range's `state`
     header: bytes = b""  # of an earlier stage's CSV. A bucket is without it
@@ -52,7 +52,7 @@ class Attachment(Message, frozen=True):
 
     name: bytes  # relative to that directory
     mode: int
-    source: Source
+    source: InputSource
 
 
 class Command(Message, frozen=True, tag="Command"):
@@ -85,7 +85,7 @@ class MakeIndex(Message, frozen=True, tag="MakeIndex"):
 Program = Command | Udf | Driver | Survey | MakeIndex
 
 
-class Limits(Message, frozen=True):
+class TaskLimits(Message, frozen=True):
     """For one segment. 0 is the host's default; more than the host's most fails the task."""
 
     memory: int = 0
@@ -110,13 +110,13 @@ class Task(Message, frozen=True):
     routes: list[int] = []  # for each bucket, its placement; all go to the first by default
     combiner: str = ""  # a UDF that is run on each bucket's records before they are pushed
     output_header: bool | None = False  # the output starts with a CSV header; None if not stated
-    limits: Limits = Limits()
+    limits: TaskLimits = TaskLimits()
     check_only: bool = False  # parse or load its code and check its params, in no slot; run nothing
     part: int = 0  # the place of its input among the parts of their stream
     key: list[str | int] = []  # the output is CSV, and goes to buckets by these columns
 
 
-class Shape(Message, frozen=True):
+class OutputShape(Message, frozen=True):
     """What an attempt's records look like. records.plan.format_of sums these up for a stage."""
 
     records: int = 0  # that were written one by one
@@ -131,7 +131,7 @@ class Shape(Message, frozen=True):
     key_form: str = ""  # "utf-8" or "8-bit", if some of their keys are not ASCII
 
 
-class Piece(Row, frozen=True):
+class BucketSlices(Row, frozen=True):
     """An attempt's share of a bucket, or its whole part as bucket 0. Never empty."""
 
     bucket: int
@@ -160,10 +160,10 @@ class Result(Message, frozen=True):
     log: str = ""
     log_end: int = 0  # as in Printed
     extents: list[NewExtent] = []
-    pieces: list[Piece] = []  # in bucket order
+    pieces: list[BucketSlices] = []  # in bucket order
     files: list[OutdirFile] = []
     checksum: int = 0  # 64 bits, equal for equal output under the same routes
-    shape: Shape = Shape()
+    shape: OutputShape = OutputShape()
     header: bytes = b""  # with `output_header`: a part starts with it, buckets are without it
     open_line: bool = False  # a part that is text, and lacks its last newline
     value: bytes = b""
@@ -202,8 +202,10 @@ class DescribeHost(Request[HostInfo], frozen=True):
     pass
 
 
-class Progress(Request[None], frozen=True):
+class AttemptProgress(Request[None], frozen=True):
     """To sphered, every PROGRESS_INTERVAL while it has attempts here, however busy they are."""
+
+    WIRE_NAME = "Progress"
 
     attempts: dict[int, float]  # from 0 to 1
     printed: dict[int, Printed] = {}  # by attempt, since the last report

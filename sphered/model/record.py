@@ -67,7 +67,7 @@ class Notable(msgspec.Struct, array_like=True):
     why: str = ""
 
 
-class Totals(msgspec.Struct, kw_only=True):
+class AttemptTotals(msgspec.Struct, kw_only=True):
     name: str
     attempts: Count = 0  # that have ended
     done: Count = 0
@@ -80,12 +80,12 @@ class Totals(msgspec.Struct, kw_only=True):
     bytes_written: Count = 0
 
 
-class HostTotals(Totals):
+class HostTotals(AttemptTotals):
     location: str = ""
     slots: Count = 0
 
 
-class StageTotals(Totals):
+class StageTotals(AttemptTotals):
     start: Count = 0
     end: Count = 0
     durations: dict[Count, Count] = {}  # a histogram, of the attempts that were done

@@ -13,25 +13,25 @@ MAX_PARTS_LISTED = 8192
 MAX_TASKS = 250_000  # in one stage
 
 
-class Part(Row, frozen=True):
+class PartInfo(Row, frozen=True):
     """An input file, the output of one segment, or a bucket."""
 
     name: bytes  # an input file's path; otherwise the name that it would be published under
     size: int
 
 
-class Stream(Message, frozen=True):
+class StreamInfo(Message, frozen=True):
     id: str
     size: int
     count: int
-    parts: list[Part]  # the first MAX_PARTS_LISTED; ListParts gives the others
+    parts: list[PartInfo]  # the first MAX_PARTS_LISTED; ListParts gives the others
     has_indexes: bool = False
 
 
 class JobInfo(Message, frozen=True):
     name: bytes
     stage: Stage  # the driver's own: its params, and defaults for the stages that it starts
-    input: Stream | None
+    input: StreamInfo | None
     output: str  # empty if the spec names none
     slots: int  # SPEs when the job began
     nodes: int
@@ -42,21 +42,21 @@ class DescribeJob(Request[JobInfo], frozen=True):
     pass
 
 
-class OpenStream(Request[Stream], frozen=True):
+class OpenStream(Request[StreamInfo], frozen=True):
     """Pins files, folders or globs as `input` does. Raises ENOENT if one matches nothing."""
 
     paths: list[str]
     key: str = ""
 
 
-class MakeStream(Request[Stream], frozen=True):
+class MakeStream(Request[StreamInfo], frozen=True):
     """A stream of small parts that the driver has in hand."""
 
     parts: list[bytes]
     key: str = ""
 
 
-class ListParts(Request[list[Part]], frozen=True):
+class ListParts(Request[list[PartInfo]], frozen=True):
     stream: str
     start: int
 
@@ -66,7 +66,7 @@ class ReadStream(Request[list[bytes]], frozen=True):
     ranges: list[tuple[int, int, int]]  # part, start and end; MAX_REPLY_BYTES in all
 
 
-class Input(Message, frozen=True):
+class StreamInput(Message, frozen=True):
     stream: str
     keep: str = ""  # names an in-memory object: hosts keep each part that they have read
     whole: bool = False  # every task gets all of the stream, not one part
@@ -81,7 +81,7 @@ class StartStage(Request[str], frozen=True):
     """
 
     stage: Stage
-    inputs: list[Input] = []
+    inputs: list[StreamInput] = []
     tasks: int = 0  # with no input: this many empty segments, spread over the nodes
     only: list[int] | None = None  # the segments to run; the others give empty output
     like: str = ""  # a stream: bucket i goes to the node that has its part i
@@ -90,15 +90,15 @@ class StartStage(Request[str], frozen=True):
     key: str = ""
 
 
-class SegmentResult(Row, frozen=True):
+class SegmentValue(Row, frozen=True):
     segment: int
     value: bytes
 
 
 class StageNews(Message, frozen=True):
-    results: list[SegmentResult]  # one for each segment that was run, as they finished
+    results: list[SegmentValue]  # one for each segment that was run, as they finished
     segments: int
-    output: Stream | None = None  # set once the stage is done and every result has been given
+    output: StreamInfo | None = None  # set once the stage is done and every result has been given
 
 
 class WatchStage(Request[StageNews], frozen=True):

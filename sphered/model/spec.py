@@ -8,7 +8,7 @@ import msgspec
 
 from sectorfs.errors import SectorError
 from sectorfs.protocol.extents import MAX_REPLICATION
-from sphered.records.formats import TEXT_KEYS, Format, Kind, TextOptions
+from sphered.records.formats import TEXT_KEYS, Format, FormatKind, TextOptions
 
 MAX_STAGES = 100
 MAX_BUCKETS = 4096
@@ -93,7 +93,7 @@ class Stage(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
 
     def _check_text_keys(self) -> None:
         kind = Format.parse(self.records or "file").kind
-        if self.text_options.encoding and kind in (Kind.FIXED, Kind.INDEX):
+        if self.text_options.encoding and kind in (FormatKind.FIXED, FormatKind.INDEX):
             raise SpecError(f"'encoding' is for text, and not for records = {self.records!r}")
         if self.key and not (self.buckets or self.app):
             raise SpecError("'key' says what rows are shuffled by: give 'buckets' too")

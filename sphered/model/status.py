@@ -5,7 +5,7 @@ import enum
 import msgspec
 
 
-class State(enum.StrEnum):
+class JobState(enum.StrEnum):
     QUEUED = "queued"
     RUNNING = "running"
     DONE = "done"
@@ -15,7 +15,7 @@ class State(enum.StrEnum):
 
 class StageStatus(msgspec.Struct):
     name: str
-    state: State = State.QUEUED
+    state: JobState = JobState.QUEUED
     progress: float = 0.0
     seconds: float = 0.0
     segments: int = 0
@@ -34,8 +34,8 @@ class StageStatus(msgspec.Struct):
     notes: list[str] = []
 
 
-class Status(msgspec.Struct):
-    state: State = State.QUEUED
+class JobStatus(msgspec.Struct):
+    state: JobState = JobState.QUEUED
     progress: float = 0.0
     error: str | None = None
     output: str = ""

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from sphered.model.protocol import Input
 from sphered.records.dialects import Dialect
-from sphered.records.formats import Format, Kind
+from sphered.records.formats import Format, FormatKind
 from sphered.records.index import offsets_between
 from sphered.records.plan import require_whole_records
 from sphered.records.sniffing import SEPARATORS
@@ -24,7 +24,7 @@ class Cut:
 
 
 @dataclass(frozen=True, slots=True)
-class Span:
+class RecordRange:
     start: int
     end: int
     offsets: Sequence[int] | None = None  # in the file, of indexed records
@@ -49,37 +49,37 @@ def find_span(
     end: Cut,
     index: Stored | None = None,
     table: Table | None = None,
-) -> Span | None:
+) -> RecordRange | None:
     """None if the range is a part of its file, and no record starts in it."""
     is_whole = (start.position, end.position) == (0, stored.size)
-    if format.kind is Kind.INDEX:
+    if format.kind is FormatKind.INDEX:
         assert index is not None
         offsets = offsets_between(index, stored.size, start.position, end.position)
-        span = Span(offsets[0], offsets[-1], offsets=offsets)
+        span = RecordRange(offsets[0], offsets[-1], offsets=offsets)
         return span if len(offsets) > 1 or is_whole else None
-    if format.kind is Kind.FIXED:
+    if format.kind is FormatKind.FIXED:
         require_whole_records(stored.name, stored.size, format.count)
     if not format.is_text:
-        return Span(start.position, end.position)
+        return RecordRange(start.position, end.position)
     if table:
         body = _body(table, stored)
         if body == stored.size or not table.can_be_cut:
-            return None if start.position else Span(body, stored.size)
+            return None if start.position else RecordRange(body, stored.size)
     first = _record_start(format, table, stored, start, limit=end.position)
     if first >= end.position and not is_whole:
         return None
-    return Span(first, _record_start(format, table, stored, end, limit=stored.size))
+    return RecordRange(first, _record_start(format, table, stored, end, limit=stored.size))
 
 
 def survey(given: Input, stored: Stored) -> bytes:
     """What plan.states_from needs to know of the lines that start in a range."""
     start, end = given.start, given.end or stored.size
-    if Format.parse(given.records).kind is Kind.LINES:
+    if Format.parse(given.records).kind is FormatKind.LINES:
         newlines = (chunk.count(b"\n") for chunk in chunks_of(stored, max(start - 1, 0), end - 1))
         return (sum(newlines) + (start == 0)).to_bytes(8, "little")
     table = table_of(given, stored)
     states = [False, True]
-    first = _record_start(Format(Kind.CSV), table, stored, Cut(start), limit=end)
+    first = _record_start(Format(FormatKind.CSV), table, stored, Cut(start), limit=end)
     if first < end and table.can_be_cut:
         last = _line_start(stored, end, limit=stored.size)
         for block in whole_lines(chunks_of(stored, first, last)):

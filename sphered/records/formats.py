@@ -38,7 +38,7 @@ class BadRecords(SectorError):
         super().__init__(errno.EBADMSG, message)
 
 
-class Kind(enum.StrEnum):
+class FormatKind(enum.StrEnum):
     FILE = "file"
     INDEX = "index"
     LINES = "lines"
@@ -49,7 +49,7 @@ class Kind(enum.StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Format:
-    kind: Kind
+    kind: FormatKind
     count: int = 1  # lines in a record, or the bytes of a fixed one
 
     @classmethod
@@ -57,23 +57,23 @@ class Format:
         found = re.fullmatch(r"([a-z]+)(?: *: *0*([1-9]\d{0,9}))?", text.strip().lower(), re.ASCII)
         match found.groups() if found else None:
             case ("file" | "index" | "lines" | "csv" | "all" as kind, None):
-                return cls(Kind(kind))
+                return cls(FormatKind(kind))
             case ("lines", str(count)) if int(count) <= MAX_LINES_IN_RECORD:
-                return cls(Kind.LINES, int(count))
+                return cls(FormatKind.LINES, int(count))
             case ("fixed", str(count)):
-                return cls(Kind.FIXED, int(count))
+                return cls(FormatKind.FIXED, int(count))
         raise ValueError(
             f'{text!r} is not a record format: write "file", "index", "lines", "csv", "all", '
             f'"fixed:BYTES" or "lines:COUNT" (up to {MAX_LINES_IN_RECORD})'
         )
 
     def __str__(self) -> str:
-        counted = self.kind is Kind.FIXED or self.count > 1
+        counted = self.kind is FormatKind.FIXED or self.count > 1
         return f"{self.kind}:{self.count}" if counted else str(self.kind)
 
     @property
     def is_text(self) -> bool:
-        return self.kind in (Kind.LINES, Kind.CSV)
+        return self.kind in (FormatKind.LINES, FormatKind.CSV)
 
 
 class TextOptions(Message, frozen=True):

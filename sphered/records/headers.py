@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from sectorfs.errors import quoted
 from sphered.records.formats import TextOptions
 from sphered.records.names import is_number, looks_like_names, looks_like_values
-from sphered.records.sniffing import Ambiguous, Row, Sample, is_comment, is_prose
+from sphered.records.sniffing import Ambiguous, Sample, SampleRow, is_comment, is_prose
 
 ROWS_BELOW = 50  # that show what a column holds
 LONGEST_TITLE = 20  # in rows, not counting comments
@@ -36,7 +36,7 @@ def find_header(sample: Sample, options: TextOptions) -> int | None:
     return _below_title(sample, written, options)
 
 
-def has_row_names(rows: Sequence[Row]) -> bool:
+def has_row_names(rows: Sequence[SampleRow]) -> bool:
     """Whether each row starts with a name of its own, for which the header has no cell."""
     header, *below = [row.cells for row in rows if row.filled] or [[]]
     if len(header) < 2 or len(below) < 2 or any(len(row) != len(header) + 1 for row in below):
@@ -44,7 +44,7 @@ def has_row_names(rows: Sequence[Row]) -> bool:
     return len({row[0] for row in below}) == len(below) and any(row[-1].strip() for row in below)
 
 
-def require_one_header_row(rows: Sequence[Row]) -> None:
+def require_one_header_row(rows: Sequence[SampleRow]) -> None:
     first, *below = [row.cells for row in rows[: ROWS_BELOW + 2] if row.filled] or [[]]
     if has_row_names(rows):
         first = ["", *first]
@@ -120,12 +120,12 @@ def _below_details(sample: Sample, near: list[int]) -> int | None:
     return None
 
 
-def _looks_like_names(rows: Sequence[Row], place: int) -> bool:
+def _looks_like_names(rows: Sequence[SampleRow], place: int) -> bool:
     below = [row.cells for row in rows[place + 1 : place + 1 + ROWS_BELOW]]
     return looks_like_names(rows[place].cells, below)
 
 
-def _may_be_one_value(row: Row) -> bool:
+def _may_be_one_value(row: SampleRow) -> bool:
     """Such as `Lee, Ann` in a table of one column, where an empty row is an empty value."""
     return is_prose(row) or row.filled < 2 or not any(map(str.isalnum, "".join(row.cells)))
 

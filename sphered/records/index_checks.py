@@ -25,7 +25,7 @@ class FileState(msgspec.Struct, frozen=True):
     mtime: int
 
 
-class Stamp(msgspec.Struct, frozen=True):
+class IndexStamp(msgspec.Struct, frozen=True):
     file: FileState
     index: FileState  # since a stamp outlives a rewrite of the index, and is copied with it
 
@@ -33,7 +33,7 @@ class Stamp(msgspec.Struct, frozen=True):
         return msgspec.json.encode(self)
 
     @classmethod
-    def decode(cls, value: bytes) -> "Stamp | None":
+    def decode(cls, value: bytes) -> "IndexStamp | None":
         try:
             return msgspec.json.decode(value, type=cls)
         except msgspec.DecodeError:
@@ -58,7 +58,7 @@ def _ascend(offsets: Iterable[int]) -> bool:
     return all(one <= other for one, other in itertools.pairwise(offsets))
 
 
-def staleness(name: bytes, file: FileState, index: FileState, stamp: Stamp | None) -> str:
+def staleness(name: bytes, file: FileState, index: FileState, stamp: IndexStamp | None) -> str:
     """Why the index of the file `name` cannot be trusted. Empty if it can."""
     advice = "Make the index again with `sphere index`, or set `records`"
     if stamp and (stamp.index.ino, stamp.index.version) == (index.ino, index.version):

@@ -9,8 +9,8 @@ import re
 from collections.abc import Iterable, Sequence
 
 from sectorfs.errors import quoted
-from sphered.model.protocol import Shape
-from sphered.records.formats import BadRecords, Format, Kind
+from sphered.model.protocol import OutputShape
+from sphered.records.formats import BadRecords, Format, FormatKind
 from sphered.records.packing import COMPRESSIONS, is_damaged_at_start, packing_of
 from sphered.records.text import has_cr_lines, is_text, proven_encoding
 
@@ -27,9 +27,9 @@ def cut(format: Format, name: bytes, size: int, segment_size: int) -> list[tuple
     Text that is not plain cannot be cut, so its `segment_size` must be its size.
     """
     is_emptied = format.is_text and not size and is_damaged_at_start(name, b"")  # it must fail
-    if format.kind in (Kind.FILE, Kind.ALL) or is_emptied:
+    if format.kind in (FormatKind.FILE, FormatKind.ALL) or is_emptied:
         return [(0, size)]
-    unit = format.count if format.kind is Kind.FIXED else 1
+    unit = format.count if format.kind is FormatKind.FIXED else 1
     require_whole_records(name, size, unit)
     units = size // unit
     count = -(-units // max(1, segment_size // unit))
@@ -77,7 +77,7 @@ def starts_with_text_filter(command: str) -> bool:
 
 
 def needs_survey(format: Format) -> bool:
-    return format.kind is Kind.CSV or (format.kind is Kind.LINES and format.count > 1)
+    return format.kind is FormatKind.CSV or (format.kind is FormatKind.LINES and format.count > 1)
 
 
 def states_from(format: Format, surveys: Iterable[bytes]) -> list[int]:
@@ -89,12 +89,12 @@ def states_from(format: Format, surveys: Iterable[bytes]) -> list[int]:
     states = [0]
     for survey in surveys:
         found, state = int.from_bytes(survey, "little"), states[-1]
-        is_csv = format.kind is Kind.CSV
+        is_csv = format.kind is FormatKind.CSV
         states.append(found >> state & 1 if is_csv else (state + found) % format.count)
     return states
 
 
-def format_of(shapes: Sequence[Shape], read_as: Format, *, joined: bool) -> Format:
+def format_of(shapes: Sequence[OutputShape], read_as: Format, *, joined: bool) -> Format:
     """The format of a stage's output, and so the next stage's default. "index" needs MakeIndex.
 
     `read_as` is the format of its input, or "lines" for CSV without `output_header`. `joined`
@@ -103,18 +103,20 @@ def format_of(shapes: Sequence[Shape], read_as: Format, *, joined: bool) -> Form
     is_text = all(shape.text for shape in shapes)
     sizes = {shape.size for shape in shapes if shape.records}
     if not sizes or any(shape.unframed for shape in shapes):
-        if is_text and read_as.kind is Kind.CSV:
+        if is_text and read_as.kind is FormatKind.CSV:
             return read_as
-        return Format(Kind.LINES if is_text and (joined or read_as.is_text) else Kind.FILE)
-    if read_as.kind is Kind.FIXED and sizes == {read_as.count}:
+        return Format(
+            FormatKind.LINES if is_text and (joined or read_as.is_text) else FormatKind.FILE
+        )
+    if read_as.kind is FormatKind.FIXED and sizes == {read_as.count}:
         return read_as
-    was_indexed = read_as.kind is Kind.INDEX
+    was_indexed = read_as.kind is FormatKind.INDEX
     if is_text and not (was_indexed and any(shape.multiline for shape in shapes)):
         regrouped = any(shape.records and not shape.multiline for shape in shapes)
-        keeps_format = read_as.kind is Kind.CSV or (read_as.is_text and not regrouped)
-        return read_as if keeps_format else Format(Kind.LINES)
+        keeps_format = read_as.kind is FormatKind.CSV or (read_as.is_text and not regrouped)
+        return read_as if keeps_format else Format(FormatKind.LINES)
     if not (was_indexed or joined) and all(shape.records <= 1 for shape in shapes):
-        return Format(Kind.FILE)
+        return Format(FormatKind.FILE)
     if not was_indexed and len(sizes) == 1 and 0 not in sizes:
-        return Format(Kind.FIXED, sizes.pop())
-    return Format(Kind.INDEX)
+        return Format(FormatKind.FIXED, sizes.pop())
+    return Format(FormatKind.INDEX)

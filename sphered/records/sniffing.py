@@ -21,7 +21,7 @@ class Ambiguous(Exception):
     """A table can be read in two ways. The message gives the cause, and the key that settles it."""
 
 
-class Row(NamedTuple):
+class SampleRow(NamedTuple):
     start: int
     text: bytes
     cells: list[str]
@@ -40,12 +40,12 @@ class Sample:
 
     def __init__(self, head: bytes, is_whole: bool, dialect: Dialect) -> None:
         self.dialect = dialect
-        self.rows: list[Row] = []
+        self.rows: list[SampleRow] = []
         position = 0
         for text in dialect.split(head, cr=True):
             if len(self.rows) == MOST_ROWS or (position + len(text) == len(head) and not is_whole):
                 break
-            self.rows.append(Row(position, text, dialect.cells_of(text)))
+            self.rows.append(SampleRow(position, text, dialect.cells_of(text)))
             position += len(text)
         self.end = position
         self._written = [row for row in self.rows if row.text.strip(b" \r\n")]
@@ -62,7 +62,7 @@ class Sample:
         return usual / max(len(self._written), 1)
 
     @functools.cached_property
-    def fault(self) -> Row | None:
+    def fault(self) -> SampleRow | None:
         """The first row that is malformed, or is of another width than the table above it."""
         has_begun = False
         for row in self._written:
@@ -80,7 +80,7 @@ class Sample:
         return any((a.end, len(a.cells)) != (b.end, len(b.cells)) for a, b in pairs)
 
 
-def is_comment(row: Row) -> bool:
+def is_comment(row: SampleRow) -> bool:
     return bool(re.match(rb"#[#\s]", row.text))
 
 
@@ -135,7 +135,7 @@ def joins_rows(dialect: Dialect, row: bytes, width: int) -> bool:
     return dialect.separator == "\t" and width > 1 and len(lines) > 1 and is_even
 
 
-def is_prose(row: Row) -> bool:
+def is_prose(row: SampleRow) -> bool:
     return all(cell.startswith(" ") for cell in row.cells[1:])
 
 
@@ -214,7 +214,7 @@ def _is_plausible(sample: Sample) -> bool:
     return all(each in b"nrtN0" for each in escaped if each.isalnum())
 
 
-def _may_be_unquoted(usual: Sample, fault: Row) -> bool:
+def _may_be_unquoted(usual: Sample, fault: SampleRow) -> bool:
     """TSV often is. Elsewhere, a quote that never closes is more often a file that is cut short."""
     dialect = usual.dialect
     if dialect.separator == NO_SEPARATOR and re.search(rb'"[^\w\s]"', fault.text):

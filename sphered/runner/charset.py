@@ -18,8 +18,8 @@ from sphered.model.protocol import Command
 from sphered.records.formats import BadRecords
 from sphered.records.stored import LARGEST_READ, peek
 from sphered.records.text import is_text, is_utf8
+from sphered.runner.folders import TaskFolders
 from sphered.runner.inputs import Content, Writable
-from sphered.runner.workspace import Workspace
 
 # A pattern that may stand for any character, and so passes over a byte that is none.
 _WILDCARD = re.compile(r"(?:grep|\bsed)\b.*(?:\.|\[\^|\\[SW])")
@@ -43,7 +43,7 @@ class Charset:
         self._look_at(memoryview(head))
         return chunks if self._is_known else self._watched(chunks)
 
-    def variables(self, space: Workspace) -> dict[str, str]:
+    def variables(self, space: TaskFolders) -> dict[str, str]:
         variables = {"PATH": f"{_folder_with_grep(space)}:{os.environ['PATH']}"}
         if self._is_eight_bit and self._content.format.is_text and not self._command.isascii():
             raise self._refusal()
@@ -79,7 +79,7 @@ class Charset:
             )
 
 
-def _folder_with_grep(space: Workspace) -> str:
+def _folder_with_grep(space: TaskFolders) -> str:
     """One stray byte, as a crash leaves in a log, would make grep drop lines and still succeed."""
     wrapper = space.scratch / ".bin" / "grep"
     if not wrapper.exists() and (grep := shutil.which("grep")):

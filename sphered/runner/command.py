@@ -13,14 +13,14 @@ from typing import IO
 
 from sectorfs.base import linux
 from sphered.model.protocol import Command
-from sphered.records.formats import Kind
+from sphered.records.formats import FormatKind
 from sphered.records.splitting import in_blocks, with_last_newline
 from sphered.records.stored import LARGEST_READ
 from sphered.runner.charset import Charset
+from sphered.runner.folders import TaskFolders
 from sphered.runner.inputs import Content, Joined
-from sphered.runner.port import Failed
 from sphered.runner.shell import instrumented, require_success, shell_variables
-from sphered.runner.workspace import Workspace
+from sphered.runner.task_io import Failed
 from sphered.udf import Output
 
 LARGEST_FILE_INPUT = 256 << 20  # a larger one is piped, unless $SPHERE_INPUT is wanted
@@ -30,7 +30,7 @@ SECONDS_FOR_STRAGGLERS = 5
 
 
 def run_command(
-    command: Command, content: Content, companions: list[Content], out: Output, space: Workspace
+    command: Command, content: Content, companions: list[Content], out: Output, space: TaskFolders
 ) -> None:
     script = space.private / "command"
     script.write_bytes(instrumented(command.text).encode())
@@ -59,12 +59,12 @@ def run_command(
     require_success(command, status, space.private)
 
 
-def _largest_file(space: Workspace) -> int:
+def _largest_file(space: TaskFolders) -> int:
     return min(space.room // 4 or LARGEST_FILE_INPUT, LARGEST_FILE_INPUT)
 
 
 def _is_sorted_first(content: Content) -> bool:
-    return content.given.is_bucket and content.format.kind is not Kind.FILE
+    return content.given.is_bucket and content.format.kind is not FormatKind.FILE
 
 
 def _chunks_for_command(content: Content) -> Iterator[bytes]:
@@ -86,7 +86,7 @@ def _wants_file(command: Command, files: Path) -> bool:
 
 
 @contextlib.contextmanager
-def _as_file(content: Content, space: Workspace, charset: Charset) -> Iterator[Path]:
+def _as_file(content: Content, space: TaskFolders, charset: Charset) -> Iterator[Path]:
     """Writes over the last segment's file, since fresh pages cost far more than the copy."""
     path = space.new_folder("input") / content.base_name
     with contextlib.suppress(FileNotFoundError):

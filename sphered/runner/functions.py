@@ -16,7 +16,7 @@ from typing import Any, cast
 
 import sphered
 from sectorfs.errors import SectorError
-from sphered.runner.port import Failed
+from sphered.runner.task_io import Failed
 
 Function = Callable[..., Any]
 

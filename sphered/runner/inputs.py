@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Protocol
 
 from sectorfs.errors import quoted
-from sphered.model.protocol import Input, Source
+from sphered.model.protocol import Input, InputSource
 from sphered.records import splitting
-from sphered.records.boundaries import Cut, Span, find_span, table_of
+from sphered.records.boundaries import Cut, RecordRange, find_span, table_of
 from sphered.records.checks import checked
-from sphered.records.formats import BadRecords, Format, Kind
+from sphered.records.formats import BadRecords, Format, FormatKind
 from sphered.records.keys import KeyOf, key_in, key_of, sorted_by_key
 from sphered.records.packing import COMPRESSIONS, SIGNATURE_BYTES, packing_of, without_suffix
 from sphered.records.stored import LARGEST_READ, after, lines_of, whole_lines
@@ -33,8 +33,8 @@ from sphered.records.text import (
     why_not_plain,
 )
 from sphered.runner.objects import mapped
-from sphered.runner.port import WINDOW
-from sphered.runner.sources import Reading, StoredSource
+from sphered.runner.sources import InputContext, StoredSource
+from sphered.runner.task_io import WINDOW
 
 
 class Writable(Protocol):
@@ -44,7 +44,7 @@ class Writable(Protocol):
 class Content:
     """One input. Text ends with a newline, and CSV starts with its header."""
 
-    def __init__(self, reading: Reading, given: Input, *, is_main: bool = False) -> None:
+    def __init__(self, reading: InputContext, given: Input, *, is_main: bool = False) -> None:
         self.reading = reading
         self.given = given
         self.format = Format.parse(given.records)
@@ -81,27 +81,27 @@ class Content:
         return (self._is_whole and self.format.is_text) or self.span is not None
 
     @functools.cached_property
-    def span(self) -> Span | None:
+    def span(self) -> RecordRange | None:
         given, size = self.given, self.stored.size
         if self.is_converted or (given.is_bucket and self.format.is_text):
-            return Span(0, size)
+            return RecordRange(0, size)
         index = StoredSource(self.reading, given.index) if given.index else None
-        if self.format.kind is Kind.INDEX and index is None:
+        if self.format.kind is FormatKind.INDEX and index is None:
             raise BadRecords(f"{quoted(self.stored.name)} has no index: run `sphere index` on it")
         start = Cut(given.start, given.state)
         end = Cut(size if given.end is None else given.end, given.end_state)
         span = find_span(self.format, self.stored, start, end, index, self.table)
         if span and not span.start and self._is_read_as_text and not given.is_bucket:
-            return Span(mark_length(self.stored.head()), span.end)
+            return RecordRange(mark_length(self.stored.head()), span.end)
         return span
 
     @property
-    def extent(self) -> Span:
-        return self.span or Span(0, 0)
+    def extent(self) -> RecordRange:
+        return self.span or RecordRange(0, 0)
 
     @functools.cached_property
     def table(self) -> Table | None:
-        if self.format.kind is not Kind.CSV:
+        if self.format.kind is not FormatKind.CSV:
             return None
         if not self.given.is_bucket:
             self.stored.head()
@@ -131,9 +131,9 @@ class Content:
             rows = self.table.dialect.rows(after(self.chunks(), len(self.header)))
             return itertools.chain(filter(None, [self.header]), rows)
         count = self.format.count
-        if self.format.kind is Kind.LINES and count > 1:
+        if self.format.kind is FormatKind.LINES and count > 1:
             return splitting.line_groups(self.chunks(), count)
-        if self.format.kind is Kind.LINES:
+        if self.format.kind is FormatKind.LINES:
             return lines_of(self.chunks())
         if self.is_converted:
             return iter([b"".join(self.chunks())])
@@ -141,7 +141,7 @@ class Content:
         lengths: Iterable[int] = [span.end - span.start]
         if span.offsets is not None:
             lengths = map(operator.sub, itertools.islice(span.offsets, 1, None), span.offsets)
-        elif self.format.kind is Kind.FIXED:
+        elif self.format.kind is FormatKind.FIXED:
             lengths = itertools.repeat(count, (span.end - span.start) // count)
         elif self.given.is_bucket and not self.stored.size:
             lengths = []
@@ -192,7 +192,7 @@ class Content:
                 self.copy_to(file)
                 file.flush()
                 return mapped(file.fileno())
-        inbox, end = self.reading.port.inbox, place + self._length
+        inbox, end = self.reading.io.inbox, place + self._length
         if self.format.is_text and self._length and inbox[end - 1] != ord("\n"):
             inbox[end] = ord("\n")
             end += 1
@@ -250,7 +250,7 @@ class Content:
         if self.stored.place is not None and self._is_loaded:
             return self.stored.place + span.start - len(header)
         if (place := self.reading.allot(self._length + 1)) is not None:
-            self.reading.port.inbox[place : place + len(header)] = header
+            self.reading.io.inbox[place : place + len(header)] = header
             self.stored.fetch(span.start, span.end, place + len(header))
         return place
 
@@ -301,15 +301,15 @@ class Content:
         start, end = self.extent.start, self.extent.end
         for position in range(start, end, WINDOW):
             if self._is_main:
-                self.reading.port.report((position - start) / (end - start))
+                self.reading.io.report((position - start) / (end - start))
             yield self.stored.read(position, min(position + WINDOW, end))
 
 
-class Held(Content):
+class InMemoryContent(Content):
     """Records that are in memory already: a combiner's input, or none at all."""
 
-    def __init__(self, reading: Reading, records: list[bytes], key: KeyOf = key_of) -> None:
-        super().__init__(reading, Input(Source(-1, b"", sum(map(len, records)))))
+    def __init__(self, reading: InputContext, records: list[bytes], key: KeyOf = key_of) -> None:
+        super().__init__(reading, Input(InputSource(-1, b"", sum(map(len, records)))))
         self._records = records
         self.key_of = key
 
@@ -327,9 +327,9 @@ class Held(Content):
 class Joined(Content):
     """The inputs of `records = "all"`, one after another. Each is a record."""
 
-    def __init__(self, reading: Reading, prefix: bytes, parts: list[Content]) -> None:
+    def __init__(self, reading: InputContext, prefix: bytes, parts: list[Content]) -> None:
         size = sum(part.stored.size for part in parts)
-        super().__init__(reading, Input(Source(-1, prefix, size)))
+        super().__init__(reading, Input(InputSource(-1, prefix, size)))
         self.parts = parts
 
     @functools.cached_property

@@ -5,20 +5,20 @@ import mmap
 from collections.abc import Callable
 
 from sectorfs.errors import SectorError
-from sphered.runner.port import BOX_SIZE, Chunk, Lane
+from sphered.runner.task_io import BUFFER_SIZE, Chunk, Lane
 
 
-class LocalPort:
+class LocalTaskIO:
     """`read` fills a buffer from an offset of a source. `write` takes a lane's next bytes."""
 
     def __init__(
         self,
         read: Callable[[int, int, memoryview], object],
         write: Callable[[Lane, int, memoryview], object],
-        box_size: int = BOX_SIZE,
+        buffer_size: int = BUFFER_SIZE,
     ) -> None:
-        self.inbox = memoryview(mmap.mmap(-1, box_size, mmap.MAP_PRIVATE))
-        self.outbox = memoryview(mmap.mmap(-1, box_size, mmap.MAP_PRIVATE))
+        self.inbox = memoryview(mmap.mmap(-1, buffer_size, mmap.MAP_PRIVATE))
+        self.outbox = memoryview(mmap.mmap(-1, buffer_size, mmap.MAP_PRIVATE))
         self._read = read
         self._write = write
 

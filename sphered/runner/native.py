@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from sphered.runner.port import Failed
+from sphered.runner.task_io import Failed
 from sphered.udf import Output, Segment
 
 HELD_IN_C = 8 << 20
@@ -18,7 +18,7 @@ _Flush = ctypes.CFUNCTYPE(c_int)
 _libc = ctypes.CDLL(None)
 
 
-class _Segment(ctypes.Structure):
+class _CSegment(ctypes.Structure):
     _fields_ = (
         ("name", c_char_p),
         ("number", c_int64),
@@ -29,7 +29,7 @@ class _Segment(ctypes.Structure):
     )
 
 
-class _Buffer(ctypes.Structure):
+class _CBuffer(ctypes.Structure):
     _fields_ = (("start", c_void_p), ("length", c_size_t), ("capacity", c_size_t))
 
     def take(self) -> bytes:
@@ -39,11 +39,11 @@ class _Buffer(ctypes.Structure):
         return content
 
 
-class _Output(ctypes.Structure):
+class _COutput(ctypes.Structure):
     _fields_ = (
         ("buckets", c_int64),
         ("room", c_int64),
-        ("lanes", POINTER(_Buffer)),
+        ("lanes", POINTER(_CBuffer)),
         ("flush", _Flush),
         ("error", c_char_p),
     )
@@ -65,7 +65,7 @@ class NativeUdf:
     def __call__(self, segment: Segment, out: Output, /, **params: Any) -> None:
         data, offsets = np.frombuffer(segment.data, np.uint8), segment.offsets
         texts = [_text(part) for pair in params.items() for part in pair]
-        given = _Segment(
+        given = _CSegment(
             os.fsencode(segment.name),
             segment.number,
             data.ctypes.data,
@@ -73,7 +73,7 @@ class NativeUdf:
             offsets.ctypes.data,
             (c_char_p * (len(texts) + 1))(*texts),
         )
-        lanes = (_Buffer * (2 * (out.buckets or 1)))()
+        lanes = (_CBuffer * (2 * (out.buckets or 1)))()
         errors: list[Exception] = []
 
         def flush() -> int:
@@ -89,7 +89,7 @@ class NativeUdf:
             output.room = HELD_IN_C
             return len(errors)
 
-        output = _Output(out.buckets, HELD_IN_C, lanes, _Flush(flush))
+        output = _COutput(out.buckets, HELD_IN_C, lanes, _Flush(flush))
         status = self._function(ctypes.byref(given), ctypes.byref(output))
         _libc.fflush(None)
         if flush():

@@ -11,7 +11,7 @@ from typing import Any
 import xxhash
 
 from sectorfs.base import linux
-from sphered.runner.port import Port
+from sphered.runner.task_io import TaskIO
 
 SEALS = linux.F_SEAL_WRITE | linux.F_SEAL_SHRINK | linux.F_SEAL_GROW
 ALIGNMENT = 64
@@ -27,8 +27,8 @@ def mapped(descriptor: int) -> memoryview:
 
 
 class Objects:
-    def __init__(self, port: Port) -> None:
-        self._port = port
+    def __init__(self, io: TaskIO) -> None:
+        self._io = io
         self._loaded: dict[int, Any] = {}  # by inode: a fresh mapping would fault on every page
 
     def forget(self) -> None:
@@ -50,7 +50,7 @@ class Objects:
         load: Callable[[memoryview], Any],
     ) -> Any:
         digest = xxhash.xxh3_128_digest(repr(name).encode())
-        descriptor = self._port.recall(digest, lasting)
+        descriptor = self._io.recall(digest, lasting)
         is_new = descriptor is None
         if descriptor is None:
             descriptor = linux.memfd_create("object")
@@ -59,7 +59,7 @@ class Objects:
                 file.writelines(content())
                 file.flush()
                 fcntl.fcntl(descriptor, linux.F_ADD_SEALS, SEALS)
-                if not self._port.keep(digest, lasting, descriptor):
+                if not self._io.keep(digest, lasting, descriptor):
                     return load(mapped(descriptor))
             inode = os.fstat(descriptor).st_ino
             if inode not in self._loaded:

@@ -10,64 +10,64 @@ from array import array
 from collections.abc import Sequence
 
 from sectorfs.base.linux import address_of
-from sphered.model.protocol import Shape
+from sphered.model.protocol import OutputShape
 from sphered.records.tables import MAX_HEADER
 from sphered.records.text import TAIL
-from sphered.runner.loans import Loan
-from sphered.runner.port import MAX_CHUNKS, WINDOW, Chunk, Lane, Port
+from sphered.runner.task_io import MAX_CHUNKS, WINDOW, Chunk, Lane, TaskIO
+from sphered.runner.views import ViewTracker
 
 
 class Outbox:
-    def __init__(self, port: Port) -> None:
-        self._port = port
+    def __init__(self, io: TaskIO) -> None:
+        self._io = io
         self._chunks: list[Chunk] = []
         self._used = 0
         self._reserved = range(0)  # up to the end of the last reservation that may be in use
-        self._loans: list[tuple[Loan, int]] = []  # the reservations, each with its end
+        self._trackers: list[tuple[ViewTracker, int]] = []  # the reservations, each with its end
         self._written: list[tuple[int, int]] = []  # reserved ranges that await the push, in order
 
     @functools.cached_property
-    def _box(self) -> memoryview:
-        self._port.claim_outbox()
-        return self._port.outbox
+    def _buffer(self) -> memoryview:
+        self._io.claim_outbox()
+        return self._io.outbox
 
     def reserve(self, length: int) -> memoryview:
         """Room to build output in. It is not used again while the UDF has a view of it."""
-        room = len(self._box) - WINDOW
+        room = len(self._buffer) - WINDOW
         if not 0 < length <= room:
             return memoryview(bytearray(length))
-        if self._used + -self._used % 64 + length > room or len(self._loans) == MAX_CHUNKS:
-            self._loans = [(loan, end) for loan, end in self._loans if loan.is_held]
-            self._reserved = range(self._loans[-1][1] if self._loans else 0)
+        if self._used + -self._used % 64 + length > room or len(self._trackers) == MAX_CHUNKS:
+            self._trackers = [(tracker, end) for tracker, end in self._trackers if tracker.is_held]
+            self._reserved = range(self._trackers[-1][1] if self._trackers else 0)
             self.flush()
         start = self._used + -self._used % 64
         if start + length > room:
             return memoryview(bytearray(length))
         self._used = start + length
         self._reserved = range(self._used)
-        loan, view = Loan.of(self._box[start : self._used])
-        self._loans.append((loan, self._used))
+        tracker, view = ViewTracker.of(self._buffer[start : self._used])
+        self._trackers.append((tracker, self._used))
         return view
 
     def add(self, lane: Lane, number: int, data: memoryview) -> None:
         if data and self._reserved and not data.readonly:
-            offset = address_of(data) - address_of(self._box)
+            offset = address_of(data) - address_of(self._buffer)
             if offset in self._reserved:
                 self._require_unwritten(offset, offset + len(data))
                 self._note(Chunk(lane, number, offset, len(data)))
                 return
         while data:
-            if self._used == len(self._box):
+            if self._used == len(self._buffer):
                 self.flush()
-            offset, length = self._used, min(len(data), len(self._box) - self._used)
-            self._box[offset : offset + length] = data[:length]
+            offset, length = self._used, min(len(data), len(self._buffer) - self._used)
+            self._buffer[offset : offset + length] = data[:length]
             self._used += length
             data = data[length:]
             self._note(Chunk(lane, number, offset, length))
 
     def flush(self, last: bool = False) -> None:
         if self._chunks:
-            self._port.push(self._chunks, last)
+            self._io.push(self._chunks, last)
         self._chunks = []
         self._written.clear()
         self._used = self._reserved.stop
@@ -93,11 +93,11 @@ class Outbox:
             self.flush()
 
 
-class Writer:
+class RecordWriter:
     """Takes each bucket's records, and notes what they look like."""
 
-    def __init__(self, port: Port) -> None:
-        self.outbox = Outbox(port)
+    def __init__(self, io: TaskIO) -> None:
+        self.outbox = Outbox(io)
         self.head = bytearray()  # of the output
         self.tail = b""
         self._records = 0
@@ -108,10 +108,10 @@ class Writer:
         self._ends_line: dict[int, bool] = {}  # for each bucket with unframed bytes
 
     @property
-    def shape(self) -> Shape:
+    def shape(self) -> OutputShape:
         size = min(self._sizes) if len(self._sizes) == 1 else 0
         text = self._text and all(self._ends_line.values())
-        return Shape(self._records, size, text, self._multiline, self._unframed)
+        return OutputShape(self._records, size, text, self._multiline, self._unframed)
 
     def reserve(self, length: int) -> memoryview:
         return self.outbox.reserve(length)

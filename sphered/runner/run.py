@@ -16,13 +16,13 @@ from sphered.model.protocol import (
     Command,
     Driver,
     MakeIndex,
-    Shape,
+    OutputShape,
     Survey,
     Task,
     Udf,
 )
 from sphered.records.boundaries import survey
-from sphered.records.formats import Format, Kind
+from sphered.records.formats import Format, FormatKind
 from sphered.records.index import index_from
 from sphered.records.keys import key_of
 from sphered.records.packing import PACKINGS
@@ -32,14 +32,14 @@ from sphered.records.tables import MAX_HEADER
 from sphered.records.text import HEAD, is_open_line
 from sphered.runner import functions
 from sphered.runner.command import run_command
-from sphered.runner.inputs import Content, Held, Joined
+from sphered.runner.folders import TaskFolders
+from sphered.runner.inputs import Content, InMemoryContent, Joined
 from sphered.runner.objects import Objects
-from sphered.runner.outbox import Writer
-from sphered.runner.port import Failed, Lane, Outcome, Port
+from sphered.runner.outbox import RecordWriter
 from sphered.runner.shell import require_syntax
 from sphered.runner.shuffle import Combining, KeyedOutput, TableOutput, UnkeyedOutput
-from sphered.runner.sources import Reading
-from sphered.runner.workspace import Workspace
+from sphered.runner.sources import InputContext
+from sphered.runner.task_io import Failed, Lane, TaskIO, TaskOutcome
 from sphered.udf import Output, Segment
 from sphered.udf.elements import write_what_is_given
 
@@ -47,34 +47,34 @@ MOST_FILES_NAMED = 5
 ROWS_COMPARED = 100
 
 
-def run_task(task: Task, port: Port, objects: Objects, space: Workspace) -> Outcome:
+def run_task(task: Task, io: TaskIO, objects: Objects, space: TaskFolders) -> TaskOutcome:
     with space.entered():
         try:
-            return _Run(task, port, objects, space).outcome()
+            return _TaskRun(task, io, objects, space).outcome()
         except (Exception, SystemExit) as error:
-            return Outcome(failure=functions.explain(error, space.files))
+            return TaskOutcome(failure=functions.explain(error, space.files))
 
 
-class _Run:
-    def __init__(self, task: Task, port: Port, objects: Objects, space: Workspace) -> None:
+class _TaskRun:
+    def __init__(self, task: Task, io: TaskIO, objects: Objects, space: TaskFolders) -> None:
         self._task = task
-        self._port = port
+        self._io = io
         self._space = space
-        self._reading = Reading(port, objects, space.private, space.memory)
-        self._writer = Writer(port)
+        self._reading = InputContext(io, objects, space.private, space.memory)
+        self._writer = RecordWriter(io)
         self._folder = space.new_folder("out")
         self._out: Output | None = None
         packed = getattr(task.program, "params", b"")
         self._params: dict[str, Any] = unpack(packed, dict[str, Any]) if packed else {}
 
-    def outcome(self) -> Outcome:
+    def outcome(self) -> TaskOutcome:
         if self._task.check_only:
             self._check_code()
-            return Outcome()
+            return TaskOutcome()
         content = self._main_content()
         match self._task.program:
             case Survey():
-                return Outcome(value=survey(content.given, content.stored))
+                return TaskOutcome(value=survey(content.given, content.stored))
             case MakeIndex():
                 lengths = (memoryview(chunk).cast("q") for chunk in content.chunks())
                 for page in index_from(itertools.chain.from_iterable(lengths)):
@@ -83,13 +83,13 @@ class _Run:
             case Driver(function):
                 from sphered.api.driver import run_driver
 
-                run_driver(self._load(function), self._port.call, self._params)
-                return Outcome()
+                run_driver(self._load(function), self._io.call, self._params)
+                return TaskOutcome()
             case program if content.is_wanted:
                 outcome = self._process(program, content)
                 self._require_nothing_lost(outcome)
                 return outcome
-        return Outcome(skipped=True)
+        return TaskOutcome(skipped=True)
 
     def _check_code(self) -> None:
         match self._task.program:
@@ -108,9 +108,13 @@ class _Run:
         task, reading = self._task, self._reading
         if task.folder is not None:
             return Joined(reading, task.folder, [Content(reading, given) for given in task.inputs])
-        return Content(reading, task.inputs[0], is_main=True) if task.inputs else Held(reading, [])
+        return (
+            Content(reading, task.inputs[0], is_main=True)
+            if task.inputs
+            else InMemoryContent(reading, [])
+        )
 
-    def _process(self, program: Command | Udf, content: Content) -> Outcome:
+    def _process(self, program: Command | Udf, content: Content) -> TaskOutcome:
         task = self._task
         companions = [Content(self._reading, given) for given in task.companions]
         combining = Combining(self._combine, task.limits.memory) if task.combiner else None
@@ -138,7 +142,7 @@ class _Run:
 
     def _output(self, content: Content, combining: Combining | None) -> Output:
         task = self._task
-        arguments = (combining or self._writer, task.buckets, self._folder, self._port.report)
+        arguments = (combining or self._writer, task.buckets, self._folder, self._io.report)
         if task.key:
             is_by_name = any(isinstance(column, str) for column in task.key)
             first_rows = _first_rows(content) if is_by_name else []
@@ -146,10 +150,13 @@ class _Run:
         if task.buckets and content.table:
             return UnkeyedOutput(task, content.table, *arguments)
         out = Output(*arguments)
-        out.keys_are_for_lines = content.format in (Format(Kind.LINES), Format(Kind.FILE))
+        out.keys_are_for_lines = content.format in (
+            Format(FormatKind.LINES),
+            Format(FormatKind.FILE),
+        )
         return out
 
-    def _shape_and_header(self, content: Content) -> tuple[Shape, bytes]:
+    def _shape_and_header(self, content: Content) -> tuple[OutputShape, bytes]:
         writer, stated = self._writer, self._task.output_header
         if self._task.buckets:
             return writer.shape, b""
@@ -167,7 +174,7 @@ class _Run:
         is_doubtful = not (stated or result.shows_header())
         return replace(shape, dialect=result.dialect, doubtful_header=is_doubtful), result.top
 
-    def _require_nothing_lost(self, outcome: Outcome) -> None:
+    def _require_nothing_lost(self, outcome: TaskOutcome) -> None:
         """Files in the working directory are scratch, unless they are all that a segment gives."""
         if outcome.files or outcome.value or outcome.shape.records or outcome.shape.unframed:
             return
@@ -181,9 +188,9 @@ class _Run:
 
     def _combine(self, bucket: int, records: list[bytes]) -> None:
         combiner = self._load(self._task.combiner)
-        out = Output(self._writer, self._task.buckets, self._folder, self._port.report, bucket)
+        out = Output(self._writer, self._task.buckets, self._folder, self._io.report, bucket)
         key = self._out.key_of if isinstance(self._out, TableOutput) else key_of
-        segment = Segment(Held(self._reading, records, key), bucket)
+        segment = Segment(InMemoryContent(self._reading, records, key), bucket)
         params = functions.params_named_by(combiner, self._params)
         write_what_is_given(combiner(segment, out, **params), out)
         out.flush()
@@ -191,7 +198,7 @@ class _Run:
     def _load(self, name: str) -> functions.Function:
         return functions.load(name, self._space.files)
 
-    def _finish(self, shape: Shape, header: bytes = b"", value: bytes = b"") -> Outcome:
+    def _finish(self, shape: OutputShape, header: bytes = b"", value: bytes = b"") -> TaskOutcome:
         outbox, files = self._writer.outbox, []
         for number, path in enumerate(_files_in(self._folder)):
             files.append((bytes(path.relative_to(self._folder)), path.stat().st_mode & 0o777))
@@ -199,7 +206,7 @@ class _Run:
                 while data := file.read(LARGEST_READ):
                     outbox.add(Lane.FILE, number, memoryview(data))
         outbox.flush(last=True)
-        return Outcome(
+        return TaskOutcome(
             files=files,
             shape=shape,
             header=header,

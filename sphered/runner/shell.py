@@ -19,7 +19,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from sphered.model.protocol import Command
-from sphered.runner.port import Failed
+from sphered.runner.task_io import Failed
 
 PRELUDE = Path(__file__).with_name("prelude.bash")
 BROKEN_PIPE = 128 + signal.SIGPIPE

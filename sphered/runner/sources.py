@@ -4,20 +4,20 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from sphered.model.protocol import Source
+from sphered.model.protocol import InputSource
 from sphered.records.stored import FIRST_READ
 from sphered.records.text import HEAD
 from sphered.runner.objects import Objects
-from sphered.runner.port import WINDOW, Port
+from sphered.runner.task_io import WINDOW, TaskIO
 
 MOST_SORT_MEMORY = 256 << 20
 
 
-class Reading:
+class InputContext:
     """What the inputs of one task share."""
 
-    def __init__(self, port: Port, objects: Objects, scratch: Path, memory: int) -> None:
-        self.port = port
+    def __init__(self, io: TaskIO, objects: Objects, scratch: Path, memory: int) -> None:
+        self.io = io
         self.objects = objects
         self.scratch = scratch
         self.sort_memory = min(memory // 4 or MOST_SORT_MEMORY, MOST_SORT_MEMORY)
@@ -25,7 +25,7 @@ class Reading:
         self._taken = WINDOW
 
     def has_room(self, length: int) -> bool:
-        return self._taken + length <= len(self.port.inbox)
+        return self._taken + length <= len(self.io.inbox)
 
     def allot(self, length: int) -> int | None:
         """An offset in the inbox, if there is room."""
@@ -38,7 +38,7 @@ class Reading:
 
 
 class StoredSource:
-    def __init__(self, reading: Reading, source: Source) -> None:
+    def __init__(self, reading: InputContext, source: InputSource) -> None:
         self.name = source.name
         self.size = source.size
         self._id = source.id
@@ -55,20 +55,20 @@ class StoredSource:
         """Fetches all of it at once, if there is room for that and a newline."""
         if self.size and (place := self._reading.allot(self.size + 1)) is not None:
             self.fetch(0, self.size, place)
-            self._held, self.place = self._reading.port.inbox[place : place + self.size], place
+            self._held, self.place = self._reading.io.inbox[place : place + self.size], place
 
     def fetch(self, start: int, end: int, place: int) -> None:
         if end <= len(self._held):
-            self._reading.port.inbox[place : place + end - start] = self._held[start:end]
+            self._reading.io.inbox[place : place + end - start] = self._held[start:end]
         elif start < end:
-            self._reading.port.fetch(self._id, start, end, place)
+            self._reading.io.fetch(self._id, start, end, place)
 
     def windows(self, start: int, end: int) -> Iterator[memoryview]:
         """Each holds only until the next read of any input."""
         for position in range(start, end, WINDOW):
             length = min(WINDOW, end - position)
             self.fetch(position, position + length, 0)
-            yield self._reading.port.inbox[:length]
+            yield self._reading.io.inbox[:length]
 
     def read(self, start: int, end: int) -> bytes:
         if end <= len(self._held):

@@ -15,7 +15,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from sectorfs.base.backoff import Backoff
-from sphered.scheduler.work import Attempt, Backlog, Node, Work
+from sphered.scheduler.work import Attempt, Node, StageQueue, Work
 
 TICK = 0.05  # how often `plan` is to be called while there is work
 LEAST_SILENCE = 1.0
@@ -30,10 +30,10 @@ REMOTE_WEIGHT = 1.2  # how far from fair shares it goes to keep reads local
 LEAST_LAG = 1.0
 LAG_FACTOR = 2.0
 MOST_ATTEMPTS_AT_ONCE = 3
-RESTS = Backoff(0.1, 5.0, factor=2)  # of a node whose attempts fail
+NODE_BACKOFF = Backoff(0.1, 5.0, factor=2)  # of a node whose attempts fail
 
 
-class Plan(NamedTuple):
+class Assignments(NamedTuple):
     start: list[Attempt]
     stop: list[Attempt]  # these hold no slot any more, and their results are not wanted
 
@@ -49,7 +49,7 @@ def distance(here: str, there: str) -> int:
 class Scheduler:
     def __init__(self) -> None:
         self.nodes: dict[str, Node] = {}
-        self._backlogs: dict[Backlog, None] = {}  # the longest without a turn first
+        self._backlogs: dict[StageQueue, None] = {}  # the longest without a turn first
         self._user_cpus: Counter[int] = Counter()
         self._job_cpus: Counter[int] = Counter()
         self._stops: list[Attempt] = []
@@ -95,17 +95,17 @@ class Scheduler:
         self._end(attempt)
         self.withdraw(attempt.work)
 
-    def spoiled(self, attempt: Attempt, now: float, *, by_node: bool) -> bool:
+    def attempt_failed(self, attempt: Attempt, now: float, *, by_node: bool) -> bool:
         """It failed through no fault of the UDF. Says whether another attempt may yet succeed."""
         self._end(attempt)
         if by_node:
             node = attempt.node
-            node.rests_until = now + RESTS.after(node.faults)
+            node.retry_at = now + NODE_BACKOFF.after(node.faults)
             node.faults += 1
         work = attempt.work
         return work in work.backlog.waiting or any(not each.node.silent for each in work.attempts)
 
-    def plan(self, now: float) -> Plan:
+    def plan(self, now: float) -> Assignments:
         self._notice_silence(now)
         self._backlogs = {each: None for each in self._backlogs if each.waiting or each.attempts}
         self._make_room()
@@ -113,7 +113,7 @@ class Scheduler:
         starts = self._assign(idle, now)
         starts += self._duplicate(idle, now)
         stops, self._stops = self._stops, []
-        return Plan(starts, stops)
+        return Assignments(starts, stops)
 
     def _notice_silence(self, now: float) -> None:
         # A long gap means that we were paused ourselves, and have yet to read what was sent.
@@ -150,7 +150,7 @@ class Scheduler:
         # A backlog with nothing local to the idle nodes counts as holding a little more.
         weights = {backlog: 1.0 for backlog in self._backlogs if backlog.waiting}
 
-        def held(each: Backlog) -> tuple[float, float]:
+        def held(each: StageQueue) -> tuple[float, float]:
             return self._user_cpus[each.user] * weights[each], self._job_cpus[each.job] * weights[
                 each
             ]
@@ -174,14 +174,16 @@ class Scheduler:
                     weights[backlog] = weight
         return starts
 
-    def _local(self, backlog: Backlog, nodes: list[Node]) -> tuple[Work, Node] | None:
+    def _local(self, backlog: StageQueue, nodes: list[Node]) -> tuple[Work, Node] | None:
         holders = [node for node in nodes if backlog.has_work_at(node.slave)]
         if not holders:
             return None
         node = max(holders, key=lambda node: node.free)
         return backlog.next_at(node.slave), node
 
-    def _remote(self, backlog: Backlog, nodes: list[Node], now: float) -> tuple[Work, Node] | None:
+    def _remote(
+        self, backlog: StageQueue, nodes: list[Node], now: float
+    ) -> tuple[Work, Node] | None:
         beside = {node.slave: node for node in self.nodes.values() if node.serves(now)}
         freest_in = {node.location: node for node in sorted(nodes, key=lambda node: node.free)}
         age = 0.0 if backlog.began is None else now - backlog.began
@@ -200,7 +202,7 @@ class Scheduler:
                     return work, node
         return None
 
-    def _wait_for(self, node: Node | None, waiting: int, backlog: Backlog, now: float) -> float:
+    def _wait_for(self, node: Node | None, waiting: int, backlog: StageQueue, now: float) -> float:
         """A guess at how long the last of the segments that wait for `node` has yet to wait."""
         if node is None or not node.attempts:
             return math.inf

@@ -11,7 +11,7 @@ def spread(count: int, nodes: Iterable[Node]) -> list[Home]:
 
     The same nodes give the same deal, so equal buckets of two streams meet on one node.
     """
-    turns = sorted((0.5 / n.slots, Home(n.outlet, n.location), 1 / n.slots) for n in nodes)
+    turns = sorted((0.5 / n.slots, Home(n.output_slave, n.location), 1 / n.slots) for n in nodes)
     owners = []
     for _ in range(count):
         due, home, step = turns[0]

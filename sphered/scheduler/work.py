@@ -30,18 +30,18 @@ class Node:
     silence: float = 0.0  # seconds for which we have listened and heard nothing
     silent: bool = False  # for so long that its segments were given to others
     faults: int = 0  # attempts in a row that it has spoiled
-    rests_until: float = 0.0
+    retry_at: float = 0.0
 
     @property
     def free(self) -> int:
         return self.slots - self.used
 
     @property
-    def outlet(self) -> str:
+    def output_slave(self) -> str:
         return self.slave or self.store
 
     def serves(self, now: float) -> bool:
-        return not self.silent and now >= self.rests_until
+        return not self.silent and now >= self.retry_at
 
     def admits(self, user: int) -> bool:
         return self.only_user in (None, user)
@@ -51,7 +51,7 @@ class Node:
 class Work:
     """One segment to process."""
 
-    backlog: "Backlog"
+    backlog: "StageQueue"
     file: Hashable
     size: int
     homes: tuple[Home, ...]  # where it would be local
@@ -69,7 +69,7 @@ class Attempt:
     progress: float = 0.0  # from 0 to 1
 
 
-class Backlog:
+class StageQueue:
     """One stage's segments that wait or run, and how long its segments take."""
 
     def __init__(self, user: int, job: int, *, cpus: int = 1, speculate: bool = True) -> None:

@@ -11,8 +11,8 @@ from sectorfs.base.tasks import open_tasks
 from sectorfs.dataplane.extents import new_buffer
 from sectorfs.errors import quoted
 from sphered.model.protocol import Attachment
-from sphered.runner.port import WINDOW, Failed
-from sphered.spe.sandbox.sandbox import Sandbox, User
+from sphered.runner.task_io import WINDOW, Failed
+from sphered.spe.sandbox.sandbox import Sandbox, SandboxUser
 from sphered.spe.transfer import Fetcher
 
 FETCHED_AT_ONCE = 8
@@ -20,7 +20,7 @@ LEAST_COST = 16 << 10  # bounds the number of files
 
 
 class _Key(NamedTuple):
-    user: User
+    user: SandboxUser
     content: bytes
     mode: int
 
@@ -42,7 +42,7 @@ class AttachmentCache:
         self._used = 0
         self._fetching: dict[_Key, trio.Event] = {}
 
-    async def furnish(self, sandbox: Sandbox, wanted: list[Attachment], fetcher: Fetcher) -> None:
+    async def link_into(self, sandbox: Sandbox, wanted: list[Attachment], fetcher: Fetcher) -> None:
         size = sum(attachment.source.size for attachment in wanted)
         if size > self._budget:
             raise Failed(
@@ -79,7 +79,7 @@ class AttachmentCache:
         self._fetching[key] = trio.Event()
         try:
             await _download(attachment, path, fetcher)
-            sandbox.hand_over(path)
+            sandbox.give_to_user(path)
             path.chmod(key.mode)
             self._held[key] = (path, cost)
         except BaseException:

@@ -29,36 +29,42 @@ from sphered.model.protocol import (
     Udf,
 )
 from sphered.records.tables import MAX_HEADER
-from sphered.runner.port import Chunk, Failed, Lane, Outcome
+from sphered.runner.task_io import Chunk, Failed, Lane, TaskOutcome
 from sphered.spe.attachments import AttachmentCache, is_plain_path
 from sphered.spe.config import SpeConfig
 from sphered.spe.failures import describe_exit, describe_failure
 from sphered.spe.objects import ObjectName, ObjectStore
-from sphered.spe.sandbox.boxes import Boxes
-from sphered.spe.sandbox.line import HungUp, Log
-from sphered.spe.sandbox.pool import Pool
-from sphered.spe.sandbox.sandbox import PATIENCE, JobProcess, Sandbox, Tenancy, User
-from sphered.spe.transfer import Caller, Fetcher, Pusher
+from sphered.spe.sandbox.buffers import SharedBuffers
+from sphered.spe.sandbox.channel import HungUp, OutputTail
+from sphered.spe.sandbox.pool import SandboxPool
+from sphered.spe.sandbox.sandbox import (
+    SANDBOX_TIMEOUT,
+    JobProcess,
+    ProcessKey,
+    Sandbox,
+    SandboxUser,
+)
+from sphered.spe.transfer import Fetcher, Pusher, SpheredConnection
 from sphered.spe.worker import messages
-from sphered.spe.worker.messages import Answer, Fork, Run
+from sphered.spe.worker.messages import Fork, HostReply, StartTask
 
 LEAST_OVERLAPPED = 8 << 20  # a smaller last push is over too soon to give up a slot for
 
 
 @dataclass(frozen=True)
-class Node:
+class HostResources:
     """What all attempts on a host share."""
 
     config: SpeConfig
     io: ExtentIO
-    pool: Pool
+    pool: SandboxPool
     objects: ObjectStore
     attachments: AttachmentCache
     last_pushes: trio.Semaphore  # that go on without a slot
 
 
-class Attempt:
-    def __init__(self, node: Node, sphered: Caller, request: RunTask) -> None:
+class AttemptRunner:
+    def __init__(self, node: HostResources, sphered: SpheredConnection, request: RunTask) -> None:
         self._node = node
         self._sphered = sphered
         self._request = request
@@ -86,27 +92,27 @@ class Attempt:
         return 0 if takes_none else self._fork.cpus
 
     @property
-    def log(self) -> Log | None:
+    def log(self) -> OutputTail | None:
         """While its program runs."""
         return self._sandbox.job.log if self._sandbox and self._sandbox.job else None
 
     @property
     def progress(self) -> float:
-        return self._sandbox.boxes.progress if self._sandbox else float(bool(self._last_chunks))
+        return self._sandbox.buffers.progress if self._sandbox else float(bool(self._last_chunks))
 
     async def run(self, give_up_slots: Callable[[], None]) -> Result:
         request = self._request
         attached = tuple((each.name, each.mode, each.source.key) for each in request.attachments)
-        tenancy = Tenancy(request.job, self._fork, attached)
-        user = User(request.uid, request.gid)
+        key = ProcessKey(request.job, self._fork, attached)
+        user = SandboxUser(request.uid, request.gid)
         try:
             self._check_limits()
-            async with self._node.pool.lease(user, tenancy, for_driver=not self.slots) as sandbox:
-                job = sandbox.job or await self._begin(sandbox, tenancy)
+            async with self._node.pool.lease(user, key, for_driver=not self.slots) as sandbox:
+                job = sandbox.job or await self._begin(sandbox, key)
                 outcome = await self._supervise(sandbox, job)
-                job.is_spent = outcome.holds_buffers
+                job.is_retired = outcome.holds_buffers
             if self._last_chunks:
-                await self._push_last(sandbox.boxes, give_up_slots)
+                await self._push_last(sandbox.buffers, give_up_slots)
             return self._result(outcome)
         except Failed as failure:
             reason = describe_failure(self._task, str(failure), self._log.text, self._fork)
@@ -121,19 +127,23 @@ class Attempt:
         if limits.timeout > config.max_timeout:
             raise Failed(f"`timeout` is over this node's limit of {config.max_timeout:g} s")
 
-    async def _begin(self, sandbox: Sandbox, tenancy: Tenancy) -> JobProcess:
+    async def _begin(self, sandbox: Sandbox, key: ProcessKey) -> JobProcess:
         try:
-            await self._node.attachments.furnish(sandbox, self._request.attachments, self._fetcher)
+            await self._node.attachments.link_into(
+                sandbox, self._request.attachments, self._fetcher
+            )
         except BaseException:
             sandbox.remove_attachments()
             raise
-        return await sandbox.begin(tenancy)
+        return await sandbox.begin(key)
 
-    async def _supervise(self, sandbox: Sandbox, job: JobProcess) -> Outcome:
-        sandbox.boxes.progress = 0.0
+    async def _supervise(self, sandbox: Sandbox, job: JobProcess) -> TaskOutcome:
+        sandbox.buffers.progress = 0.0
         # A process that has died before this is no fault of the task's, which may be tried again.
-        with trio.move_on_after(PATIENCE) as sending:
-            await job.line.send(Run(_without_tickets(self._task), self._node.objects.evictions))
+        with trio.move_on_after(SANDBOX_TIMEOUT) as sending:
+            await job.channel.send(
+                StartTask(_without_tickets(self._task), self._node.objects.evictions)
+            )
         if sending.cancelled_caught:
             raise HungUp
         self._sandbox = sandbox
@@ -155,69 +165,69 @@ class Attempt:
             if sandbox.job:
                 self._log = job.log.take()
 
-    async def _serve(self, sandbox: Sandbox, job: JobProcess) -> Outcome:
-        objects, boxes = self._node.objects, sandbox.boxes
+    async def _serve(self, sandbox: Sandbox, job: JobProcess) -> TaskOutcome:
+        objects, buffers = self._node.objects, sandbox.buffers
         while True:
-            answer, given = Answer(), None
-            match await job.line.receive(messages.FromJob):
-                case Outcome() as outcome:
+            answer, given = HostReply(), None
+            match await job.channel.receive(messages.FromJob):
+                case TaskOutcome() as outcome:
                     return outcome
-                case messages.Fetch(source, start, end, offset):
-                    if not 0 <= offset <= offset + end - start <= len(boxes.inbox):
+                case messages.FetchInput(source, start, end, offset):
+                    if not 0 <= offset <= offset + end - start <= len(buffers.inbox):
                         raise ProtocolError("a read does not fit in the inbox")
-                    into = boxes.inbox[offset : offset + end - start]
-                    await boxes.note_use(into)
+                    into = buffers.inbox[offset : offset + end - start]
+                    await buffers.note_use(into)
                     await self._fetcher.read(source, start, into)
                 case messages.ClaimOutbox():
-                    await self._wait_for_outbox(boxes)
+                    await self._wait_for_outbox(buffers)
                 case messages.Push(chunks, last):
-                    if self._last_chunks or boxes.pushing.locked():
+                    if self._last_chunks or buffers.pushing.locked():
                         raise ProtocolError("it pushed from an outbox that was not its own")
-                    self._pusher.check(chunks, boxes.outbox)
-                    is_worth_it = LEAST_OVERLAPPED <= _bytes_in(chunks) <= len(boxes.outbox)
+                    self._pusher.check(chunks, buffers.outbox)
+                    is_worth_it = LEAST_OVERLAPPED <= _bytes_in(chunks) <= len(buffers.outbox)
                     if last and self.slots and is_worth_it:
-                        self._last_chunks, answer = chunks, Answer(b"put off")
+                        self._last_chunks, answer = chunks, HostReply(b"put off")
                     else:
-                        await self._push(chunks, boxes)
-                case messages.Recall(name, lasting):
+                        await self._push(chunks, buffers)
+                case messages.GetObject(name, lasting):
                     if (held := objects.recall(self._object(name, lasting))) is not None:
                         job.allow_object(given := os.dup(held))
-                case messages.Keep(name, lasting):
-                    descriptor = job.line.take_descriptor()
+                case messages.KeepObject(name, lasting):
+                    descriptor = job.channel.take_descriptor()
                     if objects.keep(self._object(name, lasting), descriptor):
                         job.allow_object(descriptor)
-                        answer = Answer(b"kept")
+                        answer = HostReply(b"kept")
                 case messages.Call(body):
                     answer = await self._relay(body)
             try:
-                await job.line.send(answer, [] if given is None else [given])
+                await job.channel.send(answer, [] if given is None else [given])
             finally:
                 if given is not None:
                     os.close(given)
 
-    async def _wait_for_outbox(self, boxes: Boxes) -> None:
+    async def _wait_for_outbox(self, buffers: SharedBuffers) -> None:
         """The time is another attempt's, so it does not count against this one's limit."""
         left = self._time_limit.deadline - trio.current_time()
         self._time_limit.deadline = math.inf
-        await boxes.wait_for_outbox()
+        await buffers.wait_for_outbox()
         self._time_limit.deadline = trio.current_time() + left
 
-    async def _push(self, chunks: list[Chunk], boxes: Boxes) -> None:
-        await self._pusher.push(chunks, boxes.outbox, boxes.descriptor)
-        await boxes.note_use(boxes.outbox[: _bytes_in(chunks)])
+    async def _push(self, chunks: list[Chunk], buffers: SharedBuffers) -> None:
+        await self._pusher.push(chunks, buffers.outbox, buffers.descriptor)
+        await buffers.note_use(buffers.outbox[: _bytes_in(chunks)])
 
-    async def _push_last(self, boxes: Boxes, give_up_slots: Callable[[], None]) -> None:
+    async def _push_last(self, buffers: SharedBuffers, give_up_slots: Callable[[], None]) -> None:
         """Meanwhile the job's next task may run in the sandbox, up to its first output."""
-        boxes.pushing.acquire_nowait()  # before any other task can run
+        buffers.pushing.acquire_nowait()  # before any other task can run
         with contextlib.ExitStack() as held:
-            held.callback(boxes.pushing.release)
+            held.callback(buffers.pushing.release)
             # To wait for a permit would be to wait for another job's slow push.
             with contextlib.suppress(trio.WouldBlock):
                 self._node.last_pushes.acquire_nowait()
                 held.callback(self._node.last_pushes.release)
                 give_up_slots()
             with trio.move_on_at(self._time_limit.deadline):
-                return await self._push(self._last_chunks, boxes)
+                return await self._push(self._last_chunks, buffers)
         raise self._too_slow()
 
     def _too_slow(self) -> Failed:
@@ -226,15 +236,15 @@ class Attempt:
     def _object(self, name: bytes, lasting: bool) -> ObjectName:
         return ObjectName(self._request.uid, "" if lasting else self._request.job, name[:32])
 
-    async def _relay(self, body: bytes) -> Answer:
+    async def _relay(self, body: bytes) -> HostReply:
         if not isinstance(self._task.program, Driver):
-            return Answer(errno=errno.EPERM, error="only a driver may submit stages")
+            return HostReply(errno=errno.EPERM, error="only a driver may submit stages")
         try:
-            return Answer(await self._sphered.call(DriverCall(self._request.attempt, body)))
+            return HostReply(await self._sphered.call(DriverCall(self._request.attempt, body)))
         except SectorError as error:
-            return Answer(errno=error.errno, error=str(error))
+            return HostReply(errno=error.errno, error=str(error))
 
-    def _result(self, outcome: Outcome) -> Result:
+    def _result(self, outcome: TaskOutcome) -> Result:
         pusher = self._pusher
         return Result(
             log=self._log.text,
@@ -265,7 +275,7 @@ async def _hold_to_limits(sandbox: Sandbox, job: JobProcess) -> None:
     raise Failed(await sandbox.watch(job))
 
 
-def _checked(outcome: Outcome) -> Outcome:
+def _checked(outcome: TaskOutcome) -> TaskOutcome:
     if outcome.failure:
         raise Failed(outcome.failure[-MAX_LOG:])
     names = {name for name, _ in outcome.files}

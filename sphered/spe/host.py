@@ -22,33 +22,33 @@ from sectorfs.wire.tls import require_role
 from sphered.model.protocol import (
     MAX_LOG,
     PROGRESS_INTERVAL,
+    AttemptProgress,
     Computed,
     DescribeHost,
     EndJob,
     HostInfo,
     Printed,
-    Progress,
     Result,
     RunTask,
 )
-from sphered.runner.workspace import remove_tree
+from sphered.runner.folders import remove_tree
 from sphered.spe.attachments import AttachmentCache
-from sphered.spe.attempt import Attempt, Node
+from sphered.spe.attempt import AttemptRunner, HostResources
 from sphered.spe.config import SpeConfig
 from sphered.spe.objects import ObjectStore
-from sphered.spe.sandbox.pool import Pool
-from sphered.spe.sandbox.sandbox import Sandbox, User
+from sphered.spe.sandbox.pool import SandboxPool
+from sphered.spe.sandbox.sandbox import Sandbox, SandboxUser
 
 log = logging.getLogger(__name__)
 
 MOST_DRIVERS = 64
 
 
-class _Client:
+class _SpheredState:
     """One sphered's attempts and jobs."""
 
     def __init__(self) -> None:
-        self.attempts: dict[int, Attempt] = {}
+        self.attempts: dict[int, AttemptRunner] = {}
         self.jobs: set[str] = set()
         self.is_busy = trio.Event()
 
@@ -58,9 +58,9 @@ class _Client:
         return {number: each.news(MAX_LOG // len(logs)) for number, each in logs.items()}
 
 
-class Host:
+class SpeHost:
     def __init__(
-        self, node: Node, nursery: trio.Nursery, refusal: str, only_uid: int | None
+        self, node: HostResources, nursery: trio.Nursery, refusal: str, only_uid: int | None
     ) -> None:
         self.revocations = Revocations()
         self.routes = Routes()
@@ -70,14 +70,14 @@ class Host:
         self._node = node
         self._nursery = nursery
         self._info = HostInfo(node.config.slots, refusal, only_uid)
-        self._clients: dict[Connection, _Client] = {}
+        self._clients: dict[Connection, _SpheredState] = {}
         self._slots = trio.Semaphore(node.config.slots)
         self._queue = trio.StrictFIFOLock()  # so that a task of many slots gets its turn
         self._drivers = trio.Semaphore(MOST_DRIVERS)
 
     async def attend(self, connection: Connection) -> None:
         require_role(connection.peer, Role.SPHERED)
-        client = self._clients[connection] = _Client()
+        client = self._clients[connection] = _SpheredState()
         try:
             async with open_background() as nursery:
                 nursery.start_soon(_report_progress, connection, client, nursery)
@@ -109,7 +109,7 @@ class Host:
         if refusal := self._refusal(request.uid):
             return Result(failure=refusal)
         client = self._clients[connection]
-        attempt = client.attempts[request.attempt] = Attempt(self._node, connection, request)
+        attempt = client.attempts[request.attempt] = AttemptRunner(self._node, connection, request)
         client.jobs.add(request.job)
         client.is_busy.set()
 
@@ -158,13 +158,13 @@ class Host:
                 held.callback(self._slots.release)
 
 
-async def _tell(connection: Connection, news: Progress | Computed) -> None:
+async def _tell(connection: Connection, news: AttemptProgress | Computed) -> None:
     with contextlib.suppress(SectorError):
         await connection.call(news)
 
 
 async def _report_progress(
-    connection: Connection, client: _Client, nursery: trio.Nursery
+    connection: Connection, client: _SpheredState, nursery: trio.Nursery
 ) -> NoReturn:
     while True:
         await client.is_busy.wait()
@@ -172,7 +172,7 @@ async def _report_progress(
         if client.attempts:
             # In a task of its own, so that the beat does not slow down with the round trip.
             attempts = {number: each.progress for number, each in client.attempts.items()}
-            nursery.start_soon(_tell, connection, Progress(attempts, client.printed()))
+            nursery.start_soon(_tell, connection, AttemptProgress(attempts, client.printed()))
         else:
             client.is_busy = trio.Event()
 
@@ -180,21 +180,23 @@ async def _report_progress(
 @contextlib.asynccontextmanager
 async def open_host(
     config: SpeConfig, io: ExtentIO, *, for_all_users: bool = False
-) -> AsyncIterator[Host]:
+) -> AsyncIterator[SpeHost]:
     """Without root it serves its own user, or with `for_all_users` everyone, under its own uid."""
     only_uid = None if for_all_users else os.geteuid() or None
     with _claim_folder(config):
         if refusal := await _why_unconfined(config):
             log.error("no job will run here: %s", refusal)
         async with open_background() as nursery:
-            pool = Pool(config, nursery)
+            pool = SandboxPool(config, nursery)
             nursery.start_soon(pool.run)
             objects = ObjectStore(parse_size(config.object_memory))
             attachments = AttachmentCache(
                 config.data / "attachments", parse_size(config.file_cache)
             )
-            node = Node(config, io, pool, objects, attachments, trio.Semaphore(config.slots))
-            yield Host(node, nursery, refusal, only_uid)
+            node = HostResources(
+                config, io, pool, objects, attachments, trio.Semaphore(config.slots)
+            )
+            yield SpeHost(node, nursery, refusal, only_uid)
 
 
 def _claim_folder(config: SpeConfig) -> contextlib.AbstractContextManager[object]:
@@ -214,7 +216,7 @@ def _claim_folder(config: SpeConfig) -> contextlib.AbstractContextManager[object
 
 
 async def _why_unconfined(config: SpeConfig) -> str:
-    sandbox = Sandbox(config, User(os.geteuid(), os.getegid()))
+    sandbox = Sandbox(config, SandboxUser(os.geteuid(), os.getegid()))
     try:
         await sandbox.try_out()
     except SectorError as error:

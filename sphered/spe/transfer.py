@@ -23,15 +23,15 @@ from sectorfs.wire.messages import Reply, Request
 from sphered.model.protocol import (
     MAX_OUTDIR_FILES,
     MAX_RESULT_SLICES,
+    BucketSlices,
+    InputSource,
     Locate,
-    Piece,
     Retarget,
     RunTask,
-    Source,
     Task,
     Trouble,
 )
-from sphered.runner.port import Chunk, Failed, Lane
+from sphered.runner.task_io import Chunk, Failed, Lane
 
 PUSHES_AT_ONCE = 16
 # An SPE gives up soon, because its job can do more: wait, run it elsewhere, or compute data again.
@@ -42,11 +42,11 @@ _READ_RETRIES = replace(
 )
 
 
-class Caller(Protocol):
+class SpheredConnection(Protocol):
     async def call(self, request: Request[Reply]) -> Reply: ...
 
 
-def sources_of(task: Task) -> Iterator[Source]:
+def sources_of(task: Task) -> Iterator[InputSource]:
     for given in (*task.inputs, *task.companions):
         yield given.source
         if given.index:
@@ -60,7 +60,9 @@ def _trouble_from(error: SectorError | None) -> Trouble:
 
 
 class Fetcher:
-    def __init__(self, io: ExtentIO, sphered: Caller, request: RunTask, slave: str) -> None:
+    def __init__(
+        self, io: ExtentIO, sphered: SpheredConnection, request: RunTask, slave: str
+    ) -> None:
         self.bytes_read = 0
         self.bytes_local = 0
         self._io = io
@@ -108,7 +110,7 @@ class Fetcher:
 
 
 @dataclass
-class Draft:
+class PendingExtent:
     """An extent that is about to be written."""
 
     destination: int
@@ -116,28 +118,28 @@ class Draft:
     length: int = 0
 
 
-def draft_extents(chunks: Iterable[Chunk], routes: list[int]) -> list[Draft]:
+def plan_extents(chunks: Iterable[Chunk], routes: list[int]) -> list[PendingExtent]:
     """As few extents as can be for each destination, with each lane in one run."""
 
     def destination(chunk: Chunk) -> int:
         return routes[chunk.number] if routes and chunk.lane is not Lane.FILE else 0
 
-    drafts: list[Draft] = []
+    planned: list[PendingExtent] = []
     for chunk in sorted(chunks, key=lambda chunk: (destination(chunk), chunk.lane, chunk.number)):
         offset, end = chunk.offset, chunk.offset + chunk.length
         while offset < end:
-            last = drafts[-1] if drafts else None
+            last = planned[-1] if planned else None
             if not last or last.destination != destination(chunk) or last.length == MAX_EXTENT:
-                drafts.append(last := Draft(destination(chunk)))
+                planned.append(last := PendingExtent(destination(chunk)))
             length = min(end - offset, MAX_EXTENT - last.length)
             last.chunks.append(Chunk(chunk.lane, chunk.number, offset, length))
             last.length += length
             offset += length
-    return drafts
+    return planned
 
 
 class Pusher:
-    def __init__(self, io: ExtentIO, sphered: Caller, request: RunTask) -> None:
+    def __init__(self, io: ExtentIO, sphered: SpheredConnection, request: RunTask) -> None:
         self.extents: list[NewExtent] = []
         self._io = io
         self._sphered = sphered
@@ -169,10 +171,10 @@ class Pusher:
     def slices(self, lane: Lane, number: int) -> list[Slice]:
         return self._lanes.get((lane, number), [])
 
-    def pieces(self, *, with_lengths: bool) -> list[Piece]:
+    def pieces(self, *, with_lengths: bool) -> list[BucketSlices]:
         buckets = sorted({number for lane, number in self._lanes if lane is not Lane.FILE})
         return [
-            Piece(
+            BucketSlices(
                 n, self.slices(Lane.DATA, n), self.slices(Lane.LENGTHS, n) if with_lengths else []
             )
             for n in buckets
@@ -188,21 +190,21 @@ class Pusher:
 
     async def push(self, chunks: list[Chunk], outbox: memoryview, descriptor: int) -> None:
         """For checked chunks. `descriptor` is of a file that starts with the outbox."""
-        drafts = draft_extents(chunks, self._request.task.routes)
+        planned = plan_extents(chunks, self._request.task.routes)
         written: dict[int, NewExtent] = {}
         limiter = trio.Semaphore(PUSHES_AT_ONCE)
 
-        async def write(number: int, draft: Draft) -> None:
-            ranges = FileRanges(descriptor, [(each.offset, each.length) for each in draft.chunks])
-            written[number] = await self._write(ranges, outbox, draft.destination)
+        async def write(number: int, pending: PendingExtent) -> None:
+            ranges = FileRanges(descriptor, [(each.offset, each.length) for each in pending.chunks])
+            written[number] = await self._write(ranges, outbox, pending.destination)
             limiter.release()
 
         async with open_tasks() as nursery:
-            for number, draft in enumerate(drafts):
+            for number, pending in enumerate(planned):
                 await limiter.acquire()
-                nursery.start_soon(write, number, draft)
-        for number, draft in enumerate(drafts):
-            self._record(draft, written[number])
+                nursery.start_soon(write, number, pending)
+        for number, pending in enumerate(planned):
+            self._record(pending, written[number])
 
     async def _write(self, ranges: FileRanges, outbox: memoryview, destination: int) -> NewExtent:
         retry = Retry(_WRITE_RETRIES)
@@ -223,10 +225,10 @@ class Pusher:
                 retry.failed(error)
             await retry.pause()
 
-    def _record(self, draft: Draft, extent: NewExtent) -> None:
+    def _record(self, pending: PendingExtent, extent: NewExtent) -> None:
         self.extents.append(extent)
         offset = 0
-        for chunk in draft.chunks:
+        for chunk in pending.chunks:
             slices = self._lanes[chunk.lane, chunk.number]
             if slices and slices[-1].extent == extent.id:
                 last = slices[-1]

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from sphered.records.formats import Kind
+from sphered.records.formats import FormatKind
 from sphered.records.keys import key_of
 from sphered.records.stored import LARGEST_READ
 from sphered.records.tables import Table
@@ -114,9 +114,9 @@ class Segment:
         content, data = self._content, np.frombuffer(self.data, np.uint8)
         if content.extent.offsets is not None:
             return np.array(content.extent.offsets, np.int64) - content.extent.start
-        if content.format.kind is Kind.FIXED:
+        if content.format.kind is FormatKind.FIXED:
             return np.arange(0, len(data) + 1, content.format.count, dtype=np.int64)
-        if content.format.kind is Kind.LINES:
+        if content.format.kind is FormatKind.LINES:
             starts = range(0, len(data), LARGEST_READ)
             ends = (np.flatnonzero(data[at : at + LARGEST_READ] == 10) + at + 1 for at in starts)
             return np.concatenate([[0], *ends])[:: content.format.count].copy()

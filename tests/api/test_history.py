@@ -1,8 +1,8 @@
-from sphered.api.history import MAX_BYTES, MAX_STEPS, History, Step
+from sphered.api.history import MAX_BYTES, MAX_STEPS, History, PastRequest
 
 
 def add(history, stream, *sources, size=1):
-    history.add(Step(stream, bytes(size), frozenset(sources)))
+    history.add(PastRequest(stream, bytes(size), frozenset(sources)))
 
 
 def test_a_released_stream_is_kept_only_while_another_is_made_from_it():

@@ -17,8 +17,8 @@ from sectorfs.wire.control import connect
 from sectorfs.wire.framing import pack
 from sectorfs.wire.identity import Role
 from sectorfs.wire.tls import Credentials
-from sphered.dask.line import SchedulerLine
-from sphered.jobs.tasks import NO_ATTACHMENTS, Attendant
+from sphered.dask.scheduler_client import SchedulerClient
+from sphered.jobs.callbacks import NO_ATTACHMENTS, TaskCallbacks
 from sphered.model.config import SpheredConfig
 from sphered.model.protocol import DriverCall, Locate
 from sphered.model.requests import ReadFile
@@ -162,7 +162,7 @@ async def test_the_workers_key_reads_over_tcp_with_a_ticket_and_not_without(clus
 
 
 async def test_a_segments_host_can_ask_for_no_path_and_no_bytes_but_its_own():
-    attendant = Attendant(None, NO_ATTACHMENTS)
+    attendant = TaskCallbacks(None, NO_ATTACHMENTS)
     with pytest.raises(SectorError, match="only a driver"):
         await attendant.answer(DriverCall(1, pack(("ReadFile", ReadFile("/home/ana/secret")))))
     with pytest.raises(SectorError, match="no such input"):
@@ -179,7 +179,7 @@ async def test_the_master_refuses_the_workers_key(cluster):
 def test_a_failure_on_the_scheduler_comes_back_as_text(cluster):
     config = SpheredConfig.load(cluster.folder / "config" / "sphered.toml")
     with pytest.raises(SectorError, match=r"ValueError.*same version of sector-sphere"):
-        trio.run(SchedulerLine(config).call, os.path.commonpath, [])
+        trio.run(SchedulerClient(config).call, os.path.commonpath, [])
 
 
 def test_a_lost_workers_segments_go_to_the_other(jobs, cluster):

@@ -15,8 +15,8 @@ from sectorfs.errors import SectorError
 from sectorfs.wire.control import listen, port_of
 from sphered.dask.engine import DaskEngine
 from sphered.dask.host import slave_beside
-from sphered.dask.line import SchedulerLine
-from sphered.dask.messages import Invitation
+from sphered.dask.messages import WorkerInvitation
+from sphered.dask.scheduler_client import SchedulerClient
 from sphered.model.config import SpheredConfig
 from tests.support.jobs import Jobs
 
@@ -37,7 +37,7 @@ async def call_answered_by(answer, folder):
         nursery.start_soon(answer_once)
         address = f"127.0.0.1:{port_of(listener)}"
         config = SpheredConfig([], folder, dask_scheduler=address, dask_credentials=folder)
-        return await SchedulerLine(config).call(len, b"")
+        return await SchedulerClient(config).call(len, b"")
 
 
 async def test_a_pickle_in_a_reply_is_never_loaded(tmp_path):
@@ -117,4 +117,4 @@ def test_a_worker_is_beside_a_slave_of_its_own_host_only():
 
 
 def test_an_invitation_keeps_its_secrets_out_of_dasks_logs():
-    assert "hush" not in repr([Invitation("id", "hush", "", b"", b"hush", {})])
+    assert "hush" not in repr([WorkerInvitation("id", "hush", "", b"", b"hush", {})])

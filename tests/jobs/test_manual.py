@@ -2,7 +2,7 @@ import re
 from pathlib import Path
 
 from sphered.model.parse import JOB_KEYS, STAGE_KEYS
-from sphered.model.status import StageStatus, Status
+from sphered.model.status import JobStatus, StageStatus
 
 PAGE = (Path(__file__).parents[2] / "docs" / "jobs.md").read_text()
 
@@ -24,5 +24,5 @@ def test_the_examples_give_the_output_that_is_shown(cluster, folder):
 
 def test_every_key_and_status_field_is_described():
     described = set(re.findall(r"`\[*(\w+)\]*`", PAGE))
-    fields = {*JOB_KEYS, *STAGE_KEYS, *Status.__struct_fields__, *StageStatus.__struct_fields__}
+    fields = {*JOB_KEYS, *STAGE_KEYS, *JobStatus.__struct_fields__, *StageStatus.__struct_fields__}
     assert fields <= described

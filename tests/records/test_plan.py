@@ -2,17 +2,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sphered.model.protocol import Shape
+from sphered.model.protocol import OutputShape
 from sphered.records.formats import Format
 from sphered.records.plan import cut, format_of, starts_with_text_filter
 
-LINES = Shape(3)
-GROUPS = Shape(3, multiline=True)
-BINARY = Shape(3, text=False)
-ONE_BLOB = Shape(1, 77, text=False)
-HUNDREDS = Shape(3, 100, text=False)
-COMMAND_TEXT = Shape(unframed=True)
-ARRAY = Shape(text=False, unframed=True)
+LINES = OutputShape(3)
+GROUPS = OutputShape(3, multiline=True)
+BINARY = OutputShape(3, text=False)
+ONE_BLOB = OutputShape(1, 77, text=False)
+HUNDREDS = OutputShape(3, 100, text=False)
+COMMAND_TEXT = OutputShape(unframed=True)
+ARRAY = OutputShape(text=False, unframed=True)
 
 
 @given(st.integers(0, 10**4), st.integers(1, 10**4))
@@ -32,15 +32,15 @@ def test_a_bad_format_lists_the_good_ones(text):
 @pytest.mark.parametrize(
     ("read_as", "shapes", "joined", "expected"),
     [
-        ("lines", [LINES, Shape()], False, "lines"),
+        ("lines", [LINES, OutputShape()], False, "lines"),
         ("lines:4", [GROUPS], False, "lines:4"),
         ("lines:4", [LINES], False, "lines"),
         ("lines:4", [COMMAND_TEXT], False, "lines"),
         ("csv", [COMMAND_TEXT], True, "csv"),
         ("file", [COMMAND_TEXT], True, "lines"),
         ("file", [COMMAND_TEXT], False, "file"),
-        ("file", [ONE_BLOB, Shape(1, 5, text=False)], False, "file"),
-        ("file", [ONE_BLOB, Shape(1, 5, text=False)], True, "index"),
+        ("file", [ONE_BLOB, OutputShape(1, 5, text=False)], False, "file"),
+        ("file", [ONE_BLOB, OutputShape(1, 5, text=False)], True, "index"),
         ("lines", [LINES, BINARY], False, "index"),
         ("lines", [HUNDREDS], True, "fixed:100"),
         ("fixed:100", [HUNDREDS], False, "fixed:100"),

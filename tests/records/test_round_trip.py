@@ -14,10 +14,10 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from sphered.jobs.merging import merge, one_header, one_layout
-from sphered.jobs.streams import Part, Span, WorkFile, fixed
+from sphered.jobs.streams import Span, StoredPart, WorkFile, fixed
 from sphered.model.errors import JobFailure
 from sphered.records.formats import BadRecords
-from sphered.runner.port import Lane
+from sphered.runner.task_io import Lane
 
 BUCKETS = 3
 PACKERS = [bytes, bytes, gzip.compress, bz2.compress, lzma.compress, zstandard.compress]
@@ -95,7 +95,9 @@ def merged(results):
     for outcome, (data, *_) in results:
         stored[file := WorkFile(len(stored), len(data))] = data
         content = fixed([Span(file, 0, len(data))])
-        parts.append(Part(b"part", len(data), content, header=outcome.header, shape=outcome.shape))
+        parts.append(
+            StoredPart(b"part", len(data), content, header=outcome.header, shape=outcome.shape)
+        )
     return b"".join(
         piece
         if isinstance(piece, bytes)

@@ -8,7 +8,7 @@ from sectorfs.errors import SectorError
 from sphered.cli.report.page import render, stragglers
 from sphered.jobs.recorder import MAX_BARS, MAX_LANES, Recorder, Trace
 from sphered.model.record import XATTR_PREFIX, Bar, Cause, Ending, Record
-from sphered.model.status import State, Status
+from sphered.model.status import JobState, JobStatus
 from sphered.scheduler.work import Node
 
 NODE = Node("spe-1", "slave-1", "/east/rack", 2)
@@ -28,7 +28,7 @@ class Clocked(Recorder):
         return Record.from_xattrs(self.snapshot().to_xattrs())
 
     def page(self, name="job", **status):
-        status = Status(State.DONE, submitted=1e9, ended=1e9 + self.now, **status)
+        status = JobStatus(JobState.DONE, submitted=1e9, ended=1e9 + self.now, **status)
         return render(name, status, self.stored(), 0)
 
 

@@ -5,7 +5,7 @@ import itertools
 from collections import Counter
 
 from sphered.scheduler.assignment import TICK, Scheduler
-from sphered.scheduler.work import Backlog, Home, Node, Work
+from sphered.scheduler.work import Home, Node, StageQueue, Work
 
 MEGABYTE = 1 << 20
 
@@ -44,7 +44,7 @@ class Simulation:
         return work
 
     def stage(self, segments, seconds, at=(), *, user=1, job=1, **options):
-        backlog = Backlog(user, job, **options)
+        backlog = StageQueue(user, job, **options)
         return [self.submit(backlog, seconds, at) for _ in range(segments)]
 
     def kill(self, node):
@@ -52,7 +52,7 @@ class Simulation:
         self.scheduler.leave(node)
         self.nodes = [each for each in self.nodes if each is not node]
         for attempt in list(node.attempts):
-            if not self.scheduler.spoiled(attempt, self.now, by_node=True):
+            if not self.scheduler.attempt_failed(attempt, self.now, by_node=True):
                 self.scheduler.withdraw(attempt.work)
                 self.scheduler.submit(attempt.work)
 

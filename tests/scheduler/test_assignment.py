@@ -4,13 +4,13 @@ from collections import Counter
 import pytest
 
 from sphered.scheduler.assignment import TICK
-from sphered.scheduler.work import Backlog
+from sphered.scheduler.work import StageQueue
 from tests.scheduler.simulation import MEGABYTE, Simulation, make_nodes
 
 
 def test_a_segment_runs_on_the_node_that_holds_it():
     sim = Simulation(make_nodes(4))
-    backlog = Backlog(1, 1)
+    backlog = StageQueue(1, 1)
     works = [sim.submit(backlog, 1.0, [node]) for node in reversed(sim.nodes)]
     sim.run()
     assert [sim.winners[work].node for work in works] == sim.nodes[::-1]
@@ -42,7 +42,7 @@ def test_data_on_a_slave_with_no_spe_host_is_read_from_elsewhere_at_once():
 
 def test_different_files_are_read_at_once_unless_an_spe_would_be_idle():
     sim = Simulation(make_nodes(1, slots=3))
-    backlog = Backlog(1, 1)
+    backlog = StageQueue(1, 1)
     for file in "aaaabb":
         sim.submit(backlog, 1.0, sim.nodes, file)
     sim.run(until=0.5)
@@ -61,7 +61,7 @@ def test_ten_spes_are_nine_times_as_fast_as_one_though_three_hold_the_data(segme
 
 @pytest.mark.parametrize("seed", range(5))
 def test_over_nine_tenths_are_read_locally_with_one_copy_on_six_slaves(seed):
-    chance, sim, backlog = random.Random(seed), Simulation(make_nodes(6)), Backlog(1, 1)
+    chance, sim, backlog = random.Random(seed), Simulation(make_nodes(6)), StageQueue(1, 1)
     for node, files in zip(sim.nodes, [7, 8, 10, 10, 12, 13], strict=True):
         for _ in range(files):
             sim.submit(backlog, chance.uniform(0.1, 0.2), [node])
@@ -73,7 +73,7 @@ def test_over_nine_tenths_are_read_locally_with_one_copy_on_six_slaves(seed):
 def test_120_nodes_in_four_sites_finish_through_deaths_freezes_and_slow_nodes(seed):
     chance = random.Random(seed)
     sim = Simulation(make_nodes(120, slots=2, sites=4, racks=3))
-    backlogs = [Backlog(user, user) for user in range(3)]
+    backlogs = [StageQueue(user, user) for user in range(3)]
     for number in range(2400):
         sim.submit(backlogs[number % 3], chance.uniform(0.8, 1.2), chance.sample(sim.nodes, 3))
     harmed = chance.sample(sim.nodes, 12)
@@ -138,7 +138,7 @@ def test_a_laggard_is_duplicated_near_the_end_if_the_stage_allows(speculate, sec
 
 
 def test_a_large_segment_is_not_taken_for_a_laggard():
-    sim, backlog = Simulation(make_nodes(4)), Backlog(1, 1)
+    sim, backlog = Simulation(make_nodes(4)), StageQueue(1, 1)
     for size in (1, 1, 1, 20):
         sim.submit(backlog, size, size=size << 20)
     sim.run()
@@ -146,7 +146,7 @@ def test_a_large_segment_is_not_taken_for_a_laggard():
 
 
 def test_a_duplicate_gives_way_to_new_work():
-    sim, backlog = Simulation(make_nodes(2)), Backlog(1, 1)
+    sim, backlog = Simulation(make_nodes(2)), StageQueue(1, 1)
     sim.submit(backlog, 1.0)
     sim.submit(backlog, 100.0)
     sim.run(until=5)
@@ -176,7 +176,7 @@ def test_users_take_turns_on_a_single_spe():
 
 
 def test_a_segment_that_wants_several_cpus_is_not_starved_by_small_ones():
-    chance, sim, small = random.Random(0), Simulation(make_nodes(2, slots=4)), Backlog(1, 1)
+    chance, sim, small = random.Random(0), Simulation(make_nodes(2, slots=4)), StageQueue(1, 1)
     for _ in range(400):
         sim.submit(small, chance.uniform(0.5, 1.0))
     sim.run(until=2)
@@ -206,7 +206,7 @@ def test_a_node_that_spoils_an_attempt_is_passed_over_for_the_retry():
     sim = Simulation(make_nodes(2))
     (work,) = sim.stage(1, 1.0, sim.nodes[:1])
     sim.run(until=0.1)
-    assert not sim.scheduler.spoiled(sim.started[0], sim.now, by_node=True)
+    assert not sim.scheduler.attempt_failed(sim.started[0], sim.now, by_node=True)
     sim.scheduler.submit(work)
     sim.run()
     assert sim.winners[work].node is sim.nodes[1]
@@ -214,7 +214,7 @@ def test_a_node_that_spoils_an_attempt_is_passed_over_for_the_retry():
 
 def test_a_large_segment_waits_long_rather_than_cross_to_another_site():
     sim = Simulation(make_nodes(2, sites=2))
-    backlog = Backlog(user=1, job=1)
+    backlog = StageQueue(user=1, job=1)
     for _ in range(3):
         sim.submit(backlog, 5.0, sim.nodes[:1], size=64 * MEGABYTE)
     sim.run()

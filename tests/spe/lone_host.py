@@ -9,7 +9,7 @@ import trio.testing
 from sectorfs.base.tasks import open_background
 from sectorfs.wire.identity import Peer, Role
 from sectorfs.wire.rpc import Connection, Routes
-from sphered.model.protocol import Command, Progress, RunTask, Task
+from sphered.model.protocol import AttemptProgress, Command, RunTask, Task
 from sphered.spe.config import SpeConfig
 from sphered.spe.host import open_host
 
@@ -19,7 +19,7 @@ async def main(folder, uid, command):
         beats.append(request)
 
     beats, routes = [], Routes()
-    routes.add(Progress, note)
+    routes.add(AttemptProgress, note)
     near, far = trio.testing.memory_stream_pair()
     sphered = Connection(near, Peer(Role.SPE), routes)
     config = SpeConfig([], folder / "keys", folder / "data", "slave")

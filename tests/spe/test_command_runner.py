@@ -4,7 +4,7 @@ import pytest
 
 from sphered.records.keys import bucket_of
 from sphered.runner import command
-from sphered.runner.port import WINDOW, Lane
+from sphered.runner.task_io import WINDOW, Lane
 
 
 def test_no_match_suggests_ok_exit_which_then_allows_it(bench):

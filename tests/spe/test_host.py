@@ -109,10 +109,10 @@ def test_an_object_is_built_once_on_each_node_and_outlasts_a_job_only_if_asked(j
         "port.push([Chunk(Lane.DATA, 5, 0, 1)])",
         "[port.push([Chunk(Lane.DATA, 0, 0, 9 << 20)], last=True) for _ in range(2)]",
         "port.keep(b'x', True, linux.memfd_create('unsealed'))",
-        "port._line.socket.sendall(b'?' * 99)",
-        "port._line.send(Outcome(value=bytes(2 << 20)))",
-        "port._line.send(Outcome(files=[(b'../up', 0o644)]))",
-        "port._line.send(Outcome(files=[(b'a', 0o644), (b'a/b', 0o644)]))",
+        "port._channel.socket.sendall(b'?' * 99)",
+        "port._channel.send(Outcome(value=bytes(2 << 20)))",
+        "port._channel.send(Outcome(files=[(b'../up', 0o644)]))",
+        "port._channel.send(Outcome(files=[(b'a', 0o644), (b'a/b', 0o644)]))",
     ],
 )
 def test_the_host_checks_what_a_worker_claims(jobs, lie):
@@ -120,10 +120,10 @@ def test_the_host_checks_what_a_worker_claims(jobs, lie):
         import time
 
         from sectorfs.base import linux
-        from sphered.runner.port import Chunk, Lane, Outcome
+        from sphered.runner.task_io import Chunk, Lane, TaskOutcome
 
-        names = {"linux": linux, "Chunk": Chunk, "Lane": Lane, "Outcome": Outcome}
-        exec(lie, {**names, "port": segment._content.reading.port})
+        names = {"linux": linux, "Chunk": Chunk, "Lane": Lane, "Outcome": TaskOutcome}
+        exec(lie, {**names, "port": segment._content.reading.io})
         time.sleep(60)
 
     reason = jobs.failure(liar, params={"lie": lie})

@@ -11,7 +11,15 @@ from sectorfs.dataplane import link as extents_link
 from sectorfs.protocol.extents import Placement
 from sectorfs.wire.identity import Peer, Role
 from sectorfs.wire.rpc import Connection, Routes
-from sphered.model.protocol import Command, Computed, Limits, Progress, RunTask, Targets, Task
+from sphered.model.protocol import (
+    AttemptProgress,
+    Command,
+    Computed,
+    RunTask,
+    Targets,
+    Task,
+    TaskLimits,
+)
 from sphered.spe.attempt import LEAST_OVERLAPPED
 from sphered.spe.config import SpeConfig
 from sphered.spe.host import open_host
@@ -27,7 +35,7 @@ class Sphered:
         self.rig, self.host, self.nursery = rig, host, nursery
         self.computed, self.results = [], {}
         routes = Routes()
-        routes.add(Progress, self._ignore)
+        routes.add(AttemptProgress, self._ignore)
         routes.add(Computed, self._note)
         near, far = trio.testing.memory_stream_pair()
         self.connection = Connection(near, Peer(Role.SPE), routes)
@@ -37,7 +45,7 @@ class Sphered:
     def start(self, attempt, command, job="job", slave=0, timeout=0):
         targets = Targets(self.rig.grant(), [Placement([self.rig.slaves[slave].info], 1)])
         uid = self.host._info.only_uid or 0
-        task = Task(Command(command), limits=Limits(timeout=timeout))
+        task = Task(Command(command), limits=TaskLimits(timeout=timeout))
         request = RunTask(attempt, job, uid, uid, task, targets=targets)
 
         async def run():
@@ -54,7 +62,7 @@ class Sphered:
 
     def is_outbox_awaited(self):
         sandboxes = self.host._node.pool._all
-        return any(each.boxes.pushing.statistics().tasks_waiting for each in sandboxes)
+        return any(each.buffers.pushing.statistics().tasks_waiting for each in sandboxes)
 
     async def _ignore(self, request, connection):
         pass

@@ -3,7 +3,7 @@ import gzip
 import pytest
 
 from sphered.runner import shell
-from sphered.runner.port import Lane
+from sphered.runner.task_io import Lane
 
 LINES = 300_000
 NUMBERS = b"".join(b"%d\n" % number for number in range(LINES))

@@ -9,9 +9,18 @@ from hypothesis import strategies as st
 from sectorfs.base import linux
 from sectorfs.errors import SectorError
 from sectorfs.protocol.extents import MAX_EXTENT, Placement
-from sphered.model.protocol import Command, Input, Locate, RunTask, Source, Targets, Task, Trouble
-from sphered.runner.port import Chunk, Lane
-from sphered.spe.transfer import Fetcher, Pusher, draft_extents
+from sphered.model.protocol import (
+    Command,
+    Input,
+    InputSource,
+    Locate,
+    RunTask,
+    Targets,
+    Task,
+    Trouble,
+)
+from sphered.runner.task_io import Chunk, Lane
+from sphered.spe.transfer import Fetcher, Pusher, plan_extents
 from tests.support.slaves import open_rig
 
 ROUTES = [0, 1, 0, 2]
@@ -24,7 +33,7 @@ def test_each_destination_gets_the_fewest_extents_with_lanes_in_order(writes):
         chunks.append(Chunk(lane, number, offset, length))
         offset += length
         sent[0 if lane is Lane.FILE else ROUTES[number]] += length
-    drafts = draft_extents(chunks, ROUTES)
+    drafts = plan_extents(chunks, ROUTES)
     for destination, length in sent.items():
         lengths = [draft.length for draft in drafts if draft.destination == destination]
         assert (sum(lengths), len(lengths)) == (length, -(-length // MAX_EXTENT))
@@ -63,7 +72,7 @@ async def test_transfers_go_round_a_lost_slave_and_the_checksum_stays(tmp_path):
             outbox.write(b"abcd")
             sphered = Sphered(rig)
             sphered.extents = [await rig.write(b"input")]
-            source = Source(0, b"/in", 5, rig.layout(sphered.extents, rig.slaves[:1]))
+            source = InputSource(0, b"/in", 5, rig.layout(sphered.extents, rig.slaves[:1]))
             stale, ab = sphered.targets(), [Chunk(Lane.DATA, 0, 0, 2)]
             before = await push(ab, stale)
             assert await push([Chunk(Lane.DATA, 1, 0, 2)], stale) != before

@@ -9,7 +9,7 @@ import sphered.udf
 from sphered.model.protocol import MakeIndex
 from sphered.records.keys import bucket_of
 from sphered.runner import shuffle
-from sphered.runner.port import Lane
+from sphered.runner.task_io import Lane
 from sphered.udf import per_file, per_group, per_record
 from tests.support.runner import BOX, source_of
 

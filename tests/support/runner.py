@@ -8,18 +8,18 @@ from collections import defaultdict
 from msgspec.structs import replace
 
 from sectorfs.wire.framing import pack
-from sphered.model.protocol import Command, Input, Source, Task, Udf
+from sphered.model.protocol import Command, Input, InputSource, Task, Udf
 from sphered.records import plan
 from sphered.records.boundaries import survey
 from sphered.records.formats import Format, TextOptions
 from sphered.records.text import HEAD, why_not_plain
+from sphered.runner.folders import TaskFolders
 from sphered.runner.inputs import Content
-from sphered.runner.local import LocalPort
+from sphered.runner.local import LocalTaskIO
 from sphered.runner.objects import Objects
-from sphered.runner.port import WINDOW, Lane
 from sphered.runner.run import run_task
-from sphered.runner.sources import Reading, StoredSource
-from sphered.runner.workspace import Workspace
+from sphered.runner.sources import InputContext, StoredSource
+from sphered.runner.task_io import WINDOW, Lane
 
 BOX = WINDOW + (1 << 20)
 
@@ -39,12 +39,12 @@ class Bench:
         self.memory = 0
         self.lanes = defaultdict(bytearray)
         self.largest_read = 0
-        self.port = LocalPort(self._read, self._write, BOX)
+        self.port = LocalTaskIO(self._read, self._write, BOX)
         self._contents = []
 
     def source(self, content, name=b"/data/in"):
         self._contents.append(content)
-        return Source(len(self._contents) - 1, name, len(content))
+        return InputSource(len(self._contents) - 1, name, len(content))
 
     def input(self, content, records="lines", name=b"/data/in", **fields):
         return Input(self.source(content, name), records=records, **fields)
@@ -77,7 +77,7 @@ class Bench:
     def run(self, program, *inputs, **fields):
         self.lanes.clear()
         task = Task(program, inputs=list(inputs), **fields)
-        space = Workspace(self.folder, self.files, self.memory)
+        space = TaskFolders(self.folder, self.files, self.memory)
         path, modules = list(sys.path), set(sys.modules)
         try:
             return run_task(task, self.port, Objects(self.port), space)
@@ -103,7 +103,7 @@ class Bench:
         return bytes(self.lanes[lane, bucket])
 
     def _reading(self):
-        return Reading(self.port, Objects(self.port), self.folder, self.memory)
+        return InputContext(self.port, Objects(self.port), self.folder, self.memory)
 
     def _read(self, source, start, into):
         self.largest_read = max(self.largest_read, len(into))

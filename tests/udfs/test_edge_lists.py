@@ -5,13 +5,13 @@ import pytest
 
 from sphered.api import BadInput
 from udfs.bfs.edge_lists import read_edges
-from udfs.bfs.layouts import Reading, find_layout, require_all_edges
+from udfs.bfs.layouts import ReadOptions, find_layout, require_all_edges
 
 BANNER = "%%MatrixMarket matrix coordinate pattern "
 
 
 def edges_of(text, columns=None, **said):
-    data, reading = text.encode(), Reading(columns=columns, **said)
+    data, reading = text.encode(), ReadOptions(columns=columns, **said)
     layout = find_layout("edges", data, reading)
     edges = read_edges("edges", data[layout.start :], layout.start, layout, reading)
     require_all_edges("edges", layout, len(edges))

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from udfs.bfs.layouts import Layout, Reading
+from udfs.bfs.layouts import EdgeLayout, ReadOptions
 from udfs.bfs.lines import (
     ADJACENCY,
     ERROR_CELL,
@@ -24,7 +24,9 @@ from udfs.bfs.lines import (
 Edges = NDArray[np.int64]  # a row for each: source and target
 
 
-def read_edges(name: str, data: bytes, offset: int, layout: Layout, reading: Reading) -> Edges:
+def read_edges(
+    name: str, data: bytes, offset: int, layout: EdgeLayout, reading: ReadOptions
+) -> Edges:
     if layout.columns is None:
         return np.fromiter(_listed_edges(name, data, offset), (np.int64, 2))
     # Some releases of NumPy only warn as they round an id.
@@ -34,7 +36,7 @@ def read_edges(name: str, data: bytes, offset: int, layout: Layout, reading: Rea
     return np.fromiter(_untidy_edges(name, data, offset, layout, reading), (np.int64, 2))
 
 
-def _tidy_edges(data: bytes, layout: Layout, quote: str) -> Edges | None:
+def _tidy_edges(data: bytes, layout: EdgeLayout, quote: str) -> Edges | None:
     """The quick way. None if the lines need a closer look."""
     if re.search(ERROR_CELL.encode(), data):
         return None
@@ -73,7 +75,7 @@ def _fields_in(line: bytes, separator: str) -> int:
     return len(line.split(None if separator == " " else separator.encode()))
 
 
-def _has_wider_line(data: bytes, layout: Layout) -> bool:
+def _has_wider_line(data: bytes, layout: EdgeLayout) -> bool:
     """Whether a line may have more fields than the layout's width, not counting empty ones."""
     text = np.frombuffer(data, np.uint8)
     is_gap = text <= ord(" ") if layout.separator == " " else text == ord(layout.separator)
@@ -89,7 +91,7 @@ def _has_wider_line(data: bytes, layout: Layout) -> bool:
 
 
 def _untidy_edges(
-    name: str, data: bytes, offset: int, layout: Layout, reading: Reading
+    name: str, data: bytes, offset: int, layout: EdgeLayout, reading: ReadOptions
 ) -> Iterator[list[int]]:
     """The slow way, for a segment with lines of several styles, or with one to complain of."""
     for start, line in _lines(data, offset):

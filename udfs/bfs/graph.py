@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sphered.api import MAX_BUCKETS, BadInput, Job, Output, Segment, Stream
-from udfs.bfs.layouts import Columns, Format, Reading
+from udfs.bfs.layouts import Columns, Format, ReadOptions
 from udfs.bfs.parsing import Ids, parse_files, quantiles
 
 EDGE = 16  # bytes
@@ -70,7 +70,7 @@ def load_graph(
 ) -> Graph:
     said = edge_lists.options
     quote = {"none": "", "single": "'", "single-backslash": "'"}.get(said.quoting, '"')
-    reading = Reading(format, columns, said.separator, quote, said.skip_lines, said.header_rows)
+    reading = ReadOptions(format, columns, said.separator, quote, said.skip_lines, said.header_rows)
     edges = parse_files(job, edge_lists, reading, directed=directed, equal_edges=tuning.equal_edges)
     if not edges.size:
         raise BadInput("the input has no edges")

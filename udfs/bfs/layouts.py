@@ -46,7 +46,7 @@ OTHER_FORMATS = {
 }
 
 
-class Reading(NamedTuple):
+class ReadOptions(NamedTuple):
     """What the user has said of the files."""
 
     format: Format = ""
@@ -57,7 +57,7 @@ class Reading(NamedTuple):
     header_rows: int | None = None
 
 
-class Layout(NamedTuple):
+class EdgeLayout(NamedTuple):
     start: int  # the offset of the first edge, in the file's text
     separator: str = " "
     columns: tuple[int, int] | None = (0, 1)  # None for an adjacency list
@@ -68,7 +68,7 @@ class Layout(NamedTuple):
     is_dimacs: bool = False  # a letter starts each line
 
 
-def find_layout(name: str, head: bytes, reading: Reading) -> Layout:
+def find_layout(name: str, head: bytes, reading: ReadOptions) -> EdgeLayout:
     """`head` is the first HEAD bytes of the file's text."""
     end = len(head)
     if end == HEAD and reading.format != "adjacency" and not (end := head.rfind(b"\n") + 1):
@@ -77,20 +77,20 @@ def find_layout(name: str, head: bytes, reading: Reading) -> Layout:
     if re.match(r"%+\s*matrixmarket\s", opening):
         return _matrix_market(name, opening.split(), rows, end)
     if not rows:
-        return Layout(end)
+        return EdgeLayout(end)
     if reading.format == "adjacency":
         below_header = [at for at, _ in rows[_header_rows(rows, reading) :]]
-        return Layout(below_header[0] if below_header else end, columns=None)
+        return EdgeLayout(below_header[0] if below_header else end, columns=None)
     if dimacs := _dimacs(rows, end):
         return dimacs
     _refuse_other_formats(name, rows)
     if re.match(r"% bip\b", opening) and reading.format != "edges":
         raise _bipartite(name)
-    layout = _edge_list(name, rows, reading) or Layout(end)
+    layout = _edge_list(name, rows, reading) or EdgeLayout(end)
     return layout._replace(symmetric=bool(re.match(r"% sym\b", opening)))  # KONECT's mark
 
 
-def require_all_edges(name: str, layout: Layout, count: int) -> None:
+def require_all_edges(name: str, layout: EdgeLayout, count: int) -> None:
     """After a file has been read."""
     if layout.promised is not None and count != layout.promised:
         raise BadInput(
@@ -140,7 +140,7 @@ def _lines_counted(rows: list[tuple[int, ...]]) -> tuple[int, ...]:
     return tuple(counts)
 
 
-def _matrix_market(name: str, banner: list[str], rows: Lines, end: int) -> Layout:
+def _matrix_market(name: str, banner: list[str], rows: Lines, end: int) -> EdgeLayout:
     sizes = [vertex_id(each) for each in rows[0][1].split()] if rows else []
     if "coordinate" not in banner or len(sizes) != 3 or None in sizes:
         raise BadInput(
@@ -150,7 +150,7 @@ def _matrix_market(name: str, banner: list[str], rows: Lines, end: int) -> Layou
     if sizes[0] != sizes[1]:
         raise _bipartite(name)
     symmetric = not {"symmetric", "skew-symmetric", "hermitian"}.isdisjoint(banner)
-    return Layout(rows[1][0] if rows[1:] else end, symmetric=symmetric, promised=sizes[2])
+    return EdgeLayout(rows[1][0] if rows[1:] else end, symmetric=symmetric, promised=sizes[2])
 
 
 def _bipartite(name: str) -> BadInput:
@@ -160,15 +160,15 @@ def _bipartite(name: str) -> BadInput:
     )
 
 
-def _dimacs(rows: Lines, end: int) -> Layout | None:
+def _dimacs(rows: Lines, end: int) -> EdgeLayout | None:
     rows = [row for row in rows if not re.match(r"[cn]\b", row[1])]
     if not rows or not (problem := re.fullmatch(r"p +(\w+) +\d+ +(\d+)\s*", rows[0][1])):
         return None
     start = rows[1][0] if rows[1:] else end
     # Files of undirected edges disagree on whether the count is of one direction or of both.
     if problem[1] in ("edge", "edges", "col"):
-        return Layout(start, columns=(1, 2), symmetric=True, is_dimacs=True)
-    return Layout(start, columns=(1, 2), promised=int(problem[2]), is_dimacs=True)
+        return EdgeLayout(start, columns=(1, 2), symmetric=True, is_dimacs=True)
+    return EdgeLayout(start, columns=(1, 2), promised=int(problem[2]), is_dimacs=True)
 
 
 def _refuse_other_formats(name: str, rows: Lines) -> None:
@@ -180,14 +180,14 @@ def _refuse_other_formats(name: str, rows: Lines) -> None:
             )
 
 
-def _header_rows(rows: Lines, reading: Reading) -> int:
+def _header_rows(rows: Lines, reading: ReadOptions) -> int:
     """Of an adjacency list."""
     if reading.header_rows is not None:
         return reading.header_rows
     return int(not re.match(r'[\s"]*[-+]?\d', rows[0][1]) and not vertex_and_neighbours(rows[0][1]))
 
 
-def _edge_list(name: str, rows: Lines, reading: Reading) -> Layout | None:
+def _edge_list(name: str, rows: Lines, reading: ReadOptions) -> EdgeLayout | None:
     wanted = reading.columns
     above: list[list[str]] = []
     doubtful: dict[int, BadInput] = {}  # by width: a line with a number, a title or a broken edge
@@ -204,7 +204,7 @@ def _edge_list(name: str, rows: Lines, reading: Reading) -> Layout | None:
             if len(fields) in doubtful:
                 raise doubtful[len(fields)]
             columns = _find_columns(name, above, len(fields), wanted)
-            layout = Layout(start, reading.separator or separator_of(line), columns)
+            layout = EdgeLayout(start, reading.separator or separator_of(line), columns)
             if wanted or reading.format:
                 return layout
             if has_header or (

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from sectorfs.errors import quoted
 from sphered.api import Job, Output, Segment, Stream
 from udfs.bfs.edge_lists import read_edges
-from udfs.bfs.layouts import HEAD, Layout, Reading, find_layout, require_all_edges
+from udfs.bfs.layouts import HEAD, EdgeLayout, ReadOptions, find_layout, require_all_edges
 
 Ids = NDArray[np.int64]
 
@@ -26,7 +26,7 @@ class Parsed(NamedTuple):
 
 
 def parse_files(
-    job: Job, files: Stream, reading: Reading, *, directed: bool, equal_edges: bool
+    job: Job, files: Stream, reading: ReadOptions, *, directed: bool, equal_edges: bool
 ) -> Stream:
     """The edges as pairs of integers. Its results are each segment's `Parsed`."""
     layouts = [
@@ -34,7 +34,7 @@ def parse_files(
         for number, part in enumerate(files.parts)
     ]
     # Equal layouts are one object, so that those of many files are small to send with a task.
-    first: dict[Layout, Layout] = {}
+    first: dict[EdgeLayout, EdgeLayout] = {}
     sent = [each._replace(promised=None, counted=()) for each in layouts]
     params = {
         "layouts": [first.setdefault(each, each) for each in sent],
@@ -66,8 +66,8 @@ def quantiles(samples: list[tuple[Ids, int]], shares: int) -> Ids:
 def parse(
     segment: Segment,
     out: Output,
-    layouts: list[Layout],
-    reading: Reading,
+    layouts: list[EdgeLayout],
+    reading: ReadOptions,
     directed: bool,
     equal_edges: bool,
 ) -> Parsed:

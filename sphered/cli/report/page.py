@@ -7,8 +7,8 @@ from importlib import resources
 from sectorfs.base.sizes import format_size
 from sphered.cli.report.timeline import natural_order, timeline
 from sphered.cli.report.words import CAUSES, ENDINGS, Markup, duration, share, tag
-from sphered.model.record import Bar, Ending, Notable, Record, Totals
-from sphered.model.status import State, Status
+from sphered.model.record import AttemptTotals, Bar, Ending, Notable, Record
+from sphered.model.status import JobState, JobStatus
 from sphered.scheduler.assignment import LAG_FACTOR, LEAST_LAG
 
 OPENING = """<!doctype html>
@@ -24,11 +24,11 @@ MOST_STRAGGLERS = 50
 _COUNTS = ("Attempts", "Duplicates", "Retries", "Failed or lost", "Read", "Local", "Written")
 
 
-def render(name: str, status: Status, record: Record, now: float) -> str:
+def render(name: str, status: JobStatus, record: Record, now: float) -> str:
     elapsed = max(round(((status.ended or now) - status.submitted) * 1000), 0)
     slow = stragglers(record)
     body = [_header(name, status, elapsed if status.submitted else 0)]
-    if status.error and status.state is not State.CANCELLED:
+    if status.error and status.state is not JobState.CANCELLED:
         body.append(tag("pre", status.error, class_="error"))
     if record.hosts:
         last = max([1, *(bar.end for bar in record.bars), *record.take_overs])
@@ -73,7 +73,7 @@ def stragglers(record: Record) -> list[Notable]:
     return sorted(slow, key=lambda each: -each.bar.length)[:MOST_STRAGGLERS]
 
 
-def _header(name: str, status: Status, elapsed: int) -> Markup:
+def _header(name: str, status: JobStatus, elapsed: int) -> Markup:
     facts = []
     if status.submitted:
         facts.append(
@@ -109,7 +109,7 @@ def _figures(record: Record, slow: int) -> Markup:
     return tag("dl", *tiles)
 
 
-def _timeline_notes(record: Record, status: Status) -> str:
+def _timeline_notes(record: Record, status: JobStatus) -> str:
     notes = ["A row for each SPE, from submission. Point at a bar for its details."]
     if any(bar.count > 1 for bar in record.bars):
         notes.append("Short attempts that followed each other share a bar, tinted by remote reads.")
@@ -122,7 +122,7 @@ def _timeline_notes(record: Record, status: Status) -> str:
     return " ".join(notes)
 
 
-def _counts(totals: Totals) -> list[str]:
+def _counts(totals: AttemptTotals) -> list[str]:
     counts = totals.attempts, totals.duplicates, totals.retries, totals.failed
     local = share(totals.bytes_local, totals.bytes_read)
     sizes = format_size(totals.bytes_read), local, format_size(totals.bytes_written)

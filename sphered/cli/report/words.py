@@ -2,7 +2,7 @@
 
 import html
 
-from sphered.jobs.journal import printable
+from sphered.jobs.reporter import printable
 from sphered.model.record import Bar, Cause, Ending, Record
 
 CAUSES = {

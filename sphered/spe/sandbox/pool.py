@@ -11,7 +11,7 @@ import trio
 
 from sphered.spe.config import SpeConfig
 from sphered.spe.sandbox.confinement import package_folders
-from sphered.spe.sandbox.sandbox import Sandbox, Tenancy, User
+from sphered.spe.sandbox.sandbox import ProcessKey, Sandbox, SandboxUser
 
 IDLE_SECONDS = 600.0
 SPARE_SANDBOXES = 4  # idle, beyond one for each slot: for drivers and other users
@@ -26,7 +26,7 @@ def _compile_packages() -> None:
             compileall.compile_dir(folder, quiet=2)
 
 
-class Pool:
+class SandboxPool:
     def __init__(self, config: SpeConfig, nursery: trio.Nursery) -> None:
         self._config = config
         self._nursery = nursery
@@ -36,22 +36,22 @@ class Pool:
 
     @contextlib.asynccontextmanager
     async def lease(
-        self, user: User, tenancy: Tenancy, *, for_driver: bool
+        self, user: SandboxUser, key: ProcessKey, *, for_driver: bool
     ) -> AsyncIterator[Sandbox]:
         """A sandbox with a process for this tenancy, or with none. A failure ends that process."""
-        sandbox = await self._take(user, tenancy, for_driver)
+        sandbox = await self._take(user, key, for_driver)
         try:
-            if sandbox.job and not sandbox.job.serves(tenancy):
+            if sandbox.job and not sandbox.job.serves(key):
                 await sandbox.end_job()
             yield sandbox
         except BaseException:
             self._start_clearing(sandbox)
             raise
-        self._rest(sandbox)
+        self._mark_idle(sandbox)
 
     def end_job(self, job: str) -> None:
         for sandbox in list(self._idle):
-            if sandbox.job and sandbox.job.tenancy.job == job:
+            if sandbox.job and sandbox.job.key.job == job:
                 self._start_clearing(sandbox)
 
     async def run(self) -> None:
@@ -61,28 +61,28 @@ class Pool:
             for sandbox in list(self._all):
                 await self._close(sandbox)
 
-    async def _mind(self, sandbox: Sandbox, idling: trio.CancelScope) -> None:
+    async def _watch_idle(self, sandbox: Sandbox, idling: trio.CancelScope) -> None:
         """Closes a sandbox that stays idle, or in which a job's leftover threads pass a limit."""
         with idling, trio.move_on_after(IDLE_SECONDS), contextlib.suppress(OSError):
             await (sandbox.watch(sandbox.job) if sandbox.job else trio.sleep_forever())
         if not idling.cancel_called:
             await self._close(sandbox)
 
-    async def _take(self, user: User, tenancy: Tenancy, for_driver: bool) -> Sandbox:
+    async def _take(self, user: SandboxUser, key: ProcessKey, for_driver: bool) -> Sandbox:
         def fits(sandbox: Sandbox) -> bool:
-            return sandbox.job is not None and sandbox.job.serves(tenancy)
+            return sandbox.job is not None and sandbox.job.serves(key)
 
         def is_usable(sandbox: Sandbox) -> bool:
-            return sandbox.user == user and (fits(sandbox) or not sandbox.boxes.pushing.locked())
+            return sandbox.user == user and (fits(sandbox) or not sandbox.buffers.pushing.locked())
 
         def fitness(sandbox: Sandbox) -> tuple[bool, bool, bool, int]:
             # Segments go where segments have been, or every sandbox's boxes would fill in time.
-            filled = -sandbox.boxes.bytes_in_use if for_driver else sandbox.boxes.bytes_in_use
-            return fits(sandbox), not sandbox.boxes.pushing.locked(), sandbox.job is None, filled
+            filled = -sandbox.buffers.bytes_in_use if for_driver else sandbox.buffers.bytes_in_use
+            return fits(sandbox), not sandbox.buffers.pushing.locked(), sandbox.job is None, filled
 
         while True:
             if idle := list(filter(is_usable, self._idle)):
-                self._rouse(best := max(reversed(idle), key=fitness))
+                self._unmark_idle(best := max(reversed(idle), key=fitness))
                 if best.is_alive:
                     return best
                 await self._close(best)
@@ -91,7 +91,7 @@ class Pool:
             else:
                 return await self._start(user)
 
-    async def _start(self, user: User) -> Sandbox:
+    async def _start(self, user: SandboxUser) -> Sandbox:
         await trio.to_thread.run_sync(_compile_packages)
         self._all.add(sandbox := Sandbox(self._config, user))
         try:
@@ -101,21 +101,21 @@ class Pool:
             raise
         return sandbox
 
-    def _rest(self, sandbox: Sandbox) -> None:
+    def _mark_idle(self, sandbox: Sandbox) -> None:
         self._idle[sandbox] = trio.CancelScope()
-        self._nursery.start_soon(self._mind, sandbox, self._idle[sandbox])
-        if sum(each.boxes.bytes_in_use for each in self._all) > MOST_MAPPED:
-            sandbox.boxes.unmap()
+        self._nursery.start_soon(self._watch_idle, sandbox, self._idle[sandbox])
+        if sum(each.buffers.bytes_in_use for each in self._all) > MOST_MAPPED:
+            sandbox.buffers.unmap()
         if len(self._idle) > self._config.slots + SPARE_SANDBOXES:
-            self._rouse(oldest := next(iter(self._idle)))
+            self._unmark_idle(oldest := next(iter(self._idle)))
             self._nursery.start_soon(self._close, oldest)
 
-    def _rouse(self, sandbox: Sandbox) -> None:
+    def _unmark_idle(self, sandbox: Sandbox) -> None:
         if sandbox in self._idle:
             self._idle.pop(sandbox).cancel()
 
     def _start_clearing(self, sandbox: Sandbox) -> None:
-        self._rouse(sandbox)
+        self._unmark_idle(sandbox)
         self._clearing[sandbox] = trio.Event()
         self._nursery.start_soon(self._clear, sandbox)
 
@@ -123,14 +123,14 @@ class Pool:
         try:
             if sandbox.job:
                 await sandbox.end_job()
-            self._rest(sandbox)
+            self._mark_idle(sandbox)
         except OSError:
             await self._close(sandbox)
         finally:
             self._clearing.pop(sandbox).set()
 
     async def _close(self, sandbox: Sandbox) -> None:
-        self._rouse(sandbox)
+        self._unmark_idle(sandbox)
         if sandbox in self._all:
             self._all.remove(sandbox)
             await sandbox.close()

@@ -17,29 +17,29 @@ from sectorfs.base import linux
 from sectorfs.base.sizes import format_size, parse_size
 from sectorfs.errors import SectorError
 from sphered.model.protocol import Printed
-from sphered.runner.workspace import remove_tree
+from sphered.runner.folders import remove_tree
 from sphered.spe.config import SpeConfig
 from sphered.spe.objects import MOST_OBJECTS
 from sphered.spe.sandbox import usage
-from sphered.spe.sandbox.boxes import Boxes
+from sphered.spe.sandbox.buffers import SharedBuffers
+from sphered.spe.sandbox.channel import HungUp, OutputTail, WorkerChannel
 from sphered.spe.sandbox.confinement import PACKAGES, confined, environment, how_to_allow
-from sphered.spe.sandbox.line import HungUp, Line, Log
 from sphered.spe.sandbox.syscalls import seccomp_filter
-from sphered.spe.worker.messages import OWN_MEMORY, Ended, Fork, Ready, Stop
+from sphered.spe.worker.messages import OWN_MEMORY, Ended, Fork, SandboxReady, Stop
 
-PATIENCE = 60.0  # seconds for a sandbox to start, or to clear up after a job
+SANDBOX_TIMEOUT = 60.0  # seconds for a sandbox to start, or to clear up after a job
 WATCH_INTERVAL = 0.1
 FILES_WATCHED_EVERY = 3
 
 
 @dataclass(frozen=True)
-class User:
+class SandboxUser:
     uid: int
     gid: int
 
 
 @dataclass(frozen=True)
-class Tenancy:
+class ProcessKey:
     """Tasks may share a process only if all of this is the same."""
 
     job: str
@@ -49,17 +49,17 @@ class Tenancy:
 
 @dataclass
 class JobProcess:
-    tenancy: Tenancy
-    line: Line = field(default_factory=Line)
-    log: Log = field(default_factory=Log)
+    key: ProcessKey
+    channel: WorkerChannel = field(default_factory=WorkerChannel)
+    log: OutputTail = field(default_factory=OutputTail)
     objects: set[int] = field(default_factory=set)  # the inodes of those that it was given
     object_bytes: int = 0
-    is_spent: bool = False  # it may run no further task
+    is_retired: bool = False  # it may run no further task
     looks: int = 0  # at what it uses
     next_look: float = field(default_factory=lambda: trio.current_time() + WATCH_INTERVAL)
 
-    def serves(self, tenancy: Tenancy) -> bool:
-        return self.tenancy == tenancy and not self.is_spent
+    def serves(self, key: ProcessKey) -> bool:
+        return self.key == key and not self.is_retired
 
     def allow_object(self, descriptor: int) -> None:
         """An in-memory object counts against the host's budget, and not the job's memory."""
@@ -70,19 +70,21 @@ class JobProcess:
 
 
 class Sandbox:
-    def __init__(self, config: SpeConfig, user: User) -> None:
+    def __init__(self, config: SpeConfig, user: SandboxUser) -> None:
         self.user = user
-        self.runs_as = User(user.uid or config.unprivileged_id, user.gid or config.unprivileged_id)
+        self.runs_as = SandboxUser(
+            user.uid or config.unprivileged_id, user.gid or config.unprivileged_id
+        )
         if os.geteuid() not in (0, user.uid):
-            self.runs_as = User(os.geteuid(), os.getegid())
+            self.runs_as = SandboxUser(os.geteuid(), os.getegid())
         self.job: JobProcess | None = None
         self.folder = Path(tempfile.mkdtemp(dir=config.data / "sandboxes"))
         self._config = config
-        self._control = Line()
+        self._control = WorkerChannel()
         self._process: subprocess.Popen[bytes] | None = None
         self._proc = -1
         self._one_thread = trio.CapacityLimiter(1)  # so that no look outlasts the descriptors
-        self.boxes = Boxes()
+        self.buffers = SharedBuffers()
 
     @property
     def is_alive(self) -> bool:
@@ -95,29 +97,29 @@ class Sandbox:
             "-sm",
             "sphered.spe.worker",
             f"{far_end.fileno()}",
-            f"{self.boxes.descriptor}",
+            f"{self.buffers.descriptor}",
         ]
-        with contextlib.closing(Log()) as log:
-            self._spawn(worker, log, far_end.fileno(), self.boxes.descriptor)
+        with contextlib.closing(OutputTail()) as log:
+            self._spawn(worker, log, far_end.fileno(), self.buffers.descriptor)
             far_end.close()
-            with trio.move_on_after(PATIENCE), contextlib.suppress(HungUp):
-                await self._control.receive(Ready)
+            with trio.move_on_after(SANDBOX_TIMEOUT), contextlib.suppress(HungUp):
+                await self._control.receive(SandboxReady)
                 self._proc = self._control.take_descriptor()
                 return
             raise _unavailable(log)
 
     async def try_out(self) -> None:
         """Raises why jobs cannot be confined, at a fraction of the cost of starting."""
-        with contextlib.closing(Log()) as log:
+        with contextlib.closing(OutputTail()) as log:
             package = PACKAGES / "sphered" / "__init__.py"
             process = self._spawn(["test", "-x", sys.executable, "-a", "-r", str(package)], log)
             if await trio.to_thread.run_sync(process.wait, abandon_on_cancel=True):
                 raise _unavailable(log)
 
-    async def begin(self, tenancy: Tenancy) -> JobProcess:
-        job = self.job = JobProcess(tenancy)
-        with job.line.far_end as socket, job.log.far_end as pipe:
-            await self._control.send(tenancy.fork, [socket.fileno(), pipe.fileno()])
+    async def begin(self, key: ProcessKey) -> JobProcess:
+        job = self.job = JobProcess(key)
+        with job.channel.far_end as socket, job.log.far_end as pipe:
+            await self._control.send(key.fork, [socket.fileno(), pipe.fileno()])
         return job
 
     async def end_job(self, patience: float = 0.0) -> tuple[int, Printed]:
@@ -129,7 +131,7 @@ class Sandbox:
         job, ended = self.job, None
         with trio.move_on_after(patience):
             ended = await self._control.receive(Ended)
-        with trio.move_on_after(PATIENCE):
+        with trio.move_on_after(SANDBOX_TIMEOUT):
             await self._control.send(Stop())
             ended = ended or await self._control.receive(Ended)
         if ended is None:
@@ -137,7 +139,7 @@ class Sandbox:
         last_words = job.log.take()
         self._drop_job()
         with trio.CancelScope(shield=True):
-            await self.boxes.wait_for_outbox()
+            await self.buffers.wait_for_outbox()
             await trio.to_thread.run_sync(self._wipe)
         return ended.status, last_words
 
@@ -153,13 +155,13 @@ class Sandbox:
                 return excess
 
     def _excess(self, job: JobProcess, with_files: bool) -> str:
-        limits, boxes = job.tenancy.fork, os.fstat(self.boxes.descriptor)
+        limits, buffers = job.key.fork, os.fstat(self.buffers.descriptor)
         space, in_memory_files = limits.scratch, 0
         if with_files:
             for file in {file[1:3]: file for file in usage.unnamed_files(self._proc)}.values():
-                if file.st_dev != boxes.st_dev:
+                if file.st_dev != buffers.st_dev:
                     space -= file.st_blocks * 512
-                elif file.st_ino != boxes.st_ino:
+                elif file.st_ino != buffers.st_ino:
                     in_memory_files += file.st_blocks * 512
             for name in ("tmp", "shm"):
                 space -= usage.space_in_use(self.folder / name, space)
@@ -167,7 +169,7 @@ class Sandbox:
             return f"it went over the limit of {format_size(limits.scratch)} on scratch space"
         objects = min(job.object_bytes, parse_size(self._config.object_memory))
         memory = limits.memory + OWN_MEMORY - max(0, in_memory_files - objects)
-        counted = boxes.st_blocks * 512 + max(in_memory_files, objects)
+        counted = buffers.st_blocks * 512 + max(in_memory_files, objects)
         if usage.memory_in_use(self._proc, counted, memory) > memory:
             return f"it went over the memory limit of {format_size(limits.memory)}: raise `memory`"
         return ""
@@ -176,13 +178,15 @@ class Sandbox:
         with trio.CancelScope(shield=True):
             self._drop_job()
             self._control.close()
-            await self.boxes.wait_for_outbox()
-            await trio.to_thread.run_sync(self._demolish, limiter=self._one_thread)
+            await self.buffers.wait_for_outbox()
+            await trio.to_thread.run_sync(self._destroy, limiter=self._one_thread)
 
-    def _spawn(self, command: list[str], log: Log, *descriptors: int) -> subprocess.Popen[bytes]:
+    def _spawn(
+        self, command: list[str], log: OutputTail, *descriptors: int
+    ) -> subprocess.Popen[bytes]:
         for name in ("tmp", "shm"):
             (self.folder / name).mkdir(0o700)
-            self.hand_over(self.folder / name)
+            self.give_to_user(self.folder / name)
         (self.folder / "files").mkdir()
         (self.folder / "files").chmod(0o755)
         with open(linux.memfd_create("seccomp"), "wb", buffering=0) as rules:
@@ -202,13 +206,13 @@ class Sandbox:
             )
         return self._process
 
-    def hand_over(self, path: Path) -> None:
+    def give_to_user(self, path: Path) -> None:
         if os.geteuid() == 0:
             os.chown(path, self.runs_as.uid, self.runs_as.gid, follow_symlinks=False)
 
     def _drop_job(self) -> None:
         if self.job:
-            self.job.line.close()
+            self.job.channel.close()
             self.job.log.close()
             self.job = None
 
@@ -218,9 +222,9 @@ class Sandbox:
 
     def _wipe(self) -> None:
         self.remove_attachments()
-        self.boxes.wipe()
+        self.buffers.wipe()
 
-    def _demolish(self) -> None:
+    def _destroy(self) -> None:
         if self._process:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(0.5)  # it ends by itself, and then nothing in it is left
@@ -228,11 +232,11 @@ class Sandbox:
             self._process.wait()
         if self._proc >= 0:
             os.close(self._proc)
-        self.boxes.close()
+        self.buffers.close()
         remove_tree(self.folder)
 
 
-def _unavailable(log: Log) -> SectorError:
+def _unavailable(log: OutputTail) -> SectorError:
     said = (
         log.take().text.strip().rpartition("\n")[2] or "Python or this package is unreadable in it"
     )

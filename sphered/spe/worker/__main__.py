@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import NoReturn
 
 from sectorfs.wire.shared_memory import map_aligned
-from sphered.runner.workspace import remove_tree
+from sphered.runner.folders import remove_tree
+from sphered.spe.worker.channel import HostChannel
 from sphered.spe.worker.job import kill_all_others, serve_job
-from sphered.spe.worker.line import Line
-from sphered.spe.worker.messages import SCRATCH, SHARED_MEMORY, Ended, Fork, Ready, Stop
+from sphered.spe.worker.messages import SCRATCH, SHARED_MEMORY, Ended, Fork, SandboxReady, Stop
 
 PRELOADED = ("numpy", "sphered.api.driver", "sphered.api.calls")
 PR_SET_DUMPABLE = 4
@@ -25,16 +25,16 @@ PR_SET_DUMPABLE = 4
 _libc = ctypes.CDLL(None)
 
 
-def main(control: Line, boxes: int) -> NoReturn:
+def main(control: HostChannel, buffers: int) -> NoReturn:
     if os.getpid() != 1:
         sys.exit("a worker runs only in a sandbox that an SPE host has made")
-    shared = map_aligned(boxes)
-    os.close(boxes)
+    shared = map_aligned(buffers)
+    os.close(buffers)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     _libc.prctl(PR_SET_DUMPABLE, 0, 0, 0, 0)  # so that no job can trace this process
     mount_points = set(SCRATCH.iterdir())
     processes = os.open("/proc", os.O_RDONLY)
-    control.send(Ready(), [processes])
+    control.send(SandboxReady(), [processes])
     os.close(processes)
     while True:
         message, descriptors = control.receive(Fork | Stop)
@@ -53,7 +53,7 @@ def _left_behind() -> set[Path]:
     return {*SCRATCH.iterdir(), *SHARED_MEMORY.iterdir()}
 
 
-def _fork(fork: Fork, descriptors: list[int], shared: memoryview, control: Line) -> int:
+def _fork(fork: Fork, descriptors: list[int], shared: memoryview, control: HostChannel) -> int:
     socket, log = descriptors
     if fork.python:
         for name in PRELOADED:
@@ -69,14 +69,14 @@ def _fork(fork: Fork, descriptors: list[int], shared: memoryview, control: Line)
         os.dup2(log, 1)
         os.dup2(log, 2)
         os.close(log)
-        serve_job(Line(socket), shared, fork)
+        serve_job(HostChannel(socket), shared, fork)
     except BaseException:
         traceback.print_exc()
     finally:
         os._exit(1)
 
 
-def _wait(job: int, control: Line) -> int:
+def _wait(job: int, control: HostChannel) -> int:
     """Reaps orphans until the job's process ends or the host says Stop, and then ends the rest."""
     woken, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
@@ -100,4 +100,4 @@ def _wait(job: int, control: Line) -> int:
     return status or 0
 
 
-main(Line(int(sys.argv[1])), int(sys.argv[2]))
+main(HostChannel(int(sys.argv[1])), int(sys.argv[2]))

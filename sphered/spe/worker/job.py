@@ -17,39 +17,39 @@ import msgspec
 
 from sectorfs.errors import error_from_wire
 from sphered.model.protocol import MAX_LOG, Udf
-from sphered.runner.loans import Loan
+from sphered.runner.folders import TaskFolders
 from sphered.runner.objects import Objects
-from sphered.runner.port import BOX_SIZE, Chunk
 from sphered.runner.run import run_task
-from sphered.runner.workspace import Workspace
+from sphered.runner.task_io import BUFFER_SIZE, Chunk
+from sphered.runner.views import ViewTracker
 from sphered.spe.worker import messages
-from sphered.spe.worker.line import Line
+from sphered.spe.worker.channel import HostChannel
 from sphered.spe.worker.messages import FILES, OWN_MEMORY, SCRATCH
 
 MOST_OPEN_FILES = 4096
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
-class HostPort:
-    def __init__(self, line: Line, shared: memoryview) -> None:
+class HostTaskIO:
+    def __init__(self, channel: HostChannel, shared: memoryview) -> None:
         self.outbox = self.inbox = memoryview(b"")
         self._shared = shared
-        self._line = line
+        self._channel = channel
         self._lock = threading.Lock()
         self._pid = os.getpid()
         self._is_pushing = False  # the host may still be reading the outbox
 
-    def lend_boxes(self) -> Loan:
+    def expose_buffers(self) -> ViewTracker:
         """For one task."""
-        loan, boxes = Loan.of(self._shared)
-        self.outbox, self.inbox = boxes[:BOX_SIZE], boxes[BOX_SIZE : 2 * BOX_SIZE]
-        return loan
+        tracker, buffers = ViewTracker.of(self._shared)
+        self.outbox, self.inbox = buffers[:BUFFER_SIZE], buffers[BUFFER_SIZE : 2 * BUFFER_SIZE]
+        return tracker
 
-    def take_boxes_back(self) -> None:
+    def withdraw_buffers(self) -> None:
         self.outbox = self.inbox = memoryview(b"")
 
     def fetch(self, source: int, start: int, end: int, offset: int) -> None:
-        self._ask(messages.Fetch(source, start, end, offset))
+        self._ask(messages.FetchInput(source, start, end, offset))
 
     def claim_outbox(self) -> None:
         if self._is_pushing:
@@ -60,45 +60,45 @@ class HostPort:
         self._is_pushing = bool(self._ask(messages.Push(chunks, last))[0])
 
     def recall(self, name: bytes, lasting: bool) -> int | None:
-        return next(iter(self._ask(messages.Recall(name, lasting))[1]), None)
+        return next(iter(self._ask(messages.GetObject(name, lasting))[1]), None)
 
     def keep(self, name: bytes, lasting: bool, descriptor: int) -> bool:
-        return bool(self._ask(messages.Keep(name, lasting), [descriptor])[0])
+        return bool(self._ask(messages.KeepObject(name, lasting), [descriptor])[0])
 
     def call(self, body: bytes) -> bytes:
         return self._ask(messages.Call(body))[0]
 
     def report(self, progress: float) -> None:
-        struct.pack_into("d", self._shared, 2 * BOX_SIZE, progress)
+        struct.pack_into("d", self._shared, 2 * BUFFER_SIZE, progress)
 
     def _ask(self, message: object, descriptors: Sequence[int] = ()) -> tuple[bytes, list[int]]:
         if os.getpid() != self._pid:
             raise RuntimeError("a segment cannot be read or written from a forked process")
         with self._lock:
-            self._line.send(message, descriptors)
-            answer, received = self._line.receive(messages.Answer)
+            self._channel.send(message, descriptors)
+            answer, received = self._channel.receive(messages.HostReply)
         if answer.errno:
             raise error_from_wire(answer.errno, answer.error)
         return answer.body, received
 
 
-def serve_job(line: Line, shared: memoryview, fork: messages.Fork) -> NoReturn:
+def serve_job(channel: HostChannel, shared: memoryview, fork: messages.Fork) -> NoReturn:
     _set_limits(fork)
     for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "SPHERE_CPUS"):
         os.environ[name] = str(fork.cpus)
     _reuse_freed_memory(fork.memory)
     sys.stdout = open(1, "w", buffering=1, errors="backslashreplace", closefd=False)  # noqa: SIM115
-    port = HostPort(line, shared)
-    objects, evictions, pid = Objects(port), 0, os.getpid()
-    space = Workspace(SCRATCH, FILES, fork.memory, fork.scratch)
+    io = HostTaskIO(channel, shared)
+    objects, evictions, pid = Objects(io), 0, os.getpid()
+    space = TaskFolders(SCRATCH, FILES, fork.memory, fork.scratch)
     while True:
-        run, _ = line.receive(messages.Run)
+        run, _ = channel.receive(messages.StartTask)
         if run.evictions != evictions:
             objects.forget()
             evictions = run.evictions
-        loan = port.lend_boxes()
-        outcome = run_task(run.task, port, objects, space)
-        port.take_boxes_back()
+        tracker = io.expose_buffers()
+        outcome = run_task(run.task, io, objects, space)
+        io.withdraw_buffers()
         if os.getpid() != pid:
             os._exit(0)  # a UDF forked, and its child has returned
         kill_all_others()
@@ -110,9 +110,9 @@ def serve_job(line: Line, shared: memoryview, fork: messages.Fork) -> NoReturn:
                 stream.flush()
         # The next task would use the same memory, so a process that keeps a view of it gets none.
         has_udf = isinstance(run.task.program, Udf) or bool(run.task.combiner)
-        holds = has_udf and loan.is_outstanding()
+        holds = has_udf and tracker.is_outstanding()
         failure = outcome.failure[-MAX_LOG // 4 :]
-        line.send(msgspec.structs.replace(outcome, failure=failure, holds_buffers=holds))
+        channel.send(msgspec.structs.replace(outcome, failure=failure, holds_buffers=holds))
 
 
 def kill_all_others() -> None:

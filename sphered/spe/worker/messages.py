@@ -4,7 +4,7 @@ from pathlib import Path
 
 from sectorfs.wire.messages import Message
 from sphered.model.protocol import Task
-from sphered.runner.port import Chunk, Outcome
+from sphered.runner.task_io import Chunk, TaskOutcome
 
 SCRATCH = Path("/tmp")
 SHARED_MEMORY = Path("/dev/shm")
@@ -13,7 +13,7 @@ PROGRESS_BYTES = 8  # after the outbox and the inbox: a double, for the host to 
 OWN_MEMORY = 32 << 20  # for the runner's buffers, on top of a job's limit
 
 
-class Ready(Message, frozen=True, tag=True):
+class SandboxReady(Message, frozen=True, tag=True):
     """From the parent, when it has started. It comes with the sandbox's /proc."""
 
 
@@ -37,12 +37,12 @@ class Ended(Message, frozen=True, tag=True):
     status: int  # negative for a signal
 
 
-class Run(Message, frozen=True, tag=True):
+class StartTask(Message, frozen=True, tag=True):
     task: Task
     evictions: int  # of in-memory objects, since the host started
 
 
-class Fetch(Message, frozen=True, tag=True):
+class FetchInput(Message, frozen=True, tag=True):
     source: int
     start: int
     end: int
@@ -60,14 +60,14 @@ class ClaimOutbox(Message, frozen=True, tag=True):
     """It is answered once no push is under way."""
 
 
-class Recall(Message, frozen=True, tag=True):
+class GetObject(Message, frozen=True, tag=True):
     """The answer comes with a descriptor, if the object is there."""
 
     name: bytes
     lasting: bool
 
 
-class Keep(Message, frozen=True, tag=True):
+class KeepObject(Message, frozen=True, tag=True):
     """It comes with a descriptor."""
 
     name: bytes
@@ -78,10 +78,10 @@ class Call(Message, frozen=True, tag=True):
     body: bytes
 
 
-class Answer(Message, frozen=True, tag=True):
+class HostReply(Message, frozen=True, tag=True):
     body: bytes = b""
     errno: int = 0
     error: str = ""
 
 
-FromJob = Fetch | Push | ClaimOutbox | Recall | Keep | Call | Outcome
+FromJob = FetchInput | Push | ClaimOutbox | GetObject | KeepObject | Call | TaskOutcome

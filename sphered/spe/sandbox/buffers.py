@@ -9,25 +9,25 @@ import trio
 
 from sectorfs.base import linux
 from sectorfs.wire.shared_memory import SharedMemory
-from sphered.runner.port import BOX_SIZE
+from sphered.runner.task_io import BUFFER_SIZE
 from sphered.spe.worker.messages import PROGRESS_BYTES
 
 
-class Boxes(SharedMemory):
+class SharedBuffers(SharedMemory):
     def __init__(self) -> None:
-        super().__init__("boxes", 2 * BOX_SIZE + PROGRESS_BYTES)
-        self.outbox = self.view[:BOX_SIZE]
-        self.inbox = self.view[BOX_SIZE : 2 * BOX_SIZE]
+        super().__init__("boxes", 2 * BUFFER_SIZE + PROGRESS_BYTES)
+        self.outbox = self.view[:BUFFER_SIZE]
+        self.inbox = self.view[BUFFER_SIZE : 2 * BUFFER_SIZE]
         self.pushing = trio.Lock()  # held while the outbox has the output of a task that has ended
 
     @property
     def progress(self) -> float:
-        (claimed,) = struct.unpack_from("d", self.view, 2 * BOX_SIZE)
+        (claimed,) = struct.unpack_from("d", self.view, 2 * BUFFER_SIZE)
         return float(claimed) if 0 <= claimed <= 1 else 0.0
 
     @progress.setter
     def progress(self, value: float) -> None:
-        struct.pack_into("d", self.view, 2 * BOX_SIZE, value)
+        struct.pack_into("d", self.view, 2 * BUFFER_SIZE, value)
 
     @property
     def bytes_in_use(self) -> int:

@@ -5,21 +5,21 @@ from dataclasses import dataclass, field
 
 from sectorfs.errors import quoted
 from sphered.jobs.matching import common_folder
-from sphered.jobs.streams import WHOLE_FILE, Part, Span, Stream, joined, window
+from sphered.jobs.streams import WHOLE_FILE, Span, StoredPart, StoredStream, joined, window
 from sphered.model.errors import JobFailure
 from sphered.model.requests import MAX_TASKS
 from sphered.records import plan
-from sphered.records.formats import NO_OPTIONS, BadRecords, Format, Kind, TextOptions
+from sphered.records.formats import NO_OPTIONS, BadRecords, Format, FormatKind, TextOptions
 from sphered.scheduler.work import Home
 
 MAX_FILES_IN_ONE_TASK = 20_000
 
 
 @dataclass(eq=False, slots=True)
-class Reading:
+class InputRange:
     """The records of a part that start in a range."""
 
-    part: Part
+    part: StoredPart
     format: Format
     start: int
     end: int
@@ -29,7 +29,9 @@ class Reading:
     options: TextOptions = NO_OPTIONS
 
     @classmethod
-    def of_all(cls, part: Part, format: Format = WHOLE_FILE, *, keep: bool = False) -> "Reading":
+    def of_all(
+        cls, part: StoredPart, format: Format = WHOLE_FILE, *, keep: bool = False
+    ) -> "InputRange":
         return cls(part, format, 0, part.size, keep)
 
     @property
@@ -38,12 +40,12 @@ class Reading:
 
 
 @dataclass(eq=False, slots=True)
-class Segment:
-    inputs: list[Reading]
-    companions: list[Reading] = field(default_factory=list)
+class PlannedSegment:
+    inputs: list[InputRange]
+    companions: list[InputRange] = field(default_factory=list)
     folder: bytes | None = None  # for `records = "all"`
     home: Home | None = None  # for one with no bytes to be near
-    beside: Part | None = None  # its output goes to the slaves that hold this
+    beside: StoredPart | None = None  # its output goes to the slaves that hold this
     failure: str = ""  # known before it is run
     place: int = 0  # of its part in the stream
 
@@ -56,7 +58,7 @@ class Segment:
         return sum(reading.end - reading.start for reading in self.inputs)
 
     @property
-    def part(self) -> Part | None:
+    def part(self) -> StoredPart | None:
         """What it is cut from, if that is one part."""
         return self.inputs[0].part if self.inputs and self.folder is None else None
 
@@ -75,31 +77,33 @@ class Segment:
 
 
 @dataclass(frozen=True, slots=True)
-class Feed:
+class StageInput:
     """One of a stage's inputs."""
 
-    stream: Stream
+    stream: StoredStream
     keep: bool = False
     whole: bool = False  # every segment gets all of it
 
 
 def cut_stream(
-    stream: Stream, records: Format | None, size: int, uncut: Container[Part]
-) -> list[Segment]:
+    stream: StoredStream, records: Format | None, size: int, uncut: Container[StoredPart]
+) -> list[PlannedSegment]:
     parts = [part for part in stream.parts if not part.absent]
-    if records and records.kind is Kind.ALL:
+    if records and records.kind is FormatKind.ALL:
         if len(parts) > MAX_FILES_IN_ONE_TASK:
             raise JobFailure(f"records = 'all' takes up to {MAX_FILES_IN_ONE_TASK:,} files")
         folder = common_folder([part.name.removesuffix(part.relative) for part in parts])
-        return [Segment([Reading.of_all(part, records) for part in parts], folder=folder)]
-    segments: list[Segment] = []
+        return [PlannedSegment([InputRange.of_all(part, records) for part in parts], folder=folder)]
+    segments: list[PlannedSegment] = []
     for part in parts:
         format = records or part.format
-        companions = [Reading.of_all(part.companion)] if part.companion else []
+        companions = [InputRange.of_all(part.companion)] if part.companion else []
         if companions:
             format = WHOLE_FILE
-        if part.is_bucket or format.kind is Kind.FILE:
-            segments.append(Segment([Reading.of_all(part, format)], companions, home=part.owner))
+        if part.is_bucket or format.kind is FormatKind.FILE:
+            segments.append(
+                PlannedSegment([InputRange.of_all(part, format)], companions, home=part.owner)
+            )
             continue
         # An earlier stage's text may lack a header or have records of several lines.
         most = part.size if part in uncut or (format.is_text and not records) else size
@@ -107,14 +111,16 @@ def cut_stream(
         try:
             ranges = plan.cut(format, part.name, part.size, most)
         except BadRecords as error:
-            segments.append(Segment([Reading.of_all(part, format)], failure=str(error)))
+            segments.append(PlannedSegment([InputRange.of_all(part, format)], failure=str(error)))
         else:
-            segments += [Segment([Reading(part, format, start, end)]) for start, end in ranges]
+            segments += [
+                PlannedSegment([InputRange(part, format, start, end)]) for start, end in ranges
+            ]
     return segments
 
 
-def _count(part: Part, format: Format, size: int) -> int:
-    return part.size // max(size, format.count if format.kind is Kind.FIXED else 1)
+def _count(part: StoredPart, format: Format, size: int) -> int:
+    return part.size // max(size, format.count if format.kind is FormatKind.FIXED else 1)
 
 
 def _check_count(segments: int) -> None:
@@ -123,16 +129,19 @@ def _check_count(segments: int) -> None:
 
 
 def segment(
-    feeds: Sequence[Feed], records: Format | None, size: int, uncut: Container[Part] = ()
-) -> list[Segment]:
+    inputs: Sequence[StageInput],
+    records: Format | None,
+    size: int,
+    uncut: Container[StoredPart] = (),
+) -> list[PlannedSegment]:
     """The first feed is cut up, unless its parts are kept or have others to go with them."""
-    first, *others = feeds
+    first, *others = inputs
     if first.whole:
-        segments = [Segment([_all_of(first)])]
+        segments = [PlannedSegment([_all_of(first)])]
     elif first.keep or not all(feed.whole for feed in others):
         segments = [
-            Segment(
-                [Reading.of_all(part, records or part.format, keep=first.keep)], home=part.owner
+            PlannedSegment(
+                [InputRange.of_all(part, records or part.format, keep=first.keep)], home=part.owner
             )
             for part in first.stream.parts
         ]
@@ -146,7 +155,7 @@ def segment(
             readings = [_all_of(feed)] * len(segments)
         else:
             parts = feed.stream.parts
-            readings = [Reading.of_all(p, records or p.format, keep=feed.keep) for p in parts]
+            readings = [InputRange.of_all(p, records or p.format, keep=feed.keep) for p in parts]
         if len(readings) != len(segments):
             raise JobFailure(
                 f"a stage's inputs have {len(segments)} and {len(readings)} parts: "
@@ -157,8 +166,10 @@ def segment(
     return segments
 
 
-def _all_of(feed: Feed) -> Reading:
+def _all_of(feed: StageInput) -> InputRange:
     parts = feed.stream.parts
     content = joined([part.content for part in parts])
-    whole = Part(parts[0].name if parts else b"empty", sum(part.size for part in parts), content)
-    return Reading.of_all(whole, keep=feed.keep)
+    whole = StoredPart(
+        parts[0].name if parts else b"empty", sum(part.size for part in parts), content
+    )
+    return InputRange.of_all(whole, keep=feed.keep)

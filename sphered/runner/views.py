@@ -8,20 +8,20 @@ from typing import Self
 GENERATIONS = 3
 
 
-class Loan:
+class ViewTracker:
     """Every slice of the lent view, and every array on it, keeps one object of the loan's alive."""
 
-    def __init__(self, lender: object) -> None:
-        self._lender = weakref.ref(lender)
+    def __init__(self, owner: object) -> None:
+        self._owner = weakref.ref(owner)
 
     @classmethod
     def of(cls, memory: memoryview) -> tuple[Self, memoryview]:
-        lender = (ctypes.c_char * len(memory)).from_buffer(memory)
-        return cls(lender), memoryview(lender).cast("B")
+        owner = (ctypes.c_char * len(memory)).from_buffer(memory)
+        return cls(owner), memoryview(owner).cast("B")
 
     @property
     def is_held(self) -> bool:
-        return self._lender() is not None
+        return self._owner() is not None
 
     def is_outstanding(self) -> bool:
         """Whether it is held by anything but garbage."""

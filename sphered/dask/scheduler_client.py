@@ -34,7 +34,7 @@ class _Reply(msgspec.Struct):
     exception_text: str = ""
 
 
-class SchedulerLine:
+class SchedulerClient:
     def __init__(self, config: SpheredConfig) -> None:
         self._config = config
         scheme, _, address = config.dask_scheduler.rpartition("://")

@@ -13,7 +13,7 @@ from sectorfs.protocol.sessions import Service, WatchServices
 from sectorfs.wire.control import connect, join_address
 from sectorfs.wire.identity import Role
 from sectorfs.wire.tls import Credentials
-from sphered.jobs.hosts import ASK_AFTER, Pool
+from sphered.jobs.hosts import ASK_AFTER, HostPool
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ UNLISTED_SECONDS = 10.0  # a restarted master lists nobody at first
 REDIAL_AFTER = 0.5
 
 
-class ListedPool(Pool):
+class ListedHostPool(HostPool):
     def __init__(self, client: Client, nursery: trio.Nursery) -> None:
         super().__init__(nursery)
         self._client = client
@@ -63,7 +63,7 @@ class ListedPool(Pool):
 
         async def use_host() -> None:
             if service := self._service(name):
-                await self._stay_with(service, reconnector)
+                await self._use_connection(service, reconnector)
 
         def note_failure(error: SectorError) -> None:
             self._undialled.discard(name)
@@ -74,17 +74,17 @@ class ListedPool(Pool):
         self._undialled.discard(name)
         self._refusals.pop(name, None)
 
-    async def _stay_with(self, service: Service, reconnector: Reconnector) -> NoReturn:
+    async def _use_connection(self, service: Service, reconnector: Reconnector) -> NoReturn:
         name, address = service.name, join_address(service.host, service.port)
         async with connect(address, self._credentials, Role.SPE, self._routes) as connection:
             if connection.peer.name != name:
                 raise Unreachable(f"{connection.peer} answers at its address")
-            async with self._employing(connection, name, service.slave, service.location) as host:
+            async with self._using_host(connection, name, service.slave, service.location) as host:
                 self._undialled.discard(name)
                 reconnector.worked()
                 unlisted = 0.0
                 while unlisted < UNLISTED_SECONDS:
-                    await self._check_on(host)
+                    await self._ping_if_quiet(host)
                     if listed := self._service(name):
                         host.node.location, unlisted = listed.location, 0.0
                     else:

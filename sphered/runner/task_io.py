@@ -6,10 +6,10 @@ from typing import Protocol
 
 from sectorfs.errors import SectorError
 from sectorfs.wire.messages import Message, Row
-from sphered.model.protocol import Shape
+from sphered.model.protocol import OutputShape
 
 WINDOW = 8 << 20  # of the inbox, for bytes in passing; of the outbox, kept free of reservations
-BOX_SIZE = (129 << 20) + WINDOW  # so that the largest default segment fits
+BUFFER_SIZE = (129 << 20) + WINDOW  # so that the largest default segment fits
 MAX_CHUNKS = 1 << 16  # in one push
 
 
@@ -35,12 +35,12 @@ class Chunk(Row, frozen=True):
     length: int
 
 
-class Outcome(Message, frozen=True, tag=True):
+class TaskOutcome(Message, frozen=True, tag=True):
     """A Result, less what only the one who moved the bytes can know."""
 
     failure: str = ""
     files: list[tuple[bytes, int]] = []  # name and mode
-    shape: Shape = Shape()
+    shape: OutputShape = OutputShape()
     header: bytes = b""
     open_line: bool = False
     value: bytes = b""
@@ -48,7 +48,7 @@ class Outcome(Message, frozen=True, tag=True):
     holds_buffers: bool = False  # the UDF has kept a view of the inbox or the outbox
 
 
-class Port(Protocol):
+class TaskIO(Protocol):
     inbox: memoryview
     outbox: memoryview
 

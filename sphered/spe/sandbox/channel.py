@@ -22,7 +22,7 @@ class HungUp(SectorError):
         super().__init__(errno.EPIPE, "a worker has ended")
 
 
-class Line:
+class WorkerChannel:
     def __init__(self) -> None:
         near, self.far_end = socket.socketpair()
         near.setblocking(False)
@@ -81,7 +81,7 @@ class Line:
         self._descriptor = descriptor
 
 
-class Log:
+class OutputTail:
     """Keeps the end of what is written to a pipe."""
 
     def __init__(self) -> None:

@@ -14,11 +14,19 @@ from sectorfs.protocol.extents import Layout, Placement, SlaveInfo
 from sectorfs.protocol.files import MAX_SLICES
 from sphered.jobs.concurrency import map_at_once
 from sphered.jobs.hosts import Callback
-from sphered.jobs.segments import Reading
-from sphered.jobs.streams import Part, holders_of, slaves_of, slices_of, window
+from sphered.jobs.planning.segments import InputRange
+from sphered.jobs.streams import StoredPart, holders_of, slaves_of, slices_of, window
 from sphered.jobs.workspace import Workspace, require_present
-from sphered.model.protocol import Attachment, Input, Locate, Retarget, Source, Targets, Trouble
-from sphered.records.formats import NO_OPTIONS, Kind
+from sphered.model.protocol import (
+    Attachment,
+    Input,
+    InputSource,
+    Locate,
+    Retarget,
+    Targets,
+    Trouble,
+)
+from sphered.records.formats import NO_OPTIONS, FormatKind
 from sphered.scheduler.assignment import distance
 from sphered.scheduler.work import Node
 
@@ -39,11 +47,11 @@ def nearest_first(
 class Attachments:
     """The files in a stage's working directory. Their sources are numbered from -1 down."""
 
-    def __init__(self, parts: dict[bytes, Part]) -> None:
+    def __init__(self, parts: dict[bytes, StoredPart]) -> None:
         self.parts = parts
         self.sources = {-number: part for number, part in enumerate(parts.values(), 1)}
         self.messages = [
-            Attachment(name, part.mode, Source(number, part.name, part.size, key=part.key()))
+            Attachment(name, part.mode, InputSource(number, part.name, part.size, key=part.key()))
             for name, (number, part) in zip(parts, self.sources.items(), strict=True)
         ]
 
@@ -52,23 +60,23 @@ NO_ATTACHMENTS = Attachments({})
 
 
 @dataclass(frozen=True)
-class Outlet:
+class OutputTarget:
     """Where an attempt's output goes."""
 
     grant: SharedGrant
     slaves: Sequence[str]  # one for each placement
     copies: int  # 0 for as many as the job's output needs
-    beside: Part | None = None
+    beside: StoredPart | None = None
 
 
-class Attendant:
+class TaskCallbacks:
     """Answers the host's questions about one attempt."""
 
     def __init__(
         self,
         workspace: Workspace,
         attachments: Attachments,
-        outlet: Outlet | None = None,
+        target: OutputTarget | None = None,
         serve_driver: Callable[[bytes], Awaitable[bytes]] | None = None,
         node: Node | None = None,
     ) -> None:
@@ -76,17 +84,17 @@ class Attendant:
         self._node = node
         self._workspace = workspace
         self._attachments = attachments
-        self._outlet = outlet
+        self._target = target
         self._serve_driver = serve_driver
-        self._sources: list[Part] = []
+        self._sources: list[StoredPart] = []
         self._offered: dict[int, set[int]] = {}  # the slaves that each source was said to be at
 
-    def input(self, reading: Reading) -> Input:
+    def input(self, reading: InputRange) -> Input:
         """The reading's files must have been located."""
         part, index = reading.part, reading.part.index
         start = max(reading.start - 1, 0) if reading.start > READ_BEYOND else 0
         source = self._source(part, start, reading.end + READ_BEYOND, keep=reading.keep)
-        indexed = index and reading.format.kind is Kind.INDEX
+        indexed = index and reading.format.kind is FormatKind.INDEX
         is_known = part.is_bucket or reading.options == NO_OPTIONS
         return Input(
             source,
@@ -104,18 +112,18 @@ class Attendant:
         )
 
     async def targets(self, *, fresh: bool = False) -> Targets:
-        if not (outlet := self._outlet):
+        if not (target := self._target):
             raise SectorError(errno.EPERM, "this task may not write")
         placements = await map_at_once(
-            lambda slave: self._workspace.placement(slave, outlet.copies, fresh=fresh),
-            outlet.slaves,
+            lambda slave: self._workspace.placement(slave, target.copies, fresh=fresh),
+            target.slaves,
         )
-        if outlet.beside and not fresh:
-            holders = holders_of(outlet.beside.content())
+        if target.beside and not fresh:
+            holders = holders_of(target.beside.content())
             others = [slave for slave in placements[0].slaves if slave not in holders]
             placements = [Placement(holders + others, placements[0].copies)]
         self.destinations |= {slave.id: slave for each in placements for slave in each.slaves}
-        return Targets(await outlet.grant.signed(), placements)
+        return Targets(await target.grant.signed(), placements)
 
     async def answer(self, request: Callback) -> object:
         if isinstance(request, Locate):
@@ -126,11 +134,11 @@ class Attendant:
             raise SectorError(errno.EPERM, "only a driver may start stages")
         return await self._serve_driver(request.body)
 
-    def _source(self, part: Part, start: int, end: int, *, keep: bool = False) -> Source:
+    def _source(self, part: StoredPart, start: int, end: int, *, keep: bool = False) -> InputSource:
         number = len(self._sources)
         self._sources.append(part)
         layout = self._layout(number, part, start, end) if number < LAYOUTS_SENT_AHEAD else None
-        return Source(number, part.name, part.size, layout, part.key(), keep)
+        return InputSource(number, part.name, part.size, layout, part.key(), keep)
 
     async def _locate(self, request: Locate) -> Layout:
         number = request.source
@@ -147,7 +155,7 @@ class Attendant:
             raise SectorError(errno.ENODATA, f"no slave gives the bytes of {quoted(part.name)}")
         return layout
 
-    def _layout(self, number: int, part: Part, start: int, end: int) -> Layout:
+    def _layout(self, number: int, part: StoredPart, start: int, end: int) -> Layout:
         end = min(max(start, end), part.size)
         spans = window(part.content, start, end)()
         require_present(spans)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 
 @dataclass(frozen=True)
-class Workspace:
+class TaskFolders:
     scratch: Path
     files: Path  # the attachments
     memory: int = 0  # the limit, if there is one

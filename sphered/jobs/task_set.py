@@ -16,39 +16,39 @@ import trio
 
 from sectorfs.client.session.grants import SharedGrant
 from sectorfs.errors import SectorError
-from sphered.jobs.commits import Note, look_up
+from sphered.jobs.callbacks import NO_ATTACHMENTS, Attachments, OutputTarget, TaskCallbacks
+from sphered.jobs.commits import SegmentResult, look_up
 from sphered.jobs.concurrency import digest, map_at_once
 from sphered.jobs.context import Context
 from sphered.jobs.hints import missing_file_hint
-from sphered.jobs.hosts import Host
-from sphered.jobs.journal import Printout
+from sphered.jobs.hosts import HostConnection
+from sphered.jobs.planning.segments import PlannedSegment
 from sphered.jobs.recorder import Trace
 from sphered.jobs.recovery import find_losses, retry_recovering
-from sphered.jobs.segments import Segment
-from sphered.jobs.streams import Part, Span, WorkFile, holders_of
-from sphered.jobs.tasks import NO_ATTACHMENTS, Attachments, Attendant, Outlet
+from sphered.jobs.reporter import StderrLogger
+from sphered.jobs.streams import Span, StoredPart, WorkFile, holders_of
 from sphered.jobs.tracing import note_result, tracing
 from sphered.jobs.workspace import require_present
 from sphered.model.errors import JobFailure
 from sphered.model.protocol import Result, RunTask, Survey, Task
 from sphered.model.record import Cause
 from sphered.model.status import StageStatus
-from sphered.records.formats import Kind
-from sphered.scheduler.work import Attempt, Backlog, Home, Work
+from sphered.records.formats import FormatKind
+from sphered.scheduler.work import Attempt, Home, StageQueue, Work
 
 SEGMENTS_IN_VIEW = 2048  # of one pass, that the scheduler chooses among
 
 
-class Commit(NamedTuple):
-    note: Note
+class CommittedSegment(NamedTuple):
+    note: SegmentResult
     file: WorkFile
 
 
-NOTHING = Commit(Note(), WorkFile(0, 0))
+NOTHING = CommittedSegment(SegmentResult(), WorkFile(0, 0))
 
 
 @dataclass(frozen=True)
-class Rules:
+class TaskSetOptions:
     """What holds for every segment of a pass."""
 
     task: Task
@@ -60,19 +60,19 @@ class Rules:
 
 
 @dataclass(eq=False)
-class Pass:
+class TaskSet:
     job: Context
     key: str
-    rules: Rules
-    segments: list[Segment]
+    rules: TaskSetOptions
+    segments: list[PlannedSegment]
     status: StageStatus
     on_value: Callable[[int, bytes], object] = lambda number, value: None
-    commits: list[Commit] = field(init=False)
+    commits: list[CommittedSegment] = field(init=False)
 
     def __post_init__(self) -> None:
         rules, self._workspace = self.rules, self.job.workspace
         self.commits = [NOTHING] * len(self.segments)
-        self.backlog = Backlog(
+        self.backlog = StageQueue(
             self._workspace.caller.uid,
             self.job.run,
             cpus=rules.task.limits.cpus,
@@ -111,7 +111,7 @@ class Pass:
         parts = {each.part for n in waiting for each in self.segments[n].inputs}
         await self._workspace.locate(s for p in parts if not p.is_bucket for s in p.content())
         # Files take turns, so that the scheduler has many of them, on many nodes, to choose from.
-        turns: defaultdict[Part | None, Iterator[int]] = defaultdict(itertools.count)
+        turns: defaultdict[StoredPart | None, Iterator[int]] = defaultdict(itertools.count)
         waiting.sort(key=lambda number: next(turns[self.segments[number].part]))
         await map_at_once(self._complete, waiting, SEGMENTS_IN_VIEW)
 
@@ -119,7 +119,7 @@ class Pass:
         return f"{self.key}.{number}"
 
     async def _resume(self, number: int) -> bool:
-        if not (found := await self._workspace.note(self._name(number), Note)):
+        if not (found := await self._workspace.note(self._name(number), SegmentResult)):
             return False
         note, attr = found
         file = WorkFile(attr.ino, note.size, not self.rules.copies, lost=attr.size != note.size)
@@ -131,12 +131,12 @@ class Pass:
     async def _complete(self, number: int) -> None:
         self._count(number, *await self._compute(number))
 
-    def _count(self, number: int, note: Note, file: WorkFile) -> None:
+    def _count(self, number: int, note: SegmentResult, file: WorkFile) -> None:
         self._keep(number, note, file)
         status = self.status
         if note.failure:
             status.failed += 1
-            self.job.journal.skip(note.failure)
+            self.job.reporter.skip(note.failure)
             return
         status.done += 1
         status.bytes_read += note.bytes_read
@@ -144,9 +144,9 @@ class Pass:
         status.bytes_written += note.bytes_written
         self.on_value(number, note.value)
 
-    def _keep(self, number: int, note: Note, file: WorkFile) -> None:
+    def _keep(self, number: int, note: SegmentResult, file: WorkFile) -> None:
         file.remake = functools.partial(self._remake, number, file)
-        self.commits[number] = Commit(msgspec.structs.replace(note, value=b""), file)
+        self.commits[number] = CommittedSegment(msgspec.structs.replace(note, value=b""), file)
         self.revision += 1
 
     async def _remake(self, number: int, lost: WorkFile) -> None:
@@ -154,10 +154,10 @@ class Pass:
             if self.commits[number].file is not lost:
                 return
             what = f"{self.status.name}: {self.segments[number].describe(number)}"
-            self.job.journal.say(f"{what}: its output is lost, and is computed again")
+            self.job.reporter.say(f"{what}: its output is lost, and is computed again")
             self.status.recomputed += 1
             before = self.commits[number].note
-            saved = await self._workspace.note(self._name(number), Note)
+            saved = await self._workspace.note(self._name(number), SegmentResult)
             note, file = await self._compute(number, saved[0] if saved else before)
             if note.fingerprint == before.fingerprint:
                 self._keep(number, note, file)
@@ -172,7 +172,7 @@ class Pass:
         names = [self._name(number) for number, file in others.items() if file.lost]
         await map_at_once(self._workspace.remove, names)
 
-    async def _compute(self, number: int, earlier: Note | None = None) -> Commit:
+    async def _compute(self, number: int, earlier: SegmentResult | None = None) -> CommittedSegment:
         segment = self.segments[number]
         what = f"{self.status.name}: {segment.describe(number)}"
 
@@ -182,14 +182,16 @@ class Pass:
             nonlocal cause
             cause = Cause.RETRY
             self.status.retries += 1
-            self.job.journal.say(f"{what}: trying again: {error}")
+            self.job.reporter.say(f"{what}: trying again: {error}")
 
-        async def action() -> Commit:
+        async def action() -> CommittedSegment:
             return await self._run_and_commit(number, earlier, cause)
 
         return await retry_recovering(self._workspace, what, segment.needs, action, note_retry)
 
-    async def _run_and_commit(self, number: int, earlier: Note | None, cause: Cause) -> Commit:
+    async def _run_and_commit(
+        self, number: int, earlier: SegmentResult | None, cause: Cause
+    ) -> CommittedSegment:
         segment = self.segments[number]
         if segment.failure:
             return await self._commit_failure(number, segment.failure)
@@ -202,42 +204,42 @@ class Pass:
             if result.failure:
                 hint = await missing_file_hint(self.job.namespace, result.failure)
                 return await self._commit_failure(number, result.failure + hint)
-            note = Note.of(result)
+            note = SegmentResult.of(result)
             if earlier and earlier.fingerprint == note.fingerprint:
                 note = msgspec.structs.replace(note, value=earlier.value)  # the driver has seen it
             file = await self._workspace.save_extents(
                 self._name(number), note, result.extents, durable=not self.rules.copies
             )
             committed = True
-            return Commit(note, file)
+            return CommittedSegment(note, file)
         finally:
             grant.release(wasted=not committed or len(attempts) > 1)
 
-    async def _commit_failure(self, number: int, failure: str) -> Commit:
+    async def _commit_failure(self, number: int, failure: str) -> CommittedSegment:
         self._failures += 1
         if self._failures > (allowed := self.rules.max_failures):
             self.status.failed += 1
             over = f"more than max_failures = {allowed} segments failed; the last: "
             raise JobFailure(f"{self.status.name}: {over if allowed else ''}{failure}")
-        note = Note(failure=failure)
-        return Commit(note, await self._workspace.save(self._name(number), note))
+        note = SegmentResult(failure=failure)
+        return CommittedSegment(note, await self._workspace.save(self._name(number), note))
 
     async def _run_anywhere(
         self, number: int, grant: SharedGrant, attempts: list[Attempt], cause: Cause
     ) -> Result:
         segment, status = self.segments[number], self.status
 
-        async def perform(attempt: Attempt, host: Host) -> Result:
+        async def perform(attempt: Attempt, host: HostConnection) -> Result:
             attempts.append(attempt)
             status.attempts += 1
             status.duplicates += attempt.duplicate
             if len(attempts) > 1:
                 why = "it lags" if attempt.duplicate else f"{attempts[-2].node.name} is silent"
                 what = f"{status.name}: {segment.describe(number)}"
-                self.job.journal.say(f"{what}: also given to {host.node.name}, since {why}")
+                self.job.reporter.say(f"{what}: also given to {host.node.name}, since {why}")
             reason = Cause.DUPLICATE if attempt.duplicate else Cause.RETRY
             trace = Trace(self._label, host.node, number, reason if len(attempts) > 1 else cause)
-            with tracing(self.job.journal.attempts, trace, segment):
+            with tracing(self.job.reporter.attempts, trace, segment):
                 result = await self._attempt(number, grant, attempt, host, trace)
             status.nodes[host.node.name] = status.nodes.get(host.node.name, 0) + 1
             for reading in segment.inputs:
@@ -248,7 +250,7 @@ class Pass:
         work = Work(self.backlog, segment.part, segment.size, self._homes(segment))
         return await self.job.pool.run(work, perform)
 
-    def _homes(self, segment: Segment) -> tuple[Home, ...]:
+    def _homes(self, segment: PlannedSegment) -> tuple[Home, ...]:
         pool, part = self.job.pool, segment.part
         if part and segment.inputs[0].keep and (kept := pool.homes(part.kept_at)):
             return kept
@@ -260,22 +262,24 @@ class Pass:
         return pool.homes(slave.name for slave in holders) or anywhere
 
     async def _attempt(
-        self, number: int, grant: SharedGrant, attempt: Attempt, host: Host, trace: Trace
+        self, number: int, grant: SharedGrant, attempt: Attempt, host: HostConnection, trace: Trace
     ) -> Result:
         segment, rules, workspace = self.segments[number], self.rules, self._workspace
-        outlet = Outlet(grant, self._owners or [host.node.outlet], rules.copies, segment.beside)
-        attendant = Attendant(workspace, rules.attachments, outlet, node=host.node)
-        targets = await attendant.targets()
+        target = OutputTarget(
+            grant, self._owners or [host.node.output_slave], rules.copies, segment.beside
+        )
+        callbacks = TaskCallbacks(workspace, rules.attachments, target, node=host.node)
+        targets = await callbacks.targets()
         needs = segment.needs()
         await workspace.locate(needs)
         require_present(needs)
-        writes_table = segment.format.kind is Kind.CSV or bool(rules.task.key)
+        writes_table = segment.format.kind is FormatKind.CSV or bool(rules.task.key)
         task = msgspec.structs.replace(
             rules.task,
             number=number,
             part=segment.place,
-            inputs=[attendant.input(reading) for reading in segment.inputs],
-            companions=[attendant.input(reading) for reading in segment.companions],
+            inputs=[callbacks.input(reading) for reading in segment.inputs],
+            companions=[callbacks.input(reading) for reading in segment.companions],
             folder=segment.folder,
             routes=self._routes,
             output_header=rules.task.output_header and writes_table,
@@ -284,7 +288,9 @@ class Pass:
         request = RunTask(
             0, self.job.tag, caller.uid, caller.gid, task, files, targets, sync=not rules.copies
         )
-        printout = Printout(self.job.journal, f"{self.status.name}: {segment.describe(number)}:")
-        result = await host.run(request, attendant.answer, printout.add, attempt)
-        note_result(trace, result, segment, attendant.destinations)
+        printout = StderrLogger(
+            self.job.reporter, f"{self.status.name}: {segment.describe(number)}:"
+        )
+        result = await host.run(request, callbacks.answer, printout.add, attempt)
+        note_result(trace, result, segment, callbacks.destinations)
         return result

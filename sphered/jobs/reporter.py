@@ -9,7 +9,7 @@ import msgspec
 
 from sphered.jobs.recorder import Recorder
 from sphered.model.protocol import Printed
-from sphered.model.status import StageStatus, State, Status
+from sphered.model.status import JobState, JobStatus, StageStatus
 
 LOG_HEAD = 256 << 10  # a log keeps its start and its end
 LOG_TAIL = 768 << 10
@@ -32,9 +32,9 @@ def shortened(text: str, limit: int) -> str:
     return text if len(text) <= limit else f"{text[: limit // 2]} [...] {text[-limit // 2 :]}"
 
 
-class Journal:
+class JobReporter:
     def __init__(self, submitted: float, clock: Callable[[], float] = time.time) -> None:
-        self.status = Status(submitted=submitted)
+        self.status = JobStatus(submitted=submitted)
         self.attempts = Recorder(lambda: clock() - submitted)
         self.stages_ahead = 0  # that are known of, or guessed at, and have not begun
         self._clock = clock
@@ -85,7 +85,7 @@ class Journal:
 
     def start(self) -> None:
         """Begins the job, or begins it again from what is committed."""
-        self.status.state = State.RUNNING
+        self.status.state = JobState.RUNNING
         self.status.started = self.status.started or round(self._clock(), 3)
         self.status.stages, self.status.earlier_stages = [], 0
         self._skipped, self._unlisted = bytearray(), 0
@@ -93,7 +93,7 @@ class Journal:
     def add_stage(self, name: str) -> StageStatus:
         stages = self.status.stages
         name = printable(name[:200]) or f"stage {self.status.earlier_stages + len(stages) + 1}"
-        stages.append(stage := StageStatus(name, State.RUNNING))
+        stages.append(stage := StageStatus(name, JobState.RUNNING))
         if len(stages) > MAX_STAGES_LISTED:
             del stages[0]
             self.status.earlier_stages += 1
@@ -111,13 +111,13 @@ class Journal:
         else:
             self._gauges.pop(id(stage))()
 
-    def end(self, state: State, reason: str = "") -> None:
+    def end(self, state: JobState, reason: str = "") -> None:
         status = self.status
         status.state, status.ended = state, round(self._clock(), 3)
         status.error = shortened(printable(reason), MAX_REASON) or None
         for stage in status.stages:
-            if stage.state is State.RUNNING:
-                stage.state = State.CANCELLED
+            if stage.state is JobState.RUNNING:
+                stage.state = JobState.CANCELLED
         self.attempts.end_all()
         took = status.ended - (status.started or status.submitted)
         self.say(f"{state} after {took:.2f} s", status.error or "")
@@ -128,7 +128,7 @@ class Journal:
         status = self.status
         finished = status.earlier_stages + sum(stage.progress for stage in status.stages)
         stages = status.earlier_stages + len(status.stages) + self.stages_ahead
-        reached = 1.0 if status.state is State.DONE else min(finished / max(stages, 1), 0.99)
+        reached = 1.0 if status.state is JobState.DONE else min(finished / max(stages, 1), 0.99)
         status.progress = max(status.progress, round(reached, 4))
         return msgspec.json.format(msgspec.json.encode(status)) + b"\n"
 
@@ -141,11 +141,11 @@ class Journal:
         return b"".join(sorted(self._skipped.splitlines(keepends=True))) + rest
 
 
-class Printout:
+class StderrLogger:
     """Puts one attempt's standard error in the log as it comes, each character once."""
 
-    def __init__(self, journal: Journal, heading: str) -> None:
-        self._journal = journal
+    def __init__(self, reporter: JobReporter, heading: str) -> None:
+        self._reporter = reporter
         self._heading = heading
         self._logged = 0
 
@@ -155,5 +155,5 @@ class Printout:
             return
         missed = new - len(printed.text)
         gap = f"[{missed} characters are left out]\n" if missed > 0 else ""
-        self._journal.quote(self, self._heading, gap + printed.text[-new:])
+        self._reporter.quote(self, self._heading, gap + printed.text[-new:])
         self._logged = printed.end

@@ -8,7 +8,7 @@ from typing import Any
 from sectorfs.wire.framing import HEADER, Kind, encode_frame, parse_header, unpack
 
 
-class Line:
+class HostChannel:
     def __init__(self, descriptor: int) -> None:
         os.set_inheritable(descriptor, False)
         self.socket = socket.socket(fileno=descriptor)
