@@ -3,7 +3,7 @@
 The security server itself is `securityd`, which builds on these. Other packages may use:
 
 - `credentials`, `enrolment`, `renewal` and `tokens` to get, keep and renew a certificate.
-- `rules` for what a policy allows, `gate` to apply it to open connections, and `refusals` to
+- `rules` for what a policy allows, `guard` to apply it to open connections, and `refusals` to
   bound what is audited.
 - `revocations` and `revoked_masters` to learn whose certificates no longer count.
 - `tickets` to sign and check tickets, grants, receipts and handles.

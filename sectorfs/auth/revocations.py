@@ -8,7 +8,7 @@ from typing import NoReturn
 import trio
 
 from sectorfs.auth.credentials import lineage_of
-from sectorfs.auth.gate import ConnectionGuard
+from sectorfs.auth.guard import ConnectionGuard
 from sectorfs.auth.revoked_masters import RevokedMasters
 from sectorfs.errors import SectorError
 from sectorfs.protocol.security import Revoked, WatchRevoked
@@ -25,8 +25,10 @@ class Revocations:
     def __init__(self) -> None:
         self._lineages: frozenset[int] = frozenset()
         self.masters: RevokedMasters | None = None  # a revoked one would leave itself out
-        self._gate = ConnectionGuard(self.check, lambda peer, why: log.warning("refused: %s", why))
-        self.attend = self._gate.attend  # runs a connection until its peer is revoked
+        self._guard = ConnectionGuard(self.check, lambda peer, why: log.warning("refused: %s", why))
+        self.run_connection = (
+            self._guard.run_connection
+        )  # runs a connection until its peer is revoked
 
     def check(self, peer: Peer) -> None:
         """Safe in any thread."""
@@ -44,4 +46,4 @@ class Revocations:
                 await trio.sleep(RETRY_SECONDS)
                 continue
             version, self._lineages = revoked.version, frozenset(revoked.lineages)
-            self._gate.review()
+            self._guard.review()

@@ -15,7 +15,7 @@ import msgspec
 import trio
 
 from sectorfs.auth.credentials import lineage_of, write_for_owner
-from sectorfs.auth.gate import ConnectionGuard
+from sectorfs.auth.guard import ConnectionGuard
 from sectorfs.base.backoff import Backoff
 from sectorfs.base.reconnect import Reconnector
 from sectorfs.base.tasks import open_background
@@ -41,7 +41,7 @@ class RevokedMasters:
         self._credentials = credentials
         self._file = credentials.folder / LIST_FILE
         self.lineages = _read(self._file)
-        self._gate = ConnectionGuard(self.check, lambda peer, why: log.warning("%s", why))
+        self._guard = ConnectionGuard(self.check, lambda peer, why: log.warning("%s", why))
 
     def check(self, peer: Peer) -> None:
         """Safe in any thread. Raises Unreachable, so that callers wait for another master."""
@@ -65,7 +65,7 @@ class RevokedMasters:
             await connection.run()  # only closes its socket
             raise
         async with open_background() as nursery:
-            nursery.start_soon(self._gate.attend, connection)
+            nursery.start_soon(self._guard.run_connection, connection)
             nursery.start_soon(self._listen_to_master, connection)
             yield connection
 
@@ -108,7 +108,7 @@ class RevokedMasters:
         if lineages == self.lineages:
             return
         self.lineages = lineages
-        self._gate.review()
+        self._guard.review()
         try:
             write_for_owner(self._file, msgspec.json.encode(sorted(lineages)), 0o644)
         except OSError as error:

@@ -12,9 +12,9 @@ from pathlib import Path
 import tomli_w
 
 from sectorfs.auth.credentials import write_for_owner
+from sectorfs.base.addresses import join_address
 from sectorfs.errors import SectorError
 from sectorfs.securityd.ca import reissue_credentials
-from sectorfs.wire.control import join_address
 from sectorfs.wire.identity import Role
 
 PORTS = {Role.SECURITY: 7500, Role.MASTER: 7501, Role.SLAVE: 7502, Role.SPE: 7503}

@@ -257,12 +257,12 @@ def _fetch(
     import trio
     from tqdm import tqdm
 
+    from sectorfs.base.addresses import join_address, split_address
     from sectorfs.cli.host_layout import PORTS
     from sectorfs.dataplane.blobs import Blobs
     from sectorfs.dataplane.extents import open_extent_io
     from sectorfs.master.backup import restore as backups
     from sectorfs.slave.volume.blobs import OfflineBlobs
-    from sectorfs.wire.control import join_address, split_address
     from sectorfs.wire.tls import Credentials
 
     async def fetch(credentials: Path) -> backups.Restored:

@@ -16,6 +16,7 @@ import trio
 from sectorfs.auth.credentials import read_identity
 from sectorfs.auth.renewal import keep_renewed
 from sectorfs.base import metrics
+from sectorfs.base.addresses import listen
 from sectorfs.base.metrics import Metric
 from sectorfs.base.service import notify, notify_blocked, notify_ready
 from sectorfs.base.tasks import open_background
@@ -50,7 +51,7 @@ from sectorfs.master.revocation import stop_when_revoked
 from sectorfs.master.term import Term
 from sectorfs.protocol.cluster import ForgetStandbys
 from sectorfs.protocol.security import Event
-from sectorfs.wire.control import listen, serve
+from sectorfs.wire.control import serve
 from sectorfs.wire.identity import Role
 from sectorfs.wire.rpc import Connection, Routes
 from sectorfs.wire.tls import Credentials, require_role
@@ -175,7 +176,7 @@ class Master:
             why = f"the master at {self._config.listen} is not serving: {self._idle_reason}"
             raise SectorError(errno.EIO, why) if self._is_blocked else Unreachable(why)
 
-        await serve(self._share_listener(), self.credentials, Routes(), attend=refuse)
+        await serve(self._share_listener(), self.credentials, Routes(), handle=refuse)
 
     async def _serve(self, store: Store) -> None:
         self._check_cluster(store)
@@ -199,7 +200,7 @@ class Master:
                     with metrics.reporting(lambda: of_term(term)):
                         listener = self._share_listener()
                         await serve(
-                            listener, self.credentials, term.routes, attend=term.handle_connection
+                            listener, self.credentials, term.routes, handle=term.handle_connection
                         )
             finally:
                 if backup:

@@ -12,9 +12,10 @@ import trio
 
 from sectorfs.auth.certificates import DAY, Issuer, lifetime
 from sectorfs.auth.credentials import lineage_of, read_identity
-from sectorfs.auth.gate import ConnectionGuard
+from sectorfs.auth.guard import ConnectionGuard
 from sectorfs.auth.rules import check_address
 from sectorfs.base import metrics
+from sectorfs.base.addresses import listen
 from sectorfs.base.service import notify_ready
 from sectorfs.base.tasks import open_background
 from sectorfs.errors import SectorError, quoted
@@ -29,7 +30,7 @@ from sectorfs.securityd.passwords import Passwords
 from sectorfs.securityd.publisher import Publisher
 from sectorfs.securityd.state import SecurityState, StateFile
 from sectorfs.securityd.throttle import Throttle
-from sectorfs.wire.control import listen, serve
+from sectorfs.wire.control import serve
 from sectorfs.wire.identity import Peer, Role
 from sectorfs.wire.messages import Request, wire_name
 from sectorfs.wire.rpc import AnyRequest, Connection, Routes
@@ -58,8 +59,8 @@ class SecurityServer:
         self._config = config
         self._audit = audit
         self._file = StateFile(config.data)
-        self._gate = ConnectionGuard(lambda peer: self._publisher.rules.admit(peer), audit.refusal)
-        self._publisher: Publisher = Publisher(self._file, self._gate.review)
+        self._guard = ConnectionGuard(lambda peer: self._publisher.rules.admit(peer), audit.refusal)
+        self._publisher: Publisher = Publisher(self._file, self._guard.review)
         self._passwords = Passwords()
         self._throttle = Throttle()
         self._routes = Routes(self._audit_refusal)
@@ -87,7 +88,11 @@ class SecurityServer:
             self._renew_own_certificate()
             nursery.start_soon(self._do_upkeep)
             await serve(
-                listener, credentials, self._routes, attend=self._attend, allow_anonymous=True
+                listener,
+                credentials,
+                self._routes,
+                handle=self._handle_connection,
+                allow_anonymous=True,
             )
 
     async def _do_upkeep(self) -> None:
@@ -106,11 +111,11 @@ class SecurityServer:
         if time.time() >= identity.renew_after:
             issue_credentials(self._config.data, Role.SECURITY, identity.name, folder)
 
-    async def _attend(self, connection: Connection) -> None:
+    async def _handle_connection(self, connection: Connection) -> None:
         anonymous = connection.peer.role is Role.ANONYMOUS
         try:
             with trio.move_on_after(ANONYMOUS_SECONDS if anonymous else math.inf):
-                await self._gate.attend(connection)
+                await self._guard.run_connection(connection)
         finally:
             self._publisher.forget(connection)
 
@@ -162,7 +167,7 @@ class SecurityServer:
         return Enrolled(self._config.masters, certificates, revoked)
 
     def _liveness(self) -> members.Liveness:
-        connected = {lineage_of(connection.peer.serial) for connection in self._gate.connections}
+        connected = {lineage_of(connection.peer.serial) for connection in self._guard.connections}
         return members.Liveness(time.time(), connected)
 
     def _issue(self, role: Role, name: str, lineage: int, public_key: bytes) -> Issued:

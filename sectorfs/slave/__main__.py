@@ -12,6 +12,7 @@ from sectorfs.auth.credentials import read_identity
 from sectorfs.auth.renewal import keep_renewed
 from sectorfs.auth.revoked_masters import RevokedMasters
 from sectorfs.base import metrics
+from sectorfs.base.addresses import listen, port_of
 from sectorfs.base.service import notify_ready, run_service
 from sectorfs.base.sizes import parse_size
 from sectorfs.base.tasks import open_background, open_tasks
@@ -32,7 +33,6 @@ from sectorfs.slave.volume.label import LockedFolder, is_labelled
 from sectorfs.slave.volume.store import ExtentStore
 from sectorfs.slave.volume.store_id import StoreIdFile
 from sectorfs.wire.bulk import listen_locally
-from sectorfs.wire.control import listen, port_of
 from sectorfs.wire.tls import Credentials
 
 _ASKING_SECONDS = 10.0

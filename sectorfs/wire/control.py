@@ -9,6 +9,7 @@ from typing import Any
 
 import trio
 
+from sectorfs.base.addresses import split_address
 from sectorfs.base.tasks import open_background
 from sectorfs.errors import SectorError, Unreachable
 from sectorfs.wire.framing import Kind, encode_frame
@@ -22,17 +23,6 @@ log = logging.getLogger(__name__)
 CONNECT_TIMEOUT = 5.0
 MAX_CONNECTIONS = 8192
 MAX_CONNECTIONS_PER_HOST = 1024
-
-
-def split_address(address: str) -> tuple[str, int]:
-    host, _, port = address.rpartition(":")
-    if not host or not port.isdecimal() or int(port) > 65535:
-        raise SectorError(errno.EINVAL, f"{address!r} is not an address: write HOST:PORT")
-    return host.strip("[]"), int(port)
-
-
-def join_address(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 async def dial(
@@ -74,29 +64,17 @@ async def connect(
         yield connection
 
 
-async def listen(address: str) -> trio.SocketListener:
-    host, port = split_address(address)
-    try:
-        return (await trio.open_tcp_listeners(port, host=host))[0]
-    except OSError as error:
-        raise SectorError(errno.EADDRINUSE, f"cannot listen on {address}: {error}") from error
-
-
-def port_of(listener: trio.SocketListener) -> int:
-    return int(listener.socket.getsockname()[1])
-
-
 async def serve(
     listener: trio.SocketListener,
     credentials: Credentials,
     routes: Routes,
     *,
-    attend: Callable[[Connection], Awaitable[None]] = Connection.run,
+    handle: Callable[[Connection], Awaitable[None]] = Connection.run,
     allow_anonymous: bool = False,
 ) -> None:
     """Answers every connection until cancelled.
 
-    `attend` runs each one. It may first raise SectorError, which the peer gets as the reason
+    `handle` runs each one. It may first raise SectorError, which the peer gets as the reason
     for the refusal.
     """
     open_from: Counter[str] = Counter()
@@ -118,7 +96,7 @@ async def serve(
                 try:
                     if over_limit:
                         raise SectorError(errno.EMFILE, _limit_message())
-                    await attend(Connection(stream, peer_from(certificate, host), routes))
+                    await handle(Connection(stream, peer_from(certificate, host), routes))
                 except SectorError as refusal:
                     await _refuse(stream, refusal)
         except (trio.BrokenResourceError, trio.TooSlowError, OSError) as error:

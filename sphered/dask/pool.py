@@ -13,13 +13,14 @@ from typing import NoReturn
 import trio
 
 from sectorfs.auth.credentials import read_identity
+from sectorfs.base.addresses import join_address, listen, port_of, split_address
 from sectorfs.base.locations import CA_FILE, IDENTITY_FILE
 from sectorfs.base.tasks import open_background
 from sectorfs.client.session.client import Client
 from sectorfs.errors import SectorError, quoted
 from sectorfs.protocol.cluster import ListSlaves
 from sectorfs.protocol.extents import SlaveInfo
-from sectorfs.wire.control import join_address, listen, port_of, serve, split_address
+from sectorfs.wire.control import serve
 from sectorfs.wire.framing import unpack
 from sectorfs.wire.identity import Role
 from sectorfs.wire.rpc import Connection
@@ -139,7 +140,7 @@ class DaskPool(HostPool):
 
     async def _serve(self, listener: trio.SocketListener) -> None:
         credentials = Credentials(self._config.credentials)
-        await serve(listener, credentials, self._routes, attend=self._attend)
+        await serve(listener, credentials, self._routes, handle=self._attend)
 
     async def _attend(self, connection: Connection) -> None:
         require_role(connection.peer, Role.DASK)

@@ -16,8 +16,8 @@ from typing import Any
 import msgspec
 import trio
 
+from sectorfs.base.addresses import split_address
 from sectorfs.errors import ProtocolError, SectorError, Unreachable
-from sectorfs.wire.control import split_address
 from sectorfs.wire.framing import pack, unpack
 from sectorfs.wire.rpc import describe
 from sphered.model.config import SpheredConfig

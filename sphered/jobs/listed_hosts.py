@@ -5,12 +5,13 @@ from typing import NoReturn
 
 import trio
 
+from sectorfs.base.addresses import join_address
 from sectorfs.base.backoff import Backoff
 from sectorfs.base.reconnect import Reconnector
 from sectorfs.client.session.client import FOREVER, Client
 from sectorfs.errors import SectorError, Unreachable
 from sectorfs.protocol.sessions import Service, WatchServices
-from sectorfs.wire.control import connect, join_address
+from sectorfs.wire.control import connect
 from sectorfs.wire.identity import Role
 from sectorfs.wire.tls import Credentials
 from sphered.jobs.hosts import ASK_AFTER, HostPool

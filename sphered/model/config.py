@@ -4,8 +4,8 @@ import ipaddress
 import re
 from pathlib import Path
 
+from sectorfs.base.addresses import split_address
 from sectorfs.base.config import Config
-from sectorfs.wire.control import split_address
 
 _ADDRESS = r"(?:[\w.-]+|\[[\w:.%-]+\]):([0-9]{1,5})"
 

@@ -1,13 +1,14 @@
 """python -m sphered.spe CONFIG"""
 
 from sectorfs.base import metrics
+from sectorfs.base.addresses import listen, port_of
 from sectorfs.base.config import ClientConfig
 from sectorfs.base.metrics import Metric
 from sectorfs.base.service import notify_ready, run_service
 from sectorfs.base.tasks import open_background
 from sectorfs.client.session.client import FOREVER, open_client
 from sectorfs.protocol.sessions import Announce
-from sectorfs.wire.control import listen, port_of, serve
+from sectorfs.wire.control import serve
 from sectorfs.wire.tls import Credentials
 from sphered.spe.config import SpeConfig
 from sphered.spe.host import open_host
@@ -30,7 +31,7 @@ async def main(config: SpeConfig) -> None:
         await client.call(announce, seconds=FOREVER)
         notify_ready()
         with metrics.reporting(report):
-            await serve(listener, Credentials(config.credentials), host.routes, attend=host.attend)
+            await serve(listener, Credentials(config.credentials), host.routes, handle=host.attend)
 
 
 run_service(SpeConfig, main)

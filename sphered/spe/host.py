@@ -81,7 +81,7 @@ class SpeHost:
         try:
             async with open_background() as nursery:
                 nursery.start_soon(_report_progress, connection, client, nursery)
-                await self.revocations.attend(connection)
+                await self.revocations.run_connection(connection)
         finally:
             del self._clients[connection]
             for job in client.jobs:

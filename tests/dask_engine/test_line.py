@@ -9,10 +9,10 @@ import msgpack
 import pytest
 import trio
 
+from sectorfs.base.addresses import listen, port_of
 from sectorfs.base.config import BadConfig
 from sectorfs.base.tasks import open_background
 from sectorfs.errors import SectorError
-from sectorfs.wire.control import listen, port_of
 from sphered.dask.engine import DaskEngine
 from sphered.dask.host import slave_beside
 from sphered.dask.messages import WorkerInvitation

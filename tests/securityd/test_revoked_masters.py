@@ -8,9 +8,10 @@ import trio
 from sectorfs.auth import revoked_masters
 from sectorfs.auth.credentials import lineage_of
 from sectorfs.auth.revoked_masters import RevokedMasters
+from sectorfs.base.addresses import listen, port_of
 from sectorfs.errors import SectorError, Unreachable
 from sectorfs.protocol.security import GetCa, Revoke
-from sectorfs.wire.control import listen, port_of, serve
+from sectorfs.wire.control import serve
 from sectorfs.wire.identity import Role
 from sectorfs.wire.rpc import Routes
 from tests.support.cluster import Cluster

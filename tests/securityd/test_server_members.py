@@ -11,6 +11,7 @@ from sectorfs.auth.credentials import fingerprint, read_identity
 from sectorfs.auth.recovery import RecoveryKey
 from sectorfs.auth.revocations import Revocations
 from sectorfs.auth.tokens import JOIN_ROLES, Token
+from sectorfs.base.addresses import listen, port_of
 from sectorfs.base.atomic import write_atomically
 from sectorfs.base.locations import IDENTITY_FILE
 from sectorfs.base.tasks import open_background
@@ -20,7 +21,7 @@ from sectorfs.protocol.security import Event, GetCa, MakeToken, Revoke
 from sectorfs.securityd import ca, members
 from sectorfs.securityd.ca import rebuild_state
 from sectorfs.securityd.state import StateFile
-from sectorfs.wire.control import connect, listen, port_of, serve
+from sectorfs.wire.control import connect, serve
 from sectorfs.wire.identity import Role
 from sectorfs.wire.rpc import Routes
 from sectorfs.wire.tls import Credentials
@@ -213,7 +214,9 @@ async def test_services_without_a_policy_hear_of_a_revocation_from_the_master(re
     address = f"127.0.0.1:{port_of(listener)}"
     async with realm.at_master(spe) as master, open_background() as nursery:
         nursery.start_soon(revocations.follow, master.call)
-        nursery.start_soon(lambda: serve(listener, spe, Routes(), attend=revocations.attend))
+        nursery.start_soon(
+            lambda: serve(listener, spe, Routes(), handle=revocations.run_connection)
+        )
         async with connect(address, sphered, Role.SPE) as connection:
             with refused("not a request that is answered", errno.EPROTO):
                 await connection.call(GetCa())

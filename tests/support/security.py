@@ -8,6 +8,7 @@ import trio
 
 from sectorfs.auth import enrolment
 from sectorfs.auth.credentials import read_ca
+from sectorfs.base.addresses import listen, port_of
 from sectorfs.base.tasks import open_background
 from sectorfs.errors import SectorError
 from sectorfs.master.meta.store.database import Sqlite
@@ -18,7 +19,7 @@ from sectorfs.securityd import ca
 from sectorfs.securityd.audit import AuditLog
 from sectorfs.securityd.config import SecurityConfig
 from sectorfs.securityd.server import SecurityServer
-from sectorfs.wire.control import connect, listen, port_of, serve
+from sectorfs.wire.control import connect, serve
 from sectorfs.wire.identity import Role
 from sectorfs.wire.rpc import Routes
 from sectorfs.wire.tls import Credentials
@@ -89,7 +90,7 @@ class Realm:
                 nursery.start_soon(self.authority.run, credentials, self.address)
                 await self.authority.wait_for_policy()
                 task_status.started()
-                await serve(listener, credentials, routes, attend=self.authority.handle_connection)
+                await serve(listener, credentials, routes, handle=self.authority.handle_connection)
 
     def at_master(self, credentials):
         return connect(self.master_address, credentials, Role.MASTER)

@@ -10,6 +10,7 @@ from contextlib import asynccontextmanager
 import trio
 
 from sectorfs.auth.tickets import MasterSigner
+from sectorfs.base.addresses import listen, port_of
 from sectorfs.base.tasks import open_background
 from sectorfs.dataplane.extents import open_extent_io
 from sectorfs.errors import Unreachable
@@ -17,7 +18,7 @@ from sectorfs.protocol import cluster
 from sectorfs.protocol.extents import Layout, Placement, SlaveInfo, Slice
 from sectorfs.securityd.ca import create_cluster, issue_credentials
 from sectorfs.slave.config import SlaveConfig
-from sectorfs.wire.control import listen, port_of, serve
+from sectorfs.wire.control import serve
 from sectorfs.wire.identity import Role
 from sectorfs.wire.rpc import Routes
 from sectorfs.wire.tls import Credentials

@@ -2,7 +2,8 @@ import os
 
 import trio
 
-from sectorfs.wire.control import connect, listen, port_of, serve
+from sectorfs.base.addresses import listen, port_of
+from sectorfs.wire.control import connect, serve
 from sectorfs.wire.identity import Role
 from sectorfs.wire.messages import Request
 from sectorfs.wire.rpc import Routes

@@ -8,9 +8,9 @@ from typing import NoReturn
 
 import trio
 
+from sectorfs.base.addresses import join_address, listen
 from sectorfs.base.config import ANY_LOCAL_PORT
 from sectorfs.errors import SectorError
-from sectorfs.wire.control import join_address, listen
 
 log = logging.getLogger(__name__)
 

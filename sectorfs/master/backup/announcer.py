@@ -10,6 +10,7 @@ from typing import NoReturn, Protocol
 
 import trio
 
+from sectorfs.base.addresses import join_address
 from sectorfs.dataplane.blobs import Blobs
 from sectorfs.errors import SectorError
 from sectorfs.master.backup import format, slave_blobs
@@ -19,7 +20,6 @@ from sectorfs.master.meta.store.database import Sqlite, StoreFailed
 from sectorfs.master.replicas.service import Replicas
 from sectorfs.master.sessions.authority import Authority
 from sectorfs.protocol.extents import SlaveInfo
-from sectorfs.wire.control import join_address
 
 log = logging.getLogger(__name__)
 

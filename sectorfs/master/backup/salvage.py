@@ -8,12 +8,12 @@ from typing import Any
 
 import msgspec
 
+from sectorfs.base.addresses import join_address
 from sectorfs.base.atomic import name_for_damaged, write_atomically
 from sectorfs.base.sizes import counted
 from sectorfs.master.backup.format import SERIES_SETTING, CommitId, LoggedCommit, Series
 from sectorfs.master.backup.journal import stored_commits
 from sectorfs.master.meta.store.database import Row, StoreFailed, open_reader
-from sectorfs.wire.control import join_address
 
 SLAVES_QUERY = "SELECT host, port FROM slaves WHERE forgotten = 0 ORDER BY id"
 

@@ -15,7 +15,7 @@ import msgspec
 import trio
 
 from sectorfs.auth.credentials import lineage_of
-from sectorfs.auth.gate import ConnectionGuard
+from sectorfs.auth.guard import ConnectionGuard
 from sectorfs.auth.refusals import RefusalBudget
 from sectorfs.auth.rules import AccessRules, Names, Privileges
 from sectorfs.auth.tickets import KEY_BYTES, MasterSigner
@@ -68,7 +68,7 @@ class Authority:
         self._squash_root = squash_root
         self._known_rules: AccessRules | None = None
         self._new_policy = trio.Event()
-        self._gate = ConnectionGuard(self._admit, self.audit_refusal)
+        self._guard = ConnectionGuard(self._admit, self.audit_refusal)
         self._refusals = RefusalBudget()
         self._unreported: deque[AuditEntry] = deque()
         if stored := store.setting(POLICY_SETTING):
@@ -90,7 +90,7 @@ class Authority:
         """Runs a connection for as long as the policy admits its peer."""
         with trio.move_on_after(FIRST_POLICY_SECONDS):
             await self.wait_for_policy()
-        await self._gate.attend(connection)
+        await self._guard.run_connection(connection)
 
     def _admit(self, peer: Peer) -> None:
         if peer.role is Role.DASK:
@@ -200,11 +200,11 @@ class Authority:
         self._known_rules = AccessRules(policy)
         self._new_policy.set()
         self._new_policy = trio.Event()
-        self._gate.review()
+        self._guard.review()
         old_key = self.signer.slave_key
         self.signer.use_generation(policy.key_generation)
         if self.signer.slave_key != old_key:
-            for connection in self._gate.connections:
+            for connection in self._guard.connections:
                 if connection.peer.role is Role.SLAVE:
                     connection.close("it must register again, for the new signing key")
 

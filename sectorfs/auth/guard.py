@@ -19,7 +19,7 @@ class ConnectionGuard:
         self._admit = admit
         self._refused = refused
 
-    async def attend(self, connection: Connection) -> None:
+    async def run_connection(self, connection: Connection) -> None:
         self._check(connection.peer)
         self.connections.add(connection)
         try:
