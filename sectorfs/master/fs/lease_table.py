@@ -16,10 +16,10 @@ again, and a commit under any other fence is refused.
 | recalled | file: the holder commits                                  | recalled (more time)   |
 | recalled | file: no commit for one timeout, or LONGEST_FLUSH in all  | free (revoked)         |
 | recalled | folder: the holder answers for one timeout, yet keeps it  | free (revoked)         |
-| either   | a release request, or the last writable handle's close    | free                   |
-| either   | the inode is erased                                       | free                   |
-| either   | the holder's session ends                                 | free (revoked)         |
-| either   | the master restarts                                       | held                   |
+| any      | a release request, or the last writable handle's close    | free                   |
+| any      | the inode is erased                                       | free                   |
+| any      | the holder's session ends                                 | free (revoked)         |
+| any      | the master restarts                                       | held                   |
 
 The timeout is `recall_timeout`. Revoking emits `LeaseRevoked`, and the holder's buffered writes
 are lost. A free file is reserved for the first session in its queue. A folder is never leased a
