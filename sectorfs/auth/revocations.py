@@ -13,6 +13,7 @@ from sectorfs.auth.revoked_masters import RevokedMasters
 from sectorfs.errors import SectorError
 from sectorfs.protocol.security import Revoked, WatchRevoked
 from sectorfs.wire.identity import Peer
+from sectorfs.wire.rpc import Connection
 
 log = logging.getLogger(__name__)
 
@@ -26,9 +27,10 @@ class Revocations:
         self._lineages: frozenset[int] = frozenset()
         self.masters: RevokedMasters | None = None  # a revoked one would leave itself out
         self._guard = ConnectionGuard(self.check, lambda peer, why: log.warning("refused: %s", why))
-        self.run_connection = (
-            self._guard.run_connection
-        )  # runs a connection until its peer is revoked
+
+    async def run_connection(self, connection: Connection) -> None:
+        """Runs a connection until it ends, or its peer is revoked."""
+        await self._guard.run_connection(connection)
 
     def check(self, peer: Peer) -> None:
         """Safe in any thread."""
