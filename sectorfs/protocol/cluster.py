@@ -287,7 +287,7 @@ class Forget(Request[None], frozen=True):
     force: bool = False
 
 
-class ClusterSize(Message, frozen=True):
+class ExpectedSize(Message, frozen=True):
     """What the cluster is meant to have."""
 
     slaves: int
@@ -295,7 +295,7 @@ class ClusterSize(Message, frozen=True):
     one_host_accepted: bool = False
 
 
-class Shrink(Request[ClusterSize], frozen=True):
+class Shrink(Request[ExpectedSize], frozen=True):
     """Accepts the slaves that are listed and not draining as all that there are meant to be."""
 
 

@@ -16,7 +16,7 @@ from sectorfs.master.replicas.backlog import SlaveBacklog
 from sectorfs.master.replicas.catalog import REMEMBERED
 from sectorfs.master.replicas.size import grown, store_size, stored_size
 from sectorfs.master.replicas.topology import UNLISTED, Location, Topology, canonical
-from sectorfs.protocol.cluster import ClusterSize, Register, Vitals, reserve
+from sectorfs.protocol.cluster import ExpectedSize, Register, Vitals, reserve
 from sectorfs.protocol.extents import SlaveInfo
 
 log = logging.getLogger(__name__)
@@ -218,7 +218,7 @@ class SlaveRegistry:
     def shrink(self) -> None:
         staying = [slave for slave in self.slaves.values() if not slave.draining]
         hosts = len(hosts_of(staying))
-        self._keep_size(ClusterSize(len(staying), hosts, one_host_accepted=hosts == 1))
+        self._keep_size(ExpectedSize(len(staying), hosts, one_host_accepted=hosts == 1))
         self._changed()
 
     def relocate(self, topology: Topology) -> None:
@@ -242,7 +242,7 @@ class SlaveRegistry:
         total = sum(s.vitals.total - reserve(s.vitals.total) for s in disks.values())
         return total, min(total, sum(s.room for s in disks.values() if s.willing))
 
-    def _keep_size(self, size: ClusterSize) -> None:
+    def _keep_size(self, size: ExpectedSize) -> None:
         store_size(self._store, size)
         self._least_size = size
 

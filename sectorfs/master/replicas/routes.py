@@ -132,7 +132,9 @@ class ClusterRoutes:
             self._audit(connection.peer, f"forgot {slave.name}{' by force' * request.force}")
         await self._state.store.synced()
 
-    async def _shrink(self, request: cluster.Shrink, connection: Connection) -> cluster.ClusterSize:
+    async def _shrink(
+        self, request: cluster.Shrink, connection: Connection
+    ) -> cluster.ExpectedSize:
         require_role(connection.peer, Role.ADMIN)
         self._state.registry.shrink()
         size = self._state.registry.size
