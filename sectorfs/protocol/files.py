@@ -54,7 +54,7 @@ class Close(Mutation[None], frozen=True):
     """Ends a handle. The session's lease ends with its last writable handle on the file."""
 
     handle: Handle
-    spoiled: bool = False  # a write through it was lost, so a spec is not to be run
+    lost_writes: bool = False  # a write through it was lost, so a spec is not to be run
 
 
 class Abandon(Mutation[None], frozen=True):

@@ -206,8 +206,8 @@ class Visitor:
     async def open(self, path, **fields):
         return await self.ask(files.Open, (await self.stat(path)).ino, **fields)
 
-    async def close(self, opened, spoiled=False):
-        await self.call(files.Close(opened.handle, spoiled))
+    async def close(self, opened, lost_writes=False):
+        await self.call(files.Close(opened.handle, lost_writes))
 
     async def extent(self, length):
         self._grant = self._grant or await self.call(OpenGrant())

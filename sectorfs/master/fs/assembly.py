@@ -11,7 +11,7 @@ from sectorfs.master.fs.contents import FileContents, require_file
 from sectorfs.master.fs.leases import LeaseManager
 from sectorfs.master.fs.links import Links
 from sectorfs.master.fs.lookup import check_name
-from sectorfs.master.fs.names import Names
+from sectorfs.master.fs.names import NameRequests
 from sectorfs.master.fs.sector_xattrs import parse_replication
 from sectorfs.master.fs.xattrs import XattrRequests
 from sectorfs.master.meta.inode import Inode
@@ -28,7 +28,7 @@ class Assembly:
 
     tree: Tree
     access: Access
-    names: Names
+    names: NameRequests
     links: Links
     contents: FileContents
     leases: LeaseManager

@@ -12,7 +12,7 @@ from sectorfs.master.fs.leases import LeaseManager
 from sectorfs.master.fs.links import Links
 from sectorfs.master.fs.locks import LockManager
 from sectorfs.master.fs.lookup import LookupRequests
-from sectorfs.master.fs.names import Names
+from sectorfs.master.fs.names import NameRequests
 from sectorfs.master.fs.opening import OpenFiles
 from sectorfs.master.fs.orphans import Orphans
 from sectorfs.master.fs.rules import FolderRules
@@ -57,7 +57,7 @@ class MasterFileSystem:
         self.access = access = Access(tree, sessions.handles, authority, leases, rules)
         self.orphans = orphans = Orphans(store, tree, maps, sessions, invalidator)
         self.links = links = Links(store, tree, orphans)
-        self.names = names = Names(tree, access, links)
+        self.names = names = NameRequests(tree, access, links)
         self.xattrs = xattrs = XattrRequests(store, tree, access, replicas)
         self.contents = contents = FileContents(store, tree, maps, replicas, rules)
         self.assembly = Assembly(tree, access, names, links, contents, leases, xattrs, replicas)

@@ -50,12 +50,12 @@ class LeaseManager:
     def is_own(self, session: SessionState, ino: int) -> bool:
         return bool(self._table.fence_of(ino, session.id))
 
-    def is_anothers(self, session: SessionState, ino: int) -> bool:
+    def is_held_by_another(self, session: SessionState, ino: int) -> bool:
         return ino in self._table.held and self._table.held[ino].holder != session.id
 
     def require_current_names(self, session: SessionState, folder: int) -> None:
         """Makes the request wait until no other session has unsent names for the folder."""
-        if self.is_anothers(session, folder):
+        if self.is_held_by_another(session, folder):
             raise MustWait(self._given_back(folder))
 
     def take(self, session: SessionState, ino: int) -> int:

@@ -77,7 +77,7 @@ class LookupRequests:
         waiting = request.ahead[::-1] + _folders_in(first)
         while waiting and room > 0:
             ino, room = waiting.pop(), room - FOLDER_COST
-            if self._access.leases.is_anothers(session, ino):
+            if self._access.leases.is_held_by_another(session, ino):
                 continue
             with contextlib.suppress(SectorError):
                 listing = listings[ino] = self._list(user, ino, 0, MAX_LISTING)

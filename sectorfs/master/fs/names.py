@@ -32,7 +32,7 @@ _DEVICES = (stat.S_IFCHR, stat.S_IFBLK)
 _KINDS = (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK, stat.S_IFIFO, stat.S_IFSOCK, *_DEVICES)
 
 
-class Names:
+class NameRequests:
     """Answers the requests that change a folder's entries: it checks, and `Links` acts."""
 
     def __init__(self, tree: Tree, access: Access, links: Links) -> None:

@@ -14,7 +14,7 @@ from sectorfs.master.fs.leases import LeaseManager
 from sectorfs.master.fs.links import Links
 from sectorfs.master.fs.locks import LockManager
 from sectorfs.master.fs.lookup import check_name
-from sectorfs.master.fs.names import Names
+from sectorfs.master.fs.names import NameRequests
 from sectorfs.master.fs.orphans import Orphans
 from sectorfs.master.meta.changes import WriteBegan, WriteEnded
 from sectorfs.master.meta.inode import Inode
@@ -51,7 +51,7 @@ class OpenFiles:
     store: Store
     tree: Tree
     access: Access
-    names: Names
+    names: NameRequests
     contents: FileContents
     leases: LeaseManager
     locks: LockManager
@@ -93,14 +93,14 @@ class OpenFiles:
         if handle.writable:
             if not handles.writers(session, handle.ino):
                 self.leases.give_up(session, handle.ino)
-            self.store.emit(WriteEnded(handle.ino, request.spoiled))
+            self.store.emit(WriteEnded(handle.ino, request.lost_writes))
         if not handles.held(session, handle.ino):
             self.locks.release_all(session.id, handle.ino)
             self.orphans.closed(handle.ino, session)
 
     def abandon(self, request: Abandon, session: SessionState) -> None:
         if handle := session.handles.get(request.opening):
-            self.close(Close(handle, spoiled=True), session)
+            self.close(Close(handle, lost_writes=True), session)
 
     def get_layout(self, request: GetLayout, session: SessionState) -> FileLayout:
         inode = self._inode_of(request.handle, session, os.R_OK)

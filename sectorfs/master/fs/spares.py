@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from sectorfs.errors import SectorError
 from sectorfs.master.fs.access import Access
 from sectorfs.master.fs.leases import LeaseManager
-from sectorfs.master.fs.names import Names, gid_in
+from sectorfs.master.fs.names import NameRequests, gid_in
 from sectorfs.master.fs.opening import OpenFiles
 from sectorfs.master.fs.orphans import Orphans
 from sectorfs.master.meta.inode import NO_FOLDER
@@ -37,7 +37,7 @@ class SpareRequests:
 
     tree: Tree
     access: Access
-    names: Names
+    names: NameRequests
     orphans: Orphans
     leases: LeaseManager
     files: OpenFiles

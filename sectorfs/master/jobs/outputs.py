@@ -10,7 +10,7 @@ from sectorfs.master.fs.access import EffectiveUser
 from sectorfs.master.fs.leases import LeaseManager
 from sectorfs.master.fs.links import Dentry, Links
 from sectorfs.master.fs.lookup import check_name
-from sectorfs.master.fs.names import Names, gid_in
+from sectorfs.master.fs.names import NameRequests, gid_in
 from sectorfs.master.fs.xattrs import XattrRequests
 from sectorfs.master.meta.inode import Inode
 from sectorfs.master.meta.tree import Tree
@@ -23,7 +23,7 @@ class Outputs:
 
     tree: Tree
     links: Links
-    names: Names
+    names: NameRequests
     leases: LeaseManager
     xattrs: XattrRequests
 

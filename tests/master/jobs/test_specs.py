@@ -132,9 +132,9 @@ async def test_empty_files_symlinks_folders_and_pipes_are_not_specs(alice, spher
     assert await sphered.runs() == []
 
 
-async def spoiled_close(master, alice, bob, root):
+async def close_after_a_lost_write(master, alice, bob, root):
     await alice.commit(opened := await alice.create(SPEC))
-    await alice.close(opened, spoiled=True)
+    await alice.close(opened, lost_writes=True)
 
 
 async def dead_writer(master, alice, bob, root):
@@ -200,7 +200,7 @@ async def right_withdrawn(master, alice, bob, root):
 @pytest.mark.parametrize(
     ("deliver", "why"),
     [
-        (spoiled_close, "not written to its end"),
+        (close_after_a_lost_write, "not written to its end"),
         (dead_writer, "not written to its end"),
         (hard_link, "hard link"),
         (moved_in_by_another, "uid 1002 wrote or moved it"),
