@@ -34,6 +34,7 @@ class Host:
         self.name = name
         self.address = f"10.0.0.{number}"
         self.process = None
+        self.stays_down = False
         self._world = world
         self._daemon = daemon
         self._folders = (world.folder / f"{name}.{count}" for count in itertools.count())
@@ -49,7 +50,7 @@ class Host:
         return bool(self.process and self.process.alive)
 
     def start(self):
-        if not self.is_up:
+        if not (self.is_up or self.stays_down):
             self._world.trace.note(self.name, "starts")
             process = self.process = Process(self, self.disk)
             process.kernel = Kernel(process)

@@ -1,19 +1,23 @@
 """A model of the kernel's side of a FUSE mount.
 
-It caches names and attributes for as long as the mount says, and obeys the mount's notices. It has
-no page cache, so every read and write is direct.
+It caches names and attributes for as long as the mount says, keeps the pages that were read, and
+obeys the mount's notices. It never forgets an inode, and has no mappings and no locks on pages.
 """
 
 import errno
 import itertools
+import math
+import mmap
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import pyfuse3
 import trio
 
 from sectorfs.mount.kernel.interface import KernelNotice
 from tests.simulation.scheduler import Waiter
+
+PAGE = mmap.PAGESIZE
 
 
 def failure(code):
@@ -35,8 +39,15 @@ class Stat:
 @dataclass
 class Inode:
     stat: Stat
-    valid_until: float
-    version: int  # when it last changed. A reply to a request from before then is ignored
+    mtime: int
+    valid_until: float = 0.0
+    version: int = 0  # when it last changed. A reply to a request from before then is ignored
+    is_resizing: bool = False  # by a call on this host, during which all replies are ignored
+    pages: dict = field(default_factory=dict)  # by position. A drop puts a new dict here
+    lock: trio.StrictFIFOLock = field(default_factory=trio.StrictFIFOLock)  # held for a change
+
+    def resize(self, size):
+        self.stat = replace(self.stat, size=size)
 
 
 class Kernel:
@@ -83,7 +94,10 @@ class Kernel:
 
     def drop_pages(self, ino, start, length):
         async def drop():
-            self.drop_attributes(ino)
+            if self.drop_attributes(ino):
+                inode, end = self.inodes[ino], start + length if length else math.inf
+                kept = (at for at in inode.pages if at + PAGE <= start or at >= end)
+                inode.pages = {at: inode.pages[at] for at in kept}
 
         return self._notice(drop)
 
@@ -125,10 +139,15 @@ class Kernel:
             self._requests.popitem()[1].wake()
 
     def note_attributes(self, entry, asked=None):
-        known = self.inodes.get(entry.st_ino)
-        if not (known and asked and known.version > asked):
-            until = trio.current_time() + entry.attr_timeout
-            self.inodes[entry.st_ino] = Inode(Stat.of(entry), until, next(self.versions))
+        if not (inode := self.inodes.get(entry.st_ino)):
+            inode = self.inodes[entry.st_ino] = Inode(Stat.of(entry), entry.st_mtime_ns)
+        if inode.is_resizing or (asked and inode.version > asked):
+            return
+        if (inode.stat.size, inode.mtime) != (entry.st_size, entry.st_mtime_ns):
+            inode.pages = {}
+        inode.stat, inode.mtime = Stat.of(entry), entry.st_mtime_ns
+        inode.valid_until = trio.current_time() + entry.attr_timeout
+        inode.version = next(self.versions)
 
     def note_entry(self, folder, name, entry, asked=None):
         self.note_attributes(entry, asked)

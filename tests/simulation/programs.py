@@ -17,7 +17,7 @@ import pyfuse3
 import trio
 
 from sectorfs.mount.kernel.interface import APPENDS, DIRECT, END_OF_FOLDER
-from tests.simulation.kernel import Stat, failure
+from tests.simulation.kernel import PAGE, Stat, failure
 
 READ_BYTES = 1 << 20
 SETATTR_FIELDS = ("atime", "mtime", "ctime", "mode", "uid", "gid", "size")
@@ -72,14 +72,7 @@ class Program:
 
     @system_call
     async def stat(self, folder, name):
-        ino = await self._walk(folder, name)
-        inode = self._kernel.inodes[ino]
-        if trio.current_time() < inode.valid_until:
-            return inode.stat
-        asked = next(self._kernel.versions)
-        entry = await self._ask("getattr", ino, self._context)
-        self._kernel.note_attributes(entry, asked)
-        return Stat.of(entry)
+        return await self._attributes(await self._walk(folder, name))
 
     @system_call
     async def listdir(self, folder):
@@ -166,6 +159,7 @@ class Program:
                     info, entry = await self._ask("create", *request)
                     self._kernel.note_entry(folder, name, entry)
                     self._kernel.drop_attributes(folder)
+                    self._opened(entry.st_ino, info, flags)
                     return Descriptor(entry.st_ino, info.fh, flags)
             if flags & os.O_EXCL:
                 raise failure(errno.EEXIST)
@@ -174,30 +168,43 @@ class Program:
         if self._is_folder(ino):
             raise failure(errno.EISDIR)
         info = await self._ask("open", ino, flags & ~os.O_CREAT, self._context)
-        if flags & os.O_TRUNC:
-            self._kernel.drop_attributes(ino)
+        self._opened(ino, info, flags)
         return Descriptor(ino, info.fh, flags)
 
     @system_call
     async def read(self, file):
         """Returns the whole file."""
         content = b""
-        while len(content) % READ_BYTES == 0:
-            if not (
-                data := await self._ask("read", file.fh, len(content), READ_BYTES, detail=DIRECT)
-            ):
-                break
+        while data := await (self._read_direct if file.flags & os.O_DIRECT else self._read_cached)(
+            file, len(content)
+        ):
             content += data
+            if len(content) % PAGE:
+                break
         return content
 
     @system_call
     async def write(self, file, data, position=None):
-        """With O_APPEND, no position is needed."""
-        detail = DIRECT
-        if file.flags & os.O_APPEND:
-            detail, position = DIRECT | APPENDS, self._kernel.inodes[file.ino].stat.size
-        with self._changing([], file.ino):
-            await self._ask("write", file.fh, position, data, detail=detail)
+        """With O_APPEND, no position is needed. Such a file must be open for writing only."""
+        inode, detail = self._kernel.inodes[file.ino], DIRECT if file.flags & os.O_DIRECT else 0
+        async with inode.lock:
+            if file.flags & os.O_APPEND:
+                detail, position = detail | APPENDS, inode.stat.size
+            end = position + len(data)
+            if not detail:
+                _copy_to_pages(inode.pages, position, data)
+            inode.is_resizing = end > inode.stat.size
+            try:
+                await self._ask("write", file.fh, position, data, detail=detail)
+            except OSError:
+                inode.pages = {}
+                raise
+            finally:
+                inode.is_resizing = False
+                self._kernel.drop_attributes(file.ino)
+            inode.resize(max(inode.stat.size, end))
+            if detail & DIRECT:
+                inode.pages = {}
 
     @system_call
     async def ftruncate(self, file, size):
@@ -235,14 +242,59 @@ class Program:
             raise
         await self.close(file)
 
-    async def read_file(self, folder, name):
-        async with self.opened(folder, name) as file:
-            return await self.read(file)
+    async def read_file(self, folder, name, flags=os.O_RDONLY):
+        """Returns None if there is no such file."""
+        try:
+            async with self.opened(folder, name, flags) as file:
+                return await self.read(file)
+        except FileNotFoundError:
+            return None
 
     async def create(self, folder, name, mode=0o644):
         """Makes an empty file with O_EXCL, and returns its inode."""
         async with self.opened(folder, name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode) as file:
             return file.ino
+
+    def _opened(self, ino, info, flags):
+        inode = self._kernel.inodes[ino]
+        if flags & os.O_TRUNC:
+            inode.resize(0)
+            self._kernel.drop_attributes(ino)
+        if flags & os.O_TRUNC or not info.keep_cache:
+            inode.pages = {}
+
+    async def _attributes(self, ino):
+        inode = self._kernel.inodes[ino]
+        if trio.current_time() < inode.valid_until:
+            return inode.stat
+        asked = next(self._kernel.versions)
+        entry = await self._ask("getattr", ino, self._context)
+        self._kernel.note_attributes(entry, asked)
+        return Stat.of(entry)
+
+    async def _read_direct(self, file, position):
+        return bytes(await self._ask("read", file.fh, position, READ_BYTES, detail=DIRECT))
+
+    async def _read_cached(self, file, position):
+        """Reads the page there. A short answer fills it up with zeros, and shrinks the file."""
+        await self._attributes(file.ino)
+        inode = self._kernel.inodes[file.ino]
+        pages = inode.pages
+        if position < inode.stat.size and position not in pages:
+            asked, starts = next(self._kernel.versions), range(position, inode.stat.size, PAGE)
+            try:
+                data = await self._ask("read", file.fh, position, len(starts) * PAGE)
+            except OSError:  # a failure of read-ahead goes unnoticed, and one page is asked for
+                asked, starts = next(self._kernel.versions), starts[:1]
+                data = await self._ask("read", file.fh, position, PAGE)
+            for start in starts:
+                part = bytes(data[start - position : start - position + PAGE])
+                pages.setdefault(start, bytearray(part.ljust(PAGE, b"\0")))
+            is_short = len(data) < min(len(starts) * PAGE, inode.stat.size - position)
+            if is_short and inode.version < asked and not inode.is_resizing:
+                inode.resize(position + len(data))
+                inode.version = next(self._kernel.versions)
+        return bytes(pages.get(position, b"")[: max(inode.stat.size - position, 0)])
 
     def _is_folder(self, ino):
         return stat.S_ISDIR(self._kernel.inodes[ino].stat.mode)
@@ -296,8 +348,14 @@ class Program:
         wanted = pyfuse3.EntryAttributes()
         setattr(wanted, f"st_{field}", value)
         fields = SimpleNamespace(**{f"update_{each}": each == field for each in SETATTR_FIELDS})
-        entry = await self._ask("setattr", ino, wanted, fields, fh, self._context)
-        self._kernel.note_attributes(entry)
+        inode = self._kernel.inodes[ino]
+        async with inode.lock:
+            inode.is_resizing = field == "size"
+            try:
+                entry = await self._ask("setattr", ino, wanted, fields, fh, self._context)
+            finally:
+                inode.is_resizing = False
+            self._kernel.note_attributes(entry)
 
     @contextlib.contextmanager
     def _changing(self, names, *inos):
@@ -310,3 +368,11 @@ class Program:
             raise
         for ino in (*inos, *(folder for folder, _ in names)):
             self._kernel.drop_attributes(ino)
+
+
+def _copy_to_pages(pages, position, data):
+    """Into those that are cached."""
+    for start in range(position - position % PAGE, position + len(data), PAGE):
+        if page := pages.get(start):
+            low, high = max(start, position), min(start + PAGE, position + len(data))
+            page[low - start : high - start] = data[low - position : high - position]

@@ -29,7 +29,7 @@ from tests.simulation.workloads import WORKLOADS
 from tests.simulation.workloads.base import may_fail
 
 START_SECONDS = 1.0
-RECOVERY_SECONDS = 12.0  # from the last fault's end, after which no call may fail
+RECOVERY_SECONDS = 6.0  # from the last fault's end, after which no call may fail
 PATIENCE_SECONDS = 120.0  # for each stage after the faults
 
 
@@ -115,20 +115,29 @@ class World:
                     nursery.start_soon(self._or_fail, self._repeat, step, mean_pause)
             await faults.inflict(count)
             self._is_calm = True
+            if self.chance.random() < 0.5:
+                self._lose_all_power()
             nursery.cancel_scope.deadline = faults.all_end_at + PATIENCE_SECONDS
         if nursery.cancel_scope.cancelled_caught:
             raise Broken("no call hangs", "one has not returned, long after the last fault")
-        await trio.sleep_until(faults.all_end_at)
-        if self.chance.random() < 0.5:
-            self.trace.note("FAULT", "all hosts lose power")
-            for host in self.cluster.hosts:
-                host.crash(power_lost=True)
-            self.cluster.start()
-        await trio.sleep(RECOVERY_SECONDS)
+        await trio.sleep_until(max(faults.all_end_at, self.scheduler.now) + RECOVERY_SECONDS)
         for workload in workloads:
             await self._in_time(workload.verify)
+        for slave in self.cluster.slaves:
+            slave.stays_down = False
+            slave.start()
+        await trio.sleep(START_SECONDS)
         await self._in_time(self._check_fsck)
         await self._in_time(self._check_that_space_returns)
+
+    def _lose_all_power(self):
+        """One slave stays down while the files are read, since each must be on two."""
+        missing = self.chance.choice(self.cluster.slaves)
+        missing.stays_down = True
+        self.trace.note("FAULT", f"all hosts lose power, and {missing.name} stays down")
+        for host in self.cluster.hosts:
+            host.crash(power_lost=True)
+        self.cluster.start()
 
     async def _repeat(self, step, mean_pause):
         while not self._is_calm:

@@ -50,10 +50,7 @@ class Appends(Workload):
 
     async def _read(self, log):
         program, safe, seen = await self.program(), set(log.safe), set()
-        try:
-            content = await program.read_file(self.folder, log.name)
-        except FileNotFoundError:
-            content = b""
+        content = await program.read_file(self.folder, log.name) or b""
         where = f"in {log.name} as {program.name} read it"
         for line in content.splitlines(keepends=True):
             if line not in log.before:

@@ -23,7 +23,7 @@ class Contests(Workload):
             await self._race(lambda one: one.rename(folder, name, folder, taken), FileNotFoundError)
 
     async def _race(self, call, defeat):
-        """Returns whether one is known to have won."""
+        """Returns whether all outcomes are known. Any other call may yet take effect."""
         winners, losers, surprises = [], [], []
         spread = self.chance.choice([0.0005, 0.005])
 
@@ -47,4 +47,4 @@ class Contests(Workload):
         if len(winners) > 1 or len(losers) == len(self.mounts):
             raise Broken(PROMISE, f"{winners} won, and {losers} lost")
         self.checked("a race")
-        return bool(winners)
+        return len(winners) + len(losers) == len(self.mounts)

@@ -100,10 +100,9 @@ class Files(Workload):
                 promise, f"{program.name} found the size of {file.name} {size}, not {sizes}"
             )
         safe = file.safe
-        try:
-            cells = _decode(await program.read_file(self.folder, file.name), file)
-        except FileNotFoundError:
-            cells = None
+        flags = os.O_DIRECT if self.chance.random() < 0.2 else os.O_RDONLY
+        content = await program.read_file(self.folder, file.name, flags)
+        cells = None if content is None else _decode(content, file)
         allowed = file.versions[safe:]
         self.checked("a file's content")
         if cells in allowed or (cells is not None and not settled and _is_a_mix(cells, allowed)):
