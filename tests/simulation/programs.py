@@ -174,13 +174,16 @@ class Program:
     @system_call
     async def read(self, file):
         """Returns the whole file."""
+        read = self._read_direct if file.flags & os.O_DIRECT else self._read_cached
         content = b""
-        while data := await (self._read_direct if file.flags & os.O_DIRECT else self._read_cached)(
-            file, len(content)
-        ):
-            content += data
-            if len(content) % PAGE:
+        while len(content) % PAGE == 0:
+            try:
+                data = await read(file, len(content))
+            except InterruptedError:  # the file has shrunk meanwhile, and programs try once more
+                data = await read(file, len(content))
+            if not data:
                 break
+            content += data
         return content
 
     @system_call

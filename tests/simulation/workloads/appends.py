@@ -29,7 +29,7 @@ class Appends(Workload):
 
     async def verify(self):
         for log in self._logs:
-            await self._read(log)
+            await self._read(log, settled=True)
 
     async def _append(self):
         if len(self._logs[-1].before) >= LINES_PER_FILE:
@@ -48,11 +48,17 @@ class Appends(Workload):
     async def _follow(self):
         await self._read(self._logs[-1])
 
-    async def _read(self, log):
+    async def _read(self, log, settled=False):
         program, safe, seen = await self.program(), set(log.safe), set()
         content = await program.read_file(self.folder, log.name) or b""
         where = f"in {log.name} as {program.name} read it"
-        for line in content.splitlines(keepends=True):
+        lines = content.splitlines(keepends=True)
+        # A read that overlaps an append may end at any earlier size.
+        if lines and not settled and not lines[-1].endswith(b"\n"):
+            start = lines.pop()
+            if not any(line.startswith(start) for line in log.before):
+                raise Broken(PROMISE, f"nobody wrote the end {start} {where}")
+        for line in lines:
             if line not in log.before:
                 raise Broken(PROMISE, f"nobody wrote the line {line} {where}")
             if line in seen:
