@@ -28,7 +28,7 @@ def test_no_promise_is_broken_under_faults():
     counts = {name: int(count) for count, name in re.findall(r"^ +(\d+) (.*)", run.stdout, re.M)}
     assert counts["faults"] == 300
     assert counts["calls ok"] > 10 * counts["calls EIO"] > 0
-    assert sum(name.startswith("checked") for name in counts) == 8
+    assert sum(name.startswith("checked") for name in counts) == 9
 
 
 def test_a_seed_replays_exactly():
@@ -39,7 +39,7 @@ def test_a_seed_replays_exactly():
 @pytest.mark.parametrize(
     ("bug", "workload", "promises"),
     [
-        ("leases", "appends", "appends are atomic"),
+        ("leases", "handovers", "a write under a lost lease is dropped"),
         ("invalidation", "files", "close-to-open|nothing deleted returns"),
         ("once", "once", "a request applies once"),
     ],

@@ -4,10 +4,12 @@ from tests.simulation.workloads.appends import Appends
 from tests.simulation.workloads.contests import Contests
 from tests.simulation.workloads.files import Files
 from tests.simulation.workloads.folders import Folders
+from tests.simulation.workloads.handovers import Handovers
 from tests.simulation.workloads.locks import Locks
 from tests.simulation.workloads.names import Names
 from tests.simulation.workloads.once import Once
 
 WORKLOADS = {
-    kind.__name__.lower(): kind for kind in (Files, Folders, Appends, Locks, Contests, Once, Names)
+    kind.__name__.lower(): kind
+    for kind in (Files, Folders, Appends, Handovers, Locks, Contests, Once, Names)
 }
