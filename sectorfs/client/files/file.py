@@ -119,6 +119,8 @@ class File:
     async def read(self, position: int, size: int) -> Data:
         """Returns fewer than `size` bytes only at the file's end."""
         end = position + size
+        await self._writer.resolve_doubt()
+        losses = self._writer.losses
         # These are taken first, since a commit during the read would remove them from the buffer.
         buffered = self._writer.buffered(position, end)
         length = min(end, self._writer.buffered_end) - position
@@ -128,6 +130,9 @@ class File:
         data = await self._use(lambda handle: self._read_ahead.read(handle, position, end))
         if not buffered and len(data) >= length:
             return data
+        await self._writer.resolve_doubt()
+        if losses != self._writer.losses:
+            return await self.read(position, size)
         if len(data) < committed:  # it was truncated meanwhile, so what is missing is no hole
             return await self.read(position, size)
         merged = bytearray(data).ljust(length, b"\0")

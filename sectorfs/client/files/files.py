@@ -150,11 +150,11 @@ class Files:
     def _register(self, request: Open | Create, opened: Opened, invalidations: int) -> File:
         ino = opened.attr.ino
         shared = self._shared.get(ino) or self._share(opened.attr)
+        if opened.lease:
+            shared.writer.adopt(opened.lease)
         shared.cache.observe(opened.attr)
         if opened.layout and invalidations == self._invalidations:
             shared.cache.keep(opened.attr, opened.layout)
-        if opened.lease:
-            shared.writer.adopt(opened.lease)
         if isinstance(request, Open):
             reopen = msgspec.structs.replace(request, truncate=False)
         else:

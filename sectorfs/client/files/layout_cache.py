@@ -38,6 +38,7 @@ class LayoutCache:
     def __init__(self, client: Client, attr: Attr, on_stale: Callable[[], object]) -> None:
         self.attr = attr
         self.generation = 0  # grows whenever what was read before may be out of date
+        self.on_new_version: Callable[[], object] = lambda: None
         self._client = client
         self._on_stale = on_stale
         self._windows: deque[Layout] = deque(maxlen=MAX_WINDOWS)
@@ -58,6 +59,7 @@ class LayoutCache:
             if not (ours or self._change_announced):
                 self._on_stale()
             self._change_announced = False
+            self.on_new_version()
 
     def invalidate(self) -> None:
         """Drops the layout and tells the cache above, since another client may have written."""

@@ -104,10 +104,13 @@ class FileWriter:
         self._batches: deque[Batch] = deque()  # not yet committed, oldest first
         self._most_batches = FEWEST_BATCHES
         self._fence: int | None = None
+        self._base_version = 0  # of the committed content that the batches lie over
+        self._committing: trio.Event | None = None  # until the commit under way is answered
         self._released_fence = -1
         self._recalling = False
         self._append_continues: AppendContinues | None = None  # given with the latest write
         self._lock = trio.Lock()  # held to write, and to take or release the lease
+        cache.on_new_version = self._discard_if_overtaken
 
     @property
     def adds_rights(self) -> bool:
@@ -171,8 +174,16 @@ class FileWriter:
         """The buffered writes within a range, oldest first."""
         return [write for each in self._batches for write in each.buffer.within(start, end)]
 
+    async def resolve_doubt(self) -> None:
+        """A new version may be that of the commit under way, or another client's. Waits until that
+        is known, since only in the first case do the buffered writes belong over it."""
+        while self._committing is not None and self._cache.attr.version > self._base_version:
+            await self._committing.wait()
+
     def adopt(self, lease: Lease) -> None:
         """Takes on a lease from the master, unless it has been released in the meantime."""
+        if lease.fence == self._fence:  # it has been ours throughout, and so has every change
+            self._base_version = max(self._base_version, lease.attr.version)
         self._cache.observe(lease.attr)
         if lease.fence > self._released_fence:
             self._fence = lease.fence
@@ -239,7 +250,11 @@ class FileWriter:
         """Commits what is buffered, and holds further writes back until the block ends."""
         async with self._lock:
             await self.flush()
-            yield
+            try:
+                yield
+            except SectorError:
+                self._fence = None  # taking it again shows whether the change was made after all
+                raise
 
     async def rearrange(
         self, handle: Handle, slices: list[Slice], holes: list[tuple[int, int]], size: int
@@ -247,11 +262,7 @@ class FileWriter:
         """Commits a change that stores no new bytes."""
         async with self.drained():
             fence = await self._hold_lease(handle)
-            try:
-                await self._send(Commit(handle, fence, [], slices, size, time.time_ns(), holes))
-            except SectorError:
-                self._fence = None
-                raise
+            await self._send(Commit(handle, fence, [], slices, size, time.time_ns(), holes))
 
     def recall(self, fence: int) -> None:
         if not self._recalling:
@@ -321,6 +332,8 @@ class FileWriter:
         predecessor = None
         if self._batches:
             predecessor, batch.amendment = self._batches[-1].ended, self._batches[-1].amendment
+        else:
+            self._base_version = self._cache.attr.version
         self._nursery.start_soon(self._store, batch, predecessor)
         self._batches.append(batch)
         return batch
@@ -392,20 +405,36 @@ class FileWriter:
             slices += more
         first, last = group[0], group[-1]
         size, mtime = last.buffer.end, last.mtime
-        await self._send(
-            Commit(first.handle, first.fence, extents, slices, size, mtime, [], last.amendment)
-        )
+        committing = self._committing = trio.Event()
+        try:
+            self._base_version = await self._send(
+                Commit(first.handle, first.fence, extents, slices, size, mtime, [], last.amendment)
+            )
+        finally:
+            self._committing = None
+            committing.set()
         for batch in group:
             batch.committed = True
             if batch in self._batches:
                 self._batches.remove(batch)
+        self._discard_if_overtaken()
 
-    async def _send(self, commit: Commit) -> None:
+    async def _send(self, commit: Commit) -> int:
+        """Returns the version that the commit made."""
         if self.unnamed:
             commit = msgspec.structs.replace(commit, naming=self.unnamed.naming)
-        self._cache.observe(await self._client.call(commit), ours=True)
+        attr = await self._client.call(commit)
+        self._cache.observe(attr, ours=True)
         self.unnamed = None
         self._on_commit()
+        return attr.version
+
+    def _discard_if_overtaken(self) -> None:
+        """A version that is not ours shows that the master has revoked the lease. The buffered
+        writes can then never be committed, and must not hide what the new holder wrote."""
+        is_newer = self._cache.attr.version > self._base_version
+        if self._batches and is_newer and self._committing is None:
+            self.discard_writes(Fenced("the lease has ended, and another client has written"))
 
     def _adjust_depth(self, seconds: float) -> None:
         """Allows more batches at once on a quick link, and fewer on a slow one, where a recall of
