@@ -87,6 +87,13 @@ class FilePages:
             for notice in list(self._in_flight):
                 await notice.finished.wait()
 
+    async def let_notices_arrive(self) -> None:
+        """Before the reply to a write or an open. A notice that arrived after it would make the
+        kernel ignore the size that the next reader asks for."""
+        with trio.move_on_after(LONGEST_DROP_SECONDS):
+            while self._unsent or not self._have_notices_arrived():
+                await trio.sleep(POLL_SECONDS)
+
     async def before_acknowledging(self, until: float, is_held_up: Callable[[], bool]) -> None:
         """Waits for the drop, before the mount replies to an `Invalidate`. It does not wait for a
         page that a write has locked, since that write may be waiting for the lease of the change's
@@ -208,7 +215,7 @@ class FilePages:
             # The write itself has this page locked, unless there is something in it to drop.
             await self._drop(last_page, 1, unless_locked=True)
         if misplaced:
-            await self._let_notices_arrive()
+            await self.let_notices_arrive()
         self.sizes.grown(end)
 
     async def wrote_around(self, overwritten: int | None, end: int, size: int) -> None:
@@ -336,13 +343,6 @@ class FilePages:
 
     def _have_notices_arrived(self) -> bool:
         return all(notice.has_arrived() for notice in self._in_flight)
-
-    async def _let_notices_arrive(self) -> None:
-        """A notice that arrived after the write had returned would make the kernel ignore the size
-        that the next reader asks for."""
-        with trio.move_on_after(LONGEST_DROP_SECONDS):
-            while self._unsent or not self._have_notices_arrived():
-                await trio.sleep(POLL_SECONDS)
 
     async def _let_sizes_arrive(self, pid: int, end: int) -> None:
         """Before a short read's reply, waits for everything that is on its way to change the

@@ -53,6 +53,7 @@ make the kernel ignore.
 | a write                | a drop of the pages that it would make wrong    | LONGEST_DROP_SECONDS  |
 | a read that ends short | the sizes and notices that are on their way     | LONGEST_DROP_SECONDS  |
 | an open                | the notices from before the file's last close   | LONGEST_DROP_SECONDS  |
+|                        | later notices to reach the kernel               | LONGEST_DROP_SECONDS  |
 | a getattr              | a drop whose change is already acknowledged     | LONGEST_DROP_SECONDS  |
 |                        | an append that may be misplaced                 | LONGEST_HOLD_SECONDS  |
 | such an append         | the readers that are under way                  | LONGEST_READ_SECONDS  |

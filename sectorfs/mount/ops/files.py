@@ -262,6 +262,8 @@ class FileOps:
         if file.writable and pid:  # 0 stands for any process of another PID namespace
             self._writing.add((file.ino, pid))
         await self._caches.finish_opening(file.ino)
+        if not flags & os.O_TRUNC:  # the open may itself have found the pages out of date
+            await opened.pages.let_notices_arrive()
         return FileInfo(fh, direct_io=opened.is_direct, keep_cache=keep_cache)
 
     def _note_version(self, opened: OpenedFile) -> None:
