@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Self
 
 from sectorfs.errors import quoted
+from sphered.api.find_spool import configured_spool
 from sphered.api.job import AnyPath, Job, Run
 from sphered.api.mailbox import Mailbox
 from sphered.api.params import BadInput
-from sphered.api.spool_folder import MountedSpool, SpoolFolder, configured_spool, is_mount
+from sphered.api.spool_folder import MountedSpool, SpoolFolder, is_mount
 from sphered.api.stream import Stream
 from sphered.model.paths import is_dotted
 

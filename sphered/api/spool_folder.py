@@ -2,16 +2,13 @@
 
 import abc
 import contextlib
-import errno
 import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from sectorfs.base.config import ClientConfig
-from sectorfs.base.locations import find_client_config
-from sectorfs.errors import SectorError, quoted
+from sectorfs.errors import quoted
 from sectorfs.protocol.namespace import RENAME_NOREPLACE
 from sphered.model.paths import ORIGIN
 
@@ -150,35 +147,3 @@ class MountedSpool(SpoolFolder):
 
 def is_mount(folder: Path) -> bool:
     return os.path.ismount(folder.resolve()) and os.path.isdir(folder / SPOOL)
-
-
-def find_spool(config: Path | None, near: Path | None = None) -> SpoolFolder:
-    """Of the mount that `near` or we are in, unless `config` is given; else the configured one."""
-    places = [] if config else [path.absolute() for path in (near, Path()) if path]
-    for folder in (above for place in places for above in (place, *place.parents)):
-        if is_mount(folder):
-            return MountedSpool(folder)
-    return configured_spool(config)
-
-
-def configured_spool(config: Path | None) -> SpoolFolder:
-    """Through the config's mount if that is mounted, and otherwise with its credentials."""
-    settings = ClientConfig.load(find_client_config(config))
-    if settings.mount and is_mount(settings.mount):
-        return MountedSpool(settings.mount)
-    if settings.mount and not os.access(settings.credentials, os.X_OK):
-        raise SectorError(
-            errno.EACCES,
-            f"nothing is mounted at {settings.mount}, and the config's credentials are not yours: "
-            "ask an admin to mount it, or run `sector login`",
-        )
-    from sphered.api.unmounted import UnmountedSpool
-
-    return UnmountedSpool(settings)
-
-
-def find_mount(config: Path | None, near: Path | None = None) -> Path:
-    spool = find_spool(config, near)
-    if not (spool.mount and isinstance(spool, MountedSpool)):
-        raise SectorError(errno.ENOENT, "this needs a mount: run `sector mount` first")
-    return spool.mount

@@ -9,7 +9,8 @@ import click
 from sectorfs.base.sizes import counted
 from sectorfs.cli.common import config_option
 from sectorfs.errors import quoted
-from sphered.api.spool_folder import MountedSpool, find_mount
+from sphered.api.find_spool import find_mount
+from sphered.api.spool_folder import MountedSpool
 from sphered.cli.indexing import check_index, write_index
 from sphered.records.formats import Format, FormatKind
 

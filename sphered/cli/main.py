@@ -11,7 +11,7 @@ import msgspec
 
 from sectorfs.cli.common import LazyGroup, config_option, table
 from sectorfs.errors import quoted
-from sphered.api.spool_folder import find_spool
+from sphered.api.find_spool import find_spool
 from sphered.cli.awaited import AwaitedRun
 from sphered.cli.spooled import SpooledJob, is_spec, name_of
 from sphered.cli.submitting import submit

@@ -9,7 +9,8 @@ import msgspec
 
 from sectorfs.errors import SectorError, quoted
 from sectorfs.protocol.jobs import is_result_name, is_spec_name, job_name
-from sphered.api.spool_folder import SPOOL, MountedSpool, SpoolFolder, find_spool, is_mount
+from sphered.api.find_spool import find_spool
+from sphered.api.spool_folder import SPOOL, MountedSpool, SpoolFolder, is_mount
 from sphered.model.status import JobState, JobStatus
 
 

@@ -14,23 +14,22 @@ import trio
 
 from sectorfs.errors import SectorError, quoted
 from sectorfs.protocol.namespace import ROOT_INO, Attr, Entry
-from sectorfs.wire.framing import pack
 from sphered.cli.indexing import file_state, xattr_of
 from sphered.jobs.input_indexes import with_index_checked
-from sphered.jobs.matching import JobPaths, Match, SearchedPaths, common_folder, match, match_all
+from sphered.jobs.matching import JobPaths, Match, SearchedPaths, match, match_all
 from sphered.jobs.pairing import pair
-from sphered.model.protocol import Command, Input, InputSource, Survey, Task, Udf
+from sphered.jobs.planning.program import ProgramPlanner
+from sphered.jobs.planning.segments import StageInput
+from sphered.jobs.planning.stage import StagePlanner, SurveyPlanner
+from sphered.jobs.streams import StoredPart, StoredStream, pair_halves
+from sphered.model.protocol import InputSource, Task
 from sphered.model.spec import Spec
-from sphered.records import plan
-from sphered.records.formats import INDEX_SUFFIX, Format, FormatKind
-from sphered.records.text import HEAD, why_not_plain
+from sphered.records.formats import INDEX_SUFFIX
 from sphered.runner.folders import TaskFolders
-from sphered.runner.functions import is_code_file
 from sphered.runner.local import LocalTaskIO
 from sphered.runner.objects import Objects
 from sphered.runner.run import run_task
 from sphered.runner.task_io import Failed, Lane, TaskOutcome
-from sphered.scheduler.sizes import even_share
 from sphered.spe.failures import describe_failure
 
 
@@ -88,15 +87,15 @@ class Mounted(JobPaths):
 
 
 class Trial:
-    """The first stage of a spec."""
+    """Plans the first stage of a spec with sphered's own planners, and runs one of its segments."""
 
     def __init__(self, spec: Spec, mount: Path, origin: bytes, scratch: Path) -> None:
         self._spec = spec
         self._stage = spec.stages[0]
-        self._options = self._stage.text_options
         self._namespace = Mounted(mount, origin)
         self._space = TaskFolders(scratch, scratch / "files")
         self._space.files.mkdir()
+        self._files: dict[StoredPart, Path] = {}
         self._paths: list[Path] = []  # by source
         self._output: IO[bytes] = sys.stdout.buffer
         self._io = LocalTaskIO(self._read, self._write)
@@ -115,100 +114,61 @@ class Trial:
         return outcome
 
     async def _plan(self, number: int) -> tuple[Task, int]:
-        stage = self._stage
-        files = await match_all(self._namespace, self._spec.input, SearchedPaths())
-        files = [await self._namespace.check_index(file) for file in files]
-        for pattern in stage.files:
-            await self._attach("files", pattern)
-        task = Task(
-            Command(stage.command, tuple(stage.ok_exit))
-            if stage.command
-            else Udf(await self._shipped("udf", stage.udf), pack(stage.params)),
-            number,
-            buckets=stage.buckets,
-            combiner=stage.combiner and await self._shipped("combiner", stage.combiner),
-            output_header=stage.output_header,
-            key=stage.key,
-        )
-        if stage.records == "all":
-            inputs = [
-                Input(self._source(file), records="all", options=self._options) for file in files
-            ]
-            folder = common_folder([file.name.removesuffix(file.relative) for file in files])
-            return msgspec.structs.replace(task, number=0, inputs=inputs, folder=folder), 1
-        if not (stage.records or stage.encoding):
-            whole = [
-                file
-                for file in files
-                if file.attr.size and self._format(file).kind is FormatKind.FILE
-            ]
-            plan.require_one_form((file.name, self._head(file)) for file in whole)
-        size = stage.segment_size or even_share(sum(file.attr.size for file in files), 1)
-        segments = [(file, place) for file in files for place in range(len(self._cut(file, size)))]
+        inputs = [StageInput(await self._find_input())]
+        shared = await self._prepare_program()
+        planner = StagePlanner(self._stage, inputs, slots=1)
+        parts, size = planner.heads_wanted()
+        for part in parts:
+            with self._files[part].open("rb") as file:
+                planner.see_head(part, file.read(size))
+        segments = planner.plan().segments
+        if self._stage.records == "all":
+            number = 0
         if number >= len(segments):
             raise Failed(f"there is no segment {number}: the stage has {len(segments)}")
-        file, place = segments[number]
-        companions = []
-        if stage.companions:
-            paired = await pair(
-                self._namespace, files, self._spec.input, stage.companions, SearchedPaths()
-            )
-            companions = [paired[files.index(file)]]
-        inputs = [self._input(file, self._cut(file, size)[: place + 1])]
-        others = [Input(self._source(companion), options=self._options) for companion in companions]
-        return msgspec.structs.replace(task, inputs=inputs, companions=others), len(segments)
+        segment = segments[number]
+        if segment.failure:
+            raise Failed(segment.failure)
+        # Only the ranges of its own file, up to its end, decide where its records start and end.
+        survey = SurveyPlanner(each for each in segments[: number + 2] if each.part is segment.part)
+        tasks = (each.task(survey.task, 0, self._source) for each in survey.surveys)
+        survey.apply(self.run(task).value for task in tasks)
+        return segment.task(shared, number, self._source), len(segments)
 
-    def _format(self, file: Match) -> Format:
-        indexed = (file.idx or file.index_fault) and not self._stage.companions
-        return Format.parse(self._stage.records or ("index" if indexed else "file"))
+    async def _find_input(self) -> StoredStream:
+        namespace, patterns, companions = self._namespace, self._spec.input, self._stage.companions
+        files = await match_all(namespace, patterns, SearchedPaths())
+        if companions:
+            files += await pair(namespace, files, patterns, companions, SearchedPaths())
+        parts = [self._part(await namespace.check_index(file)) for file in files]
+        return StoredStream("", pair_halves(parts) if companions else parts)
 
-    def _cut(self, file: Match, size: int) -> list[tuple[int, int]]:
-        format = self._format(file)
-        is_large_text = format.is_text and file.attr.size > size
-        if is_large_text and why_not_plain(file.name, self._head(file), self._options):
-            size = file.attr.size
-        return plan.cut(format, file.name, file.attr.size, size)
+    async def _prepare_program(self) -> Task:
+        planner = ProgramPlanner(self._stage, self._namespace.bare, {})
+        for key, pattern in planner.files_wanted():
+            files = await match(self._namespace, key, pattern, SearchedPaths(), everything=True)
+            planner.attach(key, pattern, [self._part(file) for file in files])
+        for name, part in planner.files.items():
+            copy = self._space.files / os.fsdecode(name)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(self._files[part], copy)
+            copy.chmod(part.mode & 0o555 | 0o400)
+        return planner.task()
 
-    def _head(self, file: Match) -> bytes:
-        with (self._namespace.mount / os.fsdecode(file.path)).open("rb") as opened:
-            return opened.read(HEAD)
+    def _part(self, file: Match) -> StoredPart:
+        """The part has no content in a job's folder, since it is read through the mount."""
+        part = StoredPart(file.name, file.attr.size, list, file.relative, file.name, file.attr.mode)
+        self._files[part] = self._namespace.mount / os.fsdecode(file.path)
+        index = None
+        if file.idx:
+            index = StoredPart(file.name + INDEX_SUFFIX, file.idx.size, list)
+            self._files[index] = self._namespace.mount / os.fsdecode(file.path + INDEX_SUFFIX)
+        part.set_index(index, file.index_fault)
+        return part
 
-    def _input(self, file: Match, ranges: list[tuple[int, int]]) -> Input:
-        """The last of a file's first `ranges`."""
-        format, source, index = self._format(file), self._source(file), None
-        if format.kind is FormatKind.INDEX and file.index_fault:
-            raise Failed(file.index_fault)
-        if format.kind is FormatKind.INDEX and file.idx:
-            path, name = file.path + INDEX_SUFFIX, file.name + INDEX_SUFFIX
-            index = self._source(file._replace(path=path, name=name, attr=file.idx))
-        given = Input(source, *ranges[-1], str(format), index, options=self._options)
-        if not plan.needs_survey(format) or ranges == [(0, source.size)]:
-            return given
-        inputs = (msgspec.structs.replace(given, start=start, end=end) for start, end in ranges)
-        surveys = (self.run(Task(Survey(), inputs=[each])).value for each in inputs)
-        *_, state, end_state = plan.states_from(format, surveys)
-        return msgspec.structs.replace(given, state=state, end_state=end_state)
-
-    def _source(self, file: Match) -> InputSource:
-        self._paths.append(self._namespace.mount / os.fsdecode(file.path))
-        return InputSource(len(self._paths) - 1, file.name, file.attr.size)
-
-    async def _shipped(self, key: str, function: str) -> str:
-        path, _, name = function.rpartition(":")
-        is_attached = not os.path.isabs(path) and (self._space.files / path).exists()
-        if is_attached or not is_code_file(path):
-            return function
-        return f"{os.fsdecode((await self._attach(key, path))[0].relative)}:{name}"
-
-    async def _attach(self, key: str, pattern: str) -> list[Match]:
-        files = await match(self._namespace, key, pattern, SearchedPaths(), everything=True)
-        for file in files:
-            copy = self._space.files / os.fsdecode(file.relative)
-            if not copy.exists():
-                copy.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(self._namespace.mount / os.fsdecode(file.path), copy)
-                copy.chmod(file.attr.mode & 0o555 | 0o400)
-        return files
+    def _source(self, part: StoredPart, start: int, end: int, keep: bool) -> InputSource:
+        self._paths.append(self._files[part])
+        return InputSource(len(self._paths) - 1, part.name, part.size)
 
     def _read(self, source: int, start: int, into: memoryview) -> None:
         with self._paths[source].open("rb") as file:

@@ -1,4 +1,4 @@
-"""One attempt's side of the talk with an SPE host: its task, its tickets and where it writes."""
+"""sphered's side of one attempt: telling the SPE host where to read and where to write."""
 
 import errno
 import itertools
@@ -14,19 +14,16 @@ from sectorfs.protocol.extents import Layout, Placement, SlaveInfo
 from sectorfs.protocol.files import MAX_SLICES
 from sphered.jobs.concurrency import map_at_once
 from sphered.jobs.hosts import Callback
-from sphered.jobs.planning.segments import InputRange
 from sphered.jobs.streams import StoredPart, holders_of, slaves_of, slices_of, window
 from sphered.jobs.workspace import Workspace, require_present
 from sphered.model.protocol import (
     Attachment,
-    Input,
     InputSource,
     Locate,
     Retarget,
     Targets,
     Trouble,
 )
-from sphered.records.formats import NO_OPTIONS, FormatKind
 from sphered.scheduler.assignment import distance
 from sphered.scheduler.work import Node
 
@@ -89,27 +86,15 @@ class TaskCallbacks:
         self._sources: list[StoredPart] = []
         self._offered: dict[int, set[int]] = {}  # the slaves that each source was said to be at
 
-    def input(self, reading: InputRange) -> Input:
-        """The reading's files must have been located."""
-        part, index = reading.part, reading.part.index
-        start = max(reading.start - 1, 0) if reading.start > READ_BEYOND else 0
-        source = self._source(part, start, reading.end + READ_BEYOND, keep=reading.keep)
-        indexed = index and reading.format.kind is FormatKind.INDEX
-        is_known = part.is_bucket or reading.options == NO_OPTIONS
-        return Input(
-            source,
-            reading.start,
-            reading.end,
-            str(reading.format),
-            self._source(index, 0, index.size) if index and indexed else None,
-            reading.state,
-            reading.end_state,
-            part.header if is_known else b"",
-            part.is_bucket,
-            reading.options,
-            part.shape.dialect if is_known else None,
-            part.shape.key if reading.format.is_text and reading.format.count == 1 else (),
-        )
+    def source(self, part: StoredPart, start: int, end: int, keep: bool) -> InputSource:
+        """Lets the task read a part, whose files must have been located."""
+        number = len(self._sources)
+        self._sources.append(part)
+        layout = None
+        if number < LAYOUTS_SENT_AHEAD:
+            first = start - 1 if start > READ_BEYOND else 0
+            layout = self._layout(number, part, first, end + READ_BEYOND)
+        return InputSource(number, part.name, part.size, layout, part.key(), keep)
 
     async def targets(self, *, fresh: bool = False) -> Targets:
         if not (target := self._target):
@@ -133,12 +118,6 @@ class TaskCallbacks:
         if not self._serve_driver:
             raise SectorError(errno.EPERM, "only a driver may start stages")
         return await self._serve_driver(request.body)
-
-    def _source(self, part: StoredPart, start: int, end: int, *, keep: bool = False) -> InputSource:
-        number = len(self._sources)
-        self._sources.append(part)
-        layout = self._layout(number, part, start, end) if number < LAYOUTS_SENT_AHEAD else None
-        return InputSource(number, part.name, part.size, layout, part.key(), keep)
 
     async def _locate(self, request: Locate) -> Layout:
         number = request.source

@@ -9,7 +9,8 @@ from sectorfs.errors import ProtocolError
 from sectorfs.protocol.extents import Slice
 from sectorfs.wire.messages import Message
 from sphered.jobs.streams import Span, WorkFile
-from sphered.model.protocol import OutputShape, Result
+from sphered.model.protocol import Result
+from sphered.records.shape import OutputShape
 
 
 class SegmentResult(Message, frozen=True):

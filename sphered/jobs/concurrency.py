@@ -5,10 +5,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Generic, TypeVar
 
 import trio
-import xxhash
 
 from sectorfs.base.tasks import open_tasks
-from sectorfs.wire.framing import pack
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")
@@ -35,11 +33,6 @@ async def map_at_once(
             if not started % CALLS_AT_ONCE:  # or their first steps would keep heartbeats waiting
                 await trio.lowlevel.checkpoint()
     return [results[number] for number in range(len(items))]
-
-
-def digest(*facts: object) -> str:
-    """A name that the same facts give again, in any process."""
-    return xxhash.xxh3_128_hexdigest(pack(facts))
 
 
 class Once(Generic[Value]):

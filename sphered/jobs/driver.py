@@ -23,9 +23,9 @@ from sectorfs.wire.messages import wire_name
 from sectorfs.wire.router import Router
 from sphered.jobs import recovery
 from sphered.jobs.callbacks import TaskCallbacks
-from sphered.jobs.concurrency import digest
 from sphered.jobs.context import Context
 from sphered.jobs.destination import Destination
+from sphered.jobs.digests import digest
 from sphered.jobs.hints import missing_file_hint
 from sphered.jobs.matching import Match, SearchedPaths, match_all
 from sphered.jobs.output import Publication, is_published

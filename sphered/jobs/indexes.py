@@ -2,8 +2,8 @@
 
 import functools
 
-from sphered.jobs.concurrency import digest
 from sphered.jobs.context import Context
+from sphered.jobs.digests import digest
 from sphered.jobs.planning.segments import InputRange, PlannedSegment
 from sphered.jobs.streams import StoredPart, StoredStream, size_of
 from sphered.jobs.task_set import TaskSet, TaskSetOptions

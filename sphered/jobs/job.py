@@ -31,7 +31,7 @@ from sphered.jobs.preflight import check_later_stages
 from sphered.jobs.programs import prepare
 from sphered.jobs.reporter import JobReporter
 from sphered.jobs.stages import StageRun
-from sphered.jobs.streams import StoredStream
+from sphered.jobs.streams import StoredStream, pair_halves
 from sphered.jobs.workspace import Workspace
 from sphered.model.errors import JobFailure
 from sphered.model.parse import check_spec_size, parse_spec
@@ -47,7 +47,7 @@ QUICK_TO_PARSE = 16 << 10
 OpenEngine = Callable[[str, int], AbstractAsyncContextManager[Engine]]  # by name, for a uid
 
 
-class _ClusterSize(Message, frozen=True):
+class _Capacity(Message, frozen=True):
     slots: int
     nodes: int
 
@@ -125,7 +125,7 @@ async def _replay(job: Context, spec: Spec) -> None:
     if spec.output.strip():
         destination = await Destination.find(job, spec.output, overwrite=spec.overwrite)
     async with open_tasks() as nursery:
-        nursery.start_soon(_fix_cluster_size, job)
+        nursery.start_soon(_fix_capacity, job)
         nursery.start_soon(_set_policy, job, spec, destination)
         stream = await _pin_input(job, spec, destination) if spec.input else None
         programs = await map_at_once(lambda stage: prepare(job, stage), spec.stages)
@@ -168,8 +168,8 @@ async def _replay(job: Context, spec: Spec) -> None:
         )
 
 
-async def _fix_cluster_size(job: Context) -> None:
-    if saved := await job.workspace.note("plan", _ClusterSize):
+async def _fix_capacity(job: Context) -> None:
+    if saved := await job.workspace.note("plan", _Capacity):
         plan = saved[0]
     else:
         with trio.move_on_after(1) as quick:
@@ -177,7 +177,7 @@ async def _fix_cluster_size(job: Context) -> None:
         if quick.cancelled_caught:
             job.reporter.say(f"waiting for {job.pool.article} {job.pool.noun}")
         nodes = await job.pool.nodes_for(job.workspace.caller.uid)
-        plan = _ClusterSize(sum(node.slots for node in nodes), len(nodes))
+        plan = _Capacity(sum(node.slots for node in nodes), len(nodes))
         await job.workspace.save("plan", plan)
     job.slots, job.nodes = plan.slots, plan.nodes
 
@@ -214,8 +214,5 @@ async def _pin_input(job: Context, spec: Spec, destination: Destination | None) 
 
     stream = await pin(job.workspace, "input", find)
     if companions:
-        half = len(stream.parts) // 2
-        for part, companion in zip(stream.parts[:half], stream.parts[half:], strict=True):
-            part.companion = companion
-        del stream.parts[half:]
+        stream.parts = pair_halves(stream.parts)
     return stream

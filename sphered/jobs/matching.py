@@ -6,7 +6,6 @@ import fnmatch
 import functools
 import itertools
 import math
-import operator
 import os
 import re
 import stat
@@ -23,7 +22,7 @@ from sectorfs.protocol.sessions import Caller
 from sphered.jobs.concurrency import map_at_once
 from sphered.jobs.markers import is_marker
 from sphered.model.errors import JobFailure
-from sphered.model.paths import ORIGIN, is_dotted
+from sphered.model.paths import ORIGIN, common_folder, is_dotted
 from sphered.model.retries import JOB_RETRIES
 from sphered.records.formats import INDEX_SUFFIX
 
@@ -201,14 +200,6 @@ async def match_all(namespace: JobPaths, patterns: list[str], reach: SearchedPat
         return matches
     shared = len(common_folder([each.path for each in matches]))
     return [each._replace(relative=each.path[shared:]) for each in matches]
-
-
-def common_folder(paths: list[bytes]) -> bytes:
-    """The longest prefix of all the paths that ends in a slash."""
-    first, last = min(paths, default=b""), max(paths, default=b"")
-    same = sum(1 for _ in itertools.takewhile(bool, map(operator.eq, first, last)))
-    prefix = first[:same]
-    return prefix[: prefix.rfind(b"/") + 1]
 
 
 class _Search:

@@ -10,10 +10,10 @@ from sectorfs.errors import quoted
 from sphered.jobs.commits import SegmentResult
 from sphered.jobs.streams import Content, StoredPart, window
 from sphered.model.errors import JobFailure
-from sphered.model.protocol import OutputShape
 from sphered.records.formats import FormatKind
 from sphered.records.packing import JOINABLE, PACKINGS, PICTURES
 from sphered.records.results import BINARY, EIGHT_BIT
+from sphered.records.shape import OutputShape
 
 
 def one_header(headers: Sequence[tuple[str, bytes]]) -> bytes:

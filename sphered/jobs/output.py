@@ -20,9 +20,10 @@ from sectorfs.protocol.jobs import InheritGroup, PublishOutput
 from sectorfs.protocol.namespace import MAX_NAME, Attr, SetAttr
 from sectorfs.wire.messages import Message
 from sphered.jobs import recovery
-from sphered.jobs.concurrency import Once, digest, map_at_once
+from sphered.jobs.concurrency import Once, map_at_once
 from sphered.jobs.context import Context
 from sphered.jobs.destination import Destination
+from sphered.jobs.digests import digest
 from sphered.jobs.indexes import indexes_of
 from sphered.jobs.input_indexes import state_of
 from sphered.jobs.merging import merge

@@ -7,16 +7,9 @@ import re
 from collections import defaultdict
 
 from sectorfs.errors import quoted
-from sphered.jobs.matching import (
-    BRACES,
-    JobPaths,
-    Match,
-    SearchedPaths,
-    choices,
-    common_folder,
-    match,
-)
+from sphered.jobs.matching import BRACES, JobPaths, Match, SearchedPaths, choices, match
 from sphered.model.errors import JobFailure
+from sphered.model.paths import common_folder
 
 
 async def pair(

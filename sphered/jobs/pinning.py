@@ -14,13 +14,14 @@ from sectorfs.protocol.namespace import Attr
 from sectorfs.protocol.slices import shifted
 from sectorfs.wire.messages import Message, Row
 from sphered.jobs import recovery
-from sphered.jobs.concurrency import digest, map_at_once
+from sphered.jobs.concurrency import map_at_once
+from sphered.jobs.digests import digest
 from sphered.jobs.input_indexes import with_index_checked
 from sphered.jobs.matching import Match
 from sphered.jobs.streams import Span, StoredPart, StoredStream, WorkFile, fixed
 from sphered.jobs.workspace import PIN_TRIES, Workspace
 from sphered.model.errors import JobFailure
-from sphered.records.formats import INDEX_SUFFIX, Format, FormatKind
+from sphered.records.formats import INDEX_SUFFIX
 
 FILES_PER_CLONE = 256
 
@@ -137,12 +138,11 @@ def _parts(note: _Clone, clone: WorkFile) -> list[StoredPart]:
         content = fixed([Span(clone, position, file.size)])
         part = StoredPart(file.name, file.size, content, file.relative, file.name, file.mode)
         position += file.size
+        index = None
         if file.index_size is not None:
             content = fixed([Span(clone, position, file.index_size)])
-            part.index = StoredPart(file.name + INDEX_SUFFIX, file.index_size, content)
-            part.format = Format(FormatKind.INDEX)
+            index = StoredPart(file.name + INDEX_SUFFIX, file.index_size, content)
             position += file.index_size
-        elif file.index_fault:
-            part.format, part.index_fault = Format(FormatKind.INDEX), file.index_fault
+        part.set_index(index, file.index_fault)
         parts.append(part)
     return parts

@@ -1,8 +1,6 @@
-"""One stage: its segments, the passes over them, and the stream that comes out."""
+"""Running one stage: doing the I/O for its planner, running its segments, and making its output."""
 
-import dataclasses
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -10,13 +8,15 @@ import trio
 
 from sectorfs.base.sizes import format_size
 from sectorfs.errors import SectorError, quoted
-from sphered.jobs import openings
+from sphered.jobs import recovery
 from sphered.jobs.commits import sizes_by_key
-from sphered.jobs.concurrency import digest, map_at_once
+from sphered.jobs.concurrency import map_at_once
 from sphered.jobs.context import Context
+from sphered.jobs.digests import digest
 from sphered.jobs.indexes import indexes_of
 from sphered.jobs.merging import one_header, one_layout
-from sphered.jobs.planning.segments import PlannedSegment, StageInput, segment
+from sphered.jobs.planning.segments import PlannedSegment, StageInput
+from sphered.jobs.planning.stage import StagePlanner, SurveyPlanner
 from sphered.jobs.programs import StageProgram
 from sphered.jobs.streams import (
     OUTPUT_SUFFIX,
@@ -26,33 +26,38 @@ from sphered.jobs.streams import (
     StoredPart,
     StoredStream,
     holders_of,
+    joined,
     numbered_name,
     size_of,
+    window,
 )
 from sphered.jobs.task_set import TaskSet, TaskSetOptions
 from sphered.model.errors import JobFailure
-from sphered.model.protocol import Survey, Task
 from sphered.model.spec import Stage
 from sphered.model.status import JobState, StageStatus
 from sphered.records import plan
 from sphered.records.formats import Format, FormatKind
+from sphered.records.splitting import by_lengths
 from sphered.scheduler.buckets import spread
-from sphered.scheduler.sizes import even_share
 from sphered.scheduler.work import Home
 
 SPANS_REMEMBERED = 50_000  # of one stage's buckets
+HEADS_PER_READ = 64
+READS_AT_ONCE = 4
 
 SpansOf = Callable[[int, int], list[Span]]  # from a segment's number and a bucket
 
 
 @dataclass(eq=False)
 class StageRun:
+    """One stage of a job, from its input streams to its output stream."""
+
     job: Context
     id: str  # the same in every replay
     stage: Stage
     status: StageStatus
     inputs: Sequence[StageInput] = ()
-    tasks: int = 0  # how many empty segments, if there are no feeds
+    tasks: int = 0  # how many empty segments, if there are no inputs
     only: Sequence[int] | None = None
     like: StoredStream | None = None  # whose parts its buckets are to lie beside
     copies: int = 1  # unsynced; 0 writes as the job's output must be
@@ -97,7 +102,7 @@ class StageRun:
 
     async def _run(self, prepared: StageProgram) -> StoredStream:
         job, stage = self.job, self.stage
-        key = digest(self.id, [feed.stream.fingerprint for feed in self.inputs])
+        key = digest(self.id, [given.stream.fingerprint for given in self.inputs])
         nodes = await job.pool.nodes_for(job.workspace.caller.uid)
         if self.inputs:
             key, segments = await self._cut(key)
@@ -113,92 +118,42 @@ class StageRun:
 
     async def _cut(self, key: str) -> tuple[str, list[PlannedSegment]]:
         """The segments, and a key that tells them from those of any other way to cut the input."""
-        job, stage = self.job, self.stage
-        records = Format.parse(stage.records) if stage.records else None
-        total = sum(part.size for part in self.inputs[0].stream.parts)
-        size = stage.segment_size or even_share(total, max(job.slots // stage.cpus, 1))
-        for feed in self.inputs:
-            if not feed.whole:
-                await self._find_indexes(feed.stream, records)
-        uncut = await self._look_at_input(records, size)
-        key = digest(key, sorted(part.name for part in uncut)) if uncut else key
-        segments = segment(self.inputs, records, size, uncut)
-        self._describe_text(segments)
-        for each in segments:
-            if (part := each.part) and part.size > size and each.size == part.size:
-                if part in uncut:
-                    why = uncut[part]
-                elif (
-                    stage.segment_size
-                    and each.format.kind is FormatKind.FILE
-                    and not part.is_bucket
-                ):
-                    why = "its `records` are 'file'"
-                elif each.format.is_text and not (records or part.is_bucket):
-                    why = "this stage gives no `records`"
-                else:
-                    continue
-                job.reporter.note(self.status, f"{quoted(part.name)} is one segment, since {why}")
-            if each.part and each.format.kind is FormatKind.INDEX and not each.part.index:
-                missing = f"{quoted(each.part.name)} has no index: make one with `sphere index`"
-                each.failure = each.part.index_fault or missing
-        await self._survey(key, segments)
+        planner = StagePlanner(self.stage, self.inputs, self.job.slots)
+        for given in self.inputs:
+            if planner.needs_indexes(given):
+                indexes = await indexes_of(self.job, given.stream, durable=False)
+                for part, index in zip(given.stream.parts, indexes, strict=True):
+                    part.index = index
+        await self._read_heads(planner)
+        segments, uncut, notes = planner.plan()
+        for note in notes:
+            self.job.reporter.note(self.status, note)
+        key = digest(key, uncut) if uncut else key
+        await self._survey(key, SurveyPlanner(segments))
         return key, segments
 
-    async def _look_at_input(self, records: Format | None, size: int) -> dict[StoredPart, str]:
-        """The parts that cannot be cut, each with the reason."""
-        workspace, feed, options = self.job.workspace, self.inputs[0], self.stage.text_options
-        if feed.whole or feed.keep:
-            return {}
-        reads_text = plan.starts_with_text_filter(self.stage.command)
-        if records:
-            if reads_text and records.kind is FormatKind.ALL and not options.encoding:
-                await openings.refuse_compressed(workspace, feed.stream)
-            return await openings.find_uncut(workspace, feed.stream, records, size, options)
-        if not options.encoding and await openings.require_one_form(workspace, feed.stream):
-            if reads_text:
-                await openings.refuse_compressed(workspace, feed.stream)
-            remark = (
-                'the files are compressed, and given as they are: records = "lines" unpacks them'
-            )
-            self.job.reporter.note(self.status, remark)
-        return {}
+    async def _read_heads(self, planner: StagePlanner) -> None:
+        wanted, size = planner.heads_wanted()
 
-    def _describe_text(self, segments: list[PlannedSegment]) -> None:
-        readings = [reading for each in segments for reading in (*each.inputs, *each.companions)]
-        options = self.stage.text_options
-        for reading in readings:
-            part, kind = reading.part, reading.format.kind
-            is_whole_file = kind in (FormatKind.FILE, FormatKind.ALL) and part.origin
-            if not part.is_bucket and (reading.format.is_text or is_whole_file):
-                reading.options = options
-        openings.settle_headers(readings)
+        async def read(first: int) -> None:
+            parts = wanted[first : first + HEADS_PER_READ]
+            what = quoted(parts[0].name) + (" or a file near it" if len(parts) > 1 else "")
+            content = joined([window(part.content, 0, size) for part in parts])
+            data = await recovery.read(self.job.workspace, f"cannot read {what}", content)
+            heads = by_lengths([data], (min(part.size, size) for part in parts))
+            for part, head in zip(parts, heads, strict=True):
+                planner.see_head(part, head)
 
-    async def _find_indexes(self, stream: StoredStream, records: Format | None) -> None:
-        wanting = [p for p in stream.parts if (records or p.format).kind is FormatKind.INDEX]
-        if any(part.lengths and not part.index for part in wanting):
-            indexes = await indexes_of(self.job, stream, durable=False)
-            for part, index in zip(stream.parts, indexes, strict=True):
-                part.index = index
+        await map_at_once(read, range(0, len(wanted), HEADS_PER_READ), READS_AT_ONCE)
 
-    async def _survey(self, key: str, segments: list[PlannedSegment]) -> None:
-        """Finds out, for each cut in CSV or in records of several lines, what it falls inside."""
-        cut = [each.inputs[0] for each in segments if each.part and plan.needs_survey(each.format)]
-        files = [list(ranges) for _, ranges in itertools.groupby(cut, lambda each: each.part)]
-        surveyed = [dataclasses.replace(reading) for file in files for reading in file[:-1]]
-        if not surveyed:
+    async def _survey(self, key: str, planner: SurveyPlanner) -> None:
+        if not (surveys := planner.surveys):
             return
         values: dict[int, bytes] = {}
-        ranges = [PlannedSegment([reading]) for reading in surveyed]
-        status, rules = StageStatus(self.status.name), TaskSetOptions(Task(Survey()))
-        await TaskSet(
-            self.job, digest(key, "survey"), rules, ranges, status, values.__setitem__
-        ).run()
-        found = (values[number] for number in range(len(surveyed)))
-        for file in files:
-            states = plan.states_from(file[0].format, itertools.islice(found, len(file) - 1))
-            for reading, state, following in zip(file, states, [*states[1:], 0], strict=True):
-                reading.state, reading.end_state = state, following
+        status, options = StageStatus(self.status.name), TaskSetOptions(planner.task)
+        key = digest(key, "survey")
+        await TaskSet(self.job, key, options, surveys, status, values.__setitem__).run()
+        planner.apply(values[number] for number in range(len(surveys)))
 
     async def _owners(self, dealt: list[Home]) -> list[Home]:
         if not (self.like and self.like.parts and dealt):

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from sectorfs.protocol.extents import SlaveInfo, Slice
 from sectorfs.protocol.slices import clip, shifted
-from sphered.jobs.concurrency import digest
-from sphered.model.protocol import OutputShape
+from sphered.jobs.digests import digest
 from sphered.records.formats import Format, FormatKind
+from sphered.records.shape import OutputShape
 from sphered.scheduler.work import Home
 
 WHOLE_FILE = Format(FormatKind.FILE)
@@ -126,6 +126,11 @@ class StoredPart:
     kept_at: tuple[str, ...] = ()  # the slaves whose nodes have it in memory
     _key: bytes = b""
 
+    def set_index(self, index: "StoredPart | None", fault: str) -> None:
+        """Gives an input file its FILE.idx, or the reason why that cannot be used."""
+        if index or fault:
+            self.format, self.index, self.index_fault = Format(FormatKind.INDEX), index, fault
+
     def key(self) -> bytes:
         """Names its bytes, in this job or a later one. Its files must have been located."""
         if not self._key:
@@ -139,6 +144,14 @@ class StoredStream:
     fingerprint: str  # changes if the content does
     parts: list[StoredPart]
     merged_format: Format = WHOLE_FILE  # of its parts when joined
+
+
+def pair_halves(parts: list[StoredPart]) -> list[StoredPart]:
+    """The first half of the parts, each with its match in the second half as its companion."""
+    half = len(parts) // 2
+    for part, companion in zip(parts[:half], parts[half:], strict=True):
+        part.companion = companion
+    return parts[:half]
 
 
 def concatenate(streams: Sequence[StoredStream]) -> StoredStream:

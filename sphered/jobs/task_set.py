@@ -18,8 +18,9 @@ from sectorfs.client.session.grants import SharedGrant
 from sectorfs.errors import SectorError
 from sphered.jobs.callbacks import NO_ATTACHMENTS, Attachments, OutputTarget, TaskCallbacks
 from sphered.jobs.commits import SegmentResult, look_up
-from sphered.jobs.concurrency import digest, map_at_once
+from sphered.jobs.concurrency import map_at_once
 from sphered.jobs.context import Context
+from sphered.jobs.digests import digest
 from sphered.jobs.hints import missing_file_hint
 from sphered.jobs.hosts import HostConnection
 from sphered.jobs.planning.segments import PlannedSegment
@@ -33,7 +34,6 @@ from sphered.model.errors import JobFailure
 from sphered.model.protocol import Result, RunTask, Survey, Task
 from sphered.model.record import Cause
 from sphered.model.status import StageStatus
-from sphered.records.formats import FormatKind
 from sphered.scheduler.work import Attempt, Home, StageQueue, Work
 
 SEGMENTS_IN_VIEW = 2048  # of one pass, that the scheduler chooses among
@@ -273,17 +273,8 @@ class TaskSet:
         needs = segment.needs()
         await workspace.locate(needs)
         require_present(needs)
-        writes_table = segment.format.kind is FormatKind.CSV or bool(rules.task.key)
-        task = msgspec.structs.replace(
-            rules.task,
-            number=number,
-            part=segment.place,
-            inputs=[callbacks.input(reading) for reading in segment.inputs],
-            companions=[callbacks.input(reading) for reading in segment.companions],
-            folder=segment.folder,
-            routes=self._routes,
-            output_header=rules.task.output_header and writes_table,
-        )
+        task = segment.task(rules.task, number, callbacks.source)
+        task = msgspec.structs.replace(task, routes=self._routes)
         caller, files = workspace.caller, rules.attachments.messages
         request = RunTask(
             0, self.job.tag, caller.uid, caller.gid, task, files, targets, sync=not rules.copies

@@ -9,9 +9,9 @@ import re
 from collections.abc import Iterable, Sequence
 
 from sectorfs.errors import quoted
-from sphered.model.protocol import OutputShape
 from sphered.records.formats import BadRecords, Format, FormatKind
 from sphered.records.packing import COMPRESSIONS, is_damaged_at_start, packing_of
+from sphered.records.shape import OutputShape
 from sphered.records.text import has_cr_lines, is_text, proven_encoding
 
 _TEXT_FILTER = re.compile(

@@ -7,9 +7,9 @@ import operator
 import os
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from sectorfs.errors import quoted
 from sphered.model.protocol import Input, InputSource
@@ -67,6 +67,19 @@ class Content:
         if given.is_bucket or not self._is_whole or not self._is_read_as_text:
             return False  # a file is cut only if sphered has seen that it is plain
         return bool(why_not_plain(self.stored.name, self.stored.head(), given.options))
+
+    @property
+    def name(self) -> bytes:
+        return self.stored.name
+
+    @property
+    def starts_file(self) -> bool:
+        return not self.given.start
+
+    @property
+    def files(self) -> "list[Content] | None":
+        """The inputs that it joins, if its records are "all"."""
+        return None
 
     @property
     def base_name(self) -> str:
@@ -217,6 +230,14 @@ class Content:
             self.copy_to(file)
         return folder / self.base_name
 
+    def local_copy(self) -> Path:
+        return self.save_in(Path(tempfile.mkdtemp(dir=self.reading.scratch)))
+
+    def keep(self, name: str, number: int, lasting: bool, build: Callable[[], Any]) -> Any:
+        """An in-memory object. Empty inputs are all alike, so their segments' `number` counts."""
+        scope = name if lasting else (name, self.identity, self.stored.size or number)
+        return self.reading.objects.value(scope, lasting, build)
+
     @property
     def _length(self) -> int:
         """Of a verbatim input, before any newline is added."""
@@ -331,6 +352,10 @@ class Joined(Content):
         size = sum(part.stored.size for part in parts)
         super().__init__(reading, Input(InputSource(-1, prefix, size)))
         self.parts = parts
+
+    @property
+    def files(self) -> list[Content]:
+        return self.parts
 
     @functools.cached_property
     def identity(self) -> tuple[object, ...]:

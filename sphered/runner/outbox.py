@@ -10,7 +10,7 @@ from array import array
 from collections.abc import Sequence
 
 from sectorfs.base.linux import address_of
-from sphered.model.protocol import OutputShape
+from sphered.records.shape import OutputShape
 from sphered.records.tables import MAX_HEADER
 from sphered.records.text import TAIL
 from sphered.runner.task_io import MAX_CHUNKS, WINDOW, Chunk, Lane, TaskIO

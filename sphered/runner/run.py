@@ -4,6 +4,7 @@ import codecs
 import itertools
 import stat
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,22 +12,14 @@ from msgspec.structs import replace
 
 from sectorfs.errors import quoted
 from sectorfs.wire.framing import unpack
-from sphered.model.protocol import (
-    MAX_OUTDIR_FILES,
-    Command,
-    Driver,
-    MakeIndex,
-    OutputShape,
-    Survey,
-    Task,
-    Udf,
-)
+from sphered.model.protocol import MAX_OUTDIR_FILES, Command, Driver, MakeIndex, Survey, Task, Udf
 from sphered.records.boundaries import survey
 from sphered.records.formats import Format, FormatKind
 from sphered.records.index import index_from
 from sphered.records.keys import key_of
 from sphered.records.packing import PACKINGS
 from sphered.records.results import ResultTable, form_of
+from sphered.records.shape import OutputShape
 from sphered.records.stored import LARGEST_READ
 from sphered.records.tables import MAX_HEADER
 from sphered.records.text import HEAD, is_open_line
@@ -47,16 +40,42 @@ MOST_FILES_NAMED = 5
 ROWS_COMPARED = 100
 
 
-def run_task(task: Task, io: TaskIO, objects: Objects, space: TaskFolders) -> TaskOutcome:
+# Calls a driver's function with its parameters, or only checks them. A driver is given the Python
+# API, which lies above the runner, so the runner's caller supplies this.
+EnterDriver = Callable[[Task, functions.Function, TaskIO, dict[str, Any]], None]
+
+
+def _refuse_driver(*_: object) -> None:
+    raise Failed("a driver needs an SPE host")
+
+
+def run_task(
+    task: Task,
+    io: TaskIO,
+    objects: Objects,
+    space: TaskFolders,
+    enter_driver: EnterDriver = _refuse_driver,
+) -> TaskOutcome:
+    """Runs a task in this process. Whatever the program raises becomes the outcome's failure."""
     with space.entered():
         try:
-            return _TaskRun(task, io, objects, space).outcome()
+            return _TaskRun(task, io, objects, space, enter_driver).outcome()
         except (Exception, SystemExit) as error:
             return TaskOutcome(failure=functions.explain(error, space.files))
 
 
 class _TaskRun:
-    def __init__(self, task: Task, io: TaskIO, objects: Objects, space: TaskFolders) -> None:
+    """Connects one task's program to its inputs and its output."""
+
+    def __init__(
+        self,
+        task: Task,
+        io: TaskIO,
+        objects: Objects,
+        space: TaskFolders,
+        enter_driver: EnterDriver,
+    ) -> None:
+        self._enter_driver = enter_driver
         self._task = task
         self._io = io
         self._space = space
@@ -81,9 +100,7 @@ class _TaskRun:
                     self._writer.bulk(0, memoryview(page))
                 return self._finish(self._writer.shape)
             case Driver(function):
-                from sphered.api.driver import run_driver
-
-                run_driver(self._load(function), self._io.call, self._params)
+                self._enter_driver(self._task, self._load(function), self._io, self._params)
                 return TaskOutcome()
             case program if content.is_wanted:
                 outcome = self._process(program, content)
@@ -98,9 +115,7 @@ class _TaskRun:
             case Udf(function):
                 functions.check_params(function, self._load(function), self._params)
             case Driver(function):
-                from sphered.api.params import checked_params
-
-                checked_params(self._load(function), self._params)
+                self._enter_driver(self._task, self._load(function), self._io, self._params)
         if self._task.combiner:
             self._load(self._task.combiner)
 

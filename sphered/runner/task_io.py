@@ -6,7 +6,7 @@ from typing import Protocol
 
 from sectorfs.errors import SectorError
 from sectorfs.wire.messages import Message, Row
-from sphered.model.protocol import OutputShape
+from sphered.records.shape import OutputShape
 
 WINDOW = 8 << 20  # of the inbox, for bytes in passing; of the outbox, kept free of reservations
 BUFFER_SIZE = (129 << 20) + WINDOW  # so that the largest default segment fits

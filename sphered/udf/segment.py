@@ -4,16 +4,15 @@ import functools
 import itertools
 import os
 import re
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
-from sphered.records.formats import FormatKind
-from sphered.records.keys import key_of
+from sphered.records.boundaries import RecordRange
+from sphered.records.formats import Format, FormatKind
+from sphered.records.keys import KeyOf, key_of
 from sphered.records.stored import LARGEST_READ
 from sphered.records.tables import Table
-from sphered.runner.inputs import Content, Joined
 
 if TYPE_CHECKING:
     import numpy as np
@@ -25,11 +24,45 @@ BLOCK = 4 << 20
 _NEWLINE = re.compile(rb"\n")
 
 
+class SegmentContent(Protocol):
+    """Where a Segment gets its bytes. The runner's `Content` implements it."""
+
+    format: Format
+
+    @property
+    def name(self) -> bytes: ...
+    @property
+    def starts_file(self) -> bool: ...
+    @property
+    def extent(self) -> RecordRange: ...
+    @property
+    def table(self) -> Table | None: ...
+    @property
+    def header(self) -> bytes: ...
+    @property
+    def buffer(self) -> memoryview: ...
+    @property
+    def key_of(self) -> KeyOf: ...
+    @property
+    def files(self) -> Sequence["SegmentContent"] | None: ...
+    def records(self) -> Iterator[bytes]: ...
+    def rows(self) -> Iterator[bytes]: ...
+    def rows_by_key(self) -> Iterator[bytes]: ...
+    def cells(self) -> Iterator[list[str]]: ...
+    def as_utf8(self, lines: bytes) -> bytes: ...
+    def local_copy(self) -> Path: ...
+    def keep(self, name: str, number: int, lasting: bool, build: Callable[[], Any]) -> Any: ...
+
+
 class Segment:
     """Whole records of one file or bucket. It is read when first used, and lasts one call."""
 
     def __init__(
-        self, content: Content, number: int, companions: Sequence["Segment"] = (), part: int = 0
+        self,
+        content: SegmentContent,
+        number: int,
+        companions: Sequence["Segment"] = (),
+        part: int = 0,
     ) -> None:
         self._content = content
         self.number = number  # its place in the stage
@@ -81,11 +114,11 @@ class Segment:
     @property
     def is_first(self) -> bool:
         """Whether its range starts its file."""
-        return not self._content.given.start
+        return self._content.starts_file
 
     @property
     def name(self) -> str:
-        return os.fsdecode(self._content.stored.name)
+        return os.fsdecode(self._content.name)
 
     @property
     def offset(self) -> int:
@@ -130,14 +163,14 @@ class Segment:
     @property
     def files(self) -> list["Segment"]:
         """With `records = "all"`, a segment for each input. Otherwise this one alone."""
-        if not isinstance(self._content, Joined):
+        if (files := self._content.files) is None:
             return [self]
-        return [Segment(content, number) for number, content in enumerate(self._content.parts)]
+        return [Segment(content, number) for number, content in enumerate(files)]
 
     @functools.cached_property
     def path(self) -> Path:
         """A local copy, with its file's base name. With `records = "all"`, a folder."""
-        return self._content.save_in(Path(tempfile.mkdtemp(dir=self._content.reading.scratch)))
+        return self._content.local_copy()
 
     def keep(self, name: str, build: Callable[[], Kept], *, lasting: bool = False) -> Kept:
         """The in-memory object `name`, which `build` makes if this node does not hold it.
@@ -146,7 +179,5 @@ class Segment:
         user's jobs under its name alone, so the name must say all that it depends on. Treat it as
         read-only: its NumPy arrays are mapped, not copied.
         """
-        content = self._content
-        scope = name if lasting else (name, content.identity, content.stored.size or self.number)
-        kept: Kept = content.reading.objects.value(scope, lasting, build)
+        kept: Kept = self._content.keep(name, self.number, lasting, build)
         return kept

@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sphered.model.protocol import OutputShape
 from sphered.records.formats import Format
 from sphered.records.plan import cut, format_of, starts_with_text_filter
+from sphered.records.shape import OutputShape
 
 LINES = OutputShape(3)
 GROUPS = OutputShape(3, multiline=True)

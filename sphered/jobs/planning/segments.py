@@ -1,18 +1,24 @@
-"""Cutting a stage's inputs into segments. Their runners find the records."""
+"""Segments, and cutting streams into them at nominal offsets. Their runners find the records."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from sectorfs.errors import quoted
-from sphered.jobs.matching import common_folder
 from sphered.jobs.streams import WHOLE_FILE, Span, StoredPart, StoredStream, joined, window
 from sphered.model.errors import JobFailure
+from sphered.model.paths import common_folder
+from sphered.model.protocol import Input, InputSource, Task
 from sphered.model.requests import MAX_TASKS
 from sphered.records import plan
 from sphered.records.formats import NO_OPTIONS, BadRecords, Format, FormatKind, TextOptions
 from sphered.scheduler.work import Home
 
 MAX_FILES_IN_ONE_TASK = 20_000
+
+# Makes a part readable by a task, given the range that it will read and whether to keep that.
+SourceOf = Callable[[StoredPart, int, int, bool], InputSource]
 
 
 @dataclass(eq=False, slots=True)
@@ -38,9 +44,30 @@ class InputRange:
     def spans(self) -> list[Span]:
         return window(self.part.content, self.start, self.end)()
 
+    def as_input(self, source_of: SourceOf) -> Input:
+        part, index = self.part, self.part.index
+        is_indexed = index and self.format.kind is FormatKind.INDEX
+        is_known = part.is_bucket or self.options == NO_OPTIONS
+        return Input(
+            source_of(part, self.start, self.end, self.keep),
+            self.start,
+            self.end,
+            str(self.format),
+            source_of(index, 0, index.size, False) if index and is_indexed else None,
+            self.state,
+            self.end_state,
+            part.header if is_known else b"",
+            part.is_bucket,
+            self.options,
+            part.shape.dialect if is_known else None,
+            part.shape.key if self.format.is_text and self.format.count == 1 else (),
+        )
+
 
 @dataclass(eq=False, slots=True)
 class PlannedSegment:
+    """The input of one task: ranges of parts, and a hint of where to run it."""
+
     inputs: list[InputRange]
     companions: list[InputRange] = field(default_factory=list)
     folder: bytes | None = None  # for `records = "all"`
@@ -68,6 +95,19 @@ class PlannedSegment:
         parts = [part for each in readings for part in (each.part, each.part.index) if part]
         return [span for part in parts for span in part.content()]
 
+    def task(self, shared: Task, number: int, source_of: SourceOf) -> Task:
+        """The stage's `shared` task, completed with this segment's inputs."""
+        writes_table = self.format.kind is FormatKind.CSV or bool(shared.key)
+        return replace(
+            shared,
+            number=number,
+            part=self.place,
+            inputs=[each.as_input(source_of) for each in self.inputs],
+            companions=[each.as_input(source_of) for each in self.companions],
+            folder=self.folder,
+            output_header=shared.output_header and writes_table,
+        )
+
     def describe(self, number: int) -> str:
         if not self.part:
             return f"segment {number}"
@@ -85,7 +125,7 @@ class StageInput:
     whole: bool = False  # every segment gets all of it
 
 
-def cut_stream(
+def _cut_stream(
     stream: StoredStream, records: Format | None, size: int, uncut: Container[StoredPart]
 ) -> list[PlannedSegment]:
     parts = [part for part in stream.parts if not part.absent]
@@ -128,17 +168,17 @@ def _check_count(segments: int) -> None:
         raise JobFailure(f"a stage may have {MAX_TASKS:,} segments: raise 'segment_size'")
 
 
-def segment(
+def cut_inputs(
     inputs: Sequence[StageInput],
     records: Format | None,
     size: int,
     uncut: Container[StoredPart] = (),
 ) -> list[PlannedSegment]:
-    """The first feed is cut up, unless its parts are kept or have others to go with them."""
+    """The first input is cut up, unless its parts are kept in memory or paired with others."""
     first, *others = inputs
     if first.whole:
         segments = [PlannedSegment([_all_of(first)])]
-    elif first.keep or not all(feed.whole for feed in others):
+    elif first.keep or not all(given.whole for given in others):
         segments = [
             PlannedSegment(
                 [InputRange.of_all(part, records or part.format, keep=first.keep)], home=part.owner
@@ -146,16 +186,16 @@ def segment(
             for part in first.stream.parts
         ]
     else:
-        segments = cut_stream(first.stream, records, size, uncut)
+        segments = _cut_stream(first.stream, records, size, uncut)
     places = {part: place for place, part in enumerate(first.stream.parts)}
     for each in segments:
         each.place = places.get(each.part, 0) if each.part else 0
-    for feed in others:
-        if feed.whole:
-            readings = [_all_of(feed)] * len(segments)
+    for given in others:
+        if given.whole:
+            readings = [_all_of(given)] * len(segments)
         else:
-            parts = feed.stream.parts
-            readings = [InputRange.of_all(p, records or p.format, keep=feed.keep) for p in parts]
+            parts = given.stream.parts
+            readings = [InputRange.of_all(p, records or p.format, keep=given.keep) for p in parts]
         if len(readings) != len(segments):
             raise JobFailure(
                 f"a stage's inputs have {len(segments)} and {len(readings)} parts: "
@@ -166,10 +206,10 @@ def segment(
     return segments
 
 
-def _all_of(feed: StageInput) -> InputRange:
-    parts = feed.stream.parts
+def _all_of(given: StageInput) -> InputRange:
+    parts = given.stream.parts
     content = joined([part.content for part in parts])
     whole = StoredPart(
         parts[0].name if parts else b"empty", sum(part.size for part in parts), content
     )
-    return InputRange.of_all(whole, keep=feed.keep)
+    return InputRange.of_all(whole, keep=given.keep)

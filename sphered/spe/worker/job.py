@@ -11,16 +11,17 @@ import sys
 import threading
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import msgspec
 
 from sectorfs.errors import error_from_wire
-from sphered.model.protocol import MAX_LOG, Udf
+from sphered.model.protocol import MAX_LOG, Task, Udf
 from sphered.runner.folders import TaskFolders
+from sphered.runner.functions import Function
 from sphered.runner.objects import Objects
 from sphered.runner.run import run_task
-from sphered.runner.task_io import BUFFER_SIZE, Chunk
+from sphered.runner.task_io import BUFFER_SIZE, Chunk, TaskIO
 from sphered.runner.views import ViewTracker
 from sphered.spe.worker import messages
 from sphered.spe.worker.channel import HostChannel
@@ -97,7 +98,7 @@ def serve_job(channel: HostChannel, shared: memoryview, fork: messages.Fork) -> 
             objects.forget()
             evictions = run.evictions
         tracker = io.expose_buffers()
-        outcome = run_task(run.task, io, objects, space)
+        outcome = run_task(run.task, io, objects, space, _enter_driver)
         io.withdraw_buffers()
         if os.getpid() != pid:
             os._exit(0)  # a UDF forked, and its child has returned
@@ -113,6 +114,17 @@ def serve_job(channel: HostChannel, shared: memoryview, fork: messages.Fork) -> 
         holds = has_udf and tracker.is_outstanding()
         failure = outcome.failure[-MAX_LOG // 4 :]
         channel.send(msgspec.structs.replace(outcome, failure=failure, holds_buffers=holds))
+
+
+def _enter_driver(task: Task, function: Function, io: TaskIO, params: dict[str, Any]) -> None:
+    # Imported here so that a sandbox which only runs commands starts without loading the API.
+    from sphered.api.driver import run_driver
+    from sphered.api.params import checked_params
+
+    if task.check_only:
+        checked_params(function, params)
+    else:
+        run_driver(function, io.call, params)
 
 
 def kill_all_others() -> None:

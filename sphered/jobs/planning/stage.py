@@ -1,0 +1,176 @@
+"""Deciding where a stage's inputs are cut into segments, and how each segment is read."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from sectorfs.errors import quoted
+from sphered.jobs.planning.segments import InputRange, PlannedSegment, StageInput, cut_inputs
+from sphered.jobs.streams import WHOLE_FILE, StoredPart
+from sphered.model.errors import JobFailure
+from sphered.model.protocol import Survey, Task
+from sphered.model.spec import Stage
+from sphered.records import plan
+from sphered.records.formats import NO_OPTIONS, BadRecords, Format, FormatKind, TextOptions
+from sphered.records.names import is_number
+from sphered.records.packing import COMPRESSIONS, packing_of
+from sphered.records.tables import Table
+from sphered.records.text import HEAD, why_not_plain
+from sphered.scheduler.sizes import even_share
+
+SIGNATURE_HEAD = 512  # enough bytes to show a compression or a byte-order mark
+
+
+class StagePlan(NamedTuple):
+    segments: list[PlannedSegment]
+    uncut: list[bytes]  # the sorted names of the large texts that had to stay in one piece
+    notes: list[str]  # what the user may not expect, for the job's status
+
+
+class StagePlanner:
+    """Cuts a stage's inputs into segments, going by the first bytes of some of them.
+
+    Call `see_head` for each part that `heads_wanted` lists, in any order, and then `plan`.
+    """
+
+    def __init__(self, stage: Stage, inputs: Sequence[StageInput], slots: int) -> None:
+        """`slots` is the number of SPEs, among which the input is shared evenly by default."""
+        self._stage = stage
+        self._inputs = inputs
+        self._options = stage.text_options
+        self._records = Format.parse(stage.records) if stage.records else None
+        self._reads_text = plan.starts_with_text_filter(stage.command)
+        total = sum(part.size for part in inputs[0].stream.parts)
+        self._size = stage.segment_size or even_share(total, max(slots // stage.cpus, 1))
+        self._uncut: dict[StoredPart, str] = {}  # with the reason
+        self._signatures: dict[StoredPart, bytes] = {}
+
+    def needs_indexes(self, given: StageInput) -> bool:
+        """Whether the indexes of an earlier stage's output must be made before `plan`."""
+        return not given.whole and any(
+            (self._records or part.format).kind is FormatKind.INDEX
+            and part.lengths
+            and not part.index
+            for part in given.stream.parts
+        )
+
+    def heads_wanted(self) -> tuple[list[StoredPart], int]:
+        """The parts whose first bytes decide the plan, and how many bytes of each."""
+        first, records = self._inputs[0], self._records
+        if first.whole or first.keep:
+            return [], 0
+        parts = first.stream.parts
+        if records and records.is_text:
+            return [part for part in parts if part.size > self._size and not part.is_bucket], HEAD
+        joins_text = records and records.kind is FormatKind.ALL and self._reads_text
+        if self._options.encoding or (records and not joins_text):
+            return [], 0
+        files = [p for p in parts if p.size and p.origin == p.name and p.format == WHOLE_FILE]
+        return files, SIGNATURE_HEAD
+
+    def see_head(self, part: StoredPart, head: bytes) -> None:
+        if not (self._records and self._records.is_text):
+            self._signatures[part] = head
+        elif why := why_not_plain(part.name, head, self._options):
+            self._uncut[part] = why
+
+    def plan(self) -> StagePlan:
+        """Raises JobFailure if the program would misread its input."""
+        notes = self._check_compression()
+        segments = cut_inputs(self._inputs, self._records, self._size, self._uncut)
+        self._set_text_options(segments)
+        for segment in segments:
+            if not (part := segment.part):
+                continue
+            if segment.size == part.size > self._size and (why := self._why_whole(segment, part)):
+                notes.append(f"{quoted(part.name)} is one segment, since {why}")
+            if segment.format.kind is FormatKind.INDEX and not part.index:
+                missing = f"{quoted(part.name)} has no index: make one with `sphere index`"
+                segment.failure = part.index_fault or missing
+        return StagePlan(segments, sorted(part.name for part in self._uncut), notes)
+
+    def _check_compression(self) -> list[str]:
+        """Refuses whole files in which a program would silently find no text. Returns notes."""
+        parts = self._inputs[0].stream.parts
+        heads = [(part.name, self._signatures[part]) for part in parts if part in self._signatures]
+        if not self._records:
+            try:
+                plan.require_one_form(heads)
+            except BadRecords as error:
+                raise JobFailure(str(error)) from None
+        if not heads or any(packing_of(head) not in COMPRESSIONS for _, head in heads):
+            return []
+        if self._reads_text:
+            raise JobFailure(
+                f"{quoted(heads[0][0])} is compressed, and the command would read it as text. "
+                'Set records = "lines" (or "csv"), or start the command with `zcat |` or the like'
+            )
+        return ['the files are compressed, and given as they are: records = "lines" unpacks them']
+
+    def _why_whole(self, segment: PlannedSegment, part: StoredPart) -> str:
+        """Why a large part was not cut, or nothing if the user would not expect it to be."""
+        if part in self._uncut:
+            return self._uncut[part]
+        if part.is_bucket:
+            return ""
+        if self._stage.segment_size and segment.format.kind is FormatKind.FILE:
+            return "its `records` are 'file'"
+        if segment.format.is_text and not self._records:
+            return "this stage gives no `records`"
+        return ""
+
+    def _set_text_options(self, segments: list[PlannedSegment]) -> None:
+        ranges = [each for segment in segments for each in (*segment.inputs, *segment.companions)]
+        for each in ranges:
+            is_file = each.format.kind in (FormatKind.FILE, FormatKind.ALL) and each.part.origin
+            if not each.part.is_bucket and (each.format.is_text or is_file):
+                each.options = self._options
+        _settle_headers(ranges)
+
+
+class SurveyPlanner:
+    """Finds out whether each cut falls inside a quoted cell or a record of several lines.
+
+    Run `task` on each of `surveys`, and pass the values to `apply` in that order. It may be given
+    just the first segments of a file: all but the last of them are then ready to run.
+    """
+
+    task = Task(Survey())
+
+    def __init__(self, segments: Iterable[PlannedSegment]) -> None:
+        cut = [each.inputs[0] for each in segments if each.part and plan.needs_survey(each.format)]
+        self._files = [list(ranges) for _, ranges in itertools.groupby(cut, lambda each: each.part)]
+        # No cut follows a file's last range, so that one needs no survey.
+        self.surveys = [
+            PlannedSegment([dataclasses.replace(each)])
+            for file in self._files
+            for each in file[:-1]
+        ]
+
+    def apply(self, values: Iterable[bytes]) -> None:
+        """Sets the state at the start and at the end of each segment's range."""
+        values = iter(values)
+        for file in self._files:
+            states = plan.states_from(file[0].format, itertools.islice(values, len(file) - 1))
+            for each, state, following in zip(file, states, [*states[1:], 0], strict=True):
+                each.state, each.end_state = state, following
+
+
+def _settle_headers(ranges: Sequence[InputRange]) -> None:
+    """Sees that no first row of an earlier stage's result is taken for a header on a guess."""
+    tables = [each for each in ranges if each.format.kind is FormatKind.CSV and each.part.header]
+    tables = [each for each in tables if each.options == NO_OPTIONS]
+    headers = {each.part.header for each in tables}
+    if len(headers) == 1 and not all(each.part.shape.doubtful_header for each in tables):
+        return
+    for each in tables:
+        part, dialect = each.part, each.part.shape.dialect
+        if not (part.shape.doubtful_header and dialect):
+            continue
+        if len(headers) == 1 and not any(map(is_number, Table(dialect, part.header).names)):
+            raise JobFailure(
+                f"the results of the stage before start with {quoted(part.header[:80])}, which may "
+                "be their header or data: set output_header = true or false in that stage"
+            )
+        each.options = TextOptions("", dialect.separator, dialect.quoting, 0, header_rows=0)
