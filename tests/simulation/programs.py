@@ -16,7 +16,7 @@ from types import SimpleNamespace
 import pyfuse3
 import trio
 
-from sectorfs.mount.kernel.interface import APPENDS, DIRECT, END_OF_FOLDER
+from sectorfs.mount.kernel.interface import APPENDS, DIRECT
 from tests.simulation.kernel import PAGE, Stat, failure
 
 READ_BYTES = 1 << 20
@@ -79,7 +79,7 @@ class Program:
         """Returns the inode of each name."""
         fh, found, position = await self._ask("opendir", folder, self._context), {}, 0
         try:
-            while position != END_OF_FOLDER:
+            while position is not None:
                 async with self._kernel.folder_locks[folder]:
                     asked = next(self._kernel.versions)
                     await self._ask("readdir", fh, position, page := [])
@@ -87,7 +87,7 @@ class Program:
                         if name not in (b".", b".."):
                             self._kernel.note_entry(folder, name, entry, asked)
                             found[name] = entry.st_ino
-                position = page[-1][2] if page else END_OF_FOLDER
+                position = page[-1][2] if page else None
         finally:
             await self._ask("releasedir", fh)
         return found

@@ -16,7 +16,6 @@
 #include <sys/ioctl.h>
 
 #define MAX_BACKGROUND 64 /* requests that no caller waits for, such as read-ahead */
-#define END_OF_FOLDER INT64_MAX /* the position after the last entry */
 #define PROBE_BUCKETS 1024
 #define CLONE_DEVICE _IOR(229, 0, uint32_t) /* FUSE_DEV_IOC_CLONE, which libfuse does not export */
 
@@ -158,7 +157,7 @@ static void hook_setxattr(fuse_req_t request, fuse_ino_t ino, const char *name, 
     stock.setxattr(request, ino, name, value, size, 0);
 }
 
-/* Requests whose usual answer is not worth a visit to Python. */
+/* A request whose usual answer is not worth a visit to Python. */
 
 static void hook_getxattr(fuse_req_t request, fuse_ino_t ino, const char *name, size_t size)
 {
@@ -168,15 +167,6 @@ static void hook_getxattr(fuse_req_t request, fuse_ino_t ino, const char *name, 
         fuse_reply_err(request, EOPNOTSUPP);
     else
         stock.getxattr(request, ino, name, size);
-}
-
-static void hook_readdirplus(fuse_req_t request, fuse_ino_t ino, size_t size, off_t position,
-                             struct fuse_file_info *file)
-{
-    if (position == END_OF_FOLDER)
-        fuse_reply_buf(request, NULL, 0);
-    else
-        stock.readdirplus(request, ino, size, position, file);
 }
 
 static void hook_init(void *userdata, struct fuse_conn_info *connection)
@@ -192,7 +182,7 @@ static const struct fuse_lowlevel_ops *extend(const struct fuse_lowlevel_ops *gi
     memcpy(&stock, given, size < sizeof stock ? size : sizeof stock);
     extended = stock;
     attached = on_submit && stock.init && stock.read && stock.write_buf && stock.flush &&
-               stock.setattr && stock.setxattr && stock.getxattr && stock.readdirplus;
+               stock.setattr && stock.setxattr && stock.getxattr;
     if (attached) {
         extended.init = hook_init;
         extended.read = hook_read;
@@ -201,7 +191,6 @@ static const struct fuse_lowlevel_ops *extend(const struct fuse_lowlevel_ops *gi
         extended.setattr = hook_setattr;
         extended.setxattr = hook_setxattr;
         extended.getxattr = hook_getxattr;
-        extended.readdirplus = hook_readdirplus;
         extended.getlk = hook_getlk;
         extended.setlk = hook_setlk;
         extended.flock = hook_flock;

@@ -11,9 +11,8 @@ from sectorfs.protocol.namespace import Attr
 
 BLOCK_SIZE = 256 << 10  # what programs are advised to read and write at once
 
-# These two are also in _hooks.c.
-APPENDS, WRITES_BACK, DIRECT = 1, 2, 4  # the flags in the detail of a read or a write
-END_OF_FOLDER = (1 << 63) - 1  # the hooks answer a readdir at this position by themselves
+# The flags in the detail of a read or a write, as in _hooks.c.
+APPENDS, WRITES_BACK, DIRECT = 1, 2, 4
 
 
 @dataclass(eq=False, slots=True)

@@ -14,7 +14,7 @@ from sectorfs.mount.cache.metadata import AttrAnswer
 from sectorfs.mount.cache.protocol import USEFUL_SECONDS
 from sectorfs.mount.cache.walks import ListingPage, WalkPrefetcher
 from sectorfs.mount.kernel.callers import caller_of
-from sectorfs.mount.kernel.interface import END_OF_FOLDER, Kernel, to_kernel
+from sectorfs.mount.kernel.interface import Kernel, to_kernel
 from sectorfs.mount.ops.handlers import handler
 from sectorfs.mount.virtual.views import ViewEntry, VirtualInodes, is_virtual
 from sectorfs.protocol.namespace import MAX_LISTING, Entry
@@ -41,11 +41,9 @@ class OpenFolder:
         page, first, is_new = await self._page_at(position)
         reply_dots(self._kernel, token, position, self.ino, page.listing.parent)
         entries = page.listing.entries[first:]
-        last = entries[-1] if entries and not page.listing.more else None
 
         def reply(entry: Entry, attr: pyfuse3.EntryAttributes) -> bool:
-            position = END_OF_FOLDER if entry is last else entry.cookie + DOTS
-            return self._kernel.reply_listed(token, entry.name, attr, position)
+            return self._kernel.reply_listed(token, entry.name, attr, entry.cookie + DOTS)
 
         is_cached = self._caches.metadata.caches_names(self.ino, trio.current_time())
         if is_cached and self._is_untouched(page):
