@@ -1,4 +1,9 @@
-"""Sphere from Python: for drivers, which are handed a Job, and for scripts, which `connect`."""
+"""Sphere from Python: for drivers, which are handed a Job, and for scripts, which `connect`.
+
+The names below are the interface for users, and docs/api.md describes them. The rest of sphered may
+also use `driver` and `params`, where an SPE host enters a driver, and `find_spool` and
+`spool_folder`, which reach `.jobs`. Stored specs name `relay` and `calls`, so those cannot move.
+"""
 
 from sphered.api.job import Job, Run, StageOptions
 from sphered.api.mapreduce import map_reduce

@@ -21,6 +21,8 @@ class PastRequest:
 
 
 class History:
+    """The requests that made a script's live streams, in the order in which to repeat them."""
+
     def __init__(self) -> None:
         self.steps: dict[str, PastRequest] = {}  # each after its sources
         self.has_forgotten = False

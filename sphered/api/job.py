@@ -13,13 +13,10 @@ from sphered.api.channel import DriverChannel
 from sphered.api.params import BadInput
 from sphered.api.stream import Stream
 from sphered.model import requests
-from sphered.model.spec import Stage
+from sphered.model.spec import KEYS_FOR_DRIVERS_INPUT, KEYS_FOR_DRIVERS_STAGES, SIZE_KEYS, Stage
 
 AnyPath = str | os.PathLike[str]
 Udf = calls.Function | str  # a function, or its name as a spec's `udf` gives it
-
-_FOR_EVERY_STAGE = ("files", "timeout", "memory", "cpus", "speculate")
-_FOR_THE_INPUT = ("records", "segment_size", "max_failures")
 
 
 class StageOptions(TypedDict, total=False):
@@ -117,6 +114,8 @@ class Run:
 
 
 class Job:
+    """A driver's or script's handle on its job: it opens streams, runs stages and publishes."""
+
     def __init__(self, channel: DriverChannel) -> None:
         self.channel = channel
 
@@ -234,7 +233,7 @@ class Job:
     def _stage(self, inputs: tuple[Stream, ...], given: dict[str, Any]) -> Stage:
         source = self._info.input
         reads_input = inputs and source and inputs[0].id == source.id
-        inherited = _FOR_EVERY_STAGE + (_FOR_THE_INPUT if reads_input else ())
+        inherited = KEYS_FOR_DRIVERS_STAGES + (KEYS_FOR_DRIVERS_INPUT if reads_input else ())
         fields = {key: getattr(self._info.stage, key) for key in inherited}
         fields |= msgspec.structs.asdict(inputs[0].options) if inputs else {}
         fields |= {key: value for key, value in given.items() if value is not None}
@@ -242,7 +241,7 @@ class Job:
         if isinstance(fields.get("key"), str | int):
             fields["key"] = [fields["key"]]
         try:
-            for key in fields.keys() & {"segment_size", "memory"}:
+            for key in fields.keys() & SIZE_KEYS:
                 fields[key] = parse_size(fields[key])
             stage = msgspec.convert(fields, Stage)
         except ValueError as error:

@@ -46,6 +46,8 @@ class _Restarted(Exception):
 
 
 class Mailbox(DriverChannel):
+    """A script's channel to sphered. Requests and replies pass as files in `.jobs`."""
+
     def __init__(self, spool: SpoolFolder, patience: float, origin: bytes) -> None:
         super().__init__(self._exchange)
         self._patience = patience

@@ -23,6 +23,8 @@ class FileStat(NamedTuple):
 
 
 class SpoolFolder(abc.ABC):
+    """The file operations on `.jobs` that submitting and watching a job take."""
+
     def __init__(self, mount: Path | None) -> None:
         self.mount = mount  # where the cluster is mounted, or would be
 

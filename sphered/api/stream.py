@@ -32,6 +32,8 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class Stream:
+    """A list of parts in Sector: input files, or the output of a stage."""
+
     _channel: DriverChannel = field(repr=False)
     _listed: requests.StreamInfo = field(repr=False)
     results: Sequence[Any] = field(default=(), repr=False)  # what its segments returned, in order

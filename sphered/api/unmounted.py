@@ -27,6 +27,8 @@ READ_TRIES = 10  # result files are replaced while a job runs
 
 
 class UnmountedSpool(SpoolFolder):
+    """Reaches `.jobs` with the user's credentials, through a client in this process."""
+
     def __init__(self, config: ClientConfig) -> None:
         super().__init__(config.mount)
         self._client = shared_client(config)

@@ -16,6 +16,8 @@ ENDED = (JobState.DONE, JobState.FAILED, JobState.CANCELLED)
 
 
 class AwaitedRun:
+    """Follows one submission of a spec, even if another takes its name meanwhile."""
+
     def __init__(
         self, job: SpooledJob, spec: FileStat | None, text: bytes, *, may_grow: bool = False
     ) -> None:

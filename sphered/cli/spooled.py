@@ -24,6 +24,8 @@ def is_spec(file_name: str) -> bool:
 
 @dataclass(frozen=True)
 class SpooledJob:
+    """A job in `.jobs`, known by its name: its spec and its result files."""
+
     spool: SpoolFolder
     name: str
     spec: str | None  # the file's name

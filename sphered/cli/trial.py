@@ -93,8 +93,8 @@ class Trial:
         self._spec = spec
         self._stage = spec.stages[0]
         self._namespace = Mounted(mount, origin)
-        self._space = TaskFolders(scratch, scratch / "files")
-        self._space.files.mkdir()
+        self._folders = TaskFolders(scratch, scratch / "files")
+        self._folders.files.mkdir()
         self._files: dict[StoredPart, Path] = {}
         self._paths: list[Path] = []  # by source
         self._output: IO[bytes] = sys.stdout.buffer
@@ -108,7 +108,7 @@ class Trial:
 
     def run(self, task: Task) -> TaskOutcome:
         with contextlib.redirect_stdout(sys.stderr):
-            outcome = run_task(task, self._io, Objects(self._io), self._space)
+            outcome = run_task(task, self._io, Objects(self._io), self._folders)
         if outcome.failure:
             raise Failed(describe_failure(task, outcome.failure))
         return outcome
@@ -149,7 +149,7 @@ class Trial:
             files = await match(self._namespace, key, pattern, SearchedPaths(), everything=True)
             planner.attach(key, pattern, [self._part(file) for file in files])
         for name, part in planner.files.items():
-            copy = self._space.files / os.fsdecode(name)
+            copy = self._folders.files / os.fsdecode(name)
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(self._files[part], copy)
             copy.chmod(part.mode & 0o555 | 0o400)

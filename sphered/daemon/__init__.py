@@ -1,0 +1,4 @@
+"""The sphered service: it claims runs from the master, runs their jobs, and writes the results.
+
+Its public surface is `spool.Spool`. `results` writes each run's `.status`, `.log` and `.done`.
+"""

@@ -37,6 +37,8 @@ class _ResultFile(NamedTuple):
 
 
 class ResultFiles:
+    """Writes one run's `.status`, `.log` and `.skipped`, and at last `.done` or `.failed`."""
+
     def __init__(self, client: Client, run: Run, reporter: JobReporter) -> None:
         self._client = client
         self._run = run
@@ -87,7 +89,7 @@ class ResultFiles:
         return _ResultFile(text, self._reporter.attempts.snapshot().to_xattrs())
 
     async def _write_with_retries(self, files: dict[bytes, _ResultFile]) -> bool:
-        """A run must end even where nothing more can be stored."""
+        """Returns False if it gives up, because a run must end even if nothing can be stored."""
         backoff = Backoff(0.1, 5.0, factor=2)
         for _ in range(FINAL_TRIES):
             try:

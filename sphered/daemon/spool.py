@@ -1,4 +1,4 @@
-"""Following the master's list of runs: claiming each, seeing it to its end, and clearing up.
+"""Following the master's list of runs: claiming each, running it, and cleaning up.
 
 A run's folder is removed only once the run has left the list, since until then this sphered or
 another may carry on from it.
@@ -38,7 +38,7 @@ from sphered.model.status import JobState
 log = logging.getLogger(__name__)
 
 SWEEP_SECONDS = 60.0
-LAST_WORDS_SECONDS = 4 * PROGRESS_INTERVAL  # for what a cancelled job has printed to reach us
+LAST_OUTPUT_SECONDS = 4 * PROGRESS_INTERVAL  # for what a cancelled job has printed to reach us
 
 RunEnding = tuple[JobState, str]
 CANCELLED: RunEnding = JobState.CANCELLED, "cancelled: its spec was removed"
@@ -53,12 +53,14 @@ def _forced_ending(run: Run) -> RunEnding | None:
 
 @dataclass(eq=False)
 class _ClaimedRun:
-    whole: trio.CancelScope = field(default_factory=trio.CancelScope)  # cancel to say no more
-    work: trio.CancelScope = field(default_factory=trio.CancelScope)  # cancel to report so
+    whole: trio.CancelScope = field(default_factory=trio.CancelScope)  # cancel to drop the run
+    work: trio.CancelScope = field(default_factory=trio.CancelScope)  # cancel to end the job
     over: trio.Event = field(default_factory=trio.Event)
 
 
 class Spool:
+    """Claims each run that the master lists, runs its job, and removes its folder afterwards."""
+
     def __init__(self, config: SpheredConfig, client: Client, nursery: trio.Nursery) -> None:
         self._config = config
         self._client = client
@@ -95,7 +97,7 @@ class Spool:
                     self._nursery.start_soon(self._handle_run, run, self._claimed[run.id])
                 elif run.id in self._claimed and _forced_ending(run):
                     work = self._claimed[run.id].work
-                    work.deadline = min(work.deadline, trio.current_time() + LAST_WORDS_SECONDS)
+                    work.deadline = min(work.deadline, trio.current_time() + LAST_OUTPUT_SECONDS)
 
     async def metrics(self) -> list[Metric]:
         running = self._config.max_jobs - self._job_slots.value

@@ -22,6 +22,8 @@ LINGER_SECONDS = 10.0  # so that the next job of a script finds the hosts warm
 
 
 class DaskEngine:
+    """Admits jobs to the Dask cluster, and keeps one pool of its workers while any needs it."""
+
     def __init__(
         self, config: SpheredConfig, client: Client, spe_hosts: HostPool, nursery: trio.Nursery
     ) -> None:

@@ -42,6 +42,8 @@ MAX_NAME = 100
 
 
 class DaskPool(HostPool):
+    """The SPE hosts that Dask's workers start, each of which dials sphered."""
+
     article, noun = "a", "Dask worker"
 
     def __init__(self, config: SpheredConfig, client: Client, nursery: trio.Nursery) -> None:

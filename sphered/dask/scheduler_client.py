@@ -35,6 +35,8 @@ class _Reply(msgspec.Struct):
 
 
 class SchedulerClient:
+    """Calls functions on Dask's scheduler, and never unpickles a reply."""
+
     def __init__(self, config: SpheredConfig) -> None:
         self._config = config
         scheme, _, address = config.dask_scheduler.rpartition("://")

@@ -67,7 +67,7 @@ class OutputTarget:
 
 
 class TaskCallbacks:
-    """Answers the host's questions about one attempt."""
+    """Gives an SPE host the layouts and placements for one attempt, first and when it asks."""
 
     def __init__(
         self,

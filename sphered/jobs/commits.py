@@ -14,7 +14,11 @@ from sphered.records.shape import OutputShape
 
 
 class SegmentResult(Message, frozen=True):
-    """A table is three rows of numbers: keys in order, and the start and length of a range."""
+    """What a committed attempt wrote. It is stored as the note of the file with its bytes.
+
+    Each table holds three arrays of 64-bit numbers: sorted keys, and for each key the start and the
+    length of a range in that file.
+    """
 
     size: int = 0
     data: bytes = b""  # a table by bucket

@@ -1,4 +1,4 @@
-"""Doing many things at once, and one thing only once."""
+"""Running many calls at once, and sharing a value that is costly to make."""
 
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence

@@ -26,7 +26,7 @@ class Engine(NamedTuple):
 
 @dataclass(eq=False)
 class Context:
-    """It lasts for one replay of the job: each replay starts afresh from what is committed."""
+    """What the parts of a job share for one replay. Each replay starts from committed work."""
 
     run: int
     name: bytes

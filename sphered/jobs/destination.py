@@ -22,6 +22,8 @@ from sphered.model.errors import JobFailure
 
 @dataclass(frozen=True)
 class Destination:
+    """The place that an output's path names, and what stands there now."""
+
     job: Context
     written: str
     names: list[bytes]  # from the root

@@ -70,14 +70,17 @@ class _Started:
 
 
 class DriverRun:
-    """`result` and `merge` are what the driver has published as its own result."""
+    """Runs one driver on an SPE host, and serves its requests for streams and stages.
+
+    `result` and `merge` are what the driver has published as its own result.
+    """
 
     def __init__(
         self,
         job: Context,
         spec: Spec,
         number: int,
-        prepared: StageProgram,
+        program: StageProgram,
         destination: Destination | None,
     ) -> None:
         self.result: StoredStream | None = None
@@ -85,7 +88,7 @@ class DriverRun:
         self._job = job
         self._spec = spec
         self._number = number
-        self._prepared = prepared
+        self._prepared = program
         self._destination = destination
         self._streams: dict[str, StoredStream] = {}
         self._stages: dict[str, _Started] = {}
@@ -124,10 +127,10 @@ class DriverRun:
         job.reporter.say(f"the driver {self._stage.app!r} runs on {host.node.name}")
         callbacks = TaskCallbacks(job.workspace, attachments, serve_driver=self._serve)
         request = RunTask(0, job.tag, caller.uid, caller.gid, task, attachments.messages)
-        printout = StderrLogger(job.reporter, "the driver said:")
+        stderr = StderrLogger(job.reporter, "the driver said:")
         async with open_background() as self._nursery:
             try:
-                result = await host.run(request, callbacks.answer, printout.add)
+                result = await host.run(request, callbacks.answer, stderr.add)
             except SectorError as error:
                 if error.errno in recovery.FINAL_ERRORS:
                     raise
@@ -260,8 +263,8 @@ class DriverRun:
         run = started.run
         with started.scope:
             try:
-                prepared = await prepare(self._job, run.stage, self._prepared.attachments)
-                self._streams[run.id] = await run.run(prepared)
+                program = await prepare(self._job, run.stage, self._prepared.attachments)
+                self._streams[run.id] = await run.run(program)
             except Fenced:
                 raise
             except SectorError as error:

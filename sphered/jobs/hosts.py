@@ -132,7 +132,10 @@ class _Submission:
 
 
 class HostPool(abc.ABC):
-    """Every job's segments go through one. A subclass finds the hosts."""
+    """The SPE hosts that all jobs share. It starts the attempts that the scheduler chooses.
+
+    A subclass finds the hosts and connects to them.
+    """
 
     article, noun = "an", "SPE host"
 
@@ -283,9 +286,7 @@ class HostPool(abc.ABC):
             n: at for n, at in self._departed.items() if now - at <= HOST_WAIT_SECONDS
         }
         for work, submission in self._submissions.items():
-            if not work.attempts and (
-                refusal := self._too_wide(work.backlog.user, work.backlog.cpus)
-            ):
+            if not work.attempts and (refusal := self._too_wide(work.queue.user, work.queue.cpus)):
                 submission.settle(refusal)
 
     async def _attempt(

@@ -25,8 +25,8 @@ async def indexes_of(
                 lengths = StoredPart(part.name, size_of(part.lengths()), part.lengths)
                 segments[part] = PlannedSegment([InputRange.of_all(lengths)], beside=part)
         await job.workspace.locate(span for part in segments for span in part.content())
-        rules = TaskSetOptions(Task(MakeIndex()), copies=0 if durable else 1)
-        indexing = TaskSet(job, key, rules, list(segments.values()), StageStatus("indexing"))
+        options = TaskSetOptions(Task(MakeIndex()), copies=0 if durable else 1)
+        indexing = TaskSet(job, key, options, list(segments.values()), StageStatus("indexing"))
         await indexing.run()
         made = {}
         for number, part in enumerate(segments):

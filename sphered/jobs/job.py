@@ -135,10 +135,10 @@ async def _replay(job: Context, spec: Spec) -> None:
         await check_later_stages(job, spec.stages, programs)
     merged = spec.merge
     finished: list[StageRun] = []
-    for number, (stage, prepared) in enumerate(zip(spec.stages, programs, strict=True)):
+    for number, (stage, program) in enumerate(zip(spec.stages, programs, strict=True)):
         job.reporter.stages_ahead = later = len(spec.stages) - number - 1
         if stage.app:
-            driver = DriverRun(job, spec, number, prepared, destination)
+            driver = DriverRun(job, spec, number, program, destination)
             await driver.run(stream)
             stream, merged = driver.result, spec.merge or (driver.merge and not later)
             continue
@@ -153,7 +153,7 @@ async def _replay(job: Context, spec: Spec) -> None:
         run = StageRun(
             job, str(number), stage, status, [StageInput(stream)], copies=1 if later else 0
         )
-        stream = await run.run(prepared)
+        stream = await run.run(program)
         finished.append(run)
         if later and len(finished) > STAGES_KEPT:
             await finished.pop(0).release()

@@ -23,6 +23,8 @@ REDIAL_AFTER = 0.5
 
 
 class ListedHostPool(HostPool):
+    """The cluster's own SPE hosts. It stays connected to each one that the master lists."""
+
     def __init__(self, client: Client, nursery: trio.Nursery) -> None:
         super().__init__(nursery)
         self._client = client

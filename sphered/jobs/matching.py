@@ -203,6 +203,8 @@ async def match_all(namespace: JobPaths, patterns: list[str], reach: SearchedPat
 
 
 class _Search:
+    """One walk of the tree for the files that a pattern names."""
+
     def __init__(self, namespace: JobPaths, reach: SearchedPaths, everything: bool) -> None:
         self._namespace = namespace
         self._reach = reach

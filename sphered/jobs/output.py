@@ -95,6 +95,8 @@ def _is_there(job: Context, name: bytes, ino: int) -> bool:
 
 
 class Publication:
+    """Builds one output in the job's folder, and then renames it into place."""
+
     def __init__(
         self, destination: Destination, key: str, replication: int, *, final: bool
     ) -> None:

@@ -28,9 +28,9 @@ async def check_later_stages(
             raise JobFailure(f"{stage.name or f'stage {number + 1}'}: {failure}")
 
 
-async def _failure_of(job: Context, stage: Stage, prepared: StageProgram) -> str:
+async def _failure_of(job: Context, stage: Stage, program: StageProgram) -> str:
     """Has an SPE host parse or load the stage's code, and compare its limits with its own."""
-    caller, (task, attachments) = job.workspace.caller, prepared
+    caller, (task, attachments) = job.workspace.caller, program
     await job.pool.require_cpus(caller.uid, stage.cpus)
     pool = job.driver_pool if stage.app else job.pool
     task = msgspec.structs.replace(task, check_only=True)

@@ -51,6 +51,8 @@ def site_of(location: str) -> str:
 
 
 class Recorder:
+    """Collects the attempts of one job into the `Record` that `sphere report` draws."""
+
     def __init__(self, elapsed: Callable[[], float]) -> None:
         self._elapsed = elapsed
         self._running: dict[Trace, Bar] = {}
@@ -108,7 +110,7 @@ class Recorder:
             self._join_bars()
 
     def end_all(self) -> None:
-        """The job's last word does not wait for the attempts that it stops."""
+        """Ends the attempts that still run, since the job's last status does not wait for them."""
         for trace in list(self._running):
             self.end(trace)
 

@@ -1,4 +1,4 @@
-"""What a job has to tell its owner, within fixed bounds. No I/O happens here."""
+"""What a job reports to its owner, kept within fixed bounds. No I/O happens here."""
 
 import re
 import time
@@ -33,6 +33,8 @@ def shortened(text: str, limit: int) -> str:
 
 
 class JobReporter:
+    """Holds a run's status, log, skipped segments and attempts until they are written out."""
+
     def __init__(self, submitted: float, clock: Callable[[], float] = time.time) -> None:
         self.status = JobStatus(submitted=submitted)
         self.attempts = Recorder(lambda: clock() - submitted)

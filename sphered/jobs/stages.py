@@ -64,11 +64,11 @@ class StageRun:
     on_value: Callable[[int, bytes], object] = lambda number, value: None
     main: TaskSet | None = field(default=None, init=False)
 
-    async def run(self, prepared: StageProgram) -> StoredStream:
+    async def run(self, program: StageProgram) -> StoredStream:
         reporter, status, began = self.job.reporter, self.status, trio.current_time()
 
         def update() -> None:
-            attempts = self.main.backlog.attempts if self.main else {}
+            attempts = self.main.queue.attempts if self.main else {}
             furthest = {attempt.work: attempt.progress for attempt in reversed(attempts)}
             finished = status.done + status.failed + sum(furthest.values())
             status.running = len(attempts) if status.state is JobState.RUNNING else 0
@@ -77,7 +77,7 @@ class StageRun:
 
         reporter.gauge(status, update)
         try:
-            output = await self._run(prepared)
+            output = await self._run(program)
             status.state = JobState.DONE
         except SectorError:
             status.state = JobState.FAILED
@@ -100,7 +100,7 @@ class StageRun:
         files = [file for _, file in self.main.commits] if self.main else []
         await map_at_once(self.job.workspace.empty, [f for f in files if f.size and not f.lost])
 
-    async def _run(self, prepared: StageProgram) -> StoredStream:
+    async def _run(self, program: StageProgram) -> StoredStream:
         job, stage = self.job, self.stage
         key = digest(self.id, [given.stream.fingerprint for given in self.inputs])
         nodes = await job.pool.nodes_for(job.workspace.caller.uid)
@@ -111,8 +111,8 @@ class StageRun:
         if self.only and not 0 <= min(self.only) <= max(self.only) < len(segments):
             raise JobFailure(f"{self.status.name}: `only` goes beyond its {len(segments)} segments")
         owners = await self._owners(spread(stage.buckets, nodes))
-        rules = TaskSetOptions(*prepared, owners, self.copies, stage.max_failures, stage.speculate)
-        main = self.main = TaskSet(job, key, rules, segments, self.status, self.on_value)
+        options = TaskSetOptions(*program, owners, self.copies, stage.max_failures, stage.speculate)
+        main = self.main = TaskSet(job, key, options, segments, self.status, self.on_value)
         await main.run(None if self.only is None else sorted(set(self.only)))
         return self._output(main)
 
@@ -228,7 +228,7 @@ def _buckets(main: TaskSet, format: Format, framed: bool) -> list[StoredPart]:
     header = one_header([(name, note.header) for name, note in results if note.header])
     shape = one_layout([(name, note) for name, note in results if note.data or note.header])
     writers = [number for number, note in enumerate(notes) if note.data]
-    sizes = sizes_by_key((note.data for note in notes), len(main.rules.owners))
+    sizes = sizes_by_key((note.data for note in notes), len(main.options.owners))
 
     # A bucket has a span from each writer, and is asked for them several times as it is run.
     @functools.lru_cache(maxsize=2 + SPANS_REMEMBERED // (len(writers) + 1))
@@ -240,7 +240,7 @@ def _buckets(main: TaskSet, format: Format, framed: bool) -> list[StoredPart]:
 
     return [
         StoredPart(
-            numbered_name(bucket, len(main.rules.owners)),
+            numbered_name(bucket, len(main.options.owners)),
             sizes[bucket],
             functools.partial(gather, main.data, bucket),
             format=format,
@@ -250,5 +250,5 @@ def _buckets(main: TaskSet, format: Format, framed: bool) -> list[StoredPart]:
             is_bucket=True,
             owner=owner,
         )
-        for bucket, owner in enumerate(main.rules.owners)
+        for bucket, owner in enumerate(main.options.owners)
     ]

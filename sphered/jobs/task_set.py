@@ -36,7 +36,7 @@ from sphered.model.record import Cause
 from sphered.model.status import StageStatus
 from sphered.scheduler.work import Attempt, Home, StageQueue, Work
 
-SEGMENTS_IN_VIEW = 2048  # of one pass, that the scheduler chooses among
+SEGMENTS_IN_VIEW = 2048  # of one task set, that the scheduler chooses among
 
 
 class CommittedSegment(NamedTuple):
@@ -49,7 +49,7 @@ NOTHING = CommittedSegment(SegmentResult(), WorkFile(0, 0))
 
 @dataclass(frozen=True)
 class TaskSetOptions:
-    """What holds for every segment of a pass."""
+    """The settings that all the segments of a task set share."""
 
     task: Task
     attachments: Attachments = NO_ATTACHMENTS
@@ -61,30 +61,32 @@ class TaskSetOptions:
 
 @dataclass(eq=False)
 class TaskSet:
+    """Runs one program on each of a list of segments, and commits one result for each."""
+
     job: Context
     key: str
-    rules: TaskSetOptions
+    options: TaskSetOptions
     segments: list[PlannedSegment]
     status: StageStatus
     on_value: Callable[[int, bytes], object] = lambda number, value: None
     commits: list[CommittedSegment] = field(init=False)
 
     def __post_init__(self) -> None:
-        rules, self._workspace = self.rules, self.job.workspace
+        options, self._workspace = self.options, self.job.workspace
         self.commits = [NOTHING] * len(self.segments)
-        self.backlog = StageQueue(
+        self.queue = StageQueue(
             self._workspace.caller.uid,
             self.job.run,
-            cpus=rules.task.limits.cpus,
-            speculate=rules.speculate,
+            cpus=options.task.limits.cpus,
+            speculate=options.speculate,
         )
-        self._label = self.status.name + (" (survey)" if rules.task.program == Survey() else "")
+        self._label = self.status.name + (" (survey)" if options.task.program == Survey() else "")
         self.revision = 0  # of `commits`
         self._failures = 0
         self._remaking: dict[int, trio.Lock] = {}
-        self._owners = list(dict.fromkeys(owner.slave for owner in rules.owners))
+        self._owners = list(dict.fromkeys(owner.slave for owner in options.owners))
         place = {slave: number for number, slave in enumerate(self._owners)}
-        self._routes = [place[owner.slave] for owner in rules.owners]
+        self._routes = [place[owner.slave] for owner in options.owners]
 
     @property
     def fingerprint(self) -> str:
@@ -105,7 +107,7 @@ class TaskSet:
     async def run(self, only: Sequence[int] | None = None) -> None:
         numbers = range(len(self.segments)) if only is None else only
         self.status.segments = len(numbers)
-        await self.job.pool.require_cpus(self.backlog.user, self.backlog.cpus)
+        await self.job.pool.require_cpus(self.queue.user, self.queue.cpus)
         resumed = await map_at_once(self._resume, numbers) if self._workspace.resumed else ()
         waiting = [n for at, n in enumerate(numbers) if not (resumed and resumed[at])]
         parts = {each.part for n in waiting for each in self.segments[n].inputs}
@@ -122,7 +124,7 @@ class TaskSet:
         if not (found := await self._workspace.note(self._name(number), SegmentResult)):
             return False
         note, attr = found
-        file = WorkFile(attr.ino, note.size, not self.rules.copies, lost=attr.size != note.size)
+        file = WorkFile(attr.ino, note.size, not self.options.copies, lost=attr.size != note.size)
         self._failures += bool(note.failure)
         self.status.resumed += 1
         self._count(number, note, file)
@@ -166,7 +168,7 @@ class TaskSet:
             await self.job.start_over(f"{what} came out differently the second time")
 
     async def _forget_losses(self, but: int) -> None:
-        """Each of them would otherwise cost a replay of its own."""
+        """Removes the other lost commits now, since each would otherwise cost a replay."""
         others = {n: file for n, (_, file) in enumerate(self.commits) if file.size and n != but}
         await find_losses(self._workspace, [Span(f, 0, f.size) for f in others.values()])
         names = [self._name(number) for number, file in others.items() if file.lost]
@@ -208,7 +210,7 @@ class TaskSet:
             if earlier and earlier.fingerprint == note.fingerprint:
                 note = msgspec.structs.replace(note, value=earlier.value)  # the driver has seen it
             file = await self._workspace.save_extents(
-                self._name(number), note, result.extents, durable=not self.rules.copies
+                self._name(number), note, result.extents, durable=not self.options.copies
             )
             committed = True
             return CommittedSegment(note, file)
@@ -217,7 +219,7 @@ class TaskSet:
 
     async def _commit_failure(self, number: int, failure: str) -> CommittedSegment:
         self._failures += 1
-        if self._failures > (allowed := self.rules.max_failures):
+        if self._failures > (allowed := self.options.max_failures):
             self.status.failed += 1
             over = f"more than max_failures = {allowed} segments failed; the last: "
             raise JobFailure(f"{self.status.name}: {over if allowed else ''}{failure}")
@@ -242,19 +244,19 @@ class TaskSet:
             with tracing(self.job.reporter.attempts, trace, segment):
                 result = await self._attempt(number, grant, attempt, host, trace)
             status.nodes[host.node.name] = status.nodes.get(host.node.name, 0) + 1
-            for reading in segment.inputs:
-                if reading.keep and host.node.slave not in reading.part.kept_at:
-                    reading.part.kept_at += (host.node.slave,)
+            for part_range in segment.inputs:
+                if part_range.keep and host.node.slave not in part_range.part.kept_at:
+                    part_range.part.kept_at += (host.node.slave,)
             return result
 
-        work = Work(self.backlog, segment.part, segment.size, self._homes(segment))
+        work = Work(self.queue, segment.part, segment.size, self._homes(segment))
         return await self.job.pool.run(work, perform)
 
     def _homes(self, segment: PlannedSegment) -> tuple[Home, ...]:
         pool, part = self.job.pool, segment.part
         if part and segment.inputs[0].keep and (kept := pool.homes(part.kept_at)):
             return kept
-        spans = [span for reading in segment.inputs for span in reading.spans]
+        spans = [span for part_range in segment.inputs for span in part_range.spans]
         holders = holders_of(segment.beside.content() if segment.beside else spans)
         if not holders and segment.home:
             return (segment.home,)
@@ -264,24 +266,22 @@ class TaskSet:
     async def _attempt(
         self, number: int, grant: SharedGrant, attempt: Attempt, host: HostConnection, trace: Trace
     ) -> Result:
-        segment, rules, workspace = self.segments[number], self.rules, self._workspace
+        segment, options, workspace = self.segments[number], self.options, self._workspace
         target = OutputTarget(
-            grant, self._owners or [host.node.output_slave], rules.copies, segment.beside
+            grant, self._owners or [host.node.output_slave], options.copies, segment.beside
         )
-        callbacks = TaskCallbacks(workspace, rules.attachments, target, node=host.node)
+        callbacks = TaskCallbacks(workspace, options.attachments, target, node=host.node)
         targets = await callbacks.targets()
         needs = segment.needs()
         await workspace.locate(needs)
         require_present(needs)
-        task = segment.task(rules.task, number, callbacks.source)
+        task = segment.task(options.task, number, callbacks.source)
         task = msgspec.structs.replace(task, routes=self._routes)
-        caller, files = workspace.caller, rules.attachments.messages
+        caller, files = workspace.caller, options.attachments.messages
         request = RunTask(
-            0, self.job.tag, caller.uid, caller.gid, task, files, targets, sync=not rules.copies
+            0, self.job.tag, caller.uid, caller.gid, task, files, targets, sync=not options.copies
         )
-        printout = StderrLogger(
-            self.job.reporter, f"{self.status.name}: {segment.describe(number)}:"
-        )
-        result = await host.run(request, callbacks.answer, printout.add, attempt)
+        stderr = StderrLogger(self.job.reporter, f"{self.status.name}: {segment.describe(number)}:")
+        result = await host.run(request, callbacks.answer, stderr.add, attempt)
         note_result(trace, result, segment, callbacks.destinations)
         return result

@@ -44,8 +44,8 @@ def note_result(
             if (slave := destinations.get(receipt.slave)) and slave.name != trace.node.slave:
                 trace.written_to[site_of(slave.location)] += min(max(extent.length, 0), MOST_BYTES)
     if (fetched := trace.bytes_read - trace.bytes_local) > 0:
-        readings = (*segment.inputs, *segment.companions)
-        held = _nearest_copies(trace, [span for each in readings for span in each.spans])
+        part_ranges = (*segment.inputs, *segment.companions)
+        held = _nearest_copies(trace, [span for each in part_ranges for span in each.spans])
         for site, size in held.items():
             trace.read_from[site] = fetched * size // held.total()
 

@@ -45,6 +45,8 @@ def folder_name(run: int) -> bytes:
 
 
 class Workspace:
+    """Makes, finds and reads the files in one run's hidden folder."""
+
     def __init__(self, paths: JobPaths, folder: int, entries: dict[bytes, Attr] | None) -> None:
         self.paths = paths
         self.client = paths.client

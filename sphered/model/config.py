@@ -11,6 +11,8 @@ _ADDRESS = r"(?:[\w.-]+|\[[\w:.%-]+\]):([0-9]{1,5})"
 
 
 class SpheredConfig(Config, frozen=True):
+    """The keys of sphered's config file, which docs/configuration.md describes."""
+
     masters: list[str]
     credentials: Path
     security: str = ""

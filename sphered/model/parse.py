@@ -15,8 +15,14 @@ from typing import Any, TypeVar
 import msgspec
 
 from sectorfs.base.sizes import format_size, parse_size
-from sphered.model.spec import Spec, SpecError, Stage
-from sphered.records.formats import TEXT_KEYS
+from sphered.model.spec import (
+    KEYS_FOR_ALL_STAGES,
+    KEYS_FOR_FIRST_STAGE,
+    SIZE_KEYS,
+    Spec,
+    SpecError,
+    Stage,
+)
 from sphered.records.text import marked_encoding
 
 MAX_SPEC_BYTES = 1 << 20
@@ -28,11 +34,6 @@ Parsed = TypeVar("Parsed", Spec, Stage)
 
 JOB_KEYS = Spec.__struct_encode_fields__
 STAGE_KEYS = Stage.__struct_encode_fields__
-_FOR_FIRST_STAGE = ("records", "with", *TEXT_KEYS)
-_INHERITED = (
-    *("params", "files", "segment_size", "max_failures", "ok_exit", "output_header"),
-    *("timeout", "memory", "cpus", "speculate"),
-)
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _STRING_OR_COMMENT = re.compile(
     r'''"""(?:\\.|[^"\\]|"(?!""))*+"{0,5}|\'\'\'(?:[^']|'(?!''))*+'{0,5}'''
@@ -169,13 +170,13 @@ def _stages(tables: object, shared: Table) -> list[Stage]:
     if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
         raise SpecError("'stage' must be a list of tables: start each one with [[stage]]")
     for key in shared:
-        if key not in (*_INHERITED, *_FOR_FIRST_STAGE):
+        if key not in (*KEYS_FOR_ALL_STAGES, *KEYS_FOR_FIRST_STAGE):
             raise SpecError(f"{key!r} belongs to one stage: move it below a [[stage]] line")
     stages = []
     for number, table in enumerate(tables, 1):
         with _in_stage(number):
             stages.append(_stage(_known_keys(table, STAGE_KEYS), shared))
-        shared = {key: value for key, value in shared.items() if key in _INHERITED}
+        shared = {key: value for key, value in shared.items() if key in KEYS_FOR_ALL_STAGES}
     return stages
 
 
@@ -209,7 +210,7 @@ def _plain(key: str, value: Any) -> Any:
             return [value]
         case "records" | "engine", str():
             return "".join(value.lower().split())
-        case "segment_size" | "memory", str():
+        case _, str() if key in SIZE_KEYS:
             try:
                 return parse_size(value)
             except ValueError as error:

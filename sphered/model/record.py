@@ -86,6 +86,8 @@ class HostTotals(AttemptTotals):
 
 
 class StageTotals(AttemptTotals):
+    """A stage's totals, with the spread of its attempts' durations."""
+
     start: Count = 0
     end: Count = 0
     durations: dict[Count, Count] = {}  # a histogram, of the attempts that were done
@@ -113,6 +115,8 @@ class Flow(msgspec.Struct, array_like=True):
 
 
 class Record(msgspec.Struct):
+    """The attempts of one job: exact totals, and a bounded sample of single attempts."""
+
     hosts: list[HostTotals] = []
     stages: list[StageTotals] = []
     bars: list[Bar] = []

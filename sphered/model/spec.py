@@ -1,4 +1,7 @@
-"""What a job asks for. A spec file holds the same stages that a driver submits."""
+"""What a job asks for. A spec file holds the same stages that a driver submits.
+
+A spec's keys are the fields of `Stage` and `Spec`. docs/tour-of-a-job.md says how to add one.
+"""
 
 import errno
 import re
@@ -110,7 +113,25 @@ class Stage(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
                 raise SpecError(f"{key!r} describes a table: set records = 'csv' too")
 
 
+# Which stages a key applies to when it is not written in one. A key that is in none of these lists
+# belongs to its own stage alone.
+#
+# Written above the first [[stage]] of a spec:
+KEYS_FOR_FIRST_STAGE = ("records", "with", *TEXT_KEYS)
+KEYS_FOR_ALL_STAGES = (
+    *("params", "files", "segment_size", "max_failures", "ok_exit", "output_header"),
+    *("timeout", "memory", "cpus", "speculate"),
+)
+# Written for an `app`, whose driver starts stages of its own:
+KEYS_FOR_DRIVERS_STAGES = ("files", "timeout", "memory", "cpus", "speculate")
+KEYS_FOR_DRIVERS_INPUT = ("records", "segment_size", "max_failures")  # stages that read `input`
+
+SIZE_KEYS = ("segment_size", "memory")  # these may be written as "16M"
+
+
 class Spec(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """A whole job. Its fields are the spec's keys that belong to no single stage."""
+
     stages: list[Stage] = msgspec.field(name="stage")
     output: str = ""  # only an application can do without
     input: list[str] = []

@@ -14,6 +14,8 @@ class JobState(enum.StrEnum):
 
 
 class StageStatus(msgspec.Struct):
+    """The progress and counters of one stage."""
+
     name: str
     state: JobState = JobState.QUEUED
     progress: float = 0.0

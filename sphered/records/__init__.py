@@ -8,4 +8,7 @@ so no I/O happens here. From the bottom up:
   `checks` holds the rest to that. `results` does the like for what a program writes.
 - `plan`, `boundaries`, `index` and `splitting` cut files into segments, and those into records.
 - `keys` says which bucket a record goes to, and sorts.
+- `shape` sums up what a program wrote.
+
+Other packages may use every module.
 """

@@ -21,6 +21,8 @@ _NO_LINE_ENDS = bytes.maketrans(b"\r\n", b"  ")
 
 
 class Dialect(Message, frozen=True):
+    """How a table separates and quotes its cells, and the parsing of rows written so."""
+
     separator: str = ","
     quoting: str = "double"
     spaced: bool = False  # the spaces after a separator are no part of a cell

@@ -49,6 +49,8 @@ class FormatKind(enum.StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Format:
+    """A parsed `records` key, which says where a file's records end."""
+
     kind: FormatKind
     count: int = 1  # lines in a record, or the bytes of a fixed one
 

@@ -29,6 +29,8 @@ _LINE = re.compile(rb"[^\r\n]*(?:\r\n?|\n|\Z)")
 
 @dataclass(frozen=True)
 class Table:
+    """A CSV file's dialect, header and column names."""
+
     dialect: Dialect
     header: bytes = b""  # ends with a newline, unless there is none
     width: int = 0  # 0 for an empty file

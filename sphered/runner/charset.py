@@ -43,8 +43,8 @@ class Charset:
         self._look_at(memoryview(head))
         return chunks if self._is_known else self._watched(chunks)
 
-    def variables(self, space: TaskFolders) -> dict[str, str]:
-        variables = {"PATH": f"{_folder_with_grep(space)}:{os.environ['PATH']}"}
+    def variables(self, folders: TaskFolders) -> dict[str, str]:
+        variables = {"PATH": f"{_folder_with_grep(folders)}:{os.environ['PATH']}"}
         if self._is_eight_bit and self._content.format.is_text and not self._command.isascii():
             raise self._refusal()
         return variables | {"LANG": "C"} if self._is_eight_bit else variables
@@ -79,9 +79,9 @@ class Charset:
             )
 
 
-def _folder_with_grep(space: TaskFolders) -> str:
+def _folder_with_grep(folders: TaskFolders) -> str:
     """One stray byte, as a crash leaves in a log, would make grep drop lines and still succeed."""
-    wrapper = space.scratch / ".bin" / "grep"
+    wrapper = folders.scratch / ".bin" / "grep"
     if not wrapper.exists() and (grep := shutil.which("grep")):
         wrapper.parent.mkdir(exist_ok=True)
         wrapper.write_text(f'#!/bin/sh\nexec {shlex.quote(grep)} --text "$@"\n')

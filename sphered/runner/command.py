@@ -30,37 +30,37 @@ SECONDS_FOR_STRAGGLERS = 5
 
 
 def run_command(
-    command: Command, content: Content, companions: list[Content], out: Output, space: TaskFolders
+    command: Command, content: Content, companions: list[Content], out: Output, folders: TaskFolders
 ) -> None:
-    script = space.private / "command"
+    script = folders.private / "command"
     script.write_bytes(instrumented(command.text).encode())
     variables = {
-        **shell_variables(command, space.private, space.memory),
+        **shell_variables(command, folders.private, folders.memory),
         "SPHERE_NAME": os.fsdecode(content.stored.name),
         "SPHERE_OUTDIR": str(out.folder),
     }
     if companions:
-        variables["SPHERE_WITH"] = str(companions[0].save_in(space.new_folder("with")))
+        variables["SPHERE_WITH"] = str(companions[0].save_in(folders.new_folder("with")))
     charset = Charset(command, content)
     with contextlib.ExitStack() as stack:
-        is_small = content.extent.end - content.extent.start <= _largest_file(space)
+        is_small = content.extent.end - content.extent.start <= _largest_file(folders)
         stdin: IO[bytes] | Iterable[bytes]
         if isinstance(content, Joined):
-            variables["SPHERE_INPUT"] = str(content.save_in(space.new_folder("input")))
+            variables["SPHERE_INPUT"] = str(content.save_in(folders.new_folder("input")))
             stdin = charset.previewed(content.chunks())
-        elif (is_small and not content.is_converted) or _wants_file(command, space.files):
-            path = stack.enter_context(_as_file(content, space, charset))
+        elif (is_small and not content.is_converted) or _wants_file(command, folders.files):
+            path = stack.enter_context(_as_file(content, folders, charset))
             variables["SPHERE_INPUT"] = str(path)
             stdin = stack.enter_context(path.open("rb"))
         else:
             stdin = charset.previewed(_chunks_for_command(content))
-        variables |= charset.variables(space)
+        variables |= charset.variables(folders)
         status = _run(script, stdin, {**os.environ, **variables}, out)
-    require_success(command, status, space.private)
+    require_success(command, status, folders.private)
 
 
-def _largest_file(space: TaskFolders) -> int:
-    return min(space.room // 4 or LARGEST_FILE_INPUT, LARGEST_FILE_INPUT)
+def _largest_file(folders: TaskFolders) -> int:
+    return min(folders.room // 4 or LARGEST_FILE_INPUT, LARGEST_FILE_INPUT)
 
 
 def _is_sorted_first(content: Content) -> bool:
@@ -86,11 +86,11 @@ def _wants_file(command: Command, files: Path) -> bool:
 
 
 @contextlib.contextmanager
-def _as_file(content: Content, space: TaskFolders, charset: Charset) -> Iterator[Path]:
+def _as_file(content: Content, folders: TaskFolders, charset: Charset) -> Iterator[Path]:
     """Writes over the last segment's file, since fresh pages cost far more than the copy."""
-    path = space.new_folder("input") / content.base_name
+    path = folders.new_folder("input") / content.base_name
     with contextlib.suppress(FileNotFoundError):
-        space.spare_file.rename(path)
+        folders.spare_file.rename(path)
     with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o644), "wb", LARGEST_READ) as file:
         if _is_sorted_first(content):
             for block in _chunks_for_command(content):
@@ -101,8 +101,8 @@ def _as_file(content: Content, space: TaskFolders, charset: Charset) -> Iterator
     before = path.stat()
     yield path
     with contextlib.suppress(OSError):
-        if path.lstat()[:4] == before[:4] and before.st_size <= _largest_file(space):
-            path.rename(space.spare_file)
+        if path.lstat()[:4] == before[:4] and before.st_size <= _largest_file(folders):
+            path.rename(folders.spare_file)
 
 
 def _run(
@@ -150,6 +150,8 @@ def _widen(pipe: int) -> None:
 
 
 class _Feeder(threading.Thread):
+    """Writes a segment to the command's standard input, while the caller reads its output."""
+
     def __init__(self, shell: subprocess.Popen[bytes], chunks: Iterable[bytes]) -> None:
         super().__init__(daemon=True)
         self._shell = shell

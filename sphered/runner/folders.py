@@ -12,6 +12,8 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class TaskFolders:
+    """The local folders in which tasks run, and the limits on their use."""
+
     scratch: Path
     files: Path  # the attachments
     memory: int = 0  # the limit, if there is one

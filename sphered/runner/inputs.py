@@ -44,11 +44,11 @@ class Writable(Protocol):
 class Content:
     """One input. Text ends with a newline, and CSV starts with its header."""
 
-    def __init__(self, reading: InputContext, given: Input, *, is_main: bool = False) -> None:
-        self.reading = reading
+    def __init__(self, context: InputContext, given: Input, *, is_main: bool = False) -> None:
+        self.context = context
         self.given = given
         self.format = Format.parse(given.records)
-        self.stored = StoredSource(reading, given.source)
+        self.stored = StoredSource(context, given.source)
         self._is_main = is_main
         self._has_recoded = False
         self._is_whole = not given.start and given.end in (None, given.source.size)
@@ -98,7 +98,7 @@ class Content:
         given, size = self.given, self.stored.size
         if self.is_converted or (given.is_bucket and self.format.is_text):
             return RecordRange(0, size)
-        index = StoredSource(self.reading, given.index) if given.index else None
+        index = StoredSource(self.context, given.index) if given.index else None
         if self.format.kind is FormatKind.INDEX and index is None:
             raise BadRecords(f"{quoted(self.stored.name)} has no index: run `sphere index` on it")
         start = Cut(given.start, given.state)
@@ -198,14 +198,14 @@ class Content:
     @functools.cached_property
     def buffer(self) -> memoryview:
         if self._is_kept:
-            return self.reading.objects.buffer(self.identity, self._read_chunks)
+            return self.context.objects.buffer(self.identity, self._read_chunks)
         place = self._place_in_inbox() if self._is_verbatim else None
         if place is None:
-            with tempfile.TemporaryFile(dir=self.reading.scratch) as file:
+            with tempfile.TemporaryFile(dir=self.context.scratch) as file:
                 self.copy_to(file)
                 file.flush()
                 return mapped(file.fileno())
-        inbox, end = self.reading.io.inbox, place + self._length
+        inbox, end = self.context.io.inbox, place + self._length
         if self.format.is_text and self._length and inbox[end - 1] != ord("\n"):
             inbox[end] = ord("\n")
             end += 1
@@ -217,11 +217,11 @@ class Content:
     def copy_to(self, file: Writable) -> None:
         if self._is_kept or not self._is_verbatim:
             pieces: Iterable[bytes | memoryview] = self.chunks()
-        elif self._is_loaded or (self._is_main and self.reading.has_room(self._length + 1)):
+        elif self._is_loaded or (self._is_main and self.context.has_room(self._length + 1)):
             pieces = [self.buffer]  # in one fetch
         else:
             pieces = self.chunks() if self.table else self._windows()
-        with self.reading.window_lock:
+        with self.context.window_lock:
             for piece in pieces:
                 file.write(piece)
 
@@ -231,12 +231,12 @@ class Content:
         return folder / self.base_name
 
     def local_copy(self) -> Path:
-        return self.save_in(Path(tempfile.mkdtemp(dir=self.reading.scratch)))
+        return self.save_in(Path(tempfile.mkdtemp(dir=self.context.scratch)))
 
     def keep(self, name: str, number: int, lasting: bool, build: Callable[[], Any]) -> Any:
         """An in-memory object. Empty inputs are all alike, so their segments' `number` counts."""
         scope = name if lasting else (name, self.identity, self.stored.size or number)
-        return self.reading.objects.value(scope, lasting, build)
+        return self.context.objects.value(scope, lasting, build)
 
     @property
     def _length(self) -> int:
@@ -270,8 +270,8 @@ class Content:
         span, header = self.extent, self.header
         if self.stored.place is not None and self._is_loaded:
             return self.stored.place + span.start - len(header)
-        if (place := self.reading.allot(self._length + 1)) is not None:
-            self.reading.io.inbox[place : place + len(header)] = header
+        if (place := self.context.allot(self._length + 1)) is not None:
+            self.context.io.inbox[place : place + len(header)] = header
             self.stored.fetch(span.start, span.end, place + len(header))
         return place
 
@@ -316,21 +316,21 @@ class Content:
         return checked(what, self.table, chunks, is_stated=is_stated, before=before)
 
     def _sorted(self, rows: Iterator[bytes]) -> Iterator[bytes]:
-        return sorted_by_key(rows, self.reading.sort_memory, self.reading.scratch, self.key_of)
+        return sorted_by_key(rows, self.context.sort_memory, self.context.scratch, self.key_of)
 
     def _read_span(self) -> Iterator[bytes]:
         start, end = self.extent.start, self.extent.end
         for position in range(start, end, WINDOW):
             if self._is_main:
-                self.reading.io.report((position - start) / (end - start))
+                self.context.io.report((position - start) / (end - start))
             yield self.stored.read(position, min(position + WINDOW, end))
 
 
 class InMemoryContent(Content):
     """Records that are in memory already: a combiner's input, or none at all."""
 
-    def __init__(self, reading: InputContext, records: list[bytes], key: KeyOf = key_of) -> None:
-        super().__init__(reading, Input(InputSource(-1, b"", sum(map(len, records)))))
+    def __init__(self, context: InputContext, records: list[bytes], key: KeyOf = key_of) -> None:
+        super().__init__(context, Input(InputSource(-1, b"", sum(map(len, records)))))
         self._records = records
         self.key_of = key
 
@@ -348,9 +348,9 @@ class InMemoryContent(Content):
 class Joined(Content):
     """The inputs of `records = "all"`, one after another. Each is a record."""
 
-    def __init__(self, reading: InputContext, prefix: bytes, parts: list[Content]) -> None:
+    def __init__(self, context: InputContext, prefix: bytes, parts: list[Content]) -> None:
         size = sum(part.stored.size for part in parts)
-        super().__init__(reading, Input(InputSource(-1, prefix, size)))
+        super().__init__(context, Input(InputSource(-1, prefix, size)))
         self.parts = parts
 
     @property
@@ -388,7 +388,7 @@ class Joined(Content):
 
     def _chunks_of(self, part: Content) -> Iterator[bytes]:
         """Texts can be joined only in one form. Files that are all compressed are left so."""
-        stored = StoredSource(self.reading, part.given.source)  # a head is let go after its use
+        stored = StoredSource(self.context, part.given.source)  # a head is let go after its use
         if part.given.is_bucket or self._are_all_compressed or not is_saved_text(stored.head()):
             return part.chunks()
         return clean_text(stored, part.given.options)

@@ -50,6 +50,8 @@ class _COutput(ctypes.Structure):
 
 
 class NativeUdf:
+    """A function in a shared library, callable as a Python UDF is."""
+
     def __init__(self, path: Path, name: str) -> None:
         self._name = f"{path.name}:{name}"
         try:

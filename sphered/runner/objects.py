@@ -27,6 +27,8 @@ def mapped(descriptor: int) -> memoryview:
 
 
 class Objects:
+    """Gets in-memory objects from the host, and builds and offers those that it lacks."""
+
     def __init__(self, io: TaskIO) -> None:
         self._io = io
         self._loaded: dict[int, Any] = {}  # by inode: a fresh mapping would fault on every page

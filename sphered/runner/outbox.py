@@ -18,6 +18,8 @@ from sphered.runner.views import ViewTracker
 
 
 class Outbox:
+    """Collects output in the shared buffer, and pushes it when the buffer is full."""
+
     def __init__(self, io: TaskIO) -> None:
         self._io = io
         self._chunks: list[Chunk] = []

@@ -53,15 +53,15 @@ def run_task(
     task: Task,
     io: TaskIO,
     objects: Objects,
-    space: TaskFolders,
+    folders: TaskFolders,
     enter_driver: EnterDriver = _refuse_driver,
 ) -> TaskOutcome:
     """Runs a task in this process. Whatever the program raises becomes the outcome's failure."""
-    with space.entered():
+    with folders.entered():
         try:
-            return _TaskRun(task, io, objects, space, enter_driver).outcome()
+            return _TaskRun(task, io, objects, folders, enter_driver).outcome()
         except (Exception, SystemExit) as error:
-            return TaskOutcome(failure=functions.explain(error, space.files))
+            return TaskOutcome(failure=functions.explain(error, folders.files))
 
 
 class _TaskRun:
@@ -72,16 +72,16 @@ class _TaskRun:
         task: Task,
         io: TaskIO,
         objects: Objects,
-        space: TaskFolders,
+        folders: TaskFolders,
         enter_driver: EnterDriver,
     ) -> None:
         self._enter_driver = enter_driver
         self._task = task
         self._io = io
-        self._space = space
-        self._reading = InputContext(io, objects, space.private, space.memory)
+        self._folders = folders
+        self._context = InputContext(io, objects, folders.private, folders.memory)
         self._writer = RecordWriter(io)
-        self._folder = space.new_folder("out")
+        self._folder = folders.new_folder("out")
         self._out: Output | None = None
         packed = getattr(task.program, "params", b"")
         self._params: dict[str, Any] = unpack(packed, dict[str, Any]) if packed else {}
@@ -120,25 +120,25 @@ class _TaskRun:
             self._load(self._task.combiner)
 
     def _main_content(self) -> Content:
-        task, reading = self._task, self._reading
+        task, context = self._task, self._context
         if task.folder is not None:
-            return Joined(reading, task.folder, [Content(reading, given) for given in task.inputs])
+            return Joined(context, task.folder, [Content(context, given) for given in task.inputs])
         return (
-            Content(reading, task.inputs[0], is_main=True)
+            Content(context, task.inputs[0], is_main=True)
             if task.inputs
-            else InMemoryContent(reading, [])
+            else InMemoryContent(context, [])
         )
 
     def _process(self, program: Command | Udf, content: Content) -> TaskOutcome:
         task = self._task
-        companions = [Content(self._reading, given) for given in task.companions]
+        companions = [Content(self._context, given) for given in task.companions]
         combining = Combining(self._combine, task.limits.memory) if task.combiner else None
         if isinstance(program, Command):
             content.load()
         out = self._out = self._output(content, combining)
         _tell_of_header(content)
         if isinstance(program, Command):
-            run_command(program, content, companions, out, self._space)
+            run_command(program, content, companions, out, self._folders)
         else:
             udf = self._load(program.function)
             functions.check_params(program.function, udf, self._params)
@@ -193,7 +193,7 @@ class _TaskRun:
         """Files in the working directory are scratch, unless they are all that a segment gives."""
         if outcome.files or outcome.value or outcome.shape.records or outcome.shape.unframed:
             return
-        if left := list(itertools.islice(self._space.files_left(), MOST_FILES_NAMED + 1)):
+        if left := list(itertools.islice(self._folders.files_left(), MOST_FILES_NAMED + 1)):
             names = ", ".join(sorted(map(quoted, left[:MOST_FILES_NAMED])))
             names += " and more" if len(left) > MOST_FILES_NAMED else ""
             raise Failed(
@@ -205,13 +205,13 @@ class _TaskRun:
         combiner = self._load(self._task.combiner)
         out = Output(self._writer, self._task.buckets, self._folder, self._io.report, bucket)
         key = self._out.key_of if isinstance(self._out, TableOutput) else key_of
-        segment = Segment(InMemoryContent(self._reading, records, key), bucket)
+        segment = Segment(InMemoryContent(self._context, records, key), bucket)
         params = functions.params_named_by(combiner, self._params)
         write_what_is_given(combiner(segment, out, **params), out)
         out.flush()
 
     def _load(self, name: str) -> functions.Function:
-        return functions.load(name, self._space.files)
+        return functions.load(name, self._folders.files)
 
     def _finish(self, shape: OutputShape, header: bytes = b"", value: bytes = b"") -> TaskOutcome:
         outbox, files = self._writer.outbox, []

@@ -38,11 +38,13 @@ class InputContext:
 
 
 class StoredSource:
-    def __init__(self, reading: InputContext, source: InputSource) -> None:
+    """Reads ranges of one input's stored bytes, by way of the inbox."""
+
+    def __init__(self, context: InputContext, source: InputSource) -> None:
         self.name = source.name
         self.size = source.size
         self._id = source.id
-        self._reading = reading
+        self._context = context
         self._held = memoryview(b"")  # its first bytes, so that they are fetched only once
         self.place: int | None = None  # in the inbox, if all of it is there
 
@@ -53,25 +55,25 @@ class StoredSource:
 
     def load(self) -> None:
         """Fetches all of it at once, if there is room for that and a newline."""
-        if self.size and (place := self._reading.allot(self.size + 1)) is not None:
+        if self.size and (place := self._context.allot(self.size + 1)) is not None:
             self.fetch(0, self.size, place)
-            self._held, self.place = self._reading.io.inbox[place : place + self.size], place
+            self._held, self.place = self._context.io.inbox[place : place + self.size], place
 
     def fetch(self, start: int, end: int, place: int) -> None:
         if end <= len(self._held):
-            self._reading.io.inbox[place : place + end - start] = self._held[start:end]
+            self._context.io.inbox[place : place + end - start] = self._held[start:end]
         elif start < end:
-            self._reading.io.fetch(self._id, start, end, place)
+            self._context.io.fetch(self._id, start, end, place)
 
     def windows(self, start: int, end: int) -> Iterator[memoryview]:
         """Each holds only until the next read of any input."""
         for position in range(start, end, WINDOW):
             length = min(WINDOW, end - position)
             self.fetch(position, position + length, 0)
-            yield self._reading.io.inbox[:length]
+            yield self._context.io.inbox[:length]
 
     def read(self, start: int, end: int) -> bytes:
         if end <= len(self._held):
             return bytes(self._held[start:end])
-        with self._reading.window_lock:
+        with self._context.window_lock:
             return b"".join(map(bytes, self.windows(start, end)))

@@ -23,7 +23,7 @@ class Failed(SectorError):
 class Lane(enum.IntEnum):
     DATA = 0  # numbered by bucket
     LENGTHS = 1  # likewise
-    FILE = 2  # numbered by its place in Outcome.files
+    FILE = 2  # numbered by its place in TaskOutcome.files
 
 
 class Chunk(Row, frozen=True):
@@ -49,6 +49,12 @@ class TaskOutcome(Message, frozen=True, tag=True):
 
 
 class TaskIO(Protocol):
+    """A task's only way to the outside world.
+
+    Input arrives in the `inbox` buffer and output leaves from the `outbox` buffer. An SPE host
+    shares both with its sandbox, so no bytes pass through a socket.
+    """
+
     inbox: memoryview
     outbox: memoryview
 

@@ -1,4 +1,4 @@
-"""Lending memory to a UDF, and finding out later whether it has let go."""
+"""Finding out whether a UDF has kept a view of memory that the next task would reuse."""
 
 import ctypes
 import gc
@@ -9,7 +9,11 @@ GENERATIONS = 3
 
 
 class ViewTracker:
-    """Every slice of the lent view, and every array on it, keeps one object of the loan's alive."""
+    """Tells whether a UDF still holds a view of some memory.
+
+    Every slice of the view, and every array on it, keeps one owner object alive. The tracker has
+    only a weak reference to that object.
+    """
 
     def __init__(self, owner: object) -> None:
         self._owner = weakref.ref(owner)

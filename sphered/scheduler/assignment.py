@@ -47,9 +47,11 @@ def distance(here: str, there: str) -> int:
 
 
 class Scheduler:
+    """Tracks nodes, waiting segments and attempts. Each `plan` says what to start and stop."""
+
     def __init__(self) -> None:
         self.nodes: dict[str, Node] = {}
-        self._backlogs: dict[StageQueue, None] = {}  # the longest without a turn first
+        self._queues: dict[StageQueue, None] = {}  # the longest without a turn first
         self._user_cpus: Counter[int] = Counter()
         self._job_cpus: Counter[int] = Counter()
         self._stops: list[Attempt] = []
@@ -57,13 +59,13 @@ class Scheduler:
 
     @property
     def busy(self) -> bool:
-        return bool(self._backlogs)
+        return bool(self._queues)
 
     def join(self, node: Node) -> None:
         self.nodes[node.name] = node
 
     def leave(self, node: Node) -> None:
-        """Its attempts are still to be reported as spoiled."""
+        """Its attempts are still to be reported to `attempt_failed`."""
         del self.nodes[node.name]
 
     def heard(self, node: Node, round_trip: float) -> None:
@@ -71,14 +73,14 @@ class Scheduler:
         if node.silent:
             node.silent = False
             for attempt in node.attempts:
-                attempt.work.backlog.discard(attempt.work)
+                attempt.work.queue.discard(attempt.work)
 
     def submit(self, work: Work) -> None:
-        work.backlog.add(work)
-        self._backlogs.setdefault(work.backlog)
+        work.queue.add(work)
+        self._queues.setdefault(work.queue)
 
     def withdraw(self, work: Work) -> None:
-        work.backlog.discard(work)
+        work.queue.discard(work)
         for attempt in list(work.attempts):
             self._stop(attempt)
 
@@ -91,7 +93,7 @@ class Scheduler:
     def finished(self, attempt: Attempt, now: float) -> None:
         """It gave a result, or an error of the UDF's own. Either way no other attempt is wanted."""
         attempt.node.faults = 0
-        attempt.work.backlog.note_finished(attempt, now)
+        attempt.work.queue.note_finished(attempt, now)
         self._end(attempt)
         self.withdraw(attempt.work)
 
@@ -103,11 +105,11 @@ class Scheduler:
             node.retry_at = now + NODE_BACKOFF.after(node.faults)
             node.faults += 1
         work = attempt.work
-        return work in work.backlog.waiting or any(not each.node.silent for each in work.attempts)
+        return work in work.queue.waiting or any(not each.node.silent for each in work.attempts)
 
     def plan(self, now: float) -> Assignments:
         self._notice_silence(now)
-        self._backlogs = {each: None for each in self._backlogs if each.waiting or each.attempts}
+        self._queues = {each: None for each in self._queues if each.waiting or each.attempts}
         self._make_room()
         idle = [node for node in self.nodes.values() if node.free > 0 and node.serves(now)]
         starts = self._assign(idle, now)
@@ -126,19 +128,19 @@ class Scheduler:
             if node.silence > max(LEAST_SILENCE, SILENT_ROUND_TRIPS * node.round_trip):
                 node.silent = True
                 for attempt in list(node.attempts):
-                    if not attempt.work.backlog.speculate:
+                    if not attempt.work.queue.speculate:
                         self._stop(attempt)
                     if all(other.node.silent for other in attempt.work.attempts):
                         self.submit(attempt.work)
 
     def _make_room(self) -> None:
         """Duplicates give way to segments that have no SPE at all."""
-        if not any(backlog.waiting for backlog in self._backlogs):
+        if not any(queue.waiting for queue in self._queues):
             return
         if any(node.free > 0 and not node.silent for node in self.nodes.values()):
             return
-        for backlog in self._backlogs:
-            for attempt in reversed(backlog.attempts):
+        for queue in self._queues:
+            for attempt in reversed(queue.attempts):
                 first = attempt.work.attempts[0]
                 is_spare = attempt is not first and not first.node.silent and attempt.duplicate
                 if is_spare and attempt.holds_slots:
@@ -147,8 +149,8 @@ class Scheduler:
 
     def _assign(self, idle: list[Node], now: float) -> list[Attempt]:
         starts = []
-        # A backlog with nothing local to the idle nodes counts as holding a little more.
-        weights = {backlog: 1.0 for backlog in self._backlogs if backlog.waiting}
+        # A queue with nothing local to the idle nodes counts as holding a little more.
+        weights = {queue: 1.0 for queue in self._queues if queue.waiting}
 
         def held(each: StageQueue) -> tuple[float, float]:
             return self._user_cpus[each.user] * weights[each], self._job_cpus[each.job] * weights[
@@ -156,73 +158,71 @@ class Scheduler:
             ]
 
         while idle and weights:
-            backlog = min(weights, key=held)
-            cpus = backlog.cpus
-            large = [node for node in idle if node.slots >= cpus and node.admits(backlog.user)]
+            queue = min(weights, key=held)
+            cpus = queue.cpus
+            large = [node for node in idle if node.slots >= cpus and node.admits(queue.user)]
             roomy = [node for node in large if node.free >= cpus]
-            choice = self._local(backlog, roomy)
-            if roomy and not choice and weights[backlog] < REMOTE_WEIGHT:
-                weights[backlog] = REMOTE_WEIGHT
+            choice = self._local(queue, roomy)
+            if roomy and not choice and weights[queue] < REMOTE_WEIGHT:
+                weights[queue] = REMOTE_WEIGHT
                 continue
-            weight = weights.pop(backlog)
+            weight = weights.pop(queue)
             if large and not roomy:
                 # Smaller segments would take each slot as it came free, so a node is held back.
                 idle.remove(max(large, key=lambda node: node.free))
-            elif roomy and (choice := choice or self._remote(backlog, roomy, now)):
+            elif roomy and (choice := choice or self._remote(queue, roomy, now)):
                 starts.append(self._start(*choice, cpus, idle, now))
-                if backlog.waiting:
-                    weights[backlog] = weight
+                if queue.waiting:
+                    weights[queue] = weight
         return starts
 
-    def _local(self, backlog: StageQueue, nodes: list[Node]) -> tuple[Work, Node] | None:
-        holders = [node for node in nodes if backlog.has_work_at(node.slave)]
+    def _local(self, queue: StageQueue, nodes: list[Node]) -> tuple[Work, Node] | None:
+        holders = [node for node in nodes if queue.has_work_at(node.slave)]
         if not holders:
             return None
         node = max(holders, key=lambda node: node.free)
-        return backlog.next_at(node.slave), node
+        return queue.next_at(node.slave), node
 
-    def _remote(
-        self, backlog: StageQueue, nodes: list[Node], now: float
-    ) -> tuple[Work, Node] | None:
+    def _remote(self, queue: StageQueue, nodes: list[Node], now: float) -> tuple[Work, Node] | None:
         beside = {node.slave: node for node in self.nodes.values() if node.serves(now)}
         freest_in = {node.location: node for node in sorted(nodes, key=lambda node: node.free)}
-        age = 0.0 if backlog.began is None else now - backlog.began
+        age = 0.0 if queue.began is None else now - queue.began
         patience = max(LEAST_PATIENCE, PATIENT_SHARE * age)
-        if backlog.away > LOCALITY_LOST * backlog.started:
+        if queue.away > LOCALITY_LOST * queue.started:
             patience = 0.0
         choices = []
-        for (slave, location), waiting in backlog.waiting_at.items():
-            wait = self._wait_for(beside.get(slave), waiting, backlog, now)
+        for (slave, location), waiting in queue.waiting_at.items():
+            wait = self._wait_for(beside.get(slave), waiting, queue, now)
             node = min(freest_in.values(), key=lambda n: (distance(n.location, location), -n.free))
             choices.append((distance(node.location, location), wait, slave, node))
         for far, wait, slave, node in sorted(choices, key=lambda choice: (choice[0], -choice[1])):
             if wait > patience:
-                work = backlog.next_at(slave)
+                work = queue.next_at(slave)
                 if wait > patience + work.size / BYTES_PER_SECOND[far]:
                     return work, node
         return None
 
-    def _wait_for(self, node: Node | None, waiting: int, backlog: StageQueue, now: float) -> float:
+    def _wait_for(self, node: Node | None, waiting: int, queue: StageQueue, now: float) -> float:
         """A guess at how long the last of the segments that wait for `node` has yet to wait."""
         if node is None or not node.attempts:
             return math.inf
         holders = (attempt for attempt in node.attempts if attempt.holds_slots)
         running = now - next(holders, next(iter(node.attempts))).started
-        usual = backlog.usual_seconds()
-        rounds = math.ceil(waiting * min(backlog.cpus, node.slots) / node.slots)
+        usual = queue.usual_seconds()
+        rounds = math.ceil(waiting * min(queue.cpus, node.slots) / node.slots)
         return abs(usual - running) + (rounds - 1) * (usual or running)
 
     def _duplicate(self, idle: list[Node], now: float) -> list[Attempt]:
         starts = []
-        for backlog in list(self._backlogs):
-            if not idle or backlog.waiting or not (backlog.speculate and backlog.finished):
+        for queue in list(self._queues):
+            if not idle or queue.waiting or not (queue.speculate and queue.finished):
                 continue
-            for attempt in list(backlog.attempts):
+            for attempt in list(queue.attempts):
                 if now - attempt.started < LEAST_LAG:
                     break
                 work = attempt.work
                 tried = {other.node for other in work.attempts}
-                roomy = [n for n in idle if n.free >= attempt.cpus and n.admits(backlog.user)]
+                roomy = [n for n in idle if n.free >= attempt.cpus and n.admits(queue.user)]
                 others = [node for node in roomy if node not in tried]
                 if others and self._lags(work, now):
                     node = min(others, key=lambda node: (_distance_to(work, node), -node.free))
@@ -234,21 +234,21 @@ class Scheduler:
 
     def _lags(self, work: Work, now: float) -> bool:
         latest = work.attempts[-1]
-        limit = max(LEAST_LAG, LAG_FACTOR * work.backlog.usual_seconds(work.size))
+        limit = max(LEAST_LAG, LAG_FACTOR * work.queue.usual_seconds(work.size))
         tries = len(work.attempts)
         return tries < MOST_ATTEMPTS_AT_ONCE and now - latest.started > limit * tries**2
 
     def _start(self, work: Work, node: Node, cpus: int, idle: list[Node], now: float) -> Attempt:
         attempt = Attempt(work, node, now, cpus)
-        backlog = work.backlog
-        backlog.discard(work)
-        if backlog.began is None:
-            backlog.began = now
-        backlog.started += 1
-        backlog.away += _distance_to(work, node) >= 0
-        self._backlogs[backlog] = self._backlogs.pop(backlog)
+        queue = work.queue
+        queue.discard(work)
+        if queue.began is None:
+            queue.began = now
+        queue.started += 1
+        queue.away += _distance_to(work, node) >= 0
+        self._queues[queue] = self._queues.pop(queue)
         work.attempts.append(attempt)
-        node.attempts[attempt] = backlog.attempts[attempt] = None
+        node.attempts[attempt] = queue.attempts[attempt] = None
         self._count(attempt, cpus)
         if not node.free:
             idle.remove(node)
@@ -261,12 +261,12 @@ class Scheduler:
     def _end(self, attempt: Attempt) -> None:
         self.computed(attempt)
         attempt.work.attempts.remove(attempt)
-        del attempt.node.attempts[attempt], attempt.work.backlog.attempts[attempt]
+        del attempt.node.attempts[attempt], attempt.work.queue.attempts[attempt]
 
     def _count(self, attempt: Attempt, cpus: int) -> None:
         attempt.node.used += cpus
-        backlog = attempt.work.backlog
-        for held, holder in ((self._user_cpus, backlog.user), (self._job_cpus, backlog.job)):
+        queue = attempt.work.queue
+        for held, holder in ((self._user_cpus, queue.user), (self._job_cpus, queue.job)):
             held[holder] += cpus
             if not held[holder]:
                 del held[holder]

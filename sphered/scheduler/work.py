@@ -29,7 +29,7 @@ class Node:
     round_trip: float = 0.0
     silence: float = 0.0  # seconds for which we have listened and heard nothing
     silent: bool = False  # for so long that its segments were given to others
-    faults: int = 0  # attempts in a row that it has spoiled
+    faults: int = 0  # attempts in a row that failed through its fault
     retry_at: float = 0.0
 
     @property
@@ -51,7 +51,7 @@ class Node:
 class Work:
     """One segment to process."""
 
-    backlog: "StageQueue"
+    queue: "StageQueue"
     file: Hashable
     size: int
     homes: tuple[Home, ...]  # where it would be local

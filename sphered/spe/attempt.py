@@ -64,6 +64,8 @@ class HostResources:
 
 
 class AttemptRunner:
+    """Runs one attempt in a sandbox, serves its reads and writes, and checks its outcome."""
+
     def __init__(self, node: HostResources, sphered: SpheredConnection, request: RunTask) -> None:
         self._node = node
         self._sphered = sphered

@@ -14,6 +14,8 @@ MEMORY_OF_HOST = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 class SpeConfig(Config, frozen=True):
+    """The keys of an SPE host's config file, which docs/configuration.md describes."""
+
     masters: list[str]
     credentials: Path
     data: Path  # for scratch space and cached attachments

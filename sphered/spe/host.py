@@ -1,4 +1,4 @@
-"""The SPE host: it takes tasks from sphered, and speaks for them while their workers are busy."""
+"""The SPE host: it takes tasks from sphered, runs them, and reports their progress."""
 
 import contextlib
 import errno
@@ -59,6 +59,8 @@ class _SpheredState:
 
 
 class SpeHost:
+    """Serves sphered's requests, and gives each task its slots in order of arrival."""
+
     def __init__(
         self, node: HostResources, nursery: trio.Nursery, refusal: str, only_uid: int | None
     ) -> None:
@@ -170,7 +172,7 @@ async def _report_progress(
         await client.is_busy.wait()
         await trio.sleep(PROGRESS_INTERVAL)
         if client.attempts:
-            # In a task of its own, so that the beat does not slow down with the round trip.
+            # In a task of its own, so that reporting does not slow down with the round trip.
             attempts = {number: each.progress for number, each in client.attempts.items()}
             nursery.start_soon(_tell, connection, AttemptProgress(attempts, client.printed()))
         else:

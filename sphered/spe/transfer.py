@@ -1,4 +1,4 @@
-"""Moving an attempt's bytes between the slaves and its worker's boxes."""
+"""Moving an attempt's bytes between the slaves and its sandbox's buffers."""
 
 import errno
 from collections import defaultdict
@@ -60,6 +60,8 @@ def _trouble_from(error: SectorError | None) -> Trouble:
 
 
 class Fetcher:
+    """Reads an attempt's inputs from the slaves, and asks sphered for layouts as needed."""
+
     def __init__(
         self, io: ExtentIO, sphered: SpheredConnection, request: RunTask, slave: str
     ) -> None:
@@ -139,6 +141,8 @@ def plan_extents(chunks: Iterable[Chunk], routes: list[int]) -> list[PendingExte
 
 
 class Pusher:
+    """Writes an attempt's output to the slaves as extents, and remembers what lies where."""
+
     def __init__(self, io: ExtentIO, sphered: SpheredConnection, request: RunTask) -> None:
         self.extents: list[NewExtent] = []
         self._io = io

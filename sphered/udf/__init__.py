@@ -1,4 +1,8 @@
-"""What authors of UDFs import. A UDF is `function(segment, out, **params)`; see docs/udfs.md."""
+"""What authors of UDFs import. A UDF is `function(segment, out, **params)`; see docs/udfs.md.
+
+The names below are the interface for users. The runner also uses `elements`, `output` and
+`segment`, and implements their `Sink` and `SegmentContent`.
+"""
 
 from sphered.records.formats import BadRecords
 from sphered.records.keys import bucket_of, key_of

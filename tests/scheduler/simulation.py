@@ -37,15 +37,15 @@ class Simulation:
         for node in nodes:
             self.scheduler.join(node)
 
-    def submit(self, backlog, seconds, at=(), file=None, size=8 * MEGABYTE):
-        work = Work(backlog, file or object(), size, homes(*at))
+    def submit(self, queue, seconds, at=(), file=None, size=8 * MEGABYTE):
+        work = Work(queue, file or object(), size, homes(*at))
         self._seconds[work] = seconds
         self.scheduler.submit(work)
         return work
 
     def stage(self, segments, seconds, at=(), *, user=1, job=1, **options):
-        backlog = StageQueue(user, job, **options)
-        return [self.submit(backlog, seconds, at) for _ in range(segments)]
+        queue = StageQueue(user, job, **options)
+        return [self.submit(queue, seconds, at) for _ in range(segments)]
 
     def kill(self, node):
         """As sphered does when a connection ends."""

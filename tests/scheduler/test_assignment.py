@@ -10,8 +10,8 @@ from tests.scheduler.simulation import MEGABYTE, Simulation, make_nodes
 
 def test_a_segment_runs_on_the_node_that_holds_it():
     sim = Simulation(make_nodes(4))
-    backlog = StageQueue(1, 1)
-    works = [sim.submit(backlog, 1.0, [node]) for node in reversed(sim.nodes)]
+    queue = StageQueue(1, 1)
+    works = [sim.submit(queue, 1.0, [node]) for node in reversed(sim.nodes)]
     sim.run()
     assert [sim.winners[work].node for work in works] == sim.nodes[::-1]
 
@@ -42,9 +42,9 @@ def test_data_on_a_slave_with_no_spe_host_is_read_from_elsewhere_at_once():
 
 def test_different_files_are_read_at_once_unless_an_spe_would_be_idle():
     sim = Simulation(make_nodes(1, slots=3))
-    backlog = StageQueue(1, 1)
+    queue = StageQueue(1, 1)
     for file in "aaaabb":
-        sim.submit(backlog, 1.0, sim.nodes, file)
+        sim.submit(queue, 1.0, sim.nodes, file)
     sim.run(until=0.5)
     assert [attempt.work.file for attempt in sim.started] == ["a", "b", "a"]
 
@@ -61,10 +61,10 @@ def test_ten_spes_are_nine_times_as_fast_as_one_though_three_hold_the_data(segme
 
 @pytest.mark.parametrize("seed", range(5))
 def test_over_nine_tenths_are_read_locally_with_one_copy_on_six_slaves(seed):
-    chance, sim, backlog = random.Random(seed), Simulation(make_nodes(6)), StageQueue(1, 1)
+    chance, sim, queue = random.Random(seed), Simulation(make_nodes(6)), StageQueue(1, 1)
     for node, files in zip(sim.nodes, [7, 8, 10, 10, 12, 13], strict=True):
         for _ in range(files):
-            sim.submit(backlog, chance.uniform(0.1, 0.2), [node])
+            sim.submit(queue, chance.uniform(0.1, 0.2), [node])
     assert sim.run() < 2
     assert sim.local_share() > 0.9
 
@@ -138,17 +138,17 @@ def test_a_laggard_is_duplicated_near_the_end_if_the_stage_allows(speculate, sec
 
 
 def test_a_large_segment_is_not_taken_for_a_laggard():
-    sim, backlog = Simulation(make_nodes(4)), StageQueue(1, 1)
+    sim, queue = Simulation(make_nodes(4)), StageQueue(1, 1)
     for size in (1, 1, 1, 20):
-        sim.submit(backlog, size, size=size << 20)
+        sim.submit(queue, size, size=size << 20)
     sim.run()
     assert len(sim.started) == 4
 
 
 def test_a_duplicate_gives_way_to_new_work():
-    sim, backlog = Simulation(make_nodes(2)), StageQueue(1, 1)
-    sim.submit(backlog, 1.0)
-    sim.submit(backlog, 100.0)
+    sim, queue = Simulation(make_nodes(2)), StageQueue(1, 1)
+    sim.submit(queue, 1.0)
+    sim.submit(queue, 100.0)
     sim.run(until=5)
     assert sim.started[-1].duplicate
     (newcomer,) = sim.stage(1, 1.0, user=2, job=2)
@@ -163,8 +163,8 @@ def test_users_share_the_spes_equally_however_many_jobs_each_has():
     sim.run(until=2.5)
     sim.stage(200, 1.0, user=2, job=9)
     sim.run(until=6.5)
-    running = [attempt.work.backlog for node in sim.nodes for attempt in node.attempts]
-    assert Counter(backlog.job for backlog in running) == {0: 2, 1: 2, 2: 2, 9: 6}
+    running = [attempt.work.queue for node in sim.nodes for attempt in node.attempts]
+    assert Counter(queue.job for queue in running) == {0: 2, 1: 2, 2: 2, 9: 6}
 
 
 def test_users_take_turns_on_a_single_spe():
@@ -172,7 +172,7 @@ def test_users_take_turns_on_a_single_spe():
     for user in (1, 2):
         sim.stage(3, 1.0, user=user, job=user)
     sim.run()
-    assert [attempt.work.backlog.user for attempt in sim.started] == [1, 2] * 3
+    assert [attempt.work.queue.user for attempt in sim.started] == [1, 2] * 3
 
 
 def test_a_segment_that_wants_several_cpus_is_not_starved_by_small_ones():
@@ -214,9 +214,9 @@ def test_a_node_that_spoils_an_attempt_is_passed_over_for_the_retry():
 
 def test_a_large_segment_waits_long_rather_than_cross_to_another_site():
     sim = Simulation(make_nodes(2, sites=2))
-    backlog = StageQueue(user=1, job=1)
+    queue = StageQueue(user=1, job=1)
     for _ in range(3):
-        sim.submit(backlog, 5.0, sim.nodes[:1], size=64 * MEGABYTE)
+        sim.submit(queue, 5.0, sim.nodes[:1], size=64 * MEGABYTE)
     sim.run()
     assert {attempt.node for attempt in sim.started} == {sim.nodes[0]}
 

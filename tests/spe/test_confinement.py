@@ -129,7 +129,7 @@ def test_a_job_finds_no_trace_of_the_one_before(strict):
         import builtins
         import os
 
-        port = segment._content.reading.io
+        port = segment._content.context.io
         found = [hasattr(builtins, "trace"), "trace" in os.listdir("/tmp"), os.listdir("/dev/shm")]
         found += [any(port.outbox[:9]), b"one" in bytes(port.inbox[: 9 << 20])]
         out.write(repr([bool(each) for each in found]))

@@ -42,6 +42,8 @@ class Graph:
 
 
 class Adjacency(NamedTuple):
+    """The edges of one partition of the graph, as arrays."""
+
     vertices: Ids  # in order
     starts: Ids  # of each one's neighbours, and the end of the last
     neighbours: Ids

@@ -47,6 +47,8 @@ SAME_FIELD = ("NAXIS1", "NAXIS2", "CRVAL1", "CRVAL2", "CRPIX1", "CRPIX2")
 
 
 class Image(NamedTuple):
+    """One image from a FITS file."""
+
     name: str
     band: str
     header: Any

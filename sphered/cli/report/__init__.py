@@ -1,1 +1,4 @@
-"""The record of a job's attempts, and the page that `sphere report` makes of it."""
+"""`sphere report`, which draws the record of a job's attempts as one HTML page.
+
+The command is in `cli`, and `page.render` makes the page.
+"""

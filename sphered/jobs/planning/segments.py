@@ -82,7 +82,7 @@ class PlannedSegment:
 
     @property
     def size(self) -> int:
-        return sum(reading.end - reading.start for reading in self.inputs)
+        return sum(part_range.end - part_range.start for part_range in self.inputs)
 
     @property
     def part(self) -> StoredPart | None:
@@ -91,8 +91,8 @@ class PlannedSegment:
 
     def needs(self) -> list[Span]:
         """All that its runner may read: a record can reach far beyond the segment's range."""
-        readings = (*self.inputs, *self.companions)
-        parts = [part for each in readings for part in (each.part, each.part.index) if part]
+        part_ranges = (*self.inputs, *self.companions)
+        parts = [part for each in part_ranges for part in (each.part, each.part.index) if part]
         return [span for part in parts for span in part.content()]
 
     def task(self, shared: Task, number: int, source_of: SourceOf) -> Task:
@@ -111,14 +111,16 @@ class PlannedSegment:
     def describe(self, number: int) -> str:
         if not self.part:
             return f"segment {number}"
-        reading = self.inputs[0]
+        part_range = self.inputs[0]
         whole = self.size == self.part.size
-        return quoted(self.part.name) + ("" if whole else f" bytes {reading.start}-{reading.end}")
+        return quoted(self.part.name) + (
+            "" if whole else f" bytes {part_range.start}-{part_range.end}"
+        )
 
 
 @dataclass(frozen=True, slots=True)
 class StageInput:
-    """One of a stage's inputs."""
+    """A stream that a stage reads, and how its parts are given to the segments."""
 
     stream: StoredStream
     keep: bool = False
@@ -192,17 +194,19 @@ def cut_inputs(
         each.place = places.get(each.part, 0) if each.part else 0
     for given in others:
         if given.whole:
-            readings = [_all_of(given)] * len(segments)
+            part_ranges = [_all_of(given)] * len(segments)
         else:
             parts = given.stream.parts
-            readings = [InputRange.of_all(p, records or p.format, keep=given.keep) for p in parts]
-        if len(readings) != len(segments):
+            part_ranges = [
+                InputRange.of_all(p, records or p.format, keep=given.keep) for p in parts
+            ]
+        if len(part_ranges) != len(segments):
             raise JobFailure(
-                f"a stage's inputs have {len(segments)} and {len(readings)} parts: "
+                f"a stage's inputs have {len(segments)} and {len(part_ranges)} parts: "
                 "shuffle them into the same number of buckets"
             )
-        for each, reading in zip(segments, readings, strict=True):
-            each.companions.append(reading)
+        for each, part_range in zip(segments, part_ranges, strict=True):
+            each.companions.append(part_range)
     return segments
 
 

@@ -14,6 +14,8 @@ from sphered.spe.worker.messages import PROGRESS_BYTES
 
 
 class SharedBuffers(SharedMemory):
+    """One sandbox's inbox, outbox and progress figure, in memory that the host shares."""
+
     def __init__(self) -> None:
         super().__init__("boxes", 2 * BUFFER_SIZE + PROGRESS_BYTES)
         self.outbox = self.view[:BUFFER_SIZE]
@@ -34,7 +36,7 @@ class SharedBuffers(SharedMemory):
         return os.fstat(self.descriptor).st_blocks * 512
 
     async def note_use(self, part: memoryview) -> None:
-        """Gives a much used part of a box huge pages, for as long as the sandbox lasts."""
+        """Gives a much used part of a buffer huge pages, for as long as the sandbox lasts."""
         start = linux.address_of(part) - linux.address_of(self.view) if part else 0
         if pages := self.small_pages(start, start + len(part)):
             await trio.to_thread.run_sync(self.enlarge, pages)

@@ -23,6 +23,8 @@ class HungUp(SectorError):
 
 
 class WorkerChannel:
+    """Exchanges messages and descriptors with a process in a sandbox."""
+
     def __init__(self) -> None:
         near, self.far_end = socket.socketpair()
         near.setblocking(False)

@@ -15,7 +15,7 @@ from sphered.spe.sandbox.sandbox import ProcessKey, Sandbox, SandboxUser
 
 IDLE_SECONDS = 600.0
 SPARE_SANDBOXES = 4  # idle, beyond one for each slot: for drivers and other users
-MOST_MAPPED = 600 << 20  # of all the sandboxes' boxes, in the host's own address space
+MOST_MAPPED = 600 << 20  # of all the sandboxes' buffers, in the host's own address space
 
 
 @functools.cache
@@ -27,6 +27,8 @@ def _compile_packages() -> None:
 
 
 class SandboxPool:
+    """Keeps idle sandboxes, and gives each task the one that needs the least preparation."""
+
     def __init__(self, config: SpeConfig, nursery: trio.Nursery) -> None:
         self._config = config
         self._nursery = nursery
@@ -76,7 +78,7 @@ class SandboxPool:
             return sandbox.user == user and (fits(sandbox) or not sandbox.buffers.pushing.locked())
 
         def fitness(sandbox: Sandbox) -> tuple[bool, bool, bool, int]:
-            # Segments go where segments have been, or every sandbox's boxes would fill in time.
+            # Segments go where segments have been, or all sandboxes' buffers would fill in time.
             filled = -sandbox.buffers.bytes_in_use if for_driver else sandbox.buffers.bytes_in_use
             return fits(sandbox), not sandbox.buffers.pushing.locked(), sandbox.job is None, filled
 

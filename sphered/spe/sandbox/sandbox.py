@@ -49,14 +49,16 @@ class ProcessKey:
 
 @dataclass
 class JobProcess:
+    """The process in a sandbox that runs one job's tasks, as the host sees it."""
+
     key: ProcessKey
     channel: WorkerChannel = field(default_factory=WorkerChannel)
     log: OutputTail = field(default_factory=OutputTail)
     objects: set[int] = field(default_factory=set)  # the inodes of those that it was given
     object_bytes: int = 0
     is_retired: bool = False  # it may run no further task
-    looks: int = 0  # at what it uses
-    next_look: float = field(default_factory=lambda: trio.current_time() + WATCH_INTERVAL)
+    checks: int = 0  # at what it uses
+    next_check: float = field(default_factory=lambda: trio.current_time() + WATCH_INTERVAL)
 
     def serves(self, key: ProcessKey) -> bool:
         return self.key == key and not self.is_retired
@@ -70,6 +72,8 @@ class JobProcess:
 
 
 class Sandbox:
+    """A bubblewrap container with a worker in it, and the folders and buffers that it uses."""
+
     def __init__(self, config: SpeConfig, user: SandboxUser) -> None:
         self.user = user
         self.runs_as = SandboxUser(
@@ -123,7 +127,7 @@ class Sandbox:
         return job
 
     async def end_job(self, patience: float = 0.0) -> tuple[int, Printed]:
-        """Ends all of the job's processes and wipes its traces. Gives its status and last words.
+        """Ends the job's processes and clears its data. Returns its exit status and last output.
 
         It first waits `patience` seconds for the job's process to end by itself.
         """
@@ -136,20 +140,22 @@ class Sandbox:
             ended = ended or await self._control.receive(Ended)
         if ended is None:
             raise HungUp
-        last_words = job.log.take()
+        last_output = job.log.take()
         self._drop_job()
         with trio.CancelScope(shield=True):
             await self.buffers.wait_for_outbox()
             await trio.to_thread.run_sync(self._wipe)
-        return ended.status, last_words
+        return ended.status, last_output
 
     async def watch(self, job: JobProcess) -> str:
-        """Returns the limit that the job has gone over. The beat carries on from the last call."""
+        """Returns once the job exceeds a limit, and says which. Checks keep their pace across
+        calls.
+        """
         while True:
-            await trio.sleep_until(job.next_look)
-            with_files = job.looks % FILES_WATCHED_EVERY == 0
-            job.looks += 1
-            job.next_look = trio.current_time() + WATCH_INTERVAL
+            await trio.sleep_until(job.next_check)
+            with_files = job.checks % FILES_WATCHED_EVERY == 0
+            job.checks += 1
+            job.next_check = trio.current_time() + WATCH_INTERVAL
             look = functools.partial(self._excess, job, with_files)
             if excess := await trio.to_thread.run_sync(look, limiter=self._one_thread):
                 return excess

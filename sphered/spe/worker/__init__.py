@@ -1,1 +1,4 @@
-"""What runs inside a sandbox: a warm parent, and the process that it forks for each job."""
+"""What runs inside a sandbox: a parent with its imports done, and a forked process for each job.
+
+The host starts it with `python -m`, and imports only `messages` from here.
+"""

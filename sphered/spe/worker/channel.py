@@ -9,6 +9,8 @@ from sectorfs.wire.framing import HEADER, Kind, encode_frame, parse_header, unpa
 
 
 class HostChannel:
+    """Exchanges messages and descriptors with the SPE host. Its calls block."""
+
     def __init__(self, descriptor: int) -> None:
         os.set_inheritable(descriptor, False)
         self.socket = socket.socket(fileno=descriptor)

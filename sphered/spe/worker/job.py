@@ -32,6 +32,8 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
 class HostTaskIO:
+    """The TaskIO of a sandbox, which asks the SPE host to move the bytes."""
+
     def __init__(self, channel: HostChannel, shared: memoryview) -> None:
         self.outbox = self.inbox = memoryview(b"")
         self._shared = shared
@@ -91,14 +93,14 @@ def serve_job(channel: HostChannel, shared: memoryview, fork: messages.Fork) -> 
     sys.stdout = open(1, "w", buffering=1, errors="backslashreplace", closefd=False)  # noqa: SIM115
     io = HostTaskIO(channel, shared)
     objects, evictions, pid = Objects(io), 0, os.getpid()
-    space = TaskFolders(SCRATCH, FILES, fork.memory, fork.scratch)
+    folders = TaskFolders(SCRATCH, FILES, fork.memory, fork.scratch)
     while True:
         run, _ = channel.receive(messages.StartTask)
         if run.evictions != evictions:
             objects.forget()
             evictions = run.evictions
         tracker = io.expose_buffers()
-        outcome = run_task(run.task, io, objects, space, _enter_driver)
+        outcome = run_task(run.task, io, objects, folders, _enter_driver)
         io.withdraw_buffers()
         if os.getpid() != pid:
             os._exit(0)  # a UDF forked, and its child has returned
