@@ -35,7 +35,7 @@ def job_name(file_name: bytes) -> bytes:
     return file_name.rpartition(b".")[0] or file_name
 
 
-class Run(Message, frozen=True):
+class SpecRun(Message, frozen=True):
     """One submission of a spec. Writing the spec again ends it and starts another."""
 
     id: int  # never reused
@@ -53,7 +53,7 @@ class Run(Message, frozen=True):
 
 class Runs(Message, frozen=True):
     version: int
-    runs: list[Run]  # all that have not ended, oldest first
+    runs: list[SpecRun]  # all that have not ended, oldest first
 
 
 class WatchRuns(Request[Runs], frozen=True):
@@ -62,7 +62,7 @@ class WatchRuns(Request[Runs], frozen=True):
     version: int = -1
 
 
-class ClaimRun(Mutation[Run], frozen=True):
+class ClaimRun(Mutation[SpecRun], frozen=True):
     """Raises EBUSY if another session holds the claim, and Fenced if the run has ended.
 
     The spec is as it was submitted for as long as the run lasts, so claim after reading it.

@@ -18,7 +18,7 @@ from typing import Any, TypeVar, cast
 import trio
 
 from sectorfs.errors import ProtocolError, Unreachable, error_from_wire
-from sectorfs.wire.framing import HEADER, MAX_BODY, Kind, encode_frame, parse_header, unpack
+from sectorfs.wire.framing import HEADER, MAX_BODY, FrameKind, encode_frame, parse_header, unpack
 from sectorfs.wire.messages import Reply, Request, reply_type
 from sectorfs.wire.pacing import Pacer
 from sectorfs.wire.router import envelope
@@ -88,7 +88,7 @@ class BulkChannel:
                 view = view[got:]
 
     def send_frame(
-        self, kind: Kind, value: object, data: bytes | memoryview = b"", descriptor: int = -1
+        self, kind: FrameKind, value: object, data: bytes | memoryview = b"", descriptor: int = -1
     ) -> Steps[None]:
         """Sends a frame, with a descriptor if one is given, and then `data`."""
         frame = encode_frame(kind, 0, value)
@@ -104,7 +104,7 @@ class BulkChannel:
         if data:
             yield from self.send(data)
 
-    def receive_frame(self, max_body: int = MAX_BODY) -> Steps[tuple[Kind, bytes]]:
+    def receive_frame(self, max_body: int = MAX_BODY) -> Steps[tuple[FrameKind, bytes]]:
         self._drop_descriptor()
         while len(self._buffered) < HEADER.size:
             try:
@@ -125,7 +125,7 @@ class BulkChannel:
         yield from self.receive_into(memoryview(body))
         return kind, bytes(body)
 
-    def next_frame(self, max_body: int = MAX_BODY) -> Steps[tuple[Kind, bytes]]:
+    def next_frame(self, max_body: int = MAX_BODY) -> Steps[tuple[FrameKind, bytes]]:
         """Like `receive_frame`, but waits first, to save a read when no frame can be there yet."""
         self._drop_descriptor()  # a refused request's would keep its file open meanwhile
         if self.local and not self._buffered:
@@ -142,11 +142,11 @@ class BulkChannel:
     def ask(
         self, request: Request[Any], data: bytes | memoryview = b"", descriptor: int = -1
     ) -> Steps[None]:
-        return self.send_frame(Kind.REQUEST, envelope(request), data, descriptor)
+        return self.send_frame(FrameKind.REQUEST, envelope(request), data, descriptor)
 
     def answer_to(self, request: Request[Reply]) -> Steps[Reply]:
         kind, body = yield from self.receive_frame()
-        if kind is Kind.ERROR:
+        if kind is FrameKind.ERROR:
             raise error_from_wire(*unpack(body, tuple[int, str]))
         return cast(Reply, unpack(body, reply_type(type(request))))
 

@@ -12,7 +12,7 @@ import trio
 from sectorfs.base.addresses import split_address
 from sectorfs.base.tasks import open_background
 from sectorfs.errors import SectorError, Unreachable
-from sectorfs.wire.framing import Kind, encode_frame
+from sectorfs.wire.framing import FrameKind, encode_frame
 from sectorfs.wire.identity import Role
 from sectorfs.wire.rpc import Connection, Routes, describe
 from sectorfs.wire.tls import Credentials, certificate_refusal, peer_from, require_role
@@ -128,5 +128,5 @@ async def _handshake(stream: TlsStream) -> dict[str, Any] | None:
 
 async def _refuse(stream: TlsStream, refusal: SectorError) -> None:
     with trio.move_on_after(1):
-        await stream.send_all(encode_frame(Kind.ERROR, 0, (refusal.errno, str(refusal))))
+        await stream.send_all(encode_frame(FrameKind.ERROR, 0, (refusal.errno, str(refusal))))
         await stream.shut_down()

@@ -21,7 +21,7 @@ MAX_BODY = 8 << 20
 HEADER = struct.Struct(">BBQI")  # version, kind, call number, length of the body
 
 
-class Kind(enum.IntEnum):
+class FrameKind(enum.IntEnum):
     """What a frame holds."""
 
     REQUEST = 1  # [wire name, fields]
@@ -35,7 +35,7 @@ class Kind(enum.IntEnum):
 class Frame(NamedTuple):
     """One parsed frame. A reply has the same call number as its request."""
 
-    kind: Kind
+    kind: FrameKind
     call: int
     body: bytes
 
@@ -68,14 +68,14 @@ def convert(fields: object, expected: Any) -> Any:
         raise ProtocolError(f"malformed message: {error}") from error
 
 
-def encode_frame(kind: Kind, call: int, value: object = None) -> bytes:
+def encode_frame(kind: FrameKind, call: int, value: object = None) -> bytes:
     body = pack(value)
     if len(body) > MAX_BODY:
         raise SectorError(errno.EMSGSIZE, _too_large(len(body), MAX_BODY))
     return HEADER.pack(PROTOCOL_VERSION, kind, call, len(body)) + body
 
 
-def parse_header(header: bytes | bytearray, max_body: int = MAX_BODY) -> tuple[Kind, int, int]:
+def parse_header(header: bytes | bytearray, max_body: int = MAX_BODY) -> tuple[FrameKind, int, int]:
     """The kind, call number and body length of the frame that `header` starts."""
     version, kind, call, length = HEADER.unpack_from(header)
     if version != PROTOCOL_VERSION:
@@ -86,7 +86,7 @@ def parse_header(header: bytes | bytearray, max_body: int = MAX_BODY) -> tuple[K
     if length > max_body:
         raise ProtocolError(_too_large(length, max_body))
     try:
-        return Kind(kind), call, length
+        return FrameKind(kind), call, length
     except ValueError:
         raise ProtocolError(f"unknown kind of frame {kind}") from None
 

@@ -19,8 +19,8 @@ from sectorfs.errors import ProtocolError, SectorError, Unreachable, error_from_
 from sectorfs.wire.framing import (
     MAX_BODY,
     Frame,
+    FrameKind,
     FrameParser,
-    Kind,
     encode_frame,
     unpack,
 )
@@ -113,17 +113,17 @@ class Connection:
         if self._why_closed:
             raise self._lost()
         number = next(self._numbers)
-        self._send(Kind.REQUEST, number, envelope(request))
+        self._send(FrameKind.REQUEST, number, envelope(request))
         call = self._calls[number] = _PendingCall()
         try:
             await call.answered.wait()
         finally:
             del self._calls[number]
             if not call.answered.is_set():
-                self._send(Kind.CANCEL, number)
+                self._send(FrameKind.CANCEL, number)
         if call.answer is None:
             raise self._lost()
-        if call.answer.kind is Kind.ERROR:
+        if call.answer.kind is FrameKind.ERROR:
             raise error_from_wire(*unpack(call.answer.body, tuple[int, str]))
         return cast(Reply, unpack(call.answer.body, reply_type(type(request))))
 
@@ -153,7 +153,7 @@ class Connection:
             )
         return Unreachable(f"lost the connection to {self.peer}: {self._why_closed}")
 
-    def _send(self, kind: Kind, number: int, value: object = None) -> None:
+    def _send(self, kind: FrameKind, number: int, value: object = None) -> None:
         if len(self._unsent) > self._limits.unsent:
             self.close("it does not read what it is sent")
             return
@@ -181,7 +181,7 @@ class Connection:
         while self._unanswered_pings < PINGS_BEFORE_DROP:
             self._unanswered_pings += 1
             self._ping_sent = trio.current_time()
-            self._send(Kind.PING, 0)
+            self._send(FrameKind.PING, 0)
             await trio.sleep(PING_INTERVAL)
         self.close("it has gone silent")
 
@@ -198,31 +198,31 @@ class Connection:
             self.close(describe(error))
         except ProtocolError as error:
             log.warning("dropping %s: %s", self.peer, error)
-            self._send(Kind.ERROR, 0, (error.errno, str(error)))
+            self._send(FrameKind.ERROR, 0, (error.errno, str(error)))
             await trio.sleep(0.1)  # lets the reason reach the peer
             self.close(str(error))
 
     def _receive(self, frame: Frame, nursery: trio.Nursery) -> None:
         match frame.kind:
-            case Kind.REQUEST if frame.call in self._handling:
+            case FrameKind.REQUEST if frame.call in self._handling:
                 raise ProtocolError(f"call {frame.call} is already in flight")
-            case Kind.REQUEST if len(self._handling) >= self._limits.calls:
+            case FrameKind.REQUEST if len(self._handling) >= self._limits.calls:
                 refusal = f"over the limit of {self._limits.calls} calls at once on a connection"
-                self._send(Kind.ERROR, frame.call, (errno.EBUSY, refusal))
-            case Kind.REQUEST:
+                self._send(FrameKind.ERROR, frame.call, (errno.EBUSY, refusal))
+            case FrameKind.REQUEST:
                 self._handling[frame.call] = trio.CancelScope()
                 nursery.start_soon(self._answer, frame)
-            case Kind.ERROR if frame.call == 0:  # about the connection, not about one call
+            case FrameKind.ERROR if frame.call == 0:  # about the connection, not about one call
                 self._refusal = error_from_wire(*unpack(frame.body, tuple[int, str]))
                 self.close(str(self._refusal))
-            case Kind.REPLY | Kind.ERROR if call := self._calls.get(frame.call):
+            case FrameKind.REPLY | FrameKind.ERROR if call := self._calls.get(frame.call):
                 call.answer = frame
                 call.answered.set()
-            case Kind.CANCEL if scope := self._handling.get(frame.call):
+            case FrameKind.CANCEL if scope := self._handling.get(frame.call):
                 scope.cancel()
-            case Kind.PING:
-                self._send(Kind.PONG, 0)
-            case Kind.PONG:
+            case FrameKind.PING:
+                self._send(FrameKind.PONG, 0)
+            case FrameKind.PONG:
                 self.round_trip = trio.current_time() - self._ping_sent
 
     async def _answer(self, frame: Frame) -> None:
@@ -236,15 +236,17 @@ class Connection:
                 except SectorError as error:
                     self._routes.report_error(request, self.peer, error)
                     raise
-                self._send(Kind.REPLY, frame.call, reply)
+                self._send(FrameKind.REPLY, frame.call, reply)
         except SectorError as error:
             metrics.count_error(name, error.errno)
             message = str(error).encode(errors="backslashreplace").decode()
-            self._send(Kind.ERROR, frame.call, (error.errno, message))
+            self._send(FrameKind.ERROR, frame.call, (error.errno, message))
         except Exception:
             log.exception("a request from %s met a bug", self.peer)
             metrics.count_error(name, errno.EIO)
-            self._send(Kind.ERROR, frame.call, (errno.EIO, "internal error: see the service's log"))
+            self._send(
+                FrameKind.ERROR, frame.call, (errno.EIO, "internal error: see the service's log")
+            )
         finally:
             del self._handling[frame.call]
 

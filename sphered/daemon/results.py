@@ -14,7 +14,7 @@ from sectorfs.errors import Fenced, SectorError
 from sectorfs.protocol.cluster import SMALL_EXTENT
 from sectorfs.protocol.extents import Place
 from sectorfs.protocol.files import Assemble
-from sectorfs.protocol.jobs import Run, WriteResult
+from sectorfs.protocol.jobs import SpecRun, WriteResult
 from sectorfs.protocol.namespace import JOBS_INO
 from sphered.jobs.concurrency import map_at_once
 from sphered.jobs.reporter import JobReporter
@@ -39,7 +39,7 @@ class _ResultFile(NamedTuple):
 class ResultFiles:
     """Writes one run's `.status`, `.log` and `.skipped`, and at last `.done` or `.failed`."""
 
-    def __init__(self, client: Client, run: Run, reporter: JobReporter) -> None:
+    def __init__(self, client: Client, run: SpecRun, reporter: JobReporter) -> None:
         self._client = client
         self._run = run
         self._reporter = reporter

@@ -20,7 +20,7 @@ from sectorfs.base.tasks import open_background
 from sectorfs.client.paths import Paths
 from sectorfs.client.session.client import FOREVER, Client
 from sectorfs.errors import Fenced, SectorError, quoted
-from sectorfs.protocol.jobs import ClaimRun, Run, WatchRuns
+from sectorfs.protocol.jobs import ClaimRun, SpecRun, WatchRuns
 from sectorfs.protocol.namespace import WORK_INO, RemoveTree
 from sectorfs.protocol.sessions import Caller
 from sphered.daemon.results import ResultFiles
@@ -44,7 +44,7 @@ RunEnding = tuple[JobState, str]
 CANCELLED: RunEnding = JobState.CANCELLED, "cancelled: its spec was removed"
 
 
-def _forced_ending(run: Run) -> RunEnding | None:
+def _forced_ending(run: SpecRun) -> RunEnding | None:
     """How the master says that the run must end, if it does."""
     if run.refusal:
         return JobState.FAILED, run.refusal
@@ -77,7 +77,7 @@ class Spool:
 
     async def run(self) -> NoReturn:
         self._nursery.start_soon(self._sweep)
-        listed: dict[int, Run] = {}
+        listed: dict[int, SpecRun] = {}
         version = -1
         while True:
             try:
@@ -114,14 +114,14 @@ class Spool:
         for claimed in self._claimed.values():
             claimed.whole.cancel()
 
-    async def _handle_run(self, run: Run, claimed: _ClaimedRun) -> None:
+    async def _handle_run(self, run: SpecRun, claimed: _ClaimedRun) -> None:
         with claimed.whole:
             while not await self._try_to_end(run, claimed):
                 await trio.sleep(1)
         del self._claimed[run.id]
         claimed.over.set()
 
-    async def _try_to_end(self, run: Run, claimed: _ClaimedRun) -> bool:
+    async def _try_to_end(self, run: SpecRun, claimed: _ClaimedRun) -> bool:
         """Says whether there is nothing more for this sphered to do about the run."""
         try:
             run = await self._client.call(ClaimRun(run.id))
@@ -137,7 +137,7 @@ class Spool:
             return False
         return True
 
-    async def _run_to_end(self, run: Run, claimed: _ClaimedRun) -> None:
+    async def _run_to_end(self, run: SpecRun, claimed: _ClaimedRun) -> None:
         log.info("run %d: %s of uid %d", run.id, quoted(run.file_name), run.owner.uid)
         reporter = JobReporter(round(run.submitted / 1e9, 3))
         reporter.status.run, reporter.status.spec_inode = run.id, run.spec
@@ -156,7 +156,7 @@ class Spool:
             await results.finish()
         log.info("run %d: %s", run.id, reporter.status.state)
 
-    async def _work(self, run: Run, reporter: JobReporter) -> RunEnding:
+    async def _work(self, run: SpecRun, reporter: JobReporter) -> RunEnding:
         points = [*map(os.fsencode, self._config.mount_points), run.mount_point]
         namespace = JobPaths(
             self._client, run.owner, [point for point in points if point], run.spec
@@ -178,7 +178,7 @@ class Spool:
             return self._dask.open(uid)
         return nullcontext(Engine(self._pool, self._client.grants, self._pool))
 
-    async def _clear_up(self, run: Run) -> None:
+    async def _clear_up(self, run: SpecRun) -> None:
         if claimed := self._claimed.get(run.id):
             claimed.whole.cancel()
             await claimed.over.wait()

@@ -15,7 +15,7 @@ from sectorfs.base.backoff import Backoff
 from sectorfs.base.sizes import counted
 from sectorfs.base.tasks import open_tasks
 from sectorfs.errors import SectorError, quoted
-from sectorfs.protocol.jobs import ClaimRun, Run
+from sectorfs.protocol.jobs import ClaimRun, SpecRun
 from sectorfs.protocol.namespace import JOBS_INO, GetAttr
 from sectorfs.wire.messages import Message
 from sphered.jobs.concurrency import map_at_once
@@ -53,7 +53,7 @@ class _Capacity(Message, frozen=True):
 
 
 async def run_job(
-    run: Run, namespace: JobPaths, open_engine: OpenEngine, reporter: JobReporter
+    run: SpecRun, namespace: JobPaths, open_engine: OpenEngine, reporter: JobReporter
 ) -> None:
     """Returns once the output is in place, or raises the reason why it will not be."""
     reporter.start()
@@ -69,7 +69,7 @@ async def run_job(
 
 
 async def _run_on(
-    engine: Engine, run: Run, namespace: JobPaths, reporter: JobReporter, spec: Spec
+    engine: Engine, run: SpecRun, namespace: JobPaths, reporter: JobReporter, spec: Spec
 ) -> None:
     tag = f"run-{run.id}-{os.urandom(4).hex()}"
     # The owner keeps every right, which making the output and clearing up after it take.
@@ -91,7 +91,7 @@ async def _run_on(
         engine.driver_pool.end_job(tag)
 
 
-async def _read_spec(run: Run, namespace: JobPaths) -> Spec:
+async def _read_spec(run: SpecRun, namespace: JobPaths) -> Spec:
     attr = await namespace.client.call(GetAttr(run.owner, run.spec))
     check_spec_size(attr.size)
     content = await namespace.read(run.spec, 0, attr.size)
@@ -102,7 +102,7 @@ async def _read_spec(run: Run, namespace: JobPaths) -> Spec:
     return await trio.to_thread.run_sync(parse_spec, content, name)
 
 
-async def _open_log(run: Run, workspace: Workspace, reporter: JobReporter) -> None:
+async def _open_log(run: SpecRun, workspace: Workspace, reporter: JobReporter) -> None:
     if not workspace.resumed:
         reporter.say(f"started {quoted(run.file_name)}")
         if run.owner.umask is None:

@@ -8,7 +8,7 @@ import math
 
 import trio
 
-from sectorfs.wire.framing import HEADER, Kind
+from sectorfs.wire.framing import HEADER, FrameKind
 from tests.simulation.network import LATENCY
 from tests.simulation.scheduler import Waiter
 
@@ -105,7 +105,7 @@ class Faults:
         """The request has been carried out, and the connection breaks before its reply arrives."""
 
         def is_reply_to_mount(sender, kind):
-            return kind == Kind.REPLY and sender.peer.process.host in self._cluster.mounts
+            return kind == FrameKind.REPLY and sender.peer.process.host in self._cluster.mounts
 
         if not (sender := await self._ambush(is_reply_to_mount)):
             return None
@@ -143,7 +143,11 @@ class Faults:
 
         def trap(sender, data):
             kind = data[1] if len(data) > HEADER.size else None
-            if kind in (Kind.REQUEST, Kind.REPLY) and not senders and is_wanted(sender, kind):
+            if (
+                kind in (FrameKind.REQUEST, FrameKind.REPLY)
+                and not senders
+                and is_wanted(sender, kind)
+            ):
                 senders.append(sender)
                 scheduler.after(0, waiter.wake)
 

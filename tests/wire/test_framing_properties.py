@@ -15,8 +15,8 @@ from sectorfs.wire.framing import (
     HEADER,
     MAX_BODY,
     PROTOCOL_VERSION,
+    FrameKind,
     FrameParser,
-    Kind,
     encode_frame,
     pack,
     unpack,
@@ -53,7 +53,9 @@ def peak_memory_of_unpacking(body, expected=Any):
 
 
 @given(
-    st.lists(st.tuples(st.sampled_from(Kind), st.integers(0, (1 << 64) - 1), values), max_size=4),
+    st.lists(
+        st.tuples(st.sampled_from(FrameKind), st.integers(0, (1 << 64) - 1), values), max_size=4
+    ),
     st.integers(1, 50),
 )
 def test_frames_come_out_the_same_however_the_stream_is_cut(sent, step):
@@ -100,7 +102,7 @@ def test_a_body_of_any_shape_gives_the_request_or_a_protocol_error(request_type,
 
 def test_an_oversized_frame_is_refused_on_its_header_alone():
     with pytest.raises(ProtocolError, match=f"over the limit of {MAX_BODY}"):
-        list(FrameParser().feed(HEADER.pack(PROTOCOL_VERSION, Kind.REQUEST, 1, MAX_BODY + 1)))
+        list(FrameParser().feed(HEADER.pack(PROTOCOL_VERSION, FrameKind.REQUEST, 1, MAX_BODY + 1)))
 
 
 @pytest.mark.parametrize("opener", [b"\x91", b"\x81\x00"])

@@ -21,8 +21,8 @@ from sectorfs.protocol.jobs import (
     ClaimRun,
     InheritGroup,
     PublishOutput,
-    Run,
     Runs,
+    SpecRun,
     WatchRuns,
     WriteResult,
 )
@@ -48,7 +48,7 @@ class Claims:
         await self.runs.watched.wait_past(request.version)
         return Runs(self.runs.watched.version, [run for _, run in sorted(self.runs.by_id.items())])
 
-    def claim(self, request: ClaimRun, session: SessionState) -> Run:
+    def claim(self, request: ClaimRun, session: SessionState) -> SpecRun:
         run = self._live(request.run, session)
         if self.runs.claims[run.id] == session.id:
             return run
@@ -116,19 +116,19 @@ class Claims:
             if refusal and not run.refusal and not run.published:
                 self.runs.put(replace(run, refusal=refusal))
 
-    def _live(self, run_id: int, session: SessionState) -> Run:
+    def _live(self, run_id: int, session: SessionState) -> SpecRun:
         require_role(session.peer, Role.SPHERED)
         if run := self.runs.by_id.get(run_id):
             return run
         raise Fenced(f"run {run_id} has ended")
 
-    def _claimed(self, run_id: int, session: SessionState) -> Run:
+    def _claimed(self, run_id: int, session: SessionState) -> SpecRun:
         run = self._live(run_id, session)
         if self.runs.claims[run_id] != session.id:
             raise Fenced(f"this session does not hold the claim on run {run_id}")
         return run
 
 
-def _check_may_succeed(run: Run) -> None:
+def _check_may_succeed(run: SpecRun) -> None:
     if run.cancelled or run.refusal:
         raise SectorError(errno.ECANCELED, run.refusal or "cancelled: the spec was removed")

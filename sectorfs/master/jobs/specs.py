@@ -27,7 +27,7 @@ from sectorfs.master.meta.changes import (
     WriteEnded,
 )
 from sectorfs.master.meta.inode import Inode
-from sectorfs.protocol.jobs import RESULT_SUFFIXES, Run, is_spec_name, job_name
+from sectorfs.protocol.jobs import RESULT_SUFFIXES, SpecRun, is_spec_name, job_name
 from sectorfs.protocol.namespace import JOBS_INO, MAX_NAME
 from sectorfs.protocol.security import Event
 from sectorfs.protocol.sessions import Caller
@@ -149,7 +149,9 @@ class Specs:
         self._clear(name)
         owner, mount_point = submitter
         refusal = self._refusal(owner.uid, spec, lost_writes)
-        run = Run(self._store.next_id("run"), file_name, name, spec.ino, owner, self._tree.now())
+        run = SpecRun(
+            self._store.next_id("run"), file_name, name, spec.ino, owner, self._tree.now()
+        )
         if self._has_room(owner.uid):
             self._runs.put(replace(run, refusal=refusal, mount_point=mount_point))
         else:

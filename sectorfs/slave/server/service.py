@@ -29,7 +29,7 @@ from sectorfs.slave.volume.incoming import IncomingFile
 from sectorfs.slave.volume.records import CatalogEntry
 from sectorfs.slave.volume.store import ExtentStore
 from sectorfs.wire.channel import BulkChannel, Steps
-from sectorfs.wire.framing import Kind
+from sectorfs.wire.framing import FrameKind
 from sectorfs.wire.identity import Peer, Role
 from sectorfs.wire.messages import wire_name
 from sectorfs.wire.router import Router
@@ -91,7 +91,7 @@ class DataService:
 
 
 def refuse(channel: BulkChannel, refusal: SectorError) -> Steps[None]:
-    return channel.send_frame(Kind.ERROR, (refusal.errno, str(refusal)))
+    return channel.send_frame(FrameKind.ERROR, (refusal.errno, str(refusal)))
 
 
 class _ConnectionHandler:
@@ -142,7 +142,7 @@ class _ConnectionHandler:
             yield from refuse(self._channel, error)
 
     def _reply(self, value: object, content: bytes | memoryview = b"") -> Steps[None]:
-        return self._channel.send_frame(Kind.REPLY, value, content)
+        return self._channel.send_frame(FrameKind.REPLY, value, content)
 
     def _expect(self, length: int, limit: int) -> None:
         if not 0 <= length <= limit:
@@ -185,7 +185,7 @@ class _ConnectionHandler:
         covered = ticket.start == 0 and ticket.end >= entry.length
         if self._channel.local and covered and not entry.pack and not entry.bad:
             shared = data.Shared(file.length, file.sums)
-            yield from self._channel.send_frame(Kind.REPLY, shared, descriptor=file.descriptor)
+            yield from self._channel.send_frame(FrameKind.REPLY, shared, descriptor=file.descriptor)
         else:
             yield from self._reply(None)
 

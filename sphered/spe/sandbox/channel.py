@@ -13,7 +13,7 @@ from typing import Any
 import trio
 
 from sectorfs.errors import ProtocolError, SectorError
-from sectorfs.wire.framing import Frame, FrameParser, Kind, encode_frame, unpack
+from sectorfs.wire.framing import Frame, FrameKind, FrameParser, encode_frame, unpack
 from sphered.model.protocol import MAX_LOG, Printed
 
 
@@ -34,7 +34,7 @@ class WorkerChannel:
         self._descriptor: int | None = None
 
     async def send(self, message: object, descriptors: Sequence[int] = ()) -> None:
-        unsent = memoryview(encode_frame(Kind.REQUEST, 0, message))
+        unsent = memoryview(encode_frame(FrameKind.REQUEST, 0, message))
         while unsent:
             rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", descriptors))
             try:

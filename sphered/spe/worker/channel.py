@@ -5,7 +5,7 @@ import socket
 from collections.abc import Sequence
 from typing import Any
 
-from sectorfs.wire.framing import HEADER, Kind, encode_frame, parse_header, unpack
+from sectorfs.wire.framing import HEADER, FrameKind, encode_frame, parse_header, unpack
 
 
 class HostChannel:
@@ -16,7 +16,7 @@ class HostChannel:
         self.socket = socket.socket(fileno=descriptor)
 
     def send(self, message: object, descriptors: Sequence[int] = ()) -> None:
-        frame = encode_frame(Kind.REQUEST, 0, message)
+        frame = encode_frame(FrameKind.REQUEST, 0, message)
         sent = socket.send_fds(self.socket, [frame], descriptors) if descriptors else 0
         if sent < len(frame):
             self.socket.sendall(frame[sent:])
