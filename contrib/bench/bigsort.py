@@ -28,4 +28,5 @@ def tenfold(report: Report) -> None:
 
 def namespaces(report: Report) -> None:
     with Testbed(4) as bed, Cluster.apart(bed) as cluster:
-        beside_the_floor(report, cluster, "Sphere, a namespace for each slave")
+        floor, sphere = beside_the_floor(report, cluster, "Sphere, a namespace for each slave")
+    report.at_most("Sphere's time apart, over bare NumPy's", sphere.median / floor.median, 1.6)

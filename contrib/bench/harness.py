@@ -12,7 +12,8 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
@@ -73,6 +74,27 @@ def run_parts(report: "Report", parts: Sequence[Callable[["Report"], None]]) -> 
         known[name](report)
 
 
+def chosen(variable: str, known: Collection[str], default: Iterable[str] = ()) -> list[str]:
+    """The names that an environment variable lists. Without it, `default` or else all."""
+    names = (os.environ.get(variable) or ",".join(default or known)).split(",")
+    if unknown := set(names) - set(known):
+        sys.exit(f"{variable} cannot have {min(unknown)!r}. Choose among: {','.join(known)}")
+    return names
+
+
+def output(*command: object) -> str:
+    words = list(map(str, command))
+    done = subprocess.run(words, check=False, capture_output=True, text=True)
+    if done.returncode:
+        raise SystemExit(f"{' '.join(words)} failed:\n{done.stderr}")
+    return done.stdout
+
+
+def check(holds: bool, what: str) -> None:
+    if not holds:
+        raise SystemExit(f"{what} read back wrong")
+
+
 def drop_caches() -> None:
     subprocess.run(["sync"], check=True)
     Path("/proc/sys/vm/drop_caches").write_text("3")
@@ -94,6 +116,15 @@ def time_job(cluster: Cluster, name: str, spec: dict[str, object], seconds: floa
 
 class HasProcesses(Protocol):
     def processes(self) -> Iterable[tuple[str, psutil.Process]]: ...
+
+
+def cpu_by_service(system: HasProcesses | None) -> Counter[str]:
+    """The CPU seconds so far of each kind of service. Other work on the machine adds nothing."""
+    seconds: Counter[str] = Counter()
+    for service, process in system.processes() if system else ():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            seconds[service.partition("-")[0]] += sum(process.cpu_times()[:4])
+    return seconds
 
 
 @dataclass

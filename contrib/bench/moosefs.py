@@ -10,7 +10,7 @@ from typing import Self
 
 import psutil
 
-from contrib.testbed import Testbed
+from contrib.testbed import Link, Testbed
 from tests.support.waiting import wait_for
 
 EMPTY_METADATA = "MFSM NEW"
@@ -20,13 +20,15 @@ FIRST_PORT = 9422
 
 class MooseFS:
     """It refuses loopback addresses, so it runs in a namespace. With `apart`, each chunkserver
-    has its own."""
+    has its own. With `to_master`, the master is across that link."""
 
-    def __init__(self, *, apart: bool, chunk_fsync: bool) -> None:
+    def __init__(self, *, apart: bool, chunk_fsync: bool, to_master: Link | None = None) -> None:
         self.home = Path(tempfile.mkdtemp(prefix="moosefs-"))
         self.mount = self.home / "mount"
         self._sites = [2, 3, 4] if apart else [1, 1, 1]
-        self._bed = Testbed(max(self._sites))
+        self._master_site = max(self._sites) + 1 if to_master else 1
+        self._bed = Testbed(max(*self._sites, self._master_site), to_master)
+        self._master_host = self._bed.address(self._master_site)
         self._chunk_fsync = chunk_fsync
         self._daemons: dict[str, subprocess.Popen[bytes]] = {}
 
@@ -60,7 +62,7 @@ class MooseFS:
 
     def remount(self) -> None:
         self._unmount()
-        self._start("mount", 1, "mfsmount", "-f", self.mount, "-H", self._bed.address(1))
+        self._start("mount", 1, "mfsmount", "-f", self.mount, "-H", self._master_host)
         wait_for(self.mount.is_mount, "MooseFS's mount")
 
     def _ask(self, *command: object) -> str:
@@ -85,17 +87,19 @@ class MooseFS:
         data.mkdir()
         (data / "metadata.mfs").write_text(EMPTY_METADATA)
         (data / "exports").write_text("* / rw,alldirs,admin,maproot=0:0\n")
-        self._start_server("master", 1, "mfsmaster", EXPORTS_FILENAME=data / "exports")
+        self._start_server(
+            "master", self._master_site, "mfsmaster", EXPORTS_FILENAME=data / "exports"
+        )
         wait_for(self._master_listens, "MooseFS's master")
 
     def _master_listens(self) -> bool:
         if self._daemons["master"].poll() is not None:
             raise SystemExit((self.home / "master.log").read_text())
         with self._bed.inside(1), socket.socket() as probe:
-            return not probe.connect_ex((self._bed.address(1), MASTER_PORT))
+            return not probe.connect_ex((self._master_host, MASTER_PORT))
 
     def _start_chunkserver(self, number: int, site: int) -> None:
-        data = self.home / f"chunkserver-{number}"
+        data = self.home / f"slave-{number}"
         (data / "chunks").mkdir(parents=True)
         (data / "disks").write_text(f"{data / 'chunks'}\n")
         self._start_server(
@@ -104,7 +108,7 @@ class MooseFS:
             "mfschunkserver",
             HDD_CONF_FILENAME=data / "disks",
             HDD_FSYNC_BEFORE_CLOSE=int(self._chunk_fsync),
-            MASTER_HOST=self._bed.address(1),
+            MASTER_HOST=self._master_host,
             CSSERV_LISTEN_PORT=FIRST_PORT + number,
         )
 

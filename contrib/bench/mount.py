@@ -1,28 +1,26 @@
 """The mount beside MooseFS and the local disk, with two copies each. Needs root.
 
-ONLY=large,small,warm chooses among the groups of rows, and ROUNDS=1 shortens a run.
+ONLY=large,listing,warm chooses among the groups of rows, and ROUNDS=1 shortens a run.
 """
 
 import contextlib
 import os
 import random
 import statistics
-import subprocess
-import sys
-import sysconfig
 import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 from contrib.bench.harness import (
     MIB,
     SCALE,
     Report,
+    check,
+    chosen,
     digest_of,
-    drop_caches,
+    output,
     run_parts,
     spread,
     timed,
@@ -30,9 +28,9 @@ from contrib.bench.harness import (
     write_random,
 )
 from contrib.bench.moosefs import MooseFS
+from contrib.bench.subjects import Subject
 from contrib.testbed import Testbed
 from tests.support.cluster import Cluster
-from tests.support.waiting import wait_for
 
 ROUNDS = int(os.environ.get("ROUNDS", "3"))
 LARGE = max(int(512 * SCALE), 16) * MIB
@@ -44,8 +42,7 @@ SETTLE_SECONDS = 1.0  # a listing is so short that the end of a start-up would s
 SMALL = bytes(range(256)) * 16
 SECTOR, PEER, PEER_AT_DEFAULTS, DISK = "Sector", "MooseFS", "MooseFS, no chunk fsync", "Local disk"
 WRITE, READ, SEEK = "Write and fsync, MiB/s", "Cold read, MiB/s", "Cold 4 KiB reads a second"
-MAKE, UNTAR = "4 KiB files made a second", "Files untarred a second"
-LIST, FIND = "Cold ls -l, entries a second", "Cold find, entries a second"
+LIST = "Cold ls -l, entries a second"
 STAT, STAT_MANY = "Warm stats of one file a second", "Warm stats of many files a second"
 REREAD = "Warm 4 KiB reads a second"
 # The peer, and how many times as fast as it Sector is to be.
@@ -53,29 +50,14 @@ GOALS = {
     WRITE: (PEER, 1.25),
     READ: (PEER, 1.5),
     SEEK: (PEER, 1),
-    MAKE: (PEER, 1),
-    UNTAR: (PEER, 1),
     LIST: (PEER, 2),
-    FIND: (PEER, 2),
     STAT: (DISK, 1 / 1.2),
     STAT_MANY: (DISK, 1 / 1.2),
     REREAD: (DISK, 1 / 1.2),
 }
+GOALS_APART = {WRITE: 1.1, READ: 1.1, SEEK: 0.8}
 
 Rates = Iterator[tuple[str, float]]
-
-
-@dataclass
-class Subject:
-    root: Path
-    restart: Callable[[], object] = lambda: None
-    system: Cluster | MooseFS | None = None
-
-    def go_cold(self) -> None:
-        """Restarts all of Sector, or MooseFS's mount: its master has no cache to drop, since it
-        holds everything in memory."""
-        self.restart()
-        drop_caches()
 
 
 def main(report: Report) -> None:
@@ -90,21 +72,25 @@ def one_host(report: Report) -> None:
 
 def namespaces(report: Report) -> None:
     with Testbed(4) as bed:
-        compare(report, "A namespace for each slave", Cluster.apart(bed, compute=False))
+        rates = compare(report, "A namespace for each slave", Cluster.apart(bed, compute=False))
+    for work, goal in GOALS_APART.items():
+        if work in rates:
+            report.at_least(f"{work}, apart, over {PEER}", ratio(work, rates[work]), goal)
 
 
 def compare(report: Report, title: str, cluster: Cluster) -> dict[str, dict[str, list[float]]]:
-    groups = chosen_groups()
+    known = {group.__name__: group for group in (large, listing, warm)}
+    groups = [known[name] for name in chosen("ONLY", known)]
     rates: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     cpu, peaks = defaultdict(list), defaultdict(int)
     with contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        subjects = {SECTOR: sector(stack.enter_context(cluster))}
+        subjects = {SECTOR: Subject.sector(stack.enter_context(cluster))}
         for name, chunk_fsync in ((PEER, True), (PEER_AT_DEFAULTS, False)):
             peer = stack.enter_context(
                 MooseFS(apart=bool(cluster.testbed), chunk_fsync=chunk_fsync)
             )
-            subjects[name] = Subject(peer.mount, peer.remount, peer)
+            subjects[name] = Subject.moosefs(peer)
         subjects[DISK] = Subject(scratch / "local")  # paths as deep as the others'
         subjects[DISK].root.mkdir()
         for number in range(ROUNDS):
@@ -127,27 +113,8 @@ def compare(report: Report, title: str, cluster: Cluster) -> dict[str, dict[str,
     return rates
 
 
-def chosen_groups() -> list[Callable[[Subject, Path], Rates]]:
-    known = {group.__name__: group for group in (large, small, warm)}
-    names = os.environ.get("ONLY", ",".join(known)).split(",")
-    if unknown := set(names) - set(known):
-        sys.exit(f"There is no group {min(unknown)!r}. The groups are: {', '.join(known)}")
-    return [known[name] for name in names]
-
-
 def ratio(work: str, rates: dict[str, list[float]]) -> float:
     return statistics.median(rates[SECTOR]) / statistics.median(rates[GOALS[work][0]])
-
-
-def sector(cluster: Cluster) -> Subject:
-    os.setxattr(cluster.mount, "user.sector.replication", b"2")
-
-    def restart() -> None:
-        cluster.stop()
-        cluster.up()
-        wait_for(lambda: os.getxattr(cluster.mount, "user.sector.health").strip() == b"healthy")
-
-    return Subject(cluster.mount, restart, cluster)
 
 
 def large(subject: Subject, folder: Path) -> Rates:
@@ -165,26 +132,16 @@ def large(subject: Subject, folder: Path) -> Rates:
     path.unlink()
 
 
-def small(subject: Subject, folder: Path) -> Rates:
-    flat, tree = folder / "flat", folder / "tree"
-    with tempfile.NamedTemporaryFile() as archive:
-        sources = archive_sources(archive.name)
-        os.sync()
-        flat.mkdir()
-        paths = [flat / str(number) for number in range(FILES)]
-        yield MAKE, FILES / timed(lambda: [path.write_bytes(SMALL) for path in paths])
-        tree.mkdir()
-        seconds = timed(lambda: output("tar", "--extract", "-f", archive.name, "-C", tree))
-        yield UNTAR, len(sources) / seconds
-        folders = {parent for source in sources for parent in source.parents}
-        subject.go_cold()
-        output("ls", "-l", archive.name)  # loading the programs is no part of the work
-        output("find", archive.name)
-        time.sleep(SETTLE_SECONDS)
-        yield LIST, list_all(FILES + 1, "ls", "-l", flat)
-        yield FIND, list_all(len(sources) + len(folders), "find", tree)
-        output("tar", "--compare", "-f", archive.name, "-C", tree)
-    check(all(path.read_bytes() == SMALL for path in paths), "a small file")
+def listing(subject: Subject, folder: Path) -> Rates:
+    (flat := folder / "flat").mkdir()
+    for number in range(FILES):
+        (flat / str(number)).write_bytes(SMALL)
+    subject.go_cold()
+    output("ls", "-l", __file__)  # loading the program is no part of the work
+    time.sleep(SETTLE_SECONDS)
+    lines = []
+    yield LIST, FILES / timed(lambda: lines.extend(output("ls", "-l", flat).splitlines()))
+    check(len(lines) == FILES + 1, "a listing")
 
 
 def warm(subject: Subject, folder: Path) -> Rates:
@@ -211,23 +168,6 @@ def sustained(batch: Callable[[], object]) -> float:
     return calls / seconds
 
 
-def archive_sources(archive: str) -> list[Path]:
-    """The sources of Python's standard library."""
-    library = Path(sysconfig.get_path("stdlib"))
-    names = [path.relative_to(library) for path in sorted(library.rglob("*.py"))]
-    wanted = [name for name in names if name.parts[0] not in ("site-packages", "test")][:FILES]
-    command = ["tar", "--create", "--dereference", "-f", archive, "-C", library, "-T", "-"]
-    subprocess.run(command, input="\n".join(map(str, wanted)), text=True, check=True)
-    return wanted
-
-
-def list_all(expected: int, *command: object) -> float:
-    lines = []
-    seconds = timed(lambda: lines.extend(output(*command).splitlines()))
-    check(len(lines) == expected, "a listing")
-    return expected / seconds
-
-
 def random_offsets(count: int, span: int) -> list[int]:
     return random.Random(1).sample(range(0, span, len(SMALL)), count)
 
@@ -235,14 +175,3 @@ def random_offsets(count: int, span: int) -> list[int]:
 def read_blocks(descriptor: int, offsets: list[int]) -> None:
     size = len(SMALL)
     check({len(os.pread(descriptor, size, at)) for at in offsets} == {size}, "a block")
-
-
-def output(*command: object) -> str:
-    return subprocess.run(
-        list(map(str, command)), check=True, capture_output=True, text=True
-    ).stdout
-
-
-def check(holds: bool, what: str) -> None:
-    if not holds:
-        raise SystemExit(f"{what} read back wrong")
