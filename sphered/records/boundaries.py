@@ -5,10 +5,10 @@ Both neighbours of a cut move it to the same place, so every record has exactly 
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
-from sphered.model.protocol import Input
 from sphered.records.dialects import Dialect
-from sphered.records.formats import Format, FormatKind
+from sphered.records.formats import Format, FormatKind, TextOptions
 from sphered.records.index import offsets_between
 from sphered.records.plan import require_whole_records
 from sphered.records.sniffing import SEPARATORS
@@ -30,7 +30,26 @@ class RecordRange:
     offsets: Sequence[int] | None = None  # in the file, of indexed records
 
 
-def table_of(given: Input, stored: Stored) -> Table:
+class InputDescription(Protocol):
+    """What a task says about one of its inputs. `model.protocol.Input` explains the fields."""
+
+    @property
+    def start(self) -> int: ...
+    @property
+    def end(self) -> int | None: ...
+    @property
+    def records(self) -> str: ...
+    @property
+    def header(self) -> bytes: ...
+    @property
+    def is_bucket(self) -> bool: ...
+    @property
+    def options(self) -> TextOptions: ...
+    @property
+    def dialect(self) -> Dialect | None: ...
+
+
+def table_of(given: InputDescription, stored: Stored) -> Table:
     """The stage that wrote a table has told its dialect and header. A file's are worked out."""
     if given.is_bucket:
         commonest = max(SEPARATORS, key=given.header.decode("latin-1").count)
@@ -71,7 +90,7 @@ def find_span(
     return RecordRange(first, _record_start(format, table, stored, end, limit=stored.size))
 
 
-def survey(given: Input, stored: Stored) -> bytes:
+def survey(given: InputDescription, stored: Stored) -> bytes:
     """What plan.states_from needs to know of the lines that start in a range."""
     start, end = given.start, given.end or stored.size
     if Format.parse(given.records).kind is FormatKind.LINES:

@@ -1,4 +1,14 @@
+import gzip
+
+import pytest
 import tomli_w
+
+from tests.support.one_off_jobs import OneOffJobs
+
+
+@pytest.fixture
+def jobs(cluster, folder):
+    return OneOffJobs(cluster, folder)
 
 
 def attempt(jobs, program, *options, check=True, **keys):
@@ -29,6 +39,21 @@ def test_try_shows_a_udfs_prints_and_its_traceback(jobs):
     assert "seen b'one\\n'" in done.stderr
     assert 'File "broken.py", line 3' in done.stderr
     assert "sphered" not in done.stderr
+
+
+def test_try_refuses_what_a_job_refuses(jobs):
+    (jobs.folder / "in").write_bytes(gzip.compress(b"one\n"))
+    done = attempt(jobs, "grep -c one", check=False)
+    refusal = jobs.failure("grep -c one").strip()
+    assert "the command would read it as text" in refusal
+    assert (done.returncode, done.stdout, refusal in done.stderr) == (1, "", True)
+
+
+def test_try_pairs_a_file_with_its_companion(jobs):
+    for name in ("a_1", "a_2", "b_1", "b_2"):
+        (jobs.folder / name).write_text(f"{name}\n")
+    keys = {"input": f"{jobs.folder}/*_1", "with": "*_2"}
+    assert attempt(jobs, 'cat - "$SPHERE_WITH"', "--segment", 1, **keys).stdout == "b_1\nb_2\n"
 
 
 def test_a_file_that_sphere_has_indexed_is_cut_by_its_records(jobs):
