@@ -1,23 +1,27 @@
 """Bugs to plant, which show that the checks can fail."""
 
+import trio
+
 from sectorfs.master.fs.leases import LeaseManager
 from sectorfs.master.sessions.dispatcher import SessionDispatcher
 from sectorfs.master.sessions.invalidation import Invalidator
 
 
+def _replace(kind, method, stand_in):
+    assert hasattr(kind, method), f"{kind.__name__}.{method} has been renamed"
+    setattr(kind, method, stand_in)
+
+
 def accept_commits_without_the_lease():
-    LeaseManager.use = lambda *_: None
+    _replace(LeaseManager, "use", lambda *_: None)
 
 
 def acknowledge_before_mounts_have_heard():
-    async def heard(*_):
-        pass
-
-    Invalidator.heard = heard
+    _replace(Invalidator, "wait_for", lambda *_: trio.lowlevel.checkpoint())
 
 
 def forget_replies():
-    SessionDispatcher._store_reply = lambda *_: None
+    _replace(SessionDispatcher, "_store_reply", lambda *_: None)
 
 
 BUGS = {

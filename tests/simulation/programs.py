@@ -63,6 +63,7 @@ class Program:
 
     def __init__(self, kernel, pid, trace):
         self.name = f"{kernel.process.host.name}/{pid % 100_000}"
+        self.mount = kernel.process.host
         self._kernel = kernel
         self._pid = pid
         self._trace = trace
@@ -179,8 +180,9 @@ class Program:
         while len(content) % PAGE == 0:
             try:
                 data = await read(file, len(content))
-            except InterruptedError:  # the file has shrunk meanwhile, and programs try once more
-                data = await read(file, len(content))
+            except InterruptedError:  # the file has shrunk meanwhile, and programs try again
+                await trio.sleep(0.05)
+                continue
             if not data:
                 break
             content += data

@@ -1,6 +1,7 @@
 """Programs on all mounts append lines to a file. No line is lost, mixed, repeated or reordered."""
 
 import os
+from collections import Counter
 from dataclasses import dataclass, field
 
 import trio
@@ -17,6 +18,8 @@ class Log:
     name: bytes
     before: dict = field(default_factory=dict)  # for each line, the one that its program wrote last
     safe: set = field(default_factory=set)  # the lines that close has returned for
+    writes: Counter = field(default_factory=Counter)  # by mount: how many have begun
+    ended: Counter = field(default_factory=Counter)
 
 
 class Appends(Workload):
@@ -41,7 +44,11 @@ class Appends(Workload):
                 line = b"%d " % self.number() * self.chance.randint(1, 20) + b"\n"
                 log.before[line] = lines[-1] if lines else None
                 lines.append(line)
-                await program.write(file, line)
+                log.writes[program.mount] += 1
+                try:
+                    await program.write(file, line)
+                finally:
+                    log.ended[program.mount] += 1
                 await trio.sleep(self.chance.choice([0, 0.01, 0.3]))
         log.safe.update(lines)
 
@@ -50,7 +57,10 @@ class Appends(Workload):
 
     async def _read(self, log, settled=False):
         program, safe, seen = await self.program(), set(log.safe), set()
+        ended = log.ended[program.mount]
         content = await program.read_file(self.folder, log.name) or b""
+        # The kernel accepts no new size while a write on its own host is extending the file.
+        may_stop_short = log.writes[program.mount] > ended
         where = f"in {log.name} as {program.name} read it"
         lines = content.splitlines(keepends=True)
         # A read that overlaps an append may end at any earlier size.
@@ -66,6 +76,6 @@ class Appends(Workload):
             if log.before[line] and log.before[line] not in seen:
                 raise Broken(PROMISE, f"{line} does not follow {log.before[line]} {where}")
             seen.add(line)
-        if lost := safe - seen:
+        if (lost := safe - seen) and not may_stop_short:
             raise Broken(PROMISE, f"{sorted(lost)} were closed, and are not {where}")
         self.checked("an appended file")
