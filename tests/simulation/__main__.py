@@ -11,7 +11,7 @@ from tests.simulation.bugs import BUGS
 from tests.simulation.rounds import run_round
 from tests.simulation.workloads import WORKLOADS
 
-FAULTS_PER_ROUND = 100
+FAULTS_PER_ROUND = 200
 
 
 @click.command()

@@ -3,8 +3,10 @@
 import trio
 
 from sectorfs.master.fs.leases import LeaseManager
+from sectorfs.master.fs.locks import LockManager
 from sectorfs.master.sessions.dispatcher import SessionDispatcher
 from sectorfs.master.sessions.invalidation import Invalidator
+from sectorfs.slave.volume.packs import OpenPack
 
 
 def _replace(kind, method, stand_in):
@@ -24,8 +26,18 @@ def forget_replies():
     _replace(SessionDispatcher, "_store_reply", lambda *_: None)
 
 
+def acknowledge_writes_unsynced():
+    _replace(OpenPack, "sync", lambda *_: None)
+
+
+def grant_every_lock():
+    _replace(LockManager, "_conflict", lambda *_: None)
+
+
 BUGS = {
     "leases": accept_commits_without_the_lease,
     "invalidation": acknowledge_before_mounts_have_heard,
     "once": forget_replies,
+    "sync": acknowledge_writes_unsynced,
+    "locks": grant_every_lock,
 }

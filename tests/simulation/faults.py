@@ -24,7 +24,7 @@ KINDS = {
     "reset": 4,
     "lose_reply": 6,
 }
-MEAN_PAUSE = 0.25
+MEAN_PAUSE = 0.2
 LONGEST_AMBUSH = 0.3  # that a fault waits for a message to strike at
 
 

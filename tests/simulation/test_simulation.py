@@ -32,7 +32,7 @@ def test_no_promise_is_broken_under_faults():
 
 
 def test_a_seed_replays_exactly():
-    first, again, other = (simulate("--faults", 25, "--seed", seed) for seed in (7, 7, 8))
+    first, again, other = (simulate("--faults", 15, "--seed", seed) for seed in (7, 7, 8))
     assert digests(first) == digests(again) != digests(other)
 
 

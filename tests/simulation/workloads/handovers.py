@@ -20,7 +20,7 @@ class Handovers(Workload):
         self._names = []  # of the files whose later write was closed
 
     def actors(self):
-        return [(self._hand_over, 6.0)]
+        return [(self._hand_over, 4.0)]
 
     async def verify(self):
         for name in self._names:
@@ -39,7 +39,8 @@ class Handovers(Workload):
                 async with second.opened(self.folder, name, os.O_WRONLY | os.O_CREAT) as file:
                     await second.write(file, LATER, 0)
                 self._names.append(name)
-                await self._read(await self.program(loser), name)
+                if self.chance.random() < 0.5:  # or else the mount learns of it from its commit
+                    await self._read(await self.program(loser), name)
         if name in self._names:
             await self._read(second, name)
 
