@@ -97,7 +97,7 @@ class World:
         except Broken as broken:
             self.fail(broken)
         except OSError:
-            self.fail(Broken("calls fail only with EIO, under faults", traceback.format_exc()))
+            self.fail(Broken("faults cause no error but EIO", traceback.format_exc()))
         except Exception:
             self._end(f"the simulation itself failed: {traceback.format_exc()}")
 
@@ -146,8 +146,12 @@ class World:
             await trio.sleep(self.chance.expovariate(1 / mean_pause))
 
     async def _in_time(self, stage):
-        with trio.move_on_after(PATIENCE_SECONDS):
-            return await stage()
+        try:
+            with trio.move_on_after(PATIENCE_SECONDS):
+                return await stage()
+        except OSError as error:
+            promise = "all can be read once the cluster has recovered"
+            raise Broken(promise, traceback.format_exc()) from error
         raise Broken("no call hangs", f"{stage.__qualname__} has not ended")
 
     async def _check_fsck(self):
