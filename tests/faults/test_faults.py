@@ -41,6 +41,6 @@ def test_the_harness_catches_a_master_that_forgets_extents_when_it_restarts(brea
 
 def test_the_harness_catches_wrong_bytes_that_no_error_or_checksum_shows(break_build):
     zero = "data[0] = memoryview(b'\\0' + bytes(data[0])[1:])"
-    break_build("client/extents.py", zero, before="content = as_content(data)")
+    break_build("dataplane/extents.py", zero, before="content = as_content(data)")
     result = harness.run(seed=1, count=1, long_share=0, kinds=["freeze a slave"])
     assert any("differs" in violation for violation in result.violations)

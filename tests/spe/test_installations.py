@@ -16,7 +16,8 @@ from sectorfs.base import apparmor
 USER = 61235 if os.geteuid() == 0 else os.geteuid()
 OURS = ("sectorfs", "sphered")
 THEIRS = (
-    "attr attrs idna msgpack msgspec outcome sniffio sortedcontainers tomli_w trio xxhash zstandard"
+    "attr attrs cachetools idna msgpack msgspec outcome sniffio sortedcontainers tomli_w trio "
+    "xxhash zstandard"
 )
 
 
