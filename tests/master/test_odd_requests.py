@@ -8,7 +8,7 @@ import trio
 from msgspec.structs import replace
 
 from sectorfs.errors import SectorError
-from sectorfs.protocol import extents, files, jobs, leased_folders, namespace
+from sectorfs.protocol import bulk, extents, files, jobs, leased_folders, namespace
 from sectorfs.protocol.namespace import JOBS_INO, ROOT_INO, WORK_INO
 from sectorfs.wire.identity import Role
 from tests.support.master import ROOT, on_both_stores
@@ -63,6 +63,7 @@ async def test_no_value_in_a_request_harms_the_master(master, root):
         extents.RenewGrant(b"12345678"),
         files.GetLayout(handle, 0, 5),
         files.GetLayouts(ROOT, [ino]),
+        bulk.OpenMany(ROOT, [ino], bulk.BULK_HANDLES.start),
         files.Commit(handle, opened.lease.fence, file.extents, file.slices, 10, 1, [(0, 1)]),
         files.Commit(
             handle, opened.lease.fence, [], [], 10, 1, [], files.BufferedAttrs(1, 1, 0o44)

@@ -304,7 +304,7 @@ class File:
         if writable and not any(file.holds_for_writing() for file in self._shared.files):
             self._writer.recheck_lease()
         lost_writes = writable and self._writer.losses != self._losses_at_open
-        if self._handle.number >= FIRST_SPARE_HANDLE and not lost_writes:
+        if not writable or (self._handle.number >= FIRST_SPARE_HANDLE and not lost_writes):
             self._client.releases.add([self._handle], [])
             return
         with contextlib.suppress(Fenced):

@@ -20,6 +20,7 @@ from sectorfs.client.files.budget import MemoryBudget
 from sectorfs.client.files.file import File, SharedFile
 from sectorfs.client.files.layout_cache import LayoutCache
 from sectorfs.client.files.leased_folders import LeasedFolders
+from sectorfs.client.files.prefetch import FilePrefetcher
 from sectorfs.client.files.readahead import ReadAhead
 from sectorfs.client.files.writer import FileWriter
 from sectorfs.client.session.client import Client, open_client
@@ -38,6 +39,7 @@ class Files:
     def __init__(self, client: Client, nursery: trio.Nursery, memory: int = MEMORY) -> None:
         self.client = client
         self.budget = MemoryBudget(memory)
+        self.prefetcher = FilePrefetcher(client, self.budget, nursery)
         self.leased_folders = LeasedFolders(client, nursery)
         # These tell a cache above this one about an inode, by its number.
         self.on_commit: Callable[[int], object] = lambda ino: None  # its attributes have changed
@@ -62,6 +64,10 @@ class Files:
             )
             return file
         return await self._open(request)
+
+    def adopt(self, request: Open, opened: Opened) -> File:
+        """Opens a file with what `prefetcher` gave for it, which must still be current."""
+        return self._register(request, opened, self._invalidations)
 
     def amend(self, request: SetAttr) -> bool:
         """Whether the change could join the file's buffered writes, to be committed with them."""
@@ -168,7 +174,7 @@ class Files:
 
     def _share(self, attr: Attr) -> SharedFile:
         stale = functools.partial(self.on_stale, attr.ino)
-        cache = LayoutCache(self.client, attr, stale)
+        cache = LayoutCache(self.client, self.prefetcher.contents, attr, stale)
         writer = FileWriter(
             self.client,
             cache,

@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable
 import msgspec
 import trio
 
+from sectorfs.client.files.prefetch import ContentCache
 from sectorfs.client.session.client import Client
 from sectorfs.dataplane.layouts import read_by_layout
 from sectorfs.dataplane.retry import RetryPolicy
@@ -35,11 +36,14 @@ class LayoutCache:
     are all dropped when the file's version changes.
     """
 
-    def __init__(self, client: Client, attr: Attr, on_stale: Callable[[], object]) -> None:
+    def __init__(
+        self, client: Client, contents: ContentCache, attr: Attr, on_stale: Callable[[], object]
+    ) -> None:
         self.attr = attr
         self.generation = 0  # grows whenever what was read before may be out of date
         self.on_new_version: Callable[[], object] = lambda: None
         self._client = client
+        self._contents = contents
         self._on_stale = on_stale
         self._windows: deque[Layout] = deque(maxlen=MAX_WINDOWS)
         self._size_is_current = False
@@ -88,6 +92,9 @@ class LayoutCache:
 
     async def read(self, handle: Handle, start: int, end: int, slave: int | None = None) -> Data:
         """Returns fewer bytes only at the file's end. With `slave`, it reads only that copy."""
+        may_be_cached = slave is None and self._size_is_current
+        if may_be_cached and (cached := await self._contents.read(self.attr, start, end)):
+            return cached
         asking_slaves = False
 
         def locate(position: int, failure: SectorError | None) -> Awaitable[Layout | None]:

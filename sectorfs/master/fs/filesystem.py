@@ -7,6 +7,7 @@ import trio
 from sectorfs.master.fs.access import Access
 from sectorfs.master.fs.assembly import Assembly
 from sectorfs.master.fs.attributes import Attributes
+from sectorfs.master.fs.bulk import BulkOpening
 from sectorfs.master.fs.contents import FileContents
 from sectorfs.master.fs.leases import LeaseManager
 from sectorfs.master.fs.links import Links
@@ -27,7 +28,7 @@ from sectorfs.master.sessions.authority import Authority
 from sectorfs.master.sessions.dispatcher import SessionDispatcher
 from sectorfs.master.sessions.invalidation import Invalidator
 from sectorfs.master.sessions.sessions import Sessions
-from sectorfs.protocol import extents, files, leased_folders, namespace
+from sectorfs.protocol import bulk, extents, files, leased_folders, namespace
 from sectorfs.protocol.sessions import Caller
 from sectorfs.wire.rpc import Connection
 
@@ -99,6 +100,8 @@ class MasterFileSystem:
 
     def _route_files(self, dispatcher: SessionDispatcher) -> None:
         dispatcher.add(files.Open, self.open_files.open)
+        opening = BulkOpening(self.tree, self.maps, self.access, self.open_files, self._replicas)
+        dispatcher.add(bulk.OpenMany, opening.open_many)
         dispatcher.add(files.Create, self.open_files.create)
         dispatcher.add(files.Close, self.open_files.close, repeatable=True)
         dispatcher.add(files.Abandon, self.open_files.abandon, repeatable=True)

@@ -82,7 +82,7 @@ class OpenFiles:
     def open_new(
         self, user: EffectiveUser, inode: Inode, number: int, read: bool = True, write: bool = True
     ) -> Opened:
-        handle = self._new_handle(user, inode, number, read, write)
+        handle = self.new_handle(user, inode, number, read, write)
         return self._opened(user.session, handle, inode, with_lease=True)
 
     def close(self, request: Close, session: SessionState) -> None:
@@ -178,10 +178,10 @@ class OpenFiles:
             self.leases.require_turn(user.session, inode.ino)
             inode = self.contents.truncate(user, inode, 0)
         readable = request.read or execute
-        handle = self._new_handle(user, inode, request.serial, readable, request.write)
+        handle = self.new_handle(user, inode, request.serial, readable, request.write)
         return self._opened(user.session, handle, inode, with_lease=request.truncate)
 
-    def _new_handle(
+    def new_handle(
         self, user: EffectiveUser, inode: Inode, serial: int, read: bool, write: bool
     ) -> Handle:
         # Numbered by its request, so that a retry of an open that stored nothing gives the same.

@@ -39,6 +39,24 @@ class FileMaps:
                 rows = [before, *rows][:limit]
         return [Slice(*row) for row in rows]
 
+    def read_short(self, inos: list[int], most: int) -> dict[int, list[Slice]]:
+        """The whole maps of a few hundred files, with one query. It leaves out any file of over
+        `most` slices. If those have very many, it leaves out others as well."""
+        maps: dict[int, list[Slice]] = {ino: [] for ino in inos}
+        if not maps:
+            return maps
+        limit = (most + 1) * len(maps)
+        rows = self._store.rows(
+            "SELECT ino, position, length, extent, extent_offset FROM slices "
+            f"WHERE ino IN ({', '.join('?' * len(maps))}) ORDER BY ino, position LIMIT ?",
+            *maps,
+            limit,
+        )
+        for row in rows:
+            maps[row[0]].append(Slice(*row[1:]))
+        cut_at = rows[-1][0] if len(rows) == limit else ALL
+        return {ino: found for ino, found in maps.items() if len(found) <= most and ino < cut_at}
+
     def overlay(
         self, ino: int, size: int, holes: Iterable[tuple[int, int]], pieces: Iterable[Slice]
     ) -> int:

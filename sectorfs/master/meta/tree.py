@@ -28,7 +28,8 @@ FOLDER_SIZE = 4096
 LAST_COOKIE = (1 << 62) - 1
 
 _COLUMNS = Inode.__struct_fields__
-_SELECT = f"SELECT {', '.join(_COLUMNS)} FROM inodes WHERE ino = ?"
+_SELECT_FROM = f"SELECT {', '.join(_COLUMNS)} FROM inodes"
+_SELECT = f"{_SELECT_FROM} WHERE ino = ?"
 _INSERT = f"INSERT INTO inodes ({', '.join(_COLUMNS)}) VALUES ({', '.join('?' * len(_COLUMNS))})"
 _LIST = (
     f"SELECT name, cookie, {', '.join(f'i.{column}' for column in _COLUMNS[:ATTR_COLUMNS])} "
@@ -71,6 +72,14 @@ class Tree:
             return None
         inode = self._cache[ino] = Inode(*row)
         return inode
+
+    def load(self, inos: list[int]) -> None:
+        """Brings a few hundred inodes into the cache with one query."""
+        missing = [ino for ino in inos if ino not in self._cache and 0 < ino < FIRST_VIRTUAL_INO]
+        if missing:
+            sql = f"{_SELECT_FROM} WHERE ino IN ({', '.join('?' * len(missing))})"
+            for row in self._store.rows(sql, *missing):
+                self._cache[row[0]] = Inode(*row)
 
     def get(self, ino: int) -> Inode:
         if inode := self.find(ino):

@@ -6,7 +6,7 @@ A subject is something that a client can cache: an inode's number, or a folder a
 from collections.abc import Hashable, Iterable
 from typing import Any, Generic, TypeVar
 
-from sectorfs.protocol import files, leased_folders, namespace
+from sectorfs.protocol import bulk, files, leased_folders, namespace
 from sectorfs.protocol.extents import Place
 from sectorfs.protocol.sessions import CACHE_SECONDS
 from sectorfs.wire.messages import Request
@@ -28,6 +28,8 @@ def subjects_of(request: Request[Any], reply: object) -> list[Hashable]:
             subjects.append(reply.ino)
         case files.Opened() | files.Lease() | files.FileLayout() | leased_folders.NewFolder():
             subjects.append(reply.attr.ino)
+        case bulk.OpenedMany():
+            subjects += [file.attr.ino for file in reply.files] + reply.folders
     match request:
         case (
             namespace.Lookup()

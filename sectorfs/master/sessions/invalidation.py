@@ -12,12 +12,19 @@ from typing import Any
 
 import trio
 
-from sectorfs.master.meta.changes import EntryAdded, EntryRemoved, InodeUpdated, SessionResumed
+from sectorfs.master.meta.changes import (
+    EntryAdded,
+    EntryRemoved,
+    InodeUpdated,
+    SecurityPolicyChanged,
+    SessionResumed,
+)
 from sectorfs.master.meta.store.store import Store
 from sectorfs.master.sessions.interests import EVERY_NAME, Interests, subjects_of
 from sectorfs.master.sessions.session import SessionState
 from sectorfs.master.sessions.sessions import Sessions
-from sectorfs.protocol.sessions import CACHE_SECONDS, Invalidate
+from sectorfs.protocol.bulk import BULK_HANDLES
+from sectorfs.protocol.sessions import CACHE_SECONDS, Handle, Invalidate
 from sectorfs.wire.messages import Request
 
 INOS_PER_MESSAGE = 4096
@@ -48,6 +55,7 @@ class Invalidator:
         self._last_until = self._unknown_until
         store.changes.subscribe_after((InodeUpdated, EntryAdded, EntryRemoved), self._invalidate)
         store.changes.subscribe_after((SessionResumed,), self._refresh_open_files)
+        store.changes.subscribe(SecurityPolicyChanged, self._void_bulk_opens)
 
     def note_reply(self, session: SessionState, request: Request[Any], reply: object) -> None:
         """Remembers what the session may cache from this reply."""
@@ -126,8 +134,16 @@ class Invalidator:
         """A session's open files may have changed while it could not be told."""
         for change in changes:
             session = self._sessions.by_id[change.session]
-            handles = session.handles.values() if session.caches else ()
-            inos = list({handle.ino for handle in handles})
-            for start in range(0, len(inos), INOS_PER_MESSAGE):
-                invalidation = Invalidation(inos[start : start + INOS_PER_MESSAGE])
-                self._nursery.start_soon(self._deliver, session, invalidation)
+            self._invalidate_handles(session, session.handles.values())
+
+    def _void_bulk_opens(self, _: SecurityPolicyChanged) -> None:
+        """A client opens these files ahead of its programs, whose privileges may now be fewer."""
+        for session in self._sessions.by_id.values():
+            handles = session.handles.values()
+            self._invalidate_handles(session, (h for h in handles if h.number in BULK_HANDLES))
+
+    def _invalidate_handles(self, session: SessionState, handles: Iterable[Handle]) -> None:
+        inos = list({handle.ino for handle in handles}) if session.caches else []
+        for start in range(0, len(inos), INOS_PER_MESSAGE):
+            invalidation = Invalidation(inos[start : start + INOS_PER_MESSAGE])
+            self._nursery.start_soon(self._deliver, session, invalidation)

@@ -234,9 +234,17 @@ class MountCaches:
         self._nursery.start_soon(drop)
         return dropped
 
+    def has_pages(self, attr: Attr) -> bool:
+        """Whether the kernel may still have this version of the file."""
+        return self._page_versions.get(attr.ino) == attr.version
+
+    def size_replied(self, ino: int) -> int:
+        """Returns the size that the kernel was lately given for a file, or 0."""
+        return self._sizes_replied.get(ino, 0)
+
     def opened(self, attr: Attr) -> bool:
         """Records an open. Returns whether the kernel may keep its pages, being of this version."""
-        current = self._page_versions.get(attr.ino) == attr.version
+        current = self.has_pages(attr)
         if attr.ino not in self._pages:
             ceiling = max(attr.size, self._sizes_replied.get(attr.ino, 0))
             sizes = KernelSize(ceiling, attr.size if current else math.inf)

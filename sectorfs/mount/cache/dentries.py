@@ -88,6 +88,11 @@ class DentryTracker:
             self.confirm(attr)
         return is_alone
 
+    def folder_of(self, ino: int) -> int:
+        """Returns the folder of the inode's newest held name, or 0 if it has none."""
+        names = self._find(ino)
+        return next(reversed(names.stamps))[0] if names and names.stamps else 0
+
     def confirm(self, attr: Attr) -> None:
         """Records that none of the inode's held names is out of date."""
         if names := self._find(attr.ino):

@@ -18,6 +18,7 @@ from sectorfs.mount.cache.metadata import (
     Name,
 )
 from sectorfs.mount.cache.protocol import TRUST_SECONDS
+from sectorfs.mount.cache.walks import WalkPrefetcher
 from sectorfs.protocol.namespace import MAX_LISTING, ListFolder, Lookup
 from sectorfs.protocol.sessions import CACHE_SECONDS, Caller
 
@@ -29,7 +30,8 @@ class LookupPrefetcher:
     """Answers lookups from the metadata cache, and fills it with a listing once a folder has had
     enough of them."""
 
-    def __init__(self, client: Client, metadata: MetadataCache) -> None:
+    def __init__(self, client: Client, metadata: MetadataCache, walks: WalkPrefetcher) -> None:
+        self._walks = walks
         self._client = client
         self._metadata = metadata
         self._found: ExpiringMap[int, int] = ExpiringMap(CACHE_SECONDS)  # lookups, by folder
@@ -61,6 +63,7 @@ class LookupPrefetcher:
             if error.errno != errno.EACCES:  # one may search a folder that one may not read
                 raise
         else:
+            self._walks.listed.note(folder, listing, 0)
             self._metadata.note_prefetched(folder, listing.entries, asked, trio.current_time())
 
     def _is_worth_listing(self, folder: int, now: float) -> bool:

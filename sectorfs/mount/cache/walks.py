@@ -8,6 +8,7 @@ import trio
 
 from sectorfs.client.session.client import Client
 from sectorfs.mount.cache.protocol import TRUST_SECONDS, USEFUL_SECONDS
+from sectorfs.mount.cache.read_order import ListedFolders
 from sectorfs.protocol.namespace import MAX_LISTING, ListFolder, ListFolders, Listing
 from sectorfs.protocol.sessions import CACHE_SECONDS, Caller
 
@@ -41,6 +42,7 @@ class WalkPrefetcher:
     tree depth first, so the same request also lists the folders that would come next."""
 
     def __init__(self, client: Client) -> None:
+        self.listed = ListedFolders()
         self._client = client
         self._walks: dict[Caller, _Walk] = {}
 
@@ -80,7 +82,8 @@ class WalkPrefetcher:
             walk.waiting = seen | walk.waiting
         elif len(walk.waiting) < MOST_WAITING:
             walk.waiting |= seen
-        for listed in listings:
+        for listed, listing in listings.items():
+            self.listed.note(listed, listing, after)
             walk.waiting.pop(listed, None)
         return ListingPage(listings[ino], after, asked)
 

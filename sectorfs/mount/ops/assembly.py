@@ -9,6 +9,9 @@ import trio
 
 from sectorfs.client.files.files import Files
 from sectorfs.mount.cache.coherence import MountCaches
+from sectorfs.mount.cache.lookups import LookupPrefetcher
+from sectorfs.mount.cache.readers import ReadPrefetcher
+from sectorfs.mount.cache.walks import WalkPrefetcher
 from sectorfs.mount.kernel.interface import Kernel
 from sectorfs.mount.ops.files import FileOps
 from sectorfs.mount.ops.folders import FolderOps
@@ -35,13 +38,16 @@ def build_handlers(
     lock_guard = LockGuard(files, kernel, caches)
     views = VirtualInodes(files)
     placeholders = PlaceholderInodes(files.client, caches)
-    file_ops = FileOps(files, kernel, caches, views, lock_guard, nursery, sync=sync)
+    walks = WalkPrefetcher(files.client)
+    lookups = LookupPrefetcher(files.client, caches.metadata, walks)
+    readers = ReadPrefetcher(files, caches, walks.listed)
+    file_ops = FileOps(files, kernel, caches, views, lock_guard, readers, nursery, sync=sync)
     operations = _gather(
         placeholders,
         file_ops,
-        NamespaceOps(files, kernel, caches, views, file_ops, placeholders, lock_guard),
+        NamespaceOps(files, kernel, caches, views, file_ops, placeholders, lock_guard, lookups),
         RenameOps(files, caches, lock_guard),
-        FolderOps(files, kernel, caches, views),
+        FolderOps(files, kernel, caches, views, walks),
         XattrOps(files, kernel, caches, lock_guard),
     )
     return MountHandlers(operations, HookedOps(files, kernel, caches, file_ops, nursery), caches)

@@ -18,6 +18,7 @@ from sectorfs.mount.cache.coherence import MountCaches
 from sectorfs.mount.cache.metadata import AttrAnswer
 from sectorfs.mount.cache.pages import FilePages
 from sectorfs.mount.cache.protocol import WRITEBACK_GATHER_SECONDS
+from sectorfs.mount.cache.readers import Reader, ReadPrefetcher
 from sectorfs.mount.cache.sizes import ReplyKind
 from sectorfs.mount.kernel.appends import watch_append
 from sectorfs.mount.kernel.callers import caller_of, writer_of
@@ -42,6 +43,7 @@ class OpenedFile:
     opened_version: int | None  # until it is noted as that of the kernel's pages
     changer: int = 0  # the thread behind the latest write
     flushed: bool = False  # if so, the program may have closed it
+    reader: Reader | None = None  # of the opener, if it only reads
 
     @property
     def is_direct(self) -> bool:
@@ -66,6 +68,7 @@ class FileOps:
         caches: MountCaches,
         views: VirtualInodes,
         lock_guard: LockGuard,
+        readers: ReadPrefetcher,
         nursery: trio.Nursery,
         *,
         sync: bool,
@@ -76,6 +79,7 @@ class FileOps:
         self._caches = caches
         self._views = views
         self._lock_guard = lock_guard
+        self._readers = readers
         self._nursery = nursery
         self._open: dict[int, OpenedFile] = {}
         self._open_views: dict[int, OpenView] = {}
@@ -124,6 +128,10 @@ class FileOps:
             self._open_views[fh] = await self._views.open(caller, ino)
             return FileInfo(fh, direct_io=True, keep_cache=False)
         request = Open(caller, ino, read, write, truncate, execute=bool(flags & FMODE_EXEC))
+        if not (write or truncate or request.execute):
+            reader = self._readers.reader(caller, context.pid)
+            file = await self._readers.open(request, reader) or await self._open_file(request)
+            return await self._register(file, flags, context.pid, reader)
         if not truncate:
             return await self._register(await self._open_file(request), flags, context.pid)
         with self._caches.replying(ino, context.pid, ReplyKind.CHANGE) as reply:
@@ -153,6 +161,8 @@ class FileOps:
             return await view.read(position, size)
         opened = self._open[fh]
         self._note_version(opened)
+        if opened.reader:
+            opened.reader.has_read = True
         return await opened.pages.read(opened.file, position, size, pid, direct=direct)
 
     @handler
@@ -247,12 +257,16 @@ class FileOps:
         if is_cached:
             self._caches.closed(file.ino)
 
-    async def _register(self, file: File, flags: int, pid: int) -> FileInfo:
+    async def _register(
+        self, file: File, flags: int, pid: int, reader: Reader | None = None
+    ) -> FileInfo:
         """Makes a handle for a file that has just been opened."""
         fh = next(self._numbers)
         attr = file.attr
         keep_cache = self._caches.opened(attr)
-        opened = OpenedFile(file, self._caches.pages(file.ino), flags, pid, attr.version)
+        opened = OpenedFile(
+            file, self._caches.pages(file.ino), flags, pid, attr.version, reader=reader
+        )
         self._open[fh] = opened
         opened.pages.sizes.heard_from(pid)
         if opened.appends_through_pages:

@@ -135,11 +135,16 @@ class FolderOps:
     """Keeps the kernel's handles of folders."""
 
     def __init__(
-        self, files: Files, kernel: Kernel, caches: MountCaches, views: VirtualInodes
+        self,
+        files: Files,
+        kernel: Kernel,
+        caches: MountCaches,
+        views: VirtualInodes,
+        walks: WalkPrefetcher,
     ) -> None:
         self._files = files
         self._kernel = kernel
-        self._walks = WalkPrefetcher(files.client)
+        self._walks = walks
         self._caches = caches
         self._views = views
         self._open: dict[int, OpenFolder | OpenVirtualFolder] = {}

@@ -47,13 +47,14 @@ class NamespaceOps:
         file_ops: FileOps,
         placeholders: PlaceholderInodes,
         lock_guard: LockGuard,
+        lookups: LookupPrefetcher,
     ) -> None:
         self._files = files
         self._kernel = kernel
         self._call = files.client.call
         self._caches = caches
         self._metadata = caches.metadata
-        self._lookups = LookupPrefetcher(files.client, caches.metadata)
+        self._lookups = lookups
         self._views = views
         self._file_ops = file_ops
         self._placeholders = placeholders
