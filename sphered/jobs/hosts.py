@@ -19,7 +19,6 @@ from sectorfs.wire.rpc import Connection, Routes
 from sphered.model.errors import JobFailure
 from sphered.model.protocol import (
     AttemptProgress,
-    Computed,
     DescribeHost,
     DriverCall,
     EndJob,
@@ -93,10 +92,6 @@ class HostConnection:
         self._note_progress(request)
         return None
 
-    def note_computed(self, news: Computed) -> None:
-        if (running := self._running.get(news.attempt)) and running.attempt:
-            self._scheduler.computed(running.attempt)
-
     def _note_progress(self, progress: AttemptProgress) -> None:
         self.note_alive()
         for number, fraction in progress.attempts.items():
@@ -153,7 +148,6 @@ class HostPool(abc.ABC):
         self._routes = Routes()
         for request in (AttemptProgress, Locate, Retarget, DriverCall):
             self._routes.add(request, self._route)
-        self._routes.add(Computed, self._note_computed)
         nursery.start_soon(self._dispatch)
 
     @property
@@ -321,11 +315,6 @@ class HostPool(abc.ABC):
         if host := self._by_connection.get(connection):
             return await host.answer(request)
         raise SectorError(errno.ECANCELED, "it has been given no attempt")
-
-    async def _note_computed(self, news: Computed, connection: Connection) -> None:
-        if host := self._by_connection.get(connection):
-            host.note_computed(news)
-            self._news.set()
 
     @contextlib.asynccontextmanager
     async def _using_host(

@@ -197,12 +197,6 @@ class AttemptProgress(Request[None], frozen=True):
     printed: dict[int, Printed] = {}  # by attempt, since the last report
 
 
-class Computed(Request[None], frozen=True):
-    """To sphered: the attempt has only its last output to store, and has given up its slots."""
-
-    attempt: int
-
-
 class Trouble(enum.IntEnum):
     NONE = 0
     EXPIRED = 1

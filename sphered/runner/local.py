@@ -25,10 +25,7 @@ class LocalTaskIO:
     def fetch(self, source: int, start: int, end: int, offset: int) -> None:
         self._read(source, start, self.inbox[offset : offset + end - start])
 
-    def claim_outbox(self) -> None:
-        pass
-
-    def push(self, chunks: list[Chunk], last: bool = False) -> None:
+    def push(self, chunks: list[Chunk]) -> None:
         for chunk in chunks:
             data = self.outbox[chunk.offset : chunk.offset + chunk.length]
             self._write(chunk.lane, chunk.number, data)

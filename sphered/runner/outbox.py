@@ -4,7 +4,6 @@ Where it is cut depends on the output alone, never on timing, so every attempt m
 """
 
 import bisect
-import functools
 import itertools
 from array import array
 from collections.abc import Sequence
@@ -22,16 +21,12 @@ class Outbox:
 
     def __init__(self, io: TaskIO) -> None:
         self._io = io
+        self._buffer = io.outbox
         self._chunks: list[Chunk] = []
         self._used = 0
         self._reserved = range(0)  # up to the end of the last reservation that may be in use
         self._trackers: list[tuple[ViewTracker, int]] = []  # the reservations, each with its end
         self._written: list[tuple[int, int]] = []  # reserved ranges that await the push, in order
-
-    @functools.cached_property
-    def _buffer(self) -> memoryview:
-        self._io.claim_outbox()
-        return self._io.outbox
 
     def reserve(self, length: int) -> memoryview:
         """Room to build output in. It is not used again while the UDF has a view of it."""
@@ -67,9 +62,9 @@ class Outbox:
             data = data[length:]
             self._note(Chunk(lane, number, offset, length))
 
-    def flush(self, last: bool = False) -> None:
+    def flush(self) -> None:
         if self._chunks:
-            self._io.push(self._chunks, last)
+            self._io.push(self._chunks)
         self._chunks = []
         self._written.clear()
         self._used = self._reserved.stop

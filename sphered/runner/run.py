@@ -220,7 +220,7 @@ class _TaskRun:
             with path.open("rb") as file:
                 while data := file.read(LARGEST_READ):
                     outbox.add(Lane.FILE, number, memoryview(data))
-        outbox.flush(last=True)
+        outbox.flush()
         return TaskOutcome(
             files=files,
             shape=shape,

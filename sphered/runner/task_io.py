@@ -61,11 +61,8 @@ class TaskIO(Protocol):
     def fetch(self, source: int, start: int, end: int, offset: int) -> None:
         """Puts bytes of a source at `offset` in the inbox."""
 
-    def claim_outbox(self) -> None:
-        """Before a task first writes there. It waits for the last push of the task before."""
-
-    def push(self, chunks: list[Chunk], last: bool = False) -> None:
-        """Stores these parts of the outbox, which may then be written over, unless it is `last`."""
+    def push(self, chunks: list[Chunk]) -> None:
+        """Stores these parts of the outbox, which may then be written over."""
 
     def recall(self, name: bytes, lasting: bool) -> int | None:
         """A new descriptor of an in-memory object. One that is not `lasting` ends with its job."""

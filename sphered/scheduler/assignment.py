@@ -6,7 +6,6 @@
 4. A segment goes to the nearest free node once fetching it beats waiting for one of its own.
 5. The segments of a silent node are assigned again.
 6. SPEs with nothing else to do duplicate segments that lag. The first result wins.
-7. An attempt that is storing the last of its output holds no SPE.
 """
 
 import functools
@@ -84,12 +83,6 @@ class Scheduler:
         for attempt in list(work.attempts):
             self._stop(attempt)
 
-    def computed(self, attempt: Attempt) -> None:
-        """It needs its SPEs no more, though it may go on storing its output, and may yet fail."""
-        if attempt.holds_slots and attempt in attempt.work.attempts:
-            attempt.holds_slots = False
-            self._count(attempt, -attempt.cpus)
-
     def finished(self, attempt: Attempt, now: float) -> None:
         """It gave a result, or an error of the UDF's own. Either way no other attempt is wanted."""
         attempt.node.faults = 0
@@ -143,7 +136,7 @@ class Scheduler:
             for attempt in reversed(queue.attempts):
                 first = attempt.work.attempts[0]
                 is_spare = attempt is not first and not first.node.silent and attempt.duplicate
-                if is_spare and attempt.holds_slots:
+                if is_spare:
                     self._stop(attempt)
                     return
 
@@ -206,8 +199,7 @@ class Scheduler:
         """A guess at how long the last of the segments that wait for `node` has yet to wait."""
         if node is None or not node.attempts:
             return math.inf
-        holders = (attempt for attempt in node.attempts if attempt.holds_slots)
-        running = now - next(holders, next(iter(node.attempts))).started
+        running = now - next(iter(node.attempts)).started
         usual = queue.usual_seconds()
         rounds = math.ceil(waiting * min(queue.cpus, node.slots) / node.slots)
         return abs(usual - running) + (rounds - 1) * (usual or running)
@@ -259,7 +251,7 @@ class Scheduler:
         self._stops.append(attempt)
 
     def _end(self, attempt: Attempt) -> None:
-        self.computed(attempt)
+        self._count(attempt, -attempt.cpus)
         attempt.work.attempts.remove(attempt)
         del attempt.node.attempts[attempt], attempt.work.queue.attempts[attempt]
 

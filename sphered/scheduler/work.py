@@ -65,7 +65,6 @@ class Attempt:
     started: float
     cpus: int
     duplicate: bool = False
-    holds_slots: bool = True  # until it has only its last output to store
     progress: float = 0.0  # from 0 to 1
 
 

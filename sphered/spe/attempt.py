@@ -1,10 +1,7 @@
 """One attempt at a task: serving its worker, holding it to its limits, and checking its claims."""
 
-import contextlib
 import errno
-import math
 import os
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import trio
@@ -29,12 +26,11 @@ from sphered.model.protocol import (
     Udf,
 )
 from sphered.records.tables import MAX_HEADER
-from sphered.runner.task_io import Chunk, Failed, Lane, TaskOutcome
+from sphered.runner.task_io import Failed, Lane, TaskOutcome
 from sphered.spe.attachments import AttachmentCache, is_plain_path
 from sphered.spe.config import SpeConfig
 from sphered.spe.failures import describe_exit, describe_failure
 from sphered.spe.objects import ObjectName, ObjectStore
-from sphered.spe.sandbox.buffers import SharedBuffers
 from sphered.spe.sandbox.channel import HungUp, OutputTail
 from sphered.spe.sandbox.pool import SandboxPool
 from sphered.spe.sandbox.sandbox import (
@@ -48,8 +44,6 @@ from sphered.spe.transfer import Fetcher, Pusher, SpheredConnection
 from sphered.spe.worker import messages
 from sphered.spe.worker.messages import Fork, HostReply, StartTask
 
-LEAST_OVERLAPPED = 8 << 20  # a smaller last push is over too soon to give up a slot for
-
 
 @dataclass(frozen=True)
 class HostResources:
@@ -60,7 +54,6 @@ class HostResources:
     pool: SandboxPool
     objects: ObjectStore
     attachments: AttachmentCache
-    last_pushes: trio.Semaphore  # that go on without a slot
 
 
 class AttemptRunner:
@@ -75,8 +68,6 @@ class AttemptRunner:
         self._pusher = Pusher(node.io, sphered, request)
         self._sandbox: Sandbox | None = None
         self._log = Printed("", 0)
-        self._time_limit = trio.CancelScope()
-        self._last_chunks: list[Chunk] = []
         config, limits = node.config, request.task.limits
         usual = config.max_timeout if isinstance(self._task.program, Driver) else config.timeout
         self._seconds = limits.timeout or usual
@@ -100,9 +91,9 @@ class AttemptRunner:
 
     @property
     def progress(self) -> float:
-        return self._sandbox.buffers.progress if self._sandbox else float(bool(self._last_chunks))
+        return self._sandbox.buffers.progress if self._sandbox else 0.0
 
-    async def run(self, give_up_slots: Callable[[], None]) -> Result:
+    async def run(self) -> Result:
         request = self._request
         attached = tuple((each.name, each.mode, each.source.key) for each in request.attachments)
         key = ProcessKey(request.job, self._fork, attached)
@@ -113,8 +104,6 @@ class AttemptRunner:
                 job = sandbox.job or await self._begin(sandbox, key)
                 outcome = await self._supervise(sandbox, job)
                 job.is_retired = outcome.holds_buffers
-            if self._last_chunks:
-                await self._push_last(sandbox.buffers, give_up_slots)
             return self._result(outcome)
         except Failed as failure:
             reason = describe_failure(self._task, str(failure), self._log.text, self._fork)
@@ -150,13 +139,13 @@ class AttemptRunner:
             raise HungUp
         self._sandbox = sandbox
         try:
-            with trio.move_on_after(self._seconds) as self._time_limit:
+            with trio.move_on_after(self._seconds):
                 async with open_background() as nursery:
                     nursery.start_soon(job.log.follow)
                     nursery.start_soon(_hold_to_limits, sandbox, job)
                     outcome = await self._serve(sandbox, job)
                 return _checked(outcome)
-            raise self._too_slow()
+            raise Failed(f"it went over the time limit of {self._seconds:g} s: raise `timeout`")
         except HungUp:
             status, self._log = await sandbox.end_job(patience=1.0)
             raise Failed(describe_exit(status)) from None
@@ -180,17 +169,10 @@ class AttemptRunner:
                     into = buffers.inbox[offset : offset + end - start]
                     await buffers.note_use(into)
                     await self._fetcher.read(source, start, into)
-                case messages.ClaimOutbox():
-                    await self._wait_for_outbox(buffers)
-                case messages.Push(chunks, last):
-                    if self._last_chunks or buffers.pushing.locked():
-                        raise ProtocolError("it pushed from an outbox that was not its own")
+                case messages.Push(chunks):
                     self._pusher.check(chunks, buffers.outbox)
-                    is_worth_it = LEAST_OVERLAPPED <= _bytes_in(chunks) <= len(buffers.outbox)
-                    if last and self.slots and is_worth_it:
-                        self._last_chunks, answer = chunks, HostReply(b"put off")
-                    else:
-                        await self._push(chunks, buffers)
+                    await self._pusher.push(chunks, buffers.outbox, buffers.descriptor)
+                    await buffers.note_use(buffers.outbox[: sum(each.length for each in chunks)])
                 case messages.GetObject(name, lasting):
                     if (held := objects.recall(self._object(name, lasting))) is not None:
                         job.allow_object(given := os.dup(held))
@@ -206,34 +188,6 @@ class AttemptRunner:
             finally:
                 if given is not None:
                     os.close(given)
-
-    async def _wait_for_outbox(self, buffers: SharedBuffers) -> None:
-        """The time is another attempt's, so it does not count against this one's limit."""
-        left = self._time_limit.deadline - trio.current_time()
-        self._time_limit.deadline = math.inf
-        await buffers.wait_for_outbox()
-        self._time_limit.deadline = trio.current_time() + left
-
-    async def _push(self, chunks: list[Chunk], buffers: SharedBuffers) -> None:
-        await self._pusher.push(chunks, buffers.outbox, buffers.descriptor)
-        await buffers.note_use(buffers.outbox[: _bytes_in(chunks)])
-
-    async def _push_last(self, buffers: SharedBuffers, give_up_slots: Callable[[], None]) -> None:
-        """Meanwhile the job's next task may run in the sandbox, up to its first output."""
-        buffers.pushing.acquire_nowait()  # before any other task can run
-        with contextlib.ExitStack() as held:
-            held.callback(buffers.pushing.release)
-            # To wait for a permit would be to wait for another job's slow push.
-            with contextlib.suppress(trio.WouldBlock):
-                self._node.last_pushes.acquire_nowait()
-                held.callback(self._node.last_pushes.release)
-                give_up_slots()
-            with trio.move_on_at(self._time_limit.deadline):
-                return await self._push(self._last_chunks, buffers)
-        raise self._too_slow()
-
-    def _too_slow(self) -> Failed:
-        return Failed(f"it went over the time limit of {self._seconds:g} s: raise `timeout`")
 
     def _object(self, name: bytes, lasting: bool) -> ObjectName:
         return ObjectName(self._request.uid, "" if lasting else self._request.job, name[:32])
@@ -267,10 +221,6 @@ class AttemptRunner:
             bytes_local=self._fetcher.bytes_local,
             bytes_written=pusher.bytes_written,
         )
-
-
-def _bytes_in(chunks: list[Chunk]) -> int:
-    return sum(chunk.length for chunk in chunks)
 
 
 async def _hold_to_limits(sandbox: Sandbox, job: JobProcess) -> None:

@@ -23,7 +23,6 @@ from sphered.model.protocol import (
     MAX_LOG,
     PROGRESS_INTERVAL,
     AttemptProgress,
-    Computed,
     DescribeHost,
     EndJob,
     HostInfo,
@@ -61,16 +60,13 @@ class _SpheredState:
 class SpeHost:
     """Serves sphered's requests, and gives each task its slots in order of arrival."""
 
-    def __init__(
-        self, node: HostResources, nursery: trio.Nursery, refusal: str, only_uid: int | None
-    ) -> None:
+    def __init__(self, node: HostResources, refusal: str, only_uid: int | None) -> None:
         self.revocations = Revocations()
         self.routes = Routes()
         self.routes.add(DescribeHost, self._describe)
         self.routes.add(RunTask, self._run_task)
         self.routes.add(EndJob, self._end_job)
         self._node = node
-        self._nursery = nursery
         self._info = HostInfo(node.config.slots, refusal, only_uid)
         self._clients: dict[Connection, _SpheredState] = {}
         self._slots = trio.Semaphore(node.config.slots)
@@ -114,15 +110,10 @@ class SpeHost:
         attempt = client.attempts[request.attempt] = AttemptRunner(self._node, connection, request)
         client.jobs.add(request.job)
         client.is_busy.set()
-
-        def give_up_slots() -> None:
-            held.close()
-            self._nursery.start_soon(_tell, connection, Computed(request.attempt))
-
         try:
             with contextlib.ExitStack() as held:
                 await self._take_slots(attempt.slots, held)
-                return await attempt.run(give_up_slots)
+                return await attempt.run()
         except OSError as error:
             if isinstance(error, SectorError):
                 raise
@@ -160,7 +151,7 @@ class SpeHost:
                 held.callback(self._slots.release)
 
 
-async def _tell(connection: Connection, news: AttemptProgress | Computed) -> None:
+async def _tell(connection: Connection, news: AttemptProgress) -> None:
     with contextlib.suppress(SectorError):
         await connection.call(news)
 
@@ -195,10 +186,8 @@ async def open_host(
             attachments = AttachmentCache(
                 config.data / "attachments", parse_size(config.file_cache)
             )
-            node = HostResources(
-                config, io, pool, objects, attachments, trio.Semaphore(config.slots)
-            )
-            yield SpeHost(node, nursery, refusal, only_uid)
+            node = HostResources(config, io, pool, objects, attachments)
+            yield SpeHost(node, refusal, only_uid)
 
 
 def _claim_folder(config: SpeConfig) -> contextlib.AbstractContextManager[object]:

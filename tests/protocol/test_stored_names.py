@@ -32,7 +32,7 @@ REQUESTS = """
     GetSpace WatchPolicy WatchRevoked ReportAudit ReadAudit GetCa Login Join Renew ChangePassword
     AddAccount ChangeAccount RemoveAccount ChangeRules MakeToken Revoke GetOverview OpenSession
     Reassert EndSession Invalidate Announce WatchServices RunTask EndJob DescribeHost Progress
-    Computed Locate Retarget DriverCall DescribeJob OpenStream MakeStream ListParts ReadStream
+    Locate Retarget DriverCall DescribeJob OpenStream MakeStream ListParts ReadStream
     StartStage WatchStage Publish Release WriteFile ReadFile
 """
 

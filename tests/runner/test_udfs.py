@@ -122,7 +122,7 @@ def test_where_output_is_cut_does_not_depend_on_how_it_was_written(bench, monkey
 
     pushes = []
     monkeypatch.setattr(
-        bench.port, "push", lambda chunks, last: pushes.append([c.length for c in chunks])
+        bench.port, "push", lambda chunks: pushes.append([c.length for c in chunks])
     )
     bench.udf(write, params={"step": step})
     assert pushes == [[BOX], [BOX], [21_000_000 - 2 * BOX]]

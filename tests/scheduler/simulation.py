@@ -94,8 +94,4 @@ class Simulation:
 
     def _check(self):
         for node in self.nodes:
-            assert (
-                node.used
-                == sum(each.cpus for each in node.attempts if each.holds_slots)
-                <= node.slots
-            )
+            assert node.used == sum(each.cpus for each in node.attempts) <= node.slots

@@ -219,19 +219,3 @@ def test_a_large_segment_waits_long_rather_than_cross_to_another_site():
         sim.submit(queue, 5.0, sim.nodes[:1], size=64 * MEGABYTE)
     sim.run()
     assert {attempt.node for attempt in sim.started} == {sim.nodes[0]}
-
-
-def test_an_attempt_that_only_stores_its_output_lets_the_next_segment_start():
-    sim = Simulation(make_nodes(1))
-    sim.stage(3, 10.0, sim.nodes)
-    sim.run(until=1.0)
-    (first,) = sim.started
-    for _ in range(2):  # hearing it twice frees no more
-        sim.scheduler.computed(first)
-    sim.run(until=2.0)
-    assert len(sim.started) == 2 and not sim.winners
-    sim.run(until=10.5)
-    assert len(sim.started) == 2 and list(sim.winners) == [first.work]
-    sim.run()
-    sim.scheduler.computed(sim.started[-1])  # the news may come after the result
-    assert sim.nodes[0].used == 0

@@ -107,7 +107,6 @@ def test_an_object_is_built_once_on_each_node_and_outlasts_a_job_only_if_asked(j
         "port.fetch(0, 0, 8, len(port.inbox) - 1)",
         "port.push([Chunk(Lane.DATA, 0, len(port.outbox), 1)])",
         "port.push([Chunk(Lane.DATA, 5, 0, 1)])",
-        "[port.push([Chunk(Lane.DATA, 0, 0, 9 << 20)], last=True) for _ in range(2)]",
         "port.keep(b'x', True, linux.memfd_create('unsealed'))",
         "port._channel.socket.sendall(b'?' * 99)",
         "port._channel.send(Outcome(value=bytes(2 << 20)))",

@@ -20,7 +20,6 @@ class SharedBuffers(SharedMemory):
         super().__init__("boxes", 2 * BUFFER_SIZE + PROGRESS_BYTES)
         self.outbox = self.view[:BUFFER_SIZE]
         self.inbox = self.view[BUFFER_SIZE : 2 * BUFFER_SIZE]
-        self.pushing = trio.Lock()  # held while the outbox has the output of a task that has ended
 
     @property
     def progress(self) -> float:
@@ -40,11 +39,6 @@ class SharedBuffers(SharedMemory):
         start = linux.address_of(part) - linux.address_of(self.view) if part else 0
         if pages := self.small_pages(start, start + len(part)):
             await trio.to_thread.run_sync(self.enlarge, pages)
-
-    async def wait_for_outbox(self) -> None:
-        if self.pushing.locked():
-            async with self.pushing:
-                pass
 
     def wipe(self) -> None:
         # Zeroing the pages costs a tenth of what freeing them and faulting new ones in would.

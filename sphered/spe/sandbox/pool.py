@@ -74,16 +74,13 @@ class SandboxPool:
         def fits(sandbox: Sandbox) -> bool:
             return sandbox.job is not None and sandbox.job.serves(key)
 
-        def is_usable(sandbox: Sandbox) -> bool:
-            return sandbox.user == user and (fits(sandbox) or not sandbox.buffers.pushing.locked())
-
-        def fitness(sandbox: Sandbox) -> tuple[bool, bool, bool, int]:
+        def fitness(sandbox: Sandbox) -> tuple[bool, bool, int]:
             # Segments go where segments have been, or all sandboxes' buffers would fill in time.
             filled = -sandbox.buffers.bytes_in_use if for_driver else sandbox.buffers.bytes_in_use
-            return fits(sandbox), not sandbox.buffers.pushing.locked(), sandbox.job is None, filled
+            return fits(sandbox), sandbox.job is None, filled
 
         while True:
-            if idle := list(filter(is_usable, self._idle)):
+            if idle := [each for each in self._idle if each.user == user]:
                 self._unmark_idle(best := max(reversed(idle), key=fitness))
                 if best.is_alive:
                     return best

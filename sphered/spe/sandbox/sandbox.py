@@ -143,7 +143,6 @@ class Sandbox:
         last_output = job.log.take()
         self._drop_job()
         with trio.CancelScope(shield=True):
-            await self.buffers.wait_for_outbox()
             await trio.to_thread.run_sync(self._wipe)
         return ended.status, last_output
 
@@ -184,7 +183,6 @@ class Sandbox:
         with trio.CancelScope(shield=True):
             self._drop_job()
             self._control.close()
-            await self.buffers.wait_for_outbox()
             await trio.to_thread.run_sync(self._destroy, limiter=self._one_thread)
 
     def _spawn(

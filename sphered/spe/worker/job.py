@@ -40,7 +40,6 @@ class HostTaskIO:
         self._channel = channel
         self._lock = threading.Lock()
         self._pid = os.getpid()
-        self._is_pushing = False  # the host may still be reading the outbox
 
     def expose_buffers(self) -> ViewTracker:
         """For one task."""
@@ -54,13 +53,8 @@ class HostTaskIO:
     def fetch(self, source: int, start: int, end: int, offset: int) -> None:
         self._ask(messages.FetchInput(source, start, end, offset))
 
-    def claim_outbox(self) -> None:
-        if self._is_pushing:
-            self._ask(messages.ClaimOutbox())
-            self._is_pushing = False
-
-    def push(self, chunks: list[Chunk], last: bool = False) -> None:
-        self._is_pushing = bool(self._ask(messages.Push(chunks, last))[0])
+    def push(self, chunks: list[Chunk]) -> None:
+        self._ask(messages.Push(chunks))
 
     def recall(self, name: bytes, lasting: bool) -> int | None:
         return next(iter(self._ask(messages.GetObject(name, lasting))[1]), None)
@@ -89,7 +83,7 @@ def serve_job(channel: HostChannel, shared: memoryview, fork: messages.Fork) -> 
     _set_limits(fork)
     for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "SPHERE_CPUS"):
         os.environ[name] = str(fork.cpus)
-    _reuse_freed_memory(fork.memory)
+    _bound_freed_memory(fork.memory)
     sys.stdout = open(1, "w", buffering=1, errors="backslashreplace", closefd=False)  # noqa: SIM115
     io = HostTaskIO(channel, shared)
     objects, evictions, pid = Objects(io), 0, os.getpid()
@@ -135,8 +129,12 @@ def kill_all_others() -> None:
         os.kill(-1, signal.SIGKILL)
 
 
-def _reuse_freed_memory(limit: int) -> None:
-    """By default each large array is mapped afresh, and faults on every page in every segment."""
+def _bound_freed_memory(limit: int) -> None:
+    """Keeps the freed memory that malloc holds on to in proportion to the job's memory limit.
+
+    Left alone, glibc raises both thresholds as it sees large blocks, and a sort that spills to disk
+    then exceeds a small limit.
+    """
     libc = ctypes.CDLL(None)
     libc.mallopt(M_MMAP_THRESHOLD, min(limit // 16, 32 << 20))
     libc.mallopt(M_TRIM_THRESHOLD, min(limit // 8, 128 << 20))

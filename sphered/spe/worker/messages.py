@@ -50,14 +50,7 @@ class FetchInput(Message, frozen=True, tag=True):
 
 
 class Push(Message, frozen=True, tag=True):
-    """The answer has a body if the host puts a `last` one off until the task has ended."""
-
     chunks: list[Chunk]
-    last: bool = False
-
-
-class ClaimOutbox(Message, frozen=True, tag=True):
-    """It is answered once no push is under way."""
 
 
 class GetObject(Message, frozen=True, tag=True):
@@ -84,4 +77,4 @@ class HostReply(Message, frozen=True, tag=True):
     error: str = ""
 
 
-FromJob = FetchInput | Push | ClaimOutbox | GetObject | KeepObject | Call | TaskOutcome
+FromJob = FetchInput | Push | GetObject | KeepObject | Call | TaskOutcome
