@@ -14,17 +14,19 @@ from sectorfs.protocol.extents import Layout, Placement, SlaveInfo
 from sectorfs.protocol.files import MAX_SLICES
 from sphered.jobs.concurrency import map_at_once
 from sphered.jobs.hosts import Callback
-from sphered.jobs.streams import StoredPart, holders_of, slaves_of, slices_of, window
+from sphered.jobs.streams import StoredPart, holders_of, joined, slaves_of, slices_of, window
 from sphered.jobs.workspace import Workspace, require_present
 from sphered.model.protocol import (
     Attachment,
     InputSource,
     Locate,
+    Preload,
     Retarget,
     Targets,
     Trouble,
 )
 from sphered.scheduler.assignment import distance
+from sphered.scheduler.batches import BATCH_BYTES, TINY_SEGMENT
 from sphered.scheduler.work import Node
 
 LAYOUTS_SENT_AHEAD = 64  # for one task; the host asks for the others
@@ -84,6 +86,8 @@ class TaskCallbacks:
         self._target = target
         self._serve_driver = serve_driver
         self._sources: list[StoredPart] = []
+        self._preloaded: dict[StoredPart, InputSource] = {}
+        self._preload_room = BATCH_BYTES
         self._offered: dict[int, set[int]] = {}  # the slaves that each source was said to be at
 
     def source(self, part: StoredPart, start: int, end: int, keep: bool) -> InputSource:
@@ -95,6 +99,24 @@ class TaskCallbacks:
             first = start - 1 if start > READ_BEYOND else 0
             layout = self._layout(number, part, first, end + READ_BEYOND)
         return InputSource(number, part.name, part.size, layout, part.key(), keep)
+
+    def source_in_batch(self, part: StoredPart, start: int, end: int, keep: bool) -> InputSource:
+        """Like `source`, but leaves a small part to be read with the batch's others, in one go."""
+        if part not in self._preloaded and part.size <= min(TINY_SEGMENT, self._preload_room):
+            self._preload_room -= part.size
+            number = len(self._sources)
+            self._preloaded[part] = InputSource(number, part.name, part.size, key=part.key())
+            self._sources.append(part)
+        return self._preloaded.get(part) or self.source(part, start, end, keep)
+
+    def preload(self) -> Preload:
+        """The small parts that `source_in_batch` was given."""
+        number, parts = len(self._sources), self._preloaded
+        size = sum(part.size for part in parts)
+        whole = StoredPart(b"small inputs", size, joined([part.content for part in parts]))
+        self._sources.append(whole)
+        source = InputSource(number, whole.name, size, self._layout(number, whole, 0, size))
+        return Preload(source, [each.id for each in parts.values()])
 
     async def targets(self, *, fresh: bool = False) -> Targets:
         if not (target := self._target):

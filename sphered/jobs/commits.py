@@ -1,27 +1,29 @@
-"""What is kept of a finished attempt: its extents as one file, and a note of what lies where."""
+"""What is kept of a finished attempt: its extents as one file, and a note of what lies where.
 
-import bisect
-import itertools
-from array import array
-from collections.abc import Iterable
+The segments of a batch share one file. A segment that is computed again gets a file of its own,
+which then counts instead.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from sectorfs.errors import ProtocolError
-from sectorfs.protocol.extents import Slice
+from sectorfs.protocol.extents import NewExtent
+from sectorfs.protocol.namespace import Attr
 from sectorfs.wire.messages import Message
+from sphered.jobs.concurrency import map_at_once
 from sphered.jobs.streams import Span, WorkFile
+from sphered.jobs.workspace import Workspace
 from sphered.model.protocol import Result
+from sphered.model.range_tables import is_valid, ranges_of
 from sphered.records.shape import OutputShape
 
 
 class SegmentResult(Message, frozen=True):
-    """What a committed attempt wrote. It is stored as the note of the file with its bytes.
+    """What a segment wrote. It is stored in the note of the file with its bytes."""
 
-    Each table holds three arrays of 64-bit numbers: sorted keys, and for each key the start and the
-    length of a range in that file.
-    """
-
-    size: int = 0
-    data: bytes = b""  # a table by bucket
+    size: int = 0  # of that whole file
+    data: bytes = b""  # a range table by bucket
     lengths: bytes = b""  # likewise
     side_data: bytes = b""  # a table by place in `side_files`
     side_files: list[tuple[bytes, int]] = []  # name and mode
@@ -37,27 +39,20 @@ class SegmentResult(Message, frozen=True):
     bytes_written: int = 0
 
     @classmethod
-    def of(cls, result: Result) -> "SegmentResult":
-        starts = [0, *itertools.accumulate(extent.length for extent in result.extents)]
-        start_of = {extent.id: at for extent, at in zip(result.extents, starts, strict=False)}
-
-        def table(keyed: Iterable[tuple[int, list[Slice]]]) -> bytes:
-            try:
-                rows = [
-                    (key, start_of[each.extent] + each.offset, each.length)
-                    for key, slices in keyed
-                    for each in slices
-                ]
-            except KeyError:
-                raise ProtocolError("an SPE host named an extent that it did not write") from None
-            return array("q", itertools.chain(*zip(*rows, strict=True))).tobytes()
-
+    def of(cls, result: Result, size: int, buckets: int) -> "SegmentResult":
+        """`size` is that of all the attempt's extents."""
+        if not (
+            is_valid(result.data, buckets or 1, size)
+            and is_valid(result.lengths, buckets or 1, size)
+            and is_valid(result.side_data, len(result.side_files), size)
+        ):
+            raise ProtocolError("an SPE host named bytes that it did not write")
         return cls(
-            starts[-1],
-            table((piece.bucket, piece.slices) for piece in result.pieces),
-            table((piece.bucket, piece.lengths) for piece in result.pieces),
-            table(enumerate(file.slices for file in result.files)),
-            [(file.name, file.mode) for file in result.files],
+            size,
+            result.data,
+            result.lengths,
+            result.side_data,
+            result.side_files,
             result.checksum,
             result.shape,
             result.header,
@@ -74,20 +69,77 @@ class SegmentResult(Message, frozen=True):
         """Equal for two attempts if what follows from one holds for the other."""
         return self.checksum, bool(self.failure), self.header
 
+    @property
+    def has_bytes(self) -> bool:
+        return bool(self.data or self.lengths or self.side_data)
+
+
+class _BatchNote(Message, frozen=True):
+    segments: dict[int, SegmentResult]  # by number
+
+
+class CommittedSegment(NamedTuple):
+    note: SegmentResult
+    file: WorkFile
+
 
 def look_up(table: bytes, key: int, file: WorkFile) -> list[Span]:
-    numbers = memoryview(table).cast("q")
-    rows = len(numbers) // 3
-    first = bisect.bisect_left(numbers, key, 0, rows)
-    last = bisect.bisect_right(numbers, key, first, rows)
-    return [Span(file, numbers[rows + at], numbers[2 * rows + at]) for at in range(first, last)]
+    return [Span(file, start, length) for start, length in ranges_of(table, key)]
 
 
-def sizes_by_key(tables: Iterable[bytes], keys: int) -> list[int]:
-    sizes = [0] * keys
-    for table in tables:
-        numbers = memoryview(table).cast("q")
-        rows = len(numbers) // 3
-        for key, length in zip(numbers[:rows], numbers[2 * rows :], strict=True):
-            sizes[key] += length
-    return sizes
+class CommitStore:
+    """Saves and finds one task set's commits in the job's folder."""
+
+    def __init__(self, workspace: Workspace, key: str, *, durable: bool) -> None:
+        self._workspace = workspace
+        self._key = key
+        self._durable = durable
+        self._names: dict[int, str] = {}  # of the files, by inode
+
+    async def save(
+        self, notes: dict[int, SegmentResult], extents: Sequence[NewExtent] = ()
+    ) -> WorkFile:
+        """Commits one attempt's segments, given by number, in one transaction."""
+        first, *others = notes
+        name = self._name(first, is_batch=bool(others))
+        note = _BatchNote(notes) if others else notes[first]
+        file = await self._workspace.save_extents(name, note, extents, durable=self._durable)
+        self._names[file.ino] = name
+        return file
+
+    async def find(self, numbers: Sequence[int]) -> dict[int, CommittedSegment]:
+        """The commits that these segments have already. A batch goes by its first number."""
+        found: dict[int, CommittedSegment] = {}
+        for is_batch in (True, False):
+            names = {self._name(number, is_batch=is_batch): number for number in numbers}
+            there = [(name, n) for name, n in names.items() if self._workspace.has(name)]
+            for commits in await map_at_once(lambda each: self._read(*each), there):
+                found |= commits
+        return found
+
+    async def note_of(self, number: int, file: WorkFile) -> SegmentResult | None:
+        commit = (await self._read(self._names.get(file.ino, ""), number)).get(number)
+        return commit.note if commit else None
+
+    async def remove(self, file: WorkFile) -> None:
+        """Does nothing if another commit has taken its name."""
+        if self._workspace.has(name := self._names.get(file.ino, ""), file.ino):
+            await self._workspace.remove(name)
+
+    def _name(self, number: int, *, is_batch: bool) -> str:
+        return f"{self._key}.{number}" + "+" * is_batch
+
+    async def _read(self, name: str, number: int) -> dict[int, CommittedSegment]:
+        if name.endswith("+"):
+            batch = await self._workspace.note(name, _BatchNote)
+            return self._commits(name, batch[0].segments, batch[1]) if batch else {}
+        alone = await self._workspace.note(name, SegmentResult)
+        return self._commits(name, {number: alone[0]}, alone[1]) if alone else {}
+
+    def _commits(
+        self, name: str, notes: dict[int, SegmentResult], attr: Attr
+    ) -> dict[int, CommittedSegment]:
+        size = next(iter(notes.values())).size
+        file = WorkFile(attr.ino, size, self._durable, lost=attr.size != size)
+        self._names[file.ino] = name
+        return {number: CommittedSegment(note, file) for number, note in notes.items()}

@@ -6,19 +6,20 @@ import errno
 import itertools
 import logging
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar, cast
 
 import msgspec
 import trio
 
 from sectorfs.base.metrics import Metric
-from sectorfs.errors import SectorError, Unreachable
+from sectorfs.errors import ProtocolError, SectorError, Unreachable
 from sectorfs.wire.rpc import Connection, Routes
 from sphered.model.errors import JobFailure
 from sphered.model.protocol import (
     AttemptProgress,
+    BatchResult,
     DescribeHost,
     DriverCall,
     EndJob,
@@ -26,6 +27,7 @@ from sphered.model.protocol import (
     Printed,
     Result,
     Retarget,
+    RunBatch,
     RunTask,
 )
 from sphered.scheduler.assignment import TICK, Scheduler
@@ -70,13 +72,27 @@ class HostConnection:
         self, request: RunTask, answer: Answer, hear: Hear, attempt: Attempt | None = None
     ) -> Result:
         """Runs a task. `answer` serves the host's questions, and `hear` gets standard error."""
+        with self._attempting(request, _Running(answer, hear, attempt)) as numbered:
+            result = await self.connection.call(numbered)
+        hear(Printed(result.log, result.log_end or len(result.log)))
+        return result
+
+    async def run_batch(self, request: RunBatch, answer: Answer, attempt: Attempt) -> BatchResult:
+        """Standard error comes only with the results."""
+        with self._attempting(request.first, _Running(answer, lambda _: None, attempt)) as first:
+            done = await self.connection.call(msgspec.structs.replace(request, first=first))
+        if not 0 < len(done.results) + done.overran <= 1 + len(request.others):
+            raise ProtocolError("an SPE host's results do not match the batch")
+        return done
+
+    @contextlib.contextmanager
+    def _attempting(self, request: RunTask, running: _Running) -> Iterator[RunTask]:
+        """Gives the request its number, by which the host's calls find their way back."""
         number = next(self._numbers)
-        running = self._running[number] = _Running(answer, hear, attempt)
+        self._running[number] = running
         self.jobs.add(request.job)
         try:
-            result = await self.connection.call(msgspec.structs.replace(request, attempt=number))
-            hear(Printed(result.log, result.log_end or len(result.log)))
-            return result
+            yield msgspec.structs.replace(request, attempt=number)
         finally:
             del self._running[number]
             for callback in running.callbacks:
@@ -112,16 +128,17 @@ class HostConnection:
         raise SectorError(errno.ECANCELED, "the attempt has ended")
 
 
-Perform = Callable[[Attempt, HostConnection], Awaitable[Result]]
+Outcome = TypeVar("Outcome", bound=Result | BatchResult)
+Perform = Callable[[Attempt, HostConnection], Awaitable[Outcome]]
 
 
 @dataclass(eq=False)
 class _Submission:
-    perform: Perform
+    perform: Perform[Result | BatchResult]
     settled: trio.Event = field(default_factory=trio.Event)
-    outcome: Result | Exception | None = None
+    outcome: Result | BatchResult | Exception | None = None
 
-    def settle(self, outcome: Result | Exception | None) -> None:
+    def settle(self, outcome: Result | BatchResult | Exception | None) -> None:
         self.outcome = outcome
         self.settled.set()
 
@@ -153,6 +170,10 @@ class HostPool(abc.ABC):
     @property
     def has_hosts(self) -> bool:
         return bool(self._hosts)
+
+    @property
+    def slots(self) -> int:
+        return sum(node.slots for node in self._hosts)
 
     @abc.abstractmethod
     def _is_settled(self, waited: float) -> bool:
@@ -216,7 +237,7 @@ class HostPool(abc.ABC):
         hosts = [self._hosts[node] for node in [n for n in nodes if n.slots >= cpus] or nodes]
         return min(hosts, key=lambda host: (host.node.faults, host.drivers, host.node.name))
 
-    async def run(self, work: Work, perform: Perform) -> Result:
+    async def run(self, work: Work, perform: Perform[Outcome]) -> Outcome:
         """The result of the first attempt to finish, or the error of the last one to fail."""
         submission = self._submissions[work] = _Submission(perform)
         self._scheduler.submit(work)
@@ -229,15 +250,13 @@ class HostPool(abc.ABC):
             self._news.set()
         if isinstance(submission.outcome, Exception):
             raise submission.outcome
-        assert submission.outcome is not None
-        return submission.outcome
+        return cast(Outcome, submission.outcome)
 
     def metrics(self) -> list[Metric]:
-        slots = sum(node.slots for node in self._hosts)
         waiting = sum(not work.attempts for work in self._submissions)
         return [
             Metric("scheduler_hosts", "SPE hosts that it can use", len(self._hosts)),
-            Metric("scheduler_slots", "Their slots", slots),
+            Metric("scheduler_slots", "Their slots", self.slots),
             Metric("scheduler_attempts", "Attempts that are running", len(self._scopes)),
             Metric("scheduler_waiting_segments", "Segments offered that wait for a slot", waiting),
         ]
@@ -290,7 +309,7 @@ class HostPool(abc.ABC):
         host: HostConnection,
         scope: trio.CancelScope,
     ) -> None:
-        outcome: Result | Exception | None = None
+        outcome: Result | BatchResult | Exception | None = None
         with scope:
             try:
                 outcome = await submission.perform(attempt, host)
@@ -301,7 +320,7 @@ class HostPool(abc.ABC):
         del self._scopes[attempt]
         self._news.set()
         now = trio.current_time()
-        if isinstance(outcome, Result):
+        if isinstance(outcome, Result | BatchResult):
             host.note_alive()
             self._scheduler.finished(attempt, now)
         else:

@@ -2,11 +2,12 @@
 
 import functools
 
+from sphered.jobs.attempts import TaskSetOptions
 from sphered.jobs.context import Context
 from sphered.jobs.digests import digest
 from sphered.jobs.planning.segments import InputRange, PlannedSegment
 from sphered.jobs.streams import StoredPart, StoredStream, size_of
-from sphered.jobs.task_set import TaskSet, TaskSetOptions
+from sphered.jobs.task_set import TaskSet
 from sphered.model.protocol import MakeIndex, Task
 from sphered.model.status import StageStatus
 from sphered.records.formats import INDEX_SUFFIX

@@ -39,6 +39,7 @@ class Trace:
     describe: Callable[[], str] = str
     ending: Ending = Ending.STOPPED
     why: str = ""
+    count: int = 1  # a batch counts as an attempt at each segment that it finished
     bytes_read: int = 0
     bytes_local: int = 0
     bytes_written: int = 0
@@ -92,13 +93,15 @@ class Recorder:
         record = self._record
         self._taken[bar.host].remove(bar.lane)
         bar.length, bar.ending = max(self._now() - bar.start, 0), trace.ending
-        bar.away = int(2 * trace.bytes_local < trace.bytes_read)
+        bar.count = trace.count
+        bar.away = bar.count * (2 * trace.bytes_local < trace.bytes_read)
         self._add_up(bar)
         self._count_bytes(bar, trace)
         if bar.cause is not Cause.FIRST or bar.ending in (Ending.LOST, Ending.FAILED):
             self._note_incident(bar, trace.describe, trace.why)
         slowest = record.stages[bar.stage].slowest
-        if len(slowest) < SLOWEST_KEPT or bar.length > slowest[-1].bar.length:
+        is_slow = len(slowest) < SLOWEST_KEPT or bar.length > slowest[-1].bar.length
+        if is_slow and bar.count == 1:
             slowest.append(Notable(bar, _text(trace.describe())))
             slowest.sort(key=attrgetter("bar.length"), reverse=True)
             del slowest[SLOWEST_KEPT:]
@@ -139,11 +142,12 @@ class Recorder:
     def _add_up(self, bar: Bar) -> None:
         stage = self._record.stages[bar.stage]
         stage.end = max(stage.end, bar.end)
-        if bar.ending is Ending.DONE:
-            stage.note_duration(bar.length)
+        # Only the last segment of a batch can have ended in another way.
+        if done := bar.count - (bar.ending is not Ending.DONE):
+            stage.note_duration(bar.length / bar.count, done)
         for totals in (stage, self._record.hosts[bar.host]):
-            totals.attempts += 1
-            totals.done += bar.ending is Ending.DONE
+            totals.attempts += bar.count
+            totals.done += done
             totals.duplicates += bar.cause is Cause.DUPLICATE
             totals.retries += bar.cause in (Cause.RETRY, Cause.RECOMPUTE)
             totals.failed += bar.ending in (Ending.LOST, Ending.FAILED)

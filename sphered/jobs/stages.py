@@ -9,7 +9,7 @@ import trio
 from sectorfs.base.sizes import format_size
 from sectorfs.errors import SectorError, quoted
 from sphered.jobs import recovery
-from sphered.jobs.commits import sizes_by_key
+from sphered.jobs.attempts import TaskSetOptions
 from sphered.jobs.concurrency import map_at_once
 from sphered.jobs.context import Context
 from sphered.jobs.digests import digest
@@ -18,6 +18,7 @@ from sphered.jobs.merging import one_header, one_layout
 from sphered.jobs.planning.segments import PlannedSegment, StageInput
 from sphered.jobs.planning.stage import StagePlanner, SurveyPlanner
 from sphered.jobs.programs import StageProgram
+from sphered.jobs.regrouping import Regrouping
 from sphered.jobs.streams import (
     OUTPUT_SUFFIX,
     WHOLE_FILE,
@@ -31,8 +32,9 @@ from sphered.jobs.streams import (
     size_of,
     window,
 )
-from sphered.jobs.task_set import TaskSet, TaskSetOptions
+from sphered.jobs.task_set import TaskSet
 from sphered.model.errors import JobFailure
+from sphered.model.range_tables import sizes_by_key
 from sphered.model.spec import Stage
 from sphered.model.status import JobState, StageStatus
 from sphered.records import plan
@@ -45,7 +47,7 @@ SPANS_REMEMBERED = 50_000  # of one stage's buckets
 HEADS_PER_READ = 64
 READS_AT_ONCE = 4
 
-SpansOf = Callable[[int, int], list[Span]]  # from a segment's number and a bucket
+SpansOf = Callable[[int], list[Span]]  # of a bucket
 
 
 @dataclass(eq=False)
@@ -63,6 +65,7 @@ class StageRun:
     copies: int = 1  # unsynced; 0 writes as the job's output must be
     on_value: Callable[[int, bytes], object] = lambda number, value: None
     main: TaskSet | None = field(default=None, init=False)
+    _regrouping: Regrouping | None = field(default=None, init=False)
 
     async def run(self, program: StageProgram) -> StoredStream:
         reporter, status, began = self.job.reporter, self.status, trio.current_time()
@@ -97,7 +100,8 @@ class StageRun:
 
     async def release(self) -> None:
         """Frees the output's space. What is needed after all is computed again."""
-        files = [file for _, file in self.main.commits] if self.main else []
+        task_sets = filter(None, [self.main, self._regrouping.tasks if self._regrouping else None])
+        files = {file for each in task_sets for _, file in each.commits}
         await map_at_once(self.job.workspace.empty, [f for f in files if f.size and not f.lost])
 
     async def _run(self, program: StageProgram) -> StoredStream:
@@ -114,6 +118,9 @@ class StageRun:
         options = TaskSetOptions(*program, owners, self.copies, stage.max_failures, stage.speculate)
         main = self.main = TaskSet(job, key, options, segments, self.status, self.on_value)
         await main.run(None if self.only is None else sorted(set(self.only)))
+        if stage.buckets:
+            self._regrouping = Regrouping(main)
+            await self._regrouping.run()
         return self._output(main)
 
     async def _cut(self, key: str) -> tuple[str, list[PlannedSegment]]:
@@ -177,8 +184,8 @@ class StageRun:
             read_as = Format(FormatKind.LINES)
         merged = plan.format_of(shapes, read_as, joined=True)
         framed = not any(shape.unframed for shape in shapes)
-        if self.stage.buckets:
-            parts = _buckets(main, merged, framed)
+        if self._regrouping:
+            parts = _buckets(main, self._regrouping, merged, framed)
         else:
             parts = _parts(main, plan.format_of(shapes, read_as, joined=False), framed)
         if {read_as.kind, merged.kind} & {FormatKind.FIXED, FormatKind.INDEX}:
@@ -218,7 +225,9 @@ def _parts(main: TaskSet, format: Format, framed: bool) -> list[StoredPart]:
     return parts
 
 
-def _buckets(main: TaskSet, format: Format, framed: bool) -> list[StoredPart]:
+def _buckets(
+    main: TaskSet, regrouping: Regrouping, format: Format, framed: bool
+) -> list[StoredPart]:
     notes = [note for note, _ in main.commits]
     if any(note.side_files for note in notes):
         raise JobFailure(
@@ -230,21 +239,24 @@ def _buckets(main: TaskSet, format: Format, framed: bool) -> list[StoredPart]:
     writers = [number for number, note in enumerate(notes) if note.data]
     sizes = sizes_by_key((note.data for note in notes), len(main.options.owners))
 
-    # A bucket has a span from each writer, and is asked for them several times as it is run.
+    # A bucket may have a span from each writer, and is asked for them several times as it is run.
     @functools.lru_cache(maxsize=2 + SPANS_REMEMBERED // (len(writers) + 1))
     def look_up(spans_of: SpansOf, bucket: int, revision: int) -> list[Span]:
-        return [span for number in writers for span in spans_of(number, bucket)]
+        return spans_of(bucket)
+
+    def lengths(bucket: int) -> list[Span]:
+        return [span for number in writers for span in main.lengths(number, bucket)]
 
     def gather(spans_of: SpansOf, bucket: int) -> list[Span]:
-        return look_up(spans_of, bucket, main.revision).copy()
+        return look_up(spans_of, bucket, regrouping.revision).copy()
 
     return [
         StoredPart(
             numbered_name(bucket, len(main.options.owners)),
             sizes[bucket],
-            functools.partial(gather, main.data, bucket),
+            functools.partial(gather, regrouping.data, bucket),
             format=format,
-            lengths=functools.partial(gather, main.lengths, bucket) if framed else None,
+            lengths=functools.partial(gather, lengths, bucket) if framed else None,
             header=header,
             shape=shape,
             is_bucket=True,

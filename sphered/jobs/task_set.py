@@ -9,54 +9,34 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
-import msgspec
 import trio
+from msgspec.structs import replace
 
-from sectorfs.client.session.grants import SharedGrant
-from sectorfs.errors import SectorError
-from sphered.jobs.callbacks import NO_ATTACHMENTS, Attachments, OutputTarget, TaskCallbacks
-from sphered.jobs.commits import SegmentResult, look_up
+from sectorfs.base.tasks import open_tasks
+from sectorfs.errors import Fenced, SectorError
+from sectorfs.protocol.extents import NewExtent
+from sectorfs.wire.framing import MAX_BODY, pack
+from sphered.jobs.attempts import SegmentRunner, TaskSetOptions
+from sphered.jobs.commits import CommitStore, CommittedSegment, SegmentResult, look_up
 from sphered.jobs.concurrency import map_at_once
 from sphered.jobs.context import Context
 from sphered.jobs.digests import digest
 from sphered.jobs.hints import missing_file_hint
-from sphered.jobs.hosts import HostConnection
 from sphered.jobs.planning.segments import PlannedSegment
-from sphered.jobs.recorder import Trace
 from sphered.jobs.recovery import find_losses, retry_recovering
-from sphered.jobs.reporter import StderrLogger
-from sphered.jobs.streams import Span, StoredPart, WorkFile, holders_of
-from sphered.jobs.tracing import note_result, tracing
-from sphered.jobs.workspace import require_present
+from sphered.jobs.streams import Span, StoredPart, WorkFile
 from sphered.model.errors import JobFailure
-from sphered.model.protocol import Result, RunTask, Survey, Task
+from sphered.model.protocol import Result
 from sphered.model.record import Cause
 from sphered.model.status import StageStatus
-from sphered.scheduler.work import Attempt, Home, StageQueue, Work
+from sphered.scheduler.batches import TINY_SEGMENT, Backlog, SegmentBatch, TinySegment
 
 SEGMENTS_IN_VIEW = 2048  # of one task set, that the scheduler chooses among
-
-
-class CommittedSegment(NamedTuple):
-    note: SegmentResult
-    file: WorkFile
-
+BATCHES_PER_SLOT = 2  # in view: one that runs, and one that waits or is being committed
+RECOUNT_SECONDS = 0.5  # in which more SPEs may have joined
 
 NOTHING = CommittedSegment(SegmentResult(), WorkFile(0, 0))
-
-
-@dataclass(frozen=True)
-class TaskSetOptions:
-    """The settings that all the segments of a task set share."""
-
-    task: Task
-    attachments: Attachments = NO_ATTACHMENTS
-    owners: Sequence[Home] = ()  # of the buckets
-    copies: int = 1  # unsynced; 0 writes as the job's output must be
-    max_failures: int = 0
-    speculate: bool = True
 
 
 @dataclass(eq=False)
@@ -72,21 +52,15 @@ class TaskSet:
     commits: list[CommittedSegment] = field(init=False)
 
     def __post_init__(self) -> None:
-        options, self._workspace = self.options, self.job.workspace
         self.commits = [NOTHING] * len(self.segments)
-        self.queue = StageQueue(
-            self._workspace.caller.uid,
-            self.job.run,
-            cpus=options.task.limits.cpus,
-            speculate=options.speculate,
-        )
-        self._label = self.status.name + (" (survey)" if options.task.program == Survey() else "")
         self.revision = 0  # of `commits`
+        self._workspace = self.job.workspace
+        self._store = CommitStore(self._workspace, self.key, durable=not self.options.copies)
+        self._runner = SegmentRunner(self.job, self.options, self.segments, self.status)
+        self.queue = self._runner.queue
         self._failures = 0
-        self._remaking: dict[int, trio.Lock] = {}
-        self._owners = list(dict.fromkeys(owner.slave for owner in options.owners))
-        place = {slave: number for number, slave in enumerate(self._owners)}
-        self._routes = [place[owner.slave] for owner in options.owners]
+        self._written_by: defaultdict[WorkFile, list[int]] = defaultdict(list)
+        self._remaking: defaultdict[WorkFile, trio.Lock] = defaultdict(trio.Lock)
 
     @property
     def fingerprint(self) -> str:
@@ -108,30 +82,112 @@ class TaskSet:
         numbers = range(len(self.segments)) if only is None else only
         self.status.segments = len(numbers)
         await self.job.pool.require_cpus(self.queue.user, self.queue.cpus)
-        resumed = await map_at_once(self._resume, numbers) if self._workspace.resumed else ()
-        waiting = [n for at, n in enumerate(numbers) if not (resumed and resumed[at])]
+        waiting = await self._resume(numbers) if self._workspace.resumed else list(numbers)
+        for number in waiting:
+            if self.segments[number].is_empty:  # every replay finds the same, so it needs no commit
+                self._count(number, SegmentResult(skipped=True), WorkFile(0, 0))
+        waiting = [number for number in waiting if not self.segments[number].is_empty]
         parts = {each.part for n in waiting for each in self.segments[n].inputs}
         await self._workspace.locate(s for p in parts if not p.is_bucket for s in p.content())
         # Files take turns, so that the scheduler has many of them, on many nodes, to choose from.
         turns: defaultdict[StoredPart | None, Iterator[int]] = defaultdict(itertools.count)
         waiting.sort(key=lambda number: next(turns[self.segments[number].part]))
-        await map_at_once(self._complete, waiting, SEGMENTS_IN_VIEW)
+        tiny = dict.fromkeys(filter(self._is_tiny, waiting))
+        if len(tiny) <= BATCHES_PER_SLOT * self._slots:
+            await map_at_once(self._complete, waiting, SEGMENTS_IN_VIEW)
+            return
+        async with open_tasks() as nursery:
+            others = [number for number in waiting if number not in tiny]
+            nursery.start_soon(map_at_once, self._complete, others, SEGMENTS_IN_VIEW)
+            await self._complete_in_batches(list(tiny))
 
-    def _name(self, number: int) -> str:
-        return f"{self.key}.{number}"
+    async def _resume(self, numbers: Sequence[int]) -> list[int]:
+        """Counts the segments that are committed already, and returns the others."""
+        found = await self._store.find(numbers)
+        for number in numbers:
+            if commit := found.get(number):
+                self._failures += bool(commit.note.failure)
+                self.status.resumed += 1
+                self._count(number, *commit)
+        return [number for number in numbers if number not in found]
 
-    async def _resume(self, number: int) -> bool:
-        if not (found := await self._workspace.note(self._name(number), SegmentResult)):
-            return False
-        note, attr = found
-        file = WorkFile(attr.ino, note.size, not self.options.copies, lost=attr.size != note.size)
-        self._failures += bool(note.failure)
-        self.status.resumed += 1
-        self._count(number, note, file)
-        return True
+    @property
+    def _slots(self) -> int:
+        return max(self.job.pool.slots // self.queue.cpus, 1)
 
-    async def _complete(self, number: int) -> None:
-        self._count(number, *await self._compute(number))
+    def _is_tiny(self, number: int) -> bool:
+        """Whether it may join a batch, where it is stopped and run again if it proves slow."""
+        segment = self.segments[number]
+        is_placed = segment.beside or any(each.keep for each in segment.ranges)
+        is_plain = self.options.speculate and not (segment.failure or segment.program or is_placed)
+        return is_plain and segment.size_with_companions <= TINY_SEGMENT
+
+    async def _complete_in_batches(self, numbers: list[int]) -> None:
+        # Each task of a batch repeats the program and its parameters.
+        backlog = Backlog(most=MAX_BODY // 4 // len(pack(self.options.task)))
+        for number in numbers:
+            segment = self.segments[number]
+            homes = (segment.home,) if segment.home else self._runner.homes(segment)
+            backlog.add(TinySegment(number, segment.size_with_companions), homes)
+            if not len(backlog) % SEGMENTS_IN_VIEW:
+                await trio.lowlevel.checkpoint()
+        progress = trio.Event()
+
+        async def complete(batch: SegmentBatch) -> None:
+            alone = [batch.segments[0].number]
+            if len(batch.segments) > 1:
+                alone = await self._try_batch(batch, backlog)
+                progress.set()
+            await map_at_once(lambda number: self._complete(number, backlog), alone)
+            backlog.give_back(batch)
+            progress.set()
+
+        async with open_tasks() as nursery:
+            while backlog or backlog.offered:
+                while backlog and backlog.offered < BATCHES_PER_SLOT * (slots := self._slots):
+                    nursery.start_soon(complete, backlog.take(slots))
+                progress = trio.Event()
+                with trio.move_on_after(RECOUNT_SECONDS):
+                    await progress.wait()
+
+    async def _try_batch(self, batch: SegmentBatch, backlog: Backlog) -> list[int]:
+        """Commits what one attempt finishes. Returns the segments that must run alone.
+
+        It does not try again after trouble, since a segment that runs alone knows how to recover.
+        """
+        numbers = [each.number for each in batch.segments]
+        if any(span.file.lost for number in numbers for span in self.segments[number].needs()):
+            return numbers
+        try:
+            async with self._runner.writing() as writing:
+                done = await self._runner.run_batch(batch, writing, backlog)
+                results = dict(zip(numbers, done.results, strict=False))
+                good = {n: result for n, result in results.items() if not result.failure}
+                notes = self._notes_of(good, done.extents)
+                file = await self._store.save(notes, done.extents) if notes else NOTHING.file
+                writing.all_committed = len(good) == len(results) and not done.overran
+        except (JobFailure, Fenced):
+            raise
+        except SectorError as error:
+            self._note_retry(numbers[0], error)
+            return numbers
+        begun = len(results) + done.overran
+        backlog.put_back(batch, begun)
+        for number, result in results.items():
+            if result.failure:
+                self._count(number, *await self._commit_failure(number, result.failure))
+            else:
+                self._count(number, notes[number], file)
+        return numbers[len(results) : begun]
+
+    def _notes_of(
+        self, results: dict[int, Result], extents: Sequence[NewExtent]
+    ) -> dict[int, SegmentResult]:
+        size, buckets = sum(extent.length for extent in extents), self.options.task.buckets
+        return {n: SegmentResult.of(result, size, buckets) for n, result in results.items()}
+
+    async def _complete(self, number: int, backlog: Backlog | None = None) -> None:
+        self._count(number, *await self._compute(number, backlog=backlog))
 
     def _count(self, number: int, note: SegmentResult, file: WorkFile) -> None:
         self._keep(number, note, file)
@@ -147,141 +203,79 @@ class TaskSet:
         self.on_value(number, note.value)
 
     def _keep(self, number: int, note: SegmentResult, file: WorkFile) -> None:
-        file.remake = functools.partial(self._remake, number, file)
-        self.commits[number] = CommittedSegment(msgspec.structs.replace(note, value=b""), file)
+        file.remake = file.remake or functools.partial(self._remake_file, file)
+        if note.has_bytes:
+            self._written_by[file].append(number)
+        self.commits[number] = CommittedSegment(replace(note, value=b""), file)
         self.revision += 1
 
+    async def _remake_file(self, lost: WorkFile) -> None:
+        async with self._remaking[lost]:
+            numbers = [n for n in self._written_by[lost] if self.commits[n].file is lost]
+            await map_at_once(lambda number: self._remake(number, lost), numbers)
+
     async def _remake(self, number: int, lost: WorkFile) -> None:
-        async with self._remaking.setdefault(number, trio.Lock()):
-            if self.commits[number].file is not lost:
-                return
-            what = f"{self.status.name}: {self.segments[number].describe(number)}"
-            self.job.reporter.say(f"{what}: its output is lost, and is computed again")
-            self.status.recomputed += 1
-            before = self.commits[number].note
-            saved = await self._workspace.note(self._name(number), SegmentResult)
-            note, file = await self._compute(number, saved[0] if saved else before)
-            if note.fingerprint == before.fingerprint:
-                self._keep(number, note, file)
-                return
-            await self._forget_losses(but=number)
-            await self.job.start_over(f"{what} came out differently the second time")
+        what = self._runner.describe(number)
+        self.job.reporter.say(f"{what}: its output is lost, and is computed again")
+        self.status.recomputed += 1
+        before = self.commits[number].note
+        note, file = await self._compute(number, await self._store.note_of(number, lost) or before)
+        if note.fingerprint == before.fingerprint:
+            self._keep(number, note, file)
+            return
+        await self._forget_losses()
+        await self.job.start_over(f"{what} came out differently the second time")
 
-    async def _forget_losses(self, but: int) -> None:
+    async def _forget_losses(self) -> None:
         """Removes the other lost commits now, since each would otherwise cost a replay."""
-        others = {n: file for n, (_, file) in enumerate(self.commits) if file.size and n != but}
-        await find_losses(self._workspace, [Span(f, 0, f.size) for f in others.values()])
-        names = [self._name(number) for number, file in others.items() if file.lost]
-        await map_at_once(self._workspace.remove, names)
+        others = {file for _, file in self.commits if file.size}
+        await find_losses(self._workspace, [Span(file, 0, file.size) for file in others])
+        await map_at_once(self._store.remove, [file for file in others if file.lost])
 
-    async def _compute(self, number: int, earlier: SegmentResult | None = None) -> CommittedSegment:
-        segment = self.segments[number]
-        what = f"{self.status.name}: {segment.describe(number)}"
+    def _note_retry(self, number: int, error: SectorError) -> None:
+        self.status.retries += 1
+        self.job.reporter.say(f"{self._runner.describe(number)}: trying again: {error}")
 
+    async def _compute(
+        self, number: int, earlier: SegmentResult | None = None, backlog: Backlog | None = None
+    ) -> CommittedSegment:
         cause = Cause.RECOMPUTE if earlier else Cause.FIRST
 
         def note_retry(error: SectorError) -> None:
             nonlocal cause
             cause = Cause.RETRY
-            self.status.retries += 1
-            self.job.reporter.say(f"{what}: trying again: {error}")
+            self._note_retry(number, error)
 
         async def action() -> CommittedSegment:
-            return await self._run_and_commit(number, earlier, cause)
+            return await self._run_and_commit(number, earlier, cause, backlog)
 
-        return await retry_recovering(self._workspace, what, segment.needs, action, note_retry)
+        what, needs = self._runner.describe(number), self.segments[number].needs
+        return await retry_recovering(self._workspace, what, needs, action, note_retry)
 
     async def _run_and_commit(
-        self, number: int, earlier: SegmentResult | None, cause: Cause
+        self, number: int, earlier: SegmentResult | None, cause: Cause, backlog: Backlog | None
     ) -> CommittedSegment:
         segment = self.segments[number]
         if segment.failure:
             return await self._commit_failure(number, segment.failure)
         await self._workspace.locate(segment.needs())
-        grant = await self.job.grants.acquire()
-        attempts: list[Attempt] = []
-        committed = False
-        try:
-            result = await self._run_anywhere(number, grant, attempts, cause)
+        async with self._runner.writing() as writing:
+            result = await self._runner.run(number, writing, cause, backlog)
             if result.failure:
-                hint = await missing_file_hint(self.job.namespace, result.failure)
-                return await self._commit_failure(number, result.failure + hint)
-            note = SegmentResult.of(result)
+                return await self._commit_failure(number, result.failure)
+            note = self._notes_of({number: result}, result.extents)[number]
             if earlier and earlier.fingerprint == note.fingerprint:
-                note = msgspec.structs.replace(note, value=earlier.value)  # the driver has seen it
-            file = await self._workspace.save_extents(
-                self._name(number), note, result.extents, durable=not self.options.copies
-            )
-            committed = True
+                note = replace(note, value=earlier.value)  # the driver has seen it
+            file = await self._store.save({number: note}, result.extents)
+            writing.all_committed = True
             return CommittedSegment(note, file)
-        finally:
-            grant.release(wasted=not committed or len(attempts) > 1)
 
     async def _commit_failure(self, number: int, failure: str) -> CommittedSegment:
+        failure += await missing_file_hint(self.job.namespace, failure)
         self._failures += 1
         if self._failures > (allowed := self.options.max_failures):
             self.status.failed += 1
             over = f"more than max_failures = {allowed} segments failed; the last: "
             raise JobFailure(f"{self.status.name}: {over if allowed else ''}{failure}")
         note = SegmentResult(failure=failure)
-        return CommittedSegment(note, await self._workspace.save(self._name(number), note))
-
-    async def _run_anywhere(
-        self, number: int, grant: SharedGrant, attempts: list[Attempt], cause: Cause
-    ) -> Result:
-        segment, status = self.segments[number], self.status
-
-        async def perform(attempt: Attempt, host: HostConnection) -> Result:
-            attempts.append(attempt)
-            status.attempts += 1
-            status.duplicates += attempt.duplicate
-            if len(attempts) > 1:
-                why = "it lags" if attempt.duplicate else f"{attempts[-2].node.name} is silent"
-                what = f"{status.name}: {segment.describe(number)}"
-                self.job.reporter.say(f"{what}: also given to {host.node.name}, since {why}")
-            reason = Cause.DUPLICATE if attempt.duplicate else Cause.RETRY
-            trace = Trace(self._label, host.node, number, reason if len(attempts) > 1 else cause)
-            with tracing(self.job.reporter.attempts, trace, segment):
-                result = await self._attempt(number, grant, attempt, host, trace)
-            status.nodes[host.node.name] = status.nodes.get(host.node.name, 0) + 1
-            for part_range in segment.inputs:
-                if part_range.keep and host.node.slave not in part_range.part.kept_at:
-                    part_range.part.kept_at += (host.node.slave,)
-            return result
-
-        work = Work(self.queue, segment.part, segment.size, self._homes(segment))
-        return await self.job.pool.run(work, perform)
-
-    def _homes(self, segment: PlannedSegment) -> tuple[Home, ...]:
-        pool, part = self.job.pool, segment.part
-        if part and segment.inputs[0].keep and (kept := pool.homes(part.kept_at)):
-            return kept
-        spans = [span for part_range in segment.inputs for span in part_range.spans]
-        holders = holders_of(segment.beside.content() if segment.beside else spans)
-        if not holders and segment.home:
-            return (segment.home,)
-        anywhere = tuple(Home(slave.name, slave.location) for slave in holders)
-        return pool.homes(slave.name for slave in holders) or anywhere
-
-    async def _attempt(
-        self, number: int, grant: SharedGrant, attempt: Attempt, host: HostConnection, trace: Trace
-    ) -> Result:
-        segment, options, workspace = self.segments[number], self.options, self._workspace
-        target = OutputTarget(
-            grant, self._owners or [host.node.output_slave], options.copies, segment.beside
-        )
-        callbacks = TaskCallbacks(workspace, options.attachments, target, node=host.node)
-        targets = await callbacks.targets()
-        needs = segment.needs()
-        await workspace.locate(needs)
-        require_present(needs)
-        task = segment.task(options.task, number, callbacks.source)
-        task = msgspec.structs.replace(task, routes=self._routes)
-        caller, files = workspace.caller, options.attachments.messages
-        request = RunTask(
-            0, self.job.tag, caller.uid, caller.gid, task, files, targets, sync=not options.copies
-        )
-        stderr = StderrLogger(self.job.reporter, f"{self.status.name}: {segment.describe(number)}:")
-        result = await host.run(request, callbacks.answer, stderr.add, attempt)
-        note_result(trace, result, segment, callbacks.destinations)
-        return result
+        return CommittedSegment(note, await self._store.save({number: note}))

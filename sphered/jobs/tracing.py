@@ -3,10 +3,10 @@
 import contextlib
 import functools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from sectorfs.errors import SectorError
-from sectorfs.protocol.extents import SlaveInfo
+from sectorfs.protocol.extents import NewExtent, SlaveInfo
 from sphered.jobs.callbacks import nearest_first
 from sphered.jobs.planning.segments import PlannedSegment
 from sphered.jobs.recorder import Recorder, Trace, site_of
@@ -30,21 +30,29 @@ def tracing(recorder: Recorder, trace: Trace, segment: PlannedSegment) -> Iterat
         recorder.end(trace)
 
 
-def note_result(
-    trace: Trace, result: Result, segment: PlannedSegment, destinations: dict[int, SlaveInfo]
+def note_results(
+    trace: Trace,
+    finished: Sequence[tuple[PlannedSegment, Result]],
+    extents: Sequence[NewExtent],
+    destinations: dict[int, SlaveInfo],
 ) -> None:
-    trace.ending = Ending.FAILED if result.failure else Ending.DONE
-    trace.why = result.failure.partition("\n")[0]
+    """`finished` has one segment, or those of a batch. Only the last of them can have failed."""
+    if not finished:
+        return
+    last = finished[-1][1]
+    trace.count = len(finished)
+    trace.ending = Ending.FAILED if last.failure else Ending.DONE
+    trace.why = last.failure.partition("\n")[0]
+    sizes = [(each.bytes_read, each.bytes_local, each.bytes_written) for _, each in finished]
     trace.bytes_read, trace.bytes_local, trace.bytes_written = (
-        min(max(size, 0), MOST_BYTES)
-        for size in (result.bytes_read, result.bytes_local, result.bytes_written)
+        min(max(sum(column), 0), MOST_BYTES) for column in zip(*sizes, strict=True)
     )
-    for extent in result.extents:
+    for extent in extents:
         for receipt in extent.receipts:
             if (slave := destinations.get(receipt.slave)) and slave.name != trace.node.slave:
                 trace.written_to[site_of(slave.location)] += min(max(extent.length, 0), MOST_BYTES)
     if (fetched := trace.bytes_read - trace.bytes_local) > 0:
-        part_ranges = (*segment.inputs, *segment.companions)
+        part_ranges = [each for segment, _ in finished for each in segment.ranges]
         held = _nearest_copies(trace, [span for each in part_ranges for span in each.spans])
         for site, size in held.items():
             trace.read_from[site] = fetched * size // held.total()

@@ -70,6 +70,10 @@ class Workspace:
         folder = (await client.call(Lookup(caller, WORK_INO, name))).ino
         return cls(paths, folder, {entry.name: entry.attr async for entry in paths.entries(folder)})
 
+    def has(self, name: str, ino: int | None = None) -> bool:
+        attr = self.entries.get(name.encode())
+        return attr is not None and ino in (None, attr.ino)
+
     async def note(self, name: str, expected: type[Note]) -> tuple[Note, Attr] | None:
         if not (attr := self.entries.get(name.encode())):
             return None

@@ -7,7 +7,7 @@ attempt.
 
 import enum
 
-from sectorfs.protocol.extents import Grant, Layout, NewExtent, Placement, Slice
+from sectorfs.protocol.extents import Grant, Layout, NewExtent, Placement
 from sectorfs.wire.messages import Message, Request, Row
 from sphered.records.dialects import Dialect
 from sphered.records.formats import NO_OPTIONS, TextOptions
@@ -83,7 +83,14 @@ class MakeIndex(Message, frozen=True, tag="MakeIndex"):
     """Its input is the `lengths` of a file's pieces, joined. Its output is that file's index."""
 
 
-Program = Command | Udf | Driver | Survey | MakeIndex
+class Regroup(Message, frozen=True, tag="Regroup"):
+    """Its input is several segments' pieces of some buckets. It writes each bucket's in one run."""
+
+    buckets: list[int] = []
+    sizes: bytes = b""  # of the pieces, as 64-bit numbers: for each segment, one for each bucket
+
+
+Program = Command | Udf | Driver | Survey | MakeIndex | Regroup
 
 
 class TaskLimits(Message, frozen=True):
@@ -117,20 +124,6 @@ class Task(Message, frozen=True):
     key: list[str | int] = []  # the output is CSV, and goes to buckets by these columns
 
 
-class BucketSlices(Row, frozen=True):
-    """An attempt's share of a bucket, or its whole part as bucket 0. Never empty."""
-
-    bucket: int
-    slices: list[Slice]  # of the result's extents, with positions from 0
-    lengths: list[Slice]  # of its records, for MakeIndex; none if the shape is unframed
-
-
-class OutdirFile(Message, frozen=True):
-    name: bytes  # relative, and checked by the host
-    mode: int
-    slices: list[Slice]
-
-
 class Printed(Row, frozen=True):
     """A stretch of an attempt's standard error."""
 
@@ -145,9 +138,11 @@ class Result(Message, frozen=True):
     failure: str = ""  # the program's or its input's own fault, in full, for the user
     log: str = ""
     log_end: int = 0  # as in Printed
-    extents: list[NewExtent] = []
-    pieces: list[BucketSlices] = []  # in bucket order
-    files: list[OutdirFile] = []
+    extents: list[NewExtent] = []  # the range tables refer to these, end to end
+    data: bytes = b""  # a range table by bucket. A whole part is bucket 0
+    lengths: bytes = b""  # likewise, of its records, for MakeIndex; none if the shape is unframed
+    side_data: bytes = b""  # a range table by place in `side_files`
+    side_files: list[tuple[bytes, int]] = []  # from $SPHERE_OUTDIR: a checked name, and a mode
     checksum: int = 0  # 64 bits, equal for equal output under the same routes
     shape: OutputShape = OutputShape()
     header: bytes = b""  # with `output_header`: a part starts with it, buckets are without it
@@ -170,6 +165,31 @@ class RunTask(Request[Result], frozen=True):
     attachments: list[Attachment] = []  # the same for a whole stage
     targets: Targets | None = None  # if None, the host asks with Retarget when it needs them
     sync: bool = False  # the output must be on disk
+
+
+class Preload(Message, frozen=True):
+    """Small sources that are read in one go."""
+
+    joined: InputSource
+    sources: list[int]  # the ids of those that it consists of, in order
+
+
+class BatchResult(Message, frozen=True):
+    results: list[Result]  # of the first tasks, in order. Only the last can be a failure
+    extents: list[NewExtent]  # the results have none of their own, and refer to these
+    overran: bool = False  # the task after those proved slow, and was stopped
+
+
+class RunBatch(Request[BatchResult], frozen=True):
+    """Runs several tasks of one stage in one slot, one after another, each as it would run alone.
+
+    The host ends the batch early after a failure, or once it has taken long. So no finished task
+    waits long for its commit, and none waits long for its turn.
+    """
+
+    first: RunTask
+    others: list[Task]  # they go by the first one's routes
+    preload: Preload
 
 
 class EndJob(Request[None], frozen=True):

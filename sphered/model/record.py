@@ -93,9 +93,9 @@ class StageTotals(AttemptTotals):
     durations: dict[Count, Count] = {}  # a histogram, of the attempts that were done
     slowest: list[Notable] = []  # the slowest first
 
-    def note_duration(self, length: int) -> None:
+    def note_duration(self, length: float, attempts: int = 1) -> None:
         step = round(math.log2(max(length, 1)) * STEPS_PER_DOUBLING)
-        self.durations[step] = self.durations.get(step, 0) + 1
+        self.durations[step] = self.durations.get(step, 0) + attempts
 
     @property
     def median(self) -> float:

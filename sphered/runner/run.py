@@ -12,7 +12,16 @@ from msgspec.structs import replace
 
 from sectorfs.errors import quoted
 from sectorfs.wire.framing import unpack
-from sphered.model.protocol import MAX_OUTDIR_FILES, Command, Driver, MakeIndex, Survey, Task, Udf
+from sphered.model.protocol import (
+    MAX_OUTDIR_FILES,
+    Command,
+    Driver,
+    MakeIndex,
+    Regroup,
+    Survey,
+    Task,
+    Udf,
+)
 from sphered.records.boundaries import survey
 from sphered.records.formats import Format, FormatKind
 from sphered.records.index import index_from
@@ -30,7 +39,7 @@ from sphered.runner.inputs import Content, InMemoryContent, Joined
 from sphered.runner.objects import Objects
 from sphered.runner.outbox import RecordWriter
 from sphered.runner.shell import require_syntax
-from sphered.runner.shuffle import Combining, KeyedOutput, TableOutput, UnkeyedOutput
+from sphered.runner.shuffle import Combining, KeyedOutput, TableOutput, UnkeyedOutput, regrouped
 from sphered.runner.sources import InputContext
 from sphered.runner.task_io import Failed, Lane, TaskIO, TaskOutcome
 from sphered.udf import Output, Segment
@@ -98,6 +107,12 @@ class _TaskRun:
                 lengths = (memoryview(chunk).cast("q") for chunk in content.chunks())
                 for page in index_from(itertools.chain.from_iterable(lengths)):
                     self._writer.bulk(0, memoryview(page))
+                return self._finish(self._writer.shape)
+            case Regroup(buckets, sizes):
+                for bucket, data in zip(
+                    buckets, regrouped(content.buffer, sizes, len(buckets)), strict=True
+                ):
+                    self._writer.bulk(bucket, memoryview(data))
                 return self._finish(self._writer.shape)
             case Driver(function):
                 self._enter_driver(self._task, self._load(function), self._io, self._params)

@@ -1,7 +1,8 @@
 """What may stand between a program and its buckets."""
 
+import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from sphered.model.protocol import Task
@@ -19,6 +20,15 @@ from sphered.udf.output import COST_OF_RECORD, Output
 RESULT = "the result"
 _NO_BUCKET = "`key` says which bucket a row goes to: write rows, and give no bucket"
 COMBINED_AT_ONCE = 64 << 20
+
+
+def regrouped(data: memoryview, sizes: bytes, buckets: int) -> Iterator[bytes]:
+    """Each bucket's pieces, joined. In `data` the buckets take turns."""
+    ends = list(itertools.accumulate(memoryview(sizes).cast("q")))
+    starts = [0, *ends[:-1]]
+    for place in range(buckets):
+        ranges = zip(starts[place::buckets], ends[place::buckets], strict=True)
+        yield b"".join([data[start:end] for start, end in ranges])
 
 
 class Combining:

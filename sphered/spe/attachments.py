@@ -12,8 +12,8 @@ from sectorfs.dataplane.extents import new_buffer
 from sectorfs.errors import quoted
 from sphered.model.protocol import Attachment
 from sphered.runner.task_io import WINDOW, Failed
+from sphered.spe.fetching import Fetcher
 from sphered.spe.sandbox.sandbox import Sandbox, SandboxUser
-from sphered.spe.transfer import Fetcher
 
 FETCHED_AT_ONCE = 8
 LEAST_COST = 16 << 10  # bounds the number of files

@@ -1,6 +1,8 @@
-"""One attempt at a task: serving its worker, holding it to its limits, and checking its claims."""
+"""One attempt: serving its worker, holding it to its limits, and checking its claims."""
 
+import contextlib
 import errno
+import math
 import os
 from dataclasses import dataclass
 
@@ -15,22 +17,26 @@ from sphered.model.protocol import (
     MAX_LOG,
     MAX_OUTDIR_FILES,
     MAX_VALUE,
+    BatchResult,
     Driver,
     DriverCall,
     Input,
-    OutdirFile,
     Printed,
     Result,
+    RunBatch,
     RunTask,
     Task,
     Udf,
 )
+from sphered.model.range_tables import ROW_BYTES
 from sphered.records.tables import MAX_HEADER
 from sphered.runner.task_io import Failed, Lane, TaskOutcome
 from sphered.spe.attachments import AttachmentCache, is_plain_path
 from sphered.spe.config import SpeConfig
 from sphered.spe.failures import describe_exit, describe_failure
+from sphered.spe.fetching import Fetcher
 from sphered.spe.objects import ObjectName, ObjectStore
+from sphered.spe.pushing import ExtentWriter, Pusher
 from sphered.spe.sandbox.channel import HungUp, OutputTail
 from sphered.spe.sandbox.pool import SandboxPool
 from sphered.spe.sandbox.sandbox import (
@@ -40,9 +46,21 @@ from sphered.spe.sandbox.sandbox import (
     Sandbox,
     SandboxUser,
 )
-from sphered.spe.transfer import Fetcher, Pusher, SpheredConnection
+from sphered.spe.trouble import SpheredConnection
 from sphered.spe.worker import messages
 from sphered.spe.worker.messages import Fork, HostReply, StartTask
+
+OVERRUN_SECONDS = 0.5  # a batch starts no task after this long, and stops one that takes this long
+MOST_BATCH_NOTES = 512 << 10  # bytes of results: with one more of the largest, they fit a message
+COST_OF_RESULT = 256
+
+
+class _NotStarted(Exception):
+    """The process had died before the task. That is not its fault, so it is tried again."""
+
+
+class _Overrun(Exception):
+    """A task of a batch has proved too slow or too large for it."""
 
 
 @dataclass(frozen=True)
@@ -57,15 +75,24 @@ class HostResources:
 
 
 class AttemptRunner:
-    """Runs one attempt in a sandbox, serves its reads and writes, and checks its outcome."""
+    """Runs a task or a batch in a sandbox, serves its reads and writes, and checks its outcomes."""
 
-    def __init__(self, node: HostResources, sphered: SpheredConnection, request: RunTask) -> None:
+    def __init__(
+        self,
+        node: HostResources,
+        sphered: SpheredConnection,
+        request: RunTask,
+        batch: RunBatch | None = None,
+    ) -> None:
         self._node = node
         self._sphered = sphered
         self._request = request
-        self._task = request.task
-        self._fetcher = Fetcher(node.io, sphered, request, node.config.slave)
-        self._pusher = Pusher(node.io, sphered, request)
+        self._batch = batch
+        self._others = batch.others if batch else []
+        self._task = request.task  # the one that runs
+        self._fetcher = Fetcher(node.io, sphered, request, node.config.slave, self._others)
+        self._writer = ExtentWriter(node.io, sphered, request, is_batch=bool(batch))
+        self._finished: list[tuple[Result, Pusher]] = []
         self._sandbox: Sandbox | None = None
         self._log = Printed("", 0)
         config, limits = node.config, request.task.limits
@@ -86,28 +113,34 @@ class AttemptRunner:
 
     @property
     def log(self) -> OutputTail | None:
-        """While its program runs."""
-        return self._sandbox.job.log if self._sandbox and self._sandbox.job else None
+        """While its program runs. In a batch, each task's log comes with its result."""
+        job = self._sandbox and not self._batch and self._sandbox.job
+        return job.log if job else None
 
     @property
     def progress(self) -> float:
         return self._sandbox.buffers.progress if self._sandbox else 0.0
 
-    async def run(self) -> Result:
+    async def run(self) -> BatchResult:
         request = self._request
         attached = tuple((each.name, each.mode, each.source.key) for each in request.attachments)
         key = ProcessKey(request.job, self._fork, attached)
         user = SandboxUser(request.uid, request.gid)
+        failures, overran = [], False
         try:
             self._check_limits()
+            if self._batch:
+                await self._fetcher.preload(self._batch.preload)
             async with self._node.pool.lease(user, key, for_driver=not self.slots) as sandbox:
-                job = sandbox.job or await self._begin(sandbox, key)
-                outcome = await self._supervise(sandbox, job)
-                job.is_retired = outcome.holds_buffers
-            return self._result(outcome)
+                await self._supervise(sandbox, sandbox.job or await self._begin(sandbox, key))
         except Failed as failure:
             reason = describe_failure(self._task, str(failure), self._log.text, self._fork)
-            return Result(failure=reason, log=self._log.text, log_end=self._log.end)
+            failures.append(Result(failure=reason, log=self._log.text, log_end=self._log.end))
+        except _Overrun:
+            overran = len(self._finished) <= len(self._others)
+        await self._writer.flush()
+        results = [_with_tables(*each) for each in self._finished]
+        return BatchResult(results + failures, self._writer.extents if results else [], overran)
 
     def _check_limits(self) -> None:
         config, limits = self._node.config, self._task.limits
@@ -128,24 +161,15 @@ class AttemptRunner:
             raise
         return await sandbox.begin(key)
 
-    async def _supervise(self, sandbox: Sandbox, job: JobProcess) -> TaskOutcome:
-        sandbox.buffers.progress = 0.0
-        # A process that has died before this is no fault of the task's, which may be tried again.
-        with trio.move_on_after(SANDBOX_TIMEOUT) as sending:
-            await job.channel.send(
-                StartTask(_without_tickets(self._task), self._node.objects.evictions)
-            )
-        if sending.cancelled_caught:
-            raise HungUp
+    async def _supervise(self, sandbox: Sandbox, job: JobProcess) -> None:
         self._sandbox = sandbox
         try:
-            with trio.move_on_after(self._seconds):
-                async with open_background() as nursery:
-                    nursery.start_soon(job.log.follow)
-                    nursery.start_soon(_hold_to_limits, sandbox, job)
-                    outcome = await self._serve(sandbox, job)
-                return _checked(outcome)
-            raise Failed(f"it went over the time limit of {self._seconds:g} s: raise `timeout`")
+            async with open_background() as nursery:
+                nursery.start_soon(job.log.follow)
+                nursery.start_soon(self._hold_to_limits, sandbox, job)
+                await self._run_tasks(sandbox, job)
+        except _NotStarted:
+            raise HungUp from None
         except HungUp:
             status, self._log = await sandbox.end_job(patience=1.0)
             raise Failed(describe_exit(status)) from None
@@ -156,7 +180,43 @@ class AttemptRunner:
             if sandbox.job:
                 self._log = job.log.take()
 
-    async def _serve(self, sandbox: Sandbox, job: JobProcess) -> TaskOutcome:
+    async def _hold_to_limits(self, sandbox: Sandbox, job: JobProcess) -> None:
+        excess = await sandbox.watch(job)
+        # By now the next task of a batch may have begun, so only a run alone can tell whose it was.
+        raise _Overrun if self._batch else Failed(excess)
+
+    async def _run_tasks(self, sandbox: Sandbox, job: JobProcess) -> None:
+        first, room = self._request.task, MOST_BATCH_NOTES
+        deadline = trio.current_time() + OVERRUN_SECONDS
+        for task in (first, *self._others):
+            self._task = task
+            self._fetcher.bytes_read = self._fetcher.bytes_local = 0
+            pusher = Pusher(self._writer, first.buckets, first.routes)
+            outcome = _checked(await self._run_task(sandbox, job, pusher))
+            result = self._result(outcome, job.log.take(), pusher)
+            self._finished.append((result, pusher))
+            job.is_retired = outcome.holds_buffers
+            room -= _size_of(result, pusher)
+            if job.is_retired or room < 0 or trio.current_time() > deadline:
+                return
+
+    async def _run_task(self, sandbox: Sandbox, job: JobProcess, pusher: Pusher) -> TaskOutcome:
+        sandbox.buffers.progress = 0.0
+        task, evictions = _without_tickets(self._task), self._node.objects.evictions
+        start = StartTask(task, evictions, self._fetcher.small_inputs(task))
+        is_started = False
+        with trio.move_on_after(SANDBOX_TIMEOUT), contextlib.suppress(HungUp):
+            await job.channel.send(start)
+            is_started = True
+        if not is_started:
+            raise _NotStarted
+        with trio.move_on_after(min(self._seconds, OVERRUN_SECONDS if self._batch else math.inf)):
+            return await self._serve(sandbox, job, pusher)
+        if self._batch and self._seconds > OVERRUN_SECONDS:
+            raise _Overrun
+        raise Failed(f"it went over the time limit of {self._seconds:g} s: raise `timeout`")
+
+    async def _serve(self, sandbox: Sandbox, job: JobProcess, pusher: Pusher) -> TaskOutcome:
         objects, buffers = self._node.objects, sandbox.buffers
         while True:
             answer, given = HostReply(), None
@@ -170,9 +230,11 @@ class AttemptRunner:
                     await buffers.note_use(into)
                     await self._fetcher.read(source, start, into)
                 case messages.Push(chunks):
-                    self._pusher.check(chunks, buffers.outbox)
-                    await self._pusher.push(chunks, buffers.outbox, buffers.descriptor)
+                    await pusher.push(chunks, buffers.outbox, buffers.descriptor)
                     await buffers.note_use(buffers.outbox[: sum(each.length for each in chunks)])
+                case messages.PushInline(chunks, outbox):
+                    await pusher.push(chunks, memoryview(outbox))
+                    continue
                 case messages.GetObject(name, lasting):
                     if (held := objects.recall(self._object(name, lasting))) is not None:
                         job.allow_object(given := os.dup(held))
@@ -200,17 +262,12 @@ class AttemptRunner:
         except SectorError as error:
             return HostReply(errno=error.errno, error=str(error))
 
-    def _result(self, outcome: TaskOutcome) -> Result:
-        pusher = self._pusher
+    def _result(self, outcome: TaskOutcome, log: Printed, pusher: Pusher) -> Result:
+        """It lacks its range tables, since a batch's bytes have no places yet."""
         return Result(
-            log=self._log.text,
-            log_end=self._log.end,
-            extents=pusher.extents,
-            pieces=pusher.pieces(with_lengths=not outcome.shape.unframed),
-            files=[
-                OutdirFile(name, mode & 0o777, pusher.slices(Lane.FILE, number))
-                for number, (name, mode) in enumerate(outcome.files)
-            ],
+            log=log.text,
+            log_end=log.end,
+            side_files=[(name, mode & 0o777) for name, mode in outcome.files],
             checksum=pusher.checksum(outcome.files),
             shape=outcome.shape,
             header=outcome.header,
@@ -223,8 +280,17 @@ class AttemptRunner:
         )
 
 
-async def _hold_to_limits(sandbox: Sandbox, job: JobProcess) -> None:
-    raise Failed(await sandbox.watch(job))
+def _with_tables(result: Result, pusher: Pusher) -> Result:
+    lengths = b"" if result.shape.unframed else pusher.table(Lane.LENGTHS)
+    side_data = pusher.table(Lane.FILE, len(result.side_files))
+    return replace(result, data=pusher.table(Lane.DATA), lengths=lengths, side_data=side_data)
+
+
+def _size_of(result: Result, pusher: Pusher) -> int:
+    """About what it takes in a message."""
+    names = sum(len(name) + 8 for name, _ in result.side_files)
+    texts = 4 * len(result.log) + len(result.header) + len(result.value)
+    return COST_OF_RESULT + names + texts + ROW_BYTES * pusher.ranges
 
 
 def _checked(outcome: TaskOutcome) -> TaskOutcome:

@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator
 from typing import NoReturn
 
 import trio
+from msgspec.structs import replace
 
 from sectorfs.auth.revocations import Revocations
 from sectorfs.base.metrics import Metric
@@ -23,11 +24,13 @@ from sphered.model.protocol import (
     MAX_LOG,
     PROGRESS_INTERVAL,
     AttemptProgress,
+    BatchResult,
     DescribeHost,
     EndJob,
     HostInfo,
     Printed,
     Result,
+    RunBatch,
     RunTask,
 )
 from sphered.runner.folders import remove_tree
@@ -65,6 +68,7 @@ class SpeHost:
         self.routes = Routes()
         self.routes.add(DescribeHost, self._describe)
         self.routes.add(RunTask, self._run_task)
+        self.routes.add(RunBatch, self._run_batch)
         self.routes.add(EndJob, self._end_job)
         self._node = node
         self._info = HostInfo(node.config.slots, refusal, only_uid)
@@ -106,8 +110,21 @@ class SpeHost:
     async def _run_task(self, request: RunTask, connection: Connection) -> Result:
         if refusal := self._refusal(request.uid):
             return Result(failure=refusal)
+        attempt = AttemptRunner(self._node, connection, request)
+        done = await self._run(attempt, request, connection)
+        return replace(done.results[-1], extents=done.extents)
+
+    async def _run_batch(self, request: RunBatch, connection: Connection) -> BatchResult:
+        if refusal := self._refusal(request.first.uid):
+            return BatchResult([Result(failure=refusal)], [])
+        attempt = AttemptRunner(self._node, connection, request.first, request)
+        return await self._run(attempt, request.first, connection)
+
+    async def _run(
+        self, attempt: AttemptRunner, request: RunTask, connection: Connection
+    ) -> BatchResult:
         client = self._clients[connection]
-        attempt = client.attempts[request.attempt] = AttemptRunner(self._node, connection, request)
+        client.attempts[request.attempt] = attempt
         client.jobs.add(request.job)
         client.is_busy.set()
         try:

@@ -20,7 +20,8 @@ from sphered.model.protocol import (
     Trouble,
 )
 from sphered.runner.task_io import Chunk, Lane
-from sphered.spe.transfer import Fetcher, Pusher, plan_extents
+from sphered.spe.fetching import Fetcher
+from sphered.spe.pushing import ExtentWriter, Pusher, plan_extents
 from tests.support.slaves import open_rig
 
 ROUTES = [0, 1, 0, 2]
@@ -61,10 +62,12 @@ class Sphered:
 
 
 async def test_transfers_go_round_a_lost_slave_and_the_checksum_stays(tmp_path):
-    async def push(chunks, targets):
+    async def push(chunks, targets, is_batch=False):
         task = RunTask(1, "job", 0, 0, Task(Command("cat"), buckets=2), targets=targets)
-        pusher = Pusher(rig.io, sphered, task)
+        writer = ExtentWriter(rig.io, sphered, task, is_batch=is_batch)
+        pusher = Pusher(writer, 2, [])
         await pusher.push(chunks, memoryview(mmap.mmap(outbox.fileno(), 0)), outbox.fileno())
+        await writer.flush()
         return pusher.checksum([])
 
     async with open_rig(tmp_path, 2) as rig:
@@ -75,6 +78,7 @@ async def test_transfers_go_round_a_lost_slave_and_the_checksum_stays(tmp_path):
             source = InputSource(0, b"/in", 5, rig.layout(sphered.extents, rig.slaves[:1]))
             stale, ab = sphered.targets(), [Chunk(Lane.DATA, 0, 0, 2)]
             before = await push(ab, stale)
+            assert await push(ab, stale, is_batch=True) == before
             assert await push([Chunk(Lane.DATA, 1, 0, 2)], stale) != before
             assert await push([Chunk(Lane.DATA, 0, 2, 2)], stale) != before
 

@@ -9,7 +9,7 @@ from sectorfs.errors import quoted
 from sphered.jobs.streams import WHOLE_FILE, Span, StoredPart, StoredStream, joined, window
 from sphered.model.errors import JobFailure
 from sphered.model.paths import common_folder
-from sphered.model.protocol import Input, InputSource, Task
+from sphered.model.protocol import Input, InputSource, Program, Task
 from sphered.model.requests import MAX_TASKS
 from sphered.records import plan
 from sphered.records.formats import NO_OPTIONS, BadRecords, Format, FormatKind, TextOptions
@@ -74,6 +74,8 @@ class PlannedSegment:
     home: Home | None = None  # for one with no bytes to be near
     beside: StoredPart | None = None  # its output goes to the slaves that hold this
     failure: str = ""  # known before it is run
+    is_empty: bool = False  # no record starts in its range, so it need not be run
+    program: Program | None = None  # instead of the one that its stage's segments share
     place: int = 0  # of its part in the stream
 
     @property
@@ -85,14 +87,21 @@ class PlannedSegment:
         return sum(part_range.end - part_range.start for part_range in self.inputs)
 
     @property
+    def ranges(self) -> list[InputRange]:
+        return [*self.inputs, *self.companions]
+
+    @property
+    def size_with_companions(self) -> int:
+        return sum(each.end - each.start for each in self.ranges)
+
+    @property
     def part(self) -> StoredPart | None:
         """What it is cut from, if that is one part."""
         return self.inputs[0].part if self.inputs and self.folder is None else None
 
     def needs(self) -> list[Span]:
         """All that its runner may read: a record can reach far beyond the segment's range."""
-        part_ranges = (*self.inputs, *self.companions)
-        parts = [part for each in part_ranges for part in (each.part, each.part.index) if part]
+        parts = [part for each in self.ranges for part in (each.part, each.part.index) if part]
         return [span for part in parts for span in part.content()]
 
     def task(self, shared: Task, number: int, source_of: SourceOf) -> Task:
@@ -100,6 +109,7 @@ class PlannedSegment:
         writes_table = self.format.kind is FormatKind.CSV or bool(shared.key)
         return replace(
             shared,
+            program=self.program or shared.program,
             number=number,
             part=self.place,
             inputs=[each.as_input(source_of) for each in self.inputs],

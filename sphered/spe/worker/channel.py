@@ -14,9 +14,17 @@ class HostChannel:
     def __init__(self, descriptor: int) -> None:
         os.set_inheritable(descriptor, False)
         self.socket = socket.socket(fileno=descriptor)
+        self._unsent = b""
+
+    def send_with_next(self, message: object) -> None:
+        """Holds one message back, so that the host wakes once for both."""
+        self._flush()
+        self._unsent = encode_frame(FrameKind.REQUEST, 0, message)
 
     def send(self, message: object, descriptors: Sequence[int] = ()) -> None:
-        frame = encode_frame(FrameKind.REQUEST, 0, message)
+        if descriptors:
+            self._flush()
+        frame, self._unsent = self._unsent + encode_frame(FrameKind.REQUEST, 0, message), b""
         sent = socket.send_fds(self.socket, [frame], descriptors) if descriptors else 0
         if sent < len(frame):
             self.socket.sendall(frame[sent:])
@@ -32,3 +40,8 @@ class HostChannel:
         while len(body) < length:
             body += self.socket.recv(length - len(body), socket.MSG_WAITALL) or os._exit(0)
         return unpack(body, expected), descriptors
+
+    def _flush(self) -> None:
+        if self._unsent:
+            self.socket.sendall(self._unsent)
+            self._unsent = b""

@@ -25,7 +25,7 @@ from sphered.runner.task_io import BUFFER_SIZE, Chunk, TaskIO
 from sphered.runner.views import ViewTracker
 from sphered.spe.worker import messages
 from sphered.spe.worker.channel import HostChannel
-from sphered.spe.worker.messages import FILES, OWN_MEMORY, SCRATCH
+from sphered.spe.worker.messages import FILES, MAX_INLINE, OWN_MEMORY, SCRATCH
 
 MOST_OPEN_FILES = 4096
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
@@ -36,6 +36,7 @@ class HostTaskIO:
 
     def __init__(self, channel: HostChannel, shared: memoryview) -> None:
         self.outbox = self.inbox = memoryview(b"")
+        self.inputs: dict[int, bytes] = {}  # that came with the task
         self._shared = shared
         self._channel = channel
         self._lock = threading.Lock()
@@ -51,10 +52,18 @@ class HostTaskIO:
         self.outbox = self.inbox = memoryview(b"")
 
     def fetch(self, source: int, start: int, end: int, offset: int) -> None:
-        self._ask(messages.FetchInput(source, start, end, offset))
+        if source in self.inputs:
+            self.inbox[offset : offset + end - start] = self.inputs[source][start:end]
+        else:
+            self._ask(messages.FetchInput(source, start, end, offset))
 
     def push(self, chunks: list[Chunk]) -> None:
-        self._ask(messages.Push(chunks))
+        used = max(chunk.offset + chunk.length for chunk in chunks)
+        if used > MAX_INLINE or os.getpid() != self._pid:
+            self._ask(messages.Push(chunks))
+            return
+        with self._lock:
+            self._channel.send_with_next(messages.PushInline(chunks, bytes(self.outbox[:used])))
 
     def recall(self, name: bytes, lasting: bool) -> int | None:
         return next(iter(self._ask(messages.GetObject(name, lasting))[1]), None)
@@ -93,7 +102,7 @@ def serve_job(channel: HostChannel, shared: memoryview, fork: messages.Fork) -> 
         if run.evictions != evictions:
             objects.forget()
             evictions = run.evictions
-        tracker = io.expose_buffers()
+        tracker, io.inputs = io.expose_buffers(), run.inputs
         outcome = run_task(run.task, io, objects, folders, _enter_driver)
         io.withdraw_buffers()
         if os.getpid() != pid:

@@ -11,6 +11,7 @@ SHARED_MEMORY = Path("/dev/shm")
 FILES = Path("/sphere/files")
 PROGRESS_BYTES = 8  # after the outbox and the inbox: a double, for the host to read at will
 OWN_MEMORY = 32 << 20  # for the runner's buffers, on top of a job's limit
+MAX_INLINE = 64 << 10  # so few bytes go inside a message, which saves waiting for an answer
 
 
 class SandboxReady(Message, frozen=True, tag=True):
@@ -40,6 +41,7 @@ class Ended(Message, frozen=True, tag=True):
 class StartTask(Message, frozen=True, tag=True):
     task: Task
     evictions: int  # of in-memory objects, since the host started
+    inputs: dict[int, bytes] = {}  # whole sources, by id
 
 
 class FetchInput(Message, frozen=True, tag=True):
@@ -51,6 +53,13 @@ class FetchInput(Message, frozen=True, tag=True):
 
 class Push(Message, frozen=True, tag=True):
     chunks: list[Chunk]
+
+
+class PushInline(Message, frozen=True, tag=True):
+    """It gets no answer."""
+
+    chunks: list[Chunk]
+    outbox: bytes  # a copy of its start
 
 
 class GetObject(Message, frozen=True, tag=True):
@@ -77,4 +86,4 @@ class HostReply(Message, frozen=True, tag=True):
     error: str = ""
 
 
-FromJob = FetchInput | Push | GetObject | KeepObject | Call | TaskOutcome
+FromJob = FetchInput | Push | PushInline | GetObject | KeepObject | Call | TaskOutcome
