@@ -1,9 +1,12 @@
 """Bugs to plant, which show that the checks can fail."""
 
+import random
+
 import trio
 
 from sectorfs.master.fs.leases import LeaseManager
 from sectorfs.master.fs.locks import LockManager
+from sectorfs.master.meta.store.database import Sqlite
 from sectorfs.master.sessions.dispatcher import SessionDispatcher
 from sectorfs.master.sessions.invalidation import Invalidator
 from sectorfs.slave.volume.packs import OpenPack
@@ -30,6 +33,11 @@ def acknowledge_writes_unsynced():
     _replace(OpenPack, "sync", lambda *_: None)
 
 
+def acknowledge_commits_unsynced():
+    sync = Sqlite.sync
+    _replace(Sqlite, "sync", lambda database: random.random() < 0.02 and sync(database))
+
+
 def grant_every_lock():
     _replace(LockManager, "_conflict", lambda *_: None)
 
@@ -39,5 +47,6 @@ BUGS = {
     "invalidation": acknowledge_before_mounts_have_heard,
     "once": forget_replies,
     "sync": acknowledge_writes_unsynced,
+    "commits": acknowledge_commits_unsynced,
     "locks": grant_every_lock,
 }

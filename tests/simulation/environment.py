@@ -19,6 +19,7 @@ from types import SimpleNamespace
 
 import trio
 
+from sectorfs.master.meta.store import store
 from sectorfs.mount import daemon
 from sectorfs.mount.kernel import point
 from tests.simulation.network import Listener, Poll, Socket, TlsContext
@@ -37,7 +38,7 @@ def run(main, scheduler, threads, network, seed):
         _replace_chance(seed)
         _replace_threads(scheduler, threads)
         _replace_network(network, scheduler, threads)
-        _replace_disks()
+        _replace_disks(seed)
         _replace_fuse()
         await main()
 
@@ -104,7 +105,9 @@ def _replace_network(network, scheduler, threads):
     trio.lowlevel.notify_closing = lambda _: None
 
 
-def _replace_disks():
+def _replace_disks(seed):
+    if random.Random(seed).random() < 0.5:
+        store.QUICK_SYNC_SECONDS = 0  # as on a slow disk, the master syncs in a thread
     os.fsync = os.fdatasync = lambda descriptor: current_process.get().disk.sync(descriptor)
     os.statvfs = lambda _: ROOMY_DISK
 

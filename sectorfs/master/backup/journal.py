@@ -78,7 +78,7 @@ class BackupJournal:
             series, newest = start_series(store), None
         self.series = series
         if newest != store.committed:  # its commits are another series', or some are missing
-            store.database.execute("DELETE FROM backup_log")
+            store.write_unlogged("DELETE FROM backup_log")
         store.on_commit = self._record
 
     def has(self, commit_id: CommitId) -> bool:

@@ -290,6 +290,7 @@ class Backup:
         covered = {target: (target.logs, target.log_bytes) for target in targets}
         sound = {target for target in targets if target.head and not target.is_faulty}
         async with self._snapshots.open() as commit_id:
+            await self._store.synced()  # the copy may hold a commit that was still being synced
             self._snapshot_bytes = self._snapshots.path.stat().st_size
             with self._snapshots.path.open("rb") as file:
                 item = await self._send(targets, 0, commit_id, file, self._snapshot_bytes)

@@ -69,6 +69,7 @@ class World:
         if isinstance(self.database, Path):
             self.store = Store(Sqlite(self.database))
             self.store.database.execute("PRAGMA synchronous = OFF")
+            self.store.database.sync = lambda: None
         else:
             self.store = Store(Postgres(self.database))
         self.tree = Tree(self.store)

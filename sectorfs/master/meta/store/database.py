@@ -46,7 +46,14 @@ class Database(Protocol):
 
     def tables(self) -> list[str]: ...
 
-    def commit(self) -> None: ...
+    def commit(self, *, wait: bool = True) -> None:
+        """Without `wait`, the commit is durable only after the next `sync`."""
+
+    def prepare_syncs(self) -> None:
+        """Must come before any commit that does not wait, and outside a transaction."""
+
+    def sync(self) -> None:
+        """Makes the commits so far durable. It may run in a thread, beside other calls."""
 
     def size(self) -> int:
         """About how many bytes a snapshot takes."""
@@ -62,6 +69,7 @@ class Sqlite:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._log_file: int | None = None  # the write-ahead log, once we sync it ourselves
         with contextlib.ExitStack() as opened, translating_errors(path):
             opened.callback(os.close, lock_beside(path))
             try:
@@ -106,8 +114,26 @@ class Sqlite:
     def tables(self) -> list[str]:
         return [name for (name,) in self.query("SELECT name FROM sqlite_master WHERE type='table'")]
 
-    def commit(self) -> None:
+    def commit(self, *, wait: bool = True) -> None:
         self.query("COMMIT")
+        if wait:
+            self.sync()
+
+    def prepare_syncs(self) -> None:
+        """NORMAL leaves out only the sync of the log after a commit, which `sync` makes instead."""
+        try:
+            self._log_file = os.open(f"{self.path.resolve()}-wal", os.O_RDWR)
+        except OSError as error:
+            raise StoreFailed(f"the database {self.path} failed: {error}") from error
+        self._opened.callback(os.close, self._log_file)
+        self.query("PRAGMA synchronous = NORMAL")
+
+    def sync(self) -> None:
+        try:
+            if self._log_file is not None:
+                os.fdatasync(self._log_file)
+        except OSError as error:
+            raise StoreFailed(f"the database {self.path} failed: {error}") from error
 
     def size(self) -> int:
         sql = """SELECT (page_count - freelist_count) * page_size

@@ -6,6 +6,9 @@ connection ends, and ends it if the holder has been silent for too long.
 
 Calls block the master, so each is watched. One that takes long is left alone only while a second
 connection finds the server at work on it.
+
+A commit that does not wait is made durable by a later one on another connection, which waits for
+the disk and the standbys. PostgreSQL's log is one sequence, so that covers all that came before.
 """
 
 import contextlib
@@ -48,6 +51,11 @@ _SESSION_SETUP = (
     "SELECT set_config('synchronous_commit', 'on', false) "
     "WHERE current_setting('synchronous_commit') IN ('off', 'local')",
 )
+_NEVER_IDLE_OUT = (
+    "SELECT set_config(name, '0', false) FROM pg_settings WHERE name = 'idle_session_timeout'"
+)
+# Only a commit that wrote something waits. No other statement of a serving master locks these rows.
+_EMPTY_WRITE = "UPDATE versions SET version = version"
 _HOLDER = f"""FROM pg_locks JOIN pg_stat_activity USING (pid)
 WHERE locktype = 'advisory' AND objid = {LOCK} AND granted AND datname = current_database()
     AND state_change < clock_timestamp() - make_interval(secs => ?)"""
@@ -78,6 +86,7 @@ class Postgres:
         self._cursor = psycopg.RawCursor(self._connection)
         self._url = url
         self._answered = 0.0
+        self._syncer: Postgres | None = None
         info = self._connection.info
         self._server = {"host": info.host, "port": str(info.port)}
         self._name, self._backend = info.dbname, info.backend_pid
@@ -162,10 +171,21 @@ class Postgres:
         sql = "SELECT tablename FROM pg_tables WHERE schemaname = current_schema()"
         return [name for (name,) in self.query(sql)]
 
-    def commit(self) -> None:
+    def commit(self, *, wait: bool = True) -> None:
+        if not wait:
+            self.execute("SET LOCAL synchronous_commit = off")
         self.execute("COMMIT")
         if self._cursor.statusmessage != "COMMIT":
             raise StoreFailed("PostgreSQL rolled a commit back")
+
+    def prepare_syncs(self) -> None:
+        # Connected ahead of the commits, so that `sync` fails if a crash of the server lost one.
+        self._syncer = self.connect_again()
+        self._syncer.execute(_NEVER_IDLE_OUT)
+
+    def sync(self) -> None:
+        if not (self._syncer and self._syncer.execute(_EMPTY_WRITE)):
+            raise StoreFailed("PostgreSQL cannot be made to sync a commit")
 
     def size(self) -> int:
         return int(self.query("SELECT pg_database_size(current_database())")[0][0])
@@ -177,6 +197,8 @@ class Postgres:
     def close(self) -> None:
         self._connection.close()
         self._watchdog.close()
+        if self._syncer:
+            self._syncer.close()
 
     def _diagnose(self, seconds: float) -> str:
         """Why a call that has lasted so long will not end, or "". Runs in the watchdog's thread."""

@@ -4,13 +4,16 @@ Work is synchronous: nothing awaits inside `transaction`. Transactions gather in
 `synced` waits for it; whatever tells the outside about stored state awaits that first.
 
 Statements are written once for SQLite and PostgreSQL. Those that write are deterministic (no
-clock, randomness or unordered LIMIT), because the backup replays them.
+clock, randomness or unordered LIMIT), because the backup replays them. So does a rollback: few
+transactions fail after they have written, so none pays for a savepoint. One that fails rolls the
+database back further, and the statements of the others run again.
 """
 
 import errno
-from collections.abc import Awaitable, Callable
+import time
+from collections.abc import Awaitable, Callable, Sequence
 from types import TracebackType
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import trio
 
@@ -21,6 +24,9 @@ from sectorfs.master.meta.store.database import Database, Row, Sqlite, Statement
 from sectorfs.master.meta.store.schema import installed_schemas, migrate
 
 IDLE_SECONDS = 0.1
+# A small commit to a quick disk costs less than a visit to a thread, so the event loop makes it.
+SMALL_COMMIT = 32  # writes
+QUICK_SYNC_SECONDS = 0.001
 IDS_RESERVED_AT_ONCE = 1024
 IDS_SKIPPED = 1 << 28  # more than the commits that were lost can have used
 _SET_COUNTER = (
@@ -35,14 +41,27 @@ def position_statement(position: int) -> Statement:
     return _SET_COUNTER, ("position", position)
 
 
+class RowBuffer(Protocol):
+    """Changed rows of one table, which wait in memory so that each is written only once."""
+
+    table: str
+
+    def take_statements(self) -> list[Statement]:
+        """Empties the buffer. The statements must not fail."""
+
+
 class Store:
     """The master's tables, with transactions that nest, gather into commits and emit records."""
 
     def __init__(self, database: Database) -> None:
         migrate(database, installed_schemas())
+        database.prepare_syncs()
         self.database = database
         self.changes = ChangeFeed()
-        self.committed = self._counter("position")  # the number of the latest commit
+        self.committed = self._counter("position")  # the number of the latest durable commit
+        self.position = self.committed + 1  # of the commit that will hold what is written now
+        self.uncommitted = 0  # writes that have changed something since the latest commit
+        self.depends_on = 0  # the latest commit that reads may have shown, since this was reset
         # The backup's hook. What it writes to the database itself joins the commit, unlogged.
         self.on_commit: Callable[[int, list[Statement]], None] | None = None
         self.backup_position = 0  # the latest commit that the backup holds
@@ -56,14 +75,14 @@ class Store:
         self._log: list[Statement] = []  # since the latest commit
         self._open: list[Transaction] = []
         self._ids: dict[str, range] = {}
+        self._buffers: list[RowBuffer] = []  # those that hold rows
         self._begun = False
+        self._savepoints: list[int] = []  # the length of the log at each
+        self._syncing: trio.Event | None = None  # while a thread syncs
+        self._sync_thread = trio.CapacityLimiter(1)
+        self._sync_seconds = 0.0  # a moving average, of small commits
         self._failure: StoreFailed | None = None
         self._failed = trio.Event()
-
-    @property
-    def position(self) -> int:
-        """The number of the commit that will hold what is written now."""
-        return self.committed + 1
 
     @property
     def backed_up(self) -> int:
@@ -75,13 +94,19 @@ class Store:
         """Whether a standby of the database has yet to receive that commit."""
         return self.standby_position is not None and self.standby_position < position
 
-    @property
-    def uncommitted(self) -> int:
-        """How many statements have changed something since the latest commit."""
-        return len(self._log)
-
     def rows(self, sql: str, *values: Any) -> list[Row]:
+        self.depends_on = self.position
+        if self._buffers:
+            self._flush_for(sql)
         return self._run(self.database.query, sql, values)
+
+    def stored_rows(self, sql: str, *values: Any) -> list[Row]:
+        """For a caller that knows which rows are buffered, and calls `depend_on` by itself."""
+        return self._run(self.database.query, sql, values)
+
+    def depend_on(self, position: int) -> None:
+        """Notes that something was read which that commit has changed."""
+        self.depends_on = max(self.depends_on, position)
 
     def row(self, sql: str, *values: Any) -> Row | None:
         rows = self.rows(sql, *values)
@@ -100,12 +125,33 @@ class Store:
         if not self._open:
             with self.transaction():
                 return self.write(sql, *values)
-        if not self._open[-1].has_savepoint:
-            self._make_savepoints()
-        changed = self._run(self.database.execute, sql, values)
+        if self._buffers:
+            self._flush_for(sql)
+        try:
+            changed = self._execute(sql, values)
+        except (SectorError, RuntimeError):
+            self._roll_back(len(self._log))  # PostgreSQL takes nothing more until then
+            raise
         if changed:
-            self._log.append((sql, values))
+            self.uncommitted += 1
         return changed
+
+    def write_later(self, buffer: RowBuffer, undo: Callable[[], object]) -> None:
+        """Notes that a row has changed in `buffer`. `undo` takes that change back.
+
+        The buffer is written before the commit, and before any statement that names its table.
+        """
+        self.uncommitted += 1
+        if buffer not in self._buffers:
+            self._buffers.append(buffer)
+        if self._open:
+            self._open[-1].undos.append(undo)
+
+    def write_unlogged(self, sql: str) -> None:
+        """Makes a change that the backup must not replay. It cannot be part of a transaction."""
+        self._begin_commit()
+        self._run(self.database.execute, sql)
+        self._make_savepoint()
 
     def setting(self, name: str) -> bytes | None:
         value: bytes | None = self.value("SELECT value FROM settings WHERE name = ?", name)
@@ -163,11 +209,20 @@ class Store:
 
     async def synced(self) -> None:
         """Waits until all that was written so far is durable, and no other master has written."""
-        if self._log:
-            position = self.position
+        position = self.position if self.uncommitted else self.position - 1
+        if self.committed < position:
             await trio.lowlevel.checkpoint()  # requests that came with this one join its commit
-            if self.committed < position:
+        while self.committed < position:
+            if self._syncing is not None:
+                await self._syncing.wait()
+            elif self.uncommitted <= SMALL_COMMIT and self._sync_seconds < QUICK_SYNC_SECONDS:
                 self.commit()
+            else:
+                await self._commit_in_thread()
+        self.check_still_held()
+
+    def check_still_held(self) -> None:
+        """Raises StoreFailed if the database has failed, or another master may have taken it."""
         self._run(self.database.keep_alive)
 
     async def verify(self) -> None:
@@ -180,27 +235,72 @@ class Store:
         while True:
             with trio.move_on_after(IDLE_SECONDS):
                 await self._failed.wait()
-            self.commit()
-            self._run(self.database.keep_alive)
+            await self.synced()
+            if self._begun and not self.uncommitted:  # PostgreSQL cannot vacuum while it is open
+                self.commit()
 
     def commit(self) -> None:
-        if self._open:
-            raise RuntimeError("a transaction was held across an await")
-        if self._log:
-            self._log.append(position_statement(self.position))
-            self._run(self.database.execute, *self._log[-1])
-            if self.on_commit:
-                self._run(self.on_commit, self.position, self._log)
+        """Commits all that was written, and blocks until it is durable."""
+        is_small = 0 < self.uncommitted <= SMALL_COMMIT
+        is_new = self._close_commit()
+        started = time.monotonic()
         if self._begun:
             self._run(self.database.commit)
             self._begun = False
-        if self._log:
-            self.committed += 1
-            self._log = []
+        if is_new:
+            self.committed = self.position - 1
+        if is_small:
+            self._note_sync(time.monotonic() - started)
 
     def close(self) -> None:
         """Drops what was not committed."""
         self.database.close()
+
+    async def _commit_in_thread(self) -> None:
+        """Other requests run during the sync, and their writes gather in the next commit."""
+        is_small = self.uncommitted <= SMALL_COMMIT
+        self._close_commit()
+        self._run(lambda: self.database.commit(wait=False))
+        self._begun = False
+        position, self._syncing = self.position - 1, trio.Event()
+        try:
+            with trio.CancelScope(shield=True):  # others wait for it too
+                seconds = await trio.to_thread.run_sync(self._sync, limiter=self._sync_thread)
+        except StoreFailed as failure:
+            self._fail(failure)
+            raise
+        finally:
+            self._syncing.set()
+            self._syncing = None
+        self.committed = max(self.committed, position)
+        if is_small:
+            self._note_sync(seconds)
+
+    def _sync(self) -> float:
+        started = time.monotonic()
+        self.database.sync()
+        return time.monotonic() - started
+
+    def _note_sync(self, seconds: float) -> None:
+        self._sync_seconds += (seconds - self._sync_seconds) / 8
+
+    def _close_commit(self) -> bool:
+        """Writes a commit's last statements, and returns whether it has changed anything."""
+        if self._open:
+            raise RuntimeError("a transaction was held across an await")
+        if self._failure:
+            raise self._failure
+        self._savepoints.clear()
+        if not self.uncommitted:
+            return False
+        while self._buffers:
+            self._flush(self._buffers[-1])
+        self._execute(*position_statement(self.position))
+        if self.on_commit:
+            self._run(self.on_commit, self.position, self._log)
+        self.position += 1
+        self._log, self.uncommitted = [], 0
+        return True
 
     def _counter(self, name: str) -> int:
         rows = self.database.query("SELECT value FROM counters WHERE name = ?", (name,))
@@ -212,35 +312,74 @@ class Store:
         try:
             return step(*arguments)
         except StoreFailed as failure:
-            self._failure = failure
-            self._failed.set()
+            self._fail(failure)
             raise
         except UnicodeEncodeError:
             raise SectorError(errno.EINVAL, "a text in the request is not Unicode") from None
 
-    def _make_savepoints(self) -> None:
-        # Made at the first write, so that a block that only reads costs nothing.
+    def _fail(self, failure: StoreFailed) -> None:
+        self._failure = failure
+        self._failed.set()
+
+    def _begin_commit(self) -> None:
         if not self._begun:
             self._run(self.database.execute, "BEGIN")
             self._begun = True
-        for transaction in self._open:
-            if not transaction.has_savepoint:
-                self._run(self.database.execute, "SAVEPOINT block")
-                transaction.has_savepoint = True
 
-    def _begin(self, transaction: "Transaction") -> None:
-        transaction.log_start = len(self._log)
-        transaction.changes_start = len(self.changes.pending)
-        self._open.append(transaction)
+    def _execute(self, sql: str, values: Sequence[Any]) -> int:
+        if not self._begun:
+            self._begin_commit()
+        if changed := self._run(self.database.execute, sql, values):
+            self._log.append((sql, values))
+        return changed
+
+    def _flush_for(self, sql: str) -> None:
+        for buffer in self._buffers[::-1]:
+            if buffer.table in sql:
+                self._flush(buffer)
+
+    def _flush(self, buffer: RowBuffer) -> None:
+        self._buffers.remove(buffer)
+        self.on_rollback(lambda: buffer in self._buffers or self._buffers.append(buffer))
+        self._execute_accepted(buffer.take_statements())
+
+    def _execute_accepted(self, statements: list[Statement]) -> None:
+        """Runs statements of transactions that have already succeeded, so an error is fatal."""
+        try:
+            for sql, values in statements:
+                self._execute(sql, values)
+        except StoreFailed:
+            raise
+        except Exception as error:
+            self._fail(failure := StoreFailed(f"the database refuses an accepted change: {error}"))
+            raise failure from error
+
+    def _make_savepoint(self) -> None:
+        self._run(self.database.execute, f"SAVEPOINT at_{len(self._log)}")
+        self._savepoints.append(len(self._log))
+
+    def _roll_back(self, length: int) -> None:
+        """Undoes all but the first `length` statements of the log."""
+        while self._savepoints and self._savepoints[-1] > length:
+            self._savepoints.pop()
+        start = self._savepoints[-1] if self._savepoints else 0
+        if self._savepoints:
+            self._run(self.database.execute, f"ROLLBACK TO at_{start}")
+        else:
+            self._run(self.database.execute, "ROLLBACK")
+            self._begun = False
+        again = self._log[start:length]
+        del self._log[start:]
+        if again:
+            self._execute_accepted(again)
+            self._make_savepoint()  # so that the next failure does not run them a third time
 
     def _end(self, failed: bool) -> None:
         transaction = self._open.pop()
-        if transaction.has_savepoint:
-            if failed:
-                self._run(self.database.execute, "ROLLBACK TO block")
-                del self._log[transaction.log_start :]
-            self._run(self.database.execute, "RELEASE block")
         if failed:
+            if len(self._log) > transaction.log_start:
+                self._roll_back(transaction.log_start)
+            self.uncommitted = transaction.uncommitted
             del self.changes.pending[transaction.changes_start :]
             for undo in reversed(transaction.undos):
                 undo()
@@ -257,18 +396,19 @@ class Store:
 class Transaction:
     """One `with store.transaction()` block, and what it takes to undo or finish it."""
 
-    __slots__ = ("_store", "actions", "changes_start", "has_savepoint", "log_start", "undos")
+    __slots__ = ("_store", "actions", "changes_start", "log_start", "uncommitted", "undos")
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self.has_savepoint = False
-        self.log_start = 0
-        self.changes_start = 0
         self.undos: list[Callable[[], object]] = []
         self.actions: list[Callable[[], object]] = []
 
     def __enter__(self) -> None:
-        self._store._begin(self)
+        store = self._store
+        self.log_start = len(store._log)
+        self.changes_start = len(store.changes.pending)
+        self.uncommitted = store.uncommitted
+        store._open.append(self)
 
     def __exit__(
         self, kind: type[BaseException] | None, error: object, trace: TracebackType | None

@@ -1,13 +1,17 @@
 import errno
-from contextlib import closing
+import os
+import random
+import threading
+from contextlib import closing, suppress
 
 import pytest
 import trio
+import trio.testing
 
 from sectorfs.master.meta.store import postgres as postgres_store
 from sectorfs.master.meta.store.database import DatabaseDamaged, StoreFailed
 from sectorfs.master.meta.store.schema import installed_schemas, migrate
-from sectorfs.master.meta.store.store import Store
+from sectorfs.master.meta.store.store import SMALL_COMMIT, Store
 from sectorfs.master.meta.store.urls import connect_postgres
 from tests.support.damage import middle_leaf, zero_page
 from tests.support.master import on_both_stores, open_database, refused
@@ -57,6 +61,68 @@ def test_a_failed_block_is_undone_alone(store):
     assert happened == ["undone", "outer"]
     assert store.column("SELECT name FROM settings") == ["outer"]
     assert logged == ["outer", "thing", "position"]
+
+
+@on_both_stores
+def test_any_nesting_of_failures_leaves_just_what_succeeded(store):
+    def block(depth):
+        added = []
+        with suppress(KeyError), store.transaction():
+            for _ in range(chance.randrange(4)):
+                if depth < 3 and chance.random() < 0.5:
+                    added += block(depth + 1)
+                else:
+                    added.append(chance.getrandbits(60))
+                    store.write("INSERT INTO orphans VALUES (?)", added[-1])
+            if chance.random() < 0.4:
+                raise KeyError
+            return added
+        return []
+
+    chance, kept = random.Random(1), []
+    for _ in range(150):
+        kept += block(0)
+        if chance.random() < 0.1:
+            store.commit()
+        assert store.column("SELECT ino FROM orphans ORDER BY ino") == sorted(kept)
+
+
+def test_many_failures_do_not_each_repeat_the_work_before_them(store, monkeypatch):
+    ran, execute = [], store.database.execute
+    monkeypatch.setattr(store.database, "execute", lambda *what: ran.append(1) or execute(*what))
+    for number in range(200):
+        store.set_setting(str(number), b"")
+        with suppress(KeyError), store.transaction():
+            store.set_setting("failed", b"")
+            raise KeyError
+    assert len(ran) < 6 * 200
+
+
+@on_both_stores
+@pytest.mark.parametrize("fails", [False, True])
+async def test_work_goes_on_during_a_large_sync_but_is_not_acknowledged(store, monkeypatch, fails):
+    def slow_sync():
+        disk.wait(30)
+        if fails:
+            raise StoreFailed("the disk broke")
+        sync()
+
+    async def write(count):
+        for number in range(count):
+            store.set_setting(f"{count} {number}", b"")
+        with suppress(StoreFailed):
+            await store.synced()
+            acknowledged.append(count)
+
+    disk, sync, acknowledged = threading.Event(), store.database.sync, []
+    monkeypatch.setattr(store.database, "sync", slow_sync)
+    async with trio.open_nursery() as writers:
+        for count in (SMALL_COMMIT + 1, 0, 1):
+            writers.start_soon(write, count)
+            await trio.testing.wait_all_tasks_blocked()
+        assert (acknowledged, store.committed, store.setting("1 0")) == ([], 0, b"")
+        disk.set()
+    assert (len(acknowledged), store.committed) == ((0, 0) if fails else (3, 2))
 
 
 @on_both_stores
@@ -113,8 +179,13 @@ def test_another_programs_database_is_left_alone(database):
         assert opened.tables() == ["customers"]
 
 
-def test_sqlite_syncs_every_commit_is_private_and_has_one_master(store, database):
-    assert store.rows("PRAGMA journal_mode") + store.rows("PRAGMA synchronous") == [("wal",), (2,)]
+def test_sqlite_syncs_every_commit_is_private_and_has_one_master(store, database, monkeypatch):
+    synced = []
+    monkeypatch.setattr(os, "fdatasync", lambda file: synced.append(os.fstat(file)))
+    store.set_setting("name", b"")
+    store.commit()
+    assert synced == [os.stat(f"{database}-wal")]
+    assert store.rows("PRAGMA journal_mode") + store.rows("PRAGMA synchronous") == [("wal",), (1,)]
     assert store.database.path.stat().st_mode & 0o077 == 0
     with refused(errno.EBUSY, "stop it first"):
         open_database(database)
