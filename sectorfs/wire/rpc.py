@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 
 PING_INTERVAL = 1.0
 PINGS_BEFORE_DROP = 5
+REQUESTS_PER_ROUND = 8  # of the event loop, so that a busy peer does not starve the others
 
 
 class PeerLimits(NamedTuple):
@@ -190,7 +191,12 @@ class Connection:
         try:
             while data := await self._stream.receive_some(1 << 16):
                 self._unanswered_pings = 0
+                requests = 0
                 for frame in parser.feed(data):
+                    requests += frame.kind is FrameKind.REQUEST
+                    if requests > REQUESTS_PER_ROUND:
+                        requests = 1
+                        await trio.lowlevel.checkpoint()
                     self._receive(frame, nursery)
             self.close("it hung up")
         except (trio.BrokenResourceError, trio.ClosedResourceError) as error:

@@ -3,12 +3,18 @@
 A handler is synchronous and runs in one transaction. A mutation's reply is stored in that same
 transaction, and a retry gets the stored reply, so no retry or race applies a mutation twice.
 The master sends no reply, not even an error, before the state that it describes is durable.
+
+A session whose handler has run for long lets the other sessions go first, so that one client's bulk
+work delays another's request by about one handler.
 """
 
 import contextlib
 import errno
+import time
 from collections.abc import Awaitable, Callable
 from typing import Any
+
+import trio
 
 from sectorfs.errors import SectorError, Unreachable, error_from_wire
 from sectorfs.master.meta.store.store import Store
@@ -29,6 +35,8 @@ from sectorfs.wire.rpc import AnyRequest, Connection, Routes
 
 MAX_UNSETTLED = 1 << 20  # bounds the replies that are stored for one session
 MAX_SERIAL = 1 << 62
+LONG_HANDLER_SECONDS = 0.002
+ROUNDS_GIVEN_WAY = 4  # of the event loop: enough to read, handle and answer a waiting request
 
 Handler = Callable[[Any, SessionState], object]
 
@@ -50,6 +58,15 @@ def _is_a_change(request: Request[Any]) -> bool:
         return request.write or request.truncate
     harmless = (Abandon, Close, CloseGrant, CloseAndRelease, ReleaseLease, SetLock)
     return isinstance(request, Mutation) and not isinstance(request, harmless)
+
+
+async def _give_way(session: SessionState) -> None:
+    """The session's requests pass one in each round, and the first only after a few rounds."""
+    async with session.queue:
+        if session.ran_long:
+            for _ in range(ROUNDS_GIVEN_WAY):
+                await trio.lowlevel.checkpoint()
+            session.ran_long = False
 
 
 class SessionDispatcher:
@@ -114,6 +131,9 @@ class SessionDispatcher:
     async def _apply_in_turn(
         self, handler: Handler, request: Request[Any], connection: Connection, repeatable: bool
     ) -> object:
+        session = self._sessions.of(connection)
+        if session.ran_long or session.queue.locked():
+            await _give_way(session)
         async with contextlib.AsyncExitStack() as turns:
             while True:
                 session = self._sessions.of(connection)
@@ -136,7 +156,7 @@ class SessionDispatcher:
     def _apply(
         self, handler: Handler, request: Request[Any], session: SessionState, repeatable: bool
     ) -> tuple[object, list[Invalidation]]:
-        before = self._store.uncommitted
+        before, started = self._store.uncommitted, time.monotonic()
         self._invalidator.begin_request(session)
         try:
             with self._store.transaction():
@@ -146,6 +166,7 @@ class SessionDispatcher:
                     self._store_reply(session, request.serial, reply)
         finally:
             invalidations = self._invalidator.end_request()
+            session.ran_long |= time.monotonic() - started > LONG_HANDLER_SECONDS
         return reply, invalidations
 
     def _store_reply(self, session: SessionState, serial: int, reply: object) -> None:

@@ -4,6 +4,8 @@ import errno
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
+import trio
+
 from sectorfs.errors import SectorError
 from sectorfs.protocol.sessions import Handle
 from sectorfs.wire.identity import Peer, Role
@@ -27,6 +29,8 @@ class SessionState:
     last_stored: int = 0  # no later serial has a stored reply
     handles: dict[int, Handle] = field(default_factory=dict)
     reasserted: set[int] = field(default_factory=set)  # on this connection, so far
+    ran_long: bool = False  # a handler did, and the session has not given way since
+    queue: trio.Lock = field(default_factory=trio.Lock)  # of its requests, while it gives way
 
 
 class Handles:
