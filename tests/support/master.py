@@ -7,9 +7,11 @@ be named in receipts.
 import contextlib
 import errno
 import itertools
+import math
 import os
 import stat
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import trio
@@ -19,6 +21,7 @@ from msgspec.structs import replace
 from sectorfs.base.tasks import open_background
 from sectorfs.errors import SectorError
 from sectorfs.master.config import MasterConfig
+from sectorfs.master.meta.store import store as store_module
 from sectorfs.master.meta.store.database import Sqlite
 from sectorfs.master.meta.store.store import Store
 from sectorfs.master.meta.store.urls import connect_postgres, is_postgres
@@ -62,11 +65,13 @@ async def open_master(database, **settings):
     """Ends with a check of the tables."""
     timeouts = {"session_timeout": SESSION_TIMEOUT, "recall_timeout": RECALL_TIMEOUT}
     config = MasterConfig("", Path(), "", database, **timeouts, **settings)
-    async with open_background() as nursery:
-        master = LocalMaster(config, nursery)
-        await master.start()
-        yield master
-        assert list(filter(None, check_metadata(master.term.replicas.state))) == []
+    # No sync goes to a thread, since a test's clock would jump ahead meanwhile.
+    with mock.patch.multiple(store_module, SMALL_COMMIT=math.inf, QUICK_SYNC_SECONDS=math.inf):
+        async with open_background() as nursery:
+            master = LocalMaster(config, nursery)
+            await master.start()
+            yield master
+            assert list(filter(None, check_metadata(master.term.replicas.state))) == []
 
 
 class LocalMaster:

@@ -1,5 +1,7 @@
 import errno
 import stat
+from contextlib import asynccontextmanager
+from unittest import mock
 
 import pytest
 import trio
@@ -64,7 +66,20 @@ async def test_settled_replies_are_forgotten_and_late_copies_refused(master, ali
         await alice.call(replace(request, name=b"late", serial=5, settled=5))
 
 
-async def test_no_answer_tells_of_what_is_not_yet_durable(master, alice, bob, monkeypatch):
+@asynccontextmanager
+async def stalled_disk(master):
+    async def wait_for_the_disk():
+        await working.wait()
+        await synced()
+
+    working, synced = trio.Event(), master.term.store.synced
+    with mock.patch.object(master.term.store, "synced", wait_for_the_disk):
+        await trio.sleep(0.01)
+        yield
+    working.set()
+
+
+async def test_no_answer_tells_of_what_is_not_yet_durable(master, alice, bob):
     async def look():
         await trio.sleep(0.1)
         with refused(errno.EEXIST):
@@ -75,21 +90,14 @@ async def test_no_answer_tells_of_what_is_not_yet_durable(master, alice, bob, mo
         await user.ask(*request)
         answered.append(trio.current_time())
 
-    async def wait_for_the_disk():
-        while store.uncommitted:
-            await trio.sleep(0.01)
-
-    answered, store = [], master.term.store
-    async with trio.open_nursery() as nursery:
-        with monkeypatch.context() as patch:
-            patch.setattr(store, "commit", lambda: None)
-            patch.setattr(store, "synced", wait_for_the_disk)
-            nursery.start_soon(ask, alice, MakeNode, ROOT_INO, b"d", 0)
-            nursery.start_soon(look)
-            await trio.sleep(1)
-            nursery.start_soon(ask, bob, Lookup, ROOT_INO, b"d")
-            await trio.sleep(1)
-            assert answered == []
+    answered = []
+    async with trio.open_nursery() as nursery, stalled_disk(master):
+        nursery.start_soon(ask, alice, MakeNode, ROOT_INO, b"d", 0)
+        nursery.start_soon(look)
+        await trio.sleep(1)
+        nursery.start_soon(ask, bob, Lookup, ROOT_INO, b"d")
+        await trio.sleep(1)
+        assert answered == []
     assert len(answered) == 3
 
 
