@@ -25,7 +25,6 @@ from sectorfs.master.sessions.sessions import Sessions
 from sectorfs.protocol.extents import CloseGrant
 from sectorfs.protocol.files import Abandon, Close, Open, Opened, ReleaseLease, SetLock
 from sectorfs.protocol.leased_folders import CloseAndRelease
-from sectorfs.protocol.namespace import ListFolder
 from sectorfs.protocol.security import WatchRevoked
 from sectorfs.protocol.sessions import EndSession, Mutation, OpenSession, Reassert
 from sectorfs.wire.framing import pack, unpack
@@ -124,7 +123,7 @@ class SessionDispatcher:
         self.routes.add(kind, answer)
 
     def _audit_refusal(self, request: Request[Any], peer: Peer, error: SectorError) -> None:
-        is_unasked = isinstance(request, ListFolder) and request.unasked
+        is_unasked = getattr(request, "unasked", False)
         if error.errno in (errno.EACCES, errno.EPERM) and not is_unasked:
             self._authority.audit_refusal(peer, f"{wire_name(type(request))}: {error}")
 
