@@ -16,6 +16,7 @@ from sectorfs.master.sessions.sessions import Sessions
 
 SWEEP_SECONDS = 0.5
 ROWS_AT_ONCE = 256  # between two turns of the event loop
+CHILDREN_AT_ONCE = 16  # likewise
 
 
 class Orphans:
@@ -83,7 +84,7 @@ class Orphans:
 
     def _orphan_some_children(self, folder: Inode) -> bool:
         """Returns whether there were any. Only RemoveTree leaves an orphan with children."""
-        entries = self._tree.entries(folder.ino, 0, ROWS_AT_ONCE)
+        entries = self._tree.entries(folder.ino, 0, CHILDREN_AT_ONCE)
         for entry in entries:
             self._tree.drop_entry(folder.ino, entry.name)
             child = self._tree.get(entry.attr.ino)

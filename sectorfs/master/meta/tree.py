@@ -1,21 +1,19 @@
 """The tables of inodes and entries. Permissions and the rules of POSIX are left to `fs`."""
 
 import errno
-import functools
 import stat
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
-from cachetools import FIFOCache
 
 from sectorfs.errors import SectorError
-from sectorfs.master.meta.changes import InodeCreated, InodeErased, InodeUpdated
+from sectorfs.master.meta.changes import InodeCreated, InodeErased, InodeUpdated, LeaseRevoked
 from sectorfs.master.meta.inode import ATTR_COLUMNS, Inode, attr_from
+from sectorfs.master.meta.inode_rows import InodeRows, check_range
 from sectorfs.master.meta.store.store import Store
 from sectorfs.protocol.namespace import (
-    FIRST_VIRTUAL_INO,
     JOBS_INO,
     JOBS_NAME,
     ROOT_INO,
@@ -23,14 +21,10 @@ from sectorfs.protocol.namespace import (
     Entry,
 )
 
-CACHED_INODES = 65536
 FOLDER_SIZE = 4096
 LAST_COOKIE = (1 << 62) - 1
 
 _COLUMNS = Inode.__struct_fields__
-_SELECT_FROM = f"SELECT {', '.join(_COLUMNS)} FROM inodes"
-_SELECT = f"{_SELECT_FROM} WHERE ino = ?"
-_INSERT = f"INSERT INTO inodes ({', '.join(_COLUMNS)}) VALUES ({', '.join('?' * len(_COLUMNS))})"
 _LIST = (
     f"SELECT name, cookie, {', '.join(f'i.{column}' for column in _COLUMNS[:ATTR_COLUMNS])} "
     "FROM entries e JOIN inodes i ON i.ino = e.ino "
@@ -39,7 +33,7 @@ _LIST = (
 
 
 class Tree:
-    """Reads and writes inodes and entries, and caches the inodes that are in use.
+    """Reads and writes inodes and entries.
 
     It emits the change records of inodes. Those of entries come from `fs.links`, because one
     rename changes several rows.
@@ -49,8 +43,10 @@ class Tree:
         self.now = clock
         self.count: int = store.value("SELECT COUNT(*) FROM inodes")
         self._store = store
-        # Every request reads many inodes, and a hit costs less here than in an LRU cache.
-        self._cache: FIFOCache[int, Inode] = FIFOCache(CACHED_INODES)
+        self._rows = rows = InodeRows(store)
+        self.find, self.load = rows.find, rows.load
+        # Until that is durable, its holder could still send changes to a restarted master.
+        store.changes.subscribe(LeaseRevoked, lambda revoked: rows.mark_changed(revoked.ino))
         store.changes.subscribe_after((InodeCreated, InodeErased), self._recount)
 
     def create_root(self, uid: int, gid: int) -> None:
@@ -63,24 +59,6 @@ class Tree:
                 self.make(stat.S_IFDIR | 0o1777, 0, 0, ROOT_INO, ino=ino)
             self.add_entry(ROOT_INO, JOBS_NAME, JOBS_INO)
 
-    def find(self, ino: int) -> Inode | None:
-        try:
-            return self._cache[ino]
-        except KeyError:
-            row = self._store.row(_SELECT, ino) if 0 < ino < FIRST_VIRTUAL_INO else None
-        if not row:
-            return None
-        inode = self._cache[ino] = Inode(*row)
-        return inode
-
-    def load(self, inos: list[int]) -> None:
-        """Brings a few hundred inodes into the cache with one query."""
-        missing = [ino for ino in inos if ino not in self._cache and 0 < ino < FIRST_VIRTUAL_INO]
-        if missing:
-            sql = f"{_SELECT_FROM} WHERE ino IN ({', '.join('?' * len(missing))})"
-            for row in self._store.rows(sql, *missing):
-                self._cache[row[0]] = Inode(*row)
-
     def get(self, ino: int) -> Inode:
         if inode := self.find(ino):
             return inode
@@ -88,33 +66,35 @@ class Tree:
 
     def make(self, mode: int, uid: int, gid: int, parent: int, **columns: Any) -> Inode:
         """Creates an inode. Its link count includes one name, which the caller must add."""
-        ino = columns.pop("ino", 0) or WORK_INO + self._store.next_id("inode")
+        if (ino := columns.pop("ino", 0)) and self.find(ino):
+            raise SectorError(errno.EINVAL, f"the inode number {ino} is in use")
+        ino = ino or WORK_INO + self._store.next_id("inode")
         nlink, size = (2, FOLDER_SIZE) if stat.S_ISDIR(mode) else (1, 0)
         now = self.now()
         blank = Inode(ino, mode, nlink, uid, gid, 0, size, 0, now, now, now, 1, 0, parent)
         inode = msgspec.structs.replace(blank, **columns)
-        self._store.write(_INSERT, *msgspec.structs.astuple(inode))
-        self._cache_written(inode)
+        check_range([value for value in msgspec.structs.astuple(inode) if type(value) is int])
+        self._rows.put(ino, None, inode)
         self._store.emit(InodeCreated(inode))
         return inode
 
     def update(self, ino: int, **columns: int) -> Inode:
         before = self.get(ino)
         inode = msgspec.structs.replace(before, **columns)
-        self._store.write(_update_of(*columns), *columns.values(), ino)
-        self._cache_written(inode)
+        check_range(columns.values())
+        self._rows.put(ino, before, inode)
         self._store.emit(InodeUpdated(before, inode))
         return inode
 
     def erase(self, inode: Inode) -> None:
-        self._store.write("DELETE FROM inodes WHERE ino = ?", inode.ino)
-        self._cache.pop(inode.ino, None)
+        self._rows.put(inode.ino, self.find(inode.ino), None)
         self._store.emit(InodeErased(inode))
 
     def child(self, parent: int, name: bytes) -> Inode | None:
         sql = "SELECT ino FROM entries WHERE parent = ? AND name = ?"
-        ino = self._store.value(sql, parent, name)
-        return self.get(ino) if ino else None
+        self._rows.depend_on(parent)
+        rows = self._store.stored_rows(sql, parent, name)
+        return self.get(rows[0][0]) if rows else None
 
     def is_empty(self, folder: int) -> bool:
         return not self._store.row("SELECT 1 FROM entries WHERE parent = ? LIMIT 1", folder)
@@ -127,17 +107,21 @@ class Tree:
         # Newer entries come first, so a program that makes files as it lists does reach the end.
         cookie = LAST_COOKIE - self._store.next_id("entry")
         self._store.write("INSERT INTO entries VALUES (?, ?, ?, ?)", parent, name, ino, cookie)
+        self._rows.mark_changed(parent)
 
     def repoint_entry(self, parent: int, name: bytes, ino: int) -> None:
         sql = "UPDATE entries SET ino = ? WHERE parent = ? AND name = ?"
         self._store.write(sql, ino, parent, name)
+        self._rows.mark_changed(parent)
 
     def rename_entry(self, parent: int, name: bytes, new_name: bytes) -> None:
         sql = "UPDATE entries SET name = ? WHERE parent = ? AND name = ?"
         self._store.write(sql, new_name, parent, name)
+        self._rows.mark_changed(parent)
 
     def drop_entry(self, parent: int, name: bytes) -> None:
         self._store.write("DELETE FROM entries WHERE parent = ? AND name = ?", parent, name)
+        self._rows.mark_changed(parent)
 
     def names(self, ino: int, limit: int = 1) -> list[tuple[int, bytes]]:
         """The folder and name of some of the inode's links."""
@@ -202,12 +186,3 @@ class Tree:
     def _recount(self, changes: list[InodeCreated | InodeErased]) -> None:
         for change in changes:
             self.count += 1 if isinstance(change, InodeCreated) else -1
-
-    def _cache_written(self, inode: Inode) -> None:
-        self._cache[inode.ino] = inode
-        self._store.on_rollback(functools.partial(self._cache.pop, inode.ino, None))
-
-
-@functools.cache
-def _update_of(*columns: str) -> str:
-    return f"UPDATE inodes SET {', '.join(f'{column} = ?' for column in columns)} WHERE ino = ?"

@@ -1,0 +1,124 @@
+"""The rows of the table of inodes, behind a write-back cache.
+
+A file that is made, written and given its times in one commit costs one statement, and its folder
+costs one for all such files.
+"""
+
+import errno
+import functools
+from collections import OrderedDict
+from collections.abc import Collection
+
+from msgspec.structs import astuple
+
+from sectorfs.errors import SectorError
+from sectorfs.master.meta.inode import Inode
+from sectorfs.master.meta.store.database import Statement
+from sectorfs.master.meta.store.store import Store
+from sectorfs.protocol.namespace import FIRST_VIRTUAL_INO
+
+CACHED_INODES = 65536
+
+_COLUMNS = Inode.__struct_fields__
+_SELECT_FROM = f"SELECT {', '.join(_COLUMNS)} FROM inodes"
+_SELECT = f"{_SELECT_FROM} WHERE ino = ?"
+_INSERT = f"INSERT INTO inodes VALUES ({','.join('?' * len(_COLUMNS))})"
+
+# What the table holds of an inode, and what it is to hold. None stands for no row.
+_Unwritten = tuple[Inode | None, Inode | None]
+
+
+def check_range(numbers: Collection[int]) -> None:
+    """A row is written after its request has succeeded, when it is too late to refuse it."""
+    if min(numbers) < -(1 << 63) or max(numbers) >= 1 << 63:
+        raise SectorError(errno.EINVAL, "a number in the request is out of range")
+
+
+class InodeRows:
+    """Caches the inodes that are in use, and is the store's `RowBuffer` for the changed ones."""
+
+    table = "inodes"
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        # The oldest goes first. Every request reads many inodes, and an LRU's hits cost more.
+        self._cache: OrderedDict[int, Inode] = OrderedDict()
+        self._unwritten: dict[int, _Unwritten] = {}
+        self._changed_in: OrderedDict[int, int] = OrderedDict()  # a commit, the oldest first
+
+    def find(self, ino: int) -> Inode | None:
+        if ino in self._changed_in:
+            self.depend_on(ino)
+        if inode := self._cache.get(ino):
+            return inode
+        if ino in self._unwritten:
+            return self._unwritten[ino][1]
+        if 0 < ino < FIRST_VIRTUAL_INO and (rows := self._store.stored_rows(_SELECT, ino)):
+            self._remember(inode := Inode(*rows[0]))
+        return inode
+
+    def load(self, inos: list[int]) -> None:
+        """Brings a few hundred inodes into the cache with one query."""
+        missing = [ino for ino in inos if ino not in self._cache and 0 < ino < FIRST_VIRTUAL_INO]
+        if missing:
+            sql = f"{_SELECT_FROM} WHERE ino IN ({', '.join('?' * len(missing))})"
+            for row in self._store.rows(sql, *missing):
+                self._remember(Inode(*row))
+
+    def put(self, ino: int, before: Inode | None, after: Inode | None) -> None:
+        """Creates, changes or erases a row. `before` must be what `find` gives."""
+        earlier = self._unwritten.get(ino)
+        self._unwritten[ino] = earlier[0] if earlier else before, after
+        if not after:
+            self._cache.pop(ino, None)
+        elif ino in self._cache:
+            self._cache[ino] = after
+        else:
+            self._remember(after)
+        self.mark_changed(ino)
+        self._store.write_later(self, functools.partial(self._undo, ino, earlier))
+
+    def depend_on(self, ino: int) -> None:
+        """Tells the store that the inode, or one of its entries, has been read."""
+        self._store.depend_on(self._changed_in.get(ino, 0))
+
+    def mark_changed(self, ino: int) -> None:
+        """Whoever finds the inode from now on depends on the commit that is being gathered."""
+        changed_in, store = self._changed_in, self._store
+        if changed_in.get(ino) != store.position:
+            while changed_in and next(iter(changed_in.values())) <= store.committed:
+                changed_in.popitem(last=False)
+            changed_in[ino] = store.position
+            changed_in.move_to_end(ino)
+
+    def take_statements(self) -> list[Statement]:
+        taken, self._unwritten = self._unwritten, {}
+        self._store.on_rollback(lambda: self._unwritten.update(taken))
+        statements: list[Statement] = []
+        for ino, (stored, inode) in taken.items():
+            if stored and inode:
+                pairs = zip(_COLUMNS, astuple(stored), astuple(inode), strict=True)
+                if changed := {column: new for column, old, new in pairs if old != new}:
+                    statements.append((_update_of(*changed), (*changed.values(), ino)))
+            elif inode:
+                statements.append((_INSERT, astuple(inode)))
+            elif stored:
+                statements.append(("DELETE FROM inodes WHERE ino = ?", (ino,)))
+        return statements
+
+    def _remember(self, inode: Inode) -> None:
+        self._cache[inode.ino] = inode
+        if len(self._cache) > CACHED_INODES:
+            self._cache.popitem(last=False)
+
+    def _undo(self, ino: int, earlier: _Unwritten | None) -> None:
+        self._cache.pop(ino, None)
+        if earlier:
+            self._unwritten[ino] = earlier
+        else:
+            del self._unwritten[ino]
+
+
+@functools.lru_cache(maxsize=1024)
+def _update_of(*columns: str) -> str:
+    return f"UPDATE inodes SET {', '.join(f'{column} = ?' for column in columns)} WHERE ino = ?"
