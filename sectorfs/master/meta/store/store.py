@@ -17,6 +17,7 @@ from typing import Any, Protocol, TypeVar
 
 import trio
 
+from sectorfs.base.tasks import open_background
 from sectorfs.errors import SectorError
 from sectorfs.master.meta.changes import Change, ChangeFeed
 from sectorfs.master.meta.store.damage import verify
@@ -232,12 +233,15 @@ class Store:
 
     async def run(self) -> None:
         """Commits what nobody waits for. Raises StoreFailed if the database fails."""
-        while True:
-            with trio.move_on_after(IDLE_SECONDS):
-                await self._failed.wait()
-            await self.synced()
-            if self._begun and not self.uncommitted:  # PostgreSQL cannot vacuum while it is open
-                self.commit()
+        async with open_background() as nursery:
+            while True:
+                with trio.move_on_after(IDLE_SECONDS):
+                    await self._failed.wait()
+                self.check_still_held()  # also during a slow sync, or a standby would take over
+                if self.uncommitted and self._syncing is None:
+                    nursery.start_soon(self.synced)
+                elif self._begun and not self.uncommitted:
+                    self.commit()  # PostgreSQL cannot vacuum while it stays open
 
     def commit(self) -> None:
         """Commits all that was written, and blocks until it is durable."""
