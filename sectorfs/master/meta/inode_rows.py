@@ -47,7 +47,7 @@ class InodeRows:
         self._changed_in: OrderedDict[int, int] = OrderedDict()  # a commit, the oldest first
 
     def find(self, ino: int) -> Inode | None:
-        if ino in self._changed_in:
+        if self._changed_in.get(ino, 0) > self._store.depends_on:
             self.depend_on(ino)
         if inode := self._cache.get(ino):
             return inode
