@@ -76,6 +76,7 @@ async def _serve(
         async with open_background() as nursery:
             nursery.start_soon(kernel.serve, notify_ready, stop.set)
             await stop.wait()
+            await handlers.changes.close()
             with trio.move_on_after(STOP_SECONDS):
                 await files.settle()
     finally:

@@ -8,7 +8,7 @@ from sectorfs.protocol.sessions import Caller, Handle, Mutation
 from sectorfs.wire.messages import Message, Request, Row
 
 MAX_SLICES = 4096  # in one message
-OTHERS_RIGHTS = 0o077
+MAX_CLOSES = 4096
 
 
 class Lease(Message, frozen=True):
@@ -57,6 +57,12 @@ class Close(Mutation[None], frozen=True):
     lost_writes: bool = False  # a write through it was lost, so a spec is not to be run
 
 
+class CloseMany(Mutation[None], frozen=True):
+    """Ends up to MAX_CLOSES handles, through none of which a write was lost."""
+
+    handles: list[Handle]
+
+
 class Abandon(Mutation[None], frozen=True):
     """Ends the handle, if any, of an Open or Create whose answer was not waited for."""
 
@@ -99,31 +105,15 @@ class TakeLease(Mutation[Lease], frozen=True):
 class ReleaseLease(Mutation[None], frozen=True):
     ino: int
     fence: int
+    if_closed: bool = False  # keep it if the session has the file open for writing
 
 
 class RecallLease(Request[None], frozen=True):
-    """To a client: commit what is buffered and send ReleaseLease. It may be sent repeatedly."""
+    """To a client: commit what is buffered, and release the lease. It may be sent repeatedly."""
 
     ino: int
     fence: int
-
-
-class BufferedAttrs(Row, frozen=True):
-    """What a file's owner did to its attributes while writes to it were buffered."""
-
-    ctime: int  # of the last change of any kind
-    atime: int | None = None
-    more_rights: int = 0  # mode bits among OTHERS_RIGHTS, to be added
-
-
-class PendingName(Row, frozen=True):
-    """The making of a file from a spare. It does nothing to one that has had its name."""
-
-    caller: Caller
-    parent: int
-    name: bytes
-    mode: int  # the permission bits
-    time: int
+    folder: bool = False  # which is released in the change log, and not by ReleaseLease
 
 
 class Commit(Mutation[Attr], frozen=True):
@@ -139,8 +129,6 @@ class Commit(Mutation[Attr], frozen=True):
     size: int  # never shrinks the file
     mtime: int  # when the last of the writes was made, unless it was set after that
     holes: list[tuple[int, int]] = []  # start and end
-    amendment: BufferedAttrs | None = None
-    naming: PendingName | None = None  # comes first
 
 
 class Assemble(Mutation[Attr], frozen=True):

@@ -16,6 +16,8 @@ RESERVED_NAMES = (b".replicas", b".cluster")  # in the root
 MAX_NAME = 255
 MAX_LISTING = 4096
 MAX_FILE_SIZE = 1 << 60
+FOLDER_SIZE = 4096  # as `stat` shows it
+DURABILITY_XATTR = b"user.sector.durability"
 
 RENAME_NOREPLACE = 1
 RENAME_EXCHANGE = 2
@@ -157,6 +159,7 @@ class ListFolders(Request[dict[int, Listing]], frozen=True):
     ino: int
     ahead: list[int]
     room: int
+    unasked: bool = False  # as in ListFolder
 
 
 class GetXattr(Request[bytes], frozen=True):

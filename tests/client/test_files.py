@@ -10,7 +10,6 @@ from sectorfs.client.files.files import open_files
 from sectorfs.client.paths import local_caller
 from sectorfs.errors import SectorError
 from sectorfs.protocol.files import MAX_SLICES, Create, Open
-from sectorfs.protocol.leased_folders import MakeFolder, NameSpare
 from sectorfs.protocol.namespace import GetAttr
 
 ME = local_caller()
@@ -123,42 +122,3 @@ async def test_an_open_that_is_given_up_leaves_no_handle(files, folder, monkeypa
             while True:
                 await files.client.call(GetAttr(ME, ino))
                 await trio.sleep(0.05)
-
-
-async def test_a_lease_that_is_recalled_before_its_folder_is_heard_of_is_not_used(
-    files, folder, monkeypatch
-):
-    connection = files.client.session.connection
-    call = connection.call
-
-    async def let_another_go_first(request):
-        reply = await call(request)
-        if isinstance(request, MakeFolder):
-            await trio.to_thread.run_sync((folder / "new" / "theirs").touch)
-        return reply
-
-    monkeypatch.setattr(connection, "call", let_another_go_first)
-    new = await files.leased_folders.make_folder(
-        MakeFolder(ME, folder.stat().st_ino, b"new", 0o755)
-    )
-    await files.client.call(GetAttr(ME, new.ino))
-    with pytest.raises(SectorError) as refusal:
-        await files.open(Create(ME, new.ino, b"theirs", 0o644, exclusive=True))
-    assert refusal.value.errno == errno.EEXIST
-
-
-async def test_requests_at_once_send_each_name_that_was_put_off_once(files, folder, monkeypatch):
-    connection = files.client.session.connection
-    call, sent = connection.call, []
-    monkeypatch.setattr(connection, "call", lambda request: sent.append(request) or call(request))
-    new = await files.leased_folders.make_folder(
-        MakeFolder(ME, folder.stat().st_ino, b"new", 0o755)
-    )
-    opened = [await files.open(Create(ME, new.ino, b"%d" % n, 0o644)) for n in range(20)]
-    async with trio.open_nursery() as nursery:
-        for _ in range(10):
-            nursery.start_soon(files.client.call, GetAttr(ME, new.ino))
-    named = [request.naming.name for request in sent if isinstance(request, NameSpare)]
-    assert 0 < len(named) == len(set(named))
-    for file in opened:
-        await file.close()

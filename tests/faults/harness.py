@@ -40,7 +40,7 @@ class Result:
             self.violations += report["violations"]
 
 
-def run(seed, count, long_share=0.15, kinds=None, say=print):
+def run(seed, count, long_share=0.15, kinds=None, say=print, durability="close"):
     """As root, the two sites are network namespaces, and each slave has a disk of its own."""
     result = Result()
     with contextlib.ExitStack() as stack:
@@ -52,7 +52,8 @@ def run(seed, count, long_share=0.15, kinds=None, say=print):
             mount_disk(cluster.folder / slave)
         mounts = [stack.enter_context(cluster).mount, cluster.add_mount(site=2)]
         (cluster.mount / workload.SHARED).mkdir()
-        workers = [_start_worker(stack, f"worker-{n}", seed, mounts) for n in range(WORKERS)]
+        names = [f"worker-{number}" for number in range(WORKERS)]
+        workers = [_start_worker(stack, name, seed, durability, mounts) for name in names]
         faults = Faults(cluster, random.Random(seed))
         stack.callback(faults.end_all)
         wait_for(lambda: len(os.listdir(cluster.mount / workload.SHARED)) > 5, "the first files")
@@ -94,9 +95,10 @@ def run(seed, count, long_share=0.15, kinds=None, say=print):
     return result
 
 
-def _start_worker(stack, name, seed, mounts):
+def _start_worker(stack, name, seed, durability, mounts):
     (mounts[0] / name).mkdir()
-    command = [sys.executable, workload.__file__, name, str(seed), *mounts]
+    os.setxattr(mounts[0] / name, "user.sector.durability", durability.encode())
+    command = [sys.executable, workload.__file__, name, str(seed), durability, *mounts]
     worker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
     stack.enter_context(worker)
     stack.callback(worker.kill)

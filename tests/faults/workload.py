@@ -3,6 +3,9 @@
 A call that succeeded is a promise. One that failed may take effect or not, even later, so the
 file that it touched is left alone from then on, and only what is still certain is checked.
 
+In an `fsync` folder, the promise is a call and the fsync of a folder after it. Before that fsync,
+the other mount must already show the change, unless the fsync then reports that it was lost.
+
 It works until a line arrives on its input, and says "stopped". After a second line it checks all
 that it was promised. Last, it prints its tally as JSON.
 """
@@ -23,6 +26,7 @@ SHARED = "shared"
 MOST_FILES = 40
 MOST_SHARED = 20
 PAUSE = 0.02
+LOOKS_FROM_ELSEWHERE = 0.003  # of the changes in an `fsync` folder
 SIZES = [1, 700, 4096, 70_000, 300_000, 1_500_000]
 
 
@@ -80,7 +84,8 @@ def read(name, folder):
 
 
 class Worker:
-    def __init__(self, name, seed, mounts):
+    def __init__(self, name, seed, durability, mounts):
+        self.syncs = durability == "fsync"
         self.name = name
         self.mounts = mounts
         self.chance = random.Random(f"{seed} {name}")
@@ -89,6 +94,7 @@ class Worker:
         self.published = []
         self.tally = Counter()
         self.violations = []
+        self._mount = mounts[0]
         self._names = (f"{name}-{number}" for number in itertools.count())
 
     def step(self):
@@ -99,12 +105,16 @@ class Worker:
         if len(settled) > 2:
             actions |= {self.change: 3, self.rename: 2, self.remove: 1, self.check_one: 4}
         (action,) = self.chance.choices(list(actions), list(actions.values()))
+        # A folder that both mounts use is not leased, so there the worker seldom changes mounts.
+        if not self.syncs or self.chance.random() < LOOKS_FROM_ELSEWHERE:
+            self._mount = self.chance.choice(self.mounts)
         try:
-            with entered(self.chance.choice(self.mounts), self.name) as folder:
+            with entered(self._mount, self.name) as folder:
                 action(folder, *self.chance.sample(settled, min(2, len(settled))))
             self.tally[action.__name__] += 1
         except (FileNotFoundError, FileExistsError) as error:
-            self.violations.append(f"{action.__name__}: {error}")
+            if not (self.syncs and self._has_lost_changes()):
+                self.violations.append(f"{action.__name__}: {error}")
         except OSError as error:
             self.tally[f"failed with {errno.errorcode[error.errno]}"] += 1
         except Violation as violation:
@@ -113,6 +123,7 @@ class Worker:
     def create(self, folder, *_, within=""):
         file = File([within + next(self._names)], self.chance.randbytes(self.chance.choice(SIZES)))
         self._write(folder, file.names[0], os.O_CREAT | os.O_EXCL, 0, file.content)
+        self._commit(folder, file.names[0], file.content)
         self.files.append(file)
 
     def fill(self, folder, *_):
@@ -128,7 +139,9 @@ class Worker:
         data = self.chance.randbytes(self.chance.choice(SIZES[:-1]))
         file.settled, file.doubtful = False, range(start, start + len(data))
         self._write(folder, file.names[0], os.O_APPEND * appending, start, data)
-        file.content = file.content[:start] + data + file.content[start + len(data) :]
+        content = file.content[:start] + data + file.content[start + len(data) :]
+        self._commit(folder, file.names[0], content)
+        file.content = content
         file.settled, file.doubtful = True, range(0)
 
     def rename(self, folder, file, other):
@@ -138,21 +151,25 @@ class Worker:
             new = other.names[0]
         file.settled, file.names = False, [old, new]
         os.rename(old, new, src_dir_fd=folder, dst_dir_fd=folder)
+        self._commit(folder, new, file.content)
         file.settled, file.names = True, [new]
         self.gone.append(old)
 
     def remove(self, folder, file, _):
         self.files.remove(file)
         os.unlink(file.names[0], dir_fd=folder)
+        self._commit(folder, file.names[0], None)
         self.gone.append(file.names[0])
 
     def publish(self, folder, *_):
         name = next(self._names)
         self._write(folder, name, os.O_CREAT, 0, shared_content(name))
         os.rename(name, f"../{SHARED}/{name}", src_dir_fd=folder, dst_dir_fd=folder)
+        self._commit(folder, f"../{SHARED}/{name}", shared_content(name))
         self.published.append(name)
         if len(self.published) > MOST_SHARED:
             os.unlink(path := f"../{SHARED}/{self.published.pop(0)}", dir_fd=folder)
+            self._commit(folder, path, None)
             self.gone.append(path)
 
     def read_shared(self, folder, *_):
@@ -205,6 +222,28 @@ class Worker:
                 f"it is missing or differs, with the sizes {sizes}"
             )
 
+    def _has_lost_changes(self):
+        try:
+            with entered(self._mount, self.name) as folder:
+                os.fsync(folder)
+        except OSError:
+            return True
+        return False
+
+    def _commit(self, folder, name, content):
+        """Makes a change in an `fsync` folder a promise."""
+        if not self.syncs:
+            return
+        found = content
+        if self.chance.random() < LOOKS_FROM_ELSEWHERE:
+            with entered(next(m for m in self.mounts if m != self._mount), self.name) as other:
+                found = read(name, other)
+            self.tally["seen before its fsync"] += 1
+        with opened(os.path.dirname(name) or ".", os.O_DIRECTORY, folder) as parent:
+            os.fsync(parent)
+        if found != content:
+            raise Violation(f"the other mount did not show a change of {name} that had returned")
+
     def _write(self, folder, name, flags, position, data):
         with opened(name, os.O_WRONLY | flags, folder) as file:
             os.lseek(file, position, os.SEEK_SET)
@@ -214,8 +253,8 @@ class Worker:
                 os.fsync(file)
 
 
-def main(name, seed, *mounts):
-    worker = Worker(name, seed, [Path(mount) for mount in mounts])
+def main(name, seed, durability, *mounts):
+    worker = Worker(name, seed, durability, [Path(mount) for mount in mounts])
     while not select.select([sys.stdin], [], [], PAUSE)[0]:
         worker.step()
     sys.stdin.readline()

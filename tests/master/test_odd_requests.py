@@ -8,8 +8,9 @@ import trio
 from msgspec.structs import replace
 
 from sectorfs.errors import SectorError
-from sectorfs.protocol import bulk, extents, files, jobs, leased_folders, namespace
+from sectorfs.protocol import bulk, changes, extents, files, jobs, namespace
 from sectorfs.protocol.namespace import JOBS_INO, ROOT_INO, WORK_INO
+from sectorfs.protocol.sessions import FIRST_LOGGED_HANDLE
 from sectorfs.wire.identity import Role
 from tests.support.master import ROOT, on_both_stores
 
@@ -45,12 +46,9 @@ async def test_no_value_in_a_request_harms_the_master(master, root):
     await user.call(jobs.ClaimRun(1))
     file = await user.file(folder, b"made", replication=1, xattrs={b"user.a": b""})
     lock = files.Lock(files.LockKind.SHARED, 1, 0, 10, 1, False)
-    [spare] = await user.ask(leased_folders.OpenSpares, folder, 1)
     for request in [
-        leased_folders.OpenSpares(ROOT, folder, 1),
-        leased_folders.NameSpare(spare.handle, files.PendingName(ROOT, folder, b"made", 0o644, 1)),
-        leased_folders.CloseAndRelease([], [folder]),
-        leased_folders.MakeFolder(ROOT, folder, b"folder", 0o755),
+        changes.ReserveSpace(changes.SpaceWanted(ROOT, folder, 10)),
+        files.CloseMany([replace(handle, number=handle.number + 1000)]),
         namespace.ListFolders(ROOT, ROOT_INO, [folder], 100),
         namespace.Lookup(ROOT, ROOT_INO, b"f"),
         namespace.Resolve(ROOT, b"d", mount_points=(b"/m",)),
@@ -65,9 +63,6 @@ async def test_no_value_in_a_request_harms_the_master(master, root):
         files.GetLayouts(ROOT, [ino]),
         bulk.OpenMany(ROOT, [ino], bulk.BULK_HANDLES.start),
         files.Commit(handle, opened.lease.fence, file.extents, file.slices, 10, 1, [(0, 1)]),
-        files.Commit(
-            handle, opened.lease.fence, [], [], 10, 1, [], files.BufferedAttrs(1, 1, 0o44)
-        ),
         files.SetLock(handle, lock),
         files.Open(ROOT, ino),
         jobs.CheckOutput(1, ROOT_INO, b"d"),
@@ -87,4 +82,31 @@ async def test_no_value_in_a_request_harms_the_master(master, root):
             with contextlib.suppress(SectorError):
                 await user.ask(namespace.Remove, folder, b"made")
     await trio.sleep(1)
+    assert (await root.stat("d")).ino == folder
+
+
+@on_both_stores
+async def test_no_value_in_a_batch_harms_the_master(master, root):
+    folder = (await root.mkdir("d")).ino
+    ino = (await root.write("d/f")).ino
+    await root.set_xattr("d", namespace.DURABILITY_XATTR, b"fsync")
+    asking = changes.LeaseFolders(ROOT, folder, 100, True, True)
+    fence = (await root.call(asking)).fence
+    first, bundle = await root.call(changes.TakeInodeRange()), [await root.extent(10)]
+    logged = [
+        changes.LoggedWrite(1, ino, 0, 10, 0, 0),
+        changes.LoggedSetAttr(1, ino, 0o644, 0, 0, 5, 1, 1),
+        changes.LoggedOpen(ino, FIRST_LOGGED_HANDLE, True, True),
+        changes.LoggedMake(1, folder, b"made", first, stat.S_IFLNK, b"target"),
+        changes.LoggedLink(1, ino, folder, b"link"),
+        changes.LoggedRename(1, folder, b"link", folder, b"moved", 0),
+        changes.LoggedRemove(1, folder, b"moved", False),
+        changes.LoggedRelease(folder, fence),
+    ]
+    for request in [*(changes.ApplyBatch([change], [bundle]) for change in logged), asking]:
+        for odd in variants(request):
+            try:
+                await root.call(odd)
+            except SectorError as error:
+                assert "internal error" not in str(error), odd
     assert (await root.stat("d")).ino == folder

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 
@@ -10,3 +12,10 @@ def a(folder):
 def b(folder, second_mount):
     """The same folder as `a`, through another mount."""
     return second_mount / folder.name
+
+
+@pytest.fixture(params=["close", "fsync"])
+def durability(request, folder):
+    """Runs the test with each durability set on its folder."""
+    os.setxattr(folder, "user.sector.durability", request.param.encode())
+    return request.param

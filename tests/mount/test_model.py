@@ -43,9 +43,11 @@ def facts(path):
     )
 
 
-def random_operation(chance):
+def random_operation(chance, small=False):
+    """With `small`, most leave no hole, and so suit the change log."""
     one, other = chance.choice(NAMES), chance.choice(NAMES)
     position, size = chance.randrange(20_000), chance.randrange(1, 10_000)
+    position *= not small or chance.random() < 0.1
     data = chance.randbytes(size)
     flags = chance.choice([0, os.O_APPEND, os.O_TRUNC, os.O_EXCL])
     rename_flags = chance.choice([0, 0, 1, 2])
@@ -82,7 +84,7 @@ def times(path):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("SECTOR_SEEDS", 3))))
-def test_operations_on_paths(a, b, tmp_path, seed):
+def test_operations_on_paths(a, b, tmp_path, seed, durability):
     chance = random.Random(seed)
     for step in range(300):
         what, operation = random_operation(chance)
@@ -96,6 +98,22 @@ def test_operations_on_paths(a, b, tmp_path, seed):
         assert (
             outcome(facts, a / name) == outcome(facts, b / name) == outcome(facts, tmp_path / name)
         )
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("SECTOR_SEEDS", 3))))
+def test_operations_under_leases(a, b, tmp_path, seed, durability):
+    """One mount works alone in each new folder, and then the other must see what it saw."""
+    chance = random.Random(seed)
+    for top in map(str, range(8)):
+        (a / top).mkdir()
+        (tmp_path / top).mkdir()
+        for step in range(60):
+            what, operation = random_operation(chance, small=True)
+            assert outcome(operation, a / top) == outcome(operation, tmp_path / top), (step, what)
+        seen = {name: outcome(times, a / top / name) for name in NAMES}
+        assert {name: outcome(times, b / top / name) for name in NAMES} == seen
+        for name in NAMES:
+            assert outcome(facts, b / top / name) == outcome(facts, tmp_path / top / name)
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("SECTOR_SEEDS", 3))))

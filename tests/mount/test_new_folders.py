@@ -18,6 +18,11 @@ from tests.support.waiting import wait_for
 EXCLUSIVE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 
 
+@pytest.fixture
+def a(folder, durability):
+    return folder
+
+
 def test_most_files_in_a_new_folder_take_no_request_to_create(cluster, a, b):
     before = requests_taken(cluster, "master")
     for number in range(20):
@@ -25,7 +30,7 @@ def test_most_files_in_a_new_folder_take_no_request_to_create(cluster, a, b):
         for name in "abcde":
             (folder / name).write_text(name)
     taken = requests_taken(cluster, "master") - before
-    assert taken["Create"] + taken["Close"] < 50 and taken["Commit"] >= 100
+    assert taken["Create"] + taken["Close"] + taken["Commit"] + taken["MakeNode"] < 50
     assert sorted(path.read_text() for path in b.glob("*/*")) == sorted("abcde" * 20)
 
 

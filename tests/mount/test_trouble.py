@@ -142,6 +142,7 @@ def test_a_mount_that_was_cut_off_commits_nothing_and_carries_on(cluster, a, b):
     with opened(a / "untouched") as untouched:
         fcntl.flock(locked, TRY)
         os.write(written, b"first")
+        os.fsync(written)
         for slave in SLAVES:  # so that no commit slips in before the mount is frozen
             cluster.freeze(slave)
         os.write(written, b" and stale")

@@ -25,8 +25,9 @@ REQUESTS = """
     ListTroubled GetStatus ForeseeOutage Drain WatchDrain Forget Shrink ForgetStandbys StartChore
     WatchChore Probe Read Share Write BuildExtent PutBlob GetBlob ListBlobs DeleteBlobs OpenGrant
     RenewGrant CloseGrant Place Open Create Close Abandon GetLayout GetLayouts TakeLease
-    ReleaseLease RecallLease Commit Assemble SetLock CancelLockWait FindConflict MakeFolder
-    OpenSpares NameSpare LetGo WatchRuns ClaimRun WriteResult PublishOutput CheckOutput
+    ReleaseLease RecallLease Commit Assemble SetLock CancelLockWait FindConflict
+    LeaseFolders TakeInodeRange ReserveSpace ApplyBatch CloseMany
+    WatchRuns ClaimRun WriteResult PublishOutput CheckOutput
     InheritGroup ReportLinks Rendezvous Meet ListLinks Lookup Resolve GetAttr SetAttr MakeNode
     ReadLink Link Remove RemoveTree Rename ListFolder ListFolders GetXattr ListXattrs SetXattr
     GetSpace WatchPolicy WatchRevoked ReportAudit ReadAudit GetCa Login Join Renew ChangePassword
@@ -47,7 +48,7 @@ MAPS = {
     "replies: a slave": "id name host port location socket failure_domain",
     "replies: a lease": "fence attr placement",
     "replies: a placement": "slaves copies",
-    "replies: a new folder": "attr leased spare_gid",
+    "replies: a batch": "opened reservations",
     "runs": "id file_name name spec owner submitted claimed refusal cancelled published "
     "mount_point",
     "settings: standbys": "timeline names promoted synchronous_names",

@@ -4,6 +4,8 @@ import random
 
 import trio
 
+from sectorfs.client.changes.tree import LoggedTree
+from sectorfs.master.fs.folder_leases import FolderLeaseManager
 from sectorfs.master.fs.leases import LeaseManager
 from sectorfs.master.fs.locks import LockManager
 from sectorfs.master.meta.store.database import Sqlite
@@ -42,6 +44,19 @@ def grant_every_lock():
     _replace(LockManager, "_conflict", lambda *_: None)
 
 
+def never_recall_folders():
+    for method in ("require_current_files", "require_current_names"):
+        _replace(FolderLeaseManager, method, lambda *_: None)
+
+
+def return_from_fsync_at_once():
+    _replace(LoggedTree, "sync", lambda *_: trio.lowlevel.checkpoint())
+
+
+def go_on_after_a_lost_log():
+    _replace(LoggedTree, "_refuse_after_loss", lambda *_: None)
+
+
 BUGS = {
     "leases": accept_commits_without_the_lease,
     "invalidation": acknowledge_before_mounts_have_heard,
@@ -49,4 +64,7 @@ BUGS = {
     "sync": acknowledge_writes_unsynced,
     "commits": acknowledge_commits_unsynced,
     "locks": grant_every_lock,
+    "recall": never_recall_folders,
+    "fsync": return_from_fsync_at_once,
+    "order": go_on_after_a_lost_log,
 }

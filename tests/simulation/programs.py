@@ -220,6 +220,18 @@ class Program:
         await self._ask("fsync", file.fh, False)
 
     @system_call
+    async def fsync_folder(self, folder):
+        fh = await self._ask("opendir", folder, self._context)
+        try:
+            await self._ask("fsyncdir", fh, False)
+        finally:
+            await self._ask("releasedir", fh)
+
+    @system_call
+    async def setxattr(self, ino, name, value):
+        await self._ask("setxattr", ino, name, value, self._context)
+
+    @system_call
     async def lock(self, file, kind, flock, wait):
         """Locks the whole file, with `flock` or else with `fcntl`. `kind` is as for `fcntl`."""
         wait = wait and kind != fcntl.F_UNLCK

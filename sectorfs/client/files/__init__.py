@@ -4,6 +4,6 @@ A write goes from `File` to its inode's `FileWriter`, which gathers it in a `Wri
 that as an extent and commits it. A read goes from `File` through `ReadAhead` to the `LayoutCache`.
 The `FilePrefetcher` opens and reads many small files at once, before they are asked for.
 
-Other packages may use `files` (`open_files` and `Files`, with its `leased_folders` and
-`prefetcher`), `file` (`File`), and the type `layout_cache.Data`.
+Other packages may use `files` (`open_files` and `Files`, with its `prefetcher` and
+`budget`), `file` (`File`), and the type `layout_cache.Data`.
 """

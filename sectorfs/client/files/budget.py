@@ -24,6 +24,10 @@ class MemoryBudget:
         self.used += size
         return True
 
+    def charge(self, size: int) -> None:
+        """For bytes that are in memory already, and move from one owner to another."""
+        self.used += size
+
     def release(self, size: int) -> None:
         self.used -= size
         self._freed.unpark_all()

@@ -11,7 +11,7 @@ import trio
 from sectorfs.base.tasks import open_background
 from sectorfs.client.files.layout_cache import Data, LayoutCache
 from sectorfs.client.files.readahead import ReadAhead
-from sectorfs.client.files.writer import AppendContinues, FileWriter
+from sectorfs.client.files.writer import AppendContinues, FileWriter, FirstWrite
 from sectorfs.client.session.client import FOREVER, Client
 from sectorfs.errors import Fenced, SectorError
 from sectorfs.protocol.files import (
@@ -25,7 +25,7 @@ from sectorfs.protocol.files import (
     SetLock,
 )
 from sectorfs.protocol.namespace import Attr
-from sectorfs.protocol.sessions import FIRST_SPARE_HANDLE, Handle
+from sectorfs.protocol.sessions import FIRST_LOGGED_HANDLE, Handle
 from sectorfs.protocol.slices import clip, shifted
 
 Result = TypeVar("Result")
@@ -166,6 +166,10 @@ class File:
                 self._losses_reported = self._writer.losses
             raise
 
+    def take_over(self, first: FirstWrite | None, goes_on: AppendContinues | None) -> None:
+        """As `FileWriter.take_over`."""
+        self._writer.take_over(self._handle, self._reopen.caller, first, goes_on)
+
     async def flush(self) -> None:
         """Returns when what was written is durable and visible everywhere."""
         if self.writable:
@@ -304,8 +308,8 @@ class File:
         if writable and not any(file.holds_for_writing() for file in self._shared.files):
             self._writer.recheck_lease()
         lost_writes = writable and self._writer.losses != self._losses_at_open
-        if not writable or (self._handle.number >= FIRST_SPARE_HANDLE and not lost_writes):
-            self._client.releases.add([self._handle], [])
+        if not writable or (self._handle.number >= FIRST_LOGGED_HANDLE and not lost_writes):
+            self._client.closes.add([self._handle])
             return
         with contextlib.suppress(Fenced):
             await self._client.call(Close(self._handle, lost_writes), seconds=seconds)

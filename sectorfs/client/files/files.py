@@ -8,7 +8,7 @@ async with open_files(config) as files:
 import contextlib
 import errno
 import functools
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import Any
 
 import msgspec
@@ -19,14 +19,12 @@ from sectorfs.base.tasks import open_background
 from sectorfs.client.files.budget import MemoryBudget
 from sectorfs.client.files.file import File, SharedFile
 from sectorfs.client.files.layout_cache import LayoutCache
-from sectorfs.client.files.leased_folders import LeasedFolders
 from sectorfs.client.files.prefetch import FilePrefetcher
 from sectorfs.client.files.readahead import ReadAhead
 from sectorfs.client.files.writer import FileWriter
 from sectorfs.client.session.client import Client, open_client
 from sectorfs.errors import SectorError
-from sectorfs.protocol.files import Create, Open, Opened, RecallLease
-from sectorfs.protocol.leased_folders import NameSpare
+from sectorfs.protocol.files import Create, Open, Opened, RecallLease, ReleaseLease
 from sectorfs.protocol.namespace import Attr, SetAttr
 from sectorfs.wire.rpc import Connection, Routes
 
@@ -40,7 +38,9 @@ class Files:
         self.client = client
         self.budget = MemoryBudget(memory)
         self.prefetcher = FilePrefetcher(client, self.budget, nursery)
-        self.leased_folders = LeasedFolders(client, nursery)
+        # These are for a change log above. The first returns whether it has dealt with the recall.
+        self.on_recall: Callable[[RecallLease], bool] = lambda request: False
+        self.before_commit_all: Callable[[], Awaitable[None]] | None = None
         # These tell a cache above this one about an inode, by its number.
         self.on_commit: Callable[[int], object] = lambda ino: None  # its attributes have changed
         self.on_stale: Callable[[int], object] = lambda ino: None  # so may have its content
@@ -54,31 +54,11 @@ class Files:
         if isinstance(request, Open) and request.truncate:
             async with self._drained(request.ino):
                 return await self._open(request)
-        if isinstance(request, Open):
-            await self.commit_rights(request.ino)
-        elif spare := await self.leased_folders.create(request):
-            opened, naming = spare
-            file = self._register(request, opened, self._invalidations)
-            self.leased_folders.defer_name(
-                self._shared[file.ino].writer, NameSpare(opened.handle, naming)
-            )
-            return file
         return await self._open(request)
 
     def adopt(self, request: Open, opened: Opened) -> File:
-        """Opens a file with what `prefetcher` gave for it, which must still be current."""
+        """Opens a file with what `prefetcher` or a log got for it, which must still be current."""
         return self._register(request, opened, self._invalidations)
-
-    def amend(self, request: SetAttr) -> bool:
-        """Whether the change could join the file's buffered writes, to be committed with them."""
-        shared = self._shared.get(request.ino)
-        user = self.client.welcome.account or request.caller
-        return shared is not None and shared.writer.amend(request, user.uid)
-
-    async def commit_rights(self, ino: int) -> None:
-        """Commits a buffered chmod, before a request that the master judges by the mode."""
-        if (shared := self._shared.get(ino)) and shared.writer.adds_rights:
-            await shared.writer.flush()
 
     async def set_attr(self, request: SetAttr) -> Attr:
         """Commits what is buffered first, so that it cannot undo the change later."""
@@ -117,12 +97,13 @@ class Files:
                 shared.cache.invalidate()
 
     def recall(self, request: RecallLease) -> None:
+        if self.on_recall(request):
+            return
         if shared := self._shared.get(request.ino):
             shared.writer.recall(request.fence)
-        elif not self.leased_folders.recall(request.ino):
-            # Its close is on its way, or a master that has restarted never heard of that.
-            self.client.releases.add([], [request.ino])
-            self.client.releases.send_soon()
+        else:  # its close is on its way, or a master that has restarted never heard of that
+            self.client.closes.send_soon()
+            self._nursery.start_soon(self._release_if_closed, request)
 
     async def commit(self, ino: int, *, whole: bool) -> None:
         """Commits a file's writes. With `whole`, it raises any loss that is not yet reported."""
@@ -132,6 +113,8 @@ class Files:
                 await file.flush()
 
     async def commit_all(self) -> None:
+        if self.before_commit_all:
+            await self.before_commit_all()
         async with trio.open_nursery() as nursery:
             for shared in self._shared.values():
                 if shared.writer.buffered_end:
@@ -140,10 +123,13 @@ class Files:
     async def settle(self) -> None:
         """Commits all that is buffered, and lets the files that are closing finish."""
         await self.commit_all()
-        await self.leased_folders.send_names()
         while any(file.closing for shared in self._shared.values() for file in shared.files):
             await trio.sleep(0.01)
-        await self.client.releases.send()
+        await self.client.closes.send()
+
+    async def _release_if_closed(self, recall: RecallLease) -> None:
+        with contextlib.suppress(SectorError):  # the master will ask again
+            await self.client.call(ReleaseLease(recall.ino, recall.fence, if_closed=True))
 
     async def _open(self, request: Open | Create) -> File:
         invalidations = self._invalidations
@@ -190,7 +176,6 @@ class Files:
         shared = self._shared[file.ino]
         shared.files.remove(file)
         if not shared.files:
-            self.leased_folders.closed(shared.writer)
             shared.writer.discard_writes(SectorError(errno.EINTR, "closing the file was cancelled"))
             del self._shared[file.ino]
 

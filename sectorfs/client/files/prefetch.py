@@ -181,5 +181,5 @@ class FilePrefetcher:
         for ino in request.inos:
             if self._batches.get((request.caller, ino)) is batch:
                 del self._batches[request.caller, ino]
-        self._client.releases.add([file.handle for file in batch.untaken.values()], [])
+        self._client.closes.add([file.handle for file in batch.untaken.values()])
         batch.untaken.clear()

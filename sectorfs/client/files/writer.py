@@ -9,11 +9,11 @@ import contextlib
 import errno
 import functools
 import logging
-import stat
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import msgspec
 import trio
@@ -29,15 +29,12 @@ from sectorfs.errors import Fenced, SectorError
 from sectorfs.protocol.extents import NewExtent, Place, Placement, Slice
 from sectorfs.protocol.files import (
     MAX_SLICES,
-    OTHERS_RIGHTS,
-    BufferedAttrs,
     Commit,
     Lease,
     ReleaseLease,
     TakeLease,
 )
-from sectorfs.protocol.leased_folders import NameSpare
-from sectorfs.protocol.namespace import MAX_FILE_SIZE, Attr, SetAttr
+from sectorfs.protocol.namespace import MAX_FILE_SIZE, Attr
 from sectorfs.protocol.sessions import Caller, Handle
 
 log = logging.getLogger(__name__)
@@ -56,6 +53,14 @@ MOST_BUFFERS = 64  # more than these are small, and quicker joined than sent one
 AppendContinues = Callable[[], Awaitable[bool]]
 
 
+class FirstWrite(NamedTuple):
+    """The content of a new file, which the change log has named but not stored."""
+
+    content: bytes
+    mtime: int
+    due: float  # when its commit must start
+
+
 @dataclass(eq=False, slots=True)
 class Batch:
     """Writes that will become one extent. Once it is sealed, it takes no more of them."""
@@ -63,11 +68,11 @@ class Batch:
     handle: Handle
     caller: Caller
     fence: int
+    due: float  # when it is sealed at the latest
     buffer: WriteBuffer = field(default_factory=WriteBuffer)
     written: int = 0  # bytes, overwritten ones included
     charged: int = 0  # bytes reserved in the memory budget
     mtime: int = 0
-    amendment: BufferedAttrs | None = None  # includes those of the batches before it
     extent: NewExtent | None = None
     committed: bool = False
     sealed: trio.Event = field(default_factory=trio.Event)
@@ -91,7 +96,6 @@ class FileWriter:
         self.losses = 0  # how often buffered writes were dropped
         self.loss_error = SectorError(errno.EIO)
         self.is_writing = False
-        self.unnamed: NameSpare | None = None  # a spare's name, until the master has it
         self._client = client
         self._cache = cache
         self._budget = budget
@@ -113,10 +117,6 @@ class FileWriter:
         cache.on_new_version = self._discard_if_overtaken
 
     @property
-    def adds_rights(self) -> bool:
-        return any(each.amendment and each.amendment.more_rights for each in self._batches)
-
-    @property
     def buffered_end(self) -> int:
         return max((each.buffer.end for each in self._batches), default=0)
 
@@ -130,45 +130,10 @@ class FileWriter:
             return attr
         size = self.size
         allocated = min(size, attr.allocated + sum(each.written for each in self._batches))
-        last = self._batches[-1]
-        amendment = last.amendment or BufferedAttrs(last.mtime)
+        mtime = self._batches[-1].mtime
         return msgspec.structs.replace(
-            attr,
-            mode=attr.mode | amendment.more_rights,
-            size=size,
-            allocated=allocated,
-            atime=attr.atime if amendment.atime is None else amendment.atime,
-            mtime=last.mtime,
-            ctime=max(attr.ctime, amendment.ctime),
+            attr, size=size, allocated=allocated, mtime=mtime, ctime=max(attr.ctime, mtime)
         )
-
-    def amend(self, request: SetAttr, uid: int) -> bool:
-        """Buffers a change of mode or times, such as tar and `cp -p` make before they close a file.
-
-        That is safe only if the master could not refuse the change, and nobody loses a right by it.
-        Returns whether it was buffered.
-        """
-        if not (batch := self._open_batch()):
-            return False
-        attr = self.overlay(self._cache.attr)
-        before = stat.S_IMODE(attr.mode)
-        mode = before if request.mode is None else request.mode
-        if (
-            request.size is not None
-            or (request.times_are_now and None in (request.atime, request.mtime))
-            or {uid, *(each.handle.uid for each in self._batches)} != {attr.uid}
-            or request.uid not in (None, attr.uid)
-            or request.gid not in (None, attr.gid)
-            or before & (stat.S_ISUID | stat.S_ISGID)
-            or mode != before | mode & OTHERS_RIGHTS
-        ):
-            return False
-        earlier = batch.amendment or BufferedAttrs(0)
-        atime = earlier.atime if request.atime is None else request.atime
-        batch.amendment = BufferedAttrs(time.time_ns(), atime, earlier.more_rights | mode & ~before)
-        if request.mtime is not None:
-            batch.mtime = request.mtime
-        return True
 
     def buffered(self, start: int, end: int) -> list[BufferedWrite]:
         """The buffered writes within a range, oldest first."""
@@ -188,6 +153,22 @@ class FileWriter:
         if lease.fence > self._released_fence:
             self._fence = lease.fence
             self._placement, self._placed = lease.placement, trio.current_time()
+
+    def take_over(
+        self,
+        handle: Handle,
+        caller: Caller,
+        first: FirstWrite | None,
+        goes_on: AppendContinues | None,
+    ) -> None:
+        """Carries on from the change log, whose handle has just come with the lease."""
+        self._append_continues = goes_on
+        if first:
+            assert self._fence is not None
+            self._budget.charge(len(first.content) + WRITE_OVERHEAD)
+            batch = self._begin(handle, caller, self._fence)
+            self._add(batch, 0, memoryview(first.content))
+            batch.mtime, batch.due = first.mtime, first.due
 
     async def write(
         self,
@@ -233,17 +214,6 @@ class FileWriter:
             last = self._batches[-1]
             last.sealed.set()
             await last.ended.wait()
-        elif self.unnamed:
-            try:
-                await self.name()
-            except SectorError as error:
-                self.discard_writes(error)
-
-    async def name(self) -> None:
-        """Sends the file's deferred name, if it has one."""
-        if self.unnamed:
-            self._cache.observe(await self._client.call(self.unnamed))
-            self.unnamed = None
 
     @contextlib.asynccontextmanager
     async def drained(self) -> AsyncIterator[None]:
@@ -278,7 +248,7 @@ class FileWriter:
         """Drops what is buffered, and counts a loss for the open files to report."""
         self._fence = None
         self._cache.forget()
-        if not self._batches and not self.unnamed:
+        if not self._batches:
             return
         log.error("buffered writes to inode %d are lost: %s", self._ino, error)
         code = error.errno if error.errno in (errno.ENOSPC, errno.EFBIG) else errno.EIO
@@ -328,10 +298,10 @@ class FileWriter:
         return None
 
     def _begin(self, handle: Handle, caller: Caller, fence: int) -> Batch:
-        batch = Batch(handle, caller, fence)
+        batch = Batch(handle, caller, fence, trio.current_time() + GATHER_SECONDS)
         predecessor = None
         if self._batches:
-            predecessor, batch.amendment = self._batches[-1].ended, self._batches[-1].amendment
+            predecessor = self._batches[-1].ended
         else:
             self._base_version = self._cache.attr.version
         self._nursery.start_soon(self._store, batch, predecessor)
@@ -341,8 +311,6 @@ class FileWriter:
     def _add(self, batch: Batch, position: int, data: memoryview) -> None:
         batch.buffer.add(position, data)
         batch.mtime = time.time_ns()
-        if batch.amendment:
-            batch.amendment = msgspec.structs.replace(batch.amendment, ctime=batch.mtime)
         batch.written += len(data)
         batch.charged += len(data) + WRITE_OVERHEAD
         if batch.charged >= BATCH_BYTES or len(batch.buffer) >= MAX_SLICES - 1:
@@ -353,7 +321,7 @@ class FileWriter:
         try:
             with batch.scope:
                 if not batch.sealed.is_set():
-                    with trio.move_on_after(GATHER_SECONDS):
+                    with trio.move_on_at(batch.due):
                         await batch.sealed.wait()
                     batch.sealed.set()
                 began = trio.current_time()
@@ -408,7 +376,7 @@ class FileWriter:
         committing = self._committing = trio.Event()
         try:
             self._base_version = await self._send(
-                Commit(first.handle, first.fence, extents, slices, size, mtime, [], last.amendment)
+                Commit(first.handle, first.fence, extents, slices, size, mtime)
             )
         finally:
             self._committing = None
@@ -421,11 +389,8 @@ class FileWriter:
 
     async def _send(self, commit: Commit) -> int:
         """Returns the version that the commit made."""
-        if self.unnamed:
-            commit = msgspec.structs.replace(commit, naming=self.unnamed.naming)
         attr = await self._client.call(commit)
         self._cache.observe(attr, ours=True)
-        self.unnamed = None
         self._on_commit()
         return attr.version
 

@@ -15,11 +15,12 @@ from sectorfs.auth.revoked_masters import RevokedMasters
 from sectorfs.base.backoff import Backoff
 from sectorfs.base.config import ClientConfig
 from sectorfs.base.tasks import open_background
+from sectorfs.client.session.closes import CloseQueue
 from sectorfs.client.session.grants import GrantPool
-from sectorfs.client.session.releases import ReleaseQueue
 from sectorfs.client.session.session import ClientSession
 from sectorfs.dataplane.extents import ExtentIO, open_extent_io
 from sectorfs.errors import Fenced, SectorError, Unreachable
+from sectorfs.protocol.changes import BatchApplied
 from sectorfs.protocol.files import Abandon, Close, Create, Open, Opened
 from sectorfs.protocol.sessions import EndSession, Handle, Mutation, OpenSession, SessionInfo
 from sectorfs.wire.messages import Reply, Request
@@ -39,13 +40,15 @@ class Client:
         self.session = session
         self.extents = extents
         self.grants = GrantPool(self.call, session, nursery)
-        self.releases = ReleaseQueue(self.call, session, nursery)
+        self.closes = CloseQueue(self.call, session, nursery)
         self.last_answered = -math.inf  # when the latest request that got an answer was sent
         # Runs before each request, to send deferred changes that must reach the master first.
         self.before_request: Callable[[Request[Any]], Awaitable[None]] | None = None
         self._nursery = nursery
         self._serials = itertools.count(1)
-        self._unsettled: dict[int, None] = {}  # serials that await a reply, oldest first
+        self._unsettled: dict[
+            int, Mutation[Any]
+        ] = {}  # by serial, those that await a reply, oldest first
         extents.use_master(self.call)
 
     @property
@@ -75,9 +78,13 @@ class Client:
     def holds(self, handle: Handle) -> bool:
         return self.session.holds(handle)
 
+    def inodes_being_changed(self) -> set[int]:
+        """The inodes that are named by the changes and opens that still await their replies."""
+        return {inode_of(request) for request in self._unsettled.values()}
+
     async def _send_mutation(self, request: Mutation[Reply], failures: list[str]) -> Reply:
         serial = next(self._serials)
-        self._unsettled[serial] = None
+        self._unsettled[serial] = request
         request = msgspec.structs.replace(
             request, serial=serial, settled=next(iter(self._unsettled))
         )
@@ -92,7 +99,7 @@ class Client:
             del self._unsettled[serial]
             if isinstance(request, Close):
                 self.session.forget(request.handle)
-        for opened in reply if isinstance(reply, list) else [reply]:
+        for opened in reply.opened if isinstance(reply, BatchApplied) else [reply]:
             if isinstance(opened, Opened):
                 self.session.handles[opened.handle.number] = opened.handle
         return reply
@@ -123,6 +130,12 @@ class Client:
     async def _abandon(self, serial: int) -> None:
         with contextlib.suppress(SectorError):  # the next connection does not reassert it
             await self.call(Abandon(serial))
+
+
+def inode_of(request: Request[Any]) -> int:
+    """The inode that a request names by its number or by a handle, or else 0."""
+    handle: Handle | None = getattr(request, "handle", None)
+    return handle.ino if handle else getattr(request, "ino", 0)
 
 
 @contextlib.asynccontextmanager

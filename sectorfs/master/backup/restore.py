@@ -276,7 +276,8 @@ def _replay(database: Sqlite, commit: LoggedCommit) -> None:
 def _start_epoch(store: Store, when: float, lacks: str) -> Restored:
     """Ends every session, so that no lease, grant or claim from before can be used."""
     with store.transaction():
-        for table in ("sessions", "replies", "leases", "locks", "drafts", "backup_log"):
+        of_sessions = "sessions", "replies", "leases", "folder_leases", "inode_ranges", "locks"
+        for table in (*of_sessions, "drafts", "backup_log"):
             store.write(f"DELETE FROM {table}")
         store.write("UPDATE runs SET claim = ?", b"")
         store.skip_ids()

@@ -13,6 +13,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 import trio
+from cachetools import LRUCache
 
 from sectorfs.base.tasks import open_tasks
 from sectorfs.errors import SectorError
@@ -56,6 +57,9 @@ class Compactor:
         self._contents = contents
         self._waiting: dict[int, float] = {}  # when each file is due
         self._thinned: set[bytes] = set()
+        # Extents whose slices have been listed since they last lost one, each with the file whose
+        # review is to empty it, or 0. A bundle has hundreds of files, and one listing serves all.
+        self._listed: LRUCache[bytes, int] = LRUCache(MAX_WAITING)
         self._grant: tuple[bytes, float] | None = None  # its id, and when it is to close
         self._turn_ends = 0.0
         self._obstacle = ""  # the last that was logged
@@ -89,8 +93,10 @@ class Compactor:
         for change in changes:
             if isinstance(change, ContentChanged):
                 self._note_file(change.inode.ino)
-            elif len(self._thinned) < MAX_WAITING:
-                self._thinned.add(change.extent)
+            else:
+                self._listed.pop(change.extent, None)
+                if len(self._thinned) < MAX_WAITING:
+                    self._thinned.add(change.extent)
 
     async def _sweep(self) -> None:
         """Finds what was waiting when an earlier master stopped."""
@@ -130,6 +136,8 @@ class Compactor:
             self._waiting[ino] = trio.current_time() + DELAY_SECONDS + seen * REST_PER_SLICE
 
     async def _plan(self, ino: int, pieces: list[Slice]) -> list[Rewrite]:
+        if len(pieces) == 1 and self._listed.get(pieces[0].extent, ino) != ino:
+            return []
         used: Counter[bytes] = Counter()
         for piece in pieces:
             used[piece.extent] += piece.length
@@ -143,8 +151,12 @@ class Compactor:
             return rewrites
         found = []
         for extent in wasteful:
-            found.append((lengths[extent], self._slices_of(extent)))
-            await self._share_time()
+            if self._listed.get(extent, ino) == ino:
+                slices = self._slices_of(extent)
+                is_kept = not plan.is_worth_emptying(lengths[extent], slices)
+                self._listed[extent] = 0 if is_kept else ino
+                found.append((lengths[extent], slices))
+                await self._share_time()
         await self._share_time()
         return plan.evacuations(found)
 

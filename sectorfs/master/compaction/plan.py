@@ -80,6 +80,12 @@ def is_wasteful(live: int, length: int) -> bool:
     return length - live >= DEAD_SHARE * length
 
 
+def is_worth_emptying(length: int, slices: Sequence[tuple[int, Slice]]) -> bool:
+    """Takes an extent's length, and all its slices with their files."""
+    live = sum(end - start for start, end in _live_ranges(piece for _, piece in slices))
+    return bool(slices) and is_wasteful(live, length)
+
+
 def evacuations(extents: Iterable[tuple[int, Sequence[tuple[int, Slice]]]]) -> list[Rewrite]:
     """Takes each extent's length, and all its slices with their files.
 
@@ -87,10 +93,9 @@ def evacuations(extents: Iterable[tuple[int, Sequence[tuple[int, Slice]]]]) -> l
     """
     rewrites: list[Rewrite] = []
     for length, slices in extents:
-        ranges = _live_ranges(piece for _, piece in slices)
-        live = sum(end - start for start, end in ranges)
-        if not slices or not is_wasteful(live, length):
+        if not is_worth_emptying(length, slices):
             continue
+        ranges = _live_ranges(piece for _, piece in slices)
         placed: list[tuple[Rewrite, int]] = []
         for start, end in ranges:
             rewrite = _with_room(rewrites, end - start, 1)

@@ -1,19 +1,20 @@
-"""Permissions: mode bits as on Linux, the security server's privileges, and folder rules."""
+"""The user of a request: mode bits (`auth.permissions`), privileges, paths and folder leases."""
 
 import contextlib
 import errno
 import os
-import stat
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from sectorfs.auth.permissions import Owned, UserRights
 from sectorfs.errors import SectorError
-from sectorfs.master.fs.leases import LeaseManager
+from sectorfs.master.fs.folder_leases import FolderLeaseManager
+from sectorfs.master.fs.inode_ranges import InodeRanges
 from sectorfs.master.fs.rules import FolderRules
 from sectorfs.master.meta.changes import Actor
-from sectorfs.master.meta.inode import NO_FOLDER, Inode
+from sectorfs.master.meta.inode import Inode
 from sectorfs.master.meta.tree import Tree
 from sectorfs.master.sessions.authority import Authority
 from sectorfs.master.sessions.session import Handles, SessionState
@@ -22,19 +23,6 @@ from sectorfs.protocol.sessions import Caller
 from sectorfs.wire.identity import Role
 
 LINKS_TRIED = 64
-_VERBS = {os.R_OK: "read", os.W_OK: "write", os.X_OK: "search or run"}
-
-
-def without_set_ids(mode: int) -> int:
-    """The mode after a write or a change of owner. Setgid stays if the group cannot execute."""
-    if stat.S_ISDIR(mode):
-        return mode
-    return mode & ~(stat.S_ISUID | (stat.S_ISGID if mode & stat.S_IXGRP else 0))
-
-
-def require_named(inode: Inode) -> None:
-    if inode.parent == NO_FOLDER:
-        raise SectorError(errno.ESTALE, "the file could not be given its name")
 
 
 @dataclass(slots=True)
@@ -44,7 +32,8 @@ class Access:
     tree: Tree
     handles: Handles
     authority: Authority
-    leases: LeaseManager
+    folders: FolderLeaseManager
+    ranges: InodeRanges
     rules: FolderRules
 
     def user(self, session: SessionState, caller: Caller) -> "EffectiveUser":
@@ -58,72 +47,39 @@ class Access:
         )
 
 
-class EffectiveUser:
+class EffectiveUser(UserRights):
     """The user for whom one request acts. Its `require` methods raise if a right is missing."""
 
-    __slots__ = ("_access", "actor", "caller", "is_root", "path_checked", "session", "uid")
+    __slots__ = ("_access", "actor", "path_checked", "session")
 
     def __init__(
         self, access: Access, session: SessionState, caller: Caller, path_checked: bool = False
     ) -> None:
+        super().__init__(caller)
         self._access = access
         self.path_checked = path_checked  # a trusted kernel has checked the path
         self.actor = Actor(caller, session.mount_point)
         self.session = session
-        self.caller = caller
-        self.uid = caller.uid
-        self.is_root = caller.uid == 0
 
-    def in_group(self, gid: int) -> bool:
-        return gid == self.caller.gid or gid in self.caller.groups
-
-    def owns(self, inode: Inode) -> bool:
-        return self.is_root or inode.uid == self.uid
-
-    def may(self, inode: Inode, want: int) -> bool:
-        """Whether the mode bits allow `want`, which is a mask as for os.access."""
-        if self.is_root:
-            return not want & os.X_OK or inode.is_folder or bool(inode.mode & 0o111)
-        shift = 6 if inode.uid == self.uid else 3 if self.in_group(inode.gid) else 0
-        return (inode.mode >> shift) & want == want
-
-    def require(self, inode: Inode, want: int) -> None:
-        if not self.may(inode, want):
-            verb = next(v for bit, v in _VERBS.items() if want & bit and not self.may(inode, bit))
-            raise SectorError(errno.EACCES, f"uid {self.uid} may not {verb} {_describe(inode)}")
-        self.require_privilege(inode, want)
-
-    def require_privilege(self, inode: Inode, want: int) -> None:
-        """Makes the checks that apply whatever the mode bits say."""
+    def require_privilege(self, inode: Owned, want: int) -> None:
         if want & os.W_OK:
-            self._access.rules.check_change(self.session.peer, inode)
+            self._access.rules.check_change(self.session.peer, inode.ino)
         self._access.authority.check_privilege(self.uid, inode.ino, want)
 
-    def require_owner(self, inode: Inode) -> None:
-        if not self.owns(inode):
-            raise SectorError(errno.EPERM, f"uid {self.uid} does not own {_describe(inode)}")
-        self.require_privilege(inode, os.W_OK)
-
-    def require_may_add(self, folder: Inode) -> None:
-        self.require(folder, os.W_OK | os.X_OK)
-        if not folder.nlink:
-            raise SectorError(errno.ENOENT, "the folder has been removed")
-
-    def require_may_remove(self, folder: Inode, inode: Inode) -> None:
-        self.require_may_add(folder)
-        if folder.mode & stat.S_ISVTX and not self.owns(folder) and not self.owns(inode):
-            raise SectorError(
-                errno.EPERM,
-                f"the folder is sticky, and uid {self.uid} does not own {_describe(inode)}",
-            )
-        if inode.is_folder:
-            self.require_privilege(inode, os.W_OK)
-
     def reach(self, ino: int) -> Inode:
-        """The inode, if the user has it open or could have come to it by a path."""
-        inode = self._access.tree.get(ino)
-        require_named(inode)
+        """The inode, if the user has it open or could have come to it by a path.
+
+        It first recalls any lease under which another session may have changed it.
+        """
+        access = self._access
+        if not (inode := access.tree.find(ino)):
+            if access.folders.held and (maker := access.ranges.session_that_may_make(ino)):
+                access.folders.require_log_sent(self.session, maker)
+            inode = access.tree.get(ino)
+        access.folders.require_current(self.session, inode)
         if not (self.path_checked or self._holds(ino)):
+            for above in access.tree.lineage(inode.parent) if access.folders.held else ():
+                access.folders.require_current(self.session, above)
             self.require_path_to(inode)
         return inode
 
@@ -148,10 +104,18 @@ class EffectiveUser:
         return folder
 
     def folder(self, ino: int) -> Inode:
-        """A searchable folder whose names are to change. Recalls another session's lease on it."""
+        """A searchable folder whose names are to change."""
         folder = self.searchable(ino)
-        self._access.leases.require_current_names(self.session, ino)
+        self.will_change(ino)
         return folder
+
+    def will_change(self, folder: int) -> None:
+        """Recalls the folder's lease, since its holder counts on making every change itself."""
+        self._access.folders.require_free(self.session, folder)
+
+    def will_change_below(self, folder: int) -> None:
+        """Recalls every lease in the folder's tree, for a change of its path, rights or policy."""
+        self._access.folders.require_free_below(self.session, folder)
 
     def _holds(self, ino: int) -> bool:
         return any(held.uid == self.uid for held in self._access.handles.held(self.session, ino))
@@ -168,11 +132,3 @@ class EffectiveUser:
             if folder.ino in (ROOT_INO, WORK_INO):
                 return True
         return False
-
-
-def _describe(inode: Inode) -> str:
-    """Describes an inode without its name, which the user may have no right to list."""
-    rights = f"{stat.filemode(inode.mode)} {inode.uid}:{inode.gid}"
-    if inode.ino == ROOT_INO:
-        return f"the root folder ({rights})"
-    return f"the {'folder' if inode.is_folder else 'file'} ({rights}, inode {inode.ino})"

@@ -13,6 +13,7 @@ from sectorfs.master.meta.maps import ALL, FileMaps
 from sectorfs.master.meta.store.database import StoreFailed
 from sectorfs.master.meta.tree import Tree
 from sectorfs.master.replicas.service import Replicas
+from sectorfs.master.sessions.dispatcher import MustWait
 from sectorfs.master.sessions.session import SessionState
 from sectorfs.protocol.bulk import (
     BULK_HANDLES,
@@ -72,15 +73,13 @@ class BulkOpening:
             user.require(inode, os.R_OK)
         except StoreFailed:
             raise
-        except SectorError:
+        except (SectorError, MustWait):  # a guess must not recall a lease
             return None
-        leases, session = self.access.leases, user.session
         if (
             inode.size > MAX_BULK_SIZE
             or not inode.nlink
             or (inode.nlink > 1 and not user.path_checked)  # it has more folders above it
-            or leases.is_held_by_another(session, ino)
-            or leases.is_held_by_another(session, inode.parent)
+            or self.files.leases.is_held_by_another(user.session, ino)
         ):
             return None
         return inode

@@ -3,9 +3,9 @@
 import errno
 from collections.abc import Sequence
 
+from sectorfs.auth.permissions import clamp_time, without_set_ids
 from sectorfs.errors import SectorError
-from sectorfs.master.fs.access import EffectiveUser, without_set_ids
-from sectorfs.master.fs.rules import FolderRules
+from sectorfs.master.fs.access import EffectiveUser
 from sectorfs.master.meta.changes import ContentChanged, WriteBegan, WriteEnded
 from sectorfs.master.meta.inode import NOBODY_YET, SEVERAL, Inode
 from sectorfs.master.meta.maps import ALL, FileMaps
@@ -14,7 +14,7 @@ from sectorfs.master.meta.tree import Tree
 from sectorfs.master.replicas.service import Replicas
 from sectorfs.master.sessions.session import SessionState
 from sectorfs.protocol.extents import Layout, NewExtent, Slice
-from sectorfs.protocol.files import MAX_SLICES, OTHERS_RIGHTS, BufferedAttrs
+from sectorfs.protocol.files import MAX_SLICES
 from sectorfs.protocol.namespace import MAX_FILE_SIZE
 
 
@@ -27,10 +27,6 @@ def require_file(inode: Inode) -> None:
         raise SectorError(errno.ESTALE, "the file has been removed")
 
 
-def clamp_time(nanoseconds: int) -> int:
-    return max(-(1 << 63), min(nanoseconds, (1 << 63) - 1))
-
-
 class FileContents:
     """Gives out files' layouts, and applies writes and truncations to their maps."""
 
@@ -40,13 +36,11 @@ class FileContents:
         tree: Tree,
         maps: FileMaps,
         replicas: Replicas,
-        rules: FolderRules,
     ) -> None:
         self._store = store
         self._tree = tree
         self._maps = maps
         self._replicas = replicas
-        self._rules = rules
 
     def layout(
         self,
@@ -77,29 +71,29 @@ class FileContents:
         holes: Sequence[tuple[int, int]] = (),
     ) -> Inode:
         """Lays slices over the file. `writers` are all the users whose bytes these may be."""
-        _check_size(size)
         if max(len(extents), len(slices), len(holes)) > MAX_SLICES:
             raise SectorError(errno.E2BIG, f"over the limit of {MAX_SLICES} slices at once")
-        size = max(size, inode.size)
-        if not all(0 <= piece.position < piece.end <= size for piece in slices):
-            raise SectorError(errno.EINVAL, f"a slice lies outside the file's {size} bytes")
-        if not all(0 <= start <= end for start, end in holes):
-            raise SectorError(errno.EINVAL, "a hole ends before it starts")
+        _check_change(inode, size, slices, holes)
         if slices:
             self._replicas.adopt(session.id, inode.ino, extents, slices)
+        return self.lay(inode, writers, size=size, mtime=mtime, slices=slices, holes=holes)
+
+    def lay(
+        self,
+        inode: Inode,
+        writers: set[int],
+        *,
+        size: int,
+        mtime: int,
+        slices: list[Slice],
+        holes: Sequence[tuple[int, int]] = (),
+    ) -> Inode:
+        """Like `write`, for slices whose extents the caller has had adopted."""
+        _check_change(inode, size, slices, holes)
+        size = max(size, inode.size)
         holes = [(start, min(end, size)) for start, end in holes]
         more = self._maps.overlay(inode.ino, inode.size, holes, slices)
         return self._changed(inode, writers, size, more, clamp_time(mtime))
-
-    def amend(self, before: Inode, written: Inode, amendment: BufferedAttrs) -> Inode:
-        """Applies the changes of attributes that the client buffered along with a write."""
-        mode = written.mode | amendment.more_rights & OTHERS_RIGHTS
-        return self._tree.update(
-            written.ino,
-            mode=self._rules.allowed_mode(written.parent, mode, written.nlink),
-            atime=written.atime if amendment.atime is None else clamp_time(amendment.atime),
-            ctime=before.next_ctime(amendment.ctime, self._tree.now()),
-        )
 
     def truncate(self, user: EffectiveUser, inode: Inode, size: int) -> Inode:
         _check_size(size)
@@ -147,6 +141,19 @@ class FileContents:
         )
         self._store.emit(ContentChanged(changed))
         return changed
+
+
+def _check_change(
+    inode: Inode, size: int, slices: list[Slice], holes: Sequence[tuple[int, int]]
+) -> None:
+    _check_size(size)
+    size = max(size, inode.size)
+    for piece in slices:
+        if not 0 <= piece.position < piece.position + piece.length <= size:
+            raise SectorError(errno.EINVAL, f"a slice lies outside the file's {size} bytes")
+    for start, end in holes:
+        if not 0 <= start <= end:
+            raise SectorError(errno.EINVAL, "a hole ends before it starts")
 
 
 def _check_size(size: int) -> None:

@@ -7,8 +7,12 @@ import trio
 from sectorfs.master.fs.access import Access
 from sectorfs.master.fs.assembly import Assembly
 from sectorfs.master.fs.attributes import Attributes
+from sectorfs.master.fs.batches import Batches
 from sectorfs.master.fs.bulk import BulkOpening
 from sectorfs.master.fs.contents import FileContents
+from sectorfs.master.fs.folder_grants import FolderGrants
+from sectorfs.master.fs.folder_leases import FolderLeaseManager
+from sectorfs.master.fs.inode_ranges import InodeRanges
 from sectorfs.master.fs.leases import LeaseManager
 from sectorfs.master.fs.links import Links
 from sectorfs.master.fs.locks import LockManager
@@ -16,9 +20,9 @@ from sectorfs.master.fs.lookup import LookupRequests
 from sectorfs.master.fs.names import NameRequests
 from sectorfs.master.fs.opening import OpenFiles
 from sectorfs.master.fs.orphans import Orphans
+from sectorfs.master.fs.reservations import Reservations
 from sectorfs.master.fs.rules import FolderRules
 from sectorfs.master.fs.space import SpaceRequests
-from sectorfs.master.fs.spares import SpareRequests
 from sectorfs.master.fs.xattrs import XattrRequests
 from sectorfs.master.meta.maps import FileMaps
 from sectorfs.master.meta.store.store import Store
@@ -28,7 +32,7 @@ from sectorfs.master.sessions.authority import Authority
 from sectorfs.master.sessions.dispatcher import SessionDispatcher
 from sectorfs.master.sessions.invalidation import Invalidator
 from sectorfs.master.sessions.sessions import Sessions
-from sectorfs.protocol import bulk, extents, files, leased_folders, namespace
+from sectorfs.protocol import bulk, changes, extents, files, namespace
 from sectorfs.protocol.sessions import Caller
 from sectorfs.wire.rpc import Connection
 
@@ -52,15 +56,21 @@ class MasterFileSystem:
         self.tree = tree
         self._replicas = replicas
         self._sessions = sessions
+        self._invalidator = invalidator
         self.maps = maps = FileMaps(store)
         self.leases = leases = LeaseManager(store, sessions, recall_timeout, nursery)
         self.locks = locks = LockManager(store, tree)
-        self.access = access = Access(tree, sessions.handles, authority, leases, rules)
+        self.folder_leases = folders = FolderLeaseManager(
+            store, tree, sessions, invalidator, recall_timeout, nursery
+        )
+        ranges = InodeRanges(store)
+        self.access = access = Access(tree, sessions.handles, authority, folders, ranges, rules)
         self.orphans = orphans = Orphans(store, tree, maps, sessions, invalidator)
         self.links = links = Links(store, tree, orphans)
         self.names = names = NameRequests(tree, access, links)
         self.xattrs = xattrs = XattrRequests(store, tree, access, replicas)
-        self.contents = contents = FileContents(store, tree, maps, replicas, rules)
+        self.contents = contents = FileContents(store, tree, maps, replicas)
+        self.attributes = Attributes(tree, access, contents, leases)
         self.assembly = Assembly(tree, access, names, links, contents, leases, xattrs, replicas)
         self.open_files = OpenFiles(
             store, tree, access, names, contents, leases, locks, orphans, links, replicas
@@ -69,7 +79,7 @@ class MasterFileSystem:
     def add_routes(self, dispatcher: SessionDispatcher) -> None:
         self._route_namespace(dispatcher)
         self._route_files(dispatcher)
-        self._route_spares(dispatcher)
+        self._route_changes(dispatcher)
         self._route_space(dispatcher)
 
     def check_readable(self, connection: Connection, caller: Caller, ino: int) -> None:
@@ -81,14 +91,13 @@ class MasterFileSystem:
 
     def _route_namespace(self, dispatcher: SessionDispatcher) -> None:
         lookups = LookupRequests(self.tree, self.access)
-        attributes = Attributes(self.tree, self.access, self.contents, self.leases)
         dispatcher.add(namespace.Lookup, lookups.lookup)
         dispatcher.add(namespace.Resolve, lookups.resolve)
         dispatcher.add(namespace.GetAttr, lookups.get_attr)
         dispatcher.add(namespace.ReadLink, lookups.read_link)
         dispatcher.add(namespace.ListFolder, lookups.list_folder)
         dispatcher.add(namespace.ListFolders, lookups.list_folders)
-        dispatcher.add(namespace.SetAttr, attributes.set_attr)
+        dispatcher.add(namespace.SetAttr, self.attributes.set_attr)
         dispatcher.add(namespace.MakeNode, self.names.make_node)
         dispatcher.add(namespace.Link, self.names.link)
         dispatcher.add(namespace.Remove, self.names.remove)
@@ -104,6 +113,7 @@ class MasterFileSystem:
         dispatcher.add(bulk.OpenMany, opening.open_many)
         dispatcher.add(files.Create, self.open_files.create)
         dispatcher.add(files.Close, self.open_files.close, repeatable=True)
+        dispatcher.add(files.CloseMany, self.open_files.close_many, repeatable=True)
         dispatcher.add(files.Abandon, self.open_files.abandon, repeatable=True)
         dispatcher.add(files.GetLayout, self.open_files.get_layout)
         dispatcher.add(files.GetLayouts, self.open_files.get_layouts)
@@ -115,14 +125,18 @@ class MasterFileSystem:
         dispatcher.add(files.CancelLockWait, self.locks.cancel_wait)
         dispatcher.add(files.FindConflict, self.locks.find_conflict)
 
-    def _route_spares(self, dispatcher: SessionDispatcher) -> None:
-        spares = SpareRequests(
-            self.tree, self.access, self.names, self.orphans, self.leases, self.open_files
+    def _route_changes(self, dispatcher: SessionDispatcher) -> None:
+        access, replicas = self.access, self._replicas
+        grants = FolderGrants(
+            self.store, self.tree, access, self.folder_leases, self._sessions, self._invalidator
         )
-        dispatcher.add(leased_folders.MakeFolder, spares.make_folder)
-        dispatcher.add(leased_folders.OpenSpares, spares.open_spares, repeatable=True)
-        dispatcher.add(leased_folders.NameSpare, spares.name_spare, repeatable=True)
-        dispatcher.add(leased_folders.CloseAndRelease, spares.let_go, repeatable=True)
+        reservations = Reservations(access, replicas)
+        parts = self.maps, self.names, self.attributes, self.contents, self.open_files
+        batches = Batches(access, *parts, access.ranges, reservations, replicas)
+        dispatcher.add(changes.LeaseFolders, grants.lease_folders, repeatable=True)
+        dispatcher.add(changes.TakeInodeRange, access.ranges.take)
+        dispatcher.add(changes.ReserveSpace, reservations.reserve_space)
+        dispatcher.add(changes.ApplyBatch, batches.apply)
 
     def _route_space(self, dispatcher: SessionDispatcher) -> None:
         space = SpaceRequests(self.tree, self.access, self._replicas)

@@ -1,30 +1,25 @@
-"""The states of a lease, and the decisions about it. No I/O happens here: see leases.py.
+"""The states of a file's lease, and the decisions about it. No I/O happens here: see leases.py.
 
-A lease on a file is the sole right to buffer writes to it. A lease on a folder is the sole right
-to create files in it without asking first. Each lease has a fence, a number that is never used
-again, and a commit under any other fence is refused.
+A lease on a file is the sole right to buffer writes to it. Each lease has a fence, a number that is
+never used again, and a commit under any other fence is refused. folder_leases.py has the table for
+the leases on folders.
 
 | State    | Event                                                     | Next state             |
 |----------|-----------------------------------------------------------|------------------------|
-| free     | file: TakeLease, or an open that creates or empties it    | held                   |
-| free     | folder: MakeFolder creates it                             | held                   |
-| held     | file: another session wants the lease, or to set          | recalled               |
-|          | attributes; it joins the file's queue                     |                        |
-| held     | folder: another session lists it, misses a name in it,    | recalled               |
-|          | or changes it                                             |                        |
+| free     | TakeLease, an open that creates or empties the file, or   | held                   |
+|          | a handle for writing that a log asks for                  |                        |
+| held     | another session wants the lease, or to set attributes;    | recalled               |
+|          | it joins the file's queue                                 |                        |
 | recalled | a reminder is due                                         | recalled (RecallLease) |
-| recalled | file: the holder commits                                  | recalled (more time)   |
-| recalled | file: no commit for one timeout, or LONGEST_FLUSH in all  | free (revoked)         |
-| recalled | folder: the holder answers for one timeout, yet keeps it  | free (revoked)         |
+| recalled | the holder commits                                        | recalled (more time)   |
+| recalled | no commit for one timeout, or LONGEST_FLUSH in all        | free (revoked)         |
 | any      | a release request, or the last writable handle's close    | free                   |
 | any      | the inode is erased                                       | free                   |
 | any      | the holder's session ends                                 | free (revoked)         |
 | any      | the master restarts                                       | held                   |
 
 The timeout is `recall_timeout`. Revoking emits `LeaseRevoked`, and the holder's buffered writes
-are lost. A free file is reserved for the first session in its queue. A folder is never leased a
-second time, so it has no queue. A silent holder keeps a folder's lease until its session ends,
-because it may have told a program that a file was created.
+are lost. A free file is reserved for the first session in its queue.
 """
 
 import enum

@@ -1,4 +1,4 @@
-"""Granting, storing and recalling leases. Their states are in lease_table.py."""
+"""Granting, storing and recalling the leases on files. Their states are in lease_table.py."""
 
 import logging
 import math
@@ -9,7 +9,7 @@ import trio
 
 from sectorfs.base.events import KeyedEvents
 from sectorfs.errors import Fenced
-from sectorfs.master.fs.lease_table import REMINDERS, HeldLease, LeaseTable, RecallStep
+from sectorfs.master.fs.lease_table import HeldLease, LeaseTable, RecallStep
 from sectorfs.master.meta.changes import InodeErased, LeaseRevoked, SessionEnded
 from sectorfs.master.meta.store.store import Store
 from sectorfs.master.sessions.dispatcher import MustWait
@@ -33,9 +33,7 @@ class LeaseManager:
         self._sessions = sessions
         self._nursery = nursery
         self._signals = KeyedEvents()
-        self._timeout = timeout
         self._table = LeaseTable(timeout)
-        self._recalling: set[int] = set()  # folders
         self._ended: set[int] = set()  # inodes whose stored lease may be out of date
         for ino, holder, fence in store.rows("SELECT ino, session, fence FROM leases"):
             self._table.held[ino] = HeldLease(holder, fence)
@@ -52,11 +50,6 @@ class LeaseManager:
 
     def is_held_by_another(self, session: SessionState, ino: int) -> bool:
         return ino in self._table.held and self._table.held[ino].holder != session.id
-
-    def require_current_names(self, session: SessionState, folder: int) -> None:
-        """Makes the request wait until no other session has unsent names for the folder."""
-        if self.is_held_by_another(session, folder):
-            raise MustWait(self._given_back(folder))
 
     def take(self, session: SessionState, ino: int) -> int:
         """Gives the session the lease, after waiting if need be, and returns its fence."""
@@ -81,6 +74,8 @@ class LeaseManager:
         self._table.committed(ino, trio.current_time())
 
     def release(self, request: ReleaseLease, session: SessionState) -> None:
+        if request.if_closed and self._sessions.handles.writers(session, request.ino):
+            return
         if self._table.fence_of(request.ino, session.id) == request.fence:
             self._end(request.ino)
 
@@ -140,32 +135,6 @@ class LeaseManager:
         finally:
             self._table.leave_queue(ino, session.id)
             self._signals.fire(ino)
-
-    @asynccontextmanager
-    async def _given_back(self, folder: int) -> AsyncIterator[None]:
-        """Nobody queues, since a folder's lease is never given out again."""
-        if folder not in self._recalling:
-            self._recalling.add(folder)
-            self._nursery.start_soon(self._recall_folder, folder)
-        while folder in self._table.held:
-            await self._signals.wait(folder)
-        yield
-
-    async def _recall_folder(self, folder: int) -> None:
-        """Only time in which the holder answers counts towards the timeout."""
-        ignored_for, reminders = 0.0, 0
-        while held := self._table.held.get(folder):
-            holder = self._sessions.by_id[held.holder]
-            if ignored_for >= self._timeout:
-                log.warning("%s did not give back its lease on folder %d", holder.identity, folder)
-                self._revoke(folder)
-                break
-            pause = REMINDERS.after(reminders)
-            if await self._sessions.notify(holder, RecallLease(folder, held.fence)):
-                ignored_for += pause
-            await trio.sleep(pause)
-            reminders += 1
-        self._recalling.remove(folder)
 
     def _recall_file(self, ino: int) -> float:
         if not (held := self._table.held.get(ino)):

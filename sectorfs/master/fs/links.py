@@ -34,20 +34,6 @@ class Links:
         self.add(user, place, inode)
         return inode
 
-    def name_spare(
-        self, user: EffectiveUser, place: Dentry, spare: Inode, mode: int, gid: int, time: int
-    ) -> Inode:
-        """Gives a spare its first name. `time` is when the client created the file."""
-        now = self._tree.now()
-        time = spare.next_ctime(time, now)
-        times = dict.fromkeys(("atime", "mtime", "ctime"), time)
-        self._orphans.drop(spare.ino)
-        self._tree.add_entry(*place, spare.ino)
-        self._touch(place[0], self._tree.get(place[0]).next_ctime(time, now), 0)
-        inode = self._tree.update(spare.ino, mode=mode, nlink=1, gid=gid, parent=place[0], **times)
-        self._store.emit(EntryAdded(*place, inode, user.actor))
-        return inode
-
     def remove(self, user: EffectiveUser | None, place: Dentry, inode: Inode) -> None:
         now = self._tree.now()
         self._tree.drop_entry(*place)

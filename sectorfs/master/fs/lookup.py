@@ -10,6 +10,7 @@ from sectorfs.errors import SectorError, quoted
 from sectorfs.master.fs.access import Access, EffectiveUser
 from sectorfs.master.meta.inode import Inode
 from sectorfs.master.meta.tree import Tree
+from sectorfs.master.sessions.dispatcher import MustWait
 from sectorfs.master.sessions.session import SessionState
 from sectorfs.protocol.namespace import (
     MAX_LISTING,
@@ -52,6 +53,7 @@ class LookupRequests:
     def __init__(self, tree: Tree, access: Access) -> None:
         self._tree = tree
         self._access = access
+        self._leases = access.folders
 
     def get_attr(self, request: GetAttr, session: SessionState) -> Attr:
         return self._access.user(session, request.caller).reach(request.ino).attr
@@ -77,9 +79,9 @@ class LookupRequests:
         waiting = request.ahead[::-1] + _folders_in(first)
         while waiting and room > 0:
             ino, room = waiting.pop(), room - FOLDER_COST
-            if self._access.leases.is_held_by_another(session, ino):
+            if self._leases.is_held_by_another(session, ino):
                 continue
-            with contextlib.suppress(SectorError):
+            with contextlib.suppress(SectorError, MustWait):
                 listing = listings[ino] = self._list(user, ino, 0, MAX_LISTING)
                 room -= len(listing.entries)
                 waiting += _folders_in(listing)
@@ -108,7 +110,7 @@ class LookupRequests:
                 raise SectorError(errno.ELOOP)
             _check_may_follow(user, here, name, found)
             if found.target.startswith(b"/"):
-                here = self._tree.get(ROOT_INO)
+                here = user.reach(ROOT_INO)
                 ahead += reversed(_below_mount_point(found.target, request.mount_points))
             else:
                 ahead += reversed(_parts(found.target))
@@ -119,9 +121,11 @@ class LookupRequests:
         if not folder.is_folder:
             raise SectorError(errno.ENOTDIR)
         user.require(folder, os.R_OK)
-        self._access.leases.require_current_names(user.session, ino)
+        self._leases.require_current_names(user.session, ino)
         limit = max(1, min(limit, MAX_LISTING))
         entries = self._tree.entries(ino, after, limit + 1)
+        for entry in entries if self._leases.held else ():
+            self._leases.require_current_files(user.session, entry.attr.ino)
         if not (user.path_checked or user.may(folder, os.X_OK)):
             entries = [_name_only(entry) for entry in entries]
         return Listing(folder.parent, entries[:limit], more=len(entries) > limit)
@@ -129,13 +133,14 @@ class LookupRequests:
     def _step(self, session: SessionState, folder: Inode, name: bytes) -> Inode:
         if name == b".":
             return folder
-        if name == b"..":
-            return self._tree.get(folder.parent)
         try:
-            return existing(self._tree, folder, name)
+            is_up = name == b".."
+            found = self._tree.get(folder.parent) if is_up else existing(self._tree, folder, name)
         except SectorError:
-            self._access.leases.require_current_names(session, folder.ino)
+            self._leases.require_current_names(session, folder.ino)
             raise
+        self._leases.require_current(session, found)
+        return found
 
 
 def _folders_in(listing: Listing) -> list[int]:

@@ -6,13 +6,12 @@ import stat
 from typing import Any
 
 from sectorfs.errors import SectorError, quoted
-from sectorfs.master.fs.access import Access, EffectiveUser, without_set_ids
+from sectorfs.master.fs.access import Access, EffectiveUser
 from sectorfs.master.fs.links import Dentry, Links
 from sectorfs.master.fs.lookup import MAX_PATH, check_name, existing
-from sectorfs.master.meta.inode import NO_FOLDER, Inode
+from sectorfs.master.meta.inode import Inode
 from sectorfs.master.meta.tree import Tree
 from sectorfs.master.sessions.session import SessionState
-from sectorfs.protocol.files import PendingName
 from sectorfs.protocol.namespace import (
     RENAME_EXCHANGE,
     RENAME_NOREPLACE,
@@ -42,7 +41,10 @@ class NameRequests:
         self._rules = access.rules
 
     def make_node(self, request: MakeNode, session: SessionState) -> Attr:
-        user = self._access.user(session, request.caller)
+        return self.make(self._access.user(session, request.caller), request)
+
+    def make(self, user: EffectiveUser, request: MakeNode, ino: int = 0) -> Attr:
+        """`ino` is the number for the new inode, if the client has chosen it."""
         kind = request.mode & 0o170000 or stat.S_IFREG
         if kind not in _KINDS or not 0 <= request.rdev < 1 << 63:
             raise SectorError(errno.EINVAL, "there is no such kind of file")
@@ -55,51 +57,36 @@ class NameRequests:
             raise SectorError(errno.EPERM, "only root may make a device")
         if kind == stat.S_IFLNK:
             target = request.target
-            inode = self.new_inode(user, folder, kind | 0o777, target=target, size=len(target))
+            mode, size = kind | 0o777, len(target)
+            inode = self.new_inode(user, folder, mode, ino=ino, target=target, size=size)
         else:
             rdev = request.rdev if kind in _DEVICES else 0
-            inode = self.new_inode(user, folder, kind | request.mode & 0o7777, rdev=rdev)
+            inode = self.new_inode(user, folder, kind | request.mode & 0o7777, ino=ino, rdev=rdev)
         self._links.add(user, (folder.ino, request.name), inode)
         return inode.attr
 
-    def name_spare(self, ino: int, naming: PendingName, session: SessionState) -> Inode:
-        spare = self._tree.get(ino)
-        if spare.parent != NO_FOLDER:
-            return spare
-        user = self._access.user(session, naming.caller)
-        folder = self._tree.get(naming.parent)
-        # The path to a leased folder was checked before the file was opened, and may be shut now.
-        if not (folder.is_folder and self._access.leases.is_own(session, folder.ino)):
-            folder = user.folder(folder.ino)
-        self.check_free(user, folder, naming.name)
-        if user.uid != spare.uid or not self._rules.allows_late_names(folder.ino):
-            raise SectorError(errno.EPERM, "a spare is for its owner, and cannot be a spec")
-        mode = stat.S_IFREG | naming.mode & 0o777
-        place = (folder.ino, naming.name)
-        return self._links.name_spare(user, place, spare, mode, gid_in(folder, user), naming.time)
-
     def link(self, request: Link, session: SessionState) -> Attr:
-        user = self._access.user(session, request.caller)
+        return self.link_as(self._access.user(session, request.caller), request)
+
+    def link_as(self, user: EffectiveUser, request: Link) -> Attr:
         inode = user.reach(request.ino)
         folder = user.folder(request.parent)
         self.check_free(user, folder, request.name)
-        if inode.is_folder:
-            raise SectorError(errno.EPERM, "a folder cannot have a second name")
-        # As Linux's protected_hardlinks has it.
-        harmless = inode.is_file and inode.mode == without_set_ids(inode.mode)
-        if not user.owns(inode) and not (harmless and user.may(inode, os.R_OK | os.W_OK)):
-            raise SectorError(errno.EPERM, "only its owner or a user of it may link a file")
-        user.require_privilege(inode, os.W_OK)
+        user.require_may_link(inode)
+        if (held := self._access.folders.held.get(inode.parent)) and held.write_back:
+            user.will_change(inode.parent)  # it covers only files that have no name elsewhere
         if not inode.nlink:
             # On ESTALE a kernel looks the name up again, which may lead to a new file by now.
-            code = errno.ESTALE if session.caches else errno.ENOENT
+            code = errno.ESTALE if user.session.caches else errno.ENOENT
             raise SectorError(code, "the file has been removed")
         if inode.nlink >= MAX_LINKS:
             raise SectorError(errno.EMLINK, f"a file has at most {MAX_LINKS} names")
         return self._links.link(user, (folder.ino, request.name), inode).attr
 
     def remove(self, request: Remove, session: SessionState) -> None:
-        user = self._access.user(session, request.caller)
+        self.remove_as(self._access.user(session, request.caller), request)
+
+    def remove_as(self, user: EffectiveUser, request: Remove) -> None:
         folder = user.folder(request.parent)
         inode = existing(self._tree, folder, request.name)
         self._check_not_moved(request.cached, (folder.ino, request.name))
@@ -150,11 +137,8 @@ class NameRequests:
             self._links.move(user, source, target, inode, old)
 
     def new_inode(self, user: EffectiveUser, folder: Inode, mode: int, **columns: Any) -> Inode:
-        gid, mode = gid_in(folder, user), self._rules.allowed_mode(folder.ino, mode)
-        if stat.S_ISDIR(mode):
-            mode = mode & ~(stat.S_ISUID | stat.S_ISGID) | folder.mode & stat.S_ISGID
-        elif mode & stat.S_IXGRP and not user.is_root and not user.in_group(gid):
-            mode &= ~stat.S_ISGID
+        gid = user.gid_in(folder)
+        mode = user.mode_in(folder, self._rules.allowed_mode(folder.ino, mode))
         from_job = int(self._tree.in_work_area(folder.ino))
         return self._tree.make(mode, user.uid, gid, folder.ino, from_job=from_job, **columns)
 
@@ -178,7 +162,7 @@ class NameRequests:
             raise SectorError(errno.EISDIR if old.is_folder else errno.ENOTDIR)
         self._rules.check_removal(old)
         if old.is_folder:
-            self._access.leases.require_current_names(user.session, old.ino)
+            user.will_change(old.ino)
             if not self._tree.is_empty(old.ino):
                 raise SectorError(errno.ENOTEMPTY)
 
@@ -201,11 +185,8 @@ class NameRequests:
         self._rules.check_removal(inode)
         if inode.is_folder and folder.ino != new_folder.ino:
             user.require(inode, os.W_OK)  # its ".." changes
-
-
-def gid_in(folder: Inode, user: EffectiveUser) -> int:
-    """The group of what the user creates in the folder."""
-    return folder.gid if folder.mode & stat.S_ISGID else user.caller.gid
+        if inode.is_folder:
+            user.will_change_below(inode.ino)
 
 
 def _stale_name(name: bytes) -> SectorError:

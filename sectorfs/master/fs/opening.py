@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from sectorfs.auth.permissions import without_set_ids
 from sectorfs.errors import SectorError, quoted
-from sectorfs.master.fs.access import Access, EffectiveUser, require_named, without_set_ids
+from sectorfs.master.fs.access import Access, EffectiveUser
 from sectorfs.master.fs.contents import FileContents, require_file
 from sectorfs.master.fs.leases import LeaseManager
 from sectorfs.master.fs.links import Links
@@ -24,9 +25,11 @@ from sectorfs.master.meta.tree import Tree
 from sectorfs.master.replicas.service import Replicas
 from sectorfs.master.sessions.session import SessionState, check_handle
 from sectorfs.protocol.files import (
+    MAX_CLOSES,
     MAX_SLICES,
     Abandon,
     Close,
+    CloseMany,
     Commit,
     Create,
     FileLayout,
@@ -77,13 +80,21 @@ class OpenFiles:
         self.names.check_may_add(user, folder, request.name)
         inode = self.names.new_inode(user, folder, stat.S_IFREG | request.mode & 0o7777)
         self.links.add(user, (folder.ino, request.name), inode)
-        return self.open_new(user, inode, request.serial, request.read, request.write)
+        handle = self.new_handle(user, inode, request.serial, request.read, request.write)
+        return self._opened(session, handle, inode, with_lease=True)
 
-    def open_new(
-        self, user: EffectiveUser, inode: Inode, number: int, read: bool = True, write: bool = True
+    def open_logged(
+        self, user: EffectiveUser, inode: Inode, number: int, read: bool, write: bool
     ) -> Opened:
+        """Opens a file whose rights the holder of its folder's lease has checked."""
         handle = self.new_handle(user, inode, number, read, write)
-        return self._opened(user.session, handle, inode, with_lease=True)
+        if not write:
+            return Opened(handle, inode.attr)
+        if inode.size:  # most such files are about to be closed, and need no placement
+            lease = Lease(self.leases.take(user.session, inode.ino), inode.attr, None)
+        else:
+            lease = self._lease(user.session, inode)
+        return Opened(handle, inode.attr, None, lease)
 
     def close(self, request: Close, session: SessionState) -> None:
         handle, handles = request.handle, self.access.handles
@@ -97,6 +108,12 @@ class OpenFiles:
         if not handles.held(session, handle.ino):
             self.locks.release_all(session.id, handle.ino)
             self.orphans.closed(handle.ino, session)
+
+    def close_many(self, request: CloseMany, session: SessionState) -> None:
+        if len(request.handles) > MAX_CLOSES:
+            raise SectorError(errno.E2BIG, f"over the limit of {MAX_CLOSES} handles at once")
+        for handle in request.handles:
+            self.close(Close(handle), session)
 
     def abandon(self, request: Abandon, session: SessionState) -> None:
         if handle := session.handles.get(request.opening):
@@ -132,9 +149,6 @@ class OpenFiles:
         return self._lease(session, inode)
 
     def commit(self, request: Commit, session: SessionState) -> Attr:
-        if request.naming:
-            check_handle(session, request.handle, write=True)
-            self.names.name_spare(request.handle.ino, request.naming, session)
         inode = self._inode_of(request.handle, session, os.W_OK)
         self.leases.use(session, inode.ino, request.fence)
         written = self.contents.write(
@@ -148,14 +162,11 @@ class OpenFiles:
             slices=request.slices,
             holes=request.holes,
         )
-        if request.amendment and request.handle.uid == inode.uid:
-            written = self.contents.amend(inode, written, request.amendment)
         return written.attr
 
     def _inode_of(self, handle: Handle, session: SessionState, want: int) -> Inode:
         check_handle(session, handle, read=want == os.R_OK, write=want == os.W_OK)
         inode = self.tree.get(handle.ino)
-        require_named(inode)
         if inode.nlink:  # privileges go by path, and an orphan has none
             self.access.authority.check_privilege(handle.uid, handle.ino, want)
         return inode

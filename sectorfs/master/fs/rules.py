@@ -19,11 +19,14 @@ class FolderRules(Protocol):
     def check_removal(self, inode: Inode) -> None:
         """The inode is about to be removed, replaced or moved."""
 
-    def check_change(self, peer: Peer, inode: Inode) -> None:
+    def check_change(self, peer: Peer, ino: int) -> None:
         """The peer is about to change the inode, its content or the names in it."""
 
     def allowed_mode(self, folder: int, mode: int, nlink: int = 1) -> int:
         """The mode that an inode in `folder` gets when `mode` is asked for."""
 
-    def allows_late_names(self, folder: int) -> bool:
-        """Whether a client may create a file there first, and send its name afterwards."""
+    def allows_lease(self, folder: int) -> bool:
+        """Whether the folder, and those below it, may be leased.
+
+        The holder of a lease knows nothing of these rules, so they must not apply there.
+        """

@@ -5,11 +5,15 @@ the protocol does not change. One that users can set also needs a field in `Inod
 in a new version of meta/store/schema.sql.
 """
 
+import errno
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from sectorfs.master.meta.inode import Inode
+from sectorfs.errors import SectorError, quoted
+from sectorfs.master.meta.inode import Durability, Inode
+from sectorfs.master.meta.tree import Tree
 from sectorfs.master.replicas.service import Replicas
+from sectorfs.protocol.namespace import DURABILITY_XATTR
 
 SECTOR_PREFIX = b"user.sector."
 
@@ -21,6 +25,7 @@ class SectorXattr:
     read: Callable[[Replicas, Inode], Awaitable[str | None]]  # None if this inode has no value
     column: str = ""  # the field of `Inode` that holds the setting, or 0 while it is unset
     parse: Callable[[Replicas, bytes], int] | None = None  # raises EINVAL for a bad value
+    only_folders: bool = False  # may set it
 
 
 async def _version(replicas: Replicas, inode: Inode) -> str:
@@ -50,7 +55,26 @@ async def _replicas(replicas: Replicas, inode: Inode) -> str | None:
     return "".join(f"{copy.slave.name} {copy.slave.location} {copy.percent}%\n" for copy in copies)
 
 
+def durability_of(tree: Tree, ino: int) -> Durability:
+    settings = (inode.durability for inode in tree.lineage(ino))
+    return Durability(next(filter(None, settings), Durability.CLOSE))
+
+
+async def _durability(replicas: Replicas, inode: Inode) -> str:
+    return durability_of(replicas.state.tree, inode.ino).name.lower()
+
+
+def _parse_durability(replicas: Replicas, value: bytes) -> int:
+    word = value.decode("utf-8-sig", errors="replace").strip(" \t\r\n\0").upper()
+    if word not in Durability.__members__:
+        raise SectorError(
+            errno.EINVAL, f"{quoted(value[:80])} is not a durability: give close or fsync"
+        )
+    return Durability[word].value
+
+
 SECTOR_XATTRS = {
+    DURABILITY_XATTR: SectorXattr(_durability, "durability", _parse_durability, only_folders=True),
     b"user.sector.version": SectorXattr(_version),
     b"user.sector.replication": SectorXattr(_replication, "replication", parse_replication),
     b"user.sector.sites": SectorXattr(_sites, "sites", _parse_sites),

@@ -59,6 +59,8 @@ class XattrRequests:
             user.require_owner(inode)
         if not is_own:
             user.require(inode, os.W_OK)
+        if inode.is_folder:
+            (user.will_change_below if is_own else user.will_change)(inode.ino)
         self._write(inode, request.name, request.value, request.flags)
 
     def set_on_new(self, user: EffectiveUser, inode: Inode, name: bytes, value: bytes) -> None:
@@ -100,8 +102,10 @@ class XattrRequests:
     def _set_sector_xattr(self, inode: Inode, name: bytes, value: bytes | None) -> None:
         xattr = SECTOR_XATTRS.get(name)
         if not xattr or not xattr.parse:
-            settable = " and ".join(known.decode() for known in _SETTABLE)
+            settable = ", ".join(known.decode() for known in _SETTABLE)
             raise SectorError(errno.EPERM, f"{quoted(name)} cannot be set: only {settable} can")
+        if value is not None and xattr.only_folders and not inode.is_folder:
+            raise SectorError(errno.ENOTDIR, f"{quoted(name)} is set on a folder, for all below it")
         if value is None and not getattr(inode, xattr.column):
             raise _absent(name)
         setting = 0 if value is None else xattr.parse(self._replicas, value)

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 
 from sectorfs.errors import SectorError, quoted
 from sectorfs.master.fs.access import EffectiveUser
-from sectorfs.master.fs.leases import LeaseManager
 from sectorfs.master.fs.links import Dentry, Links
 from sectorfs.master.fs.lookup import check_name
-from sectorfs.master.fs.names import NameRequests, gid_in
+from sectorfs.master.fs.names import NameRequests
 from sectorfs.master.fs.xattrs import XattrRequests
 from sectorfs.master.meta.inode import Inode
 from sectorfs.master.meta.tree import Tree
@@ -24,7 +23,6 @@ class Outputs:
     tree: Tree
     links: Links
     names: NameRequests
-    leases: LeaseManager
     xattrs: XattrRequests
 
     def inherit_group(self, owner: EffectiveUser, output: Inode, folder: Inode) -> None:
@@ -35,7 +33,7 @@ class Outputs:
         owner.require_owner(output)
         owner.require_may_add(folder)
         mode = output.mode & ~stat.S_ISGID | (folder.mode & stat.S_ISGID if output.is_folder else 0)
-        self.tree.update(output.ino, gid=gid_in(folder, owner), mode=mode)
+        self.tree.update(output.ino, gid=owner.gid_in(folder), mode=mode)
 
     def check(
         self, owner: EffectiveUser, target: Dentry, *, overwrite: bool, is_folder: bool
@@ -45,7 +43,7 @@ class Outputs:
         check_name(name)
         old = self.tree.child(*target)
         if old and old.is_folder:
-            self.leases.require_current_names(owner.session, old.ino)
+            owner.will_change_below(old.ino)
         if old and is_folder and self._is_empty_folder(old):
             owner.require_may_add(old)
             return old

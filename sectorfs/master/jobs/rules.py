@@ -7,7 +7,7 @@ from sectorfs.errors import SectorError, quoted
 from sectorfs.master.meta.inode import Inode
 from sectorfs.master.meta.tree import Tree
 from sectorfs.protocol.jobs import is_result_name
-from sectorfs.protocol.namespace import JOBS_INO
+from sectorfs.protocol.namespace import JOBS_INO, WORK_INO
 from sectorfs.wire.identity import Peer, Role
 
 SHARED = stat.S_IRWXG | stat.S_IRWXO
@@ -27,8 +27,8 @@ class SpoolRules:
         if inode.ino == JOBS_INO:
             raise SectorError(errno.EBUSY, ".jobs cannot be moved or removed")
 
-    def check_change(self, peer: Peer, inode: Inode) -> None:
-        if peer.role not in (Role.SPHERED, Role.ADMIN) and self._tree.in_work_area(inode.ino):
+    def check_change(self, peer: Peer, ino: int) -> None:
+        if peer.role not in (Role.SPHERED, Role.ADMIN) and self._tree.in_work_area(ino):
             raise SectorError(errno.EACCES, "only sphered may change the state of running jobs")
 
     def allowed_mode(self, folder: int, mode: int, nlink: int = 1) -> int:
@@ -39,5 +39,5 @@ class SpoolRules:
         is_private = folder == JOBS_INO and stat.S_ISREG(mode) and nlink <= 1
         return mode & ~SHARED if is_private else mode
 
-    def allows_late_names(self, folder: int) -> bool:
-        return folder != JOBS_INO
+    def allows_lease(self, folder: int) -> bool:
+        return folder not in (JOBS_INO, WORK_INO)

@@ -15,7 +15,7 @@ def add_spool(fs: MasterFileSystem, dispatcher: SessionDispatcher, config: Maste
     """Makes `.jobs` a spool: subscribes to the change records, and adds sphered's routes."""
     runs = RunTable(fs.store)
     Specs(fs, runs, config).make_all_private()
-    outputs = Outputs(fs.tree, fs.links, fs.names, fs.leases, fs.xattrs)
+    outputs = Outputs(fs.tree, fs.links, fs.names, fs.xattrs)
     claims = Claims(fs.tree, fs.access, runs, outputs, fs.links, fs.assembly)
     fs.store.changes.subscribe(SecurityPolicyChanged, claims.review)
     dispatcher.add_waiting(jobs.WatchRuns, claims.watch)

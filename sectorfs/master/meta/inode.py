@@ -1,5 +1,6 @@
 """An inode as the master stores it."""
 
+import enum
 import stat
 from typing import Any
 
@@ -9,8 +10,14 @@ from sectorfs.protocol.namespace import Attr
 
 NOBODY_YET = -1  # the author of an empty file
 SEVERAL = -2  # the author of a file that more than one user has written to
-NO_FOLDER = 0  # the parent of a spare
 LONGEST_BUFFERING = 10 * 10**9
+
+
+class Durability(enum.IntEnum):
+    """The values of `user.sector.durability`, as they are stored."""
+
+    CLOSE = 1
+    FSYNC = 2
 
 
 class Inode(msgspec.Struct, frozen=True, gc=False):
@@ -36,6 +43,7 @@ class Inode(msgspec.Struct, frozen=True, gc=False):
     from_job: int = 0  # 1 if it was made in the work area, and not written to since it left
     author: int = NOBODY_YET  # the uid that wrote all of its content, or SEVERAL
     target: bytes = b""  # of a symlink
+    durability: int = 0  # of a folder; 0 inherits
 
     @property
     def attr(self) -> Attr:
@@ -48,6 +56,11 @@ class Inode(msgspec.Struct, frozen=True, gc=False):
     @property
     def is_file(self) -> bool:
         return stat.S_ISREG(self.mode)
+
+    @property
+    def sets_policy(self) -> bool:
+        """Whether it has a setting of its own, which what is below it inherits."""
+        return bool(self.replication or self.sites or self.durability)
 
     def next_ctime(self, claimed: int, now: int) -> int:
         """The ctime for a change that a client buffered, and says that it made at `claimed`.

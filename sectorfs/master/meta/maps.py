@@ -3,7 +3,8 @@
 A change reads and writes only the rows that it overlaps, whatever the size of the file.
 """
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 
 from sectorfs.master.meta.changes import SlicesDropped
 from sectorfs.master.meta.store.store import Store
@@ -20,6 +21,7 @@ class FileMaps:
 
     def __init__(self, store: Store) -> None:
         self._store = store
+        self._dropped: list[bytes] | None = None  # within `dropping_together`
 
     def read(self, ino: int, start: int, end: int, limit: int = ALL) -> list[Slice]:
         """The first `limit` slices that overlap the range, whole."""
@@ -71,10 +73,26 @@ class FileMaps:
             self._insert(ino, piece)
             laid += piece.length
             size = max(size, piece.end)
-        extents = tuple(dict.fromkeys(piece.extent for piece in cut))
+        if self._dropped is not None:
+            self._dropped += [piece.extent for piece in cut]
+        elif cut:
+            self._emit_dropped([piece.extent for piece in cut])
+        return laid - sum(piece.length for piece in cut)
+
+    @contextlib.contextmanager
+    def dropping_together(self) -> Iterator[None]:
+        """Holds `SlicesDropped` back until the block ends, so that each extent is reviewed once."""
+        dropped = self._dropped = list[bytes]()
+        try:
+            yield
+        finally:
+            self._dropped = None
+        self._emit_dropped(dropped)
+
+    def _emit_dropped(self, dropped: list[bytes]) -> None:
+        extents = tuple(dict.fromkeys(dropped))
         for first in range(0, len(extents), EXTENTS_AT_ONCE):
             self._store.emit(SlicesDropped(extents[first : first + EXTENTS_AT_ONCE]))
-        return laid - sum(piece.length for piece in cut)
 
     def _punch(self, ino: int, start: int, end: int) -> list[Slice]:
         """Makes the range a hole, and returns the slices that were in it."""

@@ -29,7 +29,7 @@ from sectorfs.master.replicas.state import ReplicaState
 from sectorfs.master.replicas.subscriber import ReplicaSubscriber
 from sectorfs.master.replicas.topology import TopologyFile
 from sectorfs.master.replicas.transports import Transports
-from sectorfs.protocol.cluster import ClusterStatus, Replica
+from sectorfs.protocol.cluster import ClusterStatus, Replica, reserve
 from sectorfs.protocol.extents import (
     Grant,
     Layout,
@@ -108,6 +108,18 @@ class Replicas:
 
     def space(self) -> tuple[int, int]:
         return self.state.registry.space()
+
+    def reservable(self, ino: int) -> int:
+        """How many bytes below the folder fit in half of the slaves' reserves, with every copy.
+
+        A slave that is nearly full counts for less, and a full one for nothing.
+        """
+        slaves = self.state.registry.writable
+        shares = sorted(min(slave.room, reserve(slave.vitals.total)) // 2 for slave in slaves)
+        if not (copies := min(self.wanted_copies(ino), len(shares))):
+            return 0
+        # No slave takes two copies, so the largest shares count only as far as the others match.
+        return min(sum(shares[: len(shares) - full]) // (copies - full) for full in range(copies))
 
     def open_grant(self, session: bytes) -> Grant:
         return self.signer.grant(self.state.grants.open(session), time.time())

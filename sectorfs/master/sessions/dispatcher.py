@@ -22,9 +22,9 @@ from sectorfs.master.sessions.authority import Authority
 from sectorfs.master.sessions.invalidation import Invalidation, Invalidator
 from sectorfs.master.sessions.session import SessionState
 from sectorfs.master.sessions.sessions import Sessions
+from sectorfs.protocol.changes import ApplyBatch, BatchApplied, LoggedOpen, LoggedRelease
 from sectorfs.protocol.extents import CloseGrant
-from sectorfs.protocol.files import Abandon, Close, Open, Opened, ReleaseLease, SetLock
-from sectorfs.protocol.leased_folders import CloseAndRelease
+from sectorfs.protocol.files import Abandon, Close, CloseMany, Open, Opened, ReleaseLease, SetLock
 from sectorfs.protocol.security import WatchRevoked
 from sectorfs.protocol.sessions import EndSession, Mutation, OpenSession, Reassert
 from sectorfs.wire.framing import pack, unpack
@@ -55,7 +55,9 @@ def _is_a_change(request: Request[Any]) -> bool:
     """Whether a read-only master refuses it. Readers, and writers that give up, may go on."""
     if isinstance(request, Open):
         return request.write or request.truncate
-    harmless = (Abandon, Close, CloseGrant, CloseAndRelease, ReleaseLease, SetLock)
+    if isinstance(request, ApplyBatch):
+        return not all(isinstance(each, LoggedOpen | LoggedRelease) for each in request.changes)
+    harmless = (Abandon, Close, CloseGrant, CloseMany, ReleaseLease, SetLock)
     return isinstance(request, Mutation) and not isinstance(request, harmless)
 
 
@@ -66,6 +68,20 @@ async def _give_way(session: SessionState) -> None:
             for _ in range(ROUNDS_GIVEN_WAY):
                 await trio.lowlevel.checkpoint()
             session.ran_long = False
+
+
+async def _run_in_turn(
+    handler: Callable[[Any, SessionState], Awaitable[object]],
+    request: Request[Any],
+    session: SessionState,
+) -> object:
+    async with contextlib.AsyncExitStack() as turns:
+        while True:
+            try:
+                return await handler(request, session)
+            except MustWait as waiting:
+                turn = waiting.turn
+            await turns.enter_async_context(turn)
 
 
 class SessionDispatcher:
@@ -112,7 +128,7 @@ class SessionDispatcher:
         async def answer(request: AnyRequest, connection: Connection) -> object:
             session = self._sessions.of(connection)
             try:
-                reply = await handler(request, session)
+                reply = await _run_in_turn(handler, request, session)
             except SectorError as error:
                 await self._refused(request, connection, error)
                 raise
@@ -191,9 +207,10 @@ class SessionDispatcher:
 
     async def _repeat(self, request: Mutation[Any], session: SessionState, stored: bytes) -> object:
         reply = unpack(stored, reply_type(type(request)))
-        if isinstance(reply, Opened):  # the client could not reassert a handle that it never got
-            self._authority.signer.check_handle(reply.handle, session.id)
-            self._sessions.handles.add(session, reply.handle)
+        for opened in reply.opened if isinstance(reply, BatchApplied) else [reply]:
+            if isinstance(opened, Opened):  # the client could not reassert a handle it never got
+                self._authority.signer.check_handle(opened.handle, session.id)
+                self._sessions.handles.add(session, opened.handle)
         self._invalidator.note_reply(session, request, reply)
         await self._store.synced()
         await self._invalidator.wait_for_all()

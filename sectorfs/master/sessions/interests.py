@@ -6,7 +6,7 @@ A subject is something that a client can cache: an inode's number, or a folder a
 from collections.abc import Hashable, Iterable
 from typing import Any, Generic, TypeVar
 
-from sectorfs.protocol import bulk, files, leased_folders, namespace
+from sectorfs.protocol import bulk, changes, files, namespace
 from sectorfs.protocol.extents import Place
 from sectorfs.protocol.sessions import CACHE_SECONDS
 from sectorfs.wire.messages import Request
@@ -26,7 +26,7 @@ def subjects_of(request: Request[Any], reply: object) -> list[Hashable]:
     match reply:
         case namespace.Attr():
             subjects.append(reply.ino)
-        case files.Opened() | files.Lease() | files.FileLayout() | leased_folders.NewFolder():
+        case files.Opened() | files.Lease() | files.FileLayout():
             subjects.append(reply.attr.ino)
         case bulk.OpenedMany():
             subjects += [file.attr.ino for file in reply.files] + reply.folders
@@ -36,13 +36,11 @@ def subjects_of(request: Request[Any], reply: object) -> list[Hashable]:
             | files.Create()
             | namespace.Remove()
             | namespace.MakeNode()
-            | leased_folders.MakeFolder()
             | files.Assemble()
         ):
             subjects += request.parent, (request.parent, request.name)
-        case files.Commit() | leased_folders.NameSpare():
-            if naming := request.naming:
-                subjects += naming.parent, (naming.parent, naming.name)
+        case changes.ApplyBatch():  # the names follow when their folder's lease is released
+            subjects += [each.ino for each in request.changes if type(each) is changes.LoggedMake]
         case (
             namespace.GetAttr()
             | files.Open()

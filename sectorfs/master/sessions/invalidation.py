@@ -62,6 +62,21 @@ class Invalidator:
         if session.caches:
             self._interests.note(session, subjects_of(request, reply), trio.current_time())
 
+    def note_listing(self, session: SessionState, folder: int, files: list[int]) -> None:
+        """Remembers that the session may cache the folder, all of its names, and these files."""
+        if session.caches:
+            subjects = [folder, (folder, EVERY_NAME), *files]
+            self._interests.note(session, subjects, trio.current_time())
+
+    def is_listed(self, folder: int, *, besides: SessionState) -> bool:
+        """Whether another session may take a name in the folder to be missing, without asking."""
+        readers = self._interests.readers((folder, EVERY_NAME), trio.current_time())
+        return bool(readers.keys() - {besides})
+
+    def knows_all_caches(self) -> bool:
+        """Whether all that an earlier master told its clients has expired."""
+        return trio.current_time() >= self._unknown_until
+
     def is_cached(self, ino: int, *, besides: SessionState | None) -> bool:
         return bool(self._interests.readers(ino, trio.current_time()).keys() - {besides})
 

@@ -12,6 +12,7 @@ import trio
 from cachetools import LRUCache
 from msgspec.structs import replace
 
+from sectorfs.client.changes.tree import LoggedTree
 from sectorfs.client.files.files import Files
 from sectorfs.errors import SectorError
 from sectorfs.mount.cache.dentries import DentryTracker
@@ -44,11 +45,14 @@ class MountCaches:
     notice is sent without need, since each can make the kernel ignore a size (see `sizes`).
     """
 
-    def __init__(self, files: Files, kernel: Kernel, nursery: trio.Nursery) -> None:
+    def __init__(
+        self, files: Files, changes: LoggedTree, kernel: Kernel, nursery: trio.Nursery
+    ) -> None:
         self.metadata = MetadataCache()
         self.dentries = DentryTracker()
         self._kernel = kernel
         self._files = files
+        self._changes = changes
         self._nursery = nursery
         # All of these are by inode.
         # When the kernel was given attributes that it may cache, unless they were dropped since.
@@ -67,6 +71,7 @@ class MountCaches:
         self._mounted = False
         files.on_commit = self._committed
         files.on_stale = self._invalidate_pages
+        changes.watch(self._logged, self._lost)
 
     def start(self) -> None:
         """Call it once the kernel can take notices."""
@@ -78,8 +83,10 @@ class MountCaches:
         self._mounted = False
 
     async def attr(self, caller: Caller, ino: int) -> AttrAnswer:
-        """Returns the inode's attributes, from the cache or else from the master."""
+        """Returns the inode's attributes, from a lease, the cache or else the master."""
         now = trio.current_time()
+        if leased := self._changes.attr(ino):
+            return AttrAnswer(leased, now)
         if known := self.metadata.attr(ino, now):
             return known
         try:
@@ -117,7 +124,7 @@ class MountCaches:
     ) -> pyfuse3.EntryAttributes:
         """Makes a reply with attributes, which include this mount's unsent changes."""
         now = trio.current_time()
-        attr = self._files.current(answer.attr)
+        attr = self._changes.attr(answer.attr.ino) or self._files.current(answer.attr)
         if seconds := self.metadata.note_attr(answer, now):
             self._attr_replied.put(attr.ino, now, now)
         if not stat.S_ISREG(attr.mode):
@@ -160,7 +167,8 @@ class MountCaches:
         when, sizes, count = self._attr_replied.latest(now), self._sizes_replied.latest(now), 0
         for entry in entries:
             attr = entry.attr
-            if stat.S_ISREG(attr.mode) and not self._files.is_open(attr.ino):
+            is_plain = stat.S_ISREG(attr.mode) and attr.ino not in self._pages
+            if is_plain and not self._files.is_open(attr.ino):
                 when[attr.ino], sizes[attr.ino] = now, attr.size
                 reply = to_kernel(attr, seconds)
             else:
@@ -296,6 +304,17 @@ class MountCaches:
         if pages := self._pages.get(ino):
             self._page_versions.pop(ino, None)
             pages.invalidate()
+
+    def _logged(self, ino: int) -> None:
+        self.metadata.changed(ino, trio.current_time())
+
+    def _lost(self, ino: int) -> None:
+        """The master never had a version that the kernel was shown, and may give its number to
+        other content."""
+        self._page_versions.pop(ino, None)
+        self._invalidate_pages(ino)
+        self.metadata.all_changed(trio.current_time())
+        self.attr_changed(ino)
 
     def _committed(self, ino: int) -> None:
         self.metadata.changed(ino, trio.current_time())

@@ -158,6 +158,9 @@ class MetadataCache:
         self._changes.put(subject, now, now)
         self._any_changed = now
 
+    def all_changed(self, now: float) -> None:
+        self._all_changed = self._any_changed = now
+
     def made_here(self, name: Name, child: Attr, now: float) -> None:
         """This mount has made a name. The kernel will ask for the folder's attributes next, so they
         are worked out from the child's."""

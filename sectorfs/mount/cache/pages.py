@@ -21,6 +21,7 @@ from collections.abc import Callable
 
 import trio
 
+from sectorfs.client.changes.logged_file import LoggedFile
 from sectorfs.client.files.file import File
 from sectorfs.client.files.layout_cache import Data
 from sectorfs.errors import SectorError
@@ -90,6 +91,8 @@ class FilePages:
     async def let_notices_arrive(self) -> None:
         """Before the reply to a write or an open. A notice that arrived after it would make the
         kernel ignore the size that the next reader asks for."""
+        if not (self._unsent or self._in_flight):
+            return
         with trio.move_on_after(LONGEST_DROP_SECONDS):
             while self._unsent or not self._have_notices_arrived():
                 await trio.sleep(POLL_SECONDS)
@@ -151,7 +154,9 @@ class FilePages:
         while self._has_size_in_flight(ReplyKind.SHORT_READ):
             await trio.sleep(POLL_SECONDS)
 
-    async def read(self, file: File, start: int, size: int, pid: int, *, direct: bool) -> Data:
+    async def read(
+        self, file: File | LoggedFile, start: int, size: int, pid: int, *, direct: bool
+    ) -> Data:
         """Reads for the kernel. `direct` means that the bytes will not go into its pages."""
         self.may_be_cached = True
         self.gate.reads += 1
@@ -246,7 +251,9 @@ class FilePages:
         finally:
             self.writing_back -= 1
 
-    async def _read(self, file: File, start: int, size: int, pid: int, direct: bool) -> Data:
+    async def _read(
+        self, file: File | LoggedFile, start: int, size: int, pid: int, direct: bool
+    ) -> Data:
         sizes, stop = self.sizes, start + size
         sizes.heard_from(pid, reading=True)
         if sizes.is_repeat(start, stop):

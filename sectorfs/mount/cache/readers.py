@@ -89,7 +89,7 @@ class ReadPrefetcher:
         is_current = all(trust(each, batch.asked, now) for each in (ino, *batch.folders))
         if is_current and not self._files.is_open(ino):  # an open file may have buffered changes
             return self._files.adopt(request, opened)
-        self._files.client.releases.add([opened.handle], [])
+        self._files.client.closes.add([opened.handle])
         return None
 
     def _follow(self, reader: Reader, caller: Caller, ino: int, is_hit: bool) -> None:

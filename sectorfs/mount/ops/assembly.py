@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import pyfuse3
 import trio
 
+from sectorfs.client.changes.tree import LoggedTree
 from sectorfs.client.files.files import Files
 from sectorfs.mount.cache.coherence import MountCaches
 from sectorfs.mount.cache.lookups import LookupPrefetcher
@@ -28,29 +29,37 @@ class MountHandlers(NamedTuple):
     operations: pyfuse3.Operations  # for the requests that pyfuse3 passes on
     hooked: HookedOps  # for those that it does not
     caches: MountCaches  # for the master's `Invalidate`. Call its `start` once the kernel is there
+    changes: LoggedTree  # call its `close` before the session ends
 
 
 def build_handlers(
     files: Files, kernel: Kernel, nursery: trio.Nursery, *, sync: bool = False
 ) -> MountHandlers:
     """`sync` is the mount option of that name."""
-    caches = MountCaches(files, kernel, nursery)
+    changes = LoggedTree(files, nursery)
+    caches = MountCaches(files, changes, kernel, nursery)
     lock_guard = LockGuard(files, kernel, caches)
     views = VirtualInodes(files)
     placeholders = PlaceholderInodes(files.client, caches)
     walks = WalkPrefetcher(files.client)
     lookups = LookupPrefetcher(files.client, caches.metadata, walks)
     readers = ReadPrefetcher(files, caches, walks.listed)
-    file_ops = FileOps(files, kernel, caches, views, lock_guard, readers, nursery, sync=sync)
+    file_ops = FileOps(
+        files, changes, kernel, caches, views, lock_guard, readers, nursery, sync=sync
+    )
     operations = _gather(
         placeholders,
         file_ops,
-        NamespaceOps(files, kernel, caches, views, file_ops, placeholders, lock_guard, lookups),
-        RenameOps(files, caches, lock_guard),
-        FolderOps(files, kernel, caches, views, walks),
-        XattrOps(files, kernel, caches, lock_guard),
+        NamespaceOps(
+            files, changes, kernel, caches, views, file_ops, placeholders, lock_guard, lookups
+        ),
+        RenameOps(changes, caches, lock_guard),
+        FolderOps(changes, kernel, caches, views, walks, lookups),
+        XattrOps(files, changes, kernel, caches, lock_guard),
     )
-    return MountHandlers(operations, HookedOps(files, kernel, caches, file_ops, nursery), caches)
+    return MountHandlers(
+        operations, HookedOps(files, kernel, caches, file_ops, nursery), caches, changes
+    )
 
 
 def _gather(placeholders: PlaceholderInodes, *parts: object) -> pyfuse3.Operations:

@@ -8,8 +8,11 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 import trio
+from msgspec.structs import replace
 from pyfuse3 import EntryAttributes, FileInfo, RequestContext
 
+from sectorfs.client.changes.logged_file import LoggedFile
+from sectorfs.client.changes.tree import LoggedTree
 from sectorfs.client.files.file import File
 from sectorfs.client.files.files import Files
 from sectorfs.client.files.layout_cache import Data
@@ -30,13 +33,14 @@ from sectorfs.protocol.files import LOCK_END, Create, Lock, LockKind, Open
 from sectorfs.protocol.namespace import JOBS_INO
 
 FMODE_EXEC = 0x20  # among the flags of an open by execve
+LARGEST_COPIED = 256 << 10  # a larger file is worth the round trips that sharing its data takes
 
 
 @dataclass(slots=True)
 class OpenedFile:
     """What one of the kernel's file handles stands for."""
 
-    file: File
+    file: File | LoggedFile
     pages: FilePages
     flags: int
     pid: int  # of the opener
@@ -64,6 +68,7 @@ class FileOps:
     def __init__(
         self,
         files: Files,
+        changes: LoggedTree,
         kernel: Kernel,
         caches: MountCaches,
         views: VirtualInodes,
@@ -75,6 +80,7 @@ class FileOps:
     ) -> None:
         self._sync = sync  # the mount's option
         self._files = files
+        self._changes = changes
         self._kernel = kernel
         self._caches = caches
         self._views = views
@@ -86,11 +92,34 @@ class FileOps:
         self._writing: set[tuple[int, int]] = set()  # each inode that a pid has open to write
         self._numbers = itertools.count(1)
 
-    def file(self, fh: int) -> File:
-        """Returns the file behind a handle, which must not be that of a virtual file."""
+    async def file(self, fh: int) -> File:
+        """Returns the file behind a handle, which must not be that of a virtual file. If only the
+        change log knows of it, it is first opened at the master."""
         if fh in self._open_views:
             raise SectorError(errno.EOPNOTSUPP)
-        return self._open[fh].file
+        file = self._open[fh].file
+        return await file.at_master() if isinstance(file, LoggedFile) else file
+
+    async def copy_small(
+        self, source_fh: int, start: int, target_fh: int, position: int, size: int, pid: int
+    ) -> int | None:
+        """Copies a small file's bytes into the change log. Returns how many, or None if the copy
+        should share the source's data instead."""
+        source, target = self._open.get(source_fh), self._open.get(target_fh)
+        if not (source and target and isinstance(target.file, LoggedFile)):
+            return None
+        attr = source.file.attr
+        if not (target.file.writes_back and attr.allocated == attr.size <= LARGEST_COPIED):
+            return None
+        if data := bytes(await source.file.read(start, min(size, LARGEST_COPIED))):
+            async with self.changing(target_fh, pid) as pages:
+                await target.file.write(position, data)
+                await pages.extended(position, position + len(data))
+        return len(data)
+
+    async def commit(self, fh: int) -> None:
+        """Does for the file's writes what `close` would, and raises if any were lost."""
+        await self._open[fh].file.flush()
 
     def is_writing(self, ino: int, pid: int) -> bool:
         """Whether the process has the file open for writing. If so, its close will commit the file
@@ -118,7 +147,7 @@ class FileOps:
     @handler
     async def open(self, ino: int, flags: int, context: RequestContext) -> FileInfo:
         read, write, truncate = _wants(flags)
-        caller = writer_of(context) if write or truncate else caller_of(context)
+        caller = caller_of(context)
         if write or truncate:
             require_real(ino)
         if truncate:
@@ -129,13 +158,15 @@ class FileOps:
             return FileInfo(fh, direct_io=True, keep_cache=False)
         request = Open(caller, ino, read, write, truncate, execute=bool(flags & FMODE_EXEC))
         if not (write or truncate or request.execute):
+            if logged := await self._changes.open(request):
+                return await self._register(logged, flags, context.pid)
             reader = self._readers.reader(caller, context.pid)
             file = await self._readers.open(request, reader) or await self._open_file(request)
             return await self._register(file, flags, context.pid, reader)
         if not truncate:
-            return await self._register(await self._open_file(request), flags, context.pid)
+            return await self._register(await self._open_any(request, context), flags, context.pid)
         with self._caches.replying(ino, context.pid, ReplyKind.CHANGE) as reply:
-            info = await self._register(await self._open_file(request), flags, context.pid)
+            info = await self._register(await self._open_any(request, context), flags, context.pid)
             self._caches.attr_changed(ino)
             self._caches.pages(ino).reply_size(0, context.pid, reply, ReplyKind.CHANGE)
             return info
@@ -150,7 +181,7 @@ class FileOps:
         caller = writer_of(context, context.umask) if parent == JOBS_INO else caller_of(context)
         request = Create(caller, parent, name, mode, *_wants(flags), exclusive)
         asked = trio.current_time()
-        file = await self._files.open(request)
+        file = await self._changes.create(request) or await self._files.open(request)
         entry = self._caches.reply_new_entry((parent, name), AttrAnswer(file.attr, asked))
         return await self._register(file, flags, context.pid), entry
 
@@ -188,7 +219,7 @@ class FileOps:
                 await pages.wrote_around(None if how & APPENDS else position, end, file.size)
             # After any other write, the kernel sends the fsync.
             if opened.is_direct and (self._sync or opened.flags & os.O_DSYNC):
-                await file.sync()
+                await self._make_durable(file)
         finally:
             pages.end_write(pid, end)
         return len(data)
@@ -201,10 +232,12 @@ class FileOps:
             opened.pages.sizes.heard_from(pid)
             opened.flushed = True
             try:
+                file = opened.file.file if isinstance(opened.file, LoggedFile) else opened.file
                 # An flock ends later, at the release, which does not say whose mappings to look at.
                 for owner, flock in ((lock_owner, False), (fh, True)):
-                    unlock = Lock(LockKind.NONE, owner, 0, LOCK_END, pid, flock)
-                    await self.before_unlocking(opened.file, unlock)
+                    if file and file.holds_exclusive(owner, flock):
+                        unlock = Lock(LockKind.NONE, owner, 0, LOCK_END, pid, flock)
+                        await self.before_unlocking(file, unlock)
                 await opened.file.flush()
             finally:
                 self._caches.report_commits(opened.file.ino)
@@ -213,12 +246,13 @@ class FileOps:
     @handler
     async def fsync(self, fh: int, data_only: bool) -> None:
         if opened := self._open.get(fh):
-            await opened.file.sync()
+            await self._make_durable(opened.file)
             self._caches.report_commits(opened.file.ino)
 
     @handler
     async def release(self, fh: int) -> None:
         # No program waits for this, so it must not take up one of pyfuse3's workers for long.
+        file: File | LoggedFile | None
         if view := self._open_views.pop(fh, None):
             file = view.file
         else:
@@ -229,9 +263,23 @@ class FileOps:
             if opened.appends_through_pages:
                 self._kernel.watch_probes(file.ino, -1)
             file.before_change = None  # it refers to `opened`, which refers to the file
-        if file:
-            file.closing = True
+        if isinstance(file, LoggedFile) and file.close_at_once():
+            self._caches.closed(file.ino)
+        elif file:
+            if isinstance(file, File):
+                file.closing = True
             self._nursery.start_soon(self._close, file, view is None)
+
+    async def _make_durable(self, file: File | LoggedFile) -> None:
+        await self._changes.sync(file.ino)
+        await file.sync()
+
+    async def _open_any(self, request: Open, context: RequestContext) -> File | LoggedFile:
+        if logged := await self._changes.open(request):
+            return logged
+        if request.write or request.truncate:
+            request = replace(request, caller=writer_of(context))
+        return await self._open_file(request)
 
     async def _open_file(self, request: Open) -> File:
         try:
@@ -249,7 +297,7 @@ class FileOps:
             await trio.sleep(WRITEBACK_GATHER_SECONDS)
             await opened.file.flush()
 
-    async def _close(self, file: File, is_cached: bool) -> None:
+    async def _close(self, file: File | LoggedFile, is_cached: bool) -> None:
         try:
             await file.close(patient=True)
         except Exception as error:
@@ -258,7 +306,7 @@ class FileOps:
             self._caches.closed(file.ino)
 
     async def _register(
-        self, file: File, flags: int, pid: int, reader: Reader | None = None
+        self, file: File | LoggedFile, flags: int, pid: int, reader: Reader | None = None
     ) -> FileInfo:
         """Makes a handle for a file that has just been opened."""
         fh = next(self._numbers)

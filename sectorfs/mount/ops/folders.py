@@ -1,6 +1,7 @@
 """The handlers that list folders, holding one page of each at a time."""
 
 import bisect
+import errno
 import itertools
 import stat
 
@@ -8,8 +9,11 @@ import pyfuse3
 import trio
 from pyfuse3 import ReaddirToken, RequestContext
 
-from sectorfs.client.files.files import Files
+from sectorfs.client.changes.tree import LoggedTree
+from sectorfs.client.changes.view import ABSENT
+from sectorfs.errors import SectorError
 from sectorfs.mount.cache.coherence import MountCaches
+from sectorfs.mount.cache.lookups import LookupPrefetcher
 from sectorfs.mount.cache.metadata import AttrAnswer
 from sectorfs.mount.cache.protocol import USEFUL_SECONDS
 from sectorfs.mount.cache.walks import ListingPage, WalkPrefetcher
@@ -100,6 +104,57 @@ class OpenFolder:
         return min(trust(subject, page.asked, now) for subject in subjects) < USEFUL_SECONDS
 
 
+class OpenLeasedFolder:
+    """One reader's place in a folder whose names this mount knows, since it holds the lease.
+
+    The reader gets the names that the folder had when it began, less those that have gone since. So
+    the lease may end meanwhile.
+    """
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        changes: LoggedTree,
+        lookups: LookupPrefetcher,
+        caches: MountCaches,
+        caller: Caller,
+        ino: int,
+        listing: tuple[int, list[bytes]],
+    ) -> None:
+        self._kernel = kernel
+        self._changes = changes
+        self._lookups = lookups
+        self._caches = caches
+        self._caller = caller
+        self.ino = ino
+        self._parent, self._names = listing
+
+    async def read(self, position: int, token: ReaddirToken) -> None:
+        reply_dots(self._kernel, token, position, self.ino, self._parent)
+        has_replied = False
+        for index in range(max(position - DOTS, 0), len(self._names)):
+            name = self._names[index]
+            if attr := self._changes.lookup(self._caller, self.ino, name):
+                answer = AttrAnswer(attr, trio.current_time())
+            elif has_replied:  # those entries must not grow old while the master is asked
+                return
+            else:
+                answer = await self._find(name)
+            if answer.attr is not ABSENT:
+                entry = self._caches.reply_entry((self.ino, name), answer)
+                if not self._kernel.reply_listed(token, name, entry, index + 1 + DOTS):
+                    return
+                has_replied = True
+
+    async def _find(self, name: bytes) -> AttrAnswer:
+        try:
+            return await self._lookups.find(self._caller, (self.ino, name))
+        except SectorError as error:
+            if error.errno not in (errno.ENOENT, errno.ESTALE):
+                raise
+            return AttrAnswer(ABSENT, 0.0)
+
+
 class OpenVirtualFolder:
     """One reader's place in a folder of `.replicas` or `.cluster`."""
 
@@ -136,18 +191,21 @@ class FolderOps:
 
     def __init__(
         self,
-        files: Files,
+        changes: LoggedTree,
         kernel: Kernel,
         caches: MountCaches,
         views: VirtualInodes,
         walks: WalkPrefetcher,
+        lookups: LookupPrefetcher,
     ) -> None:
-        self._files = files
+        self._changes = changes
+        self._lookups = lookups
         self._kernel = kernel
         self._walks = walks
         self._caches = caches
         self._views = views
-        self._open: dict[int, OpenFolder | OpenVirtualFolder] = {}
+        self._open: dict[int, OpenFolder | OpenLeasedFolder | OpenVirtualFolder] = {}
+        self._callers: dict[int, Caller] = {}  # who opened each real folder
         self._numbers = itertools.count(1)
 
     @handler
@@ -156,24 +214,33 @@ class FolderOps:
         if is_virtual(ino):
             self._open[fh] = OpenVirtualFolder(self._kernel, self._views, caller_of(context), ino)
         else:
-            self._open[fh] = OpenFolder(
-                self._kernel, self._walks, self._caches, caller_of(context), ino
-            )
+            caller = self._callers[fh] = caller_of(context)
+            self._open[fh] = OpenFolder(self._kernel, self._walks, self._caches, caller, ino)
         return fh
 
     @handler
     async def readdir(self, fh: int, position: int, token: ReaddirToken) -> None:
+        if position == 0 and fh in self._callers:
+            self._begin_listing(fh)
         await self._open[fh].read(position, token)
 
     @handler
     async def releasedir(self, fh: int) -> None:
         del self._open[fh]
+        self._callers.pop(fh, None)
 
     @handler
     async def fsyncdir(self, fh: int, data_only: bool) -> None:
-        """Sends the names that were put off in a new folder. Any other change of names is durable
-        by the time that it returns."""
-        await self._files.leased_folders.require_names(self._open[fh].ino)
+        await self._changes.sync(self._open[fh].ino)
+
+    def _begin_listing(self, fh: int) -> None:
+        """Chooses where the names come from, until the reader rewinds."""
+        caller, ino = self._callers[fh], self._open[fh].ino
+        if listing := self._changes.listing(caller, ino):
+            parts = self._kernel, self._changes, self._lookups, self._caches
+            self._open[fh] = OpenLeasedFolder(*parts, caller, ino, listing)
+        elif isinstance(self._open[fh], OpenLeasedFolder):
+            self._open[fh] = OpenFolder(self._kernel, self._walks, self._caches, caller, ino)
 
 
 def reply_dots(kernel: Kernel, token: ReaddirToken, position: int, ino: int, parent: int) -> None:

@@ -70,7 +70,7 @@ class HookedOps:
         self, request: int, fh: int, owner: int, kind: int, start: int, length: int
     ) -> None:
         wanted = _lock(kind, owner, start, length, 0, flock=False)
-        if other := await self._file(fh).find_conflict(wanted):
+        if other := await (await self._file(fh)).find_conflict(wanted):
             length = 0 if other.end == LOCK_END else other.end - other.start
             self._kernel.reply_lock(request, LOCK_TYPES[other.kind], other.start, length, other.pid)
         else:
@@ -88,7 +88,7 @@ class HookedOps:
         flock: bool,
         wait: bool,
     ) -> None:
-        file = self._file(fh)
+        file = await self._file(fh)
         # The kernel's name for an flock's owner is an address, which the next open may reuse.
         lock = _lock(kind, fh if flock else owner, start, length, pid, flock=flock)
         if lock.kind is not LockKind.EXCLUSIVE:
@@ -109,7 +109,7 @@ class HookedOps:
     async def fallocate(
         self, request: int, fh: int, mode: int, start: int, length: int, pid: int
     ) -> None:
-        file = self._file(fh)
+        file = await self._file(fh)
         end = start + length
         grows = not mode & KEEP_SIZE
         if mode & ~(KEEP_SIZE | PUNCH_HOLE | ZERO_RANGE):
@@ -131,7 +131,7 @@ class HookedOps:
     async def lseek(self, request: int, fh: int, position: int, whence: int) -> None:
         if position < 0:
             raise SectorError(errno.ENXIO)
-        found = await self._file(fh).seek(position, hole=whence == linux.SEEK_HOLE)
+        found = await (await self._file(fh)).seek(position, hole=whence == linux.SEEK_HOLE)
         self._kernel.reply_offset(request, found)
 
     async def copy_file_range(
@@ -144,7 +144,11 @@ class HookedOps:
         size: int,
         pid: int,
     ) -> None:
-        source, target = self._file(source_fh), self._file(target_fh)
+        copied = await self._file_ops.copy_small(source_fh, start, target_fh, position, size, pid)
+        if copied is not None:
+            self._kernel.reply_count(request, copied)
+            return
+        source, target = await self._file(source_fh), await self._file(target_fh)
         size = min(size, LONGEST_COPY)
         copied = 0
         async with self._file_ops.changing(target_fh, pid) as pages:

@@ -1,11 +1,15 @@
 """The handlers that look names up, make them, and read and change attributes."""
 
+import math
 import stat
 from collections.abc import Sequence
 
 import trio
+from msgspec.structs import replace
 from pyfuse3 import EntryAttributes, RequestContext, SetattrFields, StatvfsData
 
+from sectorfs.client.changes.tree import LoggedTree
+from sectorfs.client.changes.view import ABSENT
 from sectorfs.client.files.files import Files
 from sectorfs.mount.cache.coherence import MountCaches
 from sectorfs.mount.cache.lookups import LookupPrefetcher
@@ -18,7 +22,6 @@ from sectorfs.mount.ops.handlers import handler
 from sectorfs.mount.ops.lock_guard import LockGuard
 from sectorfs.mount.ops.placeholders import PlaceholderInodes
 from sectorfs.mount.virtual.views import VirtualInodes, is_virtual, require_real
-from sectorfs.protocol.leased_folders import MakeFolder
 from sectorfs.protocol.namespace import (
     MAX_NAME,
     RESERVED_NAMES,
@@ -41,6 +44,7 @@ class NamespaceOps:
     def __init__(
         self,
         files: Files,
+        changes: LoggedTree,
         kernel: Kernel,
         caches: MountCaches,
         views: VirtualInodes,
@@ -50,6 +54,7 @@ class NamespaceOps:
         lookups: LookupPrefetcher,
     ) -> None:
         self._files = files
+        self._changes = changes
         self._kernel = kernel
         self._call = files.client.call
         self._caches = caches
@@ -64,10 +69,14 @@ class NamespaceOps:
     async def lookup(self, parent: int, name: bytes, context: RequestContext) -> EntryAttributes:
         if is_virtual(parent) or (parent == ROOT_INO and name in RESERVED_NAMES):
             return to_kernel(await self._views.lookup(caller_of(context), parent, name))
-        if self._files.leased_folders.is_absent(parent, name):
+        caller = caller_of(context)
+        if (leased := self._changes.lookup(caller, parent, name)) is ABSENT:
             return NO_ENTRY
-        caller, entry, arrived = caller_of(context), (parent, name), self._caches.dentries.snapshot
-        answer = await self._lookups.find(caller, entry)
+        entry, arrived = (parent, name), self._caches.dentries.snapshot
+        if leased:
+            answer = AttrAnswer(leased, trio.current_time())
+        else:
+            answer = await self._lookups.find(caller, entry)
         placeholder = await self._placeholders.choose(
             caller, context.pid, entry, answer.attr, arrived
         )
@@ -102,12 +111,14 @@ class NamespaceOps:
         times_given = bool(self._kernel.request_detail())
         require_real(ino)
         await self._check_change(context.pid)
+        if fields.update_size and wanted.st_size and fh is not None:
+            # It raises a loss of earlier writes, which may have moved what is now to be cut off.
+            await self._file_ops.commit(fh)
         # A truncation comes with the present time, which the master sets in any case.
         sets_mtime = fields.update_mtime and (times_given or not fields.update_size)
         request = SetAttr(
-            writer_of(context) if fields.update_size else caller_of(context),
+            caller_of(context),
             ino,
-            handle=None if fh is None else await self._file_ops.file(fh).handle(),
             mode=stat.S_IMODE(wanted.st_mode) if fields.update_mode else None,
             uid=wanted.st_uid if fields.update_uid else None,
             gid=wanted.st_gid if fields.update_gid else None,
@@ -116,19 +127,27 @@ class NamespaceOps:
             mtime=_storable(wanted.st_mtime_ns) if sets_mtime else None,
             times_are_now=(sets_mtime or fields.update_atime) and not times_given,
         )
-        if self._file_ops.is_writing(ino, context.pid) and self._files.amend(request):
-            return self._caches.reply_attr(
-                await self._caches.attr(request.caller, ino), context.pid
-            )
-        asked = trio.current_time()
-        try:
-            with self._caches.replying(ino, context.pid, ReplyKind.CHANGE) as reply:
+        is_writer = self._file_ops.is_writing(ino, context.pid) or bool(fh and fields.update_size)
+        with self._caches.replying(ino, context.pid, ReplyKind.CHANGE) as reply:
+            if attr := await self._changes.set_attr(request, is_writer=is_writer):
+                # A change that waited for its batch may have been followed by another mount's.
+                is_leased = self._changes.attr(ino) is attr
+                answer = AttrAnswer(attr, trio.current_time() if is_leased else -math.inf)
+                if fields.update_size:
+                    await self._caches.extended(attr)
+                return self._caches.reply_attr(answer, context.pid, reply)
+            if fields.update_size:
+                request = replace(request, caller=writer_of(context))
+            if fh is not None:
+                request = replace(request, handle=await (await self._file_ops.file(fh)).handle())
+            asked = trio.current_time()
+            try:
                 attr = await self._files.set_attr(request)
                 if fields.update_size:
                     await self._caches.extended(attr)
                 return self._caches.reply_attr(AttrAnswer(attr, asked), context.pid, reply)
-        finally:
-            self._metadata.changed(ino, trio.current_time())
+            finally:
+                self._metadata.changed(ino, trio.current_time())
 
     @handler
     async def access(self, ino: int, wanted: int, context: RequestContext) -> bool:
@@ -146,7 +165,7 @@ class NamespaceOps:
     async def readlink(self, ino: int, context: RequestContext) -> bytes:
         if is_virtual(ino):
             return self._views.target(ino)
-        return await self._call(ReadLink(caller_of(context), ino))
+        return self._changes.target(ino) or await self._call(ReadLink(caller_of(context), ino))
 
     @handler
     async def mknod(
@@ -159,12 +178,9 @@ class NamespaceOps:
     async def mkdir(
         self, parent: int, name: bytes, mode: int, context: RequestContext
     ) -> EntryAttributes:
-        require_real(parent)
         await self._check_change(context.pid)
-        asked = trio.current_time()
-        request = MakeFolder(caller_of(context), parent, name, mode)
-        attr = await self._files.leased_folders.make_folder(request)
-        return self._caches.reply_new_entry((parent, name), AttrAnswer(attr, asked))
+        mode = stat.S_IFDIR | stat.S_IMODE(mode)
+        return await self._make(MakeNode(caller_of(context), parent, name, mode))
 
     @handler
     async def symlink(
@@ -180,10 +196,9 @@ class NamespaceOps:
     ) -> EntryAttributes:
         require_real(ino, parent)
         await self._check_change(context.pid)
-        await self._files.commit_rights(ino)
         asked = trio.current_time()
         try:
-            attr = await self._call(Link(caller_of(context), ino, parent, name))
+            attr = await self._changes.link(Link(caller_of(context), ino, parent, name))
         finally:
             self._metadata.changed(ino, trio.current_time())
             self._metadata.changed(parent, trio.current_time())
@@ -204,7 +219,7 @@ class NamespaceOps:
     async def _make(self, request: MakeNode) -> EntryAttributes:
         require_real(request.parent)
         asked = trio.current_time()
-        answer = AttrAnswer(await self._call(request), asked)
+        answer = AttrAnswer(await self._changes.make_node(request), asked)
         return self._caches.reply_new_entry((request.parent, request.name), answer)
 
 

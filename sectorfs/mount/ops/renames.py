@@ -6,7 +6,7 @@ import trio
 from msgspec.structs import replace
 from pyfuse3 import RequestContext
 
-from sectorfs.client.files.files import Files
+from sectorfs.client.changes.tree import LoggedTree
 from sectorfs.errors import SectorError
 from sectorfs.mount.cache.coherence import MountCaches
 from sectorfs.mount.cache.metadata import Name
@@ -14,16 +14,15 @@ from sectorfs.mount.kernel.callers import caller_of, writer_of
 from sectorfs.mount.ops.handlers import handler
 from sectorfs.mount.ops.lock_guard import LockGuard
 from sectorfs.mount.virtual.views import require_real
-from sectorfs.protocol.namespace import RENAME_EXCHANGE, Remove, Rename
+from sectorfs.protocol.namespace import JOBS_INO, RENAME_EXCHANGE, Remove, Rename
 
 
 class RenameOps:
     """After the reply, the kernel makes the same change to its cached names, which may be out of
     date. So these handlers also record what the kernel then holds."""
 
-    def __init__(self, files: Files, caches: MountCaches, lock_guard: LockGuard) -> None:
-        self._files = files
-        self._call = files.client.call
+    def __init__(self, changes: LoggedTree, caches: MountCaches, lock_guard: LockGuard) -> None:
+        self._changes = changes
         self._metadata = caches.metadata
         self._dentries = caches.dentries
         self._check_change = lock_guard.check_change
@@ -49,14 +48,15 @@ class RenameOps:
         context: RequestContext,
     ) -> None:
         await self._check_change(context.pid)
-        await self._rename(Rename(writer_of(context), parent, name, new_parent, new_name, flags))
+        caller = writer_of(context) if JOBS_INO in (parent, new_parent) else caller_of(context)
+        await self._rename(Rename(caller, parent, name, new_parent, new_name, flags))
 
     async def _remove(self, request: Remove) -> None:
         require_real(request.parent)
         name = (request.parent, request.name)
         ino = self._metadata.ino_of(name)
         try:
-            await self._call(replace(request, cached=ino) if request.folder else request)
+            await self._changes.remove(replace(request, cached=ino) if request.folder else request)
         finally:
             self._metadata.moved_here([name], [ino], trio.current_time())
         self._follow(ino, name, None)
@@ -69,16 +69,16 @@ class RenameOps:
         cached = self._cached_as(old), self._cached_as(new) if exchange else 0
         request = request if request.flags else replace(request, replaced=inos[1])
         # As on ext4, a crash must not leave an empty file in the place of a whole one.
-        await self._files.commit(inos[0], whole=bool(inos[1]))
+        await self._changes.commit(inos[0], whole=bool(inos[1]))
         try:
-            await self._call(replace(request, cached=cached))
+            await self._changes.rename(replace(request, cached=cached))
         except SectorError as error:
             if error.errno != errno.ESTALE or not any(cached):
                 raise
             # An entry keeps its time-out when it moves, so the new name would lead to the wrong
             # file. The kernel cannot drop it now, since this call has the folder's lock.
             await trio.sleep_until(max(map(self._metadata.cached_until, (old, new))))
-            await self._call(request)
+            await self._changes.rename(request)
         finally:
             self._metadata.moved_here([old, new], inos, trio.current_time())
         self._follow(inos[0], old, new)

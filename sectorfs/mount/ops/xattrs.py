@@ -9,6 +9,7 @@ import xxhash
 from cachetools import LRUCache
 from pyfuse3 import RequestContext
 
+from sectorfs.client.changes.tree import LoggedTree
 from sectorfs.client.files.files import Files
 from sectorfs.errors import SectorError
 from sectorfs.mount.cache.coherence import MountCaches
@@ -32,10 +33,16 @@ class XattrOps:
     """Computes the xattrs that need a file's bytes, and passes all others on to the master."""
 
     def __init__(
-        self, files: Files, kernel: Kernel, caches: MountCaches, lock_guard: LockGuard
+        self,
+        files: Files,
+        changes: LoggedTree,
+        kernel: Kernel,
+        caches: MountCaches,
+        lock_guard: LockGuard,
     ) -> None:
         self._lock_guard = lock_guard
         self._files = files
+        self._changes = changes
         self._kernel = kernel
         self._call = files.client.call
         self._caches = caches
@@ -51,7 +58,6 @@ class XattrOps:
             return await self._info(ino, context)
         if not name.startswith(COMPUTED) and self._has_none(ino):
             raise SectorError(errno.ENODATA)
-        await self._files.commit_rights(ino)
         return await self._call(GetXattr(caller_of(context), ino, name))
 
     @handler
@@ -76,14 +82,15 @@ class XattrOps:
             raise SectorError(errno.EOPNOTSUPP)
         require_real(request.ino)
         await self._lock_guard.check_change(pid)
-        await self._files.commit_rights(request.ino)
         try:
             await self._call(request)
         finally:
             self._caches.attr_changed(request.ino)
 
     def _has_none(self, ino: int) -> bool:
-        """Whether the metadata cache shows that the inode has no stored xattrs."""
+        """Whether a lease or the metadata cache shows that the inode has no stored xattrs."""
+        if leased := self._changes.attr(ino):
+            return not leased.has_xattrs
         known = self._caches.metadata.attr(ino, trio.current_time())
         return known is not None and not known.attr.has_xattrs
 

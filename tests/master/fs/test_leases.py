@@ -1,5 +1,4 @@
 import errno
-import stat
 
 import pytest
 import trio
@@ -7,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sectorfs.master.fs.lease_table import LONGEST_FLUSH, HeldLease, LeaseTable, RecallStep
-from sectorfs.protocol.files import BufferedAttrs, Commit, RecallLease, ReleaseLease, TakeLease
+from sectorfs.protocol.files import RecallLease, ReleaseLease, TakeLease
 from sectorfs.protocol.sessions import EndSession
 from tests.support.master import RECALL_TIMEOUT, on_both_stores, refused
 
@@ -121,17 +120,6 @@ async def test_a_lease_taken_right_after_a_close_is_stored(master, alice, bob):
     await master.restart()
     await bob.connect([opened.handle])
     assert (await bob.commit(opened, lease=lease)).size == 10
-
-
-async def test_a_commit_adds_rights_only_for_the_owner_and_only_those_of_others(alice, bob):
-    await alice.close(await alice.create("f", 0o606))
-    for user, mode in ((bob, 0o606), (alice, 0o677)):
-        opened = await user.open("f", write=True)
-        fence = (await user.call(TakeLease(opened.handle))).fence
-        commit = Commit(opened.handle, fence, [], [], 0, 1, [], BufferedAttrs(1, 2, 0o177777))
-        attr = await user.call(commit)
-        assert (attr.mode, attr.atime == 2) == (stat.S_IFREG | mode, user is alice)
-        await user.close(opened)
 
 
 @on_both_stores

@@ -1,6 +1,6 @@
 import errno
 
-from sectorfs.protocol.leased_folders import MakeFolder
+from sectorfs.protocol.changes import LeaseFolders
 from sectorfs.protocol.namespace import ROOT_INO, ListFolder, ListFolders
 from sectorfs.wire.identity import Role
 from tests.support.master import ALICE, on_both_stores, refused
@@ -29,7 +29,8 @@ async def test_what_cannot_be_listed_at_once_is_left_out(alice, bob):
     [plain] = await make_tree(bob, "plain")
     private = (await bob.mkdir("private", 0o700)).ino
     [hidden] = await make_tree(bob, "private/hidden")
-    leased = (await bob.ask(MakeFolder, ROOT_INO, b"leased", 0o755)).attr.ino
+    leased = (await bob.mkdir("leased")).ino
+    assert (await bob.ask(LeaseFolders, leased, 100, write_through=True)).folders
     listings = await alice.ask(ListFolders, ROOT_INO, [hidden, 1 << 40], 1000)
     assert plain in listings and not {private, hidden, leased} & listings.keys()
     assert bob.told == []

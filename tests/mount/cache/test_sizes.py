@@ -74,7 +74,9 @@ async def test_an_open_waits_for_a_notice_from_before_the_last_close(nursery):
         answered.set()
 
     notice, answered = KernelNotice(b""), trio.Event()
-    caches = MountCaches(SimpleNamespace(), SimpleNamespace(drop_pages=lambda *_: notice), nursery)
+    changes = SimpleNamespace(watch=lambda *_: None)
+    kernel = SimpleNamespace(drop_pages=lambda *_: notice)
+    caches = MountCaches(SimpleNamespace(), changes, kernel, nursery)
     attr = SimpleNamespace(ino=9, size=300, version=1)
     caches.opened(attr)
     caches.pages(attr.ino).may_be_cached = True

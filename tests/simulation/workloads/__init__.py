@@ -1,6 +1,7 @@
 """What programs do in the mounts. Each workload checks the promises that its calls rely on."""
 
 from tests.simulation.workloads.appends import Appends
+from tests.simulation.workloads.builds import Builds
 from tests.simulation.workloads.contests import Contests
 from tests.simulation.workloads.files import Files
 from tests.simulation.workloads.folders import Folders
@@ -11,5 +12,5 @@ from tests.simulation.workloads.once import Once
 
 WORKLOADS = {
     kind.__name__.lower(): kind
-    for kind in (Files, Folders, Appends, Handovers, Locks, Contests, Once, Names)
+    for kind in (Files, Folders, Appends, Handovers, Locks, Contests, Once, Names, Builds)
 }

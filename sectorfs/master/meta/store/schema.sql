@@ -115,3 +115,21 @@ CREATE INDEX xattrs_repeated ON xattrs (value);
 CREATE INDEX settings_endings ON settings (substr(value, length(value) - 63)) WHERE length(value) > 700;
 CREATE INDEX replies_endings ON replies (substr(reply, length(reply) - 63)) WHERE length(reply) > 700;
 CREATE INDEX runs_endings ON runs (substr(run, length(run) - 63)) WHERE length(run) > 3000;
+
+-- version 4
+
+ALTER TABLE inodes ADD COLUMN durability INTEGER NOT NULL DEFAULT 0;
+CREATE INDEX durabilities_repeated ON inodes (ino, durability) WHERE durability <> 0;
+
+-- Leases on folders move to a table of their own. No client of an older protocol can resume.
+DELETE FROM leases WHERE ino IN (SELECT ino FROM inodes WHERE mode / 4096 = 4);
+CREATE TABLE folder_leases (
+    ino INTEGER PRIMARY KEY,
+    session BLOB NOT NULL,
+    fence INTEGER NOT NULL,
+    holding_user BLOB NOT NULL,
+    write_back INTEGER NOT NULL
+);
+
+-- Inode numbers that a session may give to new files, with a bit for each that it has used.
+CREATE TABLE inode_ranges (first_ino INTEGER PRIMARY KEY, session BLOB NOT NULL, used BLOB NOT NULL);

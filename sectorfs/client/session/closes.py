@@ -1,32 +1,31 @@
-"""Giving handles and leases back to the master. Nobody waits for that, so it is done in batches."""
+"""Closing handles in batches, for the closes that nobody waits for."""
 
 import contextlib
+import math
 
 import trio
 
 from sectorfs.client.session.session import CallMaster, ClientSession
 from sectorfs.errors import SectorError
-from sectorfs.protocol.leased_folders import MAX_RELEASES, CloseAndRelease
+from sectorfs.protocol.files import MAX_CLOSES, CloseMany
 from sectorfs.protocol.sessions import Handle
 
 GATHER_SECONDS = 0.1
 
 
-class ReleaseQueue:
-    """Handles and leases that are no longer needed, and that the master has yet to hear of."""
+class CloseQueue:
+    """Handles that are no longer needed, and that the master has yet to hear of."""
 
     def __init__(self, call: CallMaster, session: ClientSession, nursery: trio.Nursery) -> None:
         self._call = call
         self._session = session
         self._nursery = nursery
         self._handles: list[Handle] = []
-        self._leases: list[int] = []
         self._due: trio.Event | None = None
 
-    def add(self, handles: list[Handle], leases: list[int]) -> None:
+    def add(self, handles: list[Handle]) -> None:
         self._handles += handles
-        self._leases += leases
-        if self._due is None and (handles or leases):
+        if self._due is None and handles:
             self._due = trio.Event()
             self._nursery.start_soon(self._send_when, self._due)
 
@@ -36,11 +35,11 @@ class ReleaseQueue:
 
     async def send(self) -> None:
         """Sends the queue now. It waits as long as the session lasts, whose end frees them too."""
-        while self._handles or self._leases:
-            request = CloseAndRelease(self._handles[:MAX_RELEASES], self._leases[:MAX_RELEASES])
-            del self._handles[:MAX_RELEASES], self._leases[:MAX_RELEASES]
+        while self._handles:
+            request = CloseMany(self._handles[:MAX_CLOSES])
+            del self._handles[:MAX_CLOSES]
             with contextlib.suppress(SectorError):
-                await self._call(request, seconds=float("inf"))
+                await self._call(request, seconds=math.inf)
             for handle in request.handles:
                 self._session.forget(handle)
 

@@ -1,0 +1,127 @@
+"""Deciding which folders a client may lease.
+
+A lease is granted only if it costs nobody else a wait, as far as the master can foresee, and if the
+master could not refuse a change under it for any reason that the holder cannot see.
+"""
+
+import os
+import stat
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from sectorfs.errors import SectorError
+from sectorfs.master.fs.access import Access, EffectiveUser
+from sectorfs.master.fs.folder_leases import FolderLeaseManager, HeldFolder
+from sectorfs.master.fs.sector_xattrs import durability_of
+from sectorfs.master.meta.inode import Durability, Inode
+from sectorfs.master.meta.store.database import StoreFailed
+from sectorfs.master.meta.store.store import Store
+from sectorfs.master.meta.tree import Tree
+from sectorfs.master.sessions.invalidation import Invalidator
+from sectorfs.master.sessions.session import SessionState
+from sectorfs.master.sessions.sessions import Sessions
+from sectorfs.protocol.changes import MAX_LEASED_ENTRIES, FolderGrant, LeasedFolder, LeaseFolders
+from sectorfs.protocol.namespace import ROOT_INO, Entry
+
+FOLDER_COST = 8  # entries
+_ENTRY_AT = "SELECT 1 FROM entries WHERE parent = ? LIMIT 1 OFFSET ?"
+_WITH_POLICY = (
+    "SELECT e.ino FROM entries e JOIN inodes i ON i.ino = e.ino "
+    "WHERE e.parent = ? AND (replication <> 0 OR sites <> 0 OR scratch <> 0)"
+)
+
+
+@dataclass
+class FolderGrants:
+    """Answers LeaseFolders."""
+
+    store: Store
+    tree: Tree
+    access: Access
+    leases: FolderLeaseManager
+    sessions: Sessions
+    invalidator: Invalidator
+
+    def lease_folders(self, request: LeaseFolders, session: SessionState) -> FolderGrant:
+        user = self.access.user(session, request.caller)
+        inode = user.reach(request.ino)
+        top = inode if inode.is_folder else user.reach(inode.parent)
+        write_back = durability_of(self.tree, top.ino) is Durability.FSYNC
+        # Every mount misses names in the root, so it is leased only if its owner asks for that.
+        is_wanted = write_back or (request.write_through and top.ino != ROOT_INO)
+        if not (is_wanted and self._may_lease_below(session, top, write_back)):
+            return FolderGrant(write_back)
+        shared = self.leases.above_others(session) if write_back else set()
+        root = next((f.ino for f in self.tree.lineage(top.ino) if f.sets_policy), ROOT_INO)
+        granted: list[LeasedFolder] = []
+        ahead, room = [(top, root)], min(request.room, MAX_LEASED_ENTRIES)
+        while ahead and room > 0:
+            (folder, root), room = ahead.pop(), room - FOLDER_COST
+            if folder.ino in shared or not self._may_lease(user, folder, write_back):
+                continue
+            if self.store.row(_ENTRY_AT, folder.ino, max(room, 0)):
+                continue
+            entries = self.tree.entries(folder.ino, 0, MAX_LEASED_ENTRIES)
+            uncovered = self._uncovered(session, folder, entries) if write_back else []
+            granted.append(
+                LeasedFolder(folder.attr, folder.parent, entries, root, write_back, uncovered)
+            )
+            room -= len(entries)
+            if write_back and request.below:
+                inner = [e.attr.ino for e in entries[::-1] if stat.S_ISDIR(e.attr.mode)]
+                ahead += [
+                    (child, child.ino if child.sets_policy else root)
+                    for child in map(self.tree.get, inner)
+                    if child.durability != Durability.CLOSE
+                ]
+        if not granted:
+            return FolderGrant(write_back)
+        effective = replace(user.caller, umask=None)
+        lease = HeldFolder(session.id, self.store.next_id("fence"), effective, write_back)
+        for each in granted:
+            self.leases.grant(each.attr.ino, lease)
+        return FolderGrant(write_back, granted, lease.fence, effective, user.path_checked)
+
+    def _may_lease_below(self, session: SessionState, top: Inode, write_back: bool) -> bool:
+        """The holder of a write-back lease may move what is below it, so no other lease may lie
+        there. And after a restart, the master must first learn who has which files open."""
+        if (write_back and self.sessions.recovering) or not self.invalidator.knows_all_caches():
+            return False
+        for folder in self.tree.lineage(top.ino):
+            held = self.leases.held.get(folder.ino)
+            if held and held.write_back and held.holder != session.id:
+                return False
+            if self.leases.is_awaited(folder.ino) or not self.access.rules.allows_lease(folder.ino):
+                return False
+        return True
+
+    def _may_lease(self, user: EffectiveUser, folder: Inode, write_back: bool) -> bool:
+        ino = folder.ino
+        if not folder.nlink or ino in self.leases.held or self.leases.is_wanted(ino):
+            return False
+        is_seen = self.invalidator.is_cached if write_back else self.invalidator.is_listed
+        if is_seen(ino, besides=user.session):
+            return False
+        if not self.access.rules.allows_lease(ino) or not user.may(folder, os.R_OK | os.X_OK):
+            return False
+        try:
+            user.require_privilege(folder, os.W_OK)
+        except StoreFailed:
+            raise
+        except SectorError:
+            return False
+        return user.owns(folder) or user.may(folder, os.W_OK)
+
+    def _uncovered(self, session: SessionState, folder: Inode, entries: list[Entry]) -> list[int]:
+        handles, found = self.sessions.handles, self.store.column(_WITH_POLICY, folder.ino)
+        for entry in entries:
+            attr = entry.attr
+            if not stat.S_ISDIR(attr.mode) and (
+                attr.nlink > 1
+                or any(holder is not session for holder in handles.holders(attr.ino))
+                or handles.writers(session, attr.ino)
+                or self.invalidator.is_cached(attr.ino, besides=session)
+            ):
+                found.append(attr.ino)
+        return found
