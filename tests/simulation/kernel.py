@@ -4,6 +4,7 @@ It caches names and attributes for as long as the mount says, keeps the pages th
 obeys the mount's notices. It never forgets an inode, and has no mappings and no locks on pages.
 """
 
+import contextvars
 import errno
 import itertools
 import math
@@ -106,8 +107,12 @@ class Kernel:
             async with self.folder_locks[folder]:
                 self.names.pop((folder, name), None)
                 self.drop_attributes(folder)
+            notice.finished.set()
 
-        return self._notice(drop)
+        # The notifier outlives the mount. A task of the mount's would die with the folder's lock.
+        notice = KernelNotice(b"")
+        trio.lowlevel.spawn_system_task(drop, context=contextvars.Context())
+        return notice
 
     def reply_listed(self, page, *entry):
         page.append(entry)

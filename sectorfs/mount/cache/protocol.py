@@ -20,6 +20,13 @@ What is cached
 | mount  | attributes, names    | TRUST_SECONDS        | an `Invalidate`; a change made here      |
 | mount  | a listing            | TRUST_SECONDS, less  | a change of one of its entries; for one  |
 |        |                      | USEFUL_SECONDS       | fetched ahead, also of its folder        |
+| mount  | that a name is not   | TRUST_SECONDS, for   | a change of the folder                   |
+|        | in a whole listing   | one lookup of it     |                                          |
+| client | a file opened ahead, | TRUST_SECONDS, for   | a change of the file or of a folder that |
+|        | for one caller       | one open             | the master checked; a new connection or  |
+|        |                      |                      | security policy                          |
+| client | a small file's bytes | a few seconds        | a read of its end. They are of one       |
+|        |                      |                      | version, so they cannot be out of date   |
 | kernel | attributes           | what is left of the  | a notice, after an `Invalidate` or a     |
 |        |                      | mount's time         | change that the kernel cannot foresee    |
 | kernel | names                | the same             | a notice, after an `Invalidate`          |
@@ -29,9 +36,9 @@ What is cached
 |        | pages                |                      | that the mount has no version for        |
 | kernel | a symlink's target   | without limit        | nothing, since it never changes          |
 
-These are never cached: the names in `.jobs`, all of `.replicas` and `.cluster`, and that a name is
-absent. Nor may the kernel cache the names of a contended folder, a name whose inode it may still
-know by a lost one (`dentries`), or attributes whose size was held back (`sizes`). A file's layout,
+The names in `.jobs`, and all of `.replicas` and `.cluster`, are never cached. Nor may the kernel
+cache that a name is absent, the names of a contended folder, a name whose inode it may still know
+by a lost one (`dentries`), or attributes whose size was held back (`sizes`). A file's layout,
 its unsent writes and the names in a leased folder are kept by the client (`client/files/`).
 
 Who waits for whom
@@ -57,6 +64,7 @@ make the kernel ignore.
 | a getattr              | a drop whose change is already acknowledged     | LONGEST_DROP_SECONDS  |
 |                        | an append that may be misplaced                 | LONGEST_HOLD_SECONDS  |
 | such an append         | the readers that are under way                  | LONGEST_READ_SECONDS  |
+| an open for reading    | the request that is opening its file ahead      | CACHE_SECONDS         |
 | a lock                 | the drop of the file's outdated pages           | no limit              |
 | an unlock              | the kernel to write back the holder's mappings  | no limit              |
 | a rename               | a name that the kernel has wrong to run out     | the name's time-out   |
@@ -69,6 +77,8 @@ Where each rule is kept
 |--------------------|-----------------------------------------------------------------------------|
 | `metadata`         | No answer is used after its time, or after a change that overtook it        |
 | `coherence`        | Each reply gets its time-outs, and each `Invalidate` its notices            |
+| `lookups`          | A listing answers only the caller who asked for it                          |
+| `readers`          | A file opened ahead is used only while the master would open it the same    |
 | `sizes`, `pages`   | The kernel's size never takes in the zeros with which it has padded a page  |
 | `append_gate`      | No reader sees an append that the kernel has copied to the wrong position   |
 | `dentries`,        | The kernel never holds one inode by a lost name and by its new one, since   |

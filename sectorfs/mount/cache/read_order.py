@@ -86,6 +86,11 @@ class ListedFolders:
             listing.parent, entries[: REMEMBERED_ENTRIES - FOLDER_COST]
         )
 
+    def cookie_before(self, ino: int, name: bytes) -> int:
+        """Returns the cookie after which a listing starts at the name, or 0 if that is unknown."""
+        entries = folder.entries if (folder := self.get(ino)) else []
+        return next((entry.cookie - 1 for entry in entries if entry.name == name), 0)
+
     def lineage(self, ino: int) -> Iterator[int]:
         """Yields the folder, and then those above it for as long as they are known."""
         for _ in range(DEEPEST):

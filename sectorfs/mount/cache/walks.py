@@ -1,4 +1,4 @@
-"""Listing ahead of a program that walks a tree, such as find, du or rsync."""
+"""Listing ahead of a program that walks a tree, such as find, du, rsync or git."""
 
 import itertools
 import stat
@@ -7,14 +7,16 @@ from dataclasses import dataclass, field
 import trio
 
 from sectorfs.client.session.client import Client
+from sectorfs.mount.cache.metadata import ExpiringMap
 from sectorfs.mount.cache.protocol import TRUST_SECONDS, USEFUL_SECONDS
 from sectorfs.mount.cache.read_order import ListedFolders
-from sectorfs.protocol.namespace import MAX_LISTING, ListFolder, ListFolders, Listing
+from sectorfs.protocol.namespace import MAX_LISTING, Attr, ListFolder, ListFolders, Listing
 from sectorfs.protocol.sessions import CACHE_SECONDS, Caller
 
 FEWEST_ENTRIES_AHEAD = 1024
 MOST_FOLDERS_AHEAD = 1024  # in one request
 MOST_WAITING = 1 << 16
+MOST_RECENT_PAGES = 4  # of one folder
 
 
 @dataclass(slots=True)
@@ -24,6 +26,13 @@ class ListingPage:
     listing: Listing
     after: int  # the cookie of the entry before its first
     asked: float
+    missed: set[bytes] | None = None  # the names that it has been used to deny
+    _by_name: dict[bytes, Attr] | None = None
+
+    def find(self, name: bytes) -> Attr | None:
+        if self._by_name is None:
+            self._by_name = {entry.name: entry.attr for entry in self.listing.entries}
+        return self._by_name.get(name)
 
 
 @dataclass(slots=True)
@@ -32,7 +41,7 @@ class _Walk:
 
     # The folders seen but not yet listed, as a stack: the last is the next to be visited.
     waiting: dict[int, None] = field(default_factory=dict)
-    pages: dict[int, ListingPage] = field(default_factory=dict)
+    pages: dict[int, ListingPage] = field(default_factory=dict)  # not yet taken, oldest first
     used: int = 0  # how many entries were taken since the latest request
     moved: float = 0.0  # when it last listed a folder
 
@@ -45,33 +54,35 @@ class WalkPrefetcher:
         self.listed = ListedFolders()
         self._client = client
         self._walks: dict[Caller, _Walk] = {}
+        self._recent: ExpiringMap[tuple[Caller, int], list[ListingPage]] = ExpiringMap(
+            CACHE_SECONDS
+        )
 
     def take(self, caller: Caller, ino: int) -> ListingPage | None:
         """Returns the folder's first page, if it was fetched ahead. It may have changed since."""
         walk = self._walk_of(caller)
-        if not (page := walk.pages.get(ino)):
-            return None
-        if trio.current_time() > page.asked + TRUST_SECONDS - USEFUL_SECONDS:
-            walk.waiting |= dict.fromkeys(reversed(walk.pages))
-            walk.pages.clear()
-            return None
-        walk.used += len(page.listing.entries)
-        return walk.pages.pop(ino)
+        if page := walk.pages.pop(ino, None):
+            walk.used += len(page.listing.entries)
+        return page
 
-    async def fetch(self, caller: Caller, ino: int, after: int, limit: int) -> ListingPage:
+    def recent_pages(self, caller: Caller, ino: int) -> list[ListingPage]:
+        """Returns the folder's latest pages, newest first. They may be out of date."""
+        return self._recent.get((caller, ino), [])
+
+    async def fetch(
+        self, caller: Caller, ino: int, after: int, limit: int, *, unasked: bool = False
+    ) -> ListingPage:
+        """A page that is `unasked` is the mount's own idea, so it is also kept for `take`."""
         walk, asked = self._walk_of(caller), trio.current_time()
         if after or ino not in walk.waiting:
-            listings = {ino: await self._client.call(ListFolder(caller, ino, after, limit))}
+            request = ListFolder(caller, ino, after, limit, unasked)
+            listings = {ino: await self._client.call(request)}
         else:
             del walk.waiting[ino]
             # A slow walker gets little, since it would not use up more in time.
             room, walk.used = min(max(2 * walk.used, FEWEST_ENTRIES_AHEAD), MAX_LISTING), 0
             ahead = list(itertools.islice(reversed(walk.waiting), MOST_FOLDERS_AHEAD))
             listings = await self._client.call(ListFolders(caller, ino, ahead, room))
-            walk.pages = {
-                each: ListingPage(listing, 0, asked) for each, listing in listings.items()
-            }
-            del walk.pages[ino]
         seen = {
             entry.attr.ino: None
             for listing in listings.values()
@@ -82,10 +93,17 @@ class WalkPrefetcher:
             walk.waiting = seen | walk.waiting
         elif len(walk.waiting) < MOST_WAITING:
             walk.waiting |= seen
-        for listed, listing in listings.items():
-            self.listed.note(listed, listing, after)
-            walk.waiting.pop(listed, None)
-        return ListingPage(listings[ino], after, asked)
+        pages = {each: ListingPage(listing, after, asked) for each, listing in listings.items()}
+        recent = self._recent.latest(trio.current_time())
+        for folder, page in pages.items():
+            self.listed.note(folder, page.listing, after)
+            earlier = self.recent_pages(caller, folder) if after else []
+            recent[caller, folder] = [page, *earlier][:MOST_RECENT_PAGES]
+            walk.waiting.pop(folder, None)
+            walk.pages.pop(folder, None)
+            if folder != ino or (unasked and not after):
+                walk.pages[folder] = page
+        return pages[ino]
 
     def _walk_of(self, caller: Caller) -> _Walk:
         now = trio.current_time()
@@ -94,4 +112,11 @@ class WalkPrefetcher:
             self._walks = {one: its for one, its in self._walks.items() if its.moved > recent}
             walk = self._walks[caller] = _Walk()
         walk.moved = now
+        oldest = now - TRUST_SECONDS + USEFUL_SECONDS
+        if walk.pages and next(iter(walk.pages.values())).asked < oldest:
+            expired = [ino for ino, page in walk.pages.items() if page.asked < oldest]
+            if len(walk.waiting) < MOST_WAITING:
+                walk.waiting |= dict.fromkeys(reversed(expired))
+            for ino in expired:
+                del walk.pages[ino]
         return walk
