@@ -3,6 +3,7 @@
 A handler is synchronous and runs in one transaction. A mutation's reply is stored in that same
 transaction, and a retry gets the stored reply, so no retry or race applies a mutation twice.
 The master sends no reply, not even an error, before the state that it describes is durable.
+A lookup of what is durable already does not wait for the commits of other requests.
 
 A session whose handler has run for long lets the other sessions go first, so that one client's bulk
 work delays another's request by about one handler.
@@ -25,6 +26,7 @@ from sectorfs.master.sessions.sessions import Sessions
 from sectorfs.protocol.changes import ApplyBatch, BatchApplied, LoggedOpen, LoggedRelease
 from sectorfs.protocol.extents import CloseGrant
 from sectorfs.protocol.files import Abandon, Close, CloseMany, Open, Opened, ReleaseLease, SetLock
+from sectorfs.protocol.namespace import GetAttr, Lookup, ReadLink, Resolve
 from sectorfs.protocol.security import WatchRevoked
 from sectorfs.protocol.sessions import EndSession, Mutation, OpenSession, Reassert
 from sectorfs.wire.framing import pack, unpack
@@ -36,6 +38,9 @@ MAX_UNSETTLED = 1 << 20  # bounds the replies that are stored for one session
 MAX_SERIAL = 1 << 62
 LONG_HANDLER_SECONDS = 0.002
 ROUNDS_GIVEN_WAY = 4  # of the event loop: enough to read, handle and answer a waiting request
+
+# Their replies show only inodes and entries, whose changes the store follows one by one.
+_LOOKUPS = frozenset({GetAttr, Lookup, ReadLink, Resolve})
 
 Handler = Callable[[Any, SessionState], object]
 
@@ -163,7 +168,8 @@ class SessionDispatcher:
                     turn = waiting.turn
                 await turns.enter_async_context(turn)
             self._invalidator.note_reply(session, request, reply)
-        await self._store.synced()
+        if self._needs_sync(request):
+            await self._store.synced()
         if isinstance(request, Mutation):
             await self._invalidator.wait_for(invalidations)
         return reply
@@ -172,6 +178,7 @@ class SessionDispatcher:
         self, handler: Handler, request: Request[Any], session: SessionState, repeatable: bool
     ) -> tuple[object, list[Invalidation]]:
         before, started = self._store.uncommitted, time.monotonic()
+        self._store.depends_on = 0
         self._invalidator.begin_request(session)
         try:
             with self._store.transaction():
@@ -183,6 +190,13 @@ class SessionDispatcher:
             invalidations = self._invalidator.end_request()
             session.ran_long |= time.monotonic() - started > LONG_HANDLER_SECONDS
         return reply, invalidations
+
+    def _needs_sync(self, request: Request[Any]) -> bool:
+        """Whether the reply may show what is not durable. No await may follow the handler first."""
+        if type(request) not in _LOOKUPS or self._store.depends_on > self._store.committed:
+            return True
+        self._store.check_still_held()
+        return False
 
     def _store_reply(self, session: SessionState, serial: int, reply: object) -> None:
         sql = "DELETE FROM replies WHERE session = ? AND serial < ?"
@@ -221,4 +235,5 @@ class SessionDispatcher:
     ) -> None:
         if error.errno in (errno.ENOENT, errno.ENODATA):  # clients cache these too
             self._invalidator.note_reply(self._sessions.of(connection), request, None)
-        await self._store.synced()
+        if error.errno != errno.ENOENT or self._needs_sync(request):
+            await self._store.synced()

@@ -1,14 +1,17 @@
 import errno
+import math
 import stat
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from unittest import mock
 
 import pytest
 import trio
 from msgspec.structs import replace
 
+from sectorfs.errors import SectorError
+from sectorfs.master.sessions import dispatcher
 from sectorfs.protocol.files import Close, Create, GetLayout, Open
-from sectorfs.protocol.namespace import ROOT_INO, GetAttr, Lookup, MakeNode, SetAttr
+from sectorfs.protocol.namespace import ROOT_INO, GetAttr, Lookup, MakeNode, Remove, SetAttr
 from sectorfs.protocol.security import Account
 from sectorfs.protocol.sessions import (
     CACHE_SECONDS,
@@ -99,6 +102,44 @@ async def test_no_answer_tells_of_what_is_not_yet_durable(master, alice, bob):
         await trio.sleep(1)
         assert answered == []
     assert len(answered) == 3
+
+
+async def test_a_lookup_waits_only_for_the_changes_that_it_could_show(master, alice, bob):
+    async def look(path):
+        with suppress(SectorError):
+            await bob.stat(path)
+        answered.add(path)
+
+    for path in ("/quiet", "/quiet/same", "/quiet/changed", "/busy", "/busy/gone"):
+        await alice.mkdir(path)
+    answered, changed, gone = (
+        set(),
+        await alice.stat("/quiet/changed"),
+        await alice.place("/busy/gone"),
+    )
+    async with trio.open_nursery() as nursery, stalled_disk(master):
+        nursery.start_soon(alice.call, SetAttr(ALICE, changed.ino, mode=0o700))
+        nursery.start_soon(alice.ask, Remove, *gone, True)
+        await trio.sleep(0.1)
+        for path in ("/quiet/same", "/quiet/none", "/quiet/changed", "/busy/gone"):
+            nursery.start_soon(look, path)
+        await trio.sleep(1)
+        assert answered == {"/quiet/same", "/quiet/none"}
+    assert len(answered) == 4
+
+
+@pytest.mark.parametrize(("long_seconds", "most_ahead"), [(math.inf, 200), (-1, 20)])
+async def test_a_request_overtakes_the_backlog_of_another_session(
+    master, alice, bob, monkeypatch, long_seconds, most_ahead
+):
+    monkeypatch.setattr(dispatcher, "LONG_HANDLER_SECONDS", long_seconds)
+    before = master.term.tree.count
+    async with trio.open_nursery() as nursery:
+        for number in range(300):
+            nursery.start_soon(alice.ask, MakeNode, ROOT_INO, b"%d" % number, 0)
+        while master.term.tree.count == before:
+            await trio.lowlevel.checkpoint()
+        assert len(await bob.names("/")) < most_ahead
 
 
 async def test_a_session_resumes_only_in_time_and_for_its_own_host(master, alice):

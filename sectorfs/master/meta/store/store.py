@@ -343,8 +343,12 @@ class Store:
                 self._flush(buffer)
 
     def _flush(self, buffer: RowBuffer) -> None:
+        def put_back() -> None:
+            if buffer not in self._buffers:
+                self._buffers.append(buffer)
+
         self._buffers.remove(buffer)
-        self.on_rollback(lambda: buffer in self._buffers or self._buffers.append(buffer))
+        self.on_rollback(put_back)
         self._execute_accepted(buffer.take_statements())
 
     def _execute_accepted(self, statements: list[Statement]) -> None:
