@@ -182,5 +182,6 @@ class Kernel:
             notice.finished.set()
 
         notice = KernelNotice(b"")
-        self.process.spawn(send)
+        # Not in the process of the mount, or its crash would leave the folder locked for good.
+        trio.lowlevel.spawn_system_task(send)
         return notice
