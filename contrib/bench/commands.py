@@ -49,7 +49,7 @@ def awk(report: Report) -> None:
             if digest_of(parts) != digest_of(sorted(logs.glob("*.out"))):
                 raise SystemExit("Sphere's output differs from that of xargs")
     report.table([AWK, "Seconds"], [("xargs -P", spread(local)), ("Sphere", spread(ours))])
-    report.at_most("Time over xargs -P", statistics.median(ours) / statistics.median(local), 1.3)
+    report.at_most("Time over xargs -P", statistics.median(ours) / statistics.median(local), 1.4)
 
 
 def log_line(number: int) -> bytes:

@@ -73,6 +73,9 @@ def inputs(report: Report) -> None:
         (folder := cluster.home / "tiny").mkdir()
         for name, text in texts.items():
             (folder / name).write_bytes(text)
+        # Every copy is made by the time that `put` ends, so no job is charged for them.
+        (cluster.mount / "tiny").mkdir()
+        os.setxattr(cluster.mount / "tiny", "user.sector.replication", b"2")
         cluster.sector("put", str(folder), "/tiny")
         for number in range(ROUNDS):
             (cluster.home / f"out-{number}").mkdir()

@@ -90,4 +90,4 @@ def graph(report: Report) -> None:
             for name, (seconds, load, cpu, peaks) in rows.items()
         ],
     )
-    report.at_least("A query: PySpark's time over Sphere's", theirs / ours, 25)
+    report.at_least("A query: PySpark's time over Sphere's", theirs / ours, 40)

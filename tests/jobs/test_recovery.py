@@ -1,6 +1,7 @@
 """Each test holds a job at a gate, harms a service, and compares the output with the right one."""
 
 import contextlib
+import os
 import zlib
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ from sectorfs.cli.processes import Launch, wait_until_ready
 from sphered.api.unmounted import UnmountedSpool
 from sphered.cli.awaited import AwaitedRun
 from sphered.cli.spooled import SpooledJob
+from sphered.model.record import Record
 from tests.support.cluster import Cluster
 from tests.support.jobs import Gate, Jobs, stage_status, work_folders, write_files
 from tests.support.metrics import wait_until_whole
@@ -21,6 +23,11 @@ FILES = {
     f"{n}": "".join(f"{zlib.crc32(b'%d %d' % (n, k)) % 97}\t{n}.{k}\n" for k in range(300))
     for n in range(6)
 }
+DEAL = """
+def deal(segment, out):
+    for line in segment:
+        out.write(line, bucket=int(line) % out.buckets)
+"""
 DRIVER = """
 def main(job, gate):
     stamped = job.command("date +%N; cat", job.input)
@@ -107,6 +114,32 @@ def test_the_output_is_identical_after_a_service_is_harmed_in_mid_shuffle(
         gate.open_for(job, but=stuck)
     assert jobs.out.read_text() == unharmed
     assert (stage_status(job)["recomputed"] > 0) == (victim == "slave")
+
+
+@pytest.mark.parametrize("victim", ["slave-2", "sphered"])
+def test_batches_and_regrouped_buckets_are_resumed_or_computed_again(jobs, victim):
+    cluster, gate = jobs.cluster, Gate(jobs.cluster)
+    write_files(jobs.folder, {"deal.py": DEAL})
+    lines = [f"{n:05}\n" for n in range(48 * 48)]
+    jobs.given({"all": "".join(lines)})
+    deal = {"udf": f"{jobs.folder}/deal.py:deal", "records": "lines", "segment_size": 48 * 6}
+    stages = [deal | {"buckets": 48}, {"command": f"{gate.command}; cat", "records": "all"}]
+    job = jobs.submit(input="in/all", stage=stages, merge=True, replication=1)
+    host = gate.reached()[0][0]
+    cluster.kill(victim)
+    if victim == "sphered":
+        cluster.up()
+    else:
+        cluster.kill(host)  # so that the buckets are read again
+    gate.open_for(job)
+    assert jobs.out.read_text() == "".join(line for n in range(48) for line in lines[n::48])
+    counter = "resumed" if victim == "sphered" else "recomputed"
+    assert stage_status(job)[counter] == 48 and "differently" not in job.read("log")
+    log = job.path("log")
+    record = Record.from_xattrs({n.encode(): os.getxattr(log, n) for n in os.listxattr(log)})
+    if victim != "sphered":  # which takes the latest of the record with it
+        assert "stage 1 (regrouping)" in [stage.name for stage in record.stages]
+        assert any(bar.count > 1 for bar in record.bars)
 
 
 def test_a_job_waits_if_sphered_comes_up_before_the_slaves(jobs):

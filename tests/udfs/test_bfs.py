@@ -3,6 +3,8 @@ import itertools
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import shortest_path
 
@@ -10,6 +12,7 @@ from sphered.api import connect
 from tests.support.cluster import Cluster
 from udfs.bfs import Tuning, load_graph, shortest_paths
 from udfs.bfs.graph import Adjacency
+from udfs.bfs.levels import stable_order
 
 
 def scipy_hops(edges, pairs, directed):
@@ -139,3 +142,14 @@ def test_a_line_of_counts_is_refused_until_the_spec_says_what_it_is(apps, folder
     assert (
         apps.run("bfs", folder / "g", {"skip_lines": 1}, pairs=[[5, 2]]).read_text() == "5\t2\t-1\n"
     )
+
+
+@given(
+    st.lists(
+        st.tuples(st.integers(-(1 << 63), (1 << 63) - 1) | st.integers(-2, 2), st.integers(0, 3))
+    )
+)
+def test_visits_are_ordered_as_by_a_stable_sort(rows):
+    vertices, searches = np.array(rows, np.int64).reshape(-1, 2).T
+    order = stable_order(vertices, searches.astype(np.int32))
+    assert order.tolist() == sorted(range(len(rows)), key=rows.__getitem__)

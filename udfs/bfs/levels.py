@@ -39,18 +39,24 @@ def advance(
     out.write(visits.view(np.uint8), bucket=segment.number)
 
     costs = np.zeros(len(depths), np.int64)
-    frontier = visits[visits["depth"] == depths[visits["search"]]]
+    frontier = _where(visits, visits["depth"] == depths[visits["search"]])
     for side, graph in enumerate(map(Adjacency.view, graphs)):
-        rows = frontier[frontier["search"] % len(graphs) == side]
+        rows = _where(frontier, frontier["search"] % len(graphs) == side)
         starts, degrees = graph.spans(rows["vertex"])
         np.add.at(costs, rows["search"], degrees)
-        reached = neighbours(graph, rows, starts, degrees * expand[rows["search"]])
-        send_to_owners(reached, reached["vertex"], cuts, out)
+        if (followed := degrees * expand[rows["search"]]).any():
+            reached = neighbours(graph, rows, starts, followed)
+            send_to_owners(reached, reached["vertex"], cuts, out)
     return Report(costs, best_meetings(visits))
 
 
+def _where(visits: Visits, wanted: NDArray[np.bool_]) -> Visits:
+    """As visits[wanted], which is many times slower on records."""
+    return visits.take(np.flatnonzero(wanted))
+
+
 def neighbours(graph: Adjacency, rows: Visits, starts: Ids, degrees: Ids) -> Visits:
-    reached = np.repeat(rows, degrees)
+    reached = rows.take(np.repeat(np.arange(len(rows)), degrees))
     places = np.repeat(starts - np.cumsum(degrees) + degrees, degrees) + np.arange(len(reached))
     reached["parent"] = reached["vertex"]
     reached["vertex"] = graph.neighbours[places]
@@ -60,8 +66,27 @@ def neighbours(graph: Adjacency, rows: Visits, starts: Ids, degrees: Ids) -> Vis
 
 def first_visits(visits: Visits) -> Visits:
     """Sorted by vertex and search. The sort is stable, so the least parent wins on any cluster."""
-    visits = visits.take(np.lexsort((visits["depth"], visits["search"], visits["vertex"])))
-    return visits.take(np.flatnonzero(first_of_each(visits["vertex"], visits["search"])))
+    visits = visits.take(stable_order(visits["vertex"], visits["search"], visits["depth"]))
+    return _where(visits, first_of_each(visits["vertex"], visits["search"]))
+
+
+def stable_order(*keys: NDArray[np.signedinteger]) -> Ids:
+    """As lexsort with the keys reversed, but far quicker where a row fits in one integer."""
+    columns = [*keys, np.arange(len(keys[0]))]
+    lows = [int(column.min(initial=np.iinfo(column.dtype).max)) for column in columns]
+    widths = [
+        (int(column.max(initial=low)) - low).bit_length()
+        for column, low in zip(columns, lows, strict=True)
+    ]
+    if sum(widths) > 63:
+        return np.lexsort(keys[::-1])
+    packed = np.zeros(len(keys[0]), np.int64)
+    for column, low, width in zip(columns, lows, widths, strict=True):
+        packed <<= width
+        packed |= column - np.int64(low)
+    packed.sort()
+    packed &= (1 << widths[-1]) - 1
+    return packed
 
 
 def drop_repeats(segment: Segment, out: Output) -> None:
