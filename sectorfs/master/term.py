@@ -5,6 +5,7 @@ import trio
 from sectorfs.master.compaction.compactor import Compactor
 from sectorfs.master.config import MasterConfig
 from sectorfs.master.fs.filesystem import MasterFileSystem
+from sectorfs.master.fs.tree_listing import TreeListing
 from sectorfs.master.jobs.rules import SpoolRules
 from sectorfs.master.jobs.spool import add_spool
 from sectorfs.master.meta.store.store import Store
@@ -16,6 +17,7 @@ from sectorfs.master.sessions.invalidation import Invalidator
 from sectorfs.master.sessions.services import SpeHosts
 from sectorfs.master.sessions.sessions import Sessions
 from sectorfs.protocol.security import Event
+from sectorfs.protocol.trees import ListEntries
 from sectorfs.wire.identity import Peer
 from sectorfs.wire.rpc import Connection
 
@@ -50,6 +52,7 @@ class Term:
             store, tree, replicas, authority, sessions, invalidator, rules, timeout, nursery
         )
         fs.add_routes(dispatcher)
+        dispatcher.add(ListEntries, TreeListing(store, fs.access).list_entries)
         replicas.add_routes(self.routes, fs.check_readable, self._audit_change)
         add_spool(fs, dispatcher, config)
         compactor = Compactor(replicas, fs.maps, fs.contents)

@@ -1,7 +1,7 @@
 """A job as its program sees it: it opens streams, runs stages over them and publishes some."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, TypedDict, Unpack
 
@@ -13,6 +13,7 @@ from sphered.api.channel import DriverChannel
 from sphered.api.params import BadInput
 from sphered.api.stream import Stream
 from sphered.model import requests
+from sphered.model.part_names import PartName
 from sphered.model.spec import KEYS_FOR_DRIVERS_INPUT, KEYS_FOR_DRIVERS_STAGES, SIZE_KEYS, Stage
 
 AnyPath = str | os.PathLike[str]
@@ -42,6 +43,11 @@ class StageOptions(TypedDict, total=False):
     memory: int | str
     cpus: int
     speculate: bool
+    environment: AnyPath
+    read: AnyPath | Sequence[AnyPath]
+    env: Mapping[str, object]  # the values are given as text, here and in `sweep`
+    sweep: Mapping[str, Iterable[object]]
+    keep: str | list[str]
     tasks: int  # with no input: this many empty segments
     only: Iterable[int]  # the segments to run; the others give empty output
     like: Stream | None  # bucket i goes to the node that has this stream's part i
@@ -191,11 +197,23 @@ class Job:
         return self._start({"udf": calls.CALL, "name": name}, inputs, options)
 
     def publish(
-        self, *streams: Stream, path: AnyPath = "", merge: bool = False, overwrite: bool = False
+        self,
+        *streams: Stream,
+        path: AnyPath = "",
+        merge: bool = False,
+        overwrite: bool = False,
+        part_name: str = "",
     ) -> None:
         """Makes the streams' parts appear at `path`, or else as the job's output."""
-        ids = [stream.id for stream in streams]
-        self.channel.call(requests.Publish(ids, self._path(path), merge, overwrite))
+        if part_name and merge:
+            raise BadInput("`merge` makes one file, and `part_name` is for a folder: remove one")
+        try:
+            if part_name:
+                PartName(part_name)
+        except ValueError as error:
+            raise BadInput(str(error)) from None
+        ids, place = [stream.id for stream in streams], self._path(path)
+        self.channel.call(requests.Publish(ids, place, merge, overwrite, part_name=part_name))
 
     def release(self, *streams: Stream) -> None:
         """Frees the space of stages' outputs before the job ends."""
@@ -238,8 +256,14 @@ class Job:
         fields |= msgspec.structs.asdict(inputs[0].options) if inputs else {}
         fields |= {key: value for key, value in given.items() if value is not None}
         fields["files"] = [self._path(path) for path in fields["files"]]
-        if isinstance(fields.get("key"), str | int):
-            fields["key"] = [fields["key"]]
+        for key in ("key", "keep", "read"):
+            if isinstance(fields.get(key), str | int | os.PathLike):
+                fields[key] = [fields[key]]
+        fields["read"] = [self._path(path) for path in fields["read"]]
+        fields["environment"] = self._path(fields["environment"])
+        fields["env"] = {name: str(value) for name, value in fields["env"].items()}
+        if "sweep" in fields:
+            fields["sweep"] = _as_text(fields["sweep"])
         try:
             for key in fields.keys() & SIZE_KEYS:
                 fields[key] = parse_size(fields[key])
@@ -248,3 +272,10 @@ class Job:
             raise BadInput(f"an option of the stage is wrong: {error}") from None
         stage.check()
         return stage
+
+
+def _as_text(sweep: Mapping[str, Iterable[object]]) -> dict[str, list[str]]:
+    for name, values in sweep.items():
+        if isinstance(values, str | bytes) or not isinstance(values, Iterable):
+            raise BadInput(f"`sweep` takes a list of values for {name!r}: one value goes in `env`")
+    return {name: list(map(str, values)) for name, values in sweep.items()}

@@ -27,7 +27,8 @@ from sphered.api.history import History, PastRequest
 from sphered.api.params import BadInput
 from sphered.api.spool_folder import SPOOL, SpoolFolder
 from sphered.model import requests
-from sphered.model.requests import MAX_TASKS, StageNews, WatchStage
+from sphered.model.requests import StageNews, WatchStage
+from sphered.model.spec import MAX_TASKS
 
 RELAY = "sphered.api.relay:main"  # queued specs hold this name, so it cannot change
 # These may pin many files, or compute lost parts again.

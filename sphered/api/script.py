@@ -43,11 +43,16 @@ class Session(Job):
         return self._mailbox.result(".log") or ""
 
     def publish(
-        self, *streams: Stream, path: AnyPath = "", merge: bool = False, overwrite: bool = False
+        self,
+        *streams: Stream,
+        path: AnyPath = "",
+        merge: bool = False,
+        overwrite: bool = False,
+        part_name: str = "",
     ) -> None:
         if not os.fspath(path):
             raise BadInput("a script has no `output`: say where to publish with `path=`")
-        super().publish(*streams, path=path, merge=merge, overwrite=overwrite)
+        super().publish(*streams, path=path, merge=merge, overwrite=overwrite, part_name=part_name)
 
     def _path(self, path: AnyPath) -> str:
         """sphered may know the cluster under another mount point."""

@@ -31,6 +31,7 @@ def try_spec(spec: Path, segment: int, config: Path | None) -> None:
     """
     from sphered.cli.trial import Trial
     from sphered.model.parse import check_spec_size, parse_spec
+    from sphered.model.protocol import split_kept
     from sphered.spe.failures import describe_segment
 
     check_spec_size(spec.stat().st_size)
@@ -45,7 +46,9 @@ def try_spec(spec: Path, segment: int, config: Path | None) -> None:
     if outcome.skipped:
         click.echo("No record starts in this range: try another --segment.", err=True)
     for name, _ in outcome.files:
-        click.echo(f"It left {quoted(name)} in $SPHERE_OUTDIR.", err=True)
+        is_kept, name = split_kept(name, bool(task.keep))
+        where = "for `keep`" if is_kept else "in $SPHERE_OUTDIR"
+        click.echo(f"It left {quoted(name)} {where}.", err=True)
     if len(parsed.stages) > 1:
         click.echo("The later stages were not run.", err=True)
 

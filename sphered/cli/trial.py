@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import shutil
+import stat
 import sys
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -14,14 +15,16 @@ import trio
 
 from sectorfs.errors import SectorError, quoted
 from sectorfs.protocol.namespace import ROOT_INO, Attr, Entry
+from sectorfs.protocol.trees import TreeEntry
 from sphered.cli.indexing import file_state, xattr_of
 from sphered.jobs.input_indexes import with_index_checked
 from sphered.jobs.matching import JobPaths, Match, SearchedPaths, match, match_all
-from sphered.jobs.pairing import pair
+from sphered.jobs.pairing import find_companions
 from sphered.jobs.planning.program import ProgramPlanner
-from sphered.jobs.planning.segments import StageInput
+from sphered.jobs.planning.segments import StageInput, empty_segments
 from sphered.jobs.planning.stage import StagePlanner, SurveyPlanner
-from sphered.jobs.streams import StoredPart, StoredStream, pair_halves
+from sphered.jobs.streams import StoredPart, StoredStream, attach_companions
+from sphered.jobs.view_search import FoundView, find_view
 from sphered.model.protocol import InputSource, Task
 from sphered.model.spec import Spec
 from sphered.records.formats import INDEX_SUFFIX
@@ -30,6 +33,7 @@ from sphered.runner.local import LocalTaskIO
 from sphered.runner.objects import Objects
 from sphered.runner.run import run_task
 from sphered.runner.task_io import Failed, Lane, TaskOutcome
+from sphered.runner.variables import enter_environment
 from sphered.spe.failures import describe_failure
 
 
@@ -40,7 +44,7 @@ class Mounted(JobPaths):
         self.mount = mount
         self._origin = origin
         self.mounts = [bytes(mount)]
-        self._paths: dict[int, bytes] = {}
+        self._paths = {ROOT_INO: bytes(mount)}
 
     async def stat(self, path: bytes | str, *, follow: bool = True, start: int = ROOT_INO) -> Attr:
         return self._attr(bytes(self.mount / os.fsdecode(path)), follow)
@@ -52,6 +56,24 @@ class Mounted(JobPaths):
             raise SectorError(error.errno or errno.EIO) from error
         for name in names:
             yield Entry(name, 0, self._attr(os.path.join(self._paths[folder], name), False))
+
+    async def list_entries(self, folders: list[int], name: bytes = b"") -> list[TreeEntry]:
+        try:
+            return [
+                self._tree_entry(folder, each)
+                for folder in folders
+                for each in ([name] if name else sorted(os.listdir(self._paths[folder])))
+                if not name or os.path.lexists(os.path.join(self._paths[folder], name))
+            ]
+        except OSError as error:
+            raise SectorError(error.errno or errno.EIO) from error
+
+    def _tree_entry(self, folder: int, name: bytes) -> TreeEntry:
+        attr = self._attr(path := os.path.join(self._paths[folder], name), False)
+        target = os.readlink(path) if stat.S_ISLNK(attr.mode) else b""
+        rights = os.R_OK | os.X_OK if stat.S_ISDIR(attr.mode) else os.R_OK
+        may = os.access(path, rights)
+        return TreeEntry(folder, name, attr.ino, attr.mode, attr.size, attr.mtime, 0, target, may)
 
     async def read(
         self, ino: int, start: int = 0, end: int | None = None, *, what: str = ""
@@ -97,6 +119,7 @@ class Trial:
         self._folders.files.mkdir()
         self._files: dict[StoredPart, Path] = {}
         self._paths: list[Path] = []  # by source
+        self.view: FoundView | None = None  # once a task is planned, if the stage has one
         self._output: IO[bytes] = sys.stdout.buffer
         self._io = LocalTaskIO(self._read, self._write)
         if self._stage.app:
@@ -107,6 +130,7 @@ class Trial:
         return trio.run(self._plan, number)
 
     def run(self, task: Task) -> TaskOutcome:
+        enter_environment(task.environment, task.env)
         with contextlib.redirect_stdout(sys.stderr):
             outcome = run_task(task, self._io, Objects(self._io), self._folders)
         if outcome.failure:
@@ -114,8 +138,13 @@ class Trial:
         return outcome
 
     async def _plan(self, number: int) -> tuple[Task, int]:
-        inputs = [StageInput(await self._find_input())]
         shared = await self._prepare_program()
+        if not self._spec.input:
+            empty = empty_segments(self._stage)
+            if number >= len(empty):
+                raise Failed(f"there is no segment {number}: the stage has {len(empty)}")
+            return empty[number].task(shared, number, self._source), len(empty)
+        inputs = [StageInput(await self._find_input())]
         planner = StagePlanner(self._stage, inputs, slots=1)
         parts, size = planner.heads_wanted()
         for part in parts:
@@ -127,21 +156,21 @@ class Trial:
         if number >= len(segments):
             raise Failed(f"there is no segment {number}: the stage has {len(segments)}")
         segment = segments[number]
-        if segment.failure:
-            raise Failed(segment.failure)
         # Only the ranges of its own file, up to its end, decide where its records start and end.
-        survey = SurveyPlanner(each for each in segments[: number + 2] if each.part is segment.part)
+        deciding = segments if segment.in_step else segments[: number + 2]
+        survey = SurveyPlanner(each for each in deciding if each.part is segment.part)
         tasks = (each.task(survey.task, 0, self._source) for each in survey.surveys)
         survey.apply(self.run(task).value for task in tasks)
+        if segment.failure:
+            raise Failed(segment.failure)
         return segment.task(shared, number, self._source), len(segments)
 
     async def _find_input(self) -> StoredStream:
         namespace, patterns, companions = self._namespace, self._spec.input, self._stage.companions
         files = await match_all(namespace, patterns, SearchedPaths())
-        if companions:
-            files += await pair(namespace, files, patterns, companions, SearchedPaths())
+        files += await find_companions(namespace, files, patterns, companions, SearchedPaths())
         parts = [self._part(await namespace.check_index(file)) for file in files]
-        return StoredStream("", pair_halves(parts) if companions else parts)
+        return StoredStream("", attach_companions(parts, len(companions)))
 
     async def _prepare_program(self) -> Task:
         planner = ProgramPlanner(self._stage, self._namespace.bare, {})
@@ -153,7 +182,10 @@ class Trial:
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(self._files[part], copy)
             copy.chmod(part.mode & 0o555 | 0o400)
-        return planner.task()
+        if self._stage.environment or self._stage.read:
+            self.view = await find_view(self._namespace, self._stage)
+        environment = self.view.environment if self.view else b""
+        return msgspec.structs.replace(planner.task(), environment=environment)
 
     def _part(self, file: Match) -> StoredPart:
         """The part has no content in a job's folder, since it is read through the mount."""

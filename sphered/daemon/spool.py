@@ -17,7 +17,7 @@ import trio
 from sectorfs.base.metrics import Metric
 from sectorfs.base.service import notify_ready
 from sectorfs.base.tasks import open_background
-from sectorfs.client.paths import Paths
+from sectorfs.client.paths import NameInFolder, Paths
 from sectorfs.client.session.client import FOREVER, Client
 from sectorfs.errors import Fenced, SectorError, quoted
 from sectorfs.protocol.jobs import ClaimRun, SpecRun, WatchRuns
@@ -30,6 +30,7 @@ from sphered.jobs.job import run_job
 from sphered.jobs.listed_hosts import ListedHostPool
 from sphered.jobs.matching import JobPaths
 from sphered.jobs.reporter import JobReporter
+from sphered.jobs.view_pinning import is_expired_spare
 from sphered.jobs.workspace import FOLDER_PREFIX, folder_name
 from sphered.model.config import SpheredConfig
 from sphered.model.protocol import PROGRESS_INTERVAL
@@ -192,7 +193,7 @@ class Spool:
                 log.warning("cannot remove %s yet: %s", quoted(folder), error)
 
     async def _sweep(self) -> NoReturn:
-        """Removes the folders of runs that ended while no sphered was watching."""
+        """Removes the folders of runs that ended while no sphered was watching, and old images."""
         admin = Paths(self._client, Caller(0, 0))
         while True:
             try:
@@ -202,6 +203,8 @@ class Spool:
                 for folder in folders:
                     if folder.name.startswith(FOLDER_PREFIX) and folder.name not in live:
                         await self._remove(Caller(folder.attr.uid, folder.attr.gid), folder.name)
+                    elif is_expired_spare(folder):
+                        await admin.remove(NameInFolder(WORK_INO, folder.name))
             except SectorError as error:
                 log.info("cannot clear up after ended runs: %s", error)
             await trio.sleep(SWEEP_SECONDS)

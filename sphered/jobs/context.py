@@ -11,6 +11,7 @@ from sphered.jobs.hosts import HostPool
 from sphered.jobs.matching import JobPaths
 from sphered.jobs.reporter import JobReporter
 from sphered.jobs.streams import StoredPart, StoredStream
+from sphered.jobs.view_pinning import PinnedView
 from sphered.jobs.workspace import Workspace
 
 
@@ -42,6 +43,8 @@ class Context:
     nodes: int = 1
     replay: trio.CancelScope = field(default_factory=trio.CancelScope)
     pins: Once[StoredStream] = field(default_factory=Once)
+    views: Once[PinnedView] = field(default_factory=Once)
+    pinning_view: trio.Lock = field(default_factory=trio.Lock)
     indexes: Once[list[StoredPart | None]] = field(default_factory=Once)
 
     @property

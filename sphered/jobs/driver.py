@@ -29,6 +29,7 @@ from sphered.jobs.digests import digest
 from sphered.jobs.hints import missing_file_hint
 from sphered.jobs.matching import Match, SearchedPaths, match_all
 from sphered.jobs.output import Publication, is_published
+from sphered.jobs.pairing import label
 from sphered.jobs.pinning import pin
 from sphered.jobs.planning.segments import StageInput
 from sphered.jobs.programs import StageProgram, prepare
@@ -48,8 +49,8 @@ from sphered.jobs.streams import (
 from sphered.model import requests
 from sphered.model.errors import JobFailure
 from sphered.model.protocol import RunTask
-from sphered.model.requests import MAX_PARTS_LISTED, MAX_REPLY_BYTES, MAX_TASKS
-from sphered.model.spec import Spec, Stage
+from sphered.model.requests import MAX_PARTS_LISTED, MAX_REPLY_BYTES
+from sphered.model.spec import MAX_TASKS, Spec, Stage
 from sphered.model.status import JobState
 
 MAX_STAGES_AT_ONCE = 256
@@ -72,7 +73,7 @@ class _Started:
 class DriverRun:
     """Runs one driver on an SPE host, and serves its requests for streams and stages.
 
-    `result` and `merge` are what the driver has published as its own result.
+    `result`, `merge` and `part_name` are what the driver has published as its own result.
     """
 
     def __init__(
@@ -85,6 +86,7 @@ class DriverRun:
     ) -> None:
         self.result: StoredStream | None = None
         self.merge = False
+        self.part_name = ""
         self._job = job
         self._spec = spec
         self._number = number
@@ -180,6 +182,7 @@ class DriverRun:
             raise JobFailure("a stream needs at least one path")
         name = self._name(request)
         self._streams[name] = await pin(self._job.workspace, name, find)
+        await label(self._job.namespace, self._streams[name].parts, request.paths)
         return self._describe(name)
 
     async def _make_stream(self, request: requests.MakeStream) -> requests.StreamInfo:
@@ -230,6 +233,8 @@ class DriverRun:
         stage.check()
         if stage.app or stage.companions:
             raise JobFailure("a driver's stage cannot have 'app' or 'with'")
+        if stage.sweep and (request.inputs or request.tasks):
+            raise JobFailure("a stage with 'sweep' has no input, and no 'tasks'")
         if not (0 <= request.tasks <= MAX_TASKS and 0 <= request.copies <= MAX_REPLICATION):
             raise JobFailure(f"a stage may have {MAX_TASKS:,} tasks and {MAX_REPLICATION} copies")
         if self._running >= MAX_STAGES_AT_ONCE:
@@ -300,14 +305,14 @@ class DriverRun:
         if not request.path:
             if self._number == len(self._spec.stages) - 1 and not self._destination:
                 raise JobFailure("the key 'output' is missing: name a place for the result")
-            self.result, self.merge = stream, request.merge
+            self.result, self.merge, self.part_name = stream, request.merge, request.part_name
             return
         job, key = self._job, self._name(request)
         destination = await Destination.find(job, request.path, overwrite=request.overwrite)
         if not await is_published(job, key):
             await destination.check()
         publication = Publication(destination, key, self._spec.replication, final=False)
-        await publication.publish(stream, merged=request.merge)
+        await publication.publish(stream, merged=request.merge, part_name=request.part_name)
 
     async def _release(self, request: requests.Release) -> None:
         async def free(started: _Started) -> None:

@@ -24,6 +24,7 @@ async def missing_file_hint(namespace: JobPaths, failure: str) -> str:
                 kind = "folder" if stat.S_ISDIR(found.mode) else "file"
                 return (
                     f"\nA job does not see the mount: list the {kind} {quoted(path)} in `files`, "
-                    f"and it is in the working directory as {quoted(names[-1])}."
+                    f"and it is in the working directory as {quoted(names[-1])}. "
+                    "Or list it in `read`, and it is at its path in the mount."
                 )
     return ""

@@ -59,6 +59,7 @@ class HostConnection:
     def __init__(self, scheduler: Scheduler, node: Node, connection: Connection) -> None:
         self.node = node
         self.connection = connection
+        self.read_cache = 0  # the most bytes that a task's view may hold there
         self.jobs: set[str] = set()  # that may have processes there
         self._scheduler = scheduler
         self._running: dict[int, _Running] = {}
@@ -216,6 +217,11 @@ class HostPool(abc.ABC):
                 raise refusal
             await trio.sleep(TICK)
 
+    def largest_read_cache(self, user: int) -> int | None:
+        """None if no host is there to ask. Each host also refuses what is too large for itself."""
+        hosts = (host for node, host in self._hosts.items() if node.admits(user))
+        return max((host.read_cache for host in hosts), default=None)
+
     def _too_wide(self, user: int, cpus: int) -> JobFailure | None:
         since = trio.current_time() - HOST_WAIT_SECONDS
         sizes = [slots for slots, left in self._departed.items() if left > since]
@@ -349,6 +355,7 @@ class HostPool(abc.ABC):
         self._refusals.pop(name, None)
         node = Node(name, slave, location, min(info.slots, MAX_SLOTS), info.only_uid)
         host = HostConnection(self._scheduler, node, connection)
+        host.read_cache = info.read_cache
         self._hosts[node] = self._by_connection[connection] = host
         self._scheduler.join(node)
         self._news.set()

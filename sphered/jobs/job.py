@@ -24,14 +24,15 @@ from sphered.jobs.destination import Destination
 from sphered.jobs.driver import DriverRun
 from sphered.jobs.matching import JobPaths, Match, SearchedPaths, match_all
 from sphered.jobs.output import REPLICATION, Publication, is_published
-from sphered.jobs.pairing import pair
+from sphered.jobs.pairing import find_companions, label
 from sphered.jobs.pinning import pin
 from sphered.jobs.planning.segments import StageInput
 from sphered.jobs.preflight import check_later_stages
 from sphered.jobs.programs import prepare
 from sphered.jobs.reporter import JobReporter
 from sphered.jobs.stages import StageRun
-from sphered.jobs.streams import StoredStream, pair_halves
+from sphered.jobs.streams import StoredStream, attach_companions
+from sphered.jobs.view_pinning import drop_spares
 from sphered.jobs.workspace import Workspace
 from sphered.model.errors import JobFailure
 from sphered.model.parse import check_spec_size, parse_spec
@@ -81,7 +82,12 @@ async def _run_on(
                 await _open_log(run, workspace, reporter)
             job = Context(run.id, run.name, tag, namespace, workspace, *engine, reporter, umask)
             with job.replay:
-                await _replay(job, spec)
+                try:
+                    await _replay(job, spec)
+                except JobFailure as failure:
+                    if failure.errno in (errno.EIO, errno.ENODATA):
+                        await drop_spares(workspace)
+                    raise
                 return
             reporter.start()
             await trio.sleep(Backoff(0.1, 5.0, factor=2).after(replays) if replays else 0)
@@ -133,7 +139,7 @@ async def _replay(job: Context, spec: Spec) -> None:
             await destination.check(merged=spec.merge)
     if not job.workspace.resumed:
         await check_later_stages(job, spec.stages, programs)
-    merged = spec.merge
+    merged, part_name = spec.merge, spec.part_name
     finished: list[StageRun] = []
     for number, (stage, program) in enumerate(zip(spec.stages, programs, strict=True)):
         job.reporter.stages_ahead = later = len(spec.stages) - number - 1
@@ -141,25 +147,27 @@ async def _replay(job: Context, spec: Spec) -> None:
             driver = DriverRun(job, spec, number, program, destination)
             await driver.run(stream)
             stream, merged = driver.result, spec.merge or (driver.merge and not later)
+            part_name = spec.part_name or ("" if later else driver.part_name)
             continue
-        if stream is None:
+        if stream is None and number:
             raise JobFailure(f"stage {number + 1} has no input: the driver published nothing")
-        if any(part.side_files for part in stream.parts):
+        if stream and any(part.side_files for part in stream.parts):
             raise JobFailure(
                 f"stage {number} left files in $SPHERE_OUTDIR, and only the last stage's can be "
                 "published: make it a job of its own, or keep them in $TMPDIR"
             )
         status = job.reporter.add_stage(stage.name)
-        run = StageRun(
-            job, str(number), stage, status, [StageInput(stream)], copies=1 if later else 0
-        )
+        inputs = [StageInput(stream)] if stream else []
+        run = StageRun(job, str(number), stage, status, inputs, copies=1 if later else 0)
+        if not any(each.mixes_inputs or each.app for each in spec.stages[number:]):
+            run.part_name = spec.part_name
         stream = await run.run(program)
         finished.append(run)
         if later and len(finished) > STAGES_KEPT:
             await finished.pop(0).release()
     if destination and stream:
         publication = Publication(destination, OUTPUT, spec.replication, final=True)
-        await publication.publish(stream, merged=merged)
+        await publication.publish(stream, merged=merged, part_name=part_name)
         job.reporter.say(f"published {spec.output!r}")
     elif destination:
         raise JobFailure(
@@ -202,8 +210,7 @@ async def _pin_input(job: Context, spec: Spec, destination: Destination | None) 
 
     async def find() -> list[Match]:
         found = await match_all(job.namespace, spec.input, reach := SearchedPaths())
-        if companions:
-            found += await pair(job.namespace, found, spec.input, companions, reach)
+        found += await find_companions(job.namespace, found, spec.input, companions, reach)
         if destination:
             await destination.keep_clear_of(reach)
         if reach.passed_over:
@@ -213,6 +220,6 @@ async def _pin_input(job: Context, spec: Spec, destination: Destination | None) 
         return found
 
     stream = await pin(job.workspace, "input", find)
-    if companions:
-        stream.parts = pair_halves(stream.parts)
+    stream.parts = attach_companions(stream.parts, len(companions))
+    await label(job.namespace, stream.parts, spec.input)
     return stream

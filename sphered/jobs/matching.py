@@ -2,12 +2,7 @@
 
 import contextlib
 import errno
-import fnmatch
-import functools
-import itertools
-import math
 import os
-import re
 import stat
 from collections import defaultdict
 from collections.abc import Sequence
@@ -19,19 +14,17 @@ from sectorfs.client.session.client import Client
 from sectorfs.errors import Fenced, SectorError, quoted
 from sectorfs.protocol.namespace import Attr, GetAttr
 from sectorfs.protocol.sessions import Caller
+from sectorfs.protocol.trees import ListEntries, TreeEntry
 from sphered.jobs.concurrency import map_at_once
 from sphered.jobs.markers import is_marker
 from sphered.model.errors import JobFailure
+from sphered.model.globs import ANY_DEPTH, WILDCARD, choices, name_matches
 from sphered.model.paths import ORIGIN, common_folder, is_dotted
 from sphered.model.retries import JOB_RETRIES
 from sphered.records.formats import INDEX_SUFFIX
 
 MAX_FILES = 250_000
 MAX_PATH = 4096
-MAX_CHOICES = 1024  # that the braces in one name stand for
-ANY_DEPTH = b"**"
-BRACES = r"\{[^{}/,]*,[^{}/]*\}"
-_WILDCARD = re.compile(rb"[*?]|\[[^/]+\]|" + BRACES.encode())
 
 
 class JobPaths(Paths):
@@ -88,6 +81,17 @@ class JobPaths(Paths):
         mount = next((mount for mount in self.mounts if path.startswith(mount + b"/")), b"")
         return os.path.normpath(path[len(mount) :].lstrip(b"/"))
 
+    async def list_entries(self, folders: list[int], name: bytes = b"") -> list[TreeEntry]:
+        """All that is in these folders, or only what has that name."""
+        entries: list[TreeEntry] = []
+        while True:
+            after = (entries[-1].folder, entries[-1].name) if entries else (0, b"")
+            page = await self.client.call(ListEntries(self.caller, folders, name, after))
+            entries += page.entries
+            if not page.more or len(entries) > MAX_FILES:  # which its caller refuses
+                return entries
+            folders = [folder for folder in folders if folder >= entries[-1].folder]
+
     async def xattr(self, file: Attr, name: bytes) -> bytes:
         """Empty if the file has none of that name."""
         try:
@@ -124,32 +128,13 @@ class SearchedPaths:
     passed_over: set[bytes] = field(default_factory=set)  # the paths of other programs' markers
 
     def would_match(self, folder: int, name: bytes) -> bool:
-        return any(_matches(name, pattern) for pattern in self.wanted_in.get(folder, ()))
+        return any(name_matches(name, pattern) for pattern in self.wanted_in.get(folder, ()))
 
 
 class _Folder(NamedTuple):
     ino: int
     path: bytes  # from the root, with a slash after each name
     rest: tuple[bytes, ...]  # the pattern for what is below it
-
-
-@functools.lru_cache(maxsize=64)
-def choices(pattern: str) -> list[str]:
-    """The patterns that one with `{a,b}` in it stands for."""
-    pieces = re.split(f"({BRACES})", pattern)
-    options = [piece[1:-1].split(",") if at % 2 else [piece] for at, piece in enumerate(pieces)]
-    if math.prod(map(len, options)) > MAX_CHOICES:
-        raise JobFailure(f"its braces stand for over {MAX_CHOICES:,} names: use * or a list")
-    return list(map("".join, itertools.product(*options)))
-
-
-def _matches(name: bytes, pattern: bytes) -> bool:
-    text = os.fsdecode(name)  # so that `?` is one character and not one byte
-    return name == pattern or any(
-        fnmatch.fnmatchcase(text, choice)
-        for choice in choices(os.fsdecode(pattern))
-        if choice.startswith(".") or not text.startswith(".")
-    )
 
 
 def _asks_for(name: bytes, pattern: bytes) -> bool:
@@ -219,7 +204,7 @@ class _Search:
         # The names that `./` stands for are not wildcards, whatever they hold.
         written = _names_in(pattern.encode())
         first = len(names) - len(written) + _leading_ups(written) if is_dotted(pattern) else 0
-        wild = (at for at in range(first, len(names)) if _WILDCARD.search(names[at]))
+        wild = (at for at in range(first, len(names)) if WILDCARD.search(names[at]))
         fixed = next(wild, len(names))
         if fixed < len(names) and await self._is_literal(b"/".join(names)):
             fixed = len(names)
@@ -280,7 +265,7 @@ class _Search:
 
         async def consider(name: bytes) -> None:
             attr, path = entries[name], folder.path + name
-            matches = takes_all or _matches(name, wanted)
+            matches = takes_all or name_matches(name, wanted)
             descends = deep and not name.startswith(b".")
             if (matches or descends) and not self._everything and is_marker(name, entries):
                 matches, descends = matches and _asks_for(name, wanted), False

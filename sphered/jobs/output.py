@@ -17,7 +17,7 @@ from sectorfs.errors import SectorError, quoted
 from sectorfs.protocol.extents import Place
 from sectorfs.protocol.files import Assemble
 from sectorfs.protocol.jobs import InheritGroup, PublishOutput
-from sectorfs.protocol.namespace import MAX_NAME, Attr, SetAttr
+from sectorfs.protocol.namespace import Attr, SetAttr
 from sectorfs.wire.messages import Message
 from sphered.jobs import recovery
 from sphered.jobs.concurrency import Once, map_at_once
@@ -27,15 +27,14 @@ from sphered.jobs.digests import digest
 from sphered.jobs.indexes import indexes_of
 from sphered.jobs.input_indexes import state_of
 from sphered.jobs.merging import merge
+from sphered.jobs.naming import default_paths, paths_from
 from sphered.jobs.streams import (
-    OUTPUT_SUFFIX,
     Content,
     Span,
     StoredPart,
     StoredStream,
     fixed,
     joined,
-    numbered_name,
     size_of,
     slices_of,
     window,
@@ -67,29 +66,6 @@ async def is_published(job: Context, key: str) -> bool:
     return saved is not None and not _is_there(job, *saved[0].drafts[0][:2])
 
 
-def _beside(part: StoredPart) -> list[bytes]:
-    """What the names of the part, and of all that lies beside it, add to its input's name."""
-    extras = [INDEX_SUFFIX] * (part.format.kind is FormatKind.INDEX) + [b".d"] * bool(
-        part.side_files
-    )
-    return [OUTPUT_SUFFIX + extra for extra in [b"", *extras]]
-
-
-def _can_be_named(part: StoredPart) -> bool:
-    return len(os.path.basename(part.relative)) + max(map(len, _beside(part))) <= MAX_NAME
-
-
-def _first_clash(parts: list[StoredPart]) -> bytes | None:
-    """A name that one part needs for itself, and another for a folder: `a` and `a.out/b` clash."""
-    taken = {part.relative + suffix for part in parts for suffix in _beside(part)}
-    for folder in sorted({os.path.dirname(part.relative) for part in parts}):
-        while folder and folder not in taken:
-            folder = os.path.dirname(folder)
-        if folder:
-            return folder
-    return None
-
-
 def _is_there(job: Context, name: bytes, ino: int) -> bool:
     return name in job.workspace.entries and job.workspace.entries[name].ino == ino
 
@@ -114,14 +90,16 @@ class Publication:
         self._folders: Once[int] = Once()
         self._copying = trio.Semaphore(COPIES_AT_ONCE)
 
-    async def publish(self, stream: StoredStream, *, merged: bool) -> None:
+    async def publish(self, stream: StoredStream, *, merged: bool, part_name: str = "") -> None:
         if saved := await self._workspace.note(self._key, _Drafts):
             drafts = [each for each in saved[0].drafts if _is_there(self._job, *each[:2])]
         else:
             folder = self._destination.group_source(merged=merged)
             group = folder.gid if folder.mode & stat.S_ISGID else self._caller.gid
             self._mask = await self._destination.allowed_modes(group)
-            files = await (self._one_file(stream) if merged else self._many_files(stream))
+            files = await (
+                self._one_file(stream) if merged else self._many_files(stream, part_name)
+            )
             drafts = await recovery.retry_recovering(
                 self._workspace,
                 f"output {self._destination.written!r}",
@@ -138,7 +116,7 @@ class Publication:
         parts = [part for part in stream.parts if not part.absent]
         if any(part.side_files for part in parts):
             raise JobFailure(
-                "a merged output has no place for $SPHERE_OUTDIR's files: drop `merge`"
+                "a merged output has no place for $SPHERE_OUTDIR's files or `keep`'s: drop `merge`"
             )
         content = joined([await self._stored(piece) for piece in merge(parts)])
         files = [_OutputFile(b"", content)]
@@ -153,36 +131,29 @@ class Publication:
             ]
         return files
 
-    async def _many_files(self, stream: StoredStream) -> list[_OutputFile]:
+    async def _many_files(self, stream: StoredStream, part_name: str) -> list[_OutputFile]:
         indexes: Sequence[StoredPart | None] = [None] * len(stream.parts)
         if any(part.format.kind is FormatKind.INDEX for part in stream.parts):
             indexes = await indexes_of(self._job, stream, durable=True)
-        present = [pair for pair in zip(stream.parts, indexes, strict=True) if not pair[0].absent]
-        relatives = {part.relative for part, _ in present}
-        named = len(relatives) == len(present) and b"" not in relatives
-        if named and not all(_can_be_named(part) for part, _ in present):
-            self._job.reporter.say(
-                "an input's name is too long for a part's, so parts are numbered"
-            )
-            named = False
-        if named and (clash := _first_clash([part for part, _ in present])):
-            self._job.reporter.say(
-                f"two inputs would both give {quoted(clash)}, so parts are numbered"
-            )
-            named = False
+        present = {n: part for n, part in enumerate(stream.parts) if not part.absent}
+        if part_name:
+            labels = [(number, part.labels) for number, part in present.items()]
+            paths = await paths_from(part_name, labels, len(stream.parts))
+        else:
+            paths = default_paths(list(present.values()), self._job.reporter.say)
         files = []
-        for number, (part, index) in enumerate(present):
-            path = part.relative + OUTPUT_SUFFIX if named else numbered_name(number, len(present))
-            content = part.content
-            if part.is_bucket and part.header:
+        for path, (number, part) in zip(paths, present.items(), strict=True):
+            content, has_header = part.content, part.is_bucket and part.header
+            if has_header:
                 content = joined([await self._stored(part.header), content])
-            files.append(_OutputFile(path, content))
-            if index and part.format.kind is FormatKind.INDEX:
-                files.append(_OutputFile(path + INDEX_SUFFIX, index.content, is_index=True))
-            files += [
-                _OutputFile(path + SIDE_SUFFIX + side.name, side.content, bool(side.mode & 0o100))
-                for side in part.side_files
-            ]
+            # Programs that read a folder as one dataset refuse an empty file in it.
+            if part.size or has_header or not (part_name or part.is_optional):
+                files.append(_OutputFile(path, content))
+                if (index := indexes[number]) and part.format.kind is FormatKind.INDEX:
+                    files.append(_OutputFile(path + INDEX_SUFFIX, index.content, is_index=True))
+            for side in part.side_files:
+                place = side.name if side.is_kept else path + SIDE_SUFFIX + side.name
+                files.append(_OutputFile(place, side.content, bool(side.mode & 0o100)))
         return files
 
     async def _stored(self, piece: Content | bytes) -> Content:
@@ -228,7 +199,10 @@ class Publication:
             try:
                 return await self._make_file(await self._folder(top, above), last, file, copies)
             except SectorError as error:
-                if error.errno in (errno.EEXIST, errno.ENAMETOOLONG):
+                if error.errno == errno.EEXIST:
+                    clash = f"{quoted(file.path)} clashes with another file of the output"
+                    raise JobFailure(f"{clash}: check `part_name` and `keep`") from error
+                if error.errno == errno.ENAMETOOLONG:
                     raise JobFailure(f"cannot name a part {quoted(file.path)}: {error}") from error
                 raise
 

@@ -1,18 +1,49 @@
-"""Pairing each input file with its companion, for a spec's `with`."""
+"""What a glob's wildcards matched, by which `with` pairs files and `part_name` names parts."""
 
 import errno
 import fnmatch
+import functools
 import os
 import re
 from collections import defaultdict
 
 from sectorfs.errors import quoted
-from sphered.jobs.matching import BRACES, JobPaths, Match, SearchedPaths, choices, match
+from sphered.jobs.matching import JobPaths, Match, SearchedPaths, match
+from sphered.jobs.streams import StoredPart
 from sphered.model.errors import JobFailure
+from sphered.model.globs import BRACES, choices
+from sphered.model.part_names import PartLabels
 from sphered.model.paths import common_folder
 
 
-async def pair(
+async def find_companions(
+    namespace: JobPaths,
+    inputs: list[Match],
+    patterns: list[str],
+    companions: list[str],
+    reach: SearchedPaths,
+) -> list[Match]:
+    """Every input's match for the first glob of `companions`, then for the second, and so on."""
+    return [
+        file
+        for glob in companions
+        for file in await _pair(namespace, inputs, patterns, glob, reach)
+    ]
+
+
+async def label(namespace: JobPaths, parts: list[StoredPart], patterns: list[str]) -> None:
+    """Gives input files what `part_name` may call their parts by."""
+    shapes = [(await _shape(namespace, pattern))[1] for pattern in patterns]
+
+    def wildcards(name: bytes, relative: bytes) -> tuple[str, ...]:
+        return _stem(shapes, namespace.bare(name), relative)
+
+    for part in parts:
+        matched = functools.partial(wildcards, part.name, part.relative)
+        part.labels = PartLabels(part.relative, matched)
+
+
+async def _pair(
     namespace: JobPaths,
     inputs: list[Match],
     patterns: list[str],
@@ -38,11 +69,11 @@ async def pair(
     found: dict[bytes, Match] = {}
     for pattern, candidates, its_shapes in searches:
         wanted = (await _shape(namespace, pattern))[1]
-        by_stem = {_stem([wanted], each): each for each in candidates}
+        by_stem = {_stem([wanted], each.path, each.relative): each for each in candidates}
         own = [pieces for _, pieces in its_shapes]
         for each in inputs:
             is_own = len(searches) == 1 or any(_fits(one, os.fsdecode(each.path)) for one in own)
-            if is_own and (companion := by_stem.get(_stem(own, each))):
+            if is_own and (companion := by_stem.get(_stem(own, each.path, each.relative))):
                 found.setdefault(each.path, companion)
     if lone := [each for each in inputs if each.path not in found]:
         raise _unpaired(lone, f"has no companion among with = {companions!r}")
@@ -66,15 +97,15 @@ async def _shape(namespace: JobPaths, pattern: str) -> tuple[bytes, list[str]]:
     return path, re.split(rf"(\*\*/|\*+|\?|\[[^/]+?\]|{BRACES})", os.fsdecode(path))
 
 
-def _stem(shapes: list[list[str]], file: Match) -> tuple[str, ...]:
+def _stem(shapes: list[list[str]], from_root: bytes, relative: bytes) -> tuple[str, ...]:
     """What the wildcards matched; for a file that a folder gave, its path in there."""
-    path = os.fsdecode(file.path)
+    path = os.fsdecode(from_root)
     for pieces in shapes:
         if path == "".join(pieces):
             return ()
         if (stem := _capture(pieces, path)) is not None:
             return stem
-    return (os.fsdecode(file.relative),)
+    return (os.fsdecode(relative),)
 
 
 def _capture(pieces: list[str], path: str) -> tuple[str, ...] | None:

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from sphered.jobs.callbacks import NO_ATTACHMENTS, Attachments
 from sphered.jobs.concurrency import map_at_once
 from sphered.jobs.context import Context
@@ -10,7 +12,8 @@ from sphered.jobs.matching import SearchedPaths, match
 from sphered.jobs.pinning import pin
 from sphered.jobs.planning.program import ProgramPlanner
 from sphered.jobs.streams import StoredStream
-from sphered.model.protocol import Task
+from sphered.jobs.view_pinning import PinnedView, pin_view, view_name
+from sphered.model.protocol import InputSource, Task, TaskView, ViewImage
 from sphered.model.spec import Stage
 
 
@@ -24,7 +27,7 @@ class StageProgram(NamedTuple):
 async def prepare(
     job: Context, stage: Stage, inherited: Attachments = NO_ATTACHMENTS
 ) -> StageProgram:
-    """Pins the stage's code and `files`. Hosts fetch them, and cache them by content."""
+    """Pins the stage's code, `files` and view. Hosts fetch them, and cache them by content."""
 
     async def pinned(key: str, pattern: str) -> StoredStream:
         name = digest("files", pattern)
@@ -43,7 +46,28 @@ async def prepare(
     for key, pattern in planner.files_wanted():
         planner.attach(key, pattern, (await pinned(key, pattern)).parts)
     task, files = planner.task(), planner.files
-    if len(files) == len(inherited.parts):
+    has_view = bool(stage.environment or stage.read)
+    if len(files) == len(inherited.parts) and not has_view:
         return StageProgram(task, inherited)
     await job.workspace.locate(span for part in files.values() for span in part.content())
-    return StageProgram(task, Attachments(files))
+    attachments = Attachments(files)
+    if has_view:
+        view = await job.views.get(view_name(stage), lambda: _pin_view(job, stage))
+        task = _with_view(task, view, attachments)
+    return StageProgram(task, attachments)
+
+
+async def _pin_view(job: Context, stage: Stage) -> PinnedView:
+    async with job.pinning_view:
+        room = job.pool.largest_read_cache(job.workspace.caller.uid)
+        return await pin_view(job.workspace, stage, room)
+
+
+def _with_view(task: Task, view: PinnedView, attachments: Attachments) -> Task:
+    """The images are not located until a host asks, which one that has them never does."""
+    images = []
+    for place, key, manifest_size, part in view.images:
+        attachments.sources[number := -len(attachments.sources) - 1] = part
+        source = InputSource(number, part.name, part.size, key=key)
+        images.append(ViewImage(place, manifest_size, source))
+    return replace(task, view=TaskView(view.mounts, images), environment=view.environment)

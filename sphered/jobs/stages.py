@@ -15,7 +15,8 @@ from sphered.jobs.context import Context
 from sphered.jobs.digests import digest
 from sphered.jobs.indexes import indexes_of
 from sphered.jobs.merging import one_header, one_layout
-from sphered.jobs.planning.segments import PlannedSegment, StageInput
+from sphered.jobs.naming import KeptPaths, paths_from
+from sphered.jobs.planning.segments import PlannedSegment, StageInput, empty_segments
 from sphered.jobs.planning.stage import StagePlanner, SurveyPlanner
 from sphered.jobs.programs import StageProgram
 from sphered.jobs.regrouping import Regrouping
@@ -34,6 +35,7 @@ from sphered.jobs.streams import (
 )
 from sphered.jobs.task_set import TaskSet
 from sphered.model.errors import JobFailure
+from sphered.model.protocol import split_kept
 from sphered.model.range_tables import sizes_by_key
 from sphered.model.spec import Stage
 from sphered.model.status import JobState, StageStatus
@@ -64,6 +66,7 @@ class StageRun:
     like: StoredStream | None = None  # whose parts its buckets are to lie beside
     copies: int = 1  # unsynced; 0 writes as the job's output must be
     on_value: Callable[[int, bytes], object] = lambda number, value: None
+    part_name: str = ""  # if its segments' labels will name the job's parts
     main: TaskSet | None = field(default=None, init=False)
     _regrouping: Regrouping | None = field(default=None, init=False)
 
@@ -111,12 +114,25 @@ class StageRun:
         if self.inputs:
             key, segments = await self._cut(key)
         else:
-            segments = [PlannedSegment([], home=home) for home in spread(self.tasks, nodes)]
+            segments = empty_segments(stage, self.tasks)
+            for segment, home in zip(segments, spread(len(segments), nodes), strict=True):
+                segment.home = home
+        if self.part_name:  # so that a clash shows before any time is spent
+            labels = [(number, each.labels) for number, each in enumerate(segments)]
+            await paths_from(self.part_name, labels, len(segments))
         if self.only and not 0 <= min(self.only) <= max(self.only) < len(segments):
             raise JobFailure(f"{self.status.name}: `only` goes beyond its {len(segments)} segments")
         owners = await self._owners(spread(stage.buckets, nodes))
         options = TaskSetOptions(*program, owners, self.copies, stage.max_failures, stage.speculate)
-        main = self.main = TaskSet(job, key, options, segments, self.status, self.on_value)
+        kept = KeptPaths(lambda number: segments[number].describe(number))
+
+        def on_value(number: int, value: bytes) -> None:
+            self.on_value(number, value)
+            if stage.keep:
+                files = _side_files(main, number)
+                kept.add(number, (file.name for file in files if file.is_kept))
+
+        main = self.main = TaskSet(job, key, options, segments, self.status, on_value)
         await main.run(None if self.only is None else sorted(set(self.only)))
         if stage.buckets:
             self._regrouping = Regrouping(main)
@@ -132,10 +148,11 @@ class StageRun:
                 for part, index in zip(given.stream.parts, indexes, strict=True):
                     part.index = index
         await self._read_heads(planner)
-        segments, uncut, notes = planner.plan()
+        segments, uncut, notes, is_cut_at_lines = planner.plan()
         for note in notes:
             self.job.reporter.note(self.status, note)
         key = digest(key, uncut) if uncut else key
+        key = digest(key, "at lines") if is_cut_at_lines else key
         await self._survey(key, SurveyPlanner(segments))
         return key, segments
 
@@ -202,10 +219,6 @@ def _parts(main: TaskSet, format: Format, framed: bool) -> list[StoredPart]:
     for number, (source, (note, _)) in enumerate(zip(sources, main.commits, strict=True)):
         relative = source.relative if source and named else b""
         content = functools.partial(main.data, number)
-        side_files = [
-            SideFile(name, mode, functools.partial(main.side_file, number, place))
-            for place, (name, mode) in enumerate(note.side_files)
-        ]
         parts.append(
             StoredPart(
                 relative + OUTPUT_SUFFIX if relative else numbered_name(number, len(sources)),
@@ -219,10 +232,22 @@ def _parts(main: TaskSet, format: Format, framed: bool) -> list[StoredPart]:
                 header=note.header,
                 shape=note.shape,
                 absent=note.skipped or bool(note.failure),
-                side_files=side_files,
+                side_files=_side_files(main, number),
+                labels=main.segments[number].labels,
+                is_optional=bool(main.options.task.keep),
             )
         )
     return parts
+
+
+def _side_files(main: TaskSet, number: int) -> list[SideFile]:
+    files = []
+    for place, (stored_name, mode) in enumerate(main.commits[number].note.side_files):
+        is_kept, name = split_kept(stored_name, bool(main.options.task.keep))
+        files.append(
+            SideFile(name, mode, functools.partial(main.side_file, number, place), is_kept)
+        )
+    return files
 
 
 def _buckets(

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from sectorfs.protocol.extents import SlaveInfo, Slice
 from sectorfs.protocol.slices import clip, shifted
 from sphered.jobs.digests import digest
+from sphered.model.part_names import NO_LABELS, PartLabels, number_width
 from sphered.records.formats import Format, FormatKind
 from sphered.records.shape import OutputShape
 from sphered.scheduler.work import Home
@@ -93,11 +94,12 @@ def holders_of(spans: list[Span]) -> list[SlaveInfo]:
 
 
 class SideFile(NamedTuple):
-    """What a command left in $SPHERE_OUTDIR."""
+    """What a program left in $SPHERE_OUTDIR, or what `keep` matched."""
 
     name: bytes
     mode: int
     content: Content
+    is_kept: bool = False  # it is published directly in the output, and not beside its part
 
 
 @dataclass(eq=False, slots=True)
@@ -113,7 +115,9 @@ class StoredPart:
     format: Format = WHOLE_FILE
     index: "StoredPart | None" = None
     index_fault: str = ""  # why an input's FILE.idx cannot be used
-    companion: "StoredPart | None" = None
+    companions: Sequence["StoredPart"] = ()
+    labels: PartLabels = NO_LABELS
+    is_optional: bool = False  # it is not published if it is empty
     lengths: Content | None = None  # of its records, if known, from which an index is made
     open_line: bool = False  # it is text, and lacks its last newline
     is_of_records: bool = False  # fixed or indexed ones, which may look like text but are not
@@ -146,12 +150,12 @@ class StoredStream:
     merged_format: Format = WHOLE_FILE  # of its parts when joined
 
 
-def pair_halves(parts: list[StoredPart]) -> list[StoredPart]:
-    """The first half of the parts, each with its match in the second half as its companion."""
-    half = len(parts) // 2
-    for part, companion in zip(parts[:half], parts[half:], strict=True):
-        part.companion = companion
-    return parts[:half]
+def attach_companions(parts: list[StoredPart], each: int) -> list[StoredPart]:
+    """Takes the inputs followed by their companions of each glob in turn, and gives the inputs."""
+    count = len(parts) // (1 + each)
+    for number in range(count if each else 0):
+        parts[number].companions = parts[number + count :: count]
+    return parts[:count]
 
 
 def concatenate(streams: Sequence[StoredStream]) -> StoredStream:
@@ -166,5 +170,4 @@ def concatenate(streams: Sequence[StoredStream]) -> StoredStream:
 
 
 def numbered_name(number: int, count: int) -> bytes:
-    """Names of one width, so that they sort in order however many there are."""
-    return b"part-%0*d" % (max(5, len(str(count - 1))), number)
+    return b"part-%0*d" % (number_width(count), number)

@@ -18,6 +18,7 @@ from sectorfs.base.sizes import format_size, parse_size
 from sphered.model.spec import (
     KEYS_FOR_ALL_STAGES,
     KEYS_FOR_FIRST_STAGE,
+    KEYS_FOR_LAST_STAGE,
     SIZE_KEYS,
     Spec,
     SpecError,
@@ -41,6 +42,14 @@ _STRING_OR_COMMENT = re.compile(
     re.DOTALL,
 )
 _TOO_DEEP = f"the spec is nested deeper than the limit of {MAX_NESTING}"
+_LIST_KEYS = ("input", "files", "with", "read", "keep")
+
+
+class _WrittenFloat(float):
+    """A number that knows how it was written, since the version 3.10 is not 3.1 in a variable."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text.replace("_", "")
 
 
 def check_spec_size(size: int) -> None:
@@ -77,9 +86,9 @@ def _read_table(content: bytes, file_name: str) -> Table:
     _check_nesting(text)
     try:
         if language == "JSON":
-            table = json.loads(text, object_pairs_hook=_without_repeats)
+            table = json.loads(text, object_pairs_hook=_without_repeats, parse_float=_WrittenFloat)
         else:
-            table = tomllib.loads(text)
+            table = tomllib.loads(text, parse_float=_WrittenFloat)
     except ValueError as error:
         raise SpecError(f"the spec is not valid {language}: {error}{_hint(text, error)}") from None
     if not isinstance(table, dict):
@@ -170,13 +179,18 @@ def _stages(tables: object, shared: Table) -> list[Stage]:
     if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
         raise SpecError("'stage' must be a list of tables: start each one with [[stage]]")
     for key in shared:
-        if key not in (*KEYS_FOR_ALL_STAGES, *KEYS_FOR_FIRST_STAGE):
+        if key not in (*KEYS_FOR_ALL_STAGES, *KEYS_FOR_FIRST_STAGE, *KEYS_FOR_LAST_STAGE):
             raise SpecError(f"{key!r} belongs to one stage: move it below a [[stage]] line")
     stages = []
     for number, table in enumerate(tables, 1):
+        applies = {
+            *KEYS_FOR_ALL_STAGES,
+            *(KEYS_FOR_FIRST_STAGE if number == 1 else ()),
+            *(KEYS_FOR_LAST_STAGE if number == len(tables) else ()),
+        }
+        inherited = {key: value for key, value in shared.items() if key in applies}
         with _in_stage(number):
-            stages.append(_stage(_known_keys(table, STAGE_KEYS), shared))
-        shared = {key: value for key, value in shared.items() if key in KEYS_FOR_ALL_STAGES}
+            stages.append(_stage(_known_keys(table, STAGE_KEYS), inherited))
     return stages
 
 
@@ -192,9 +206,9 @@ def _stage(table: Table, inherited: Table | None = None) -> Stage:
     fields = {key: _plain(key, value) for key, value in (inherited or {}).items()}
     for key, written in table.items():
         above, value = fields.get(key), _plain(key, written)
-        if key == "files" and isinstance(above, list) and isinstance(value, list):
+        if key in ("files", "read") and isinstance(above, list) and isinstance(value, list):
             value = above + value
-        elif key == "params" and isinstance(above, dict) and isinstance(value, dict):
+        elif key in ("params", "env") and isinstance(above, dict) and isinstance(value, dict):
             value = above | value
         fields[key] = value
     stage = _convert(fields, Stage)
@@ -206,8 +220,22 @@ def _stage(table: Table, inherited: Table | None = None) -> Stage:
 def _plain(key: str, value: Any) -> Any:
     """The one form of a value that people write in several."""
     match key, value:
-        case ("input" | "files", str()) | ("ok_exit", int()) | ("key", str() | int()):
+        case ("ok_exit", int()) | ("key", str() | int()):
             return [value]
+        case _, str() if key in _LIST_KEYS:
+            return [value] if value or key != "with" else []
+        case "env", dict():
+            _refuse_keys_under(key, value, (*JOB_KEYS, *STAGE_KEYS))
+            return {name: _variable(key, name, each) for name, each in value.items()}
+        case "sweep", dict():
+            return _sweep(value)
+        case "env" | "sweep", _:
+            fix = ", or name a venv or conda environment in 'environment'" * (key == "env")
+            raise SpecError(f"{key!r} is a table: list variables below a [{key}] line{fix}")
+        case "environment", dict():
+            raise SpecError("'environment' is the path of a venv: variables go below an [env] line")
+        case "tasks", 0:
+            raise SpecError("'tasks' must be at least 1")
         case "records" | "engine", str():
             return "".join(value.lower().split())
         case _, str() if key in SIZE_KEYS:
@@ -226,7 +254,48 @@ def _plain(key: str, value: Any) -> Any:
             raise SpecError(f"timeout: {value[:80]!r} is not a time: write such as 90, '10m', '2h'")
         case "replication", 0:
             raise SpecError("'replication' must be at least 1")
-    return value
+    return _with_plain_floats(value)
+
+
+def _with_plain_floats(value: Any) -> Any:
+    match value:
+        case dict():
+            return {key: _with_plain_floats(item) for key, item in value.items()}
+        case list():
+            return [_with_plain_floats(item) for item in value]
+    return float(value) if isinstance(value, float) else value
+
+
+def _sweep(table: Table) -> dict[str, list[str]]:
+    _refuse_keys_under("sweep", table, (*_LIST_KEYS, "ok_exit"))
+    for name, values in table.items():
+        if not isinstance(values, list):
+            _refuse_keys_under("sweep", {name: values}, (*JOB_KEYS, *STAGE_KEYS))
+            raise SpecError(
+                f"[sweep]: {name[:80]!r} must be a list, such as [1, 2]. One value goes in [env]"
+            )
+    return {name: [_variable("sweep", name, each) for each in table[name]] for name in table}
+
+
+def _refuse_keys_under(table_name: str, table: Table, keys: Sequence[str]) -> None:
+    """In TOML, whatever follows a table's line belongs to that table."""
+    for name in table:
+        if name in keys:
+            raise SpecError(
+                f"the key {name!r} stands under [{table_name}]: move it above that line, "
+                f"or write {name.upper()} if it is a variable"
+            )
+
+
+def _variable(table_name: str, name: str, value: Any) -> str:
+    match value:
+        case _WrittenFloat():
+            return value.text
+        case bool():
+            return str(value).lower()
+        case str() | int():
+            return str(value)
+    raise SpecError(f"[{table_name}]: a value of {name[:80]!r} is neither text nor a number")
 
 
 def _convert(fields: Table, expected: type[Parsed]) -> Parsed:

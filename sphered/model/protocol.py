@@ -18,6 +18,12 @@ MAX_VALUE = 1 << 20  # bytes that one task may hand back
 MAX_LOG = 64 << 10  # the end of a task's standard error
 MAX_OUTDIR_FILES = 10_000
 MAX_RESULT_SLICES = 100_000
+KEPT_PREFIX, OUTDIR_PREFIX = b"kept/", b"outdir/"  # of a result's files, if its task has `keep`
+
+
+def split_kept(name: bytes, has_keep: bool) -> tuple[bool, bytes]:
+    """Whether `keep` matched a file of a result, and its name as the program knows it."""
+    return (name.startswith(KEPT_PREFIX), name.partition(b"/")[2]) if has_keep else (False, name)
 
 
 class InputSource(Message, frozen=True):
@@ -46,6 +52,8 @@ class Input(Message, frozen=True):
     options: TextOptions = NO_OPTIONS
     dialect: Dialect | None = None  # of an earlier stage's CSV
     key: tuple[int, ...] = ()  # the columns, from 0, that a CSV bucket was shuffled by
+    skip: int = 0  # for a file that is cut in step with another: lines to pass from `start`
+    end_skip: int = 0  # and from `end`
 
 
 class Attachment(Message, frozen=True):
@@ -54,6 +62,21 @@ class Attachment(Message, frozen=True):
     name: bytes  # relative to that directory
     mode: int
     source: InputSource
+
+
+class ViewImage(Message, frozen=True):
+    """Files that a host fetches and caches as one. See model/view.py."""
+
+    place: bytes  # from Sector's root
+    manifest_size: int
+    source: InputSource  # its key names every path, mode, time and byte in it
+
+
+class TaskView(Message, frozen=True):
+    """What a task sees of Sector, read-only, at each of these mount points."""
+
+    mounts: list[bytes]
+    images: list[ViewImage]  # the first is the root
 
 
 class Command(Message, frozen=True, tag="Command"):
@@ -122,6 +145,12 @@ class Task(Message, frozen=True):
     check_only: bool = False  # parse or load its code and check its params, in no slot; run nothing
     part: int = 0  # the place of its input among the parts of their stream
     key: list[str | int] = []  # the output is CSV, and goes to buckets by these columns
+    view: TaskView | None = None
+    environment: bytes = b""  # the path of a venv or conda environment in the view
+    env: dict[str, str] = {}  # variables that are the same for a whole stage
+    values: dict[str, str] = {}  # this task's own variables, from a sweep
+    keep: list[str] = []  # globs in the working directory, whose matches are results
+    is_paired: bool = False  # its companions are those of `with`
 
 
 class Printed(Row, frozen=True):
@@ -202,6 +231,7 @@ class HostInfo(Message, frozen=True):
     slots: int
     refusal: str = ""  # why it can run nothing, and how to mend that
     only_uid: int | None = None  # set if it runs the jobs of one user alone
+    read_cache: int = 0  # the most bytes that a task's view may hold
 
 
 class DescribeHost(Request[HostInfo], frozen=True):

@@ -10,7 +10,6 @@ from sphered.model.spec import Stage
 
 MAX_REPLY_BYTES = 4 << 20  # of data in one reply
 MAX_PARTS_LISTED = 8192
-MAX_TASKS = 250_000  # in one stage
 
 
 class PartInfo(Row, frozen=True):
@@ -124,6 +123,7 @@ class Publish(Request[None], frozen=True):
     merge: bool = False
     overwrite: bool = False
     key: str = ""
+    part_name: str = ""  # for the driver's result, the spec's own comes first
 
 
 class Release(Request[None], frozen=True):

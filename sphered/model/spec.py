@@ -11,10 +11,15 @@ import msgspec
 
 from sectorfs.errors import SectorError
 from sectorfs.protocol.extents import MAX_REPLICATION
+from sphered.model.part_names import PartName
+from sphered.model.variables import check_variables, count_combinations
 from sphered.records.formats import TEXT_KEYS, Format, FormatKind, TextOptions
 
 MAX_STAGES = 100
+MAX_TASKS = 250_000  # in one stage
 MAX_BUCKETS = 4096
+MAX_COMPANIONS = 16
+MAX_PATTERNS = 1000  # in `read`, and in `keep`
 MAX_CPUS = 1024
 MAX_SIZE = 1 << 50
 
@@ -40,7 +45,7 @@ class Stage(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
     segment_size: int = 0  # by default the input is shared evenly among the SPEs
     buckets: int = 0
     combiner: str = ""  # a UDF that shrinks each bucket of an attempt before it is pushed
-    companions: str = msgspec.field(default="", name="with")
+    companions: list[str] = msgspec.field(default_factory=list, name="with")
     output_header: bool | None = None  # csv results start with one, unless they are shuffled
     max_failures: int = 0
     files: list[str] = []
@@ -56,6 +61,14 @@ class Stage(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
     quoting: str | bool = ""
     skip_lines: int | None = None
     header_rows: int | None = None
+    # What it sees of Sector, at the paths that those files have in the mount.
+    environment: str = ""
+    read: list[str] = []
+    env: dict[str, str] = {}
+    # In place of an input: that many empty segments, or one for each combination of these values.
+    tasks: int = 0
+    sweep: dict[str, list[str]] = {}
+    keep: list[str] = []  # globs in the working directory, whose matches are published
 
     @property
     def text_options(self) -> TextOptions:
@@ -63,6 +76,11 @@ class Stage(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
             return TextOptions.parse(*(getattr(self, key) for key in TEXT_KEYS))
         except ValueError as error:
             raise SpecError(str(error)) from None
+
+    @property
+    def mixes_inputs(self) -> bool:
+        """Whether a part of its output may hold what came from several of its input's."""
+        return bool(self.buckets) or self.records == "all"
 
     def check(self) -> None:
         programs = [key for key in ("command", "udf", "app") if getattr(self, key).strip()]
@@ -83,8 +101,9 @@ class Stage(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
         self._check_text_keys()
         if self.combiner and not self.buckets:
             raise SpecError("'combiner' works on buckets: give 'buckets' too")
-        if self.companions and self.records not in ("", "file"):
-            raise SpecError("'with' pairs whole files: leave 'records' out, or set it to 'file'")
+        self._check_companions()
+        self._check_tasks()
+        self._check_paths()
         if not self.ok_exit or not all(0 <= status <= 255 for status in self.ok_exit):
             raise SpecError("'ok_exit' must list exit statuses from 0 to 255, such as [0, 1]")
         _check_range("buckets", self.buckets, 0, MAX_BUCKETS)
@@ -93,6 +112,45 @@ class Stage(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
         _check_range("timeout", self.timeout, 0, 10**9)
         _check_range("segment_size", self.segment_size, 0, MAX_SIZE)
         _check_range("memory", self.memory, 0, MAX_SIZE)
+
+    def _check_companions(self) -> None:
+        kind = Format.parse(self.records or "file").kind
+        if self.companions and kind not in (FormatKind.FILE, FormatKind.LINES):
+            raise SpecError(
+                "'with' pairs whole files, or cuts lines in step: "
+                "leave 'records' out, or set it to 'file', 'lines' or such as 'lines:4'"
+            )
+        if len(self.companions) > MAX_COMPANIONS:
+            raise SpecError(f"'with' may list {MAX_COMPANIONS} globs")
+
+    def _check_tasks(self) -> None:
+        try:
+            check_variables(self.env, self.sweep)
+        except ValueError as error:
+            raise SpecError(str(error)) from None
+        _check_range("tasks", self.tasks, 0, MAX_TASKS)
+        if count_combinations(self.sweep) > MAX_TASKS:
+            raise SpecError(f"[sweep] has over {MAX_TASKS:,} combinations: split the job")
+        if self.tasks and self.sweep:
+            raise SpecError("give 'tasks' or [sweep], not both: list repeats as one more name")
+        for key in ("tasks", "sweep", "keep"):
+            if self.app and getattr(self, key):
+                raise SpecError(f"{key!r} is for a command or UDF: an 'app' starts its own stages")
+
+    def _check_paths(self) -> None:
+        for key, patterns in (("read", self.read), ("keep", self.keep), ("with", self.companions)):
+            if len(patterns) > MAX_PATTERNS:
+                raise SpecError(f"{key!r} may list {MAX_PATTERNS:,} paths: use a folder or a glob")
+            if not all(pattern.strip() for pattern in patterns):
+                raise SpecError(f"a path in {key!r} is empty")
+        for pattern in self.keep:
+            if pattern.startswith("/") or ".." in pattern.split("/"):
+                raise SpecError(
+                    f"keep = {pattern[:80]!r} leads out of the working directory: "
+                    "write a glob such as '*.bam' or 'results/*'"
+                )
+        if self.keep and self.buckets:
+            raise SpecError("'keep' publishes files, and cannot be used with 'buckets'")
 
     def _check_text_keys(self) -> None:
         kind = Format.parse(self.records or "file").kind
@@ -117,13 +175,17 @@ class Stage(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
 # belongs to its own stage alone.
 #
 # Written above the first [[stage]] of a spec:
-KEYS_FOR_FIRST_STAGE = ("records", "with", *TEXT_KEYS)
+KEYS_FOR_FIRST_STAGE = ("records", "with", "tasks", "sweep", *TEXT_KEYS)
+KEYS_FOR_LAST_STAGE = ("keep",)
 KEYS_FOR_ALL_STAGES = (
     *("params", "files", "segment_size", "max_failures", "ok_exit", "output_header"),
-    *("timeout", "memory", "cpus", "speculate"),
+    *("timeout", "memory", "cpus", "speculate", "environment", "read", "env"),
 )
 # Written for an `app`, whose driver starts stages of its own:
-KEYS_FOR_DRIVERS_STAGES = ("files", "timeout", "memory", "cpus", "speculate")
+KEYS_FOR_DRIVERS_STAGES = (
+    *("files", "environment", "read", "env"),
+    *("timeout", "memory", "cpus", "speculate"),
+)
 KEYS_FOR_DRIVERS_INPUT = ("records", "segment_size", "max_failures")  # stages that read `input`
 
 SIZE_KEYS = ("segment_size", "memory")  # these may be written as "16M"
@@ -139,14 +201,15 @@ class Spec(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_field
     merge: bool = False
     replication: int = 0  # by default what the output's folder has
     engine: str = "sphere"
+    part_name: str = ""
 
     def check(self) -> None:
         if self.engine not in ("sphere", "dask"):
             raise SpecError(f"engine = {self.engine[:80]!r} is unknown: write 'sphere' or 'dask'")
         if not 1 <= len(self.stages) <= MAX_STAGES:
             raise SpecError(f"a job has 1 to {MAX_STAGES} stages, not {len(self.stages)}")
-        if not self.input and not self.stages[0].app:
-            raise SpecError("the key 'input' is missing or empty: name a file, folder or glob")
+        self._check_source()
+        self._check_naming()
         if not self.output.strip() and not self.stages[-1].app:
             raise SpecError("the key 'output' is missing or empty: name a place for the result")
         if not all(path.strip() for path in self.input):
@@ -162,6 +225,38 @@ class Spec(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_field
                 "move it above that line"
             )
         _check_range("replication", self.replication, 0, MAX_REPLICATION)
+
+    def _check_source(self) -> None:
+        first = self.stages[0]
+        has_tasks = first.tasks or first.sweep
+        if not (self.input or first.app or has_tasks):
+            raise SpecError(
+                "the key 'input' is missing or empty: name a file, folder or glob, "
+                "or give 'tasks' or [sweep] for a job with no input"
+            )
+        if has_tasks and (self.input or first.companions or first.records):
+            raise SpecError(
+                "a job with 'tasks' or [sweep] has no 'input', 'with' or 'records': "
+                "list the files that its tasks open in 'read'"
+            )
+        if any(stage.tasks or stage.sweep for stage in self.stages[1:]):
+            raise SpecError("'tasks' and [sweep] stand for the input, in the first stage")
+
+    def _check_naming(self) -> None:
+        if any(stage.keep for stage in self.stages[:-1]):
+            raise SpecError("'keep' publishes files, so it belongs to the last stage")
+        if self.merge and (self.part_name or self.stages[-1].keep):
+            key = "part_name" if self.part_name else "keep"
+            raise SpecError(f"'merge' makes one file, and {key!r} is for a folder: remove one")
+        try:
+            fields = PartName(self.part_name).fields if self.part_name else set()
+        except ValueError as error:
+            raise SpecError(str(error)) from None
+        if fields - {"number"} and any(stage.mixes_inputs for stage in self.stages):
+            raise SpecError(
+                "after 'buckets' or records = 'all', a part stems from no one input or task, "
+                "so 'part_name' may use only {number}"
+            )
 
 
 def _check_range(key: str, value: float, least: int, most: int) -> None:

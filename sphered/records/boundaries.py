@@ -21,6 +21,7 @@ from sphered.records.text import mark_length
 class Cut:
     position: int
     state: int = 0  # see plan.states_from
+    skip: int = 0  # lines to pass from there, in a file that is cut in step with another
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +81,8 @@ def find_span(
         require_whole_records(stored.name, stored.size, format.count)
     if not format.is_text:
         return RecordRange(start.position, end.position)
+    if start.skip or end.skip:
+        return RecordRange(_after_lines(stored, start), _after_lines(stored, end))
     if table:
         body = _body(table, stored)
         if body == stored.size or not table.can_be_cut:
@@ -120,6 +123,15 @@ def _line_start(stored: Stored, position: int, limit: int) -> int:
             return position + newline
         position += len(chunk)
     return limit
+
+
+def _after_lines(stored: Stored, cut: Cut) -> int:
+    position, left = _line_start(stored, cut.position, stored.size), cut.skip
+    for chunk in chunks_of(stored, position, stored.size) if left else ():
+        if (newlines := chunk.count(b"\n")) >= left:
+            return position + len(chunk) - len(chunk.split(b"\n", left)[-1])
+        position, left = position + len(chunk), left - newlines
+    return position
 
 
 def _record_start(format: Format, table: Table | None, stored: Stored, cut: Cut, limit: int) -> int:

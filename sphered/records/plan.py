@@ -5,6 +5,8 @@ finds them. In CSV and in records of several lines, a line's start says nothing 
 each range is first surveyed, all at once, and the surveys are chained into the state at each cut.
 """
 
+import bisect
+import itertools
 import re
 from collections.abc import Iterable, Sequence
 
@@ -34,6 +36,37 @@ def cut(format: Format, name: bytes, size: int, segment_size: int) -> list[tuple
     units = size // unit
     count = -(-units // max(1, segment_size // unit))
     return [(units * n // count * unit, units * (n + 1) // count * unit) for n in range(count)]
+
+
+def cut_at_lines(text: bytes, segment_size: int) -> list[tuple[int, int]]:
+    """The ranges that `cut` gives, with each in which no line starts joined to the one before."""
+    size = len(text)
+    count = -(-size // segment_size)
+    starts, line = [], 0
+    while line < size:
+        number = ((line + 1) * count - 1) // size  # of the range in which that line starts
+        starts.append(size * number // count)
+        line = text.find(b"\n", size * (number + 1) // count - 1) + 1 or size
+    return list(itertools.pairwise([*starts, size]))
+
+
+def cuts_in_step(
+    count: int, lines: Sequence[int], other_lines: Sequence[int]
+) -> list[tuple[int, int]]:
+    """Where to cut another file, so that each range has the same records as that of the first.
+
+    Given are the lines of a record, and how many lines start in each range of the two files. For
+    each range of the first it gives a range of the other, and the lines to pass from that one's
+    start. A number beyond the other's ranges stands for its end.
+    """
+    before = [0, *itertools.accumulate(other_lines)]
+    cuts, total = [(0, 0)], sum(lines)
+    for passed in itertools.accumulate(lines[:-1]):
+        line = passed + -passed % count
+        number = bisect.bisect_right(before, line) - 1
+        is_end = line >= min(total, before[-1])
+        cuts.append((len(other_lines), 0) if is_end else (number, line - before[number]))
+    return cuts
 
 
 def require_whole_records(name: bytes, size: int, record_size: int) -> None:

@@ -44,7 +44,7 @@ class Charset:
         return chunks if self._is_known else self._watched(chunks)
 
     def variables(self, folders: TaskFolders) -> dict[str, str]:
-        variables = {"PATH": f"{_folder_with_grep(folders)}:{os.environ['PATH']}"}
+        variables = {"PATH": _path_with_text_grep(os.environ["PATH"], folders)}
         if self._is_eight_bit and self._content.format.is_text and not self._command.isascii():
             raise self._refusal()
         return variables | {"LANG": "C"} if self._is_eight_bit else variables
@@ -79,11 +79,20 @@ class Charset:
             )
 
 
-def _folder_with_grep(folders: TaskFolders) -> str:
+@functools.lru_cache(maxsize=4)
+def _around_grep(path: str) -> tuple[list[str], list[str]]:
+    """The folders of PATH before the first that has grep, and the others."""
+    folders = path.split(":")
+    at = next((at for at, each in enumerate(folders) if shutil.which("grep", path=each)), 0)
+    return folders[:at], folders[at:]
+
+
+def _path_with_text_grep(path: str, folders: TaskFolders) -> str:
     """One stray byte, as a crash leaves in a log, would make grep drop lines and still succeed."""
     wrapper = folders.scratch / ".bin" / "grep"
     if not wrapper.exists() and (grep := shutil.which("grep")):
         wrapper.parent.mkdir(exist_ok=True)
         wrapper.write_text(f'#!/bin/sh\nexec {shlex.quote(grep)} --text "$@"\n')
         wrapper.chmod(0o755)
-    return str(wrapper.parent)
+    before, others = _around_grep(path)
+    return ":".join([*before, str(wrapper.parent), *others])

@@ -30,8 +30,15 @@ SECONDS_FOR_STRAGGLERS = 5
 
 
 def run_command(
-    command: Command, content: Content, companions: list[Content], out: Output, folders: TaskFolders
+    command: Command,
+    content: Content,
+    companions: list[Content],
+    out: Output,
+    folders: TaskFolders,
+    *,
+    keeps: bool,
 ) -> None:
+    """`keeps` says that files of the working directory are results."""
     script = folders.private / "command"
     script.write_bytes(instrumented(command.text).encode())
     variables = {
@@ -39,23 +46,26 @@ def run_command(
         "SPHERE_NAME": os.fsdecode(content.stored.name),
         "SPHERE_OUTDIR": str(out.folder),
     }
-    if companions:
-        variables["SPHERE_WITH"] = str(companions[0].save_in(folders.new_folder("with")))
     charset = Charset(command, content)
+    folder = folders.new_folder("input")
     with contextlib.ExitStack() as stack:
         is_small = content.extent.end - content.extent.start <= _largest_file(folders)
         stdin: IO[bytes] | Iterable[bytes]
         if isinstance(content, Joined):
-            variables["SPHERE_INPUT"] = str(content.save_in(folders.new_folder("input")))
+            variables["SPHERE_INPUT"] = str(content.save_in(folder))
             stdin = charset.previewed(content.chunks())
         elif (is_small and not content.is_converted) or _wants_file(command, folders.files):
-            path = stack.enter_context(_as_file(content, folders, charset))
+            path = stack.enter_context(_as_file(content, folder, folders, charset))
             variables["SPHERE_INPUT"] = str(path)
             stdin = stack.enter_context(path.open("rb"))
         else:
             stdin = charset.previewed(_chunks_for_command(content))
+        # After the input, since a tool distrusts an index that is older than its file.
+        for number, companion in enumerate(companions, 1):
+            variables[f"SPHERE_WITH_{number}"] = str(companion.save_beside(folder))
+            variables.setdefault("SPHERE_WITH", variables["SPHERE_WITH_1"])
         variables |= charset.variables(folders)
-        status = _run(script, stdin, {**os.environ, **variables}, out)
+        status = _run(script, stdin, {**os.environ, **variables}, out, keeps)
     require_success(command, status, folders.private)
 
 
@@ -86,9 +96,11 @@ def _wants_file(command: Command, files: Path) -> bool:
 
 
 @contextlib.contextmanager
-def _as_file(content: Content, folders: TaskFolders, charset: Charset) -> Iterator[Path]:
+def _as_file(
+    content: Content, folder: Path, folders: TaskFolders, charset: Charset
+) -> Iterator[Path]:
     """Writes over the last segment's file, since fresh pages cost far more than the copy."""
-    path = folders.new_folder("input") / content.base_name
+    path = folder / content.base_name
     with contextlib.suppress(FileNotFoundError):
         folders.spare_file.rename(path)
     with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o644), "wb", LARGEST_READ) as file:
@@ -106,7 +118,11 @@ def _as_file(content: Content, folders: TaskFolders, charset: Charset) -> Iterat
 
 
 def _run(
-    script: Path, stdin: IO[bytes] | Iterable[bytes], environment: dict[str, str], out: Output
+    script: Path,
+    stdin: IO[bytes] | Iterable[bytes],
+    environment: dict[str, str],
+    out: Output,
+    keeps: bool,
 ) -> int:
     all_ended, held_by_all = os.pipe()
     file = stdin if hasattr(stdin, "fileno") else None
@@ -131,9 +147,9 @@ def _run(
             _kill(shell)
             shell.wait()
     feeder.finish()
-    if not finished and any(out.folder.iterdir()):
+    if not finished and (keeps or any(out.folder.iterdir())):
         raise Failed(
-            "the command left processes running, which may still be writing to $SPHERE_OUTDIR: "
+            "the command left processes running, which may still be writing its files: "
             "end it with `wait`"
         )
     return status

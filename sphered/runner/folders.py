@@ -28,13 +28,18 @@ class TaskFolders:
     def spare_file(self) -> Path:
         return self.scratch / ".spare"
 
+    @property
+    def work(self) -> Path:
+        """The working directory."""
+        return self.private / "work"
+
     def new_folder(self, name: str) -> Path:
         (self.private / name).mkdir()
         return self.private / name
 
     def files_left(self) -> Iterator[str]:
         """The files in the working directory that hold anything, but for Python's caches."""
-        work = self.private / "work"
+        work = self.work
         for folder, folders, names in os.walk(work):
             folders[:] = [name for name in folders if name != "__pycache__"]
             for path in (Path(folder, name) for name in names):

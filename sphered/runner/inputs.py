@@ -51,14 +51,15 @@ class Content:
         self.stored = StoredSource(context, given.source)
         self._is_main = is_main
         self._has_recoded = False
-        self._is_whole = not given.start and given.end in (None, given.source.size)
+        self._is_whole = self.starts_file and given.end in (None, given.source.size)
 
     @functools.cached_property
     def identity(self) -> tuple[object, ...]:
         """Never equal for different content."""
         given, source = self.given, self.given.source
         key = source.key or (os.urandom(16) if source.size else b"")
-        return key, given.start, given.end, given.records, given.header, repr(given.options)
+        bounds = given.start, given.end, given.skip, given.end_skip
+        return key, *bounds, given.records, given.header, repr(given.options)
 
     @functools.cached_property
     def is_converted(self) -> bool:
@@ -74,7 +75,7 @@ class Content:
 
     @property
     def starts_file(self) -> bool:
-        return not self.given.start
+        return not (self.given.start or self.given.skip)
 
     @property
     def files(self) -> "list[Content] | None":
@@ -101,8 +102,8 @@ class Content:
         index = StoredSource(self.context, given.index) if given.index else None
         if self.format.kind is FormatKind.INDEX and index is None:
             raise BadRecords(f"{quoted(self.stored.name)} has no index: run `sphere index` on it")
-        start = Cut(given.start, given.state)
-        end = Cut(size if given.end is None else given.end, given.end_state)
+        start = Cut(given.start, given.state, given.skip)
+        end = Cut(size if given.end is None else given.end, given.end_state, given.end_skip)
         span = find_span(self.format, self.stored, start, end, index, self.table)
         if span and not span.start and self._is_read_as_text and not given.is_bucket:
             return RecordRange(mark_length(self.stored.head()), span.end)
@@ -230,7 +231,13 @@ class Content:
             self.copy_to(file)
         return folder / self.base_name
 
-    def local_copy(self) -> Path:
+    def save_beside(self, folder: Path) -> Path:
+        """Saves it there, or in a new folder if another file has its name."""
+        return self.local_copy() if (folder / self.base_name).exists() else self.save_in(folder)
+
+    def local_copy(self, beside: Path | None = None) -> Path:
+        if beside:
+            return self.save_beside(beside.parent)
         return self.save_in(Path(tempfile.mkdtemp(dir=self.context.scratch)))
 
     def keep(self, name: str, number: int, lasting: bool, build: Callable[[], Any]) -> Any:

@@ -2,10 +2,8 @@
 
 import codecs
 import itertools
-import stat
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
@@ -13,7 +11,6 @@ from msgspec.structs import replace
 from sectorfs.errors import quoted
 from sectorfs.wire.framing import unpack
 from sphered.model.protocol import (
-    MAX_OUTDIR_FILES,
     Command,
     Driver,
     MakeIndex,
@@ -36,12 +33,14 @@ from sphered.runner import functions
 from sphered.runner.command import run_command
 from sphered.runner.folders import TaskFolders
 from sphered.runner.inputs import Content, InMemoryContent, Joined
+from sphered.runner.kept import result_files
 from sphered.runner.objects import Objects
 from sphered.runner.outbox import RecordWriter
 from sphered.runner.shell import require_syntax
 from sphered.runner.shuffle import Combining, KeyedOutput, TableOutput, UnkeyedOutput, regrouped
 from sphered.runner.sources import InputContext
 from sphered.runner.task_io import Failed, Lane, TaskIO, TaskOutcome
+from sphered.runner.variables import task_variables
 from sphered.udf import Output, Segment
 from sphered.udf.elements import write_what_is_given
 
@@ -66,7 +65,7 @@ def run_task(
     enter_driver: EnterDriver = _refuse_driver,
 ) -> TaskOutcome:
     """Runs a task in this process. Whatever the program raises becomes the outcome's failure."""
-    with folders.entered():
+    with folders.entered(), task_variables(task):
         try:
             return _TaskRun(task, io, objects, folders, enter_driver).outcome()
         except (Exception, SystemExit) as error:
@@ -153,12 +152,12 @@ class _TaskRun:
         out = self._out = self._output(content, combining)
         _tell_of_header(content)
         if isinstance(program, Command):
-            run_command(program, content, companions, out, self._folders)
+            run_command(program, content, companions, out, self._folders, keeps=bool(task.keep))
         else:
             udf = self._load(program.function)
             functions.check_params(program.function, udf, self._params)
             others = [Segment(companion, task.number) for companion in companions]
-            segment = Segment(content, task.number, others, task.part)
+            segment = Segment(content, task.number, others, task.part, is_paired=task.is_paired)
             write_what_is_given(udf(segment, out, **self._params), out)
         out.finish()
         if combining:
@@ -206,14 +205,21 @@ class _TaskRun:
 
     def _require_nothing_lost(self, outcome: TaskOutcome) -> None:
         """Files in the working directory are scratch, unless they are all that a segment gives."""
-        if outcome.files or outcome.value or outcome.shape.records or outcome.shape.unframed:
+        has_part = outcome.value or outcome.shape.records or outcome.shape.unframed
+        if outcome.files or (has_part and not self._task.keep):
             return
         if left := list(itertools.islice(self._folders.files_left(), MOST_FILES_NAMED + 1)):
             names = ", ".join(sorted(map(quoted, left[:MOST_FILES_NAMED])))
             names += " and more" if len(left) > MOST_FILES_NAMED else ""
+            if self._task.keep:
+                raise Failed(
+                    f"`keep` matches none of the files that it left in its working directory "
+                    f"({names}): check the globs, and write scratch files to $TMPDIR"
+                )
             raise Failed(
                 f"it gave no output, but left {names} in its working directory, which is not kept: "
-                "write results to $SPHERE_OUTDIR or standard output, and scratch files to $TMPDIR"
+                "name results in `keep`, or write them to $SPHERE_OUTDIR or standard output, "
+                "and write scratch files to $TMPDIR"
             )
 
     def _combine(self, bucket: int, records: list[bytes]) -> None:
@@ -230,8 +236,9 @@ class _TaskRun:
 
     def _finish(self, shape: OutputShape, header: bytes = b"", value: bytes = b"") -> TaskOutcome:
         outbox, files = self._writer.outbox, []
-        for number, path in enumerate(_files_in(self._folder)):
-            files.append((bytes(path.relative_to(self._folder)), path.stat().st_mode & 0o777))
+        found = result_files(self._folder, self._task.keep, self._folders)
+        for number, (name, path) in enumerate(found.items()):
+            files.append((name, path.stat().st_mode & 0o777))
             with path.open("rb") as file:
                 while data := file.read(LARGEST_READ):
                     outbox.add(Lane.FILE, number, memoryview(data))
@@ -262,20 +269,3 @@ def _tell_of_header(content: Content) -> None:
     if table.title:
         title = table.title[:200].decode(errors="replace")
         print(f"left out what stands above the header: {title!r}", file=sys.stderr, flush=True)
-
-
-def _files_in(folder: Path) -> list[Path]:
-    found, pending = [], [folder]
-    while pending:
-        for path in pending.pop().iterdir():
-            mode = path.lstat().st_mode
-            if stat.S_ISDIR(mode):
-                pending.append(path)
-            elif stat.S_ISREG(mode):
-                found.append(path)
-            else:
-                name = quoted(str(path.relative_to(folder)))
-                raise Failed(f"{name} in $SPHERE_OUTDIR is a link or a special file: leave a copy")
-            if len(found) > MAX_OUTDIR_FILES:
-                raise Failed(f"over {MAX_OUTDIR_FILES} files are in $SPHERE_OUTDIR: archive them")
-    return sorted(found)

@@ -35,6 +35,7 @@ from sphered.spe.attachments import AttachmentCache, is_plain_path
 from sphered.spe.config import SpeConfig
 from sphered.spe.failures import describe_exit, describe_failure
 from sphered.spe.fetching import Fetcher
+from sphered.spe.images import ImageCache
 from sphered.spe.objects import ObjectName, ObjectStore
 from sphered.spe.pushing import ExtentWriter, Pusher
 from sphered.spe.sandbox.channel import HungUp, OutputTail
@@ -72,6 +73,7 @@ class HostResources:
     pool: SandboxPool
     objects: ObjectStore
     attachments: AttachmentCache
+    images: ImageCache
 
 
 class AttemptRunner:
@@ -104,6 +106,8 @@ class AttemptRunner:
             cpus=max(1, min(limits.cpus, config.slots)),
             processes=config.processes,
             scratch=parse_size(config.scratch),
+            environment=self._task.environment,
+            env=self._task.env,
         )
 
     @property
@@ -131,7 +135,10 @@ class AttemptRunner:
             self._check_limits()
             if self._batch:
                 await self._fetcher.preload(self._batch.preload)
-            async with self._node.pool.lease(user, key, for_driver=not self.slots) as sandbox:
+            async with (
+                self._node.images.hold(user.uid, self._task.view, self._fetcher) as view,
+                self._node.pool.lease(user, key, view, for_driver=not self.slots) as sandbox,
+            ):
                 await self._supervise(sandbox, sandbox.job or await self._begin(sandbox, key))
         except Failed as failure:
             reason = describe_failure(self._task, str(failure), self._log.text, self._fork)

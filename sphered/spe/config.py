@@ -34,6 +34,7 @@ class SpeConfig(Config, frozen=True):
 
     object_memory: str | int = MEMORY_OF_HOST // 8  # for the in-memory objects of all users
     file_cache: str | int = "8G"
+    read_cache: str | int = "32G"  # for `environment` and `read`
 
     network: bool = False
     expose: list[Path] = []  # further folders that jobs may read, such as /opt/conda
@@ -41,7 +42,8 @@ class SpeConfig(Config, frozen=True):
     unprivileged_id: Positive = 65534  # the uid and gid of root's jobs
 
     def __post_init__(self) -> None:
-        for key in ("memory", "max_memory", "scratch", "object_memory", "file_cache"):
+        caches = ("object_memory", "file_cache", "read_cache")
+        for key in ("memory", "max_memory", "scratch", *caches):
             try:
                 parse_size(getattr(self, key))
             except ValueError as error:

@@ -6,6 +6,7 @@ import signal
 from sectorfs.base.sizes import format_size
 from sectorfs.errors import quoted
 from sphered.model.protocol import Driver, Task
+from sphered.model.variables import describe_values
 from sphered.spe.worker.messages import Fork
 
 LINES_OF_LOG = 20
@@ -41,7 +42,7 @@ def describe_segment(task: Task) -> str:
     if task.folder is not None:
         return f"all {len(task.inputs)} inputs"
     if not task.inputs:
-        return f"segment {task.number}"
+        return f"segment {task.number}{describe_values(task.values)}"
     given = task.inputs[0]
     end = given.source.size if given.end is None else given.end
     return f"{quoted(given.source.name)}, bytes {given.start} to {end}"

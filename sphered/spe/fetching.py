@@ -24,6 +24,8 @@ def sources_of(task: Task) -> Iterator[InputSource]:
         yield given.source
         if given.index:
             yield given.index
+    if task.view:
+        yield from (image.source for image in task.view.images)
 
 
 class Fetcher:

@@ -37,6 +37,7 @@ from sphered.runner.folders import remove_tree
 from sphered.spe.attachments import AttachmentCache
 from sphered.spe.attempt import AttemptRunner, HostResources
 from sphered.spe.config import SpeConfig
+from sphered.spe.images import ImageCache
 from sphered.spe.objects import ObjectStore
 from sphered.spe.sandbox.pool import SandboxPool
 from sphered.spe.sandbox.sandbox import Sandbox, SandboxUser
@@ -71,7 +72,8 @@ class SpeHost:
         self.routes.add(RunBatch, self._run_batch)
         self.routes.add(EndJob, self._end_job)
         self._node = node
-        self._info = HostInfo(node.config.slots, refusal, only_uid)
+        read_cache = parse_size(node.config.read_cache)
+        self._info = HostInfo(node.config.slots, refusal, only_uid, read_cache)
         self._clients: dict[Connection, _SpheredState] = {}
         self._slots = trio.Semaphore(node.config.slots)
         self._queue = trio.StrictFIFOLock()  # so that a task of many slots gets its turn
@@ -101,6 +103,11 @@ class SpeHost:
                 "spe_object_evictions_total",
                 "In-memory objects dropped for room",
                 self._node.objects.evictions,
+            ),
+            Metric(
+                "spe_read_cache_fetched_bytes_total",
+                "Bytes fetched for jobs' `environment` and `read`",
+                self._node.images.bytes_fetched,
             ),
         ]
 
@@ -203,7 +210,8 @@ async def open_host(
             attachments = AttachmentCache(
                 config.data / "attachments", parse_size(config.file_cache)
             )
-            node = HostResources(config, io, pool, objects, attachments)
+            images = ImageCache(config.data / "images", parse_size(config.read_cache), nursery)
+            node = HostResources(config, io, pool, objects, attachments, images)
             yield SpeHost(node, refusal, only_uid)
 
 
@@ -213,7 +221,7 @@ def _claim_folder(config: SpeConfig) -> contextlib.AbstractContextManager[object
         config.data.mkdir(0o700, parents=True, exist_ok=True)
         lock = (config.data / "lock").open("w")
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        for name in ("sandboxes", "attachments"):
+        for name in ("sandboxes", "attachments", "images"):
             remove_tree(config.data / name)
             (config.data / name).mkdir(0o700, exist_ok=True)
     except BlockingIOError:

@@ -50,7 +50,7 @@ class SegmentContent(Protocol):
     def rows_by_key(self) -> Iterator[bytes]: ...
     def cells(self) -> Iterator[list[str]]: ...
     def as_utf8(self, lines: bytes) -> bytes: ...
-    def local_copy(self) -> Path: ...
+    def local_copy(self, beside: Path | None = None) -> Path: ...
     def keep(self, name: str, number: int, lasting: bool, build: Callable[[], Any]) -> Any: ...
 
 
@@ -63,11 +63,14 @@ class Segment:
         number: int,
         companions: Sequence["Segment"] = (),
         part: int = 0,
+        *,
+        is_paired: bool = False,
     ) -> None:
+        self._is_paired = is_paired  # its companions come from `with`
         self._content = content
         self.number = number  # its place in the stage
         self.part = part  # its file's or bucket's place in their stream
-        self.companions = list(companions)  # its `with` file, or its parts of other streams
+        self.companions = list(companions)  # its `with` files, or its parts of other streams
 
     def __iter__(self) -> Iterator[bytes]:
         """Its records. A line keeps its newline, and a CSV header comes first."""
@@ -169,8 +172,17 @@ class Segment:
 
     @functools.cached_property
     def path(self) -> Path:
-        """A local copy, with its file's base name. With `records = "all"`, a folder."""
-        return self._content.local_copy()
+        """A local copy, with its file's base name. With `records = "all"`, a folder.
+
+        Copies of its `with` files lie beside it.
+        """
+        path = self._content.local_copy()
+        for companion in self.companions if self._is_paired else ():
+            if "path" in vars(companion):
+                companion._content.local_copy(path)
+            else:
+                companion.path = companion._content.local_copy(path)
+        return path
 
     def keep(self, name: str, build: Callable[[], Kept], *, lasting: bool = False) -> Kept:
         """The in-memory object `name`, which `build` makes if this node does not hold it.

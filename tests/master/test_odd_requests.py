@@ -8,7 +8,7 @@ import trio
 from msgspec.structs import replace
 
 from sectorfs.errors import SectorError
-from sectorfs.protocol import bulk, changes, extents, files, jobs, namespace
+from sectorfs.protocol import bulk, changes, extents, files, jobs, namespace, trees
 from sectorfs.protocol.namespace import JOBS_INO, ROOT_INO, WORK_INO
 from sectorfs.protocol.sessions import FIRST_LOGGED_HANDLE
 from sectorfs.wire.identity import Role
@@ -50,6 +50,7 @@ async def test_no_value_in_a_request_harms_the_master(master, root):
         changes.ReserveSpace(changes.SpaceWanted(ROOT, folder, 10)),
         files.CloseMany([replace(handle, number=handle.number + 1000)]),
         namespace.ListFolders(ROOT, ROOT_INO, [folder], 100),
+        trees.ListEntries(ROOT, [folder], b"", (folder, b"a")),
         namespace.Lookup(ROOT, ROOT_INO, b"f"),
         namespace.Resolve(ROOT, b"d", mount_points=(b"/m",)),
         namespace.ListFolder(ROOT, folder),

@@ -93,7 +93,7 @@ def test_stages_inherit_limits_and_files_and_the_first_gets_records():
         (CLEAN + "replication = 0", "at least 1"),
         (CLEAN + "replication = 33", "to 32, not 33"),
         (CLEAN + "ok_exit = []", "ok_exit"),
-        (CLEAN + 'with = "*_R2.fq"', "pairs whole files"),
+        (CLEAN.replace("lines:4", "csv") + 'with = "*_R2.fq"', "pairs whole files"),
         (CLEAN + 'engine = "spark"', "'spark' is unknown: write 'sphere' or 'dask'"),
         (CLEAN + "params.n = 99999999999999999999", "64 bits"),
         (PATHS + r'command = "a\u0000"', "NUL"),

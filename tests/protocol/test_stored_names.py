@@ -85,8 +85,8 @@ MAPS = {
     "replay keys: a stage's input": "stream keep whole",
     "replay keys: a stage": "command udf app params name records segment_size buckets combiner "
     "with output_header max_failures files ok_exit timeout memory cpus speculate key encoding "
-    "separator quoting skip_lines header_rows",
-    "replay keys: publishing": "streams path merge overwrite key",
+    "separator quoting skip_lines header_rows environment read env tasks sweep keep",
+    "replay keys: publishing": "streams path merge overwrite key part_name",
 }
 
 # What is stored as an array. The names here stand only for the order of the fields.

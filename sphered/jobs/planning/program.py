@@ -76,6 +76,9 @@ class ProgramPlanner:
             combiner=self._functions["combiner"],
             output_header=stage.output_header,
             key=stage.key,
+            env=stage.env,
+            keep=stage.keep,
+            is_paired=bool(stage.companions),
             limits=TaskLimits(stage.memory, 0.0 if stage.app else stage.timeout, stage.cpus),
         )
 

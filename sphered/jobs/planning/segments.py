@@ -1,6 +1,6 @@
 """Segments, and cutting streams into them at nominal offsets. Their runners find the records."""
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -8,9 +8,11 @@ from msgspec.structs import replace
 from sectorfs.errors import quoted
 from sphered.jobs.streams import WHOLE_FILE, Span, StoredPart, StoredStream, joined, window
 from sphered.model.errors import JobFailure
+from sphered.model.part_names import NO_LABELS, PartLabels
 from sphered.model.paths import common_folder
 from sphered.model.protocol import Input, InputSource, Program, Task
-from sphered.model.requests import MAX_TASKS
+from sphered.model.spec import MAX_TASKS, Stage
+from sphered.model.variables import combinations, describe_values
 from sphered.records import plan
 from sphered.records.formats import NO_OPTIONS, BadRecords, Format, FormatKind, TextOptions
 from sphered.scheduler.work import Home
@@ -19,6 +21,7 @@ MAX_FILES_IN_ONE_TASK = 20_000
 
 # Makes a part readable by a task, given the range that it will read and whether to keep that.
 SourceOf = Callable[[StoredPart, int, int, bool], InputSource]
+KnownRanges = Mapping[StoredPart, list[tuple[int, int]]]  # of parts whose cuts need no guess
 
 
 @dataclass(eq=False, slots=True)
@@ -33,6 +36,8 @@ class InputRange:
     state: int = 0  # these two come from a survey
     end_state: int = 0
     options: TextOptions = NO_OPTIONS
+    skip: int = 0  # so do these, for a companion that is cut in step
+    end_skip: int = 0
 
     @classmethod
     def of_all(
@@ -61,6 +66,8 @@ class InputRange:
             self.options,
             part.shape.dialect if is_known else None,
             part.shape.key if self.format.is_text and self.format.count == 1 else (),
+            self.skip,
+            self.end_skip,
         )
 
 
@@ -77,6 +84,15 @@ class PlannedSegment:
     is_empty: bool = False  # no record starts in its range, so it need not be run
     program: Program | None = None  # instead of the one that its stage's segments share
     place: int = 0  # of its part in the stream
+    values: dict[str, str] | None = None  # of a sweep
+    in_step: bool = False  # a survey gives its companions the same records as its input
+
+    @property
+    def labels(self) -> PartLabels:
+        """What its result may be named by."""
+        if self.values:
+            return PartLabels(values=self.values)
+        return self.part.labels if self.part else NO_LABELS
 
     @property
     def format(self) -> Format:
@@ -115,12 +131,13 @@ class PlannedSegment:
             inputs=[each.as_input(source_of) for each in self.inputs],
             companions=[each.as_input(source_of) for each in self.companions],
             folder=self.folder,
+            values=self.values or {},
             output_header=shared.output_header and writes_table,
         )
 
     def describe(self, number: int) -> str:
         if not self.part:
-            return f"segment {number}"
+            return f"segment {number}{describe_values(self.values or {})}"
         part_range = self.inputs[0]
         whole = self.size == self.part.size
         return quoted(self.part.name) + (
@@ -137,8 +154,19 @@ class StageInput:
     whole: bool = False  # every segment gets all of it
 
 
+def empty_segments(stage: Stage, count: int = 0) -> list[PlannedSegment]:
+    """Those of a stage with no input. A driver gives their `count`, and a spec its `tasks`."""
+    if stage.sweep:
+        return [PlannedSegment([], values=values) for values in combinations(stage.sweep)]
+    return [PlannedSegment([]) for _ in range(count or stage.tasks)]
+
+
 def _cut_stream(
-    stream: StoredStream, records: Format | None, size: int, uncut: Container[StoredPart]
+    stream: StoredStream,
+    records: Format | None,
+    size: int,
+    uncut: Container[StoredPart],
+    known_ranges: KnownRanges,
 ) -> list[PlannedSegment]:
     parts = [part for part in stream.parts if not part.absent]
     if records and records.kind is FormatKind.ALL:
@@ -149,26 +177,31 @@ def _cut_stream(
     segments: list[PlannedSegment] = []
     for part in parts:
         format = records or part.format
-        companions = [InputRange.of_all(part.companion)] if part.companion else []
-        if companions:
+        if part.companions and not (records and records.kind is FormatKind.LINES):
             format = WHOLE_FILE
-        if part.is_bucket or format.kind is FormatKind.FILE:
-            segments.append(
-                PlannedSegment([InputRange.of_all(part, format)], companions, home=part.owner)
-            )
+        is_whole = part.companions and any(each in uncut for each in (part, *part.companions))
+        if part.is_bucket or format.kind is FormatKind.FILE or is_whole:
+            whole = [InputRange.of_all(part, format)]
+            segments.append(PlannedSegment(whole, _companions(part, format), home=part.owner))
             continue
         # An earlier stage's text may lack a header or have records of several lines.
         most = part.size if part in uncut or (format.is_text and not records) else size
-        _check_count(len(segments) + _count(part, format, most))
+        known = known_ranges.get(part, [])
+        _check_count(len(segments) + (len(known) or _count(part, format, most)))
         try:
-            ranges = plan.cut(format, part.name, part.size, most)
+            ranges = known or plan.cut(format, part.name, part.size, most)
         except BadRecords as error:
             segments.append(PlannedSegment([InputRange.of_all(part, format)], failure=str(error)))
         else:
-            segments += [
-                PlannedSegment([InputRange(part, format, start, end)]) for start, end in ranges
-            ]
+            # An empty file has no segment, unless its companions must be compared with it.
+            for start, end in ranges or [(0, 0)] * bool(part.companions):
+                own, others = InputRange(part, format, start, end), _companions(part, format)
+                segments.append(PlannedSegment([own], others, in_step=bool(others)))
     return segments
+
+
+def _companions(part: StoredPart, format: Format) -> list[InputRange]:
+    return [InputRange.of_all(each, format) for each in part.companions]
 
 
 def _count(part: StoredPart, format: Format, size: int) -> int:
@@ -185,6 +218,7 @@ def cut_inputs(
     records: Format | None,
     size: int,
     uncut: Container[StoredPart] = (),
+    known_ranges: KnownRanges | None = None,
 ) -> list[PlannedSegment]:
     """The first input is cut up, unless its parts are kept in memory or paired with others."""
     first, *others = inputs
@@ -198,7 +232,7 @@ def cut_inputs(
             for part in first.stream.parts
         ]
     else:
-        segments = _cut_stream(first.stream, records, size, uncut)
+        segments = _cut_stream(first.stream, records, size, uncut, known_ranges or {})
     places = {part: place for place, part in enumerate(first.stream.parts)}
     for each in segments:
         each.place = places.get(each.part, 0) if each.part else 0

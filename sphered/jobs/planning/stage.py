@@ -20,12 +20,17 @@ from sphered.records.text import HEAD, why_not_plain
 from sphered.scheduler.sizes import even_share
 
 SIGNATURE_HEAD = 512  # enough bytes to show a compression or a byte-order mark
+# Most ranges of a segment size that is below a line's would hold no record. So with such a size, a
+# small input is read whole, and cut where its lines start.
+LONG_LINE = 4096
+MOST_READ_WHOLE = 16 << 20
 
 
 class StagePlan(NamedTuple):
     segments: list[PlannedSegment]
     uncut: list[bytes]  # the sorted names of the large texts that had to stay in one piece
     notes: list[str]  # what the user may not expect, for the job's status
+    is_cut_at_lines: bool = False
 
 
 class StagePlanner:
@@ -44,6 +49,8 @@ class StagePlanner:
         total = sum(part.size for part in inputs[0].stream.parts)
         self._size = stage.segment_size or even_share(total, max(slots // stage.cpus, 1))
         self._uncut: dict[StoredPart, str] = {}  # with the reason
+        self._reads_whole = self._size < LONG_LINE and total <= MOST_READ_WHOLE
+        self._ranges: dict[StoredPart, list[tuple[int, int]]] = {}  # of those that were read whole
         self._signatures: dict[StoredPart, bytes] = {}
 
     def needs_indexes(self, given: StageInput) -> bool:
@@ -62,7 +69,10 @@ class StagePlanner:
             return [], 0
         parts = first.stream.parts
         if records and records.is_text:
-            return [part for part in parts if part.size > self._size and not part.is_bucket], HEAD
+            cut = (p for p in parts if (p.size > self._size or p.companions) and not p.is_bucket)
+            wanted = [each for part in cut for each in (part, *part.companions)]
+            paired = any(part.companions for part in parts)  # these may be of any size
+            return wanted, MOST_READ_WHOLE if self._reads_whole and not paired else HEAD
         joins_text = records and records.kind is FormatKind.ALL and self._reads_text
         if self._options.encoding or (records and not joins_text):
             return [], 0
@@ -72,13 +82,15 @@ class StagePlanner:
     def see_head(self, part: StoredPart, head: bytes) -> None:
         if not (self._records and self._records.is_text):
             self._signatures[part] = head
-        elif why := why_not_plain(part.name, head, self._options):
+        elif why := why_not_plain(part.name, head[:HEAD], self._options):
             self._uncut[part] = why
+        elif self._reads_whole and head and len(head) == part.size:
+            self._ranges[part] = plan.cut_at_lines(head, self._size)
 
     def plan(self) -> StagePlan:
         """Raises JobFailure if the program would misread its input."""
         notes = self._check_compression()
-        segments = cut_inputs(self._inputs, self._records, self._size, self._uncut)
+        segments = cut_inputs(self._inputs, self._records, self._size, self._uncut, self._ranges)
         self._set_text_options(segments)
         for segment in segments:
             if not (part := segment.part):
@@ -88,7 +100,9 @@ class StagePlanner:
             if segment.format.kind is FormatKind.INDEX and not part.index:
                 missing = f"{quoted(part.name)} has no index: make one with `sphere index`"
                 segment.failure = part.index_fault or missing
-        return StagePlan(segments, sorted(part.name for part in self._uncut), notes)
+        return StagePlan(
+            segments, sorted(part.name for part in self._uncut), notes, bool(self._ranges)
+        )
 
     def _check_compression(self) -> list[str]:
         """Refuses whole files in which a program would silently find no text. Returns notes."""
@@ -112,6 +126,8 @@ class StagePlanner:
         """Why a large part was not cut, or nothing if the user would not expect it to be."""
         if part in self._uncut:
             return self._uncut[part]
+        if whole := next((each for each in part.companions if each in self._uncut), None):
+            return f"{quoted(whole.name)} cannot be cut: {self._uncut[whole]}"
         if part.is_bucket:
             return ""
         if self._stage.segment_size and segment.format.kind is FormatKind.FILE:
@@ -130,31 +146,78 @@ class StagePlanner:
 
 
 class SurveyPlanner:
-    """Finds out whether each cut falls inside a quoted cell or a record of several lines.
+    """Finds out whether each cut falls inside a quoted cell or a record of several lines, and where
+    the same records start in the companions of a file that is cut in step with them.
 
     Run `task` on each of `surveys`, and pass the values to `apply` in that order. It may be given
-    just the first segments of a file: all but the last of them are then ready to run.
+    just the first segments of a file that has no companions: all but the last are then ready.
     """
 
     task = Task(Survey())
 
     def __init__(self, segments: Iterable[PlannedSegment]) -> None:
-        cut = [each.inputs[0] for each in segments if each.part and plan.needs_survey(each.format)]
-        self._files = [list(ranges) for _, ranges in itertools.groupby(cut, lambda each: each.part)]
-        # No cut follows a file's last range, so that one needs no survey.
+        cut = [s for s in segments if s.part and (s.in_step or plan.needs_survey(s.format))]
+        self._files = [list(file) for _, file in itertools.groupby(cut, lambda each: each.part)]
+        self._surveyed = [_ranges_to_survey(file) for file in self._files]
         self.surveys = [
-            PlannedSegment([dataclasses.replace(each)])
-            for file in self._files
-            for each in file[:-1]
+            PlannedSegment([each])
+            for files in self._surveyed
+            for ranges in files
+            for each in ranges
         ]
 
     def apply(self, values: Iterable[bytes]) -> None:
-        """Sets the state at the start and at the end of each segment's range."""
+        """Sets the state at both ends of each segment's range, and its companions' ranges."""
         values = iter(values)
-        for file in self._files:
-            states = plan.states_from(file[0].format, itertools.islice(values, len(file) - 1))
+        for file, surveyed in zip(self._files, self._surveyed, strict=True):
+            own, *others = (list(itertools.islice(values, len(ranges))) for ranges in surveyed)
+            states = plan.states_from(file[0].format, own[: len(file) - 1])
             for each, state, following in zip(file, states, [*states[1:], 0], strict=True):
-                each.state, each.end_state = state, following
+                each.inputs[0].state, each.inputs[0].end_state = state, following
+            for place, found in enumerate(others):
+                _cut_companion(file, place, surveyed[1 + place], _counts(own), _counts(found))
+
+
+def _ranges_to_survey(file: list[PlannedSegment]) -> list[list[InputRange]]:
+    """Those of the file, and then those of each companion that is cut in step with it."""
+    own = [dataclasses.replace(each.inputs[0]) for each in file]
+    if not file[0].in_step:
+        return [own[:-1]]  # no cut follows the last range
+    surveyed = [[each for each in own if each.end]]
+    for whole in file[0].companions:
+        ranges = plan.cut(whole.format, whole.part.name, whole.end, whole.end // len(file) + 1)
+        surveyed.append([dataclasses.replace(whole, start=start, end=end) for start, end in ranges])
+    return surveyed
+
+
+def _counts(surveys: list[bytes]) -> list[int]:
+    return [int.from_bytes(survey, "little") for survey in surveys]
+
+
+def _cut_companion(
+    file: list[PlannedSegment],
+    place: int,
+    ranges: list[InputRange],
+    lines: list[int],
+    its_lines: list[int],
+) -> None:
+    count, part, other = (
+        file[0].format.count,
+        file[0].inputs[0].part,
+        file[0].companions[place].part,
+    )
+    if (records := sum(lines) // count) != (its_records := sum(its_lines) // count):
+        for segment in file:
+            segment.failure = (
+                f"{quoted(part.name)} has {records:,} records and {quoted(other.name)} has "
+                f"{its_records:,}, so they cannot be cut in step: check that both are complete"
+            )
+        return
+    starts = [*(each.start for each in ranges), other.size]
+    cuts = [(starts[number], skip) for number, skip in plan.cuts_in_step(count, lines, its_lines)]
+    for segment, start, end in zip(file, cuts, [*cuts[1:], (other.size, 0)], strict=True):
+        its = segment.companions[place]
+        (its.start, its.skip), (its.end, its.end_skip) = start, end
 
 
 def _settle_headers(ranges: Sequence[InputRange]) -> None:

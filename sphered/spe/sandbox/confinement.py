@@ -1,7 +1,8 @@
 """The bubblewrap command that makes a sandbox.
 
 A sandbox sees the system's programs and settings, this Python and this package, all read-only,
-and its own scratch space. Nothing else is bound, so nothing else needs hiding.
+its own scratch space, and its job's view of Sector. Nothing else is bound, so nothing else needs
+hiding.
 """
 
 import contextlib
@@ -12,22 +13,32 @@ import shutil
 import site
 import stat
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from sectorfs.base import apparmor
 from sectorfs.base.locations import SYSTEM_CONFIG_FOLDER
-from sectorfs.errors import SectorError
+from sectorfs.errors import SectorError, quoted
+from sphered.runner.task_io import Failed
 from sphered.spe.config import SpeConfig
 from sphered.spe.sandbox import launch
 from sphered.spe.worker.messages import FILES, SCRATCH, SHARED_MEMORY
 
 SYSTEM = ("/usr", "/etc", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
 PACKAGES = Path("/sphere/python")
+CGROUP = Path("/sys/fs/cgroup")
 ISOLATION = (
     *("--unshare-all", "--unshare-user", "--disable-userns", "--cap-drop", "ALL"),
     *("--as-pid-1", "--die-with-parent", "--new-session", "--hostname", "sphere"),
 )
+
+
+class Bind(NamedTuple):
+    """A folder of the node that a sandbox sees read-only, at another path."""
+
+    source: Path
+    target: Path
 
 
 def how_to_allow() -> str:
@@ -59,8 +70,25 @@ def environment() -> dict[str, str]:
     }
 
 
-def confined(config: SpeConfig, folder: Path, uid: int, gid: int, seccomp: int) -> list[str]:
-    """What goes before a command to run it confined. `folder` holds tmp, shm and files."""
+def require_free(config: SpeConfig, view: Sequence[Bind]) -> None:
+    """A view must not cover what the sandbox's first process runs, since the host trusts that."""
+    if not view:
+        return
+    own = ("/sphere", "/proc", "/dev", "/sys")
+    taken = [*map(Path, (*SYSTEM, *own)), *_python_paths(), *_admins_paths(config)]
+    for _, target in view:
+        for path in [*taken, *([SCRATCH] if target == SCRATCH else [])]:
+            if target.is_relative_to(path) or path.is_relative_to(target):
+                raise Failed(
+                    f"`environment` and `read` would be at {quoted(str(target))}, which overlaps "
+                    f"the node's own {quoted(str(path))}: mount Sector somewhere else"
+                )
+
+
+def confined(
+    config: SpeConfig, folder: Path, uid: int, gid: int, seccomp: int, view: Sequence[Bind] = ()
+) -> list[str]:
+    """What goes before a command to run it confined. `folder` holds tmp, shm, files and cgroup."""
     if not (bwrap := shutil.which("bwrap")):
         raise SectorError(errno.ENOTSUP, "bubblewrap is missing: apt-get install bubblewrap")
     is_root = os.geteuid() == 0
@@ -76,12 +104,14 @@ def confined(config: SpeConfig, folder: Path, uid: int, gid: int, seccomp: int) 
         "--bind", folder / "shm", SHARED_MEMORY
     )
     options += bind("--ro-bind", folder / "files", FILES)
+    options += bind("--ro-bind", folder / "cgroup", CGROUP)
     for package in package_folders():
         options += bind("--ro-bind", package, PACKAGES / package.name)
 
     visible = _outermost([*map(Path, SYSTEM), *_python_paths(), *_admins_paths(config)])
     # What lies under /tmp gets a mount point of its own there, so that a job cannot replace it.
-    sealed = {Path(*path.parts[:3]) for path in visible if SCRATCH in path.parents} - {*visible}
+    bound = {*visible, *(target for _, target in view)}
+    sealed = {Path(*path.parts[:3]) for path in bound if SCRATCH in path.parents} - bound
     for path in sealed:
         options += ["--tmpfs", str(path)]
     for path in visible:
@@ -89,6 +119,8 @@ def confined(config: SpeConfig, folder: Path, uid: int, gid: int, seccomp: int) 
             options += ["--symlink", os.readlink(path), str(path)]
         else:
             options += bind("--ro-bind", path, path)
+    for source, target in view:
+        options += bind("--ro-bind", source, target)
     private = [config.credentials, config.data, SYSTEM_CONFIG_FOLDER, *config.hide]
     for path in _outermost([path.resolve() for path in private]):
         for shown in visible:

@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator
 import trio
 
 from sphered.spe.config import SpeConfig
-from sphered.spe.sandbox.confinement import package_folders
+from sphered.spe.sandbox.confinement import Bind, package_folders, require_free
 from sphered.spe.sandbox.sandbox import ProcessKey, Sandbox, SandboxUser
 
 IDLE_SECONDS = 600.0
@@ -38,10 +38,10 @@ class SandboxPool:
 
     @contextlib.asynccontextmanager
     async def lease(
-        self, user: SandboxUser, key: ProcessKey, *, for_driver: bool
+        self, user: SandboxUser, key: ProcessKey, view: tuple[Bind, ...] = (), *, for_driver: bool
     ) -> AsyncIterator[Sandbox]:
         """A sandbox with a process for this tenancy, or with none. A failure ends that process."""
-        sandbox = await self._take(user, key, for_driver)
+        sandbox = await self._take(user, key, view, for_driver)
         try:
             if sandbox.job and not sandbox.job.serves(key):
                 await sandbox.end_job()
@@ -70,7 +70,12 @@ class SandboxPool:
         if not idling.cancel_called:
             await self._close(sandbox)
 
-    async def _take(self, user: SandboxUser, key: ProcessKey, for_driver: bool) -> Sandbox:
+    async def _take(
+        self, user: SandboxUser, key: ProcessKey, view: tuple[Bind, ...], for_driver: bool
+    ) -> Sandbox:
+        def is_usable(sandbox: Sandbox) -> bool:
+            return (sandbox.user, sandbox.view) == (user, view)
+
         def fits(sandbox: Sandbox) -> bool:
             return sandbox.job is not None and sandbox.job.serves(key)
 
@@ -80,19 +85,20 @@ class SandboxPool:
             return fits(sandbox), sandbox.job is None, filled
 
         while True:
-            if idle := [each for each in self._idle if each.user == user]:
+            if idle := [each for each in self._idle if is_usable(each)]:
                 self._unmark_idle(best := max(reversed(idle), key=fitness))
                 if best.is_alive:
                     return best
                 await self._close(best)
-            elif soon := [done for each, done in self._clearing.items() if each.user == user]:
+            elif soon := [done for each, done in self._clearing.items() if is_usable(each)]:
                 await soon[0].wait()
             else:
-                return await self._start(user)
+                return await self._start(user, view)
 
-    async def _start(self, user: SandboxUser) -> Sandbox:
+    async def _start(self, user: SandboxUser, view: tuple[Bind, ...]) -> Sandbox:
+        require_free(self._config, view)
         await trio.to_thread.run_sync(_compile_packages)
-        self._all.add(sandbox := Sandbox(self._config, user))
+        self._all.add(sandbox := Sandbox(self._config, user, view))
         try:
             await sandbox.start()
         except BaseException:

@@ -1,4 +1,4 @@
-"""One sandbox. It serves one user for all its life, and one job at a time."""
+"""One sandbox. It serves one user and one view for all its life, and one job at a time."""
 
 import contextlib
 import errno
@@ -23,7 +23,7 @@ from sphered.spe.objects import MOST_OBJECTS
 from sphered.spe.sandbox import usage
 from sphered.spe.sandbox.buffers import SharedBuffers
 from sphered.spe.sandbox.channel import HungUp, OutputTail, WorkerChannel
-from sphered.spe.sandbox.confinement import PACKAGES, confined, environment, how_to_allow
+from sphered.spe.sandbox.confinement import PACKAGES, Bind, confined, environment, how_to_allow
 from sphered.spe.sandbox.syscalls import seccomp_filter
 from sphered.spe.worker.messages import OWN_MEMORY, Ended, Fork, SandboxReady, Stop
 
@@ -74,8 +74,9 @@ class JobProcess:
 class Sandbox:
     """A bubblewrap container with a worker in it, and the folders and buffers that it uses."""
 
-    def __init__(self, config: SpeConfig, user: SandboxUser) -> None:
+    def __init__(self, config: SpeConfig, user: SandboxUser, view: tuple[Bind, ...] = ()) -> None:
         self.user = user
+        self.view = view
         self.runs_as = SandboxUser(
             user.uid or config.unprivileged_id, user.gid or config.unprivileged_id
         )
@@ -121,6 +122,11 @@ class Sandbox:
                 raise _unavailable(log)
 
     async def begin(self, key: ProcessKey) -> JobProcess:
+        # Many programs, such as DuckDB, size themselves by these files of a container.
+        limits = {"memory.max": key.fork.memory, "cpu.max": f"{key.fork.cpus * 100_000} 100000"}
+        for name, limit in limits.items():
+            (self.folder / "cgroup" / name).write_text(f"{limit}\n")
+            (self.folder / "cgroup" / name).chmod(0o644)
         job = self.job = JobProcess(key)
         with job.channel.far_end as socket, job.log.far_end as pipe:
             await self._control.send(key.fork, [socket.fileno(), pipe.fileno()])
@@ -191,14 +197,15 @@ class Sandbox:
         for name in ("tmp", "shm"):
             (self.folder / name).mkdir(0o700)
             self.give_to_user(self.folder / name)
-        (self.folder / "files").mkdir()
-        (self.folder / "files").chmod(0o755)
+        for name in ("files", "cgroup"):
+            (self.folder / name).mkdir()
+            (self.folder / name).chmod(0o755)
         with open(linux.memfd_create("seccomp"), "wb", buffering=0) as rules:
             os.pwrite(rules.fileno(), seccomp_filter(), 0)
             ids = (self.runs_as.uid, self.runs_as.gid)
             # Not trio's open_process: --die-with-parent follows the thread that spawned it.
             self._process = subprocess.Popen(
-                [*confined(self._config, self.folder, *ids, rules.fileno()), *command],
+                [*confined(self._config, self.folder, *ids, rules.fileno(), self.view), *command],
                 stdin=subprocess.DEVNULL,
                 stdout=log.far_end,
                 stderr=log.far_end,

@@ -16,7 +16,7 @@ from typing import NoReturn
 from sectorfs.wire.shared_memory import map_aligned
 from sphered.runner.folders import remove_tree
 from sphered.spe.worker.channel import HostChannel
-from sphered.spe.worker.job import kill_all_others, serve_job
+from sphered.spe.worker.job import begin_job, kill_all_others
 from sphered.spe.worker.messages import SCRATCH, SHARED_MEMORY, Ended, Fork, SandboxReady, Stop
 
 PRELOADED = ("numpy", "sphered.api.driver", "sphered.api.calls")
@@ -29,7 +29,6 @@ def main(control: HostChannel, buffers: int) -> NoReturn:
     if os.getpid() != 1:
         sys.exit("a worker runs only in a sandbox that an SPE host has made")
     shared = map_aligned(buffers)
-    os.close(buffers)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     _libc.prctl(PR_SET_DUMPABLE, 0, 0, 0, 0)  # so that no job can trace this process
     mount_points = set(SCRATCH.iterdir())
@@ -39,7 +38,7 @@ def main(control: HostChannel, buffers: int) -> NoReturn:
     while True:
         message, descriptors = control.receive(Fork | Stop)
         if isinstance(message, Fork):
-            status = _wait(_fork(message, descriptors, shared, control), control)
+            status = _wait(_fork(message, descriptors, buffers, shared, control), control)
             for path in _left_behind() - mount_points:
                 remove_tree(path)
             if _left_behind() - mount_points:
@@ -53,9 +52,11 @@ def _left_behind() -> set[Path]:
     return {*SCRATCH.iterdir(), *SHARED_MEMORY.iterdir()}
 
 
-def _fork(fork: Fork, descriptors: list[int], shared: memoryview, control: HostChannel) -> int:
+def _fork(
+    fork: Fork, descriptors: list[int], buffers: int, shared: memoryview, control: HostChannel
+) -> int:
     socket, log = descriptors
-    if fork.python:
+    if fork.python and not fork.needs_new_python:
         for name in PRELOADED:
             importlib.import_module(name)
     gc.freeze()  # or the child's collector would touch, and so copy, every page
@@ -69,7 +70,7 @@ def _fork(fork: Fork, descriptors: list[int], shared: memoryview, control: HostC
         os.dup2(log, 1)
         os.dup2(log, 2)
         os.close(log)
-        serve_job(HostChannel(socket), shared, fork)
+        begin_job(socket, buffers, shared, fork)
     except BaseException:
         traceback.print_exc()
     finally:

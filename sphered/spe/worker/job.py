@@ -16,12 +16,14 @@ from typing import Any, NoReturn
 import msgspec
 
 from sectorfs.errors import error_from_wire
+from sectorfs.wire.shared_memory import map_aligned
 from sphered.model.protocol import MAX_LOG, Task, Udf
 from sphered.runner.folders import TaskFolders
 from sphered.runner.functions import Function
 from sphered.runner.objects import Objects
 from sphered.runner.run import run_task
-from sphered.runner.task_io import BUFFER_SIZE, Chunk, TaskIO
+from sphered.runner.task_io import BUFFER_SIZE, Chunk, Failed, TaskIO, TaskOutcome
+from sphered.runner.variables import enter_environment, sizing_variables
 from sphered.runner.views import ViewTracker
 from sphered.spe.worker import messages
 from sphered.spe.worker.channel import HostChannel
@@ -88,10 +90,48 @@ class HostTaskIO:
         return answer.body, received
 
 
-def serve_job(channel: HostChannel, shared: memoryview, fork: messages.Fork) -> NoReturn:
+def begin_job(socket: int, buffers: int, shared: memoryview, fork: messages.Fork) -> NoReturn:
+    """Takes on the job's limits and variables, and then serves it. `shared` maps `buffers`."""
     _set_limits(fork)
-    for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "SPHERE_CPUS"):
-        os.environ[name] = str(fork.cpus)
+    os.environ.update(sizing_variables(fork.cpus, fork.memory))
+    try:
+        enter_environment(fork.environment, fork.env)
+        if fork.needs_new_python:
+            _become_python(socket, buffers, fork)
+    except Failed as failure:
+        channel = HostChannel(socket)
+        while True:
+            channel.receive(messages.StartTask)
+            channel.send(TaskOutcome(failure=str(failure)))
+    os.close(buffers)
+    _serve_job(HostChannel(socket), shared, fork)
+
+
+def _become_python(socket: int, buffers: int, fork: messages.Fork) -> NoReturn:
+    """Replaces this process with the environment's Python, which then calls `resume_job`."""
+    python = Path(os.fsdecode(fork.environment), "bin", "python")
+    if not (fork.environment and python.exists()):
+        python = Path(sys.executable)
+    script = Path(__file__).with_name("own_python.py")
+    packages = [path for path in sys.path if path.endswith("-packages")]
+    limits = msgspec.json.encode(msgspec.structs.replace(fork, env={})).decode()
+    arguments = [str(socket), str(buffers), limits, sys.implementation.cache_tag, *packages]
+    for descriptor in (socket, buffers):
+        os.set_inheritable(descriptor, True)
+    try:
+        os.execv(python, [str(python), "-s", str(script), *arguments])
+    except OSError as error:
+        raise Failed(f"{python} cannot be run on this node: {error.strerror}") from None
+
+
+def resume_job(socket: int, buffers: int, fork: str) -> NoReturn:
+    shared = map_aligned(buffers)
+    os.close(buffers)
+    os.set_inheritable(socket, False)
+    _serve_job(HostChannel(socket), shared, msgspec.json.decode(fork, type=messages.Fork))
+
+
+def _serve_job(channel: HostChannel, shared: memoryview, fork: messages.Fork) -> NoReturn:
     _bound_freed_memory(fork.memory)
     sys.stdout = open(1, "w", buffering=1, errors="backslashreplace", closefd=False)  # noqa: SIM115
     io = HostTaskIO(channel, shared)

@@ -26,6 +26,13 @@ class Fork(Message, frozen=True, tag=True):
     cpus: int
     processes: int
     scratch: int
+    environment: bytes = b""
+    env: dict[str, str] = {}
+
+    @property
+    def needs_new_python(self) -> bool:
+        """A Python reads its library's place and many variables only as it starts."""
+        return self.python and bool(self.environment or self.env)
 
 
 class Stop(Message, frozen=True, tag=True):

@@ -1,0 +1,63 @@
+"""Listing many folders with one query, for a client that needs to know a whole tree."""
+
+import errno
+import functools
+import os
+import stat
+from dataclasses import dataclass
+
+from sectorfs.errors import SectorError
+from sectorfs.master.fs.access import Access
+from sectorfs.master.meta.inode import Inode
+from sectorfs.master.meta.store.store import Store
+from sectorfs.master.sessions.session import SessionState
+from sectorfs.protocol.trees import MAX_LISTED_FOLDERS, ListEntries, TreeEntries, TreeEntry
+
+MAX_ENTRIES = 4096  # in one reply
+MAX_TEXT = 4 << 20  # of their names and targets
+_SELECT = (
+    "SELECT e.parent, e.name, i.ino, i.mode, i.size, i.mtime, i.version, i.target, i.uid, i.gid "
+    "FROM entries e JOIN inodes i ON i.ino = e.ino WHERE e.parent IN ({}) AND {} "
+    "ORDER BY e.parent, e.name LIMIT ?"
+)
+
+
+@dataclass
+class TreeListing:
+    """Answers ListEntries."""
+
+    store: Store
+    access: Access
+
+    def list_entries(self, request: ListEntries, session: SessionState) -> TreeEntries:
+        if not 1 <= len(request.folders) <= MAX_LISTED_FOLDERS:
+            raise SectorError(errno.EINVAL, f"a request lists 1 to {MAX_LISTED_FOLDERS} folders")
+        user = self.access.user(session, request.caller)
+        for ino in request.folders:
+            folder = user.folder(ino)
+            if not request.name:
+                user.require(folder, os.R_OK)
+        places = ", ".join("?" * len(request.folders))
+        values: tuple[int | bytes, ...]
+        if request.name:
+            which, values = "e.name = ?", (request.name,)
+        else:
+            last = request.after[0] if request.after[0] in request.folders else 0
+            which, values = "(e.parent, e.name) > (?, ?)", (last, request.after[1])
+        sql = _SELECT.format(places, which)
+        rows = self.store.rows(sql, *request.folders, *values, MAX_ENTRIES + 1)
+
+        @functools.cache
+        def is_readable(mode: int, uid: int, gid: int) -> bool:
+            alike = Inode(0, mode, 1, uid, gid, 0, 0, 0, 0, 0, 0, 0, 0, 0)
+            return user.may(alike, os.R_OK | os.X_OK if stat.S_ISDIR(mode) else os.R_OK)
+
+        entries, room = [], MAX_TEXT
+        for parent, name, ino, mode, size, mtime, version, target, uid, gid in rows[:MAX_ENTRIES]:
+            if (room := room - len(name) - len(target)) < 0:
+                break
+            readable = is_readable(mode, uid, gid)
+            entries.append(
+                TreeEntry(parent, name, ino, mode, size, mtime, version, target, readable)
+            )
+        return TreeEntries(entries, more=len(entries) < len(rows))
