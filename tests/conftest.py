@@ -27,6 +27,25 @@ def pytest_configure(config):
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that clusters are taken down
 
 
+# These files take longest. They start first, so that no process is left with one at the end.
+LONGEST = (
+    "test_faults",
+    "test_three_hosts",
+    "test_recovery",
+    "test_simulation",
+    "test_trouble",
+    "test_through_the_mount",
+    "test_postgres",
+    "test_wide_area",
+    "test_demo",
+    "test_power_cut",
+)
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.stem not in LONGEST)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("needs_root") and os.geteuid() != 0:
         pytest.skip("needs root")
