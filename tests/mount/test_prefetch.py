@@ -54,6 +54,27 @@ def test_reading_through_a_tree_takes_few_requests(cluster, a, b, arrange):
     assert taken["Open"] + taken["OpenMany"] + taken["Close"] < 50
 
 
+def test_a_program_that_wants_one_file_is_served_one_file(cluster, a, b):
+    fill(a, 40)
+    wait_for_all_copies(a)
+    before = bytes_served(cluster)
+    subprocess.run(["ls", "-l", b], check=True, capture_output=True)
+    for name in "01234":
+        assert subprocess.check_output(["cat", b / name]) == content_of(name)
+    assert bytes_served(cluster) - before == 5 * SIZE
+    for name in os.listdir(b):
+        os.close(os.open(b / name, os.O_RDONLY))
+    assert bytes_served(cluster) - before == 5 * SIZE
+
+
+def test_a_program_that_stops_early_is_served_little_more_than_it_read(cluster, a, b):
+    fill(a, 100)
+    wait_for_all_copies(a)
+    before = bytes_served(cluster)
+    start_reading(b)
+    assert 4 * SIZE < bytes_served(cluster) - before < 25 * SIZE
+
+
 @pytest.mark.parametrize("changer", ["a", "b"])
 def test_a_reader_sees_what_changes_ahead_of_it(a, b, changer, request):
     changer = request.getfixturevalue(changer)

@@ -11,6 +11,7 @@ from sectorfs.master.fs.locks import LockManager
 from sectorfs.master.meta.store.database import Sqlite
 from sectorfs.master.sessions.dispatcher import SessionDispatcher
 from sectorfs.master.sessions.invalidation import Invalidator
+from sectorfs.mount.cache.readers import ReadPrefetcher
 from sectorfs.slave.volume.packs import OpenPack
 
 
@@ -25,6 +26,10 @@ def accept_commits_without_the_lease():
 
 def acknowledge_before_mounts_have_heard():
     _replace(Invalidator, "wait_for", lambda *_: trio.lowlevel.checkpoint())
+
+
+def use_files_opened_ahead_after_they_change():
+    _replace(ReadPrefetcher, "_is_current", lambda *_: True)
 
 
 def forget_replies():
@@ -60,6 +65,7 @@ def go_on_after_a_lost_log():
 BUGS = {
     "leases": accept_commits_without_the_lease,
     "invalidation": acknowledge_before_mounts_have_heard,
+    "prefetch": use_files_opened_ahead_after_they_change,
     "once": forget_replies,
     "sync": acknowledge_writes_unsynced,
     "commits": acknowledge_commits_unsynced,

@@ -261,7 +261,19 @@ class File:
 
     async def unlock(self, owner: int) -> None:
         """Releases all the fcntl locks of one owner."""
-        await self.lock(Lock(LockKind.NONE, owner, 0, LOCK_END, 0, False))
+        if self._shared.lockers:
+            await self.lock(Lock(LockKind.NONE, owner, 0, LOCK_END, 0, False))
+
+    def close_at_once(self) -> bool:
+        """Closes the file without a task, unless it has writes or locks. Returns whether it did."""
+        if self.writable or self._shared.lockers:
+            return False
+        self.closing = True
+        self._read_ahead.drop()
+        self._client.closes.add([self._handle])
+        self._on_closed(self)
+        self.closed.set()
+        return True
 
     async def close(self, *, patient: bool = False) -> None:
         """Commits what was written, and releases the file's locks and handle.

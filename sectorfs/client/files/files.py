@@ -29,6 +29,7 @@ from sectorfs.protocol.namespace import Attr, SetAttr
 from sectorfs.wire.rpc import Connection, Routes
 
 MEMORY = 192 << 20
+_CLOSE_CANCELLED = SectorError(errno.EINTR, "closing the file was cancelled")
 
 
 class Files:
@@ -176,7 +177,7 @@ class Files:
         shared = self._shared[file.ino]
         shared.files.remove(file)
         if not shared.files:
-            shared.writer.discard_writes(SectorError(errno.EINTR, "closing the file was cancelled"))
+            shared.writer.discard_writes(_CLOSE_CANCELLED)
             del self._shared[file.ino]
 
     def _lose_session(self) -> None:

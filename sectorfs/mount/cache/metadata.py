@@ -138,16 +138,6 @@ class MetadataCache:
             attrs[attr.ino] = AttrAnswer(attr, asked)
             names[folder, entry.name] = _Binding(attr.ino, asked, until)
 
-    def note_prefetched(self, folder: int, entries: list[Entry], asked: float, now: float) -> None:
-        """Caches entries that the kernel is not given. One without a version is a bare name, and is
-        skipped."""
-        for entry in entries:
-            name, attr = (folder, entry.name), entry.attr
-            if attr.version and self.trust_since(name, asked, now):
-                until = self._names.get(name, _UNBOUND).in_kernel_until
-                self._names.put(name, _Binding(attr.ino, asked, until), now)
-                self.note_attr(AttrAnswer(attr, asked), now)
-
     def caches_names(self, folder: int, now: float) -> bool:
         """Whether the kernel may cache the folder's names. Dropping a name needs the folder's lock,
         which a caller may hold while it waits for the very mount that waits for us. So the kernel

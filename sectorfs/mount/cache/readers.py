@@ -1,10 +1,10 @@
 """Opening and reading small files ahead of a program that reads through a folder or a tree.
 
 A thread earns credit with each small file that it opens, and the mount spends that on the files
-that it expects next. Nothing is spent until the thread has opened several files of one folder, so a
-program that wants one file costs nothing more. A right guess earns more than it cost, and any other
-open earns little. So the prefetching grows quickly while it is right, and what it wastes stays in
-proportion to what the program uses.
+that it expects next. A right guess earns more than it cost, and any other open earns little. So the
+prefetching grows quickly while it is right, and what it wastes stays in proportion to what the
+program uses. In a folder that no guess has led to, the thread starts afresh: nothing is spent until
+it has opened several files, so a program that wants one file is served only that.
 """
 
 import itertools
@@ -17,6 +17,7 @@ import trio
 
 from sectorfs.client.files.file import File
 from sectorfs.client.files.files import Files
+from sectorfs.client.files.prefetch import OpenBatch
 from sectorfs.mount.cache.coherence import MountCaches
 from sectorfs.mount.cache.metadata import ExpiringMap
 from sectorfs.mount.cache.read_order import ListedFolders, Order
@@ -26,7 +27,8 @@ from sectorfs.protocol.namespace import JOBS_INO, Attr
 from sectorfs.protocol.sessions import Caller
 
 FEWEST_OPENS = 3  # in one folder, before anything is fetched ahead
-FEWEST_OPENS_IN_A_TREE = 8  # or else in all
+FEWEST_MISSES = 8  # or else in any folders, in a row
+MOST_UNREAD = 2  # opens since a thread last read, beyond which only handles are fetched for it
 IDLE_SECONDS = 3.0  # after which a thread starts afresh
 # Credit is counted in bytes, and a file costs its size and FILE_COST.
 FILE_COST = 32 << 10
@@ -42,8 +44,9 @@ class Reader:
     """What one thread has lately opened."""
 
     credit: float = LEAST_SPENT
-    is_active: bool = False  # it has opened enough files to be worth a guess
-    has_read: bool = False  # unless it has, only handles are fetched for it
+    misses: int = 0  # in a row
+    unread_opens: int = MOST_UNREAD
+    is_on_course: bool = False  # a guess has been right since it entered the folder
     opened: set[int] = field(default_factory=set)
     entered: set[int] = field(default_factory=set)  # the folders above those files
     folder: int = 0  # of the latest file
@@ -85,12 +88,16 @@ class ReadPrefetcher:
         if not is_hit or not (taken := await self._ahead.take(caller, ino)):
             return None
         opened, batch = taken
-        trust, now = self._caches.metadata.trust_since, trio.current_time()
-        is_current = all(trust(each, batch.asked, now) for each in (ino, *batch.folders))
-        if is_current and not self._files.is_open(ino):  # an open file may have buffered changes
+        if self._is_current(ino, batch):
             return self._files.adopt(request, opened)
         self._files.client.closes.add([opened.handle])
         return None
+
+    def _is_current(self, ino: int, batch: OpenBatch) -> bool:
+        if self._files.is_open(ino):  # it may have buffered changes
+            return False
+        trust, now = self._caches.metadata.trust_since, trio.current_time()
+        return all(trust(each, batch.asked, now) for each in (ino, *batch.folders))
 
     def _follow(self, reader: Reader, caller: Caller, ino: int, is_hit: bool) -> None:
         folder = self._caches.dentries.folder_of(ino)
@@ -98,8 +105,14 @@ class ReadPrefetcher:
             return
         self._advance(reader, folder, ino)
         size = self._caches.size_replied(ino)
-        if size > MAX_BULK_SIZE or not reader.is_active:
+        if size > MAX_BULK_SIZE:
             return
+        reader.misses = 0 if is_hit else reader.misses + 1
+        reader.is_on_course |= is_hit
+        if not reader.is_on_course and reader.opens_in_folder < FEWEST_OPENS:
+            reader.credit = min(reader.credit, LEAST_SPENT)
+            if reader.misses < FEWEST_MISSES:
+                return
         earned = (size + FILE_COST) * (HIT_EARNS if is_hit else MISS_EARNS)
         reader.credit = min(reader.credit + earned, MOST_AHEAD)
         reader.hits_until_guess = reader.hits_until_guess - 1 if is_hit else 0
@@ -111,18 +124,18 @@ class ReadPrefetcher:
             reader.opened.clear()
             reader.entered.clear()
         reader.opened.add(ino)
+        reader.unread_opens += 1
         if folder == reader.folder:
             reader.step = folder, reader.ino, ino
             reader.opens_in_folder += 1
         else:
             reader.has_moved, reader.opens_in_folder = bool(reader.folder), 1
+            reader.is_on_course = False
             for above in self._listed.lineage(folder):
                 if above in reader.entered:
                     break
                 reader.entered.add(above)
         reader.folder, reader.ino = folder, ino
-        if reader.opens_in_folder >= FEWEST_OPENS or len(reader.opened) >= FEWEST_OPENS_IN_A_TREE:
-            reader.is_active = True
 
     def _guess(self, reader: Reader, caller: Caller) -> None:
         """Spends the reader's credit on the next files that are not yet on their way."""
@@ -138,7 +151,7 @@ class ReadPrefetcher:
                     break
                 reader.credit -= cost
                 inos.append(attr.ino)
-                if reader.has_read and not self._caches.has_pages(attr):
+                if reader.unread_opens <= MOST_UNREAD and not self._caches.has_pages(attr):
                     to_read.add(attr.ino)
             ahead, room = ahead + 1, room - cost
             if room <= 0:

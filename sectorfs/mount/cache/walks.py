@@ -82,7 +82,7 @@ class WalkPrefetcher:
             # A slow walker gets little, since it would not use up more in time.
             room, walk.used = min(max(2 * walk.used, FEWEST_ENTRIES_AHEAD), MAX_LISTING), 0
             ahead = list(itertools.islice(reversed(walk.waiting), MOST_FOLDERS_AHEAD))
-            listings = await self._client.call(ListFolders(caller, ino, ahead, room))
+            listings = await self._client.call(ListFolders(caller, ino, ahead, room, unasked))
         seen = {
             entry.attr.ino: None
             for listing in listings.values()

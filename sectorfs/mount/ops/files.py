@@ -193,7 +193,7 @@ class FileOps:
         opened = self._open[fh]
         self._note_version(opened)
         if opened.reader:
-            opened.reader.has_read = True
+            opened.reader.unread_opens = 0
         return await opened.pages.read(opened.file, position, size, pid, direct=direct)
 
     @handler
@@ -263,7 +263,7 @@ class FileOps:
             if opened.appends_through_pages:
                 self._kernel.watch_probes(file.ino, -1)
             file.before_change = None  # it refers to `opened`, which refers to the file
-        if isinstance(file, LoggedFile) and file.close_at_once():
+        if file and view is None and file.close_at_once():
             self._caches.closed(file.ino)
         elif file:
             if isinstance(file, File):

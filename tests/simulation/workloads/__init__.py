@@ -9,8 +9,9 @@ from tests.simulation.workloads.handovers import Handovers
 from tests.simulation.workloads.locks import Locks
 from tests.simulation.workloads.names import Names
 from tests.simulation.workloads.once import Once
+from tests.simulation.workloads.scans import Scans
 
 WORKLOADS = {
     kind.__name__.lower(): kind
-    for kind in (Files, Folders, Appends, Handovers, Locks, Contests, Once, Names, Builds)
+    for kind in (Files, Folders, Appends, Handovers, Locks, Contests, Once, Names, Builds, Scans)
 }
