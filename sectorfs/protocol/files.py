@@ -8,6 +8,7 @@ from sectorfs.protocol.sessions import Caller, Handle, Mutation
 from sectorfs.wire.messages import Message, Request, Row
 
 MAX_SLICES = 4096  # in one message
+MAX_FILES_ASSEMBLED = 64  # likewise, so that the master is not held up for long
 MAX_CLOSES = 4096
 
 
@@ -150,6 +151,12 @@ class Assemble(Mutation[Attr], frozen=True):
     scratch: bool = False  # may be unsynced; is never repaired, nor reported as lost
     replace: bool = False
     extend: bool = False
+
+
+class AssembleFiles(Mutation[list[Attr]], frozen=True):
+    """Makes all of the files in one transaction, or none. They have MAX_SLICES slices in all."""
+
+    files: list[Assemble]
 
 
 class LockKind(enum.IntEnum):

@@ -18,7 +18,7 @@ from sectorfs.master.meta.inode import Inode
 from sectorfs.master.meta.tree import Tree
 from sectorfs.master.replicas.service import Replicas
 from sectorfs.master.sessions.session import SessionState
-from sectorfs.protocol.files import Assemble
+from sectorfs.protocol.files import MAX_FILES_ASSEMBLED, MAX_SLICES, Assemble, AssembleFiles
 from sectorfs.protocol.namespace import Attr
 
 
@@ -56,6 +56,13 @@ class Assembly:
         inode = self.build(user, folder, request)
         self.links.add(user, (folder.ino, request.name), inode, old)
         return inode.attr
+
+    def assemble_files(self, request: AssembleFiles, session: SessionState) -> list[Attr]:
+        slices = sum(len(file.slices) for file in request.files)
+        if len(request.files) > MAX_FILES_ASSEMBLED or slices > MAX_SLICES:
+            limits = f"{MAX_FILES_ASSEMBLED} files and {MAX_SLICES} slices"
+            raise SectorError(errno.E2BIG, f"over the limit of {limits} at once")
+        return [self.assemble(file, session) for file in request.files]
 
     def build(self, user: EffectiveUser, folder: Inode, request: Assemble) -> Inode:
         """Creates the file. The caller must give it its name."""

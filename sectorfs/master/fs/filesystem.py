@@ -121,6 +121,7 @@ class MasterFileSystem:
         dispatcher.add(files.ReleaseLease, self.leases.release, repeatable=True)
         dispatcher.add(files.Commit, self.open_files.commit)
         dispatcher.add(files.Assemble, self.assembly.assemble)
+        dispatcher.add(files.AssembleFiles, self.assembly.assemble_files)
         dispatcher.add(files.SetLock, self.locks.set_lock)
         dispatcher.add(files.CancelLockWait, self.locks.cancel_wait)
         dispatcher.add(files.FindConflict, self.locks.find_conflict)

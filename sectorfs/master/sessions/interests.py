@@ -54,6 +54,9 @@ def subjects_of(request: Request[Any], reply: object) -> list[Hashable]:
             | Place()
         ):
             subjects.append(request.ino)
+        case files.AssembleFiles() if isinstance(reply, list):
+            for file, attr in zip(request.files, reply, strict=True):
+                subjects += subjects_of(file, attr)
         case namespace.Link():
             subjects += request.ino, request.parent, (request.parent, request.name)
         case namespace.Rename():

@@ -5,7 +5,15 @@ import trio
 from msgspec.structs import replace
 
 from sectorfs.protocol.extents import Slice
-from sectorfs.protocol.files import MAX_SLICES, Assemble, Commit, GetLayout, GetLayouts
+from sectorfs.protocol.files import (
+    MAX_FILES_ASSEMBLED,
+    MAX_SLICES,
+    Assemble,
+    AssembleFiles,
+    Commit,
+    GetLayout,
+    GetLayouts,
+)
 from sectorfs.protocol.namespace import MAX_FILE_SIZE, ROOT_INO, GetAttr
 from sectorfs.protocol.sessions import CACHE_SECONDS
 from tests.support.master import SESSION_TIMEOUT, on_both_stores, refused
@@ -121,3 +129,16 @@ async def test_a_dead_sessions_open_files_give_their_space_back(master, alice):
     alice.connection.close()
     await trio.sleep(SESSION_TIMEOUT + 2)
     assert [master.count(table) for table in ("extents", "orphans", "leases")] == [0, 0, 0]
+
+
+@on_both_stores
+async def test_files_that_are_assembled_together_appear_all_or_none(master, alice):
+    first, second = [await alice.file(ROOT_INO, name) for name in (b"a", b"b")]
+    with refused(errno.EEXIST):
+        await alice.call(AssembleFiles([first, second, first]))
+    with refused(errno.E2BIG):
+        await alice.call(AssembleFiles([first] * (MAX_FILES_ASSEMBLED + 1)))
+    made = await alice.call(AssembleFiles([first, second]))
+    found = await alice.call(GetLayouts(alice.caller, [attr.ino for attr in made]))
+    extents = [each.layout.slices[0].extent for each in found]
+    assert extents == [first.extents[0].id, second.extents[0].id]
