@@ -55,6 +55,7 @@ class FolderGrant(Message, frozen=True):
     fence: int = 0  # a folder that is made in the log is leased under the fence of its parent
     user: Caller | None = None  # whose rights the caller has
     path_checked: bool = False  # the master leaves it to the caller's kernel to check paths
+    lacks_room: bool = False  # which is why nothing was granted
 
 
 class LeaseFolders(Mutation[FolderGrant], frozen=True):

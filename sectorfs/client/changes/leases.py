@@ -19,7 +19,7 @@ from sectorfs.client.changes.view import FolderView, LeasedView, LeaseTerms
 from sectorfs.client.session.client import Client
 from sectorfs.errors import SectorError
 from sectorfs.protocol.changes import MAX_LEASED_ENTRIES, FolderGrant, LeaseFolders, LoggedRelease
-from sectorfs.protocol.namespace import JOBS_INO
+from sectorfs.protocol.namespace import JOBS_INO, Entry
 from sectorfs.protocol.sessions import Caller
 
 CHECK_SECONDS = 0.1
@@ -57,6 +57,9 @@ class HeldLeases:
         nursery: trio.Nursery,
     ) -> None:
         self.is_stopped = False
+        # Gets the entries of a write-through lease, and when they were asked for. The view keeps
+        # only their names, but their attributes hold for as long as any answer of the master.
+        self.on_listed: Callable[[list[Entry], float], object] = lambda entries, asked: None
         self._client = client
         self._view = view
         self._log = log
@@ -149,7 +152,7 @@ class HeldLeases:
             self._log.hurry(batch)
 
     async def _ask(self, request: LeaseFolders) -> None:
-        connection = self._client.session.connection
+        connection, asked = self._client.session.connection, trio.current_time()
         in_use = _InUse(self._client.inodes_being_changed(), self._open_files.is_in_use)
         answered, _ = self._asking[request.ino] = trio.Event(), in_use
         try:
@@ -157,6 +160,8 @@ class HeldLeases:
             self._learn(request, grant)
             if connection is self._client.session.connection and not self.is_stopped:
                 self._adopt(request.caller, grant, in_use)
+                if grant.folders and not grant.write_back:
+                    self.on_listed(grant.folders[0].entries, asked)
         except SectorError as error:
             self._refused[request.ino] = None
             if error.errno == errno.EIO:  # the single request would only wait as long again
@@ -172,7 +177,9 @@ class HeldLeases:
             self._write_back_until = now + WRITE_BACK_HINT_SECONDS
         else:
             self._write_back_until, self._no_guess_until = -math.inf, now + BURST_SECONDS
-        if not grant.folders and (grant.write_back or request.write_through):
+        if grant.lacks_room and request.room < MAX_LEASED_ENTRIES:
+            self._no_guess_until = -math.inf  # the next change asks for more
+        elif not grant.folders and (grant.write_back or request.write_through):
             self._refused[request.ino] = None
             if not self._changes.get(request.ino):
                 # It may be a file, and each of its neighbours would be refused in turn.

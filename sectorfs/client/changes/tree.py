@@ -37,6 +37,7 @@ from sectorfs.protocol.namespace import (
     DURABILITY_XATTR,
     MAX_NAME,
     Attr,
+    Entry,
     Link,
     ListFolder,
     ListFolders,
@@ -89,9 +90,15 @@ class LoggedTree:
         files.on_recall = self._recall
         files.before_commit_all = self._send_all
 
-    def watch(self, on_change: Callable[[int], object], on_lost: Callable[[int], object]) -> None:
-        """Tells a cache above of each inode that the log changes, and of each lost change."""
-        self._view.on_change, self._on_lost = on_change, on_lost
+    def watch(
+        self,
+        on_change: Callable[[int], object],
+        on_lost: Callable[[int], object],
+        on_listed: Callable[[list[Entry], float], object],
+    ) -> None:
+        """Tells a cache above of each inode that the log changes, of each lost change, and of
+        attributes that came with a lease which does not cover them."""
+        self._view.on_change, self._on_lost, self._leases.on_listed = on_change, on_lost, on_listed
 
     def attr(self, ino: int) -> Attr | None:
         """The inode's attributes, if they are known here."""
@@ -100,12 +107,15 @@ class LoggedTree:
 
     def lookup(self, caller: Caller, parent: int, name: bytes) -> Attr | None:
         """What the name leads to, or ABSENT. None if only the master can say."""
-        if len(name) > MAX_NAME or not (folder := self._leases.usable(parent, caller)):
-            return None
-        if not (folder.terms.path_checked or folder.terms.rights.may(folder.attr, os.X_OK)):
+        if len(name) > MAX_NAME or not (folder := self._searchable(caller, parent)):
             return None
         node = folder.names.get(name)
         return self._view.attr(node.attr.ino) if node else ABSENT
+
+    def ino_of(self, caller: Caller, parent: int, name: bytes) -> int:
+        """The inode that a name in a leased folder leads to, or else 0."""
+        folder = self._searchable(caller, parent)
+        return node.attr.ino if folder and (node := folder.names.get(name)) else 0
 
     def listing(self, caller: Caller, ino: int) -> tuple[int, list[bytes]] | None:
         """The folder's parent and its names, if their attributes are mostly known here too."""
@@ -176,7 +186,8 @@ class LoggedTree:
         return await self._client.call(request)
 
     async def remove(self, request: Remove) -> None:
-        await self._prepare(request.caller, request.parent, names=True, below=True)
+        # A removal needs no lookup of a missing name, so a write-through lease would save nothing.
+        await self._prepare(request.caller, request.parent, names=False, below=True)
         if request.folder:
             await self._lease_subfolder(request.caller, request.parent, request.name)
         if logged := self._names.remove(request):
@@ -186,7 +197,7 @@ class LoggedTree:
             await self._client.call(request)
 
     async def rename(self, request: Rename) -> None:
-        await self._prepare(request.caller, request.parent, names=True, below=False)
+        await self._prepare(request.caller, request.parent, names=True, below=True)
         if self._has_lost:
             self._refuse_after_loss(request.new_parent)
         if request.new_parent != request.parent and request.parent in self._view.folders:
@@ -239,6 +250,12 @@ class LoggedTree:
             await self._log.wait(self._log.last())
         if self._log.last():
             self._log.lose(SectorError(errno.EIO, "the mount has stopped"))
+
+    def _searchable(self, caller: Caller, ino: int) -> FolderView | None:
+        folder = self._leases.usable(ino, caller)
+        if folder and (folder.terms.path_checked or folder.terms.rights.may(folder.attr, os.X_OK)):
+            return folder
+        return None
 
     async def _prepare(self, caller: Caller, ino: int, *, names: bool, below: bool) -> None:
         if not self._view.covers(ino):

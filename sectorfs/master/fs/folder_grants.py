@@ -61,6 +61,8 @@ class FolderGrants:
             if folder.ino in shared or not self._may_lease(user, folder, write_back):
                 continue
             if self.store.row(_ENTRY_AT, folder.ino, max(room, 0)):
+                if folder is top:
+                    return FolderGrant(write_back, lacks_room=True)
                 continue
             entries = self.tree.entries(folder.ino, 0, MAX_LEASED_ENTRIES)
             uncovered = self._uncovered(session, folder, entries) if write_back else []
@@ -81,6 +83,9 @@ class FolderGrants:
         lease = HeldFolder(session.id, self.store.next_id("fence"), effective, write_back)
         for each in granted:
             self.leases.grant(each.attr.ino, lease)
+            if not write_back:  # others may change these files without a recall
+                inos = [entry.attr.ino for entry in each.entries]
+                self.invalidator.note_listing(session, each.attr.ino, inos)
         return FolderGrant(write_back, granted, lease.fence, effective, user.path_checked)
 
     def _may_lease_below(self, session: SessionState, top: Inode, write_back: bool) -> bool:

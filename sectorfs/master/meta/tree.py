@@ -14,6 +14,7 @@ from sectorfs.master.meta.inode import ATTR_COLUMNS, Inode, attr_from
 from sectorfs.master.meta.inode_rows import InodeRows, check_range
 from sectorfs.master.meta.store.store import Store
 from sectorfs.protocol.namespace import (
+    FOLDER_SIZE,
     JOBS_INO,
     JOBS_NAME,
     ROOT_INO,
@@ -21,7 +22,6 @@ from sectorfs.protocol.namespace import (
     Entry,
 )
 
-FOLDER_SIZE = 4096
 LAST_COOKIE = (1 << 62) - 1
 
 _COLUMNS = Inode.__struct_fields__

@@ -71,7 +71,7 @@ class MountCaches:
         self._mounted = False
         files.on_commit = self._committed
         files.on_stale = self._invalidate_pages
-        changes.watch(self._logged, self._lost)
+        changes.watch(self._logged, self._lost, self._listed_with_lease)
 
     def start(self) -> None:
         """Call it once the kernel can take notices."""
@@ -307,6 +307,11 @@ class MountCaches:
 
     def _logged(self, ino: int) -> None:
         self.metadata.changed(ino, trio.current_time())
+
+    def _listed_with_lease(self, entries: list[Entry], asked: float) -> None:
+        now = trio.current_time()
+        for entry in entries:
+            self.metadata.note_attr(AttrAnswer(entry.attr, asked), now)
 
     def _lost(self, ino: int) -> None:
         """The master never had a version that the kernel was shown, and may give its number to

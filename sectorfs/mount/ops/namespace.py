@@ -76,7 +76,9 @@ class NamespaceOps:
         if leased:
             answer = AttrAnswer(leased, trio.current_time())
         else:
-            answer = await self._lookups.find(caller, entry)
+            ino = self._changes.ino_of(caller, parent, name)
+            cached = self._metadata.attr(ino, trio.current_time()) if ino else None
+            answer = cached or await self._lookups.find(caller, entry)
         placeholder = await self._placeholders.choose(
             caller, context.pid, entry, answer.attr, arrived
         )
