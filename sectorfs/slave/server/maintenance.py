@@ -28,6 +28,7 @@ async def maintain(
     """Keeps repairing and tidying the store. Raises ESTALE if the store vanishes."""
     while True:
         await trio.sleep(MAINTENANCE_SECONDS)
+        await on_disk(store.close_files)
         if not await on_disk(locked.is_in_place):
             raise SectorError(errno.ESTALE, f"the store in {locked.folder} has vanished")
         for step in (locked.repair_label, store.remake_folders, store.disk.probe, store.tidy):

@@ -8,7 +8,7 @@ import sqlite3
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from sectorfs.base.atomic import sync_folder
@@ -40,6 +40,7 @@ class Index:
         self._last_pack = 0
         self._failure: Exception | None = None
         self.used = 0  # bytes, dead ones in packs included
+        self.on_replaced: Callable[[], None] = lambda: None  # an entry has changed or gone
         self._make_folders()
         self._recover(damaged=False)
 
@@ -85,6 +86,8 @@ class Index:
                 if entry:
                     self._live[entry.pack] += sign * entry.size
                     self.used += 0 if entry.pack else sign * entry.size
+            if old:
+                self.on_replaced()
             return True
 
     def add_to_pack(self, entry: CatalogEntry, record: bytes, sync: bool) -> bool:

@@ -27,6 +27,8 @@ from sectorfs.slave.volume.records import CatalogEntry
 
 log = logging.getLogger(__name__)
 
+MAX_OPEN_FILES = 256
+
 
 class ExtentStore:
     """Writes, reads, verifies and deletes the extents in one folder, and holds its blobs."""
@@ -40,7 +42,9 @@ class ExtentStore:
             with contextlib.suppress(OSError):
                 unfinished.unlink()
         self._tidying = threading.Lock()
+        self._open_files: dict[bytes, tuple[CatalogEntry, ExtentFile]] = {}
         self.index = Index(folder, salt)
+        self.index.on_replaced = self.close_files
         self.disk = Disk(folder, capacity, lambda: self.index.used)
         self.disk.renew_spare()
         self.corrupt_count = 0  # copies found damaged
@@ -106,7 +110,13 @@ class ExtentStore:
             self.blobs.put(name, content)
 
     def open(self, extent: bytes) -> tuple[CatalogEntry, ExtentFile]:
-        """Raises ENOENT or Damaged, and reports either."""
+        """Raises ENOENT or Damaged, and reports either.
+
+        A large extent stays open until `close_files`, since it tends to be read in many pieces.
+        """
+        open_files = self._open_files  # if it is dropped meanwhile, so is what we add to it
+        if found := open_files.get(extent):
+            return found
         entry, descriptor = self._open(extent)
         try:
             sums = records.read_sums(functools.partial(os.pread, descriptor), entry, self._salt)
@@ -115,7 +125,14 @@ class ExtentStore:
             if isinstance(error, Damaged):
                 self.mark_corrupt(entry, error)
             raise
-        return entry, ExtentFile(descriptor, entry.start, entry.length, sums)
+        found = entry, ExtentFile(descriptor, entry.start, entry.length, sums)
+        if not entry.pack and len(open_files) < MAX_OPEN_FILES:
+            open_files[extent] = found
+        return found
+
+    def close_files(self) -> None:
+        """Makes the next `open` of each extent look at the disk again."""
+        self._open_files = {}
 
     def check(self, extent: bytes, *, verify: bool, sync: bool = False) -> CatalogEntry | None:
         """None if it is missing. With `verify`, `bad` is as the disk has it now."""

@@ -228,6 +228,36 @@ def test_only_an_error_of_the_disk_marks_a_copy_as_damaged(folder, monkeypatch, 
     assert bool(store.corrupt_count) == (code == errno.EIO)
 
 
+def test_an_extent_that_was_read_is_not_served_once_it_is_deleted(folder):
+    store = ExtentStore(folder, SALT)
+    extent = put(store, bytes(SMALL_EXTENT + 1))
+    assert store.open(extent)[1] is store.open(extent)[1]
+    store.delete([extent])
+    with pytest.raises(SectorError, match="holds no copy"):
+        get(store, extent)
+
+
+def test_a_repaired_copy_is_read_in_place_of_the_damaged_one_that_was_open(folder):
+    store, content = ExtentStore(folder, SALT), os.urandom(SMALL_EXTENT + 1)
+    entry, _ = store.open(put(store, content))
+    with open(store.index.path_of(entry), "r+b") as file:
+        file.write(bytes(100))
+    with pytest.raises(SectorError, match="damaged"):
+        get(store, entry.id)
+    store.keep_copies([(entry, memoryview(content))])
+    assert get(store, entry.id) == content
+
+
+def test_a_file_that_vanished_while_it_was_open_is_reported_once_files_are_closed(folder):
+    store = ExtentStore(folder, SALT)
+    entry, _ = store.open(put(store, bytes(SMALL_EXTENT + 1)))
+    os.unlink(store.index.path_of(entry))
+    store.close_files()
+    with pytest.raises(SectorError, match="holds no copy"):
+        get(store, entry.id)
+    assert entry.id in store.lost
+
+
 @pytest.mark.needs_root
 @pytest.mark.parametrize("size", [1000, 200_000])
 def test_deleting_from_packs_makes_room_on_a_disk_that_others_have_filled(folder, size):
