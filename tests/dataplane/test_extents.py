@@ -1,4 +1,5 @@
 import contextlib
+import ctypes
 import errno
 import mmap
 import os
@@ -10,6 +11,7 @@ import pytest
 import trio
 from msgspec.structs import replace
 
+from sectorfs.base.linux import address_of
 from sectorfs.dataplane import link as extents_link
 from sectorfs.dataplane import staging as extents_staging
 from sectorfs.dataplane.extents import FileRanges
@@ -210,6 +212,30 @@ async def test_a_slave_does_not_hold_on_to_the_memory_of_a_write_that_it_refused
             await rig.write(bytes(4 << 20))
         assert refusal.value.errno == errno.ENOSPC
         await until(lambda: not is_held())
+
+
+def is_cached(path):
+    """Whether the file's first page is in the page cache."""
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE) as mapped:
+        address, found = ctypes.c_void_p(address_of(mapped)), ctypes.create_string_buffer(1)
+        assert ctypes.CDLL(None).mincore(address, ctypes.c_size_t(1), found) == 0
+        return bool(found.raw[0] & 1)
+
+
+@both_ways
+async def test_only_a_synced_extent_from_another_host_leaves_the_page_cache(tmp_path, local):
+    with (tmp_path / "probe").open("wb", buffering=0) as probe:
+        probe.write(b"probe")
+        os.fsync(probe.fileno())
+        os.posix_fadvise(probe.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    if is_cached(tmp_path / "probe"):
+        pytest.skip("the temporary folder is in memory")
+    async with open_rig(tmp_path, local=local) as rig:
+        for sync in (True, False):
+            extent = await rig.write(data := os.urandom(2 * CHUNK), sync=sync)
+            (path,) = rig.slaves[0].data.glob(f"extents/*/{extent.id.hex()}")
+            assert is_cached(path) == (local or not sync)
+            assert await rig.read(extent) == data
 
 
 @both_ways

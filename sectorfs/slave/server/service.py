@@ -219,8 +219,11 @@ class _ConnectionHandler:
     def _incoming_file(
         self, request: data.Write
     ) -> contextlib.AbstractContextManager[IncomingFile]:
-        extent, length = request.extent, request.length
-        return self._store.writing(extent, length, sync=request.sync, cache=request.cache)
+        # A stream from another host would push out what this host's own readers use.
+        evict = not self._channel.local
+        return self._store.writing(
+            request.extent, request.length, sync=request.sync, cache=request.cache, evict=evict
+        )
 
     def _write_from_source(self, request: data.Write) -> CatalogEntry:
         if request.length <= SMALL_EXTENT:

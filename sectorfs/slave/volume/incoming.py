@@ -13,16 +13,25 @@ from sectorfs.slave.volume.records import CatalogEntry, encode_head
 class IncomingFile:
     """A temporary file that becomes an extent once it is complete, and is removed otherwise.
 
-    With `direct` it bypasses the page cache, for as long as its chunks are aligned.
+    With `direct` it bypasses the page cache, for as long as its chunks are aligned. With `evict`
+    it passes through the cache and leaves once it is synced, so a disk gets it in one long write.
     """
 
     def __init__(
-        self, extent: bytes, length: int, folder: Path, *, sync: bool, direct: bool = False
+        self,
+        extent: bytes,
+        length: int,
+        folder: Path,
+        *,
+        sync: bool,
+        direct: bool = False,
+        evict: bool = False,
     ) -> None:
         self.path = f"{folder}/{os.urandom(8).hex()}"
         self._extent = extent
         self._length = length
         self._sync = sync
+        self._evict = evict
         self._sums = bytearray()
         self._filled = 0
         self._descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
@@ -48,6 +57,8 @@ class IncomingFile:
         write_at(self._descriptor, head, self._length)
         if self._sync:
             os.fsync(self._descriptor)
+            if self._evict:
+                os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 
     def _write(self, chunk: memoryview) -> None:
         try:

@@ -65,13 +65,13 @@ class ExtentStore:
 
     @contextlib.contextmanager
     def writing(
-        self, extent: bytes, length: int, *, sync: bool, cache: bool = True
+        self, extent: bytes, length: int, *, sync: bool, cache: bool = True, evict: bool = False
     ) -> Iterator[IncomingFile]:
         """The caller fills the file in the `with` block, and it then becomes the extent."""
         with (
             self.disk.room_for(length),
             IncomingFile(
-                extent, length, self._incoming, sync=sync, direct=sync and not cache
+                extent, length, self._incoming, sync=sync, direct=sync and not cache, evict=evict
             ) as incoming,
         ):
             yield incoming
