@@ -39,8 +39,7 @@ def run_command(
     keeps: bool,
 ) -> None:
     """`keeps` says that files of the working directory are results."""
-    script = folders.private / "command"
-    script.write_bytes(instrumented(command.text).encode())
+    script = folders.script(instrumented(command.text).encode())
     variables = {
         **shell_variables(command, folders.private, folders.memory),
         "SPHERE_NAME": os.fsdecode(content.stored.name),

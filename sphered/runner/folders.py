@@ -7,7 +7,12 @@ import stat
 import subprocess
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+
+_REUSED = ("work", "out", "input")  # the folders that are emptied between tasks, and not removed
+_SCRIPT = "command"
+_FOLDER_MODE = 0o755
 
 
 @dataclass(frozen=True)
@@ -19,23 +24,35 @@ class TaskFolders:
     memory: int = 0  # the limit, if there is one
     room: int = 0  # in the scratch space, likewise
 
-    @property
+    @cached_property
     def private(self) -> Path:
-        """Lasts for one task."""
+        """What a task leaves here is removed when it ends."""
         return self.scratch / ".task"
 
     @property
     def spare_file(self) -> Path:
         return self.scratch / ".spare"
 
-    @property
+    @cached_property
     def work(self) -> Path:
         """The working directory."""
         return self.private / "work"
 
     def new_folder(self, name: str) -> Path:
-        (self.private / name).mkdir()
+        """An empty one."""
+        if name not in _REUSED:
+            (self.private / name).mkdir()
         return self.private / name
+
+    def script(self, text: bytes) -> Path:
+        """A file with this text. The last task's serves again if it is unchanged."""
+        path = self.private / _SCRIPT
+        with contextlib.suppress(OSError):
+            if path.lstat().st_size == len(text) and path.read_bytes() == text:
+                return path
+        remove_tree(path)
+        path.write_bytes(text)
+        return path
 
     def files_left(self) -> Iterator[str]:
         """The files in the working directory that hold anything, but for Python's caches."""
@@ -48,16 +65,40 @@ class TaskFolders:
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
-        """In a fresh working directory, with a link to each attachment."""
-        remove_tree(self.private)
-        self.private.mkdir()
+        """In a working directory that holds nothing but a link to each attachment."""
+        links = {name: f"{self.files}/{name}" for name in os.listdir(self.files)}
+        self._clear(links)  # a process that outlived the last task may have written there
         try:
-            with contextlib.chdir(self.new_folder("work")):
-                for name in os.listdir(self.files):
-                    os.symlink(self.files / name, name)
+            with contextlib.chdir(self.work):
+                for name in links.keys() - os.listdir():
+                    os.symlink(links[name], name)
                 yield
         finally:
-            remove_tree(self.private)
+            self._clear(links)
+
+    def _clear(self, links: dict[str, str]) -> None:
+        """Empties the folders, since making them anew takes longer than a tiny task does."""
+        private = str(self.private)
+        for entry in _entries_of_folder(private):
+            is_script = entry.name == _SCRIPT and entry.is_file(follow_symlinks=False)
+            if not (is_script or entry.name in _REUSED):
+                remove_tree(Path(entry))
+        for name in _REUSED:
+            for entry in _entries_of_folder(f"{private}/{name}"):
+                is_link = name == "work" and entry.is_symlink()
+                if not (is_link and os.readlink(entry) == links.get(entry.name)):
+                    remove_tree(Path(entry))
+
+
+def _entries_of_folder(path: str) -> list[os.DirEntry[str]]:
+    """Makes the folder anew if it is missing, or a program has replaced it or changed its mode."""
+    with contextlib.suppress(FileNotFoundError):
+        if os.lstat(path).st_mode == stat.S_IFDIR | _FOLDER_MODE:
+            return list(os.scandir(path))
+        remove_tree(Path(path))
+    os.mkdir(path)
+    os.chmod(path, _FOLDER_MODE)
+    return []
 
 
 def remove_tree(path: Path) -> None:

@@ -52,3 +52,20 @@ def refills(segment, out):
 
 def test_a_reserved_buffer_that_is_filled_and_written_again_is_refused(bench):
     assert "reserve again" in bench.udf(refills, bench.input(b"a\n")).failure
+
+
+@pytest.mark.parametrize(
+    "mess",
+    [
+        'mkdir d; touch d/f "$SPHERE_OUTDIR/f" "$SPHERE_INPUT.bai"; ln -sfn /tmp link',
+        'chmod 500 . "$SPHERE_OUTDIR"',
+        'cd ..; rmdir work; ln -s "$SPHERE_OUTDIR" work',
+        'echo "exit 0" > "$0"',
+    ],
+)
+def test_a_task_finds_nothing_of_the_one_before(bench, mess):
+    look = 'test -z "$(find . "$SPHERE_OUTDIR" -mindepth 1)"; test ! -e "$SPHERE_INPUT.bai"'
+    text = f"{look}; stat -c %a . ../work; {{ {mess}; }}"
+    for _ in range(2):
+        assert not bench.command(text, bench.input(b"a\n")).failure
+        assert b"".join(bench.lanes.values()) == b"755\n755\n"
