@@ -76,7 +76,7 @@ def inputs(report: Report) -> None:
         # Every copy is made by the time that `put` ends, so no job is charged for them.
         (cluster.mount / "tiny").mkdir()
         os.setxattr(cluster.mount / "tiny", "user.sector.replication", b"2")
-        cluster.sector("put", str(folder), "/tiny")
+        cluster.sector("put", str(folder), "/tiny", seconds=900)
         for number in range(ROUNDS):
             (cluster.home / f"out-{number}").mkdir()
             xargs = f"ls | xargs -P {os.cpu_count()} -I@ bash -c 'cat < @ > ../out-{number}/@'"
@@ -88,8 +88,7 @@ def inputs(report: Report) -> None:
                 spec = {"input": "tiny", "output": name, **program}
                 ours[kind].append(cpu_of_job(cluster, name, spec))
         for name in (f"{kind}-{number}" for kind in programs for number in range(ROUNDS)):
-            cluster.sector("get", f"/{name}", str(copy := cluster.home / name))
-            if {path.stem: path.read_bytes() for path in copy.iterdir()} != texts:
+            if {path.stem: path.read_bytes() for path in (cluster.mount / name).iterdir()} != texts:
                 raise SystemExit(f"the job {name} has the wrong output")
     rows = [["xargs with bash", spread(local), *[""] * len(SERVICES)]]
     rows += [row(f"Sphere with a {kind}", runs) for kind, runs in ours.items()]
