@@ -109,10 +109,10 @@ class FolderLeaseManager:
         if held and held.write_back and held.holder != session.id:
             raise MustWait(self._given_back(session, folder, [folder]))
 
-    def require_current_names(self, session: SessionState, folder: int) -> None:
-        """Waits until no other session can have unsent names for the folder."""
-        if self.is_held_by_another(session, folder):
-            raise MustWait(self._given_back(session, folder, [folder]))
+    def require_current_names(self, session: SessionState, *folders: int) -> None:
+        """Waits until no other session can have unsent names for any of the folders."""
+        if held := [folder for folder in folders if self.is_held_by_another(session, folder)]:
+            raise MustWait(self._given_back(session, held[0], held))
 
     def require_free(self, session: SessionState, folder: int) -> None:
         """Waits until nobody holds the folder's lease, not even `session`."""

@@ -33,8 +33,10 @@ class TreeListing:
         if not 1 <= len(request.folders) <= MAX_LISTED_FOLDERS:
             raise SectorError(errno.EINVAL, f"a request lists 1 to {MAX_LISTED_FOLDERS} folders")
         user = self.access.user(session, request.caller)
+        if not request.name:  # all at once, or each would cost a round trip to its holder
+            self.access.folders.require_current_names(session, *request.folders)
         for ino in request.folders:
-            folder = user.folder(ino)
+            folder = user.searchable(ino)
             if not request.name:
                 user.require(folder, os.R_OK)
         places = ", ".join("?" * len(request.folders))
@@ -46,6 +48,8 @@ class TreeListing:
             which, values = "(e.parent, e.name) > (?, ?)", (last, request.after[1])
         sql = _SELECT.format(places, which)
         rows = self.store.rows(sql, *request.folders, *values, MAX_ENTRIES + 1)
+        if len(rows) < len(request.folders):  # a name may be missing only because it is unsent
+            self.access.folders.require_current_names(session, *request.folders)
 
         @functools.cache
         def is_readable(mode: int, uid: int, gid: int) -> bool:
