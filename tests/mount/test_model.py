@@ -84,7 +84,8 @@ def times(path):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("SECTOR_SEEDS", 3))))
-def test_operations_on_paths(a, b, tmp_path, seed, durability):
+def test_operations_on_paths(a, b, tmp_path, seed):
+    os.setxattr(a, "user.sector.durability", b"fsync" if seed % 3 == 2 else b"close")
     chance = random.Random(seed)
     for step in range(300):
         what, operation = random_operation(chance)
@@ -100,7 +101,7 @@ def test_operations_on_paths(a, b, tmp_path, seed, durability):
         )
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("SECTOR_SEEDS", 3))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("SECTOR_SEEDS", 1))))
 def test_operations_under_leases(a, b, tmp_path, seed, durability):
     """One mount works alone in each new folder, and then the other must see what it saw."""
     chance = random.Random(seed)

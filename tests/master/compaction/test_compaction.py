@@ -29,6 +29,25 @@ def append_lines(path, count):
     return b"".join(lines)
 
 
+def test_a_bundle_is_emptied_once_most_of_its_files_have_gone(cluster):
+    (folder := cluster.mount / "bundled").mkdir()
+    os.setxattr(folder, "user.sector.durability", b"fsync")
+    contents = {folder / str(number): os.urandom(20_000) for number in range(100)}
+    for path, content in contents.items():
+        path.write_bytes(content)
+    wait_for(lambda: held(cluster)[1] >= 2_000_000, "the bundles")
+    assert held(cluster)[0] < 50
+    kept = list(contents)[::10]
+    for path in contents.keys() - kept:
+        path.unlink()
+    wait_for(lambda: held(cluster)[1] < 400_000, "compaction")
+    for path in kept:
+        wait_for(lambda path=path: os.getxattr(path, "user.sector.health") == b"healthy")
+        with open(cluster.mount / ".replicas" / "bundled" / path.name / "slave-1", "rb") as copy:
+            assert copy.read() == contents[path]
+        path.unlink()
+
+
 def test_logs_databases_and_remnants_shrink_with_no_change_that_a_user_could_see(cluster):
     chance, other = random.Random(1), cluster.add_mount()
     expected = {"log": append_lines(cluster.mount / "log", 200)}
