@@ -89,11 +89,21 @@ params = {original = "unsorted"}
 END
 show "head -3 sorted/part-00000 | cut -c -60; cat report.json"
 
-step "5. Every file has copies on several slaves, which ls and extended attributes show"
+step "5. A standing job keeps its output current, and runs only what is new"
+submit lines <<'END'
+input   = "python/json/*.py"
+output  = "lines.txt"
+command = 'echo $(wc -l) $SPHERE_NAME'
+merge   = true
+watch   = true
+END
+show "cp python/this.py python/json/ && sphere wait .jobs/lines.toml && cat lines.txt"
+
+step "6. Every file has copies on several slaves, which ls and extended attributes show"
 show "ls .replicas/python/os.py/"
 attribute user.sector.info python/os.py
 
-step "6. Kill a slave that holds os.py. The other copies serve it"
+step "7. Kill a slave that holds os.py. The other copies serve it"
 slave=$(ls .replicas/python/os.py/)
 slave=${slave%%$'\n'*}
 show "kill -9 \$(cat ../cluster/run/$slave.pid)"

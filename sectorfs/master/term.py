@@ -54,7 +54,7 @@ class Term:
         fs.add_routes(dispatcher)
         dispatcher.add(ListEntries, TreeListing(store, fs.access).list_entries)
         replicas.add_routes(self.routes, fs.check_readable, self._audit_change)
-        add_spool(fs, dispatcher, config)
+        add_spool(fs, sessions, dispatcher, config, nursery)
         compactor = Compactor(replicas, fs.maps, fs.contents)
 
         for task in (store.run, sessions.expire, fs.orphans.sweep, replicas.run, compactor.run):

@@ -7,6 +7,7 @@ from sectorfs.protocol.files import Assemble
 from sectorfs.protocol.sessions import Caller, Mutation
 from sectorfs.wire.messages import Message, Request
 
+SPEC_XATTR = b"user.sphere.spec"  # on an output. Only its owner may read it
 RESULT_SUFFIXES = (b".status", b".log", b".skipped", b".done", b".failed")
 
 _TEMPORARY = re.compile(
@@ -49,11 +50,13 @@ class SpecRun(Message, frozen=True):
     cancelled: bool = False  # its spec was removed: stop, and say so in NAME.failed
     published: bool = False  # its output is in place, so it can no longer be cancelled
     mount_point: bytes = b""  # of the mount that it was submitted through
+    first_round: int = 0  # for a later round of a standing job, the id of its first
 
 
 class Runs(Message, frozen=True):
     version: int
     runs: list[SpecRun]  # all that have not ended, oldest first
+    removals: int = 0  # changes when a user removes a spec or a result file
 
 
 class WatchRuns(Request[Runs], frozen=True):
@@ -73,6 +76,8 @@ class ClaimRun(Mutation[SpecRun], frozen=True):
 
 class WriteResult(Mutation[None], frozen=True):
     """Makes or replaces one of a run's result files. `.done` or `.failed` ends the run.
+
+    A standing job gets neither of those if its input has changed meanwhile.
 
     Raises Fenced unless this session holds the claim on a run that has not ended, and
     ECANCELED for the `.done` of a run that is cancelled or refused.

@@ -37,6 +37,7 @@ class StageOptions(TypedDict, total=False):
     combiner: Udf | None
     output_header: bool
     max_failures: int
+    retries: int
     files: list[str]
     ok_exit: list[int]
     timeout: float

@@ -43,6 +43,14 @@ class SpoolFolder(abc.ABC):
         with self.drafted(os.path.dirname(name), content, origin) as draft:
             self.rename(draft, name)
 
+    def own_uid(self) -> int:
+        """Who the cluster takes this user for, which need not be their uid on this host."""
+        with self.drafted("", b"") as draft:
+            found = self.stat(draft)
+            self.remove(draft)
+        assert found
+        return found.uid
+
     @contextlib.contextmanager
     def drafted(self, folder: str, content: bytes, origin: bytes = b"") -> Iterator[str]:
         """A hidden file, for the block to rename. `origin` is what `./` means in a spec."""

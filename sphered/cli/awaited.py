@@ -1,6 +1,7 @@
 """One run of a job, as opposed to whichever run has the job's name by now.
 
 It is known by its spec's inode and text until its status appears, and from then on by its number.
+All the rounds of a standing job count as one run.
 """
 
 import contextlib
@@ -43,6 +44,10 @@ class AwaitedRun:
         self._outcome = self._outcome or self._look()
         return self._outcome
 
+    def forget_outcome(self) -> None:
+        """For a standing job, which may end once more."""
+        self._outcome = None
+
     def _look(self) -> JobStatus | None:
         job = self.job
         # In this order, since a later run clears the earlier one's files as its spec arrives.
@@ -52,7 +57,7 @@ class AwaitedRun:
         status = job.status()
         if not self._is_own(status):
             return self._earlier_status() or JobStatus(JobState.CANCELLED, error=REPLACED)
-        self._number = self._number or status.run
+        self._number = self._number or status.first_run or status.run
         if not (has_ended and status.state in ENDED):
             return None
         if status.state is not JobState.DONE and not status.error:
@@ -61,7 +66,7 @@ class AwaitedRun:
 
     def _is_own(self, status: JobStatus) -> bool:
         if status.run and self._number:
-            return status.run == self._number
+            return self._number in (status.run, status.first_run)
         if status.run and self._spec and status.spec_inode != self._spec.inode:
             return False
         spec = self._spec_now()

@@ -6,50 +6,78 @@ from pathlib import Path
 
 import click
 
-from sectorfs.base.sizes import counted
+from sectorfs.base.sizes import counted, parse_size
 from sectorfs.cli.common import config_option
 from sectorfs.errors import quoted
 from sphered.api.find_spool import find_mount
-from sphered.api.spool_folder import MountedSpool
-from sphered.cli.indexing import check_index, write_index
+from sphered.api.spool_folder import SPOOL, MountedSpool
+from sphered.cli.indexing import check_index, write_index, xattr_of
+from sphered.model.paths import ORIGIN
 from sphered.records.formats import Format, FormatKind
 
 existing_file = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
+def _sizes(context: click.Context, option: click.Parameter, text: str | None) -> list[int]:
+    try:
+        return [parse_size(size) for size in text.split(",")] if text else []
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+
+
 @click.command("try")
 @click.argument("spec", type=existing_file)
 @click.option("--segment", type=click.IntRange(min=0), default=0, help="Which one. Default: 0.")
+@click.option(
+    "--stage",
+    type=click.IntRange(min=1),
+    default=1,
+    help="Of which stage. Those before it are run here first. Default: 1.",
+)
+@click.option(
+    "--cuts",
+    metavar="SIZE,...",
+    callback=_sizes,
+    help="The segment size that the cluster chose for each stage, as a failed job prints it.",
+)
+@click.option(
+    "--unconfined", is_flag=True, help="Run it as you, with no sandbox, so that breakpoint() works."
+)
 @config_option
-def try_spec(spec: Path, segment: int, config: Path | None) -> None:
-    """Run one segment of SPEC's first stage here, and print its output. Nothing is published.
+def try_spec(
+    spec: Path, segment: int, stage: int, cuts: list[int], unconfined: bool, config: Path | None
+) -> None:
+    """Run one segment of SPEC here, and print its output. Nothing is published.
 
-    It runs as you and is not confined, so print() and breakpoint() work.
+    It is confined as it would be in a job, and has the same limits.
 
     \b
       sphere try errors.toml | head
     """
+    from sphered.cli.mounted_paths import Mounted
     from sphered.cli.trial import Trial
     from sphered.model.parse import check_spec_size, parse_spec
     from sphered.model.protocol import split_kept
-    from sphered.spe.failures import describe_segment
 
     check_spec_size(spec.stat().st_size)
     parsed = parse_spec(spec.read_bytes(), spec.name)
     os.environ["LC_ALL"] = "C.UTF-8"
+    mount = find_mount(config, spec.parent).resolve()
+    is_spooled = spec.parent.resolve() == mount / SPOOL
+    origin = (
+        xattr_of(bytes(spec), ORIGIN) if is_spooled else MountedSpool(mount).place_of(spec.parent)
+    )
     with tempfile.TemporaryDirectory(prefix="sphere-try-") as scratch:
-        mount = find_mount(config, spec.parent).resolve()
-        trial = Trial(parsed, mount, MountedSpool(mount).place_of(spec.parent), Path(scratch))
-        task, count = trial.task(segment)
-        click.echo(f"Segment {task.number} of {count}: {describe_segment(task)}", err=True)
-        outcome = trial.run(task)
+        namespace = Mounted(mount, origin)
+        trial = Trial(parsed, namespace, Path(scratch), cuts=cuts, confined=not unconfined)
+        task, outcome = trial.run(stage - 1, segment)
     if outcome.skipped:
         click.echo("No record starts in this range: try another --segment.", err=True)
     for name, _ in outcome.files:
         is_kept, name = split_kept(name, bool(task.keep))
         where = "for `keep`" if is_kept else "in $SPHERE_OUTDIR"
         click.echo(f"It left {quoted(name)} {where}.", err=True)
-    if len(parsed.stages) > 1:
+    if len(parsed.stages) > stage:
         click.echo("The later stages were not run.", err=True)
 
 

@@ -13,7 +13,8 @@ from sectorfs.cli.common import LazyGroup, config_option, table
 from sectorfs.errors import quoted
 from sphered.api.find_spool import find_spool
 from sphered.cli.awaited import AwaitedRun
-from sphered.cli.spooled import SpooledJob, is_spec, name_of
+from sphered.cli.cleaning import clean
+from sphered.cli.spooled import CANCELLED_SUFFIX, SpooledJob, is_spec, name_of
 from sphered.cli.submitting import submit
 from sphered.cli.watching import polls, wait_for
 from sphered.model.status import JobState
@@ -46,7 +47,7 @@ def main() -> None:
 @main.command()
 @click.argument("spec", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @click.option("--name", help="The job's name. Default: the spec's, less its extension.")
-@click.option("--replace", is_flag=True, help="Cancel a running job of that name, and take it.")
+@click.option("--replace", is_flag=True, help="Cancel a running or standing job of that name.")
 @click.option("--detach", is_flag=True, help="Print the job's name, and do not wait.")
 @timeout_option
 @config_option
@@ -60,8 +61,8 @@ def run(
 ) -> None:
     """Submit SPEC and show its progress. Exits 0 only if the job is done.
 
-    If a running job or another user has the name, this one gets a number after it. Paths in SPEC
-    that start with ./ or ../ are relative to SPEC's folder.
+    If a running or standing job or another user has the name, this one gets a number after it.
+    Paths in SPEC that start with ./ or ../ are relative to SPEC's folder.
 
     \b
       sphere run errors.toml && cat /sector/reports/errors/*
@@ -135,6 +136,10 @@ def list_jobs(as_json: bool, config: Path | None) -> None:
         why = (
             (status.error or "").partition("\n")[0][:70] if status.state is JobState.FAILED else ""
         )
+        if status.waiting_for and not status.ended:
+            why = f"after {', '.join(map(_shown, status.waiting_for))}"[:70]
+        elif status.first_run and job.spec:
+            why = "standing" + f": {why}" * bool(why)
         progress = f"{status.progress:.0%}"
         rows.append((_shown(job.name), _user_name(job.owner()), status.state, progress, took, why))
     click.echo(table(rows))
@@ -191,8 +196,9 @@ def cancel(jobs: tuple[str, ...], config: Path | None) -> None:
     """
     for job in [SpooledJob.find(job, config) for job in jobs]:
         current = AwaitedRun.current(job)
-        if not job.ending() and job.spec:
-            kept = f".{os.fsdecode(os.fsencode(job.spec)[:240])}.cancelled"
+        if job.spec and (not job.ending() or job.is_standing()):
+            current.forget_outcome()
+            kept = f".{os.fsdecode(os.fsencode(job.spec)[:240])}{CANCELLED_SUFFIX}"
             try:
                 job.spool.rename(job.spec, kept)
             except PermissionError as error:
@@ -203,3 +209,26 @@ def cancel(jobs: tuple[str, ...], config: Path | None) -> None:
         state = (current.outcome() or job.status()).state
         how = "is cancelled" if state is JobState.CANCELLED else f"had already ended as {state}"
         click.echo(f"{quoted(job.name)} {how}", err=True)
+
+
+@main.command("clean")
+@click.argument("jobs", metavar="[JOB]...", nargs=-1)
+@click.option("-n", "--dry-run", is_flag=True, help="Only print the names.")
+@config_option
+def clean_jobs(jobs: tuple[str, ...], dry_run: bool, config: Path | None) -> None:
+    """Remove the specs and result files of your ended jobs, and print their names.
+
+    The results that they have kept for `reuse` go too. Outputs stay, and so do standing jobs.
+
+    \b
+    sphere clean
+    """
+    named = [SpooledJob.find(job, config) for job in jobs]
+    spool = named[0].spool if named else find_spool(config)
+    cleaned = clean(spool, [job.name for job in named] or None, dry_run=dry_run)
+    for name in cleaned:
+        click.echo(_shown(name))
+    if left := next((job for job in named if job.name not in cleaned), None):
+        raise click.ClickException(
+            f"{quoted(left.name)} has not ended, stands, or is not yours: see `sphere cancel`"
+        )

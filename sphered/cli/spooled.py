@@ -13,6 +13,8 @@ from sphered.api.find_spool import find_spool
 from sphered.api.spool_folder import SPOOL, MountedSpool, SpoolFolder, is_mount
 from sphered.model.status import JobState, JobStatus
 
+EARLIER_SUFFIX, CANCELLED_SUFFIX = ".before", ".cancelled"  # of hidden files
+
 
 def name_of(file_name: str) -> str:
     return os.fsdecode(job_name(os.fsencode(file_name)))
@@ -61,7 +63,7 @@ class SpooledJob:
     @property
     def earlier_status(self) -> str:
         """The file that keeps the status of an ended run when `sphere run` takes its name."""
-        return f".{self.name}.before"
+        return f".{self.name}{EARLIER_SUFFIX}"
 
     def has(self, suffix: str) -> bool:
         return self.spool.exists(self.file(suffix))
@@ -91,7 +93,13 @@ class SpooledJob:
         if ending and status.state is not JobState.CANCELLED:
             status.state = ending
             status.progress = 1.0 if ending is JobState.DONE else status.progress
+        if status.first_run and status.ended and not ending:  # its input has changed since
+            status.state, status.error, status.progress = JobState.QUEUED, None, 0.0
         return status
+
+    def is_standing(self) -> bool:
+        """Whether it will run again when its input changes."""
+        return bool(self.spec and self.status().first_run)
 
     def owner(self) -> int | None:
         for file in (self.spec, *map(self.file, ("status", "done", "failed"))):

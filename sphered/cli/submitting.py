@@ -61,6 +61,8 @@ def _take(draft: str, job: SpooledJob, holder: SpooledJob | None, uid: int) -> b
     if holder and (holder.spec not in (None, job.spec) or holder.owner() not in (None, uid)):
         return False
     if holder and holder.spec:
+        if holder.is_standing():
+            return False
         if not (spool.remove(job.file("done")) or spool.remove(job.file("failed"))):
             return False
         with contextlib.suppress(OSError):  # whoever waits for that run may not have seen it end

@@ -67,6 +67,8 @@ def _summary(status: JobStatus) -> str:
     text = "is done"
     if status.ended:
         text += f" after {status.ended - status.submitted:.2f} s"
+    if reused := sum(stage.reused for stage in status.stages):
+        text += f", with {counted(reused, 'segment')} reused"
     if skipped := sum(stage.failed for stage in status.stages):
         text += f", with {counted(skipped, 'segment')} skipped (see its .skipped file)"
     return f"{text}: {quoted(status.output)}" if status.output else text
@@ -84,6 +86,8 @@ def _progress_bar(name: str) -> Iterator[Callable[[JobStatus], None] | None]:
 
         def draw(status: JobStatus) -> None:
             bar.n, doing = status.progress, str(status.state)
+            if status.waiting_for:
+                doing = f"after {quoted(status.waiting_for[0])}"
             if status.stages:
                 stage = status.stages[-1]
                 doing = f"{stage.name}: {stage.done}/{stage.segments} segments"

@@ -70,6 +70,12 @@ class ResultFiles:
                 except SectorError as error:
                     log.warning("run %d: cannot write its status: %s", self._run.id, error)
 
+    async def write_now(self) -> None:
+        """Writes the status and the log as they are."""
+        async with self._writing:
+            files = {b".status": _ResultFile(self._reporter.status_text())}
+            await self._write_all(files | {b".log": self._log_file(self._reporter.log_text())})
+
     async def finish(self) -> None:
         """Writes the last status and log, and then the file that ends the run."""
         reporter = self._reporter

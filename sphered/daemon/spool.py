@@ -8,7 +8,7 @@ import errno
 import logging
 import os
 from collections import defaultdict
-from contextlib import AbstractAsyncContextManager, nullcontext
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, nullcontext
 from dataclasses import dataclass, field
 from typing import NoReturn
 
@@ -17,12 +17,11 @@ import trio
 from sectorfs.base.metrics import Metric
 from sectorfs.base.service import notify_ready
 from sectorfs.base.tasks import open_background
-from sectorfs.client.paths import NameInFolder, Paths
 from sectorfs.client.session.client import FOREVER, Client
 from sectorfs.errors import Fenced, SectorError, quoted
 from sectorfs.protocol.jobs import ClaimRun, SpecRun, WatchRuns
-from sectorfs.protocol.namespace import WORK_INO, RemoveTree
-from sectorfs.protocol.sessions import Caller
+from sectorfs.protocol.pipelines import MakeStanding, PostponeRound
+from sphered.daemon.leftovers import CANCELLED_REASON, Leftovers
 from sphered.daemon.results import ResultFiles
 from sphered.dask.engine import DaskEngine
 from sphered.jobs.context import Engine
@@ -30,19 +29,18 @@ from sphered.jobs.job import run_job
 from sphered.jobs.listed_hosts import ListedHostPool
 from sphered.jobs.matching import JobPaths
 from sphered.jobs.reporter import JobReporter
-from sphered.jobs.view_pinning import is_expired_spare
-from sphered.jobs.workspace import FOLDER_PREFIX, folder_name
+from sphered.jobs.submission import read_spec, wait_for_jobs
+from sphered.jobs.watched_paths import WatchedPaths
 from sphered.model.config import SpheredConfig
 from sphered.model.protocol import PROGRESS_INTERVAL
 from sphered.model.status import JobState
 
 log = logging.getLogger(__name__)
 
-SWEEP_SECONDS = 60.0
 LAST_OUTPUT_SECONDS = 4 * PROGRESS_INTERVAL  # for what a cancelled job has printed to reach us
 
 RunEnding = tuple[JobState, str]
-CANCELLED: RunEnding = JobState.CANCELLED, "cancelled: its spec was removed"
+CANCELLED: RunEnding = JobState.CANCELLED, CANCELLED_REASON
 
 
 def _forced_ending(run: SpecRun) -> RunEnding | None:
@@ -57,6 +55,9 @@ class _ClaimedRun:
     whole: trio.CancelScope = field(default_factory=trio.CancelScope)  # cancel to drop the run
     work: trio.CancelScope = field(default_factory=trio.CancelScope)  # cancel to end the job
     over: trio.Event = field(default_factory=trio.Event)
+    reuses: bool = False
+    succeeded: bool = False
+    lacked_space: bool = False  # then its results must make room for others
 
 
 class Spool:
@@ -68,6 +69,7 @@ class Spool:
         self._nursery = nursery
         self._pool = ListedHostPool(client, nursery)
         self._dask = DaskEngine(config, client, self._pool, nursery)
+        self._leftovers = Leftovers(client)
         self._claimed: dict[int, _ClaimedRun] = {}
         self._job_slots = trio.Semaphore(config.max_jobs)
         self._user_job_slots: defaultdict[int, trio.Semaphore] = defaultdict(
@@ -77,9 +79,10 @@ class Spool:
         client.session.on_lost.append(self._drop_all)
 
     async def run(self) -> NoReturn:
-        self._nursery.start_soon(self._sweep)
+        self._nursery.start_soon(self._leftovers.run)
         listed: dict[int, SpecRun] = {}
-        version = -1
+        handled: dict[int, _ClaimedRun] = {}  # those of the listed runs that were taken up here
+        version, removals = -1, 0
         while True:
             try:
                 news = await self._client.call(WatchRuns(version), seconds=FOREVER)
@@ -89,12 +92,15 @@ class Spool:
                 continue
             if version == -1:
                 notify_ready()
+            if news.removals != removals:
+                removals = news.removals
+                self._leftovers.sweep_soon()
             before, listed, version = listed, {run.id: run for run in news.runs}, news.version
             for number in before.keys() - listed.keys():
-                self._nursery.start_soon(self._clear_up, before[number])
+                self._nursery.start_soon(self._clear_up, before[number], handled.pop(number, None))
             for run in listed.values():
                 if run.id not in self._claimed and not run.claimed:
-                    self._claimed[run.id] = _ClaimedRun()
+                    self._claimed[run.id] = handled[run.id] = _ClaimedRun()
                     self._nursery.start_soon(self._handle_run, run, self._claimed[run.id])
                 elif run.id in self._claimed and _forced_ending(run):
                     work = self._claimed[run.id].work
@@ -142,69 +148,84 @@ class Spool:
         log.info("run %d: %s of uid %d", run.id, quoted(run.file_name), run.owner.uid)
         reporter = JobReporter(round(run.submitted / 1e9, 3))
         reporter.status.run, reporter.status.spec_inode = run.id, run.spec
+        reporter.status.first_run = run.first_round
         results = ResultFiles(self._client, run, reporter)
         async with open_background() as nursery:
             nursery.start_soon(results.keep_current)
             outcome = CANCELLED
             if not _forced_ending(run):
                 with trio.CancelScope() as claimed.work:
-                    outcome = await self._work(run, reporter)
+                    outcome = await self._work(run, claimed, reporter, results)
             if outcome[0] is not JobState.DONE:
                 # A job that was stopped from outside may have noticed only the consequences.
                 outcome = _forced_ending(await self._client.call(ClaimRun(run.id))) or outcome
             reporter.end(*outcome)
+            claimed.succeeded = outcome[0] is JobState.DONE
             self._ended[reporter.status.state] += 1
             await results.finish()
         log.info("run %d: %s", run.id, reporter.status.state)
 
-    async def _work(self, run: SpecRun, reporter: JobReporter) -> RunEnding:
-        points = [*map(os.fsencode, self._config.mount_points), run.mount_point]
-        namespace = JobPaths(
-            self._client, run.owner, [point for point in points if point], run.spec
-        )
+    async def _work(
+        self, run: SpecRun, claimed: _ClaimedRun, reporter: JobReporter, results: ResultFiles
+    ) -> RunEnding:
         try:
-            async with self._user_job_slots[run.owner.uid], self._job_slots:
-                await run_job(run, namespace, self._open_engine, reporter)
+            await self._read_and_run(run, claimed, reporter, results)
         except Fenced:
             raise
         except SectorError as error:
+            claimed.lacked_space = error.errno in (errno.ENOSPC, errno.EDQUOT)
             return JobState.FAILED, str(error)
         except Exception:
             log.exception("run %d met a bug", run.id)
             return JobState.FAILED, f"internal error: see run {run.id} in sphered's log"
         return JobState.DONE, ""
 
+    async def _read_and_run(
+        self, run: SpecRun, claimed: _ClaimedRun, reporter: JobReporter, results: ResultFiles
+    ) -> None:
+        async def postpone(why: str) -> NoReturn:
+            reporter.say(f"waiting, since {why}")
+            reporter.status.state = JobState.QUEUED
+            await results.write_now()
+            await self._client.call(PostponeRound(run.id))
+            await trio.sleep_forever()  # until the run has left the list
+
+        points = [*map(os.fsencode, self._config.mount_points), run.mount_point]
+        namespace = JobPaths(self._client, run.owner, list(filter(None, points)), run.spec)
+        async with AsyncExitStack() as slot:
+            await self._take_slot(run, slot)
+            try:
+                submitted = await read_spec(run, namespace)
+            except SectorError:
+                if run.published:  # all was done but to say so, and then the spec was removed
+                    return
+                raise
+            spec = submitted.spec
+            reporter.status.output, claimed.reuses = spec.output, spec.reuses
+            if spec.watch:
+                await self._client.call(MakeStanding(run.id))
+                reporter.status.first_run = run.first_round or run.id
+                namespace = WatchedPaths(namespace, run, postpone)
+            if spec.after and not run.published:
+                await slot.aclose()
+                await wait_for_jobs(run, spec, namespace, reporter)
+                await self._take_slot(run, slot)
+            await run_job(run, submitted, namespace, self._open_engine, reporter)
+
+    async def _take_slot(self, run: SpecRun, held: AsyncExitStack) -> None:
+        await held.enter_async_context(self._user_job_slots[run.owner.uid])
+        await held.enter_async_context(self._job_slots)
+
     def _open_engine(self, name: str, uid: int) -> AbstractAsyncContextManager[Engine]:
         if name == "dask":
             return self._dask.open(uid)
         return nullcontext(Engine(self._pool, self._client.grants, self._pool))
 
-    async def _clear_up(self, run: SpecRun) -> None:
-        if claimed := self._claimed.get(run.id):
+    async def _clear_up(self, run: SpecRun, claimed: _ClaimedRun | None) -> None:
+        if claimed:
             claimed.whole.cancel()
             await claimed.over.wait()
-        await self._remove(run.owner, folder_name(run.id))
-
-    async def _remove(self, owner: Caller, folder: bytes) -> None:
-        try:
-            await self._client.call(RemoveTree(owner, folder))
-        except SectorError as error:
-            if error.errno != errno.ENOENT:  # it had none, or another sphered was quicker
-                log.warning("cannot remove %s yet: %s", quoted(folder), error)
-
-    async def _sweep(self) -> NoReturn:
-        """Removes the folders of runs that ended while no sphered was watching, and old images."""
-        admin = Paths(self._client, Caller(0, 0))
-        while True:
-            try:
-                folders = [entry async for entry in admin.entries(WORK_INO)]
-                runs = await self._client.call(WatchRuns())
-                live = {folder_name(run.id) for run in runs.runs}
-                for folder in folders:
-                    if folder.name.startswith(FOLDER_PREFIX) and folder.name not in live:
-                        await self._remove(Caller(folder.attr.uid, folder.attr.gid), folder.name)
-                    elif is_expired_spare(folder):
-                        await admin.remove(NameInFolder(WORK_INO, folder.name))
-            except SectorError as error:
-                log.info("cannot clear up after ended runs: %s", error)
-            await trio.sleep(SWEEP_SECONDS)
+        outcome = claimed or _ClaimedRun()
+        may_resume = not (outcome.succeeded or outcome.lacked_space)
+        drops_all = outcome.succeeded and not outcome.reuses
+        await self._leftovers.clear_up(run, may_resume=may_resume, drops_all=drops_all)

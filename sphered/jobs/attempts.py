@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, field
 
 import trio
@@ -35,6 +35,8 @@ class TaskSetOptions:
     copies: int = 1  # unsynced; 0 writes as the job's output must be
     max_failures: int = 0
     speculate: bool = True
+    retries: int = 0
+    how_to_repeat: Callable[[int], str] = lambda number: ""  # for a failed segment, by its number
 
 
 @dataclass(eq=False)
@@ -44,6 +46,7 @@ class Writing:
     grant: SharedGrant
     attempts: list[Attempt] = field(default_factory=list)
     all_committed: bool = False  # of what the winning attempt wrote
+    has_failed_tries: bool = False
 
 
 class SegmentRunner:
@@ -64,6 +67,7 @@ class SegmentRunner:
         )
         self._job = job
         self._options = options
+        self._shared = replace(options.task, reuse=job.reuses)
         self._segments = segments
         self._status = status
         self._label = status.name + (" (survey)" if options.task.program == Survey() else "")
@@ -92,7 +96,8 @@ class SegmentRunner:
         try:
             yield writing
         finally:
-            writing.grant.release(wasted=not writing.all_committed or len(writing.attempts) > 1)
+            has_losers = len(writing.attempts) > 1 or writing.has_failed_tries
+            writing.grant.release(wasted=has_losers or not writing.all_committed)
 
     async def run(
         self, number: int, writing: Writing, cause: Cause, backlog: Backlog | None = None
@@ -185,7 +190,7 @@ class SegmentRunner:
         require_present(needs)
 
     def _task(self, number: int, source_of: SourceOf) -> Task:
-        return self._segments[number].task(self._options.task, number, source_of)
+        return self._segments[number].task(self._shared, number, source_of)
 
     def _request(self, task: Task) -> RunTask:
         job, options, caller = self._job, self._options, self._job.workspace.caller

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from sectorfs.errors import ProtocolError
 from sectorfs.protocol.extents import NewExtent
 from sectorfs.protocol.namespace import Attr
+from sectorfs.wire.framing import unpack
 from sectorfs.wire.messages import Message
 from sphered.jobs.concurrency import map_at_once
 from sphered.jobs.streams import Span, WorkFile
@@ -17,6 +18,8 @@ from sphered.jobs.workspace import Workspace
 from sphered.model.protocol import Result
 from sphered.model.range_tables import is_valid, ranges_of
 from sphered.records.shape import OutputShape
+
+BATCH_SUFFIX = "+"  # of the name of a file that several segments share
 
 
 class SegmentResult(Message, frozen=True):
@@ -37,14 +40,22 @@ class SegmentResult(Message, frozen=True):
     bytes_read: int = 0
     bytes_local: int = 0
     bytes_written: int = 0
+    cpu_seconds: float = 0.0
+    peak_memory: int = 0
+    keys: list[bytes] = []  # by which a later run may find it: see reuse_keys.py
+    digests: dict[int, bytes] = {}  # by bucket
+    durable: bool = False  # it was written as the job's output must be
 
     @classmethod
-    def of(cls, result: Result, size: int, buckets: int) -> "SegmentResult":
+    def of(
+        cls, result: Result, size: int, buckets: int, keys: list[bytes], *, durable: bool
+    ) -> "SegmentResult":
         """`size` is that of all the attempt's extents."""
         if not (
             is_valid(result.data, buckets or 1, size)
             and is_valid(result.lengths, buckets or 1, size)
             and is_valid(result.side_data, len(result.side_files), size)
+            and all(0 <= bucket < (buckets or 1) for bucket in result.digests)
         ):
             raise ProtocolError("an SPE host named bytes that it did not write")
         return cls(
@@ -62,6 +73,11 @@ class SegmentResult(Message, frozen=True):
             bytes_read=result.bytes_read,
             bytes_local=result.bytes_local,
             bytes_written=result.bytes_written,
+            cpu_seconds=result.cpu_seconds,
+            peak_memory=result.peak_memory,
+            keys=keys,
+            digests=result.digests,
+            durable=durable,
         )
 
     @property
@@ -83,12 +99,19 @@ class CommittedSegment(NamedTuple):
     file: WorkFile
 
 
+def notes_in(packed: bytes, *, is_batch: bool) -> list[SegmentResult]:
+    """The results in the note of a commit's file."""
+    if is_batch:
+        return list(unpack(packed, _BatchNote).segments.values())
+    return [unpack(packed, SegmentResult)]
+
+
 def look_up(table: bytes, key: int, file: WorkFile) -> list[Span]:
     return [Span(file, start, length) for start, length in ranges_of(table, key)]
 
 
 class CommitStore:
-    """Saves and finds one task set's commits in the job's folder."""
+    """Saves and finds one task set's commits in the run's folder of results."""
 
     def __init__(self, workspace: Workspace, key: str, *, durable: bool) -> None:
         self._workspace = workspace
@@ -127,10 +150,10 @@ class CommitStore:
             await self._workspace.remove(name)
 
     def _name(self, number: int, *, is_batch: bool) -> str:
-        return f"{self._key}.{number}" + "+" * is_batch
+        return f"{self._key}.{number}" + BATCH_SUFFIX * is_batch
 
     async def _read(self, name: str, number: int) -> dict[int, CommittedSegment]:
-        if name.endswith("+"):
+        if name.endswith(BATCH_SUFFIX):
             batch = await self._workspace.note(name, _BatchNote)
             return self._commits(name, batch[0].segments, batch[1]) if batch else {}
         alone = await self._workspace.note(name, SegmentResult)

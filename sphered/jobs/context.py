@@ -8,7 +8,9 @@ import trio
 from sectorfs.client.session.grants import GrantPool
 from sphered.jobs.concurrency import Once
 from sphered.jobs.hosts import HostPool
+from sphered.jobs.kept_results import KeptResults
 from sphered.jobs.matching import JobPaths
+from sphered.jobs.provenance import Provenance
 from sphered.jobs.reporter import JobReporter
 from sphered.jobs.streams import StoredPart, StoredStream
 from sphered.jobs.view_pinning import PinnedView
@@ -34,11 +36,14 @@ class Context:
     tag: str  # by which SPE hosts know the job
     namespace: JobPaths
     workspace: Workspace
+    results: KeptResults
     pool: HostPool
     grants: GrantPool
     driver_pool: HostPool
     reporter: JobReporter
     umask: int  # the submitter's
+    provenance: Provenance
+    reuses: bool  # it takes earlier runs' results, and keeps its own for the next
     slots: int = 1  # when the job began, so that every replay cuts the same segments
     nodes: int = 1
     replay: trio.CancelScope = field(default_factory=trio.CancelScope)

@@ -36,7 +36,7 @@ class Destination:
     @classmethod
     async def find(cls, job: Context, written: str, *, overwrite: bool) -> "Destination":
         try:
-            names = (await job.namespace.split(written))[1]
+            names = (await job.namespace.unwatched.split(written))[1]
             if not names or names[-1] == b"..":
                 raise JobFailure("name a new file or folder")
             if any(len(name) > MAX_NAME for name in names):
@@ -44,7 +44,7 @@ class Destination:
             if b"*" in names[-1]:
                 raise JobFailure("it cannot be a glob: name the folder that is to hold the parts")
             depth = len(names) - 1
-            while not (folder := await job.namespace.find(b"/".join(names[:depth]))):
+            while not (folder := await job.namespace.unwatched.find(b"/".join(names[:depth]))):
                 depth -= 1
             if not stat.S_ISDIR(folder.mode):
                 raise JobFailure(f"{quoted(names[depth - 1])} is not a folder")
@@ -54,9 +54,15 @@ class Destination:
                 raise JobFailure("that folder is Sector's own: choose another place")
             there, fills = None, False
             if depth == len(names) - 1:
-                there = await job.namespace.find(names[-1], follow=False, start=folder.ino)
+                there = await job.namespace.unwatched.find(
+                    names[-1], follow=False, start=folder.ino
+                )
             if there and stat.S_ISDIR(there.mode):
                 fills = await _is_empty(job, there)
+            if there and job.reuses and not overwrite:
+                overwrite = await _is_own(job, there)
+            if depth == len(names) - 1:
+                await job.namespace.will_write(folder.ino, names[-1])
         except SectorError as error:
             raise _about(written, error) from error
         return cls(job, written, names, overwrite, folder, depth, there, fills)
@@ -99,7 +105,7 @@ class Destination:
             raise self.refusal(error, suffix) from error
 
     async def keep_clear_of(self, reach: SearchedPaths) -> None:
-        namespace, name = self.job.namespace, self.names[self.depth]
+        namespace, name = self.job.namespace.unwatched, self.names[self.depth]
         overlaps = reach.would_match(self.folder.ino, name)
         there = await self._find(name)
         unread = [there] if there else []
@@ -122,7 +128,9 @@ class Destination:
 
     async def _find(self, name: bytes) -> Attr | None:
         try:
-            return await self.job.namespace.find(name, follow=False, start=self.folder.ino)
+            return await self.job.namespace.unwatched.find(
+                name, follow=False, start=self.folder.ino
+            )
         except SectorError as error:
             raise self.refusal(error) from error
 
@@ -130,10 +138,23 @@ class Destination:
         return _about(self.written + os.fsdecode(suffix), error)
 
 
-async def _is_empty(job: Context, folder: Attr) -> bool:
-    request = ListFolder(job.namespace.caller, folder.ino, limit=1, unasked=True)
+async def _is_own(job: Context, output: Attr) -> bool:
+    """Whether an earlier run of this very job has made it."""
     try:
-        return not (await job.namespace.client.call(request)).entries
+        for name, value in job.provenance.signature.items():
+            if await job.namespace.xattr(output, name) != value:
+                return False
+    except SectorError as error:
+        if error.errno not in (errno.EACCES, errno.ESTALE):
+            raise
+        return False
+    return True
+
+
+async def _is_empty(job: Context, folder: Attr) -> bool:
+    request = ListFolder(job.namespace.unwatched.caller, folder.ino, limit=1, unasked=True)
+    try:
+        return not (await job.namespace.unwatched.client.call(request)).entries
     except SectorError as error:
         if error.errno not in (errno.EACCES, errno.ESTALE):
             raise

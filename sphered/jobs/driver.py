@@ -36,6 +36,7 @@ from sphered.jobs.programs import StageProgram, prepare
 from sphered.jobs.reporter import StderrLogger
 from sphered.jobs.stages import StageRun
 from sphered.jobs.streams import (
+    PartIdentity,
     Span,
     StoredPart,
     StoredStream,
@@ -183,6 +184,7 @@ class DriverRun:
         name = self._name(request)
         self._streams[name] = await pin(self._job.workspace, name, find)
         await label(self._job.namespace, self._streams[name].parts, request.paths)
+        self._job.provenance.add_inputs(part.name for part in self._streams[name].parts)
         return self._describe(name)
 
     async def _make_stream(self, request: requests.MakeStream) -> requests.StreamInfo:
@@ -202,6 +204,7 @@ class DriverRun:
         for number, data in enumerate(request.parts):
             spans = fixed([Span(file, position, len(data))])
             parts.append(StoredPart(numbered_name(number, len(request.parts)), len(data), spans))
+            parts[-1].identity = PartIdentity(digest(data).encode())
             position += len(data)
         self._streams[name] = StoredStream(name, parts)
         return self._describe(name)
@@ -335,9 +338,10 @@ class DriverRun:
 
     async def _write_file(self, request: requests.WriteFile) -> None:
         job = self._job
-        path = b"/".join((await job.namespace.split(request.path))[1])
+        path = b"/".join((await job.namespace.unwatched.split(request.path))[1])
         above, name = os.path.split(path)
-        folder = await job.namespace.make_folders(above, job.folder_mode)
+        folder = await job.namespace.unwatched.make_folders(above, job.folder_mode)
+        await job.namespace.will_write(folder.ino, name)
         await job.namespace.write(
             folder.ino, name, request.content, mode=job.file_mode, replace=True
         )
@@ -348,7 +352,9 @@ class DriverRun:
         if not stat.S_ISREG(attr.mode) or attr.size > MAX_SMALL_FILE:
             limit = format_size(MAX_SMALL_FILE)
             raise JobFailure(f"{request.path!r} is not a file of at most {limit}", errno.EFBIG)
-        return await namespace.read(attr.ino, 0, MAX_SMALL_FILE)
+        content = await namespace.read(attr.ino, 0, MAX_SMALL_FILE)
+        await namespace.require_settled([(os.fsencode(request.path), attr.ino, attr.version)])
+        return content
 
 
 def _page(parts: list[StoredPart], start: int) -> list[requests.PartInfo]:

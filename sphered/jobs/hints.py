@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import shlex
 import stat
 
 from sectorfs.errors import SectorError, quoted
@@ -28,3 +29,12 @@ async def missing_file_hint(namespace: JobPaths, failure: str) -> str:
                     "Or list it in `read`, and it is at its path in the mount."
                 )
     return ""
+
+
+def try_command(spec: bytes, stage: int, segment: int, default_sizes: list[int]) -> str:
+    """A line that says how to run a failed segment by hand. Stages count from 1."""
+    words = ["sphere", "try", spec.decode(errors="replace")]
+    words += ["--stage", str(stage)] if stage > 1 else []
+    words += ["--segment", str(segment)]
+    words += ["--cuts", ",".join(map(str, default_sizes))] if any(default_sizes) else []
+    return f"\nTo repeat it: {shlex.join(words)}"

@@ -6,6 +6,7 @@ from sphered.jobs.attempts import TaskSetOptions
 from sphered.jobs.context import Context
 from sphered.jobs.digests import digest
 from sphered.jobs.planning.segments import InputRange, PlannedSegment
+from sphered.jobs.reuse_keys import part_identity
 from sphered.jobs.streams import StoredPart, StoredStream, size_of
 from sphered.jobs.task_set import TaskSet
 from sphered.model.protocol import MakeIndex, Task
@@ -24,6 +25,7 @@ async def indexes_of(
         for part in stream.parts:
             if part.lengths and not part.absent:
                 lengths = StoredPart(part.name, size_of(part.lengths()), part.lengths)
+                lengths.identity = part.identity
                 segments[part] = PlannedSegment([InputRange.of_all(lengths)], beside=part)
         await job.workspace.locate(span for part in segments for span in part.content())
         options = TaskSetOptions(Task(MakeIndex()), copies=0 if durable else 1)
@@ -33,6 +35,7 @@ async def indexes_of(
         for number, part in enumerate(segments):
             content = functools.partial(indexing.data, number)
             made[part] = StoredPart(part.name + INDEX_SUFFIX, size_of(content()), content)
+            made[part].identity = part_identity(indexing.commits[number].note)
         return [made.get(part, part.index) for part in stream.parts]
 
     return await job.indexes.get(key, make)

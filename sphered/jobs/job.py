@@ -5,6 +5,7 @@ first run, a take-over and a recovery are the same code.
 """
 
 import errno
+import functools
 import os
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
@@ -14,28 +15,32 @@ import trio
 from sectorfs.base.backoff import Backoff
 from sectorfs.base.sizes import counted
 from sectorfs.base.tasks import open_tasks
-from sectorfs.errors import SectorError, quoted
-from sectorfs.protocol.jobs import ClaimRun, SpecRun
-from sectorfs.protocol.namespace import JOBS_INO, GetAttr
+from sectorfs.errors import Fenced, SectorError, quoted
+from sectorfs.protocol.jobs import SpecRun
+from sectorfs.protocol.namespace import JOBS_INO, JOBS_NAME
 from sectorfs.wire.messages import Message
 from sphered.jobs.concurrency import map_at_once
 from sphered.jobs.context import Context, Engine
 from sphered.jobs.destination import Destination
 from sphered.jobs.driver import DriverRun
+from sphered.jobs.hints import try_command
+from sphered.jobs.kept_results import KeptResults, results_folder
 from sphered.jobs.matching import JobPaths, Match, SearchedPaths, match_all
-from sphered.jobs.output import REPLICATION, Publication, is_published
+from sphered.jobs.output import Publication, is_published
 from sphered.jobs.pairing import find_companions, label
 from sphered.jobs.pinning import pin
 from sphered.jobs.planning.segments import StageInput
 from sphered.jobs.preflight import check_later_stages
 from sphered.jobs.programs import prepare
+from sphered.jobs.provenance import Provenance
 from sphered.jobs.reporter import JobReporter
 from sphered.jobs.stages import StageRun
 from sphered.jobs.streams import StoredStream, attach_companions
+from sphered.jobs.submission import SubmittedSpec
 from sphered.jobs.view_pinning import drop_spares
-from sphered.jobs.workspace import Workspace
+from sphered.jobs.view_search import USUAL_MOUNT
+from sphered.jobs.workspace import REPLICATION, Workspace, folder_name
 from sphered.model.errors import JobFailure
-from sphered.model.parse import check_spec_size, parse_spec
 from sphered.model.record import Record
 from sphered.model.spec import Spec
 
@@ -43,7 +48,6 @@ MAX_REPLAYS = 20
 STAGES_KEPT = 2  # the next stage's input, and what a lost piece of that is computed from
 OUTPUT = "output"
 PRIVATE = 0o077
-QUICK_TO_PARSE = 16 << 10
 
 OpenEngine = Callable[[str, int], AbstractAsyncContextManager[Engine]]  # by name, for a uid
 
@@ -54,36 +58,42 @@ class _Capacity(Message, frozen=True):
 
 
 async def run_job(
-    run: SpecRun, namespace: JobPaths, open_engine: OpenEngine, reporter: JobReporter
+    run: SpecRun,
+    submitted: SubmittedSpec,
+    namespace: JobPaths,
+    open_engine: OpenEngine,
+    reporter: JobReporter,
 ) -> None:
     """Returns once the output is in place, or raises the reason why it will not be."""
     reporter.start()
-    try:
-        spec = await _read_spec(run, namespace)
-    except SectorError:
-        if run.published:  # all was done but to say so, and then the spec was removed
-            return
-        raise
-    reporter.status.output = spec.output
-    async with open_engine(spec.engine, run.owner.uid) as engine:
-        await _run_on(engine, run, namespace, reporter, spec)
+    async with open_engine(submitted.spec.engine, run.owner.uid) as engine:
+        await _run_on(engine, run, namespace, reporter, submitted)
 
 
 async def _run_on(
-    engine: Engine, run: SpecRun, namespace: JobPaths, reporter: JobReporter, spec: Spec
+    engine: Engine,
+    run: SpecRun,
+    namespace: JobPaths,
+    reporter: JobReporter,
+    submitted: SubmittedSpec,
 ) -> None:
+    spec, folders = submitted.spec, [folder_name(run.id), results_folder(run)]
     tag = f"run-{run.id}-{os.urandom(4).hex()}"
     # The owner keeps every right, which making the output and clearing up after it take.
     umask = PRIVATE if run.owner.umask is None else run.owner.umask & PRIVATE
     try:
         for replays in range(MAX_REPLAYS):
-            workspace = await Workspace.open(namespace, run.id)
+            workspace, own = await map_at_once(
+                lambda name: Workspace.open(namespace, name), folders
+            )
             if not replays:
                 await _open_log(run, workspace, reporter)
-            job = Context(run.id, run.name, tag, namespace, workspace, *engine, reporter, umask)
+            files = namespace, workspace, KeptResults(run, own)
+            facts = umask, Provenance(run.name, run.owner.uid, submitted.text), spec.reuses
+            job = Context(run.id, run.name, tag, *files, *engine, reporter, *facts)
             with job.replay:
                 try:
-                    await _replay(job, spec)
+                    await _replay(job, spec, _spec_path(run, namespace))
                 except JobFailure as failure:
                     if failure.errno in (errno.EIO, errno.ENODATA):
                         await drop_spares(workspace)
@@ -95,17 +105,6 @@ async def _run_on(
     finally:
         engine.pool.end_job(tag)
         engine.driver_pool.end_job(tag)
-
-
-async def _read_spec(run: SpecRun, namespace: JobPaths) -> Spec:
-    attr = await namespace.client.call(GetAttr(run.owner, run.spec))
-    check_spec_size(attr.size)
-    content = await namespace.read(run.spec, 0, attr.size)
-    await namespace.client.call(ClaimRun(run.id))  # a run that lasts has the text that was read
-    name = os.fsdecode(run.file_name)
-    if len(content) <= QUICK_TO_PARSE:
-        return parse_spec(content, name)
-    return await trio.to_thread.run_sync(parse_spec, content, name)
 
 
 async def _open_log(run: SpecRun, workspace: Workspace, reporter: JobReporter) -> None:
@@ -126,7 +125,14 @@ async def _open_log(run: SpecRun, workspace: Workspace, reporter: JobReporter) -
     reporter.say("taken over: carrying on from committed work")
 
 
-async def _replay(job: Context, spec: Spec) -> None:
+def _spec_path(run: SpecRun, namespace: JobPaths) -> bytes:
+    mount = run.mount_point or next(iter(namespace.mounts), USUAL_MOUNT)
+    return os.path.join(mount, JOBS_NAME, run.file_name)
+
+
+async def _replay(job: Context, spec: Spec, spec_path: bytes) -> None:
+    if job.reuses:
+        await job.results.load()
     destination = None
     if spec.output.strip():
         destination = await Destination.find(job, spec.output, overwrite=spec.overwrite)
@@ -141,6 +147,7 @@ async def _replay(job: Context, spec: Spec) -> None:
         await check_later_stages(job, spec.stages, programs)
     merged, part_name = spec.merge, spec.part_name
     finished: list[StageRun] = []
+    runs: list[StageRun] = []
     for number, (stage, program) in enumerate(zip(spec.stages, programs, strict=True)):
         job.reporter.stages_ahead = later = len(spec.stages) - number - 1
         if stage.app:
@@ -161,6 +168,9 @@ async def _replay(job: Context, spec: Spec) -> None:
         run = StageRun(job, str(number), stage, status, inputs, copies=1 if later else 0)
         if not any(each.mixes_inputs or each.app for each in spec.stages[number:]):
             run.part_name = spec.part_name
+        runs.append(run)
+        if len(runs) == number + 1:  # `sphere try` cannot run a driver
+            run.how_to_repeat = functools.partial(_how_to_repeat, spec_path, runs)
         stream = await run.run(program)
         finished.append(run)
         if later and len(finished) > STAGES_KEPT:
@@ -174,6 +184,21 @@ async def _replay(job: Context, spec: Spec) -> None:
             f"the driver published nothing as {spec.output!r}: have it call `job.publish` with no "
             "`path`, or leave `output` out"
         )
+    if job.reuses:
+        await _keep_results(job)
+
+
+def _how_to_repeat(spec_path: bytes, runs: list[StageRun], segment: int) -> str:
+    return try_command(spec_path, len(runs), segment, [run.default_size for run in runs])
+
+
+async def _keep_results(job: Context) -> None:
+    try:
+        await job.results.keep()
+    except Fenced:
+        raise
+    except SectorError as error:  # the output is in place, so the job is done all the same
+        job.reporter.say(f"its results could not be kept for the next run: {error}")
 
 
 async def _fix_capacity(job: Context) -> None:
@@ -199,10 +224,29 @@ async def _set_policy(job: Context, spec: Spec, destination: Destination | None)
         wanted = b"%d" % spec.replication
         if not spec.replication:
             wanted = await workspace.paths.get_xattr(folder, REPLICATION)
-        await workspace.paths.set_xattr(workspace.folder, REPLICATION, wanted.strip())
+        await map_at_once(
+            lambda own: workspace.paths.set_xattr(own.folder, REPLICATION, wanted.strip()),
+            [workspace, job.results.own],
+        )
     except SectorError as error:
         if error.errno != errno.EACCES:  # a folder that can be written and not read
             raise
+
+
+async def _without_new_open_files(job: Context, found: list[Match]) -> list[Match]:
+    """A log that stays open all day must not hold a standing job back from the other files.
+
+    Leaving out a file that is in the output already would lose its part, so that one is waited for.
+    """
+    unsettled = await job.namespace.unsettled((m.attr.ino, m.attr.version) for m in found)
+    left_out = unsettled.difference(job.results.earlier_facts.inputs)
+    others = [each for each in found if each.attr.ino not in left_out]
+    if not (left_out and others):
+        return found
+    first = quoted(next(each.name for each in found if each.attr.ino in left_out))
+    files = counted(len(found) - len(others), "file")
+    job.reporter.say(f"left out {files} that a program is still writing, such as {first}")
+    return others
 
 
 async def _pin_input(job: Context, spec: Spec, destination: Destination | None) -> StoredStream:
@@ -210,6 +254,8 @@ async def _pin_input(job: Context, spec: Spec, destination: Destination | None) 
 
     async def find() -> list[Match]:
         found = await match_all(job.namespace, spec.input, reach := SearchedPaths())
+        if not companions:
+            found = await _without_new_open_files(job, found)
         found += await find_companions(job.namespace, found, spec.input, companions, reach)
         if destination:
             await destination.keep_clear_of(reach)
@@ -220,6 +266,9 @@ async def _pin_input(job: Context, spec: Spec, destination: Destination | None) 
         return found
 
     stream = await pin(job.workspace, "input", find)
+    job.provenance.add_inputs(part.name for part in stream.parts)
+    if spec.watch:
+        job.results.facts.inputs = [part.identity.ino for part in stream.parts if part.identity]
     stream.parts = attach_companions(stream.parts, len(companions))
     await label(job.namespace, stream.parts, spec.input)
     return stream

@@ -5,7 +5,7 @@ import errno
 import os
 import stat
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from sectorfs.client.paths import Paths
 from sectorfs.client.session.client import Client
 from sectorfs.errors import Fenced, SectorError, quoted
 from sectorfs.protocol.namespace import Attr, GetAttr
+from sectorfs.protocol.pipelines import WatchedNames, WatchKind
 from sectorfs.protocol.sessions import Caller
 from sectorfs.protocol.trees import ListEntries, TreeEntry
 from sphered.jobs.concurrency import map_at_once
@@ -37,6 +38,26 @@ class JobPaths(Paths):
         self._origin: bytes | None = None
         self.mounts = sorted({point.rstrip(b"/") for point in mount_points}, key=len, reverse=True)
         super().__init__(client, caller, tuple(self.mounts), retry=JOB_RETRIES)
+
+    # These five do nothing but for a standing job, which has a `WatchedPaths`.
+
+    @property
+    def unwatched(self) -> "JobPaths":
+        """For paths that are not among what the job reads."""
+        return self
+
+    async def will_read(self, names: Iterable[WatchedNames]) -> None:
+        """To be called before a folder is listed. A path that is looked up needs no call."""
+
+    async def will_write(self, folder: int, name: bytes) -> None:
+        pass
+
+    async def unsettled(self, versions: Iterable[tuple[int, int]]) -> set[int]:
+        """Those of the inodes that are being written, or no longer have the given versions."""
+        return set()
+
+    async def require_settled(self, files: Iterable[tuple[bytes, int, int]]) -> None:
+        """Returns only if none is unsettled. Each is a name, an inode and a version."""
 
     async def split(self, written: str) -> tuple[bytes, list[bytes]]:
         """How the path spells the root, and its names from there on."""
@@ -100,6 +121,15 @@ class JobPaths(Paths):
             if error.errno != errno.ENODATA:
                 raise
         return b""
+
+
+def glob_watches(folder: int, pattern: bytes) -> list[WatchedNames]:
+    """All the names that `name_matches` lets through."""
+    globs = (os.fsencode(choice) for choice in choices(os.fsdecode(pattern)))
+    return [
+        WatchedNames(folder, WatchKind.NAME, pattern),
+        *(WatchedNames(folder, WatchKind.GLOB, glob) for glob in globs),
+    ]
 
 
 def _names_in(path: bytes) -> list[bytes]:
@@ -249,11 +279,6 @@ class _Search:
 
     async def _read(self, folder: _Folder) -> None:
         self._reach.inos.add(folder.ino)
-        try:
-            entries = {each.name: each.attr async for each in self._namespace.entries(folder.ino)}
-        except SectorError as error:
-            error.strerror = f"cannot list {quoted(folder.path or b'/')}: {error}"
-            raise
         rest = folder.rest
         deep = rest[0] == ANY_DEPTH
         while len(rest) > 1 and rest[0] == ANY_DEPTH:
@@ -262,6 +287,17 @@ class _Search:
         takes_all = wanted == ANY_DEPTH and self._everything
         if not below:
             self._reach.wanted_in[folder.ino].add(wanted)
+        watches = glob_watches(folder.ino, wanted) + glob_watches(folder.ino, wanted + INDEX_SUFFIX)
+        if deep:
+            watches.append(
+                WatchedNames(folder.ino, WatchKind.ALL if takes_all else WatchKind.FOLDERS)
+            )
+        await self._namespace.will_read(watches)
+        try:
+            entries = {each.name: each.attr async for each in self._namespace.entries(folder.ino)}
+        except SectorError as error:
+            error.strerror = f"cannot list {quoted(folder.path or b'/')}: {error}"
+            raise
 
         async def consider(name: bytes) -> None:
             attr, path = entries[name], folder.path + name

@@ -39,12 +39,11 @@ from sphered.jobs.streams import (
     slices_of,
     window,
 )
-from sphered.jobs.workspace import require_present
+from sphered.jobs.workspace import REPLICATION, require_present
 from sphered.model.errors import JobFailure
 from sphered.records.formats import INDEX_SUFFIX, FormatKind
 from sphered.records.index_checks import STAMP, IndexStamp
 
-REPLICATION = b"user.sector.replication"
 SIDE_SUFFIX = b".d/"
 COPIES_AT_ONCE = 4
 
@@ -106,11 +105,17 @@ class Publication:
                 joined([file.content for file in files]),
                 lambda: self._draft(files, merged=merged),
             )
+            await self._describe(drafts[0][1])
             await self._workspace.save(self._key, _Drafts(drafts))
         for name, _, suffix in drafts:
             await self._rename(name, suffix)
         if len(drafts) == 1 and not saved and self._destination.overwrite:
             await self._remove_stale_index()
+
+    async def _describe(self, draft: int) -> None:
+        xattrs = self._job.provenance.xattrs(self._job.reporter.skipped_text())
+        paths = self._workspace.paths
+        await map_at_once(lambda name: paths.set_xattr(draft, name, xattrs[name]), list(xattrs))
 
     async def _one_file(self, stream: StoredStream) -> list[_OutputFile]:
         parts = [part for part in stream.parts if not part.absent]
@@ -272,7 +277,9 @@ class Publication:
     async def _rename(self, draft: bytes, suffix: bytes) -> None:
         job, to = self._job, self._destination
         try:
-            parent = await job.namespace.make_folders(to.parent, job.folder_mode)
+            parent = await job.namespace.unwatched.make_folders(to.parent, job.folder_mode)
+            if parent.ino != to.folder.ino:
+                await job.namespace.will_write(parent.ino, to.name)
             folder, name = self._workspace.folder, to.name + suffix
             await self._call(
                 PublishOutput(job.run, folder, draft, parent.ino, name, to.overwrite, self._final)

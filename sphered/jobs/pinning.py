@@ -18,7 +18,7 @@ from sphered.jobs.concurrency import map_at_once
 from sphered.jobs.digests import digest
 from sphered.jobs.input_indexes import with_index_checked
 from sphered.jobs.matching import Match
-from sphered.jobs.streams import Span, StoredPart, StoredStream, WorkFile, fixed
+from sphered.jobs.streams import PartIdentity, Span, StoredPart, StoredStream, WorkFile, fixed
 from sphered.jobs.workspace import PIN_TRIES, Workspace
 from sphered.model.errors import JobFailure
 from sphered.records.formats import INDEX_SUFFIX
@@ -33,6 +33,7 @@ class _Pinned(Row, frozen=True):
     size: int
     index_size: int | None  # its index follows it in the clone
     index_fault: str = ""
+    identities: list[PartIdentity] = []  # of the file, and of its index
 
 
 class _Clone(Message, frozen=True):
@@ -75,7 +76,14 @@ async def _clone(
                 for m in found
             ]
             continue
+        await workspace.paths.require_settled(
+            (m.name, attr.ino, now[attr.ino].version)
+            for m in matches
+            for attr in (m.attr, m.idx)
+            if attr
+        )
         sizes = iter(each.attr.size for each in layouts)
+        identities = map(_identity_of, layouts)
         files = [
             _Pinned(
                 m.name,
@@ -84,6 +92,7 @@ async def _clone(
                 next(sizes),
                 next(sizes) if m.idx else None,
                 m.index_fault,
+                [next(identities) for _ in range(2 if m.idx else 1)],
             )
             for m in matches
         ]
@@ -98,6 +107,13 @@ async def _clone(
             if error.errno != errno.ESTALE:  # a file was rewritten after its layout was read
                 raise
     raise JobFailure(f"{quoted(matches[0].name)} or a file near it keeps being rewritten")
+
+
+def _identity_of(file: FileLayout) -> PartIdentity:
+    slices = [(s.position, s.length, s.extent, s.offset) for s in file.layout.slices]
+    return PartIdentity(
+        bytes.fromhex(digest(file.attr.size, slices)), file.attr.ino, file.attr.version
+    )
 
 
 async def _check_indexes(workspace: Workspace, matches: list[Match]) -> list[Match]:
@@ -143,6 +159,8 @@ def _parts(note: _Clone, clone: WorkFile) -> list[StoredPart]:
             content = fixed([Span(clone, position, file.index_size)])
             index = StoredPart(file.name + INDEX_SUFFIX, file.index_size, content)
             position += file.index_size
+        for each, identity in zip(filter(None, (part, index)), file.identities, strict=False):
+            each.identity = identity
         part.set_index(index, file.index_fault)
         parts.append(part)
     return parts

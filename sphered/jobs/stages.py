@@ -1,6 +1,5 @@
 """Running one stage: doing the I/O for its planner, running its segments, and making its output."""
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -14,42 +13,29 @@ from sphered.jobs.concurrency import map_at_once
 from sphered.jobs.context import Context
 from sphered.jobs.digests import digest
 from sphered.jobs.indexes import indexes_of
-from sphered.jobs.merging import one_header, one_layout
 from sphered.jobs.naming import KeptPaths, paths_from
 from sphered.jobs.planning.segments import PlannedSegment, StageInput, empty_segments
-from sphered.jobs.planning.stage import StagePlanner, SurveyPlanner
+from sphered.jobs.planning.stage import StagePlanner, SurveyPlanner, default_segment_size
 from sphered.jobs.programs import StageProgram
 from sphered.jobs.regrouping import Regrouping
+from sphered.jobs.stage_output import output_of, side_files_of
 from sphered.jobs.streams import (
-    OUTPUT_SUFFIX,
-    WHOLE_FILE,
-    SideFile,
-    Span,
-    StoredPart,
     StoredStream,
     holders_of,
     joined,
-    numbered_name,
-    size_of,
     window,
 )
 from sphered.jobs.task_set import TaskSet
 from sphered.model.errors import JobFailure
-from sphered.model.protocol import split_kept
-from sphered.model.range_tables import sizes_by_key
 from sphered.model.spec import Stage
 from sphered.model.status import JobState, StageStatus
-from sphered.records import plan
-from sphered.records.formats import Format, FormatKind
 from sphered.records.splitting import by_lengths
 from sphered.scheduler.buckets import spread
+from sphered.scheduler.sizes import SMALLEST_SEGMENT
 from sphered.scheduler.work import Home
 
-SPANS_REMEMBERED = 50_000  # of one stage's buckets
 HEADS_PER_READ = 64
 READS_AT_ONCE = 4
-
-SpansOf = Callable[[int], list[Span]]  # of a bucket
 
 
 @dataclass(eq=False)
@@ -67,6 +53,8 @@ class StageRun:
     copies: int = 1  # unsynced; 0 writes as the job's output must be
     on_value: Callable[[int, bytes], object] = lambda number, value: None
     part_name: str = ""  # if its segments' labels will name the job's parts
+    how_to_repeat: Callable[[int], str] = lambda number: ""  # for a failed segment
+    default_size: int = field(default=0, init=False)  # of a segment, if that decided any cut
     main: TaskSet | None = field(default=None, init=False)
     _regrouping: Regrouping | None = field(default=None, init=False)
 
@@ -95,14 +83,17 @@ class StageRun:
         status.progress = 1.0
         sizes = status.bytes_read, status.bytes_local, status.bytes_written
         read, local, written = map(format_size, sizes)
+        reused = f" ({status.reused} reused)" if status.reused else ""
         reporter.say(
-            f"{status.name}: {status.done} of {status.segments} segments done in "
+            f"{status.name}: {status.done} of {status.segments} segments done{reused} in "
             f"{status.seconds:.2f} s; read {read} ({local} locally), wrote {written}"
         )
         return output
 
     async def release(self) -> None:
         """Frees the output's space. What is needed after all is computed again."""
+        if self.job.reuses:
+            return
         task_sets = filter(None, [self.main, self._regrouping.tasks if self._regrouping else None])
         files = {file for each in task_sets for _, file in each.commits}
         await map_at_once(self.job.workspace.empty, [f for f in files if f.size and not f.lost])
@@ -123,13 +114,21 @@ class StageRun:
         if self.only and not 0 <= min(self.only) <= max(self.only) < len(segments):
             raise JobFailure(f"{self.status.name}: `only` goes beyond its {len(segments)} segments")
         owners = await self._owners(spread(stage.buckets, nodes))
-        options = TaskSetOptions(*program, owners, self.copies, stage.max_failures, stage.speculate)
+        options = TaskSetOptions(
+            *program,
+            owners,
+            self.copies,
+            stage.max_failures,
+            stage.speculate,
+            stage.retries,
+            self.how_to_repeat,
+        )
         kept = KeptPaths(lambda number: segments[number].describe(number))
 
         def on_value(number: int, value: bytes) -> None:
             self.on_value(number, value)
             if stage.keep:
-                files = _side_files(main, number)
+                files = side_files_of(main, number)
                 kept.add(number, (file.name for file in files if file.is_kept))
 
         main = self.main = TaskSet(job, key, options, segments, self.status, on_value)
@@ -137,11 +136,13 @@ class StageRun:
         if stage.buckets:
             self._regrouping = Regrouping(main)
             await self._regrouping.run()
-        return self._output(main)
+        return output_of(stage, main, self._regrouping)
 
     async def _cut(self, key: str) -> tuple[str, list[PlannedSegment]]:
         """The segments, and a key that tells them from those of any other way to cut the input."""
-        planner = StagePlanner(self.stage, self.inputs, self.job.slots)
+        size = await self._choose_size()
+        key = digest(key, size)
+        planner = StagePlanner(self.stage, self.inputs, size)
         for given in self.inputs:
             if planner.needs_indexes(given):
                 indexes = await indexes_of(self.job, given.stream, durable=False)
@@ -155,6 +156,19 @@ class StageRun:
         key = digest(key, "at lines") if is_cut_at_lines else key
         await self._survey(key, SurveyPlanner(segments))
         return key, segments
+
+    async def _choose_size(self) -> int:
+        results, given = self.job.results, self.inputs[0]
+        if self.stage.segment_size:
+            return self.stage.segment_size
+        unsaid = SMALLEST_SEGMENT if results.has_earlier else 0
+        earlier = results.earlier_facts.segment_sizes.get(self.id, unsaid)
+        size = default_segment_size(self.stage, given, self.job.slots, earlier)
+        if size != SMALLEST_SEGMENT:
+            await results.note_segment_size(self.id, size)
+        if any(part.size > SMALLEST_SEGMENT for part in given.stream.parts):
+            self.default_size = size
+        return size
 
     async def _read_heads(self, planner: StagePlanner) -> None:
         wanted, size = planner.heads_wanted()
@@ -189,103 +203,3 @@ class StageRun:
             wanted = [*part.kept_at, *holders, *([part.owner.slave] if part.owner else [])]
             dealt[number] = (*self.job.pool.homes(wanted), dealt[number])[0]
         return dealt
-
-    def _output(self, main: TaskSet) -> StoredStream:
-        notes = [note for note, _ in main.commits]
-        shapes = [note.shape for note in notes if note.data]
-        formats = {each.format for each in main.segments}
-        read_as = next((each for each in formats if each != WHOLE_FILE), WHOLE_FILE)
-        if self.stage.key or any(note.header or note.shape.dialect for note in notes):
-            read_as = Format(FormatKind.CSV)
-        elif read_as.kind is FormatKind.CSV:
-            read_as = Format(FormatKind.LINES)
-        merged = plan.format_of(shapes, read_as, joined=True)
-        framed = not any(shape.unframed for shape in shapes)
-        if self._regrouping:
-            parts = _buckets(main, self._regrouping, merged, framed)
-        else:
-            parts = _parts(main, plan.format_of(shapes, read_as, joined=False), framed)
-        if {read_as.kind, merged.kind} & {FormatKind.FIXED, FormatKind.INDEX}:
-            for part in parts:
-                part.open_line, part.is_of_records = False, True
-        return StoredStream(main.fingerprint, parts, merged)
-
-
-def _parts(main: TaskSet, format: Format, framed: bool) -> list[StoredPart]:
-    sources = [each.part for each in main.segments]
-    whole_files = all(each.format == WHOLE_FILE for each in main.segments)
-    named = whole_files and all(source and source.relative for source in sources)
-    parts = []
-    for number, (source, (note, _)) in enumerate(zip(sources, main.commits, strict=True)):
-        relative = source.relative if source and named else b""
-        content = functools.partial(main.data, number)
-        parts.append(
-            StoredPart(
-                relative + OUTPUT_SUFFIX if relative else numbered_name(number, len(sources)),
-                size_of(content()),
-                content,
-                relative,
-                source.origin if source else b"",
-                format=format,
-                lengths=functools.partial(main.lengths, number) if framed else None,
-                open_line=note.open_line,
-                header=note.header,
-                shape=note.shape,
-                absent=note.skipped or bool(note.failure),
-                side_files=_side_files(main, number),
-                labels=main.segments[number].labels,
-                is_optional=bool(main.options.task.keep),
-            )
-        )
-    return parts
-
-
-def _side_files(main: TaskSet, number: int) -> list[SideFile]:
-    files = []
-    for place, (stored_name, mode) in enumerate(main.commits[number].note.side_files):
-        is_kept, name = split_kept(stored_name, bool(main.options.task.keep))
-        files.append(
-            SideFile(name, mode, functools.partial(main.side_file, number, place), is_kept)
-        )
-    return files
-
-
-def _buckets(
-    main: TaskSet, regrouping: Regrouping, format: Format, framed: bool
-) -> list[StoredPart]:
-    notes = [note for note, _ in main.commits]
-    if any(note.side_files for note in notes):
-        raise JobFailure(
-            "a stage with `buckets` has no parts to keep $SPHERE_OUTDIR's files beside"
-        )
-    results = [(main.segments[n].describe(n), note) for n, note in enumerate(notes)]
-    header = one_header([(name, note.header) for name, note in results if note.header])
-    shape = one_layout([(name, note) for name, note in results if note.data or note.header])
-    writers = [number for number, note in enumerate(notes) if note.data]
-    sizes = sizes_by_key((note.data for note in notes), len(main.options.owners))
-
-    # A bucket may have a span from each writer, and is asked for them several times as it is run.
-    @functools.lru_cache(maxsize=2 + SPANS_REMEMBERED // (len(writers) + 1))
-    def look_up(spans_of: SpansOf, bucket: int, revision: int) -> list[Span]:
-        return spans_of(bucket)
-
-    def lengths(bucket: int) -> list[Span]:
-        return [span for number in writers for span in main.lengths(number, bucket)]
-
-    def gather(spans_of: SpansOf, bucket: int) -> list[Span]:
-        return look_up(spans_of, bucket, regrouping.revision).copy()
-
-    return [
-        StoredPart(
-            numbered_name(bucket, len(main.options.owners)),
-            sizes[bucket],
-            functools.partial(gather, regrouping.data, bucket),
-            format=format,
-            lengths=functools.partial(gather, lengths, bucket) if framed else None,
-            header=header,
-            shape=shape,
-            is_bucket=True,
-            owner=owner,
-        )
-        for bucket, owner in enumerate(main.options.owners)
-    ]

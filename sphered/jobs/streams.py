@@ -93,6 +93,14 @@ def holders_of(spans: list[Span]) -> list[SlaveInfo]:
     return [slaves[slave] for slave, size in held.most_common() if size >= 0.9 * most]
 
 
+class PartIdentity(NamedTuple):
+    """Two parts have the same bytes if they have the same `content`, or inode and version."""
+
+    content: bytes  # a digest
+    ino: int = 0  # of an input file
+    version: int = 0
+
+
 class SideFile(NamedTuple):
     """What a program left in $SPHERE_OUTDIR, or what `keep` matched."""
 
@@ -128,6 +136,7 @@ class StoredPart:
     absent: bool = False  # stands for a segment that failed, or held no record
     side_files: Sequence[SideFile] = ()
     kept_at: tuple[str, ...] = ()  # the slaves whose nodes have it in memory
+    identity: PartIdentity | None = None  # without one, nothing that reads it is reused
     _key: bytes = b""
 
     def set_index(self, index: "StoredPart | None", fault: str) -> None:

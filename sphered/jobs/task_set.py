@@ -5,14 +5,16 @@ comes out differently the second time, the job is replayed, and finds no commits
 """
 
 import functools
+import importlib.metadata
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import trio
 from msgspec.structs import replace
 
+from sectorfs.base.backoff import Backoff
 from sectorfs.base.tasks import open_tasks
 from sectorfs.errors import Fenced, SectorError
 from sectorfs.protocol.extents import NewExtent
@@ -25,6 +27,7 @@ from sphered.jobs.digests import digest
 from sphered.jobs.hints import missing_file_hint
 from sphered.jobs.planning.segments import PlannedSegment
 from sphered.jobs.recovery import find_losses, retry_recovering
+from sphered.jobs.reuse_keys import SegmentKeys
 from sphered.jobs.streams import Span, StoredPart, WorkFile
 from sphered.model.errors import JobFailure
 from sphered.model.protocol import Result
@@ -35,7 +38,9 @@ from sphered.scheduler.batches import TINY_SEGMENT, Backlog, SegmentBatch, TinyS
 SEGMENTS_IN_VIEW = 2048  # of one task set, that the scheduler chooses among
 BATCHES_PER_SLOT = 2  # in view: one that runs, and one that waits or is being committed
 RECOUNT_SECONDS = 0.5  # in which more SPEs may have joined
+RETRY_PAUSES = Backoff(0.1, 10.0, factor=2)
 
+VERSION = importlib.metadata.version("sector-sphere")  # built-in UDFs may change with it
 NOTHING = CommittedSegment(SegmentResult(), WorkFile(0, 0))
 
 
@@ -55,7 +60,12 @@ class TaskSet:
         self.commits = [NOTHING] * len(self.segments)
         self.revision = 0  # of `commits`
         self._workspace = self.job.workspace
-        self._store = CommitStore(self._workspace, self.key, durable=not self.options.copies)
+        self._results = self.job.results
+        self._store = CommitStore(self._results.own, self.key, durable=not self.options.copies)
+        surroundings = VERSION, self.job.pool.noun, self._workspace.caller.gid
+        files = self.options.attachments.parts
+        self._keys = SegmentKeys(self.options.task, files, surroundings)
+        self._failed_tries: Counter[int] = Counter()  # by segment
         self._runner = SegmentRunner(self.job, self.options, self.segments, self.status)
         self.queue = self._runner.queue
         self._failures = 0
@@ -82,7 +92,12 @@ class TaskSet:
         numbers = range(len(self.segments)) if only is None else only
         self.status.segments = len(numbers)
         await self.job.pool.require_cpus(self.queue.user, self.queue.cpus)
-        waiting = await self._resume(numbers) if self._workspace.resumed else list(numbers)
+        for number, segment in enumerate(self.segments):
+            self._keys.add(segment)
+            if not (number + 1) % SEGMENTS_IN_VIEW:
+                await trio.lowlevel.checkpoint()
+        waiting = await self._resume(numbers) if self._results.own.resumed else list(numbers)
+        waiting = await self._reuse(waiting) if self._results.has_earlier else waiting
         for number in waiting:
             if self.segments[number].is_empty:  # every replay finds the same, so it needs no commit
                 self._count(number, SegmentResult(skipped=True), WorkFile(0, 0))
@@ -110,6 +125,24 @@ class TaskSet:
                 self.status.resumed += 1
                 self._count(number, *commit)
         return [number for number in numbers if number not in found]
+
+    async def _reuse(self, numbers: list[int]) -> list[int]:
+        """Counts the segments whose results an earlier run has left, and returns the others."""
+        files: dict[int, WorkFile] = {}
+        others = []
+        for number in numbers:
+            if found := self._results.find(self._keys.to_look_up(number)):
+                note, attr = found
+                file = WorkFile(attr.ino, note.size, note.durable, lost=attr.size != note.size)
+                self._keep(number, note, files.setdefault(attr.ino, file))
+                self.status.done += 1
+                self.status.reused += 1
+                self.on_value(number, note.value)
+            else:
+                others.append(number)
+            if not (number + 1) % SEGMENTS_IN_VIEW:
+                await trio.lowlevel.checkpoint()
+        return others
 
     @property
     def _slots(self) -> int:
@@ -173,18 +206,36 @@ class TaskSet:
             return numbers
         begun = len(results) + done.overran
         backlog.put_back(batch, begun)
+        alone = numbers[len(results) : begun]
         for number, result in results.items():
-            if result.failure:
+            if result.failure and self._may_try_again(number, result.failure):
+                alone.append(number)
+            elif result.failure:
                 self._count(number, *await self._commit_failure(number, result.failure))
             else:
                 self._count(number, notes[number], file)
-        return numbers[len(results) : begun]
+        return alone
+
+    def _may_try_again(self, number: int, failure: str) -> bool:
+        """Counts a failure of the segment's program."""
+        self._failed_tries[number] += 1
+        if (tries := self._failed_tries[number]) > self.options.retries:
+            return False
+        self.status.retries += 1
+        retry = f"retry {tries} of {self.options.retries}"
+        self.job.reporter.say(f"{self.status.name}: {retry}: {failure.splitlines()[0]}")
+        return True
 
     def _notes_of(
         self, results: dict[int, Result], extents: Sequence[NewExtent]
     ) -> dict[int, SegmentResult]:
         size, buckets = sum(extent.length for extent in extents), self.options.task.buckets
-        return {n: SegmentResult.of(result, size, buckets) for n, result in results.items()}
+        notes = {}
+        for number, result in results.items():
+            keys = self._keys.to_store(number, saw_place=result.saw_place)
+            durable = not self.options.copies
+            notes[number] = SegmentResult.of(result, size, buckets, keys, durable=durable)
+        return notes
 
     async def _complete(self, number: int, backlog: Backlog | None = None) -> None:
         self._count(number, *await self._compute(number, backlog=backlog))
@@ -200,10 +251,14 @@ class TaskSet:
         status.bytes_read += note.bytes_read
         status.bytes_local += note.bytes_local
         status.bytes_written += note.bytes_written
+        status.cpu_seconds = round(status.cpu_seconds + note.cpu_seconds, 6)
+        status.peak_memory = max(status.peak_memory, note.peak_memory)
         self.on_value(number, note.value)
 
     def _keep(self, number: int, note: SegmentResult, file: WorkFile) -> None:
         file.remake = file.remake or functools.partial(self._remake_file, file)
+        if note.keys:
+            self._results.used.add(file.ino)
         if note.has_bytes:
             self._written_by[file].append(number)
         self.commits[number] = CommittedSegment(replace(note, value=b""), file)
@@ -213,6 +268,7 @@ class TaskSet:
         async with self._remaking[lost]:
             numbers = [n for n in self._written_by[lost] if self.commits[n].file is lost]
             await map_at_once(lambda number: self._remake(number, lost), numbers)
+            self._results.used.discard(lost.ino)
 
     async def _remake(self, number: int, lost: WorkFile) -> None:
         what = self._runner.describe(number)
@@ -230,7 +286,9 @@ class TaskSet:
         """Removes the other lost commits now, since each would otherwise cost a replay."""
         others = {file for _, file in self.commits if file.size}
         await find_losses(self._workspace, [Span(file, 0, file.size) for file in others])
-        await map_at_once(self._store.remove, [file for file in others if file.lost])
+        lost = [file for file in others if file.lost]
+        await map_at_once(self._store.remove, lost)
+        await map_at_once(self._results.forget, [file.ino for file in lost])
 
     def _note_retry(self, number: int, error: SectorError) -> None:
         self.status.retries += 1
@@ -261,6 +319,11 @@ class TaskSet:
         await self._workspace.locate(segment.needs())
         async with self._runner.writing() as writing:
             result = await self._runner.run(number, writing, cause, backlog)
+            while result.failure and self._may_try_again(number, result.failure):
+                await trio.sleep(RETRY_PAUSES.after(self._failed_tries[number]))
+                writing.attempts.clear()
+                writing.has_failed_tries = True
+                result = await self._runner.run(number, writing, Cause.RETRY, backlog)
             if result.failure:
                 return await self._commit_failure(number, result.failure)
             note = self._notes_of({number: result}, result.extents)[number]
@@ -276,6 +339,7 @@ class TaskSet:
         if self._failures > (allowed := self.options.max_failures):
             self.status.failed += 1
             over = f"more than max_failures = {allowed} segments failed; the last: "
-            raise JobFailure(f"{self.status.name}: {over if allowed else ''}{failure}")
+            repeat = self.options.how_to_repeat(number)
+            raise JobFailure(f"{self.status.name}: {over if allowed else ''}{failure}{repeat}")
         note = SegmentResult(failure=failure)
         return CommittedSegment(note, await self._store.save({number: note}))

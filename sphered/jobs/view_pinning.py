@@ -114,6 +114,8 @@ async def _pin_anew(workspace: Workspace, stage: Stage, room: int | None) -> _Vi
             if error.errno != errno.ESTALE:  # a file was replaced after it had been listed
                 raise
         else:
+            files = (each for each in found.entries.values() if stat.S_ISREG(each.mode))
+            await workspace.paths.require_settled((f.path, f.ino, f.version) for f in files)
             note = _ViewNote(found.mounts, found.environment, images)
             await workspace.save(view_name(stage), note)
             return note

@@ -12,9 +12,10 @@ from dataclasses import dataclass, field
 from sectorfs.base.sizes import format_size
 from sectorfs.errors import Fenced, SectorError, quoted
 from sectorfs.protocol.namespace import JOBS_INO, ROOT_INO
+from sectorfs.protocol.pipelines import WatchedNames, WatchKind
 from sectorfs.protocol.trees import MAX_LISTED_FOLDERS, TreeEntry
 from sphered.jobs.concurrency import map_at_once
-from sphered.jobs.matching import MAX_FILES, JobPaths
+from sphered.jobs.matching import MAX_FILES, JobPaths, glob_watches
 from sphered.model.errors import JobFailure
 from sphered.model.globs import ANY_DEPTH, WILDCARD, name_matches
 from sphered.model.spec import Stage
@@ -103,6 +104,8 @@ class _ViewSearch:
             return await self._with_subfolders(folders)
         is_wild = bool(WILDCARD.search(pattern))
         if is_wild:
+            inos = (self._known[path].ino for path in folders)
+            await self._namespace.will_read(w for ino in inos for w in glob_watches(ino, pattern))
             await self._list(folders)
         found = []
         for folder in folders:
@@ -122,6 +125,7 @@ class _ViewSearch:
         found = []
         while level:
             found += level
+            await self._will_read(level, WatchKind.FOLDERS)
             await self._list(level)
             below = (path for folder in level for path in self._children[folder])
             level = [p for p in below if self._is_folder(p) and self._known[p].name[:1] != b"."]
@@ -158,11 +162,16 @@ class _ViewSearch:
 
     async def _look_up(self, folder: bytes, name: bytes) -> TreeEntry | None:
         path = _below(folder, name)
+        await self._will_read([folder], WatchKind.NAME, name)
         if path not in self._known and folder not in self._children:
             self.view.folders.add(ino := self._known[folder].ino)
             for entry in await self._namespace.list_entries([ino], name):
                 self._known[path] = entry
         return self._known.get(path)
+
+    async def _will_read(self, folders: list[bytes], kind: WatchKind, name: bytes = b"") -> None:
+        inos = (self._known[path].ino for path in folders if path not in self._taken or not name)
+        await self._namespace.will_read(WatchedNames(ino, kind, name) for ino in inos)
 
     async def _list(self, folders: list[bytes]) -> None:
         paths = {self._known[path].ino: path for path in folders if path not in self._children}
@@ -192,6 +201,7 @@ class _ViewSearch:
             level = [path for path in tops if self._is_folder(path)]
             while level := [path for path in dict.fromkeys(level) if path not in self._taken]:
                 self._taken.update(level)
+                await self._will_read(level, WatchKind.ALL)
                 await self._list(level)
                 level = self._add_contents(level)
             links, self._links = self._links, []

@@ -32,6 +32,7 @@ from sphered.jobs.matching import JobPaths
 from sphered.jobs.streams import Span, WorkFile, size_of, slaves_of, slices_of
 
 NOTE = b"user.sphere.note"
+REPLICATION = b"user.sector.replication"
 FOLDER_PREFIX = b"run-"
 FILES_PER_CALL = 1024
 PLACEMENT_SECONDS = 2.0
@@ -45,7 +46,7 @@ def folder_name(run: int) -> bytes:
 
 
 class Workspace:
-    """Makes, finds and reads the files in one run's hidden folder."""
+    """Makes, finds and reads the files in one of a run's hidden folders."""
 
     def __init__(self, paths: JobPaths, folder: int, entries: dict[bytes, Attr] | None) -> None:
         self.paths = paths
@@ -59,8 +60,8 @@ class Workspace:
         self._placements: dict[Place, tuple[float, Placement]] = {}
 
     @classmethod
-    async def open(cls, paths: JobPaths, run: int) -> "Workspace":
-        client, caller, name = paths.client, paths.caller, folder_name(run)
+    async def open(cls, paths: JobPaths, name: bytes) -> "Workspace":
+        client, caller = paths.client, paths.caller
         try:
             made = await paths.make_folder(NameInFolder(WORK_INO, name), 0o700)
             return cls(paths, made.ino, None)
@@ -162,13 +163,28 @@ class Workspace:
         try:
             found = await self.layouts([file.ino for file in files])
         except SectorError as error:
-            if error.errno == errno.ESTALE and any(file.lost for file in files):
-                return  # it was computed again meanwhile
+            if error.errno == errno.ESTALE and await self._find_removed(files):
+                return
             raise
         for file, each in zip(files, found, strict=True):
             file.lost |= each.attr.size != file.size
             file.slices, file.located = each.layout.slices, asked
             file.slaves = {slave.id: slave for slave in each.layout.slaves}
+
+    async def _find_removed(self, files: list[WorkFile]) -> bool:
+        """Says whether any were computed again meanwhile, or were an earlier run's and expired."""
+
+        async def check(file: WorkFile) -> None:
+            try:
+                await self.client.call(GetLayouts(self.caller, [file.ino], file.size))
+            except SectorError as error:
+                if error.errno != errno.ESTALE:
+                    raise
+                file.lost = True
+
+        if not any(file.lost for file in files):
+            await map_at_once(check, [file for file in files if file.remake])
+        return any(file.lost for file in files)
 
     async def layouts(self, inos: list[int]) -> list[FileLayout]:
         """The whole layout of one version of each file."""

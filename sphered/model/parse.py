@@ -42,7 +42,7 @@ _STRING_OR_COMMENT = re.compile(
     re.DOTALL,
 )
 _TOO_DEEP = f"the spec is nested deeper than the limit of {MAX_NESTING}"
-_LIST_KEYS = ("input", "files", "with", "read", "keep")
+_LIST_KEYS = ("input", "files", "with", "read", "keep", "after")
 
 
 class _WrittenFloat(float):

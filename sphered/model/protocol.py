@@ -151,6 +151,7 @@ class Task(Message, frozen=True):
     values: dict[str, str] = {}  # this task's own variables, from a sweep
     keep: list[str] = []  # globs in the working directory, whose matches are results
     is_paired: bool = False  # its companions are those of `with`
+    reuse: bool = False  # see runner/place.py, and Result.digests
 
 
 class Printed(Row, frozen=True):
@@ -173,6 +174,8 @@ class Result(Message, frozen=True):
     side_data: bytes = b""  # a range table by place in `side_files`
     side_files: list[tuple[bytes, int]] = []  # from $SPHERE_OUTDIR: a checked name, and a mode
     checksum: int = 0  # 64 bits, equal for equal output under the same routes
+    digests: dict[int, bytes] = {}  # with Task.reuse, of the content of each bucket that has any
+    saw_place: bool = True  # its program may have seen Task.number or Task.part
     shape: OutputShape = OutputShape()
     header: bytes = b""  # with `output_header`: a part starts with it, buckets are without it
     open_line: bool = False  # a part that is text, and lacks its last newline
@@ -181,6 +184,8 @@ class Result(Message, frozen=True):
     bytes_read: int = 0
     bytes_local: int = 0  # of those, the ones with a copy on this host's slave
     bytes_written: int = 0
+    cpu_seconds: float = 0.0
+    peak_memory: int = 0
 
 
 class RunTask(Request[Result], frozen=True):

@@ -11,6 +11,8 @@ import msgspec
 
 from sectorfs.errors import SectorError
 from sectorfs.protocol.extents import MAX_REPLICATION
+from sectorfs.protocol.namespace import MAX_NAME
+from sectorfs.protocol.pipelines import MAX_AFTER
 from sphered.model.part_names import PartName
 from sphered.model.variables import check_variables, count_combinations
 from sphered.records.formats import TEXT_KEYS, Format, FormatKind, TextOptions
@@ -21,6 +23,7 @@ MAX_BUCKETS = 4096
 MAX_COMPANIONS = 16
 MAX_PATTERNS = 1000  # in `read`, and in `keep`
 MAX_CPUS = 1024
+MAX_RETRIES = 100
 MAX_SIZE = 1 << 50
 
 _FUNCTION = re.compile(r".+:[^\W\d][\w.]*", re.DOTALL)
@@ -69,6 +72,7 @@ class Stage(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
     tasks: int = 0
     sweep: dict[str, list[str]] = {}
     keep: list[str] = []  # globs in the working directory, whose matches are published
+    retries: int = 0  # further tries for a segment whose program fails
 
     @property
     def text_options(self) -> TextOptions:
@@ -109,6 +113,7 @@ class Stage(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
         _check_range("buckets", self.buckets, 0, MAX_BUCKETS)
         _check_range("cpus", self.cpus, 1, MAX_CPUS)
         _check_range("max_failures", self.max_failures, 0, 10**9)
+        _check_range("retries", self.retries, 0, MAX_RETRIES)
         _check_range("timeout", self.timeout, 0, 10**9)
         _check_range("segment_size", self.segment_size, 0, MAX_SIZE)
         _check_range("memory", self.memory, 0, MAX_SIZE)
@@ -179,12 +184,12 @@ KEYS_FOR_FIRST_STAGE = ("records", "with", "tasks", "sweep", *TEXT_KEYS)
 KEYS_FOR_LAST_STAGE = ("keep",)
 KEYS_FOR_ALL_STAGES = (
     *("params", "files", "segment_size", "max_failures", "ok_exit", "output_header"),
-    *("timeout", "memory", "cpus", "speculate", "environment", "read", "env"),
+    *("timeout", "memory", "cpus", "speculate", "environment", "read", "env", "retries"),
 )
 # Written for an `app`, whose driver starts stages of its own:
 KEYS_FOR_DRIVERS_STAGES = (
     *("files", "environment", "read", "env"),
-    *("timeout", "memory", "cpus", "speculate"),
+    *("timeout", "memory", "cpus", "speculate", "retries"),
 )
 KEYS_FOR_DRIVERS_INPUT = ("records", "segment_size", "max_failures")  # stages that read `input`
 
@@ -202,6 +207,13 @@ class Spec(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_field
     replication: int = 0  # by default what the output's folder has
     engine: str = "sphere"
     part_name: str = ""
+    reuse: bool = False
+    watch: bool = False
+    after: list[str] = []  # the names of other jobs
+
+    @property
+    def reuses(self) -> bool:
+        return self.reuse or self.watch
 
     def check(self) -> None:
         if self.engine not in ("sphere", "dask"):
@@ -210,6 +222,7 @@ class Spec(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_field
             raise SpecError(f"a job has 1 to {MAX_STAGES} stages, not {len(self.stages)}")
         self._check_source()
         self._check_naming()
+        self._check_after()
         if not self.output.strip() and not self.stages[-1].app:
             raise SpecError("the key 'output' is missing or empty: name a place for the result")
         if not all(path.strip() for path in self.input):
@@ -225,6 +238,15 @@ class Spec(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_field
                 "move it above that line"
             )
         _check_range("replication", self.replication, 0, MAX_REPLICATION)
+
+    def _check_after(self) -> None:
+        if len(self.after) > MAX_AFTER:
+            raise SpecError(f"'after' may list {MAX_AFTER:,} jobs")
+        for name in self.after:
+            if not name or "/" in name or len(name.encode()) > MAX_NAME:
+                raise SpecError(
+                    f"after = {name[:80]!r} is not a job's name: write it as `sphere list` shows it"
+                )
 
     def _check_source(self) -> None:
         first = self.stages[0]

@@ -36,6 +36,7 @@ from sphered.runner.inputs import Content, InMemoryContent, Joined
 from sphered.runner.kept import result_files
 from sphered.runner.objects import Objects
 from sphered.runner.outbox import RecordWriter
+from sphered.runner.place import gets_number
 from sphered.runner.shell import require_syntax
 from sphered.runner.shuffle import Combining, KeyedOutput, TableOutput, UnkeyedOutput, regrouped
 from sphered.runner.sources import InputContext
@@ -65,9 +66,12 @@ def run_task(
     enter_driver: EnterDriver = _refuse_driver,
 ) -> TaskOutcome:
     """Runs a task in this process. Whatever the program raises becomes the outcome's failure."""
-    with folders.entered(), task_variables(task):
+    with_number = gets_number(task, folders.files)
+    with folders.entered(), task_variables(task, with_number=with_number):
         try:
-            return _TaskRun(task, io, objects, folders, enter_driver).outcome()
+            run = _TaskRun(task, io, objects, folders, enter_driver)
+            outcome = run.outcome()
+            return replace(outcome, saw_place=with_number or run.has_shown_place)
         except (Exception, SystemExit) as error:
             return TaskOutcome(failure=functions.explain(error, folders.files))
 
@@ -91,6 +95,7 @@ class _TaskRun:
         self._writer = RecordWriter(io)
         self._folder = folders.new_folder("out")
         self._out: Output | None = None
+        self.has_shown_place = False  # to a UDF, which asked its segment for it
         packed = getattr(task.program, "params", b"")
         self._params: dict[str, Any] = unpack(packed, dict[str, Any]) if packed else {}
 
@@ -159,6 +164,7 @@ class _TaskRun:
             others = [Segment(companion, task.number) for companion in companions]
             segment = Segment(content, task.number, others, task.part, is_paired=task.is_paired)
             write_what_is_given(udf(segment, out, **self._params), out)
+            self.has_shown_place = any(each._has_shown_place for each in (segment, *others))
         out.finish()
         if combining:
             combining.flush()

@@ -46,6 +46,9 @@ class TaskOutcome(Message, frozen=True, tag=True):
     value: bytes = b""
     skipped: bool = False
     holds_buffers: bool = False  # the UDF has kept a view of the inbox or the outbox
+    saw_place: bool = True
+    cpu_seconds: float = 0.0
+    peak_memory: int = 0
 
 
 class TaskIO(Protocol):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from sectorfs.errors import quoted
 from sphered.model.protocol import Task
+from sphered.runner.place import NUMBER
 from sphered.runner.task_io import Failed
 
 # Each of these libraries would otherwise start a thread for every core of the machine.
@@ -38,9 +39,9 @@ def enter_environment(environment: bytes, env: Mapping[str, str]) -> None:
 
 
 @contextlib.contextmanager
-def task_variables(task: Task) -> Iterator[None]:
+def task_variables(task: Task, *, with_number: bool) -> Iterator[None]:
     """Sets the variables that differ from one task to the next, for a block."""
-    own = _with_usual_path(task.values) | {"SPHERE_TASK": str(task.number)}
+    own = _with_usual_path(task.values) | ({NUMBER: str(task.number)} if with_number else {})
     before = {name: os.environ.get(name) for name in own}
     os.environ.update(own)
     try:

@@ -54,6 +54,7 @@ from sphered.spe.worker.messages import Fork, HostReply, StartTask
 OVERRUN_SECONDS = 0.5  # a batch starts no task after this long, and stops one that takes this long
 MOST_BATCH_NOTES = 512 << 10  # bytes of results: with one more of the largest, they fit a message
 COST_OF_RESULT = 256
+MOST_COST = 1 << 50  # seconds or bytes, that a worker is believed to have used
 
 
 class _NotStarted(Exception):
@@ -74,6 +75,19 @@ class HostResources:
     objects: ObjectStore
     attachments: AttachmentCache
     images: ImageCache
+
+
+def fork_for(config: SpeConfig, task: Task) -> Fork:
+    """The process that the task needs, with its limits."""
+    return Fork(
+        python=isinstance(task.program, Udf | Driver) or bool(task.combiner),
+        memory=task.limits.memory or parse_size(config.memory),
+        cpus=max(1, min(task.limits.cpus, config.slots)),
+        processes=config.processes,
+        scratch=parse_size(config.scratch),
+        environment=task.environment,
+        env=task.env,
+    )
 
 
 class AttemptRunner:
@@ -100,15 +114,7 @@ class AttemptRunner:
         config, limits = node.config, request.task.limits
         usual = config.max_timeout if isinstance(self._task.program, Driver) else config.timeout
         self._seconds = limits.timeout or usual
-        self._fork = Fork(
-            python=isinstance(self._task.program, Udf | Driver) or bool(self._task.combiner),
-            memory=limits.memory or parse_size(config.memory),
-            cpus=max(1, min(limits.cpus, config.slots)),
-            processes=config.processes,
-            scratch=parse_size(config.scratch),
-            environment=self._task.environment,
-            env=self._task.env,
-        )
+        self._fork = fork_for(config, request.task)
 
     @property
     def slots(self) -> int:
@@ -198,9 +204,10 @@ class AttemptRunner:
         for task in (first, *self._others):
             self._task = task
             self._fetcher.bytes_read = self._fetcher.bytes_local = 0
-            pusher = Pusher(self._writer, first.buckets, first.routes)
+            pusher = Pusher(self._writer, first.buckets, first.routes, hashes=first.reuse)
+            job.peak_memory = 0
             outcome = _checked(await self._run_task(sandbox, job, pusher))
-            result = self._result(outcome, job.log.take(), pusher)
+            result = self._result(outcome, job, pusher)
             self._finished.append((result, pusher))
             job.is_retired = outcome.holds_buffers
             room -= _size_of(result, pusher)
@@ -269,13 +276,16 @@ class AttemptRunner:
         except SectorError as error:
             return HostReply(errno=error.errno, error=str(error))
 
-    def _result(self, outcome: TaskOutcome, log: Printed, pusher: Pusher) -> Result:
+    def _result(self, outcome: TaskOutcome, job: JobProcess, pusher: Pusher) -> Result:
         """It lacks its range tables, since a batch's bytes have no places yet."""
+        log = job.log.take()
         return Result(
             log=log.text,
             log_end=log.end,
             side_files=[(name, mode & 0o777) for name, mode in outcome.files],
             checksum=pusher.checksum(outcome.files),
+            digests=pusher.digests(),
+            saw_place=outcome.saw_place,
             shape=outcome.shape,
             header=outcome.header,
             open_line=outcome.open_line,
@@ -284,6 +294,8 @@ class AttemptRunner:
             bytes_read=self._fetcher.bytes_read,
             bytes_local=self._fetcher.bytes_local,
             bytes_written=pusher.bytes_written,
+            cpu_seconds=outcome.cpu_seconds,
+            peak_memory=max(outcome.peak_memory, job.peak_memory),
         )
 
 
@@ -297,7 +309,7 @@ def _size_of(result: Result, pusher: Pusher) -> int:
     """About what it takes in a message."""
     names = sum(len(name) + 8 for name, _ in result.side_files)
     texts = 4 * len(result.log) + len(result.header) + len(result.value)
-    return COST_OF_RESULT + names + texts + ROW_BYTES * pusher.ranges
+    return COST_OF_RESULT + names + texts + ROW_BYTES * (pusher.ranges + len(result.digests))
 
 
 def _checked(outcome: TaskOutcome) -> TaskOutcome:
@@ -313,6 +325,7 @@ def _checked(outcome: TaskOutcome) -> TaskOutcome:
         or len(outcome.value) > MAX_VALUE
         or len(outcome.header) > MAX_HEADER
         or min(outcome.shape.records, outcome.shape.size) < 0
+        or not (0 <= outcome.cpu_seconds < MOST_COST and 0 <= outcome.peak_memory < MOST_COST)
     ):
         raise ProtocolError("its outcome is not within the limits")
     return outcome

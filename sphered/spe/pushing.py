@@ -165,7 +165,12 @@ class ExtentWriter:
 class Pusher:
     """Stores one task's output, and remembers what lies where."""
 
-    def __init__(self, writer: ExtentWriter, buckets: int, routes: list[int]) -> None:
+    def __init__(
+        self, writer: ExtentWriter, buckets: int, routes: list[int], *, hashes: bool = False
+    ) -> None:
+        """With `hashes`, it makes `digests`, which takes one more pass over the bytes."""
+        self._hashes = hashes
+        self._hashers: defaultdict[tuple[int, Lane], xxhash.xxh3_128] = defaultdict(xxhash.xxh3_128)
         self.bytes_written = 0
         self.ranges = 0  # how many there are in its lanes
         self._writer = writer
@@ -181,6 +186,10 @@ class Pusher:
     ) -> None:
         """`descriptor` is of a file that starts with the outbox, if there is one."""
         self._check(chunks, len(outbox))
+        for each in chunks if self._hashes else ():
+            if each.lane is not Lane.FILE:
+                data = outbox[each.offset : each.offset + each.length]
+                self._hashers[each.number, each.lane].update(data)
         planned = plan_extents(chunks, self._routes)
         runs = await self._writer.store(planned, outbox, descriptor)
         for pending, run in zip(planned, runs, strict=True):
@@ -196,6 +205,13 @@ class Pusher:
             for (lane, number), ranges in sorted(self._lanes.items())
         ]
         return xxhash.xxh3_64_intdigest(pack([lanes, files]))
+
+    def digests(self) -> dict[int, bytes]:
+        """Of each bucket's bytes and its records' lengths, wherever and with whatever they lie."""
+        lanes: defaultdict[int, bytes] = defaultdict(bytes)
+        for (bucket, _), hasher in sorted(self._hashers.items()):
+            lanes[bucket] += hasher.digest()
+        return {bucket: xxhash.xxh3_128_digest(both) for bucket, both in lanes.items()}
 
     def table(self, wanted: Lane, count: float = math.inf) -> bytes:
         """The range table of a lane's first `count` numbers. The writer must have been flushed."""

@@ -68,9 +68,22 @@ class Segment:
     ) -> None:
         self._is_paired = is_paired  # its companions come from `with`
         self._content = content
-        self.number = number  # its place in the stage
-        self.part = part  # its file's or bucket's place in their stream
+        self._number = number
+        self._part = part
+        self._has_shown_place = False  # then `reuse` must not take the result for another place
         self.companions = list(companions)  # its `with` files, or its parts of other streams
+
+    @property
+    def number(self) -> int:
+        """Its place in the stage."""
+        self._has_shown_place = True
+        return self._number
+
+    @property
+    def part(self) -> int:
+        """Its file's or bucket's place in their stream."""
+        self._has_shown_place = True
+        return self._part
 
     def __iter__(self) -> Iterator[bytes]:
         """Its records. A line keeps its newline, and a CSV header comes first."""
@@ -191,5 +204,5 @@ class Segment:
         user's jobs under its name alone, so the name must say all that it depends on. Treat it as
         read-only: its NumPy arrays are mapped, not copied.
         """
-        kept: Kept = self._content.keep(name, self.number, lasting, build)
+        kept: Kept = self._content.keep(name, self._number, lasting, build)
         return kept

@@ -18,7 +18,7 @@ def part(name, size=1):
 
 def plan(files, **keys):
     stream = StoredStream("", [part(name, len(data)) for name, data in files.items()])
-    planner = StagePlanner(Stage("cat", **keys), [StageInput(stream)], slots=1)
+    planner = StagePlanner(Stage("cat", **keys), [StageInput(stream)], 8 << 20)
     parts, size = planner.heads_wanted()
     for each in reversed(parts):
         planner.see_head(each, files[each.name][:size])

@@ -50,7 +50,9 @@ MAPS = {
     "replies: a placement": "slaves copies",
     "replies: a batch": "opened reservations",
     "runs": "id file_name name spec owner submitted claimed refusal cancelled published "
-    "mount_point",
+    "mount_point first_round",
+    "standing": "first inputs outputs awaits_files",
+    "job notes: a run's facts": "segment_sizes inputs",
     "settings: standbys": "timeline names promoted synchronous_names",
     "settings: the cluster's size": "slaves hosts one_host_accepted",
     "settings: the policy": "version cluster accounts barred_uids accounts_required slave_ranges "
@@ -67,7 +69,8 @@ MAPS = {
     "credentials": "cluster role name renew_after",
     "a slave's label": "version cluster slave id salt",
     "job notes: a segment": "size data lengths side_data side_files checksum shape header "
-    "open_line value failure skipped bytes_read bytes_local bytes_written",
+    "open_line value failure skipped bytes_read bytes_local bytes_written cpu_seconds "
+    "peak_memory keys digests durable",
     "job notes: a shape": "records size text multiline unframed form dialect key doubtful_header "
     "key_form",
     "job notes: a dialect": "separator quoting spaced row_names",
@@ -85,7 +88,7 @@ MAPS = {
     "replay keys: a stage's input": "stream keep whole",
     "replay keys: a stage": "command udf app params name records segment_size buckets combiner "
     "with output_header max_failures files ok_exit timeout memory cpus speculate key encoding "
-    "separator quoting skip_lines header_rows environment read env tasks sweep keep",
+    "separator quoting skip_lines header_rows environment read env tasks sweep keep retries",
     "replay keys: publishing": "streams path merge overwrite key part_name",
 }
 
@@ -101,7 +104,9 @@ ROWS = {
     "locks": "session lock",
     "locks: a lock": "kind owner start end pid flock",
     "a token": "security role name ca_digest secret",
-    "job notes: a pinned file": "name relative mode size index_size index_fault",
+    "job notes: a pinned file": "name relative mode size index_size index_fault identities",
+    "job notes: an identity": "content ino version",
+    "standing: watched names": "folder kind pattern",
     "job record: an incident": "bar what why",
     "job record: an attempt": "host lane stage start length segment cause ending away count",
     "job record: a flow": "source target read written",

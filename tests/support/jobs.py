@@ -9,6 +9,8 @@ import trio
 
 from sectorfs.client.paths import Paths
 from sectorfs.protocol.namespace import WORK_INO
+from sphered.jobs.kept_results import lasting_folder
+from sphered.jobs.workspace import FOLDER_PREFIX
 from tests.support.waiting import wait_for
 
 _numbers = itertools.count(1)
@@ -72,6 +74,34 @@ class Jobs:
         return reason
 
 
+class Rerun:
+    """A job that is submitted again and again under one name."""
+
+    def __init__(self, jobs, name="again"):
+        self.name = f"{jobs.folder.name}-{name}"
+        self._jobs = jobs
+        self._job = None
+
+    def submit(self, **keys):
+        self._job = self._jobs.cluster.submit(self.name, self._jobs.spec(**keys))
+        return self._job
+
+    def reused(self, **keys):
+        """Runs it, and gives each stage's count of reused segments."""
+        job = self.submit(**keys)
+        assert job.wait(), job.read("failed")
+        return [stage["reused"] for stage in job.status()["stages"]]
+
+    def failure(self, **keys):
+        job = self.submit(**keys)
+        assert not job.wait()
+        return job.read("failed")
+
+    def remove(self):
+        if self._job:
+            self._job.path("toml").unlink(missing_ok=True)
+
+
 class Gate:
     """`command` holds a segment until the test ends the `sleep` in it."""
 
@@ -114,6 +144,16 @@ def stage_status(job, number=0):
 
 
 def work_folders(cluster):
+    """Those of runs, without the results that they may leave behind."""
+    return [name for name in _work_area(cluster) if name.startswith(FOLDER_PREFIX)]
+
+
+def kept_folders(cluster, name):
+    prefix = lasting_folder(os.getuid(), name.encode())
+    return [each for each in _work_area(cluster) if each.startswith(prefix)]
+
+
+def _work_area(cluster):
     async def names():
         async with cluster.client() as client:
             return [entry.name async for entry in Paths(client).entries(WORK_INO)]

@@ -13,6 +13,7 @@ from sectorfs.master.meta.store.store import Store
 from sectorfs.master.meta.tree import Tree
 from sectorfs.master.replicas.service import Replicas
 from sectorfs.master.sessions.session import SessionState
+from sectorfs.protocol.jobs import SPEC_XATTR
 from sectorfs.protocol.namespace import MAX_NAME, GetXattr, ListXattrs, SetXattr
 
 MAX_VALUE = 64 << 10  # Linux's limit
@@ -67,6 +68,10 @@ class XattrRequests:
         """Sets an attribute on a file that the user is creating, whatever its mode."""
         _check_settable(user, inode, name)
         self._write(inode, name, value, 0)
+
+    def discard(self, inode: Inode, name: bytes) -> None:
+        if self._value(inode, name) is not None:
+            self._write(inode, name, None, 0)
 
     def copy(self, source: Inode, target: Inode) -> None:
         """Copies the stored attributes, and those of Sector's that `target` does not set."""
@@ -151,6 +156,8 @@ def _check_settable(user: EffectiveUser, inode: Inode, name: bytes) -> None:
 
 
 def _may_hold(user: EffectiveUser, inode: Inode, name: bytes) -> bool:
+    if name == SPEC_XATTR and not user.owns(inode):  # people put tokens in commands
+        return False
     return user.is_root if name.startswith(b"trusted.") else inode.is_file or inode.is_folder
 
 

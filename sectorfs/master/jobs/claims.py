@@ -12,6 +12,7 @@ from sectorfs.master.fs.links import Links
 from sectorfs.master.fs.lookup import existing
 from sectorfs.master.jobs.outputs import Outputs
 from sectorfs.master.jobs.runs import RunTable
+from sectorfs.master.jobs.standing import ENDINGS, StandingJobs
 from sectorfs.master.meta.changes import SecurityPolicyChanged
 from sectorfs.master.meta.tree import Tree
 from sectorfs.master.sessions.session import SessionState
@@ -42,11 +43,13 @@ class Claims:
     outputs: Outputs
     links: Links
     assembly: Assembly
+    standing: StandingJobs
 
     async def watch(self, request: WatchRuns, session: SessionState) -> Runs:
         require_role(session.peer, Role.SPHERED)
         await self.runs.watched.wait_past(request.version)
-        return Runs(self.runs.watched.version, [run for _, run in sorted(self.runs.by_id.items())])
+        runs = [run for _, run in sorted(self.runs.by_id.items())]
+        return Runs(self.runs.watched.version, runs, self.runs.removals)
 
     def claim(self, request: ClaimRun, session: SessionState) -> SpecRun:
         run = self._live(request.run, session)
@@ -57,7 +60,7 @@ class Claims:
         return self.runs.put(run, session.id)
 
     def write_result(self, request: WriteResult, session: SessionState) -> None:
-        run = self._claimed(request.run, session)
+        run = self.claimed(request.run, session)
         file = replace(request.file, mode=0o600, scratch=False)
         suffix = file.name[len(run.name) :]
         if (file.parent, file.name) != (
@@ -66,13 +69,15 @@ class Claims:
         ) or suffix not in RESULT_SUFFIXES:
             raise SectorError(errno.EINVAL, f"{quoted(file.name)} is not a result of this run")
         if suffix == b".done":
-            _check_may_succeed(run)
+            check_may_succeed(run)
         # Even a user who has lost every right is told why the job failed.
         owner = EffectiveUser(self.access, session, run.owner)
         result = self.assembly.build(owner, self.tree.get(JOBS_INO), file)
         old = self.tree.child(JOBS_INO, file.name)
         self.links.add(owner, (JOBS_INO, file.name), result, old)
-        if suffix in (b".done", b".failed"):
+        if suffix in ENDINGS:
+            if not self.standing.end_round(run):
+                self.links.remove(None, (JOBS_INO, file.name), self.tree.get(result.ino))
             self.runs.end(run)
             what = f"run {run.id}, {quoted(run.file_name)}: {suffix[1:].decode()}"
             self.access.authority.audit(Event.JOB, f"uid {run.owner.uid}", what)
@@ -83,15 +88,15 @@ class Claims:
         self.outputs.check(owner, target, overwrite=request.overwrite, is_folder=not request.merged)
 
     def inherit_group(self, request: InheritGroup, session: SessionState) -> None:
-        owner = self.access.user(session, self._claimed(request.run, session).owner)
+        owner = self.access.user(session, self.claimed(request.run, session).owner)
         if not self.tree.in_work_area(request.output):
             raise SectorError(errno.EINVAL, "an output comes from its job's folder")
         output, folder = owner.reach(request.output), owner.searchable(request.folder)
         self.outputs.inherit_group(owner, output, folder)
 
     def publish(self, request: PublishOutput, session: SessionState) -> None:
-        run = self._claimed(request.run, session)
-        _check_may_succeed(run)
+        run = self.claimed(request.run, session)
+        check_may_succeed(run)
         source = (request.parent, request.name)
         if run.published and not self.tree.child(*source):
             return  # by the sphered that had the run before
@@ -122,13 +127,13 @@ class Claims:
             return run
         raise Fenced(f"run {run_id} has ended")
 
-    def _claimed(self, run_id: int, session: SessionState) -> SpecRun:
+    def claimed(self, run_id: int, session: SessionState) -> SpecRun:
         run = self._live(run_id, session)
         if self.runs.claims[run_id] != session.id:
             raise Fenced(f"this session does not hold the claim on run {run_id}")
         return run
 
 
-def _check_may_succeed(run: SpecRun) -> None:
+def check_may_succeed(run: SpecRun) -> None:
     if run.cancelled or run.refusal:
         raise SectorError(errno.ECANCELED, run.refusal or "cancelled: the spec was removed")

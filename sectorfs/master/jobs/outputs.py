@@ -13,6 +13,7 @@ from sectorfs.master.fs.names import NameRequests
 from sectorfs.master.fs.xattrs import XattrRequests
 from sectorfs.master.meta.inode import Inode
 from sectorfs.master.meta.tree import Tree
+from sectorfs.protocol.jobs import SPEC_XATTR
 from sectorfs.protocol.namespace import RENAME_EXCHANGE, RENAME_NOREPLACE
 
 
@@ -71,6 +72,8 @@ class Outputs:
         if old.is_folder == output.is_folder and owner.may(old, os.W_OK):
             mode = old.mode if old.is_folder else stat.S_IFREG | old.mode & 0o777
             uid = old.uid if old.is_folder else output.uid
+            if uid != output.uid:  # the spec is for the job's owner alone
+                self.xattrs.discard(output, SPEC_XATTR)
             output = self.tree.update(output.ino, uid=uid, gid=old.gid, mode=mode)
         if output.is_folder and self._is_empty_folder(old):
             # This only fills the folder, so it takes no right to the folder above.

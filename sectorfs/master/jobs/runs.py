@@ -20,6 +20,7 @@ class RunTable:
         self.claims: dict[int, bytes] = {}
         self.per_user = Counter[int]()
         self.packed_bytes = 0
+        self.removals = 0
         self.watched = WatchedVersion()
         self._store = store
         for run_id, run, claim in store.rows("SELECT id, run, claim FROM runs"):
@@ -36,6 +37,11 @@ class RunTable:
 
     def end(self, run: SpecRun) -> None:
         self._change(run.id, None, b"")
+
+    def note_removal(self) -> None:
+        """A job's file has been removed, so sphered may have results of it to drop."""
+        self.removals += 1
+        self._store.after(self.watched.advance)
 
     def _free_claims(self, ended: SessionEnded) -> None:
         for run_id in [run_id for run_id, claim in self.claims.items() if claim == ended.session]:

@@ -17,6 +17,7 @@ from sectorfs.master.fs.filesystem import MasterFileSystem
 from sectorfs.master.fs.links import Dentry
 from sectorfs.master.jobs.rules import SHARED
 from sectorfs.master.jobs.runs import RunTable
+from sectorfs.master.jobs.standing import StandingJobs
 from sectorfs.master.meta.changes import (
     Actor,
     ContentChanged,
@@ -46,7 +47,9 @@ class Specs:
     a file that is not in `.jobs`.
     """
 
-    def __init__(self, fs: MasterFileSystem, runs: RunTable, config: MasterConfig) -> None:
+    def __init__(
+        self, fs: MasterFileSystem, runs: RunTable, standing: StandingJobs, config: MasterConfig
+    ) -> None:
         self._store = fs.store
         self._tree = fs.tree
         self._links = fs.links
@@ -54,6 +57,7 @@ class Specs:
         self._authority = fs.access.authority
         self._rules = fs.access.rules
         self._runs = runs
+        self._standing = standing
         self._config = config
         changes = fs.store.changes
         changes.subscribe(EntryAdded, self._entry_added)
@@ -80,6 +84,10 @@ class Specs:
             for ino in self._store.column(sql, JOBS_INO, SHARED):
                 self._make_private(self._tree.get(ino))
 
+    def exists(self, name: bytes) -> bool:
+        """Whether there is a job of that name that has not ended, or a spec for one."""
+        return name in self._runs.by_name or bool(self._spec_names(name))
+
     def _entry_added(self, change: EntryAdded) -> None:
         if change.folder != JOBS_INO:
             return
@@ -94,11 +102,14 @@ class Specs:
             self._submit_if_ready(inode.ino)
 
     def _entry_removed(self, change: EntryRemoved) -> None:
+        if change.folder == JOBS_INO and change.actor and _ends_keeping(change.name):
+            self._runs.note_removal()
         if change.folder == JOBS_INO and _is_spec((JOBS_INO, change.name), change.inode):
             self._store.write("DELETE FROM drafts WHERE ino = ?", change.inode.ino)
             run = self._runs.by_name.get(job_name(change.name))
             if run and not run.published:
                 self._runs.put(replace(run, cancelled=True))
+            self._standing.cancel(job_name(change.name))
 
     def _write_began(self, change: WriteBegan) -> None:
         inode = change.inode
@@ -191,13 +202,8 @@ class Specs:
         name = job_name(file_name)
         if len(name) > MAX_JOB_NAME:
             raise SectorError(errno.ENAMETOOLONG, f"a job's name has at most {MAX_JOB_NAME} bytes")
-        sql = "SELECT name, ino FROM entries WHERE parent = ? AND name >= ? AND name < ?"
-        for other, ino in [
-            *self._store.rows(sql, JOBS_INO, name, name + b"\0"),
-            *self._store.rows(sql, JOBS_INO, name + b".", name + b"/"),
-        ]:
-            is_rival = other != file_name and job_name(other) == name
-            if is_rival and _is_spec((JOBS_INO, other), self._tree.get(ino)):
+        for other in self._spec_names(name):
+            if other != file_name:
                 raise SectorError(
                     errno.EEXIST, f"{quoted(other)} already has the job's name: remove it first"
                 )
@@ -209,8 +215,22 @@ class Specs:
                 errno.EACCES, f"another user has a job named {quoted(name)}: choose another name"
             )
 
+    def _spec_names(self, name: bytes) -> list[bytes]:
+        """The file names of the specs that have that job name."""
+        sql = "SELECT name, ino FROM entries WHERE parent = ? AND name >= ? AND name < ?"
+        near = [
+            *self._store.rows(sql, JOBS_INO, name, name + b"\0"),
+            *self._store.rows(sql, JOBS_INO, name + b".", name + b"/"),
+        ]
+        return [
+            other
+            for other, ino in near
+            if job_name(other) == name and _is_spec((JOBS_INO, other), self._tree.get(ino))
+        ]
+
     def _clear(self, name: bytes) -> None:
-        """Ends the run of that name, and removes its result files."""
+        """Ends the job of that name, and removes its result files."""
+        self._standing.drop(name)
         if run := self._runs.by_name.get(name):
             self._runs.end(run)
         for file_name, result in self._results(name):
@@ -241,3 +261,8 @@ class Specs:
 
 def _is_spec(place: Dentry, inode: Inode) -> bool:
     return place[0] == JOBS_INO and inode.is_file and is_spec_name(place[1])
+
+
+def _ends_keeping(file_name: bytes) -> bool:
+    """Whether sphered keeps a job's finished segments only for as long as such a file exists."""
+    return is_spec_name(file_name) or file_name.endswith(b".failed")

@@ -30,6 +30,7 @@ def render(name: str, status: JobStatus, record: Record, now: float) -> str:
     body = [_header(name, status, elapsed if status.submitted else 0)]
     if status.error and status.state is not JobState.CANCELLED:
         body.append(tag("pre", status.error, class_="error"))
+    usage = [_usage(status)] if any(stage.done for stage in status.stages) else []
     if record.hosts:
         last = max([1, *(bar.end for bar in record.bars), *record.take_overs])
         span = max(last, elapsed) if status.ended else last
@@ -41,6 +42,7 @@ def render(name: str, status: JobStatus, record: Record, now: float) -> str:
                 *timeline(record, span, [each.bar for each in slow]),
             ),
             _stages(record),
+            *usage,
             _stragglers(record, slow),
             _incidents(record),
             _sites(record),
@@ -49,6 +51,7 @@ def render(name: str, status: JobStatus, record: Record, now: float) -> str:
     else:
         when = "was made" if status.ended else "has been recorded yet"
         body.append(tag("p", f"No attempt at a segment {when}.", class_="note"))
+        body += usage
     style = Markup(resources.files(__package__).joinpath("page.css").read_text())
     head = tag("title", f"{name}: {status.state}") + tag("style", style)
     return f"{OPENING}{_HEAD}{head}\n{tag('body', *body)}\n</html>\n"
@@ -142,6 +145,22 @@ def _stages(record: Record) -> Markup:
     ]
     table = _table(["Stage"], ["Took", "Median", "Slowest", *_COUNTS], rows)
     return _section("Stages", "Of the attempts that have ended.", *table)
+
+
+def _usage(status: JobStatus) -> Markup:
+    rows = [
+        [
+            stage.name,
+            f"{stage.done:,}",
+            f"{stage.reused:,}",
+            duration(round(stage.cpu_seconds * 1000)),
+            format_size(stage.peak_memory),
+        ]
+        for stage in status.stages
+    ]
+    table = _table(["Stage"], ["Segments done", "Reused", "CPU time", "Peak memory"], rows)
+    note = "Of the segments that were run. Peak memory is that of the largest."
+    return _section("CPU and memory", note, *table)
 
 
 def _where(each: Notable, record: Record) -> list[str]:

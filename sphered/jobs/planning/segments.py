@@ -6,7 +6,16 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from sectorfs.errors import quoted
-from sphered.jobs.streams import WHOLE_FILE, Span, StoredPart, StoredStream, joined, window
+from sphered.jobs.digests import digest
+from sphered.jobs.streams import (
+    WHOLE_FILE,
+    PartIdentity,
+    Span,
+    StoredPart,
+    StoredStream,
+    joined,
+    window,
+)
 from sphered.model.errors import JobFailure
 from sphered.model.part_names import NO_LABELS, PartLabels
 from sphered.model.paths import common_folder
@@ -260,4 +269,6 @@ def _all_of(given: StageInput) -> InputRange:
     whole = StoredPart(
         parts[0].name if parts else b"empty", sum(part.size for part in parts), content
     )
+    if all(part.identity for part in parts):
+        whole.identity = PartIdentity(digest([part.identity for part in parts]).encode())
     return InputRange.of_all(whole, keep=given.keep)

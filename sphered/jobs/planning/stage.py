@@ -24,6 +24,7 @@ SIGNATURE_HEAD = 512  # enough bytes to show a compression or a byte-order mark
 # small input is read whole, and cut where its lines start.
 LONG_LINE = 4096
 MOST_READ_WHOLE = 16 << 20
+SIZE_DRIFT = 4
 
 
 class StagePlan(NamedTuple):
@@ -33,21 +34,27 @@ class StagePlan(NamedTuple):
     is_cut_at_lines: bool = False
 
 
+def default_segment_size(stage: Stage, given: StageInput, slots: int, earlier: int = 0) -> int:
+    """An even share for each SPE. An `earlier` run's stays while it is near, to keep the cuts."""
+    share = even_share(sum(part.size for part in given.stream.parts), max(slots // stage.cpus, 1))
+    return earlier if share / SIZE_DRIFT <= earlier <= share * SIZE_DRIFT else share
+
+
 class StagePlanner:
     """Cuts a stage's inputs into segments, going by the first bytes of some of them.
 
     Call `see_head` for each part that `heads_wanted` lists, in any order, and then `plan`.
     """
 
-    def __init__(self, stage: Stage, inputs: Sequence[StageInput], slots: int) -> None:
-        """`slots` is the number of SPEs, among which the input is shared evenly by default."""
+    def __init__(self, stage: Stage, inputs: Sequence[StageInput], default_size: int) -> None:
+        """`default_size` is that of a segment if the stage does not say."""
         self._stage = stage
         self._inputs = inputs
         self._options = stage.text_options
         self._records = Format.parse(stage.records) if stage.records else None
         self._reads_text = plan.starts_with_text_filter(stage.command)
         total = sum(part.size for part in inputs[0].stream.parts)
-        self._size = stage.segment_size or even_share(total, max(slots // stage.cpus, 1))
+        self._size = stage.segment_size or default_size
         self._uncut: dict[StoredPart, str] = {}  # with the reason
         self._reads_whole = self._size < LONG_LINE and total <= MOST_READ_WHOLE
         self._ranges: dict[StoredPart, list[tuple[int, int]]] = {}  # of those that were read whole

@@ -89,6 +89,7 @@ class OutputTail:
     def __init__(self) -> None:
         near, far = os.pipe()
         os.set_blocking(near, False)
+        os.fchmod(far, 0o622)  # or a job of another user could not open /dev/stderr
         self.far_end = open(far, "wb")  # noqa: SIM115
         self._pipe = open(near, "rb", buffering=0)  # noqa: SIM115
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")

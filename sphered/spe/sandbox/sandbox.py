@@ -58,6 +58,7 @@ class JobProcess:
     object_bytes: int = 0
     is_retired: bool = False  # it may run no further task
     checks: int = 0  # at what it uses
+    peak_memory: int = 0  # that those have found during its current task
     next_check: float = field(default_factory=lambda: trio.current_time() + WATCH_INTERVAL)
 
     def serves(self, key: ProcessKey) -> bool:
@@ -181,7 +182,9 @@ class Sandbox:
         objects = min(job.object_bytes, parse_size(self._config.object_memory))
         memory = limits.memory + OWN_MEMORY - max(0, in_memory_files - objects)
         counted = buffers.st_blocks * 512 + max(in_memory_files, objects)
-        if usage.memory_in_use(self._proc, counted, memory) > memory:
+        in_use = usage.memory_in_use(self._proc, counted, memory)
+        job.peak_memory = max(job.peak_memory, in_use)
+        if in_use > memory:
             return f"it went over the memory limit of {format_size(limits.memory)}: raise `memory`"
         return ""
 

@@ -28,6 +28,7 @@ from sphered.runner.views import ViewTracker
 from sphered.spe.worker import messages
 from sphered.spe.worker.channel import HostChannel
 from sphered.spe.worker.messages import FILES, MAX_INLINE, OWN_MEMORY, SCRATCH
+from sphered.spe.worker.metering import TaskMeter
 
 MOST_OPEN_FILES = 4096
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
@@ -143,6 +144,7 @@ def _serve_job(channel: HostChannel, shared: memoryview, fork: messages.Fork) ->
             objects.forget()
             evictions = run.evictions
         tracker, io.inputs = io.expose_buffers(), run.inputs
+        meter = TaskMeter()
         outcome = run_task(run.task, io, objects, folders, _enter_driver)
         io.withdraw_buffers()
         if os.getpid() != pid:
@@ -158,6 +160,8 @@ def _serve_job(channel: HostChannel, shared: memoryview, fork: messages.Fork) ->
         has_udf = isinstance(run.task.program, Udf) or bool(run.task.combiner)
         holds = has_udf and tracker.is_outstanding()
         failure = outcome.failure[-MAX_LOG // 4 :]
+        seconds, peak = meter.read()
+        outcome = msgspec.structs.replace(outcome, cpu_seconds=seconds, peak_memory=peak)
         channel.send(msgspec.structs.replace(outcome, failure=failure, holds_buffers=holds))
 
 
