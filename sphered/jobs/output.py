@@ -4,10 +4,11 @@ It is built in the job's folder. A note that names the finished draft is saved b
 so a replay that finds the note and not the draft knows that the output is in place.
 """
 
+import contextlib
 import errno
 import os
 import stat
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import NamedTuple
 
 import trio
@@ -15,7 +16,7 @@ import trio
 from sectorfs.client.paths import NameInFolder
 from sectorfs.errors import SectorError, quoted
 from sectorfs.protocol.extents import Place
-from sectorfs.protocol.files import Assemble
+from sectorfs.protocol.files import MAX_FILES_ASSEMBLED, MAX_SLICES, Assemble, AssembleFiles
 from sectorfs.protocol.jobs import InheritGroup, PublishOutput
 from sectorfs.protocol.namespace import Attr, SetAttr
 from sectorfs.wire.messages import Message
@@ -46,6 +47,8 @@ from sphered.records.index_checks import STAMP, IndexStamp
 
 SIDE_SUFFIX = b".d/"
 COPIES_AT_ONCE = 4
+BATCHES_AT_ONCE = 4
+NAMING_ERRORS = (errno.EEXIST, errno.ENAMETOOLONG)
 
 
 class _OutputFile(NamedTuple):
@@ -63,6 +66,19 @@ async def is_published(job: Context, key: str) -> bool:
     """Whether the output itself is in place. Its index may have yet to follow."""
     saved = await job.workspace.note(key, _Drafts)
     return saved is not None and not _is_there(job, *saved[0].drafts[0][:2])
+
+
+@contextlib.contextmanager
+def _naming(file: _OutputFile) -> Iterator[None]:
+    try:
+        yield
+    except SectorError as error:
+        if error.errno == errno.EEXIST:
+            clash = f"{quoted(file.path)} clashes with another file of the output"
+            raise JobFailure(f"{clash}: check `part_name` and `keep`") from error
+        if error.errno == errno.ENAMETOOLONG:
+            raise JobFailure(f"cannot name a part {quoted(file.path)}: {error}") from error
+        raise
 
 
 def _is_there(job: Context, name: bytes, ino: int) -> bool:
@@ -199,20 +215,36 @@ class Publication:
             return [(name + f.path, ino, f.path) for f, ino in zip(files, inos, strict=True)]
         top = await self._make_top(name)
 
-        async def add(file: _OutputFile) -> Attr:
-            above, last = os.path.split(file.path)
-            try:
-                return await self._make_file(await self._folder(top, above), last, file, copies)
-            except SectorError as error:
-                if error.errno == errno.EEXIST:
-                    clash = f"{quoted(file.path)} clashes with another file of the output"
-                    raise JobFailure(f"{clash}: check `part_name` and `keep`") from error
-                if error.errno == errno.ENAMETOOLONG:
-                    raise JobFailure(f"cannot name a part {quoted(file.path)}: {error}") from error
-                raise
-
-        await self._stamp_indexes(files, await map_at_once(add, files))
+        batches = [
+            files[at : at + MAX_FILES_ASSEMBLED] for at in range(0, len(files), MAX_FILES_ASSEMBLED)
+        ]
+        added = await map_at_once(
+            lambda each: self._add(top, each, copies), batches, BATCHES_AT_ONCE
+        )
+        await self._stamp_indexes(files, [attr for batch in added for attr in batch])
         return [(name, top, b"")]
+
+    async def _add(self, top: int, files: list[_OutputFile], copies: int) -> list[Attr]:
+        """Makes files below the draft's top, in one transaction unless they have many slices."""
+
+        async def plan(file: _OutputFile) -> Assemble:
+            above, last = os.path.split(file.path)
+            with _naming(file):
+                return await self._plan_file(await self._folder(top, above), last, file, copies)
+
+        async def make(at: int) -> Attr:
+            with _naming(files[at]):
+                return await self._workspace.assemble(planned[at], planned[at].slices)
+
+        await self._workspace.locate(span for file in files for span in file.content())
+        planned = await map_at_once(plan, files, COPIES_AT_ONCE)
+        if sum(len(each.slices) for each in planned) <= MAX_SLICES:
+            try:
+                return await self._call(AssembleFiles(planned))
+            except SectorError as error:
+                if error.errno not in NAMING_ERRORS:  # for those, the file must be found and named
+                    raise
+        return await map_at_once(make, range(len(files)))
 
     async def _stamp_indexes(self, files: list[_OutputFile], made: list[Attr]) -> None:
         async def stamp(at: int) -> None:
@@ -251,6 +283,13 @@ class Publication:
         return await self._folders.get(digest(top, path), make)
 
     async def _make_file(self, parent: int, name: bytes, file: _OutputFile, copies: int) -> Attr:
+        planned = await self._plan_file(parent, name, file, copies)
+        return await self._workspace.assemble(planned, planned.slices)
+
+    async def _plan_file(
+        self, parent: int, name: bytes, file: _OutputFile, copies: int
+    ) -> Assemble:
+        """The request for a file, with all of its slices, which may be too many for one message."""
         spans = file.content()
         await self._workspace.locate(spans)
         durable = all(span.file.durable for span in spans)
@@ -259,8 +298,8 @@ class Publication:
         require_present(spans)
         mode = (self._job.folder_mode if file.executable else self._job.file_mode) & self._mask
         own = self._replication if parent == self._workspace.folder else 0
-        made = Assemble(self._caller, parent, name, mode, size_of(spans), [], replication=own)
-        return await self._workspace.assemble(made, slices_of(spans))
+        slices = list(slices_of(spans))
+        return Assemble(self._caller, parent, name, mode, size_of(spans), slices, replication=own)
 
     async def _copy(self, spans: list[Span]) -> list[Span]:
         """For what was not written as output: it must become as durable as a closed file."""

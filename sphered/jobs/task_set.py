@@ -98,10 +98,6 @@ class TaskSet:
                 await trio.lowlevel.checkpoint()
         waiting = await self._resume(numbers) if self._results.own.resumed else list(numbers)
         waiting = await self._reuse(waiting) if self._results.has_earlier else waiting
-        for number in waiting:
-            if self.segments[number].is_empty:  # every replay finds the same, so it needs no commit
-                self._count(number, SegmentResult(skipped=True), WorkFile(0, 0))
-        waiting = [number for number in waiting if not self.segments[number].is_empty]
         parts = {each.part for n in waiting for each in self.segments[n].inputs}
         await self._workspace.locate(s for p in parts if not p.is_bucket for s in p.content())
         # Files take turns, so that the scheduler has many of them, on many nodes, to choose from.

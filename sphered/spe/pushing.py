@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from operator import attrgetter
+from typing import NamedTuple
 
 import trio
 import xxhash
@@ -64,7 +65,16 @@ class StoredRun:
     """Where the bytes of a PendingExtent went."""
 
     checksum: int  # that they have as an extent of their own, wherever they are
-    position: int = 0  # in the attempt's extents, end to end. A held run has it after `flush`
+    # By lane, what to add to an offset in the run to get a position in the attempt's extents, end
+    # to end. A held run has these after `flush`.
+    shifts: dict[int, int] = field(default_factory=dict)
+
+
+class _HeldLane(NamedTuple):
+    run: StoredRun
+    lane: Lane
+    offset: int  # in the run
+    data: bytes
 
 
 class ExtentWriter:
@@ -79,7 +89,8 @@ class ExtentWriter:
         self._request = request
         self._targets = request.targets
         self._size = 0
-        self._held: defaultdict[int, list[tuple[StoredRun, bytes]]] = defaultdict(list)
+        # Records' lengths get an extent of their own, or they would be dead space among the parts.
+        self._held: defaultdict[tuple[int, bool], list[_HeldLane]] = defaultdict(list)
         self._room = MOST_HELD if is_batch else 0
         # The end of a shuffle would be a third copy in memory, and push out buckets yet to be read.
         self._cache = not any(given.is_bucket for given in request.task.inputs)
@@ -103,16 +114,19 @@ class ExtentWriter:
                 await limiter.acquire()
                 nursery.start_soon(write, number, pending)
         extents = [written[number] for number in range(len(planned))]
-        return [StoredRun(extent.checksum, self._add(extent)) for extent in extents]
+        return [
+            StoredRun(extent.checksum, dict.fromkeys(Lane, self._add(extent))) for extent in extents
+        ]
 
     async def flush(self) -> None:
-        """Writes all that is held, as one extent for each destination."""
+        """Writes all that is held."""
 
-        async def write(destination: int, held: list[tuple[StoredRun, bytes]]) -> None:
-            content = memoryview(b"".join(data for _, data in held))
-            position = self._add(await self._write([(0, len(content))], content, None, destination))
-            for run, data in held:
-                run.position, position = position, position + len(data)
+        async def write(key: tuple[int, bool], held: list[_HeldLane]) -> None:
+            content = memoryview(b"".join(each.data for each in held))
+            position = self._add(await self._write([(0, len(content))], content, None, key[0]))
+            for each in held:
+                each.run.shifts[each.lane] = position - each.offset
+                position += len(each.data)
 
         if self._held:
             async with open_tasks() as nursery:
@@ -120,11 +134,13 @@ class ExtentWriter:
                     nursery.start_soon(write, *self._held.popitem())
 
     def _hold(self, pending: PendingExtent, outbox: memoryview) -> StoredRun:
-        data = b"".join(
-            [outbox[each.offset : each.offset + each.length] for each in pending.chunks]
-        )
-        run = StoredRun(checksum_of(sum_blocks(memoryview(data))))
-        self._held[pending.destination].append((run, data))
+        data = b"".join([outbox[c.offset : c.offset + c.length] for c in pending.chunks])
+        run, start = StoredRun(checksum_of(sum_blocks(memoryview(data)))), 0
+        for lane, chunks in itertools.groupby(pending.chunks, attrgetter("lane")):
+            end = start + sum([chunk.length for chunk in chunks])
+            held = self._held[pending.destination, lane is Lane.LENGTHS]
+            held.append(_HeldLane(run, lane, start, data[start:end]))
+            start = end
         self._room -= len(data)
         return run
 
@@ -216,7 +232,7 @@ class Pusher:
     def table(self, wanted: Lane, count: float = math.inf) -> bytes:
         """The range table of a lane's first `count` numbers. The writer must have been flushed."""
         return table_from(
-            (number, run.position + offset, length)
+            (number, run.shifts[lane] + offset, length)
             for lane, number in sorted(
                 key for key in self._lanes if key[0] == wanted and key[1] < count
             )

@@ -90,7 +90,6 @@ class PlannedSegment:
     home: Home | None = None  # for one with no bytes to be near
     beside: StoredPart | None = None  # its output goes to the slaves that hold this
     failure: str = ""  # known before it is run
-    is_empty: bool = False  # no record starts in its range, so it need not be run
     program: Program | None = None  # instead of the one that its stage's segments share
     place: int = 0  # of its part in the stream
     values: dict[str, str] | None = None  # of a sweep
