@@ -16,7 +16,10 @@ def main(job: Job, seconds: Annotated[float, Meta(ge=0)] = 0.001, sleep: bool = 
 
 
 def spend_time(segment: Segment, out: Output, seconds: float = 0.001, sleep: bool = False) -> None:
-    """With `sleep` it leaves the core free, so that one machine can stand in for many."""
+    """Takes about `seconds` for each record, and writes the count of records.
+
+    With `sleep` it leaves the core free, so that one machine can stand in for many.
+    """
     count = sum(1 for _ in segment)
     waits = np.random.default_rng(segment.number).uniform(0.9 * seconds, 1.1 * seconds, count)
     due = time.monotonic()

@@ -70,7 +70,10 @@ def find_span(
     index: Stored | None = None,
     table: Table | None = None,
 ) -> RecordRange | None:
-    """None if the range is a part of its file, and no record starts in it."""
+    """Finds the bytes of the records that start between two cuts.
+
+    Returns None if the range is only a part of its file, and no record starts in it.
+    """
     is_whole = (start.position, end.position) == (0, stored.size)
     if format.kind is FormatKind.INDEX:
         assert index is not None

@@ -42,7 +42,10 @@ class Dialect(Message, frozen=True):
         return QUOTINGS[self.quoting][1].encode()
 
     def ends_in_quotes(self, lines: bytes, starts_in_quotes: bool) -> bool:
-        """For a dialect with no escape character."""
+        """Whether a quoted cell is still open at the end of the lines.
+
+        The dialect must have no escape character.
+        """
         if not self.quote or self.quote not in lines:
             return starts_in_quotes
         lines = self.quote * starts_in_quotes + lines.removesuffix(b"\n") + b"\n"
@@ -138,7 +141,10 @@ class _Grammar(NamedTuple):
 
 
 def _any_number_of(pattern: bytes) -> bytes:
-    """It never backtracks. `*+` would say the same, but goes wrong before Python 3.11.5."""
+    """Returns a regex that repeats `pattern` and never backtracks.
+
+    `*+` would say the same, but goes wrong before Python 3.11.5.
+    """
     return b"(?>(?:%b)*)" % pattern
 
 
@@ -171,7 +177,10 @@ def _grammar(dialect: Dialect, cr: bool) -> _Grammar:
 
 @functools.lru_cache(maxsize=256)
 def _well_formed(dialect: Dialect, width: int) -> re.Pattern[bytes]:
-    """Rows of one line and `width` cells or, if that is 0, any one row."""
+    """Returns a regex for a run of one-line rows, each with `width` cells.
+
+    If `width` is 0, it matches a single row of any width, which may span lines.
+    """
     mark = re.escape(dialect.separator.encode())
     field = _text(dialect, mark + rb"\n")
     if quote := dialect.quote:

@@ -126,7 +126,7 @@ def _looks_like_names(rows: Sequence[SampleRow], place: int) -> bool:
 
 
 def _may_be_one_value(row: SampleRow) -> bool:
-    """Such as `Lee, Ann` in a table of one column, where an empty row is an empty value."""
+    """Whether the row could come from a table of one column, as `Lee, Ann` or an empty row can."""
     return is_prose(row) or row.filled < 2 or not any(map(str.isalnum, "".join(row.cells)))
 
 

@@ -45,7 +45,10 @@ def may_be_ours(index_size: int) -> bool:
 
 
 def is_ours(head: bytes, last_entry: bytes, file_size: int) -> bool:
-    """Also true of one that is damaged, or was made when its file had another size."""
+    """Whether an index is in Sphere's format, judged by its first entries and its last.
+
+    It may still be damaged, or have been made when its file had another size.
+    """
     offsets = array("q", head + last_entry)
     if offsets[0] != 0:
         return False
@@ -59,7 +62,7 @@ def _ascend(offsets: Iterable[int]) -> bool:
 
 
 def staleness(name: bytes, file: FileState, index: FileState, stamp: IndexStamp | None) -> str:
-    """Why the index of the file `name` cannot be trusted. Empty if it can."""
+    """Returns why the index of the file `name` is out of date, or "" if it is current."""
     advice = "Make the index again with `sphere index`, or set `records`"
     if stamp and (stamp.index.ino, stamp.index.version) == (index.ino, index.version):
         is_current = (stamp.file.ino, stamp.file.version) == (file.ino, file.version)

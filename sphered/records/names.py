@@ -11,7 +11,7 @@ _NO_VALUE = re.compile(r"(?i)\s*(?:|n/?a|nan|null|none|nil|[-+]?inf(?:inity)?|[-
 
 
 def folded(name: str) -> str:
-    """Equal for two spellings of a name."""
+    """Normalizes a column's name, so that case, outer blanks and a leading # do not matter."""
     return unicodedata.normalize("NFC", name).strip().lstrip("\ufeff#").strip().casefold()
 
 

@@ -68,7 +68,7 @@ def packing_of(head: bytes) -> str:
 
 
 def innermost_packing(head: bytes) -> str:
-    """Likewise, but BAM or tar for one of those within gzip."""
+    """Like `packing_of`, but looks inside compression, so that a tar.gz counts as tar."""
     packing = packing_of(head)
     if packing in COMPRESSIONS:
         with contextlib.suppress(BadRecords):
@@ -147,7 +147,10 @@ def _decompressed(name: bytes, packing: str, chunks: Iterator[bytes], size: int)
 
 
 def _every_stream(packing: str, chunks: Iterator[bytes], size: int) -> Iterator[bytes]:
-    """xopen reads these with bz2.open and lzma.open, which take a damaged stream for the end."""
+    """Decompresses concatenated bzip2 or xz streams, and raises if any is damaged.
+
+    xopen would use bz2.open and lzma.open, which take a damaged stream for the end of the file.
+    """
     start = bz2.BZ2Decompressor if packing == "bzip2" else lzma.LZMADecompressor
     stream = start()
     for data in chunks:

@@ -78,8 +78,11 @@ def require_whole_records(name: bytes, size: int, record_size: int) -> None:
 
 
 def require_one_form(heads: Iterable[tuple[bytes, bytes]]) -> bool:
-    """For whole files with no `records`, given their names and first bytes. True if all are
-    compressed. A program gets them as they are, and one that reads text would find nothing in some.
+    """Checks the files of a stage that sets no `records`, given their names and first bytes.
+
+    The program gets such files as they are stored, and one that reads text would silently find
+    nothing in some. So this refuses UTF-16 and the like, CR line ends, and a mix of compressed and
+    plain files. Returns whether all the files are compressed.
     """
     advice = (
         'Set records = "lines" (or "csv") to give the program their text, or records = "file" to '

@@ -18,7 +18,10 @@ BINARY, EIGHT_BIT = "binary", "8-bit"
 
 
 def form_of(head: bytes, tail: bytes) -> str:
-    """Its packing, the encoding that its mark gives, BINARY or EIGHT_BIT. Empty for plain UTF-8."""
+    """Returns how a result is encoded, or "" for plain UTF-8.
+
+    The answer is its packing, the encoding that its byte-order mark gives, BINARY or EIGHT_BIT.
+    """
     if form := innermost_packing(head) or proven_encoding(head):
         return form
     if not is_text(tail):
@@ -64,7 +67,10 @@ class ResultTable:
         return Table(self.dialect, width=self._sample.width)
 
     def named_table(self, has_header: bool) -> Table:
-        """Without a header, the columns of a result as wide as its input keep their names."""
+        """Returns the result's table, with names for its columns if any are known.
+
+        A result with no header keeps the input's names if it has as many columns.
+        """
         if has_header:
             return Table.with_header(self.dialect, self.top)
         source = self._source
@@ -90,7 +96,10 @@ class ResultTable:
             )
 
     def has_header(self, key: Sequence[str | int]) -> bool:
-        """For a shuffle by `key`, which refuses a first row that could be either."""
+        """Whether the result starts with a header, for a shuffle by `key`.
+
+        Raises BadRecords if the first row could be either a header or data.
+        """
         if self._source and not self._source.header:
             return False
         names = set(map(folded, self._first))
@@ -129,7 +138,10 @@ def _starts(head: bytes, header: bytes) -> bool:
 
 
 def _sample(head: bytes, is_whole: bool, source: Table | None, options: TextOptions) -> Sample:
-    """In the input's dialect if that fits, so that all the results of a stage agree."""
+    """Parses the first rows of a result.
+
+    It prefers the dialect of the input, `source`, so that all the results of a stage agree.
+    """
     if not source:
         try:
             return sniff(head, is_whole, options)

@@ -115,7 +115,11 @@ def one_column(head: bytes, is_whole: bool, options: TextOptions) -> Sample:
 
 
 def refuse_unusual_separator(head: bytes, is_whole: bool, read: Sample, skipped: int) -> None:
-    """If some other mark in the first line cuts all rows evenly, and they are not those read."""
+    """Raises Ambiguous if the table may have an unusual separator, such as `:`.
+
+    That is so if a character of the first line cuts all rows evenly, and gives other rows than
+    those in `read`.
+    """
     first_line = re.split(rb"[\r\n]", head, maxsplit=1)[0]
     if first_line.startswith(b"#") or any(each.encode() in first_line for each in SEPARATORS):
         return
@@ -215,7 +219,10 @@ def _is_plausible(sample: Sample) -> bool:
 
 
 def _may_be_unquoted(usual: Sample, fault: SampleRow) -> bool:
-    """TSV often is. Elsewhere, a quote that never closes is more often a file that is cut short."""
+    """Whether a row with bad quoting may come from a table in which quotes are ordinary text.
+
+    That is common in TSV. Elsewhere, a quote that never closes more often means a truncated file.
+    """
     dialect = usual.dialect
     if dialect.separator == NO_SEPARATOR and re.search(rb'"[^\w\s]"', fault.text):
         return False  # it has a separator that we do not know

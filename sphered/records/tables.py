@@ -45,7 +45,7 @@ class Table:
 
     @functools.cached_property
     def names(self) -> list[str]:
-        """Those of a header of several rows are joined by a space."""
+        """The columns' names. If the header has several rows, a space joins their cells."""
         header = self.header.removeprefix(codecs.BOM_UTF8)
         with contextlib.suppress(BadRecords):  # a program may need no names
             header = western_as_utf8(b"", header)
@@ -105,7 +105,7 @@ def read_table(stored: Stored, options: TextOptions = NO_OPTIONS) -> Table:
 
 @functools.lru_cache(maxsize=4)
 def _table_in(head: bytes, is_whole: bool, is_last_try: bool, options: TextOptions) -> Table | None:
-    """None if more of the file is needed."""
+    """Finds the dialect and header from a file's first bytes, or returns None if it needs more."""
     start = 0
     for line in itertools.islice(_LINE.finditer(head), options.skip_lines or 0):
         start = line.end()

@@ -44,7 +44,10 @@ def marked_encoding(head: bytes) -> str:
 
 
 def proven_encoding(head: bytes) -> str:
-    """For what need not be text at all: binary data may start like a mark by chance."""
+    """Returns the encoding that a byte-order mark gives, or "" if the bytes do not decode in it.
+
+    This is for files that need not be text, since binary data may start like a mark by chance.
+    """
     encoding = marked_encoding(head)
     try:
         codecs.getincrementaldecoder(encoding or "latin-1")().decode(head[:TAIL])
@@ -54,12 +57,12 @@ def proven_encoding(head: bytes) -> str:
 
 
 def mark_length(head: bytes) -> int:
-    """Of the byte-order mark of UTF-8, if there is one."""
+    """Returns the length of a leading UTF-8 byte-order mark, or 0 if there is none."""
     return len(codecs.BOM_UTF8) * head.startswith(codecs.BOM_UTF8)
 
 
 def why_not_plain(name: bytes, head: bytes, options: TextOptions) -> str:
-    """Why a file's stored bytes are not its lines, so that it can only be read from its start."""
+    """Returns why a file must be converted from its start and cannot be cut, or "" if it can."""
     if packing_of(head) or is_damaged_at_start(name, head):
         return "it is compressed"
     if encoding := _encoding(head, options):
@@ -109,12 +112,12 @@ def is_whole_utf8(data: bytes, *, is_last: bool = True) -> bool:
 
 
 def is_utf8(data: bytes | memoryview) -> bool:
-    """It may start and end within a character."""
+    """Whether the bytes are UTF-8, allowing for a character that is cut at either end."""
     return is_whole_utf8(bytes(data).lstrip(bytes(range(0x80, 0xC0))), is_last=False)
 
 
 def is_text(sample: bytes) -> bool:
-    """In UTF-8, or in an encoding such as Latin-1."""
+    """Whether the bytes look like text, in UTF-8 or in an 8-bit encoding such as Latin-1."""
     return b"\0" not in sample and (is_utf8(sample) or not _CONTROL.search(sample))
 
 
@@ -131,7 +134,10 @@ def is_open_line(tail: bytes) -> bool:
 
 
 def _encoding(head: bytes, options: TextOptions) -> str:
-    """Empty if there is nothing to convert. A mark outweighs the spec, which covers many files."""
+    """Returns the encoding to convert from, or "" if no conversion is needed.
+
+    The file's own byte-order mark overrides the spec, whose `encoding` covers many files.
+    """
     encoding = marked_encoding(head) or options.encoding
     return "" if encoding in ("utf-8", "utf-8-sig", "ascii") else encoding
 
@@ -141,7 +147,10 @@ def _lacks_its_mark(head: bytes, options: TextOptions) -> bool:
 
 
 def has_cr_lines(head: bytes) -> bool:
-    """In a file that has LF too, CR is a part of a line, as in a progress bar."""
+    """Whether the file's lines end with CR alone.
+
+    In a file that has LF too, CR is a part of a line, as in a progress bar.
+    """
     return b"\n" not in head and b"\r" in head[: HEAD - 1]
 
 

@@ -128,7 +128,7 @@ def _listed_edges(name: str, data: bytes, offset: int) -> Iterator[tuple[int, in
 
 
 def _lines(data: bytes, offset: int) -> Iterator[tuple[int, str]]:
-    """Those that are neither blank nor comments, each with its offset."""
+    """Yields the offset and text of each line that is neither blank nor a comment."""
     for line in data.splitlines(keepends=True):
         if not NOT_AN_EDGE.match(text := line.decode(errors="replace")):
             yield offset, text

@@ -119,7 +119,10 @@ def build(segment: Segment, out: Output) -> float:
 
 
 def order_of(ids: Ids) -> Ids:
-    """As argsort, but several times quicker where an id and its place fit in one integer."""
+    """Returns the indices that sort `ids`, as np.argsort does.
+
+    It is several times quicker when an id and its index fit in one integer.
+    """
     bits = len(ids).bit_length()
     if not len(ids) or (int(ids.max()) - int(ids.min())).bit_length() + bits > 63:
         return np.argsort(ids)
@@ -138,7 +141,7 @@ def send_to_owners(rows: NDArray[Any], vertices: Ids, cuts: Ids, out: Output) ->
 
 
 def first_of_each(*keys: NDArray[Any]) -> NDArray[np.bool_]:
-    """In sorted columns, the rows that differ from the row before."""
+    """Marks the first row of each run of equal rows. `keys` are the columns, already sorted."""
     differs = np.ones(len(keys[0]), bool)
     differs[1:] = np.logical_or.reduce([key[1:] != key[:-1] for key in keys])
     return differs

@@ -69,7 +69,7 @@ class EdgeLayout(NamedTuple):
 
 
 def find_layout(name: str, head: bytes, reading: ReadOptions) -> EdgeLayout:
-    """`head` is the first HEAD bytes of the file's text."""
+    """Works out how a file lists its edges, from the first HEAD bytes of its text."""
     end = len(head)
     if end == HEAD and reading.format != "adjacency" and not (end := head.rfind(b"\n") + 1):
         raise BadInput(f"{quoted(name)} starts with a line of over {HEAD} bytes: is it a graph?")
@@ -91,7 +91,7 @@ def find_layout(name: str, head: bytes, reading: ReadOptions) -> EdgeLayout:
 
 
 def require_all_edges(name: str, layout: EdgeLayout, count: int) -> None:
-    """After a file has been read."""
+    """Checks the `count` of edges that were read against any count at the top of the file."""
     if layout.promised is not None and count != layout.promised:
         raise BadInput(
             f"{quoted(name)} says that it has {layout.promised:,} edges, but has {count:,}: "
@@ -181,7 +181,7 @@ def _refuse_other_formats(name: str, rows: Lines) -> None:
 
 
 def _header_rows(rows: Lines, reading: ReadOptions) -> int:
-    """Of an adjacency list."""
+    """Returns how many rows at the top of an adjacency list are its header."""
     if reading.header_rows is not None:
         return reading.header_rows
     return int(not re.match(r'[\s"]*[-+]?\d', rows[0][1]) and not vertex_and_neighbours(rows[0][1]))
@@ -272,7 +272,10 @@ def _require_no_row_names(name: str, header: list[str], rows: list[list[str]]) -
 
 
 def _require_edges(name: str, fields: list[list[str]]) -> None:
-    """Rows of whole numbers with no header need not be edges with weights."""
+    """Refuses rows of whole numbers with no header if they may be an adjacency list or matrix.
+
+    They would otherwise be read as edges with weights.
+    """
     rows = [_ids(each) for each in fields]
     width = len(fields[0])
     widths = {len(row) for row, own in zip(rows, fields, strict=True) if len(row) == len(own) > 1}

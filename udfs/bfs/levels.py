@@ -51,7 +51,7 @@ def advance(
 
 
 def _where(visits: Visits, wanted: NDArray[np.bool_]) -> Visits:
-    """As visits[wanted], which is many times slower on records."""
+    """Returns visits[wanted]. Plain indexing is many times slower on a structured array."""
     return visits.take(np.flatnonzero(wanted))
 
 
@@ -65,13 +65,19 @@ def neighbours(graph: Adjacency, rows: Visits, starts: Ids, degrees: Ids) -> Vis
 
 
 def first_visits(visits: Visits) -> Visits:
-    """Sorted by vertex and search. The sort is stable, so the least parent wins on any cluster."""
+    """Keeps each search's shallowest visit to each vertex, sorted by vertex and search.
+
+    The sort is stable, so the least parent wins on any cluster.
+    """
     visits = visits.take(stable_order(visits["vertex"], visits["search"], visits["depth"]))
     return _where(visits, first_of_each(visits["vertex"], visits["search"]))
 
 
 def stable_order(*keys: NDArray[np.signedinteger]) -> Ids:
-    """As lexsort with the keys reversed, but far quicker where a row fits in one integer."""
+    """Returns the indices that sort rows stably by `keys`, the most significant key first.
+
+    It is far quicker than np.lexsort when a row fits in one integer.
+    """
     columns = [*keys, np.arange(len(keys[0]))]
     lows = [int(column.min(initial=np.iinfo(column.dtype).max)) for column in columns]
     widths = [

@@ -16,7 +16,10 @@ _VERTEX_AND_REST = re.compile(r'\s*"?([^\s",;:|]+)"?\s*(?:->|[,;:|])?\s*"?[\[{(]
 
 
 def vertex_id(field: str) -> int | None:
-    """Whole numbers are also saved as floats. Large ones have then been rounded, so are no ids."""
+    """Parses a vertex id, or returns None if the field is not one.
+
+    Some tools save whole numbers as floats. A large float may have been rounded, so it is no id.
+    """
     if re.fullmatch(r"[-+]?\d{1,20}", field):
         return int(field) if -(1 << 63) <= int(field) < 1 << 63 else None
     is_float = re.fullmatch(r"[-+]?\d+(\.0|(\.\d+)?[eE]\+?\d+)", field)
@@ -35,7 +38,7 @@ def separator_of(line: str) -> str:
 
 
 def split(line: str, separator: str = "", quote: str = '"') -> list[str]:
-    """Its fields, less a comment and any empty ones at its end."""
+    """Returns a line's fields, without its comment or any empty fields at its end."""
     separator = separator or separator_of(line)
     quoted_text = f"{quote}[^{quote}]*{quote}|" if quote else ""
     comment = next((m for m in re.finditer(f"{quoted_text}#", line) if m[0] == "#"), None)
@@ -55,7 +58,10 @@ def split(line: str, separator: str = "", quote: str = '"') -> list[str]:
 
 
 def vertex_and_neighbours(line: str) -> list[int] | None:
-    """Of a line such as `1 2 3`, `1: 2, 3` or `1,"[2, 3]"`. None if it holds anything else."""
+    """Parses a line of an adjacency list, such as `1 2 3`, `1: 2, 3` or `1,"[2, 3]"`.
+
+    Returns the vertex and then its neighbours, or None if the line holds anything else.
+    """
     if not (found := _VERTEX_AND_REST.fullmatch(line.partition("#")[0])):
         return None
     rest = found[2].replace('"', "")

@@ -65,8 +65,11 @@ def search(
 def choose_expansions(
     active: NDArray[np.bool_], expanded: NDArray[np.bool_], costs: Ids, growth: float
 ) -> NDArray[np.bool_]:
-    """Cheap frontiers are expanded at once. A dear one waits until the last level is known not
-    to have ended the query, and until it is the cheaper of the two."""
+    """Chooses the searches whose frontiers are expanded next. Each query has two searches.
+
+    A cheap frontier is expanded at once. A costly one waits until the last level is known not to
+    have ended the query, and until it is the cheaper of the query's two.
+    """
     estimates = np.where(active, np.where(expanded, costs * growth, costs), np.inf).reshape(-1, 2)
     is_known = ~expanded.reshape(-1, 2).any(axis=1, keepdims=True)
     is_cheaper = estimates.argmin(axis=1, keepdims=True) == np.arange(2)

@@ -104,7 +104,10 @@ def scatter(
     keeps_blank_keys: bool,
     may_have_header: bool,
 ) -> Top | None:
-    """Blank keys match nothing, since the right side drops its own."""
+    """Sends each row of one side to the bucket of its key.
+
+    The right side drops its rows with blank keys, so a blank key matches nothing.
+    """
     top = None
     for keys, cells in read_rows(segment, side):
         if segment.is_first and not top:

@@ -168,7 +168,7 @@ def _evened(name: str, row: Row, width: int) -> Row:
 
 
 def as_csv(rows: Iterable[Row]) -> list[str]:
-    """Each row as a line without its end."""
+    """Formats each row as a line of CSV, with no line ending."""
     lines: list[str] = []
     csv.writer(SimpleNamespace(write=lines.append)).writerows(rows)
     return list(map(str.removesuffix, lines, itertools.repeat("\r\n")))
