@@ -38,7 +38,10 @@ class Charset:
         return SimpleNamespace(write=functools.partial(self._write, file))
 
     def previewed(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
-        """For a pipe, whose program must start before the rest is seen."""
+        """Judges the encoding by the first chunks, and returns all the chunks.
+
+        This is for input through a pipe, whose program must start before the rest is seen.
+        """
         head, chunks = peek(chunks, LARGEST_READ)
         self._look_at(memoryview(head))
         return chunks if self._is_known else self._watched(chunks)
@@ -50,7 +53,10 @@ class Charset:
         return variables | {"LANG": "C"} if self._is_eight_bit else variables
 
     def _watched(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
-        """It is too late to change the locale, so a command that would go wrong must fail."""
+        """Passes the chunks on, and raises if 8-bit text turns up that the command would misread.
+
+        The command has started by then, so it is too late to change its locale.
+        """
         is_at_risk = not self._command.isascii() or _WILDCARD.search(self._command)
         for chunk in chunks:
             if is_at_risk:
@@ -88,7 +94,10 @@ def _around_grep(path: str) -> tuple[list[str], list[str]]:
 
 
 def _path_with_text_grep(path: str, folders: TaskFolders) -> str:
-    """One stray byte, as a crash leaves in a log, would make grep drop lines and still succeed."""
+    """Returns a PATH in which `grep` runs with --text.
+
+    Otherwise one stray byte, as a crash leaves in a log, makes grep drop lines and still succeed.
+    """
     wrapper = folders.scratch / ".bin" / "grep"
     if not wrapper.exists() and (grep := shutil.which("grep")):
         wrapper.parent.mkdir(exist_ok=True)

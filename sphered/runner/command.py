@@ -38,7 +38,10 @@ def run_command(
     *,
     keeps: bool,
 ) -> None:
-    """`keeps` says that files of the working directory are results."""
+    """Runs a shell command on one segment, and writes what it prints to `out`.
+
+    `keeps` says that the stage publishes files from the working directory.
+    """
     script = folders.script(instrumented(command.text).encode())
     variables = {
         **shell_variables(command, folders.private, folders.memory),

@@ -65,7 +65,7 @@ class TaskFolders:
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
-        """In a working directory that holds nothing but a link to each attachment."""
+        """Runs the block in a working directory that holds only a link to each attachment."""
         links = {name: f"{self.files}/{name}" for name in os.listdir(self.files)}
         self._clear(links)  # a process that outlived the last task may have written there
         try:
@@ -102,7 +102,7 @@ def _entries_of_folder(path: str) -> list[os.DirEntry[str]]:
 
 
 def remove_tree(path: Path) -> None:
-    """Never follows a link."""
+    """Removes a file or a tree, whatever its modes and depth. It never follows a symlink."""
     try:
         if path.is_symlink() or not path.is_dir():
             path.unlink(missing_ok=True)

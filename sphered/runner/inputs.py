@@ -55,7 +55,7 @@ class Content:
 
     @functools.cached_property
     def identity(self) -> tuple[object, ...]:
-        """Never equal for different content."""
+        """A key for this input, which is never equal for different content."""
         given, source = self.given, self.given.source
         key = source.key or (os.urandom(16) if source.size else b"")
         bounds = given.start, given.end, given.skip, given.end_skip
@@ -63,7 +63,7 @@ class Content:
 
     @functools.cached_property
     def is_converted(self) -> bool:
-        """It is a whole file that is unpacked or recoded on its way to the program."""
+        """Whether it is a whole file that is unpacked or recoded on its way to the program."""
         given = self.given
         if given.is_bucket or not self._is_whole or not self._is_read_as_text:
             return False  # a file is cut only if sphered has seen that it is plain
@@ -91,7 +91,7 @@ class Content:
 
     @property
     def is_wanted(self) -> bool:
-        """False for a part of a file in which no record starts."""
+        """Whether the program is to get it. A part of a file in which no record starts is not."""
         return (self._is_whole and self.format.is_text) or self.span is not None
 
     @functools.cached_property
@@ -131,7 +131,7 @@ class Content:
         return key_in(given.dialect, given.key) if given.dialect else key_of
 
     def load(self) -> None:
-        """For one who wants all of it: looking at its start then takes no fetch of its own."""
+        """Fetches a whole text file at once, so that looking at its start takes no extra fetch."""
         if self._is_whole and self.format.is_text and not self._is_kept:
             self.stored.load()
 
@@ -247,7 +247,7 @@ class Content:
 
     @property
     def _length(self) -> int:
-        """Of a verbatim input, before any newline is added."""
+        """The size of a verbatim input with its header, before any newline is added."""
         return len(self.header) + self.extent.end - self.extent.start
 
     @property
@@ -261,14 +261,14 @@ class Content:
 
     @property
     def _is_verbatim(self) -> bool:
-        """Its bytes can go from the store to the program unchanged."""
+        """Whether its bytes can go from the store to the program unchanged."""
         is_grouped = self.format.is_text and self.format.count > 1
         has_cr_rows = self.table and self.table.has_cr_rows
         return not (is_grouped or has_cr_rows or self.given.key or self.is_converted)
 
     @property
     def _is_loaded(self) -> bool:
-        """It lies in the inbox already, with its header right before its rows."""
+        """Whether it lies in the inbox already, with its header right before its rows."""
         start = self.extent.start
         is_there = self.stored.place is not None and len(self.header) <= start
         return is_there and self.stored.read(start - len(self.header), start) == self.header

@@ -29,7 +29,7 @@ class Outbox:
         self._written: list[tuple[int, int]] = []  # reserved ranges that await the push, in order
 
     def reserve(self, length: int) -> memoryview:
-        """Room to build output in. It is not used again while the UDF has a view of it."""
+        """Returns memory to build output in. It is not reused while the UDF has a view of it."""
         room = len(self._buffer) - WINDOW
         if not 0 < length <= room:
             return memoryview(bytearray(length))
@@ -70,7 +70,10 @@ class Outbox:
         self._used = self._reserved.stop
 
     def _require_unwritten(self, start: int, end: int) -> None:
-        """Reserved memory is not copied, so filling it again changes what was written before."""
+        """Refuses a second write of the same reserved memory, and records this one.
+
+        Such memory is not copied, so filling it again would change what was written before.
+        """
         at = bisect.bisect_left(self._written, (end,))
         if at and self._written[at - 1][1] > start:
             raise ValueError(

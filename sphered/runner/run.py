@@ -265,7 +265,10 @@ def _first_rows(content: Content) -> list[list[str]]:
 
 
 def _tell_of_header(content: Content) -> None:
-    """Once for each file: in the segment that has its first row."""
+    """Logs any guess that was made about a table's header.
+
+    Only the segment that has the file's first row does so, so that each file is mentioned once.
+    """
     table = content.table
     if not table or content.extent.start > table.body + len(codecs.BOM_UTF8):
         return

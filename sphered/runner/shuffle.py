@@ -23,7 +23,10 @@ COMBINED_AT_ONCE = 64 << 20
 
 
 def regrouped(data: memoryview, sizes: bytes, buckets: int) -> Iterator[bytes]:
-    """Each bucket's pieces, joined. In `data` the buckets take turns."""
+    """Yields each bucket's pieces, joined into one.
+
+    `data` holds a piece of each bucket in turn, over and over. `sizes` has each piece's length.
+    """
     ends = list(itertools.accumulate(memoryview(sizes).cast("q")))
     starts = [0, *ends[:-1]]
     for place in range(buckets):

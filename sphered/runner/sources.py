@@ -66,7 +66,7 @@ class StoredSource:
             self._context.io.fetch(self._id, start, end, place)
 
     def windows(self, start: int, end: int) -> Iterator[memoryview]:
-        """Each holds only until the next read of any input."""
+        """Yields the range in pieces, each of which is valid only until any input is read again."""
         for position in range(start, end, WINDOW):
             length = min(WINDOW, end - position)
             self.fetch(position, position + length, 0)

@@ -83,7 +83,7 @@ def _activate(top: Path) -> None:
 
 
 def _conda_variables(top: Path) -> dict[str, str]:
-    """Those that packages bring, and those from `conda env config vars`."""
+    """Returns the variables that an environment's packages and `conda env config vars` set."""
     variables: dict[str, str] = {}
     state = top / "conda-meta" / "state"
     for path in [*sorted(top.glob("etc/conda/env_vars.d/*")), *filter(Path.exists, [state])]:
