@@ -73,7 +73,9 @@ class HeldLeases:
         self._room = FIRST_ROOM
         self._write_back_until = -math.inf  # until then, a folder is likely to be an `fsync` one
         self._no_guess_until = -math.inf
-        self._no_write_through_until = -math.inf
+        # Until then a new folder must earn its lease like an old one, since the work needs single
+        # requests, as git's hard links do.
+        self._wary_until = -math.inf
         self._is_expiring = False
 
     def usable(self, folder: int, caller: Caller) -> FolderView | None:
@@ -92,7 +94,8 @@ class HeldLeases:
 
     def expect_names(self, folder: int) -> None:
         """The folder has just been made, so it is likely to be filled."""
-        self._changes[folder] = WRITE_THROUGH_AFTER
+        if trio.current_time() > self._wary_until:
+            self._changes[folder] = WRITE_THROUGH_AFTER
 
     def note_request(self, ino: int) -> None:
         """A request outside the log is about to open or change the file."""
@@ -112,7 +115,9 @@ class HeldLeases:
         if not is_burst:
             self._room = FIRST_ROOM
         count = self._changes[ino] = self._changes.get(ino, 0) + names
-        write_through = count >= WRITE_THROUGH_AFTER and now > self._no_write_through_until
+        write_through = count >= WRITE_THROUGH_AFTER
+        if count == WRITE_THROUGH_AFTER:
+            self._wary_until = -math.inf
         is_guess = (is_burst or now < self._write_back_until) and now > self._no_guess_until
         can_ask = self._client.session.connection and not (self.is_stopped or self._log.is_stalled)
         if (write_through or is_guess) and can_ask and ino not in self._refused:
@@ -131,7 +136,7 @@ class HeldLeases:
             self.end(folder)
             self._refused[ino] = None
             if not folder.terms.write_back:  # such work tends to go on, in other folders too
-                self._no_write_through_until = trio.current_time() + BURST_SECONDS
+                self._wary_until = trio.current_time() + BURST_SECONDS
 
     def end_all(self) -> None:
         for folder in list(self._view.folders.values()):

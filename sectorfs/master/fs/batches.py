@@ -20,6 +20,7 @@ from sectorfs.master.fs.inode_ranges import InodeRanges
 from sectorfs.master.fs.names import NameRequests
 from sectorfs.master.fs.opening import OpenFiles
 from sectorfs.master.fs.reservations import Reservations
+from sectorfs.master.meta.changes import WriteBegan, WriteEnded
 from sectorfs.master.meta.inode import LONGEST_BUFFERING, Inode
 from sectorfs.master.meta.maps import FileMaps
 from sectorfs.master.meta.store.database import StoreFailed
@@ -158,8 +159,10 @@ class _BatchRun:
         if not uses <= self._adopted:
             self._adopt(inode, change.bundle, slices)
             self._adopted |= uses
-        size = change.position + change.length
+        size, store = change.position + change.length, self._parts.files.store
+        store.emit(WriteBegan(inode, user.actor))
         self._parts.contents.lay(inode, {user.uid}, size=size, mtime=change.time, slices=slices)
+        store.emit(WriteEnded(inode.ino))
 
     def set_attr(self, change: LoggedSetAttr) -> None:
         inode = self._tree.get(change.ino)

@@ -9,7 +9,7 @@ import pytest
 import trio
 
 from sectorfs.master.fs.folder_leases import CONTENDED_SECONDS, SILENCE_SECONDS
-from sectorfs.master.meta.changes import EntryAdded, SlicesDropped
+from sectorfs.master.meta.changes import EntryAdded, SlicesDropped, WriteBegan, WriteEnded
 from sectorfs.protocol.changes import (
     ApplyBatch,
     LeaseFolders,
@@ -101,6 +101,8 @@ async def seconds_for(action):
 async def test_a_batch_is_one_commit_with_the_records_of_single_requests(master, alice, holder):
     added, now = [], time.time_ns()
     master.term.store.changes.subscribe(EntryAdded, added.append)
+    writes = []
+    master.term.store.changes.subscribe_after((WriteBegan, WriteEnded), writes.extend)
     inner = holder.make(b"inner", FOLDER)
     one, two = holder.make(b"one"), holder.make(b"two", parent=inner)
     bundle = [await alice.extent(30)]
@@ -121,6 +123,7 @@ async def test_a_batch_is_one_commit_with_the_records_of_single_requests(master,
     assert (moved.ino, moved.size, moved.uid) == (two, 20, ALICE.uid)
     assert [each.name for each in added] == [b"inner", b"one", b"two", b"link", b"old"]
     assert {each.actor.caller for each in added} == {ALICE}
+    assert [type(each) for each in writes] == [WriteBegan, WriteEnded] * 2
 
 
 async def test_a_batch_that_fails_changes_nothing(alice, holder):
