@@ -107,9 +107,8 @@ class LoggedFile:
             await self.file.flush()
 
     async def sync(self) -> None:
-        """The caller has committed the log."""
+        """The caller has committed the log, and so has handed an unnamed file over."""
         self._report_loss()
-        await self.flush()
         if self.file:
             await self.file.sync()
 
