@@ -7,8 +7,9 @@ announces them.
 
 import enum
 import errno
+import functools
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import msgpack
@@ -41,35 +42,41 @@ class Frame(NamedTuple):
 
 
 def pack(value: object) -> bytes:
+    """For values that are stored or hashed: the bytes for a value must never change."""
+    return _encode(
+        lambda plain: msgpack.packb(msgspec.to_builtins(plain, builtin_types=(bytes,))), value
+    )
+
+
+def _encode(encoder: Callable[[object], bytes], value: object) -> bytes:
     try:
-        packed: bytes = msgpack.packb(msgspec.to_builtins(value, builtin_types=(bytes,)))
+        return encoder(value)
     except (OverflowError, UnicodeEncodeError) as error:
         raise SectorError(errno.EINVAL, f"a value cannot be sent: {error}") from error
-    return packed
 
 
-def unpack(body: bytes, expected: Any) -> Any:
+def unpack(body: bytes | msgspec.Raw, expected: Any) -> Any:
+    """A `Raw` is part of a body that was unpacked before, so its lengths are checked already."""
     try:
-        if len(body) > 256:
+        if len(body) > 256 and not isinstance(body, msgspec.Raw):
             # Unpacking allocates each list at its claimed length, so check those lengths first.
             checker = msgpack.Unpacker(max_buffer_size=len(body))
             checker.feed(body)
             checker.skip()
-        fields = msgpack.unpackb(body, strict_map_key=False)
-    except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
-        raise ProtocolError(f"malformed message: {type(error).__name__} {error}") from error
-    return convert(fields, expected)
-
-
-def convert(fields: object, expected: Any) -> Any:
-    try:
-        return msgspec.convert(fields, expected, builtin_types=(bytes,))
+        return _decoder(expected)(body)
     except (msgspec.ValidationError, RecursionError) as error:
         raise ProtocolError(f"malformed message: {error}") from error
+    except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
+        raise ProtocolError(f"malformed message: {type(error).__name__} {error}") from error
+
+
+@functools.cache
+def _decoder(expected: Any) -> Callable[[bytes | msgspec.Raw], Any]:
+    return msgspec.msgpack.Decoder(expected).decode
 
 
 def encode_frame(kind: FrameKind, call: int, value: object = None) -> bytes:
-    body = pack(value)
+    body = _encode(msgspec.msgpack.encode, value)  # several times as fast as `pack`
     if len(body) > MAX_BODY:
         raise SectorError(errno.EMSGSIZE, _too_large(len(body), MAX_BODY))
     return HEADER.pack(PROTOCOL_VERSION, kind, call, len(body)) + body

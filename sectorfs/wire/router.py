@@ -7,13 +7,15 @@ A request travels as its wire name and its fields. Every service that answers re
 from collections.abc import Callable, Mapping
 from typing import Any, Generic, TypeVar
 
+import msgspec
+
 from sectorfs.errors import ProtocolError, SectorError, quoted
-from sectorfs.wire.framing import convert, unpack
+from sectorfs.wire.framing import unpack
 from sectorfs.wire.messages import Request, wire_name
 
 Handler = TypeVar("Handler")
 
-_ENVELOPE = tuple[str, Any]
+_ENVELOPE = tuple[str, msgspec.Raw]
 
 
 def envelope(request: Request[Any]) -> tuple[str, Request[Any]]:
@@ -59,4 +61,4 @@ class Router(Generic[Handler]):
         if name not in self._table:
             raise self._unknown(quoted(name[:80]))
         kind, handler = self._table[name]
-        return convert(fields, kind), handler
+        return unpack(fields, kind), handler
