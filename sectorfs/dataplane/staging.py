@@ -15,11 +15,13 @@ from sectorfs.protocol.extents import NewExtent
 from sectorfs.wire.shared_memory import SharedMemory
 
 STAGED_SIZES = range(2 << 20, (16 << 20) + 1)
-MOST_STAGES = 10
+MOST_BUFFERS = 10
 IDLE_SECONDS = 5.0
 
 
 class Staging:
+    """Writes extents through a pool of shared-memory buffers, when their slaves are local."""
+
     def __init__(self) -> None:
         self._spare: list[SharedMemory] = []
         self._in_use = 0
@@ -39,20 +41,20 @@ class Staging:
     async def write_copies(
         self, request: Write, content: Content, candidates: list[SlaveLink], copies: int
     ) -> NewExtent:
-        """Through a stage, if that is quicker and there is one to be had."""
+        """Writes through a shared buffer if that is quicker and one is free, else by socket."""
         first = candidates[:copies]
         if (
             request.length not in STAGED_SIZES
             or isinstance(content, FileRanges)
             or not all(link.local for link in first)
-            or not (stage := self._take())
+            or not (memory := self._take())
         ):
             return await write_copies(request, content, candidates, copies)
         self._in_use += 1
         reusable = False
         try:
-            await trio.to_thread.run_sync(_fill, stage, content)
-            staged = FileRanges(stage.descriptor, [(0, request.length)])
+            await trio.to_thread.run_sync(_fill, memory, content)
+            staged = FileRanges(memory.descriptor, [(0, request.length)])
             extent = await write_copies(request, staged, candidates, copies)
             # A slave that was given up on may yet read it, and must not find another extent there.
             reusable = {r.slave for r in extent.receipts} == {link.slave.id for link in first}
@@ -60,15 +62,15 @@ class Staging:
         finally:
             self._in_use -= 1
             if reusable:
-                self._spare.append(stage)
+                self._spare.append(memory)
             else:
-                stage.close()
+                memory.close()
 
     def _take(self) -> SharedMemory | None:
         self._was_used = True
         if self._spare:
             return self._spare.pop()
-        if self._in_use < MOST_STAGES:
+        if self._in_use < MOST_BUFFERS:
             with contextlib.suppress(OSError):
                 return SharedMemory("extent", STAGED_SIZES[-1])
         return None
@@ -78,9 +80,9 @@ class Staging:
             self._spare.pop().close()
 
 
-def _fill(stage: SharedMemory, buffers: list[memoryview]) -> None:
-    stage.enlarge(stage.small_pages(0, size_of(buffers)))
+def _fill(memory: SharedMemory, buffers: list[memoryview]) -> None:
+    memory.enlarge(memory.small_pages(0, size_of(buffers)))
     offset = 0
     for buffer in buffers:
-        write_at(stage.descriptor, buffer, offset)  # unlike a copy in Python, it frees the GIL
+        write_at(memory.descriptor, buffer, offset)  # unlike a copy in Python, it frees the GIL
         offset += len(buffer)

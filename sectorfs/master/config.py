@@ -12,6 +12,8 @@ from sectorfs.master.meta.store.urls import is_postgres
 
 
 class MasterConfig(Config, frozen=True):
+    """The keys of `master.toml`. docs/configuration.md describes them."""
+
     listen: str
     credentials: Path
     security: str  # HOST:PORT of the security server

@@ -171,7 +171,7 @@ async def test_a_slave_that_was_given_up_never_stores_a_later_writes_bytes(tmp_p
 
 
 async def test_large_writes_on_one_host_share_their_memory_and_give_it_back(tmp_path, monkeypatch):
-    def stages():
+    def buffers():
         found = set()
         for link in Path("/proc/self/fd").iterdir():
             with contextlib.suppress(OSError):
@@ -179,7 +179,7 @@ async def test_large_writes_on_one_host_share_their_memory_and_give_it_back(tmp_
                     found.add(link.stat().st_ino)
         return found
 
-    others = stages()  # of clients that earlier tests have left in this process
+    others = buffers()  # of clients that earlier tests have left in this process
     monkeypatch.setattr(extents_staging, "IDLE_SECONDS", 0.1)
     contents = [os.urandom((2 << 20) + size) for size in range(30)]
     async with open_rig(tmp_path, 2) as rig:
@@ -194,8 +194,8 @@ async def test_large_writes_on_one_host_share_their_memory_and_give_it_back(tmp_
                 nursery.start_soon(write, content)
             await trio.lowlevel.checkpoint()
             await trio.lowlevel.checkpoint()
-            assert 0 < len(stages() - others) <= extents_staging.MOST_STAGES
-        await until(lambda: stages() <= others)
+            assert 0 < len(buffers() - others) <= extents_staging.MOST_BUFFERS
+        await until(lambda: buffers() <= others)
 
 
 async def test_a_slave_does_not_hold_on_to_the_memory_of_a_write_that_it_refused(tmp_path):

@@ -62,7 +62,7 @@ class FirstWrite(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class Batch:
+class WriteBatch:
     """Writes that will become one extent. Once it is sealed, it takes no more of them."""
 
     handle: Handle
@@ -105,7 +105,7 @@ class FileWriter:
         self._ino = cache.attr.ino
         self._placement: Placement | None = None
         self._placed = 0.0  # when the master gave it
-        self._batches: deque[Batch] = deque()  # not yet committed, oldest first
+        self._batches: deque[WriteBatch] = deque()  # not yet committed, oldest first
         self._most_batches = FEWEST_BATCHES
         self._fence: int | None = None
         self._base_version = 0  # of the committed content that the batches lie over
@@ -292,13 +292,13 @@ class FileWriter:
                     return
             await trio.sleep(RECALL_POLL_SECONDS)
 
-    def _open_batch(self) -> Batch | None:
+    def _open_batch(self) -> WriteBatch | None:
         if self._batches and not self._batches[-1].sealed.is_set():
             return self._batches[-1]
         return None
 
-    def _begin(self, handle: Handle, caller: Caller, fence: int) -> Batch:
-        batch = Batch(handle, caller, fence, trio.current_time() + GATHER_SECONDS)
+    def _begin(self, handle: Handle, caller: Caller, fence: int) -> WriteBatch:
+        batch = WriteBatch(handle, caller, fence, trio.current_time() + GATHER_SECONDS)
         predecessor = None
         if self._batches:
             predecessor = self._batches[-1].ended
@@ -308,7 +308,7 @@ class FileWriter:
         self._batches.append(batch)
         return batch
 
-    def _add(self, batch: Batch, position: int, data: memoryview) -> None:
+    def _add(self, batch: WriteBatch, position: int, data: memoryview) -> None:
         batch.buffer.add(position, data)
         batch.mtime = time.time_ns()
         batch.written += len(data)
@@ -316,7 +316,7 @@ class FileWriter:
         if batch.charged >= BATCH_BYTES or len(batch.buffer) >= MAX_SLICES - 1:
             batch.sealed.set()
 
-    async def _store(self, batch: Batch, predecessor: trio.Event | None) -> None:
+    async def _store(self, batch: WriteBatch, predecessor: trio.Event | None) -> None:
         upload = Upload(self._client)
         try:
             with batch.scope:
@@ -343,7 +343,7 @@ class FileWriter:
             self._budget.release(batch.charged)
             batch.ended.set()
 
-    async def _try_upload(self, upload: Upload, batch: Batch) -> NewExtent:
+    async def _try_upload(self, upload: Upload, batch: WriteBatch) -> NewExtent:
         buffers = batch.buffer.content()
         if len(buffers) > MOST_BUFFERS:
             buffers = [memoryview(b"".join(buffers))]
@@ -359,7 +359,7 @@ class FileWriter:
     async def _commit_uploaded(self) -> None:
         """Commits the oldest batch, with those behind it that are ready and lie further on. A
         distant master then costs a round trip for several batches, not for each."""
-        group: list[Batch] = []
+        group: list[WriteBatch] = []
         extents: list[NewExtent] = []
         slices: list[Slice] = []
         for batch in self._batches:
