@@ -1,11 +1,11 @@
 """From a stage's keys to the task that all its segments share, and the files that go with it."""
 
 import difflib
+import importlib.util
 import os
 import pkgutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-import udfs
 from sectorfs.errors import quoted
 from sectorfs.wire.framing import pack
 from sphered.jobs.streams import StoredPart
@@ -97,11 +97,18 @@ class ProgramPlanner:
         return Driver(self._functions["app"], pack(params))
 
 
+def _built_in_applications() -> list[str]:
+    """Lists `udfs` without importing it, since applications are built on top of sphered."""
+    package = importlib.util.find_spec("udfs")
+    assert package and package.submodule_search_locations
+    modules = pkgutil.iter_modules(package.submodule_search_locations)
+    return [module.name for module in modules if not module.name.startswith("_")]
+
+
 def _driver_of(app: str) -> str:
     if ":" in app:
         return app
-    modules = pkgutil.iter_modules(udfs.__path__)
-    known = [module.name for module in modules if not module.name.startswith("_")]
+    known = _built_in_applications()
     if (name := app.strip().lower()) in known:
         return f"udfs.{name}:main"
     near = difflib.get_close_matches(name[:80], known, n=1)
