@@ -15,7 +15,7 @@ MAX_CLOSES = 4096
 class Lease(Message, frozen=True):
     """The sole right to buffer writes to a file."""
 
-    fence: int
+    fence: int  # the lease's number, which its commits carry, so that late ones are refused
     attr: Attr  # as of the grant: appends start at its size
     placement: Placement | None  # None if there is nowhere to write: Place says why
 

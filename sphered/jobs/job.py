@@ -45,6 +45,7 @@ from sphered.model.record import Record
 from sphered.model.spec import Spec
 
 MAX_REPLAYS = 20
+REPLAY_PAUSES = Backoff(0.1, 5.0, factor=2)
 STAGES_KEPT = 2  # the next stage's input, and what a lost piece of that is computed from
 OUTPUT = "output"
 PRIVATE = 0o077
@@ -100,7 +101,7 @@ async def _run_on(
                     raise
                 return
             reporter.start()
-            await trio.sleep(Backoff(0.1, 5.0, factor=2).after(replays) if replays else 0)
+            await trio.sleep(REPLAY_PAUSES.after(replays) if replays else 0)
         raise JobFailure(f"gave up after losing its work {MAX_REPLAYS} times: see the log")
     finally:
         engine.pool.end_job(tag)

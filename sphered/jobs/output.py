@@ -1,6 +1,6 @@
 """Putting an output together from committed slices, and publishing it in one rename.
 
-It is built in the job's folder. A note that names the finished draft is saved before the rename,
+It is built in the workspace. A note that names the finished draft is saved before the rename,
 so a replay that finds the note and not the draft knows that the output is in place.
 """
 
@@ -59,7 +59,7 @@ class _OutputFile(NamedTuple):
 
 
 class _Drafts(Message, frozen=True):
-    drafts: list[tuple[bytes, int, bytes]]  # name in the job's folder, inode, and suffix
+    drafts: list[tuple[bytes, int, bytes]]  # name in the workspace, inode, and suffix
 
 
 async def is_published(job: Context, key: str) -> bool:
@@ -86,7 +86,7 @@ def _is_there(job: Context, name: bytes, ino: int) -> bool:
 
 
 class Publication:
-    """Builds one output in the job's folder, and then renames it into place."""
+    """Builds one output in the workspace, and then renames it into place."""
 
     def __init__(
         self, destination: Destination, key: str, replication: int, *, final: bool

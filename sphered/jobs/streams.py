@@ -1,4 +1,4 @@
-"""Streams, as ranges of the files in a job's folder. No I/O happens here."""
+"""Streams, as ranges of the files in a run's workspace. No I/O happens here."""
 
 import math
 from collections import Counter

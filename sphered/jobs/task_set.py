@@ -35,8 +35,8 @@ from sphered.model.record import Cause
 from sphered.model.status import StageStatus
 from sphered.scheduler.batches import TINY_SEGMENT, Backlog, SegmentBatch, TinySegment
 
-SEGMENTS_IN_VIEW = 2048  # of one task set, that the scheduler chooses among
-BATCHES_PER_SLOT = 2  # in view: one that runs, and one that waits or is being committed
+SEGMENTS_OFFERED = 2048  # of one task set, that the scheduler chooses among
+BATCHES_PER_SLOT = 2  # offered at once: one that runs, and one that waits or is being committed
 RECOUNT_SECONDS = 0.5  # in which more SPEs may have joined
 RETRY_PAUSES = Backoff(0.1, 10.0, factor=2)
 
@@ -94,7 +94,7 @@ class TaskSet:
         await self.job.pool.require_cpus(self.queue.user, self.queue.cpus)
         for number, segment in enumerate(self.segments):
             self._keys.add(segment)
-            if not (number + 1) % SEGMENTS_IN_VIEW:
+            if not (number + 1) % SEGMENTS_OFFERED:
                 await trio.lowlevel.checkpoint()
         waiting = await self._resume(numbers) if self._results.own.resumed else list(numbers)
         waiting = await self._reuse(waiting) if self._results.has_earlier else waiting
@@ -105,11 +105,11 @@ class TaskSet:
         waiting.sort(key=lambda number: next(turns[self.segments[number].part]))
         tiny = dict.fromkeys(filter(self._is_tiny, waiting))
         if len(tiny) <= BATCHES_PER_SLOT * self._slots:
-            await map_at_once(self._complete, waiting, SEGMENTS_IN_VIEW)
+            await map_at_once(self._complete, waiting, SEGMENTS_OFFERED)
             return
         async with open_tasks() as nursery:
             others = [number for number in waiting if number not in tiny]
-            nursery.start_soon(map_at_once, self._complete, others, SEGMENTS_IN_VIEW)
+            nursery.start_soon(map_at_once, self._complete, others, SEGMENTS_OFFERED)
             await self._complete_in_batches(list(tiny))
 
     async def _resume(self, numbers: Sequence[int]) -> list[int]:
@@ -136,7 +136,7 @@ class TaskSet:
                 self.on_value(number, note.value)
             else:
                 others.append(number)
-            if not (number + 1) % SEGMENTS_IN_VIEW:
+            if not (number + 1) % SEGMENTS_OFFERED:
                 await trio.lowlevel.checkpoint()
         return others
 
@@ -158,7 +158,7 @@ class TaskSet:
             segment = self.segments[number]
             homes = (segment.home,) if segment.home else self._runner.homes(segment)
             backlog.add(TinySegment(number, segment.size_with_companions), homes)
-            if not len(backlog) % SEGMENTS_IN_VIEW:
+            if not len(backlog) % SEGMENTS_OFFERED:
                 await trio.lowlevel.checkpoint()
         progress = trio.Event()
 

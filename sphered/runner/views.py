@@ -1,4 +1,4 @@
-"""Finding out whether a UDF has kept a view of memory that the next task would reuse."""
+"""Finding out whether a UDF has kept a memoryview of a buffer that the next task would reuse."""
 
 import ctypes
 import gc

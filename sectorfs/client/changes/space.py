@@ -41,7 +41,10 @@ class BundleSpace:
         self.asked = -math.inf
 
     def renew(self, reservation: Reservation | None, asked: float) -> None:
-        """After a refusal the placement stays, for what was written under the old reservation."""
+        """Takes the master's answer to a request for space, which is None if it refused.
+
+        After a refusal the placement stays, for what was written under the old reservation.
+        """
         self.asked, self.reserved = asked, reservation.size if reservation else 0
         if reservation or not self.wanted.size:
             self.placement = reservation.placement if reservation else None
@@ -60,7 +63,7 @@ class BundleSpaces:
         return self._spaces.setdefault(wanted, BundleSpace(wanted))
 
     def forget(self) -> None:
-        """For when no lease is left, since a policy may then change."""
+        """Drops every reservation. Once no lease is left, a folder's policy may change."""
         self._spaces.clear()
 
     async def reserve(self, space: BundleSpace) -> None:

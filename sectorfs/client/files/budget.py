@@ -18,14 +18,14 @@ class MemoryBudget:
         self.used += size
 
     def reserve_if_plentiful(self, size: int) -> bool:
-        """For read-ahead, which never waits, and leaves half of the budget to writers."""
+        """Reserves without waiting, if that leaves half of the budget free for writers."""
         if self.used + size > self._limit // 2:
             return False
         self.used += size
         return True
 
     def charge(self, size: int) -> None:
-        """For bytes that are in memory already, and move from one owner to another."""
+        """Counts bytes that are in memory already, even if that exceeds the budget."""
         self.used += size
 
     def release(self, size: int) -> None:

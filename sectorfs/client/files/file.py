@@ -293,7 +293,10 @@ class File:
                 self.closed.set()
 
     async def _flush_guarded(self, locker: Locker, kind: LockKind) -> None:
-        """Whoever gets a lock next must see what it guarded, which may lie in other files."""
+        """Commits writes before a lock changes, so that its next holder sees them.
+
+        An exclusive lock may guard other files too, so giving one up commits every file.
+        """
         if locker in self._shared.exclusive and kind is not LockKind.EXCLUSIVE:
             await self._flush_all()
         else:

@@ -91,7 +91,7 @@ class Files:
         return shared.writer.overlay(shared.cache.attr)
 
     def invalidate(self, inos: Iterable[int]) -> None:
-        """Another client has changed these files."""
+        """Drops the cached layouts of files that another client has changed."""
         self._invalidations += 1
         for ino in inos:
             if shared := self._shared.get(ino):
@@ -190,7 +190,7 @@ class Files:
                     file.lost_locks = True
 
     async def _invalidate_all(self, _: Connection) -> None:
-        """No Invalidate or RecallLease arrives while there is no connection."""
+        """Distrusts all layouts and leases after a reconnection, since notices may be missed."""
         self.invalidate(self._shared)
         for shared in self._shared.values():
             shared.writer.recheck_lease()

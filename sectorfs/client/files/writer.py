@@ -50,6 +50,7 @@ PLACEMENT_SECONDS = 10.0  # after which the master is asked again where to write
 FULL_SECONDS = 3.0  # how long to wait for room: a deleted file's space takes a moment to return
 MOST_BUFFERS = 64  # more than these are small, and quicker joined than sent one by one
 
+# Whether more of the latest append is to come. The kernel sends a large one in several writes.
 AppendContinues = Callable[[], Awaitable[bool]]
 
 
@@ -140,8 +141,11 @@ class FileWriter:
         return [write for each in self._batches for write in each.buffer.within(start, end)]
 
     async def resolve_doubt(self) -> None:
-        """A new version may be that of the commit under way, or another client's. Waits until that
-        is known, since only in the first case do the buffered writes belong over it."""
+        """Waits until it is known whose commit made the file's new version.
+
+        If it was our own, the buffered writes still belong over it. If it was another client's,
+        they are lost.
+        """
         while self._committing is not None and self._cache.attr.version > self._base_version:
             await self._committing.wait()
 
