@@ -102,7 +102,10 @@ class SegmentRunner:
     async def run(
         self, number: int, writing: Writing, cause: Cause, backlog: Backlog | None = None
     ) -> Result:
-        """`backlog` is the one that the segment came from, which is told how long it took."""
+        """Runs one segment, and returns the result of the first attempt to finish.
+
+        `backlog` is the one that the segment came from, which is told how long it took.
+        """
         segment = self._segments[number]
 
         async def perform(attempt: Attempt, host: HostConnection) -> Result:

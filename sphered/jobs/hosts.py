@@ -79,7 +79,7 @@ class HostConnection:
         return result
 
     async def run_batch(self, request: RunBatch, answer: Answer, attempt: Attempt) -> BatchResult:
-        """Standard error comes only with the results."""
+        """Runs a batch on this host. Its standard error comes only with the results."""
         with self._attempting(request.first, _Running(answer, lambda _: None, attempt)) as first:
             done = await self.connection.call(msgspec.structs.replace(request, first=first))
         if not 0 < len(done.results) + done.overran <= 1 + len(request.others):
@@ -178,7 +178,7 @@ class HostPool(abc.ABC):
 
     @abc.abstractmethod
     def _is_settled(self, waited: float) -> bool:
-        """False while hosts are just joining, which would be left out of a job's plan."""
+        """Whether hosts have stopped joining, so that a job's plan would leave none out."""
 
     def _refusal(self) -> str:
         return next(iter(self._refusals.values()), "")
@@ -218,7 +218,10 @@ class HostPool(abc.ABC):
             await trio.sleep(TICK)
 
     def largest_read_cache(self, user: int) -> int | None:
-        """None if no host is there to ask. Each host also refuses what is too large for itself."""
+        """The size of the largest cache among the user's hosts, or None if there is no host.
+
+        Each host also refuses a view that is too large for its own cache.
+        """
         hosts = (host for node, host in self._hosts.items() if node.admits(user))
         return max((host.read_cache for host in hosts), default=None)
 

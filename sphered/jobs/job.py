@@ -217,7 +217,7 @@ async def _fix_capacity(job: Context) -> None:
 
 
 async def _set_policy(job: Context, spec: Spec, destination: Destination | None) -> None:
-    """Output gets the copies that it is to have from the start, not those of the job's folder."""
+    """Gives the workspace the output's replication, so output has its copies from the start."""
     workspace = job.workspace
     folder = destination.home.ino if destination else workspace.output_policy[0]
     workspace.output_policy = folder, spec.replication

@@ -92,7 +92,10 @@ def _require_joinable(parts: Sequence[StoredPart]) -> None:
 
 
 def _sealed_form(part: StoredPart) -> str:
-    """Empty for text, for bytes of no known format, and for records that an index keeps apart."""
+    """Returns the part's packing or wide encoding, or "" if it has none that matters to a merge.
+
+    It is "" for text, for bytes of no known format, and for records that an index keeps apart.
+    """
     form = part.shape.form
     is_a_record = part.is_of_records and part.shape.records and form in PICTURES
     if is_a_record or part.format.kind is FormatKind.INDEX:
@@ -105,7 +108,7 @@ def _bare(header: bytes) -> bytes:
 
 
 def _unquoted(header: bytes) -> bytes:
-    """Some programs quote every name, and others only where they must."""
+    """Drops a header's needless quotes, since only some programs quote every name."""
     return re.sub(rb'"([^",;|\t]*)"|("[^"]*")', rb"\1\2", _bare(header))
 
 

@@ -302,7 +302,7 @@ class Publication:
         return Assemble(self._caller, parent, name, mode, size_of(spans), slices, replication=own)
 
     async def _copy(self, spans: list[Span]) -> list[Span]:
-        """For what was not written as output: it must become as durable as a closed file."""
+        """Copies bytes that were not written as output, to be as durable as a closed file."""
 
         async def chunks() -> AsyncIterator[bytes]:
             for at in range(0, size_of(spans), recovery.CHUNK):

@@ -118,7 +118,7 @@ class Recorder:
             self.end(trace)
 
     def snapshot(self) -> Record:
-        """To be used at once, since it shares its parts with the live record."""
+        """Returns the record as it stands. Use it at once, since it shares parts that change."""
         now = self._now()
         running = [
             replace(bar, length=max(now - bar.start, 0), ending=Ending.RUNNING)
@@ -202,7 +202,7 @@ def _joined(bars: list[Bar], grain: int) -> list[Bar]:
 
 
 def _place(places: dict[str, int], name: str, most: int) -> int:
-    """Its number. All after the first `most` share the next."""
+    """Returns the name's number. All names after the first `most` share the number `most`."""
     if (name := _text(name)) not in places and len(places) < most:
         places[name] = len(places)
     return places.get(name, most)

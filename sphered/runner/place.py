@@ -30,7 +30,10 @@ def gets_number(task: Task, files: Path) -> bool:
 
 @functools.cache  # a process serves one program, with one set of files
 def _may_name_it(folders: tuple[bytes, ...], environment: bytes) -> bool:
-    """Of an environment, only the scripts in `bin` are searched."""
+    """Whether any file that the program can run may mention the variable.
+
+    Of an environment, only the scripts in `bin` are searched.
+    """
     skipped = os.stat(environment) if environment else None
     own = [path for top in folders for path in _files_in(top, skipped)]
     scripts = _files_in(os.path.join(environment, b"bin"), None) if environment else ()

@@ -64,7 +64,7 @@ class Scheduler:
         self.nodes[node.name] = node
 
     def leave(self, node: Node) -> None:
-        """Its attempts are still to be reported to `attempt_failed`."""
+        """Removes a node. The caller must still report each of its attempts to `attempt_failed`."""
         del self.nodes[node.name]
 
     def heard(self, node: Node, round_trip: float) -> None:
@@ -84,14 +84,17 @@ class Scheduler:
             self._stop(attempt)
 
     def finished(self, attempt: Attempt, now: float) -> None:
-        """It gave a result, or an error of the UDF's own. Either way no other attempt is wanted."""
+        """Ends an attempt that gave a result or the UDF's own error, and wants no other."""
         attempt.node.faults = 0
         attempt.work.queue.note_finished(attempt, now)
         self._end(attempt)
         self.withdraw(attempt.work)
 
     def attempt_failed(self, attempt: Attempt, now: float, *, by_node: bool) -> bool:
-        """It failed through no fault of the UDF. Says whether another attempt may yet succeed."""
+        """Ends an attempt that failed through no fault of the UDF.
+
+        Returns whether another attempt may yet succeed.
+        """
         self._end(attempt)
         if by_node:
             node = attempt.node
@@ -265,7 +268,7 @@ class Scheduler:
 
 
 def _distance_to(work: Work, node: Node) -> int:
-    """-1 if the node holds the segment."""
+    """The distance to the segment's nearest copy, or -1 if the node itself holds one."""
     return min(
         (-1 if slave == node.slave else distance(node.location, at) for slave, at in work.homes),
         default=0,

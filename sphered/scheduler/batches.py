@@ -74,7 +74,7 @@ class Backlog:
             self._limit = max(begun, 1)  # whatever ended it is likely to end the next
 
     def give_back(self, batch: SegmentBatch) -> None:
-        """All that the batch began is committed."""
+        """Ends a batch whose begun segments are all committed, and lets later ones be larger."""
         self._offered_at[batch.home] -= 1
         self.offered -= 1
         self._limit = min(2 * self._limit, self._most)

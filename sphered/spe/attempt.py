@@ -123,7 +123,7 @@ class AttemptRunner:
 
     @property
     def log(self) -> OutputTail | None:
-        """While its program runs. In a batch, each task's log comes with its result."""
+        """The running program's log. None in a batch, where each log comes with its result."""
         job = self._sandbox and not self._batch and self._sandbox.job
         return job.log if job else None
 
@@ -277,7 +277,7 @@ class AttemptRunner:
             return HostReply(errno=error.errno, error=str(error))
 
     def _result(self, outcome: TaskOutcome, job: JobProcess, pusher: Pusher) -> Result:
-        """It lacks its range tables, since a batch's bytes have no places yet."""
+        """Builds a task's result, without range tables, since its bytes may not be stored yet."""
         log = job.log.take()
         return Result(
             log=log.text,
@@ -306,7 +306,7 @@ def _with_tables(result: Result, pusher: Pusher) -> Result:
 
 
 def _size_of(result: Result, pusher: Pusher) -> int:
-    """About what it takes in a message."""
+    """Estimates how many bytes the result takes in a message."""
     names = sum(len(name) + 8 for name, _ in result.side_files)
     texts = 4 * len(result.log) + len(result.header) + len(result.value)
     return COST_OF_RESULT + names + texts + ROW_BYTES * (pusher.ranges + len(result.digests))

@@ -223,7 +223,7 @@ class Pusher:
         return xxhash.xxh3_64_intdigest(pack([lanes, files]))
 
     def digests(self) -> dict[int, bytes]:
-        """Of each bucket's bytes and its records' lengths, wherever and with whatever they lie."""
+        """Returns a digest of each bucket's bytes and record lengths, however they are stored."""
         lanes: defaultdict[int, bytes] = defaultdict(bytes)
         for (bucket, _), hasher in sorted(self._hashers.items()):
             lanes[bucket] += hasher.digest()

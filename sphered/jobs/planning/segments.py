@@ -163,7 +163,7 @@ class StageInput:
 
 
 def empty_segments(stage: Stage, count: int = 0) -> list[PlannedSegment]:
-    """Those of a stage with no input. A driver gives their `count`, and a spec its `tasks`."""
+    """Plans a stage with no input. A driver gives the segments' `count`, and a spec `tasks`."""
     if stage.sweep:
         return [PlannedSegment([], values=values) for values in combinations(stage.sweep)]
     return [PlannedSegment([]) for _ in range(count or stage.tasks)]

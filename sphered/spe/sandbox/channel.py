@@ -119,7 +119,7 @@ class OutputTail:
         return Printed(text, self._told)
 
     def take(self) -> Printed:
-        """All that is kept. The count then starts again."""
+        """Returns the output that is kept, and starts afresh."""
         self._read()
         last = self._decoder.decode(b"", final=True)
         taken = Printed(self._tail + last, self._end + len(last))
@@ -131,7 +131,7 @@ class OutputTail:
         self.far_end.close()
 
     def _read(self) -> bool:
-        """False at the pipe's end."""
+        """Reads what the pipe holds. Returns False at the pipe's end."""
         data = self._pipe.read(1 << 20)
         text = self._decoder.decode(data or b"")
         self._tail = (self._tail + text)[-MAX_LOG:]

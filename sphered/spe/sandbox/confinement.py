@@ -161,7 +161,10 @@ def secrets_of(uid: int, gid: int, folder: Path) -> Iterator[Path]:
 
 
 def _python_paths() -> Iterator[Path]:
-    """Never a whole prefix, which may be a home folder or a checkout."""
+    """Yields the paths that Python needs in a sandbox.
+
+    It never yields a whole prefix, which may be a home folder or a checkout.
+    """
     prefixes = {Path(sys.prefix), Path(sys.base_prefix), Path(sys.base_prefix).resolve()}
     for prefix in prefixes:
         yield from (prefix / name for name in ("bin", "lib", "lib64", "pyvenv.cfg"))

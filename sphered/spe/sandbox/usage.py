@@ -12,7 +12,10 @@ DEEPEST = 200
 
 
 def memory_in_use(proc: int, shared_allowance: int, limit: int) -> int:
-    """`proc` is the sandbox's /proc. The exact sum is slow, and is taken only if it matters."""
+    """Returns the memory that the job's processes use. `proc` is the sandbox's /proc.
+
+    The exact sum is slow, so it is taken only if a quick overestimate exceeds `limit`.
+    """
 
     def total(file: str, private: str, shared: str) -> int:
         sizes = [_sizes(proc, f"{pid}/{file}") for pid in _job_processes(proc)]

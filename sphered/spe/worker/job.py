@@ -46,7 +46,7 @@ class HostTaskIO:
         self._pid = os.getpid()
 
     def expose_buffers(self) -> ViewTracker:
-        """For one task."""
+        """Sets up the inbox and outbox for one task. The tracker shows if the UDF keeps them."""
         tracker, buffers = ViewTracker.of(self._shared)
         self.outbox, self.inbox = buffers[:BUFFER_SIZE], buffers[BUFFER_SIZE : 2 * BUFFER_SIZE]
         return tracker
@@ -177,7 +177,7 @@ def _enter_driver(task: Task, function: Function, io: TaskIO, params: dict[str, 
 
 
 def kill_all_others() -> None:
-    """All of the sandbox's processes but this one and the first."""
+    """Kills all of the sandbox's processes but this one and the first."""
     with contextlib.suppress(ProcessLookupError):
         os.kill(-1, signal.SIGKILL)
 
@@ -194,7 +194,7 @@ def _bound_freed_memory(limit: int) -> None:
 
 
 def _set_limits(fork: messages.Fork) -> None:
-    """These stop one process at once. The host watches the totals."""
+    """Sets the rlimits, which stop a single process at once. The host watches the totals."""
     in_use = re.search(r"VmData:\s*(\d+)", Path("/proc/self/status").read_text())
     assert in_use
     limits = {
