@@ -5,7 +5,7 @@ import random
 import statistics
 from pathlib import Path
 
-from contrib.bench.harness import SCALE, Report, check, output, spread, time_job
+from contrib.bench.harness import SCALE, Report, check, cpu_by_service, output, spread, time_job
 from sectorfs.base.sizes import format_size
 from tests.support import metrics
 from tests.support.cluster import Cluster
@@ -19,19 +19,22 @@ COMMAND = "python -c 'import mine; print(mine.VERSION)'"
 
 def main(report: Report) -> None:
     with Cluster(slaves=1) as cluster:
-        packages = make_venv(cluster.home / "env")
-        cluster.sector("put", cluster.home / "env", "/env", seconds=1800)
-        module = cluster.mount / packages.relative_to(cluster.home) / "mine.py"
+        (top := cluster.mount / "env").mkdir()
+        os.setxattr(top, "user.sector.durability", b"fsync")  # only to make the files sooner
+        module = make_venv(top) / "mine.py"
         rows = []
 
         def measure(what: str, rounds: int, expected: str, **keys: object) -> float:
             before, seconds = fetched(cluster), []
+            cpu_before = cpu_by_service(cluster).total()
             for _ in range(rounds):
                 name = f"job-{os.urandom(4).hex()}"
                 spec = {"tasks": 1, "output": name, "merge": True, "command": COMMAND, **keys}
                 seconds.append(time_job(cluster, name, spec))
                 check((cluster.mount / name).read_text() == expected, f"The output of {name}")
-            rows.append((what, spread(seconds), format_size(fetched(cluster) - before)))
+            cpu = (cpu_by_service(cluster).total() - cpu_before) / rounds
+            size = format_size(fetched(cluster) - before)
+            rows.append((what, spread(seconds), f"{cpu:.2f}", size))
             return statistics.median(seconds)
 
         module.write_text("VERSION = 1\n")
@@ -41,7 +44,7 @@ def main(report: Report) -> None:
         measure("Later ones", ROUNDS, "1\n", environment="env")
         module.write_text("VERSION = 2\n")
         measure("After one file has changed", 1, "2\n", environment="env")
-    report.table(["A job that starts Python", "Seconds to .done", "Fetched"], rows)
+    report.table(["A job that starts Python", "Seconds to .done", "CPU seconds", "Fetched"], rows)
     report.at_most(f"The second job in {FILES:,} files, seconds", second, 1)
 
 

@@ -107,7 +107,8 @@ def _hint(command: Command, status: int, text: str, pipeline: list[int]) -> str:
         return f"if that only means no match, set ok_exit = {sorted({*command.ok_exit, 1})}"
     return {
         126: "a program in `files` must be executable: chmod +x it",
-        127: "a program must be on every node, or listed in `files` and run as ./NAME",
+        127: "a program must be in `environment`, on every node, or listed in `files` and run as "
+        "./NAME",
         BROKEN_PIPE: "it wrote to a pipe whose reader had left, so some of its work is missing",
     }.get(status, "")
 

@@ -74,6 +74,16 @@ def test_a_shuffle_of_commands_udfs_and_files_gives_what_sphere_gives(jobs, fold
     assert (len(counted), sum(int(count) for _, count, _ in counted)) == (17, 1200)
 
 
+def test_a_sweep_in_an_environment_gives_what_sphere_gives(jobs, folder):
+    write_files(folder, {"env/bin/tool": f"cat {folder}/ref; echo $A $n", "ref": "ref "})
+    (folder / "env/bin/tool").chmod(0o755)
+    keys = {"environment": f"{folder}/env", "read": f"{folder}/ref", "env": {"A": "a"}}
+    output = same_on_both(
+        jobs, input=[], sweep={"n": [1, 2]}, command="tool > $n.txt", keep="*.txt", **keys
+    )
+    assert output == {"1.txt": b"ref a 1\n", "2.txt": b"ref a 2\n"}
+
+
 def test_bfs_gives_what_sphere_gives(jobs):
     jobs.given({"edges": "1 2\n2 3\n3 4\n"})
     output = same_on_both(jobs, app="bfs", params={"pairs": [[1, 3]]})

@@ -3,23 +3,14 @@ from pathlib import Path
 
 from sphered.model.parse import JOB_KEYS, STAGE_KEYS
 from sphered.model.status import JobStatus, StageStatus
+from tests.support.manual import run_examples
 
 PAGE = (Path(__file__).parents[2] / "docs" / "jobs.md").read_text()
 
 
 def test_the_examples_give_the_output_that_is_shown(cluster, folder):
     text = PAGE.replace("/sector/.jobs/errors", f"{cluster.jobs}/{folder.name}")
-    text = text.replace("wait errors", f"wait {folder.name}").replace("/sector/", f"{folder}/")
-    blocks = re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL)
-    assert {language for language, _ in blocks} == {"sh", "toml", "console"}
-    for number, (language, code) in enumerate(blocks):
-        if language == "toml":
-            cluster.run_job(f"{folder.name}-{number}", code)
-        elif language == "sh":
-            cluster.shell(code)
-        else:
-            command, _, shown = code.removeprefix("$ ").partition("\n")
-            assert cluster.shell(command).stdout == shown
+    run_examples(cluster, folder, text.replace("wait errors", f"wait {folder.name}"))
 
 
 def test_every_key_and_status_field_is_described():

@@ -5,8 +5,11 @@ import os
 import subprocess
 
 import pytest
+import trio
 
-from sphered.jobs.view_pinning import LARGE_IMAGE
+from sectorfs.client.paths import Paths
+from sectorfs.protocol.namespace import WORK_INO
+from sphered.jobs.view_pinning import LARGE_IMAGE, SPARE_PREFIX, is_expired_spare
 from tests.support import metrics
 from tests.support.cluster import Job
 from tests.support.jobs import Gate, write_files
@@ -28,6 +31,18 @@ def fetched(cluster):
     hosts = [name for name in cluster.services() if name.startswith("spe")]
     name = "spe_read_cache_fetched_bytes_total"
     return {host: metrics.value(cluster, host, name) for host in hosts if host != "sphered"}
+
+
+def spare_clones(cluster):
+    """The inodes of Ana's."""
+
+    async def entries():
+        async with cluster.client() as client:
+            return [entry async for entry in Paths(client).entries(WORK_INO)]
+
+    spares = [entry for entry in trio.run(entries) if entry.name.startswith(SPARE_PREFIX)]
+    assert not any(map(is_expired_spare, spares))
+    return {entry.attr.ino for entry in spares if entry.attr.uid == ANA}
 
 
 def make_venv(top):
@@ -74,8 +89,6 @@ def test_a_later_stage_sees_the_files_as_they_were_when_the_job_started(jobs, cl
 def test_a_node_fetches_only_what_has_changed_even_with_the_same_size_and_time(jobs, cluster):
     ref = jobs.folder / "ref"
     write_files(ref, {"large": os.urandom(9 << 20), "small": "one", "empty": ""})
-    for number in range(LARGE_IMAGE):
-        os.link(ref / "empty", ref / f"link-{number}")
     command = f"cd {ref}; cat small; cksum large; ls | wc -l"
     total = (9 << 20) + 3
 
@@ -117,10 +130,12 @@ def test_what_cannot_be_shown_is_refused_by_name(jobs):
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs another user")
-def test_a_view_has_the_rights_of_its_submitter_at_that_time(jobs, cluster):
+def test_a_large_view_is_cloned_once_but_has_its_submitters_rights_of_the_moment(jobs, cluster):
     top = jobs.folder
     top.chmod(0o777)
+    os.setxattr(top, "user.sector.durability", b"fsync")
     write_files(top, {"ref/a": "a", "private/key": "key"})
+    write_files(top, {f"ref/{number}": "" for number in range(LARGE_IMAGE)})
     (top / "private").chmod(0o700)
     (top / "ref/link").symlink_to("../private/key")
     os.chown(top / "ref/a", 0, ANA)
@@ -135,6 +150,12 @@ def test_a_view_has_the_rights_of_its_submitter_at_that_time(jobs, cluster):
         return (top / name).read_text() if job.wait() else job.read("failed")
 
     assert run("allowed", f"{top}/ref") == "a"
+    clones = spare_clones(cluster)
+    assert run("again", f"{top}/ref") == "a"
+    assert spare_clones(cluster) == clones != set()
+    (top / "ref/a").write_text("b")
+    assert run("changed", f"{top}/ref") == "b"
+    assert len(spare_clones(cluster)) == len(clones) == 1 + len(spare_clones(cluster) & clones)
     assert "may not search" in run("closed", f"{top}/private/key")
     os.chown(top / "ref/a", 0, 0)
     assert f"may not read '{top.name}/ref/a'" in run("withdrawn", f"{top}/ref")
