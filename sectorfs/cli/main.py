@@ -13,6 +13,7 @@ COMMANDS = {
     "status": "sectorfs.cli.status:status",
     "scrub": "sectorfs.cli.admin:scrub",
     "fsck": "sectorfs.cli.admin:fsck",
+    "snapshots": "sectorfs.cli.snapshots:snapshots",
     "drain": "sectorfs.cli.admin:drain",
     "forget": "sectorfs.cli.admin:forget",
     "shrink": "sectorfs.cli.admin:shrink",

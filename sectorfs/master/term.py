@@ -16,6 +16,7 @@ from sectorfs.master.sessions.dispatcher import SessionDispatcher
 from sectorfs.master.sessions.invalidation import Invalidator
 from sectorfs.master.sessions.services import SpeHosts
 from sectorfs.master.sessions.sessions import Sessions
+from sectorfs.master.snapshots.service import SnapshotService
 from sectorfs.protocol.security import Event
 from sectorfs.protocol.trees import ListEntries
 from sectorfs.wire.identity import Peer
@@ -34,6 +35,7 @@ class Term:
         tree.create_root(*map(int, config.root_owner.split(":")))
 
         self.authority = authority = Authority(store, squash_root=config.squash_root)
+        authority.links_in_snapshots = tree.snapshots.links
         self.replicas = replicas = Replicas(store, tree, config, authority.signer)
         if authority.has_policy:
             replicas.distrust(authority.policy.revoked_slaves)
@@ -55,6 +57,9 @@ class Term:
         dispatcher.add(ListEntries, TreeListing(store, fs.access).list_entries)
         replicas.add_routes(self.routes, fs.check_readable, self._audit_change)
         add_spool(fs, sessions, dispatcher, config, nursery)
+        snapshots = SnapshotService(fs, sessions, replicas)
+        snapshots.add_routes(self.routes)
+        nursery.start_soon(snapshots.run)
         compactor = Compactor(replicas, fs.maps, fs.contents)
 
         for task in (store.run, sessions.expire, fs.orphans.sweep, replicas.run, compactor.run):

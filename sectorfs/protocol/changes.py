@@ -47,6 +47,7 @@ class LeasedFolder(Message, frozen=True):
     # Files that other sessions can see without a recall, or that have a policy of their own. The
     # holder must not go by their attributes, and a change of their names waits for its batch.
     uncovered: list[int] = []
+    has_snapshots: bool = False  # of its own, so the master will not remove it
 
 
 class FolderGrant(Message, frozen=True):

@@ -8,6 +8,7 @@ from sectorfs.client.changes.tree import LoggedTree
 from sectorfs.master.fs.folder_leases import FolderLeaseManager
 from sectorfs.master.fs.leases import LeaseManager
 from sectorfs.master.fs.locks import LockManager
+from sectorfs.master.meta.history.versions import VersionHistory
 from sectorfs.master.meta.store.database import Sqlite
 from sectorfs.master.sessions.dispatcher import SessionDispatcher
 from sectorfs.master.sessions.invalidation import Invalidator
@@ -62,6 +63,10 @@ def go_on_after_a_lost_log():
     _replace(LoggedTree, "_refuse_after_loss", lambda *_: None)
 
 
+def keep_no_old_versions():
+    _replace(VersionHistory, "_keep", lambda *_: None)
+
+
 BUGS = {
     "leases": accept_commits_without_the_lease,
     "invalidation": acknowledge_before_mounts_have_heard,
@@ -73,4 +78,5 @@ BUGS = {
     "recall": never_recall_folders,
     "fsync": return_from_fsync_at_once,
     "order": go_on_after_a_lost_log,
+    "history": keep_no_old_versions,
 }

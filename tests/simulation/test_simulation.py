@@ -28,7 +28,7 @@ def test_no_promise_is_broken_under_faults():
     counts = {name: int(count) for count, name in re.findall(r"^ +(\d+) (.*)", run.stdout, re.M)}
     assert counts["faults"] == 300
     assert counts["calls ok"] > 10 * counts["calls EIO"] > 0
-    assert sum(name.startswith("checked") for name in counts) == 13
+    assert sum(name.startswith("checked") for name in counts) == 14
 
 
 def test_a_seed_replays_exactly():
@@ -42,6 +42,7 @@ def test_a_seed_replays_exactly():
         ("leases", "handovers", "a write under a lost lease is dropped"),
         ("invalidation", "files", "close-to-open|nothing deleted returns"),
         ("prefetch", "scans", "close-to-open"),
+        ("history", "snapshots", "a snapshot (?:never changes|lasts until it is dropped)"),
         ("once", "once", "a request applies once"),
         ("recall", "builds", "every call that has returned is seen"),
     ],

@@ -40,6 +40,7 @@ from sectorfs.protocol.namespace import (
     SetAttr,
 )
 from sectorfs.protocol.sessions import Caller
+from sectorfs.protocol.snapshots import SNAPSHOTS_NAME
 
 OTHERS_RIGHTS = 0o077
 _KINDS = (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK, stat.S_IFIFO, stat.S_IFSOCK)
@@ -233,7 +234,7 @@ class LoggedNames:
 
     def _changeable(self, caller: Caller, parent: int, name: bytes) -> FolderView | None:
         folder = self._leases.usable(parent, caller)
-        if not folder or len(name) > MAX_NAME:
+        if not folder or len(name) > MAX_NAME or name == SNAPSHOTS_NAME:
             return None
         if parent == ROOT_INO and (name in RESERVED_NAMES or name == JOBS_NAME):
             return None
@@ -258,7 +259,7 @@ class LoggedNames:
         inner = self._leases.usable(node.attr.ino, folder.terms.caller)
         if inner and inner.names:
             raise SectorError(errno.ENOTEMPTY)
-        return inner is not None and inner.space is folder.space
+        return inner is not None and inner.space is folder.space and not inner.has_snapshots
 
     def _may_move_folder(self, ino: int, source: FolderView, target: FolderView) -> bool:
         """Only under a write-back lease is it certain that nobody else has a lease below."""

@@ -49,6 +49,7 @@ from sectorfs.protocol.namespace import (
     SetXattr,
 )
 from sectorfs.protocol.sessions import Caller, Mutation
+from sectorfs.protocol.snapshots import SNAPSHOTS_NAME
 from sectorfs.wire.messages import Request
 from sectorfs.wire.rpc import Connection
 
@@ -110,7 +111,9 @@ class LoggedTree:
         if len(name) > MAX_NAME or not (folder := self._searchable(caller, parent)):
             return None
         node = folder.names.get(name)
-        return self._view.attr(node.attr.ino) if node else ABSENT
+        if node:
+            return self._view.attr(node.attr.ino)
+        return None if name == SNAPSHOTS_NAME else ABSENT
 
     def ino_of(self, caller: Caller, parent: int, name: bytes) -> int:
         """The inode that a name in a leased folder leads to, or else 0."""

@@ -41,6 +41,7 @@ class FolderView:
     space: BundleSpace
     used: float  # when it was last changed
     names: dict[bytes, "NodeView"] = field(default_factory=dict)  # all of them, oldest first
+    has_snapshots: bool = False
 
 
 @dataclass(eq=False, slots=True)
@@ -83,6 +84,7 @@ class LeasedView:
     ) -> None:
         """`in_use` are the files that this client has open or is changing outside the log."""
         self.folders[folder.attr.ino] = folder
+        folder.has_snapshots = granted.has_snapshots
         self.entries += len(granted.entries)
         uncovered, folders = set(granted.uncovered), (folder,)
         newest = folder.attr.ctime

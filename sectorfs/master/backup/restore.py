@@ -285,7 +285,7 @@ def _start_epoch(store: Store, when: float, lacks: str) -> Restored:
         store.set_setting("restored", os.urandom(16))
         start_series(store)
     store.commit()
-    sql = "SELECT COUNT(*) FROM inodes WHERE ino NOT IN (SELECT ino FROM orphans)"
+    sql = "SELECT COUNT(*) FROM inodes WHERE parent > 0 AND ino NOT IN (SELECT ino FROM orphans)"
     inodes = store.value(sql) - WORK_INO
     return Restored(when, inodes, host_state_in(store.database.query), lacks)
 

@@ -28,7 +28,12 @@ if TYPE_CHECKING:
 _MISSING = {
     "inodes": "entries WHERE ino NOT IN (SELECT ino FROM inodes)",
     "entries": f"""inodes WHERE ino NOT IN ({ROOT_INO}, {WORK_INO})
-        AND ino NOT IN (SELECT ino FROM entries) AND ino NOT IN (SELECT ino FROM orphans)""",
+        AND ino NOT IN (SELECT ino FROM entries) AND ino NOT IN (SELECT ino FROM orphans)
+        AND ino NOT IN (SELECT kept_as FROM old_versions)""",
+    "old_versions": "old_names WHERE kept_as NOT IN (SELECT kept_as FROM old_versions)",
+    "old_names": f"""old_versions WHERE ino <> {ROOT_INO}
+        AND kept_as NOT IN (SELECT kept_as FROM old_names)""",
+    "snapshots": "old_versions WHERE keeper NOT IN (SELECT generation FROM snapshots)",
     "slices": "extents WHERE id NOT IN (SELECT extent FROM slices)",
     "extents": "slices WHERE extent NOT IN (SELECT id FROM extents)",
 }

@@ -195,7 +195,7 @@ class Compactor:
         They must be at least as many, and as widely spread, as the holders of any source.
         """
         state, registry = self._state, self._state.registry
-        policy = functools.reduce(ReplicaPolicy.joined, map(state.policies.of, files))
+        policy = functools.reduce(ReplicaPolicy.joined, map(state.policies.of_content, files))
         sources = state.catalog.find_all([piece.extent for piece in rewrite.sources])
         held: Counter[int] = Counter()
         for piece in rewrite.sources:

@@ -14,7 +14,9 @@ from sectorfs.master.fs.folder_leases import FolderLeaseManager
 from sectorfs.master.fs.inode_ranges import InodeRanges
 from sectorfs.master.fs.rules import FolderRules
 from sectorfs.master.meta.changes import Actor
-from sectorfs.master.meta.inode import Inode
+from sectorfs.master.meta.history.numbers import FIRST_SNAPSHOT_INO
+from sectorfs.master.meta.history.view import read_only
+from sectorfs.master.meta.inode import OLD_VERSION, Inode
 from sectorfs.master.meta.tree import Tree
 from sectorfs.master.sessions.authority import Authority
 from sectorfs.master.sessions.session import Handles, SessionState
@@ -63,6 +65,8 @@ class EffectiveUser(UserRights):
 
     def require_privilege(self, inode: Owned, want: int) -> None:
         if want & os.W_OK:
+            if inode.ino >= FIRST_SNAPSHOT_INO:
+                raise read_only()
             self._access.rules.check_change(self.session.peer, inode.ino)
         self._access.authority.check_privilege(self.uid, inode.ino, want)
 
@@ -76,6 +80,12 @@ class EffectiveUser(UserRights):
             if access.folders.held and (maker := access.ranges.session_that_may_make(ino)):
                 access.folders.require_log_sent(self.session, maker)
             inode = access.tree.get(ino)
+        if inode.parent == OLD_VERSION or (
+            ino >= FIRST_SNAPSHOT_INO
+            and access.tree.snapshots.is_dropped(ino)
+            and not self._holds(ino)
+        ):
+            raise SectorError(errno.ESTALE, "the file has been removed")
         access.folders.require_current(self.session, inode)
         if not (self.path_checked or self._holds(ino)):
             for above in access.tree.lineage(inode.parent) if access.folders.held else ():

@@ -7,6 +7,8 @@ from sectorfs.errors import SectorError
 from sectorfs.master.fs.access import Access, EffectiveUser
 from sectorfs.master.fs.contents import FileContents, require_file
 from sectorfs.master.fs.leases import LeaseManager
+from sectorfs.master.meta.history.numbers import FIRST_SNAPSHOT_INO
+from sectorfs.master.meta.history.view import read_only
 from sectorfs.master.meta.inode import Inode
 from sectorfs.master.meta.tree import Tree
 from sectorfs.master.sessions.session import SessionState, check_handle
@@ -37,6 +39,8 @@ class Attributes:
         self, user: EffectiveUser, inode: Inode, request: SetAttr, *, through_handle: bool
     ) -> Attr:
         """A truncation `through_handle` needs no rights besides those of the handle."""
+        if inode.ino >= FIRST_SNAPSHOT_INO:
+            raise read_only()
         if request.handle:
             is_writer = request.handle.writable
         else:

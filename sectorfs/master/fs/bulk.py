@@ -48,7 +48,9 @@ class BulkOpening:
             for number, ino in enumerate(request.inos, request.first_handle)
             if (inode := self._openable(user, ino))
         }
-        maps = self.maps.read_short([inode.ino for inode in inodes.values()], MAX_BULK_SLICES)
+        stored = {inode.ino: self.tree.stored(inode.ino) for inode in inodes.values()}
+        short = self.maps.read_short(list(stored.values()), MAX_BULK_SLICES)
+        maps = {ino: short[stored_as] for ino, stored_as in stored.items() if stored_as in short}
         inodes = {number: inode for number, inode in inodes.items() if inode.ino in maps}
         # Located together, files that adjoin in an extent share a ticket, and so can share a read.
         pieces = [piece for inode in inodes.values() for piece in maps[inode.ino]]

@@ -53,7 +53,7 @@ class FileContents:
         if start < 0:
             raise SectorError(errno.EINVAL, f"a file has no byte {start}")
         end = max(start, inode.size if end is None else min(end, inode.size))
-        pieces = self._maps.read(inode.ino, start, end, limit + 1)
+        pieces = self._maps.read(self._tree.stored(inode.ino), start, end, limit + 1)
         if len(pieces) > limit:
             end = pieces.pop().position
         return self._replicas.locate(pieces, start, end, session.peer.host)
@@ -92,11 +92,13 @@ class FileContents:
         _check_change(inode, size, slices, holes)
         size = max(size, inode.size)
         holes = [(start, min(end, size)) for start, end in holes]
+        self._tree.preserve(inode.ino)
         more = self._maps.overlay(inode.ino, inode.size, holes, slices)
         return self._changed(inode, writers, size, more, clamp_time(mtime))
 
     def truncate(self, user: EffectiveUser, inode: Inode, size: int) -> Inode:
         _check_size(size)
+        self._tree.preserve(inode.ino)
         holes = [(size, ALL)] if size < inode.size else []
         more = self._maps.overlay(inode.ino, inode.size, holes, [])
         self._store.emit(WriteBegan(inode, user.actor, empties=not size))
@@ -123,7 +125,7 @@ class FileContents:
         with self._store.transaction():
             self._replicas.adopt(None, ino, extents, new)
             more = self._maps.overlay(ino, inode.size, [(start, end)], new)
-            self._tree.update(ino, allocated=inode.allocated + more)
+            self._tree.update_allocated(ino, inode.allocated + more)
         return True
 
     def _changed(self, inode: Inode, writers: set[int], size: int, more: int, mtime: int) -> Inode:

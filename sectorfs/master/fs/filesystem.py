@@ -22,6 +22,7 @@ from sectorfs.master.fs.opening import OpenFiles
 from sectorfs.master.fs.orphans import Orphans
 from sectorfs.master.fs.reservations import Reservations
 from sectorfs.master.fs.rules import FolderRules
+from sectorfs.master.fs.snapshots import SnapshotRequests
 from sectorfs.master.fs.space import SpaceRequests
 from sectorfs.master.fs.xattrs import XattrRequests
 from sectorfs.master.meta.maps import FileMaps
@@ -67,7 +68,8 @@ class MasterFileSystem:
         self.access = access = Access(tree, sessions.handles, authority, folders, ranges, rules)
         self.orphans = orphans = Orphans(store, tree, maps, sessions, invalidator)
         self.links = links = Links(store, tree, orphans)
-        self.names = names = NameRequests(tree, access, links)
+        self.snapshots = SnapshotRequests(store, tree, access)
+        self.names = names = NameRequests(tree, access, links, self.snapshots)
         self.xattrs = xattrs = XattrRequests(store, tree, access, replicas)
         self.contents = contents = FileContents(store, tree, maps, replicas)
         self.attributes = Attributes(tree, access, contents, leases)
@@ -85,7 +87,7 @@ class MasterFileSystem:
     def check_readable(self, connection: Connection, caller: Caller, ino: int) -> None:
         """Raises unless the user could reach the file by a path, and read it."""
         user = self.access.user(self._sessions.of(connection), caller)
-        inode = self.tree.get(ino)
+        inode = self.tree.get(self.tree.visible(ino))
         user.require_path_to(inode)
         user.require(inode, os.R_OK)
 

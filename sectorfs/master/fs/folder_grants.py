@@ -66,9 +66,8 @@ class FolderGrants:
                 continue
             entries = self.tree.entries(folder.ino, 0, MAX_LEASED_ENTRIES)
             uncovered = self._uncovered(session, folder, entries) if write_back else []
-            granted.append(
-                LeasedFolder(folder.attr, folder.parent, entries, root, write_back, uncovered)
-            )
+            terms = root, write_back, uncovered, bool(self.tree.history.of_folder(folder.ino))
+            granted.append(LeasedFolder(folder.attr, folder.parent, entries, *terms))
             room -= len(entries)
             if write_back and request.below:
                 inner = [e.attr.ino for e in entries[::-1] if stat.S_ISDIR(e.attr.mode)]

@@ -21,7 +21,7 @@ Each `require_` method makes the request wait, by raising `MustWait`, if it has 
 import logging
 from collections import Counter
 from collections.abc import AsyncIterator, Collection, Iterator
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import NamedTuple
 
 import trio
@@ -127,6 +127,14 @@ class FolderLeaseManager:
         if self.held and (folders := self._leased_below(top)):
             raise MustWait(self._given_back(session, top, folders))
 
+    @asynccontextmanager
+    async def all_recalled_below(self, top: int) -> AsyncIterator[None]:
+        """Does what `require_free_below` does, for work that the master begins by itself."""
+        async with AsyncExitStack() as turns:
+            while folders := self._leased_below(top):
+                await turns.enter_async_context(self._given_back(None, top, folders))
+            yield
+
     def require_log_sent(self, session: SessionState, holder: bytes) -> None:
         """Waits until another session has sent its write-back changes, wherever they are."""
         folders = [i for i, held in self.held.items() if held.holder == holder and held.write_back]
@@ -209,7 +217,7 @@ class FolderLeaseManager:
 
     @asynccontextmanager
     async def _given_back(
-        self, session: SessionState, top: int, folders: Collection[int]
+        self, session: SessionState | None, top: int, folders: Collection[int]
     ) -> AsyncIterator[None]:
         """Nothing at or below `top` is leased again until the waiting request has had its turn."""
         self._awaited[top] += 1
@@ -220,7 +228,7 @@ class FolderLeaseManager:
             for ino, held in recalled.items():
                 while self.held.get(ino) is held:
                     await self._released.wait(ino)
-                if held.holder != session.id:
+                if session and held.holder != session.id:
                     self._contended[ino] = None
             yield
         finally:

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 from sectorfs.errors import SectorError, quoted
 from sectorfs.master.fs.access import Access, EffectiveUser
+from sectorfs.master.meta.history.numbers import FIRST_SNAPSHOT_INO, snapshots_folder_of
 from sectorfs.master.meta.inode import Inode
 from sectorfs.master.meta.tree import Tree
 from sectorfs.master.sessions.dispatcher import MustWait
@@ -26,6 +27,7 @@ from sectorfs.protocol.namespace import (
     ReadLink,
     Resolve,
 )
+from sectorfs.protocol.snapshots import SNAPSHOTS_NAME
 
 MAX_PATH = 4095
 MAX_SYMLINKS = 40
@@ -137,6 +139,8 @@ class LookupRequests:
             is_up = name == b".."
             found = self._tree.get(folder.parent) if is_up else existing(self._tree, folder, name)
         except SectorError:
+            if name == SNAPSHOTS_NAME and folder.ino < FIRST_SNAPSHOT_INO and folder.nlink:
+                return self._tree.get(snapshots_folder_of(folder.ino))
             self._leases.require_current_names(session, folder.ino)
             raise
         self._leases.require_current(session, found)

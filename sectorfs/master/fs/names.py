@@ -9,6 +9,8 @@ from sectorfs.errors import SectorError, quoted
 from sectorfs.master.fs.access import Access, EffectiveUser
 from sectorfs.master.fs.links import Dentry, Links
 from sectorfs.master.fs.lookup import MAX_PATH, check_name, existing
+from sectorfs.master.fs.snapshots import SnapshotRequests
+from sectorfs.master.meta.history.numbers import FIRST_SNAPSHOT_INO, is_snapshots_folder
 from sectorfs.master.meta.inode import Inode
 from sectorfs.master.meta.tree import Tree
 from sectorfs.master.sessions.session import SessionState
@@ -25,6 +27,7 @@ from sectorfs.protocol.namespace import (
     RemoveTree,
     Rename,
 )
+from sectorfs.protocol.snapshots import SNAPSHOTS_NAME
 
 MAX_LINKS = 65000
 _DEVICES = (stat.S_IFCHR, stat.S_IFBLK)
@@ -34,14 +37,20 @@ _KINDS = (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK, stat.S_IFIFO, stat.S_IFSOCK,
 class NameRequests:
     """Answers the requests that change a folder's entries: it checks, and `Links` acts."""
 
-    def __init__(self, tree: Tree, access: Access, links: Links) -> None:
+    def __init__(
+        self, tree: Tree, access: Access, links: Links, snapshots: SnapshotRequests
+    ) -> None:
         self._tree = tree
         self._access = access
         self._links = links
+        self._snapshots = snapshots
         self._rules = access.rules
 
     def make_node(self, request: MakeNode, session: SessionState) -> Attr:
-        return self.make(self._access.user(session, request.caller), request)
+        user = self._access.user(session, request.caller)
+        if is_snapshots_folder(request.parent):
+            return self._snapshots.make(user, request)
+        return self.make(user, request)
 
     def make(self, user: EffectiveUser, request: MakeNode, ino: int = 0) -> Attr:
         """`ino` is the number for the new inode, if the client has chosen it."""
@@ -72,6 +81,8 @@ class NameRequests:
         inode = user.reach(request.ino)
         folder = user.folder(request.parent)
         self.check_free(user, folder, request.name)
+        if inode.ino >= FIRST_SNAPSHOT_INO:
+            raise SectorError(errno.EXDEV, "a file in a snapshot cannot be linked: copy it")
         user.require_may_link(inode)
         if (held := self._access.folders.held.get(inode.parent)) and held.write_back:
             user.will_change(inode.parent)  # it covers only files that have no name elsewhere
@@ -84,7 +95,11 @@ class NameRequests:
         return self._links.link(user, (folder.ino, request.name), inode).attr
 
     def remove(self, request: Remove, session: SessionState) -> None:
-        self.remove_as(self._access.user(session, request.caller), request)
+        user = self._access.user(session, request.caller)
+        if is_snapshots_folder(request.parent):
+            self._snapshots.remove(user, request)
+        else:
+            self.remove_as(user, request)
 
     def remove_as(self, user: EffectiveUser, request: Remove) -> None:
         folder = user.folder(request.parent)
@@ -152,6 +167,8 @@ class NameRequests:
         user.require_may_add(folder)
         if folder.ino == ROOT_INO and name in RESERVED_NAMES:
             raise SectorError(errno.EPERM, f"{quoted(name)} in the root is Sector's own")
+        if name == SNAPSHOTS_NAME and not self._tree.child(folder.ino, name):
+            raise SectorError(errno.EPERM, f"the name {quoted(name)} is Sector's own")
         self._rules.check_new_name(folder.ino, name)
 
     def check_may_replace(
@@ -165,6 +182,14 @@ class NameRequests:
             user.will_change(old.ino)
             if not self._tree.is_empty(old.ino):
                 raise SectorError(errno.ENOTEMPTY)
+            self.check_has_no_snapshots(old)
+
+    def check_has_no_snapshots(self, folder: Inode) -> None:
+        """They would go with the folder, so `rm -r` would destroy what is there to undo it."""
+        if self._tree.history.of_folder(folder.ino):
+            raise SectorError(
+                errno.ENOTEMPTY, "the folder has snapshots: drop those in its .snapshots first"
+            )
 
     def _check_not_moved(self, cached: int, place: Dentry) -> None:
         """Refuses if the client has the name cached as a folder that has since moved elsewhere.

@@ -10,10 +10,12 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from sectorfs.errors import SectorError, quoted
+from sectorfs.master.fs.schedules import format_schedule, parse_schedule
 from sectorfs.master.meta.inode import Durability, Inode
 from sectorfs.master.meta.tree import Tree
 from sectorfs.master.replicas.service import Replicas
 from sectorfs.protocol.namespace import DURABILITY_XATTR
+from sectorfs.protocol.snapshots import SCHEDULE_XATTR
 
 SECTOR_PREFIX = b"user.sector."
 
@@ -73,7 +75,16 @@ def _parse_durability(replicas: Replicas, value: bytes) -> int:
     return Durability[word].value
 
 
+async def _schedule(replicas: Replicas, inode: Inode) -> str | None:
+    return format_schedule(inode.schedule) or None
+
+
+def _parse_schedule(replicas: Replicas, value: bytes) -> int:
+    return parse_schedule(value)
+
+
 SECTOR_XATTRS = {
+    SCHEDULE_XATTR: SectorXattr(_schedule, "schedule", _parse_schedule, only_folders=True),
     DURABILITY_XATTR: SectorXattr(_durability, "durability", _parse_durability, only_folders=True),
     b"user.sector.version": SectorXattr(_version),
     b"user.sector.replication": SectorXattr(_replication, "replication", parse_replication),

@@ -8,9 +8,12 @@ from dataclasses import dataclass
 
 from sectorfs.errors import SectorError
 from sectorfs.master.fs.access import Access
+from sectorfs.master.meta.history.numbers import FIRST_SNAPSHOT_INO, snapshots_folder_of
 from sectorfs.master.meta.inode import Inode
+from sectorfs.master.meta.store.database import Row
 from sectorfs.master.meta.store.store import Store
 from sectorfs.master.sessions.session import SessionState
+from sectorfs.protocol.snapshots import SNAPSHOTS_NAME
 from sectorfs.protocol.trees import MAX_LISTED_FOLDERS, ListEntries, TreeEntries, TreeEntry
 
 MAX_ENTRIES = 4096  # in one reply
@@ -48,6 +51,11 @@ class TreeListing:
             which, values = "(e.parent, e.name) > (?, ?)", (last, request.after[1])
         sql = _SELECT.format(places, which)
         rows = self.store.rows(sql, *request.folders, *values, MAX_ENTRIES + 1)
+        if request.name == SNAPSHOTS_NAME:
+            rows = sorted(rows + self._hidden_rows({*request.folders} - {row[0] for row in rows}))
+        for ino in sorted({ino for ino in request.folders if ino >= FIRST_SNAPSHOT_INO}):
+            if len(rows) <= MAX_ENTRIES:
+                rows += self._rows_in_snapshot(request, ino, MAX_ENTRIES + 1 - len(rows))
         if len(rows) < len(request.folders):  # a name may be missing only because it is unsent
             self.access.folders.require_current_names(session, *request.folders)
 
@@ -65,3 +73,26 @@ class TreeListing:
                 TreeEntry(parent, name, ino, mode, size, mtime, version, target, readable)
             )
         return TreeEntries(entries, more=len(entries) < len(rows))
+
+    def _rows_in_snapshot(self, request: ListEntries, folder: int, limit: int) -> list[Row]:
+        view = self.access.tree.snapshots
+        last, name = request.after if request.after[0] in request.folders else (0, b"")
+        if request.name:
+            child = view.child(folder, request.name)
+            found = [(request.name, child)] if child else []
+        elif folder >= last:
+            shown = view.entries_by_name(folder, name if folder == last else b"", limit)
+            found = [(entry.name, entry.inode) for entry in shown]
+        else:
+            found = []
+        return [_row_of(folder, name, inode) for name, inode in found]
+
+    def _hidden_rows(self, folders: set[int]) -> list[Row]:
+        live = (ino for ino in folders if ino < FIRST_SNAPSHOT_INO)
+        found = (self.access.tree.find(snapshots_folder_of(ino)) for ino in live)
+        return [_row_of(inode.parent, SNAPSHOTS_NAME, inode) for inode in found if inode]
+
+
+def _row_of(folder: int, name: bytes, inode: Inode) -> Row:
+    facts = inode.ino, inode.mode, inode.size, inode.mtime, inode.version, inode.target
+    return folder, name, *facts, inode.uid, inode.gid

@@ -93,7 +93,7 @@ class XattrRequests:
             raise _absent(name)
         if old is not None and flags & os.XATTR_CREATE:
             raise SectorError(errno.EEXIST, f"the attribute {quoted(name)} exists")
-        total = inode.xattr_bytes
+        total = self._tree.preserve(inode.ino).xattr_bytes
         if old is not None:
             self._store.write("DELETE FROM xattrs WHERE ino = ? AND name = ?", inode.ino, name)
             total -= len(name) + len(old)
@@ -133,11 +133,15 @@ class XattrRequests:
     def _names(self, inode: Inode) -> list[bytes]:
         if not inode.xattr_bytes:
             return []
-        return self._store.column("SELECT name FROM xattrs WHERE ino = ? ORDER BY name", inode.ino)
+        sql = "SELECT name FROM xattrs WHERE ino = ? ORDER BY name"
+        return self._store.column(sql, self._tree.stored(inode.ino))
 
     def _value(self, inode: Inode, name: bytes) -> bytes | None:
+        if not inode.xattr_bytes:
+            return None
         sql = "SELECT value FROM xattrs WHERE ino = ? AND name = ?"
-        return self._store.value(sql, inode.ino, name) if inode.xattr_bytes else None
+        value: bytes | None = self._store.value(sql, self._tree.stored(inode.ino), name)
+        return value
 
 
 def _check_name(name: bytes) -> None:

@@ -45,6 +45,7 @@ class Outputs:
         old = self.tree.child(*target)
         if old and old.is_folder:
             owner.will_change_below(old.ino)
+            self.names.check_has_no_snapshots(old)
         if old and is_folder and self._is_empty_folder(old):
             owner.require_may_add(old)
             return old
@@ -100,3 +101,4 @@ class Outputs:
             owner.require_may_remove(parent if path == name else self.tree.get(inode.parent), inode)
             if inode.is_folder:
                 owner.require(inode, os.R_OK | os.W_OK)
+                self.names.check_has_no_snapshots(inode)

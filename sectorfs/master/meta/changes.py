@@ -123,6 +123,14 @@ class ExtentThinned(Change, frozen=True):
     extent: bytes
 
 
+class SnapshotListChanged(Change, frozen=True):
+    """A snapshot was taken or dropped."""
+
+    folder: int  # the `.snapshots` of its own folder
+    others: tuple[int, ...]  # any other `.snapshots` that clients may have cached
+    name: bytes
+
+
 class SessionResumed(Change, frozen=True):
     """A client has reconnected, and has named all the handles that it still holds."""
 

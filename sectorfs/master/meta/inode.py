@@ -10,6 +10,7 @@ from sectorfs.protocol.namespace import Attr
 
 NOBODY_YET = -1  # the author of an empty file
 SEVERAL = -2  # the author of a file that more than one user has written to
+OLD_VERSION = -1  # the parent of an inode that is kept only for snapshots
 LONGEST_BUFFERING = 10 * 10**9
 
 
@@ -44,6 +45,8 @@ class Inode(msgspec.Struct, frozen=True, gc=False):
     author: int = NOBODY_YET  # the uid that wrote all of its content, or SEVERAL
     target: bytes = b""  # of a symlink
     durability: int = 0  # of a folder; 0 inherits
+    generation: int = 0  # that of the newest snapshot when it last changed
+    schedule: int = 0  # of a folder's snapshots, as fs/schedules.py packs it
 
     @property
     def attr(self) -> Attr:

@@ -7,15 +7,15 @@ costs one for all such files.
 import errno
 import functools
 from collections import OrderedDict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from msgspec.structs import astuple
 
 from sectorfs.errors import SectorError
+from sectorfs.master.meta.history.numbers import FIRST_SNAPSHOT_INO
 from sectorfs.master.meta.inode import Inode
 from sectorfs.master.meta.store.database import Statement
 from sectorfs.master.meta.store.store import Store
-from sectorfs.protocol.namespace import FIRST_VIRTUAL_INO
 
 CACHED_INODES = 65536
 
@@ -41,6 +41,7 @@ class InodeRows:
 
     def __init__(self, store: Store) -> None:
         self._store = store
+        self.find_in_snapshots: Callable[[int], Inode | None] = lambda ino: None
         # The oldest goes first. Every request reads many inodes, and an LRU's hits cost more.
         self._cache: OrderedDict[int, Inode] = OrderedDict()
         self._unwritten: dict[int, _Unwritten] = {}
@@ -53,13 +54,15 @@ class InodeRows:
             return inode
         if ino in self._unwritten:
             return self._unwritten[ino][1]
-        if 0 < ino < FIRST_VIRTUAL_INO and (rows := self._store.stored_rows(_SELECT, ino)):
+        if ino >= FIRST_SNAPSHOT_INO:
+            return self.find_in_snapshots(ino)
+        if ino > 0 and (rows := self._store.stored_rows(_SELECT, ino)):
             self._remember(inode := Inode(*rows[0]))
         return inode
 
     def load(self, inos: list[int]) -> None:
         """Brings a few hundred inodes into the cache with one query."""
-        missing = [ino for ino in inos if ino not in self._cache and 0 < ino < FIRST_VIRTUAL_INO]
+        missing = [ino for ino in inos if ino not in self._cache and 0 < ino < FIRST_SNAPSHOT_INO]
         if missing:
             sql = f"{_SELECT_FROM} WHERE ino IN ({', '.join('?' * len(missing))})"
             for row in self._store.rows(sql, *missing):

@@ -10,7 +10,10 @@ import msgspec
 
 from sectorfs.errors import SectorError
 from sectorfs.master.meta.changes import InodeCreated, InodeErased, InodeUpdated, LeaseRevoked
-from sectorfs.master.meta.inode import ATTR_COLUMNS, Inode, attr_from
+from sectorfs.master.meta.history.numbers import FIRST_SNAPSHOT_INO, is_snapshots_folder
+from sectorfs.master.meta.history.versions import VersionHistory
+from sectorfs.master.meta.history.view import SnapshotView, read_only
+from sectorfs.master.meta.inode import ATTR_COLUMNS, OLD_VERSION, Inode, attr_from
 from sectorfs.master.meta.inode_rows import InodeRows, check_range
 from sectorfs.master.meta.store.store import Store
 from sectorfs.protocol.namespace import (
@@ -36,7 +39,8 @@ class Tree:
     """Reads and writes inodes and entries.
 
     It emits the change records of inodes. Those of entries come from `fs.links`, because one
-    rename changes several rows.
+    rename changes several rows. It reads snapshots as it reads the live tree, and keeps for them
+    what a change would overwrite.
     """
 
     def __init__(self, store: Store, clock: Callable[[], int] = time.time_ns) -> None:
@@ -45,6 +49,9 @@ class Tree:
         self._store = store
         self._rows = rows = InodeRows(store)
         self.find, self.load = rows.find, rows.load
+        self.history = VersionHistory(store, rows)
+        self.snapshots = SnapshotView(store, rows, self.history, self.lineage, clock())
+        rows.find_in_snapshots = self.snapshots.find
         # Until that is durable, its holder could still send changes to a restarted master.
         store.changes.subscribe(LeaseRevoked, lambda revoked: rows.mark_changed(revoked.ino))
         store.changes.subscribe_after((InodeCreated, InodeErased), self._recount)
@@ -69,6 +76,9 @@ class Tree:
         if (ino := columns.pop("ino", 0)) and self.find(ino):
             raise SectorError(errno.EINVAL, f"the inode number {ino} is in use")
         ino = ino or WORK_INO + self._store.next_id("inode")
+        if ino >= FIRST_SNAPSHOT_INO:
+            raise SectorError(errno.ENOSPC, "the cluster has used up its inode numbers")
+        columns["generation"] = self.history.latest
         nlink, size = (2, FOLDER_SIZE) if stat.S_ISDIR(mode) else (1, 0)
         now = self.now()
         blank = Inode(ino, mode, nlink, uid, gid, 0, size, 0, now, now, now, 1, 0, parent)
@@ -79,10 +89,35 @@ class Tree:
         return inode
 
     def update(self, ino: int, **columns: int) -> Inode:
-        before = self.get(ino)
+        return self._update(self.preserve(ino), columns)
+
+    def update_allocated(self, ino: int, allocated: int) -> None:
+        """For a change of where the bytes are stored, which snapshots share."""
+        self._update(self.get(ino), {"allocated": allocated})
+
+    def preserve(self, ino: int) -> Inode:
+        """Keeps the inode for the snapshots that show it, and returns it.
+
+        The methods here do that themselves. Call it before changing slices or xattrs.
+        """
+        inode = self.get(ino)
+        if ino >= FIRST_SNAPSHOT_INO:
+            raise read_only()
+        return self.history.preserve(inode) if inode.generation < self.history.latest else inode
+
+    def stored(self, ino: int) -> int:
+        """The number under which the inode's slices and xattrs are stored."""
+        return ino if ino < FIRST_SNAPSHOT_INO else self.snapshots.stored(ino)
+
+    def visible(self, ino: int) -> int:
+        """The reverse of `stored`: a number under which users can see a stored inode."""
+        inode = self.find(ino)
+        return self.snapshots.number_for(ino) if inode and inode.parent == OLD_VERSION else ino
+
+    def _update(self, before: Inode, columns: dict[str, int]) -> Inode:
         inode = msgspec.structs.replace(before, **columns)
         check_range(columns.values())
-        self._rows.put(ino, before, inode)
+        self._rows.put(inode.ino, before, inode)
         self._store.emit(InodeUpdated(before, inode))
         return inode
 
@@ -91,40 +126,53 @@ class Tree:
         self._store.emit(InodeErased(inode))
 
     def child(self, parent: int, name: bytes) -> Inode | None:
+        if parent >= FIRST_SNAPSHOT_INO:
+            return self.snapshots.child(parent, name)
         sql = "SELECT ino FROM entries WHERE parent = ? AND name = ?"
         self._rows.depend_on(parent)
         rows = self._store.stored_rows(sql, parent, name)
         return self.get(rows[0][0]) if rows else None
 
     def is_empty(self, folder: int) -> bool:
+        if folder >= FIRST_SNAPSHOT_INO:
+            return not self.snapshots.entries(folder, 0, 1)
         return not self._store.row("SELECT 1 FROM entries WHERE parent = ? LIMIT 1", folder)
 
     def entries(self, folder: int, after: int, limit: int) -> list[Entry]:
+        if folder >= FIRST_SNAPSHOT_INO:
+            shown = self.snapshots.entries(folder, after, limit)
+            return [Entry(name, cookie, inode.attr) for name, cookie, inode in shown]
         rows = self._store.rows(_LIST, folder, after, limit)
         return [Entry(row[0], row[1], attr_from(row[2:])) for row in rows]
 
     def add_entry(self, parent: int, name: bytes, ino: int) -> None:
+        self._preserve_entry(parent, None, ino)
         # Newer entries come first, so a program that makes files as it lists does reach the end.
         cookie = LAST_COOKIE - self._store.next_id("entry")
         self._store.write("INSERT INTO entries VALUES (?, ?, ?, ?)", parent, name, ino, cookie)
         self._rows.mark_changed(parent)
 
     def repoint_entry(self, parent: int, name: bytes, ino: int) -> None:
+        self._preserve_entry(parent, name, ino)
         sql = "UPDATE entries SET ino = ? WHERE parent = ? AND name = ?"
         self._store.write(sql, ino, parent, name)
         self._rows.mark_changed(parent)
 
     def rename_entry(self, parent: int, name: bytes, new_name: bytes) -> None:
+        self._preserve_entry(parent, name)
         sql = "UPDATE entries SET name = ? WHERE parent = ? AND name = ?"
         self._store.write(sql, new_name, parent, name)
         self._rows.mark_changed(parent)
 
     def drop_entry(self, parent: int, name: bytes) -> None:
+        self._preserve_entry(parent, name)
         self._store.write("DELETE FROM entries WHERE parent = ? AND name = ?", parent, name)
         self._rows.mark_changed(parent)
 
     def names(self, ino: int, limit: int = 1) -> list[tuple[int, bytes]]:
         """The folder and name of some of the inode's links."""
+        if ino >= FIRST_SNAPSHOT_INO:
+            return self.snapshots.names(ino, limit)
         return self._store.rows(
             "SELECT parent, name FROM entries WHERE ino = ? LIMIT ?", ino, limit
         )
@@ -161,7 +209,7 @@ class Tree:
 
     def path(self, ino: int) -> bytes | None:
         """One of its paths from the root, such as b"/a/b". None if no path leads to it."""
-        parts = []
+        parts, ino = [], self.visible(ino)
         while ino != ROOT_INO:
             if not (names := self.names(ino)):
                 return None
@@ -173,15 +221,29 @@ class Tree:
         """The folders in which the inode has a name."""
         if inode.is_folder or inode.nlink < 2:
             return [inode.parent]
+        if inode.ino >= FIRST_SNAPSHOT_INO:
+            return list({folder for folder, _ in self.names(inode.ino, inode.nlink)})
         return self._store.column("SELECT DISTINCT parent FROM entries WHERE ino = ?", inode.ino)
 
     def policy(self, ino: int) -> tuple[int, int]:
         """The replication and sites that the inode sets or inherits. Each is 0 if it is unset."""
         replication = sites = 0
         for inode in self.lineage(ino):
+            if is_snapshots_folder(inode.ino):  # a snapshot keeps the policy that it had
+                break
             replication = replication or inode.replication
             sites = sites or inode.sites
         return replication, sites
+
+    def _preserve_entry(self, parent: int, name: bytes | None, ino: int = 0) -> None:
+        """An inode's names are part of its version. `name` is about to go, or `ino` to get one."""
+        if self.history.latest:
+            if parent >= FIRST_SNAPSHOT_INO:
+                raise read_only()
+            if name is not None and (old := self.child(parent, name)):
+                self.preserve(old.ino)
+            if ino:
+                self.preserve(ino)
 
     def _recount(self, changes: list[InodeCreated | InodeErased]) -> None:
         for change in changes:

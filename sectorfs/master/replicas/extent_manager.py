@@ -100,7 +100,9 @@ class ExtentManager:
         now: float,
     ) -> None:
         """Checks that the session may use these slices in the file, and records new extents."""
-        policy = SCRATCH if self._tree.get(ino).scratch else self._policies.of(ino)
+        # The master only moves bytes that the file had, which snapshots may show too.
+        policy_of = self._policies.of if session else self._policies.of_content
+        policy = SCRATCH if self._tree.get(ino).scratch else policy_of(ino)
         written = {extent.id: extent for extent in extents}
         named = list(dict.fromkeys(piece.extent for piece in slices))
         known = self._catalog.find_all(named)

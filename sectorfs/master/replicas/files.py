@@ -4,6 +4,7 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
+from sectorfs.master.meta.history.numbers import FIRST_SNAPSHOT_INO
 from sectorfs.master.replicas.catalog import PAGE, Cohort
 from sectorfs.master.replicas.pacing import run_in_turns
 from sectorfs.master.replicas.placement import health
@@ -20,7 +21,7 @@ def worst(states: Iterable[Health]) -> Health:
 
 
 def replicas_of(state: ReplicaState, ino: int) -> list[Replica]:
-    shares = state.catalog.shares_of(ino)
+    shares = state.catalog.shares_of(state.tree.stored(ino))
     held: Counter[int] = Counter()
     for cohort, size in shares.items():
         held.update(dict.fromkeys(cohort.holders, size))
@@ -36,7 +37,8 @@ def file_health(state: ReplicaState, ino: int) -> Health:
     if not inode or not inode.is_file or inode.scratch:
         return Health.HEALTHY
     policy = state.policies.of(ino)
-    cohorts = (Cohort(cohort.holders, policy) for cohort in state.catalog.shares_of(ino))
+    shares = state.catalog.shares_of(state.tree.stored(ino))
+    cohorts = (Cohort(cohort.holders, policy) for cohort in shares)
     return worst(health(cohort, state.registry) for cohort in cohorts)
 
 
@@ -60,7 +62,8 @@ async def folder_health(state: ReplicaState, folder: int) -> Health:
             yield
 
     def from_extents() -> Iterator[None]:
-        while state.policies.is_walking():  # the extents do not yet show what their files want
+        # The extents do not yet show what their files want, and they name no file in a snapshot.
+        while state.policies.is_walking() or folder >= FIRST_SNAPSHOT_INO:
             yield
         for level in reversed(_SEVERITY[1:]):
             for _, ino in _files_in(state, level):
@@ -91,7 +94,7 @@ async def list_troubled(
                 seen.add(ino)
                 path = state.tree.path(ino) if is_new and file_health(state, ino) is level else None
                 if path and may_see(ino):
-                    listed.append(TroubledFile(ino, path[1:]))
+                    listed.append(TroubledFile(state.tree.visible(ino), path[1:]))
                     size += len(path) + 16
                 yield
             if place and (size > LISTED_BYTES or len(seen) > 16 * PAGE):

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from sectorfs.errors import quoted
+from sectorfs.master.meta.inode import OLD_VERSION
 from sectorfs.master.meta.store.database import Row
 from sectorfs.master.replicas.catalog import PAGE
 from sectorfs.master.replicas.state import ReplicaState
@@ -23,7 +24,8 @@ SELECT ino, mode, nlink, size, allocated, parent,
     (SELECT COUNT(*) FROM orphans o WHERE o.ino = i.ino),
     (SELECT COUNT(*) FROM entries e JOIN inodes c ON c.ino = e.ino
         WHERE e.parent = i.ino AND c.mode / 4096 = {stat.S_IFDIR // 4096}),
-    (SELECT COALESCE(SUM(length), 0) FROM slices s WHERE s.ino = i.ino)
+    (SELECT COALESCE(SUM(length), 0) FROM slices s WHERE s.ino = i.ino),
+    (SELECT COUNT(*) FROM old_versions v WHERE v.kept_as = i.ino)
 FROM inodes i WHERE ino > ? ORDER BY ino LIMIT ?"""
 _ENTRIES = """
 SELECT parent, name,
@@ -36,18 +38,36 @@ SELECT ino, position, length, extent_offset,
     (SELECT length FROM extents e WHERE e.id = s.extent),
     (SELECT MIN(position) FROM slices n WHERE n.ino = s.ino AND n.position > s.position)
 FROM slices s WHERE (ino, position) > (?, ?) ORDER BY ino, position LIMIT ?"""
+_OLD_VERSIONS = """
+SELECT kept_as, ino, born, died, keeper,
+    (SELECT parent FROM inodes i WHERE i.ino = v.kept_as),
+    (SELECT COUNT(*) FROM snapshots s WHERE s.generation = v.keeper),
+    (SELECT MIN(born) FROM old_versions n WHERE n.ino = v.ino AND n.died > v.died),
+    (SELECT generation FROM inodes i WHERE i.ino = v.ino),
+    (SELECT COUNT(*) FROM old_names n WHERE n.kept_as = v.kept_as)
+FROM old_versions v WHERE kept_as > ? ORDER BY kept_as LIMIT ?"""
+_OLD_NAMES = """
+SELECT kept_as, parent, name, (SELECT ino FROM old_versions v WHERE v.kept_as = n.kept_as)
+FROM old_names n WHERE (kept_as, parent, name) > (?, ?, ?) ORDER BY kept_as, parent, name LIMIT ?"""
 _EXTENTS = """
 SELECT id, (SELECT ino FROM slices s WHERE s.extent = e.id LIMIT 1)
 FROM extents e WHERE id > ? ORDER BY id LIMIT ?"""
 
 
 def count_rows(state: ReplicaState) -> int:
-    tables = ("inodes", "entries", "slices", "extents")
+    tables = ("inodes", "entries", "slices", "extents", "old_versions", "old_names", "snapshots")
     return sum(state.store.value(f"SELECT COUNT(*) FROM {table}") for table in tables)
 
 
 def check_metadata(state: ReplicaState) -> Iterator[str]:
-    checks = (_check_inodes, _check_entries, _check_slices, _check_extents, _check_totals)
+    checks = (
+        _check_inodes,
+        _check_entries,
+        _check_slices,
+        _check_extents,
+        _check_snapshots,
+        _check_totals,
+    )
     return itertools.chain.from_iterable(check(state) for check in checks)
 
 
@@ -59,19 +79,22 @@ def _scan(state: ReplicaState, sql: str, *key: Any) -> Iterator[Row]:
 
 def _check_inodes(state: ReplicaState) -> Iterator[str]:
     for row in _scan(state, _INODES, 0):
-        ino, mode, nlink, _, allocated, _, names, names_in_parent, orphaned, folders, data = row
+        ino, mode, nlink, _, allocated, parent, names, names_in_parent = row[:8]
+        orphaned, folders, data, is_kept = row[8:]
         is_top = ino in (ROOT_INO, WORK_INO)
         links = 2 + folders if stat.S_ISDIR(mode) else names
         if orphaned:  # it may be half erased
             fault = "is to be erased, but still has a name" if names else ""
+        elif allocated != data and stat.S_ISREG(mode):
+            fault = f"counts {allocated} bytes of data, and has {data}"
+        elif parent == OLD_VERSION:
+            fault = "" if is_kept and not names else "is kept for no snapshot"
         elif not names and not is_top:
             fault = "has no name, and is not to be erased"
         elif nlink != links:
             fault = f"counts {nlink} links, and has {links}"
         elif not names_in_parent and not is_top:
             fault = "is not in the folder whose policy it inherits"
-        elif allocated != data and stat.S_ISREG(mode):
-            fault = f"counts {allocated} bytes of data, and has {data}"
         elif stat.S_ISDIR(mode) and (names > 1 or _is_in_a_loop(state, ino)):
             yield f"the folder with inode {ino} is inside itself, or has several names"
             continue
@@ -111,6 +134,27 @@ def _check_slices(state: ReplicaState) -> Iterator[str]:
 def _check_extents(state: ReplicaState) -> Iterator[str]:
     for id, ino in _scan(state, _EXTENTS, b""):
         yield "" if ino else f"the extent {id.hex()} is kept, though no file uses it"
+
+
+def _check_snapshots(state: ReplicaState) -> Iterator[str]:
+    history = state.tree.history
+    for generation in [snapshot.generation for snapshot in history.snapshots]:
+        for snapshot in history.members(history.at(generation)):
+            is_whole = snapshot.dropped or history.inode_at(snapshot, snapshot.folder)
+            yield "" if is_whole else f"the snapshot {quoted(snapshot.name)} has lost its folder"
+    for row in _scan(state, _OLD_VERSIONS, 0):
+        _, ino, born, died, keeper, parent, has_keeper, next_born, live_born, names = row
+        if parent != OLD_VERSION:
+            fault = "has lost its attributes"
+        elif not (has_keeper and born < keeper <= died):
+            fault = "is kept for no snapshot"
+        elif any(later is not None and later < died for later in (next_born, live_born)):
+            fault = "overlaps a later one"
+        else:
+            fault = "" if names or ino == ROOT_INO else "has lost its names"
+        yield fault and f"an old version of {_name(state, ino)} {fault}"
+    for _, _, name, ino in _scan(state, _OLD_NAMES, 0, 0, b""):
+        yield "" if ino else f"the name {quoted(name)} in a snapshot leads nowhere"
 
 
 def _check_totals(state: ReplicaState) -> Iterator[str]:

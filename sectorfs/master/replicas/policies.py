@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from cachetools import LRUCache
 
 from sectorfs.errors import SectorError, quoted
+from sectorfs.master.meta.inode import OLD_VERSION, Inode
 from sectorfs.master.meta.store.store import Store
 from sectorfs.master.meta.tree import Tree
 from sectorfs.master.replicas.catalog import (
@@ -69,11 +70,29 @@ class Policies:
     def of(self, ino: int) -> ReplicaPolicy:
         """The strongest policy among the file's names. Its own settings override them all."""
         inode = self._tree.find(ino)
+        if inode and inode.parent == OLD_VERSION:
+            return self._in_snapshots(inode) or ReplicaPolicy()
         if not inode or inode.is_folder or inode.nlink < 2:
             return self._from_settings(*self._tree.policy(ino))
         inherited = set(map(self._tree.policy, self._tree.folders_of(inode)))
         own = ((inode.replication or count, inode.sites or sites) for count, sites in inherited)
         return functools.reduce(ReplicaPolicy.joined, itertools.starmap(self._from_settings, own))
+
+    def of_content(self, ino: int) -> ReplicaPolicy:
+        """The file's policy, raised to what it had in the snapshots that still show it."""
+        policy, history = self.of(ino), self._tree.history
+        inode = self._tree.find(ino) if history.latest else None
+        earlier = inode and self._in_snapshots(inode)
+        if not (inode and earlier) or policy.joined(earlier) == policy:
+            return policy
+        for snapshot in list(history.members(history.showing(inode))):
+            if not snapshot.holds_copies:
+                history.mark(snapshot, "holds_copies")
+        return policy.joined(earlier)
+
+    def _in_snapshots(self, inode: Inode) -> ReplicaPolicy | None:
+        policies = [self._from_settings(*each) for each in self._tree.history.settings_of(inode)]
+        return functools.reduce(ReplicaPolicy.joined, policies) if policies else None
 
     def _from_settings(self, replication: int, number: int) -> ReplicaPolicy:
         if number and number not in self._site_lists:
@@ -151,5 +170,5 @@ class Policies:
                 yield entry.attr.ino
 
     def _most(self, files: Iterable[int]) -> ReplicaPolicy | None:
-        policies = {self.of(ino) for ino in files if self.affects_policy(ino)}
+        policies = {self.of_content(ino) for ino in files if self.affects_policy(ino)}
         return functools.reduce(ReplicaPolicy.joined, policies) if policies else None

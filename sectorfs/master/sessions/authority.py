@@ -9,6 +9,7 @@ import logging
 import os
 import time
 from collections import deque
+from collections.abc import Callable
 from typing import NoReturn
 
 import msgspec
@@ -23,6 +24,7 @@ from sectorfs.base.reconnect import Reconnector
 from sectorfs.base.tasks import open_background
 from sectorfs.errors import SectorError, Unreachable, quoted
 from sectorfs.master.meta.changes import SecurityPolicyChanged
+from sectorfs.master.meta.history.numbers import FIRST_SNAPSHOT_INO
 from sectorfs.master.meta.store.database import StoreFailed
 from sectorfs.master.meta.store.store import Store
 from sectorfs.protocol.namespace import JOBS_INO, ROOT_INO, WORK_INO
@@ -65,6 +67,7 @@ class Authority:
     def __init__(self, store: Store, *, squash_root: bool = True) -> None:
         self.signer = MasterSigner(_signing_secret(store))
         self._store = store
+        self.links_in_snapshots: Callable[[int, int], list[tuple[int, Names]]] = lambda *_: []
         self._squash_root = squash_root
         self._known_rules: AccessRules | None = None
         self._new_policy = trio.Event()
@@ -212,6 +215,8 @@ class Authority:
         """Each of the inode's names, as a folder and the path from it."""
         if ino in (ROOT_INO, JOBS_INO, WORK_INO):
             return [(ino, ())]
+        if ino >= FIRST_SNAPSHOT_INO:
+            return self.links_in_snapshots(ino, MAX_LINKS_TRIED)
         sql = "SELECT parent, name FROM entries WHERE ino = ? LIMIT ?"
         return [(parent, (name,)) for parent, name in self._store.rows(sql, ino, MAX_LINKS_TRIED)]
 

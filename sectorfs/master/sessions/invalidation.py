@@ -18,6 +18,7 @@ from sectorfs.master.meta.changes import (
     InodeUpdated,
     SecurityPolicyChanged,
     SessionResumed,
+    SnapshotListChanged,
 )
 from sectorfs.master.meta.store.store import Store
 from sectorfs.master.sessions.interests import EVERY_NAME, Interests, subjects_of
@@ -54,6 +55,7 @@ class Invalidator:
         self._unknown_until = trio.current_time() + (CACHE_SECONDS if anyone_caches else 0)
         self._last_until = self._unknown_until
         store.changes.subscribe_after((InodeUpdated, EntryAdded, EntryRemoved), self._invalidate)
+        store.changes.subscribe_after((SnapshotListChanged,), self._invalidate_snapshots)
         store.changes.subscribe_after((SessionResumed,), self._refresh_open_files)
         store.changes.subscribe(SecurityPolicyChanged, self._void_bulk_opens)
 
@@ -109,6 +111,18 @@ class Invalidator:
                 inos.add(change.after.ino)
             else:
                 entries.add((change.folder, change.name))
+        self._send(inos, entries, besides=self._author)
+
+    def _invalidate_snapshots(self, changes: list[SnapshotListChanged]) -> None:
+        """The author too is told of the other folders, since it cannot know that they show it."""
+        for change in changes:
+            self._send({change.folder}, {(change.folder, change.name)}, besides=self._author)
+            entries = {(folder, change.name) for folder in change.others}
+            self._send(set(change.others), entries, besides=None)
+
+    def _send(
+        self, inos: set[int], entries: set[tuple[int, bytes]], besides: SessionState | None
+    ) -> None:
         now = trio.current_time()
         stale = defaultdict[SessionState, Invalidation](Invalidation)
         for ino in inos:
@@ -116,13 +130,13 @@ class Invalidator:
             for holder in self._sessions.handles.holders(ino):
                 if holder.connection:  # one that is away hears of its open files when it resumes
                     readers[holder] = now + CACHE_SECONDS
-            for invalidation in self._of_readers(readers, stale):
+            for invalidation in self._of_readers(readers, stale, besides):
                 invalidation.inos.append(ino)
         for entry in entries:
             readers = self._interests.readers((entry[0], EVERY_NAME), now)
             for session, until in self._interests.readers(entry, now).items():
                 readers[session] = max(until, readers.get(session, 0))
-            for invalidation in self._of_readers(readers, stale):
+            for invalidation in self._of_readers(readers, stale, besides):
                 invalidation.entries.append(entry)
         for session, invalidation in stale.items():
             self._last_until = max(self._last_until, invalidation.until)
@@ -131,12 +145,15 @@ class Invalidator:
             self._sent += stale.values()
 
     def _of_readers(
-        self, readers: dict[SessionState, float], stale: defaultdict[SessionState, Invalidation]
+        self,
+        readers: dict[SessionState, float],
+        stale: defaultdict[SessionState, Invalidation],
+        besides: SessionState | None,
     ) -> Iterator[Invalidation]:
         """The invalidation of each reader that must be told, extended to when its cache expires."""
         for session, until in readers.items():
             is_live = session.id in self._sessions.by_id
-            if session.caches and is_live and session is not self._author:
+            if session.caches and is_live and session is not besides:
                 stale[session].until = max(stale[session].until, until)
                 yield stale[session]
 

@@ -10,8 +10,21 @@ from tests.simulation.workloads.locks import Locks
 from tests.simulation.workloads.names import Names
 from tests.simulation.workloads.once import Once
 from tests.simulation.workloads.scans import Scans
+from tests.simulation.workloads.snapshots import Snapshots
 
 WORKLOADS = {
     kind.__name__.lower(): kind
-    for kind in (Files, Folders, Appends, Handovers, Locks, Contests, Once, Names, Builds, Scans)
+    for kind in (
+        Files,
+        Folders,
+        Appends,
+        Handovers,
+        Locks,
+        Contests,
+        Once,
+        Names,
+        Builds,
+        Scans,
+        Snapshots,
+    )
 }

@@ -15,6 +15,7 @@ from sectorfs.master.meta.store.database import Database
 # Databases store each part's name, so it must stay the same when its file moves.
 _FILES = {
     "backup": "backup/schema.sql",
+    "history": "meta/history/schema.sql",
     "jobs": "jobs/schema.sql",
     "replicas": "replicas/schema.sql",
     "store": "meta/store/schema.sql",

@@ -133,3 +133,11 @@ CREATE TABLE folder_leases (
 
 -- Inode numbers that a session may give to new files, with a bit for each that it has used.
 CREATE TABLE inode_ranges (first_ino INTEGER PRIMARY KEY, session BLOB NOT NULL, used BLOB NOT NULL);
+
+-- version 5
+
+-- For snapshots, whose own tables are in meta/history.
+ALTER TABLE inodes ADD COLUMN generation INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE inodes ADD COLUMN schedule INTEGER NOT NULL DEFAULT 0;
+CREATE INDEX generations_repeated ON inodes (ino, generation) WHERE generation <> 0;
+CREATE INDEX schedules ON inodes (ino, schedule) WHERE schedule <> 0;
