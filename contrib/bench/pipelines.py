@@ -32,7 +32,7 @@ for line in gzip.open(sys.stdin.buffer):
     request = json.loads(line)
     sent[request["path"]] += request["bytes"]
 print(sent.most_common(10))'"""
-LOG_LINES = 40_000
+LOG_LINES = 20_000
 
 
 def main(report: Report) -> None:

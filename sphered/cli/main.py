@@ -138,7 +138,7 @@ def list_jobs(as_json: bool, config: Path | None) -> None:
         )
         if status.waiting_for and not status.ended:
             why = f"after {', '.join(map(_shown, status.waiting_for))}"[:70]
-        elif status.first_run and job.spec:
+        elif status.standing and job.spec:
             why = "standing" + f": {why}" * bool(why)
         progress = f"{status.progress:.0%}"
         rows.append((_shown(job.name), _user_name(job.owner()), status.state, progress, took, why))

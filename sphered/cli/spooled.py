@@ -93,13 +93,13 @@ class SpooledJob:
         if ending and status.state is not JobState.CANCELLED:
             status.state = ending
             status.progress = 1.0 if ending is JobState.DONE else status.progress
-        if status.first_run and status.ended and not ending:  # its input has changed since
+        if status.standing and status.ended and not ending:  # its input has changed since
             status.state, status.error, status.progress = JobState.QUEUED, None, 0.0
         return status
 
     def is_standing(self) -> bool:
         """Whether it will run again when its input changes."""
-        return bool(self.spec and self.status().first_run)
+        return bool(self.spec and self.status().standing)
 
     def owner(self) -> int | None:
         for file in (self.spec, *map(self.file, ("status", "done", "failed"))):

@@ -148,7 +148,7 @@ class Spool:
         log.info("run %d: %s of uid %d", run.id, quoted(run.file_name), run.owner.uid)
         reporter = JobReporter(round(run.submitted / 1e9, 3))
         reporter.status.run, reporter.status.spec_inode = run.id, run.spec
-        reporter.status.first_run = run.first_round
+        reporter.status.first_run, reporter.status.standing = run.first_round, bool(run.first_round)
         results = ResultFiles(self._client, run, reporter)
         async with open_background() as nursery:
             nursery.start_soon(results.keep_current)
@@ -158,7 +158,9 @@ class Spool:
                     outcome = await self._work(run, claimed, reporter, results)
             if outcome[0] is not JobState.DONE:
                 # A job that was stopped from outside may have noticed only the consequences.
-                outcome = _forced_ending(await self._client.call(ClaimRun(run.id))) or outcome
+                forced = _forced_ending(await self._client.call(ClaimRun(run.id)))
+                outcome = forced or outcome
+                reporter.status.standing &= not forced
             reporter.end(*outcome)
             claimed.succeeded = outcome[0] is JobState.DONE
             self._ended[reporter.status.state] += 1
@@ -205,6 +207,7 @@ class Spool:
             if spec.watch:
                 await self._client.call(MakeStanding(run.id))
                 reporter.status.first_run = run.first_round or run.id
+                reporter.status.standing = True
                 namespace = WatchedPaths(namespace, run, postpone)
             if spec.after and not run.published:
                 await slot.aclose()

@@ -45,6 +45,7 @@ class JobStatus(msgspec.Struct):
     error: str | None = None
     output: str = ""
     run: int = 0  # a number that no other run has
+    standing: bool = False  # it runs again when its input changes
     first_run: int = 0  # of a standing job, which has a run for each round; else 0
     waiting_for: list[str] = []  # the jobs of `after` that are not done
     spec_inode: int = 0  # of the file that it was submitted in

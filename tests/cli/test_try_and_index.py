@@ -65,3 +65,10 @@ def test_a_file_that_sphere_has_indexed_is_cut_by_its_records(jobs):
     refusal = jobs.cluster.sphere("index", "--check", path, check=False)
     assert (refusal.returncode, "runs from 0 to 16" in refusal.stderr) == (1, True)
     assert "in' has changed since" in jobs.failure("cat")
+
+
+def test_try_sees_only_what_a_job_would_unless_it_is_unconfined(jobs):
+    (secret := jobs.folder / "undeclared").write_text("seen\n")
+    assert "No such file" in attempt(jobs, f"cat {secret}", check=False).stderr
+    assert attempt(jobs, f"cat {secret}", "--unconfined").stdout == "seen\n"
+    assert "time limit" in attempt(jobs, "sleep 60", check=False, timeout=0.1).stderr

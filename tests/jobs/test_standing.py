@@ -39,15 +39,16 @@ def test_a_pipeline_of_standing_jobs_follows_its_input(jobs, named):
     wait_for(lambda: total.read_text() == "2\n", "the second job to follow")
 
 
-def test_a_file_is_not_read_while_it_is_open(jobs, named):
+@pytest.mark.parametrize("durability", [b"close", b"fsync"])
+def test_a_file_is_not_read_while_it_is_open(jobs, named, durability):
+    os.setxattr(jobs.folder, "user.sector.durability", durability)
     job = named("open").submit(command="cat", merge=True, watch=True)
     assert job.wait()
     with (jobs.folder / "in/b").open("w") as new:
         new.write("half")
         new.flush()
-        os.fsync(new.fileno())
         jobs.given({"c": "three\n"})
-        assert job.wait()
+        wait_for(lambda: jobs.out.read_text() != "one\n", "another round")
         assert jobs.out.read_text() == "one\nthree\n"
         with (jobs.folder / "in/a").open("w") as old:
             old.write("u")
@@ -58,7 +59,7 @@ def test_a_file_is_not_read_while_it_is_open(jobs, named):
             assert jobs.out.read_text() == "one\nthree\n"
             old.write("no\n")
         new.write(" and half\n")
-    assert job.wait()
+    wait_for(lambda: "half" in jobs.out.read_text(), "the last round")
     assert jobs.out.read_text() == "uno\nhalf and half\nthree\nfour\n"
 
 
@@ -82,10 +83,13 @@ def test_a_standing_job_carries_on_after_a_failure_until_it_is_cancelled(jobs, n
 def test_a_cycle_of_standing_jobs_is_refused(jobs, named):
     first = named("there").submit(command="cat", watch=True)
     assert first.wait()
-    reason = named("back").failure(input="out", output="in/again", command="cat", watch=True)
+    back = named("back").submit(input="out", output="in/again", command="cat", watch=True)
+    assert not back.wait()
+    reason = back.read("failed")
     assert "cycle" in reason
     assert first.name in reason
     assert first.path("done").exists()
+    assert not back.status()["standing"]
 
 
 def test_a_job_waits_for_those_it_names_and_fails_with_them(jobs, named):
