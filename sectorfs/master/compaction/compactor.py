@@ -21,6 +21,7 @@ from sectorfs.master.compaction import plan as plan
 from sectorfs.master.compaction.plan import Rewrite
 from sectorfs.master.fs.contents import FileContents
 from sectorfs.master.meta.changes import ContentChanged, ExtentThinned
+from sectorfs.master.meta.inode import OLD_VERSION
 from sectorfs.master.meta.maps import ALL, FileMaps
 from sectorfs.master.replicas.catalog import ReplicaPolicy
 from sectorfs.master.replicas.placement import durable_count, spread, wanted
@@ -145,9 +146,11 @@ class Compactor:
         wasteful = [id for id, length in lengths.items() if plan.is_wasteful(used[id], length)]
         if len(lengths) < len(used) or not (wasteful or len(pieces) >= plan.LEAST_SLICES):
             return []
-        if self._state.tree.get(ino).scratch:
+        inode = self._state.tree.get(ino)
+        if inode.scratch:
             return []
-        if rewrites := plan.merges(ino, pieces, lengths):
+        # Merging an old version would give it a copy of the bytes that it shares with the others.
+        if inode.parent != OLD_VERSION and (rewrites := plan.merges(ino, pieces, lengths)):
             return rewrites
         found = []
         for extent in wasteful:

@@ -30,20 +30,28 @@ class SnapshotRelease:
     orphans: Orphans
     policies: Policies
 
-    def steps(self) -> Iterator[None]:
+    def finish_retired(self) -> Iterator[None]:
+        """For those that an earlier master had begun to release."""
+        for snapshot in self.tree.history.retired():
+            yield from self._release(snapshot)
+
+    def release_dropped(self) -> Iterator[None]:
         while snapshot := self._next_unused():
             self.tree.history.retire(snapshot)
-            sql = "SELECT kept_as FROM old_versions WHERE keeper = ? ORDER BY kept_as LIMIT ?"
-            while versions := self.store.column(sql, snapshot.generation, VERSIONS_AT_ONCE):
-                with self.store.transaction():
-                    for kept_as in versions:
-                        self._pass_on(kept_as)
-                yield
+            yield from self._release(snapshot)
+
+    def _release(self, snapshot: Snapshot) -> Iterator[None]:
+        sql = "SELECT kept_as FROM old_versions WHERE keeper = ? ORDER BY kept_as LIMIT ?"
+        while versions := self.store.column(sql, snapshot.generation, VERSIONS_AT_ONCE):
             with self.store.transaction():
-                self.store.write("DELETE FROM snapshots WHERE generation = ?", snapshot.generation)
-                if snapshot.holds_copies:  # its files may have moved anywhere
-                    self.policies.changed(ROOT_INO)
+                for kept_as in versions:
+                    self._pass_on(kept_as)
             yield
+        with self.store.transaction():
+            self.store.write("DELETE FROM snapshots WHERE generation = ?", snapshot.generation)
+            if snapshot.holds_copies:  # its files may have moved anywhere
+                self.policies.changed(ROOT_INO)
+        yield
 
     def _next_unused(self) -> Snapshot | None:
         dropped = [snapshot for snapshot in self.tree.history.snapshots if snapshot.dropped]

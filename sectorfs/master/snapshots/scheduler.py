@@ -23,6 +23,7 @@ from sectorfs.protocol.snapshots import SCHEDULE_XATTR
 log = logging.getLogger(__name__)
 
 CHECK_SECONDS = 10.0
+REST_PER_FOLDER = 0.002  # so that very many schedules cannot keep the master busy
 _SCHEDULED = f"SELECT ino FROM inodes WHERE schedule <> 0 AND parent <> {OLD_VERSION}"
 
 
@@ -52,7 +53,7 @@ class SnapshotScheduler:
                     if folder not in self._busy and self._is_behind(folder):
                         self._busy.add(folder)
                         nursery.start_soon(self._catch_up, folder)
-                    await trio.lowlevel.checkpoint()
+                    await trio.sleep(REST_PER_FOLDER)
                 with trio.move_on_after(CHECK_SECONDS):
                     await self._changed.wait()
 

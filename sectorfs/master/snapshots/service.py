@@ -37,8 +37,9 @@ class SnapshotService:
     async def run(self) -> None:
         async with open_tasks() as nursery:
             nursery.start_soon(self._scheduler.run)
+            await run_in_turns(self._release.finish_retired())
             while True:
-                await run_in_turns(self._release.steps())
+                await run_in_turns(self._release.release_dropped())
                 await trio.sleep(RELEASE_SECONDS)
 
     async def _list(self, request: ListSnapshots, connection: Connection) -> list[SnapshotStatus]:

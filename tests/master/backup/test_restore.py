@@ -2,14 +2,16 @@ import os
 import re
 import shutil
 import sqlite3
+import stat
 from contextlib import closing
 
 import trio
 
 from sectorfs.client.paths import Paths
 from sectorfs.master.backup import format
-from sectorfs.protocol.namespace import ROOT_INO
+from sectorfs.protocol.namespace import ROOT_INO, Lookup, MakeNode, Remove, Resolve
 from tests.support.cluster import Cluster
+from tests.support.master import ROOT
 from tests.support.waiting import wait_for
 
 FILES = {b"secret-name-%d" % number: os.urandom(1000) for number in range(10)}
@@ -18,13 +20,18 @@ FILES = {b"secret-name-%d" % number: os.urandom(1000) for number in range(10)}
 async def write_files(cluster):
     async with cluster.client() as client:
         for name, content in FILES.items():
+            await Paths(client).write(ROOT_INO, name, content[::-1])
+        hidden = await client.call(Lookup(ROOT, ROOT_INO, b".snapshots"))
+        await client.call(MakeNode(ROOT, hidden.ino, b"s", stat.S_IFDIR))
+        for name, content in FILES.items():
+            await client.call(Remove(ROOT, ROOT_INO, name))
             await Paths(client).write(ROOT_INO, name, content)
 
 
-async def read_files(cluster):
+async def read_files(cluster, folder=b"."):
     async with cluster.client() as client:
-        paths = Paths(client)
-        entries = [entry async for entry in paths.entries(ROOT_INO) if entry.name != b".jobs"]
+        paths, top = Paths(client), await client.call(Resolve(ROOT, folder))
+        entries = [entry async for entry in paths.entries(top.ino) if entry.name != b".jobs"]
         return {entry.name: await paths.read(entry.attr.ino) for entry in entries}
 
 
@@ -78,5 +85,7 @@ def test_a_lost_first_host_is_rebuilt_from_the_slaves():
         cluster.configure()
         cluster.up()
         assert trio.run(read_files, cluster) == FILES
+        earlier = {name: content[::-1] for name, content in FILES.items()}
+        assert trio.run(read_files, cluster, b".snapshots/s") == earlier
         assert "ana" in cluster.sector("user", "list").stdout
         wait_for(lambda: cluster.sector("fsck", check=False).returncode == 0, "the slaves")

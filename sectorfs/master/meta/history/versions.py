@@ -26,6 +26,7 @@ from sectorfs.master.meta.inode_rows import InodeRows
 from sectorfs.master.meta.store.store import Store
 from sectorfs.protocol.namespace import WORK_INO
 
+RETIRED = 2  # as `dropped`: it shows nothing, and its old versions are being passed on
 REMEMBERED = 65536  # folders
 # A hidden tree has no entry, or one without a cookie, so it is in no snapshot.
 _NAMES = "FROM entries WHERE cookie > 0 AND ino = ?"
@@ -78,7 +79,9 @@ class VersionHistory:
         self._reach: dict[int, int] = {}
         self._positions: LRUCache[tuple[int, int], FolderPosition] = LRUCache(REMEMBERED)
         self._settings: LRUCache[tuple[int, int], set[Settings]] = LRUCache(REMEMBERED)
-        stored = store.rows("SELECT * FROM snapshots ORDER BY generation")
+        stored = store.rows(
+            "SELECT * FROM snapshots WHERE dropped < ? ORDER BY generation", RETIRED
+        )
         self._use([Snapshot(*row) for row in stored])
 
     def add(self, snapshot: Snapshot) -> None:
@@ -96,7 +99,13 @@ class VersionHistory:
 
     def retire(self, snapshot: Snapshot) -> None:
         """Nothing more is kept for it. Its row stays until its old versions have been passed on."""
+        sql = "UPDATE snapshots SET dropped = ? WHERE generation = ?"
+        self._store.write(sql, RETIRED, snapshot.generation)
         self._change_to([s for s in self.snapshots if s.generation != snapshot.generation])
+
+    def retired(self) -> list[Snapshot]:
+        rows = self._store.rows("SELECT * FROM snapshots WHERE dropped = ?", RETIRED)
+        return [Snapshot(*row) for row in rows]
 
     def of_folder(self, folder: int) -> list[Snapshot]:
         """The folder's own snapshots that have a name, the oldest first."""
