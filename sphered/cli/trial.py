@@ -29,7 +29,7 @@ from sphered.jobs.planning.stage import StagePlanner, SurveyPlanner, default_seg
 from sphered.jobs.stage_output import output_of
 from sphered.jobs.streams import Span, StoredPart, StoredStream, attach_companions, size_of
 from sphered.jobs.view_search import FoundView, find_view
-from sphered.model.protocol import MakeIndex, Task, TaskView
+from sphered.model.protocol import MakeIndex, Task, TaskView, Udf
 from sphered.model.spec import Spec, Stage
 from sphered.records.formats import INDEX_SUFFIX
 from sphered.runner.folders import TaskFolders
@@ -37,7 +37,7 @@ from sphered.runner.local import LocalTaskIO
 from sphered.runner.objects import Objects
 from sphered.runner.run import run_task
 from sphered.runner.task_io import Failed, Lane, TaskOutcome
-from sphered.runner.variables import enter_environment
+from sphered.runner.variables import enter_environment, import_from
 from sphered.spe.failures import describe_failure, describe_segment
 
 OnOutcome = Callable[[TaskOutcome], object]
@@ -165,6 +165,8 @@ class Trial:
         io, before = LocalTaskIO(self._files.read_source, write), dict(os.environ)
         try:
             enter_environment(program.task.environment, program.task.env)
+            if isinstance(program.task.program, Udf) or program.task.combiner:
+                import_from(program.task.environment)
             for task in tasks:
                 with contextlib.redirect_stdout(sys.stderr):
                     outcome = run_task(task, io, Objects(io), program.folders)

@@ -50,7 +50,9 @@ class Content:
         self.format = Format.parse(given.records)
         self.stored = StoredSource(context, given.source)
         self._is_main = is_main
+        self._counts_records = False
         self._has_recoded = False
+        self.records_read: int | None = None  # once all of a text that is one piece has been read
         self._is_whole = self.starts_file and given.end in (None, given.source.size)
 
     @functools.cached_property
@@ -298,7 +300,20 @@ class Content:
             chunks = splitting.with_last_newline(chunks)
             if self.format.count > 1:
                 chunks = splitting.in_whole_groups(self.stored.name, chunks, self.format.count)
+            if self._counts_records and self._is_whole:
+                chunks = self._counted(chunks)
         return self._in_order(chunks)
+
+    def _counted(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
+        lines = 0
+        for chunk in chunks:
+            lines += chunk.count(b"\n")
+            yield chunk
+        self.records_read = lines // self.format.count
+
+    def count_records(self) -> None:
+        """Has `records_read` set by the way, if the input is unpacked or read in groups."""
+        self._counts_records = True
 
     def _read_rows(self, table: Table) -> Iterator[bytes]:
         if self.is_converted:

@@ -151,6 +151,8 @@ class _TaskRun:
     def _process(self, program: Command | Udf, content: Content) -> TaskOutcome:
         task = self._task
         companions = [Content(self._context, given) for given in task.companions]
+        for each in (content, *companions) if task.is_paired else ():
+            each.count_records()
         combining = Combining(self._combine, task.limits.memory) if task.combiner else None
         if isinstance(program, Command):
             content.load()
@@ -165,6 +167,7 @@ class _TaskRun:
             segment = Segment(content, task.number, others, task.part, is_paired=task.is_paired)
             write_what_is_given(udf(segment, out, **self._params), out)
             self.has_shown_place = any(each._has_shown_place for each in (segment, *others))
+        _require_equal_counts(content, companions)
         out.finish()
         if combining:
             combining.flush()
@@ -256,6 +259,17 @@ class _TaskRun:
             open_line=not self._task.buckets and is_open_line(self._writer.tail),
             value=value,
         )
+
+
+def _require_equal_counts(content: Content, companions: list[Content]) -> None:
+    """For paired files that could not be cut, and so have not been surveyed."""
+    for other in companions:
+        counts = content.records_read, other.records_read
+        if None not in counts and counts[0] != counts[1]:
+            raise Failed(
+                f"it has {counts[0]:,} records and {quoted(other.name)} has {counts[1]:,}: "
+                "check that both are complete"
+            )
 
 
 def _first_rows(content: Content) -> list[list[str]]:

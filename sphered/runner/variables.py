@@ -3,7 +3,9 @@
 import contextlib
 import json
 import os
+import site
 import subprocess
+import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -36,6 +38,23 @@ def enter_environment(environment: bytes, env: Mapping[str, str]) -> None:
     if environment:
         _activate(Path(os.fsdecode(environment)))
     os.environ.update(_with_usual_path(env))
+
+
+def import_from(environment: bytes) -> None:
+    """Puts its packages first, for a UDF that runs in this process and not in its own Python."""
+    top = Path(os.fsdecode(environment))
+    if not (environment and (top / "bin" / "python").exists()):
+        return
+    version = "{}.{}".format(*sys.version_info)
+    packages = top / "lib" / f"python{version}" / "site-packages"
+    if not packages.is_dir():
+        raise Failed(
+            f"outside the sandbox a UDF runs in this Python, {version}, and the environment has "
+            "another: try it confined"
+        )
+    before = list(sys.path)
+    site.addsitedir(str(packages))
+    sys.path[:] = [*(path for path in sys.path if path not in before), *before]
 
 
 @contextlib.contextmanager

@@ -94,4 +94,6 @@ def test_paired_files_are_cut_in_step_unless_one_is_compressed(jobs):
     assert len(parts) == 4 + 1
     assert b"".join(parts.values()).decode() == "".join(f"@r{n}\t@r{n}\n" for n in range(40)) * 2
     jobs.given({"a_2": fastq(39, lambda n: 5)})
-    assert "has 40 records and" in jobs.failure(command=command, **keys)
+    assert "a_2' has 39" in jobs.failure(command=command, **keys)
+    jobs.given({"a_2": gzip.compress(fastq(38, lambda n: 5).encode())})
+    assert "a_2' has 38" in jobs.failure(command=command, **keys)

@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import sys
 
 import pytest
 import trio
@@ -212,3 +213,12 @@ def test_sphere_try_runs_a_task_of_a_sweep_in_the_environment(jobs, cluster):
         "[env]\nE = 1\n[sweep]\nV = [3.9, 3.10]"
     )
     assert cluster.sphere("try", spec, "--segment", "1").stdout == "mine 1 3.10 1\n"
+
+
+def test_sphere_try_gives_a_udf_the_environments_packages_unconfined_too(jobs, cluster):
+    write_files(make_venv(jobs.folder / "venv"), {"mine.py": "def f(segment, out): return 'mine'"})
+    spec = jobs.folder / "spec.toml"
+    spec.write_text('tasks = 1\noutput = "out"\nenvironment = "./venv"\nudf = "mine:f"')
+    assert cluster.sphere("try", spec).stdout == "mine"
+    if os.path.samefile(sys.executable, "/usr/bin/python3"):
+        assert cluster.sphere("try", "--unconfined", spec).stdout == "mine"

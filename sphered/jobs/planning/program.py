@@ -78,7 +78,6 @@ class ProgramPlanner:
             key=stage.key,
             env=stage.env,
             keep=stage.keep,
-            is_paired=bool(stage.companions),
             limits=TaskLimits(stage.memory, 0.0 if stage.app else stage.timeout, stage.cpus),
         )
 

@@ -140,6 +140,7 @@ class PlannedSegment:
             companions=[each.as_input(source_of) for each in self.companions],
             folder=self.folder,
             values=self.values or {},
+            is_paired=bool(self.part and self.part.companions),
             output_header=shared.output_header and writes_table,
         )
 
