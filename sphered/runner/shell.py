@@ -66,7 +66,10 @@ Edit = dict[int, str]  # what to insert at each offset
 
 
 def shell_variables(command: Command, folder: Path, memory: int) -> dict[str, str]:
-    """`folder` is where the prelude leaves word of what happened."""
+    """Returns the variables that load and configure prelude.bash.
+
+    The prelude records failures in `folder`, where `require_success` reads them.
+    """
     return {
         "BASH_ENV": str(PRELUDE),
         "__sphere_folder": str(folder),
@@ -76,7 +79,7 @@ def shell_variables(command: Command, folder: Path, memory: int) -> dict[str, st
 
 
 def require_success(command: Command, status: int, folder: Path) -> None:
-    """`status` is the shell's own."""
+    """Raises Failed if the command failed, by the shell's `status` and the prelude's records."""
     line, pipeline = 0, [status]
     with contextlib.suppress(FileNotFoundError, ValueError):
         status, line, *pipeline = map(int, (folder / "failed").read_text().split("\n")[0].split())

@@ -103,7 +103,7 @@ class LeasedView:
         self._clock = max(self._clock, newest)
 
     def drop_folder(self, folder: FolderView) -> None:
-        """Its nodes must no longer be known."""
+        """Takes a folder out of the view. Call `forget` for its known files first."""
         del self.folders[folder.attr.ino]
         self.entries -= len(folder.names)
         self.unknown.difference_update(node.attr.ino for node in folder.names.values())
