@@ -24,6 +24,12 @@ been read back and verified. Run the same command again to resume: what has arri
 def transfer_command(function: Callable[..., None]) -> click.Command:
     for decorate in (
         config_option,
+        click.option(
+            "--archive",
+            "-a",
+            is_flag=True,
+            help="Also keep owners, hard links, special files, xattrs and policies.",
+        ),
         click.option("--checksum", is_flag=True, help="Compare contents, not sizes and times."),
         click.option("--parallel", type=click.IntRange(1, 256), default=16, help="Files at once."),
         click.argument("target"),
@@ -56,7 +62,14 @@ def get(**arguments: Any) -> None:
 
 
 def _transfer(
-    *, upload: bool, source: str, target: str, config: Path | None, parallel: int, checksum: bool
+    *,
+    upload: bool,
+    source: str,
+    target: str,
+    config: Path | None,
+    parallel: int,
+    checksum: bool,
+    archive: bool,
 ) -> None:
     if not (source and target):  # an unset shell variable, which would mean . or Sector's root
         raise click.UsageError("SOURCE and TARGET must not be empty")
@@ -69,7 +82,7 @@ def _transfer(
         async with open_files(settings) as files:
             disk, sector = LocalSide(), SectorSide(files)
             sides = (disk, sector) if upload else (sector, disk)
-            tree = TreeCopy(*sides, parallel=parallel, by_content=checksum)
+            tree = TreeCopy(*sides, parallel=parallel, by_content=checksum, archive=archive)
             size = await tree.scan(*(ends if upload else ends[::-1]), into=into)
             with tqdm(total=size, unit="B", unit_scale=True, leave=False, disable=None) as bar:
                 await tree.run(bar.update)

@@ -10,7 +10,7 @@ import errno
 import os
 import re
 import struct
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -105,6 +105,7 @@ class FileCopy:
     target: Side
     target_path: bytes
     info: FileInfo  # of the source
+    finish: Callable[[bytes], Awaitable[None]]  # sets the copy's attributes, before it is named
 
     async def has_equal_content(self) -> bool:
         async with (
@@ -130,9 +131,7 @@ class FileCopy:
         intact = await self._fill(partial, log, resumed, advance)
         unchanged = await self.source.info(self.source_path, follow=True) == self.info
         if intact and unchanged:
-            await self.target.set_mode_and_time(
-                partial, self.info.mode & PERMISSIONS, self.info.mtime
-            )
+            await self.finish(partial)
             await self.target.rename(partial, self.target_path)
             log.remove()
             return resumed

@@ -14,7 +14,9 @@ from sectorfs.client.files.files import Files
 from sectorfs.client.files.layout_cache import Data
 from sectorfs.client.paths import NameInFolder, Paths
 from sectorfs.protocol.files import Create, Open
-from sectorfs.protocol.namespace import Attr, SetAttr
+from sectorfs.protocol.namespace import Attr, Link, ListXattrs, MakeNode, SetAttr, SetXattr
+
+_KEPT_NAMESPACES = (b"user.", b"trusted.")
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,12 +28,19 @@ class FileInfo:
     mtime: int
     ino: int = field(compare=False, repr=False)  # some disks keep it only while the file is open
     ctime: int = field(compare=False, repr=False)
+    uid: int = field(compare=False, repr=False)
+    gid: int = field(compare=False, repr=False)
+    nlink: int = field(compare=False, repr=False)
+    rdev: int = field(compare=False, repr=False)
+    device: int = field(compare=False, repr=False, default=0)  # of the local disk that has it
 
     @classmethod
     def of(cls, found: Attr | os.stat_result) -> "FileInfo":
         if isinstance(found, Attr):
-            return cls(found.mode, found.size, found.mtime, found.ino, found.ctime)
-        return cls(found.st_mode, found.st_size, found.st_mtime_ns, found.st_ino, found.st_ctime_ns)
+            rest = found.uid, found.gid, found.nlink, found.rdev
+            return cls(found.mode, found.size, found.mtime, found.ino, found.ctime, *rest)
+        first = found.st_mode, found.st_size, found.st_mtime_ns, found.st_ino, found.st_ctime_ns
+        return cls(*first, found.st_uid, found.st_gid, found.st_nlink, found.st_rdev, found.st_dev)
 
 
 class CopiedFile(Protocol):
@@ -100,6 +109,33 @@ class LocalSide:
         os.chmod(path, mode)
         os.utime(path, ns=(mtime, mtime))
 
+    async def set_link_time(self, path: bytes, mtime: int) -> None:
+        os.utime(path, ns=(mtime, mtime), follow_symlinks=False)
+
+    async def set_owner(self, path: bytes, uid: int, gid: int, *, follow: bool) -> None:
+        os.chown(path, uid, gid, follow_symlinks=follow)
+
+    async def make_hard_link(self, path: bytes, original: bytes) -> None:
+        os.link(original, path, follow_symlinks=False)
+
+    async def make_special(self, path: bytes, mode: int, rdev: int) -> None:
+        os.mknod(path, mode, rdev)
+
+    async def xattrs(self, path: bytes, info: FileInfo) -> dict[bytes, bytes]:
+        try:
+            names = map(os.fsencode, os.listxattr(path))
+        except OSError as error:
+            if error.errno != errno.EOPNOTSUPP:
+                raise
+            return {}
+        return {n: os.getxattr(path, n) for n in names if n.startswith(_KEPT_NAMESPACES)}
+
+    async def set_xattr(self, path: bytes, name: bytes, value: bytes | None) -> None:
+        if value is None:
+            os.removexattr(path, name)
+        else:
+            os.setxattr(path, name, value)
+
     async def sync_folder(self, path: bytes) -> None:
         try:
             async with self.open(path) as folder:
@@ -153,6 +189,30 @@ class SectorSide:
     async def set_mode_and_time(self, path: bytes, mode: int, mtime: int) -> None:
         ino = (await self._paths.stat(path)).ino
         await self._files.set_attr(SetAttr(self._caller, ino, mode=mode, atime=mtime, mtime=mtime))
+
+    async def set_link_time(self, path: bytes, mtime: int) -> None:
+        ino = (await self._paths.stat(path, follow=False)).ino
+        await self._files.set_attr(SetAttr(self._caller, ino, atime=mtime, mtime=mtime))
+
+    async def set_owner(self, path: bytes, uid: int, gid: int, *, follow: bool) -> None:
+        ino = (await self._paths.stat(path, follow=follow)).ino
+        await self._files.set_attr(SetAttr(self._caller, ino, uid=uid, gid=gid))
+
+    async def make_hard_link(self, path: bytes, original: bytes) -> None:
+        ino = (await self._paths.stat(original, follow=False)).ino
+        await self._files.client.call(Link(self._caller, ino, *await self._entry(path)))
+
+    async def make_special(self, path: bytes, mode: int, rdev: int) -> None:
+        await self._files.client.call(MakeNode(self._caller, *await self._entry(path), mode, rdev))
+
+    async def xattrs(self, path: bytes, info: FileInfo) -> dict[bytes, bytes]:
+        """With the policies that it sets itself, and not those that it inherits."""
+        names = await self._files.client.call(ListXattrs(self._caller, info.ino, settings=True))
+        return {name: await self._paths.get_xattr(info.ino, name) for name in names}
+
+    async def set_xattr(self, path: bytes, name: bytes, value: bytes | None) -> None:
+        ino = (await self._paths.stat(path)).ino
+        await self._files.client.call(SetXattr(self._caller, ino, name, value))
 
     async def sync_folder(self, path: bytes) -> None:
         """The master answers only once a change of names is durable."""

@@ -2,12 +2,14 @@
 
 import contextlib
 import errno
+import functools
 import os
 import stat
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from sectorfs.base.tasks import open_tasks
+from sectorfs.client.transfer.archive import AttributeCopy
 from sectorfs.client.transfer.contents import PARTIAL_NAME, PERMISSIONS, FileCopy, partial_name
 from sectorfs.client.transfer.overlap import is_same_folder, lies_within
 from sectorfs.client.transfer.sides import FileInfo, Side, find
@@ -30,6 +32,11 @@ class PathPair:
     def folder_mode(self) -> int:
         return self.info.mode & (PERMISSIONS | stat.S_ISVTX)
 
+    @property
+    def identity(self) -> tuple[int, int]:
+        """The same for all the names of one source."""
+        return self.info.device, self.info.ino
+
     def target_has(self, mode: int) -> bool:
         return bool(self.existing and stat.S_IMODE(self.existing.mode) & ~stat.S_ISGID == mode)
 
@@ -46,14 +53,20 @@ class CopySummary:
 class TreeCopy:
     """Copies a file or a tree in two steps: `scan` makes the folders, and `run` fills them."""
 
-    def __init__(self, source: Side, target: Side, *, parallel: int, by_content: bool) -> None:
+    def __init__(
+        self, source: Side, target: Side, *, parallel: int, by_content: bool, archive: bool = False
+    ) -> None:
         self.outcome = CopySummary()
         self._source = source
         self._target = target
         self._parallel = parallel
         self._by_content = by_content
+        self._archive = AttributeCopy(source, target) if archive else None
         self._faults = 0
         self._files: list[PathPair] = []
+        self._first_names: dict[tuple[int, int], PathPair] = {}  # of files that have several
+        self._further_names: list[PathPair] = []
+        self._arrived: set[tuple[int, int]] = set()  # those of them that were copied
         self._levels: list[list[PathPair]] = []  # of folders, the top one first
         self._above: list[bytes] = []  # the target's parents, up to the first that was there
         self._top: tuple[bytes, int] | None = None  # the target folder, and its inode
@@ -91,6 +104,7 @@ class TreeCopy:
 
     async def run(self, advance: Callable[[int], object]) -> None:
         await self._for_each(self._files, lambda pair: self._copy(pair, advance))
+        await self._for_each(self._further_names, self._copy_hard_link)
         for folders in reversed(self._levels):
             scanned = [folder for folder in folders if folder.target in self._scanned]
             await self._for_each(scanned, self._finish_folder)
@@ -103,7 +117,14 @@ class TreeCopy:
             if pair.existing and stat.S_ISDIR(pair.existing.mode) != is_folder:
                 problem = "is not a folder" if is_folder else "is a folder"
                 raise SectorError(errno.EEXIST, f"the target {problem}")
-            (self._levels[-1] if is_folder else self._files).append(pair)
+            if is_folder:
+                self._levels[-1].append(pair)
+            elif self._archive and pair.info.nlink > 1 and pair.identity in self._first_names:
+                self._further_names.append(pair)
+            else:
+                self._files.append(pair)
+                if self._archive and pair.info.nlink > 1:
+                    self._first_names[pair.identity] = pair
 
     async def _scan_folder(self, folder: PathPair) -> None:
         if await self._is_the_copy(folder):
@@ -116,6 +137,8 @@ class TreeCopy:
             there = {}
             await self._target.make_folders(folder.target, UNFINISHED)
             self._unfinished.add(folder.target)
+        if self._archive:
+            await self._archive.begin_folder(folder.info, folder.source, folder.target)
         if not self._top:
             self._top = folder.target, (await self._target.info(folder.target, follow=True)).ino
         for name, info in sorted(children.items()):
@@ -148,46 +171,100 @@ class TreeCopy:
 
     async def _finish_folder(self, folder: PathPair) -> None:
         await self._target.sync_folder(folder.target)
-        if folder.target in self._unfinished:
+        if self._archive:
+            await self._set_attributes(folder, folder.target)
+        elif folder.target in self._unfinished:
             await self._target.set_mode_and_time(
                 folder.target, folder.folder_mode, folder.info.mtime
             )
 
+    async def _set_attributes(self, pair: PathPair, path: bytes) -> None:
+        info = pair.info
+        if self._archive:
+            if failure := await self._archive.finish(info, pair.source, path):
+                self.outcome.failures.append(_describe(pair, failure))
+        elif not stat.S_ISLNK(info.mode):
+            await self._target.set_mode_and_time(path, info.mode & PERMISSIONS, info.mtime)
+
     async def _copy(self, pair: PathPair, advance: Callable[[int], object]) -> None:
-        if stat.S_ISLNK(pair.info.mode):
-            await self._copy_link(pair)
-            return
-        if not stat.S_ISREG(pair.info.mode):
-            raise SectorError(errno.EINVAL, "only files, folders and symlinks are copied")
-        copy = FileCopy(self._source, pair.source, self._target, pair.target, pair.info)
+        if stat.S_ISREG(pair.info.mode):
+            is_new = await self._copy_file(pair, advance)
+        elif stat.S_ISLNK(pair.info.mode):
+            is_new = await self._copy_link(pair)
+        elif self._archive:
+            is_new = await self._copy_special(pair)
+        else:
+            raise SectorError(
+                errno.EINVAL, "only files, folders and symlinks are copied, without --archive"
+            )
+        if self._archive and not is_new:
+            await self._set_attributes(pair, pair.target)
+        if pair.identity in self._first_names:
+            self._arrived.add(pair.identity)
+        self._count(is_new)
+
+    def _count(self, is_new: bool) -> None:
+        self.outcome.copied += is_new
+        self.outcome.unchanged += not is_new
+
+    async def _copy_file(self, pair: PathPair, advance: Callable[[int], object]) -> bool:
+        """Like the other kinds, it returns False if the target was as it should be."""
+        finish = functools.partial(self._set_attributes, pair)
+        copy = FileCopy(self._source, pair.source, self._target, pair.target, pair.info, finish)
         if await self._is_there(copy, pair.existing):
-            self.outcome.unchanged += 1
             advance(pair.info.size)
-            return
+            return False
         resumed = await copy.run(advance)
-        self.outcome.copied += 1
         self.outcome.copied_bytes += pair.info.size - resumed
         self.outcome.resumed_bytes += resumed
+        return True
 
     async def _is_there(self, copy: FileCopy, existing: FileInfo | None) -> bool:
         if not existing or not stat.S_ISREG(existing.mode) or existing.size != copy.info.size:
+            return False
+        if self._archive and existing.nlink > copy.info.nlink:  # it has since been split
             return False
         if self._by_content:
             return await copy.has_equal_content()
         return existing.mtime == copy.info.mtime
 
-    async def _copy_link(self, pair: PathPair) -> None:
+    async def _copy_link(self, pair: PathPair) -> bool:
         points_to = await self._source.read_link(pair.source)
         is_link = pair.existing and stat.S_ISLNK(pair.existing.mode)
         if is_link and await self._target.read_link(pair.target) == points_to:
-            self.outcome.unchanged += 1
-            return
+            return False
+        partial = await self._free_draft(pair)
+        await self._target.make_link(partial, points_to)
+        await self._set_attributes(pair, partial)
+        await self._target.rename(partial, pair.target)
+        return True
+
+    async def _copy_special(self, pair: PathPair) -> bool:
+        kind, there = stat.S_IFMT(pair.info.mode), pair.existing
+        if there and (stat.S_IFMT(there.mode), there.rdev) == (kind, pair.info.rdev):
+            return False
+        partial = await self._free_draft(pair)
+        await self._target.make_special(partial, kind | 0o600, pair.info.rdev)
+        await self._set_attributes(pair, partial)
+        await self._target.rename(partial, pair.target)
+        return True
+
+    async def _copy_hard_link(self, pair: PathPair) -> None:
+        first = self._first_names[pair.identity]
+        if pair.identity not in self._arrived:
+            raise SectorError(errno.ENOENT, f"it is a hard link of {quoted(first.source)}")
+        copy = await self._target.info(first.target)
+        if is_new := not pair.existing or pair.existing.ino != copy.ino:
+            partial = await self._free_draft(pair)
+            await self._target.make_hard_link(partial, first.target)
+            await self._target.rename(partial, pair.target)
+        self._count(is_new)
+
+    async def _free_draft(self, pair: PathPair) -> bytes:
         partial = partial_name(pair.target)
         if await find(self._target, partial):
             await self._target.remove(partial)
-        await self._target.make_link(partial, points_to)
-        await self._target.rename(partial, pair.target)
-        self.outcome.copied += 1
+        return partial
 
     async def _for_each(
         self, pairs: Sequence[PathPair], work: Callable[[PathPair], Awaitable[None]]
@@ -208,7 +285,7 @@ class TreeCopy:
         try:
             yield
         except OSError as error:
-            failure = f"{quoted(pair.source)} to {quoted(pair.target)}: {error.strerror}"
+            failure = _describe(pair, error)
             self.outcome.failures.append(failure)
             self._faults = self._faults + 1 if error.errno in (errno.EIO, errno.ENOSPC) else 0
             if self._faults >= MOST_FAULTS_IN_A_ROW:
@@ -217,3 +294,7 @@ class TreeCopy:
                 ) from error
         else:
             self._faults = 0
+
+
+def _describe(pair: PathPair, error: OSError) -> str:
+    return f"{quoted(pair.source)} to {quoted(pair.target)}: {error.strerror}"
