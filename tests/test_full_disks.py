@@ -6,13 +6,14 @@ import pytest
 
 from tests.faults.kinds import fill_disk, mount_disk
 from tests.support.cluster import Cluster
+from tests.support.trash import turn_trash_off
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.needs_root
 
 
-@pytest.mark.parametrize("slaves", [1, 3])
-def test_deleting_makes_room_and_the_last_copy_waits_for_the_backup_if_it_can(slaves):
+@pytest.mark.parametrize(("slaves", "has_trash"), [(1, False), (3, False), (3, True)])
+def test_deleting_makes_room_and_the_last_copy_waits_for_the_backup_if_it_can(slaves, has_trash):
     def extents():
         return [path for disk in disks for path in disk.glob("extents/*/*")]
 
@@ -21,6 +22,8 @@ def test_deleting_makes_room_and_the_last_copy_waits_for_the_backup_if_it_can(sl
     for disk in disks:
         mount_disk(disk)
     with cluster:
+        if not has_trash:
+            turn_trash_off(cluster.mount)
         (cluster.mount / "large").write_bytes(os.urandom(20 << 20))
         wait_for(lambda: not cluster.sector("status", "--check", check=False).returncode)
         cluster.sector("scrub", "--wait")  # waits for the backup

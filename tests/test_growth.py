@@ -10,6 +10,7 @@ import sys
 from sectorfs.master.backup.journal import SPARE_COMMITS
 from tests.support.cluster import Cluster
 from tests.support.files import opened
+from tests.support.trash import empty_trash
 from tests.support.waiting import wait_for
 
 # Rows that stay however much is done, such as one for each kind of id.
@@ -91,6 +92,7 @@ def test_every_table_shrinks_again_while_the_mounts_stay_up():
         shutil.rmtree(top)
         for result in cluster.jobs.iterdir():
             result.unlink()
+        empty_trash(cluster.mount)
         with contextlib.suppress(AssertionError):
             wait_for(lambda: not grown(), "the tables to shrink", 60)
         assert grown() == {}

@@ -27,6 +27,7 @@ from contrib.bench.harness import (
     watch_usage,
 )
 from tests.support.cluster import Cluster
+from tests.support.trash import empty_trash
 from tests.support.waiting import wait_for
 
 GIGABYTE = int(10_000_000 * min(SCALE, 1))  # in records
@@ -118,6 +119,7 @@ class SphereSort:
         if expected and digest_of(sorted((cluster.mount / name).iterdir())) != expected:
             raise SystemExit("Sphere's output differs from that of the bare sort")
         shutil.rmtree(cluster.mount / name)
+        empty_trash(cluster.mount)
         wait_for(lambda: self._stored() < before + 64 * MIB, "the slaves to free the space")
 
     def _stored(self) -> int:

@@ -50,11 +50,11 @@ groups:
         annotations:
           summary: "The disk of {{ $labels.instance }} fails or damages data: `sector drain` it"
       - alert: SectorSpaceLow
-        expr: sector_free_bytes / sector_capacity_bytes < 0.1
+        expr: (sector_free_bytes + sector_trash_bytes) / sector_capacity_bytes < 0.1
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: Under a tenth of the space is free. Add a slave, or delete files
+          summary: Under a tenth of the space is free or in the trash. Add a slave, or delete files
       - alert: SectorBackupStalled
         # The difference is the last commit that the backup holds.
         expr: >-

@@ -99,6 +99,7 @@ def status_as_json(state: ClusterStatus, links: list[LinkStatus]) -> dict[str, A
         "slaves": slaves,
         "links": [msgspec.structs.asdict(link) for link in links],
         "data": msgspec.to_builtins(state.health),
+        "trash": msgspec.to_builtins(state.trash),
         "copying": state.copying,
         "deleting": state.deleting,
         "warnings": state.warnings,
@@ -152,6 +153,9 @@ def describe(state: ClusterStatus, links: list[LinkStatus]) -> str:
     ]
     data = [f"{_amount(amount)} {name}" for name, amount in state.health.items() if amount.extents]
     summary = [f"Data: {'; '.join(data) or 'none yet'}"]
+    if state.trash.files:
+        files = counted(state.trash.files, "file")
+        summary.append(f"Trash: {format_size(state.trash.size)} in {files}")
     if state.copying or state.deleting:
         copies = counted(state.copying, "copy", "copies")
         summary.append(f"Under way: {copies}, {counted(state.deleting, 'deletion')}")

@@ -26,6 +26,8 @@ async def _of_copies(term: Term) -> list[Metric]:
     return [
         Metric("extents", "Extents in each state of health", extents, ("health",)),
         Metric("data_bytes", "Their size, counting one copy", sizes, ("health",)),
+        Metric("trash_files", "Files in the trash", status.trash.files),
+        Metric("trash_bytes", "Their size, counting one copy", status.trash.size),
         Metric("copies_in_flight", "Copies being made", status.copying),
         Metric("copies_to_delete", "Copies that wait to be deleted", status.deleting),
         Metric("warnings", "Warnings that `sector status` gives", len(status.warnings)),

@@ -214,12 +214,18 @@ class Amount(Message, frozen=True):
     size: int  # bytes, of one copy
 
 
+class TrashSize(Message, frozen=True):
+    files: int
+    size: int  # of one copy. Other files may share some of these bytes
+
+
 class ClusterStatus(Message, frozen=True):
     slaves: list[SlaveStatus]
     health: dict[Health, Amount]
     copying: int  # extents on their way
     deleting: int  # copies that wait to be deleted
     warnings: list[str]
+    trash: TrashSize = TrashSize(0, 0)
 
 
 class GetStatus(Request[ClusterStatus], frozen=True):

@@ -5,6 +5,7 @@ that is gone gives ESTALE.
 """
 
 from sectorfs.protocol.sessions import Caller, Handle, Mutation
+from sectorfs.protocol.snapshots import SNAPSHOTS_NAME
 from sectorfs.wire.messages import Message, Request, Row
 
 ROOT_INO = 1
@@ -12,15 +13,27 @@ JOBS_INO = 2  # /.jobs
 WORK_INO = 3  # a sticky folder in no listing, where sphered keeps the state of running jobs
 FIRST_VIRTUAL_INO = 1 << 62  # the master stays below; mounts number their own entries from here
 JOBS_NAME = b".jobs"
+TRASH_NAME = b".trash"  # in the root
 RESERVED_NAMES = (b".replicas", b".cluster")  # in the root
 MAX_NAME = 255
 MAX_LISTING = 4096
 MAX_FILE_SIZE = 1 << 60
 FOLDER_SIZE = 4096  # as `stat` shows it
 DURABILITY_XATTR = b"user.sector.durability"
+TRASH_XATTR = b"user.sector.trash"
 
 RENAME_NOREPLACE = 1
 RENAME_EXCHANGE = 2
+
+
+def is_trash_name(parent: int, name: bytes) -> bool:
+    """While a user's own file has the trash's name, the trash has that name with `~` added."""
+    return parent == ROOT_INO and name.rstrip(b"~") == TRASH_NAME
+
+
+def is_hidden_name(parent: int, name: bytes) -> bool:
+    """Whether the name may exist though no listing shows it, so that only the master can tell."""
+    return name == SNAPSHOTS_NAME or is_trash_name(parent, name)
 
 
 class Attr(Row, frozen=True):
@@ -173,6 +186,7 @@ class GetXattr(Request[bytes], frozen=True):
 class ListXattrs(Request[list[bytes]], frozen=True):
     caller: Caller
     ino: int
+    settings: bool = False  # also those under `user.sector.` that the inode itself sets
 
 
 class SetXattr(Mutation[None], frozen=True):

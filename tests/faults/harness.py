@@ -19,6 +19,7 @@ from contrib.testbed import Testbed
 from tests.faults import workload
 from tests.faults.kinds import MOUNTS, SLAVES, Faults, mount_disk
 from tests.support.cluster import Cluster
+from tests.support.trash import empty_trash
 from tests.support.waiting import wait_for
 
 WORKERS = 3
@@ -136,5 +137,6 @@ def _mend(cluster):
 def _check_that_all_space_returns(cluster):
     for folder in cluster.mount.glob("[!.]*"):
         shutil.rmtree(folder)
+    empty_trash(cluster.mount)
     stores = [cluster.folder / slave for slave in SLAVES]
     wait_for(lambda: not any(any(store.glob("extents/*/*")) for store in stores), "the space")

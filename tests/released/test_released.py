@@ -97,6 +97,9 @@ def test_a_released_cluster_opens_with_its_files_accounts_locks_and_jobs(archive
         check_files(cluster)
         check_accounts(cluster)
         check_jobs(cluster)
+        (cluster.mount / "one-copy/file").unlink()
+        (removed,) = cluster.mount.glob(".trash~/*/one-copy/file")
+        assert removed.read_text() == lines_up_to(5)
         status = json.loads(cluster.sector("status", "--json").stdout)
         assert not status["warnings"]
 

@@ -166,7 +166,9 @@ class World:
             raise Broken("fsck is clean", f"{progress.problems} {progress.quarantine}")
 
     async def _check_that_space_returns(self):
-        await _remove_all(await self.cluster.program(), ROOT_INO)
+        program = await self.cluster.program()
+        await _remove_all(program, ROOT_INO)
+        await _remove_all(program, (await program.stat(ROOT_INO, b".trash")).ino)
         for _ in range(int(PATIENCE_SECONDS / 2)):
             await trio.sleep(1)
             held = {slave.name: _extents_on(slave) for slave in self.cluster.slaves}
@@ -177,7 +179,7 @@ class World:
 
 async def _remove_all(program, folder):
     for name, ino in (await program.listdir(folder)).items():
-        if name.startswith(b"."):
+        if name in (b".", b"..", b".jobs"):
             continue
         if stat.S_ISDIR((await program.stat(folder, name)).mode):
             await _remove_all(program, ino)

@@ -205,6 +205,9 @@ class Visitor:
     async def set_xattr(self, path, name, value, flags=0):
         await self.ask(namespace.SetXattr, (await self.stat(path)).ino, name, value, flags)
 
+    async def turn_trash_off(self, path="/"):
+        await self.set_xattr(path, namespace.TRASH_XATTR, b"0")
+
     async def create(self, path, mode=0o644, **fields):
         return await self.ask(files.Create, *await self.place(path), mode, **fields)
 

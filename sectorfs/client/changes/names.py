@@ -38,9 +38,9 @@ from sectorfs.protocol.namespace import (
     Remove,
     Rename,
     SetAttr,
+    is_hidden_name,
 )
 from sectorfs.protocol.sessions import Caller
-from sectorfs.protocol.snapshots import SNAPSHOTS_NAME
 
 OTHERS_RIGHTS = 0o077
 _KINDS = (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK, stat.S_IFIFO, stat.S_IFSOCK)
@@ -234,7 +234,7 @@ class LoggedNames:
 
     def _changeable(self, caller: Caller, parent: int, name: bytes) -> FolderView | None:
         folder = self._leases.usable(parent, caller)
-        if not folder or len(name) > MAX_NAME or name == SNAPSHOTS_NAME:
+        if not folder or len(name) > MAX_NAME or is_hidden_name(parent, name):
             return None
         if parent == ROOT_INO and (name in RESERVED_NAMES or name == JOBS_NAME):
             return None

@@ -47,9 +47,9 @@ from sectorfs.protocol.namespace import (
     Rename,
     SetAttr,
     SetXattr,
+    is_hidden_name,
 )
 from sectorfs.protocol.sessions import Caller, Mutation
-from sectorfs.protocol.snapshots import SNAPSHOTS_NAME
 from sectorfs.wire.messages import Request
 from sectorfs.wire.rpc import Connection
 
@@ -113,7 +113,7 @@ class LoggedTree:
         node = folder.names.get(name)
         if node:
             return self._view.attr(node.attr.ino)
-        return None if name == SNAPSHOTS_NAME else ABSENT
+        return None if is_hidden_name(parent, name) else ABSENT
 
     def ino_of(self, caller: Caller, parent: int, name: bytes) -> int:
         """The inode that a name in a leased folder leads to, or else 0."""

@@ -100,8 +100,8 @@ class FileContents:
         _check_size(size)
         self._tree.preserve(inode.ino)
         holes = [(size, ALL)] if size < inode.size else []
-        more = self._maps.overlay(inode.ino, inode.size, holes, [])
         self._store.emit(WriteBegan(inode, user.actor, empties=not size))
+        more = self._maps.overlay(inode.ino, inode.size, holes, [])
         changed = self._changed(inode, {user.uid}, size, more, self._tree.now())
         self._store.emit(WriteEnded(inode.ino))
         return changed

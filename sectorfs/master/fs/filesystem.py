@@ -24,6 +24,9 @@ from sectorfs.master.fs.reservations import Reservations
 from sectorfs.master.fs.rules import FolderRules
 from sectorfs.master.fs.snapshots import SnapshotRequests
 from sectorfs.master.fs.space import SpaceRequests
+from sectorfs.master.fs.trash.expiry import TrashExpiry
+from sectorfs.master.fs.trash.intake import Trash
+from sectorfs.master.fs.trash.rules import TrashLooks, TrashRules
 from sectorfs.master.fs.xattrs import XattrRequests
 from sectorfs.master.meta.maps import FileMaps
 from sectorfs.master.meta.store.store import Store
@@ -64,11 +67,15 @@ class MasterFileSystem:
         self.folder_leases = folders = FolderLeaseManager(
             store, tree, sessions, invalidator, recall_timeout, nursery
         )
+        self.orphans = orphans = Orphans(store, tree, maps, sessions, invalidator)
+        self.trash = trash = Trash(store, tree, maps, orphans)
+        self.trash_expiry = TrashExpiry(store, tree, maps, trash, replicas.state.shortage)
+        authority.trash_ino = trash.area.top
+        rules = TrashRules(store, tree, trash, rules)
         ranges = InodeRanges(store)
         self.access = access = Access(tree, sessions.handles, authority, folders, ranges, rules)
-        self.orphans = orphans = Orphans(store, tree, maps, sessions, invalidator)
-        self.links = links = Links(store, tree, orphans)
-        self.snapshots = SnapshotRequests(store, tree, access)
+        self.links = links = Links(store, tree, orphans, trash)
+        self.snapshots = SnapshotRequests(store, tree, access, trash.area)
         self.names = names = NameRequests(tree, access, links, self.snapshots)
         self.xattrs = xattrs = XattrRequests(store, tree, access, replicas)
         self.contents = contents = FileContents(store, tree, maps, replicas)
@@ -92,7 +99,8 @@ class MasterFileSystem:
         user.require(inode, os.R_OK)
 
     def _route_namespace(self, dispatcher: SessionDispatcher) -> None:
-        lookups = LookupRequests(self.tree, self.access)
+        looks = TrashLooks(self.tree, self.trash, self.folder_leases)
+        lookups = LookupRequests(self.tree, self.access, looks)
         dispatcher.add(namespace.Lookup, lookups.lookup)
         dispatcher.add(namespace.Resolve, lookups.resolve)
         dispatcher.add(namespace.GetAttr, lookups.get_attr)

@@ -141,6 +141,13 @@ class FolderLeaseManager:
         if folders and holder != session.id:
             raise MustWait(self._given_back(session, folders[0], folders))
 
+    def require_logs_sent(self, session: SessionState, top: int, *, below: bool) -> None:
+        """Waits until no session, not even `session`, can have unsent changes to the folder or,
+        with `below`, to its tree."""
+        leased = self._leased_below(top) if below else [top]
+        if folders := [ino for ino in leased if (held := self.held.get(ino)) and held.write_back]:
+            raise MustWait(self._given_back(session, top, folders))
+
     def is_wanted(self, folder: int) -> bool:
         """Whether a lease on it would soon be recalled, as far as earlier recalls show."""
         return folder in self._awaited or folder in self._contended

@@ -5,6 +5,7 @@ The callers have checked the permissions.
 
 from sectorfs.master.fs.access import EffectiveUser
 from sectorfs.master.fs.orphans import Orphans
+from sectorfs.master.fs.trash.intake import Trash
 from sectorfs.master.meta.changes import EntryAdded, EntryRemoved
 from sectorfs.master.meta.inode import Inode
 from sectorfs.master.meta.store.store import Store
@@ -16,10 +17,11 @@ Dentry = tuple[int, bytes]  # a folder and a name in it
 class Links:
     """Makes each change to a folder's entries as one consistent step."""
 
-    def __init__(self, store: Store, tree: Tree, orphans: Orphans) -> None:
+    def __init__(self, store: Store, tree: Tree, orphans: Orphans, trash: Trash) -> None:
         self._store = store
         self._tree = tree
         self._orphans = orphans
+        self._trash = trash
 
     def add(
         self, user: EffectiveUser, place: Dentry, inode: Inode, old: Inode | None = None
@@ -36,6 +38,7 @@ class Links:
 
     def remove(self, user: EffectiveUser | None, place: Dentry, inode: Inode) -> None:
         now = self._tree.now()
+        self._trash.take(place, inode, now, user.session if user else None)
         self._tree.drop_entry(*place)
         self._touch(place[0], now, -inode.is_folder)
         self._orphans.unname(place, inode, now, user)
@@ -68,6 +71,7 @@ class Links:
 
     def _put(self, user: EffectiveUser, place: Dentry, inode: Inode, old: Inode | None) -> None:
         if old:
+            self._trash.take(place, old, inode.ctime, user.session)
             self._tree.repoint_entry(*place, inode.ino)
             self._touch(place[0], inode.ctime, inode.is_folder - old.is_folder)
             self._orphans.unname(place, old, inode.ctime, user)

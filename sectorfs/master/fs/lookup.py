@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 from sectorfs.errors import SectorError, quoted
 from sectorfs.master.fs.access import Access, EffectiveUser
+from sectorfs.master.fs.trash.rules import TrashLooks
 from sectorfs.master.meta.history.numbers import FIRST_SNAPSHOT_INO, snapshots_folder_of
 from sectorfs.master.meta.inode import Inode
 from sectorfs.master.meta.tree import Tree
@@ -52,10 +53,11 @@ def existing(tree: Tree, folder: Inode, name: bytes) -> Inode:
 class LookupRequests:
     """Answers the requests that read the namespace."""
 
-    def __init__(self, tree: Tree, access: Access) -> None:
+    def __init__(self, tree: Tree, access: Access, trash: TrashLooks) -> None:
         self._tree = tree
         self._access = access
         self._leases = access.folders
+        self._trash = trash
 
     def get_attr(self, request: GetAttr, session: SessionState) -> Attr:
         return self._access.user(session, request.caller).reach(request.ino).attr
@@ -124,6 +126,7 @@ class LookupRequests:
             raise SectorError(errno.ENOTDIR)
         user.require(folder, os.R_OK)
         self._leases.require_current_names(user.session, ino)
+        self._trash.require_current_names(user.session, ino)
         limit = max(1, min(limit, MAX_LISTING))
         entries = self._tree.entries(ino, after, limit + 1)
         for entry in entries if self._leases.held else ():
@@ -142,8 +145,10 @@ class LookupRequests:
             if name == SNAPSHOTS_NAME and folder.ino < FIRST_SNAPSHOT_INO and folder.nlink:
                 return self._tree.get(snapshots_folder_of(folder.ino))
             self._leases.require_current_names(session, folder.ino)
+            self._trash.require_current_names(session, folder.ino)
             raise
         self._leases.require_current(session, found)
+        self._trash.require_current_name(session, folder.ino)
         return found
 
 

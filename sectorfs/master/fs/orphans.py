@@ -44,7 +44,7 @@ class Orphans:
         if inode.nlink:
             return
         # A small inode that nobody uses goes at once. The sweep erases the others.
-        unused = self._is_unused(inode.ino, remover.session if remover else None)
+        unused = self.is_unused(inode.ino, remover.session if remover else None)
         if not (unused and self._tree.is_empty(inode.ino) and self._erase_some(inode)):
             self.keep(inode.ino)
 
@@ -57,7 +57,7 @@ class Orphans:
 
     def closed(self, ino: int, closer: SessionState) -> None:
         inode = self._tree.find(ino)
-        if inode and not inode.nlink and self._is_unused(ino, closer):
+        if inode and not inode.nlink and self.is_unused(ino, closer):
             self._erase_some(inode)
 
     async def sweep(self) -> NoReturn:
@@ -66,7 +66,7 @@ class Orphans:
             sql = "SELECT ino FROM orphans WHERE ino > ? ORDER BY ino LIMIT ?"
             inos = self._store.column(sql, after, ROWS_AT_ONCE)
             for ino in inos:
-                while (inode := self._tree.find(ino)) and self._is_unused(ino, None):
+                while (inode := self._tree.find(ino)) and self.is_unused(ino, None):
                     with self._store.transaction():
                         if not self._orphan_some_children(inode):
                             self._erase_some(inode)
@@ -74,7 +74,7 @@ class Orphans:
             after = inos[-1] if inos else 0
             await trio.sleep(0 if inos else SWEEP_SECONDS)
 
-    def _is_unused(self, ino: int, besides: SessionState | None) -> bool:
+    def is_unused(self, ino: int, besides: SessionState | None) -> bool:
         # A client that has just looked the name up is about to open the file.
         return not (
             self._sessions.recovering

@@ -11,10 +11,11 @@ from dataclasses import dataclass
 
 from sectorfs.errors import SectorError, quoted
 from sectorfs.master.fs.schedules import format_schedule, parse_schedule
+from sectorfs.master.fs.trash.area import describe_retention, parse_retention
 from sectorfs.master.meta.inode import Durability, Inode
 from sectorfs.master.meta.tree import Tree
 from sectorfs.master.replicas.service import Replicas
-from sectorfs.protocol.namespace import DURABILITY_XATTR
+from sectorfs.protocol.namespace import DURABILITY_XATTR, TRASH_XATTR
 from sectorfs.protocol.snapshots import SCHEDULE_XATTR
 
 SECTOR_PREFIX = b"user.sector."
@@ -83,7 +84,16 @@ def _parse_schedule(replicas: Replicas, value: bytes) -> int:
     return parse_schedule(value)
 
 
+async def _trash(replicas: Replicas, inode: Inode) -> str:
+    return describe_retention(replicas.state.tree, inode.ino)
+
+
+def _parse_trash(replicas: Replicas, value: bytes) -> int:
+    return parse_retention(value)
+
+
 SECTOR_XATTRS = {
+    TRASH_XATTR: SectorXattr(_trash, "trash", _parse_trash, only_folders=True),
     SCHEDULE_XATTR: SectorXattr(_schedule, "schedule", _parse_schedule, only_folders=True),
     DURABILITY_XATTR: SectorXattr(_durability, "durability", _parse_durability, only_folders=True),
     b"user.sector.version": SectorXattr(_version),

@@ -7,6 +7,7 @@ import stat
 from sectorfs.errors import SectorError, quoted
 from sectorfs.master.fs.access import Access, EffectiveUser
 from sectorfs.master.fs.lookup import check_name
+from sectorfs.master.fs.trash.area import TrashArea
 from sectorfs.master.meta.changes import InodeErased, SnapshotListChanged
 from sectorfs.master.meta.history.numbers import SLOTS, number_of, snapshots_folder_of
 from sectorfs.master.meta.history.versions import Snapshot
@@ -22,11 +23,12 @@ _SLOT_SETTING = "last_snapshot_slot"
 class SnapshotRequests:
     """Answers `mkdir` and `rmdir` in a `.snapshots`, and does the same for schedules."""
 
-    def __init__(self, store: Store, tree: Tree, access: Access) -> None:
+    def __init__(self, store: Store, tree: Tree, access: Access, trash: TrashArea) -> None:
         self._store = store
         self._tree = tree
         self._history = tree.history
         self._access = access
+        self._trash = trash
         store.changes.subscribe(InodeErased, self._inode_erased)
 
     def make(self, user: EffectiveUser, request: MakeNode) -> Attr:
@@ -77,7 +79,8 @@ class SnapshotRequests:
         self._announce(snapshot)
 
     def may_have_snapshots(self, folder: int) -> bool:
-        return self._tree.path(folder) is not None and not self._tree.is_below(folder, JOBS_INO)
+        is_own = self._trash.contains(folder) or self._tree.is_below(folder, JOBS_INO)
+        return self._tree.path(folder) is not None and not is_own
 
     def _owned_folder(self, user: EffectiveUser, snapshots_folder: int, name: bytes) -> Inode:
         folder = user.searchable(user.searchable(snapshots_folder).parent)

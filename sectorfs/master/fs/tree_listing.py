@@ -48,7 +48,7 @@ class TreeListing:
             which, values = "e.name = ?", (request.name,)
         else:
             last = request.after[0] if request.after[0] in request.folders else 0
-            which, values = "(e.parent, e.name) > (?, ?)", (last, request.after[1])
+            which, values = "e.cookie > 0 AND (e.parent, e.name) > (?, ?)", (last, request.after[1])
         sql = _SELECT.format(places, which)
         rows = self.store.rows(sql, *request.folders, *values, MAX_ENTRIES + 1)
         if request.name == SNAPSHOTS_NAME:

@@ -49,7 +49,10 @@ class XattrRequests:
     def list_names(self, request: ListXattrs, session: SessionState) -> list[bytes]:
         user = self._access.user(session, request.caller)
         inode = user.reach(request.ino)
-        return [name for name in self._names(inode) if _may_hold(user, inode, name)]
+        names = self._names(inode)
+        if request.settings:
+            names += [name for name, xattr in _SETTABLE.items() if getattr(inode, xattr.column)]
+        return [name for name in names if _may_hold(user, inode, name)]
 
     def set(self, request: SetXattr, session: SessionState) -> None:
         user = self._access.user(session, request.caller)

@@ -112,7 +112,8 @@ class Claims:
         )
         if request.final:
             self.runs.put(replace(run, published=True))
-        self.outputs.move_in(owner, source, output, target, old)
+        # A standing job's later rounds replace only what it has made itself.
+        self.outputs.move_in(owner, source, output, target, old, to_trash=not run.first_round)
 
     def review(self, _: SecurityPolicyChanged) -> None:
         """Refuses the runs of users who have lost the right to run jobs."""

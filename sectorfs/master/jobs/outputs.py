@@ -10,6 +10,7 @@ from sectorfs.master.fs.access import EffectiveUser
 from sectorfs.master.fs.links import Dentry, Links
 from sectorfs.master.fs.lookup import check_name
 from sectorfs.master.fs.names import NameRequests
+from sectorfs.master.fs.trash.intake import Trash
 from sectorfs.master.fs.xattrs import XattrRequests
 from sectorfs.master.meta.inode import Inode
 from sectorfs.master.meta.tree import Tree
@@ -25,6 +26,7 @@ class Outputs:
     links: Links
     names: NameRequests
     xattrs: XattrRequests
+    trash: Trash
 
     def inherit_group(self, owner: EffectiveUser, output: Inode, folder: Inode) -> None:
         """Gives the output the group that it would have got in `folder`.
@@ -64,7 +66,14 @@ class Outputs:
         return old
 
     def move_in(
-        self, owner: EffectiveUser, source: Dentry, output: Inode, target: Dentry, old: Inode | None
+        self,
+        owner: EffectiveUser,
+        source: Dentry,
+        output: Inode,
+        target: Dentry,
+        old: Inode | None,
+        *,
+        to_trash: bool,
     ) -> None:
         if not old:
             self.names.move(owner, source, target, RENAME_NOREPLACE)
@@ -82,6 +91,8 @@ class Outputs:
             if not old.from_job:
                 self.xattrs.copy(old, output)
         else:
+            if to_trash:
+                self.trash.take_tree(target, old)
             self.names.move(owner, source, target, RENAME_EXCHANGE)
         self.links.remove(owner, source, self.tree.get(old.ino))
 

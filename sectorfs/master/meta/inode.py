@@ -47,6 +47,7 @@ class Inode(msgspec.Struct, frozen=True, gc=False):
     durability: int = 0  # of a folder; 0 inherits
     generation: int = 0  # that of the newest snapshot when it last changed
     schedule: int = 0  # of a folder's snapshots, as fs/schedules.py packs it
+    trash: int = 0  # one more than the seconds for which a folder keeps trash; 0 inherits
 
     @property
     def attr(self) -> Attr:

@@ -79,6 +79,19 @@ class FileMaps:
             self._emit_dropped([piece.extent for piece in cut])
         return laid - sum(piece.length for piece in cut)
 
+    def copy(self, source: int, new: int) -> None:
+        """Gives a new, empty file the whole map of another."""
+        self._store.write(
+            "INSERT INTO slices SELECT CAST(? AS BIGINT), position, length, extent, extent_offset "
+            "FROM slices WHERE ino = ?",
+            new,
+            source,
+        )
+
+    def move(self, source: int, new: int) -> None:
+        """Like `copy`, but leaves `source` with no slices. No extent gains or loses any."""
+        self._store.write("UPDATE slices SET ino = ? WHERE ino = ?", new, source)
+
     @contextlib.contextmanager
     def dropping_together(self) -> Iterator[None]:
         """Holds `SlicesDropped` back until the block ends, so that each extent is reviewed once."""

@@ -28,6 +28,7 @@ from sectorfs.master.replicas.placement import (
 )
 from sectorfs.master.replicas.policies import Policies
 from sectorfs.master.replicas.registry import Slave, SlaveRegistry
+from sectorfs.master.replicas.shortage import SpaceShortage
 from sectorfs.protocol.extents import (
     EXTENT_ID_BYTES,
     GRANT_ID_BYTES,
@@ -42,7 +43,6 @@ from sectorfs.protocol.extents import (
 from sectorfs.protocol.namespace import JOBS_INO
 
 SLAVES_OFFERED = 12
-ERASED_WITHIN_NANOSECONDS = 5 * 10**9  # a removed file that stays longer is held open
 
 
 class ExtentManager:
@@ -58,6 +58,7 @@ class ExtentManager:
         grants: GrantTable,
         policies: Policies,
         affinities: Affinities,
+        shortage: SpaceShortage,
     ) -> None:
         self._store = store
         self._tree = tree
@@ -67,6 +68,7 @@ class ExtentManager:
         self._grants = grants
         self._policies = policies
         self._affinities = affinities
+        self._shortage = shortage
         # Files whose writer was told that one copy will do. That stays true if the policy rises.
         self._offered_one: LRUCache[int, None] = LRUCache(REMEMBERED)
 
@@ -198,7 +200,7 @@ class ExtentManager:
 
     def _candidates(self, copies: int, use_reserve: bool) -> list[Slave]:
         everyone = self._registry.slaves.values()
-        freeing = self._awaiting_deletions()
+        freeing = self._shortage.awaiting_deletions()
         if use_reserve:
             candidates = [slave for slave in everyone if slave.willing and slave.vitals.free]
         else:
@@ -213,22 +215,9 @@ class ExtentManager:
             )
         awaited = [slave for slave in everyone if not (slave.up or slave.gone or slave.draining)]
         if len({*candidates, *freeing, *awaited}) >= copies:
+            self._shortage.has_waiting_writer = True
             raise Unreachable("waiting for deleted data to go, or for a slave with room to return")
         raise SectorError(errno.ENOSPC, "the cluster is full: delete files, or add a slave")
-
-    def _awaiting_deletions(self) -> list[Slave]:
-        """Slaves that are short of room only until pending deletions end. A writer should wait."""
-        tight = [s for s in self._registry.slaves.values() if s.willing and s.room < MAX_EXTENT]
-        if not tight:
-            return []
-        just_removed = self._store.value(
-            "SELECT COALESCE(SUM(allocated), 0) FROM inodes "
-            "WHERE ino IN (SELECT ino FROM orphans) AND ctime > ?",
-            self._tree.now() - ERASED_WITHIN_NANOSECONDS,
-        )
-        return [
-            slave for slave in tight if slave.room < just_removed + slave.backlog.deletion_bytes
-        ]
 
     def _check_written(self, extent: NewExtent, session: bytes | None) -> None:
         if len(extent.id) != EXTENT_ID_BYTES or not 0 < extent.length <= MAX_EXTENT:

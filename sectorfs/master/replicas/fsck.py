@@ -23,7 +23,7 @@ SELECT ino, mode, nlink, size, allocated, parent,
     (SELECT COUNT(*) FROM entries e WHERE e.ino = i.ino AND e.parent + 0 = i.parent),
     (SELECT COUNT(*) FROM orphans o WHERE o.ino = i.ino),
     (SELECT COUNT(*) FROM entries e JOIN inodes c ON c.ino = e.ino
-        WHERE e.parent = i.ino AND c.mode / 4096 = {stat.S_IFDIR // 4096}),
+        WHERE e.parent = i.ino AND e.cookie > 0 AND c.mode / 4096 = {stat.S_IFDIR // 4096}),
     (SELECT COALESCE(SUM(length), 0) FROM slices s WHERE s.ino = i.ino),
     (SELECT COUNT(*) FROM old_versions v WHERE v.kept_as = i.ino)
 FROM inodes i WHERE ino > ? ORDER BY ino LIMIT ?"""
@@ -52,10 +52,22 @@ FROM old_names n WHERE (kept_as, parent, name) > (?, ?, ?) ORDER BY kept_as, par
 _EXTENTS = """
 SELECT id, (SELECT ino FROM slices s WHERE s.extent = e.id LIMIT 1)
 FROM extents e WHERE id > ? ORDER BY id LIMIT ?"""
+_TRASHED = """
+SELECT ino, (SELECT nlink FROM inodes i WHERE i.ino = t.ino)
+FROM trashed t WHERE ino > ? ORDER BY ino LIMIT ?"""
 
 
 def count_rows(state: ReplicaState) -> int:
-    tables = ("inodes", "entries", "slices", "extents", "old_versions", "old_names", "snapshots")
+    tables = (
+        "inodes",
+        "entries",
+        "slices",
+        "extents",
+        "trashed",
+        "old_versions",
+        "old_names",
+        "snapshots",
+    )
     return sum(state.store.value(f"SELECT COUNT(*) FROM {table}") for table in tables)
 
 
@@ -66,6 +78,7 @@ def check_metadata(state: ReplicaState) -> Iterator[str]:
         _check_slices,
         _check_extents,
         _check_snapshots,
+        _check_trash,
         _check_totals,
     )
     return itertools.chain.from_iterable(check(state) for check in checks)
@@ -155,6 +168,11 @@ def _check_snapshots(state: ReplicaState) -> Iterator[str]:
         yield fault and f"an old version of {_name(state, ino)} {fault}"
     for _, _, name, ino in _scan(state, _OLD_NAMES, 0, 0, b""):
         yield "" if ino else f"the name {quoted(name)} in a snapshot leads nowhere"
+
+
+def _check_trash(state: ReplicaState) -> Iterator[str]:
+    for ino, nlink in _scan(state, _TRASHED, 0):
+        yield "" if nlink else f"the trash counts inode {ino}, which has been removed"
 
 
 def _check_totals(state: ReplicaState) -> Iterator[str]:

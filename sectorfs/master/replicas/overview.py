@@ -83,7 +83,8 @@ async def status(state: ReplicaState, other_warnings: Iterable[str] = ()) -> Clu
     deleting = sum(len(slave.backlog.deletions) for slave in state.registry.slaves.values())
     copying = len(state.planner.in_flight)
     warnings = [*other_warnings, *warnings_of(state, cohorts)]
-    return ClusterStatus(slave_statuses(state), amounts, copying, deleting, warnings)
+    trash = state.shortage.trash()
+    return ClusterStatus(slave_statuses(state), amounts, copying, deleting, warnings, trash)
 
 
 async def foresee_outage(state: ReplicaState, without: list[str], with_paths: bool) -> Outage:

@@ -14,6 +14,7 @@ from sectorfs.master.replicas.policies import Policies
 from sectorfs.master.replicas.reconciler import Reconciler
 from sectorfs.master.replicas.registry import SlaveRegistry
 from sectorfs.master.replicas.repair import RepairPlanner
+from sectorfs.master.replicas.shortage import SpaceShortage
 
 
 class ReplicaState:
@@ -30,8 +31,9 @@ class ReplicaState:
         self.catalog = catalog = Catalog(store)
         self.policies = policies = Policies(store, tree, catalog, registry)
         self.affinities = affinities = Affinities(tree, catalog)
+        self.shortage = shortage = SpaceShortage(store, tree, registry)
         self.extent_manager = ExtentManager(
-            store, tree, signer, registry, catalog, grants, policies, affinities
+            store, tree, signer, registry, catalog, grants, policies, affinities, shortage
         )
         self.planner = RepairPlanner(store, registry, catalog, policies, affinities, rate)
         self.reconciler = Reconciler(store, registry, catalog, grants, self.planner)

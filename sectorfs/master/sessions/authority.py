@@ -66,6 +66,7 @@ class Authority:
 
     def __init__(self, store: Store, *, squash_root: bool = True) -> None:
         self.signer = MasterSigner(_signing_secret(store))
+        self.trash_ino = 0  # the file system sets it
         self._store = store
         self.links_in_snapshots: Callable[[int, int], list[tuple[int, Names]]] = lambda *_: []
         self._squash_root = squash_root
@@ -213,7 +214,7 @@ class Authority:
 
     def _links(self, ino: int) -> list[tuple[int, Names]]:
         """Each of the inode's names, as a folder and the path from it."""
-        if ino in (ROOT_INO, JOBS_INO, WORK_INO):
+        if ino in (ROOT_INO, JOBS_INO, WORK_INO, self.trash_ino):
             return [(ino, ())]
         if ino >= FIRST_SNAPSHOT_INO:
             return self.links_in_snapshots(ino, MAX_LINKS_TRIED)
@@ -225,6 +226,8 @@ class Authority:
         while folder != ROOT_INO:
             if folder in (JOBS_INO, WORK_INO):
                 return True
+            if folder == self.trash_ino:  # after the day comes the path that it was removed from
+                return not path or privileges.allow(path[1:], want)
             if not (links := self._links(folder)):
                 return False
             folder, path = links[0][0], links[0][1] + path

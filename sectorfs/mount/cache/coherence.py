@@ -188,6 +188,7 @@ class MountCaches:
         """The kernel has evicted the inode, and its pages with it."""
         self._page_versions.pop(ino, None)
         self._nodes.pop(ino, None)
+        self.metadata.in_trash.discard(ino)
         self._forgotten.put(ino, trio.current_time(), trio.current_time())
 
     def attr_changed(self, ino: int) -> None:

@@ -19,9 +19,8 @@ from sectorfs.mount.cache.metadata import (
 )
 from sectorfs.mount.cache.protocol import TRUST_SECONDS
 from sectorfs.mount.cache.walks import MOST_RECENT_PAGES, ListingPage, WalkPrefetcher
-from sectorfs.protocol.namespace import MAX_LISTING, MAX_NAME, Lookup
+from sectorfs.protocol.namespace import MAX_LISTING, MAX_NAME, Lookup, is_hidden_name
 from sectorfs.protocol.sessions import CACHE_SECONDS, Caller
-from sectorfs.protocol.snapshots import SNAPSHOTS_NAME
 
 FEWEST_LOOKUPS = 4  # in a folder, before it is listed
 ENTRIES_FOR_A_LOOKUP = 128  # listing this many costs about as much as one lookup
@@ -82,7 +81,7 @@ class LookupPrefetcher:
         entries, trust = page.listing.entries, self._metadata.trust_since
         if page.after or page.listing.more or len(name[1]) > MAX_NAME:
             return False
-        if name[1] == SNAPSHOTS_NAME:  # no listing shows it
+        if is_hidden_name(*name):
             return False
         if not (entries and entries[0].attr.version):  # nothing shows that it may be searched
             return False

@@ -13,7 +13,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from sectorfs.mount.cache.protocol import CONTENTION_SECONDS, TRUST_SECONDS
-from sectorfs.protocol.namespace import JOBS_INO, Attr, Entry
+from sectorfs.protocol.namespace import JOBS_INO, Attr, Entry, is_trash_name
 from sectorfs.protocol.sessions import CACHE_SECONDS
 
 Key = TypeVar("Key")
@@ -75,6 +75,9 @@ class MetadataCache:
         self._all_changed = -math.inf
         self._any_changed = -math.inf
         self._contended: ExpiringMap[int, float] = ExpiringMap(CONTENTION_SECONDS)
+        # The folders that the kernel knows in the trash. Any removal may change their names, even
+        # one of this mount's or one that is still in a log, and no `Invalidate` tells of that.
+        self.in_trash: set[int] = set()
 
     def trust(self, subject: int | Name, answer: AttrAnswer, now: float) -> float:
         """Returns how many more seconds an answer holds, about its inode or about a name of it."""
@@ -102,7 +105,7 @@ class MetadataCache:
 
     def lookup(self, name: Name, now: float) -> AttrAnswer | None:
         binding = self._names.get(name, _UNBOUND)
-        if name[0] == JOBS_INO or not (known := self.attr(binding.ino, now)):
+        if self._never_caches(name[0]) or not (known := self.attr(binding.ino, now)):
             return None
         answer = AttrAnswer(
             known.attr, min(known.asked, binding.asked), max(known.asked, known.amended)
@@ -118,6 +121,9 @@ class MetadataCache:
 
     def note_name(self, name: Name, answer: AttrAnswer, now: float) -> float:
         """Caches the name, and returns the kernel's time-out for it."""
+        if stat.S_ISDIR(answer.attr.mode):
+            is_in_trash = name[0] in self.in_trash or is_trash_name(*name)
+            (self.in_trash.add if is_in_trash else self.in_trash.discard)(answer.attr.ino)
         seconds = self.trust(name, answer, now) if self.caches_names(name[0], now) else 0.0
         until = self._names.get(name, _UNBOUND).in_kernel_until
         if seconds:
@@ -142,7 +148,10 @@ class MetadataCache:
         """Whether the kernel may cache the folder's names. Dropping a name needs the folder's lock,
         which a caller may hold while it waits for the very mount that waits for us. So the kernel
         gets no names of a folder in which a drop has just been necessary."""
-        return folder != JOBS_INO and self._contended.get(folder, -math.inf) <= now
+        return not self._never_caches(folder) and self._contended.get(folder, -math.inf) <= now
+
+    def _never_caches(self, folder: int) -> bool:
+        return folder == JOBS_INO or folder in self.in_trash
 
     def changed(self, subject: int | Name, now: float) -> None:
         self._changes.put(subject, now, now)

@@ -75,7 +75,9 @@ class OpenFolder:
         return page, first, False
 
     def _take_listed_ahead(self, after: int) -> ListingPage | None:
-        page = None if after else self._walks.take(self._caller, self.ino)
+        if after or self.ino in self._caches.metadata.in_trash:
+            return None
+        page = self._walks.take(self._caller, self.ino)
         if page is None or not (self._is_untouched(page) or self._is_still_true(page)):
             return None
         self._page = page

@@ -6,12 +6,14 @@ import pytest
 
 from tests.support.cluster import Cluster
 from tests.support.files import copy_file_range
+from tests.support.trash import turn_trash_off
 from tests.support.waiting import wait_for
 
 
 @pytest.fixture(scope="module")
 def cluster():
     with Cluster(compute=False, settings={"master": {"repair_grace": 3600}}) as started:
+        turn_trash_off(started.mount)
         yield started
 
 

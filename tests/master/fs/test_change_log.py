@@ -121,6 +121,7 @@ async def test_a_batch_is_one_commit_with_the_records_of_single_requests(master,
     link, moved = await alice.stat("up/d/inner/link"), await alice.stat("up/d/old")
     assert (link.ino, link.size, link.mtime, link.ctime, link.nlink) == (one, 10, 5, now, 1)
     assert (moved.ino, moved.size, moved.uid) == (two, 20, ALICE.uid)
+    added = [each for each in added if not master.term.fs.trash.area.contains(each.folder)]
     assert [each.name for each in added] == [b"inner", b"one", b"two", b"link", b"old"]
     assert {each.actor.caller for each in added} == {ALICE}
     assert [type(each) for each in writes] == [WriteBegan, WriteEnded] * 2
@@ -148,6 +149,7 @@ async def test_a_batch_that_is_sent_again_applies_once_and_keeps_its_handles(mas
 
 
 async def test_a_bundle_outlasts_a_file_that_the_same_batch_removes(master, alice, holder):
+    master.term.tree.update(holder.folder, trash=1)  # none. A request would recall the lease
     dropped, now = [], time.time_ns()
     master.term.store.changes.subscribe(SlicesDropped, dropped.append)
     for number in range(4):

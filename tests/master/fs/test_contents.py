@@ -42,7 +42,8 @@ async def test_truncating_gives_space_back_and_growing_leaves_a_hole(master, ali
         await alice.change("f", size=MAX_FILE_SIZE + 1)
 
 
-async def test_long_layouts_come_in_pages_and_long_orphans_go_in_steps(master, alice):
+async def test_long_layouts_come_in_pages_and_long_orphans_go_in_steps(master, root, alice):
+    await root.turn_trash_off()
     opened = await fragmented(alice, "f", MAX_SLICES + 10)
     small = await alice.write("g")
     inos = [small.ino, opened.attr.ino, small.ino]
@@ -106,7 +107,8 @@ async def test_swapping_slices_changes_no_attribute_and_yields_to_a_write(master
 
 
 @on_both_stores
-async def test_an_open_file_outlives_its_name_and_a_restart(master, alice, bob):
+async def test_an_open_file_outlives_its_name_and_a_restart(master, root, alice, bob):
+    await root.turn_trash_off()
     await alice.write("f")
     opened = await bob.open("f")
     await master.restart()
@@ -123,7 +125,8 @@ async def test_an_open_file_outlives_its_name_and_a_restart(master, alice, bob):
     assert master.count("extents") == 0
 
 
-async def test_a_dead_sessions_open_files_give_their_space_back(master, alice):
+async def test_a_dead_sessions_open_files_give_their_space_back(master, root, alice):
+    await root.turn_trash_off()
     await alice.commit(await alice.create("f"))
     await alice.remove("f")
     alice.connection.close()

@@ -188,7 +188,7 @@ async def test_the_locks_of_the_first_schema_still_hold(database):
         migrate(old, first)
         old.execute("BEGIN")
         old.execute("INSERT INTO sessions VALUES (?, 'admin host 0', 0)", (b"earlier",))
-        old.execute("INSERT INTO locks VALUES (4, ?)", (pack(claims),))
+        old.execute("INSERT INTO locks VALUES (5, ?)", (pack(claims),))  # the first file
         old.commit()
     async with open_master(database) as master:
         visitor = await master.visit()

@@ -65,7 +65,8 @@ async def test_a_run_that_has_published_is_past_cancelling(alice, sphered):
     assert await alice.names(".jobs") == ["job.done"]
 
 
-async def test_overwrite_replaces_a_jobs_output_once_and_frees_it(master, alice, sphered):
+async def test_overwrite_replaces_a_jobs_output_once_and_frees_it(master, root, alice, sphered):
+    await root.turn_trash_off()
     await sphered.call((await prepare(alice, sphered))[1])
     run, publish = await prepare(alice, sphered, overwrite=True)
     with refused(errno.EEXIST, "set overwrite = true"):

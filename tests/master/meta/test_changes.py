@@ -70,7 +70,8 @@ async def test_a_subscriber_writes_in_the_transaction_and_can_refuse_the_call(ma
     assert await alice.names("/") == [".jobs", "a"]
 
 
-async def test_the_records_tell_a_files_life_in_order(master, alice):
+async def test_the_records_tell_a_files_life_in_order(master, root, alice):
+    await root.turn_trash_off()
     life = [InodeCreated, EntryAdded, WriteBegan, ContentChanged, WriteEnded, XattrChanged]
     life += [EntryRemoved, InodeErased]
     transactions = record(master.term.store, *life)

@@ -13,6 +13,7 @@ from sectorfs.errors import SectorError
 from sectorfs.protocol.blocks import BLOCK
 from sectorfs.protocol.cluster import AdminTaskKind, StartAdminTask, WatchAdminTask
 from tests.support.cluster import Cluster
+from tests.support.trash import turn_trash_off
 from tests.support.waiting import wait_for
 
 MIB = 1 << 20
@@ -23,6 +24,7 @@ QUICK = {"master": {"repair_grace": 0.5, "session_timeout": 5}, "admin": {"deadl
 def two_sites():
     """slave-1, -3 and -5 are in site-1, with the mount; slave-2 and -4 in site-2."""
     with Cluster(compute=False, slaves=5, sites=2, settings=QUICK) as started:
+        turn_trash_off(started.mount)
         yield started
 
 
@@ -293,6 +295,7 @@ async def run_task(cluster, request):
 def test_a_master_on_an_old_database_quarantines_what_came_later():
     with Cluster(compute=False, slaves=2, settings=QUICK) as cluster:
         written(cluster.mount / "early")
+        turn_trash_off(cluster.mount)
         wanted_later = written(cluster.mount / "removed")
         database = cluster.folder / "master"
         cluster.kill("master")

@@ -147,11 +147,15 @@ async def test_each_equals_a_copy_made_at_that_moment_and_all_comes_back(master,
     assert (await counts(master))["old_versions"] == 0
     await remove_all(root, "top")
     await drop(root, "top")
+    for day in await root.names(".trash"):
+        await remove_all(root, f".trash/{day}")
+        await drop(root, f".trash/{day}")
     assert await counts(master) == empty
 
 
 @on_both_stores
 async def test_it_pins_only_what_lay_in_its_folder(master, root):
+    await root.turn_trash_off()
     await root.mkdir("kept")
     await root.mkdir("kept/leaves")
     await root.mkdir("comes")
@@ -264,6 +268,7 @@ async def test_it_keeps_its_permissions_and_only_the_owner_takes_or_drops_it(ali
 
 
 async def test_an_open_file_outlasts_the_drop(master, root):
+    await root.turn_trash_off()
     await root.mkdir("a")
     await root.write("a/f")
     await root.write("a/g")
@@ -296,6 +301,7 @@ async def test_it_keeps_its_copies_until_it_is_dropped(master, root):
 
 
 async def test_compaction_moves_its_bytes_and_keeps_no_old_extent(master, root):
+    await root.turn_trash_off()
     await root.mkdir("a")
     attr = await root.write("a/f")
     await root.mkdir("a/.snapshots/s")
@@ -313,6 +319,7 @@ async def test_compaction_moves_its_bytes_and_keeps_no_old_extent(master, root):
 
 
 async def test_the_list_shows_what_each_alone_holds(root):
+    await root.turn_trash_off()
     await root.mkdir("a")
     for name, size in {"live": 1, "shared": 10, "first": 100, "patched": 9000}.items():
         await root.write(f"a/{name}", size)

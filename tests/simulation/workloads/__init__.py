@@ -11,6 +11,7 @@ from tests.simulation.workloads.names import Names
 from tests.simulation.workloads.once import Once
 from tests.simulation.workloads.scans import Scans
 from tests.simulation.workloads.snapshots import Snapshots
+from tests.simulation.workloads.undoing import Undoing
 
 WORKLOADS = {
     kind.__name__.lower(): kind
@@ -26,5 +27,6 @@ WORKLOADS = {
         Builds,
         Scans,
         Snapshots,
+        Undoing,
     )
 }

@@ -19,6 +19,7 @@ _FILES = {
     "jobs": "jobs/schema.sql",
     "replicas": "replicas/schema.sql",
     "store": "meta/store/schema.sql",
+    "trash": "fs/trash/schema.sql",
 }
 
 

@@ -141,3 +141,8 @@ ALTER TABLE inodes ADD COLUMN generation INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE inodes ADD COLUMN schedule INTEGER NOT NULL DEFAULT 0;
 CREATE INDEX generations_repeated ON inodes (ino, generation) WHERE generation <> 0;
 CREATE INDEX schedules ON inodes (ino, schedule) WHERE schedule <> 0;
+
+-- version 6
+
+ALTER TABLE inodes ADD COLUMN trash INTEGER NOT NULL DEFAULT 0;
+CREATE INDEX trash_settings_repeated ON inodes (ino, trash) WHERE trash <> 0;

@@ -1,0 +1,16 @@
+"""The trash, which keeps what was removed or replaced under `.trash/YYYY-MM-DD/PATH`.
+
+It consists of ordinary inodes, so permissions, repair, compaction and the backup treat it like any
+other tree. It holds copies, which share their extents with the originals. An original goes the way
+that it would without a trash, so whoever has it open sees a removed file.
+
+| Module      | Job                                                                          |
+|-------------|------------------------------------------------------------------------------|
+| `intake`    | Copies a file into the trash just before it is removed, replaced or emptied  |
+| `folders`   | Finds or makes a folder's counterpart, and keeps its rights no wider         |
+| `versions`  | Frees a name that is taken, and bounds the versions of one path              |
+| `area`      | Says which folders lie in the trash, and how long the others keep things     |
+| `table`     | Records when each inode expires, and sums up their size                      |
+| `expiry`    | Removes what is due, and the oldest when space is short                      |
+| `rules`     | What the file system must refuse in the trash, and wait for before a look    |
+"""

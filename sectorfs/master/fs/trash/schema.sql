@@ -1,0 +1,13 @@
+-- version 1
+
+-- A row for each inode in the trash. The columns are explained in table.py.
+CREATE TABLE trashed (
+    ino INTEGER PRIMARY KEY,
+    expires INTEGER NOT NULL,
+    files INTEGER NOT NULL,
+    size INTEGER NOT NULL,
+    source INTEGER NOT NULL,
+    is_version INTEGER NOT NULL
+);
+CREATE INDEX trashed_by_expiry ON trashed (expires, ino);
+CREATE INDEX trashed_by_source ON trashed (source) WHERE source <> 0;
