@@ -57,6 +57,14 @@ def check_files(cluster):
     assert os.getxattr(cluster.mount / "one-copy/file", "user.sector.replication") == b"1"
 
 
+def check_snapshot(cluster):
+    (cluster.mount / ".snapshots/first").mkdir()
+    (cluster.mount / "tree/.snapshots").rename(cluster.mount / "tree/renamed")
+    (cluster.mount / "tree/large").unlink()
+    assert (cluster.mount / "tree/.snapshots/first/large").read_bytes() == LARGE
+    assert (cluster.mount / ".snapshots/first/tree/.snapshots").read_text() == "mine\n"
+
+
 def check_accounts(cluster):
     assert "/home/ana" in cluster.sector("user", "list").stdout
     members = cluster.sector("cert", "list").stdout.splitlines()
@@ -100,6 +108,7 @@ def test_a_released_cluster_opens_with_its_files_accounts_locks_and_jobs(archive
         (cluster.mount / "one-copy/file").unlink()
         (removed,) = cluster.mount.glob(".trash~/*/one-copy/file")
         assert removed.read_text() == lines_up_to(5)
+        check_snapshot(cluster)
         status = json.loads(cluster.sector("status", "--json").stdout)
         assert not status["warnings"]
 

@@ -12,8 +12,11 @@ import trio
 from sectorfs.errors import SectorError
 from sectorfs.master.fs import snapshots as snapshot_requests
 from sectorfs.master.replicas.fsck import check_metadata
+from sectorfs.master.snapshots.release import SnapshotRelease
 from sectorfs.protocol import files, namespace
 from sectorfs.protocol.extents import Slice
+from sectorfs.protocol.security import Account
+from sectorfs.protocol.sessions import Caller
 from sectorfs.protocol.snapshots import SCHEDULE_XATTR, ListSnapshots
 from sectorfs.protocol.trees import ListEntries
 from sectorfs.wire.identity import Role
@@ -267,6 +270,32 @@ async def test_it_keeps_its_permissions_and_only_the_owner_takes_or_drops_it(ali
         await bob.call(ListSnapshots())
 
 
+async def test_an_accounts_privileges_go_by_the_path_that_is_shown(master, root):
+    await root.mkdir("home")
+    for name in ("ana", "bob"):
+        await root.mkdir(f"home/{name}")
+        await root.write(f"home/{name}/f")
+    await root.mkdir("home/.snapshots/s")
+    master.set_policy(accounts=[Account("ana", 2001, 2001, read=("/home/ana",), write=())])
+    ana = await master.visit(Caller(2001, 2001), Role.HOST)
+    for hers in ("home/.snapshots/s/ana/f", "home/ana/.snapshots/s/f"):
+        await ana.open(hers)
+    for his in ("home/.snapshots/s/bob/f", "home/bob/.snapshots/s/f"):
+        with refused(errno.EACCES):
+            await ana.ask(files.Open, (await root.stat(his)).ino)
+
+
+async def test_one_of_the_root_keeps_nothing_of_the_trash(master, root):
+    await root.write("f")
+    await root.remove("f")
+    await root.mkdir(".snapshots/s")
+    with refused(errno.ENOENT):
+        await root.stat(".snapshots/s/.trash")
+    (day,) = await root.names(".trash")
+    await root.remove(f".trash/{day}/f")
+    assert (await counts(master))["extents"] == 0
+
+
 async def test_an_open_file_outlasts_the_drop(master, root):
     await root.turn_trash_off()
     await root.mkdir("a")
@@ -283,6 +312,27 @@ async def test_an_open_file_outlasts_the_drop(master, root):
         await root.ask(files.Open, other.ino)
     await root.close(opened)
     assert (await counts(master))["extents"] == 0
+
+
+async def test_a_restarted_master_finishes_a_release(master, root):
+    await root.mkdir("a")
+    for number in range(40):
+        await root.write(f"a/{number}")
+    await root.mkdir("a/.snapshots/s")
+    await remove_all(root, "a")
+    await drop(root, "a/.snapshots/s")
+    term = master.term
+    release = SnapshotRelease(
+        term.store, term.tree, term.sessions, term.fs.orphans, term.replicas.state.policies
+    )
+    next(release.release_dropped())
+    term.store.commit()
+    assert 0 < master.count("old_versions") < 40
+    await master.restart()
+    assert master.term.tree.history.snapshots == []
+    await root.connect()
+    left = await counts(master)
+    assert left["extents"] == left["old_versions"] == left["snapshots"] == 0
 
 
 async def test_it_keeps_its_copies_until_it_is_dropped(master, root):
