@@ -141,7 +141,7 @@ class StageRun:
     async def _cut(self, key: str) -> tuple[str, list[PlannedSegment]]:
         """The segments, and a key that tells them from those of any other way to cut the input."""
         size = await self._choose_size()
-        key = digest(key, size)
+        key = digest(key, size) if self.job.reuses else key
         planner = StagePlanner(self.stage, self.inputs, size)
         for given in self.inputs:
             if planner.needs_indexes(given):

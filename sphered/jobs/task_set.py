@@ -61,7 +61,10 @@ class TaskSet:
         self.revision = 0  # of `commits`
         self._workspace = self.job.workspace
         self._results = self.job.results
-        self._store = CommitStore(self._results.own, self.key, durable=not self.options.copies)
+        # Release 0.1.0 kept commits in the run's folder, where a stage that it began goes on.
+        is_from_before = self._workspace.resumed and self._workspace.has_any(f"{self.key}.")
+        self._folder = self._workspace if is_from_before else self._results.own
+        self._store = CommitStore(self._folder, self.key, durable=not self.options.copies)
         surroundings = VERSION, self.job.pool.noun, self._workspace.caller.gid
         files = self.options.attachments.parts
         self._keys = SegmentKeys(self.options.task, files, surroundings)
@@ -96,7 +99,7 @@ class TaskSet:
             self._keys.add(segment)
             if not (number + 1) % SEGMENTS_OFFERED:
                 await trio.lowlevel.checkpoint()
-        waiting = await self._resume(numbers) if self._results.own.resumed else list(numbers)
+        waiting = await self._resume(numbers) if self._folder.resumed else list(numbers)
         waiting = await self._reuse(waiting) if self._results.has_earlier else waiting
         parts = {each.part for n in waiting for each in self.segments[n].inputs}
         await self._workspace.locate(s for p in parts if not p.is_bucket for s in p.content())

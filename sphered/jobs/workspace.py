@@ -75,6 +75,9 @@ class Workspace:
         attr = self.entries.get(name.encode())
         return attr is not None and ino in (None, attr.ino)
 
+    def has_any(self, prefix: str) -> bool:
+        return any(name.startswith(prefix.encode()) for name in self.entries)
+
     async def note(self, name: str, expected: type[Note]) -> tuple[Note, Attr] | None:
         if not (attr := self.entries.get(name.encode())):
             return None
