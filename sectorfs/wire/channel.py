@@ -47,6 +47,7 @@ class BulkChannel:
         self.moved = 0  # bytes, in both directions
         self.pacer: Pacer | None = None  # of what is sent; only for an exchange in a thread
         self._buffered = memoryview(b"")  # bytes read past a frame, and not yet consumed
+        self._queued: list[bytes] = []  # frames that are yet to be sent
         self._descriptor: int | None = None
         self._why_aborted = ""
 
@@ -91,6 +92,7 @@ class BulkChannel:
         self, kind: FrameKind, value: object, data: bytes | memoryview = b"", descriptor: int = -1
     ) -> Steps[None]:
         """Sends a frame, with a descriptor if one is given, and then `data`."""
+        yield from self.flush()
         frame = encode_frame(kind, 0, value)
         if len(data) <= _TLS_RECORD:
             frame, data = frame + data, b""  # wakes the peer once, not twice
@@ -103,6 +105,15 @@ class BulkChannel:
         yield from self.send(frame)
         if data:
             yield from self.send(data)
+
+    def queue_frame(self, kind: FrameKind, value: object, data: bytes | memoryview) -> None:
+        """Like `send_frame`, but keeps a copy until the next of those, or a `flush`."""
+        self._queued.append(encode_frame(kind, 0, value) + data)
+
+    def flush(self) -> Steps[None]:
+        if self._queued:
+            queued, self._queued = self._queued, []
+            yield from self.send(b"".join(queued))
 
     def receive_frame(self, max_body: int = MAX_BODY) -> Steps[tuple[FrameKind, bytes]]:
         self._drop_descriptor()

@@ -39,6 +39,9 @@ log = logging.getLogger(__name__)
 
 IDLE_SECONDS = 150.0  # longer than clients keep a connection, so that they are the ones to close
 STALL_SECONDS = 60.0
+# Short ranges are sent together, since waking the reader costs more than copying one.
+JOINED_RANGES = 32
+LONGEST_JOINED = 16 << 10
 
 
 class DataService:
@@ -161,8 +164,10 @@ class _ConnectionHandler:
         if len(request.ranges) > data.MAX_RANGES:
             raise ProtocolError(f"over the limit of {data.MAX_RANGES} ranges in a request")
         now = time.time()
-        for wanted in request.ranges:
-            yield from self._or_refuse(self._read_range(wanted, now))
+        for first in range(0, len(request.ranges), JOINED_RANGES):
+            for wanted in request.ranges[first : first + JOINED_RANGES]:
+                yield from self._or_refuse(self._read_range(wanted, now))
+            yield from self._channel.flush()
 
     def _read_range(self, wanted: data.Range, now: float) -> Steps[None]:
         start, end = wanted.offset, wanted.offset + wanted.length
@@ -176,7 +181,10 @@ class _ConnectionHandler:
             except Damaged as damage:
                 self._store.mark_corrupt(entry, damage)
                 raise
-            yield from self._reply(len(view), view)
+            if wanted.length <= LONGEST_JOINED:
+                self._channel.queue_frame(FrameKind.REPLY, len(view), view)
+            else:
+                yield from self._reply(len(view), view)
 
     def _share(self, request: data.Share) -> Steps[None]:
         ticket = request.ticket
