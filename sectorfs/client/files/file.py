@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -81,7 +82,6 @@ class File:
         self._writer = shared.writer
         self._handle = handle
         self._reopen = reopen
-        self._reopening = trio.Lock()
         self._read_ahead = read_ahead
         self._on_closed = on_closed
         self._flush_all = flush_all
@@ -93,6 +93,10 @@ class File:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
+    @functools.cached_property
+    def _reopening(self) -> trio.Lock:
+        return trio.Lock()
+
     @property
     def attr(self) -> Attr:
         """As last heard from the master, with what is buffered here."""
@@ -101,6 +105,11 @@ class File:
     @property
     def size(self) -> int:
         return self._writer.size
+
+    @property
+    def is_passive(self) -> bool:
+        """Whether a flush has nothing to do: it cannot write, and nobody here has locked the file."""
+        return not (self.writable or self._shared.lockers)
 
     def holds_exclusive(self, owner: int, flock: bool) -> bool:
         return (owner, flock) in self._shared.exclusive
@@ -119,6 +128,9 @@ class File:
     async def read(self, position: int, size: int) -> Data:
         """Returns fewer than `size` bytes only at the file's end."""
         end = position + size
+        is_plain = self._writer.is_idle and not self.lost_locks and self._client.holds(self._handle)
+        if is_plain and (prefetched := self._cache.read_prefetched(position, end)):
+            return prefetched
         await self._writer.resolve_doubt()
         losses = self._writer.losses
         # These are taken first, since a commit during the read would remove them from the buffer.
@@ -266,7 +278,7 @@ class File:
 
     def close_at_once(self) -> bool:
         """Closes the file without a task, unless it has writes or locks. Returns whether it did."""
-        if self.writable or self._shared.lockers:
+        if not self.is_passive:
             return False
         self.closing = True
         self._read_ahead.drop()

@@ -11,8 +11,8 @@ import functools
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import Any
 
-import msgspec
 import trio
+from msgspec.structs import replace
 
 from sectorfs.base.config import ClientConfig
 from sectorfs.base.tasks import open_background
@@ -149,7 +149,7 @@ class Files:
         if opened.layout and invalidations == self._invalidations:
             shared.cache.keep(opened.attr, opened.layout)
         if isinstance(request, Open):
-            reopen = msgspec.structs.replace(request, truncate=False)
+            reopen = replace(request, truncate=False) if request.truncate else request
         else:
             reopen = Open(request.caller, ino, request.read, request.write)
         read_ahead = ReadAhead(shared.cache, self.budget, self._nursery)

@@ -49,8 +49,11 @@ class LayoutCache:
         self._size_is_current = False
         self._change_announced = False  # so that the next version is not reported again
         self._span = WIDEST_SPAN
-        self._fetching = trio.Lock()
         self._gave_up = -math.inf
+
+    @functools.cached_property
+    def _fetching(self) -> trio.Lock:
+        return trio.Lock()
 
     def observe(self, attr: Attr, *, ours: bool = False) -> None:
         """Takes in attributes from the master, which may arrive out of order."""
@@ -89,6 +92,10 @@ class LayoutCache:
                 if not self._knows(position):
                     return await self._fetch(handle, position)
         return self._window_at(position)
+
+    def read_prefetched(self, start: int, end: int) -> Data | None:
+        """Returns None unless the file's current bytes have been fetched ahead."""
+        return self._contents.read_now(self.attr, start, end) if self._size_is_current else None
 
     async def read(self, handle: Handle, start: int, end: int, slave: int | None = None) -> Data:
         """Returns fewer bytes only at the file's end. With `slave`, it reads only that copy."""

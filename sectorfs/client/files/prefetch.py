@@ -68,13 +68,19 @@ class ContentCache:
 
     async def read(self, attr: Attr, start: int, end: int) -> memoryview | None:
         """Returns None unless it has this version of the file."""
-        if not (content := self._contents.get(key := (attr.ino, attr.version))):
-            return None
-        if not content.arrived.is_set():
+        content = self._contents.get((attr.ino, attr.version))
+        if content and not content.arrived.is_set():
             await content.arrived.wait()
+        return self.read_now(attr, start, end)
+
+    def read_now(self, attr: Attr, start: int, end: int) -> memoryview | None:
+        """Like `read`, but also returns None while the bytes are on their way."""
+        content = self._contents.get(key := (attr.ino, attr.version))
+        if not content or content.data is None:
+            return None
         if end >= attr.size:
             self._drop(key, content)
-        return None if content.data is None else memoryview(content.data)[start:end]
+        return memoryview(content.data)[start:end]
 
     def fetch(self, files: list[OpenedSmallFile], slaves: list[SlaveInfo]) -> None:
         """Starts to read those of the files that it lacks, and has room for."""

@@ -84,6 +84,8 @@ class WriteBatch:
 class FileWriter:
     """Buffers, uploads and commits this client's writes to one inode, and holds its lease."""
 
+    loss_error = SectorError(errno.EIO)  # why writes were last dropped
+
     def __init__(
         self,
         client: Client,
@@ -95,7 +97,6 @@ class FileWriter:
         on_loss: Callable[[], object],
     ) -> None:
         self.losses = 0  # how often buffered writes were dropped
-        self.loss_error = SectorError(errno.EIO)
         self.is_writing = False
         self._client = client
         self._cache = cache
@@ -114,12 +115,21 @@ class FileWriter:
         self._released_fence = -1
         self._recalling = False
         self._append_continues: AppendContinues | None = None  # given with the latest write
-        self._lock = trio.Lock()  # held to write, and to take or release the lease
         cache.on_new_version = self._discard_if_overtaken
+
+    @functools.cached_property
+    def _lock(self) -> trio.Lock:
+        """Held to write, and to take or release the lease. A file that is only read needs none."""
+        return trio.Lock()
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether nothing is buffered or being committed."""
+        return not self._batches and self._committing is None
 
     @property
     def buffered_end(self) -> int:
-        return max((each.buffer.end for each in self._batches), default=0)
+        return max([each.buffer.end for each in self._batches]) if self._batches else 0
 
     @property
     def size(self) -> int:

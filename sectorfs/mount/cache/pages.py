@@ -80,7 +80,9 @@ class FilePages:
     @property
     def has_notices(self) -> bool:
         """Whether any notice is unsent or unfinished."""
-        return self._dropped is not None or not all(n.finished.is_set() for n in self._in_flight)
+        if self._dropped is not None:
+            return True
+        return bool(self._in_flight) and not all(n.finished.is_set() for n in self._in_flight)
 
     async def finish_notices(self) -> None:
         with trio.move_on_after(LONGEST_DROP_SECONDS):

@@ -181,7 +181,8 @@ class KernelSize:
     def is_repeat(self, start: int, end: int) -> bool:
         """Whether the read overlaps a refused one. That one had its pages locked, so the kernel
         sent this one after the refusal."""
-        return any(start < each.stop and each.start < end for each in self._refused)
+        refused = self._refused
+        return bool(refused) and any(start < each.stop and each.start < end for each in refused)
 
     def may_shrink(self, pid: int, start: int, stop: int, end: int, now: float) -> bool:
         """Whether a read from `start` to `stop` may have its reply, though the file ends at `end`,

@@ -231,6 +231,9 @@ class FileOps:
             self._writing.discard((opened.file.ino, opened.pid))
             opened.pages.sizes.heard_from(pid)
             opened.flushed = True
+            if isinstance(opened.file, File) and opened.file.is_passive:
+                self._caches.report_commits(opened.file.ino)
+                return
             try:
                 file = opened.file.file if isinstance(opened.file, LoggedFile) else opened.file
                 # An flock ends later, at the release, which does not say whose mappings to look at.
