@@ -35,9 +35,9 @@ class CloseQueue:
 
     async def send(self) -> None:
         """Sends the queue now. It waits as long as the session lasts, whose end frees them too."""
-        while self._handles:
-            request = CloseMany(self._handles[:MAX_CLOSES])
-            del self._handles[:MAX_CLOSES]
+        handles, self._handles = self._handles, []  # those that come meanwhile gather anew
+        for first in range(0, len(handles), MAX_CLOSES):
+            request = CloseMany(handles[first : first + MAX_CLOSES])
             with contextlib.suppress(SectorError):
                 await self._call(request, seconds=math.inf)
             for handle in request.handles:

@@ -15,8 +15,10 @@ Time is counted in ticks of the running mount, so that a mount that was paused f
 import stat
 from collections import ChainMap
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from sectorfs.mount.cache.metadata import Name
 from sectorfs.mount.cache.protocol import HOLD_TICKS
@@ -30,12 +32,11 @@ class DentryStamp:
     tick: int
 
 
-@dataclass(slots=True)
-class _InodeNames:
+class _InodeNames(Struct, gc=False):  # one is made for each entry of a listing
     """The held names of one inode."""
 
     ctime: int | None  # the inode's ctime when all of these were last known to be right
-    stamps: dict[Name, DentryStamp] = field(default_factory=dict)  # oldest first
+    stamps: dict[Name, DentryStamp]  # oldest first
 
 
 class DentrySnapshot(NamedTuple):
