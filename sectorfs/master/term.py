@@ -18,6 +18,7 @@ from sectorfs.master.sessions.services import SpeHosts
 from sectorfs.master.sessions.sessions import Sessions
 from sectorfs.master.snapshots.service import SnapshotService
 from sectorfs.protocol.security import Event
+from sectorfs.protocol.sessions import CACHE_SECONDS
 from sectorfs.protocol.trees import ListEntries
 from sectorfs.wire.identity import Peer
 from sectorfs.wire.rpc import Connection
@@ -43,7 +44,7 @@ class Term:
         self.sessions = sessions = Sessions(
             store, authority, config.session_timeout, replicas.location
         )
-        invalidator = Invalidator(store, sessions, nursery)
+        self._invalidator = invalidator = Invalidator(store, sessions, nursery)
         dispatcher = SessionDispatcher(store, sessions, invalidator, authority)
         self.routes = dispatcher.routes
         self._spe_hosts = SpeHosts(replicas)
@@ -54,6 +55,7 @@ class Term:
             store, tree, replicas, authority, sessions, invalidator, rules, timeout, nursery
         )
         fs.add_routes(dispatcher)
+        authority.wait_for_clients = self._wait_for_clients
         dispatcher.add(ListEntries, TreeListing(store, fs.access).list_entries)
         replicas.add_routes(self.routes, fs.check_readable, self._audit_change)
         add_spool(fs, sessions, dispatcher, config, nursery)
@@ -73,6 +75,13 @@ class Term:
         finally:
             self.sessions.disconnected(connection)
             self._spe_hosts.disconnected(connection)
+
+    async def _wait_for_clients(self) -> None:
+        """A new policy voids the files that clients have opened ahead, and their leases on folders.
+        A silent holder of a lease must not hold up the next policy."""
+        with trio.move_on_after(CACHE_SECONDS):
+            await self.fs.folder_leases.wait_for_recalls()
+        await self._invalidator.wait_for_policy()
 
     def _audit_change(self, peer: Peer, what: str) -> None:
         self.authority.audit(Event.CHANGE, peer, what)

@@ -24,6 +24,18 @@ async def test_a_login_is_known_to_the_master_as_soon_as_the_account_is_added(re
     assert await realm.greet_master(login) == b"ana"
 
 
+async def test_a_change_is_confirmed_only_after_the_master_has_waited_for_its_clients(realm):
+    waited_under = []
+
+    async def wait_for_clients():
+        await trio.sleep(0.1)
+        waited_under.append(realm.authority.policy.accounts_required)
+
+    realm.authority.wait_for_clients = wait_for_clients
+    assert (await realm.ask(protocol.ChangeRules(accounts_required=True))).in_force
+    assert waited_under[-1]
+
+
 async def test_a_wrong_password_and_an_unknown_name_look_alike(realm):
     await realm.add("ana", 2001)
     with refused("wrong password for 'ana', or no such account"):

@@ -148,6 +148,12 @@ class FolderLeaseManager:
         if folders := [ino for ino in leased if (held := self.held.get(ino)) and held.write_back]:
             raise MustWait(self._given_back(session, top, folders))
 
+    async def wait_for_recalls(self) -> None:
+        """Returns when the leases that are now being recalled have ended."""
+        for folder, fence in list(self._recalling):
+            while (held := self.held.get(folder)) and held.fence == fence:
+                await self._released.wait(folder)
+
     def is_wanted(self, folder: int) -> bool:
         """Whether a lease on it would soon be recalled, as far as earlier recalls show."""
         return folder in self._awaited or folder in self._contended

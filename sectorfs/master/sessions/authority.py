@@ -9,7 +9,7 @@ import logging
 import os
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import NoReturn
 
 import msgspec
@@ -67,6 +67,8 @@ class Authority:
     def __init__(self, store: Store, *, squash_root: bool = True) -> None:
         self.signer = MasterSigner(_signing_secret(store))
         self.trash_ino = 0  # the file system sets it
+        # Waits for clients to stop acting on an older policy, before a new one is confirmed.
+        self.wait_for_clients: Callable[[], Awaitable[None]] = trio.lowlevel.checkpoint
         self._store = store
         self.links_in_snapshots: Callable[[int, int], list[tuple[int, Names]]] = lambda *_: []
         self._squash_root = squash_root
@@ -173,6 +175,7 @@ class Authority:
                         self._store.warnings.pop("security", None)
                         self.adopt(policy)
                         await self._store.synced()
+                        await self.wait_for_clients()
                         version = policy.version
                         reconnector.worked()
 

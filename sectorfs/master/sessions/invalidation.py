@@ -50,6 +50,7 @@ class Invalidator:
         self._interests = Interests[SessionState]()
         self._author: SessionState | None = None
         self._sent: list[Invalidation] = []  # for the author's request
+        self._voided: list[Invalidation] = []  # for the latest security policy
         # Nobody knows what an earlier master told its clients, so that has to expire.
         anyone_caches = any(session.caches for session in sessions.by_id.values())
         self._unknown_until = trio.current_time() + (CACHE_SECONDS if anyone_caches else 0)
@@ -102,6 +103,10 @@ class Invalidator:
     async def wait_for_all(self) -> None:
         """For a retried request, as nobody knows which invalidations its first copy caused."""
         await trio.sleep_until(self._last_until)
+
+    async def wait_for_policy(self) -> None:
+        """Returns when no client can still use a file that it opened ahead under an older one."""
+        await self.wait_for(self._voided)
 
     def _invalidate(self, changes: list[InodeUpdated | EntryAdded | EntryRemoved]) -> None:
         inos: set[int] = set()
@@ -170,12 +175,20 @@ class Invalidator:
 
     def _void_bulk_opens(self, _: SecurityPolicyChanged) -> None:
         """A client opens these files ahead of its programs, whose privileges may now be fewer."""
+        self._voided = []
         for session in self._sessions.by_id.values():
-            handles = session.handles.values()
-            self._invalidate_handles(session, (h for h in handles if h.number in BULK_HANDLES))
+            handles = (each for each in session.handles.values() if each.number in BULK_HANDLES)
+            self._voided += self._invalidate_handles(session, handles)
 
-    def _invalidate_handles(self, session: SessionState, handles: Iterable[Handle]) -> None:
+    def _invalidate_handles(
+        self, session: SessionState, handles: Iterable[Handle]
+    ) -> list[Invalidation]:
         inos = list({handle.ino for handle in handles}) if session.caches else []
-        for start in range(0, len(inos), INOS_PER_MESSAGE):
-            invalidation = Invalidation(inos[start : start + INOS_PER_MESSAGE])
+        until = trio.current_time() + CACHE_SECONDS
+        sent = [
+            Invalidation(inos[start : start + INOS_PER_MESSAGE], until=until)
+            for start in range(0, len(inos), INOS_PER_MESSAGE)
+        ]
+        for invalidation in sent:
             self._nursery.start_soon(self._deliver, session, invalidation)
+        return sent

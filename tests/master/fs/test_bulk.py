@@ -1,5 +1,8 @@
 import errno
 
+import pytest
+import trio
+
 from sectorfs.protocol.bulk import (
     BULK_HANDLES,
     MAX_BULK_FILES,
@@ -8,6 +11,7 @@ from sectorfs.protocol.bulk import (
     OpenMany,
 )
 from sectorfs.protocol.files import GetLayout, GetLayouts
+from sectorfs.protocol.sessions import CACHE_SECONDS
 from sectorfs.wire.identity import Role
 from tests.support.master import ALICE, on_both_stores, refused
 
@@ -72,6 +76,19 @@ async def test_a_change_of_any_right_that_the_master_checked_is_announced(master
     await alice.stat("folder")
     await reader.ask(OpenMany, [], FIRST)
     assert [notice.inos for notice in reader.told] == [[ino], [ino]]
+
+
+@pytest.mark.parametrize(("answer_after", "waited"), [(0.25, 0.25), (60, CACHE_SECONDS)])
+async def test_a_policy_is_in_force_only_once_what_was_opened_ahead_is_void(
+    master, alice, answer_after, waited
+):
+    ino = (await alice.write("file")).ino
+    reader = await master.visit(ALICE, Role.HOST, caches=True)
+    await reader.ask(OpenMany, [ino], FIRST)
+    reader.answer_after, began = answer_after, trio.current_time()
+    master.set_policy()
+    await master.term.authority.wait_for_clients()
+    assert trio.current_time() - began == pytest.approx(waited)
 
 
 async def test_too_many_files_or_other_handles_numbers_are_refused(alice):
