@@ -108,7 +108,7 @@ class File:
 
     @property
     def is_passive(self) -> bool:
-        """Whether a flush has nothing to do: it cannot write, and nobody here has locked the file."""
+        """Whether a flush has nothing to do: it cannot write, and this client holds no lock."""
         return not (self.writable or self._shared.lockers)
 
     def holds_exclusive(self, owner: int, flock: bool) -> bool:
