@@ -73,15 +73,14 @@ class Invalidator:
 
     def is_listed(self, folder: int, *, besides: SessionState) -> bool:
         """Whether another session may take a name in the folder to be missing, without asking."""
-        readers = self._interests.readers((folder, EVERY_NAME), trio.current_time())
-        return bool(readers.keys() - {besides})
+        return self._has_reader((folder, EVERY_NAME), besides)
 
     def knows_all_caches(self) -> bool:
         """Whether all that an earlier master told its clients has expired."""
         return trio.current_time() >= self._unknown_until
 
     def is_cached(self, ino: int, *, besides: SessionState | None) -> bool:
-        return bool(self._interests.readers(ino, trio.current_time()).keys() - {besides})
+        return self._has_reader(ino, besides)
 
     def begin_request(self, author: SessionState) -> None:
         """Until `end_request`, changes are this session's own, so it is not told about them."""
@@ -107,6 +106,11 @@ class Invalidator:
     async def wait_for_policy(self) -> None:
         """Returns when no client can still use a file that it opened ahead under an older one."""
         await self.wait_for(self._voided)
+
+    def _has_reader(self, subject: int | tuple[int, bytes], besides: SessionState | None) -> bool:
+        """A session that has ended is told of no change, so what it had cached does not count."""
+        readers = self._interests.readers(subject, trio.current_time())
+        return any(each is not besides and each.id in self._sessions.by_id for each in readers)
 
     def _invalidate(self, changes: list[InodeUpdated | EntryAdded | EntryRemoved]) -> None:
         inos: set[int] = set()

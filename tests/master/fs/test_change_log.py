@@ -37,7 +37,7 @@ from sectorfs.protocol.namespace import (
     ListFolder,
     Lookup,
 )
-from sectorfs.protocol.sessions import FIRST_LOGGED_HANDLE
+from sectorfs.protocol.sessions import FIRST_LOGGED_HANDLE, EndSession
 from tests.support.master import ALICE, RECALL_TIMEOUT, SESSION_TIMEOUT, on_both_stores, refused
 
 FILE, FOLDER = stat.S_IFREG | 0o644, stat.S_IFDIR | 0o755
@@ -266,6 +266,16 @@ async def test_what_other_sessions_can_see_is_not_covered(master, alice):
     await trio.sleep(2)
     [folder] = (await lease(alice, "d")).folders
     assert set(inos.values()) - set(folder.uncovered) == {inos["own"]}
+
+
+async def test_a_mount_that_has_just_ended_is_not_in_the_way_of_a_lease(master, alice):
+    await alice.mkdir("d")
+    await alice.set_xattr("d", DURABILITY_XATTR, b"fsync")
+    mount = await master.visit(caches=True)
+    await mount.names("d")
+    assert not (await lease(alice, "d")).folders
+    await mount.call(EndSession())
+    assert (await lease(alice, "d")).folders
 
 
 async def test_what_the_holder_has_cached_is_invalidated_after_its_lease(master, root):
