@@ -30,7 +30,7 @@ class Undoing(Workload):
         }
         for each, content in files.items():
             async with program.opened(folder, each, os.O_WRONLY | os.O_CREAT) as file:
-                await program.write(file, content)
+                await program.write(file, content, 0)
         for each in files:
             await program.unlink(folder, each)
         await program.rmdir(self.folder, name)
