@@ -18,6 +18,7 @@ import trio
 
 from contrib.bench.harness import SCALE, Report, check, chosen, output, run_parts, spread, timed
 from contrib.bench.subjects import Subject
+from contrib.bench.trash_expiry import expiry
 from contrib.bench.tree_inputs import Inputs
 from contrib.bench.tree_work import Cost, Work
 from contrib.bench.trees import DURABILITIES, NEAR_ROWS, ROUNDS, TREE_FILES, top_folder
@@ -36,7 +37,7 @@ TRASH_XATTR = "user.sector.trash"
 
 
 def main(report: Report) -> None:
-    run_parts(report, [snapshot, mount])
+    run_parts(report, [snapshot, expiry, mount])
 
 
 def snapshot(report: Report) -> None:
