@@ -9,7 +9,15 @@ import trio
 
 from sectorfs.client.paths import Paths
 from sectorfs.master.backup import format
-from sectorfs.protocol.namespace import ROOT_INO, Lookup, MakeNode, Remove, Resolve
+from sectorfs.protocol.namespace import (
+    ROOT_INO,
+    TRASH_XATTR,
+    Lookup,
+    MakeNode,
+    Remove,
+    Resolve,
+    SetXattr,
+)
 from tests.support.cluster import Cluster
 from tests.support.master import ROOT
 from tests.support.waiting import wait_for
@@ -21,6 +29,7 @@ async def write_files(cluster):
     async with cluster.client() as client:
         for name, content in FILES.items():
             await Paths(client).write(ROOT_INO, name, content[::-1])
+        await client.call(SetXattr(ROOT, ROOT_INO, TRASH_XATTR, b"0"))
         hidden = await client.call(Lookup(ROOT, ROOT_INO, b".snapshots"))
         await client.call(MakeNode(ROOT, hidden.ino, b"s", stat.S_IFDIR))
         for name, content in FILES.items():

@@ -315,6 +315,7 @@ async def test_an_open_file_outlasts_the_drop(master, root):
 
 
 async def test_a_restarted_master_finishes_a_release(master, root):
+    await root.turn_trash_off()
     await root.mkdir("a")
     for number in range(40):
         await root.write(f"a/{number}")
