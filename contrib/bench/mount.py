@@ -31,6 +31,7 @@ from contrib.bench.moosefs import MooseFS
 from contrib.bench.subjects import Subject
 from contrib.testbed import Testbed
 from tests.support.cluster import Cluster
+from tests.support.trash import empty_trash
 
 ROUNDS = int(os.environ.get("ROUNDS", "3"))
 LARGE = max(int(512 * SCALE), 16) * MIB
@@ -130,6 +131,8 @@ def large(subject: Subject, folder: Path) -> Rates:
         offsets = random_offsets(RANDOM_READS, LARGE)
         yield SEEK, RANDOM_READS / timed(lambda: read_blocks(file.fileno(), offsets))
     path.unlink()
+    if isinstance(subject.system, Cluster):
+        empty_trash(subject.root)
 
 
 def listing(subject: Subject, folder: Path) -> Rates:

@@ -8,6 +8,7 @@ import xxhash
 
 from contrib.bench.harness import MIB, SCALE, Report, timed, watch_usage
 from tests.support.cluster import Cluster
+from tests.support.trash import empty_trash
 from tests.support.waiting import wait_for
 
 FILES = int(100_000 * SCALE)
@@ -52,6 +53,7 @@ def measure(writer: Path, reader: Path, files: int, blocks: int) -> dict[str, fl
     if read.digest() != written.digest():
         raise SystemExit("the large file did not read back as it was written")
     (writer / large).unlink()
+    empty_trash(writer)
     return seconds
 
 

@@ -1,7 +1,7 @@
 """What snapshots and the trash cost: to take, to drop, and in daily work. Needs root.
 
-The parts are `snapshot` and `mount`. ONLY=untar,rm chooses the mount's rows, and ROUNDS=3 repeats
-them.
+The parts are `snapshot`, `expiry` and `mount`. ONLY=untar,rm chooses the mount's rows, and ROUNDS=3
+repeats them.
 """
 
 import contextlib

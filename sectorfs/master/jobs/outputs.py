@@ -46,6 +46,8 @@ class Outputs:
         check_name(name)
         old = self.tree.child(*target)
         if old and old.is_folder:
+            if self.trash.area.contains(old.ino):
+                raise SectorError(errno.EROFS, "an output cannot go to the trash")
             owner.will_change_below(old.ino)
             self.names.check_has_no_snapshots(old)
         if old and is_folder and self._is_empty_folder(old):

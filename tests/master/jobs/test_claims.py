@@ -65,6 +65,12 @@ async def test_a_run_that_has_published_is_past_cancelling(alice, sphered):
     assert await alice.names(".jobs") == ["job.done"]
 
 
+async def test_an_output_cannot_fill_the_empty_trash(alice, sphered):
+    run, _ = await prepare(alice, sphered)
+    with refused(errno.EROFS):
+        await sphered.call(CheckOutput(run.id, ROOT_INO, b".trash"))
+
+
 async def test_overwrite_replaces_a_jobs_output_once_and_frees_it(master, root, alice, sphered):
     await root.turn_trash_off()
     await sphered.call((await prepare(alice, sphered))[1])
