@@ -44,7 +44,7 @@ def main(report: Report) -> None:
         measure("Later ones", ROUNDS, "1\n", environment="env")
         module.write_text("VERSION = 2\n")
         measure("After one file has changed", 1, "2\n", environment="env")
-    report.table(["A job that starts Python", "Seconds to .done", "CPU seconds", "Fetched"], rows)
+        report.table(["A job that starts Python", "Seconds", "CPU seconds", "Fetched"], rows)
     report.at_most(f"The second job in {FILES:,} files, seconds", second, 1)
 
 
@@ -56,7 +56,8 @@ def make_venv(top: Path) -> Path:
     for number in range(FILES):
         package, folder = divmod(number // FILES_IN_FOLDER, FOLDERS_IN_PACKAGE)
         path = packages / f"package{package}" / f"folder{folder}" / f"module{number}.py"
-        path.parent.mkdir(parents=True, exist_ok=True)
+        if not number % FILES_IN_FOLDER:
+            path.parent.mkdir(parents=True)
         path.write_bytes(chance.randbytes(int(chance.lognormvariate(8, 1.3))))
     return packages
 
