@@ -285,8 +285,9 @@ def _start_epoch(store: Store, when: float, lacks: str) -> Restored:
         store.set_setting("restored", os.urandom(16))
         start_series(store)
     store.commit()
-    sql = "SELECT COUNT(*) FROM inodes WHERE parent > 0 AND ino NOT IN (SELECT ino FROM orphans)"
-    inodes = store.value(sql) - WORK_INO
+    # Sector's own folders, orphans and old versions have no name that a listing shows.
+    sql = "SELECT COUNT(DISTINCT ino) FROM entries WHERE cookie > 0 AND ino > ?"
+    inodes = store.value(sql, WORK_INO)
     return Restored(when, inodes, host_state_in(store.database.query), lacks)
 
 

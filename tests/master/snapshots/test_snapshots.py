@@ -453,3 +453,22 @@ async def test_fsck_finds_lost_rows(master, root, table):
         store.write(f"DELETE FROM {table}")
         assert any(check_metadata(master.term.replicas.state))
         raise ZeroDivisionError
+
+
+async def test_a_lookup_does_not_read_the_folders_other_old_names(master, root):
+    async def steps_to_find(path):
+        steps, connection = [], master.term.store.database._connection
+        await root.stat(path)
+        connection.set_progress_handler(lambda: steps.append(1), 1)
+        await root.stat(path)
+        connection.set_progress_handler(None, 1)
+        return len(steps)
+
+    for folder, count in {"few": 2, "many": 100}.items():
+        await root.mkdir(folder)
+        for number in range(count):
+            await root.make(f"{folder}/{number}", stat.S_IFREG)
+        await root.mkdir(f"{folder}/.snapshots/s")
+        await remove_all(root, folder)
+    few, many = [await steps_to_find(f"{folder}/.snapshots/s/0") for folder in ("few", "many")]
+    assert many < 1.5 * few

@@ -40,5 +40,5 @@ CREATE TABLE old_names (
     cookie INTEGER NOT NULL,
     PRIMARY KEY (kept_as, parent, name)
 ) WITHOUT ROWID;
-CREATE INDEX old_names_by_name ON old_names (parent, name);
+CREATE INDEX old_names_by_name ON old_names (parent, name, cookie);
 CREATE INDEX old_names_in_order ON old_names (parent, cookie);
