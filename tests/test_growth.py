@@ -18,6 +18,7 @@ ALLOWANCE = {
     "backup_log": 2 * SPARE_COMMITS,
     "counters": 12,
     "grant_series": 1,
+    "inode_ranges": 2,  # one for each mount
     "replies": 8,
     "settings": 4,
     "site_lists": 1,

@@ -28,7 +28,7 @@ def test_no_promise_is_broken_under_faults():
     counts = {name: int(count) for count, name in re.findall(r"^ +(\d+) (.*)", run.stdout, re.M)}
     assert counts["faults"] == 300
     assert counts["calls ok"] > 10 * counts["calls EIO"] > 0
-    assert sum(name.startswith("checked") for name in counts) == 14
+    assert sum(name.startswith("checked") for name in counts) == 15
 
 
 def test_a_seed_replays_exactly():

@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from tests.support.trash import turn_trash_off
 from tests.support.waiting import wait_for
 
 
@@ -19,6 +20,7 @@ def await_copies(path, copies):
 @pytest.fixture
 def places(folder):
     """Folders that want one, one and three copies, with a file in the first."""
+    turn_trash_off(folder)  # where a removed name would go on wanting its copies
     made = [folder / name for name in ("one", "also-one", "three")]
     for path, copies in zip(made, (1, 1, 3), strict=True):
         path.mkdir()
