@@ -344,7 +344,12 @@ class _Search:
             if error.errno not in (errno.ENOENT, errno.EXDEV, errno.ELOOP, errno.ENOTDIR):
                 raise
             if needed:
-                raise JobFailure(f"a symlink leads to nothing in Sector: {error}") from error
+                advice = (
+                    ". Name a venv in `environment`, or the folder in `read`" * self._everything
+                )
+                raise JobFailure(
+                    f"a symlink leads to nothing in Sector: {error}{advice}"
+                ) from error
             return link
 
     def _add(self, path: bytes, attr: Attr, index: Attr | None) -> None:
