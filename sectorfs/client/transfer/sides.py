@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import stat
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -10,9 +11,11 @@ from typing import Protocol
 import trio
 
 from sectorfs.base import linux
+from sectorfs.client.files.file import File
 from sectorfs.client.files.files import Files
 from sectorfs.client.files.layout_cache import Data
 from sectorfs.client.paths import NameInFolder, Paths
+from sectorfs.protocol.bulk import MAX_BULK_SIZE
 from sectorfs.protocol.files import Create, Open
 from sectorfs.protocol.namespace import Attr, Link, ListXattrs, MakeNode, SetAttr, SetXattr
 
@@ -89,6 +92,9 @@ class LocalSide:
     async def children(self, folder: bytes) -> dict[bytes, FileInfo]:
         with os.scandir(folder) as entries:
             return {each.name: FileInfo.of(each.stat(follow_symlinks=False)) for each in entries}
+
+    def prefetch(self, files: list[FileInfo]) -> None:
+        """Opening a local file takes no round trip."""
 
     async def make_folders(self, path: bytes, mode: int) -> None:
         os.makedirs(path, mode, exist_ok=True)
@@ -170,6 +176,13 @@ class SectorSide:
         entries = self._paths.entries(await self._folder(folder))
         return {each.name: FileInfo.of(each.attr) async for each in entries}
 
+    def prefetch(self, files: list[FileInfo]) -> None:
+        """Starts to open and read the small ones together."""
+        inos = {
+            each.ino for each in files if stat.S_ISREG(each.mode) and each.size <= MAX_BULK_SIZE
+        }
+        self._files.prefetcher.start(self._caller, list(inos), inos)
+
     async def make_folders(self, path: bytes, mode: int) -> None:
         await self._paths.make_folders(os.path.dirname(path))
         self._folders[path] = (await self._paths.make_folders(path, mode)).ino
@@ -219,13 +232,22 @@ class SectorSide:
 
     @contextlib.asynccontextmanager
     async def open(self, path: bytes, *, write: bool = False) -> AsyncIterator[CopiedFile]:
-        request: Create | Open
         if write:
             request = Create(self._caller, *await self._entry(path), 0o600, read=True)
+            file = await self._files.open(request)
         else:
-            request = Open(self._caller, (await self._paths.stat(path)).ino)
-        async with await self._files.open(request) as file:
+            file = await self._open_to_read(await self._paths.stat(path))
+        async with file:
             yield file
+
+    async def _open_to_read(self, attr: Attr) -> File:
+        request = Open(self._caller, attr.ino)
+        if taken := await self._files.prefetcher.take(self._caller, attr.ino):
+            opened = taken[0]
+            if opened.attr == attr:  # nothing tells this client of changes, so it must compare
+                return self._files.adopt(request, opened)
+            self._files.client.closes.add([opened.handle])
+        return await self._files.open(request)
 
     async def _folder(self, path: bytes) -> int:
         if path not in self._folders:

@@ -5,7 +5,7 @@ import errno
 import functools
 import os
 import stat
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from sectorfs.base.tasks import open_tasks
@@ -16,6 +16,7 @@ from sectorfs.client.transfer.sides import FileInfo, Side, find
 from sectorfs.errors import SectorError, quoted
 
 UNFINISHED = 0o1700  # a folder being filled has this mode if new, and gains it if read-only
+FILES_PREFETCHED = 64  # at a time
 MOST_FAULTS_IN_A_ROW = 16  # then the cluster or a disk is down or full
 
 
@@ -103,13 +104,19 @@ class TreeCopy:
         return sum(pair.info.size for pair in self._files if stat.S_ISREG(pair.info.mode))
 
     async def run(self, advance: Callable[[int], object]) -> None:
-        await self._for_each(self._files, lambda pair: self._copy(pair, advance))
+        await self._for_each(self._prefetched_files(), lambda pair: self._copy(pair, advance))
         await self._for_each(self._further_names, self._copy_hard_link)
         for folders in reversed(self._levels):
             scanned = [folder for folder in folders if folder.target in self._scanned]
             await self._for_each(scanned, self._finish_folder)
         for folder in self._above:
             await self._target.sync_folder(folder)
+
+    def _prefetched_files(self) -> Iterator[PathPair]:
+        for first in range(0, len(self._files), FILES_PREFETCHED):
+            pairs = self._files[first : first + FILES_PREFETCHED]
+            self._source.prefetch([pair.info for pair in pairs if not pair.existing])
+            yield from pairs
 
     def _note(self, pair: PathPair) -> None:
         is_folder = stat.S_ISDIR(pair.info.mode)
@@ -267,7 +274,7 @@ class TreeCopy:
         return partial
 
     async def _for_each(
-        self, pairs: Sequence[PathPair], work: Callable[[PathPair], Awaitable[None]]
+        self, pairs: Iterable[PathPair], work: Callable[[PathPair], Awaitable[None]]
     ) -> None:
         waiting = iter(pairs)
 
@@ -277,7 +284,7 @@ class TreeCopy:
                     await work(pair)
 
         async with open_tasks() as nursery:
-            for _ in range(min(self._parallel, len(pairs))):
+            for _ in range(self._parallel):
                 nursery.start_soon(work_through)
 
     @contextlib.contextmanager
