@@ -3,6 +3,7 @@ import random
 import stat
 
 import pytest
+import trio
 from click.testing import CliRunner
 
 from sectorfs.base.config import ClientConfig
@@ -12,6 +13,7 @@ from sectorfs.client.transfer.contents import CHUNK, partial_name
 from sectorfs.client.transfer.sides import LocalSide, SectorSide
 from sectorfs.client.transfer.trees import TreeCopy
 from tests.support.cluster import Cluster
+from tests.support.metrics import requests_taken
 
 
 def snapshot(top):
@@ -156,3 +158,25 @@ async def test_an_interrupted_copy_resumes_unless_its_draft_is_damaged(
     assert copy.read_bytes() == content
     assert not os.path.exists(draft)
     assert not list((tmp_path / "cache").rglob("copies/*"))
+
+
+def test_small_files_come_out_in_bulk(cluster, folder, tmp_path):
+    for number in range(20):
+        (folder / str(number)).write_text(str(number))
+    before = requests_taken(cluster, "master")
+    cluster.sector("get", folder, tmp_path / "out")
+    assert snapshot(tmp_path / "out") == snapshot(folder)
+    assert (requests_taken(cluster, "master") - before)["Open"] < 10
+
+
+async def test_a_file_that_changes_after_its_prefetch_is_read_as_it_is_now(cluster, folder):
+    (folder / "file").write_bytes(b"old")
+    path = os.fsencode(f"/{folder.name}/file")
+    async with open_files(ClientConfig.load(cluster.client_config)) as files:
+        side = SectorSide(files)
+        side.prefetch([await side.info(path)])
+        while not files.budget.used:
+            await trio.sleep(0.01)
+        await trio.to_thread.run_sync((folder / "file").write_bytes, b"new")
+        async with side.open(path) as file:
+            assert await file.read(0, 3) == b"new"

@@ -353,6 +353,13 @@ async def test_a_new_security_policy_recalls_every_lease(master, holder):
         await holder.answer_recall()
 
 
+async def test_a_new_security_policy_waits_a_while_for_its_recalls(master, holder):
+    master.set_policy(version=2)
+    assert await seconds_for(master.term.authority.wait_for_clients()) == pytest.approx(1)
+    await holder.answer_recall()
+    assert await seconds_for(master.term.authority.wait_for_clients()) == 0
+
+
 async def test_reservations_together_stay_within_the_slaves_reserve(master):
     sizes = []
     for _ in range(30):
