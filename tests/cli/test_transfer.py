@@ -170,13 +170,15 @@ def test_small_files_come_out_in_bulk(cluster, folder, tmp_path):
 
 
 async def test_a_file_that_changes_after_its_prefetch_is_read_as_it_is_now(cluster, folder):
-    (folder / "file").write_bytes(b"old")
     path = os.fsencode(f"/{folder.name}/file")
     async with open_files(ClientConfig.load(cluster.client_config)) as files:
         side = SectorSide(files)
+        async with side.open(path, write=True) as file:
+            await file.write(0, b"old")
         side.prefetch([await side.info(path)])
-        while not files.budget.used:
-            await trio.sleep(0.01)
+        with trio.fail_after(30):
+            while not files.budget.used:
+                await trio.sleep(0.01)
         await trio.to_thread.run_sync((folder / "file").write_bytes, b"new")
         async with side.open(path) as file:
             assert await file.read(0, 3) == b"new"
