@@ -42,6 +42,9 @@ __all__ = ["KNOWN_PYFUSE3", "has_request", "hooks", "patch_pyfuse3", "require_ho
 KNOWN_PYFUSE3 = ("3.4", "3.5")
 
 LINGER_SECONDS = 0.00005  # how long a worker polls for the next request
+# After a quick request it first polls for as long without sleeping, since waking a processor costs
+# as much as such a request. A slow one has moved much data, which keeps its caller busy too.
+QUICK_SECONDS = 0.00015
 TURN_SECONDS = 0.001  # how long requests may follow each other before other tasks get to run
 SELECT_LIMIT = 1024  # of descriptors; poll has none, but waits in whole milliseconds
 
@@ -53,16 +56,27 @@ class _RequestWaiter:
         self.device: int | None = None
         self._waiting = trio.Lock()  # trio lets only one task wait for a descriptor
         self._turn_ends = 0.0
+        self._latest_request = 0.0  # when it came
 
     async def wait_readable(self, device: int) -> None:
         self.device = device
-        may_linger = time.monotonic() < self._turn_ends and device < SELECT_LIMIT
-        if may_linger and select.select([device], [], [], LINGER_SECONDS)[0]:
-            return
-        self._turn_ends = 0.0
-        async with self._waiting:
-            await trio.lowlevel.wait_readable(device)
-        self._turn_ends = time.monotonic() + TURN_SECONDS
+        if not self._linger(device):
+            self._turn_ends = 0.0
+            async with self._waiting:
+                await trio.lowlevel.wait_readable(device)
+            self._turn_ends = time.monotonic() + TURN_SECONDS
+        self._latest_request = time.monotonic()
+
+    def _linger(self, device: int) -> bool:
+        """Returns whether a request has come."""
+        devices, now = [device], time.monotonic()
+        if now >= self._turn_ends or device >= SELECT_LIMIT:
+            return False
+        if now < self._latest_request + QUICK_SECONDS:
+            while time.monotonic() < now + LINGER_SECONDS:
+                if select.select(devices, (), (), 0)[0]:
+                    return True
+        return bool(select.select(devices, (), (), LINGER_SECONDS)[0])
 
 
 _waiter = _RequestWaiter()  # a process has one mount
