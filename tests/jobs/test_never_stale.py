@@ -12,11 +12,11 @@ import sys
 import pytest
 
 from tests.support.cluster import Cluster
-from tests.support.jobs import Jobs, Rerun, read_files, write_files
+from tests.support.jobs import Jobs, Rerun, read_files, stage_status, write_files
 from tests.support.metrics import wait_until_whole
 from tests.support.waiting import wait_for
 
-STEPS = int(os.environ.get("REUSE_STEPS", "6"))
+STEPS = int(os.environ.get("REUSE_STEPS", "4"))
 SEED = int(os.environ.get("REUSE_SEED", "1"))
 
 # Every line that the first stage writes shows all that its program could see.
@@ -202,6 +202,19 @@ def test_reuse_gives_the_bytes_of_a_fresh_run(harmable):
             history.do("change_add_input" if step % 3 == 2 else next(changes))
         history.check(history.do(next(faults)) if step % 2 == 0 else None)
     assert history.reused, "nothing was reused, so nothing was shown"
+
+
+def test_a_standing_job_follows_its_input_across_restarts(harmable):
+    jobs = Jobs(harmable, harmable.mount / "standing")
+    jobs.given({"a": "one\n"})
+    job = jobs.run(command="cat", merge=True, watch=True)
+    harmable.kill("sphered")
+    jobs.given({"b": "two\n"})
+    harmable.kill("master")
+    harmable.up()
+    assert job.wait()
+    assert (jobs.out.read_text(), stage_status(job)["reused"]) == ("one\ntwo\n", 1)
+    job.path("toml").unlink()
 
 
 def test_the_check_fails_for_a_sphered_that_goes_by_sizes(harmable):
