@@ -7,7 +7,14 @@ from sectorfs.protocol.files import Assemble
 from sectorfs.protocol.sessions import Caller, Mutation
 from sectorfs.wire.messages import Message, Request
 
-SPEC_XATTR = b"user.sphere.spec"  # on an output. Only its owner may read it
+
+# These texts on an output say how it was made. Only its owner may read the first.
+SPEC_XATTR = b"user.sphere.spec"
+INPUTS_XATTR = b"user.sphere.inputs"
+SKIPPED_XATTR = b"user.sphere.skipped"
+# A longer one is reached only by name. Programs copy what is listed, and fail on ext4 past 4 KiB.
+LONGEST_LISTED_TEXT = 1024
+
 RESULT_SUFFIXES = (b".status", b".log", b".skipped", b".done", b".failed")
 
 _TEMPORARY = re.compile(

@@ -3,12 +3,10 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from sectorfs.protocol.jobs import SPEC_XATTR
+from sectorfs.protocol.jobs import INPUTS_XATTR, SKIPPED_XATTR, SPEC_XATTR
 
 JOB_XATTR = b"user.sphere.job"
 OWNER_XATTR = b"user.sphere.owner"
-INPUTS_XATTR = b"user.sphere.inputs"
-SKIPPED_XATTR = b"user.sphere.skipped"
 MAX_VALUE = 60 << 10  # Linux reads no value over 64 KiB
 
 

@@ -61,6 +61,15 @@ def same_on_both(jobs, **keys):
     return output
 
 
+def test_a_standing_job_runs_only_its_new_segments(jobs):
+    jobs.given({"a": "one\n"})
+    job = jobs.run(engine="dask", command="cat", merge=True, watch=True)
+    jobs.given({"b": "two\n"})
+    assert job.wait()
+    assert (jobs.out.read_text(), stage_status(job)["reused"]) == ("one\ntwo\n", 1)
+    job.path("toml").unlink()
+
+
 def test_a_shuffle_of_commands_udfs_and_files_gives_what_sphere_gives(jobs, folder):
     jobs.given(TEXT)
     write_files(folder, {"mine.py": UDF, "split.sh": "tr ' ' '\\n'"})

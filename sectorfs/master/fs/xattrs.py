@@ -13,7 +13,7 @@ from sectorfs.master.meta.store.store import Store
 from sectorfs.master.meta.tree import Tree
 from sectorfs.master.replicas.service import Replicas
 from sectorfs.master.sessions.session import SessionState
-from sectorfs.protocol.jobs import SPEC_XATTR
+from sectorfs.protocol.jobs import INPUTS_XATTR, LONGEST_LISTED_TEXT, SKIPPED_XATTR, SPEC_XATTR
 from sectorfs.protocol.namespace import MAX_NAME, GetXattr, ListXattrs, SetXattr
 
 MAX_VALUE = 64 << 10  # Linux's limit
@@ -49,7 +49,7 @@ class XattrRequests:
     def list_names(self, request: ListXattrs, session: SessionState) -> list[bytes]:
         user = self._access.user(session, request.caller)
         inode = user.reach(request.ino)
-        names = self._names(inode)
+        names = [name for name in self._names(inode) if self._is_listed(inode, name)]
         if request.settings:
             names += [name for name, xattr in _SETTABLE.items() if getattr(inode, xattr.column)]
         return [name for name in names if _may_hold(user, inode, name)]
@@ -132,6 +132,11 @@ class XattrRequests:
                 errno.ENOSPC,
                 f"a file's attributes have at most {in_all} bytes, and their names {MAX_LIST}",
             )
+
+    def _is_listed(self, inode: Inode, name: bytes) -> bool:
+        if name not in (SPEC_XATTR, INPUTS_XATTR, SKIPPED_XATTR):
+            return True
+        return len(self._value(inode, name) or b"") <= LONGEST_LISTED_TEXT
 
     def _names(self, inode: Inode) -> list[bytes]:
         if not inode.xattr_bytes:

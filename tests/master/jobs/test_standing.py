@@ -6,7 +6,7 @@ import pytest
 import trio
 
 from sectorfs.master.jobs.standing import LONGEST_SETTLING, SETTLE_SECONDS
-from sectorfs.protocol.jobs import SPEC_XATTR
+from sectorfs.protocol.jobs import INPUTS_XATTR, SPEC_XATTR
 from sectorfs.protocol.namespace import GetXattr, ListXattrs
 from sectorfs.protocol.pipelines import (
     AwaitJobs,
@@ -146,3 +146,11 @@ async def test_only_an_outputs_owner_sees_its_spec(alice, bob):
     assert await bob.ask(ListXattrs, ino) == []
     with refused(errno.ENODATA):
         await bob.ask(GetXattr, ino, SPEC_XATTR)
+
+
+async def test_a_long_list_of_inputs_is_read_by_name_and_not_listed(alice):
+    await alice.write("out")
+    await alice.set_xattr("out", INPUTS_XATTR, listed := b"a path\n" * 1000)
+    ino = (await alice.stat("out")).ino
+    assert await alice.ask(ListXattrs, ino) == []
+    assert await alice.ask(GetXattr, ino, INPUTS_XATTR) == listed
