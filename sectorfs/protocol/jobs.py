@@ -7,7 +7,6 @@ from sectorfs.protocol.files import Assemble
 from sectorfs.protocol.sessions import Caller, Mutation
 from sectorfs.wire.messages import Message, Request
 
-
 # These texts on an output say how it was made. Only its owner may read the first.
 SPEC_XATTR = b"user.sphere.spec"
 INPUTS_XATTR = b"user.sphere.inputs"

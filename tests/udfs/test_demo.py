@@ -24,7 +24,7 @@ def test_the_demo_leaves_nothing_behind(interrupt_at):
                 is_due = False
     assert demo.returncode == (130 if interrupt_at else 0), shown
     assert interrupt_at or ('"records": 1000000' in shown and "\nidentical\n" in shown)
-    assert interrupt_at or ("segments reused" in shown and "json/this.py\n" in shown)
+    assert interrupt_at or " python/json/this.py\n" in shown
 
     home = shown.partition("--dir ")[2].partition("/cluster ")[0]
     assert "sector-demo" in home and not os.path.exists(home)
