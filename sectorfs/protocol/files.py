@@ -9,6 +9,7 @@ from sectorfs.wire.messages import Message, Request, Row
 
 MAX_SLICES = 4096  # in one message
 MAX_FILES_ASSEMBLED = 64  # likewise, so that the master is not held up for long
+MAX_FILES_EMPTIED = 64
 MAX_CLOSES = 4096
 
 
@@ -157,6 +158,13 @@ class AssembleFiles(Mutation[list[Attr]], frozen=True):
     """Makes all of the files in one transaction, or none. They have MAX_SLICES slices in all."""
 
     files: list[Assemble]
+
+
+class EmptyFiles(Mutation[None], frozen=True):
+    """Truncates up to MAX_FILES_EMPTIED files to nothing, and passes over any that are gone."""
+
+    caller: Caller
+    inos: list[int]
 
 
 class LockKind(enum.IntEnum):

@@ -111,12 +111,14 @@ class Run:
         restarts = self._channel.restarts
         seen = self._seen.get(restarts, 0)
         news = self._channel.call(requests.WatchStage(self._stage, seen, eager))
-        if restarts != self._channel.restarts:
-            return
+        if restarts == self._channel.restarts:
+            self._take(news, seen)
+
+    def _take(self, news: requests.StageNews, seen: int) -> None:
         fresh = [each for each in news.results if each.segment not in self._numbers]
         self._finished += [(each.segment, calls.returned(each.value)) for each in fresh]
         self._numbers.update(each.segment for each in fresh)
-        self._seen = {restarts: seen + len(news.results)}
+        self._seen = {self._channel.restarts: seen + len(news.results)}
         self._segments, self._output = news.segments, news.output
 
 
@@ -179,23 +181,15 @@ class Job:
 
     def run(self, udf: Udf, *inputs: Stream, **options: Unpack[StageOptions]) -> Stream:
         """Runs `udf(segment, out, **params)` on each segment, and returns the output."""
-        return self._finish(self.start(udf, *inputs, **options))
+        return self._run(self._udf_request(udf, inputs, options))
 
     def command(self, text: str, *inputs: Stream, **options: Unpack[StageOptions]) -> Stream:
         """Like `run`, for a shell command."""
-        return self._finish(self._start({"command": text}, inputs, options))
+        return self._run(self._request({"command": text}, inputs, options))
 
     def start(self, udf: Udf, *inputs: Stream, **options: Unpack[StageOptions]) -> Run:
         """Like `run`, without waiting. With several inputs, segment i is part i of each."""
-        combiner = options.get("combiner")
-        if isinstance(udf, str):
-            return self._start({"udf": udf}, inputs, options)
-        if isinstance(combiner, str):
-            raise BadInput("give both the UDF and its combiner as functions, or both by name")
-        name = options.get("name") or getattr(udf, "__name__", "")
-        options["params"] = calls.packed(partial(udf, **options.get("params", {})), combiner)
-        options["combiner"] = calls.COMBINE if combiner else None
-        return self._start({"udf": calls.CALL, "name": name}, inputs, options)
+        return Run(self.channel, self.channel.call(self._udf_request(udf, inputs, options)))
 
     def publish(
         self,
@@ -223,12 +217,28 @@ class Job:
     def _path(self, path: AnyPath) -> str:
         return os.fspath(path)
 
-    def _finish(self, run: Run) -> Stream:
+    def _run(self, request: requests.StartStage) -> Stream:
+        stage, news = self.channel.call(requests.RunStage(request))
+        run = Run(self.channel, stage)
+        run._take(news, 0)
         return run.wait()
 
-    def _start(
+    def _udf_request(
+        self, udf: Udf, inputs: tuple[Stream, ...], options: StageOptions
+    ) -> requests.StartStage:
+        combiner = options.get("combiner")
+        if isinstance(udf, str):
+            return self._request({"udf": udf}, inputs, options)
+        if isinstance(combiner, str):
+            raise BadInput("give both the UDF and its combiner as functions, or both by name")
+        name = options.get("name") or getattr(udf, "__name__", "")
+        options["params"] = calls.packed(partial(udf, **options.get("params", {})), combiner)
+        options["combiner"] = calls.COMBINE if combiner else None
+        return self._request({"udf": calls.CALL, "name": name}, inputs, options)
+
+    def _request(
         self, program: dict[str, str], inputs: tuple[Stream, ...], options: StageOptions
-    ) -> Run:
+    ) -> requests.StartStage:
         if unknown := options.keys() - StageOptions.__annotations__.keys():
             raise BadInput(f"a stage has no option {min(unknown)!r}: a UDF's own go in `params`")
         if not all(isinstance(stream, Stream) for stream in inputs):
@@ -236,7 +246,7 @@ class Job:
         if callable(options.get("combiner")):
             raise BadInput("give both the UDF and its combiner as functions, or both by name")
         like, only = options.pop("like", None), options.pop("only", None)
-        request = requests.StartStage(
+        return requests.StartStage(
             inputs=[
                 requests.StreamInput(each.id, each.memory_name, each.is_whole) for each in inputs
             ],
@@ -247,7 +257,6 @@ class Job:
             copies=options.pop("copies", 0),
             stage=self._stage(inputs, {**options, **program}),
         )
-        return Run(self.channel, self.channel.call(request))
 
     def _stage(self, inputs: tuple[Stream, ...], given: dict[str, Any]) -> Stage:
         source = self._info.input

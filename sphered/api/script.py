@@ -15,6 +15,7 @@ from sphered.api.params import BadInput
 from sphered.api.spool_folder import MountedSpool, SpoolFolder, is_mount
 from sphered.api.stream import Stream
 from sphered.model.paths import is_dotted
+from sphered.model.requests import StartStage
 
 
 class Session(Job):
@@ -63,7 +64,9 @@ class Session(Job):
             )
         return os.fspath(path).removeprefix(f"{self.mount}/" if self.mount else "")
 
-    def _finish(self, run: Run) -> Stream:
+    def _run(self, request: StartStage) -> Stream:
+        # It learns the stage's id before it waits, so that Ctrl-C can cancel the stage.
+        run = Run(self.channel, self.channel.call(request))
         try:
             return _wait_with_bar(run) if self._shows_progress else run.wait()
         except KeyboardInterrupt:

@@ -4,22 +4,31 @@ The segments of a batch share one file. A segment that is computed again gets a 
 which then counts instead.
 """
 
+import contextlib
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from sectorfs.errors import ProtocolError
+import trio
+
+from sectorfs.errors import ProtocolError, SectorError
 from sectorfs.protocol.extents import NewExtent
+from sectorfs.protocol.files import MAX_FILES_ASSEMBLED, MAX_SLICES
 from sectorfs.protocol.namespace import Attr
-from sectorfs.wire.framing import unpack
+from sectorfs.wire.framing import pack, unpack
 from sectorfs.wire.messages import Message
 from sphered.jobs.concurrency import map_at_once
 from sphered.jobs.streams import Span, WorkFile
-from sphered.jobs.workspace import Workspace
+from sphered.jobs.workspace import NewFile, Workspace
 from sphered.model.protocol import Result
 from sphered.model.range_tables import is_valid, ranges_of
 from sphered.records.shape import OutputShape
 
 BATCH_SUFFIX = "+"  # of the name of a file that several segments share
+GROUP_SECONDS = 0.02  # that a commit waits for others to share its transaction
+# So that a full group fits in one message.
+MOST_GROUPED_EXTENTS = MAX_SLICES // MAX_FILES_ASSEMBLED
+LARGEST_GROUPED_NOTE = 8 << 10
 
 
 class SegmentResult(Message, frozen=True):
@@ -110,6 +119,16 @@ def look_up(table: bytes, key: int, file: WorkFile) -> list[Span]:
     return [Span(file, start, length) for start, length in ranges_of(table, key)]
 
 
+@dataclass(eq=False)
+class _CommitGroup:
+    """Commits that share a transaction. The task that brought the first one sends them."""
+
+    members: list[NewFile] = field(default_factory=list)
+    files: list[WorkFile] = field(default_factory=list)  # stays empty if they were not saved
+    complete: trio.Event = field(default_factory=trio.Event)
+    ended: trio.Event = field(default_factory=trio.Event)
+
+
 class CommitStore:
     """Saves and finds one task set's commits in the run's folder of results."""
 
@@ -118,6 +137,7 @@ class CommitStore:
         self._key = key
         self._durable = durable
         self._names: dict[int, str] = {}  # of the files, by inode
+        self._group: _CommitGroup | None = None  # the one that takes further commits
 
     async def save(
         self, notes: dict[int, SegmentResult], extents: Sequence[NewExtent] = ()
@@ -129,6 +149,42 @@ class CommitStore:
         file = await self._workspace.save_extents(name, note, extents, durable=self._durable)
         self._names[file.ino] = name
         return file
+
+    async def save_in_group(
+        self, number: int, note: SegmentResult, extents: Sequence[NewExtent], *, is_last: bool
+    ) -> WorkFile:
+        """Commits a segment along with others that end at about the same time.
+
+        `is_last` says that no other is about to end. A commit may outlive its caller's
+        cancellation for as long as the group's first caller runs, so cancel all or none.
+        """
+        if len(extents) > MOST_GROUPED_EXTENTS or len(pack(note)) > LARGEST_GROUPED_NOTE:
+            return await self.save({number: note}, extents)
+        if not self._group or self._group.complete.is_set():
+            self._group = _CommitGroup()
+        group, place = self._group, len(self._group.members)
+        group.members.append(NewFile(name := self._name(number, is_batch=False), note, extents))
+        if is_last or len(group.members) == MAX_FILES_ASSEMBLED:
+            group.complete.set()
+        await (group.ended.wait() if place else self._send(group))
+        if not group.files:  # alone, each gets the error that is its own
+            return await self.save({number: note}, extents)
+        self._names[group.files[place].ino] = name
+        return group.files[place]
+
+    async def _send(self, group: _CommitGroup) -> None:
+        try:
+            if not group.complete.is_set():
+                with trio.move_on_after(GROUP_SECONDS):
+                    await group.complete.wait()
+                group.complete.set()
+            if len(group.members) > 1:
+                with contextlib.suppress(SectorError):
+                    saving = self._workspace.save_together(group.members, durable=self._durable)
+                    group.files = await saving
+        finally:
+            group.complete.set()
+            group.ended.set()
 
     async def find(self, numbers: Sequence[int]) -> dict[int, CommittedSegment]:
         """The commits that these segments have already. A batch goes by its first number."""

@@ -4,6 +4,7 @@ A request is named by its key, or else by its content and how often it has been 
 that is started again meets the streams and commits of the first time.
 """
 
+import contextlib
 import errno
 import os
 import stat
@@ -34,7 +35,7 @@ from sphered.jobs.pinning import pin
 from sphered.jobs.planning.segments import StageInput
 from sphered.jobs.programs import StageProgram, prepare
 from sphered.jobs.reporter import StderrLogger
-from sphered.jobs.stages import StageRun
+from sphered.jobs.stages import StageRun, release
 from sphered.jobs.streams import (
     PartIdentity,
     Span,
@@ -105,6 +106,7 @@ class DriverRun:
             requests.ListParts: self._list_parts,
             requests.ReadStream: self._read_stream,
             requests.StartStage: self._start_stage,
+            requests.RunStage: self._start_and_watch,
             requests.WatchStage: self._watch_stage,
             requests.Publish: self._publish,
             requests.Release: self._release,
@@ -267,6 +269,10 @@ class DriverRun:
         self._nursery.start_soon(self._run_stage, started)
         return name
 
+    async def _start_and_watch(self, request: requests.RunStage) -> tuple[str, requests.StageNews]:
+        name = await self._start_stage(request.start)
+        return name, await self._watch_stage(requests.WatchStage(name))
+
     async def _run_stage(self, started: _Started) -> None:
         run = started.run
         with started.scope:
@@ -280,6 +286,13 @@ class DriverRun:
         self._running -= 1
         started.ended.set()
         started.news.set()
+        if run.stage.buckets and run.id in self._streams:
+            await self._locate_ahead(run.files())
+
+    async def _locate_ahead(self, files: set[WorkFile]) -> None:
+        """Fetches a shuffle's layouts while the driver prepares the stage that will read it."""
+        with contextlib.suppress(SectorError):  # that stage asks again, and knows how to recover
+            await self._job.workspace.locate(Span(f, 0, f.size) for f in files if f.size)
 
     async def _watch_stage(self, request: requests.WatchStage) -> requests.StageNews:
         if not (started := self._stages.get(request.stage)):
@@ -318,23 +331,25 @@ class DriverRun:
         await publication.publish(stream, merged=request.merge, part_name=request.part_name)
 
     async def _release(self, request: requests.Release) -> None:
-        async def free(started: _Started) -> None:
+        stages = []
+        for name in request.streams:
+            if started := self._stages.pop(name, None):
+                started.scope.cancel()
+                stages.append(started)
+            else:
+                self._streams.pop(name, None)
+        self._nursery.start_soon(self._free, stages)
+
+    async def _free(self, stages: list[_Started]) -> None:
+        unpublished = []
+        for started in stages:
             await started.ended.wait()
             self._held -= sum(len(result.value) for result in started.results)
             started.results.clear()
             output = self._streams.pop(started.run.id, None)
-            published = (
-                self.result and output and not set(output.parts).isdisjoint(self.result.parts)
-            )
-            if not published:
-                await started.run.release()
-
-        for name in request.streams:
-            if started := self._stages.pop(name, None):
-                started.scope.cancel()
-                self._nursery.start_soon(free, started)
-            else:
-                self._streams.pop(name, None)
+            if not (self.result and output) or set(output.parts).isdisjoint(self.result.parts):
+                unpublished.append(started.run)
+        await release(self._job, unpublished)
 
     async def _write_file(self, request: requests.WriteFile) -> None:
         job = self._job

@@ -34,7 +34,7 @@ from sphered.jobs.preflight import check_later_stages
 from sphered.jobs.programs import prepare
 from sphered.jobs.provenance import Provenance
 from sphered.jobs.reporter import JobReporter
-from sphered.jobs.stages import StageRun
+from sphered.jobs.stages import StageRun, release
 from sphered.jobs.streams import StoredStream, attach_companions
 from sphered.jobs.submission import SubmittedSpec
 from sphered.jobs.view_pinning import drop_spares
@@ -175,7 +175,7 @@ async def _replay(job: Context, spec: Spec, spec_path: bytes) -> None:
         stream = await run.run(program)
         finished.append(run)
         if later and len(finished) > STAGES_KEPT:
-            await finished.pop(0).release()
+            await release(job, [finished.pop(0)])
     if destination and stream:
         publication = Publication(destination, OUTPUT, spec.replication, final=True)
         await publication.publish(stream, merged=merged, part_name=part_name)

@@ -21,6 +21,7 @@ from sphered.jobs.regrouping import Regrouping
 from sphered.jobs.stage_output import output_of, side_files_of
 from sphered.jobs.streams import (
     StoredStream,
+    WorkFile,
     holders_of,
     joined,
     window,
@@ -90,13 +91,10 @@ class StageRun:
         )
         return output
 
-    async def release(self) -> None:
-        """Frees the output's space. What is needed after all is computed again."""
-        if self.job.reuses:
-            return
+    def files(self) -> set[WorkFile]:
+        """Those that hold its output."""
         task_sets = filter(None, [self.main, self._regrouping.tasks if self._regrouping else None])
-        files = {file for each in task_sets for _, file in each.commits}
-        await map_at_once(self.job.workspace.empty, [f for f in files if f.size and not f.lost])
+        return {file for each in task_sets for _, file in each.commits}
 
     async def _run(self, program: StageProgram) -> StoredStream:
         job, stage = self.job, self.stage
@@ -203,3 +201,9 @@ class StageRun:
             wanted = [*part.kept_at, *holders, *([part.owner.slave] if part.owner else [])]
             dealt[number] = (*self.job.pool.homes(wanted), dealt[number])[0]
         return dealt
+
+
+async def release(job: Context, runs: Sequence[StageRun]) -> None:
+    """Frees the space of the stages' outputs. What is needed after all is computed again."""
+    if not job.reuses:
+        await job.workspace.empty(file for run in runs for file in run.files())

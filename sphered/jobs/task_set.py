@@ -328,7 +328,12 @@ class TaskSet:
             note = self._notes_of({number: result}, result.extents)[number]
             if earlier and earlier.fingerprint == note.fingerprint:
                 note = replace(note, value=earlier.value)  # the driver has seen it
-            file = await self._store.save({number: note}, result.extents)
+            if earlier:  # whoever needs it may be cancelled apart from the others
+                file = await self._store.save({number: note}, result.extents)
+            else:
+                file = await self._store.save_in_group(
+                    number, note, result.extents, is_last=not self.queue.attempts
+                )
             writing.all_committed = True
             return CommittedSegment(note, file)
 

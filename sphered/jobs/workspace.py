@@ -7,7 +7,7 @@ import contextlib
 import errno
 import itertools
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import msgspec
 import trio
@@ -17,13 +17,20 @@ from sectorfs.client.paths import NameInFolder
 from sectorfs.client.session.upload import Upload
 from sectorfs.errors import SectorError
 from sectorfs.protocol.extents import Layout, NewExtent, Place, Placement, Slice
-from sectorfs.protocol.files import MAX_SLICES, Assemble, FileLayout, GetLayouts
+from sectorfs.protocol.files import (
+    MAX_FILES_EMPTIED,
+    MAX_SLICES,
+    Assemble,
+    AssembleFiles,
+    EmptyFiles,
+    FileLayout,
+    GetLayouts,
+)
 from sectorfs.protocol.namespace import (
     ROOT_INO,
     WORK_INO,
     Attr,
     Lookup,
-    SetAttr,
 )
 from sectorfs.protocol.slices import end_to_end
 from sectorfs.wire.framing import pack, unpack
@@ -39,6 +46,14 @@ PLACEMENT_SECONDS = 2.0
 PIN_TRIES = 5
 
 Note = TypeVar("Note")
+
+
+class NewFile(NamedTuple):
+    """A file of whole extents, end to end, that is yet to be saved."""
+
+    name: str
+    note: object
+    extents: Sequence[NewExtent]
 
 
 def folder_name(run: int) -> bytes:
@@ -96,11 +111,26 @@ class Workspace:
         durable: bool = False,
     ) -> WorkFile:
         """Replaces a file of that name. Its note comes with its last slices."""
+        file = self._request_for(name, size, extents, durable)
+        return self._saved(file, await self.assemble(file, slices, {NOTE: pack(note)}))
+
+    async def save_together(self, new: Sequence[NewFile], *, durable: bool) -> list[WorkFile]:
+        """Saves all of the files in one transaction, or none. They must fit in AssembleFiles."""
+        files = []
+        for name, note, extents in new:
+            file = self._request_for(name, sum(each.length for each in extents), extents, durable)
+            files.append(_with_slices(file, end_to_end(extents), {NOTE: pack(note)}))
+        return list(map(self._saved, files, await self.client.call(AssembleFiles(files))))
+
+    def _request_for(
+        self, name: str, size: int, extents: Sequence[NewExtent], durable: bool
+    ) -> Assemble:
         file = Assemble(self.caller, self.folder, name.encode(), 0o600, size, [], list(extents))
-        file = msgspec.structs.replace(file, scratch=not durable, replace=True)
-        attr = await self.assemble(file, slices, {NOTE: pack(note)})
+        return msgspec.structs.replace(file, scratch=not durable, replace=True)
+
+    def _saved(self, file: Assemble, attr: Attr) -> WorkFile:
         self.entries[file.name] = attr
-        return WorkFile(attr.ino, size, durable)
+        return WorkFile(attr.ino, file.size, durable=not file.scratch)
 
     async def assemble(
         self, file: Assemble, slices: Iterable[Slice], xattrs: dict[bytes, bytes] | None = None
@@ -130,11 +160,18 @@ class Workspace:
         size = sum(extent.length for extent in extents)
         return await self.save(name, note, size, end_to_end(extents), extents, durable=durable)
 
-    async def empty(self, file: WorkFile) -> None:
-        """Frees a file's space, and keeps its note."""
-        file.lost = True
-        with _unless_replaced():
-            await self.client.call(SetAttr(self.caller, file.ino, size=0))
+    async def empty(self, files: Iterable[WorkFile]) -> None:
+        """Frees the files' space, and keeps their notes."""
+
+        async def empty_from(first: int) -> None:
+            await self.client.call(EmptyFiles(self.caller, inos[first : first + MAX_FILES_EMPTIED]))
+
+        inos = []
+        for file in files:
+            if file.size and not file.lost:
+                file.lost = True
+                inos.append(file.ino)
+        await map_at_once(empty_from, range(0, len(inos), MAX_FILES_EMPTIED), 4)
 
     async def remove(self, name: str) -> None:
         if self.entries.pop(name.encode(), None):

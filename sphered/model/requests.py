@@ -111,6 +111,12 @@ class WatchStage(Request[StageNews], frozen=True):
     eager: bool = False
 
 
+class RunStage(Request[tuple[str, StageNews]], frozen=True):
+    """StartStage and the first WatchStage in one round trip."""
+
+    start: StartStage
+
+
 class Publish(Request[None], frozen=True):
     """Publishes the parts of `streams`, in order.
 

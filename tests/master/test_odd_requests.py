@@ -62,6 +62,7 @@ async def test_no_value_in_a_request_harms_the_master(master, root):
         extents.RenewGrant(b"12345678"),
         files.GetLayout(handle, 0, 5),
         files.GetLayouts(ROOT, [ino]),
+        files.EmptyFiles(ROOT, [ino]),
         bulk.OpenMany(ROOT, [ino], bulk.BULK_HANDLES.start),
         files.Commit(handle, opened.lease.fence, file.extents, file.slices, 10, 1, [(0, 1)]),
         files.SetLock(handle, lock),

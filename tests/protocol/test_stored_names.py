@@ -26,7 +26,7 @@ REQUESTS = """
     WatchChore Probe Read Share Write BuildExtent PutBlob GetBlob ListBlobs DeleteBlobs OpenGrant
     RenewGrant CloseGrant Place Open Create Close Abandon GetLayout GetLayouts TakeLease
     ReleaseLease RecallLease Commit Assemble SetLock CancelLockWait FindConflict
-    LeaseFolders TakeInodeRange ReserveSpace ApplyBatch CloseMany
+    LeaseFolders TakeInodeRange ReserveSpace ApplyBatch CloseMany EmptyFiles
     WatchRuns ClaimRun WriteResult PublishOutput CheckOutput
     InheritGroup ReportLinks Rendezvous Meet ListLinks Lookup Resolve GetAttr SetAttr MakeNode
     ReadLink Link Remove RemoveTree Rename ListFolder ListFolders GetXattr ListXattrs SetXattr
@@ -34,7 +34,7 @@ REQUESTS = """
     AddAccount ChangeAccount RemoveAccount ChangeRules MakeToken Revoke GetOverview OpenSession
     Reassert EndSession Invalidate Announce WatchServices RunTask EndJob DescribeHost Progress
     Locate Retarget DriverCall DescribeJob OpenStream MakeStream ListParts ReadStream
-    StartStage WatchStage Publish Release WriteFile ReadFile
+    StartStage RunStage WatchStage Publish Release WriteFile ReadFile
 """
 
 PROGRAM_TAGS = "Command Udf Driver Survey MakeIndex"

@@ -12,6 +12,7 @@ from sectorfs.master.meta.history.view import read_only
 from sectorfs.master.meta.inode import Inode
 from sectorfs.master.meta.tree import Tree
 from sectorfs.master.sessions.session import SessionState, check_handle
+from sectorfs.protocol.files import MAX_FILES_EMPTIED, EmptyFiles
 from sectorfs.protocol.namespace import Attr, SetAttr
 
 
@@ -34,6 +35,16 @@ class Attributes:
                 raise SectorError(errno.EBADF, "the handle is of another file")
         inode = self._tree.get(request.ino) if handle else user.reach(request.ino)
         return self.change(user, inode, request, through_handle=handle is not None)
+
+    def empty_files(self, request: EmptyFiles, session: SessionState) -> None:
+        if len(request.inos) > MAX_FILES_EMPTIED:
+            raise SectorError(errno.E2BIG, f"over the limit of {MAX_FILES_EMPTIED} files at once")
+        for ino in request.inos:
+            try:
+                self.set_attr(SetAttr(request.caller, ino, size=0), session)
+            except SectorError as error:
+                if error.errno != errno.ESTALE:
+                    raise
 
     def change(
         self, user: EffectiveUser, inode: Inode, request: SetAttr, *, through_handle: bool

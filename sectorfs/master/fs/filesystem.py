@@ -132,6 +132,7 @@ class MasterFileSystem:
         dispatcher.add(files.Commit, self.open_files.commit)
         dispatcher.add(files.Assemble, self.assembly.assemble)
         dispatcher.add(files.AssembleFiles, self.assembly.assemble_files)
+        dispatcher.add(files.EmptyFiles, self.attributes.empty_files)
         dispatcher.add(files.SetLock, self.locks.set_lock)
         dispatcher.add(files.CancelLockWait, self.locks.cancel_wait)
         dispatcher.add(files.FindConflict, self.locks.find_conflict)

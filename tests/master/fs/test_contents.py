@@ -7,10 +7,12 @@ from msgspec.structs import replace
 from sectorfs.protocol.extents import Slice
 from sectorfs.protocol.files import (
     MAX_FILES_ASSEMBLED,
+    MAX_FILES_EMPTIED,
     MAX_SLICES,
     Assemble,
     AssembleFiles,
     Commit,
+    EmptyFiles,
     GetLayout,
     GetLayouts,
 )
@@ -145,3 +147,20 @@ async def test_files_that_are_assembled_together_appear_all_or_none(master, alic
     found = await alice.call(GetLayouts(alice.caller, [attr.ino for attr in made]))
     extents = [each.layout.slices[0].extent for each in found]
     assert extents == [first.extents[0].id, second.extents[0].id]
+
+
+async def test_files_are_emptied_together_by_one_who_may_write_them_all(master, alice, root):
+    files = [await alice.file(ROOT_INO, name) for name in (b"a", b"b")]
+    inos = [attr.ino for attr in await alice.call(AssembleFiles(files))]
+    foreign = await root.call(await root.file(ROOT_INO, b"c"))
+
+    async def sizes():
+        return [each.attr.size for each in await alice.call(GetLayouts(alice.caller, inos))]
+
+    with refused(errno.EACCES):
+        await alice.call(EmptyFiles(alice.caller, [*inos, foreign.ino]))
+    with refused(errno.E2BIG):
+        await alice.call(EmptyFiles(alice.caller, inos[:1] * (MAX_FILES_EMPTIED + 1)))
+    assert all(await sizes())
+    await alice.call(EmptyFiles(alice.caller, [inos[0], foreign.ino + 1000, inos[1]]))
+    assert await sizes() == [0, 0]
