@@ -33,6 +33,9 @@ class LocalTaskIO:
     def recall(self, name: bytes, lasting: bool) -> int | None:
         return None
 
+    def note_use(self, name: bytes, lasting: bool) -> None:
+        pass
+
     def keep(self, name: bytes, lasting: bool, descriptor: int) -> bool:
         return False
 

@@ -31,7 +31,8 @@ class Objects:
 
     def __init__(self, io: TaskIO) -> None:
         self._io = io
-        self._loaded: dict[int, Any] = {}  # by inode: a fresh mapping would fault on every page
+        # By name and `lasting`. A fresh mapping would fault on every page.
+        self._loaded: dict[tuple[bytes, bool], Any] = {}
 
     def forget(self) -> None:
         """Lets go of what the host may have dropped."""
@@ -52,6 +53,9 @@ class Objects:
         load: Callable[[memoryview], Any],
     ) -> Any:
         digest = xxhash.xxh3_128_digest(repr(name).encode())
+        if (digest, lasting) in self._loaded:
+            self._io.note_use(digest, lasting)
+            return self._loaded[digest, lasting]
         descriptor = self._io.recall(digest, lasting)
         is_new = descriptor is None
         if descriptor is None:
@@ -63,10 +67,8 @@ class Objects:
                 fcntl.fcntl(descriptor, linux.F_ADD_SEALS, SEALS)
                 if not self._io.keep(digest, lasting, descriptor):
                     return load(mapped(descriptor))
-            inode = os.fstat(descriptor).st_ino
-            if inode not in self._loaded:
-                self._loaded[inode] = load(mapped(descriptor))
-            return self._loaded[inode]
+            self._loaded[digest, lasting] = load(mapped(descriptor))
+            return self._loaded[digest, lasting]
 
 
 def _pickled(value: Any) -> Iterator[bytes | memoryview]:

@@ -70,6 +70,9 @@ class TaskIO(Protocol):
     def recall(self, name: bytes, lasting: bool) -> int | None:
         """A new descriptor of an in-memory object. One that is not `lasting` ends with its job."""
 
+    def note_use(self, name: bytes, lasting: bool) -> None:
+        """Tells of another use of an object that the process has, so that it is not evicted."""
+
     def keep(self, name: bytes, lasting: bool, descriptor: int) -> bool:
         """Offers a sealed memory file as an in-memory object. False if there is no room."""
 

@@ -141,6 +141,8 @@ class AttemptRunner:
             self._check_limits()
             if self._batch:
                 await self._fetcher.preload(self._batch.preload)
+            else:
+                await self._fetcher.preload_small(self._task)
             async with (
                 self._node.images.hold(user.uid, self._task.view, self._fetcher) as view,
                 self._node.pool.lease(user, key, view, for_driver=not self.slots) as sandbox,
@@ -252,6 +254,9 @@ class AttemptRunner:
                 case messages.GetObject(name, lasting):
                     if (held := objects.recall(self._object(name, lasting))) is not None:
                         job.allow_object(given := os.dup(held))
+                case messages.UsedObject(name, lasting):
+                    objects.recall(self._object(name, lasting))
+                    continue
                 case messages.KeepObject(name, lasting):
                     descriptor = job.channel.take_descriptor()
                     if objects.keep(self._object(name, lasting), descriptor):

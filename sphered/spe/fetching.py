@@ -8,8 +8,8 @@ from sectorfs.dataplane.extents import ExtentIO, new_buffer
 from sectorfs.dataplane.layouts import read_by_layout
 from sectorfs.errors import ProtocolError, SectorError, quoted
 from sectorfs.protocol.extents import MAX_EXTENT, Layout, Slice
-from sectorfs.protocol.slices import clip
-from sphered.model.protocol import InputSource, Locate, Preload, RunTask, Task, Trouble
+from sectorfs.protocol.slices import clip, shifted
+from sphered.model.protocol import Input, InputSource, Locate, Preload, RunTask, Task, Trouble
 from sphered.spe.trouble import RETRIES, SpheredConnection, trouble_from
 from sphered.spe.worker.messages import MAX_INLINE
 
@@ -26,6 +26,10 @@ def sources_of(task: Task) -> Iterator[InputSource]:
             yield given.index
     if task.view:
         yield from (image.source for image in task.view.images)
+
+
+def _is_whole(given: Input) -> bool:
+    return not given.start and given.end in (None, given.source.size)
 
 
 class Fetcher:
@@ -63,13 +67,23 @@ class Fetcher:
             end = position + self._sources[source].size
             self._preloaded[source], position = (position, buffer[position:end]), end
 
+    async def preload_small(self, task: Task) -> None:
+        """Reads what can be sent along with a lone task, which saves its worker from asking."""
+        position = 0
+        for given in task.inputs:
+            source = given.source
+            is_wanted = _is_whole(given) and not (source.keep or source.id in self._preloaded)
+            if is_wanted and 0 < source.size <= MAX_INLINE - position:
+                buffer = new_buffer(source.size)
+                self._preloaded_here += shifted(await self._fetch(source.id, 0, buffer), position)
+                self._preloaded[source.id], position = (position, buffer), position + source.size
+
     def small_inputs(self, task: Task) -> dict[int, bytes]:
         """The preloaded sources that are to be sent along with a task. They count as read."""
         found, room = {}, MAX_INLINE
         for given in (*task.inputs, *task.companions):
             source = given.source
-            is_whole = not given.start and given.end in (None, source.size)
-            if is_whole and source.id in self._preloaded and 0 < source.size <= room:
+            if _is_whole(given) and source.id in self._preloaded and 0 < source.size <= room:
                 found[source.id] = bytes(self._from_memory(source.id, 0, source.size))
                 room -= source.size
         return found

@@ -123,7 +123,9 @@ def test_the_host_checks_what_a_worker_claims(jobs, lie):
         from sphered.runner.task_io import Chunk, Lane, TaskOutcome
 
         names = {"linux": linux, "Chunk": Chunk, "Lane": Lane, "Outcome": TaskOutcome}
-        exec(lie, {**names, "port": segment._content.context.io})
+        port = segment._content.context.io
+        port.inputs = {}  # so that it asks the host even for a small input
+        exec(lie, {**names, "port": port})
         time.sleep(60)
 
     reason = jobs.failure(liar, params={"lie": lie})

@@ -1,12 +1,13 @@
 import fcntl
 import os
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 from sectorfs.base import linux
 from sectorfs.errors import ProtocolError
-from sphered.runner.objects import SEALS, mapped
+from sphered.runner.objects import SEALS, Objects, mapped
 from sphered.spe.objects import ObjectName, ObjectStore
 
 UNIT = 1 << 20
@@ -59,3 +60,13 @@ def test_an_object_is_mapped_read_only_and_privately_as_older_kernels_demand():
     mappings = map(str.split, Path("/proc/self/maps").read_text().splitlines())
     assert [each[1] for each in mappings if each[4:6] == [inode, "/memfd:test"]] == ["r--p"]
     assert view.readonly and view == bytes(UNIT)
+
+
+def test_a_worker_asks_for_an_object_once_and_reports_each_further_use():
+    host = Mock(recall=Mock(side_effect=lambda *_: memory_file()))
+    objects = Objects(host)
+    assert [len(objects.buffer("a", list)) for _ in range(3)] == [UNIT] * 3
+    assert host.note_use.call_args_list == host.recall.call_args_list * 2
+    objects.forget()
+    objects.buffer("a", list)
+    assert host.recall.call_count == 2

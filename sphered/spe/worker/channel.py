@@ -7,6 +7,8 @@ from typing import Any
 
 from sectorfs.wire.framing import HEADER, FrameKind, encode_frame, parse_header, unpack
 
+MOST_UNSENT = 4096
+
 
 class HostChannel:
     """Exchanges messages and descriptors with the SPE host. Its calls block."""
@@ -17,9 +19,10 @@ class HostChannel:
         self._unsent = b""
 
     def send_with_next(self, message: object) -> None:
-        """Holds one message back, so that the host wakes once for both."""
-        self._flush()
-        self._unsent = encode_frame(FrameKind.REQUEST, 0, message)
+        """Holds a message back, so that the host wakes once for several."""
+        if len(self._unsent) > MOST_UNSENT:
+            self._flush()
+        self._unsent += encode_frame(FrameKind.REQUEST, 0, message)
 
     def send(self, message: object, descriptors: Sequence[int] = ()) -> None:
         if descriptors:

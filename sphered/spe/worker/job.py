@@ -71,6 +71,11 @@ class HostTaskIO:
     def recall(self, name: bytes, lasting: bool) -> int | None:
         return next(iter(self._ask(messages.GetObject(name, lasting))[1]), None)
 
+    def note_use(self, name: bytes, lasting: bool) -> None:
+        if os.getpid() == self._pid:
+            with self._lock:
+                self._channel.send_with_next(messages.UsedObject(name, lasting))
+
     def keep(self, name: bytes, lasting: bool, descriptor: int) -> bool:
         return bool(self._ask(messages.KeepObject(name, lasting), [descriptor])[0])
 

@@ -76,6 +76,13 @@ class GetObject(Message, frozen=True, tag=True):
     lasting: bool
 
 
+class UsedObject(Message, frozen=True, tag=True):
+    """It makes an object the last to be evicted, and gets no answer."""
+
+    name: bytes
+    lasting: bool
+
+
 class KeepObject(Message, frozen=True, tag=True):
     """It comes with a descriptor."""
 
@@ -93,4 +100,4 @@ class HostReply(Message, frozen=True, tag=True):
     error: str = ""
 
 
-FromJob = FetchInput | Push | PushInline | GetObject | KeepObject | Call | TaskOutcome
+FromJob = FetchInput | Push | PushInline | GetObject | UsedObject | KeepObject | Call | TaskOutcome
