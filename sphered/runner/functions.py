@@ -50,9 +50,12 @@ def load(name: str, files: Path) -> Function:
     return cast(Function, function)
 
 
-def check_params(name: str, function: Function, params: dict[str, Any]) -> None:
+@functools.cache  # it would be a fifth of the runner's work on a tiny task
+def check_params(name: str, files: Path, params: tuple[str, ...]) -> None:
+    """Raises Failed unless the UDF takes params of these names."""
+    function = load(name, files)
     try:
-        inspect.signature(function).bind("segment", "out", **params)
+        inspect.signature(function).bind("segment", "out", **dict.fromkeys(params))
     except TypeError as error:
         raise Failed(f"{name} cannot be called with (segment, out) and [params]: {error}") from None
 

@@ -1,6 +1,6 @@
-# What bash reads before a job's command. shell.py states the rules, and sets the three variables.
+# What bash reads before a job's command. shell.py states the rules, and sets the variables.
 unset BASH_ENV
-export -n __sphere_folder __sphere_ok __sphere_memory
+export -n __sphere_folder __sphere_ok __sphere_memory __sphere_has_calls
 [[ -z $__sphere_memory ]] || ulimit -d "$__sphere_memory"
 __sphere_stepping= __sphere_jobs=()
 
@@ -62,6 +62,38 @@ __sphere_on_error() {
     __sphere_stepping=1
     set +e -T
 }
+
+# By default tee drops all its outputs when one reader leaves.
+tee() { command tee -p "$@" && :; }
+
+# A status of 1 that `ok_exit` allows for grep must not excuse a file that is cut short.
+if [[ " $__sphere_ok " == *" 1 "* ]]; then
+    __sphere_unpack() { command "$@" || return $(($? == 1 ? 2 : $?)); }
+    for __sphere_name in gzip gunzip zcat pigz bgzip bzip2 bzcat xz unxz xzcat zstd zstdcat; do
+        type -P "$__sphere_name" > /dev/null &&
+            eval "$__sphere_name() { __sphere_unpack $__sphere_name \"\$@\" && :; }"
+    done
+fi
+
+# With no argument, bash's own `wait` gives 0 whatever became of the jobs.
+wait() {
+    local job
+    if (($#)); then
+        for job; do [[ $job == *[!0-9]* ]] || unset "__sphere_jobs[$job]"; done
+    elif [[ ${__sphere_parent-} == "$BASHPID" ]]; then
+        for job in "${!__sphere_jobs[@]}"; do __sphere_reap "$job"; done
+    fi
+    builtin wait "$@" && :
+}
+
+trap '__sphere_on_error $? $LINENO "${PIPESTATUS[@]}"; [[ -z $__sphere_stepping ]] ||
+    trap "set -e +T; __sphere_stepping=; trap - DEBUG" DEBUG' ERR
+shopt -s inherit_errexit
+set -o errexit -o errtrace -o pipefail
+
+# The rest serves the calls that shell.py puts into a command. Most commands have none, and parsing
+# it would add a tenth to the cost of a tiny task.
+[[ $__sphere_has_calls ]] || return 0
 
 # Stands wherever a pipeline's status is used, and gives that status without its SIGPIPEs.
 __sphere_status() {
@@ -174,18 +206,6 @@ __sphere_watch_exits() {
     }
 }
 
-# By default tee drops all its outputs when one reader leaves.
-tee() { command tee -p "$@" && :; }
-
-# A status of 1 that `ok_exit` allows for grep must not excuse a file that is cut short.
-if [[ " $__sphere_ok " == *" 1 "* ]]; then
-    __sphere_unpack() { command "$@" || return $(($? == 1 ? 2 : $?)); }
-    for __sphere_name in gzip gunzip zcat pigz bgzip bzip2 bzcat xz unxz xzcat zstd zstdcat; do
-        type -P "$__sphere_name" > /dev/null &&
-            eval "$__sphere_name() { __sphere_unpack $__sphere_name \"\$@\" && :; }"
-    done
-fi
-
 # Stands after each `&`, with its line.
 __sphere_started() {
     [[ ${__sphere_parent-} == "$BASHPID" ]] || __sphere_jobs=() __sphere_parent=$BASHPID
@@ -202,17 +222,6 @@ __sphere_reap() {
     ((__sphere_worst == 0)) || [[ $- != *e* ]] || __sphere_fail "$status" "$line" "$status"
 }
 
-# With no argument, bash's own `wait` gives 0 whatever became of the jobs.
-wait() {
-    local job
-    if (($#)); then
-        for job; do [[ $job == *[!0-9]* ]] || unset "__sphere_jobs[$job]"; done
-    elif [[ ${__sphere_parent-} == "$BASHPID" ]]; then
-        for job in "${!__sphere_jobs[@]}"; do __sphere_reap "$job"; done
-    fi
-    builtin wait "$@" && :
-}
-
 # Waits for the jobs that still hold standard output, and briefly for the others.
 __sphere_on_exit() {
     local job deadline=$((SECONDS + 5))
@@ -222,8 +231,3 @@ __sphere_on_exit() {
         if [[ ! -e /proc/$job || /proc/$job/fd/1 -ef /proc/$$/fd/1 ]]; then __sphere_reap "$job"; fi
     done
 }
-
-trap '__sphere_on_error $? $LINENO "${PIPESTATUS[@]}"; [[ -z $__sphere_stepping ]] ||
-    trap "set -e +T; __sphere_stepping=; trap - DEBUG" DEBUG' ERR
-shopt -s inherit_errexit
-set -o errexit -o errtrace -o pipefail

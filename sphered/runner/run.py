@@ -132,7 +132,7 @@ class _TaskRun:
             case Command(text):
                 require_syntax(text)
             case Udf(function):
-                functions.check_params(function, self._load(function), self._params)
+                functions.check_params(function, self._folders.files, tuple(self._params))
             case Driver(function):
                 self._enter_driver(self._task, self._load(function), self._io, self._params)
         if self._task.combiner:
@@ -162,7 +162,7 @@ class _TaskRun:
             run_command(program, content, companions, out, self._folders, keeps=bool(task.keep))
         else:
             udf = self._load(program.function)
-            functions.check_params(program.function, udf, self._params)
+            functions.check_params(program.function, self._folders.files, tuple(self._params))
             others = [Segment(companion, task.number) for companion in companions]
             segment = Segment(content, task.number, others, task.part, is_paired=task.is_paired)
             write_what_is_given(udf(segment, out, **self._params), out)

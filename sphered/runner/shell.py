@@ -75,6 +75,7 @@ def shell_variables(command: Command, folder: Path, memory: int) -> dict[str, st
         "__sphere_folder": str(folder),
         "__sphere_ok": " ".join(map(str, command.ok_exit)),
         "__sphere_memory": str(memory >> 10 or ""),
+        "__sphere_has_calls": "" if instrumented(command.text) == command.text else "yes",
     }
 
 
