@@ -24,11 +24,16 @@ from sphered.model.status import JobState
 
 log = logging.getLogger(__name__)
 
-SHORTEST_PAUSE, LONGEST_PAUSE = 0.25, 5.0
+SHORTEST_PAUSE, USUAL_PAUSE, LONGEST_PAUSE = 0.25, 1.0, 5.0
 LOG_PAUSE = 0.9  # at least, since a running attempt's record is always changing
 LOG_BYTES_PER_SECOND = 128 << 10
 XATTR_COST = 16  # times a byte of the log: an attribute goes into the master's database and backup
 FINAL_TRIES = 6
+
+
+def _pause_at(age: float) -> float:
+    """Until the next status. Each costs synced copies and a commit, which slow a short job."""
+    return min(max(SHORTEST_PAUSE, min(age / 2, USUAL_PAUSE), age / 20), LONGEST_PAUSE)
 
 
 class _ResultFile(NamedTuple):
@@ -50,8 +55,7 @@ class ResultFiles:
         """Returns once the job has ended."""
         began = log_due = trio.current_time()
         while True:
-            age = trio.current_time() - began
-            await trio.sleep(min(max(age / 20, SHORTEST_PAUSE), LONGEST_PAUSE))
+            await trio.sleep(_pause_at(trio.current_time() - began))
             async with self._writing:
                 if self._reporter.status.ended:
                     return
