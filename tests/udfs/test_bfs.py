@@ -74,7 +74,10 @@ def test_real_graphs(apps, folder, public_data, name, directed):
     assert max(check(output, edges, pairs, directed)) >= 4
 
 
-def test_segments_have_like_numbers_of_edges_and_no_tuning_changes_a_path(cluster, folder):
+def test_segments_have_like_numbers_of_edges_and_no_tuning_changes_a_path(
+    cluster, folder, monkeypatch
+):
+    monkeypatch.setattr("udfs.bfs.search.WORTH_A_STAGE", 0)  # so that small levels are combined
     edges = (np.random.default_rng(4).random((6000, 2)) ** 3 * 3000).astype(np.int64)
     np.savetxt(folder / "edges", edges, "%d")
     pairs = pairs_in(edges, 10)

@@ -28,6 +28,7 @@ def advance(
     """Keeps each search's first visit to each vertex, and visits the neighbours of some frontiers.
 
     The frontier of search s is its visits at `depths[s]`. Seeds are given to the first level only.
+    If no search is to be expanded, it only reports, since its input can serve as the next level.
     """
     if len(seeds):
         graphs = segment.inputs
@@ -36,7 +37,8 @@ def advance(
         *graphs, level = segment.inputs
         visits = np.frombuffer(level, VISIT)
     visits = first_visits(visits)
-    out.write(visits.view(np.uint8), bucket=segment.number)
+    if expand.any():
+        out.write(visits.view(np.uint8), bucket=segment.number)
 
     costs = np.zeros(len(depths), np.int64)
     frontier = _where(visits, visits["depth"] == depths[visits["search"]])

@@ -11,6 +11,7 @@ from udfs.bfs.levels import VISIT, Visit, advance, drop_repeats, look_up
 from udfs.bfs.parsing import Ids
 
 CHEAP = 20_000  # edges that take less time to follow than a stage takes to start
+WORTH_A_STAGE = 100_000  # edges that take about as long as a whole small stage
 MOST_QUERIES = 1024  # at once
 ARCS_AT_ONCE = 1 << 26  # times the queries, for searches that may cover the whole graph
 LEVELS_KEPT = 32
@@ -28,16 +29,19 @@ def shortest_paths(
     paths = []
     for start in range(0, len(pairs), batch):
         queries = pairs[start : start + batch]
-        level, meetings = search(graph, queries, bidirectional)
-        paths += trace(graph, level, queries, meetings)
-        graph.job.release(level)
+        levels, meetings = search(graph, queries, bidirectional)
+        paths += trace(graph, levels[-1], queries, meetings)
+        graph.job.release(*levels)
     return paths
 
 
 def search(
     graph: Graph, pairs: Sequence[Pair], bidirectional: bool
-) -> tuple[Stream, dict[int, Meeting]]:
-    """Returns the last level, which has every visit, and where each query's searches met."""
+) -> tuple[list[Stream], dict[int, Meeting]]:
+    """Returns the streams that are yet to be released, and where each query's searches met.
+
+    The last stream has every visit.
+    """
     seeds = np.zeros(2 * len(pairs), VISIT)
     seeds["vertex"] = seeds["parent"] = np.ravel(pairs)
     seeds["search"] = np.arange(len(seeds))
@@ -45,35 +49,41 @@ def search(
     depths, expand = np.zeros(len(seeds), np.int64), active.copy()
     meetings: dict[int, Meeting] = {}
     levels: list[Stream] = []
+    estimates = np.ones(len(seeds))  # of the edges that leave each frontier
     while active.any():
-        levels.append(run_level(graph, levels[-1:], seeds, depths, expand))
-        costs = np.sum([report.costs for report in levels[-1].results], axis=0)
-        met = (each for report in levels[-1].results for each in report.meetings)
+        is_large = estimates[expand].sum() > WORTH_A_STAGE
+        level = run_level(graph, levels[-1:], seeds, depths, expand, combine=is_large)
+        levels.insert(len(levels) if expand.any() else 0, level)  # only an expansion has output
+        costs = np.sum([report.costs for report in level.results], axis=0)
+        met = (each for report in level.results for each in report.meetings)
         for forward, backward in sorted(met, key=lambda m: (m[0][3] + m[1][3], m[0][0])):
             meetings.setdefault(forward[2] // 2, (forward, backward))
         ended = (active & (costs == 0)).reshape(-1, 2).any(axis=1)
         ended[list(meetings)] = True
         active &= ~ended.repeat(2)
         depths = depths + expand
-        expand = choose_expansions(active, expand, costs, graph.growth)
-        if len(levels) > LEVELS_KEPT or (not active.any() and len(levels) > 1):
+        estimates = np.where(expand, costs * graph.growth, costs)
+        expand = choose_expansions(active, expand, estimates)
+        if len(levels) > LEVELS_KEPT:
             graph.job.release(*levels[:-1])
             del levels[:-1]
-    return levels[-1], meetings
+    return levels, meetings
 
 
 def choose_expansions(
-    active: NDArray[np.bool_], expanded: NDArray[np.bool_], costs: Ids, growth: float
+    active: NDArray[np.bool_], expanded: NDArray[np.bool_], estimates: NDArray[np.float64]
 ) -> NDArray[np.bool_]:
     """Chooses the searches whose frontiers are expanded next. Each query has two searches.
 
-    A cheap frontier is expanded at once. A costly one waits until the last level is known not to
-    have ended the query, and until it is the cheaper of the query's two.
+    A cheap frontier is expanded at once. Any other waits to be the cheaper of the query's two.
+    If it costs more than the stage that would find out, it also waits until the last level is known
+    not to have ended the query.
     """
-    estimates = np.where(active, np.where(expanded, costs * growth, costs), np.inf).reshape(-1, 2)
+    estimates = np.where(active, estimates, np.inf).reshape(-1, 2)
+    is_worth_a_try = estimates <= WORTH_A_STAGE / max(int(active[::2].sum()), 1)
     is_known = ~expanded.reshape(-1, 2).any(axis=1, keepdims=True)
     is_cheaper = estimates.argmin(axis=1, keepdims=True) == np.arange(2)
-    chosen: NDArray[np.bool_] = (estimates <= CHEAP) | is_known & is_cheaper
+    chosen: NDArray[np.bool_] = (estimates <= CHEAP) | (is_known | is_worth_a_try) & is_cheaper
     return active & chosen.ravel()
 
 
@@ -83,6 +93,8 @@ def run_level(
     seeds: NDArray[np.void],
     depths: Ids,
     expand: NDArray[np.bool_],
+    *,
+    combine: bool,
 ) -> Stream:
     if last:
         busy = [number for number, part in enumerate(last[0].parts) if part.size]
@@ -99,7 +111,7 @@ def run_level(
         only=busy,
         buckets=len(graph.cuts) + 1,
         like=graph.homes,
-        combiner=drop_repeats if tuning.combine and expand.any() else None,
+        combiner=drop_repeats if tuning.combine and combine else None,
         copies=tuning.bucket_copies,
     )
 
