@@ -30,6 +30,7 @@ def test_a_tiny_segment_size_gives_one_task_for_each_line(jobs):
     job = jobs.run(records="lines", segment_size=1, command="echo $SPHERE_TASK $(cat)", merge=True)
     assert jobs.out.read_text() == "0 rate=1 batch=2\n1\n2 rate=3 batch=4\n"
     assert stage_status(job)["segments"] == 3
+    assert stage_status(job)["attempts"] - stage_status(job)["duplicates"] == 3
 
 
 def test_parts_are_named_by_their_inputs_through_stages_and_none_is_empty(jobs):
