@@ -27,9 +27,10 @@ class Master:
         return (await self.save_together([(name,)], durable=durable))[0]
 
 
-async def commit_at(master, times, note=SegmentResult()):
+async def commit_at(master, times, value=b""):
     """What each segment's commit gave, and when. Times are in units of GROUP_SECONDS."""
     store, outcomes, began = CommitStore(master, "key", durable=False), {}, trio.current_time()
+    note = SegmentResult(value=value)
 
     async def commit(number):
         await trio.sleep(times[number] * GROUP_SECONDS)
@@ -61,5 +62,5 @@ async def test_a_refused_commit_does_not_fail_the_others_of_its_group(autojump_c
 async def test_a_group_fits_in_one_request(autojump_clock):
     await commit_at(many := Master(), [n / 1000 for n in range(MAX_FILES_ASSEMBLED + 2)])
     assert list(map(len, many.transactions)) == [MAX_FILES_ASSEMBLED, 2]
-    await commit_at(large := Master(), [0, 0.1], SegmentResult(value=bytes(LARGEST_GROUPED_NOTE)))
+    await commit_at(large := Master(), [0, 0.1], bytes(LARGEST_GROUPED_NOTE))
     assert large.transactions == [[0], [1]]
