@@ -13,7 +13,7 @@ from sectorfs.errors import SectorError
 from sectorfs.master.fs import snapshots as snapshot_requests
 from sectorfs.master.replicas.fsck import check_metadata
 from sectorfs.master.snapshots.release import SnapshotRelease
-from sectorfs.protocol import files, namespace
+from sectorfs.protocol import changes, files, namespace
 from sectorfs.protocol.extents import Slice
 from sectorfs.protocol.security import Account
 from sectorfs.protocol.sessions import Caller
@@ -417,6 +417,26 @@ async def test_a_schedule_rotates_across_a_restart_and_spares_those_made_by_hand
     names = await root.names("a/.snapshots")
     assert {"hourly-2001-09-09-0100", "hourly-2001-09-10-0100", "daily-2001-09-10"} < {*names}
     assert len(names) == 4
+
+
+async def test_a_scheduled_one_waits_for_the_changes_in_a_log(master, root):
+    await root.mkdir("a")
+    folder = (await root.mkdir("a/b")).ino
+    await root.set_xattr("a", namespace.DURABILITY_XATTR, b"fsync")
+    await root.set_xattr("a", SCHEDULE_XATTR, b"hourly=1")
+    await trio.sleep(2)
+    mount = await master.visit()
+    fence = (await mount.ask(changes.LeaseFolders, folder, 100)).fence
+    ino = await mount.call(changes.TakeInodeRange())
+    later = master.term.tree.now() + HOUR * 10**9
+    master.term.tree.now = lambda: later
+    await trio.sleep(11)
+    assert files.RecallLease(folder, fence, folder=True) in mount.told
+    made = changes.LoggedMake(later, folder, b"f", ino, stat.S_IFREG)
+    await mount.call(changes.ApplyBatch([made, changes.LoggedRelease(folder, fence)]))
+    await trio.sleep(1)
+    (name,) = await root.names("a/.snapshots")
+    assert await root.names(f"a/.snapshots/{name}/b") == ["f"]
 
 
 @pytest.mark.parametrize("value", [b"", b"24", b"often=2", b"daily=1,daily=2", b"daily=9999"])
