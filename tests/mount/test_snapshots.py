@@ -58,6 +58,16 @@ def test_rm_leaves_it_and_cp_restores_from_it(cluster, a, b, durability, tmp_pat
     shutil.rmtree(a / "work")
 
 
+def test_put_takes_no_snapshot_for_a_folder_of_that_name(cluster, folder, tmp_path):
+    (tmp_path / ".snapshots/1").mkdir(parents=True)
+    (tmp_path / "f").write_text("copied")
+    done = cluster.sector("put", tmp_path, f"/{folder.name}/copy", check=False)
+    assert done.returncode != 0
+    assert "Sector's own" in done.stderr
+    assert (folder / "copy/f").read_text() == "copied"
+    assert os.listdir(folder / "copy/.snapshots") == []
+
+
 def test_jobs_get_and_fsspec_read_it(cluster, folder, tmp_path):
     (folder / "in").mkdir()
     (folder / "in/text").write_text("then\n")

@@ -14,6 +14,7 @@ from sectorfs.client.transfer.contents import PARTIAL_NAME, PERMISSIONS, FileCop
 from sectorfs.client.transfer.overlap import is_same_folder, lies_within
 from sectorfs.client.transfer.sides import FileInfo, Side, find
 from sectorfs.errors import SectorError, quoted
+from sectorfs.protocol.snapshots import SNAPSHOTS_NAME
 
 UNFINISHED = 0o1700  # a folder being filled has this mode if new, and gains it if read-only
 FILES_PREFETCHED = 64  # at a time
@@ -142,6 +143,10 @@ class TreeCopy:
             there = await self._target.children(folder.target)
         else:
             there = {}
+            is_reserved = os.path.basename(folder.target) == SNAPSHOTS_NAME
+            if is_reserved and await find(self._target, folder.target):
+                # Each folder that was made in it would take a snapshot.
+                raise SectorError(errno.EPERM, "that name is Sector's own: rename the folder")
             await self._target.make_folders(folder.target, UNFINISHED)
             self._unfinished.add(folder.target)
         if self._archive:
