@@ -1,8 +1,8 @@
 """Typed calls over one stream, many in flight and in both directions.
 
-Each request runs in its own task, in no promised order. Cancelling a call cancels its handler.
-A bug in a handler fails that call alone. A peer that stays silent is dropped, so no call waits
-on a dead or frozen one.
+Requests are handled in no promised order, and each that has to wait gets a task of its own.
+Cancelling a call cancels its handler. A bug in a handler fails that call alone. A peer that stays
+silent is dropped, so no call waits on a dead or frozen one.
 """
 
 import errno
@@ -10,7 +10,7 @@ import itertools
 import logging
 import os
 from collections.abc import Awaitable, Callable
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, NoReturn, TypeVar, cast
 
 import trio
 
@@ -48,8 +48,16 @@ class PeerLimits(NamedTuple):
 MEMBER_LIMITS = PeerLimits(body=MAX_BODY, calls=4096, unsent=8 * MAX_BODY)
 ANONYMOUS_LIMITS = PeerLimits(body=64 << 10, calls=8, unsent=256 << 10)
 
+
+class Answered(NamedTuple):
+    """The reply of a handler that had nothing to wait for, and so needs no task."""
+
+    reply: object
+
+
+Outcome = Answered | Awaitable[object]
 AnyRequest = TypeVar("AnyRequest", bound=Request[Any])
-Handler = Callable[[Any, "Connection"], Awaitable[Any]]
+Handler = Callable[[Any, "Connection"], Outcome]
 
 
 class Routes(Router[Handler]):
@@ -67,7 +75,7 @@ class Routes(Router[Handler]):
     def add(
         self,
         kind: type[AnyRequest],
-        handler: Callable[[AnyRequest, "Connection"], Awaitable[object]],
+        handler: Callable[[AnyRequest, "Connection"], Outcome],
     ) -> None:
         """Like `register`, and has the type checker match the handler with its request."""
         self.register(kind, handler)
@@ -216,8 +224,7 @@ class Connection:
                 refusal = f"over the limit of {self._limits.calls} calls at once on a connection"
                 self._send(FrameKind.ERROR, frame.call, (errno.EBUSY, refusal))
             case FrameKind.REQUEST:
-                self._handling[frame.call] = trio.CancelScope()
-                nursery.start_soon(self._answer, frame)
+                self._begin_answer(frame, nursery)
             case FrameKind.ERROR if frame.call == 0:  # about the connection, not about one call
                 self._refusal = error_from_wire(*unpack(frame.body, tuple[int, str]))
                 self.close(str(self._refusal))
@@ -231,30 +238,47 @@ class Connection:
             case FrameKind.PONG:
                 self.round_trip = trio.current_time() - self._ping_sent
 
-    async def _answer(self, frame: Frame) -> None:
-        name = "unreadable"
+    def _begin_answer(self, frame: Frame, nursery: trio.Nursery) -> None:
+        request = None
         try:
-            with self._handling[frame.call]:
-                request, handler = self._routes.parse(frame.body)
-                metrics.requests[name := wire_name(type(request))] += 1
+            request, handler = self._routes.parse(frame.body)
+            metrics.requests[wire_name(type(request))] += 1
+            outcome = handler(request, self)
+            if isinstance(outcome, Answered):
+                self._send(FrameKind.REPLY, frame.call, outcome.reply)
+                return
+        except Exception as error:
+            outcome = _raise(error)
+        self._handling[frame.call] = trio.CancelScope()
+        nursery.start_soon(self._finish_answer, frame.call, request, outcome)
+
+    async def _finish_answer(
+        self, call: int, request: Request[Any] | None, outcome: Awaitable[object]
+    ) -> None:
+        name = wire_name(type(request)) if request else "unreadable"
+        try:
+            with self._handling[call]:
                 try:
-                    reply = await handler(request, self)
+                    reply = await outcome
                 except SectorError as error:
-                    self._routes.report_error(request, self.peer, error)
+                    if request:
+                        self._routes.report_error(request, self.peer, error)
                     raise
-                self._send(FrameKind.REPLY, frame.call, reply)
+                self._send(FrameKind.REPLY, call, reply)
         except SectorError as error:
             metrics.count_error(name, error.errno)
             message = str(error).encode(errors="backslashreplace").decode()
-            self._send(FrameKind.ERROR, frame.call, (error.errno, message))
+            self._send(FrameKind.ERROR, call, (error.errno, message))
         except Exception:
             log.exception("a request from %s met a bug", self.peer)
             metrics.count_error(name, errno.EIO)
-            self._send(
-                FrameKind.ERROR, frame.call, (errno.EIO, "internal error: see the service's log")
-            )
+            self._send(FrameKind.ERROR, call, (errno.EIO, "internal error: see the service's log"))
         finally:
-            del self._handling[frame.call]
+            del self._handling[call]
+
+
+async def _raise(error: Exception) -> NoReturn:
+    raise error
 
 
 def describe(error: BaseException) -> str:

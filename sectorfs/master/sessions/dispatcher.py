@@ -5,15 +5,19 @@ transaction, and a retry gets the stored reply, so no retry or race applies a mu
 The master sends no reply, not even an error, before the state that it describes is durable.
 A lookup of what is durable already does not wait for the commits of other requests.
 
+A task and its turns of the event loop cost more than most handlers. So a request is answered as it
+is read, unless it has something to wait for.
+
 A session whose handler has run for long lets the other sessions go first, so that one client's bulk
 work delays another's request by about one handler.
 """
 
 import contextlib
 import errno
+import functools
 import time
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import trio
 
@@ -32,7 +36,7 @@ from sectorfs.protocol.sessions import EndSession, Mutation, OpenSession, Reasse
 from sectorfs.wire.framing import pack, unpack
 from sectorfs.wire.identity import Peer
 from sectorfs.wire.messages import Request, reply_type, wire_name
-from sectorfs.wire.rpc import AnyRequest, Connection, Routes
+from sectorfs.wire.rpc import Answered, AnyRequest, Connection, Outcome, Routes
 
 MAX_UNSETTLED = 1 << 20  # bounds the replies that are stored for one session
 MAX_SERIAL = 1 << 62
@@ -100,6 +104,7 @@ class SessionDispatcher:
         self._sessions = sessions
         self._invalidator = invalidator
         self._authority = authority
+        self._last_changer: SessionState | None = None
         self.routes.add(OpenSession, sessions.open)
         self.routes.add(WatchRevoked, authority.watch_revoked)
         self.add(Reassert, sessions.reassert)
@@ -113,15 +118,7 @@ class SessionDispatcher:
         repeatable: bool = False,
     ) -> None:
         """Adds a handler. A `repeatable` mutation may be applied twice, so no reply is stored."""
-
-        async def answer(request: AnyRequest, connection: Connection) -> object:
-            try:
-                return await self._apply_in_turn(handler, request, connection, repeatable)
-            except SectorError as error:
-                await self._refused(request, connection, error)
-                raise
-
-        self.routes.add(kind, answer)
+        self.routes.add(kind, functools.partial(self._answer, handler, repeatable))
 
     def add_waiting(
         self,
@@ -135,7 +132,8 @@ class SessionDispatcher:
             try:
                 reply = await _run_in_turn(handler, request, session)
             except SectorError as error:
-                await self._refused(request, connection, error)
+                if self._note_refusal(request, connection, error):
+                    await self._store.synced()
                 raise
             self._invalidator.note_reply(session, request, reply)
             await self._store.synced()
@@ -148,30 +146,70 @@ class SessionDispatcher:
         if error.errno in (errno.EACCES, errno.EPERM) and not is_unasked:
             self._authority.audit_refusal(peer, f"{wire_name(type(request))}: {error}")
 
-    async def _apply_in_turn(
-        self, handler: Handler, request: Request[Any], connection: Connection, repeatable: bool
+    def _answer(
+        self, handler: Handler, repeatable: bool, request: Request[Any], connection: Connection
+    ) -> Outcome:
+        session = self._sessions.of(connection)
+        if not (session.ran_long or session.queue.locked()):
+            try:
+                return self._attempt(handler, repeatable, request, connection)
+            except MustWait:
+                pass  # the task tries again, since the reason may have gone when it starts
+        return self._answer_in_turn(handler, repeatable, request, connection)
+
+    async def _answer_in_turn(
+        self, handler: Handler, repeatable: bool, request: Request[Any], connection: Connection
     ) -> object:
         session = self._sessions.of(connection)
         if session.ran_long or session.queue.locked():
             await _give_way(session)
-        async with contextlib.AsyncExitStack() as turns:
-            while True:
-                session = self._sessions.of(connection)
-                if isinstance(request, Mutation) and (stored := self._admit(request, session)):
-                    return await self._repeat(request, session, stored)
-                if (refusal := self._store.refusal) and _is_a_change(request):
-                    raise error_from_wire(refusal.errno, str(refusal))
-                try:
-                    reply, invalidations = self._apply(handler, request, session, repeatable)
-                    break
-                except MustWait as waiting:
-                    turn = waiting.turn
-                await turns.enter_async_context(turn)
-            self._invalidator.note_reply(session, request, reply)
-        if self._needs_sync(request):
-            await self._store.synced()
-        if isinstance(request, Mutation):
-            await self._invalidator.wait_for(invalidations)
+        try:
+            async with contextlib.AsyncExitStack() as turns:
+                while True:
+                    try:
+                        outcome = self._attempt(handler, repeatable, request, connection)
+                        break
+                    except MustWait as waiting:
+                        turn = waiting.turn
+                    await turns.enter_async_context(turn)
+        except SectorError as error:  # the wait has failed
+            outcome = self._refuse(request, connection, error)
+        return outcome.reply if isinstance(outcome, Answered) else await outcome
+
+    def _attempt(
+        self, handler: Handler, repeatable: bool, request: Request[Any], connection: Connection
+    ) -> Outcome:
+        """Runs the handler, and notes what the client will know. Only waiting is left for later."""
+        try:
+            session = self._sessions.of(connection)
+            if isinstance(request, Mutation) and (stored := self._admit(request, session)):
+                return self._repeat(request, session, stored)
+            if (refusal := self._store.refusal) and _is_a_change(request):
+                raise error_from_wire(refusal.errno, str(refusal))
+            reply, invalidations = self._apply(handler, request, session, repeatable)
+        except SectorError as error:
+            return self._refuse(request, connection, error)
+        self._invalidator.note_reply(session, request, reply)
+        if not isinstance(request, Mutation):
+            if self._needs_sync(request) and not self._store.sync_at_once(may_commit=False):
+                return self._when_synced(reply)
+            return Answered(reply)
+        # Other changes could share its commit, unless one client is making them one at a time.
+        is_alone = session is self._last_changer and request.settled == request.serial
+        self._last_changer = session
+        is_unseen = not invalidations and self._invalidator.knows_all_caches()
+        if is_unseen and self._store.sync_at_once(may_commit=is_alone):
+            return Answered(reply)
+        return self._when_synced(
+            reply, functools.partial(self._invalidator.wait_for, invalidations)
+        )
+
+    async def _when_synced(
+        self, reply: object, and_after: Callable[[], Awaitable[None]] | None = None
+    ) -> object:
+        await self._store.synced()
+        if and_after:
+            await and_after()
         return reply
 
     def _apply(
@@ -219,21 +257,29 @@ class SessionDispatcher:
         stored: bytes | None = self._store.value(sql, session.id, request.serial)
         return stored
 
-    async def _repeat(self, request: Mutation[Any], session: SessionState, stored: bytes) -> object:
+    def _repeat(self, request: Mutation[Any], session: SessionState, stored: bytes) -> Outcome:
         reply = unpack(stored, reply_type(type(request)))
         for opened in reply.opened if isinstance(reply, BatchApplied) else [reply]:
             if isinstance(opened, Opened):  # the client could not reassert a handle it never got
                 self._authority.signer.check_handle(opened.handle, session.id)
                 self._sessions.handles.add(session, opened.handle)
         self._invalidator.note_reply(session, request, reply)
-        await self._store.synced()
-        await self._invalidator.wait_for_all()
-        return reply
+        return self._when_synced(reply, self._invalidator.wait_for_all)
 
-    async def _refused(
+    def _refuse(
         self, request: Request[Any], connection: Connection, error: SectorError
-    ) -> None:
+    ) -> Awaitable[NoReturn]:
+        async def refuse(needs_sync: bool) -> NoReturn:
+            if needs_sync:
+                await self._store.synced()
+            raise error
+
+        return refuse(self._note_refusal(request, connection, error))
+
+    def _note_refusal(
+        self, request: Request[Any], connection: Connection, error: SectorError
+    ) -> bool:
+        """Returns whether the error may show what is not durable."""
         if error.errno in (errno.ENOENT, errno.ENODATA):  # clients cache these too
             self._invalidator.note_reply(self._sessions.of(connection), request, None)
-        if error.errno != errno.ENOENT or self._needs_sync(request):
-            await self._store.synced()
+        return error.errno != errno.ENOENT or self._needs_sync(request)

@@ -76,7 +76,8 @@ async def stalled_disk(master):
         await synced()
 
     working, synced = trio.Event(), master.term.store.synced
-    with mock.patch.object(master.term.store, "synced", wait_for_the_disk):
+    stalled = {"synced": wait_for_the_disk, "_commit_is_quick": lambda: False}
+    with mock.patch.multiple(master.term.store, **stalled):
         await trio.sleep(0.01)
         yield
     working.set()
@@ -239,3 +240,24 @@ async def test_a_new_master_lets_what_the_old_one_said_run_out(master, alice):
     await mount.connect([opened.handle])
     await trio.sleep(0.1)
     assert mount.told == [Invalidate([opened.attr.ino])]
+
+
+async def test_changes_that_come_one_at_a_time_take_no_task(master, alice, monkeypatch):
+    await alice.mkdir("/first")
+    store = master.term.store
+    monkeypatch.setattr(store, "synced", mock.Mock(side_effect=store.synced))
+    for number in range(100, 110):
+        before = store.committed
+        request = MakeNode(ALICE, ROOT_INO, b"%d" % number, 0, serial=number, settled=number)
+        await alice.call(request)
+        assert (store.committed, store.uncommitted) == (before + 1, 0)
+    assert not store.synced.called
+
+
+async def test_changes_that_come_together_share_a_commit(master, alice):
+    await alice.mkdir("/first")
+    before = master.term.store.committed
+    async with trio.open_nursery() as nursery:
+        for number in range(8):
+            nursery.start_soon(alice.ask, MakeNode, ROOT_INO, b"%d" % number, 0)
+    assert master.term.store.committed - before <= 2

@@ -216,11 +216,20 @@ class Store:
         while self.committed < position:
             if self._syncing is not None:
                 await self._syncing.wait()
-            elif self.uncommitted <= SMALL_COMMIT and self._sync_seconds < QUICK_SYNC_SECONDS:
+            elif self._commit_is_quick():
                 self.commit()
             else:
                 await self._commit_in_thread()
         self.check_still_held()
+
+    def sync_at_once(self, *, may_commit: bool) -> bool:
+        """Does what `synced` does, if that takes no wait. Returns whether it did."""
+        if may_commit and self.uncommitted and self._syncing is None and self._commit_is_quick():
+            self.commit()
+        if self.uncommitted or self.committed < self.position - 1:
+            return False
+        self.check_still_held()
+        return True
 
     def check_still_held(self) -> None:
         """Raises StoreFailed if the database has failed, or another master may have taken it."""
@@ -259,6 +268,9 @@ class Store:
     def close(self) -> None:
         """Drops what was not committed."""
         self.database.close()
+
+    def _commit_is_quick(self) -> bool:
+        return self.uncommitted <= SMALL_COMMIT and self._sync_seconds < QUICK_SYNC_SECONDS
 
     async def _commit_in_thread(self) -> None:
         """Other requests run during the sync, and their writes gather in the next commit."""
