@@ -45,7 +45,8 @@ class Orphans:
             return
         # A small inode that nobody uses goes at once. The sweep erases the others.
         unused = self.is_unused(inode.ino, remover.session if remover else None)
-        if not (unused and self._tree.is_empty(inode.ino) and self._erase_some(inode)):
+        is_bare = unused and (not inode.is_folder or self._tree.is_empty(inode.ino))
+        if not (is_bare and self._erase_some(inode)):
             self.keep(inode.ino)
 
     def keep(self, ino: int) -> None:

@@ -96,11 +96,12 @@ class Interests(Generic[Reader]):
         for subject in subjects:
             self._young.setdefault(subject, {})[reader] = until
 
-    def readers(self, subject: Hashable, now: float) -> dict[Reader, float]:
-        """Those who may still have the subject cached, and until when."""
+    def readers(self, subject: Hashable, now: float, besides: Reader | None) -> dict[Reader, float]:
+        """The others who may still have the subject cached, and until when."""
         found = {}
         for generation in (self._old, self._young):
-            for reader, until in generation.get(subject, {}).items():
-                if until > now:
-                    found[reader] = until
+            if subject in generation:
+                for reader, until in generation[subject].items():
+                    if reader is not besides and until > now:
+                        found[reader] = until
         return found

@@ -109,8 +109,8 @@ class Invalidator:
 
     def _has_reader(self, subject: int | tuple[int, bytes], besides: SessionState | None) -> bool:
         """A session that has ended is told of no change, so what it had cached does not count."""
-        readers = self._interests.readers(subject, trio.current_time())
-        return any(each is not besides and each.id in self._sessions.by_id for each in readers)
+        readers = self._interests.readers(subject, trio.current_time(), besides)
+        return bool(readers) and any(each.id in self._sessions.by_id for each in readers)
 
     def _invalidate(self, changes: list[InodeUpdated | EntryAdded | EntryRemoved]) -> None:
         inos: set[int] = set()
@@ -135,17 +135,22 @@ class Invalidator:
         now = trio.current_time()
         stale = defaultdict[SessionState, Invalidation](Invalidation)
         for ino in inos:
-            readers = self._interests.readers(ino, now)
+            readers = self._interests.readers(ino, now, besides)
             for holder in self._sessions.handles.holders(ino):
-                if holder.connection:  # one that is away hears of its open files when it resumes
+                # One that is away hears of its open files when it resumes.
+                if holder is not besides and holder.connection:
                     readers[holder] = now + CACHE_SECONDS
-            for invalidation in self._of_readers(readers, stale, besides):
+            for invalidation in self._of_readers(readers, stale) if readers else ():
                 invalidation.inos.append(ino)
+        listers = {
+            folder: self._interests.readers((folder, EVERY_NAME), now, besides)
+            for folder in {folder for folder, _ in entries}
+        }
         for entry in entries:
-            readers = self._interests.readers((entry[0], EVERY_NAME), now)
-            for session, until in self._interests.readers(entry, now).items():
+            readers = self._interests.readers(entry, now, besides)
+            for session, until in listers[entry[0]].items():
                 readers[session] = max(until, readers.get(session, 0))
-            for invalidation in self._of_readers(readers, stale, besides):
+            for invalidation in self._of_readers(readers, stale) if readers else ():
                 invalidation.entries.append(entry)
         for session, invalidation in stale.items():
             self._last_until = max(self._last_until, invalidation.until)
@@ -154,15 +159,11 @@ class Invalidator:
             self._sent += stale.values()
 
     def _of_readers(
-        self,
-        readers: dict[SessionState, float],
-        stale: defaultdict[SessionState, Invalidation],
-        besides: SessionState | None,
+        self, readers: dict[SessionState, float], stale: defaultdict[SessionState, Invalidation]
     ) -> Iterator[Invalidation]:
         """The invalidation of each reader that must be told, extended to when its cache expires."""
         for session, until in readers.items():
-            is_live = session.id in self._sessions.by_id
-            if session.caches and is_live and session is not besides:
+            if session.caches and session.id in self._sessions.by_id:
                 stale[session].until = max(stale[session].until, until)
                 yield stale[session]
 

@@ -6,6 +6,7 @@ never gains rights. If its source has, or is another folder by now, it becomes a
 and a new one takes its name. If its source loses rights, it loses them too.
 """
 
+import operator
 import stat
 import time
 
@@ -22,6 +23,7 @@ DAY = 86400 * 10**9
 _SHARED = stat.S_IRWXG | stat.S_IRWXO
 _POLICY = ("replication", "sites")
 _SETTINGS = (*_POLICY, "durability", "trash")
+_place_and_rights = operator.attrgetter("parent", "mode", "uid", "gid")
 
 
 def day_name(now: int) -> bytes:
@@ -136,10 +138,6 @@ def times_for(counterpart: Inode, source: Inode, next_mtime: int) -> dict[str, i
 
 def _settings_of(folder: Inode) -> dict[str, int]:
     return {column: getattr(folder, column) for column in _SETTINGS}
-
-
-def _place_and_rights(inode: Inode) -> tuple[int, int, int, int]:
-    return inode.parent, inode.mode, inode.uid, inode.gid
 
 
 def _admits_more(folder: Inode, other: Inode) -> bool:
