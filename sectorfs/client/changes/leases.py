@@ -26,6 +26,7 @@ CHECK_SECONDS = 0.1
 IDLE_SECONDS = 2.5
 BURST_SECONDS = 2.0  # changes this close together belong to one piece of work
 WRITE_THROUGH_AFTER = 4  # changes of one folder's names
+NEXT_FOLDER_SECONDS = 0.25  # in which a walk moves on from one folder to the next
 ASK_AGAIN_SECONDS = 1.0
 WRITE_BACK_HINT_SECONDS = 60.0  # after a write-back lease, even an isolated change asks
 FIRST_ROOM = 1024  # entries; it grows with the work
@@ -76,6 +77,8 @@ class HeldLeases:
         # Until then a new folder must earn its lease like an old one, since the work needs single
         # requests, as git's hard links do.
         self._wary_until = -math.inf
+        # The latest folder to get a write-through lease, and its version then.
+        self._latest: tuple[FolderView, int] | None = None
         self._is_expiring = False
 
     def usable(self, folder: int, caller: Caller) -> FolderView | None:
@@ -118,6 +121,8 @@ class HeldLeases:
         write_through = count >= WRITE_THROUGH_AFTER
         if count == WRITE_THROUGH_AFTER:
             self._wary_until = -math.inf
+        if names and self._last_lease_paid(now):
+            write_through, self._latest = True, None
         is_guess = (is_burst or now < self._write_back_until) and now > self._no_guess_until
         can_ask = self._client.session.connection and not (self.is_stopped or self._log.is_stalled)
         if (write_through or is_guess) and can_ask and ino not in self._refused:
@@ -155,6 +160,14 @@ class HeldLeases:
             self.release(ino, fence)
         if batch := self._log.last_touching([ino]):
             self._log.hurry(batch)
+
+    def _last_lease_paid(self, now: float) -> bool:
+        """Whether the work has just changed many names in one folder, as it may in the next."""
+        if not self._latest or now < self._wary_until:
+            return False
+        folder, version = self._latest
+        is_busy = folder.attr.version >= version + WRITE_THROUGH_AFTER
+        return is_busy and now < folder.used + NEXT_FOLDER_SECONDS
 
     async def _ask(self, request: LeaseFolders) -> None:
         connection, asked = self._client.session.connection, trio.current_time()
@@ -202,6 +215,7 @@ class HeldLeases:
             space = self._spaces.of(caller, granted.policy_root, granted.write_back)
             folder = FolderView(granted.attr, granted.parent, terms, space, now)
             self._view.add_granted(granted, folder, in_use)
+            self._latest = None if grant.write_back else (folder, folder.attr.version)
         if not self._is_expiring:
             self._is_expiring = True
             self._nursery.start_soon(self._expire)
@@ -220,7 +234,7 @@ class HeldLeases:
                     break
                 self.end(folder)
         self._spaces.forget()
-        self._is_expiring = False
+        self._latest, self._is_expiring = None, False
 
 
 def leases_are_live(client: Client, log: ChangeLog) -> bool:
