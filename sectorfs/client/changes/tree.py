@@ -130,6 +130,19 @@ class LoggedTree:
         folder.used = trio.current_time()
         return folder.parent, list(reversed(folder.names))
 
+    def known_entries(
+        self, caller: Caller, ino: int, names: list[bytes], first_cookie: int
+    ) -> list[Entry]:
+        """Looks the names up in turn, and stops at the first that is gone or not known here."""
+        entries: list[Entry] = []
+        if folder := self._searchable(caller, ino):
+            for cookie, name in enumerate(names, first_cookie):
+                node = folder.names.get(name)
+                if not (attr := node and self._view.attr(node.attr.ino)):
+                    break
+                entries.append(Entry(name, cookie, attr))
+        return entries
+
     def target(self, ino: int) -> bytes | None:
         """A symlink's target, if it is known here."""
         node = self._view.nodes.get(ino)

@@ -133,8 +133,10 @@ class OpenLeasedFolder:
 
     async def read(self, position: int, token: ReaddirToken) -> None:
         reply_dots(self._kernel, token, position, self.ino, self._parent)
-        has_replied = False
-        for index in range(max(position - DOTS, 0), len(self._names)):
+        first, has_replied = max(position - DOTS, 0), False
+        if self._reply_known(first, token):
+            return
+        for index in range(first, len(self._names)):
             name = self._names[index]
             if attr := self._changes.lookup(self._caller, self.ino, name):
                 answer = AttrAnswer(attr, trio.current_time())
@@ -147,6 +149,20 @@ class OpenLeasedFolder:
                 if not self._kernel.reply_listed(token, name, entry, index + 1 + DOTS):
                     return
                 has_replied = True
+
+    def _reply_known(self, first: int, token: ReaddirToken) -> bool:
+        """The quick way, for a run of entries that the lease covers. Returns whether it took it."""
+
+        def reply(entry: Entry, attr: pyfuse3.EntryAttributes) -> bool:
+            return self._kernel.reply_listed(token, entry.name, attr, entry.cookie + DOTS)
+
+        metadata, now = self._caches.metadata, trio.current_time()
+        if not (metadata.caches_names(self.ino, now) and metadata.trust_all(now, now)):
+            return False
+        names = self._names[first : first + SMALLEST_PAGE]
+        if entries := self._changes.known_entries(self._caller, self.ino, names, first + 1):
+            self._caches.reply_listed(self.ino, entries, now, reply)
+        return bool(entries)
 
     async def _find(self, name: bytes) -> AttrAnswer:
         try:
