@@ -253,11 +253,12 @@ class ChangeLog:
         changes = batch.changes
         if batch.writes_left_out:
             changes = [c for c in changes if type(c) is not LoggedWrite or bundles[c.bundle]]
-        request = ApplyBatch(changes, bundles, [space.wanted for space in batch.bundles])
+        renewed = [space for space in batch.bundles if space.needs_renewal()]
+        request = ApplyBatch(changes, bundles, [space.wanted for space in renewed])
         asked = trio.current_time()
         # It is never given up, since the next batch must not overtake it.
         applied = await self._client.call(request, seconds=FOREVER)
-        for space, reservation in zip(batch.bundles, applied.reservations, strict=True):
+        for space, reservation in zip(renewed, applied.reservations, strict=True):
             space.renew(reservation, asked)
         return applied
 

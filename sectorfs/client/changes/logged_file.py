@@ -123,6 +123,7 @@ class LoggedFile:
             return True
         if self.file:
             self.file.closing = True
+            return self.file.close_at_once()
         return False
 
     async def close(self, *, patient: bool = False) -> None:

@@ -18,6 +18,7 @@ from sectorfs.protocol.sessions import Caller
 WANTED_BYTES = 24 << 20
 USE_SECONDS = RESERVATION_SECONDS / 2  # so that what is written under it is stored before it ends
 REFUSAL_SECONDS = 1.0
+PLACEMENT_SECONDS = 0.05  # for which small batches go to the same slaves
 ASK_SECONDS = 3.0  # the master has a writer wait while slaves are down, which would stall the log
 MOST_BUFFERS = 16  # more than these are quicker joined than sent one by one
 
@@ -35,6 +36,10 @@ class BundleSpace:
     def has_room(self, size: int) -> bool:
         is_fresh = trio.current_time() < self.asked + USE_SECONDS
         return is_fresh and self.unstored + size <= self.reserved
+
+    def needs_renewal(self) -> bool:
+        """A reservation shrinks with every batch. A placement alone serves for several."""
+        return bool(self.wanted.size) or trio.current_time() > self.asked + PLACEMENT_SECONDS
 
     def doubt(self) -> None:
         """Has the master asked again, so that the next try may be sent to other slaves."""

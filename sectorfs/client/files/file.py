@@ -277,11 +277,14 @@ class File:
             await self.lock(Lock(LockKind.NONE, owner, 0, LOCK_END, 0, False))
 
     def close_at_once(self) -> bool:
-        """Closes the file without a task, unless it has writes or locks. Returns whether it did."""
-        if not self.is_passive:
+        """Closes the file without a task, unless it has to wait. Returns whether it did."""
+        if self._shared.lockers:
+            return False
+        if self.writable and not (self._writer.is_idle and self._may_queue_close()):
             return False
         self.closing = True
         self._read_ahead.drop()
+        self._stop_writing()
         self._client.closes.add([self._handle])
         self._on_closed(self)
         self.closed.set()
@@ -331,15 +334,24 @@ class File:
             with contextlib.suppress(SectorError):  # then it ends with the session
                 await self._client.call(SetLock(self._handle, everything), seconds=seconds)
             self._shared.forget_locker((owner, flock))
-        writable, self.writable = self.writable, False
-        if writable and not any(file.holds_for_writing() for file in self._shared.files):
-            self._writer.recheck_lease()
-        lost_writes = writable and self._writer.losses != self._losses_at_open
-        if not writable or (self._handle.number >= FIRST_LOGGED_HANDLE and not lost_writes):
+        lost_writes = self._writer.losses != self._losses_at_open
+        is_queued = not self.writable or self._may_queue_close()
+        self._stop_writing()
+        if is_queued:
             self._client.closes.add([self._handle])
             return
         with contextlib.suppress(Fenced):
             await self._client.call(Close(self._handle, lost_writes), seconds=seconds)
+
+    def _may_queue_close(self) -> bool:
+        """For a writer. Those of the change log come by the thousand."""
+        is_whole = self._writer.losses == self._losses_at_open
+        return is_whole and self._handle.number >= FIRST_LOGGED_HANDLE
+
+    def _stop_writing(self) -> None:
+        writable, self.writable = self.writable, False
+        if writable and not any(file.holds_for_writing() for file in self._shared.files):
+            self._writer.recheck_lease()
 
     def holds_for_writing(self) -> bool:
         return self.writable and self._client.holds(self._handle)
