@@ -33,3 +33,12 @@ def test_deleting_makes_room_and_the_last_copy_waits_for_the_backup_if_it_can(sl
         wait_for(lambda: not extents(), "the space")
         assert slaves == 1 or "ahead of the backup" not in cluster.log_file("master").read_text()
         (cluster.mount / "next").write_bytes(bytes(1 << 20))
+
+
+def test_no_write_fails_while_the_trash_can_make_room():
+    with Cluster(compute=False, slaves=2, settings={"slave": {"capacity": "120M"}}) as cluster:
+        for number in range(6):
+            (path := cluster.mount / str(number)).write_bytes(content := os.urandom(35 << 20))
+            path.unlink()
+        kept = sorted(cluster.mount.glob(".trash/*/*"))
+        assert kept[0].name != "0" and kept[-1].read_bytes() == content
