@@ -5,8 +5,9 @@ from pathlib import Path
 
 from sectorfs.errors import quoted
 from sphered.jobs.attempts import TaskSetOptions
-from sphered.jobs.commits import CommittedSegment, SegmentResult, look_up
+from sphered.jobs.commits import CommittedSegment, look_up
 from sphered.jobs.planning.segments import PlannedSegment
+from sphered.jobs.segment_result import SegmentResult
 from sphered.jobs.streams import Span, StoredPart, WorkFile, window
 from sphered.model.protocol import InputSource, Task
 from sphered.model.range_tables import table_from

@@ -21,9 +21,10 @@ from sectorfs.errors import SectorError
 from sectorfs.protocol.jobs import SpecRun
 from sectorfs.protocol.namespace import WORK_INO, Attr, Entry, Link, RemoveTree
 from sectorfs.wire.framing import pack, unpack
-from sphered.jobs.commits import BATCH_SUFFIX, SegmentResult, notes_in
+from sphered.jobs.commits import BATCH_SUFFIX, notes_in
 from sphered.jobs.concurrency import map_at_once
 from sphered.jobs.digests import digest
+from sphered.jobs.segment_result import SegmentResult
 from sphered.jobs.workspace import NOTE, REPLICATION, Workspace
 
 RESULTS_PREFIX = b"results-"

@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 
 from sectorfs.errors import quoted
-from sphered.jobs.commits import SegmentResult
+from sphered.jobs.segment_result import SegmentResult
 from sphered.jobs.streams import Content, StoredPart, window
 from sphered.model.errors import JobFailure
 from sphered.records.formats import FormatKind

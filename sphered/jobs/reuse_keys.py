@@ -16,8 +16,8 @@ import xxhash
 from msgspec.structs import replace
 
 from sectorfs.wire.framing import pack
-from sphered.jobs.commits import SegmentResult
 from sphered.jobs.planning.segments import PlannedSegment
+from sphered.jobs.segment_result import SegmentResult
 from sphered.jobs.streams import PartIdentity, StoredPart
 from sphered.model.protocol import InputSource, Survey, Task
 from sphered.model.range_tables import columns_of

@@ -20,7 +20,7 @@ from sectorfs.errors import Fenced, SectorError
 from sectorfs.protocol.extents import NewExtent
 from sectorfs.wire.framing import MAX_BODY, pack
 from sphered.jobs.attempts import SegmentRunner, TaskSetOptions
-from sphered.jobs.commits import CommitStore, CommittedSegment, SegmentResult, look_up
+from sphered.jobs.commits import CommitStore, CommittedSegment, look_up
 from sphered.jobs.concurrency import map_at_once
 from sphered.jobs.context import Context
 from sphered.jobs.digests import digest
@@ -28,6 +28,7 @@ from sphered.jobs.hints import missing_file_hint
 from sphered.jobs.planning.segments import PlannedSegment
 from sphered.jobs.recovery import find_losses, retry_recovering
 from sphered.jobs.reuse_keys import SegmentKeys
+from sphered.jobs.segment_result import SegmentResult
 from sphered.jobs.streams import Span, StoredPart, WorkFile
 from sphered.model.errors import JobFailure
 from sphered.model.protocol import Result

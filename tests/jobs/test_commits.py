@@ -4,7 +4,8 @@ import trio
 
 from sectorfs.errors import SectorError
 from sectorfs.protocol.files import MAX_FILES_ASSEMBLED
-from sphered.jobs.commits import GROUP_SECONDS, LARGEST_GROUPED_NOTE, CommitStore, SegmentResult
+from sphered.jobs.commits import GROUP_SECONDS, LARGEST_GROUPED_NOTE, CommitStore
+from sphered.jobs.segment_result import SegmentResult
 from sphered.jobs.streams import WorkFile
 
 
