@@ -107,6 +107,8 @@ class FolderGrants:
         is_seen = self.invalidator.is_cached if write_back else self.invalidator.is_listed
         if is_seen(ino, besides=user.session):
             return False
+        if write_back and self.leases.must_write_through(ino):
+            return False
         if not self.access.rules.allows_lease(ino) or not user.may(folder, os.R_OK | os.X_OK):
             return False
         try:

@@ -20,7 +20,7 @@ Each `require_` method makes the request wait, by raising `MustWait`, if it has 
 
 import logging
 from collections import Counter
-from collections.abc import AsyncIterator, Collection, Iterator
+from collections.abc import AsyncIterator, Callable, Collection, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import NamedTuple
 
@@ -80,6 +80,8 @@ class FolderLeaseManager:
             ino: HeldFolder(holder, fence, unpack(user, Caller), bool(write_back))
             for ino, holder, fence, user, write_back in store.rows(sql)
         }
+        # Whether the master must know of each change in a folder before its call returns.
+        self.must_write_through: Callable[[int], bool] = lambda folder: False
         self._store = store
         self._tree = tree
         self._sessions = sessions

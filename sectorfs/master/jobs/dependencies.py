@@ -12,7 +12,7 @@ from sectorfs.errors import SectorError, quoted
 from sectorfs.master.jobs.cycles import cycle_through, describe_cycle
 from sectorfs.master.jobs.runs import RunTable
 from sectorfs.master.jobs.specs import Specs
-from sectorfs.master.jobs.standing import StandingJobs
+from sectorfs.master.jobs.standing import ENDINGS, StandingJobs
 from sectorfs.master.meta.tree import Tree
 from sectorfs.protocol.jobs import SpecRun
 from sectorfs.protocol.namespace import JOBS_INO
@@ -71,6 +71,13 @@ class Dependencies:
         run = self._runs.by_name.get(name)
         return self._awaited.get(run.id, []) if run else []
 
+    def _owner_of(self, name: bytes) -> int | None:
+        """Of the job's run or its ending, if it has either."""
+        if run := self._runs.by_name.get(name):
+            return run.owner.uid
+        endings = (self._tree.child(JOBS_INO, name + suffix) for suffix in ENDINGS)
+        return next((ending.uid for ending in endings if ending), None)
+
     def _pending(self, run: SpecRun, names: list[bytes]) -> list[bytes]:
         if cycle := self._cycles.get(run.id):
             raise SectorError(
@@ -79,6 +86,12 @@ class Dependencies:
             )
         pending = []
         for name in names:
+            if self._owner_of(name) not in (None, run.owner.uid):
+                raise SectorError(
+                    errno.EPERM,
+                    f"'after' names {quoted(name)}, which is another user's job. "
+                    "If yours has got another name, `sphere list` shows it",
+                )
             if name in self._runs.by_name:
                 pending.append(name)
             elif self._tree.child(JOBS_INO, name + b".failed"):

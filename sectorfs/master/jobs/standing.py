@@ -24,8 +24,10 @@ from sectorfs.master.meta.changes import (
     EntryAdded,
     EntryRemoved,
     InodeUpdated,
+    SnapshotListChanged,
     WriteEnded,
 )
+from sectorfs.master.meta.history.numbers import split
 from sectorfs.master.meta.inode import Inode
 from sectorfs.master.meta.store.database import StoreFailed
 from sectorfs.master.sessions.sessions import Sessions
@@ -93,6 +95,8 @@ class StandingJobs:
         changes.subscribe(ContentChanged, self._content_changed)
         changes.subscribe(InodeUpdated, self._inode_updated)
         changes.subscribe(WriteEnded, self._write_ended)
+        changes.subscribe(SnapshotListChanged, self._snapshots_changed)
+        fs.folder_leases.must_write_through = self._must_hear_at_once
 
     def add(self, run: SpecRun) -> None:
         if run.name in self._jobs or run.cancelled or run.refusal:
@@ -227,6 +231,10 @@ class StandingJobs:
         for job in self._watchers([(change.folder, change.name)], inode):
             self._outdate(job)
             self._note(job, added=inode.ino if is_new else 0)
+        # An output that was replaced does not count, or two jobs with one output would never rest.
+        writers = self._index.writers(change.folder, change.name)
+        if writers and not self._tree.child(change.folder, change.name):
+            self._make_due(writers)
 
     def _content_changed(self, change: ContentChanged) -> None:
         for job in self._watchers_of(change.inode):
@@ -251,6 +259,26 @@ class StandingJobs:
                 self._note(job)
             if not job.open_files:
                 self._awaiting.remove(job)
+
+    def _snapshots_changed(self, change: SnapshotListChanged) -> None:
+        """A snapshot also shows in the `.snapshots` of each folder below its own."""
+        top = split(change.folder)[2]
+        for folder in sorted(self._index.snapshots_folders):
+            if self._tree.is_below(split(folder)[2], top):
+                self._make_due(self._index.watchers(folder, change.name, is_file=False))
+
+    def _make_due(self, names: list[bytes]) -> None:
+        for job in filter(None, map(self._jobs.get, names)):
+            self._outdate(job)
+            self._note(job)
+
+    def _must_hear_at_once(self, folder: int) -> bool:
+        """A change that waited in a mount's log would leave `.done` standing after its call.
+
+        A job that is due has no `.done`, and its next round recalls the lease when it looks.
+        """
+        jobs = map(self._jobs.get, self._index.jobs_in(folder))
+        return any(job and not job.is_due for job in jobs)
 
     def _watchers_of(self, inode: Inode) -> list[_StandingJob]:
         """A file in a folder that nobody watches costs no query."""

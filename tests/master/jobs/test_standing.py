@@ -6,8 +6,9 @@ import pytest
 import trio
 
 from sectorfs.master.jobs.standing import LONGEST_SETTLING, SETTLE_SECONDS
+from sectorfs.protocol.changes import LeaseFolders
 from sectorfs.protocol.jobs import INPUTS_XATTR, SPEC_XATTR
-from sectorfs.protocol.namespace import GetXattr, ListXattrs
+from sectorfs.protocol.namespace import DURABILITY_XATTR, GetXattr, ListXattrs
 from sectorfs.protocol.pipelines import (
     AwaitJobs,
     FindUnsettled,
@@ -128,6 +129,58 @@ async def test_a_job_hears_nothing_of_a_folder_that_is_closed_to_it(alice, bob, 
     await sphered.report(await begin_round(sphered, (await bob.stat("private")).ino), b".done")
     await bob.write("private/a.log")
     assert await is_done(alice)
+
+
+@pytest.mark.parametrize("top", ["up", "up/in"])
+async def test_taking_or_dropping_a_snapshot_is_a_change(alice, sphered, top):
+    for path in ("up", "up/in", "beside"):
+        await alice.mkdir(path)
+    await alice.write(SPEC)
+    watched = (await alice.stat("up/in/.snapshots")).ino
+    await sphered.report(await begin_round(sphered, watched), b".done")
+    await alice.mkdir("beside/.snapshots/a.log")
+    await alice.mkdir(f"{top}/.snapshots/unmatched")
+    assert await is_done(alice)
+    await alice.mkdir(f"{top}/.snapshots/a.log")
+    assert not await is_done(alice)
+    await trio.sleep(2 * SETTLE_SECONDS)
+    await sphered.report(await begin_round(sphered, watched), b".done")
+    assert await is_done(alice)
+    await alice.remove(f"{top}/.snapshots/a.log", folder=True)
+    assert not await is_done(alice)
+
+
+async def test_an_output_that_is_removed_is_made_again_but_not_one_that_is_replaced(alice, sphered):
+    folder = (await alice.mkdir("reports")).ino
+    await alice.write(SPEC)
+    run = await sphered.claim()
+    await sphered.call(MakeStanding(run.id))
+    await sphered.call(WatchNames(run.id, outputs=[(folder, b"out")]))
+    await sphered.report(run, b".done")
+    for name in ("out", "new", "other"):
+        await alice.write(f"reports/{name}")
+    await alice.rename("reports/new", "reports/out")
+    await alice.remove("reports/other")
+    assert await is_done(alice)
+    await alice.remove("reports/out")
+    assert not await is_done(alice)
+    await trio.sleep(2 * SETTLE_SECONDS)
+    assert await sphered.runs()
+
+
+async def test_no_mount_may_hold_changes_back_while_the_output_counts_as_current(alice, folder):
+    await alice.set_xattr("in", DURABILITY_XATTR, b"fsync")
+    assert not (await alice.ask(LeaseFolders, folder, room=1000)).folders
+    await alice.write("in/a.log")
+    assert (await alice.ask(LeaseFolders, folder, room=1000)).folders
+
+
+async def test_after_is_not_met_by_another_users_job_of_that_name(alice, bob, sphered):
+    await bob.write(".jobs/prepare.toml")
+    await sphered.report(await sphered.claim(), b".done")
+    await alice.write(SPEC)
+    with refused(errno.EPERM, "another user's job"):
+        await sphered.call(AwaitJobs((await sphered.claim()).id, [b"prepare"]))
 
 
 async def test_waiting_for_a_job_that_never_comes_fails(alice, sphered):
