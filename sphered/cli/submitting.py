@@ -33,6 +33,11 @@ def submit(
             return AwaitedRun(wanted, spec, content)
         if _take(draft, wanted, holder, spec.uid):
             return AwaitedRun(wanted, spec, content)
+        # Whoever cannot have the name gets the same other one each time, which `reuse` goes by.
+        if holder and holder.owner() not in (None, spec.uid):
+            for job in itertools.islice(_numbered(spool, file_name), len(jobs)):
+                if job.name in jobs and _take(draft, job, jobs[job.name], spec.uid):
+                    return AwaitedRun(job, spec, content)
         free = (job for job in _numbered(spool, file_name) if job.name not in jobs)
         for job in itertools.islice(free, MOST_RACES):
             if _take(draft, job, None, spec.uid):

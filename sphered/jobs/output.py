@@ -330,7 +330,7 @@ class Publication:
         """The index of the file that has just been replaced would misdescribe the new one."""
         to = self._destination
         name = to.name + INDEX_SUFFIX
-        if not await self._job.namespace.find(name, follow=False, start=to.folder.ino):
+        if not await self._job.namespace.unwatched.find(name, follow=False, start=to.folder.ino):
             return
         try:
             await to.check(INDEX_SUFFIX)

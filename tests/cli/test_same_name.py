@@ -103,3 +103,5 @@ def test_run_does_not_take_the_name_of_another_users_ended_job(cluster, folder):
     run = namesakes.submit("out")
     assert (run.job.name, ending(run)) == (f"{folder.name}-2", ("done", "out"))
     assert namesakes.path.read_text() == "nonsense\n"
+    again = namesakes.submit("again")
+    assert (again.job.name, ending(again)) == (run.job.name, ("done", "again"))
