@@ -5,9 +5,11 @@ import os
 import shutil
 
 import pytest
+import trio
 
 from tests.support.cluster import Cluster
 from tests.support.postgres import PostgresServer
+from tests.support.trash import turn_trash_off_without_a_mount
 from tests.support.waiting import wait_for
 
 OLD, NEW = os.urandom(300_000), os.urandom(300_000)
@@ -16,6 +18,7 @@ OLD, NEW = os.urandom(300_000), os.urandom(300_000)
 @pytest.fixture
 def cluster():
     with Cluster(compute=False, mounted=False, slaves=1) as started:
+        trio.run(turn_trash_off_without_a_mount, started)
         yield started
 
 

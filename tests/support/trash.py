@@ -4,10 +4,18 @@ import os
 import shutil
 import time
 
+from sectorfs.protocol.namespace import ROOT_INO, TRASH_XATTR, SetXattr
+from sectorfs.protocol.sessions import Caller
+
 
 def turn_trash_off(folder):
     """For a test that expects the space of what it removes below the folder to come back."""
     os.setxattr(folder, "user.sector.trash", b"0")
+
+
+async def turn_trash_off_without_a_mount(cluster):
+    async with cluster.client() as client:
+        await client.call(SetXattr(Caller(os.geteuid(), os.getegid()), ROOT_INO, TRASH_XATTR, b"0"))
 
 
 def empty_trash(mount):

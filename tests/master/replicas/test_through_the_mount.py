@@ -109,9 +109,11 @@ def test_replicas_are_shown_read_and_steered_by_attributes(sites):
 def test_the_first_copy_is_at_the_writers_site(sites):
     os.setxattr(sites.here, "user.sector.replication", b"1")
     used = set()
-    for number in range(40):
+    for number in range(2000):  # small files that follow closely share their slaves
         written(path := sites.here / str(number), 100)
         used |= set(holders(path))
+        if number >= 40 and len(used) >= 3:
+            break
     assert used == {"slave-1", "slave-3", "slave-5"}
 
 
