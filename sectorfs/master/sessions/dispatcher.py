@@ -41,6 +41,7 @@ from sectorfs.wire.rpc import Answered, AnyRequest, Connection, Outcome, Routes
 MAX_UNSETTLED = 1 << 20  # bounds the replies that are stored for one session
 MAX_SERIAL = 1 << 62
 LONG_HANDLER_SECONDS = 0.002
+IDLE_SECONDS = 0.25  # without a request from any other session
 ROUNDS_GIVEN_WAY = 4  # of the event loop: enough to read, handle and answer a waiting request
 
 # Their replies show only inodes and entries, whose changes the store follows one by one.
@@ -105,6 +106,8 @@ class SessionDispatcher:
         self._invalidator = invalidator
         self._authority = authority
         self._last_changer: SessionState | None = None
+        self._last_caller: SessionState | None = None
+        self._caller_since = 0.0  # no other session has made a request since then
         self.routes.add(OpenSession, sessions.open)
         self.routes.add(WatchRevoked, authority.watch_revoked)
         self.add(Reassert, sessions.reassert)
@@ -150,6 +153,8 @@ class SessionDispatcher:
         self, handler: Handler, repeatable: bool, request: Request[Any], connection: Connection
     ) -> Outcome:
         session = self._sessions.of(connection)
+        if session is not self._last_caller:
+            self._last_caller, self._caller_since = session, trio.current_time()
         if not (session.ran_long or session.queue.locked()):
             try:
                 return self._attempt(handler, repeatable, request, connection)
@@ -198,7 +203,9 @@ class SessionDispatcher:
         is_alone = session is self._last_changer and request.settled == request.serial
         self._last_changer = session
         is_unseen = not invalidations and self._invalidator.knows_all_caches()
-        if is_unseen and self._store.sync_at_once(may_commit=is_alone):
+        is_idle = trio.current_time() > self._caller_since + IDLE_SECONDS
+        others_idle = is_idle and session is self._last_caller
+        if is_unseen and self._store.sync_at_once(may_commit=is_alone, others_idle=others_idle):
             return Answered(reply)
         return self._when_synced(
             reply, functools.partial(self._invalidator.wait_for, invalidations)

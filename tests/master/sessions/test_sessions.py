@@ -76,7 +76,7 @@ async def stalled_disk(master):
         await synced()
 
     working, synced = trio.Event(), master.term.store.synced
-    stalled = {"synced": wait_for_the_disk, "_commit_is_quick": lambda: False}
+    stalled = {"synced": wait_for_the_disk, "_commit_is_quick": lambda *_: False}
     with mock.patch.multiple(master.term.store, **stalled):
         await trio.sleep(0.01)
         yield
@@ -252,6 +252,27 @@ async def test_changes_that_come_one_at_a_time_take_no_task(master, alice, monke
         await alice.call(request)
         assert (store.committed, store.uncommitted) == (before + 1, 0)
     assert not store.synced.called
+
+
+async def test_a_slow_disk_is_synced_in_place_only_while_others_are_idle(
+    master, alice, bob, monkeypatch
+):
+    async def takes_a_task(number):
+        store._sync_seconds = 2.0
+        store.synced.reset_mock()
+        request = MakeNode(ALICE, ROOT_INO, b"%d" % number, 0, serial=number, settled=number)
+        await alice.call(request)
+        return store.synced.called
+
+    await alice.mkdir("/first")
+    store = master.term.store
+    with monkeypatch.context() as patch:
+        patch.setattr("sectorfs.master.meta.store.store.QUICK_SYNC_SECONDS", 1.0)
+        patch.setattr(store, "synced", mock.AsyncMock(side_effect=store.commit))
+        await trio.sleep(1)
+        assert not await takes_a_task(100)
+        await bob.stat("/first")
+        assert await takes_a_task(101)
 
 
 async def test_changes_that_come_together_share_a_commit(master, alice):

@@ -28,6 +28,7 @@ IDLE_SECONDS = 0.1
 # A small commit to a quick disk costs less than a visit to a thread, so the event loop makes it.
 SMALL_COMMIT = 32  # writes
 QUICK_SYNC_SECONDS = 0.001
+IDLE_SYNC_FACTOR = 10  # how much slower a sync may be if it holds nobody else up
 IDS_RESERVED_AT_ONCE = 1024
 IDS_SKIPPED = 1 << 28  # more than the commits that were lost can have used
 _SET_COUNTER = (
@@ -222,9 +223,10 @@ class Store:
                 await self._commit_in_thread()
         self.check_still_held()
 
-    def sync_at_once(self, *, may_commit: bool) -> bool:
+    def sync_at_once(self, *, may_commit: bool, others_idle: bool = False) -> bool:
         """Does what `synced` does, if that takes no wait. Returns whether it did."""
-        if may_commit and self.uncommitted and self._syncing is None and self._commit_is_quick():
+        may_commit = may_commit and self.uncommitted > 0 and self._syncing is None
+        if may_commit and self._commit_is_quick(others_idle):
             self.commit()
         if self.uncommitted or self.committed < self.position - 1:
             return False
@@ -269,8 +271,9 @@ class Store:
         """Drops what was not committed."""
         self.database.close()
 
-    def _commit_is_quick(self) -> bool:
-        return self.uncommitted <= SMALL_COMMIT and self._sync_seconds < QUICK_SYNC_SECONDS
+    def _commit_is_quick(self, others_idle: bool = False) -> bool:
+        longest = QUICK_SYNC_SECONDS * (IDLE_SYNC_FACTOR if others_idle else 1)
+        return self.uncommitted <= SMALL_COMMIT and self._sync_seconds < longest
 
     async def _commit_in_thread(self) -> None:
         """Other requests run during the sync, and their writes gather in the next commit."""
