@@ -8,6 +8,7 @@ from sectorfs.protocol.sessions import Caller, Mutation
 from sectorfs.wire.messages import Message, Request
 
 # These texts on an output say how it was made. Only its owner may read the first.
+JOB_XATTR = b"user.sphere.job"
 SPEC_XATTR = b"user.sphere.spec"
 INPUTS_XATTR = b"user.sphere.inputs"
 SKIPPED_XATTR = b"user.sphere.skipped"

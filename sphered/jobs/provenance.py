@@ -3,9 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from sectorfs.protocol.jobs import INPUTS_XATTR, SKIPPED_XATTR, SPEC_XATTR
+from sectorfs.protocol.jobs import INPUTS_XATTR, JOB_XATTR, SKIPPED_XATTR, SPEC_XATTR
 
-JOB_XATTR = b"user.sphere.job"
 OWNER_XATTR = b"user.sphere.owner"
 MAX_VALUE = 60 << 10  # Linux reads no value over 64 KiB
 

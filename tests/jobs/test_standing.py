@@ -5,6 +5,7 @@ import os
 import pytest
 
 from tests.support.jobs import Gate, Rerun, read_files, stage_status, write_files
+from tests.support.trash import in_trash, stay_within_a_day
 from tests.support.waiting import wait_for
 
 
@@ -78,6 +79,18 @@ def test_a_standing_job_carries_on_after_a_failure_until_it_is_cancelled(jobs, n
     assert jobs.cluster.sphere("clean", job.name, check=False).returncode == 1
     assert "is cancelled" in jobs.cluster.sphere("cancel", job.name).stderr
     assert not job.path("done").exists()
+
+
+def test_a_later_round_puts_only_another_jobs_output_in_the_trash(jobs, named):
+    stay_within_a_day()
+    assert named("other").submit(command="cat", merge=True).wait()
+    job = named("late").submit(input="new", command="cat", merge=True, overwrite=True, watch=True)
+    assert not job.wait()
+    for text in ("two\n", "three\n"):
+        write_files(jobs.folder, {"new": text})
+        assert job.wait() and jobs.out.read_text() == text
+    kept = in_trash(jobs.cluster.mount, jobs.folder).glob("out*")
+    assert [path.read_text() for path in kept] == ["one\n"]
 
 
 def test_a_cycle_of_standing_jobs_is_refused(jobs, named):

@@ -72,6 +72,9 @@ class XattrRequests:
         _check_settable(user, inode, name)
         self._write(inode, name, value, 0)
 
+    def has(self, inode: Inode, name: bytes, value: bytes) -> bool:
+        return self._value(inode, name) == value
+
     def discard(self, inode: Inode, name: bytes) -> None:
         if self._value(inode, name) is not None:
             self._write(inode, name, None, 0)

@@ -112,8 +112,9 @@ class Claims:
         )
         if request.final:
             self.runs.put(replace(run, published=True))
-        # A standing job's later rounds replace only what it has made itself.
-        self.outputs.move_in(owner, source, output, target, old, to_trash=not run.first_round)
+        # A standing job would otherwise fill the trash with its own outputs, one in each round.
+        is_refresh = run.first_round and old and self.outputs.is_made_by(run.name, old)
+        self.outputs.move_in(owner, source, output, target, old, to_trash=not is_refresh)
 
     def review(self, _: SecurityPolicyChanged) -> None:
         """Refuses the runs of users who have lost the right to run jobs."""

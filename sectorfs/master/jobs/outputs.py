@@ -14,7 +14,7 @@ from sectorfs.master.fs.trash.intake import Trash
 from sectorfs.master.fs.xattrs import XattrRequests
 from sectorfs.master.meta.inode import Inode
 from sectorfs.master.meta.tree import Tree
-from sectorfs.protocol.jobs import SPEC_XATTR
+from sectorfs.protocol.jobs import JOB_XATTR, SPEC_XATTR
 from sectorfs.protocol.namespace import RENAME_EXCHANGE, RENAME_NOREPLACE
 
 
@@ -66,6 +66,9 @@ class Outputs:
         if old:
             self._check_made_by_jobs(owner, folder, name, old)
         return old
+
+    def is_made_by(self, job: bytes, output: Inode) -> bool:
+        return self.xattrs.has(output, JOB_XATTR, job)
 
     def move_in(
         self,
