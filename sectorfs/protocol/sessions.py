@@ -6,6 +6,7 @@ Handles, leases, locks, grants and claims belong to a session, and end with it.
 from sectorfs.wire.messages import Message, Reply, Request, Row
 
 CACHE_SECONDS = 1.0  # how long a client may trust an answer, counted from when it asked
+MAX_HANDLES = 1 << 18  # in one session
 FIRST_LOGGED_HANDLE = 1 << 62  # a change log numbers its own; an Open takes its serial
 
 

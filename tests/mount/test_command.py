@@ -10,6 +10,7 @@ from sectorfs.errors import Fenced, SectorError
 from sectorfs.mount.ops.handlers import handler
 from sectorfs.mount.options import kernel_options, parse_options
 from tests.support.files import fails_with, opened
+from tests.support.metrics import requests_taken
 from tests.support.waiting import wait_for
 
 
@@ -31,12 +32,18 @@ def test_a_detached_mount_works_at_once_and_ends_with_its_unmounting(cluster, a)
     wait_for(lambda: not daemon.is_running() or daemon.status() == psutil.STATUS_ZOMBIE)
 
 
-def test_on_a_synchronous_mount_each_write_is_committed_when_it_returns(cluster, a):
+def test_on_a_synchronous_mount_each_change_is_committed_when_it_returns(cluster, a):
     point = cluster.add_mount("-o", "sync")
     for flags in (os.O_WRONLY, os.O_WRONLY | os.O_APPEND):
         with opened(point / a.name / "file", flags | os.O_CREAT | os.O_TRUNC) as file:
             os.write(file, b"text")
             assert (a / "file").read_bytes() == b"text"
+    (top := point / a.name / "top").mkdir()
+    os.setxattr(top, "user.sector.durability", b"fsync")
+    before = requests_taken(cluster, "master")
+    for number in range(10):
+        (top / str(number)).mkdir()
+    assert (requests_taken(cluster, "master") - before)["MakeNode"] >= 10
     cluster.run("fusermount3", "-uz", point)
 
 

@@ -133,7 +133,7 @@ class HeldLeases:
         for node in folder.names.values():
             self._open_files.hand_over(node)
         self._view.drop_folder(folder)
-        self.release(folder.attr.ino, folder.terms.fence).released.append(folder)
+        self.release(folder.attr.ino, folder.terms.fence).released[folder.attr.ino] = folder
 
     def end_for_request(self, ino: int) -> None:
         """A change of this folder has to go as a single request, which would recall the lease."""

@@ -57,7 +57,7 @@ class LogBatch:
     bundles: dict[BundleSpace, _Bundle] = field(default_factory=dict)
     size: int = 0  # of the bundles, which are charged to the memory budget
     touched: set[int] = field(default_factory=set)  # the inodes whose state it changes
-    released: list[FolderView] = field(default_factory=list)  # those whose leases it gives back
+    released: dict[int, FolderView] = field(default_factory=dict)  # whose leases it gives back
     # For each LoggedOpen, what takes its handle, or else None if the batch is lost.
     takers: list[Callable[[Opened | None], None]] = field(default_factory=list)
     write_back: bool = False  # some of its calls have returned, so nobody will hear of a failure
@@ -142,6 +142,10 @@ class ChangeLog:
             if (write_back and batch.write_back) or not batch.touched.isdisjoint(inos):
                 return batch
         return None
+
+    def released_folder(self, ino: int) -> FolderView | None:
+        """A folder as it left the view, while the end of its lease is still unsent."""
+        return next((b.released[ino] for b in reversed(self._batches) if ino in b.released), None)
 
     def hurry(self, batch: LogBatch) -> None:
         """Has the batch sent as soon as those before it are applied."""

@@ -26,10 +26,11 @@ from sectorfs.client.files.writer import FirstWrite
 from sectorfs.errors import SectorError
 from sectorfs.protocol.changes import LoggedMake, LoggedOpen, LoggedSetAttr
 from sectorfs.protocol.files import Open, Opened
-from sectorfs.protocol.sessions import FIRST_LOGGED_HANDLE
+from sectorfs.protocol.sessions import FIRST_LOGGED_HANDLE, MAX_HANDLES
 
 MOST_WRITTEN = 1 << 20  # through one opening; a larger file is worth extents of its own
 MOST_KEPT = 24 << 20  # of content that has been logged, and stays here to be read
+MOST_OPEN = MAX_HANDLES // 2  # the rest is a margin for the opens that are on their way
 UNNAMED_SECONDS = 0.4  # so that, with the log's own delay, its commit starts within half a second
 
 
@@ -61,6 +62,7 @@ class LoggedOpenFiles:
         self._spaces = spaces
         self._is_live = is_live
         self._openings: dict[int, list[LoggedFile]] = {}  # of known nodes
+        self._without_handles = 0  # those openings, and the ones that await their handles
         self._kept: dict[int, int] = {}  # the size of each node's content, oldest first
         self._kept_bytes = 0
         self._numbers = itertools.count(FIRST_LOGGED_HANDLE)
@@ -72,8 +74,14 @@ class LoggedOpenFiles:
         """Whether the file is open at the master, or about to be."""
         return ino in self.awaiting_handles or self._files.is_open(ino)
 
+    def is_crowded(self) -> bool:
+        """Whether the session nears the master's limit on handles. A batch that asked for one too
+        many would be refused, and lost whole."""
+        return len(self._files.client.session.handles) + self._without_handles >= MOST_OPEN
+
     def attach(self, node: NodeView, request: Open) -> LoggedFile:
         file = LoggedFile(self, node, request)
+        self._without_handles += 1
         self._openings.setdefault(file.ino, []).append(file)
         return file
 
@@ -85,6 +93,7 @@ class LoggedOpenFiles:
 
     def detach(self, file: LoggedFile) -> None:
         self._openings[file.ino].remove(file)
+        self._without_handles -= 1
         if not self._openings[file.ino]:
             del self._openings[file.ino]
 
@@ -92,7 +101,7 @@ class LoggedOpenFiles:
         attr, writes = node.attr, request.write or request.truncate
         if not stat.S_ISREG(attr.mode) or request.execute or attr.ino in self.unnamed:
             return False
-        if self.is_in_use(attr.ino) or (node.content is None and not writes):
+        if self.is_in_use(attr.ino) or (node.content is None and not writes) or self.is_crowded():
             return False
         want = os.R_OK * request.read | os.W_OK * writes
         return node.folders[0].terms.rights.may(attr, want) and not (writes and attr.mode & SET_IDS)
@@ -171,6 +180,10 @@ class LoggedOpenFiles:
         self.drop_content(node)
         self._view.forget(node)
 
+    def hand_over_all(self) -> None:
+        for ino in list(self._openings):
+            self.hand_over(self._view.nodes[ino])
+
     def name_files(self, folder: int | None = None) -> None:
         """Logs the unnamed files in one folder, or in all."""
         for ino, unnamed in list(self.unnamed.items()):
@@ -203,6 +216,7 @@ class LoggedOpenFiles:
         for node in list(self._view.nodes.values()):
             ino = node.attr.ino
             for file in self._openings.pop(ino, ()):
+                self._without_handles -= 1
                 file.loss = error if ino in changed or file.is_unnamed else None
                 self._files.on_stale(ino)
             self.drop_content(node)
@@ -265,6 +279,7 @@ class LoggedOpenFiles:
         self, file: LoggedFile, first: FirstWrite | None, was_bundled: bool, opened: Opened | None
     ) -> None:
         assert file.handover
+        self._without_handles -= 1
         self.awaiting_handles[file.ino] -= 1
         if not self.awaiting_handles[file.ino]:
             del self.awaiting_handles[file.ino]

@@ -64,7 +64,8 @@ class LoggedTree:
     could notice. So the rest of the client need not know about the log.
     """
 
-    def __init__(self, files: Files, nursery: trio.Nursery) -> None:
+    def __init__(self, files: Files, nursery: trio.Nursery, *, sync: bool = False) -> None:
+        """With `sync` it takes no leases, so every change is durable when its call returns."""
         self._files = files
         self._client = client = files.client
         self._nursery = nursery
@@ -74,6 +75,7 @@ class LoggedTree:
         self._is_live = functools.partial(leases_are_live, client, log)
         self._open_files = open_files = LoggedOpenFiles(files, view, log, spaces, self._is_live)
         self._leases = HeldLeases(client, view, log, spaces, open_files, nursery)
+        self._leases.is_stopped = sync
         self._names = LoggedNames(view, log, self._leases, open_files)
         self._inos: deque[int] = deque()  # numbers for new inodes
         self._taking_inos: trio.Event | None = None
@@ -105,6 +107,20 @@ class LoggedTree:
         """The inode's attributes, if they are known here."""
         attr = self._view.attr(ino)
         return attr if attr and (self._is_live() or ino in self._open_files.unnamed) else None
+
+    def current(self, attr: Attr) -> Attr:
+        """Attributes from the master, brought up to date with this client's unsent changes.
+
+        A lookup in a folder's parent does not wait for the folder's own changes. The master has
+        yet to end the lease that they were made under, so nobody else has changed the folder.
+        """
+        ino = attr.ino
+        if known := self.attr(ino):
+            return known
+        if not stat.S_ISDIR(attr.mode):
+            return self._files.current(attr)
+        folder = self._view.folders.get(ino) or self._log.released_folder(ino)
+        return folder.attr if folder and self._log.last_touching([ino]) else attr
 
     def lookup(self, caller: Caller, parent: int, name: bytes) -> Attr | None:
         """What the name leads to, or ABSENT. None if only the master can say."""
@@ -151,7 +167,8 @@ class LoggedTree:
     async def create(self, request: Create) -> LoggedFile | None:
         """Returns None if the file must be made by the master."""
         caller, name = request.caller, request.name
-        if not (folder := await self._folder_for_new(caller, request.parent, name)):
+        folder = await self._folder_for_new(caller, request.parent, name)
+        if not folder or self._open_files.is_crowded():
             self._leases.end_for_request(request.parent)
             return None
         mode = stat.S_IFREG | request.mode & 0o7777
@@ -341,6 +358,8 @@ class LoggedTree:
         is_about_files = hasattr(request, "caller") or hasattr(request, "handle")
         if not is_about_files or isinstance(request, Close):
             return
+        if isinstance(request, Open | Create | OpenMany) and self._open_files.is_crowded():
+            self._open_files.hand_over_all()  # while the master still has handles for them
         ino = inode_of(request)
         is_change = isinstance(request, Mutation) and not isinstance(request, LeaseFolders)
         if isinstance(request, Open) and not (request.write or request.truncate):
@@ -401,7 +420,8 @@ class LoggedTree:
         self._open_files.lose(changed, error)
         if any(batch.write_back for batch in batches):
             self._unreported, self._has_lost = error, True
-            folders = [*self._view.folders.values(), *(f for b in batches for f in b.released)]
+            released = [folder for batch in batches for folder in batch.released.values()]
+            folders = [*self._view.folders.values(), *released]
             affected = [folder for folder in folders if folder.attr.ino in changed]
             beside = [node.attr.ino for folder in affected for node in folder.names.values()]
             self._refusals.update(dict.fromkeys([*changed, *beside], error))

@@ -7,11 +7,9 @@ from dataclasses import dataclass, field
 import trio
 
 from sectorfs.errors import SectorError
-from sectorfs.protocol.sessions import Handle
+from sectorfs.protocol.sessions import MAX_HANDLES, Handle
 from sectorfs.wire.identity import Peer, Role
 from sectorfs.wire.rpc import Connection
-
-MAX_HANDLES = 1 << 18  # in one session
 
 
 @dataclass(eq=False, slots=True)

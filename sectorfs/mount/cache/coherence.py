@@ -124,7 +124,7 @@ class MountCaches:
     ) -> pyfuse3.EntryAttributes:
         """Makes a reply with attributes, which include this mount's unsent changes."""
         now = trio.current_time()
-        attr = self._changes.attr(answer.attr.ino) or self._files.current(answer.attr)
+        attr = self._changes.current(answer.attr)
         if seconds := self.metadata.note_attr(answer, now):
             self._attr_replied.put(attr.ino, now, now)
         if not stat.S_ISREG(attr.mode):

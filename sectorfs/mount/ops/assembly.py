@@ -36,7 +36,7 @@ def build_handlers(
     files: Files, kernel: Kernel, nursery: trio.Nursery, *, sync: bool = False
 ) -> MountHandlers:
     """`sync` is the mount option of that name."""
-    changes = LoggedTree(files, nursery)
+    changes = LoggedTree(files, nursery, sync=sync)
     caches = MountCaches(files, changes, kernel, nursery)
     lock_guard = LockGuard(files, kernel, caches)
     views = VirtualInodes(files)

@@ -1,0 +1,59 @@
+"""The change log of a client in this process, against a real master."""
+
+import os
+
+import pytest
+
+from sectorfs.base.config import ClientConfig
+from sectorfs.base.tasks import open_background
+from sectorfs.client.changes import open_files as logged_open_files
+from sectorfs.client.changes.tree import LoggedTree
+from sectorfs.client.files.files import open_files
+from sectorfs.client.paths import local_caller
+from sectorfs.protocol.files import Create, Open
+from sectorfs.protocol.namespace import DURABILITY_XATTR, MakeNode, SetXattr
+
+ME = local_caller()
+
+
+@pytest.fixture
+async def files(cluster):
+    async with open_files(ClientConfig.load(cluster.client_config)) as opened:
+        yield opened
+
+
+async def test_the_log_opens_no_more_files_than_the_master_has_handles_for(
+    files, folder, monkeypatch
+):
+    monkeypatch.setattr(logged_open_files, "MOST_OPEN", 3)
+    async with open_background() as nursery:
+        tree = LoggedTree(files, nursery)
+        top = (await files.client.call(MakeNode(ME, folder.stat().st_ino, b"top", 0o40755))).ino
+        await files.client.call(SetXattr(ME, top, DURABILITY_XATTR, b"fsync"))
+        closed = await tree.create(Create(ME, top, b"closed", 0o644))
+        await closed.close()
+        held = [await tree.create(Create(ME, top, name, 0o644)) for name in (b"a", b"b", b"c")]
+        assert not files.client.session.handles
+        assert await tree.open(Open(ME, closed.ino)) is None
+
+        # An ordinary open must not take a handle that the log's files are going to need.
+        held.append(await files.open(Open(ME, closed.ino)))
+        assert len(files.client.session.handles) == 4
+        assert await tree.create(Create(ME, top, b"d", 0o644)) is None
+        for file in held:
+            await file.close()
+        await tree.close()
+    assert sorted(os.listdir(folder / "top")) == ["a", "b", "c", "closed"]
+
+
+async def test_a_folders_unsent_changes_still_show_after_its_lease_is_given_up(files, folder):
+    async with open_background() as nursery:
+        tree = LoggedTree(files, nursery)
+        at_master = await files.client.call(MakeNode(ME, folder.stat().st_ino, b"top", 0o40755))
+        await files.client.call(SetXattr(ME, at_master.ino, DURABILITY_XATTR, b"fsync"))
+        await tree.make_node(MakeNode(ME, at_master.ino, b"inner", 0o40755))
+        tree._leases.end_all()
+        assert tree.attr(at_master.ino) is None
+        assert tree.current(at_master).nlink == 3
+        await tree.close()
+        assert tree.current(at_master) == at_master
