@@ -70,6 +70,7 @@ class Attributes:
         if inode.is_folder:
             user.will_change(inode.ino)
             if "mode" in columns:  # as it is after a change of owner too
+                self._access.rules.check_new_rights(inode.ino)
                 user.will_change_below(inode.ino)
         elif columns or request.size is not None:
             self._leases.require_turn(user.session, inode.ino)

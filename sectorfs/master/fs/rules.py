@@ -19,6 +19,9 @@ class FolderRules(Protocol):
     def check_removal(self, inode: Inode) -> None:
         """The inode is about to be removed, replaced or moved."""
 
+    def check_new_rights(self, folder: int) -> None:
+        """The folder is about to get another owner, group or mode."""
+
     def check_change(self, peer: Peer, ino: int) -> None:
         """The peer is about to change the inode, its content or the names in it."""
 

@@ -27,6 +27,9 @@ class SpoolRules:
         if inode.ino == JOBS_INO:
             raise SectorError(errno.EBUSY, ".jobs cannot be moved or removed")
 
+    def check_new_rights(self, folder: int) -> None:
+        """An admin may restrict who submits jobs."""
+
     def check_change(self, peer: Peer, ino: int) -> None:
         if peer.role not in (Role.SPHERED, Role.ADMIN) and self._tree.in_work_area(ino):
             raise SectorError(errno.EACCES, "only sphered may change the state of running jobs")

@@ -170,6 +170,45 @@ async def test_a_folder_that_is_made_and_removed_all_day_leaves_few_versions(mas
     assert totals(master) == (MOST_VERSIONS, 10 * MOST_VERSIONS)
 
 
+@on_both_stores
+async def test_a_removed_folder_comes_back_without_what_it_had_lost_before(master, alice, wall):
+    await make_project(alice)
+    await alice.write("p/src/deep/f", 31)
+    await alice.mkdir("p/moved")
+    for path in ("p/moved/f", "p/src/db-journal"):
+        await alice.write(path)
+        await alice.change(path, mtime=wall())
+        await alice.remove(path)
+    await alice.rename("p/moved", "moved")
+    await wall.pass_by(5)
+    before = await described(alice, "p")
+    await remove_tree(alice, "p")
+    await alice.rename(f"{TODAY}/p", "p")
+    after = await described(alice, "p")
+    assert after == before
+    assert await alice.names(TODAY) == ["p.~earlier~"]
+    assert (await alice.stat(f"{TODAY}/p.~earlier~")).mode == before[0]
+    for path, size in (("src/deep/f.~1~", 30), ("src/db-journal", 10), ("moved/f", 10)):
+        assert (await alice.stat(f"{TODAY}/p.~earlier~/{path}")).size == size
+    await wall.pass_by(8 * 86400)
+    assert await described(alice, "p") == before
+    assert (await alice.names(".trash"), totals(master), master.count("trashed")) == ([], (0, 0), 0)
+
+
+async def test_a_slow_removal_keeps_a_file_that_was_in_use_with_its_folder(alice, wall):
+    await alice.mkdir("p")
+    await alice.mkdir("p/large")
+    for name in "abcdef":
+        await alice.write(f"p/large/{name}")
+    await alice.write("p/log")
+    await alice.change("p/log", mtime=wall())
+    for path in ("p/log", *(f"p/large/{name}" for name in "fedcba")):
+        await alice.remove(path)
+        wall.time += 10**9
+    await remove_tree(alice, "p")
+    assert await alice.names(TODAY) == ["p"]
+
+
 async def test_an_open_file_looks_removed_and_later_writes_stay_out_of_the_trash(master, alice):
     await alice.write("f")
     opened = await alice.open("f", write=True)
@@ -258,6 +297,8 @@ async def test_nothing_is_made_or_written_in_the_trash(root):
     for change in (
         lambda: root.mkdir(f"{TODAY}/d"),
         lambda: root.create(".trash/new"),
+        lambda: root.change(".trash", mode=0o700),
+        lambda: root.change(".trash", uid=ALICE.uid),
         lambda: root.rename("f", f"{TODAY}/g"),
         lambda: root.rename(f"{TODAY}/f", "f", namespace.RENAME_EXCHANGE),
         lambda: root.open(f"{TODAY}/f", write=True),

@@ -9,6 +9,7 @@ that it would without a trash, so whoever has it open sees a removed file.
 | `intake`    | Copies a file into the trash just before it is removed, replaced or emptied  |
 | `folders`   | Finds or makes a folder's counterpart, and keeps its rights no wider         |
 | `versions`  | Frees a name that is taken, and bounds the versions of one path              |
+| `earlier`   | Sets aside what a folder had lost before it was removed itself               |
 | `area`      | Says which folders lie in the trash, and how long the others keep things     |
 | `table`     | Records when each inode expires, and sums up their size                      |
 | `expiry`    | Removes what is due, and the oldest when space is short                      |

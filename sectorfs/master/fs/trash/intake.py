@@ -6,6 +6,7 @@ from cachetools import LRUCache
 
 from sectorfs.master.fs.orphans import Orphans
 from sectorfs.master.fs.trash.area import TrashArea
+from sectorfs.master.fs.trash.earlier import EarlierLosses
 from sectorfs.master.fs.trash.folders import DAY, Counterparts, times_for
 from sectorfs.master.fs.trash.table import TrashTable
 from sectorfs.master.fs.trash.versions import TrashNames
@@ -42,6 +43,7 @@ class Trash:
         self.table = TrashTable(store)
         self.names = TrashNames(store, tree, self.table, orphans)
         self._counterparts = Counterparts(store, tree, self.area, self.table, self.names)
+        self._earlier = EarlierLosses(store, tree, self.table, self.names)
         self._linked: LRUCache[int, _LinkedCopy] = LRUCache(REMEMBERED_LINKS)
         store.changes.subscribe(WriteBegan, self._write_began)
 
@@ -53,7 +55,8 @@ class Trash:
             self._take_folder(inode, now)
         elif seconds := self.area.retention(place[0]):
             is_last_use = inode.nlink == 1 and self._orphans.is_unused(inode.ino, remover)
-            self._take_file(place, inode, seconds, now, now, is_last_use=is_last_use)
+            copy = self._take_file(place, inode, seconds, now, now, is_last_use=is_last_use)
+            self._earlier.note_removal(place, copy, now)
 
     def take_tree(self, place: tuple[int, bytes], top: Inode) -> None:
         """Like `take`, for a file or a folder that will go with all that is in it."""
@@ -85,7 +88,9 @@ class Trash:
     def _take_folder(self, folder: Inode, now: int) -> None:
         if not (seconds := self.area.retention(folder.ino)):
             return
-        counterpart = self._counterparts.close(folder, now, now + seconds * 10**9)
+        expires = now + seconds * 10**9
+        counterpart = self._counterparts.close(folder, now, expires)
+        self._earlier.set_aside(counterpart, now, expires)
         if folder.xattr_bytes and not counterpart.xattr_bytes:
             self._copy_xattrs(folder, counterpart)
             self._tree.update(counterpart.ino, xattr_bytes=folder.xattr_bytes)
@@ -99,21 +104,22 @@ class Trash:
         next_mtime: int,
         *,
         is_last_use: bool,
-    ) -> None:
+    ) -> Inode:
         expires = now + seconds * 10**9
         folder = self._tree.get(self._counterparts.of(place[0], now, expires))
         if not (copy := self._link_to_copy(inode, now, expires)):
-            copy = self._copy(inode, folder.ino, is_last_use)
+            copy = self._copy(inode, folder.ino, now, is_last_use)
             self.table.add(copy, expires)
             if inode.nlink > 1:
                 self._linked[inode.ino] = _LinkedCopy(copy.ino, now // DAY)
                 self._store.on_rollback(lambda: self._linked.pop(inode.ino, None))
         times = times_for(folder, self._tree.get(place[0]), next_mtime)
         self.names.add(folder.ino, place[1], copy, **times)
+        return copy
 
-    def _copy(self, inode: Inode, folder: int, is_last_use: bool) -> Inode:
+    def _copy(self, inode: Inode, folder: int, now: int, is_last_use: bool) -> Inode:
         columns = {column: getattr(inode, column) for column in _COPIED}
-        copy = self._tree.make(inode.mode, inode.uid, inode.gid, folder, **columns)
+        copy = self._tree.make(inode.mode, inode.uid, inode.gid, folder, ctime=now, **columns)
         if inode.allocated and is_last_use:  # which spares the review of each extent's files
             self._tree.update(inode.ino, allocated=0)
             self._maps.move(inode.ino, copy.ino)

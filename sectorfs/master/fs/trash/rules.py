@@ -35,6 +35,12 @@ class TrashRules:
             raise SectorError(errno.EBUSY, "the trash itself cannot be moved or removed")
         self._others.check_removal(inode)
 
+    def check_new_rights(self, folder: int) -> None:
+        # `rsync -a` of a tree that has a `.trash` would close everybody's, or give it away.
+        if folder == self._area.top:
+            raise SectorError(errno.EROFS, "the trash itself keeps its owner and mode")
+        self._others.check_new_rights(folder)
+
     def check_change(self, peer: Peer, ino: int) -> None:
         self._others.check_change(peer, ino)
 

@@ -21,7 +21,8 @@ _MOST_EXAMINED = 1024  # users may have given such names to their own files
 _ALIKE = (
     "SELECT e.name, e.ino, t.is_version, t.source, t.expires "
     "FROM entries e JOIN trashed t ON t.ino = e.ino "
-    "WHERE e.parent = ? AND e.name > ? AND e.name < ? ORDER BY e.name LIMIT ?"
+    "WHERE e.parent = ? AND e.name > ? AND e.name < ? "
+    "ORDER BY length(e.name) DESC, e.name DESC LIMIT ?"  # the highest numbers
 )
 
 
@@ -47,20 +48,30 @@ class TrashNames:
         self._changed(folder, -inode.is_folder)
         self._orphans.unname((folder, name), inode, self._tree.now(), None)
 
+    def move(self, source: tuple[int, bytes], target: tuple[int, bytes]) -> None:
+        """Moves an entry to another of the trash's folders."""
+        inode = self._tree.child(*source)
+        assert inode
+        self._tree.drop_entry(*source)
+        self._changed(source[0], -inode.is_folder)
+        inode = self._tree.update(inode.ino, parent=target[0])
+        self._store.emit(EntryRemoved(*source, inode, None, moved_to=target[0]))
+        self.add(*target, inode)
+
     def _changed(self, folder: int, more_folders: int, **times: int) -> None:
         before = self._tree.get(folder)
         nlink, version = before.nlink + more_folders, before.version + 1
         self._tree.update(folder, nlink=nlink, version=version, **times)
 
     def _make_version(self, folder: int, name: bytes, old: Inode) -> None:
-        prefix = _stem(name) + b".~"
+        prefix = stem(name) + b".~"
         rows = self._store.rows(_ALIKE, folder, prefix + b"0", prefix + b":", _MOST_EXAMINED)
         highest, earlier = 0, []
         for other, ino, is_version, source, expires in rows:
             if digits := re.fullmatch(rb"([0-9]{1,12})~", other[len(prefix) :]):
                 highest = max(highest, number := int(digits[1]))
-                inode = self._tree.get(ino)
-                if is_version and not source and expires != MARKED and inode.uid == old.uid:
+                is_bounded = is_version and not source and expires != MARKED
+                if is_bounded and (inode := self._tree.get(ino)).uid == old.uid:
                     earlier.append((number, other, inode))
         names = (b"%s%d~" % (prefix, number) for number in itertools.count(highest + 1))
         free = next(each for each in names if not self._tree.child(folder, each))
@@ -77,7 +88,7 @@ class TrashNames:
                 self.remove(folder, other, self._tree.get(inode.ino))
 
 
-def _stem(name: bytes) -> bytes:
+def stem(name: bytes) -> bytes:
     """A name that leaves no room for a number is cut, and told from others by a hash."""
     if len(name) <= _LONGEST_STEM:
         return name

@@ -1,0 +1,95 @@
+"""Keeps a removed folder apart from what it had lost before, which goes to `NAME.~earlier~`.
+
+A restore must not bring that back: a job would read each version as more input, git would find its
+old locks, and SQLite would roll a committed transaction back from its old journal.
+
+The master sees single removals, and cannot know which belong to one `rm -rf`. So it sets aside only
+what is plainly earlier: versions, folders that were moved away, and temporary files.
+"""
+
+from cachetools import LRUCache
+
+from sectorfs.master.fs.trash.table import TrashTable
+from sectorfs.master.fs.trash.versions import TrashNames, stem
+from sectorfs.master.meta.inode import Inode
+from sectorfs.master.meta.store.store import Store
+from sectorfs.master.meta.tree import Tree
+
+SUFFIX = b".~earlier~"
+JUST_WRITTEN = 10 * 10**9
+SHORTEST_PAUSE = 2 * 10**9
+REMEMBERED = 1 << 16
+MOST_EXAMINED = 16384  # in one folder, since other requests wait meanwhile
+MOST_MOVED = 1024  # likewise
+_LOSSES = (
+    "SELECT e.name, e.ino, i.ctime, t.is_version, t.source FROM entries e "
+    "JOIN trashed t ON t.ino = e.ino JOIN inodes i ON i.ino = e.ino "
+    "WHERE e.parent = ? ORDER BY e.cookie DESC LIMIT ?"
+)
+
+
+class EarlierLosses:
+    """A file counts as temporary if it was its folder's newest, went just after it was written,
+    and the removals in the folder's tree then paused for longer than that.
+    """
+
+    def __init__(self, store: Store, tree: Tree, table: TrashTable, names: TrashNames) -> None:
+        self._store = store
+        self._tree = tree
+        self._table = table
+        self._names = names
+        # For a copy that may be of a temporary file, the pause that would show it.
+        self._pauses: LRUCache[int, int] = LRUCache(REMEMBERED)
+        # For a removed folder's counterpart, when the last run of removals in its tree began.
+        self._began: LRUCache[int, int] = LRUCache(REMEMBERED)
+
+    def note_removal(self, place: tuple[int, bytes], copy: Inode, now: int) -> None:
+        """The original still has its name."""
+        if 0 <= (age := now - copy.mtime) < JUST_WRITTEN:
+            sql = "SELECT name FROM entries WHERE parent = ? AND cookie > 0 ORDER BY cookie LIMIT 2"
+            newest = self._store.column(sql, place[0])
+            if len(newest) > 1 and newest[0] == place[1]:
+                self._pauses[copy.ino] = max(age, SHORTEST_PAUSE)
+
+    def set_aside(self, counterpart: Inode, now: int, expires: int) -> None:
+        """For a counterpart whose source is being removed."""
+        if not (names := self._find(counterpart, now)):
+            return
+        mode, uid, gid, above = (
+            counterpart.mode,
+            counterpart.uid,
+            counterpart.gid,
+            counterpart.parent,
+        )
+        policy = {"replication": counterpart.replication, "sites": counterpart.sites}
+        aside = self._tree.make(mode, uid, gid, above, **policy)
+        self._table.add(aside, expires)
+        self._table.set_version(aside.ino)  # so it is set aside in turn, if the folder above goes
+        self._names.add(above, stem(self._tree.names(counterpart.ino)[0][1]) + SUFFIX, aside)
+        for name in names[:MOST_MOVED]:
+            self._names.move(
+                (counterpart.ino, name), (aside.ino, name.removesuffix(SUFFIX) or name)
+            )
+
+    def _find(self, counterpart: Inode, now: int) -> list[bytes]:
+        """The earlier losses. The counterpart gets the mtime that the temporary files left."""
+        rows = self._store.rows(_LOSSES, counterpart.ino, MOST_EXAMINED)
+        rows.sort(key=lambda row: row[2], reverse=True)
+        temporary, others = [], []
+        following = now if len(rows) < MOST_EXAMINED else 0  # when the next removal began
+        run_began, longest_pause = following, 0
+        for name, ino, removed, is_version, source in rows:
+            if is_version or source:
+                others.append(name)
+                continue
+            longest_pause = max(longest_pause, following - removed)
+            if longest_pause > self._pauses.pop(ino, longest_pause):
+                if not temporary and removed > counterpart.mtime:
+                    self._tree.update(counterpart.ino, mtime=removed)
+                temporary.append(name)
+            began = self._began.pop(ino, removed)
+            following = min(following or began, began)
+            if longest_pause <= SHORTEST_PAUSE:
+                run_began = following
+        self._began[counterpart.ino] = run_began
+        return temporary + others
