@@ -195,6 +195,18 @@ async def test_a_removed_folder_comes_back_without_what_it_had_lost_before(maste
     assert (await alice.names(".trash"), totals(master), master.count("trashed")) == ([], (0, 0), 0)
 
 
+async def test_a_file_that_was_linked_into_place_comes_back_without_its_first_name(alice, wall):
+    await alice.mkdir("p")
+    await alice.write("p/tmp")
+    await alice.change("p/tmp", mtime=wall())
+    await alice.link("p/tmp", "p/object")
+    await alice.remove("p/tmp")
+    wall.time += 5 * 10**9
+    await remove_tree(alice, "p")
+    found = [await alice.names(f"{TODAY}/{name}") for name in ("p", "p.~earlier~")]
+    assert found == [["object"], ["tmp"]]
+
+
 async def test_a_slow_removal_keeps_a_file_that_was_in_use_with_its_folder(alice, wall):
     await alice.mkdir("p")
     await alice.mkdir("p/large")

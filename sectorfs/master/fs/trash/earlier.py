@@ -7,6 +7,8 @@ The master sees single removals, and cannot know which belong to one `rm -rf`. S
 what is plainly earlier: versions, folders that were moved away, and temporary files.
 """
 
+from typing import NamedTuple
+
 from cachetools import LRUCache
 
 from sectorfs.master.fs.trash.table import TrashTable
@@ -26,6 +28,15 @@ _LOSSES = (
     "JOIN trashed t ON t.ino = e.ino JOIN inodes i ON i.ino = e.ino "
     "WHERE e.parent = ? ORDER BY e.cookie DESC LIMIT ?"
 )
+_NEWEST = "SELECT ino FROM entries WHERE parent = ? AND cookie > 0 ORDER BY cookie LIMIT 2"
+
+
+class _Suspect(NamedTuple):
+    """A removed name that may have been a temporary file's."""
+
+    copy: int
+    removed: int
+    pause: int  # that would show it
 
 
 class EarlierLosses:
@@ -38,22 +49,22 @@ class EarlierLosses:
         self._tree = tree
         self._table = table
         self._names = names
-        # For a copy that may be of a temporary file, the pause that would show it.
-        self._pauses: LRUCache[int, int] = LRUCache(REMEMBERED)
+        self._suspects: LRUCache[tuple[int, bytes], _Suspect] = LRUCache(REMEMBERED)
         # For a removed folder's counterpart, when the last run of removals in its tree began.
         self._began: LRUCache[int, int] = LRUCache(REMEMBERED)
 
-    def note_removal(self, place: tuple[int, bytes], copy: Inode, now: int) -> None:
-        """The original still has its name."""
-        if 0 <= (age := now - copy.mtime) < JUST_WRITTEN:
-            sql = "SELECT name FROM entries WHERE parent = ? AND cookie > 0 ORDER BY cookie LIMIT 2"
-            newest = self._store.column(sql, place[0])
-            if len(newest) > 1 and newest[0] == place[1]:
-                self._pauses[copy.ino] = max(age, SHORTEST_PAUSE)
+    def note_removal(self, place: tuple[int, bytes], inode: Inode, copy: Inode, now: int) -> None:
+        """The inode still has its name."""
+        self._suspects.pop(place, None)
+        if 0 <= (age := now - inode.mtime) < JUST_WRITTEN:
+            newest = self._store.rows(_NEWEST, place[0])
+            # The newest name may also be another of its own, as after git's link and unlink.
+            if len(newest) > 1 and newest[0][0] == inode.ino:
+                self._suspects[place] = _Suspect(copy.ino, now, max(age, SHORTEST_PAUSE))
 
-    def set_aside(self, counterpart: Inode, now: int, expires: int) -> None:
+    def set_aside(self, source: int, counterpart: Inode, now: int, expires: int) -> None:
         """For a counterpart whose source is being removed."""
-        if not (names := self._find(counterpart, now)):
+        if not (names := self._find(source, counterpart, now)):
             return
         mode, uid, gid, above = (
             counterpart.mode,
@@ -71,19 +82,23 @@ class EarlierLosses:
                 (counterpart.ino, name), (aside.ino, name.removesuffix(SUFFIX) or name)
             )
 
-    def _find(self, counterpart: Inode, now: int) -> list[bytes]:
+    def _find(self, source: int, counterpart: Inode, now: int) -> list[bytes]:
         """The earlier losses. The counterpart gets the mtime that the temporary files left."""
         rows = self._store.rows(_LOSSES, counterpart.ino, MOST_EXAMINED)
-        rows.sort(key=lambda row: row[2], reverse=True)
-        temporary, others = [], []
+        removals, temporary, others = [], list[bytes](), []
+        for name, ino, ctime, is_version, other_source in rows:
+            suspect = self._suspects.pop((source, name), None)
+            if is_version or other_source:
+                others.append(name)
+            elif suspect and suspect.copy == ino:
+                removals.append((suspect.removed, name, ino, suspect.pause))
+            else:
+                removals.append((ctime, name, ino, 0))
         following = now if len(rows) < MOST_EXAMINED else 0  # when the next removal began
         run_began, longest_pause = following, 0
-        for name, ino, removed, is_version, source in rows:
-            if is_version or source:
-                others.append(name)
-                continue
+        for removed, name, ino, pause in sorted(removals, reverse=True):
             longest_pause = max(longest_pause, following - removed)
-            if longest_pause > self._pauses.pop(ino, longest_pause):
+            if 0 < pause < longest_pause:
                 if not temporary and removed > counterpart.mtime:
                     self._tree.update(counterpart.ino, mtime=removed)
                 temporary.append(name)

@@ -56,7 +56,7 @@ class Trash:
         elif seconds := self.area.retention(place[0]):
             is_last_use = inode.nlink == 1 and self._orphans.is_unused(inode.ino, remover)
             copy = self._take_file(place, inode, seconds, now, now, is_last_use=is_last_use)
-            self._earlier.note_removal(place, copy, now)
+            self._earlier.note_removal(place, inode, copy, now)
 
     def take_tree(self, place: tuple[int, bytes], top: Inode) -> None:
         """Like `take`, for a file or a folder that will go with all that is in it."""
@@ -90,7 +90,7 @@ class Trash:
             return
         expires = now + seconds * 10**9
         counterpart = self._counterparts.close(folder, now, expires)
-        self._earlier.set_aside(counterpart, now, expires)
+        self._earlier.set_aside(folder.ino, counterpart, now, expires)
         if folder.xattr_bytes and not counterpart.xattr_bytes:
             self._copy_xattrs(folder, counterpart)
             self._tree.update(counterpart.ino, xattr_bytes=folder.xattr_bytes)
@@ -141,7 +141,7 @@ class Trash:
         if not (row := self.table.find(copy.ino)):
             return None
         self.table.postpone(copy.ino, max(row.expires, expires))
-        return self._tree.update(copy.ino, nlink=copy.nlink + 1)
+        return self._tree.update(copy.ino, nlink=copy.nlink + 1, ctime=now)
 
     def _copy_xattrs(self, source: Inode, new: Inode) -> None:
         sql = "INSERT INTO xattrs SELECT CAST(? AS BIGINT), name, value FROM xattrs WHERE ino = ?"
