@@ -15,7 +15,14 @@ from sphered.cli.awaited import AwaitedRun
 from sphered.cli.spooled import SpooledJob
 from sphered.model.record import Record
 from tests.support.cluster import Cluster
-from tests.support.jobs import Gate, Jobs, stage_status, work_folders, write_files
+from tests.support.jobs import (
+    Gate,
+    Jobs,
+    has_committed_a_batch,
+    stage_status,
+    work_folders,
+    write_files,
+)
 from tests.support.metrics import wait_until_whole
 from tests.support.waiting import wait_for
 
@@ -124,7 +131,18 @@ def test_batches_and_regrouped_buckets_are_resumed_or_computed_again(jobs, victi
     jobs.given({"all": "".join(lines)})
     deal = {"udf": f"{jobs.folder}/deal.py:deal", "records": "lines", "segment_size": 48 * 6}
     stages = [deal | {"buckets": 48}, {"command": f"{gate.command}; cat", "records": "all"}]
-    job = jobs.submit(input="in/all", stage=stages, merge=True, replication=1)
+
+    def hold_after_a_batch():
+        """Only segments that prove quick are batched, and on a busy machine none may."""
+        job = jobs.submit(input="in/all", stage=stages, merge=True, replication=1)
+        gate.reached()
+        if has_committed_a_batch(cluster, job):
+            return job
+        job.path("toml").unlink()
+        wait_for(lambda: not (work_folders(cluster) or gate.held()), "the job to be cancelled")
+        return None
+
+    job = wait_for(hold_after_a_batch, "a run that batches its segments")
     host = gate.reached()[0][0]
     cluster.kill(victim)
     if victim == "sphered":

@@ -9,6 +9,7 @@ import trio
 
 from sectorfs.client.paths import Paths
 from sectorfs.protocol.namespace import WORK_INO
+from sphered.jobs.commits import BATCH_SUFFIX
 from sphered.jobs.kept_results import lasting_folder
 from sphered.jobs.workspace import FOLDER_PREFIX
 from tests.support.waiting import wait_for
@@ -151,6 +152,18 @@ def work_folders(cluster):
 def kept_folders(cluster, name):
     prefix = lasting_folder(os.getuid(), name.encode())
     return [each for each in _work_area(cluster) if each.startswith(prefix)]
+
+
+def has_committed_a_batch(cluster, job):
+    prefix = lasting_folder(os.getuid(), job.name.encode())
+
+    async def names():
+        async with cluster.client() as client:
+            paths = Paths(client)
+            folders = [e async for e in paths.entries(WORK_INO) if e.name.startswith(prefix)]
+            return [e.name for folder in folders async for e in paths.entries(folder.attr.ino)]
+
+    return any(name.endswith(BATCH_SUFFIX.encode()) for name in trio.run(names))
 
 
 def _work_area(cluster):
