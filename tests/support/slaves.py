@@ -39,6 +39,7 @@ class Slave:
         self.log = rig.folder / f"{self.name}.log"
         self.config = rig.folder / f"{self.name}.toml"
         self.process = self.connection = self.info = self.vitals = self.registration = None
+        self.registered_on = None
         self.draining = False
         self.new, self.lost = set(), set()
         credentials = rig.credentials(Role.SLAVE, self.name).folder
@@ -48,7 +49,7 @@ class Slave:
         config.save(self.config)
 
     def launch(self):
-        self.connection = None
+        self.connection = self.registered_on = None
         with self.log.open("ab") as log:
             command = [sys.executable, "-m", "sectorfs.slave", self.config]
             self.process = subprocess.Popen(command, stderr=log)
@@ -145,7 +146,7 @@ class Rig:
 
     async def _register(self, request, connection):
         slave = self._slave(connection)
-        slave.registration = request
+        slave.registration, slave.registered_on = request, connection
         if not self.serving:
             raise Unreachable("this master is not serving")
         socket = request.socket if self.local else ""
@@ -154,7 +155,8 @@ class Rig:
 
     async def _heartbeat(self, request, connection):
         slave = self._slave(connection)
-        slave.connection, slave.vitals = connection, request.vitals
+        if connection is slave.registered_on:  # and not a killed process's last heartbeat
+            slave.connection, slave.vitals = connection, request.vitals
         slave.new.update(request.new)
         slave.lost.update(request.lost)
         return cluster.HeartbeatReply(slave.info, b"mark", draining=slave.draining)
