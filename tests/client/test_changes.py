@@ -1,5 +1,7 @@
 """The change log of a client in this process, against a real master."""
 
+import errno
+import fcntl
 import os
 
 import pytest
@@ -10,7 +12,8 @@ from sectorfs.client.changes import open_files as logged_open_files
 from sectorfs.client.changes.tree import LoggedTree
 from sectorfs.client.files.files import open_files
 from sectorfs.client.paths import local_caller
-from sectorfs.protocol.files import Create, Open
+from sectorfs.errors import SectorError
+from sectorfs.protocol.files import LOCK_END, Create, Lock, LockKind, Open
 from sectorfs.protocol.namespace import DURABILITY_XATTR, MakeNode, SetXattr
 
 ME = local_caller()
@@ -57,3 +60,20 @@ async def test_a_folders_unsent_changes_still_show_after_its_lease_is_given_up(f
         assert tree.current(at_master).nlink == 3
         await tree.close()
         assert tree.current(at_master) == at_master
+
+
+async def test_a_closed_files_lock_is_released_though_the_log_outlasts_the_deadline(files, folder):
+    (path := folder / "locked").touch()
+    file = await files.open(Open(ME, path.stat().st_ino, write=True))
+    await file.lock(Lock(LockKind.EXCLUSIVE, 1, 0, LOCK_END, 1, True))
+    deadlines = [SectorError(errno.EIO, "changes are still unsent")] * 2
+
+    async def send_slowly():
+        if deadlines:
+            raise deadlines.pop()
+
+    files.before_commit_all = send_slowly
+    await file.close(patient=True)
+    assert not deadlines
+    with path.open() as other:
+        fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -183,9 +183,17 @@ async def _remove_all(program, folder):
             continue
         if stat.S_ISDIR((await program.stat(folder, name)).mode):
             await _remove_all(program, ino)
-            await program.rmdir(folder, name)
+            await _past_reported_losses(program.rmdir, folder, name)
         else:
-            await program.unlink(folder, name)
+            await _past_reported_losses(program.unlink, folder, name)
+
+
+async def _past_reported_losses(remove, folder, name):
+    """After a loss in an `fsync` folder, the next change of each folder and file in it fails."""
+    for _ in ("the folder's report", "the file's"):
+        with may_fail():
+            return await remove(folder, name)
+    return await remove(folder, name)
 
 
 def _extents_on(slave):

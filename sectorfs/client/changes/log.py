@@ -157,11 +157,16 @@ class ChangeLog:
         """Returns when the batch has been applied or lost. Raises EIO at the deadline."""
         if batch is None or batch.ended.is_set():
             return
-        self.hurry(batch)
         with trio.move_on_after(seconds := self._client.config.deadline):
-            await batch.ended.wait()
+            await self.wait_without_deadline(batch)
             return
         raise SectorError(errno.EIO, f"gave up after {seconds:.0f} s: changes are still unsent")
+
+    async def wait_without_deadline(self, batch: LogBatch | None) -> None:
+        """For a caller that has a deadline of its own, or that must never give up."""
+        if batch is not None and not batch.ended.is_set():
+            self.hurry(batch)
+            await batch.ended.wait()
 
     async def commit(self, batch: LogBatch) -> None:
         """Like `wait`, and raises if the batch was lost."""

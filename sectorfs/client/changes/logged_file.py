@@ -130,8 +130,8 @@ class LoggedFile:
         if self.close_at_once():
             return
         if self.node.is_known:
-            await self._owner.open_at_master(self, with_content=True)
-        if self.handover:
+            self._owner.hand_over(self.node, with_content=True)
+        if self.handover:  # with no deadline, or the handle that it brings would never be closed
             await self.handover.ended.wait()
         if self.file:
             await self.file.close(patient=patient)

@@ -368,7 +368,7 @@ class LoggedTree:
         while True:
             if (node := self._view.nodes.get(ino)) and leaves_view:
                 self._open_files.hand_over(node)
-            await self._log.wait(self._noticed_by(request, ino, is_change))
+            await self._log.wait_without_deadline(self._noticed_by(request, ino, is_change))
             if not (leaves_view and ino in self._view.nodes):  # a grant may have come meanwhile
                 break
         if leaves_view:

@@ -329,7 +329,7 @@ class File:
     async def _release_locks_and_handle(self, seconds: float | None) -> None:
         lockers = self._shared.lockers
         for owner, flock in [locker for locker, file in lockers.items() if file is self]:
-            await self._flush_guarded((owner, flock), LockKind.NONE)
+            await self._flush_before_release((owner, flock), patient=seconds == FOREVER)
             everything = Lock(LockKind.NONE, owner, 0, LOCK_END, 0, flock)
             with contextlib.suppress(SectorError):  # then it ends with the session
                 await self._client.call(SetLock(self._handle, everything), seconds=seconds)
@@ -342,6 +342,15 @@ class File:
             return
         with contextlib.suppress(Fenced):
             await self._client.call(Close(self._handle, lost_writes), seconds=seconds)
+
+    async def _flush_before_release(self, locker: Locker, *, patient: bool) -> None:
+        """A patient close outlasts the deadline, since nothing else would release its lock."""
+        while True:
+            try:
+                return await self._flush_guarded(locker, LockKind.NONE)
+            except SectorError as error:
+                if not (patient and error.errno == errno.EIO):
+                    raise
 
     def _may_queue_close(self) -> bool:
         """For a writer. Those of the change log come by the thousand."""
