@@ -32,7 +32,6 @@ LONGEST = (
     "test_faults",
     "test_three_hosts",
     "test_recovery",
-    "test_simulation",
     "test_trouble",
     "test_through_the_mount",
     "test_postgres",
