@@ -58,7 +58,8 @@ class MooseFS:
             daemon.wait()
 
     def processes(self) -> list[tuple[str, psutil.Process]]:
-        return [(name, psutil.Process(daemon.pid)) for name, daemon in self._daemons.items()]
+        daemons = list(self._daemons.items())  # another thread may be remounting
+        return [(name, psutil.Process(daemon.pid)) for name, daemon in daemons]
 
     def remount(self) -> None:
         self._unmount()
