@@ -28,7 +28,8 @@ from sectorfs.mount.kernel.callers import caller_of, writer_of
 from sectorfs.mount.kernel.interface import APPENDS, DIRECT, WRITES_BACK, Kernel
 from sectorfs.mount.ops.handlers import errno_for, handler
 from sectorfs.mount.ops.lock_guard import LockGuard
-from sectorfs.mount.virtual.views import OpenView, VirtualInodes, is_virtual, require_real
+from sectorfs.mount.virtual.view import OpenView
+from sectorfs.mount.virtual.views import VirtualInodes, is_virtual, require_real
 from sectorfs.protocol.files import LOCK_END, Create, Lock, LockKind, Open
 from sectorfs.protocol.namespace import JOBS_INO
 

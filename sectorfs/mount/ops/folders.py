@@ -20,7 +20,8 @@ from sectorfs.mount.cache.walks import ListingPage, WalkPrefetcher
 from sectorfs.mount.kernel.callers import caller_of
 from sectorfs.mount.kernel.interface import Kernel, to_kernel
 from sectorfs.mount.ops.handlers import handler
-from sectorfs.mount.virtual.views import ViewEntry, VirtualInodes, is_virtual
+from sectorfs.mount.virtual.view import ViewEntry
+from sectorfs.mount.virtual.views import VirtualInodes, is_virtual
 from sectorfs.protocol.namespace import MAX_LISTING, Entry
 from sectorfs.protocol.sessions import Caller
 

@@ -6,19 +6,15 @@ no more than that user may see.
 
 import errno
 import stat
-import time
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import msgspec
-import xxhash
 
-from sectorfs.client.files.file import File
 from sectorfs.client.files.files import Files
-from sectorfs.client.files.layout_cache import Data
 from sectorfs.errors import SectorError
+from sectorfs.mount.virtual.view import FOLDER_MODE, OpenView, View, ViewEntry
 from sectorfs.protocol.cluster import Health, ListReplicas, ListSlaves, ListTroubled
 from sectorfs.protocol.files import Open
 from sectorfs.protocol.namespace import (
@@ -34,8 +30,6 @@ from sectorfs.protocol.namespace import (
 )
 from sectorfs.protocol.sessions import Caller
 
-FOLDER_MODE = stat.S_IFDIR | 0o555
-
 
 def is_virtual(ino: int) -> bool:
     return ino >= FIRST_VIRTUAL_INO
@@ -45,52 +39,6 @@ def require_real(*inos: int) -> None:
     """Refuses a change to a virtual inode."""
     if max(inos) >= FIRST_VIRTUAL_INO:
         raise SectorError(errno.EROFS)
-
-
-class OpenView(NamedTuple):
-    """A virtual file that is open for reading."""
-
-    read: Callable[[int, int], Awaitable[Data]]
-    file: File | None = None  # to be closed afterwards
-
-
-class ViewEntry(NamedTuple):
-    """A name in a virtual folder."""
-
-    name: bytes
-    view: "View"
-    attr: Attr
-
-
-@dataclass(frozen=True)
-class View:
-    """A virtual file or folder, whose inode number is a hash of its fields. The base class behaves
-    as an empty folder."""
-
-    @property
-    def ino(self) -> int:
-        return FIRST_VIRTUAL_INO | xxhash.xxh3_64_intdigest(repr(self).encode()) >> 2
-
-    async def attr(self, files: Files, caller: Caller) -> Attr:
-        return self.plain_attr(FOLDER_MODE)
-
-    async def pages(self, files: Files, caller: Caller) -> AsyncIterator[list[ViewEntry]]:
-        yield []
-
-    async def child(self, files: Files, caller: Caller, name: bytes) -> ViewEntry:
-        found = None
-        async for page in self.pages(files, caller):
-            found = next((child for child in page if child.name == name), found)
-        if found is None:
-            raise SectorError(errno.ENOENT)
-        return found
-
-    async def open(self, files: Files, caller: Caller) -> OpenView:
-        raise SectorError(errno.EISDIR)
-
-    def plain_attr(self, mode: int, size: int = 0) -> Attr:
-        now = time.time_ns()
-        return Attr(self.ino, mode, 1, 0, 0, 0, size, 0, now, now, now, 0)
 
 
 @dataclass(frozen=True)
@@ -202,12 +150,7 @@ class SlaveFile(View):
         return self.attr_for(await self._text(files))
 
     async def open(self, files: Files, caller: Caller) -> OpenView:
-        text = await self._text(files)
-
-        async def read(position: int, size: int) -> bytes:
-            return text[position : position + size]
-
-        return OpenView(read)
+        return OpenView.of_text(await self._text(files))
 
     def attr_for(self, text: bytes) -> Attr:
         return self.plain_attr(stat.S_IFREG | 0o444, len(text))
@@ -307,6 +250,9 @@ class VirtualInodes:
 
     async def open(self, caller: Caller, ino: int) -> OpenView:
         return await self._known[ino].open(self._files, caller)
+
+    async def remove(self, caller: Caller, parent: int, name: bytes) -> None:
+        await self._known[parent].remove(self._files, caller, name)
 
     def target(self, ino: int) -> bytes:
         view = self._known[ino]
