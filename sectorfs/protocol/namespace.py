@@ -24,6 +24,13 @@ TRASH_XATTR = b"user.sector.trash"
 
 RENAME_NOREPLACE = 1
 RENAME_EXCHANGE = 2
+RENAME_WHITEOUT = 4
+
+# An inode's flags. The first two are chattr's, with Linux's values.
+IMMUTABLE = 0x10
+APPEND_ONLY = 0x20
+PROTECTED = IMMUTABLE | APPEND_ONLY
+LINKABLE = 1 << 32  # it was made with no name, and may yet be given one
 
 
 def is_trash_name(parent: int, name: bytes) -> bool:
@@ -52,6 +59,8 @@ class Attr(Row, frozen=True):
     ctime: int
     version: int  # 1 at first; grows whenever the content changes, or a folder's entries
     has_xattrs: bool = False  # stored ones
+    btime: int = 0  # when it was made; 0 if that was before birth times were kept
+    flags: int = 0  # IMMUTABLE, APPEND_ONLY and LINKABLE
 
 
 class Lookup(Request[Attr], frozen=True):
@@ -89,6 +98,7 @@ class SetAttr(Mutation[Attr], frozen=True):
     atime: int | None = None
     mtime: int | None = None
     times_are_now: bool = False  # as `touch` does, which needs only the right to write
+    flags: int | None = None  # the PROTECTED ones. Nothing else changes along with them
 
 
 class MakeNode(Mutation[Attr], frozen=True):

@@ -76,7 +76,8 @@ class LoggedNames:
         rights, now = folder.terms.rights, self._view.now()
         mode, gid = rights.mode_in(folder.attr, mode), rights.gid_in(folder.attr)
         nlink, size = (2, FOLDER_SIZE) if stat.S_ISDIR(mode) else (1, len(target))
-        node = NodeView(Attr(ino, mode, nlink, rights.uid, gid, 0, size, 0, now, now, now, 1))
+        attr = Attr(ino, mode, nlink, rights.uid, gid, 0, size, 0, now, now, now, 1, btime=now)
+        node = NodeView(attr)
         folder.used = trio.current_time()
         if stat.S_ISDIR(mode):
             inner = FolderView(node.attr, folder.attr.ino, folder.terms, folder.space, folder.used)

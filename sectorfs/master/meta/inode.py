@@ -1,6 +1,7 @@
 """An inode as the master stores it."""
 
 import enum
+import operator
 import stat
 from typing import Any
 
@@ -22,7 +23,7 @@ class Durability(enum.IntEnum):
 
 
 class Inode(msgspec.Struct, frozen=True, gc=False):
-    """One row of the table of inodes. Its first fields are those of `Attr`, in order."""
+    """One row of the table of inodes. The fields that `Attr` has too are explained there."""
 
     ino: int
     mode: int
@@ -48,10 +49,12 @@ class Inode(msgspec.Struct, frozen=True, gc=False):
     generation: int = 0  # that of the newest snapshot when it last changed
     schedule: int = 0  # of a folder's snapshots, as fs/schedules.py packs it
     trash: int = 0  # one more than the seconds for which a folder keeps trash; 0 inherits
+    btime: int = 0
+    flags: int = 0
 
     @property
     def attr(self) -> Attr:
-        return attr_from(msgspec.structs.astuple(self)[:ATTR_COLUMNS])
+        return attr_from(_attr_columns_of(self))
 
     @property
     def is_folder(self) -> bool:
@@ -74,9 +77,12 @@ class Inode(msgspec.Struct, frozen=True, gc=False):
         return min(now, max(claimed, self.ctime + 1, now - LONGEST_BUFFERING))
 
 
-ATTR_COLUMNS = len(Attr.__struct_fields__)
+# The column behind each field of `Attr`.
+ATTR_COLUMNS = [name.replace("has_xattrs", "xattr_bytes") for name in Attr.__struct_fields__]
+_XATTRS = ATTR_COLUMNS.index("xattr_bytes")
+_attr_columns_of = operator.attrgetter(*ATTR_COLUMNS)
 
 
 def attr_from(columns: tuple[Any, ...]) -> Attr:
-    """From the first ATTR_COLUMNS of an inode's row."""
-    return Attr(*(*columns[:-1], columns[-1] > 0))
+    """From an inode's ATTR_COLUMNS."""
+    return Attr(*(*columns[:_XATTRS], columns[_XATTRS] > 0, *columns[_XATTRS + 1 :]))

@@ -27,9 +27,8 @@ from sectorfs.protocol.namespace import (
 
 LAST_COOKIE = (1 << 62) - 1
 
-_COLUMNS = Inode.__struct_fields__
 _LIST = (
-    f"SELECT name, cookie, {', '.join(f'i.{column}' for column in _COLUMNS[:ATTR_COLUMNS])} "
+    f"SELECT name, cookie, {', '.join(f'i.{column}' for column in ATTR_COLUMNS)} "
     "FROM entries e JOIN inodes i ON i.ino = e.ino "
     "WHERE e.parent = ? AND cookie > ? ORDER BY cookie LIMIT ?"
 )
@@ -81,7 +80,9 @@ class Tree:
         columns["generation"] = self.history.latest
         nlink, size = (2, FOLDER_SIZE) if stat.S_ISDIR(mode) else (1, 0)
         now = self.now()
-        blank = Inode(ino, mode, nlink, uid, gid, 0, size, 0, now, now, now, 1, 0, parent)
+        blank = Inode(
+            ino, mode, nlink, uid, gid, 0, size, 0, now, now, now, 1, 0, parent, btime=now
+        )
         inode = msgspec.structs.replace(blank, **columns)
         check_range([value for value in msgspec.structs.astuple(inode) if type(value) is int])
         self._rows.put(ino, None, inode)

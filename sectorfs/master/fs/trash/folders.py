@@ -88,7 +88,7 @@ class Counterparts:
     def _make(self, parent: int, name: bytes, source: Inode, expires: int) -> int:
         # A day inherits the root's settings as they are at any time.
         columns = {} if source.ino == ROOT_INO else _settings_of(source)
-        columns |= {"atime": source.atime, "mtime": source.mtime}
+        columns |= {"atime": source.atime, "mtime": source.mtime, "btime": source.btime}
         made = self._tree.make(source.mode, source.uid, source.gid, parent, **columns)
         self._table.add(made, expires, source.ino)
         self._names.add(parent, name, made)

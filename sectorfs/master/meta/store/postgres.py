@@ -146,7 +146,7 @@ class Postgres:
         return self._cursor.rowcount
 
     def define(self, sql: str) -> None:
-        if re.match(r"\s*CREATE INDEX \w+_repeated ", sql):
+        if re.match(r"\s*(CREATE|DROP) INDEX \w+_repeated\b", sql):
             return  # it serves SQLite's integrity check, and its rows may be too long here
         usual, self._most_seconds = self._most_seconds, math.inf  # it may index a whole table
         self.execute("SET LOCAL statement_timeout = 0")

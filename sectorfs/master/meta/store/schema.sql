@@ -146,3 +146,14 @@ CREATE INDEX schedules ON inodes (ino, schedule) WHERE schedule <> 0;
 
 ALTER TABLE inodes ADD COLUMN trash INTEGER NOT NULL DEFAULT 0;
 CREATE INDEX trash_settings_repeated ON inodes (ino, trash) WHERE trash <> 0;
+
+-- version 7
+
+-- The birth times of older inodes are not known, and stay 0.
+ALTER TABLE inodes ADD COLUMN btime INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE inodes ADD COLUMN flags INTEGER NOT NULL DEFAULT 0;
+DROP INDEX inodes_repeated;
+CREATE INDEX inodes_repeated ON inodes (
+    ino, mode, nlink, uid, gid, rdev, size, allocated, atime, mtime, ctime, version, xattr_bytes,
+    parent, replication, sites, scratch, from_job, author, target, btime, flags
+);
