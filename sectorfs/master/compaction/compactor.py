@@ -24,6 +24,7 @@ from sectorfs.master.meta.changes import ContentChanged, ExtentThinned
 from sectorfs.master.meta.inode import OLD_VERSION
 from sectorfs.master.meta.maps import ALL, FileMaps
 from sectorfs.master.replicas.catalog import ReplicaPolicy
+from sectorfs.master.replicas.pacing import Turns
 from sectorfs.master.replicas.placement import durable_count, spread, wanted
 from sectorfs.master.replicas.registry import Slave, hosts_of
 from sectorfs.master.replicas.service import Replicas
@@ -39,7 +40,6 @@ RETRY_SECONDS = 15.0
 REST_PER_SLICE = 0.0005  # a file with many slices is reviewed less often
 GRANT_SECONDS = 60.0
 BUILD_SECONDS = 120.0
-TURN_SECONDS = 0.005  # of work, before requests get their turn
 PAGE = 2048  # slices
 MAX_WAITING = 1 << 17  # files; the next sweep finds any more
 SWEEP_PAGE = 256
@@ -62,7 +62,7 @@ class Compactor:
         # review is to empty it, or 0. A bundle has hundreds of files, and one listing serves all.
         self._listed: LRUCache[bytes, int] = LRUCache(MAX_WAITING)
         self._grant: tuple[bytes, float] | None = None  # its id, and when it is to close
-        self._turn_ends = 0.0
+        self._turns = Turns()
         self._obstacle = ""  # the last that was logged
         self._store.changes.subscribe_after((ContentChanged, ExtentThinned), self._note_changes)
 
@@ -75,14 +75,14 @@ class Compactor:
                 while self._thinned:
                     for ino in self._state.catalog.files_of(self._thinned.pop(), limit=1):
                         self._note_file(ino)
-                    await self._share_time()
+                    await self._turns.give_way()
                 now = trio.current_time()
                 for ino in [ino for ino, due in self._waiting.items() if due <= now]:
                     try:
                         await self._review(ino)
                     except Exception:  # a master is worth more than a tidy file
                         log.exception("the compaction of inode %d met a bug", ino)
-                    await self._share_time()
+                    await self._turns.give_way()
                 if self._grant and (self._grant[1] < now or not self._waiting):
                     self._close_grant()
 
@@ -159,8 +159,8 @@ class Compactor:
                 is_kept = not plan.is_worth_emptying(lengths[extent], slices)
                 self._listed[extent] = 0 if is_kept else ino
                 found.append((lengths[extent], slices))
-                await self._share_time()
-        await self._share_time()
+                await self._turns.give_way()
+        await self._turns.give_way()
         return plan.evacuations(found)
 
     def _slices_of(self, extent: bytes) -> list[tuple[int, Slice]]:
@@ -186,7 +186,7 @@ class Compactor:
             extent = await self._build(rewrite, targets)
             for move in rewrite.moves:
                 adopted |= self._swap(move, extent)
-                await self._share_time()
+                await self._turns.give_way()
         finally:
             if not adopted:
                 with contextlib.suppress(SectorError):
@@ -255,11 +255,6 @@ class Compactor:
         self._grant = None
         with self._store.transaction():
             self._replicas.close_grants(SESSION)
-
-    async def _share_time(self) -> None:
-        if trio.current_time() > self._turn_ends:
-            await trio.sleep(TURN_SECONDS)
-            self._turn_ends = trio.current_time() + TURN_SECONDS
 
 
 def _spread_of(slaves: Sequence[Slave], policy: ReplicaPolicy, most: int) -> list[int]:

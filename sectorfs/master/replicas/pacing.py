@@ -20,10 +20,21 @@ class RateLimiter:
         await trio.sleep_until(self._next)
 
 
+class Turns:
+    """Paces one task's long work."""
+
+    def __init__(self) -> None:
+        self._ends = time.monotonic() + TURN_SECONDS
+
+    async def give_way(self) -> None:
+        """Lets other tasks run, if this one has had its few milliseconds."""
+        if time.monotonic() > self._ends:
+            await trio.sleep(TURN_SECONDS / 2)
+            self._ends = time.monotonic() + TURN_SECONDS
+
+
 async def run_in_turns(steps: Iterable[object]) -> None:
     """Exhausts `steps`, and lets other tasks run every few milliseconds."""
-    turn_ends = time.monotonic() + TURN_SECONDS
+    turns = Turns()
     for _ in steps:
-        if time.monotonic() > turn_ends:
-            await trio.sleep(TURN_SECONDS / 2)
-            turn_ends = time.monotonic() + TURN_SECONDS
+        await turns.give_way()
