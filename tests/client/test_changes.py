@@ -1,10 +1,12 @@
 """The change log of a client in this process, against a real master."""
 
-import errno
 import fcntl
+import functools
 import os
 
 import pytest
+import trio
+from msgspec.structs import replace
 
 from sectorfs.base.config import ClientConfig
 from sectorfs.base.tasks import open_background
@@ -66,14 +68,22 @@ async def test_a_closed_files_lock_is_released_though_the_log_outlasts_the_deadl
     (path := folder / "locked").touch()
     file = await files.open(Open(ME, path.stat().st_ino, write=True))
     await file.lock(Lock(LockKind.EXCLUSIVE, 1, 0, LOCK_END, 1, True))
-    deadlines = [SectorError(errno.EIO, "changes are still unsent")] * 2
-
-    async def send_slowly():
-        if deadlines:
-            raise deadlines.pop()
-
-    files.before_commit_all = send_slowly
-    await file.close(patient=True)
-    assert not deadlines
+    async with open_background() as nursery:
+        tree, may_send = LoggedTree(files, nursery), trio.Event()
+        top = (await files.client.call(MakeNode(ME, folder.stat().st_ino, b"top", 0o40755))).ino
+        await files.client.call(SetXattr(ME, top, DURABILITY_XATTR, b"fsync"))
+        tree._log._wait_for_turn = lambda batch: may_send.wait()
+        await tree.make_node(MakeNode(ME, top, b"unsent", 0o40755))
+        usual = files.client.config
+        files.client.config = replace(usual, deadline=0.05)
+        nursery.start_soon(functools.partial(file.close, patient=True))
+        for _ in range(2):  # so the close has waited for longer than the deadline
+            with pytest.raises(SectorError, match="still unsent"):
+                await files.commit_all()
+        assert not file.closed.is_set()
+        files.client.config = usual
+        may_send.set()
+        await file.closed.wait()
+        await tree.close()
     with path.open() as other:
         fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)

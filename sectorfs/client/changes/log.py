@@ -153,11 +153,12 @@ class ChangeLog:
         if self._batches and batch is self._batches[0]:
             batch.wake.set()
 
-    async def wait(self, batch: LogBatch | None) -> None:
+    async def wait(self, batch: LogBatch | None, seconds: float | None = None) -> None:
         """Returns when the batch has been applied or lost. Raises EIO at the deadline."""
         if batch is None or batch.ended.is_set():
             return
-        with trio.move_on_after(seconds := self._client.config.deadline):
+        seconds = self._client.config.deadline if seconds is None else seconds
+        with trio.move_on_after(seconds):
             await self.wait_without_deadline(batch)
             return
         raise SectorError(errno.EIO, f"gave up after {seconds:.0f} s: changes are still unsent")

@@ -394,9 +394,9 @@ class LoggedTree:
                 self._open_files.hand_over(self._view.nodes[each])
         return self._log.last_touching(set(inos) - {0}, write_back=is_change)
 
-    async def _send_all(self) -> None:
+    async def _send_all(self, seconds: float | None = None) -> None:
         self._open_files.name_files()
-        await self._log.wait(self._log.last())
+        await self._log.wait(self._log.last(), seconds)
 
     def _recall(self, request: RecallLease) -> bool:
         """Returns whether the recall has been dealt with. The master repeats one that comes before

@@ -67,7 +67,7 @@ class File:
         reopen: Open,
         read_ahead: ReadAhead,
         on_closed: Callable[["File"], None],
-        flush_all: Callable[[], Awaitable[None]],
+        flush_all: Callable[[float | None], Awaitable[None]],
     ) -> None:
         self.ino = handle.ino
         self.writable = handle.writable
@@ -307,13 +307,15 @@ class File:
                 self._on_closed(self)
                 self.closed.set()
 
-    async def _flush_guarded(self, locker: Locker, kind: LockKind) -> None:
+    async def _flush_guarded(
+        self, locker: Locker, kind: LockKind, seconds: float | None = None
+    ) -> None:
         """Commits writes before a lock changes, so that its next holder sees them.
 
         An exclusive lock may guard other files too, so giving one up commits every file.
         """
         if locker in self._shared.exclusive and kind is not LockKind.EXCLUSIVE:
-            await self._flush_all()
+            await self._flush_all(seconds)
         else:
             await self._writer.flush()
 
@@ -329,7 +331,7 @@ class File:
     async def _release_locks_and_handle(self, seconds: float | None) -> None:
         lockers = self._shared.lockers
         for owner, flock in [locker for locker, file in lockers.items() if file is self]:
-            await self._flush_before_release((owner, flock), patient=seconds == FOREVER)
+            await self._flush_guarded((owner, flock), LockKind.NONE, seconds)
             everything = Lock(LockKind.NONE, owner, 0, LOCK_END, 0, flock)
             with contextlib.suppress(SectorError):  # then it ends with the session
                 await self._client.call(SetLock(self._handle, everything), seconds=seconds)
@@ -342,15 +344,6 @@ class File:
             return
         with contextlib.suppress(Fenced):
             await self._client.call(Close(self._handle, lost_writes), seconds=seconds)
-
-    async def _flush_before_release(self, locker: Locker, *, patient: bool) -> None:
-        """A patient close outlasts the deadline, since nothing else would release its lock."""
-        while True:
-            try:
-                return await self._flush_guarded(locker, LockKind.NONE)
-            except SectorError as error:
-                if not (patient and error.errno == errno.EIO):
-                    raise
 
     def _may_queue_close(self) -> bool:
         """For a writer. Those of the change log come by the thousand."""

@@ -41,7 +41,7 @@ class Files:
         self.prefetcher = FilePrefetcher(client, self.budget, nursery)
         # These are for a change log above. The first returns whether it has dealt with the recall.
         self.on_recall: Callable[[RecallLease], bool] = lambda request: False
-        self.before_commit_all: Callable[[], Awaitable[None]] | None = None
+        self.before_commit_all: Callable[[float | None], Awaitable[None]] | None = None
         # These tell a cache above this one about an inode, by its number.
         self.on_commit: Callable[[int], object] = lambda ino: None  # its attributes have changed
         self.on_stale: Callable[[int], object] = lambda ino: None  # so may have its content
@@ -113,9 +113,10 @@ class Files:
             for file in list(shared.files) if whole else ():
                 await file.flush()
 
-    async def commit_all(self) -> None:
+    async def commit_all(self, seconds: float | None = None) -> None:
+        """`seconds` takes the place of the configured deadline, for the change log."""
         if self.before_commit_all:
-            await self.before_commit_all()
+            await self.before_commit_all(seconds)
         async with trio.open_nursery() as nursery:
             for shared in self._shared.values():
                 if shared.writer.buffered_end:
