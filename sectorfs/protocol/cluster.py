@@ -54,6 +54,7 @@ class Register(Request[Registered], frozen=True):
     socket: str = ""
     watermark: bytes = b""  # the latest HeartbeatReply.watermark
     failure_domain: str = ""  # names its host; by default, its address does
+    disk: str = ""  # tells the slaves of one certificate apart, as `protocol.disks` says
 
 
 class HeartbeatReply(Message, frozen=True):
@@ -273,7 +274,8 @@ class AdminProgress(Message, frozen=True):
 class Drain(Request[None], frozen=True):
     """Takes a slave out of writing and moves its copies away. For admins, like all below.
 
-    Here and in the next two, `slave` may be a host, which stands for all of its slaves.
+    Here and in the next two, `slave` may be a host's name or address, which stands for all of
+    its slaves.
     """
 
     slave: str

@@ -81,6 +81,7 @@ class Service(Message, frozen=True):
     port: int
     slave: str  # the slave that it runs beside
     location: str
+    failure_domain: str = ""  # of that slave, once it has joined
 
 
 class Announce(Request[None], frozen=True):

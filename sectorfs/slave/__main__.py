@@ -19,6 +19,7 @@ from sectorfs.base.tasks import open_background, open_tasks
 from sectorfs.dataplane.extents import open_extent_io
 from sectorfs.errors import SectorError
 from sectorfs.protocol.cluster import ListSlaves, Register
+from sectorfs.protocol.disks import FIRST_DISK, slave_name
 from sectorfs.protocol.links import Meet
 from sectorfs.slave.config import SlaveConfig
 from sectorfs.slave.metrics import of_slave
@@ -42,16 +43,18 @@ async def main(config: SlaveConfig) -> None:
     os.umask(0o077)
     credentials = Credentials(config.credentials)
     identity = read_identity(config.credentials)
-    id_file = StoreIdFile(config.credentials)
+    name = slave_name(identity.name, config.disk_name)
+    id_file = StoreIdFile(config.credentials, config.disk_name)
     if id_file.exists() and not is_labelled(config.data):
-        if not await _is_forgotten(config, identity.name):
+        if not await _is_forgotten(config, name):
+            alone = slave_name(name, FIRST_DISK) if id_file.is_first_of_several() else name
             raise SectorError(
                 errno.ESTALE,
                 f"the store in {config.data} has vanished: mount its disk, or if the data is gone "
-                f"for good, run `sector forget {identity.name}` and start this slave again",
+                f"for good, run `sector forget {alone}` and start this slave again",
             )
         id_file.check_new_disk(config.data)
-    locked = LockedFolder(config.data, id_file, identity.cluster, identity.name)
+    locked = LockedFolder(config.data, id_file, identity.cluster, name)
     try:
         store = ExtentStore(
             config.data, locked.label.salt, parse_size(config.capacity or 0) or None
@@ -84,6 +87,7 @@ async def _serve(
             config.advertise,
             unix_address,
             failure_domain=config.failure_domain,
+            disk=config.disk_name,
         )
         membership = Membership(service, orders, hello, config.data / "mark")
         io.use_master(membership.ask)

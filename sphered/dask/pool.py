@@ -165,7 +165,9 @@ class DaskPool(HostPool):
         name, slave = _plain(worker.name), beside.name if beside else ""
         async with self._using_host(connection, name, slave, location) as host:
             self._proven.add(name)
-            if not beside:
+            if beside:
+                host.node.failure_domain = beside.failure_domain
+            else:
                 host.node.store = self._least_used_slave(location)
             while True:
                 await self._ping_if_quiet(host)

@@ -87,7 +87,7 @@ class SegmentRunner:
         if not holders and segment.home:
             return (segment.home,)
         anywhere = tuple(Home(slave.name, slave.location) for slave in holders)
-        return pool.homes(slave.name for slave in holders) or anywhere
+        return pool.homes_beside(holders) or anywhere
 
     @contextlib.asynccontextmanager
     async def writing(self) -> AsyncIterator[Writing]:
@@ -114,7 +114,7 @@ class SegmentRunner:
                 callbacks = self._callbacks(segment, writing, host)
                 targets = await callbacks.targets()
                 await self._locate(segment.needs())
-                request = self._request(self._task(number, callbacks.source))
+                request = self._request(self._task(number, callbacks.source), host)
                 stderr = StderrLogger(self._job.reporter, f"{self.describe(number)}:")
                 result = await host.run(
                     replace(request, targets=targets), callbacks.answer, stderr.add, attempt
@@ -143,7 +143,9 @@ class SegmentRunner:
                 await self._locate([span for segment in segments for span in segment.needs()])
                 first, *others = (self._task(n, callbacks.source_in_batch) for n in numbers)
                 request = RunBatch(
-                    replace(self._request(first), targets=targets), others, callbacks.preload()
+                    replace(self._request(first, host), targets=targets),
+                    others,
+                    callbacks.preload(),
                 )
                 done = await host.run_batch(request, callbacks.answer, attempt)
                 finished = list(zip(segments, done.results, strict=False))
@@ -195,7 +197,8 @@ class SegmentRunner:
     def _task(self, number: int, source_of: SourceOf) -> Task:
         return self._segments[number].task(self._shared, number, source_of)
 
-    def _request(self, task: Task) -> RunTask:
+    def _request(self, task: Task, host: HostConnection) -> RunTask:
         job, options, caller = self._job, self._options, self._job.workspace.caller
         task, files = replace(task, routes=self._routes), options.attachments.messages
-        return RunTask(0, job.tag, caller.uid, caller.gid, task, files, sync=not options.copies)
+        request = RunTask(0, job.tag, caller.uid, caller.gid, task, files, sync=not options.copies)
+        return replace(request, failure_domain=host.node.failure_domain)

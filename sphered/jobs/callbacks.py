@@ -38,7 +38,7 @@ def nearest_first(
 ) -> tuple[int, ...]:
     def remoteness(holder: int) -> int:
         slave = slaves[holder]
-        return -1 if slave.name == node.slave else distance(node.location, slave.location)
+        return -1 if node.has_disk(slave) else distance(node.location, slave.location)
 
     return tuple(sorted(holders, key=remoteness))
 

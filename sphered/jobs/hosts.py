@@ -15,6 +15,8 @@ import trio
 
 from sectorfs.base.metrics import Metric
 from sectorfs.errors import ProtocolError, SectorError, Unreachable
+from sectorfs.protocol.disks import host_name
+from sectorfs.protocol.extents import SlaveInfo
 from sectorfs.wire.rpc import Connection, Routes
 from sphered.model.errors import JobFailure
 from sphered.model.protocol import (
@@ -240,6 +242,17 @@ class HostPool(abc.ABC):
         """Those of the slaves that have a live SPE host beside them."""
         live = {node.slave: node.location for node in self._hosts if not node.silent}
         return tuple(Home(slave, live[slave]) for slave in slaves if slave in live)
+
+    def homes_beside(self, holders: Iterable[SlaveInfo]) -> tuple[Home, ...]:
+        """The live SPE hosts that have one of these slaves among their host's disks."""
+        homes: list[Home] = []
+        for slave in holders:
+            # As `Node.has_disk`, without a call for each node: this runs for every segment.
+            name, domain = host_name(slave.name), slave.failure_domain or None
+            nodes = [n for n in self._hosts if n.slave == name or n.failure_domain == domain]
+            nodes.sort(key=lambda node: node.slave != name)
+            homes += [Home(node.slave, node.location) for node in nodes if not node.silent]
+        return tuple(dict.fromkeys(homes))
 
     async def host_for_driver(self, user: int, cpus: int = 1) -> HostConnection:
         nodes = await self.nodes_for(user)

@@ -83,6 +83,7 @@ class ListedHostPool(HostPool):
             if connection.peer.name != name:
                 raise Unreachable(f"{connection.peer} answers at its address")
             async with self._using_host(connection, name, service.slave, service.location) as host:
+                host.node.failure_domain = service.failure_domain
                 self._undialled.discard(name)
                 reconnector.worked()
                 unlisted = 0.0
@@ -90,6 +91,7 @@ class ListedHostPool(HostPool):
                     await self._ping_if_quiet(host)
                     if listed := self._service(name):
                         host.node.location, unlisted = listed.location, 0.0
+                        host.node.failure_domain = listed.failure_domain
                     else:
                         unlisted += ASK_AFTER
         raise Unreachable("the master no longer lists it")

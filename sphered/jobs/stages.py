@@ -197,9 +197,10 @@ class StageRun:
         parts = self.like.parts[: len(dealt)]
         await self.job.workspace.locate(span for part in parts for span in part.content())
         for number, part in enumerate(parts):
-            holders = [slave.name for slave in holders_of(part.content())]
-            wanted = [*part.kept_at, *holders, *([part.owner.slave] if part.owner else [])]
-            dealt[number] = (*self.job.pool.homes(wanted), dealt[number])[0]
+            pool = self.job.pool
+            held = pool.homes_beside(holders_of(part.content()))
+            owned = pool.homes([part.owner.slave] if part.owner else [])
+            dealt[number] = (*pool.homes(part.kept_at), *held, *owned, dealt[number])[0]
         return dealt
 
 

@@ -84,13 +84,17 @@ def slaves_of(spans: Iterable[Span]) -> dict[int, SlaveInfo]:
 
 
 def holders_of(spans: list[Span]) -> list[SlaveInfo]:
-    """The slaves that hold the most of these bytes, or nearly."""
-    held: Counter[int] = Counter()
+    """The slaves of the hosts that hold the most of these bytes, or nearly."""
+    by_holders: Counter[tuple[int, ...]] = Counter()
     for each in slices_of(spans):
-        for slave in each.slaves:
-            held[slave] += each.length
-    slaves, most = slaves_of(spans), max(held.values(), default=0)
-    return [slaves[slave] for slave, size in held.most_common() if size >= 0.9 * most]
+        by_holders[each.slaves] += each.length
+    slaves, held, on_host = slaves_of(spans), Counter[int](), Counter[str]()
+    host_of = {id: slaves[id].failure_domain or slaves[id].name for ids in by_holders for id in ids}
+    for ids, size in by_holders.items():
+        held.update(dict.fromkeys(ids, size))
+        on_host.update({host_of[id]: size for id in ids})
+    most = max(on_host.values(), default=0)
+    return [slaves[id] for id, _ in held.most_common() if on_host[host_of[id]] >= 0.9 * most]
 
 
 class PartIdentity(NamedTuple):

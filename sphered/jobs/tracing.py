@@ -49,7 +49,7 @@ def note_results(
     )
     for extent in extents:
         for receipt in extent.receipts:
-            if (slave := destinations.get(receipt.slave)) and slave.name != trace.node.slave:
+            if (slave := destinations.get(receipt.slave)) and not trace.node.has_disk(slave):
                 trace.written_to[site_of(slave.location)] += min(max(extent.length, 0), MOST_BYTES)
     if (fetched := trace.bytes_read - trace.bytes_local) > 0:
         part_ranges = [each for segment, _ in finished for each in segment.ranges]
@@ -66,6 +66,6 @@ def _nearest_copies(trace: Trace, inputs: list[Span]) -> Counter[str]:
     slaves, held = slaves_of(inputs), Counter[str]()
     for holders, size in by_holders.items():
         for nearest in nearest_first(holders, slaves, trace.node)[:1]:
-            if slaves[nearest].name != trace.node.slave:
+            if not trace.node.has_disk(slaves[nearest]):
                 held[site_of(slaves[nearest].location)] += size
     return held

@@ -182,7 +182,7 @@ class Result(Message, frozen=True):
     value: bytes = b""
     skipped: bool = False  # no record starts in its range, so nothing was run: it makes no part
     bytes_read: int = 0
-    bytes_local: int = 0  # of those, the ones with a copy on this host's slave
+    bytes_local: int = 0  # of those, the ones with a copy on one of this host's disks
     bytes_written: int = 0
     cpu_seconds: float = 0.0
     peak_memory: int = 0
@@ -199,6 +199,7 @@ class RunTask(Request[Result], frozen=True):
     attachments: list[Attachment] = []  # the same for a whole stage
     targets: Targets | None = None  # if None, the host asks with Retarget when it needs them
     sync: bool = False  # the output must be on disk
+    failure_domain: str = ""  # of the host's slaves, whose bytes count as local
 
 
 class Preload(Message, frozen=True):

@@ -5,6 +5,9 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from sectorfs.protocol.disks import is_beside
+from sectorfs.protocol.extents import SlaveInfo
+
 
 class Home(NamedTuple):
     slave: str
@@ -24,6 +27,7 @@ class Node:
     slots: int  # its quota of SPEs
     only_user: int | None = None
     store: str = ""  # the slave that it writes to, if it is beside none
+    failure_domain: str = ""  # of its slave
     used: int = 0
     attempts: dict["Attempt", None] = field(default_factory=dict)  # oldest first
     round_trip: float = 0.0
@@ -39,6 +43,9 @@ class Node:
     @property
     def output_slave(self) -> str:
         return self.slave or self.store
+
+    def has_disk(self, slave: SlaveInfo) -> bool:
+        return is_beside(slave, self.slave, self.failure_domain)
 
     def serves(self, now: float) -> bool:
         return not self.silent and now >= self.retry_at

@@ -7,6 +7,7 @@ from dataclasses import replace
 from sectorfs.dataplane.extents import ExtentIO, new_buffer
 from sectorfs.dataplane.layouts import read_by_layout
 from sectorfs.errors import ProtocolError, SectorError, quoted
+from sectorfs.protocol.disks import is_beside
 from sectorfs.protocol.extents import MAX_EXTENT, Layout, Slice
 from sectorfs.protocol.slices import clip, shifted
 from sphered.model.protocol import Input, InputSource, Locate, Preload, RunTask, Task, Trouble
@@ -49,7 +50,7 @@ class Fetcher:
         self._io = io
         self._sphered = sphered
         self._attempt = request.attempt
-        self._slave = slave
+        self._host = slave, request.failure_domain
         sources = [source for task in (request.task, *others) for source in sources_of(task)]
         sources += [each.source for each in request.attachments]
         self._sources = {source.id: source for source in sources}
@@ -107,7 +108,7 @@ class Fetcher:
         return content[start:end]
 
     async def _fetch(self, source: int, start: int, into: memoryview) -> list[Slice]:
-        """Returns those of the slices that have a copy on this host's slave."""
+        """Returns those of the slices that have a copy on one of this host's disks."""
         end = start + len(into)
 
         async def locate(position: int, failure: SectorError | None) -> Layout:
@@ -118,8 +119,9 @@ class Fetcher:
 
         async def fetch(layout: Layout, low: int, high: int) -> list[Slice]:
             await self._io.read_into(layout, low, into[low - start : high - start])
-            here = next((slave.id for slave in layout.slaves if slave.name == self._slave), None)
-            return [each for each in clip(layout.slices, low, high) if here in each.slaves]
+            here = {slave.id for slave in layout.slaves if is_beside(slave, *self._host)}
+            read = clip(layout.slices, low, high)
+            return [each for each in read if not here.isdisjoint(each.slaves)]
 
         name = quoted(self._sources[source].name)
         found = await read_by_layout(start, end, locate, fetch, _READ_RETRIES, name)

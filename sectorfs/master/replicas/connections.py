@@ -32,6 +32,7 @@ from sectorfs.protocol.cluster import (
     Register,
     Registered,
 )
+from sectorfs.protocol.disks import check_disk_name, slave_name
 from sectorfs.wire.identity import Role
 from sectorfs.wire.rpc import Connection
 from sectorfs.wire.tls import require_role
@@ -49,6 +50,7 @@ class SlaveConnections:
     def __init__(self, state: ReplicaState) -> None:
         self._state = state
         self._connected: dict[str, ConnectedSlave] = {}
+        self._by_connection: dict[Connection, ConnectedSlave] = {}
         self._dismissed: set[bytes] = set()  # stores whose slave is yet to be told to stop
         self._pace = RateLimiter(INVENTORY_PAGE_SECONDS)
         self._nursery: trio.Nursery | None = None
@@ -82,26 +84,28 @@ class SlaveConnections:
         require_role(peer, Role.SLAVE)
         if self._nursery is None:
             raise Unreachable("the master is starting")
+        if request.disk:
+            check_disk_name(request.disk)
+        name = slave_name(peer.name, request.disk)
         if request.store in self._dismissed:
             self._dismissed.remove(request.store)
-            raise SectorError(errno.ESTALE, f"{peer.name} was forgotten: start it to join again")
-        state.registry.check_store(peer.name, request.store)
+            raise SectorError(errno.ESTALE, f"{name} was forgotten: start it to join again")
+        state.registry.check_store(name, request.store)
         domain = await failure_domain_of(request, peer.host)
-        while (earlier := self._connected.get(peer.name)) and not earlier.ended.is_set():
+        while (earlier := self._connected.get(name)) and not earlier.ended.is_set():
             earlier.connection.close("it has registered again")
             await earlier.ended.wait()
-        state.grants.check_watermark(request.watermark, peer.name)
-        slave = state.registry.join(peer.name, peer.host, replace(request, failure_domain=domain))
-        self._connected[peer.name] = connected = ConnectedSlave(
-            slave, connection, state, self._pace
-        )
-        self._nursery.start_soon(connected.run)
+        state.grants.check_watermark(request.watermark, name)
+        slave = state.registry.join(name, peer.host, replace(request, failure_domain=domain))
+        connected = ConnectedSlave(slave, connection, state, self._pace)
+        self._connected[name] = self._by_connection[connection] = connected
+        self._nursery.start_soon(self._attend, connected)
         await state.store.synced()
         return Registered(slave.info, state.signer.slave_key)
 
     async def heartbeat(self, request: Heartbeat, connection: Connection) -> HeartbeatReply:
-        state, connected = self._state, self._connected.get(connection.peer.name)
-        if not connected or connected.connection is not connection or connected.ended.is_set():
+        state, connected = self._state, self._by_connection.get(connection)
+        if not connected or connected.ended.is_set():
             raise SectorError(errno.EPROTO, "a slave must register before its first heartbeat")
         state.registry.report(connected.slave, request.vitals)
         connected.slave.backlog.suspect(request.lost[:MAX_EXTENT_IDS])
@@ -111,6 +115,12 @@ class SlaveConnections:
         return HeartbeatReply(
             connected.slave.info, state.grants.watermark, connected.slave.draining
         )
+
+    async def _attend(self, connected: ConnectedSlave) -> None:
+        try:
+            await connected.run()
+        finally:
+            self._by_connection.pop(connected.connection, None)
 
     async def _copy(self, order: RepairOrder) -> None:
         state, target = self._state, order.slave

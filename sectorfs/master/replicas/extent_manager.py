@@ -21,6 +21,7 @@ from sectorfs.master.replicas.catalog import (
 from sectorfs.master.replicas.grants import GrantTable
 from sectorfs.master.replicas.placement import (
     Affinity,
+    best_disk,
     durable_count,
     read_order,
     wanted,
@@ -88,7 +89,7 @@ class ExtentManager:
             affinity = self._affinities.of_file(ino)
         else:
             affinity = Affinity(b"%d" % ino)  # every slave gets a copy in the end
-        first = self._registry.find(near) if near else None
+        first = best_disk(self._registry.disks_of(near), affinity) if near else None
         origin = (first.info.host, first.location) if first else (host, self._registry.locate(host))
         order = write_order(slaves, *origin, policy, affinity, first)
         return Placement([slave.info for slave in order[:SLAVES_OFFERED]], copies)

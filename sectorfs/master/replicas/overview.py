@@ -113,8 +113,8 @@ async def foresee_outage(state: ReplicaState, without: list[str], with_paths: bo
 def _slaves_at(state: ReplicaState, place: str) -> list[Slave]:
     slaves = state.registry.slaves.values()
     prefix = f"/{place.strip('/')}/".lower()
-    found = [s for s in slaves if s.name == place or f"{s.location}/".lower().startswith(prefix)]
-    found += state.registry.on_host(place)
+    found = [s for s in slaves if f"{s.location}/".lower().startswith(prefix)]
+    found += state.registry.called(place) + state.registry.on_host(place)
     if not found:
         racks = ", ".join(sorted({str(slave.location) for slave in slaves})[:20])
         raise SectorError(

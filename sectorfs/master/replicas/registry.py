@@ -17,6 +17,7 @@ from sectorfs.master.replicas.catalog import REMEMBERED
 from sectorfs.master.replicas.size import grown, store_size, stored_size
 from sectorfs.master.replicas.topology import UNLISTED, Location, Topology, canonical
 from sectorfs.protocol.cluster import ExpectedSize, Register, Vitals, reserve
+from sectorfs.protocol.disks import FIRST_DISK, MAX_DISKS, host_name, slave_name
 from sectorfs.protocol.extents import SlaveInfo
 
 log = logging.getLogger(__name__)
@@ -45,6 +46,11 @@ class Slave:
     @property
     def name(self) -> str:
         return self.info.name
+
+    @property
+    def host_name(self) -> str:
+        """The name in its certificate, which the host's other disks share."""
+        return host_name(self.name)
 
     @property
     def domain(self) -> str:
@@ -126,9 +132,26 @@ class SlaveRegistry:
         domains = hosts_of(slave for slave in self.slaves.values() if slave.is_at(host))
         return [slave for slave in self.slaves.values() if slave.domain in domains]
 
+    def disks_of(self, name: str) -> list[Slave]:
+        """The slaves that have the same certificate as the one of this name."""
+        host = host_name(name)
+        return [slave for slave in self.slaves.values() if slave.host_name == host]
+
+    def called(self, name: str) -> list[Slave]:
+        """One slave for HOST:DISK, and all that share the certificate for a plain name."""
+        if ":" not in name:
+            return self.disks_of(name)
+        slave = self.find(name.removesuffix(f":{FIRST_DISK}"))
+        return [slave] if slave else []
+
+    def exact_name(self, slave: Slave) -> str:
+        """What a command takes for this slave alone."""
+        has_more = len(self.called(slave.name)) > 1
+        return slave_name(slave.name, FIRST_DISK) if has_more else slave.name
+
     def meant_by(self, name: str) -> list[Slave]:
-        """The slave of that name, or else the slaves of that host."""
-        return (not self.find(name) and self.on_host(name)) or [self.named(name)]
+        """The slaves of that name, or else those at that address."""
+        return self.called(name) or self.on_host(name) or [self.named(name)]
 
     def named(self, name: str) -> Slave:
         if slave := self.find(name):
@@ -146,7 +169,7 @@ class SlaveRegistry:
         """Where a client is. Unless its very address is listed, it is with its host's slaves."""
         if host not in self._clients:
             topology, address = self._topology, canonical(host)
-            named = [s for s in self.slaves.values() if topology.listed(s.name)]
+            named = [s for s in self.slaves.values() if topology.listed(s.host_name)]
             beside = self.on_host(address) or [s for s in named if s.origin == address]
             places = [slave.location for slave in beside if slave.location != UNLISTED]
             found = topology.listed(address) or _agreed(places) or topology.locate(address)
@@ -158,7 +181,14 @@ class SlaveRegistry:
             raise SectorError(
                 errno.ESTALE,
                 f"the store of {name} is not the one that it joined with. If its disk is not "
-                f"mounted, mount it. If the data is gone, run `sector forget {name}`",
+                "mounted, mount it. If the data is gone, run "
+                f"`sector forget {self.exact_name(known)}`",
+            )
+        if not known and len(self.disks_of(name)) > MAX_DISKS:
+            raise SectorError(
+                errno.ESTALE,
+                f"{host_name(name)} has its limit of {MAX_DISKS + 1} disks: "
+                "`sector forget` those that are gone",
             )
 
     def join(self, name: str, host: str, request: Register) -> Slave:
@@ -178,6 +208,12 @@ class SlaveRegistry:
         slave.info, slave.vitals, slave.backlog = info, request.vitals, SlaveBacklog()
         slave.down_since, slave.gone, slave.revoked = None, False, False
         slave.origin = canonical(host)
+        # A host's disks fail together, even while only some have told of its new address or name.
+        for other in self.disks_of(name):
+            if other.domain != domain:
+                sql = "UPDATE slaves SET failure_domain = ? WHERE id = ?"
+                self._store.write(sql, domain, other.id)
+                other.info = msgspec.structs.replace(other.info, failure_domain=domain)
         self.relocate(self._topology)
         log.info("%s is up at %s", name, slave.location)
         return slave
@@ -227,9 +263,9 @@ class SlaveRegistry:
         self._clients.clear()
         named: defaultdict[str, list[Location]] = defaultdict(list)
         for slave in self.slaves.values():
-            named[slave.domain] += filter(None, [topology.listed(slave.name)])
+            named[slave.domain] += filter(None, [topology.listed(slave.host_name)])
         for slave in self.slaves.values():
-            lines = map(topology.listed, (slave.name, slave.domain, slave.info.host))
+            lines = map(topology.listed, (slave.host_name, slave.domain, slave.info.host))
             ranges = map(topology.locate, (slave.info.host, slave.domain))
             choices = (*lines, _agreed(named[slave.domain]), *ranges)
             slave.location = next(filter(None, choices), UNLISTED)

@@ -15,6 +15,7 @@ from sectorfs.master.replicas.placement import survives_a_host, wanted
 from sectorfs.master.replicas.registry import Slave, hosts_of
 from sectorfs.master.replicas.state import ReplicaState
 from sectorfs.protocol.cluster import AdminProgress
+from sectorfs.protocol.disks import FIRST_DISK
 
 
 def joint_progress(state: ReplicaState, slaves: list[Slave]) -> AdminProgress:
@@ -23,7 +24,10 @@ def joint_progress(state: ReplicaState, slaves: list[Slave]) -> AdminProgress:
     finished = bool(problems) or all(progress.finished for progress in each)
     hosts = hosts_of(slaves)
     staying = [s for s in state.registry.slaves.values() if s.domain in hosts and not s.draining]
-    notes = [f"{slave.name} on the same host, {slave.domain}, stays in use" for slave in staying]
+    name_of = state.registry.exact_name
+    notes = [
+        f"{name_of(slave)} on the same host, {slave.domain}, stays in use" for slave in staying
+    ]
     return AdminProgress(0, sum(progress.total for progress in each), finished, problems, notes)
 
 
@@ -44,9 +48,11 @@ def drain_progress(state: ReplicaState, slave: Slave) -> AdminProgress:
 
 def check_forgettable(state: ReplicaState, slave: Slave) -> None:
     if slave.up and not is_drained(state, slave):
-        raise SectorError(
-            errno.EBUSY, f"{slave.name} is in use: run `sector drain {slave.name} --wait` first"
-        )
+        name, host = state.registry.exact_name(slave), slave.host_name
+        refusal = f"{name} is in use: run `sector drain {name} --wait` first"
+        if name != host:
+            refusal += f". {host} means all of its disks, and {host}:{FIRST_DISK} only the first"
+        raise SectorError(errno.EBUSY, refusal)
     last = [cohort for cohort in state.catalog.cohorts_on(slave.id) if _is_stranded(state, cohort)]
     if last:
         raise SectorError(

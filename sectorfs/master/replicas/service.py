@@ -86,9 +86,9 @@ class Replicas:
     def location(self, host: str) -> str:
         return str(self.state.registry.locate(host))
 
-    def slave_location(self, name: str) -> str | None:
-        slave = self.state.registry.find(name)
-        return slave.info.location if slave else None
+    def slave_beside(self, name: str) -> SlaveInfo | None:
+        """The slave of that name, or another disk of its host."""
+        return next((slave.info for slave in self.state.registry.disks_of(name)), None)
 
     def slave_connection(self, id: int) -> Connection:
         for slave in self.state.registry.among([id]):
@@ -104,7 +104,7 @@ class Replicas:
     def distrust(self, names: Collection[str]) -> None:
         """All the slaves whose certificates are revoked."""
         for slave in self.state.registry.slaves.values():
-            slave.revoked = slave.name in names
+            slave.revoked = slave.host_name in names
 
     def space(self) -> tuple[int, int]:
         return self.state.registry.space()

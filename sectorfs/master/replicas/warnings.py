@@ -44,7 +44,7 @@ def quarantine_notices(state: ReplicaState, copies: int) -> list[str]:
 
 def _of_slaves(state: ReplicaState) -> Iterator[str]:
     slaves = state.registry.slaves.values()
-    if down := [slave.name for slave in slaves if not slave.up]:
+    if down := [state.registry.exact_name(slave) for slave in slaves if not slave.up]:
         yield f"not connected: {', '.join(down)}. Start each, or `sector forget` it if it is gone"
     yield from (f"{s.name} takes no writes: {s.vitals.fault}" for s in slaves if s.vitals.fault)
     needed, able = (
@@ -53,9 +53,9 @@ def _of_slaves(state: ReplicaState) -> Iterator[str]:
     )
     if able < needed:
         yield f"writes fail: each needs {needed} of the slaves, and {able} can take one"
-    unlisted = [slave.name for slave in slaves if slave.location == UNLISTED]
+    unlisted = [slave.host_name for slave in slaves if slave.location == UNLISTED]
     if 0 < len(unlisted) < len(slaves):
-        yield f"the topology file does not place {', '.join(unlisted)}"
+        yield f"the topology file does not place {', '.join(dict.fromkeys(unlisted))}"
 
 
 def _of_hosts(state: ReplicaState, cohorts: Cohorts) -> Iterator[str]:

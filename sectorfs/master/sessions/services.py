@@ -2,7 +2,7 @@
 
 import errno
 
-import msgspec
+from msgspec.structs import replace
 
 from sectorfs.base.events import WatchedVersion
 from sectorfs.errors import SectorError
@@ -49,13 +49,12 @@ class SpeHosts:
         return Services(self._watched.version, self._listed)
 
     def _relist(self) -> None:
-        listed = [
-            msgspec.structs.replace(host, location=self._location(host))
-            for host in sorted(self._hosts.values(), key=lambda host: host.name)
-        ]
+        listed = sorted(map(self._located, self._hosts.values()), key=lambda host: host.name)
         if listed != self._listed:
             self._listed = listed
             self._watched.advance()
 
-    def _location(self, host: Service) -> str:
-        return self._replicas.slave_location(host.slave) or self._replicas.location(host.host)
+    def _located(self, host: Service) -> Service:
+        if slave := self._replicas.slave_beside(host.slave):
+            return replace(host, location=slave.location, failure_domain=slave.failure_domain)
+        return replace(host, location=self._replicas.location(host.host))

@@ -38,6 +38,17 @@ def is_labelled(folder: Path) -> bool:
     return any(os.path.exists(folder / name) for name in LABEL_FILES)
 
 
+def is_empty(folder: Path) -> bool:
+    """Whether a new store may be made in it."""
+    return all(name.startswith((".", "lost+found")) for name in os.listdir(folder))
+
+
+def owner_of(folder: Path) -> tuple[str, str]:
+    """The cluster and the slave that a store's label names."""
+    label = _read_copies(folder)[0]
+    return label.cluster, label.slave
+
+
 class LockedFolder:
     """Locks a store's folder for as long as this process lives, and reads or makes its label."""
 
@@ -88,7 +99,7 @@ def _content(path: Path) -> bytes:
 
 
 def _new_label(folder: Path, cluster: str, slave: str) -> Label:
-    if any(not name.startswith((".", "lost+found")) for name in os.listdir(folder)):
+    if not is_empty(folder):
         raise SectorError(
             errno.ENOTEMPTY,
             f"{folder} holds files but no {LABEL_FILES[0]}: give the slave an empty folder",
@@ -123,8 +134,8 @@ def _read_label(folder: Path, id_file: StoreIdFile, cluster: str, slave: str) ->
         )
 
     def fits_the_records(salt: int) -> bool:
-        is_empty = next(stored_headers(folder), None) is None
-        return is_empty or any(is_salt_of(header, salt) for header in stored_headers(folder))
+        has_none = next(stored_headers(folder), None) is None
+        return has_none or any(is_salt_of(header, salt) for header in stored_headers(folder))
 
     store_id = settle((copy.id for copy in copies), id_file.names)
     salt = settle((copy.salt for copy in copies), fits_the_records)

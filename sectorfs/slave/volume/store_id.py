@@ -15,11 +15,18 @@ from sectorfs.errors import SectorError
 class StoreIdFile:
     """Reads and writes that file: the store's id on one line, and the mount point on the next."""
 
-    def __init__(self, credentials: Path) -> None:
-        self._path = credentials / "store-id"
+    def __init__(self, credentials: Path, disk: str = "") -> None:
+        self._path = credentials / (f"store-id.{disk}" if disk else "store-id")
 
     def exists(self) -> bool:
         return self._path.exists()
+
+    def is_first_of_several(self) -> bool:
+        """Whether the host has further disks, whose files have this one's name and a suffix."""
+        return self._path.name == "store-id" and any(self._path.parent.glob("store-id.*"))
+
+    def remove(self) -> None:
+        self._path.unlink(missing_ok=True)
 
     def names(self, store_id: bytes) -> bool:
         return self._read()[0] == store_id.hex().encode()
