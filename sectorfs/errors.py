@@ -37,6 +37,13 @@ class Fenced(SectorError):
         super().__init__(errno.ENOLINK, message)
 
 
+class Evicted(SectorError):
+    """An admin has ended the session that a client asks to resume."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(errno.ESHUTDOWN, message)
+
+
 def error_from_wire(code: int, message: str) -> SectorError:
     match code:
         case errno.EHOSTUNREACH:
@@ -45,6 +52,8 @@ def error_from_wire(code: int, message: str) -> SectorError:
             return ProtocolError(message)
         case errno.ENOLINK:
             return Fenced(message)
+        case errno.ESHUTDOWN:
+            return Evicted(message)
     return SectorError(code, message)
 
 

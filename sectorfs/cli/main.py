@@ -11,6 +11,8 @@ COMMANDS = {
     "put": "sectorfs.cli.transfer:put",
     "get": "sectorfs.cli.transfer:get",
     "status": "sectorfs.cli.status:status",
+    "clients": "sectorfs.cli.clients:clients",
+    "evict": "sectorfs.cli.clients:evict",
     "scrub": "sectorfs.cli.admin:scrub",
     "fsck": "sectorfs.cli.admin:fsck",
     "snapshots": "sectorfs.cli.snapshots:snapshots",

@@ -41,6 +41,7 @@ class ExtentIO:
 
     def __init__(self, credentials: Credentials, nursery: trio.Nursery) -> None:
         self.links = SlaveLinks(credentials, nursery)
+        self.bytes_read = self.bytes_written = 0  # the latter counts one copy
         self._reader = ExtentReader()
         self._staging = Staging()
         nursery.start_soon(self._reader.run)
@@ -81,7 +82,9 @@ class ExtentIO:
             raise SectorError(errno.EINVAL, f"an extent is 1 to {MAX_EXTENT} bytes, not {length}")
         candidates = in_writing_order(map(self.links.to, placement.slaves))
         request = Write(grant.new_extent_id(), length, grant, sync, cache)
-        return await self._staging.write_copies(request, content, candidates, placement.copies)
+        extent = await self._staging.write_copies(request, content, candidates, placement.copies)
+        self.bytes_written += length
+        return extent
 
     def _plan_reads(
         self, layout: Layout, start: int, buffer: memoryview, zeroed: bool
@@ -100,6 +103,7 @@ class ExtentIO:
                 ExtentRead(each.extent, each.offset, buffer[low:high], each.ticket, sources)
             )
             holes.append((filled, low))
+            self.bytes_read += each.length
             filled = high
         if not zeroed:
             for hole in (*holes, (filled, len(buffer))):

@@ -2,6 +2,7 @@
 
 import trio
 
+from sectorfs.master.clients.service import ClientService
 from sectorfs.master.compaction.compactor import Compactor
 from sectorfs.master.config import MasterConfig
 from sectorfs.master.fs.filesystem import MasterFileSystem
@@ -17,6 +18,7 @@ from sectorfs.master.sessions.invalidation import Invalidator
 from sectorfs.master.sessions.services import SpeHosts
 from sectorfs.master.sessions.sessions import Sessions
 from sectorfs.master.snapshots.service import SnapshotService
+from sectorfs.protocol.clients import HOLDERS_XATTR
 from sectorfs.protocol.security import Event
 from sectorfs.protocol.sessions import CACHE_SECONDS
 from sectorfs.protocol.trees import ListEntries
@@ -59,6 +61,9 @@ class Term:
         dispatcher.add(ListEntries, TreeListing(store, fs.access).list_entries)
         replicas.add_routes(self.routes, fs.check_readable, self._audit_change)
         add_spool(fs, sessions, dispatcher, config, nursery)
+        self.clients = ClientService(fs, sessions)
+        self.clients.add_routes(self.routes)
+        fs.xattrs.computed[HOLDERS_XATTR] = self.clients.holders
         snapshots = SnapshotService(fs, sessions, replicas)
         snapshots.add_routes(self.routes)
         nursery.start_soon(snapshots.run)

@@ -45,12 +45,30 @@ class SessionInfo(Message, frozen=True):
     account: Caller | None = None  # set if the session acts as one account
 
 
+def client_id(session: bytes) -> str:
+    """What users know a session by. The rest of its id stays secret, since that can resume it."""
+    return session[:6].hex()
+
+
+class ClientProcess(Message, frozen=True):
+    """What a client says of itself. Unlike its certificate, it proves nothing."""
+
+    host: str = ""
+    user: str = ""
+    uid: int = 0
+    program: str = ""
+    pid: int = 0
+    version: str = ""
+
+
 class OpenSession(Request[SessionInfo], frozen=True):
-    """The first request on each connection. Raises Fenced if the session to resume has ended."""
+    """The first request on each connection. Raises Fenced if the session to resume has ended, or
+    Evicted if an admin has ended it."""
 
     resume: bytes = b""
     caches: bool = False  # wants Invalidate
     mount_point: bytes = b""  # specs that it submits may name paths below this
+    process: ClientProcess = ClientProcess()
 
 
 class Reassert(Request[None], frozen=True):

@@ -57,6 +57,7 @@ def _replace_time(scheduler):
 
 def _replace_chance(seed):
     random.seed(seed)
+    os.getpid = lambda: 1  # clients send it, and its length would change when messages arrive
     os.urandom = random.Random(seed).randbytes
     gc.disable()  # or else finalizers would run at moments that depend on memory
 

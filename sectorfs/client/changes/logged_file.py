@@ -14,6 +14,7 @@ from sectorfs.client.files.writer import AppendContinues
 from sectorfs.errors import SectorError
 from sectorfs.protocol.files import Open
 from sectorfs.protocol.namespace import Attr
+from sectorfs.protocol.sessions import Caller
 
 
 class LoggedFileOwner(Protocol):
@@ -38,6 +39,8 @@ class LoggedFile:
     every call on to an ordinary `File`.
     """
 
+    is_evicted = False  # it was open for writing then, so it is not opened again
+
     def __init__(self, owner: LoggedFileOwner, node: NodeView, request: Open) -> None:
         self.ino = node.attr.ino
         self.writable = request.write
@@ -60,6 +63,10 @@ class LoggedFile:
     @property
     def size(self) -> int:
         return self.file.size if self.file else self.node.attr.size
+
+    @property
+    def opener(self) -> Caller:
+        return self.request.caller
 
     @property
     def writes_back(self) -> bool:

@@ -20,7 +20,7 @@ from sectorfs.client.changes.log import ChangeLog, LogBatch
 from sectorfs.client.changes.logged_file import LoggedFile
 from sectorfs.client.changes.space import BundleSpaces
 from sectorfs.client.changes.view import FolderView, LeasedView, NodeView
-from sectorfs.client.files.file import File
+from sectorfs.client.files.file import File, evicted_while_open
 from sectorfs.client.files.files import Files
 from sectorfs.client.files.writer import FirstWrite
 from sectorfs.errors import SectorError
@@ -202,6 +202,8 @@ class LoggedOpenFiles:
             return file.file
         if file.loss and file.is_unnamed:
             raise file.loss.with_traceback(None)
+        if file.is_evicted:
+            raise evicted_while_open()
         # The log was lost. If the file is older than that, it can be opened again.
         async with file.reopening:
             try:
@@ -218,10 +220,14 @@ class LoggedOpenFiles:
             for file in self._openings.pop(ino, ()):
                 self._without_handles -= 1
                 file.loss = error if ino in changed or file.is_unnamed else None
+                self._note_eviction(file)
                 self._files.on_stale(ino)
             self.drop_content(node)
             self._view.forget(node)
         self.unnamed.clear()
+
+    def _note_eviction(self, file: LoggedFile) -> None:
+        file.is_evicted = file.writable and self._files.client.session.is_evicted
 
     async def _make_room(self, folder: FolderView, size: int) -> bool:
         """Finds room in the log, in the cluster and in the memory budget, which it charges."""
@@ -285,6 +291,7 @@ class LoggedOpenFiles:
             del self.awaiting_handles[file.ino]
         if opened is None:
             file.loss = file.handover.error if file.written or file.is_unnamed else None
+            self._note_eviction(file)
             return
         file.file = self._files.adopt(file.request, opened)
         file.file.before_change = file.before_change

@@ -26,7 +26,7 @@ from sectorfs.protocol.files import (
     SetLock,
 )
 from sectorfs.protocol.namespace import Attr
-from sectorfs.protocol.sessions import FIRST_LOGGED_HANDLE, Handle
+from sectorfs.protocol.sessions import FIRST_LOGGED_HANDLE, Caller, Handle
 from sectorfs.protocol.slices import clip, shifted
 
 Result = TypeVar("Result")
@@ -34,6 +34,11 @@ Locker = tuple[int, bool]  # a lock owner, and whether its locks are flock's
 
 LOCK_WAIT_SECONDS = 20.0  # for one request; a blocking lock asks again and again
 CLONE_TRIES = 3
+
+
+def evicted_while_open() -> SectorError:
+    why = "an admin evicted this client while the file was open for writing: open it again"
+    return SectorError(errno.EIO, why)
 
 
 @dataclass(slots=True)
@@ -56,8 +61,10 @@ class File:
 
     If buffered writes are lost, every `flush` and `close` raises, until a `write` or `sync` has
     reported the loss. If the session ends, the file is opened again in the next one, unless it was
-    locked.
+    locked, or it was open for writing and the client was evicted.
     """
+
+    is_evicted = False
 
     def __init__(
         self,
@@ -107,6 +114,10 @@ class File:
         return self._writer.size
 
     @property
+    def opener(self) -> Caller:
+        return self._reopen.caller
+
+    @property
     def is_passive(self) -> bool:
         """Whether a flush has nothing to do: it cannot write, and this client holds no lock."""
         return not (self.writable or self._shared.lockers)
@@ -118,6 +129,8 @@ class File:
         """The file's handle. If its session has ended, the file is opened again first."""
         self._require_locks()
         if not self._client.holds(self._handle):
+            if self.is_evicted:
+                raise evicted_while_open()
             async with self._reopening:
                 if not self._client.holds(self._handle):
                     opened = await self._client.call(self._reopen)

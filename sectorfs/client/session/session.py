@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from sectorfs.auth.revoked_masters import RevokedMasters
 from sectorfs.base.reconnect import Reconnector
-from sectorfs.errors import Fenced, SectorError, Unreachable
+from sectorfs.errors import Evicted, Fenced, SectorError, Unreachable
 from sectorfs.protocol.sessions import Handle, OpenSession, Reassert, SessionInfo
 from sectorfs.wire.messages import Reply, Request
 from sectorfs.wire.rpc import Connection, Routes
@@ -42,6 +42,7 @@ class ClientSession:
         # Each is called on every new connection, before other calls may use it.
         self.on_connected: list[Callable[[Connection], Awaitable[object]]] = []
         self.on_lost: list[Callable[[], object]] = []  # the session has ended; a new one follows
+        self.is_evicted = False  # an admin has ended the session, and no new one has begun
         self.trouble: SectorError = Unreachable("not connected to a master")
         self._masters = masters
         self._revoked = revoked
@@ -111,8 +112,9 @@ class ClientSession:
         if self.welcome is not None:
             try:
                 await connection.call(replace(self._opening, resume=self.welcome.session))
-            except Fenced as error:
+            except (Fenced, Evicted) as error:
                 log.warning("starting a new session: %s", error)
+                self.is_evicted = isinstance(error, Evicted)
                 self.welcome = None
                 self.handles.clear()
                 for notice in self.on_lost:
@@ -121,6 +123,7 @@ class ClientSession:
                 await self._reassert(connection)
                 return
         self.welcome = await connection.call(self._opening)
+        self.is_evicted = False
 
     async def _reassert(self, connection: Connection) -> None:
         handles = list(self.handles.values())

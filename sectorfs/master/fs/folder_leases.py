@@ -183,11 +183,15 @@ class FolderLeaseManager:
     def release(self, session: SessionState, folder: int, fence: int) -> None:
         held = self.held.get(folder)
         if held and (held.holder, held.fence) == (session.id, fence):
+            self.note_cached(session, folder)
             self._end(folder)
-            # Its kernel may have cached whatever the holder answered by itself.
-            sql = "SELECT ino FROM entries WHERE parent = ?"
-            files = self._store.column(sql, folder) if held.write_back else []
-            self._invalidator.note_listing(session, folder, files)
+
+    def note_cached(self, holder: SessionState, folder: int) -> None:
+        """For a lease that is about to end. The holder's kernel may have cached whatever the holder
+        answered by itself."""
+        sql = "SELECT ino FROM entries WHERE parent = ?"
+        files = self._store.column(sql, folder) if self.held[folder].write_back else []
+        self._invalidator.note_listing(holder, folder, files)
 
     def _end(self, folder: int) -> None:
         self._store.write("DELETE FROM folder_leases WHERE ino = ?", folder)

@@ -51,6 +51,10 @@ class LeaseManager:
     def is_held_by_another(self, session: SessionState, ino: int) -> bool:
         return ino in self._table.held and self._table.held[ino].holder != session.id
 
+    def of_session(self, session: bytes) -> list[int]:
+        """The files whose leases it holds."""
+        return [ino for ino, held in self._table.held.items() if held.holder == session]
+
     def take(self, session: SessionState, ino: int) -> int:
         """Gives the session the lease, after waiting if need be, and returns its fence."""
         self.require_turn(session, ino)
@@ -121,7 +125,7 @@ class LeaseManager:
 
     def _session_ended(self, change: SessionEnded) -> None:
         self._delete_ended()  # no row may outlast its session
-        for ino in [ino for ino, held in self._table.held.items() if held.holder == change.session]:
+        for ino in self.of_session(change.session):
             self._revoke(ino)
 
     @asynccontextmanager

@@ -45,6 +45,9 @@ class FileLocks:
         self._by_session: dict[bytes, dict[Owner, list[SessionLock]]] = {}
         self._by_class: dict[tuple[bool, LockKind, int], list[SessionLock]] = {}
 
+    def all(self) -> list[SessionLock]:
+        return [held for session in self._by_session for held in self.of_session(session)]
+
     def of_session(self, session: bytes) -> list[SessionLock]:
         return [held for own in self._by_session.get(session, {}).values() for held in own]
 

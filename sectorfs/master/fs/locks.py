@@ -74,6 +74,14 @@ class LockManager:
             if (wait.wanted.session, wait.wanted.lock.owner) == (session.id, request.owner):
                 wait.interruption.cancel()
 
+    def on_file(self, ino: int) -> list[SessionLock]:
+        return self._held[ino].all() if ino in self._held else []
+
+    def of_session(self, session: bytes) -> list[tuple[int, Lock]]:
+        """Its locks, each with the file's inode."""
+        files = self._held.items()
+        return [(ino, held.lock) for ino, locks in files for held in locks.of_session(session)]
+
     def release_all(self, session: bytes, ino: int) -> None:
         """Releases every lock that the session holds on the file."""
         if ino in self._held:

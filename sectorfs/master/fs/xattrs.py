@@ -3,6 +3,7 @@
 import errno
 import os
 import stat
+from collections.abc import Awaitable, Callable
 
 from sectorfs.errors import SectorError, quoted
 from sectorfs.master.fs.access import Access, EffectiveUser
@@ -27,6 +28,8 @@ class XattrRequests:
     """Answers getxattr, listxattr, setxattr and removexattr."""
 
     def __init__(self, store: Store, tree: Tree, access: Access, replicas: Replicas) -> None:
+        # Read-only attributes whose values come from the layers above. None is no value.
+        self.computed: dict[bytes, Callable[[Inode], Awaitable[str | None]]] = {}
         self._store = store
         self._tree = tree
         self._access = access
@@ -41,6 +44,10 @@ class XattrRequests:
             if xattr := SECTOR_XATTRS.get(request.name):
                 if (text := await xattr.read(self._replicas, inode)) is None:
                     raise SectorError(errno.ENODATA)
+                return text.encode()
+            if (read := self.computed.get(request.name)) and (
+                text := await read(inode)
+            ) is not None:
                 return text.encode()
             if (value := self._value(inode, request.name)) is not None:
                 return value

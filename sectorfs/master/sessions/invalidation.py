@@ -108,9 +108,13 @@ class Invalidator:
         await self.wait_for(self._voided)
 
     def _has_reader(self, subject: int | tuple[int, bytes], besides: SessionState | None) -> bool:
-        """A session that has ended is told of no change, so what it had cached does not count."""
         readers = self._interests.readers(subject, trio.current_time(), besides)
-        return bool(readers) and any(each.id in self._sessions.by_id for each in readers)
+        return bool(readers) and any(map(self._may_use_cache, readers))
+
+    def _may_use_cache(self, session: SessionState) -> bool:
+        """An ended session's client has gone, unless it was evicted. Then it can be told of no
+        change, so its cache has to expire."""
+        return session.id in self._sessions.by_id or session.is_evicted
 
     def _invalidate(self, changes: list[InodeUpdated | EntryAdded | EntryRemoved]) -> None:
         inos: set[int] = set()
@@ -163,7 +167,7 @@ class Invalidator:
     ) -> Iterator[Invalidation]:
         """The invalidation of each reader that must be told, extended to when its cache expires."""
         for session, until in readers.items():
-            if session.caches and session.id in self._sessions.by_id:
+            if session.caches and self._may_use_cache(session):
                 stale[session].until = max(stale[session].until, until)
                 yield stale[session]
 

@@ -7,9 +7,19 @@ from dataclasses import dataclass, field
 import trio
 
 from sectorfs.errors import SectorError
-from sectorfs.protocol.sessions import MAX_HANDLES, Handle
+from sectorfs.protocol.sessions import MAX_HANDLES, Caller, ClientProcess, Handle, client_id
 from sectorfs.wire.identity import Peer, Role
+from sectorfs.wire.messages import Message
 from sectorfs.wire.rpc import Connection
+
+
+class ClientRecord(Message, frozen=True):
+    """What is stored of a session's client, for people to know it by."""
+
+    process: ClientProcess = ClientProcess()
+    address: str = ""
+    mount_point: bytes = b""
+    started: float = 0.0  # the session
 
 
 @dataclass(eq=False, slots=True)
@@ -19,6 +29,7 @@ class SessionState:
     id: bytes
     identity: str  # only a peer with the same may resume it
     caches: bool
+    record: ClientRecord = field(default_factory=ClientRecord)
     peer: Peer = field(default_factory=lambda: Peer(Role.ANONYMOUS))  # until it connects
     connection: Connection | None = None
     mount_point: bytes = b""
@@ -29,6 +40,20 @@ class SessionState:
     reasserted: set[int] = field(default_factory=set)  # on this connection, so far
     ran_long: bool = False  # a handler did, and the session has not given way since
     queue: trio.Lock = field(default_factory=trio.Lock)  # of its requests, while it gives way
+    is_evicted: bool = False  # so it has ended, but its client may still trust its cache
+
+    @property
+    def client_id(self) -> str:
+        return client_id(self.id)
+
+    @property
+    def role(self) -> Role:
+        return Role(self.identity.partition(" ")[0])
+
+    def is_admin(self, caller: Caller) -> bool:
+        """Whether the user holds the admin's credentials: root does, and whoever runs the client.
+        The other users of an admin's mount are ordinary ones."""
+        return self.peer.role is Role.ADMIN and caller.uid in (0, self.record.process.uid)
 
 
 class Handles:

@@ -8,12 +8,14 @@ import contextlib
 import errno
 import logging
 import os
+import time
 from collections.abc import Callable, Iterable
 from typing import NoReturn
 
 import trio
+from msgspec.structs import replace
 
-from sectorfs.errors import Fenced, SectorError, Unreachable
+from sectorfs.errors import Evicted, Fenced, SectorError, Unreachable
 from sectorfs.master.meta.changes import (
     SecurityPolicyChanged,
     SessionEnded,
@@ -22,9 +24,10 @@ from sectorfs.master.meta.changes import (
 )
 from sectorfs.master.meta.store.store import Store
 from sectorfs.master.sessions.authority import Authority
-from sectorfs.master.sessions.session import Handles, SessionState
+from sectorfs.master.sessions.session import ClientRecord, Handles, SessionState
 from sectorfs.protocol.sessions import EndSession, OpenSession, Reassert, SessionInfo
-from sectorfs.wire.identity import Role
+from sectorfs.wire.framing import pack, unpack
+from sectorfs.wire.identity import Peer, Role
 from sectorfs.wire.messages import Request
 from sectorfs.wire.rpc import Connection
 from sectorfs.wire.tls import require_role
@@ -34,6 +37,8 @@ log = logging.getLogger(__name__)
 USER_ROLES = (Role.ADMIN, Role.HOST, Role.ACCOUNT, Role.SPHERED)
 MAX_SESSIONS_EACH = 4096  # of one host or account
 MAX_MOUNT_POINT = 512
+MAX_WORD = 64  # of what a client says of its process
+REMEMBERED_EVICTIONS = 1024
 TICK = 0.25
 CALL_SECONDS = 10.0
 
@@ -46,8 +51,10 @@ class Sessions:
     ) -> None:
         self.handles = Handles()
         self.by_id = {
-            row[0]: SessionState(row[0], row[1], bool(row[2]))
-            for row in store.rows("SELECT id, identity, caches FROM sessions")
+            id_: SessionState(id_, identity, bool(caches), unpack(packed or pack({}), ClientRecord))
+            for id_, identity, caches, packed in store.rows(
+                "SELECT id, identity, caches, client FROM sessions"
+            )
         }
         self._store = store
         self._authority = authority
@@ -77,11 +84,16 @@ class Sessions:
         identity = self._authority.identity(peer)
         account = self._authority.account(peer)
         if not request.resume:
-            session = self._start(identity, request.caches)
+            session = self._start(identity, request.caches, _record(request, peer, time.time()))
         elif (known := self.by_id.get(request.resume)) and known.identity == identity:
             session = known
+            self._update(session, _record(request, peer, session.record.started))
         else:
             await self._store.synced()
+            if self._store.row("SELECT 1 FROM evictions WHERE session = ?", request.resume):
+                raise Evicted(
+                    "an admin has evicted this client: its locks and unsaved writes are lost"
+                )
             raise Fenced("the session has ended, and its locks and unsaved writes with it")
         self._disconnect(session, "the session has moved to another connection")
         session.peer, session.connection, session.absent_for = peer, connection, 0.0
@@ -107,13 +119,27 @@ class Sessions:
     def end_own(self, request: EndSession, session: SessionState) -> None:
         self._end(session)
 
+    def evict(self, session: SessionState) -> None:
+        """Ends a session at an admin's wish."""
+        self._disconnect(session, "an admin has evicted it")
+        session.is_evicted = True
+        with self._store.transaction():
+            number = 1 + (self._store.value("SELECT MAX(id) FROM evictions") or 0)
+            self._store.write("INSERT INTO evictions VALUES (?, ?)", number, session.id)
+            self._store.write("DELETE FROM evictions WHERE id <= ?", number - REMEMBERED_EVICTIONS)
+            self._end(session)
+
+    def seconds_left(self, session: SessionState) -> float:
+        """Until a session without a connection ends."""
+        return max(0.0, self._timeout - session.absent_for)
+
     def disconnected(self, connection: Connection) -> None:
         if session := self._by_connection.pop(connection, None):
             session.connection = None
 
     def _end_unadmitted(self, _: SecurityPolicyChanged) -> None:
         admitted = self._authority.is_admitted
-        self._evict([s for s in self.by_id.values() if not admitted(s.identity)], "is not admitted")
+        self._drop([s for s in self.by_id.values() if not admitted(s.identity)], "is not admitted")
 
     async def notify(self, session: SessionState, request: Request[None]) -> bool:
         """Sends a request to the session's client, and returns whether it answered."""
@@ -131,21 +157,28 @@ class Sessions:
             absent = [session for session in self.by_id.values() if not session.connection]
             for session in absent:
                 session.absent_for += TICK
-            self._evict([s for s in absent if s.absent_for > self._timeout], "has not come back")
+            self._drop([s for s in absent if s.absent_for > self._timeout], "has not come back")
 
-    def _start(self, identity: str, caches: bool) -> SessionState:
+    def _start(self, identity: str, caches: bool, record: ClientRecord) -> SessionState:
         if sum(other.identity == identity for other in self.by_id.values()) >= MAX_SESSIONS_EACH:
             raise SectorError(errno.EMFILE, f"over the limit of {MAX_SESSIONS_EACH} sessions")
-        session = SessionState(os.urandom(16), identity, caches)
-        self._store.write(
-            "INSERT INTO sessions VALUES (?, ?, ?)", session.id, identity, int(caches)
-        )
+        session = SessionState(os.urandom(16), identity, caches, record)
+        row = session.id, identity, int(caches), pack(record)
+        self._store.write("INSERT INTO sessions VALUES (?, ?, ?, ?)", *row)
         self.by_id[session.id] = session
         return session
 
-    def _evict(self, sessions: Iterable[SessionState], why: str) -> None:
+    def _update(self, session: SessionState, record: ClientRecord) -> None:
+        if record != session.record:
+            session.record = record
+            sql = "UPDATE sessions SET client = ? WHERE id = ?"
+            self._store.write(sql, pack(record), session.id)
+
+    def _drop(self, sessions: Iterable[SessionState], why: str) -> None:
         for session in sessions:
-            log.info("ending a session of %s, which %s", session.identity, why)
+            log.info(
+                "ending the session %s of %s, which %s", session.client_id, session.identity, why
+            )
             self._disconnect(session, f"{session.identity} {why}")
             self._end(session)
 
@@ -168,3 +201,10 @@ class Sessions:
                 self._store.emit(WriteEnded(ino, lost_writes=True))
             self._store.write("DELETE FROM replies WHERE session = ?", session.id)
             self._store.write("DELETE FROM sessions WHERE id = ?", session.id)
+
+
+def _record(request: OpenSession, peer: Peer, started: float) -> ClientRecord:
+    fields = ("host", "user", "program", "version")
+    words = {name: getattr(request.process, name)[:MAX_WORD] for name in fields}
+    mount_point = request.mount_point[:MAX_MOUNT_POINT]
+    return ClientRecord(replace(request.process, **words), peer.host, mount_point, started)

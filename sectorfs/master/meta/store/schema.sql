@@ -157,3 +157,11 @@ CREATE INDEX inodes_repeated ON inodes (
     ino, mode, nlink, uid, gid, rdev, size, allocated, atime, mtime, ctime, version, xattr_bytes,
     parent, replication, sites, scratch, from_job, author, target, btime, flags
 );
+
+-- version 8
+
+-- A packed ClientRecord, so that a client which is away can be told apart after a restart.
+ALTER TABLE sessions ADD COLUMN client BLOB;
+
+-- The sessions that admins have ended lately, whose clients are told so if they come back.
+CREATE TABLE evictions (id INTEGER PRIMARY KEY, session BLOB NOT NULL);
