@@ -27,6 +27,7 @@ COMMANDS = {
     "init": "sectorfs.cli.bootstrap:init",
     "token": "sectorfs.cli.bootstrap:token",
     "join": "sectorfs.cli.bootstrap:join",
+    "disk": "sectorfs.cli.disks:disk",
     "serve": "sectorfs.cli.systemd:serve",
     "login": "sectorfs.cli.login:login",
     "logout": "sectorfs.cli.login:logout",

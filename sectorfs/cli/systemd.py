@@ -40,7 +40,7 @@ Files = dict[Path, bytes | Path]  # the content of each file, or the target of e
 def host_files() -> Files:
     programs = Path(sysconfig.get_path("scripts"))
     files: Files = {}
-    for unit in sorted(SHIPPED.glob("*.service")):
+    for unit in sorted([*SHIPPED.glob("*.service"), *SHIPPED.glob("*.target")]):
         files[UNITS / unit.name] = unit.read_bytes()
     for kind in ("sysusers", "tmpfiles", "modules-load"):
         files[LOCAL / f"lib/{kind}.d/sector.conf"] = (SHIPPED / f"sector.{kind}").read_bytes()
@@ -97,7 +97,7 @@ def install(root: Path | None, remove: bool, only_apparmor: bool) -> None:
         files = apparmor_files() | ({} if only_apparmor else host_files())
         if is_live and apparmor.PROFILE.exists():
             with contextlib.suppress(SectorError):  # it was not loaded
-                _run("apparmor_parser", "--remove", str(apparmor.PROFILE))
+                run_program("apparmor_parser", "--remove", str(apparmor.PROFILE))
         present = [path for place in files if os.path.lexists(path := _under(root, place))]
         for path in present:
             path.unlink()
@@ -110,7 +110,7 @@ def install(root: Path | None, remove: bool, only_apparmor: bool) -> None:
     if apparmor.restricts_user_namespaces() or (only_apparmor and not is_live):
         _write(root, apparmor_files())
         if is_live:
-            _run("apparmor_parser", "--replace", str(apparmor.PROFILE))
+            run_program("apparmor_parser", "--replace", str(apparmor.PROFILE))
         click.echo(f"The AppArmor profile for jobs is {_under(root, apparmor.PROFILE)}.")
     elif only_apparmor:
         click.echo("AppArmor does not restrict user namespaces here, so jobs need no profile.")
@@ -123,8 +123,8 @@ def _install_services(root: Path | None) -> None:
         _check_host()
     _write(root, host_files())
     if root is None:
-        _run("systemd-sysusers", "sector.conf")
-        _run("systemd-tmpfiles", "--create", "sector.conf")
+        run_program("systemd-sysusers", "sector.conf")
+        run_program("systemd-tmpfiles", "--create", "sector.conf")
         try:
             _tune_kernel()
         except (OSError, SectorError) as error:  # as in a container
@@ -150,9 +150,13 @@ def _write(root: Path | None, files: Files) -> None:
             write_atomically(path, content, 0o755 if place == apparmor.BWRAP else 0o644)
 
 
+def is_systemd_running() -> bool:
+    return Path("/run/systemd/system").exists()
+
+
 def _reload_units(root: Path | None) -> None:
-    if root is None and Path("/run/systemd/system").exists():
-        _run("systemctl", "daemon-reload")
+    if root is None and is_systemd_running():
+        run_program("systemctl", "daemon-reload")
 
 
 def _tune_kernel() -> None:
@@ -164,7 +168,7 @@ def _tune_kernel() -> None:
     if "bbr" not in (allowed := files[Sysctl.BBR].read_text().split()):
         available = files[Sysctl.BBR].with_name("tcp_available_congestion_control")
         if "bbr" not in available.read_text().split() and os.access(files[Sysctl.BBR], os.W_OK):
-            _run("modprobe", "tcp_bbr")
+            run_program("modprobe", "tcp_bbr")
         files[Sysctl.BBR].write_text(" ".join([*allowed, "bbr"]))
 
 
@@ -184,10 +188,13 @@ def _check_host() -> None:
             )
 
 
-def _run(*command: str) -> None:
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=120)
+def run_program(*command: str, seconds: float | None = 120) -> str:
+    done = subprocess.run(
+        command, capture_output=True, text=True, errors="replace", timeout=seconds
+    )
     if done.returncode:
         raise SectorError(errno.EIO, f"`{' '.join(command)}` failed: {done.stderr.strip()}")
+    return done.stdout
 
 
 @click.command()

@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import functools
-import itertools
 import os
 
 import trio
@@ -15,17 +14,17 @@ from sectorfs.base import metrics
 from sectorfs.base.addresses import listen, port_of
 from sectorfs.base.service import notify_ready, run_service
 from sectorfs.base.sizes import parse_size
-from sectorfs.base.tasks import open_background, open_tasks
+from sectorfs.base.tasks import open_tasks
 from sectorfs.dataplane.extents import open_extent_io
 from sectorfs.errors import SectorError
-from sectorfs.protocol.cluster import ListSlaves, Register
+from sectorfs.protocol.cluster import Register
 from sectorfs.protocol.disks import FIRST_DISK, slave_name
 from sectorfs.protocol.links import Meet
 from sectorfs.slave.config import SlaveConfig
 from sectorfs.slave.metrics import of_slave
 from sectorfs.slave.server.listener import BulkListener
 from sectorfs.slave.server.maintenance import maintain, scrub
-from sectorfs.slave.server.membership import Membership
+from sectorfs.slave.server.membership import Membership, list_slaves
 from sectorfs.slave.server.orders import Orders
 from sectorfs.slave.server.relay import Relay
 from sectorfs.slave.server.rendezvous import RendezvousServer
@@ -35,8 +34,6 @@ from sectorfs.slave.volume.store import ExtentStore
 from sectorfs.slave.volume.store_id import StoreIdFile
 from sectorfs.wire.bulk import listen_locally
 from sectorfs.wire.tls import Credentials
-
-_ASKING_SECONDS = 10.0
 
 
 async def main(config: SlaveConfig) -> None:
@@ -104,15 +101,8 @@ async def _serve(
 
 async def _is_forgotten(config: SlaveConfig, name: str) -> bool:
     """Whether a master answers soon, and no longer lists this slave."""
-    revoked = RevokedMasters(Credentials(config.credentials))
-    with trio.move_on_after(_ASKING_SECONDS):
-        async with open_background() as nursery:
-            nursery.start_soon(revoked.follow, config.security)
-            for address in itertools.cycle(config.masters):
-                with contextlib.suppress(SectorError):
-                    async with revoked.connect(address) as master:
-                        return all(s.info.name != name for s in await master.call(ListSlaves()))
-                await trio.sleep(0.25 / len(config.masters))
+    with contextlib.suppress(SectorError):
+        return all(slave.info.name != name for slave in await list_slaves(config))
     return False
 
 

@@ -103,7 +103,7 @@ def test_tuning_a_running_kernel_takes_nothing_away(tmp_path, monkeypatch):
         (tmp_path / name).write_text(value)
     commands = []
     monkeypatch.setattr(systemd, "SYSCTLS", tmp_path)
-    monkeypatch.setattr(systemd, "_run", lambda *command: commands.append(command))
+    monkeypatch.setattr(systemd, "run_program", lambda *command: commands.append(command))
     for _ in range(2):
         systemd._tune_kernel()
     after = [(tmp_path / name).read_text().strip() for name in before]

@@ -3,11 +3,11 @@
 import contextlib
 import errno
 import os
-import re
 import subprocess
 import threading
 from pathlib import Path
 
+from sectorfs.base.mounts import mount_table
 from sectorfs.errors import SectorError, quoted
 
 SUBTYPE = "sector"
@@ -18,14 +18,8 @@ READ_AHEAD_KIB = 1024
 
 def device_at(folder: Path) -> str | None:
     """MAJOR:MINOR of the topmost mount on `folder`, if that is one of Sector's."""
-    device = None
-    for line in Path("/proc/self/mountinfo").read_bytes().splitlines():
-        fields = line.split(b" ")
-        where = re.sub(rb"\\([0-7]{3})", lambda code: bytes([int(code[1], 8)]), fields[4])
-        if where == bytes(folder):
-            ours = fields[fields.index(b"-") + 1] == b"fuse." + SUBTYPE.encode()
-            device = fields[2].decode() if ours else None
-    return device
+    top = next((entry for entry in reversed(mount_table()) if entry.point == folder), None)
+    return top.device if top and top.kind == f"fuse.{SUBTYPE}" else None
 
 
 def resolved(folder: Path) -> Path:

@@ -1,4 +1,4 @@
-"""The slave's network side, which only the slave's own start-up and metrics use.
+"""The slave's network side.
 
 Clients connect to `listener.BulkListener`, or through `rendezvous` for SRT, and
 `service.DataService` answers them. `membership.Membership` keeps the connection to the master,

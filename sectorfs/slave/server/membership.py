@@ -17,16 +17,26 @@ from sectorfs.base.backoff import Backoff
 from sectorfs.base.reconnect import Reconnector
 from sectorfs.base.tasks import open_background
 from sectorfs.errors import SectorError, Unreachable
-from sectorfs.protocol.cluster import HEARTBEAT_SECONDS, MAX_EXTENT_IDS, Heartbeat, Register
+from sectorfs.protocol.cluster import (
+    HEARTBEAT_SECONDS,
+    MAX_EXTENT_IDS,
+    Heartbeat,
+    ListSlaves,
+    Register,
+    SlaveStatus,
+)
+from sectorfs.slave.config import SlaveConfig
 from sectorfs.slave.server.orders import Orders, on_disk
 from sectorfs.slave.server.service import DataService
 from sectorfs.slave.volume.watermark import read_watermark, write_watermark
 from sectorfs.wire.messages import Reply, Request
 from sectorfs.wire.rpc import Connection
+from sectorfs.wire.tls import Credentials
 
 log = logging.getLogger(__name__)
 
 _LEAST_PAUSE = 0.05
+_ASKING_SECONDS = 10.0
 
 
 class Membership:
@@ -126,6 +136,22 @@ class Membership:
         watermark = self._watermark
         write_watermark(self._watermark_file, watermark)
         return watermark
+
+
+async def list_slaves(config: SlaveConfig) -> list[SlaveStatus]:
+    """Asks whichever master answers soon, without registering."""
+    revoked, why = RevokedMasters(Credentials(config.credentials)), "it timed out"
+    with trio.move_on_after(_ASKING_SECONDS):
+        async with open_background() as nursery:
+            nursery.start_soon(revoked.follow, config.security)
+            for address in itertools.cycle(config.masters):
+                try:
+                    async with revoked.connect(address) as master:
+                        return await master.call(ListSlaves())
+                except SectorError as error:
+                    why = str(error)
+                await trio.sleep(0.25 / len(config.masters))
+    raise Unreachable(f"no master has answered this host's slave: {why}")
 
 
 def _take(queue: deque[bytes]) -> list[bytes]:

@@ -1,0 +1,33 @@
+"""The kernel's table of mounts. Reading it touches no file system, so a dead one cannot hang it."""
+
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+
+class MountEntry(NamedTuple):
+    """A line of /proc/self/mountinfo."""
+
+    point: Path
+    device: str  # MAJOR:MINOR. Unlike st_dev, it is the same for all subvolumes of a btrfs
+    kind: str
+    is_read_only: bool
+
+
+def mount_table() -> list[MountEntry]:
+    """In the order of mounting, so an entry hides the earlier ones on the same folder."""
+    table = []
+    for line in Path("/proc/self/mountinfo").read_bytes().splitlines():
+        fields = line.split(b" ")
+        point = re.sub(rb"\\([0-7]{3})", lambda code: bytes([int(code[1], 8)]), fields[4])
+        kind = os.fsdecode(fields[fields.index(b"-") + 1])
+        is_read_only = any(b"ro" in options.split(b",") for options in (fields[5], fields[-1]))
+        table.append(MountEntry(Path(os.fsdecode(point)), fields[2].decode(), kind, is_read_only))
+    return table
+
+
+def mount_of(path: Path, table: list[MountEntry]) -> MountEntry | None:
+    """The mount that holds a path without symlinks. In a chroot, the root may not be listed."""
+    above = [entry for entry in reversed(table) if path.is_relative_to(entry.point)]
+    return max(above, key=lambda entry: len(entry.point.parts), default=None)
