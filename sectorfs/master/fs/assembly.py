@@ -14,7 +14,7 @@ from sectorfs.master.fs.lookup import check_name
 from sectorfs.master.fs.names import NameRequests
 from sectorfs.master.fs.sector_xattrs import parse_replication
 from sectorfs.master.fs.xattrs import XattrRequests
-from sectorfs.master.meta.inode import Inode
+from sectorfs.master.meta.inode import BORROWED, Inode
 from sectorfs.master.meta.tree import Tree
 from sectorfs.master.replicas.service import Replicas
 from sectorfs.master.sessions.session import SessionState
@@ -70,9 +70,10 @@ class Assembly:
             self.replicas, b"%d" % request.replication
         )
         mode = stat.S_IFREG | request.mode & 0o7777
-        empty = self.names.new_inode(
-            user, folder, mode, replication=replication, scratch=int(request.scratch)
-        )
+        # A job pins its input by cloning it, which must not count against its owner's quota.
+        is_clone = request.slices and not request.extents
+        scratch = BORROWED if request.scratch and is_clone else int(request.scratch)
+        empty = self.names.new_inode(user, folder, mode, replication=replication, scratch=scratch)
         return self._fill(user, empty, request)
 
     def _fill(self, user: EffectiveUser, inode: Inode, request: Assemble) -> Inode:

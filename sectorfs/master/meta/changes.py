@@ -15,7 +15,8 @@ The `Inode...` records follow single rows, so they come in the middle of an oper
 come when the operation has left the tables consistent.
 """
 
-from collections.abc import Callable, Collection
+import contextlib
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, TypeVar
 
 import msgspec
@@ -169,6 +170,19 @@ class ChangeFeed:
         Handlers run in the order in which they subscribed.
         """
         self.handlers.setdefault(kind, []).append(handler)
+
+    @contextlib.contextmanager
+    def subscribed(
+        self, kinds: Collection[type[Change]], handler: Callable[[Any], object]
+    ) -> Iterator[None]:
+        """Like `subscribe`, until the block ends."""
+        for kind in kinds:
+            self.subscribe(kind, handler)
+        try:
+            yield
+        finally:
+            for kind in kinds:
+                self.handlers[kind].remove(handler)
 
     def subscribe_after(
         self, kinds: Collection[type[Change]], handler: Callable[[list[Any]], object]

@@ -12,6 +12,7 @@ from sectorfs.protocol.namespace import Attr
 NOBODY_YET = -1  # the author of an empty file
 SEVERAL = -2  # the author of a file that more than one user has written to
 OLD_VERSION = -1  # the parent of an inode that is kept only for snapshots
+BORROWED = 2  # as `scratch`: it only shares other files' bytes, so they count for nobody
 LONGEST_BUFFERING = 10 * 10**9
 
 
@@ -41,7 +42,7 @@ class Inode(msgspec.Struct, frozen=True, gc=False):
     parent: int  # a folder that names it, whose policy it inherits; the last one, for an orphan
     replication: int = 0  # wanted copies; 0 inherits
     sites: int = 0  # likewise
-    scratch: int = 0  # 1 for a job's intermediate data
+    scratch: int = 0  # 1 for a job's intermediate data, or BORROWED
     from_job: int = 0  # 1 if it was made in the work area, and not written to since it left
     author: int = NOBODY_YET  # the uid that wrote all of its content, or SEVERAL
     target: bytes = b""  # of a symlink

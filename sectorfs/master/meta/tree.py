@@ -16,6 +16,8 @@ from sectorfs.master.meta.history.view import SnapshotView, read_only
 from sectorfs.master.meta.inode import ATTR_COLUMNS, OLD_VERSION, Inode, attr_from
 from sectorfs.master.meta.inode_rows import InodeRows, check_range
 from sectorfs.master.meta.store.store import Store
+from sectorfs.master.meta.usage.ledger import UsageLedger
+from sectorfs.master.meta.usage.recount import Recount
 from sectorfs.protocol.namespace import (
     FOLDER_SIZE,
     JOBS_INO,
@@ -54,6 +56,10 @@ class Tree:
         # Until that is durable, its holder could still send changes to a restarted master.
         store.changes.subscribe(LeaseRevoked, lambda revoked: rows.mark_changed(revoked.ino))
         store.changes.subscribe_after((InodeCreated, InodeErased), self._recount)
+        self.usage = UsageLedger(store, rows.find)
+        if self.usage.totals.need_recount:
+            for _ in Recount(store, self.usage).run():
+                pass
 
     def create_root(self, uid: int, gid: int) -> None:
         """Makes the root and the other folders that have fixed numbers, unless they exist."""

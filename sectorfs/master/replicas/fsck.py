@@ -12,6 +12,7 @@ from typing import Any
 from sectorfs.errors import quoted
 from sectorfs.master.meta.inode import OLD_VERSION
 from sectorfs.master.meta.store.database import Row
+from sectorfs.master.meta.usage.recount import Recount
 from sectorfs.master.replicas.catalog import PAGE
 from sectorfs.master.replicas.state import ReplicaState
 from sectorfs.protocol.namespace import ROOT_INO, WORK_INO
@@ -80,6 +81,7 @@ def check_metadata(state: ReplicaState) -> Iterator[str]:
         _check_snapshots,
         _check_trash,
         _check_totals,
+        _check_usage,
     )
     return itertools.chain.from_iterable(check(state) for check in checks)
 
@@ -180,6 +182,20 @@ def _check_totals(state: ReplicaState) -> Iterator[str]:
         stored = state.store.value("SELECT COUNT(*) FROM extents WHERE cohort = ?", cohort.key)
         counted = state.catalog.counts[cohort]
         yield "" if stored == counted else f"{stored} extents are counted as {counted}"
+
+
+def _check_usage(state: ReplicaState) -> Iterator[str]:
+    """The totals follow from the other tables, so a wrong one is corrected at once."""
+    for wrong in Recount(state.store, state.tree.usage).run():
+        if not wrong:
+            yield ""
+            continue
+        stored, counted = (f"{each.size} bytes in {each.files} files" for each in wrong[2:])
+        outcome = "" if state.store.refusal else "; that is corrected"
+        yield (
+            f"the usage of uid {wrong.uid} in {_name(state, wrong.folder)} was {stored}, "
+            f"and a count gives {counted}{outcome}"
+        )
 
 
 def _is_in_a_loop(state: ReplicaState, ino: int) -> bool:

@@ -100,6 +100,7 @@ class TrashArea:
             # No listing shows an entry with the cookie 0, and the root's links do not count it.
             sql = "INSERT INTO entries (parent, name, ino, cookie) VALUES (?, ?, ?, 0)"
             self._store.write(sql, ROOT_INO, name, top.ino)
+            self._tree.usage.set_apart(top)
         return top.ino
 
     def _inode_updated(self, change: InodeUpdated) -> None:

@@ -20,6 +20,7 @@ _FILES = {
     "replicas": "replicas/schema.sql",
     "store": "meta/store/schema.sql",
     "trash": "fs/trash/schema.sql",
+    "usage": "meta/usage/schema.sql",
 }
 
 
