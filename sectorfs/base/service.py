@@ -16,6 +16,7 @@ from typing import NoReturn, Protocol, cast
 
 import trio
 
+from sectorfs.base.clock import MonotonicClock, read_clock_directly
 from sectorfs.base.config import AnyConfig, BadConfig
 from sectorfs.base.logs import start_logging
 from sectorfs.base.metrics.endpoint import serve_metrics
@@ -82,7 +83,8 @@ def run_daemon(main: Callable[[], Awaitable[None]], config: Monitored | None = N
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     try:
         start_logging()
-        trio.run(run)
+        read_clock_directly()
+        trio.run(run, clock=MonotonicClock())
     except SectorError as failure:
         _fail(failure)
     except Exception:

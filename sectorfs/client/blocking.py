@@ -11,6 +11,7 @@ from typing import ParamSpec, TypeVar
 
 import trio
 
+from sectorfs.base.clock import MonotonicClock
 from sectorfs.base.config import ClientConfig
 from sectorfs.client.files.file import File
 from sectorfs.client.files.files import Files, open_files
@@ -28,7 +29,9 @@ class BlockingClient:
         self._opened: concurrent.futures.Future[Files] = concurrent.futures.Future()
         self._closing = trio.Event()
         self._pid = os.getpid()
-        self._thread = threading.Thread(target=trio.run, args=(self._serve, config), daemon=True)
+        self._thread = threading.Thread(
+            target=lambda: trio.run(self._serve, config, clock=MonotonicClock()), daemon=True
+        )
         self._thread.start()
         self.files = self._opened.result()
         self.paths = Paths(self.files.client)
