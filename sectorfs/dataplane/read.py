@@ -2,6 +2,7 @@
 
 import errno
 import resource
+import select
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -194,6 +195,7 @@ def _read(
     """Returns the reads that the slave refused."""
     request = Read([Range(p.extent, p.offset, len(p.target), p.ticket) for p in reads])
     yield from channel.ask(request)
+    yield select.POLLIN  # no answer can be there yet
     refused = []
     for read in reads:
         unfilled = read.target

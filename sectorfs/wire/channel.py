@@ -139,7 +139,8 @@ class BulkChannel:
     def next_frame(self, max_body: int = MAX_BODY) -> Steps[tuple[FrameKind, bytes]]:
         """Like `receive_frame`, but waits first, to save a read when no frame can be there yet."""
         self._drop_descriptor()  # a refused request's would keep its file open meanwhile
-        if self.local and not self._buffered:
+        decrypted = isinstance(self.socket, ssl.SSLSocket) and self.socket.pending()
+        if not (self._buffered or decrypted):
             yield select.POLLIN
         return (yield from self.receive_frame(max_body))
 

@@ -10,7 +10,7 @@ import errno
 import functools
 import struct
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgpack
 import msgspec
@@ -33,7 +33,10 @@ class FrameKind(enum.IntEnum):
     PONG = 6
 
 
-class Frame(NamedTuple):
+_KINDS = {kind.value: kind for kind in FrameKind}
+
+
+class Frame(msgspec.Struct, frozen=True, gc=False):
     """One parsed frame. A reply has the same call number as its request."""
 
     kind: FrameKind
@@ -93,8 +96,8 @@ def parse_header(header: bytes | bytearray, max_body: int = MAX_BODY) -> tuple[F
     if length > max_body:
         raise ProtocolError(_too_large(length, max_body))
     try:
-        return FrameKind(kind), call, length
-    except ValueError:
+        return _KINDS[kind], call, length
+    except KeyError:
         raise ProtocolError(f"unknown kind of frame {kind}") from None
 
 

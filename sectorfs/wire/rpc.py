@@ -12,6 +12,7 @@ import os
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple, NoReturn, TypeVar, cast
 
+import msgspec
 import trio
 
 from sectorfs.base import metrics
@@ -49,7 +50,7 @@ MEMBER_LIMITS = PeerLimits(body=MAX_BODY, calls=4096, unsent=8 * MAX_BODY)
 ANONYMOUS_LIMITS = PeerLimits(body=64 << 10, calls=8, unsent=256 << 10)
 
 
-class Answered(NamedTuple):
+class Answered(msgspec.Struct, frozen=True):
     """The reply of a handler that had nothing to wait for, and so needs no task."""
 
     reply: object
@@ -101,6 +102,7 @@ class Connection:
     def __init__(self, stream: trio.abc.Stream, peer: Peer, routes: Routes | None = None) -> None:
         self.peer = peer
         self.closed = trio.Event()
+        self.is_open = True  # until `closed` is set; it is quicker to read
         self.round_trip = 0.0  # seconds, as the latest ping measured
         self._stream = stream
         self._routes = routes or Routes()
@@ -150,6 +152,7 @@ class Connection:
                     await self._read(nursery)
         finally:
             self.close()
+            self.is_open = False
             self.closed.set()
             for call in self._calls.values():
                 call.answered.set()
@@ -218,6 +221,9 @@ class Connection:
 
     def _receive(self, frame: Frame, nursery: trio.Nursery) -> None:
         match frame.kind:
+            case FrameKind.REPLY | FrameKind.ERROR if call := self._calls.get(frame.call):
+                call.answer = frame
+                call.answered.set()
             case FrameKind.REQUEST if frame.call in self._handling:
                 raise ProtocolError(f"call {frame.call} is already in flight")
             case FrameKind.REQUEST if len(self._handling) >= self._limits.calls:
@@ -228,9 +234,6 @@ class Connection:
             case FrameKind.ERROR if frame.call == 0:  # about the connection, not about one call
                 self._refusal = error_from_wire(*unpack(frame.body, tuple[int, str]))
                 self.close(str(self._refusal))
-            case FrameKind.REPLY | FrameKind.ERROR if call := self._calls.get(frame.call):
-                call.answer = frame
-                call.answered.set()
             case FrameKind.CANCEL if scope := self._handling.get(frame.call):
                 scope.cancel()
             case FrameKind.PING:

@@ -4,6 +4,7 @@ A small message costs trio.SSLStream several visits to the scheduler each way. H
 once, and received after one.
 """
 
+import select
 import socket
 import ssl
 from collections.abc import Callable
@@ -31,6 +32,8 @@ class TlsStream(trio.abc.Stream):
         except OSError as error:
             plain.close()
             raise trio.BrokenResourceError from error
+        self._arrivals = select.poll()  # asking costs a fraction of a read that finds nothing
+        self._arrivals.register(self._socket, select.POLLIN)
 
     async def handshake(self) -> dict[str, Any] | None:
         """Returns the peer's certificate."""
@@ -65,9 +68,11 @@ class TlsStream(trio.abc.Stream):
         most = max_bytes or RECORD_BYTES
         data = await self._retry(self._socket.recv, most)
         try:
-            while len(data) < most and (record := self._socket.recv(most - len(data))):
+            while len(data) < most and self._arrivals.poll(0):
+                if not (record := self._socket.recv(most - len(data))):
+                    break
                 data += record
-        except OSError:  # no more has come; a real failure shows again in the next call
+        except OSError:  # only part of a record has come; a real failure shows in the next call
             pass
         return data
 

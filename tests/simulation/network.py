@@ -304,7 +304,7 @@ class Poll:
     def poll(self, milliseconds):
         if self._socket is None:
             return []
-        if not self._is_ready():
+        if milliseconds and not self._is_ready():
             seconds = milliseconds / 1000 * (1 if self._threads.running.cancellable else OVERSLEEP)
             waiter = self._socket.waiter = Waiter()  # an earlier time-out must not wake it
             self._scheduler.after(seconds, waiter.wake)

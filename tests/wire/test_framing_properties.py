@@ -62,7 +62,7 @@ def test_frames_come_out_the_same_however_the_stream_is_cut(sent, step):
     stream, parser = b"".join(encode_frame(*frame) for frame in sent), FrameParser()
     pieces = [stream[start : start + step] for start in range(0, len(stream), step)]
     frames = [frame for piece in pieces for frame in parser.feed(piece)]
-    assert [(kind, call, unpack(body, Any)) for kind, call, body in frames] == sent
+    assert [(frame.kind, frame.call, unpack(frame.body, Any)) for frame in frames] == sent
 
 
 @given(

@@ -28,6 +28,7 @@ from sectorfs.wire.rpc import Routes
 from sectorfs.wire.tls import Credentials
 
 FOREVER = math.inf
+_NO_DEADLINE = contextlib.nullcontext()
 
 
 class Client:
@@ -64,7 +65,7 @@ class Client:
         """
         seconds = self.config.deadline if seconds is None else seconds
         failures: list[str] = []
-        with trio.move_on_after(seconds):
+        with trio.move_on_after(seconds) if seconds < FOREVER else _NO_DEADLINE:
             if self.before_request:
                 await self.before_request(request)
             if isinstance(request, Mutation):

@@ -19,6 +19,7 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any, NoReturn
 
+import msgspec
 import trio
 
 from sectorfs.errors import SectorError, Unreachable, error_from_wire
@@ -33,12 +34,13 @@ from sectorfs.protocol.files import Abandon, Close, CloseMany, Open, Opened, Rel
 from sectorfs.protocol.namespace import GetAttr, Lookup, ReadLink, Resolve
 from sectorfs.protocol.security import WatchRevoked
 from sectorfs.protocol.sessions import EndSession, Mutation, OpenSession, Reassert
-from sectorfs.wire.framing import pack, unpack
+from sectorfs.wire.framing import unpack
 from sectorfs.wire.identity import Peer
 from sectorfs.wire.messages import Request, reply_type, wire_name
 from sectorfs.wire.rpc import Answered, AnyRequest, Connection, Outcome, Routes
 
 MAX_UNSETTLED = 1 << 20  # bounds the replies that are stored for one session
+PRUNE_EVERY = 8  # serials; so few settled replies still share a page
 MAX_SERIAL = 1 << 62
 LONG_HANDLER_SECONDS = 0.002
 IDLE_SECONDS = 0.25  # without a request from any other session
@@ -244,9 +246,11 @@ class SessionDispatcher:
         return False
 
     def _store_reply(self, session: SessionState, serial: int, reply: object) -> None:
-        sql = "DELETE FROM replies WHERE session = ? AND serial < ?"
-        self._store.write(sql, session.id, session.settled)
-        self._store.write("INSERT INTO replies VALUES (?, ?, ?)", session.id, serial, pack(reply))
+        packed = msgspec.msgpack.encode(reply)
+        if serial // PRUNE_EVERY != session.last_stored // PRUNE_EVERY:
+            sql = "DELETE FROM replies WHERE session = ? AND serial < ?"
+            self._store.write(sql, session.id, session.settled)
+        self._store.write("INSERT INTO replies VALUES (?, ?, ?)", session.id, serial, packed)
         session.last_stored = max(session.last_stored, serial)
 
     def _admit(self, request: Mutation[Any], session: SessionState) -> bytes | None:
