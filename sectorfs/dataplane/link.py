@@ -35,6 +35,7 @@ IDLE_SECONDS = 120.0  # after which connections close, and the slave is forgotte
 UNAVAILABLE = {errno.EHOSTUNREACH, errno.EAGAIN, errno.EMFILE}  # down, starting or crowded
 
 Exchange = Callable[[BulkChannel], Steps[Result]]
+StartedExchange = tuple[BulkChannel, Steps[Result]]
 
 
 class _Transfer:
@@ -146,6 +147,22 @@ class SlaveLink:
             return await self._run_on_best_channel(exchange, size, asked)
         finally:
             self._slots.release()
+
+    def start(self, exchange: Exchange[Result]) -> "StartedExchange[Result] | None":
+        """Runs a small exchange up to its first wait, if an idle connection can take it now."""
+        if self.suspect or self._pacer.rate or self._tcp_blocked:
+            return None
+        if not (channel := self._pool.take_idle(self)):
+            return None
+        try:
+            next(steps := exchange(channel))
+        except Unreachable:
+            channel.close()
+            return None
+        return channel, steps
+
+    async def finish(self, started: "StartedExchange[Result]") -> Result:
+        return await self._run_on(started[0], lambda _: started[1], 0)
 
     def watch(self) -> None:
         """Runs every tick: it aborts transfers that have stalled, and probes a silent slave."""

@@ -2,7 +2,9 @@
 
 import contextlib
 import errno
+import functools
 import os
+import select
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -30,6 +32,7 @@ class FileRanges:
     ranges: list[tuple[int, int]]  # offsets and lengths
 
 
+LARGEST_SENT_IN_TURN = 64 << 10  # a socket takes this much without a wait
 Content = FileRanges | list[memoryview]
 
 
@@ -61,10 +64,15 @@ async def write_copies(
 ) -> NewExtent:
     """Writes `copies` copies of an extent, trying the candidates in order."""
     copies = max(copies, 1)
+    written: dict[SlaveLink, Written] = {}
     if request.length > INLINE_BYTES:
         await learn_routes(candidates[:copies])
-    untried = sorted(candidates, key=lambda link: link.suspect)
-    written = await _write_in_parallel(request, content, untried, copies)
+    elif request.length <= LARGEST_SENT_IN_TURN and isinstance(content, list):
+        written = await _write_in_turn(request, content, candidates[:copies])
+    if len(written) < copies:
+        untried = [link for link in candidates if link not in written]
+        untried.sort(key=lambda link: link.suspect)
+        await _write_in_parallel(request, content, untried, copies, written)
     checksums = {copy.checksum for copy in written.values()}
     if len(checksums) > 1:
         raise SectorError(errno.EIO, "the data changed while it was being written")
@@ -72,15 +80,37 @@ async def write_copies(
     return NewExtent(request.extent, request.length, checksums.pop(), request.sync, receipts)
 
 
-async def _write_in_parallel(
-    request: Write, content: Content, untried: list[SlaveLink], copies: int
+async def _write_in_turn(
+    request: Write, content: Content, links: list[SlaveLink]
 ) -> dict[SlaveLink, Written]:
-    """Keeps copies on different hosts if it can, and sends the bytes to each far site only once."""
-    written: dict[SlaveLink, Written] = {}
+    """Sends to every slave, and then takes each answer. A task for each would cost more than a
+    small write does. It returns the copies that were made, and leaves any trouble to its caller."""
+    exchange = functools.partial(_write, request=request, content=content)
+    started = {link: each for link in links if (each := link.start(exchange))}
+    written = {}
+    try:
+        for link in list(started):
+            with contextlib.suppress(SectorError):
+                written[link] = await link.finish(started.pop(link))
+    finally:
+        for channel, _ in started.values():
+            channel.close()
+    return written
+
+
+async def _write_in_parallel(
+    request: Write,
+    content: Content,
+    untried: list[SlaveLink],
+    copies: int,
+    written: dict[SlaveLink, Written],
+) -> None:
+    """Adds copies to `written`. It keeps them on different hosts if it can, and sends the bytes to
+    each far site only once."""
     failures: list[SectorError] = []
     crossings: dict[str, tuple[SlaveLink, trio.Event]] = {}  # the first write to each far site
-    holding: set[SlaveLink] = set()  # have a copy, or are being sent one
-    with_room = set(untried)
+    holding = set(written)  # have a copy, or are being sent one
+    with_room = {*untried, *written}
 
     def take_next() -> SlaveLink | None:
         hosts = {link.slave.failure_domain for link in with_room}
@@ -120,16 +150,15 @@ async def _write_in_parallel(
                 if error.errno == errno.EKEYEXPIRED:
                     return
 
-    if copies == 1:
+    if (missing := copies - len(written)) == 1:
         await write_one_copy()
     else:
         async with open_tasks() as nursery:
-            for _ in range(copies - 1):
+            for _ in range(missing - 1):
                 nursery.start_soon(write_one_copy)
             await write_one_copy()
     if len(written) < copies:
         raise _unwritable(copies, len(written), failures)
-    return written
 
 
 async def _send(link: SlaveLink, request: Write, content: Content) -> Written:
@@ -155,6 +184,7 @@ def _write(channel: BulkChannel, request: Write, content: Content) -> Steps[Writ
                 if len(data) < end - start:
                     raise ProtocolError(f"the file to send ends before byte {end}")
                 yield from channel.send(data)
+    yield select.POLLIN  # no answer can be there yet
     return (yield from channel.answer_to(request))
 
 
