@@ -46,6 +46,7 @@ LINGER_SECONDS = 0.00005  # how long a worker polls for the next request
 # as much as such a request. A slow one has moved much data, which keeps its caller busy too.
 QUICK_SECONDS = 0.00015
 TURN_SECONDS = 0.001  # how long requests may follow each other before other tasks get to run
+MOST_ROUNDS = 4  # of the event loop, that the other tasks then get
 SELECT_LIMIT = 1024  # of descriptors; poll has none, but waits in whole milliseconds
 
 
@@ -57,26 +58,41 @@ class _RequestWaiter:
         self._waiting = trio.Lock()  # trio lets only one task wait for a descriptor
         self._turn_ends = 0.0
         self._latest_request = 0.0  # when it came
+        self._is_yielding = False  # a worker is letting other tasks run, and will then poll again
 
     async def wait_readable(self, device: int) -> None:
-        self.device = device
-        if not self._linger(device):
-            self._turn_ends = 0.0
+        self.device, now = device, time.monotonic()
+        is_quick = now < self._latest_request + QUICK_SECONDS
+        if now >= self._turn_ends and not self._is_yielding:
+            await self._let_others_run()
+        if self._is_yielding or not _linger(device, is_quick):
             async with self._waiting:
                 await trio.lowlevel.wait_readable(device)
+                while self._is_yielding:  # which costs less than taking the request over
+                    await trio.lowlevel.wait_readable(device)
             self._turn_ends = time.monotonic() + TURN_SECONDS
         self._latest_request = time.monotonic()
 
-    def _linger(self, device: int) -> bool:
-        """Returns whether a request has come."""
-        devices, now = [device], time.monotonic()
-        if now >= self._turn_ends or device >= SELECT_LIMIT:
-            return False
-        if now < self._latest_request + QUICK_SECONDS:
-            while time.monotonic() < now + LINGER_SECONDS:
-                if select.select(devices, (), (), 0)[0]:
-                    return True
-        return bool(select.select(devices, (), (), LINGER_SECONDS)[0])
+    async def _let_others_run(self) -> None:
+        self._is_yielding = True
+        try:
+            for _ in range(MOST_ROUNDS):
+                await trio.lowlevel.checkpoint()
+                if not trio.lowlevel.current_statistics().tasks_runnable:
+                    break
+        finally:
+            self._is_yielding, self._turn_ends = False, time.monotonic() + TURN_SECONDS
+
+
+def _linger(device: int, spin: bool) -> bool:
+    """Returns whether a request has come."""
+    if device >= SELECT_LIMIT:
+        return False
+    devices, until = [device], time.monotonic() + LINGER_SECONDS
+    while spin and time.monotonic() < until:
+        if select.select(devices, (), (), 0)[0]:
+            return True
+    return bool(select.select(devices, (), (), LINGER_SECONDS)[0])
 
 
 _waiter = _RequestWaiter()  # a process has one mount
