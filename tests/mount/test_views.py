@@ -16,7 +16,12 @@ def replicas_of(cluster, path):
 
 def test_the_trees_are_reached_by_name_only_and_cannot_be_changed(cluster):
     assert not {".replicas", ".cluster"} & set(os.listdir(cluster.mount))
-    assert sorted(os.listdir(cluster.mount / ".cluster")) == ["lost", "slaves", "under-replicated"]
+    assert sorted(os.listdir(cluster.mount / ".cluster")) == [
+        "clients",
+        "lost",
+        "slaves",
+        "under-replicated",
+    ]
     with fails_with(errno.EROFS, errno.EACCES):
         (cluster.mount / ".replicas" / "new").touch()
     with fails_with(errno.EROFS, errno.EACCES):

@@ -8,6 +8,7 @@ async with open_files(config) as files:
 import contextlib
 import errno
 import functools
+import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import Any
 
@@ -24,6 +25,7 @@ from sectorfs.client.files.readahead import ReadAhead
 from sectorfs.client.files.writer import FileWriter
 from sectorfs.client.session.client import Client, open_client
 from sectorfs.errors import SectorError
+from sectorfs.protocol.clients import FileUse
 from sectorfs.protocol.files import Create, Open, Opened, RecallLease, ReleaseLease
 from sectorfs.protocol.namespace import Attr, SetAttr
 from sectorfs.wire.rpc import Connection, Routes
@@ -181,9 +183,16 @@ class Files:
             shared.writer.discard_writes(_CLOSE_CANCELLED)
             del self._shared[file.ino]
 
+    async def _list_open(self, ino: int) -> list[FileUse]:
+        chosen = (shared.files for each, shared in self._shared.items() if ino in (0, each))
+        files = [file for files in chosen for file in files if not file.closing]
+        return list({FileUse(f.ino, f.writable, f.opener.uid, os.getpid()): 0 for f in files})
+
     def _lose_session(self) -> None:
         for shared in self._shared.values():
             shared.writer.lose_session()
+            for file in shared.files if self.client.session.is_evicted else ():
+                file.is_evicted = file.writable
             if shared.lockers:
                 shared.lockers.clear()
                 shared.exclusive.clear()

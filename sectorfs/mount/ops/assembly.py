@@ -53,7 +53,7 @@ def build_handlers(
         NamespaceOps(
             files, changes, kernel, caches, views, file_ops, placeholders, lock_guard, lookups
         ),
-        RenameOps(changes, caches, lock_guard),
+        RenameOps(changes, caches, views, lock_guard),
         FolderOps(changes, kernel, caches, views, walks, lookups),
         XattrOps(files, changes, kernel, caches, lock_guard),
     )

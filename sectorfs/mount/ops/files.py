@@ -4,7 +4,7 @@ import contextlib
 import errno
 import itertools
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 
 import trio
@@ -121,6 +121,11 @@ class FileOps:
     async def commit(self, fh: int) -> None:
         """Does for the file's writes what `close` would, and raises if any were lost."""
         await self._open[fh].file.flush()
+
+    def openings(self) -> Iterator[tuple[File | LoggedFile, int]]:
+        """Each file that a program has open, with the thread that opened it, or else 0."""
+        yield from ((opened.file, opened.pid) for opened in self._open.values())
+        yield from ((view.file, 0) for view in self._open_views.values() if view.file)
 
     def is_writing(self, ino: int, pid: int) -> bool:
         """Whether the process has the file open for writing. If so, its close will commit the file

@@ -13,7 +13,7 @@ from sectorfs.mount.cache.metadata import Name
 from sectorfs.mount.kernel.callers import caller_of, writer_of
 from sectorfs.mount.ops.handlers import handler
 from sectorfs.mount.ops.lock_guard import LockGuard
-from sectorfs.mount.virtual.views import require_real
+from sectorfs.mount.virtual.views import VirtualInodes, is_virtual, require_real
 from sectorfs.protocol.namespace import JOBS_INO, RENAME_EXCHANGE, Remove, Rename
 
 
@@ -21,14 +21,20 @@ class RenameOps:
     """After the reply, the kernel makes the same change to its cached names, which may be out of
     date. So these handlers also record what the kernel then holds."""
 
-    def __init__(self, changes: LoggedTree, caches: MountCaches, lock_guard: LockGuard) -> None:
+    def __init__(
+        self, changes: LoggedTree, caches: MountCaches, views: VirtualInodes, lock_guard: LockGuard
+    ) -> None:
         self._changes = changes
+        self._views = views
         self._metadata = caches.metadata
         self._dentries = caches.dentries
         self._check_change = lock_guard.check_change
 
     @handler
     async def unlink(self, parent: int, name: bytes, context: RequestContext) -> None:
+        if is_virtual(parent):
+            await self._views.remove(caller_of(context), parent, name)
+            return
         await self._check_change(context.pid)
         await self._remove(Remove(caller_of(context), parent, name))
 

@@ -14,7 +14,8 @@ import msgspec
 
 from sectorfs.client.files.files import Files
 from sectorfs.errors import SectorError
-from sectorfs.mount.virtual.view import FOLDER_MODE, OpenView, View, ViewEntry
+from sectorfs.mount.virtual.clients import ClientsFolder
+from sectorfs.mount.virtual.view import OpenView, View, ViewEntry
 from sectorfs.protocol.cluster import Health, ListReplicas, ListSlaves, ListTroubled
 from sectorfs.protocol.files import Open
 from sectorfs.protocol.namespace import (
@@ -117,11 +118,11 @@ class ClusterFolder(View):
     """The top of `.cluster`."""
 
     async def pages(self, files: Files, caller: Caller) -> AsyncIterator[list[ViewEntry]]:
-        folders: dict[str, View] = {"slaves": SlavesFolder()}
+        folders: dict[str, View] = {"slaves": SlavesFolder(), "clients": ClientsFolder()}
         for health in (Health.UNDER_REPLICATED, Health.LOST):
             folders[health] = TroubleFolder(health)
         yield [
-            ViewEntry(name.encode(), view, view.plain_attr(FOLDER_MODE))
+            ViewEntry(name.encode(), view, await view.attr(files, caller))
             for name, view in folders.items()
         ]
 
