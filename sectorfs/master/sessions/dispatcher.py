@@ -40,7 +40,6 @@ from sectorfs.wire.messages import Request, reply_type, wire_name
 from sectorfs.wire.rpc import Answered, AnyRequest, Connection, Outcome, Routes
 
 MAX_UNSETTLED = 1 << 20  # bounds the replies that are stored for one session
-PRUNE_EVERY = 8  # serials; so few settled replies still share a page
 MAX_SERIAL = 1 << 62
 LONG_HANDLER_SECONDS = 0.002
 IDLE_SECONDS = 0.25  # without a request from any other session
@@ -247,9 +246,8 @@ class SessionDispatcher:
 
     def _store_reply(self, session: SessionState, serial: int, reply: object) -> None:
         packed = msgspec.msgpack.encode(reply)
-        if serial // PRUNE_EVERY != session.last_stored // PRUNE_EVERY:
-            sql = "DELETE FROM replies WHERE session = ? AND serial < ?"
-            self._store.write(sql, session.id, session.settled)
+        sql = "DELETE FROM replies WHERE session = ? AND serial < ?"
+        self._store.write(sql, session.id, session.settled)
         self._store.write("INSERT INTO replies VALUES (?, ?, ?)", session.id, serial, packed)
         session.last_stored = max(session.last_stored, serial)
 
