@@ -31,6 +31,7 @@ def pytest_configure(config):
 LONGEST = (
     "test_faults",
     "test_three_hosts",
+    "test_upgrade",
     "test_recovery",
     "test_trouble",
     "test_through_the_mount",
