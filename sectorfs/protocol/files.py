@@ -50,6 +50,7 @@ class Create(Mutation[Opened], frozen=True):
     write: bool = True
     truncate: bool = False
     exclusive: bool = False
+    umask: int = 0  # as in MakeNode
 
 
 class Close(Mutation[None], frozen=True):
@@ -152,6 +153,7 @@ class Assemble(Mutation[Attr], frozen=True):
     scratch: bool = False  # may be unsynced; is never repaired, nor reported as lost
     replace: bool = False
     extend: bool = False
+    umask: int = 0  # as in MakeNode
 
 
 class AssembleFiles(Mutation[list[Attr]], frozen=True):

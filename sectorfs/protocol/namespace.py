@@ -21,6 +21,9 @@ MAX_FILE_SIZE = 1 << 60
 FOLDER_SIZE = 4096  # as `stat` shows it
 DURABILITY_XATTR = b"user.sector.durability"
 TRASH_XATTR = b"user.sector.trash"
+ACL_XATTR = b"system.posix_acl_access"
+DEFAULT_ACL_XATTR = b"system.posix_acl_default"
+CAPABILITY_XATTR = b"security.capability"
 
 RENAME_NOREPLACE = 1
 RENAME_EXCHANGE = 2
@@ -61,6 +64,9 @@ class Attr(Row, frozen=True):
     has_xattrs: bool = False  # stored ones
     btime: int = 0  # when it was made; 0 if that was before birth times were kept
     flags: int = 0  # IMMUTABLE, APPEND_ONLY and LINKABLE
+    acl: bytes = b""  # the entries that the mode does not hold: see `auth.acls`
+    default_acl: bytes = b""  # of a folder
+    capability: bytes = b""  # the value of CAPABILITY_XATTR
 
 
 class Lookup(Request[Attr], frozen=True):
@@ -99,6 +105,8 @@ class SetAttr(Mutation[Attr], frozen=True):
     mtime: int | None = None
     times_are_now: bool = False  # as `touch` does, which needs only the right to write
     flags: int | None = None  # the PROTECTED ones. Nothing else changes along with them
+    acl: bytes | None = None  # a value of ACL_XATTR, which sets the mode too; empty removes it
+    default_acl: bytes | None = None  # likewise, of DEFAULT_ACL_XATTR
 
 
 class MakeNode(Mutation[Attr], frozen=True):
@@ -110,6 +118,7 @@ class MakeNode(Mutation[Attr], frozen=True):
     mode: int
     rdev: int = 0
     target: bytes = b""
+    umask: int = 0  # is taken from `mode`, unless the folder has a default ACL
 
 
 class ReadLink(Request[bytes], frozen=True):

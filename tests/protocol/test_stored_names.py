@@ -97,7 +97,7 @@ ROWS = {
     "replies: a grant": "id expires signature",
     "replies: a handle": "number ino readable writable uid signature",
     "replies: attributes": "ino mode nlink uid gid rdev size allocated atime mtime ctime version "
-    "has_xattrs btime flags",
+    "has_xattrs btime flags acl default_acl capability",
     "replies: a slice": "position length extent offset slaves ticket",
     "replies: a ticket": "start end expires signature",
     "drafts and runs: a caller": "uid gid groups umask",

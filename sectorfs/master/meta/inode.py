@@ -52,6 +52,9 @@ class Inode(msgspec.Struct, frozen=True, gc=False):
     trash: int = 0  # one more than the seconds for which a folder keeps trash; 0 inherits
     btime: int = 0
     flags: int = 0
+    acl: bytes = b""
+    default_acl: bytes = b""
+    capability: bytes = b""
 
     @property
     def attr(self) -> Attr:

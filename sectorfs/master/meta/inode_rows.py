@@ -7,7 +7,7 @@ costs one for all such files.
 import errno
 import functools
 from collections import OrderedDict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Iterable
 
 from msgspec.structs import astuple
 
@@ -28,10 +28,11 @@ _INSERT = f"INSERT INTO inodes VALUES ({','.join('?' * len(_COLUMNS))})"
 _Unwritten = tuple[Inode | None, Inode | None]
 
 
-def check_range(numbers: Collection[int]) -> None:
+def check_range(values: Iterable[object]) -> None:
     """A row is written after its request has succeeded, when it is too late to refuse it."""
-    if min(numbers) < -(1 << 63) or max(numbers) >= 1 << 63:
-        raise SectorError(errno.EINVAL, "a number in the request is out of range")
+    for value in values:
+        if type(value) is int and not -(1 << 63) <= value < 1 << 63:
+            raise SectorError(errno.EINVAL, "a number in the request is out of range")
 
 
 class InodeRows:

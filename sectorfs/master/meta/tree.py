@@ -3,7 +3,7 @@
 import errno
 import stat
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -90,12 +90,12 @@ class Tree:
             ino, mode, nlink, uid, gid, 0, size, 0, now, now, now, 1, 0, parent, btime=now
         )
         inode = msgspec.structs.replace(blank, **columns)
-        check_range([value for value in msgspec.structs.astuple(inode) if type(value) is int])
+        check_range((mode, uid, gid, *columns.values()))
         self._rows.put(ino, None, inode)
         self._store.emit(InodeCreated(inode))
         return inode
 
-    def update(self, ino: int, **columns: int) -> Inode:
+    def update(self, ino: int, **columns: int | bytes) -> Inode:
         return self._update(self.preserve(ino), columns)
 
     def update_allocated(self, ino: int, allocated: int) -> None:
@@ -121,7 +121,7 @@ class Tree:
         inode = self.find(ino)
         return self.snapshots.number_for(ino) if inode and inode.parent == OLD_VERSION else ino
 
-    def _update(self, before: Inode, columns: dict[str, int]) -> Inode:
+    def _update(self, before: Inode, columns: Mapping[str, Any]) -> Inode:
         inode = msgspec.structs.replace(before, **columns)
         check_range(columns.values())
         self._rows.put(inode.ino, before, inode)

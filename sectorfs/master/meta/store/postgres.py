@@ -148,6 +148,7 @@ class Postgres:
     def define(self, sql: str) -> None:
         if re.match(r"\s*(CREATE|DROP) INDEX \w+_repeated\b", sql):
             return  # it serves SQLite's integrity check, and its rows may be too long here
+        sql = sql.replace("DEFAULT x''", "DEFAULT ''")
         usual, self._most_seconds = self._most_seconds, math.inf  # it may index a whole table
         self.execute("SET LOCAL statement_timeout = 0")
         self.execute(re.sub(rf"\b({'|'.join(_TYPES)})\b", lambda word: _TYPES[word[0]], sql))

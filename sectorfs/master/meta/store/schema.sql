@@ -165,3 +165,11 @@ ALTER TABLE sessions ADD COLUMN client BLOB;
 
 -- The sessions that admins have ended lately, whose clients are told so if they come back.
 CREATE TABLE evictions (id INTEGER PRIMARY KEY, session BLOB NOT NULL);
+
+-- version 9
+
+ALTER TABLE inodes ADD COLUMN acl BLOB NOT NULL DEFAULT x'';
+ALTER TABLE inodes ADD COLUMN default_acl BLOB NOT NULL DEFAULT x'';
+ALTER TABLE inodes ADD COLUMN capability BLOB NOT NULL DEFAULT x'';
+CREATE INDEX acls_repeated ON inodes (ino, acl, default_acl, capability)
+    WHERE acl <> x'' OR default_acl <> x'' OR capability <> x'';
