@@ -6,6 +6,7 @@ The security server itself is `securityd`, which builds on these. Other packages
 - `rules` for what a policy allows, `guard` to apply it to open connections, and `refusals` to
   bound what is audited.
 - `revocations` and `revoked_masters` to learn whose certificates no longer count.
+- `address_book` for where the masters and the security server are, and `masters` to reach one.
 - `tickets` to sign and check tickets, grants, receipts and handles.
 - `certificates` to issue certificates, and `recovery` for the recovery key and sealed backups.
 """

@@ -5,10 +5,9 @@ import time
 
 import trio
 
+from sectorfs.auth.address_book import AddressBook
 from sectorfs.auth.credentials import read_ca, read_identity, save_credentials
 from sectorfs.protocol.security import Renew
-from sectorfs.wire.control import connect
-from sectorfs.wire.identity import Role
 from sectorfs.wire.tls import Credentials
 
 log = logging.getLogger(__name__)
@@ -16,27 +15,27 @@ log = logging.getLogger(__name__)
 CHECK_SECONDS = 300.0
 
 
-async def keep_renewed(credentials: Credentials, security_address: str) -> None:
+async def keep_renewed(credentials: Credentials, addresses: AddressBook) -> None:
     """Runs until cancelled. With no address, there is nobody to renew with."""
     while True:
         try:
-            if security_address:
-                await renew_if_due(credentials, security_address)
+            if addresses.security():
+                await renew_if_due(credentials, addresses)
         except OSError as error:
             log.warning("cannot renew the certificate in %s: %s", credentials.folder, error)
         await trio.sleep(CHECK_SECONDS)
 
 
-async def renew_if_due(credentials: Credentials, security_address: str) -> None:
+async def renew_if_due(credentials: Credentials, addresses: AddressBook) -> None:
     if time.time() >= read_identity(credentials.folder).renew_after:
-        await renew(credentials, security_address)
+        await renew(credentials, addresses)
 
 
-async def renew(credentials: Credentials, security_address: str) -> None:
+async def renew(credentials: Credentials, addresses: AddressBook) -> None:
     from sectorfs.auth.certificates import new_key  # slow to import, and seldom needed
 
     private_key, public_key = new_key()
-    async with connect(security_address, credentials, Role.SECURITY) as connection:
+    async with addresses.connect_security(credentials) as (connection, _):
         issued = await connection.call(Renew(public_key))
     folder = credentials.folder
     await trio.to_thread.run_sync(save_credentials, folder, read_ca(folder), private_key, issued)

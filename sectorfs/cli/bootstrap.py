@@ -22,7 +22,13 @@ from sectorfs.base.locations import (
     user_data_folder,
 )
 from sectorfs.cli.common import config_option, load_client_config
-from sectorfs.cli.security import Command, ask_security, read_secret, secret_option
+from sectorfs.cli.security import (
+    Command,
+    ask_security,
+    read_secret,
+    secret_option,
+    security_address,
+)
 from sectorfs.cli.systemd import UNITS
 from sectorfs.errors import SectorError
 from sectorfs.protocol.security import MakeToken
@@ -220,7 +226,7 @@ def token(role: str, name: str, minutes: int, config: Path | None) -> None:
     secret = ask_security(config, MakeToken(Role(role), name, minutes * 60))
     client = load_client_config(config)
     digest = bytes.fromhex(fingerprint(read_ca(client.credentials)))
-    click.echo(Token(client.security, Role(role), name, digest, secret).text())
+    click.echo(Token(security_address(client), Role(role), name, digest, secret).text())
 
 
 @click.command()
@@ -252,8 +258,8 @@ def join(token_file: Path | None, **options: Any) -> None:
     click.echo(f"Joined as the {invitation.role} {invitation.name}.")
     if invitation.role is Role.MASTER and is_new:
         click.echo(
-            f"Set `database` in {layout.config(Role.MASTER)} to that of the other masters, "
-            "and add this host to `masters` in the cluster's configs."
+            f"Set `database` in {layout.config(Role.MASTER)} to that of the other masters. "
+            "The cluster learns this master's address when it starts."
         )
     _print_next_steps(layout, roles)
 

@@ -10,7 +10,7 @@ from sectorfs.auth.credentials import read_ca, read_identity
 from sectorfs.base.config import ClientConfig
 from sectorfs.base.locations import IDENTITY_FILE, user_config_folder
 from sectorfs.cli.common import config_option, load_client_config
-from sectorfs.cli.security import read_secret, secret_option
+from sectorfs.cli.security import read_secret, secret_option, security_address
 from sectorfs.errors import SectorError
 from sectorfs.protocol.security import ChangePassword
 
@@ -44,11 +44,11 @@ def _current_login(folder: Path) -> ClientConfig:
     return config
 
 
-def _known_cluster(given: Path | None, earlier: ClientConfig | None) -> tuple[str, bytes]:
-    """The security server and the CA, from what this machine already has."""
+def _known_cluster(given: Path | None, earlier: ClientConfig | None) -> tuple[ClientConfig, bytes]:
+    """The cluster's config and CA, from what this machine already has."""
     try:
         config = earlier if earlier and not given else load_client_config(given)
-        return config.security, read_ca(config.credentials)
+        return config, read_ca(config.credentials)
     except SectorError as error:
         if given:
             raise
@@ -92,7 +92,7 @@ def login(
         ca = trio.run(fetch_ca, server, fingerprint)
     else:
         known, ca = _known_cluster(config, earlier)
-        server = server or known
+        server = server or security_address(known)
         if fingerprint:
             ca = trio.run(fetch_ca, server, fingerprint)
     if name is None:
@@ -138,6 +138,7 @@ def passwd(folder: Path) -> None:
     name, ca = read_identity(config.credentials).name, read_ca(config.credentials)
     old = read_secret("Old password", None)
     new = read_secret("New password", None, new=True)
-    trio.run(ask_anonymously, config.security, ca, ChangePassword(name, old, new))
-    trio.run(log_in, config.security, ca, name, new, config.credentials)
+    server = security_address(config)
+    trio.run(ask_anonymously, server, ca, ChangePassword(name, old, new))
+    trio.run(log_in, server, ca, name, new, config.credentials)
     click.echo("Changed your password.")

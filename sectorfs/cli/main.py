@@ -28,6 +28,7 @@ COMMANDS = {
     "token": "sectorfs.cli.bootstrap:token",
     "join": "sectorfs.cli.bootstrap:join",
     "disk": "sectorfs.cli.disks:disk",
+    "address": "sectorfs.cli.addresses:address",
     "serve": "sectorfs.cli.systemd:serve",
     "login": "sectorfs.cli.login:login",
     "logout": "sectorfs.cli.login:logout",

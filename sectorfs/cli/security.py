@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import click
 
+from sectorfs.base.config import ClientConfig
 from sectorfs.cli.common import load_client_config
 from sectorfs.errors import SectorError
 from sectorfs.protocol.security import Applied
@@ -50,9 +51,9 @@ def ask_security(given: Path | None, request: Request[Reply]) -> Reply:
     """One call, with the credentials that `--config`, or its default, names."""
     import trio
 
+    from sectorfs.auth.address_book import AddressBook
     from sectorfs.auth.renewal import renew_if_due
-    from sectorfs.wire.control import connect
-    from sectorfs.wire.identity import Role
+    from sectorfs.protocol.addresses import WatchAddresses
     from sectorfs.wire.tls import Credentials
 
     config = load_client_config(given)
@@ -60,13 +61,34 @@ def ask_security(given: Path | None, request: Request[Reply]) -> Reply:
         raise SectorError(errno.EINVAL, 'add the key security = "HOST:PORT" to the client config')
 
     async def ask() -> Reply:
-        credentials = Credentials(config.credentials)
+        credentials, addresses = Credentials(config.credentials), AddressBook.of(config)
         with contextlib.suppress(OSError):  # the call itself will say if anything is wrong
-            await renew_if_due(credentials, config.security)
-        async with connect(config.security, credentials, Role.SECURITY) as connection:
-            return await connection.call(request)
+            await renew_if_due(credentials, addresses)
+        async with addresses.connect_security(credentials) as (server, address):
+            reply = await server.call(request)
+            with contextlib.suppress(SectorError):  # the request may have revoked us
+                addresses.learn_from_security(await server.call(WatchAddresses()), address)
+            return reply
 
     return trio.run(ask)
+
+
+def security_address(config: ClientConfig) -> str:
+    """Where the security server answers now, to be passed on or called without a certificate."""
+    import trio
+
+    from sectorfs.auth.address_book import AddressBook
+    from sectorfs.auth.credentials import read_ca
+    from sectorfs.auth.enrolment import Anonymous
+
+    async def find() -> str:
+        addresses = AddressBook.of(config)
+        if len(addresses.security()) < 2:
+            return config.security
+        async with addresses.connect_security(Anonymous(read_ca(config.credentials))) as (_, found):
+            return found
+
+    return trio.run(find)
 
 
 def apply(given: Path | None, request: Request[Applied], done: str) -> None:

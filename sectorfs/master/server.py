@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, NoReturn, cast
 
 import trio
 
+from sectorfs.auth.address_book import AddressBook
 from sectorfs.auth.credentials import read_identity
 from sectorfs.auth.renewal import keep_renewed
 from sectorfs.base import metrics
@@ -23,6 +24,7 @@ from sectorfs.base.tasks import open_background
 from sectorfs.dataplane.blobs import Blobs
 from sectorfs.dataplane.extents import open_extent_io
 from sectorfs.errors import SectorError, Unreachable
+from sectorfs.master.announcement import database_id, keep_announcing
 from sectorfs.master.backup.journal import BackupJournal
 from sectorfs.master.backup.shipping import Backup
 from sectorfs.master.backup.snapshots import DatabaseSnapshots
@@ -49,6 +51,7 @@ from sectorfs.master.metrics import of_term, serving
 from sectorfs.master.recovery_advice import recovery_advice
 from sectorfs.master.revocation import stop_when_revoked
 from sectorfs.master.term import Term
+from sectorfs.protocol.addresses import WatchAddresses
 from sectorfs.protocol.cluster import ForgetStandbys
 from sectorfs.protocol.security import Event
 from sectorfs.wire.control import serve
@@ -67,8 +70,8 @@ RETRY_SECONDS = 0.25
 async def run_master(config: MasterConfig, config_file: Path) -> None:
     master = Master(config, config_file, await listen(config.listen))
     async with open_background() as nursery:
-        await nursery.start(stop_when_revoked, master.credentials, config.security)
-        nursery.start_soon(keep_renewed, master.credentials, config.security)
+        await nursery.start(stop_when_revoked, master.credentials, master.addresses)
+        nursery.start_soon(keep_renewed, master.credentials, master.addresses)
         with metrics.reporting(master.metrics):
             await master.run()
 
@@ -80,12 +83,14 @@ class Master:
         self, config: MasterConfig, config_file: Path, listener: trio.SocketListener
     ) -> None:
         self.credentials = Credentials(config.credentials)
+        self.addresses = AddressBook(config.credentials, security=config.security)
         self._config = config
         self._listener = listener
         self._cluster = read_identity(config.credentials).cluster
         self._recovery_advice = recovery_advice(config, config_file)
         self._idle_reason = "it is starting"
         self._is_blocked = False  # by damage, so that callers need not wait for it
+        self._is_standby = trio.Event()  # it has found another master holding its database
 
     async def metrics(self) -> list[Metric]:
         return serving(not self._idle_reason)
@@ -95,6 +100,7 @@ class Master:
         while True:
             async with open_background() as nursery:
                 nursery.start_soon(self._refuse_all)
+                nursery.start_soon(self._announce_standby)
                 database = await self._stand_by(failure)
             with closing(database):
                 try:
@@ -161,6 +167,7 @@ class Master:
                             await trio.to_thread.run_sync(database.why_locked)
                         ):
                             notify_ready()
+                        self._is_standby.set()
                         await trio.sleep(RETRY_SECONDS)
                 except BaseException:
                     database.close()
@@ -170,6 +177,13 @@ class Master:
             except StoreFailed as failure:
                 self._set_idle_reason(str(failure))
             await trio.sleep(RETRY_SECONDS)
+
+    async def _announce_standby(self) -> None:
+        await self._is_standby.wait()
+        await self._announce()
+
+    async def _announce(self, database: str = "") -> None:
+        await keep_announcing(self.credentials, self.addresses, self._listener, database)
 
     async def _refuse_all(self) -> None:
         async def refuse(connection: Connection) -> None:
@@ -194,7 +208,8 @@ class Master:
                         lambda at: Blobs(io, at.host, at.port),
                     )
                     nursery.start_soon(backup.run)
-                    nursery.start_soon(term.authority.run, self.credentials, self._config.security)
+                    nursery.start_soon(term.authority.run, self.credentials, self.addresses)
+                    nursery.start_soon(self._announce, database_id(store))
                     nursery.start_soon(self._notify_when_ready, term)
                     nursery.start_soon(keep_verifying, store.database)
                     with metrics.reporting(lambda: of_term(term)):
@@ -226,6 +241,7 @@ class Master:
             return names
 
         term.routes.add(ForgetStandbys, forget_standbys)
+        term.routes.add(WatchAddresses, self.addresses.watch)
         return term, snapshots
 
     async def _notify_when_ready(self, term: Term) -> None:

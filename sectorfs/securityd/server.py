@@ -20,8 +20,15 @@ from sectorfs.base.service import notify_ready
 from sectorfs.base.tasks import open_background
 from sectorfs.errors import SectorError, quoted
 from sectorfs.protocol import security as protocol
+from sectorfs.protocol.addresses import (
+    AddAddresses,
+    AnnounceMaster,
+    RemoveAddresses,
+    WatchAddresses,
+)
 from sectorfs.protocol.security import Account, Applied, Enrolled, Event, Issued
 from sectorfs.securityd import accounts, members
+from sectorfs.securityd.addresses import AddressDirectory
 from sectorfs.securityd.audit import AuditLog
 from sectorfs.securityd.ca import issue_credentials
 from sectorfs.securityd.config import SecurityConfig
@@ -61,6 +68,7 @@ class SecurityServer:
         self._file = StateFile(config.data)
         self._guard = ConnectionGuard(lambda peer: self._publisher.rules.admit(peer), audit.refusal)
         self._publisher: Publisher = Publisher(self._file, self._guard.review)
+        self._addresses = AddressDirectory(config.data, config.masters)
         self._passwords = Passwords()
         self._throttle = Throttle()
         self._routes = Routes(self._audit_refusal)
@@ -70,9 +78,13 @@ class SecurityServer:
         certified = set(Role) - {Role.ANONYMOUS}
         self._route(protocol.Renew, self._renew, *certified)
         self._route(protocol.WatchRevoked, self._publisher.watch_revoked, *certified)
+        self._route(WatchAddresses, self._addresses.watch, *certified)
         self._route(protocol.ChangePassword, self._change_password, *Role)
         self._route(protocol.WatchPolicy, self._publisher.watch, Role.MASTER)
         self._route(protocol.ReportAudit, self._report_audit, Role.MASTER)
+        self._route(AnnounceMaster, self._announce_master, Role.MASTER)
+        self._route(AddAddresses, self._add_addresses, Role.ADMIN)
+        self._route(RemoveAddresses, self._remove_addresses, Role.ADMIN)
         self._route(protocol.AddAccount, self._add_account, Role.ADMIN)
         self._route(protocol.ChangeAccount, self._change_account, Role.ADMIN)
         self._route(protocol.RemoveAccount, self._remove_account, Role.ADMIN)
@@ -164,7 +176,7 @@ class SecurityServer:
 
     def _enrolled(self, certificates: list[Issued]) -> Enrolled:
         revoked = self._publisher.rules.policy.revoked_masters
-        return Enrolled(self._config.masters, certificates, revoked)
+        return Enrolled(self._addresses.for_configs(), certificates, revoked)
 
     def _liveness(self) -> members.Liveness:
         connected = {lineage_of(connection.peer.serial) for connection in self._guard.connections}
@@ -245,10 +257,26 @@ class SecurityServer:
         return secret
 
     async def _revoke(self, request: protocol.Revoke, admin: Connection) -> Applied:
-        return await self._change(
+        applied = await self._change(
             admin.peer,
             lambda state: members.revoke(state, request.name, request.role, self._liveness()),
         )
+        valid = (member for member in self._file.read().members.values() if not member.revoked)
+        self._addresses.keep_only({member.name for member in valid if member.role is Role.MASTER})
+        return applied
+
+    async def _announce_master(self, request: AnnounceMaster, master: Connection) -> None:
+        if news := self._addresses.announce(master.peer, request):
+            self._audit.record(Event.CHANGE, master.peer, news)
+
+    async def _add_addresses(self, request: AddAddresses, admin: Connection) -> None:
+        self._audit.record(Event.CHANGE, admin.peer, self._addresses.add(request.addresses))
+
+    async def _remove_addresses(self, request: RemoveAddresses, admin: Connection) -> None:
+        peers = (connection.peer for connection in self._guard.connections)
+        running = {peer.name for peer in peers if peer.role is Role.MASTER}
+        done = self._addresses.remove(request.addresses, running)
+        self._audit.record(Event.CHANGE, admin.peer, done)
 
     async def _get_overview(
         self, request: protocol.GetOverview, admin: Connection

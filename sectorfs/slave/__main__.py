@@ -7,9 +7,10 @@ import os
 
 import trio
 
+from sectorfs.auth.address_book import AddressBook
 from sectorfs.auth.credentials import read_identity
+from sectorfs.auth.masters import MasterFinder
 from sectorfs.auth.renewal import keep_renewed
-from sectorfs.auth.revoked_masters import RevokedMasters
 from sectorfs.base import metrics
 from sectorfs.base.addresses import listen, port_of
 from sectorfs.base.service import notify_ready, run_service
@@ -72,7 +73,8 @@ async def _serve(
     unix, unix_address = listen_locally()
     async with open_extent_io(credentials) as io, open_tasks() as nursery:
         service = DataService(store, Relay(io))
-        service.revocations.masters = revoked = RevokedMasters(credentials)
+        masters = MasterFinder(credentials, AddressBook.of(config))
+        service.revocations.masters = masters.revoked
         listener = BulkListener(service, credentials)
         rendezvous = RendezvousServer(tcp.socket.getsockname()[0], listener, credentials, nursery)
         orders = Orders(service, io)
@@ -90,13 +92,13 @@ async def _serve(
         io.use_master(membership.ask)
         nursery.start_soon(listener.serve, tcp.socket)
         nursery.start_soon(listener.serve, trio.socket.from_stdlib_socket(unix))
-        nursery.start_soon(keep_renewed, credentials, config.security)
-        nursery.start_soon(revoked.follow, config.security)
+        nursery.start_soon(keep_renewed, credentials, masters.addresses)
+        nursery.start_soon(masters.follow)
         nursery.start_soon(maintain, store, locked, membership.register_again)
         if rate := parse_size(config.scrub_rate):
             nursery.start_soon(scrub, store, rate)
         with metrics.reporting(lambda: of_slave(service, orders, membership)):
-            await membership.run(config.masters, revoked, functools.cache(notify_ready))
+            await membership.run(masters, functools.cache(notify_ready))
 
 
 async def _is_forgotten(config: SlaveConfig, name: str) -> bool:

@@ -36,7 +36,8 @@ class DaskEngine:
         self._starting = trio.Lock()
         self._jobs = 0
         if config.dask_credentials:
-            nursery.start_soon(keep_renewed, Credentials(config.dask_credentials), config.security)
+            addresses = client.session.masters.addresses
+            nursery.start_soon(keep_renewed, Credentials(config.dask_credentials), addresses)
 
     @contextlib.asynccontextmanager
     async def open(self, uid: int) -> AsyncIterator[Engine]:

@@ -5,8 +5,10 @@ import socket
 import pytest
 import trio
 
-from sectorfs.auth import revoked_masters
+from sectorfs.auth import masters, revoked_masters
+from sectorfs.auth.address_book import AddressBook
 from sectorfs.auth.credentials import lineage_of
+from sectorfs.auth.masters import MasterFinder
 from sectorfs.auth.revoked_masters import RevokedMasters
 from sectorfs.base.addresses import listen, port_of
 from sectorfs.errors import SectorError, Unreachable
@@ -28,19 +30,19 @@ async def serve_rogue(realm):
 
 
 def follow(realm, credentials, security):
-    revoked = RevokedMasters(credentials)
-    realm.nursery.start_soon(revoked.follow, security)
-    return revoked
+    finder = MasterFinder(credentials, AddressBook(credentials.folder, security=security))
+    realm.nursery.start_soon(finder.follow)
+    return finder
 
 
-async def assert_refused(revoked, address):
+async def assert_refused(finder, address):
     with pytest.raises(Unreachable, match="is revoked"):
-        async with revoked.connect(address):
+        async with finder.connect(address):
             pass
 
 
-async def greet(revoked, address):
-    async with revoked.connect(address) as master:
+async def greet(finder, address):
+    async with finder.connect(address) as master:
         return await master.call(GetCa())
 
 
@@ -52,7 +54,7 @@ async def test_an_open_connection_ends_and_the_refusal_outlasts_a_frozen_server(
             await connection.closed.wait()
     await assert_refused(follow(realm, realm.issue(Role.HOST, "new"), realm.address), rogue)
 
-    monkeypatch.setattr(revoked_masters, "ASKING_SECONDS", 0.1)
+    monkeypatch.setattr(masters, "ASKING_SECONDS", 0.1)
     with socket.create_server(("127.0.0.1", 0)) as frozen:
         restarted = follow(realm, host, f"127.0.0.1:{frozen.getsockname()[1]}")
         await assert_refused(restarted, rogue)
@@ -60,12 +62,12 @@ async def test_an_open_connection_ends_and_the_refusal_outlasts_a_frozen_server(
 
 
 async def test_a_client_without_the_security_server_hears_of_it_from_another_master(realm):
-    rogue, revoked = await serve_rogue(realm), follow(realm, realm.issue(Role.HOST, "desk"), "")
-    async with revoked.connect(realm.master_address), revoked.connect(rogue) as connection:
+    rogue, finder = await serve_rogue(realm), follow(realm, realm.issue(Role.HOST, "desk"), "")
+    async with finder.connect(realm.master_address), finder.connect(rogue) as connection:
         await realm.ask(Revoke("rogue"))
         with trio.fail_after(30):
             await connection.closed.wait()
-    await assert_refused(revoked, rogue)
+    await assert_refused(finder, rogue)
 
 
 async def test_a_login_knows_of_revoked_masters_from_the_start(realm):
@@ -76,7 +78,7 @@ async def test_a_login_knows_of_revoked_masters_from_the_start(realm):
 
 
 async def test_the_security_server_undoes_a_false_accusation_or_a_damaged_list(realm, monkeypatch):
-    monkeypatch.setattr(revoked_masters, "ASKING_SECONDS", 30)
+    monkeypatch.setattr(masters, "ASKING_SECONDS", 30)
     host = realm.issue(Role.HOST, "desk")
     async with realm.at_master(host) as master:
         RevokedMasters(host).add([lineage_of(master.peer.serial)])

@@ -84,7 +84,7 @@ async def test_a_change_drops_live_connections_and_stops_renewal(realm, change, 
     with refused(words):
         await realm.greet_master(ana)
     with refused(words):
-        await renew(ana, realm.address)
+        await renew(ana, realm.book(ana))
 
 
 async def test_an_old_login_is_nothing_to_a_new_account_of_that_name(realm):

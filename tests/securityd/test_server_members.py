@@ -155,12 +155,12 @@ async def test_certificates_pass_strict_verification(realm):
 
 async def test_a_certificate_renews_itself_when_due_and_not_before(realm, monkeypatch):
     fresh = (realm.admin.folder / IDENTITY_FILE).read_bytes()
-    await renewal.renew_if_due(realm.admin, realm.address)
+    await renewal.renew_if_due(realm.admin, realm.book(realm.admin))
     assert (realm.admin.folder / IDENTITY_FILE).read_bytes() == fresh
 
     host = issue_in_the_past(realm, monkeypatch, days=40)
     old_key = (host.folder / IDENTITY_FILE).read_text().splitlines()[2:4]
-    realm.nursery.start_soon(renewal.keep_renewed, host, realm.address)
+    realm.nursery.start_soon(renewal.keep_renewed, host, realm.book(host))
     with trio.fail_after(30):
         while read_identity(host.folder).renew_after < time.time():
             await trio.sleep(0.01)
@@ -183,13 +183,13 @@ async def test_revoking_covers_every_renewal_and_stops_further_ones(realm, tmp_p
     copy.mkdir()
     for file in host.folder.iterdir():
         (copy / file.name).write_bytes(file.read_bytes())
-    await renewal.renew(host, realm.address)
+    await renewal.renew(host, realm.book(host))
     assert (await realm.ask(Revoke("desk"))).in_force
     for credentials in (host, Credentials(copy), realm.issue(Role.HOST, "desk")):
         with refused("is revoked"):
             await realm.greet_master(credentials)
         with refused("is revoked"):
-            await renewal.renew(credentials, realm.address)
+            await renewal.renew(credentials, realm.book(credentials))
 
 
 async def test_revoking_a_slave_changes_the_key_and_has_the_others_fetch_it(realm):

@@ -7,6 +7,7 @@ import pytest
 import trio
 
 from sectorfs.auth import enrolment
+from sectorfs.auth.address_book import AddressBook
 from sectorfs.auth.credentials import read_ca
 from sectorfs.base.addresses import listen, port_of
 from sectorfs.base.tasks import open_background
@@ -87,10 +88,13 @@ class Realm:
             routes.add(WatchRevoked, self.authority.watch_revoked)
             async with open_background() as nursery:
                 nursery.start_soon(store.run)
-                nursery.start_soon(self.authority.run, credentials, self.address)
+                nursery.start_soon(self.authority.run, credentials, self.book(credentials))
                 await self.authority.wait_for_policy()
                 task_status.started()
                 await serve(listener, credentials, routes, handle=self.authority.handle_connection)
+
+    def book(self, credentials):
+        return AddressBook(credentials.folder, security=self.address)
 
     def at_master(self, credentials):
         return connect(self.master_address, credentials, Role.MASTER)

@@ -1,8 +1,9 @@
 """A cluster that can be given a standby master."""
 
-from sectorfs.cli.local_cluster import kind_of
+from sectorfs.auth.address_book import BOOK_FILE
 from sectorfs.cli.ports import LOOPBACK
 from tests.support.cluster import Cluster
+from tests.support.waiting import wait_for
 
 
 class TwoMasters(Cluster):
@@ -18,16 +19,20 @@ class TwoMasters(Cluster):
         settings = super().settings_of(service)
         if service == "master-2":
             return {**settings, "listen": self._standby, "database": self.url}
-        if kind_of(service) != "master":
-            settings["masters"] = [*settings["masters"], self._standby]
         return settings
 
     def add_standby(self, url):
-        """Once the metadata has been moved there."""
+        """Once the metadata has been moved there. No other config names it."""
+
+        def knows(service):
+            book = self.credentials(service) / BOOK_FILE
+            return book.exists() and self._standby in book.read_text()
+
         self.up()
         self.url = url
         self.configure()
         self.up()
+        wait_for(lambda: all(map(knows, ["slave-1", "slave-2", "admin"])), "hosts to learn of it")
 
     def serving(self):
         def has_the_lock(master):

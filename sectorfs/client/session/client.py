@@ -10,8 +10,9 @@ from typing import Any, cast
 import msgspec
 import trio
 
+from sectorfs.auth.address_book import AddressBook
+from sectorfs.auth.masters import MasterFinder
 from sectorfs.auth.renewal import keep_renewed, renew_if_due
-from sectorfs.auth.revoked_masters import RevokedMasters
 from sectorfs.base.backoff import Backoff
 from sectorfs.base.config import ClientConfig
 from sectorfs.base.tasks import open_background
@@ -154,14 +155,15 @@ async def open_client(
     """
     credentials = Credentials(config.credentials)
     opening = OpenSession(caches=caches, mount_point=mount_point)
-    revoked = RevokedMasters(credentials)
-    session = ClientSession(config.masters, revoked, routes or Routes(), opening)
+    addresses = AddressBook.of(config)
+    masters = MasterFinder(credentials, addresses)
+    session = ClientSession(masters, routes or Routes(), opening)
     async with open_background() as nursery, open_extent_io(credentials) as extents:
         if config.security:
             with contextlib.suppress(OSError):  # keep_renewed tries again, and reports
-                await renew_if_due(credentials, config.security)
-            nursery.start_soon(keep_renewed, credentials, config.security)
-        nursery.start_soon(revoked.follow, config.security)
+                await renew_if_due(credentials, addresses)
+            nursery.start_soon(keep_renewed, credentials, addresses)
+        nursery.start_soon(masters.follow)
         nursery.start_soon(session.run)
         with trio.move_on_after(patience):
             await session.connected()

@@ -7,8 +7,7 @@ from typing import Protocol
 import trio
 from msgspec.structs import replace
 
-from sectorfs.auth.revoked_masters import RevokedMasters
-from sectorfs.base.reconnect import Reconnector
+from sectorfs.auth.masters import MasterFinder
 from sectorfs.errors import Evicted, Fenced, SectorError, Unreachable
 from sectorfs.protocol.sessions import Handle, OpenSession, Reassert, SessionInfo
 from sectorfs.wire.messages import Reply, Request
@@ -16,8 +15,6 @@ from sectorfs.wire.rpc import Connection, Routes
 
 log = logging.getLogger(__name__)
 
-FIRST_RETRY = 0.05
-SLOWEST_RETRY = 1.0
 HANDLES_PER_PAGE = 4096
 
 
@@ -34,9 +31,7 @@ class ClientSession:
     master has ended the session, it calls `on_lost` and opens a new one.
     """
 
-    def __init__(
-        self, masters: list[str], revoked: RevokedMasters, routes: Routes, opening: OpenSession
-    ) -> None:
+    def __init__(self, masters: MasterFinder, routes: Routes, opening: OpenSession) -> None:
         self.welcome: SessionInfo | None = None
         self.handles: dict[int, Handle] = {}
         # Each is called on every new connection, before other calls may use it.
@@ -44,8 +39,7 @@ class ClientSession:
         self.on_lost: list[Callable[[], object]] = []  # the session has ended; a new one follows
         self.is_evicted = False  # an admin has ended the session, and no new one has begun
         self.trouble: SectorError = Unreachable("not connected to a master")
-        self._masters = masters
-        self._revoked = revoked
+        self.masters = masters
         self._routes = routes
         self._opening = opening
         self._connection: Connection | None = None
@@ -74,39 +68,25 @@ class ClientSession:
         return connection
 
     async def run(self) -> None:
-        # Only one master serves at a time, so all are tried at once: a frozen one delays nobody.
-        async with trio.open_nursery() as nursery:
-            for address in self._masters:
-                nursery.start_soon(self._keep_connected, address)
-
-    async def _keep_connected(self, address: str) -> None:
-        reconnector = Reconnector()
-
-        async def use_connection() -> None:
-            if self.connection is not None:  # to another master
-                await self.connection.closed.wait()
-                reconnector.worked()
-            await self._use_master(address)
-            reconnector.worked()
-
-        await reconnector.run(use_connection, self._note_failure)
+        await self.masters.keep_connected(self._routes, self._greet, self._use, self._note_failure)
 
     def _note_failure(self, error: SectorError) -> None:
         if self.connection is None:
             self.trouble = error
             self._announce_change()
 
-    async def _use_master(self, address: str) -> None:
-        async with self._revoked.connect(address, self._routes) as connection:
-            await self._open_or_resume(connection)
-            for prepare in self.on_connected:
-                await prepare(connection)
-            if self._connection is not None:
-                log.info("connected again, to the master at %s", address)
-            self._connection = connection
-            self.trouble = Unreachable(f"lost the connection to the master at {address}")
-            self._announce_change()
-            await connection.closed.wait()
+    async def _greet(self, connection: Connection) -> None:
+        await self._open_or_resume(connection)
+        for prepare in self.on_connected:
+            await prepare(connection)
+
+    async def _use(self, connection: Connection, address: str) -> None:
+        if self._connection is not None:
+            log.info("connected again, to the master at %s", address)
+        self._connection = connection
+        self.trouble = Unreachable(f"lost the connection to the master at {address}")
+        self._announce_change()
+        await connection.closed.wait()
 
     async def _open_or_resume(self, connection: Connection) -> None:
         if self.welcome is not None:

@@ -15,6 +15,7 @@ from typing import NoReturn
 import msgspec
 import trio
 
+from sectorfs.auth.address_book import AddressBook
 from sectorfs.auth.credentials import lineage_of
 from sectorfs.auth.guard import ConnectionGuard
 from sectorfs.auth.refusals import RefusalBudget
@@ -40,7 +41,6 @@ from sectorfs.protocol.security import (
     WatchRevoked,
 )
 from sectorfs.protocol.sessions import Caller
-from sectorfs.wire.control import connect
 from sectorfs.wire.identity import Peer, Role
 from sectorfs.wire.rpc import Connection
 from sectorfs.wire.tls import Credentials
@@ -158,13 +158,13 @@ class Authority:
     def audit_refusal(self, who: object, what: str) -> None:
         self._report(self._refusals.entries(str(who), what, time.time()))
 
-    async def run(self, credentials: Credentials, security: str) -> None:
+    async def run(self, credentials: Credentials, addresses: AddressBook) -> None:
         """Follows the security server's policy, until cancelled."""
         reconnector = Reconnector()
 
         async def follow() -> None:
             async with (
-                connect(security, credentials, Role.SECURITY) as connection,
+                addresses.connect_security(credentials) as (connection, _),
                 open_background() as nursery,
             ):
                 nursery.start_soon(self._send_reports, connection)

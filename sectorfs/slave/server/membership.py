@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import itertools
 import logging
 from collections import deque
 from collections.abc import Callable
@@ -11,10 +10,9 @@ from pathlib import Path
 import msgspec
 import trio
 
-from sectorfs.auth.revoked_masters import RevokedMasters
+from sectorfs.auth.address_book import AddressBook
+from sectorfs.auth.masters import MasterFinder
 from sectorfs.auth.tickets import Signer
-from sectorfs.base.backoff import Backoff
-from sectorfs.base.reconnect import Reconnector
 from sectorfs.base.tasks import open_background
 from sectorfs.errors import SectorError, Unreachable
 from sectorfs.protocol.cluster import (
@@ -30,7 +28,7 @@ from sectorfs.slave.server.orders import Orders, on_disk
 from sectorfs.slave.server.service import DataService
 from sectorfs.slave.volume.watermark import read_watermark, write_watermark
 from sectorfs.wire.messages import Reply, Request
-from sectorfs.wire.rpc import Connection
+from sectorfs.wire.rpc import Connection, Routes
 from sectorfs.wire.tls import Credentials
 
 log = logging.getLogger(__name__)
@@ -60,30 +58,24 @@ class Membership:
 
         service.store.disk.on_trouble = wake
 
-    async def run(
-        self, masters: list[str], revoked: RevokedMasters, on_registered: Callable[[], None]
-    ) -> None:
-        # The masters are tried in turn, and a round of all takes as long as one pause would.
-        share = 1 / len(masters)
-        reconnector = Reconnector(Backoff(_LEAST_PAUSE * share, longest=share, factor=1.3))
-        addresses = itertools.cycle(masters)
+    async def run(self, masters: MasterFinder, on_registered: Callable[[], None]) -> None:
+        reported: set[str] = set()  # in this outage
 
-        async def serve_master() -> None:
-            address = next(addresses)
-            async with revoked.connect(address, self._orders.routes) as master:
-                await self._register(master)
-                log.info("registered with the master at %s", address)
-                on_registered()
-                reconnector.worked()
-                await self._run_while_connected(master)
+        async def serve_master(master: Connection, address: str) -> None:
+            log.info("registered with the master at %s", address)
+            on_registered()
+            reported.clear()
+            await self._run_while_connected(master)
 
         def note_failure(error: SectorError) -> None:
             if error.errno == errno.ESTALE:
                 raise error
-            if reconnector.is_news(error):
+            if str(error) not in reported:
+                reported.add(str(error))
                 log.info("waiting for a master: %s", error)
 
-        await reconnector.run(serve_master, note_failure)
+        routes = self._orders.routes
+        await masters.keep_connected(routes, self._register, serve_master, note_failure)
 
     async def ask(self, request: Request[Reply]) -> Reply:
         if self.master is None:
@@ -140,18 +132,27 @@ class Membership:
 
 async def list_slaves(config: SlaveConfig) -> list[SlaveStatus]:
     """Asks whichever master answers soon, without registering."""
-    revoked, why = RevokedMasters(Credentials(config.credentials)), "it timed out"
-    with trio.move_on_after(_ASKING_SECONDS):
+    masters = MasterFinder(Credentials(config.credentials), AddressBook.of(config))
+    answers: list[list[SlaveStatus]] = []
+    why = "it timed out"
+
+    async def ask(master: Connection) -> None:
+        answers.append(await master.call(ListSlaves()))
+
+    async def stop(master: Connection, address: str) -> None:
+        asking.cancel()
+
+    def note_failure(error: SectorError) -> None:
+        nonlocal why
+        why = str(error)
+
+    with trio.move_on_after(_ASKING_SECONDS) as asking:
         async with open_background() as nursery:
-            nursery.start_soon(revoked.follow, config.security)
-            for address in itertools.cycle(config.masters):
-                try:
-                    async with revoked.connect(address) as master:
-                        return await master.call(ListSlaves())
-                except SectorError as error:
-                    why = str(error)
-                await trio.sleep(0.25 / len(config.masters))
-    raise Unreachable(f"no master has answered this host's slave: {why}")
+            nursery.start_soon(masters.follow)
+            await masters.keep_connected(Routes(), ask, stop, note_failure)
+    if not answers:
+        raise Unreachable(f"no master has answered this host's slave: {why}")
+    return answers[0]
 
 
 def _take(queue: deque[bytes]) -> list[bytes]:
