@@ -13,6 +13,7 @@ COMMANDS = {
     "status": "sectorfs.cli.status:status",
     "clients": "sectorfs.cli.clients:clients",
     "evict": "sectorfs.cli.clients:evict",
+    "topology": "sectorfs.cli.topology:topology",
     "scrub": "sectorfs.cli.admin:scrub",
     "fsck": "sectorfs.cli.admin:fsck",
     "snapshots": "sectorfs.cli.snapshots:snapshots",

@@ -20,12 +20,20 @@ def test_the_trees_are_reached_by_name_only_and_cannot_be_changed(cluster):
         "clients",
         "lost",
         "slaves",
+        "topology",
         "under-replicated",
     ]
     with fails_with(errno.EROFS, errno.EACCES):
         (cluster.mount / ".replicas" / "new").touch()
     with fails_with(errno.EROFS, errno.EACCES):
         (cluster.mount / ".cluster/slaves/slave-1").write_text("")
+
+
+def test_the_topology_is_a_file_and_a_command(cluster):
+    shown = (cluster.mount / ".cluster/topology").read_text()
+    assert shown == cluster.sector("topology").stdout
+    assert shown.startswith((cluster.folder / "topology").read_text())
+    assert "#> slave-2 (127.0.0.1) is at /site-" in shown
 
 
 def test_each_slave_has_a_file(cluster):

@@ -38,7 +38,10 @@ from sectorfs.protocol.extents import (
     SlaveInfo,
     Slice,
 )
+from sectorfs.protocol.topology import GetTopology, PlacedSlave, TopologyInForce
+from sectorfs.wire.identity import Role
 from sectorfs.wire.rpc import Connection, Routes
+from sectorfs.wire.tls import require_role
 
 WATCH_SECONDS = 0.25
 
@@ -68,6 +71,7 @@ class Replicas:
             self.state, self._connections, self._admin_tasks, self.status, check_readable, audit
         ).add_to(routes)
         self._transports.add_routes(routes)
+        routes.add(GetTopology, self._get_topology)
 
     async def run(self) -> None:
         async with open_tasks() as nursery:
@@ -169,6 +173,12 @@ class Replicas:
         if inode.is_folder:
             return await files.folder_health(self.state, inode.ino)
         return files.file_health(self.state, inode.ino)
+
+    async def _get_topology(self, _: GetTopology, connection: Connection) -> TopologyInForce:
+        require_role(connection.peer, Role.ADMIN, Role.HOST, Role.ACCOUNT, Role.SPHERED)
+        infos = (slave.info for slave in self.state.registry.slaves.values())
+        slaves = [PlacedSlave(info.name, info.host, info.location) for info in infos]
+        return self._topology.in_force(sorted(slaves, key=lambda slave: slave.name))
 
     async def _follow_topology(self) -> None:
         while True:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from sectorfs.auth.rules import parse_host
 from sectorfs.errors import SectorError, quoted
 from sectorfs.master.meta.store.store import Store
+from sectorfs.protocol.topology import PlacedSlave, TopologyInForce
 
 log = logging.getLogger(__name__)
 
@@ -115,6 +116,10 @@ class TopologyFile:
         self.reload(settled=True)
         if self.warning and kept is None:
             raise SectorError(errno.EINVAL, self.warning)
+
+    def in_force(self, slaves: list[PlacedSlave]) -> TopologyInForce:
+        lines = {str(subject): str(place) for subject, place in self.topology.locations.items()}
+        return TopologyInForce(self._text, lines, slaves, self.warning)
 
     def reload(self, *, settled: bool = False) -> bool:
         """Returns whether the topology changed.

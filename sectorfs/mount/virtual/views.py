@@ -15,6 +15,7 @@ import msgspec
 from sectorfs.client.files.files import Files
 from sectorfs.errors import SectorError
 from sectorfs.mount.virtual.clients import ClientsFolder
+from sectorfs.mount.virtual.topology import TopologyView
 from sectorfs.mount.virtual.view import OpenView, View, ViewEntry
 from sectorfs.protocol.cluster import Health, ListReplicas, ListSlaves, ListTroubled
 from sectorfs.protocol.files import Open
@@ -118,13 +119,19 @@ class ClusterFolder(View):
     """The top of `.cluster`."""
 
     async def pages(self, files: Files, caller: Caller) -> AsyncIterator[list[ViewEntry]]:
-        folders: dict[str, View] = {"slaves": SlavesFolder(), "clients": ClientsFolder()}
+        yield [await self.child(files, caller, name.encode()) for name in self._views()]
+
+    async def child(self, files: Files, caller: Caller, name: bytes) -> ViewEntry:
+        if not (view := self._views().get(name.decode(errors="replace"))):
+            raise SectorError(errno.ENOENT)
+        return ViewEntry(name, view, await view.attr(files, caller))
+
+    def _views(self) -> dict[str, View]:
+        views: dict[str, View] = {"slaves": SlavesFolder(), "clients": ClientsFolder()}
+        views["topology"] = TopologyView()
         for health in (Health.UNDER_REPLICATED, Health.LOST):
-            folders[health] = TroubleFolder(health)
-        yield [
-            ViewEntry(name.encode(), view, await view.attr(files, caller))
-            for name, view in folders.items()
-        ]
+            views[health] = TroubleFolder(health)
+        return views
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from sectorfs.errors import SectorError
 from sectorfs.master.meta.store.database import Sqlite
 from sectorfs.master.meta.store.store import Store
 from sectorfs.master.replicas.topology import Topology, TopologyFile
+from sectorfs.protocol.topology import PlacedSlave
 
 
 @pytest.fixture
@@ -70,6 +71,19 @@ def test_a_bad_file_leaves_the_last_good_one_in_force_even_after_a_restart(tmp_p
     path.write_text("node /c/1")
     assert [followed.reload() for _ in range(3)] == [False, True, False]
     assert (followed.topology.locate("", "node").site, followed.warning) == ("c", "")
+
+
+def test_what_is_in_force_can_be_saved_over_a_bad_file_again_and_again(tmp_path, store):
+    (path := tmp_path / "topology").write_bytes(b"\xef\xbb\xbf# ours\r\n10.1.0.9/16, a/1")
+    followed, slaves = TopologyFile(path, store), [PlacedSlave("node", "10.1.0.2", "/a/1")]
+    path.write_text("node /b")
+    followed.reload(settled=True)
+    assert "#> Warning: " in followed.in_force(slaves).as_file()
+    for _ in range(2):
+        path.write_text(followed.in_force(slaves).as_file())
+        followed.reload(settled=True)
+    assert path.read_text() == "# ours\n10.1.0.9/16, a/1\n#> node (10.1.0.2) is at /a/1\n"
+    assert (followed.in_force([]).lines, followed.warning) == ({"10.1.0.0/16": "/a/1"}, "")
 
 
 def test_a_master_does_not_start_on_a_first_file_that_is_bad(tmp_path, store):
