@@ -72,6 +72,7 @@ class Term:
         for task in (store.run, sessions.expire, fs.orphans.sweep, replicas.run, compactor.run):
             nursery.start_soon(task)
         nursery.start_soon(fs.trash_expiry.run)
+        nursery.start_soon(fs.quotas.uncommitted.run)
 
     async def handle_connection(self, connection: Connection) -> None:
         """Answers a connection's requests until it ends, or its peer is no longer admitted."""

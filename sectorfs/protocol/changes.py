@@ -40,8 +40,8 @@ class LeasedFolder(Message, frozen=True):
     attr: Attr
     parent: int
     entries: list[Entry]  # in the order of a listing
-    # The nearest folder at or above it that sets a policy. Files under one such folder may share an
-    # extent and a reservation, and may be moved about in the log.
+    # The nearest folder at or above it that has a policy or a quota. Files under one such folder
+    # may share an extent and a reservation, and may be moved about in the log.
     policy_root: int
     write_back: bool
     # Files that other sessions can see without a recall, or that have a policy of their own. The
@@ -57,6 +57,7 @@ class FolderGrant(Message, frozen=True):
     user: Caller | None = None  # whose rights the caller has
     path_checked: bool = False  # the master leaves it to the caller's kernel to check paths
     lacks_room: bool = False  # which is why nothing was granted
+    limited_uids: list[int] = []  # that have a quota, so root's log must not give them a file
 
 
 class LeaseFolders(Mutation[FolderGrant], frozen=True):
@@ -90,7 +91,10 @@ class Reservation(Row, frozen=True):
 
 
 class ReserveSpace(Request[Reservation], frozen=True):
-    """Replaces the session's reservation for that user and folder. Raises as Place does."""
+    """Replaces the session's reservation for that user and folder.
+
+    Raises as Place does, and EACCES unless the user may write there or has a lease below it.
+    """
 
     wanted: SpaceWanted
 
@@ -184,6 +188,7 @@ LoggedChange = (
 class BatchApplied(Message, frozen=True):
     opened: list[Opened] = []  # for each LoggedOpen
     reservations: list[Reservation | None] = []  # for each renewal; None if it was refused
+    near_quota: bool = False  # the holder must give its leases back, and log no more under them
 
 
 class ApplyBatch(Mutation[BatchApplied], frozen=True):

@@ -208,7 +208,10 @@ class HeldLeases:
             return
         caller, now = Caller(caller.uid, caller.gid, caller.groups), trio.current_time()
         rights = UserRights(grant.user)
-        terms = LeaseTerms(caller, rights, grant.fence, grant.write_back, grant.path_checked)
+        limited = frozenset(grant.limited_uids)
+        terms = LeaseTerms(
+            caller, rights, grant.fence, grant.write_back, grant.path_checked, limited
+        )
         for granted in grant.folders:
             if revoked := self._view.folders.get(granted.attr.ino):
                 self.end(revoked)
@@ -240,7 +243,7 @@ class HeldLeases:
 def leases_are_live(client: Client, log: ChangeLog) -> bool:
     """Whether the session cannot have ended, and the log is getting through."""
     session = client.session
-    if session.connection is None or session.welcome is None or log.is_stalled:
+    if session.connection is None or session.welcome is None or log.is_stalled or log.is_overfull:
         return False
     return trio.current_time() < client.last_answered + session.welcome.timeout / 2
 

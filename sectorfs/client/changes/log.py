@@ -39,6 +39,9 @@ GATHER_SECONDS = 0.25  # which leaves as long again to store the batch within ha
 FULL_CHANGES = MAX_CHANGES // 4  # the master serves nobody else while it applies a batch
 FULL_BYTES = 4 << 20
 MOST_BATCHES = 8
+# Calls that waited together may add a few more. With these, and the files that are yet to be
+# logged, a log stays within UNSENT_BYTES and UNSENT_FILES, on which quotas rely.
+OVERFULL_BATCHES = 12
 LONGEST_SHARED_WAIT = 1.0  # for a bundle that can be left out, since other calls wait behind it
 
 
@@ -65,6 +68,7 @@ class LogBatch:
     # stored at once. Those files are still open, and their own writers then store them.
     writes_left_out: bool = False
     error: SectorError | None = None
+    is_near_quota: bool = False  # as the master has answered
     is_sealed: bool = False
     is_wanted: bool = False  # a call waits for it
     wake: trio.Event = field(default_factory=trio.Event)
@@ -81,6 +85,7 @@ class ChangeLog:
         self.on_applied: Callable[[LogBatch], None] = lambda batch: None
         self.on_lost: Callable[[list[LogBatch], SectorError], None] = lambda batches, error: None
         self.is_stalled = False  # a batch has failed, and is being tried again
+        self.is_overfull = False
         self._client = client
         self._spaces = spaces
         self._budget = budget
@@ -95,6 +100,7 @@ class ChangeLog:
             last.is_sealed = True
             last.wake.set()
         self._batches.append(batch := LogBatch())
+        self.is_overfull = len(self._batches) >= OVERFULL_BATCHES
         self._nursery.start_soon(self._run, batch, trio.current_time() + GATHER_SECONDS)
         return batch
 
@@ -181,10 +187,11 @@ class ChangeLog:
 
     def lose(self, cause: SectorError) -> None:
         """Drops every batch that has not been applied."""
-        code = cause.errno if cause.errno in (errno.ENOSPC, errno.EROFS) else errno.EIO
+        is_telling = cause.errno in (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
+        code = cause.errno if is_telling else errno.EIO
         error = SectorError(code, f"unsent changes were lost: {cause}")
         batches, self._batches = list(self._batches), deque()
-        self.is_stalled = False
+        self.is_stalled = self.is_overfull = False
         if count := sum(len(batch.changes) for batch in batches if batch.write_back):
             log.error("the latest %d changes in `fsync` folders are lost: %s", count, cause)
         for batch in batches:
@@ -276,6 +283,8 @@ class ChangeLog:
         if batch.error:  # the session ended just after the reply
             return
         self._batches.popleft()
+        self.is_overfull = len(self._batches) >= OVERFULL_BATCHES
+        batch.is_near_quota = applied.near_quota
         self.is_stalled = False
         self.on_applied(batch)
         for taker, opened in zip(batch.takers, applied.opened, strict=True):

@@ -187,6 +187,8 @@ class LoggedNames:
         except SectorError:
             return None
         after = replace(before, **fields)
+        if after.uid != before.uid and after.uid in folder.terms.limited_uids:
+            return None
         if isinstance(inode, FolderView):
             if request.size is not None or not _keeps_paths_open(inode, after):
                 return None

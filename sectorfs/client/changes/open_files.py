@@ -31,6 +31,7 @@ from sectorfs.protocol.sessions import FIRST_LOGGED_HANDLE, MAX_HANDLES
 MOST_WRITTEN = 1 << 20  # through one opening; a larger file is worth extents of its own
 MOST_KEPT = 24 << 20  # of content that has been logged, and stays here to be read
 MOST_OPEN = MAX_HANDLES // 2  # the rest is a margin for the opens that are on their way
+MOST_UNNAMED = 1024
 UNNAMED_SECONDS = 0.4  # so that, with the log's own delay, its commit starts within half a second
 
 
@@ -76,7 +77,10 @@ class LoggedOpenFiles:
 
     def is_crowded(self) -> bool:
         """Whether the session nears the master's limit on handles. A batch that asked for one too
-        many would be refused, and lost whole."""
+        many would be refused, and lost whole. Too many unnamed files would not fit in a quota's
+        margin."""
+        if len(self.unnamed) >= MOST_UNNAMED:
+            return True
         return len(self._files.client.session.handles) + self._without_handles >= MOST_OPEN
 
     def attach(self, node: NodeView, request: Open) -> LoggedFile:

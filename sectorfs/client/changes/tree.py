@@ -409,6 +409,8 @@ class LoggedTree:
         """What the master said of these inodes before it had the batch is out of date."""
         for ino in batch.touched:
             self._view.on_change(ino)
+        if batch.is_near_quota:
+            self._leases.end_all()
 
     def _lost(self, batches: list[LogBatch], error: SectorError) -> None:
         """The view rests on the lost changes, so all of it goes."""

@@ -29,6 +29,7 @@ class LeaseTerms:
     fence: int
     write_back: bool
     path_checked: bool
+    limited_uids: frozenset[int] = frozenset()  # only the master may give these users a file
 
 
 @dataclass(eq=False, slots=True)

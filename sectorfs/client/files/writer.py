@@ -265,7 +265,8 @@ class FileWriter:
         if not self._batches:
             return
         log.error("buffered writes to inode %d are lost: %s", self._ino, error)
-        code = error.errno if error.errno in (errno.ENOSPC, errno.EFBIG) else errno.EIO
+        is_telling = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        code = error.errno if is_telling else errno.EIO
         self.loss_error = SectorError(code, f"buffered writes were lost: {error}")
         self.losses += 1
         while self._batches:

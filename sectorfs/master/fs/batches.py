@@ -19,6 +19,7 @@ from sectorfs.master.fs.folder_leases import HeldFolder
 from sectorfs.master.fs.inode_ranges import InodeRanges
 from sectorfs.master.fs.names import NameRequests
 from sectorfs.master.fs.opening import OpenFiles
+from sectorfs.master.fs.quotas.enforcer import QuotaEnforcer
 from sectorfs.master.fs.reservations import Reservations
 from sectorfs.master.meta.changes import WriteBegan, WriteEnded
 from sectorfs.master.meta.inode import LONGEST_BUFFERING, Inode
@@ -90,6 +91,7 @@ class Batches:
     ranges: InodeRanges
     reservations: Reservations
     replicas: Replicas
+    quotas: QuotaEnforcer
 
     def apply(self, request: ApplyBatch, session: SessionState) -> BatchApplied:
         if max(len(request.changes), len(request.renewals)) > MAX_CHANGES:
@@ -97,10 +99,14 @@ class Batches:
         if sum(map(len, request.bundles)) > MAX_SLICES:
             raise SectorError(errno.E2BIG, f"over the limit of {MAX_SLICES} extents at once")
         self.ranges.use(session, [c.ino for c in request.changes if type(c) is LoggedMake])
+        # Before the batch, which may give back the lease that shows the right to write.
+        allowed = [self.reservations.may_reserve(each, session) for each in request.renewals]
         # A bundle must outlast its first files, which the same batch may remove again.
         with self.maps.dropping_together():
             opened = _BatchRun(self, request, session).run()
-        return BatchApplied(opened, [self._renew(each, session) for each in request.renewals])
+        renewals = zip(request.renewals, allowed, strict=True)
+        renewed = [self._renew(each, session) if may else None for each, may in renewals]
+        return BatchApplied(opened, renewed, self.quotas.check_batch(session))
 
     def _renew(self, wanted: SpaceWanted, session: SessionState) -> Reservation | None:
         try:

@@ -20,6 +20,7 @@ from sectorfs.master.fs.lookup import LookupRequests
 from sectorfs.master.fs.names import NameRequests
 from sectorfs.master.fs.opening import OpenFiles
 from sectorfs.master.fs.orphans import Orphans
+from sectorfs.master.fs.quotas.service import Quotas
 from sectorfs.master.fs.reservations import Reservations
 from sectorfs.master.fs.rules import FolderRules
 from sectorfs.master.fs.snapshots import SnapshotRequests
@@ -75,9 +76,10 @@ class MasterFileSystem:
         ranges = InodeRanges(store)
         self.access = access = Access(tree, sessions.handles, authority, folders, ranges, rules)
         self.links = links = Links(store, tree, orphans, trash)
-        self.snapshots = SnapshotRequests(store, tree, access, trash.area)
+        self.quotas = quotas = Quotas(store, access, replicas, sessions, trash.area.top)
+        self.snapshots = SnapshotRequests(store, tree, access, trash.area, quotas.settings)
         self.names = names = NameRequests(tree, access, links, self.snapshots)
-        self.xattrs = xattrs = XattrRequests(store, tree, access, replicas)
+        self.xattrs = xattrs = XattrRequests(store, tree, access, replicas, quotas)
         self.contents = contents = FileContents(store, tree, maps, replicas)
         self.attributes = Attributes(tree, access, contents, leases)
         self.assembly = Assembly(tree, access, names, links, contents, leases, xattrs, replicas)
@@ -90,6 +92,7 @@ class MasterFileSystem:
         self._route_files(dispatcher)
         self._route_changes(dispatcher)
         self._route_space(dispatcher)
+        self.quotas.add_routes(dispatcher)
 
     def check_readable(self, connection: Connection, caller: Caller, ino: int) -> None:
         """Raises unless the user could reach the file by a path, and read it."""
@@ -140,11 +143,19 @@ class MasterFileSystem:
     def _route_changes(self, dispatcher: SessionDispatcher) -> None:
         access, replicas = self.access, self._replicas
         grants = FolderGrants(
-            self.store, self.tree, access, self.folder_leases, self._sessions, self._invalidator
+            self.store,
+            self.tree,
+            access,
+            self.folder_leases,
+            self._sessions,
+            self._invalidator,
+            self.quotas,
         )
         reservations = Reservations(access, replicas)
         parts = self.maps, self.names, self.attributes, self.contents, self.open_files
-        batches = Batches(access, *parts, access.ranges, reservations, replicas)
+        batches = Batches(
+            access, *parts, access.ranges, reservations, replicas, self.quotas.enforcer
+        )
         dispatcher.add(changes.LeaseFolders, grants.lease_folders, repeatable=True)
         dispatcher.add(changes.TakeInodeRange, access.ranges.take)
         dispatcher.add(changes.ReserveSpace, reservations.reserve_space)

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from sectorfs.errors import SectorError
 from sectorfs.master.fs.access import Access, EffectiveUser
 from sectorfs.master.fs.folder_leases import FolderLeaseManager, HeldFolder
+from sectorfs.master.fs.quotas.service import Quotas
 from sectorfs.master.fs.sector_xattrs import durability_of
 from sectorfs.master.meta.inode import Durability, Inode
 from sectorfs.master.meta.store.database import StoreFailed
@@ -42,6 +43,7 @@ class FolderGrants:
     leases: FolderLeaseManager
     sessions: Sessions
     invalidator: Invalidator
+    quotas: Quotas
 
     def lease_folders(self, request: LeaseFolders, session: SessionState) -> FolderGrant:
         user = self.access.user(session, request.caller)
@@ -53,7 +55,7 @@ class FolderGrants:
         if not (is_wanted and self._may_lease_below(session, top, write_back)):
             return FolderGrant(write_back)
         shared = self.leases.above_others(session) if write_back else set()
-        root = next((f.ino for f in self.tree.lineage(top.ino) if f.sets_policy), ROOT_INO)
+        root = next((f.ino for f in self.tree.lineage(top.ino) if self._is_root(f)), ROOT_INO)
         granted: list[LeasedFolder] = []
         ahead, room = [(top, root)], min(request.room, MAX_LEASED_ENTRIES)
         while ahead and room > 0:
@@ -64,15 +66,17 @@ class FolderGrants:
                 if folder is top:
                     return FolderGrant(write_back, lacks_room=True)
                 continue
+            if not self.quotas.enforcer.admit_lease(session, folder.ino, user.uid):
+                continue
             entries = self.tree.entries(folder.ino, 0, MAX_LEASED_ENTRIES)
-            uncovered = self._uncovered(session, folder, entries) if write_back else []
+            uncovered = self._uncovered(user, folder, entries) if write_back else []
             terms = root, write_back, uncovered, bool(self.tree.history.of_folder(folder.ino))
             granted.append(LeasedFolder(folder.attr, folder.parent, entries, *terms))
             room -= len(entries)
             if write_back and request.below:
                 inner = [e.attr.ino for e in entries[::-1] if stat.S_ISDIR(e.attr.mode)]
                 ahead += [
-                    (child, child.ino if child.sets_policy else root)
+                    (child, child.ino if self._is_root(child) else root)
                     for child in map(self.tree.get, inner)
                     if child.durability != Durability.CLOSE
                 ]
@@ -85,7 +89,14 @@ class FolderGrants:
             if not write_back:  # others may change these files without a recall
                 inos = [entry.attr.ino for entry in each.entries]
                 self.invalidator.note_listing(session, each.attr.ino, inos)
-        return FolderGrant(write_back, granted, lease.fence, effective, user.path_checked)
+        limited = sorted(self.quotas.table.users) if user.is_root else []
+        return FolderGrant(
+            write_back, granted, lease.fence, effective, user.path_checked, limited_uids=limited
+        )
+
+    def _is_root(self, folder: Inode) -> bool:
+        """Whether the log must not move anything into the folder's tree, or out of it."""
+        return folder.sets_policy or self.quotas.is_boundary(folder.ino)
 
     def _may_lease_below(self, session: SessionState, top: Inode, write_back: bool) -> bool:
         """The holder of a write-back lease may move what is below it, so no other lease may lie
@@ -119,12 +130,14 @@ class FolderGrants:
             return False
         return user.owns(folder) or user.may(folder, os.W_OK)
 
-    def _uncovered(self, session: SessionState, folder: Inode, entries: list[Entry]) -> list[int]:
+    def _uncovered(self, user: EffectiveUser, folder: Inode, entries: list[Entry]) -> list[int]:
         handles, found = self.sessions.handles, self.store.column(_WITH_POLICY, folder.ino)
+        session, limited = user.session, self.quotas.table.users
         for entry in entries:
             attr = entry.attr
             if not stat.S_ISDIR(attr.mode) and (
                 attr.nlink > 1
+                or (attr.uid in limited and attr.uid != user.uid)
                 or any(holder is not session for holder in handles.holders(attr.ino))
                 or handles.writers(session, attr.ino)
                 or self.invalidator.is_cached(attr.ino, besides=session)

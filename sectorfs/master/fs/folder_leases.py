@@ -121,6 +121,11 @@ class FolderLeaseManager:
         if folder in self.held:
             raise MustWait(self._given_back(session, folder, [folder]))
 
+    def require_all_free(self, session: SessionState, top: int, folders: list[int]) -> None:
+        """Recalls these leases, and grants none at or below `top` until the request has run."""
+        if folders:
+            raise MustWait(self._given_back(session, top, folders))
+
     def require_free_below(self, session: SessionState, top: int) -> None:
         """Recalls all the leases at or below the folder, whoever holds them, and waits.
 

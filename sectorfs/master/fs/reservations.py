@@ -6,13 +6,17 @@ None is given once the cluster is nearly full. A write then goes the ordinary wa
 `close` reports the lack of room.
 """
 
+import errno
+import os
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import trio
 
+from sectorfs.errors import SectorError
 from sectorfs.master.fs.access import Access, EffectiveUser
 from sectorfs.master.meta.inode import Inode
+from sectorfs.master.meta.store.database import StoreFailed
 from sectorfs.master.replicas.service import Replicas
 from sectorfs.master.sessions.session import SessionState
 from sectorfs.protocol.changes import RESERVATION_SECONDS, Reservation, ReserveSpace, SpaceWanted
@@ -38,7 +42,27 @@ class Reservations:
     _held: dict[_ReservationKey, _ReservedBytes] = field(default_factory=dict)
 
     def reserve_space(self, request: ReserveSpace, session: SessionState) -> Reservation:
+        if not self.may_reserve(request.wanted, session):
+            raise SectorError(errno.EACCES, "only a user who may write there may reserve space")
         return self.reserve(request.wanted, session)
+
+    def may_reserve(self, wanted: SpaceWanted, session: SessionState) -> bool:
+        """Whether the user may write in the folder, or has a lease below it, which shows that."""
+        if wanted.size <= 0:
+            return True
+        tree, root = self.access.tree, wanted.policy_root
+        try:
+            user = self.access.user(session, wanted.caller)
+            for folder, held in self.access.folders.held.items():
+                is_own = held.holder == session.id and held.user.uid == user.uid
+                if is_own and tree.is_below(folder, root):
+                    return True
+            user.require(tree.get(root), os.W_OK)
+        except StoreFailed:
+            raise
+        except SectorError:
+            return False
+        return True
 
     def reserve(self, wanted: SpaceWanted, session: SessionState) -> Reservation:
         user = self.access.user(session, wanted.caller)
@@ -55,7 +79,7 @@ class Reservations:
         return Reservation(size, placement)
 
     def _available(self, user: EffectiveUser, root: Inode) -> int:
-        """The most that the user may reserve below the folder. Every limit on space belongs here.
+        """The most that the user may reserve below the folder.
 
         Half of what is left stays for the next client.
         """

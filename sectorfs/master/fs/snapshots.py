@@ -7,6 +7,7 @@ import stat
 from sectorfs.errors import SectorError, quoted
 from sectorfs.master.fs.access import Access, EffectiveUser
 from sectorfs.master.fs.lookup import check_name
+from sectorfs.master.fs.quotas.settings import QuotaSettings
 from sectorfs.master.fs.trash.area import TrashArea
 from sectorfs.master.meta.changes import InodeErased, SnapshotListChanged
 from sectorfs.master.meta.history.numbers import SLOTS, number_of, snapshots_folder_of
@@ -23,12 +24,15 @@ _SLOT_SETTING = "last_snapshot_slot"
 class SnapshotRequests:
     """Answers `mkdir` and `rmdir` in a `.snapshots`, and does the same for schedules."""
 
-    def __init__(self, store: Store, tree: Tree, access: Access, trash: TrashArea) -> None:
+    def __init__(
+        self, store: Store, tree: Tree, access: Access, trash: TrashArea, quotas: QuotaSettings
+    ) -> None:
         self._store = store
         self._tree = tree
         self._history = tree.history
         self._access = access
         self._trash = trash
+        self._quotas = quotas
         store.changes.subscribe(InodeErased, self._inode_erased)
 
     def make(self, user: EffectiveUser, request: MakeNode) -> Attr:
@@ -38,6 +42,7 @@ class SnapshotRequests:
         if not stat.S_ISDIR(request.mode):
             raise SectorError(errno.EROFS, "only `mkdir` adds to .snapshots, by taking a snapshot")
         user.will_change_below(folder.ino)
+        self._quotas.check_snapshot(user, folder.ino)
         snapshot = self.take(folder, request.name)
         return self._tree.get(number_of(snapshot.slot, 0, folder.ino)).attr
 

@@ -1,5 +1,6 @@
 """Extended attributes. Sector's own, under `user.sector.`, are listed in sector_xattrs.py."""
 
+import contextlib
 import errno
 import os
 import stat
@@ -7,6 +8,8 @@ from collections.abc import Awaitable, Callable
 
 from sectorfs.errors import SectorError, quoted
 from sectorfs.master.fs.access import Access, EffectiveUser
+from sectorfs.master.fs.quotas.requests import READABLE_XATTRS, SETTABLE_XATTRS
+from sectorfs.master.fs.quotas.service import Quotas
 from sectorfs.master.fs.sector_xattrs import SECTOR_PREFIX, SECTOR_XATTRS
 from sectorfs.master.meta.changes import XattrChanged
 from sectorfs.master.meta.inode import Inode
@@ -27,13 +30,16 @@ _SETTABLE = {name: xattr for name, xattr in SECTOR_XATTRS.items() if xattr.parse
 class XattrRequests:
     """Answers getxattr, listxattr, setxattr and removexattr."""
 
-    def __init__(self, store: Store, tree: Tree, access: Access, replicas: Replicas) -> None:
+    def __init__(
+        self, store: Store, tree: Tree, access: Access, replicas: Replicas, quotas: Quotas
+    ) -> None:
         # Read-only attributes whose values come from the layers above. None is no value.
         self.computed: dict[bytes, Callable[[Inode], Awaitable[str | None]]] = {}
         self._store = store
         self._tree = tree
         self._access = access
         self._replicas = replicas
+        self._quotas = quotas
 
     async def get(self, request: GetXattr, session: SessionState) -> bytes:
         user = self._access.user(session, request.caller)
@@ -41,6 +47,8 @@ class XattrRequests:
         _check_name(request.name)
         if _may_hold(user, inode, request.name):
             user.require(inode, os.R_OK)
+            if request.name in READABLE_XATTRS:
+                return self._quotas.requests.get_xattr(user, inode, request.name)
             if xattr := SECTOR_XATTRS.get(request.name):
                 if (text := await xattr.read(self._replicas, inode)) is None:
                     raise SectorError(errno.ENODATA)
@@ -65,6 +73,9 @@ class XattrRequests:
         user = self._access.user(session, request.caller)
         inode = user.reach(request.ino)
         _check_settable(user, inode, request.name)
+        if request.name in SETTABLE_XATTRS:
+            self._quotas.requests.set_xattr(user, inode, request.name, request.value)
+            return
         is_own = request.name.startswith(SECTOR_PREFIX)
         if is_own or (inode.is_folder and inode.mode & stat.S_ISVTX):
             user.require_owner(inode)
@@ -72,7 +83,8 @@ class XattrRequests:
             user.require(inode, os.W_OK)
         if inode.is_folder:
             (user.will_change_below if is_own else user.will_change)(inode.ino)
-        self._write(inode, request.name, request.value, request.flags)
+        with self._quotas.settings.checking(user, inode) if is_own else contextlib.nullcontext():
+            self._write(inode, request.name, request.value, request.flags)
 
     def set_on_new(self, user: EffectiveUser, inode: Inode, name: bytes, value: bytes) -> None:
         """Sets an attribute on a file that the user is creating, whatever its mode."""
@@ -120,7 +132,7 @@ class XattrRequests:
     def _set_sector_xattr(self, inode: Inode, name: bytes, value: bytes | None) -> None:
         xattr = SECTOR_XATTRS.get(name)
         if not xattr or not xattr.parse:
-            settable = ", ".join(known.decode() for known in _SETTABLE)
+            settable = ", ".join(known.decode() for known in (*_SETTABLE, *SETTABLE_XATTRS))
             raise SectorError(errno.EPERM, f"{quoted(name)} cannot be set: only {settable} can")
         if value is not None and xattr.only_folders and not inode.is_folder:
             raise SectorError(errno.ENOTDIR, f"{quoted(name)} is set on a folder, for all below it")

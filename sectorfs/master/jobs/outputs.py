@@ -10,6 +10,7 @@ from sectorfs.master.fs.access import EffectiveUser
 from sectorfs.master.fs.links import Dentry, Links
 from sectorfs.master.fs.lookup import check_name
 from sectorfs.master.fs.names import NameRequests
+from sectorfs.master.fs.quotas.service import Quotas
 from sectorfs.master.fs.trash.intake import Trash
 from sectorfs.master.fs.xattrs import XattrRequests
 from sectorfs.master.meta.inode import Inode
@@ -27,6 +28,7 @@ class Outputs:
     names: NameRequests
     xattrs: XattrRequests
     trash: Trash
+    quotas: Quotas
 
     def inherit_group(self, owner: EffectiveUser, output: Inode, folder: Inode) -> None:
         """Gives the output the group that it would have got in `folder`.
@@ -83,6 +85,8 @@ class Outputs:
         if not old:
             self.names.move(owner, source, target, RENAME_NOREPLACE)
             return
+        if output.is_folder:
+            self.quotas.pass_on(old.ino, output.ino)
         # `mkdir -p` and `>` leave the group and mode of what is there, so the output takes them on.
         if old.is_folder == output.is_folder and owner.may(old, os.W_OK):
             mode = old.mode if old.is_folder else stat.S_IFREG | old.mode & 0o777

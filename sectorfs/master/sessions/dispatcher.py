@@ -102,6 +102,8 @@ class SessionDispatcher:
         self, store: Store, sessions: Sessions, invalidator: Invalidator, authority: Authority
     ) -> None:
         self.routes = Routes(self._audit_refusal)
+        # Runs after a handler that has written, and may raise to undo it.
+        self.check_change: Handler | None = None
         self._store = store
         self._sessions = sessions
         self._invalidator = invalidator
@@ -230,6 +232,8 @@ class SessionDispatcher:
             with self._store.transaction():
                 reply = handler(request, session)
                 wrote = self._store.uncommitted > before
+                if wrote and self.check_change:
+                    self.check_change(request, session)
                 if wrote and not repeatable and isinstance(request, Mutation):
                     self._store_reply(session, request.serial, reply)
         finally:

@@ -82,6 +82,9 @@ class Handles:
     def holders(self, ino: int) -> Collection[SessionState]:
         return self._by_ino.get(ino, ())
 
+    def open_among(self, inos: set[int]) -> set[int]:
+        return self._by_ino.keys() & inos
+
     def held(self, session: SessionState, ino: int) -> Collection[Handle]:
         return self._by_ino.get(ino, {}).get(session, {}).values()
 

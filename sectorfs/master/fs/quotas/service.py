@@ -1,0 +1,68 @@
+"""The parts that keep quotas, and what the rest of the file system asks of them."""
+
+from typing import Any
+
+from sectorfs.master.fs.access import Access
+from sectorfs.master.fs.quotas.enforcer import QuotaEnforcer
+from sectorfs.master.fs.quotas.meter import QuotaMeter
+from sectorfs.master.fs.quotas.requests import QuotaRequests
+from sectorfs.master.fs.quotas.settings import QuotaSettings
+from sectorfs.master.fs.quotas.table import Quota, QuotaKind, QuotaTable
+from sectorfs.master.fs.quotas.uncommitted import UncommittedLimit
+from sectorfs.master.meta.changes import EntryAdded
+from sectorfs.master.meta.store.store import Store
+from sectorfs.master.replicas.service import Replicas
+from sectorfs.master.sessions.dispatcher import SessionDispatcher
+from sectorfs.master.sessions.session import SessionState
+from sectorfs.master.sessions.sessions import Sessions
+from sectorfs.protocol.quotas import GetFolderSpace, ListUsage, SetUserQuota
+from sectorfs.wire.messages import Request
+
+
+class Quotas:
+    """Builds the parts. Until there is a quota, none of them runs for a change."""
+
+    def __init__(
+        self, store: Store, access: Access, replicas: Replicas, sessions: Sessions, trash: int
+    ) -> None:
+        self._store = store
+        self._tree = tree = access.tree
+        self.table = table = QuotaTable(store)
+        self._meter = meter = QuotaMeter(store, tree, table, access.handles)
+        self.enforcer = QuotaEnforcer(store, tree, table, meter, access.folders)
+        self.settings = settings = QuotaSettings(store, tree, table, replicas.state.policies)
+        self.requests = QuotaRequests(tree, access, table, meter, settings, replicas, trash)
+        self.uncommitted = UncommittedLimit(table, meter, replicas, sessions, access.authority)
+
+    def add_routes(self, dispatcher: SessionDispatcher) -> None:
+        def start() -> None:
+            self._meter.start()
+            self._store.changes.subscribe(EntryAdded, self.settings.note_arrival)
+            dispatcher.check_change = self._check_change
+
+        dispatcher.add(GetFolderSpace, self.requests.get_folder_space)
+        dispatcher.add(ListUsage, self.requests.list_usage)
+        dispatcher.add(SetUserQuota, self.requests.set_user_quota)
+        self.table.when_first_used(start)
+
+    def is_boundary(self, folder: int) -> bool:
+        """Whether a rename into the folder, or out of it, may add to a quota."""
+        return folder in self.table.folders or folder in self._tree.usage.tops
+
+    def pass_on(self, old: int, new: int) -> None:
+        """A job's output is about to take the place of a folder, and takes on its quota too."""
+        if not (quota := self.table.folders.get(old)):
+            return
+        key = QuotaKind.FOLDER, new
+        self.table.put((QuotaKind.FOLDER, old), Quota())
+        self.table.put(key, quota)
+        before, after = map(self._tree.usage.totals.of, (old, new))
+        by_size = bool(quota.size) and after.size > max(quota.size, before.size)
+        if by_size or (quota.files and after.files > max(quota.files, before.files)):
+            raise self.enforcer.refusal(key, by_size=by_size, named_as=old)
+
+    def _check_change(self, request: Request[Any], session: SessionState) -> None:
+        if self.settings.arrivals:
+            self.settings.check_arrivals(session)
+        if self._meter.charges:
+            self.enforcer.check_request(request, session)
