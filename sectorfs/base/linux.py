@@ -24,6 +24,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.memfd_create.argtypes = [ctypes.c_char_p, ctypes.c_uint]
 _libc.preadv2.argtypes = [ctypes.c_int, ctypes.c_void_p, ctypes.c_int, ctypes.c_int64, ctypes.c_int]
 _libc.preadv2.restype = ctypes.c_ssize_t
+_libc.mount.argtypes = [*[ctypes.c_char_p] * 3, ctypes.c_ulong, ctypes.c_char_p]
 
 
 def memfd_create(name: str) -> int:
@@ -36,6 +37,11 @@ def preadv_nowait(descriptor: int, buffers: Sequence[memoryview], offset: int) -
     fields = [field for view in buffers if view for field in (address_of(view), view.nbytes)]
     iovecs = (ctypes.c_size_t * len(fields))(*fields)
     return _checked(_libc.preadv2(descriptor, iovecs, len(fields) // 2, offset, _RWF_NOWAIT))
+
+
+def mount(folder: os.PathLike[str], flags: int) -> None:
+    """mount(2), for changing a mount that exists."""
+    _checked(_libc.mount(None, os.fsencode(folder), None, flags, None))
 
 
 def address_of(view: memoryview) -> int:

@@ -12,7 +12,11 @@ class MountEntry(NamedTuple):
     point: Path
     device: str  # MAJOR:MINOR. Unlike st_dev, it is the same for all subvolumes of a btrfs
     kind: str
-    is_read_only: bool
+    options: frozenset[str]  # its own and its file system's
+
+    @property
+    def is_read_only(self) -> bool:
+        return "ro" in self.options
 
 
 def mount_table() -> list[MountEntry]:
@@ -22,8 +26,8 @@ def mount_table() -> list[MountEntry]:
         fields = line.split(b" ")
         point = re.sub(rb"\\([0-7]{3})", lambda code: bytes([int(code[1], 8)]), fields[4])
         kind = os.fsdecode(fields[fields.index(b"-") + 1])
-        is_read_only = any(b"ro" in options.split(b",") for options in (fields[5], fields[-1]))
-        table.append(MountEntry(Path(os.fsdecode(point)), fields[2].decode(), kind, is_read_only))
+        options = frozenset(os.fsdecode(fields[5] + b"," + fields[-1]).split(","))
+        table.append(MountEntry(Path(os.fsdecode(point)), fields[2].decode(), kind, options))
     return table
 
 

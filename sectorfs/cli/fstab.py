@@ -9,6 +9,7 @@ import click
 from sectorfs.base.locations import SYSTEM_CONFIG_FOLDER
 from sectorfs.cli.mount import mount
 from sectorfs.mount.kernel.point import device_at
+from sectorfs.mount.options import REMOUNT, source_option
 
 MOUNT_FAILED = 32  # mount(8)'s status
 LOG_FOLDER = Path("/var/log/sector")
@@ -17,21 +18,22 @@ OURS = ("config", "log", "wait")
 NOT_FOR_THE_MOUNT = {
     *("defaults", "auto", "noauto", "nofail", "_netdev", "comment"),
     *("user", "users", "nouser", "owner", "group", "noatime", "nodiratime", "relatime"),
+    *("user_id", "group_id", "default_permissions", "seclabel"),  # a remount repeats these
 }
 
 
 def mount_arguments(source: str, folder: str, options: str) -> list[str]:
     """Translates a line of /etc/fstab into the arguments of `sector mount`."""
-    settings, passed = {}, []
-    if source.endswith(".toml"):  # any other is only a label
+    # mount(8) turns the source `sector` into `/sector`, if that is a path from where it runs.
+    label = Path(source).name if source == folder else source
+    settings, passed = {}, [source_option(label)]
+    if source.endswith(".toml"):  # any other is only the mount's name
         settings["config"] = source
     if os.geteuid() == 0:
         settings.setdefault("config", str(SYSTEM_CONFIG_FOLDER / "client.toml"))
         settings["log"] = str(LOG_FOLDER / "mount.log")
     for option in options.split(","):
         name, _, value = option.partition("=")
-        if name == "remount":
-            raise click.UsageError("options cannot be changed in place: unmount, then mount again")
         if name in OURS:
             settings[name] = value
         elif name not in NOT_FOR_THE_MOUNT and not name.lower().startswith("x-"):
@@ -67,7 +69,7 @@ def main(source: str, folder: str, options: str, fake: bool, **_: object) -> Non
       sector  /sector  fuse.sector  _netdev,nofail  0  0
     """
     arguments = mount_arguments(source, folder, options)
-    if fake or _is_mounted(folder):
+    if fake or (REMOUNT not in options.split(",") and _is_mounted(folder)):
         return
     try:
         if os.geteuid() == 0:

@@ -14,7 +14,8 @@ from sectorfs.cli.common import config_option
 from sectorfs.cli.processes import Launch, wait_until_ready
 from sectorfs.errors import SectorError
 from sectorfs.mount.kernel.point import require_device, resolved
-from sectorfs.mount.options import parse_options
+from sectorfs.mount.kernel.remount import remount
+from sectorfs.mount.options import REMOUNT, parse_options
 
 USUAL_WAIT = 10.0
 
@@ -27,7 +28,7 @@ USUAL_WAIT = 10.0
     "options",
     multiple=True,
     metavar="OPTION,…",
-    help="ro, suid, dev, noexec, sync, allow_other or noallow_other.",
+    help="ro, suid, dev, noexec, sync, allow_other, noallow_other, fsname=NAME or remount.",
 )
 @click.option("--detach", is_flag=True, help="Return once the mount works, and leave it running.")
 @click.option(
@@ -52,16 +53,20 @@ def mount(
 ) -> None:
     """Mount a cluster on the folder MNT, until `umount MNT` or `fusermount3 -u MNT`.
 
-    What a dead mount left on MNT is cleared first.
+    What a dead mount left on MNT is cleared first. With `-o remount`, it changes the options of the
+    mount that is there.
 
     \b
     Example:
       sector mount --config /etc/sector/client.toml /sector --detach
     """
-    config = find_client_config(config).absolute()
-    settings = ClientConfig.load(config)
     chosen = parse_options(options)
     folder = resolved(folder)
+    if REMOUNT in chosen:
+        remount(folder, chosen)
+        return
+    config = find_client_config(config).absolute()
+    settings = ClientConfig.load(config)
     if detach:
         require_device()
         arguments = ["--config", str(config), "--wait", str(wait or USUAL_WAIT), str(folder)]

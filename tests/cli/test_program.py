@@ -67,7 +67,9 @@ def test_a_broken_config_and_odd_words_get_no_traceback(context, word, tmp_path,
 def test_the_mount_helper_keeps_only_the_options_that_are_ours():
     arguments = mount_arguments("sector", "/a", "ro,_netdev,x-systemd.automount,config=/c,wait=5")
     assert {"--config=/c", "--wait=5"} <= set(arguments)
-    assert arguments[-5:] == ["-o", "ro", "--detach", "--", "/a"]
+    assert arguments[-5:] == ["-o", "fsname=sector,ro", "--detach", "--", "/a"]
+    assert "fsname=sector,ro" in mount_arguments("/sector", "/sector", "ro")
+    assert r"fsname=a\,b,remount" in mount_arguments("a,b", "/a", "remount,user_id=0")
 
 
 def test_init_prints_json_and_puts_the_metrics_where_it_is_told(tmp_path):

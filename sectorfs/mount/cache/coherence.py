@@ -111,13 +111,17 @@ class MountCaches:
             pages.sizes.abandon(reply)
 
     async def reply_current_attr(
-        self, caller: Caller, ino: int, pid: int
+        self, caller: Caller, ino: int, pid: int, is_statx: bool
     ) -> pyfuse3.EntryAttributes:
         """Makes the reply to a getattr."""
         if pages := self._pages.get(ino):
             await pages.before_replying()
         with self.replying(ino, pid, ReplyKind.ATTRIBUTES) as reply:
-            return self.reply_attr(await self.attr(caller, ino), pid, reply)
+            answer = await self.attr(caller, ino)
+            entry = self.reply_attr(answer, pid, reply)
+        if is_statx:
+            self._kernel.add_birth_time(answer.attr.btime)
+        return entry
 
     def reply_attr(
         self, answer: AttrAnswer, pid: int = 0, reply: SizeReply | None = None

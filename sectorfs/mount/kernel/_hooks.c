@@ -12,8 +12,11 @@
 #define FUSE_USE_VERSION 32
 #include <dlfcn.h>
 #include <fuse_lowlevel.h>
+#include <linux/fs.h>
 #include <sys/file.h>
 #include <sys/ioctl.h>
+
+#include "_new_requests.h"
 
 #define MAX_BACKGROUND 64 /* requests that no caller waits for, such as read-ahead */
 #define PROBE_BUCKETS 1024
@@ -27,6 +30,9 @@ static struct fuse_lowlevel_ops stock, extended;
 static int attached, device = -1;
 static u64 latest_detail;
 static pid_t latest_pid;
+static int is_statx;     /* the request that was read last */
+static int replies_statx; /* the next reply with attributes does, with this birth time */
+static long long birth_time;
 static int probe_watchers[PROBE_BUCKETS]; /* by inode; a collision costs only time */
 
 /* Requests that are answered from Python, by the reply functions below. */
@@ -110,6 +116,36 @@ static void hook_copy_file_range(fuse_req_t request, fuse_ino_t source_ino, off_
            (u64)target->fh, (long long)position, (u64)size, (int)fuse_req_ctx(request)->pid);
 }
 
+/* Only the ioctls of lsattr and chattr exist. Each has a second form, with other bits. */
+static void hook_ioctl(fuse_req_t request, fuse_ino_t ino, int command, void *address,
+                       struct fuse_file_info *file, unsigned how, const void *data, size_t size,
+                       size_t room)
+{
+    const struct fuse_ctx *caller = fuse_req_ctx(request);
+    const struct fsxattr *wide = data;
+    unsigned number = command, flags;
+    if (number == FS_IOC_GETFLAGS || number == FS_IOC_FSGETXATTR) {
+        submit(request, "get_flags", "(KIIii)", (u64)ino, caller->uid, caller->gid,
+               (int)caller->pid, number == FS_IOC_FSGETXATTR);
+        return;
+    }
+    if (number == FS_IOC_SETFLAGS && size >= sizeof flags) {
+        memcpy(&flags, data, sizeof flags);
+    } else if (number == FS_IOC_FSSETXATTR && size >= sizeof *wide) {
+        if (wide->fsx_xflags & ~(FS_XFLAG_IMMUTABLE | FS_XFLAG_APPEND) || wide->fsx_projid) {
+            fuse_reply_err(request, EOPNOTSUPP);
+            return;
+        }
+        flags = (wide->fsx_xflags & FS_XFLAG_IMMUTABLE ? FS_IMMUTABLE_FL : 0) |
+                (wide->fsx_xflags & FS_XFLAG_APPEND ? FS_APPEND_FL : 0);
+    } else {
+        fuse_reply_err(request, ENOTTY);
+        return;
+    }
+    submit(request, "set_flags", "(KIIiI)", (u64)ino, caller->uid, caller->gid, (int)caller->pid,
+           flags);
+}
+
 /* Requests that pyfuse3 answers. Its handler starts before the next request is read, and finds
  * what pyfuse3 drops in detail() and pid(). */
 
@@ -139,6 +175,12 @@ static void hook_flush(fuse_req_t request, fuse_ino_t ino, struct fuse_file_info
 {
     note(request, file->lock_owner);
     stock.flush(request, ino, file);
+}
+
+static void hook_getattr(fuse_req_t request, fuse_ino_t ino, struct fuse_file_info *file)
+{
+    note(request, is_statx);
+    stock.getattr(request, ino, file);
 }
 
 static void hook_setattr(fuse_req_t request, fuse_ino_t ino, struct stat *attr, int fields,
@@ -182,12 +224,13 @@ static const struct fuse_lowlevel_ops *extend(const struct fuse_lowlevel_ops *gi
     memcpy(&stock, given, size < sizeof stock ? size : sizeof stock);
     extended = stock;
     attached = on_submit && stock.init && stock.read && stock.write_buf && stock.flush &&
-               stock.setattr && stock.setxattr && stock.getxattr;
+               stock.getattr && stock.setattr && stock.setxattr && stock.getxattr;
     if (attached) {
         extended.init = hook_init;
         extended.read = hook_read;
         extended.write_buf = hook_write_buf;
         extended.flush = hook_flush;
+        extended.getattr = hook_getattr;
         extended.setattr = hook_setattr;
         extended.setxattr = hook_setxattr;
         extended.getxattr = hook_getxattr;
@@ -195,6 +238,7 @@ static const struct fuse_lowlevel_ops *extend(const struct fuse_lowlevel_ops *gi
         extended.setlk = hook_setlk;
         extended.flock = hook_flock;
         extended.fallocate = hook_fallocate;
+        extended.ioctl = hook_ioctl;
         extended.lseek = hook_lseek;
         extended.copy_file_range = hook_copy_file_range;
     }
@@ -229,7 +273,22 @@ int fuse_session_receive_buf(struct fuse_session *session, struct fuse_buf *buff
         fcntl(device, F_SETFL, O_NONBLOCK);
     }
     int result = real(session, buffer);
+    /* Only a long write stays in a pipe. */
+    is_statx = result > 0 && !(buffer->flags & FUSE_BUF_IS_FD) && rename_request(buffer->mem);
     return result == -EAGAIN ? -EINTR : result;
+}
+
+int fuse_reply_attr(fuse_req_t request, const struct stat *attr, double seconds)
+{
+    static __typeof__(&fuse_reply_attr) real;
+    if (replies_statx) {
+        struct statx_reply reply = statx_reply_of(attr, seconds, birth_time);
+        replies_statx = 0;
+        return fuse_reply_buf(request, (const char *)&reply, sizeof reply);
+    }
+    if (!real)
+        real = dlsym(RTLD_NEXT, __func__);
+    return real(request, attr, seconds);
 }
 
 /* The module. A request is known by its address, and must get exactly one reply. */
@@ -326,6 +385,39 @@ static PyObject *reply_count(PyObject *module, PyObject *args)
     Py_RETURN_NONE;
 }
 
+static PyObject *reply_flags(PyObject *module, PyObject *args)
+{
+    fuse_req_t request;
+    unsigned flags;
+    int is_wide;
+    if (!PyArg_ParseTuple(args, "O&Ii", to_request, &request, &flags, &is_wide))
+        return NULL;
+    struct fsxattr wide = {.fsx_xflags = (flags & FS_IMMUTABLE_FL ? FS_XFLAG_IMMUTABLE : 0) |
+                                         (flags & FS_APPEND_FL ? FS_XFLAG_APPEND : 0)};
+    if (is_wide)
+        fuse_reply_ioctl(request, 0, &wide, sizeof wide);
+    else
+        fuse_reply_ioctl(request, 0, &flags, sizeof flags);
+    Py_RETURN_NONE;
+}
+
+static PyObject *reply_ioctl_done(PyObject *module, PyObject *args)
+{
+    fuse_req_t request;
+    if (!PyArg_ParseTuple(args, "O&", to_request, &request))
+        return NULL;
+    fuse_reply_ioctl(request, 0, NULL, 0);
+    Py_RETURN_NONE;
+}
+
+static PyObject *add_birth_time(PyObject *module, PyObject *args)
+{
+    if (!PyArg_ParseTuple(args, "L", &birth_time))
+        return NULL;
+    replies_statx = 1;
+    Py_RETURN_NONE;
+}
+
 static PyMethodDef functions[] = {
     {"attach", attach, METH_VARARGS, "Names the callbacks. Call it before pyfuse3.init."},
     {"is_attached", is_attached, METH_NOARGS, "Whether pyfuse3's session has the hooks."},
@@ -337,6 +429,9 @@ static PyMethodDef functions[] = {
     {"reply_lock", reply_lock, METH_VARARGS, "Answers getlk."},
     {"reply_offset", reply_offset, METH_VARARGS, "Answers lseek."},
     {"reply_count", reply_count, METH_VARARGS, "Answers copy_file_range."},
+    {"reply_flags", reply_flags, METH_VARARGS, "Answers get_flags."},
+    {"reply_ioctl_done", reply_ioctl_done, METH_VARARGS, "Answers set_flags."},
+    {"add_birth_time", add_birth_time, METH_VARARGS, "Makes the next reply that of a statx."},
     {NULL},
 };
 

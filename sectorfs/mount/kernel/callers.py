@@ -28,6 +28,11 @@ def caller_of(context: pyfuse3.RequestContext) -> Caller:
     return _caller(context.uid, context.gid, context.pid, int(time.monotonic()))
 
 
+def caller_with(uid: int, gid: int, pid: int) -> Caller:
+    """Like `caller_of`, for a request that comes through the hooks."""
+    return _caller(uid, gid, pid, int(time.monotonic()))
+
+
 def writer_of(context: pyfuse3.RequestContext, umask: int | None = None) -> Caller:
     """Like `caller_of`, with the umask. It is for a request that may submit a spec, since the job's
     output follows the writer's umask.

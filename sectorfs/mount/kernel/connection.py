@@ -41,6 +41,9 @@ class FuseConnection:
         self.reply_lock = hooks.reply_lock
         self.reply_offset = hooks.reply_offset
         self.reply_count = hooks.reply_count
+        self.reply_flags = hooks.reply_flags
+        self.reply_ioctl_done = hooks.reply_ioctl_done
+        self.add_birth_time = hooks.add_birth_time
 
     def drop_attributes(self, ino: int) -> bool:
         try:
@@ -59,9 +62,8 @@ class FuseConnection:
         """`submit` gets the requests that come through the hooks, and `interrupt` their signals."""
         operations.init = self._initialised.set  # type: ignore[method-assign]
         hooks.attach(submit, interrupt)
-        names = {f"fsname={point.SUBTYPE}", f"subtype={point.SUBTYPE}"}
         try:
-            pyfuse3.init(operations, str(self._folder), options | names)
+            pyfuse3.init(operations, str(self._folder), options | {f"subtype={point.SUBTYPE}"})
         except RuntimeError:  # libfuse has printed the reason
             raise SectorError(errno.EIO, f"cannot mount on {quoted(str(self._folder))}") from None
         require_hooks()

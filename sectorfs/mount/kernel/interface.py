@@ -10,6 +10,7 @@ from sectorfs.mount.kernel.callers import state_of
 from sectorfs.protocol.namespace import Attr
 
 BLOCK_SIZE = 256 << 10  # what programs are advised to read and write at once
+NO_NAME = b"/"  # what the kernel creates for O_TMPFILE
 
 # The flags in the detail of a read or a write, as in _hooks.c.
 APPENDS, WRITES_BACK, DIRECT = 1, 2, 4
@@ -37,7 +38,8 @@ class Kernel(Protocol):
 
     def request_detail(self) -> int:
         """The flags above for a read or a write, the lock owner for a flush, the flags for a
-        setxattr, and for a setattr whether the caller gave a time other than the present."""
+        setxattr, for a getattr whether it is a statx, and for a setattr whether the caller gave a
+        time other than the present."""
 
     def request_pid(self) -> int:
         """The thread behind a request that has a detail, or 0 if it is not known."""
@@ -81,6 +83,13 @@ class Kernel(Protocol):
     def reply_offset(self, request: int, offset: int, /) -> None: ...
 
     def reply_count(self, request: int, count: int, /) -> None: ...
+
+    def reply_flags(self, request: int, flags: int, is_wide: int, /) -> None: ...
+
+    def reply_ioctl_done(self, request: int, /) -> None: ...
+
+    def add_birth_time(self, nanoseconds: int, /) -> None:
+        """A getattr that is a statx must call it last of all. 0 stands for an unknown time."""
 
 
 def to_kernel(attr: Attr, attr_seconds: float = 0.0) -> pyfuse3.EntryAttributes:

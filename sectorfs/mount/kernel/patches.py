@@ -1,9 +1,10 @@
 """Every change that the mount makes to pyfuse3 and libfuse. There are two.
 
-**The hooks** in `_hooks.c` replace two functions of libfuse, to get the requests (locks, fallocate,
-lseek, copy_file_range) and the details of requests that pyfuse3 does not pass on. The dynamic
-linker binds pyfuse3 to them only if they are loaded first, so this module must be imported before
-pyfuse3 is. `require_hooks` checks the outcome.
+**The hooks** in `_hooks.c` replace three functions of libfuse, to get the requests (locks,
+fallocate, lseek, copy_file_range, ioctl) and the details of requests that pyfuse3 does not pass on,
+and the two that libfuse does not know (`_new_requests.h`). The dynamic linker binds pyfuse3 to them
+only if they are loaded first, so this module must be imported before pyfuse3 is.
+`require_hooks` checks the outcome.
 
 **The wait for the next request.** pyfuse3's workers go through trio's scheduler three times for
 each request, which costs more than most handlers. But a program's next request tends to come
@@ -15,6 +16,7 @@ adding one to `KNOWN_PYFUSE3` and to pyproject.toml, check in its `internal.pxi`
 
 - it calls `fuse_session_new` and `fuse_session_receive_buf`, and reads again after EINTR;
 - one thread reads the requests, and starts each handler before it reads the next request;
+- it calls `fuse_reply_attr` as soon as `getattr` has returned;
 - it finds `Lock` and `lowlevel.wait_readable` through the module's attribute `trio`, and uses that
   lock only to let one worker wait at a time.
 

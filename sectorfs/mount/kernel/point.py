@@ -7,7 +7,7 @@ import subprocess
 import threading
 from pathlib import Path
 
-from sectorfs.base.mounts import mount_table
+from sectorfs.base.mounts import MountEntry, mount_table
 from sectorfs.errors import SectorError, quoted
 
 SUBTYPE = "sector"
@@ -16,10 +16,15 @@ GLANCE_SECONDS = 2.0
 READ_AHEAD_KIB = 1024
 
 
-def device_at(folder: Path) -> str | None:
-    """MAJOR:MINOR of the topmost mount on `folder`, if that is one of Sector's."""
+def mount_at(folder: Path) -> MountEntry | None:
+    """The topmost mount on `folder`, if that is one of Sector's."""
     top = next((entry for entry in reversed(mount_table()) if entry.point == folder), None)
-    return top.device if top and top.kind == f"fuse.{SUBTYPE}" else None
+    return top if top and top.kind == f"fuse.{SUBTYPE}" else None
+
+
+def device_at(folder: Path) -> str | None:
+    """That mount's MAJOR:MINOR."""
+    return top.device if (top := mount_at(folder)) else None
 
 
 def resolved(folder: Path) -> Path:

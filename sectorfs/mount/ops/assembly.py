@@ -15,6 +15,7 @@ from sectorfs.mount.cache.readers import ReadPrefetcher
 from sectorfs.mount.cache.walks import WalkPrefetcher
 from sectorfs.mount.kernel.interface import Kernel
 from sectorfs.mount.ops.files import FileOps
+from sectorfs.mount.ops.flags import FlagOps
 from sectorfs.mount.ops.folders import FolderOps
 from sectorfs.mount.ops.hooked import HookedOps
 from sectorfs.mount.ops.lock_guard import LockGuard
@@ -57,15 +58,15 @@ def build_handlers(
         FolderOps(changes, kernel, caches, views, walks, lookups),
         XattrOps(files, changes, kernel, caches, lock_guard),
     )
-    return MountHandlers(
-        operations, HookedOps(files, kernel, caches, file_ops, nursery), caches, changes
-    )
+    flags = FlagOps(files, changes, caches, lock_guard)
+    hooked = HookedOps(files, kernel, caches, file_ops, flags, nursery)
+    return MountHandlers(operations, hooked, caches, changes)
 
 
 def _gather(placeholders: PlaceholderInodes, *parts: object) -> pyfuse3.Operations:
     """Makes one object of all the parts' methods that are marked with `@handler`."""
     operations = pyfuse3.Operations()
-    operations.supports_dot_lookup = False
+    operations.supports_dot_lookup = True  # by which the kernel resolves file handles
     for part in parts:
         for name, method in inspect.getmembers(part, lambda each: hasattr(each, "is_handler")):
             if "context" in inspect.signature(method).parameters and name != "statfs":

@@ -10,8 +10,10 @@ from sectorfs.base import linux
 from sectorfs.client.files.files import Files
 from sectorfs.errors import SectorError
 from sectorfs.mount.cache.coherence import MountCaches
+from sectorfs.mount.kernel.callers import caller_with
 from sectorfs.mount.kernel.interface import Kernel
 from sectorfs.mount.ops.files import FileOps
+from sectorfs.mount.ops.flags import FlagOps
 from sectorfs.mount.ops.handlers import errno_for
 from sectorfs.protocol.files import LOCK_END, Lock, LockKind
 from sectorfs.protocol.namespace import GetSpace
@@ -31,7 +33,7 @@ LOCK_TYPES = {kind: number for number, kind in LOCK_KINDS.items()}
 
 
 class HookedOps:
-    """Handles locks, fallocate, lseek, copy_file_range and probes.
+    """Handles locks, fallocate, lseek, copy_file_range, chattr's flags and probes.
 
     Each request must get exactly one reply. So a handler ends by replying, or raises before it has.
     """
@@ -42,6 +44,7 @@ class HookedOps:
         kernel: Kernel,
         caches: MountCaches,
         file_ops: FileOps,
+        flags: FlagOps,
         nursery: trio.Nursery,
     ) -> None:
         self._files = files
@@ -49,6 +52,7 @@ class HookedOps:
         self._caches = caches
         self._file_ops = file_ops
         self._file = file_ops.file
+        self._flags = flags
         self._nursery = nursery
         self._interruptions: dict[int, trio.Event] = {}
         self._waiters = 0
@@ -161,6 +165,18 @@ class HookedOps:
             if copied:
                 await pages.extended(position, position + copied)
         self._kernel.reply_count(request, copied)
+
+    async def get_flags(
+        self, request: int, ino: int, uid: int, gid: int, pid: int, is_wide: int
+    ) -> None:
+        flags = await self._flags.get(caller_with(uid, gid, pid), ino)
+        self._kernel.reply_flags(request, flags, is_wide)
+
+    async def set_flags(
+        self, request: int, ino: int, uid: int, gid: int, pid: int, flags: int
+    ) -> None:
+        await self._flags.set(caller_with(uid, gid, pid), ino, flags, pid)
+        self._kernel.reply_ioctl_done(request)
 
     async def probe(self, request: int, ino: int, pid: int) -> None:
         """Handles the request for `security.capability` that comes before each write, where it must

@@ -1,5 +1,6 @@
 """The handlers that look names up, make them, and read and change attributes."""
 
+import errno
 import math
 import stat
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from pyfuse3 import EntryAttributes, RequestContext, SetattrFields, StatvfsData
 from sectorfs.client.changes.tree import LoggedTree
 from sectorfs.client.changes.view import ABSENT
 from sectorfs.client.files.files import Files
+from sectorfs.errors import SectorError
 from sectorfs.mount.cache.coherence import MountCaches
 from sectorfs.mount.cache.lookups import LookupPrefetcher
 from sectorfs.mount.cache.metadata import AttrAnswer
@@ -28,6 +30,7 @@ from sectorfs.protocol.namespace import (
     ROOT_INO,
     GetSpace,
     Link,
+    Lookup,
     MakeNode,
     ReadLink,
     SetAttr,
@@ -67,6 +70,8 @@ class NamespaceOps:
 
     @handler
     async def lookup(self, parent: int, name: bytes, context: RequestContext) -> EntryAttributes:
+        if name in (b".", b".."):
+            return await self._find_by_handle(parent, name, context)
         if is_virtual(parent) or (parent == ROOT_INO and name in RESERVED_NAMES):
             return to_kernel(await self._views.lookup(caller_of(context), parent, name))
         caller = caller_of(context)
@@ -97,9 +102,13 @@ class NamespaceOps:
 
     @handler
     async def getattr(self, ino: int, context: RequestContext) -> EntryAttributes:
-        if is_virtual(ino):
-            return to_kernel(await self._views.attr(caller_of(context), ino))
-        return await self._caches.reply_current_attr(caller_of(context), ino, context.pid)
+        is_statx, caller = bool(self._kernel.request_detail()), caller_of(context)
+        if not is_virtual(ino):
+            return await self._caches.reply_current_attr(caller, ino, context.pid, is_statx)
+        entry = to_kernel(await self._views.attr(caller, ino))
+        if is_statx:
+            self._kernel.add_birth_time(0)
+        return entry
 
     @handler
     async def setattr(
@@ -217,6 +226,22 @@ class NamespaceOps:
         report.f_ffree = report.f_favail = FREE_INODES
         report.f_namemax = MAX_NAME
         return report
+
+    async def _find_by_handle(
+        self, ino: int, name: bytes, context: RequestContext
+    ) -> EntryAttributes:
+        """A file handle holds an inode's number. If the kernel has forgotten that inode, it asks
+        for its ".", and then for the ".." of each folder up to one that it knows."""
+        if is_virtual(ino):  # their numbers last only while the kernel knows them
+            raise SectorError(errno.ESTALE)
+        caller, asked = caller_of(context), trio.current_time()
+        if name == b".":
+            answer = await self._caches.attr(caller, ino)
+        else:
+            answer = AttrAnswer(await self._call(Lookup(caller, ino, name)), asked)
+        if not answer.attr.nlink:
+            raise SectorError(errno.ESTALE)
+        return self._caches.reply_attr(answer, context.pid)
 
     async def _make(self, request: MakeNode) -> EntryAttributes:
         require_real(request.parent)
