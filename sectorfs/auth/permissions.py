@@ -1,4 +1,4 @@
-"""What a user may do to a file or a folder, by its owner and mode. The rules are Linux's.
+"""What a user may do to a file or a folder, by its owner, mode and ACL. The rules are Linux's.
 
 The master checks every request by these rules. The holder of a folder's lease checks its own
 changes by them too, so that the master will not refuse a change whose call has returned. No I/O
@@ -8,8 +8,9 @@ happens here.
 import errno
 import os
 import stat
-from typing import Protocol
+from typing import Any, Protocol
 
+from sectorfs.auth import acls
 from sectorfs.auth.rules import MAX_ID
 from sectorfs.errors import SectorError
 from sectorfs.protocol.namespace import ROOT_INO, SetAttr
@@ -37,12 +38,25 @@ class Owned(Protocol):
     @property
     def gid(self) -> int: ...
 
+    @property
+    def acl(self) -> bytes: ...
+
+    @property
+    def default_acl(self) -> bytes: ...
+
 
 def without_set_ids(mode: int) -> int:
     """The mode after a write or a change of owner. Setgid stays if the group cannot execute."""
     if stat.S_ISDIR(mode):
         return mode
     return mode & ~(stat.S_ISUID | (stat.S_ISGID if mode & stat.S_IXGRP else 0))
+
+
+def inherited(folder: Owned, mode: int, umask: int) -> tuple[int, bytes, bytes]:
+    """The mode, `acl` and `default_acl` of a new inode. A default ACL takes the umask's place."""
+    if folder.default_acl:
+        return acls.inherit(folder.default_acl, mode)
+    return mode & ~(umask & 0o777), b"", b""
 
 
 def clamp_time(nanoseconds: int) -> int:
@@ -66,15 +80,33 @@ class UserRights:
         return self.is_root or inode.uid == self.uid
 
     def may(self, inode: Owned, want: int) -> bool:
-        """Whether the mode bits allow `want`, which is a mask as for os.access."""
+        """Whether the mode and the ACL allow `want`, which is a mask as for os.access."""
         if self.is_root:
             return not want & os.X_OK or stat.S_ISDIR(inode.mode) or bool(inode.mode & 0o111)
-        shift = 6 if inode.uid == self.uid else 3 if self.in_group(inode.gid) else 0
-        return (inode.mode >> shift) & want == want
+        if inode.uid == self.uid:
+            return (inode.mode >> 6) & want == want
+        if inode.acl and inode.mode & stat.S_IRWXG:  # Linux ignores an ACL whose mask is empty
+            return self._acl_allows(inode, want)
+        return (inode.mode >> (3 if self.in_group(inode.gid) else 0)) & want == want
+
+    def _acl_allows(self, inode: Owned, want: int) -> bool:
+        """One entry must give all of `want`. A user whom any entry matches is not among others."""
+        mask, is_other = inode.mode >> 3, True
+        for tag, rights, id in acls.unpack_entries(inode.acl):
+            if tag == acls.USER:
+                if id == self.uid:
+                    return rights & mask & want == want
+            elif self.in_group(id if tag == acls.GROUP else inode.gid):
+                if rights & mask & want == want:
+                    return True
+                is_other = False
+        return is_other and inode.mode & want == want
 
     def require(self, inode: Owned, want: int) -> None:
         if not self.may(inode, want):
-            verb = next(v for bit, v in _VERBS.items() if want & bit and not self.may(inode, bit))
+            wanted = [bit for bit in _VERBS if want & bit]
+            # Two groups' entries may each give a part of what is wanted.
+            verb = _VERBS[next((bit for bit in wanted if not self.may(inode, bit)), wanted[0])]
             raise SectorError(errno.EACCES, f"uid {self.uid} may not {verb} {_describe(inode)}")
         self.require_privilege(inode, want)
 
@@ -129,18 +161,38 @@ class UserRights:
 
     def changed_attributes(
         self, inode: Owned, request: SetAttr, now: int, is_writer: bool
-    ) -> dict[str, int]:
-        """The owner, mode and times that the request gives the inode, by the names of the fields.
+    ) -> dict[str, Any]:
+        """The owner, mode, ACLs and times that the request gives the inode, by their field names.
 
         `is_writer` says whether the user has the file open for writing.
         """
         fields = self._new_owner(inode, request) | self._new_times(inode, request, now)
+        if request.acl is not None or request.default_acl is not None:
+            mode, gid = fields.get("mode", inode.mode), fields.get("gid", inode.gid)
+            fields |= self._new_acls(inode, request, mode, gid)
         if request.mode is not None:
             gid = fields.get("gid", inode.gid)
             fields["mode"] = self._new_mode(inode, request.mode, gid, is_writer)
         return fields
 
-    def _new_owner(self, inode: Owned, request: SetAttr) -> dict[str, int]:
+    def _new_acls(self, inode: Owned, request: SetAttr, mode: int, gid: int) -> dict[str, Any]:
+        fields: dict[str, Any] = {}
+        if stat.S_ISLNK(mode):
+            raise SectorError(errno.EOPNOTSUPP, "a symlink cannot have an ACL")
+        if request.default_acl is not None:
+            fields["default_acl"] = acls.checked_value(request.default_acl)
+            if fields["default_acl"] and not stat.S_ISDIR(mode):
+                raise SectorError(errno.EACCES, "only a folder can have a default ACL")
+        if request.acl is not None:
+            fields |= {"mode": mode, "acl": b""}
+            if value := acls.checked_value(request.acl):
+                bits, acl = acls.split_value(value)
+                lost = 0 if self.is_root or self.in_group(gid) else stat.S_ISGID
+                fields |= {"mode": mode & ~(0o777 | lost) | bits, "acl": acl}
+        self.require_owner(inode)
+        return fields
+
+    def _new_owner(self, inode: Owned, request: SetAttr) -> dict[str, Any]:
         if request.uid is None and request.gid is None:
             return {}
         uid = inode.uid if request.uid is None else request.uid
@@ -184,7 +236,7 @@ class UserRights:
 
 def _describe(inode: Owned) -> str:
     """Describes an inode without its name, which the user may have no right to list."""
-    rights = f"{stat.filemode(inode.mode)} {inode.uid}:{inode.gid}"
+    rights = f"{stat.filemode(inode.mode)}{'+' if inode.acl else ''} {inode.uid}:{inode.gid}"
     if inode.ino == ROOT_INO:
         return f"the root folder ({rights})"
     return f"the {'folder' if stat.S_ISDIR(inode.mode) else 'file'} ({rights}, inode {inode.ino})"

@@ -17,6 +17,7 @@ TRASH_NAME = b".trash"  # in the root
 RESERVED_NAMES = (b".replicas", b".cluster")  # in the root
 MAX_NAME = 255
 MAX_LISTING = 4096
+ACL_BYTES_PER_ENTRY = 128  # so many count as one more entry, against the limits of a reply
 MAX_FILE_SIZE = 1 << 60
 FOLDER_SIZE = 4096  # as `stat` shows it
 DURABILITY_XATTR = b"user.sector.durability"
@@ -24,6 +25,8 @@ TRASH_XATTR = b"user.sector.trash"
 ACL_XATTR = b"system.posix_acl_access"
 DEFAULT_ACL_XATTR = b"system.posix_acl_default"
 CAPABILITY_XATTR = b"security.capability"
+INODE_XATTRS = (ACL_XATTR, DEFAULT_ACL_XATTR, CAPABILITY_XATTR)  # those that `Attr` carries
+SELINUX_XATTR = b"security.selinux"  # not kept: SELinux labels a FUSE mount as a whole
 
 RENAME_NOREPLACE = 1
 RENAME_EXCHANGE = 2
@@ -67,6 +70,11 @@ class Attr(Row, frozen=True):
     acl: bytes = b""  # the entries that the mode does not hold: see `auth.acls`
     default_acl: bytes = b""  # of a folder
     capability: bytes = b""  # the value of CAPABILITY_XATTR
+
+
+def acl_bytes(entries: "list[Entry]") -> int:
+    """How much their ACLs add to a message."""
+    return sum([len(entry.attr.acl) + len(entry.attr.default_acl) for entry in entries])
 
 
 class Lookup(Request[Attr], frozen=True):

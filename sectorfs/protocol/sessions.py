@@ -91,6 +91,7 @@ class Invalidate(Request[None], frozen=True):
 
     inos: list[int]
     entries: list[tuple[int, bytes]] = []  # folder and name
+    acls: list[int] = []  # those of `inos` whose ACLs or capability have changed
 
 
 class Service(Message, frozen=True):

@@ -17,7 +17,7 @@ class TreeEntry(Row, frozen=True, gc=False):
     mtime: int
     version: int
     target: bytes  # of a symlink
-    is_readable: bool  # by the caller, as the mode bits have it; a folder must be searchable too
+    is_readable: bool  # by the caller, as mode and ACL have it; a folder must be searchable too
 
 
 class TreeEntries(Message, frozen=True):

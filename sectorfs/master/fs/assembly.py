@@ -73,7 +73,9 @@ class Assembly:
         # A job pins its input by cloning it, which must not count against its owner's quota.
         is_clone = request.slices and not request.extents
         scratch = BORROWED if request.scratch and is_clone else int(request.scratch)
-        empty = self.names.new_inode(user, folder, mode, replication=replication, scratch=scratch)
+        empty = self.names.new_inode(
+            user, folder, mode, umask=request.umask, replication=replication, scratch=scratch
+        )
         return self._fill(user, empty, request)
 
     def _fill(self, user: EffectiveUser, inode: Inode, request: Assemble) -> Inode:

@@ -1,10 +1,11 @@
-"""chmod, chown, truncate and utimes."""
+"""chmod, chown, truncate, utimes and setting ACLs."""
 
 import errno
 import os
 
 from sectorfs.errors import SectorError
 from sectorfs.master.fs.access import Access, EffectiveUser
+from sectorfs.master.fs.capabilities import require_may_drop_capability, require_may_set_capability
 from sectorfs.master.fs.contents import FileContents, require_file
 from sectorfs.master.fs.leases import LeaseManager
 from sectorfs.master.meta.history.numbers import FIRST_SNAPSHOT_INO
@@ -46,6 +47,18 @@ class Attributes:
                 if error.errno != errno.ESTALE:
                     raise
 
+    def set_capability(self, user: EffectiveUser, inode: Inode, value: bytes | None) -> None:
+        if value is None:
+            is_writer = user.uid in self._access.handles.writers(user.session, inode.ino)
+            require_may_drop_capability(user, inode, is_writer)
+        else:
+            require_may_set_capability(user, inode, value)
+        if inode.is_folder:
+            user.will_change(inode.ino)
+        else:  # or a write from before would be committed afterwards, and remove it
+            self._leases.require_turn(user.session, inode.ino)
+        self._tree.update(inode.ino, capability=value or b"", ctime=self._tree.now())
+
     def change(
         self, user: EffectiveUser, inode: Inode, request: SetAttr, *, through_handle: bool
     ) -> Attr:
@@ -58,7 +71,7 @@ class Attributes:
             is_writer = user.uid in self._access.handles.writers(user.session, inode.ino)
         now = self._tree.now()
         columns = user.changed_attributes(inode, request, now, is_writer)
-        if request.mode is not None:
+        if request.mode is not None or request.acl is not None:
             rules = self._access.rules
             columns["mode"] = rules.allowed_mode(inode.parent, columns["mode"], inode.nlink)
         if request.size is not None:
@@ -69,11 +82,14 @@ class Attributes:
                 user.require(inode, os.W_OK)
         if inode.is_folder:
             user.will_change(inode.ino)
-            if "mode" in columns:  # as it is after a change of owner too
+            if "mode" in columns or "default_acl" in columns:
                 self._access.rules.check_new_rights(inode.ino)
+            if "mode" in columns:  # as it is after a change of owner or ACL too
                 user.will_change_below(inode.ino)
         elif columns or request.size is not None:
             self._leases.require_turn(user.session, inode.ino)
+            if inode.capability and "uid" in columns:
+                columns["capability"] = b""
         if request.size is not None:
             self._contents.truncate(user, inode, request.size)
         if not columns and (request.size is not None or not user.owns(inode)):

@@ -138,6 +138,7 @@ class FileContents:
             mtime=mtime,
             ctime=inode.next_ctime(mtime, self._tree.now()),
             version=inode.version + 1,
+            capability=b"",
             from_job=int(inode.from_job and self._tree.in_work_area(inode.ino)),
             author=NOBODY_YET if not size else authors.pop() if len(authors) == 1 else SEVERAL,
         )

@@ -15,6 +15,7 @@ from sectorfs.master.meta.tree import Tree
 from sectorfs.master.sessions.dispatcher import MustWait
 from sectorfs.master.sessions.session import SessionState
 from sectorfs.protocol.namespace import (
+    ACL_BYTES_PER_ENTRY,
     MAX_LISTING,
     MAX_NAME,
     ROOT_INO,
@@ -27,12 +28,14 @@ from sectorfs.protocol.namespace import (
     Lookup,
     ReadLink,
     Resolve,
+    acl_bytes,
 )
 from sectorfs.protocol.snapshots import SNAPSHOTS_NAME
 
 MAX_PATH = 4095
 MAX_SYMLINKS = 40
 FOLDER_COST = 4  # entries
+MAX_ACL_BYTES = 2 << 20  # in one page of a listing
 _SHARED_AND_STICKY = stat.S_ISVTX | stat.S_IWOTH
 
 
@@ -48,6 +51,11 @@ def existing(tree: Tree, folder: Inode, name: bytes) -> Inode:
     if inode := tree.child(folder.ino, name):
         return inode
     raise SectorError(errno.ENOENT, f"there is no {quoted(name)}")
+
+
+def weight_of(entries: list[Entry]) -> int:
+    """As how many entries they count against the room in a reply."""
+    return len(entries) + acl_bytes(entries) // ACL_BYTES_PER_ENTRY
 
 
 class LookupRequests:
@@ -79,7 +87,7 @@ class LookupRequests:
     def list_folders(self, request: ListFolders, session: SessionState) -> dict[int, Listing]:
         user = self._access.user(session, request.caller)
         listings = {request.ino: (first := self._list(user, request.ino, 0, MAX_LISTING))}
-        room = min(request.room, MAX_LISTING) - len(first.entries)
+        room = min(request.room, MAX_LISTING) - weight_of(first.entries)
         waiting = request.ahead[::-1] + _folders_in(first)
         while waiting and room > 0:
             ino, room = waiting.pop(), room - FOLDER_COST
@@ -87,7 +95,7 @@ class LookupRequests:
                 continue
             with contextlib.suppress(SectorError, MustWait):
                 listing = listings[ino] = self._list(user, ino, 0, MAX_LISTING)
-                room -= len(listing.entries)
+                room -= weight_of(listing.entries)
                 waiting += _folders_in(listing)
         return listings
 
@@ -133,6 +141,8 @@ class LookupRequests:
             self._leases.require_current_files(user.session, entry.attr.ino)
         if not (user.path_checked or user.may(folder, os.X_OK)):
             entries = [_name_only(entry) for entry in entries]
+        while acl_bytes(entries[:limit]) > MAX_ACL_BYTES:
+            limit //= 2
         return Listing(folder.parent, entries[:limit], more=len(entries) > limit)
 
     def _step(self, session: SessionState, folder: Inode, name: bytes) -> Inode:

@@ -5,6 +5,7 @@ import os
 import stat
 from typing import Any
 
+from sectorfs.auth.permissions import inherited
 from sectorfs.errors import SectorError, quoted
 from sectorfs.master.fs.access import Access, EffectiveUser
 from sectorfs.master.fs.links import Dentry, Links
@@ -70,7 +71,9 @@ class NameRequests:
             inode = self.new_inode(user, folder, mode, ino=ino, target=target, size=size)
         else:
             rdev = request.rdev if kind in _DEVICES else 0
-            inode = self.new_inode(user, folder, kind | request.mode & 0o7777, ino=ino, rdev=rdev)
+            inode = self.new_inode(
+                user, folder, kind | request.mode & 0o7777, umask=request.umask, ino=ino, rdev=rdev
+            )
         self._links.add(user, (folder.ino, request.name), inode)
         return inode.attr
 
@@ -151,9 +154,14 @@ class NameRequests:
                 self.check_may_replace(user, new_folder, old, by_folder=inode.is_folder)
             self._links.move(user, source, target, inode, old)
 
-    def new_inode(self, user: EffectiveUser, folder: Inode, mode: int, **columns: Any) -> Inode:
+    def new_inode(
+        self, user: EffectiveUser, folder: Inode, mode: int, *, umask: int = 0, **columns: Any
+    ) -> Inode:
         gid = user.gid_in(folder)
         mode = user.mode_in(folder, self._rules.allowed_mode(folder.ino, mode))
+        mode, acl, default_acl = inherited(folder, mode, umask)
+        if acl or default_acl:
+            columns |= {"acl": acl, "default_acl": default_acl}
         from_job = int(self._tree.in_work_area(folder.ino))
         return self._tree.make(mode, user.uid, gid, folder.ino, from_job=from_job, **columns)
 

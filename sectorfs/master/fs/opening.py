@@ -78,7 +78,9 @@ class OpenFiles:
                 raise SectorError(errno.ESTALE, f"{quoted(request.name)} has just been made")
             return self._open_existing(user, inode, request, execute=False)
         self.names.check_may_add(user, folder, request.name)
-        inode = self.names.new_inode(user, folder, stat.S_IFREG | request.mode & 0o7777)
+        inode = self.names.new_inode(
+            user, folder, stat.S_IFREG | request.mode & 0o7777, umask=request.umask
+        )
         self.links.add(user, (folder.ino, request.name), inode)
         handle = self.new_handle(user, inode, request.serial, request.read, request.write)
         return self._opened(session, handle, inode, with_lease=True)
@@ -144,8 +146,9 @@ class OpenFiles:
 
     def take_lease(self, request: TakeLease, session: SessionState) -> Lease:
         inode = self._inode_of(request.handle, session, os.W_OK)
-        if request.handle.uid and (mode := without_set_ids(inode.mode)) != inode.mode:
-            inode = self.tree.update(inode.ino, mode=mode, ctime=self.tree.now())
+        mode = without_set_ids(inode.mode) if request.handle.uid else inode.mode
+        if mode != inode.mode or inode.capability:
+            inode = self.tree.update(inode.ino, mode=mode, capability=b"", ctime=self.tree.now())
         return self._lease(session, inode)
 
     def commit(self, request: Commit, session: SessionState) -> Attr:

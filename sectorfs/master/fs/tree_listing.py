@@ -19,8 +19,8 @@ from sectorfs.protocol.trees import MAX_LISTED_FOLDERS, ListEntries, TreeEntries
 MAX_ENTRIES = 4096  # in one reply
 MAX_TEXT = 4 << 20  # of their names and targets
 _SELECT = (
-    "SELECT e.parent, e.name, i.ino, i.mode, i.size, i.mtime, i.version, i.target, i.uid, i.gid "
-    "FROM entries e JOIN inodes i ON i.ino = e.ino WHERE e.parent IN ({}) AND {} "
+    "SELECT e.parent, e.name, i.ino, i.mode, i.size, i.mtime, i.version, i.target, i.uid, i.gid, "
+    "i.acl FROM entries e JOIN inodes i ON i.ino = e.ino WHERE e.parent IN ({}) AND {} "
     "ORDER BY e.parent, e.name LIMIT ?"
 )
 
@@ -60,15 +60,15 @@ class TreeListing:
             self.access.folders.require_current_names(session, *request.folders)
 
         @functools.cache
-        def is_readable(mode: int, uid: int, gid: int) -> bool:
-            alike = Inode(0, mode, 1, uid, gid, 0, 0, 0, 0, 0, 0, 0, 0, 0)
+        def is_readable(mode: int, uid: int, gid: int, acl: bytes) -> bool:
+            alike = Inode(0, mode, 1, uid, gid, 0, 0, 0, 0, 0, 0, 0, 0, 0, acl=acl)
             return user.may(alike, os.R_OK | os.X_OK if stat.S_ISDIR(mode) else os.R_OK)
 
         entries, room = [], MAX_TEXT
-        for parent, name, ino, mode, size, mtime, version, target, uid, gid in rows[:MAX_ENTRIES]:
+        for parent, name, ino, mode, size, mtime, version, target, *rights in rows[:MAX_ENTRIES]:
             if (room := room - len(name) - len(target)) < 0:
                 break
-            readable = is_readable(mode, uid, gid)
+            readable = is_readable(mode, *rights)
             entries.append(
                 TreeEntry(parent, name, ino, mode, size, mtime, version, target, readable)
             )
@@ -95,4 +95,4 @@ class TreeListing:
 
 def _row_of(folder: int, name: bytes, inode: Inode) -> Row:
     facts = inode.ino, inode.mode, inode.size, inode.mtime, inode.version, inode.target
-    return folder, name, *facts, inode.uid, inode.gid
+    return folder, name, *facts, inode.uid, inode.gid, inode.acl

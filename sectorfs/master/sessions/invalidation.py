@@ -6,7 +6,7 @@ by CACHE_SECONDS at most, and still reads nothing stale.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -37,6 +37,7 @@ class Invalidation:
 
     inos: list[int] = field(default_factory=list)
     entries: list[tuple[int, bytes]] = field(default_factory=list)
+    acls: list[int] = field(default_factory=list)
     until: float = 0.0  # by then the client has dropped all of it anyway
     answered: trio.Event = field(default_factory=trio.Event)
 
@@ -119,12 +120,21 @@ class Invalidator:
     def _invalidate(self, changes: list[InodeUpdated | EntryAdded | EntryRemoved]) -> None:
         inos: set[int] = set()
         entries: set[tuple[int, bytes]] = set()
+        acls: set[int] = set()
         for change in changes:
             if isinstance(change, InodeUpdated):
-                inos.add(change.after.ino)
+                before, after = change.before, change.after
+                inos.add(after.ino)
+                if (
+                    before.acl != after.acl
+                    or before.default_acl != after.default_acl
+                    or before.capability != after.capability
+                    or (after.acl and before.mode != after.mode)
+                ):
+                    acls.add(after.ino)
             else:
                 entries.add((change.folder, change.name))
-        self._send(inos, entries, besides=self._author)
+        self._send(inos, entries, besides=self._author, acls=acls)
 
     def _invalidate_snapshots(self, changes: list[SnapshotListChanged]) -> None:
         """The author too is told of the other folders, since it cannot know that they show it."""
@@ -134,7 +144,11 @@ class Invalidator:
             self._send(set(change.others), entries, besides=None)
 
     def _send(
-        self, inos: set[int], entries: set[tuple[int, bytes]], besides: SessionState | None
+        self,
+        inos: set[int],
+        entries: set[tuple[int, bytes]],
+        besides: SessionState | None,
+        acls: Container[int] = (),
     ) -> None:
         now = trio.current_time()
         stale = defaultdict[SessionState, Invalidation](Invalidation)
@@ -146,6 +160,8 @@ class Invalidator:
                     readers[holder] = now + CACHE_SECONDS
             for invalidation in self._of_readers(readers, stale) if readers else ():
                 invalidation.inos.append(ino)
+                if ino in acls:
+                    invalidation.acls.append(ino)
         listers = {
             folder: self._interests.readers((folder, EVERY_NAME), now, besides)
             for folder in {folder for folder, _ in entries}
@@ -172,7 +188,7 @@ class Invalidator:
                 yield stale[session]
 
     async def _deliver(self, session: SessionState, invalidation: Invalidation) -> None:
-        message = Invalidate(invalidation.inos, invalidation.entries)
+        message = Invalidate(invalidation.inos, invalidation.entries, invalidation.acls)
         if await self._sessions.notify(session, message):
             invalidation.answered.set()
 

@@ -1,15 +1,16 @@
 """The trash's folders. Each is the counterpart of one live folder on one day.
 
-A counterpart has its source's owner, group and mode, and so have all those above it. That is all
-that guards the trash: the kernel and the master check its paths like any others. So a counterpart
-never gains rights. If its source has, or is another folder by now, it becomes an earlier version
-and a new one takes its name. If its source loses rights, it loses them too.
+A counterpart has its source's owner, group, mode and ACLs, and so have all those above it. That is
+all that guards the trash: the kernel and the master check its paths like any others. So a
+counterpart never gains rights. If its source has, or is another folder by now, it becomes an
+earlier version and a new one takes its name. If its source loses rights, it loses them too.
 """
 
 import operator
 import stat
 import time
 
+from sectorfs.auth.audience import narrowed, rights_beyond
 from sectorfs.master.fs.trash.area import REMEMBERED_FOLDERS, TrashArea
 from sectorfs.master.fs.trash.table import TrashTable
 from sectorfs.master.fs.trash.versions import TrashNames
@@ -23,7 +24,7 @@ DAY = 86400 * 10**9
 _SHARED = stat.S_IRWXG | stat.S_IRWXO
 _POLICY = ("replication", "sites")
 _SETTINGS = (*_POLICY, "durability", "trash")
-_place_and_rights = operator.attrgetter("parent", "mode", "uid", "gid")
+_place_and_rights = operator.attrgetter("parent", "mode", "uid", "gid", "acl", "default_acl")
 
 
 def day_name(now: int) -> bytes:
@@ -81,15 +82,17 @@ class Counterparts:
         row = self._table.find(found.ino) if found else None
         if not (found and row and row.source == source.ino) or _admits_more(source, found):
             return None
-        if found.mode != source.mode:
-            self._tree.update(found.ino, mode=source.mode)
+        if (found.mode, _acls_of(found)) != (source.mode, _acls_of(source)):
+            self._tree.update(found.ino, mode=source.mode, **_acls_of(source))
         return found.ino
 
     def _make(self, parent: int, name: bytes, source: Inode, expires: int) -> int:
         # A day inherits the root's settings as they are at any time.
         columns = {} if source.ino == ROOT_INO else _settings_of(source)
         columns |= {"atime": source.atime, "mtime": source.mtime, "btime": source.btime}
-        made = self._tree.make(source.mode, source.uid, source.gid, parent, **columns)
+        made = self._tree.make(
+            source.mode, source.uid, source.gid, parent, **columns, **_acls_of(source)
+        )
         self._table.add(made, expires, source.ino)
         self._names.add(parent, name, made)
         return made.ino
@@ -108,8 +111,12 @@ class Counterparts:
                 mode = each.mode & (after.mode | ~_SHARED) | after.mode & stat.S_ISVTX
                 if each.gid != after.gid:
                     mode &= mode << 3 | ~stat.S_IRWXG  # its group is anybody else by now
-                if mode != each.mode:
-                    self._tree.update(each.ino, mode=mode)
+                acl = b""
+                if each.acl or after.acl:
+                    mode, acl = narrowed(each, after)
+                    mode |= after.mode & stat.S_ISVTX
+                if (mode, acl) != (each.mode, each.acl):
+                    self._tree.update(each.ino, mode=mode, acl=acl)
 
     def _entry_removed(self, change: EntryRemoved) -> None:
         is_moved = change.moved_to is not None
@@ -140,8 +147,16 @@ def _settings_of(folder: Inode) -> dict[str, int]:
     return {column: getattr(folder, column) for column in _SETTINGS}
 
 
+def _acls_of(folder: Inode) -> dict[str, bytes]:
+    return {"acl": folder.acl, "default_acl": folder.default_acl}
+
+
 def _admits_more(folder: Inode, other: Inode) -> bool:
     """Whether somebody may have a right in it that they lack in the other. An owner has all."""
     if (folder.uid, folder.gid) != (other.uid, other.gid):
         return True
-    return bool(folder.mode & ~other.mode & _SHARED or other.mode & ~folder.mode & stat.S_ISVTX)
+    if folder.acl or other.acl:
+        more = rights_beyond(folder, other)
+    else:
+        more = folder.mode & ~other.mode & _SHARED
+    return bool(more or other.mode & ~folder.mode & stat.S_ISVTX)

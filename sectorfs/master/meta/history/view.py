@@ -6,6 +6,7 @@ through `.snapshots` to the live tree, so paths and permissions are checked as t
 
 import errno
 import itertools
+import os
 import stat
 from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple
@@ -13,6 +14,7 @@ from typing import Literal, NamedTuple
 from cachetools import LRUCache
 from msgspec.structs import replace
 
+from sectorfs.auth.audience import Audience, rights_beyond
 from sectorfs.errors import SectorError
 from sectorfs.master.meta.history.numbers import (
     DEPTHS,
@@ -170,7 +172,19 @@ class SnapshotView:
         mode = stat.S_IFDIR | stat.S_IRWXU | folder.mode & 0o055
         times = folder.atime, self.version, self.version
         return Inode(
-            number, mode, 1, folder.uid, folder.gid, 0, FOLDER_SIZE, 0, *times, self.version, 0, ino
+            number,
+            mode,
+            1,
+            folder.uid,
+            folder.gid,
+            0,
+            FOLDER_SIZE,
+            0,
+            *times,
+            self.version,
+            0,
+            ino,
+            acl=folder.acl,
         )
 
     def _snapshots_in(self, number: int, name: bytes | None = None) -> list[ShownEntry]:
@@ -226,5 +240,10 @@ class SnapshotView:
             is_same_owner = live and (live.uid, live.gid) == (then.uid, then.gid)
             may_search = live.mode & _SEARCH if live and is_same_owner else _SEARCH
             if may_search & ~then.mode:
+                return False
+            if live and is_same_owner:
+                if (live.acl or then.acl) and rights_beyond(live, then) & os.X_OK:
+                    return False
+            elif then.acl and not Audience.of(then).everyones & os.X_OK:
                 return False
         return snapshot.folder in now
