@@ -42,6 +42,9 @@ def evict(config: Path | None, id: str) -> None:
     """End a client's session, which frees its locks and leases at once.
 
     What it has not yet committed is lost. A mount that is alive carries on in a new session.
+
+    \b
+    sector evict 3f9a1c20b7e4
     """
 
     async def work(client: "Client") -> ClientSummary:

@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.support.clients import client_file, holders
 from tests.support.cluster import Cluster
 from tests.support.files import fails_with, opened
 from tests.support.waiting import wait_for
@@ -283,3 +284,54 @@ def test_a_file_closed_just_before_the_master_died_can_be_written_elsewhere(clus
         file.write(" second")
     assert (a / "file").read_text() == "first second"
     assert "did not give back its lease" not in cluster.log_file("master").read_text()
+
+
+def test_an_evicted_mount_loses_its_locks_and_late_writes_and_carries_on(cluster, a, b, durability):
+    for name in ("locked", "plain", "read"):
+        (a / name).write_text("old")
+    victim = client_file(cluster.mount, cluster.second)
+    with (
+        opened(b / "locked") as locked,
+        opened(b / "read", os.O_RDONLY) as read,
+        opened(b / "plain") as plain,
+    ):
+        fcntl.flock(locked, TRY)
+        assert holders(a / "locked")[victim.name].startswith("exclusive flock")
+        assert os.write(locked, b"unsaved") == 7
+        cluster.freeze("mount-2")
+        try:
+            victim.unlink()
+            with opened(a / "locked", os.O_WRONLY | os.O_TRUNC) as taken:
+                fcntl.flock(taken, TRY)
+                os.write(taken, b"new")
+        finally:
+            cluster.thaw("mount-2")
+        assert wait_for(lambda: client_file(cluster.mount, cluster.second)) != victim
+        assert (b / "locked").read_text() == "new"
+        replacement = os.open(os.devnull, os.O_RDONLY)
+        with fails_with(errno.EIO):
+            os.write(locked, b"late")
+        os.dup2(replacement, locked)  # closes it, and so lifts the guard on this process
+        os.close(replacement)
+        with fails_with(errno.EIO):
+            os.write(plain, b"late")
+        assert os.read(read, 10) == b"old"
+        assert holders(a / "plain") == {}
+    (b / "read").write_text("recovered")
+    found = [(a / name).read_text() for name in ("locked", "plain", "read")]
+    assert found == ["new", "old", "recovered"]
+    assert "an admin has evicted this client" in cluster.log_file("mount-2").read_text()
+    wait_for(lambda: f"evicted the client {victim.name}" in cluster.sector("audit").stdout)
+
+
+def test_a_mount_that_evicts_itself_refuses_the_writes_of_a_file_under_a_lease(cluster, a, b):
+    os.setxattr(a, "user.sector.durability", b"fsync")
+    victim = client_file(cluster.mount, cluster.mount)
+    with opened(a / "file") as file:
+        os.write(file, b"synced")
+        os.fsync(file)
+        victim.unlink()
+        with fails_with(errno.EIO):
+            os.write(file, b", late")
+    assert not victim.exists()
+    assert (b / "file").read_text() == "synced"

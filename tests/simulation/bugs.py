@@ -12,6 +12,7 @@ from sectorfs.master.meta.history.versions import VersionHistory
 from sectorfs.master.meta.store.database import Sqlite
 from sectorfs.master.sessions.dispatcher import SessionDispatcher
 from sectorfs.master.sessions.invalidation import Invalidator
+from sectorfs.master.sessions.sessions import Sessions
 from sectorfs.mount.cache.readers import ReadPrefetcher
 from sectorfs.slave.volume.packs import OpenPack
 
@@ -67,7 +68,12 @@ def keep_no_old_versions():
     _replace(VersionHistory, "_keep", lambda *_: None)
 
 
+def evict_by_hanging_up():
+    _replace(Sessions, "evict", lambda sessions, session: sessions._disconnect(session, "evicted"))
+
+
 BUGS = {
+    "eviction": evict_by_hanging_up,
     "leases": accept_commits_without_the_lease,
     "invalidation": acknowledge_before_mounts_have_heard,
     "prefetch": use_files_opened_ahead_after_they_change,

@@ -228,6 +228,10 @@ class Program:
             await self._ask("releasedir", fh)
 
     @system_call
+    async def getxattr(self, ino, name):
+        return await self._ask("getxattr", ino, name, self._context)
+
+    @system_call
     async def setxattr(self, ino, name, value):
         await self._ask("setxattr", ino, name, value, self._context)
 

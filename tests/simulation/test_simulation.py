@@ -28,7 +28,7 @@ def test_no_promise_is_broken_under_faults():
     counts = {name: int(count) for count, name in re.findall(r"^ +(\d+) (.*)", run.stdout, re.M)}
     assert counts["faults"] == 300
     assert counts["calls ok"] > 10 * counts["calls EIO"] > 0
-    assert sum(name.startswith("checked") for name in counts) == 15
+    assert sum(name.startswith("checked") for name in counts) == 16
 
 
 def test_a_seed_replays_exactly():
@@ -43,6 +43,7 @@ def test_a_seed_replays_exactly():
         ("invalidation", "files", "close-to-open|nothing deleted returns"),
         ("prefetch", "scans", "close-to-open"),
         ("history", "snapshots", "a snapshot (?:never changes|lasts until it is dropped)"),
+        ("eviction", "evictions", "an eviction frees the locks at once"),
         ("once", "once", "a request applies once"),
         ("recall", "builds", "every call that has returned is seen"),
     ],

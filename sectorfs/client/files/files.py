@@ -50,6 +50,7 @@ class Files:
         self._nursery = nursery
         self._shared: dict[int, SharedFile] = {}
         self._invalidations = 0
+        client.use.list_open = self._list_open
         client.session.on_lost.append(self._lose_session)
         client.session.on_connected.append(self._invalidate_all)
 

@@ -18,10 +18,13 @@ from sectorfs.base.config import ClientConfig
 from sectorfs.base.tasks import open_background
 from sectorfs.client.session.closes import CloseQueue
 from sectorfs.client.session.grants import GrantPool
+from sectorfs.client.session.process import describe_process
 from sectorfs.client.session.session import ClientSession
+from sectorfs.client.session.use import UseReporter
 from sectorfs.dataplane.extents import ExtentIO, open_extent_io
 from sectorfs.errors import Fenced, SectorError, Unreachable
 from sectorfs.protocol.changes import BatchApplied
+from sectorfs.protocol.clients import ReportUse
 from sectorfs.protocol.files import Abandon, Close, Create, Open, Opened
 from sectorfs.protocol.sessions import EndSession, Handle, Mutation, OpenSession, SessionInfo
 from sectorfs.wire.messages import Reply, Request
@@ -43,6 +46,7 @@ class Client:
         self.extents = extents
         self.grants = GrantPool(self.call, session, nursery)
         self.closes = CloseQueue(self.call, session, nursery)
+        self.use = UseReporter(extents)
         self.last_answered = -math.inf  # when the latest request that got an answer was sent
         # Runs before each request, to send deferred changes that must reach the master first.
         self.before_request: Callable[[Request[Any]], Awaitable[None]] | None = None
@@ -117,6 +121,7 @@ class Client:
             if (handle := getattr(request, "handle", None)) and not self.holds(handle):
                 raise Fenced("the file is no longer open: its session has ended")
             sent = trio.current_time()
+            self.use.requests += 1
             try:
                 reply = await connection.call(request)
             except Unreachable as error:
@@ -154,10 +159,12 @@ async def open_client(
     `routes` answers the master's calls: RecallLease, and with `caches` Invalidate.
     """
     credentials = Credentials(config.credentials)
-    opening = OpenSession(caches=caches, mount_point=mount_point)
+    process = describe_process(is_mount=bool(mount_point))
+    opening = OpenSession(caches=caches, mount_point=mount_point, process=process)
+    routes = routes or Routes()
     addresses = AddressBook.of(config)
     masters = MasterFinder(credentials, addresses)
-    session = ClientSession(masters, routes or Routes(), opening)
+    session = ClientSession(masters, routes, opening)
     async with open_background() as nursery, open_extent_io(credentials) as extents:
         if config.security:
             with contextlib.suppress(OSError):  # keep_renewed tries again, and reports
@@ -169,8 +176,10 @@ async def open_client(
             await session.connected()
         if session.connection is None:
             raise Unreachable(f"{session.trouble}. Is the cluster running?")
+        client = Client(config, session, extents, nursery)
+        routes.add(ReportUse, client.use.report)
         try:
-            yield Client(config, session, extents, nursery)
+            yield client
         finally:
             await _end(session)
 

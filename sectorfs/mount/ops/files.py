@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import itertools
 import os
 from collections.abc import AsyncIterator, Iterator
@@ -28,6 +29,7 @@ from sectorfs.mount.kernel.callers import caller_of, writer_of
 from sectorfs.mount.kernel.interface import APPENDS, DIRECT, WRITES_BACK, Kernel
 from sectorfs.mount.ops.handlers import errno_for, handler
 from sectorfs.mount.ops.lock_guard import LockGuard
+from sectorfs.mount.ops.uses import list_open
 from sectorfs.mount.virtual.view import OpenView
 from sectorfs.mount.virtual.views import VirtualInodes, is_virtual, require_real
 from sectorfs.protocol.files import LOCK_END, Create, Lock, LockKind, Open
@@ -92,6 +94,7 @@ class FileOps:
         self._open_views: dict[int, OpenView] = {}
         self._writing: set[tuple[int, int]] = set()  # each inode that a pid has open to write
         self._numbers = itertools.count(1)
+        files.client.use.list_open = functools.partial(list_open, files, self.openings)
 
     async def file(self, fh: int) -> File:
         """Returns the file behind a handle, which must not be that of a virtual file. If only the

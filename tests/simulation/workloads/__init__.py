@@ -3,6 +3,7 @@
 from tests.simulation.workloads.appends import Appends
 from tests.simulation.workloads.builds import Builds
 from tests.simulation.workloads.contests import Contests
+from tests.simulation.workloads.evictions import Evictions
 from tests.simulation.workloads.files import Files
 from tests.simulation.workloads.folders import Folders
 from tests.simulation.workloads.handovers import Handovers
@@ -28,5 +29,6 @@ WORKLOADS = {
         Scans,
         Snapshots,
         Undoing,
+        Evictions,
     )
 }
