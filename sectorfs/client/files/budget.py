@@ -30,4 +30,5 @@ class MemoryBudget:
 
     def release(self, size: int) -> None:
         self.used -= size
-        self._freed.unpark_all()
+        if self._freed:
+            self._freed.unpark_all()

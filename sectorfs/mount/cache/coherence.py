@@ -23,6 +23,7 @@ from sectorfs.mount.cache.protocol import (
     POLL_SECONDS,
     SIZE_MEMORY_SECONDS,
     TICK_SECONDS,
+    TRUST_SECONDS,
 )
 from sectorfs.mount.cache.sizes import KernelSize, ReplyKind, SizeReply
 from sectorfs.mount.kernel.interface import Kernel, to_kernel
@@ -164,10 +165,10 @@ class MountCaches:
         asked: float,
         add: Callable[[Entry, pyfuse3.EntryAttributes], bool],
     ) -> None:
-        """A quicker `reply_entry`, for as many entries as `add` accepts. Nothing may have changed
+        """A quicker `reply_entry`, for as many entries as `add` accepts. None may have changed
         since they were asked for, and the folder must be one whose names the kernel caches."""
         now = trio.current_time()
-        seconds = self.metadata.trust_all(asked, now)
+        seconds = max(asked + TRUST_SECONDS - now, 0.0)
         when, sizes, count = self._attr_replied.latest(now), self._sizes_replied.latest(now), 0
         for entry in entries:
             attr = entry.attr

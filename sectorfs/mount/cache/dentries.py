@@ -13,8 +13,7 @@ Time is counted in ticks of the running mount, so that a mount that was paused f
 """
 
 import stat
-from collections import ChainMap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -43,7 +42,8 @@ class DentrySnapshot(NamedTuple):
     """Keeps the names that were held when a lookup arrived, however long the master takes."""
 
     tick: int
-    names: Mapping[int, _InodeNames]
+    new: dict[int, _InodeNames]
+    old: dict[int, _InodeNames]
 
 
 class DentryTracker:
@@ -54,20 +54,20 @@ class DentryTracker:
         # Two generations, by inode. An inode that is not used for a whole one is forgotten.
         self._new: dict[int, _InodeNames] = {}
         self._old: dict[int, _InodeNames] = {}
-        self.snapshot = DentrySnapshot(0, ChainMap(self._new, self._old))
+        self.snapshot = DentrySnapshot(0, self._new, self._old)
 
     def tick(self) -> None:
         self._now = DentryStamp(self._now.tick + 1)
         if self._now.tick % HOLD_TICKS == 0:
             self._old, self._new = self._new, {}
-        self.snapshot = DentrySnapshot(self._now.tick, ChainMap(self._new, self._old))
+        self.snapshot = DentrySnapshot(self._now.tick, self._new, self._old)
 
     def suspect_aliases(
         self, name: Name, attr: Attr, since: DentrySnapshot | None = None
     ) -> Iterator[Name]:
         """Yields the inode's other held names, newest first, if it may have lost any of them."""
         since = since or self.snapshot
-        names = self._find(attr.ino) or since.names.get(attr.ino)
+        names = self._find(attr.ino) or since.new.get(attr.ino) or since.old.get(attr.ino)
         # Any change of an inode's names changes its ctime.
         if names is None or (has_links(attr) and names.ctime == attr.ctime):
             return
@@ -80,8 +80,10 @@ class DentryTracker:
     def note(self, name: Name, attr: Attr) -> bool:
         """Records that the kernel is given a name. Returns whether it may cache the name, which it
         may not while the inode has a suspect alias."""
-        if self._find(attr.ino) is None:
-            self._new[attr.ino] = _InodeNames(attr.ctime, {name: self._now})
+        names = self._new.get(attr.ino) or self._old.get(attr.ino)
+        if names is None or (name in names.stamps and len(names.stamps) == 1):
+            self._new[attr.ino] = names = names or _InodeNames(None, {})
+            names.ctime, names.stamps[name] = attr.ctime, self._now
             return True
         is_alone = not any(self.suspect_aliases(name, attr))
         self._put(name, attr.ino, self._now)

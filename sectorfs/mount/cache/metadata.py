@@ -32,7 +32,7 @@ class ExpiringMap(Generic[Key, Value]):
         self._next_turn = -math.inf
 
     def put(self, key: Key, value: Value, now: float) -> None:
-        self.latest(now)[key] = value
+        (self._new if now < self._next_turn else self.latest(now))[key] = value
 
     def latest(self, now: float) -> dict[Key, Value]:
         """Returns the dict that takes new items now, for a caller that has many."""
@@ -43,6 +43,10 @@ class ExpiringMap(Generic[Key, Value]):
 
     def get(self, key: Key, default: Value) -> Value:
         return self._new.get(key, self._old.get(key, default))
+
+    def values_of(self, keys: list[Key]) -> list[Value]:
+        """The values of those keys that it has, and perhaps some that they had before."""
+        return [items[key] for items in (self._old, self._new) for key in items.keys() & keys]
 
 
 class AttrAnswer(Struct, frozen=True, gc=False):
@@ -75,12 +79,15 @@ class MetadataCache:
         self._all_changed = -math.inf
         self._any_changed = -math.inf
         self._contended: ExpiringMap[int, float] = ExpiringMap(CONTENTION_SECONDS)
+        self._any_contended = -math.inf  # until when
         # The folders that the kernel knows in the trash. Any removal may change their names, even
         # one of this mount's or one that is still in a log, and no `Invalidate` tells of that.
         self.in_trash: set[int] = set()
 
     def trust(self, subject: int | Name, answer: AttrAnswer, now: float) -> float:
         """Returns how many more seconds an answer holds, about its inode or about a name of it."""
+        if self._any_changed < answer.asked:
+            return max(answer.asked + TRUST_SECONDS - now, 0.0)
         amended = answer.amended if subject == answer.attr.ino else -math.inf
         return self.trust_since(subject, answer.asked, now, amended)
 
@@ -94,10 +101,14 @@ class MetadataCache:
             return 0.0
         return max(asked + TRUST_SECONDS - now, 0.0)
 
-    def trust_all(self, asked: float, now: float) -> float:
-        """Returns how many more seconds all answers from `asked` hold, or 0 if anything at all has
-        changed since."""
-        return max(asked + TRUST_SECONDS - now, 0.0) if self._any_changed < asked else 0.0
+    def trust_listed(self, folder: int, entries: list[Entry], asked: float, now: float) -> float:
+        """Returns how many more seconds all of these entries hold, or 0 if any has changed."""
+        if self._any_changed >= asked:
+            subjects: list[int | Name] = [entry.attr.ino for entry in entries]
+            subjects += [(folder, entry.name) for entry in entries]
+            if max([self._all_changed, *self._changes.values_of(subjects)]) >= asked:
+                return 0.0
+        return max(asked + TRUST_SECONDS - now, 0.0)
 
     def attr(self, ino: int, now: float) -> AttrAnswer | None:
         answer = self._attrs.get(ino, None)
@@ -105,7 +116,9 @@ class MetadataCache:
 
     def lookup(self, name: Name, now: float) -> AttrAnswer | None:
         binding = self._names.get(name, _UNBOUND)
-        if self._never_caches(name[0]) or not (known := self.attr(binding.ino, now)):
+        if binding is _UNBOUND or name[0] == JOBS_INO or name[0] in self.in_trash:
+            return None
+        if not (known := self.attr(binding.ino, now)):
             return None
         answer = AttrAnswer(
             known.attr, min(known.asked, binding.asked), max(known.asked, known.amended)
@@ -136,8 +149,8 @@ class MetadataCache:
             self._names.put(name, _Binding(in_kernel_until=self.cached_until(name)), now)
 
     def note_listed(self, folder: int, entries: list[Entry], asked: float, now: float) -> None:
-        """Does `note_attr` and `note_name` for each entry. The caller must have checked `trust_all`
-        and `caches_names`."""
+        """Does `note_attr` and `note_name` for each entry. The caller must have checked
+        `trust_listed` and `caches_names`."""
         attrs, names, until = self._attrs.latest(now), self._names.latest(now), now + CACHE_SECONDS
         for entry in entries:
             attr = entry.attr
@@ -148,10 +161,9 @@ class MetadataCache:
         """Whether the kernel may cache the folder's names. Dropping a name needs the folder's lock,
         which a caller may hold while it waits for the very mount that waits for us. So the kernel
         gets no names of a folder in which a drop has just been necessary."""
-        return not self._never_caches(folder) and self._contended.get(folder, -math.inf) <= now
-
-    def _never_caches(self, folder: int) -> bool:
-        return folder == JOBS_INO or folder in self.in_trash
+        if folder == JOBS_INO or folder in self.in_trash:
+            return False
+        return now >= self._any_contended or self._contended.get(folder, -math.inf) <= now
 
     def changed(self, subject: int | Name, now: float) -> None:
         self._changes.put(subject, now, now)
@@ -189,10 +201,10 @@ class MetadataCache:
         if not inos[0]:
             self._all_changed = now
         # In a rename the kernel takes a name's time-out along.
-        until = max(self._names.get(name, _UNBOUND).in_kernel_until for name in names)
+        until = max([self._names.get(name, _UNBOUND).in_kernel_until for name in names])
+        changes, self._any_changed = self._changes.latest(now), now
         for name, ino in zip(names, inos, strict=True):
-            for subject in (name, name[0], ino):
-                self.changed(subject, now)
+            changes[name] = changes[name[0]] = changes[ino] = now
             self._names.put(name, _Binding(in_kernel_until=until), now)
 
     def changed_elsewhere(self, name: Name, now: float) -> float:
@@ -201,5 +213,6 @@ class MetadataCache:
         self.changed(name, now)
         until = self._names.get(name, _UNBOUND).in_kernel_until
         if max(until, self._contended.get(name[0], -math.inf)) > now:
-            self._contended.put(name[0], now + CONTENTION_SECONDS, now)
+            self._any_contended = now + CONTENTION_SECONDS
+            self._contended.put(name[0], self._any_contended, now)
         return until

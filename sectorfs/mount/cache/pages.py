@@ -82,7 +82,7 @@ class FilePages:
         """Whether any notice is unsent or unfinished."""
         if self._dropped is not None:
             return True
-        return bool(self._in_flight) and not all(n.finished.is_set() for n in self._in_flight)
+        return bool(self._in_flight) and self._has_unfinished_notice()
 
     async def finish_notices(self) -> None:
         with trio.move_on_after(LONGEST_DROP_SECONDS):
@@ -121,7 +121,7 @@ class FilePages:
     def begin_reply(self, pid: int, kind: ReplyKind) -> SizeReply:
         """Starts to track the reply to a request for the size."""
         reply = self.sizes.begin(pid, kind, trio.current_time())
-        if self._writing or not all(notice.finished.is_set() for notice in self._in_flight):
+        if self._writing or (self._in_flight and self._has_unfinished_notice()):
             self.sizes.may_be_ignored(reply)
         return reply
 
@@ -341,7 +341,8 @@ class FilePages:
         reader may have filled it again without the write."""
         if self.sizes.zeros_from < end and self._tail_readers - {pid}:
             return True
-        return any(each.start < end and start < each.stop for each in self._read_while_writing)
+        reads = self._read_while_writing
+        return bool(reads) and any(each.start < end and start < each.stop for each in reads)
 
     def _notify(self, start: int, length: int) -> KernelNotice:
         self.sizes.bump_attr_version()
@@ -349,6 +350,9 @@ class FilePages:
         self._in_flight = {each for each in self._in_flight if not each.finished.is_set()}
         self._in_flight.add(notice)
         return notice
+
+    def _has_unfinished_notice(self) -> bool:
+        return not all(notice.finished.is_set() for notice in self._in_flight)
 
     def _have_notices_arrived(self) -> bool:
         return all(notice.has_arrived() for notice in self._in_flight)

@@ -96,8 +96,9 @@ class KernelSize:
     def begin(self, pid: int, kind: ReplyKind, now: float) -> SizeReply:
         """Starts to track the reply to a request that has just come."""
         self.heard_from(pid)
-        for old in [one for one in self.replies if now > one.sent + WAKING_SECONDS]:
-            self.delivered(old)
+        if self.replies:
+            for old in [one for one in self.replies if now > one.sent + WAKING_SECONDS]:
+                self.delivered(old)
         self.replies.append(reply := SizeReply(pid, kind, self._attr_version, self.zeros_from))
         return reply
 

@@ -27,6 +27,7 @@ from sectorfs.protocol.sessions import Caller
 
 DOTS = 2  # the positions that "." and ".." take up, before the master's cookies
 SMALLEST_PAGE = 128
+MOST_IN_A_REPLY = 256  # entries, which is more than the kernel usually has room for
 
 
 class OpenFolder:
@@ -45,13 +46,13 @@ class OpenFolder:
     async def read(self, position: int, token: ReaddirToken) -> None:
         page, first, is_new = await self._page_at(position)
         reply_dots(self._kernel, token, position, self.ino, page.listing.parent)
-        entries = page.listing.entries[first:]
+        entries = page.listing.entries[first : first + MOST_IN_A_REPLY]
 
         def reply(entry: Entry, attr: pyfuse3.EntryAttributes) -> bool:
             return self._kernel.reply_listed(token, entry.name, attr, entry.cookie + DOTS)
 
         is_cached = self._caches.metadata.caches_names(self.ino, trio.current_time())
-        if is_cached and self._is_untouched(page):
+        if is_cached and self._all_hold(page, entries):
             self._caches.reply_listed(self.ino, entries, page.asked, reply)
             return
         for index, entry in enumerate(entries):
@@ -79,7 +80,7 @@ class OpenFolder:
         if after or self.ino in self._caches.metadata.in_trash:
             return None
         page = self._walks.take(self._caller, self.ino)
-        if page is None or not (self._is_untouched(page) or self._is_still_true(page)):
+        if page is None or not self._is_still_true(page):
             return None
         self._page = page
         return page
@@ -88,16 +89,14 @@ class OpenFolder:
         self._page = await self._walks.fetch(self._caller, self.ino, after, limit)
         return self._page
 
-    def _is_untouched(self, page: ListingPage) -> bool:
-        """Whether nothing at all has changed since the page was asked for, which is quick to
-        check."""
-        return self._caches.metadata.trust_all(page.asked, trio.current_time()) >= USEFUL_SECONDS
+    def _all_hold(self, page: ListingPage, entries: list[Entry]) -> bool:
+        """Whether none of the entries is old, which is quicker to check for all at once."""
+        trust, now = self._caches.metadata.trust_listed, trio.current_time()
+        return trust(self.ino, entries, page.asked, now) >= USEFUL_SECONDS
 
     def _is_still_true(self, page: ListingPage) -> bool:
         seconds = self._caches.metadata.trust_since(self.ino, page.asked, trio.current_time())
-        return seconds >= USEFUL_SECONDS and not any(
-            self._is_old(page, entry) for entry in page.listing.entries
-        )
+        return seconds >= USEFUL_SECONDS and self._all_hold(page, page.listing.entries)
 
     def _is_old(self, page: ListingPage, entry: Entry) -> bool:
         """Whether the entry must be fetched again. The kernel would take old attributes for current
@@ -158,12 +157,14 @@ class OpenLeasedFolder:
             return self._kernel.reply_listed(token, entry.name, attr, entry.cookie + DOTS)
 
         metadata, now = self._caches.metadata, trio.current_time()
-        if not (metadata.caches_names(self.ino, now) and metadata.trust_all(now, now)):
+        if not metadata.caches_names(self.ino, now):
             return False
         names = self._names[first : first + SMALLEST_PAGE]
-        if entries := self._changes.known_entries(self._caller, self.ino, names, first + 1):
-            self._caches.reply_listed(self.ino, entries, now, reply)
-        return bool(entries)
+        entries = self._changes.known_entries(self._caller, self.ino, names, first + 1)
+        if not (entries and metadata.trust_listed(self.ino, entries, now, now)):
+            return False
+        self._caches.reply_listed(self.ino, entries, now, reply)
+        return True
 
     async def _find(self, name: bytes) -> AttrAnswer:
         try:

@@ -1,6 +1,6 @@
 from sectorfs.mount.cache.metadata import AttrAnswer, ExpiringMap, MetadataCache
 from sectorfs.mount.cache.protocol import CONTENTION_SECONDS
-from sectorfs.protocol.namespace import JOBS_INO, Attr
+from sectorfs.protocol.namespace import JOBS_INO, Attr, Entry
 from sectorfs.protocol.sessions import CACHE_SECONDS
 
 NAME, OTHER = (10, b"name"), (10, b"other")
@@ -82,3 +82,14 @@ def test_old_items_are_let_go():
         recent.put(tick, True, tick / 10)
     kept = [tick for tick in range(100) if recent.get(tick, False)]
     assert set(range(90, 100)) <= set(kept) <= set(range(78, 100))
+
+
+def test_a_listing_holds_until_one_of_its_own_entries_changes():
+    entries = [Entry(NAME[1], 1, answer(100).attr)]
+    for subject, holds in ((OTHER, True), (21, True), (NAME, False), (20, False)):
+        answers = MetadataCache()
+        answers.changed(subject, 100.1)
+        assert bool(answers.trust_listed(NAME[0], entries, 100, 100.2)) == holds
+        assert answers.trust_listed(NAME[0], entries, 100.2, 100.3) > 0
+    answers.all_changed(100.3)
+    assert answers.trust_listed(NAME[0], entries, 100.2, 100.4) == 0
