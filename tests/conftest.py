@@ -1,6 +1,7 @@
 """`cluster` and `second_mount` are shared by all tests of a process, so a test that uses them
 stays in its own `folder` and harms no service. Other tests start a `Cluster` of their own."""
 
+import contextlib
 import os
 import re
 import signal
@@ -11,6 +12,7 @@ import pytest
 
 from tests.support.cluster import Cluster
 from tests.support.metrics import wait_until_whole
+from tests.support.warm_start import warm_starts
 
 hypothesis.settings.register_profile(
     "repeatable",
@@ -20,6 +22,10 @@ hypothesis.settings.register_profile(
     suppress_health_check=[hypothesis.HealthCheck.too_slow],
 )
 hypothesis.settings.load_profile("repeatable")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--cold-starts", action="store_true", help="start every program afresh")
 
 
 def pytest_configure(config):
@@ -49,6 +55,12 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("needs_root") and os.geteuid() != 0:
         pytest.skip("needs root")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def starts(request):
+    with contextlib.nullcontext() if request.config.getoption("cold_starts") else warm_starts():
+        yield
 
 
 @pytest.fixture(scope="session")

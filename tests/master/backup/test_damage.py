@@ -173,6 +173,7 @@ def test_up_status_and_fsck_name_the_damage_and_a_way_out_that_works():
         assert cluster.log_file("master").read_text().count("not serving") == 1
         cluster.shell(restore, cwd=cluster.home)
         cluster.up()
+        cluster.sector("scrub", "--wait")  # for the restored database's first backup
 
         # This time it happens under a running master, which has the page in its cache.
         cluster.sector("put", note, "/other")
