@@ -180,8 +180,10 @@ class UserRights:
         if stat.S_ISLNK(mode):
             raise SectorError(errno.EOPNOTSUPP, "a symlink cannot have an ACL")
         if request.default_acl is not None:
-            fields["default_acl"] = acls.checked_value(request.default_acl)
-            if fields["default_acl"] and not stat.S_ISDIR(mode):
+            value = acls.checked_value(request.default_acl)
+            if stat.S_ISDIR(mode):
+                fields["default_acl"] = value
+            elif value:
                 raise SectorError(errno.EACCES, "only a folder can have a default ACL")
         if request.acl is not None:
             fields |= {"mode": mode, "acl": b""}
@@ -189,7 +191,8 @@ class UserRights:
                 bits, acl = acls.split_value(value)
                 lost = 0 if self.is_root or self.in_group(gid) else stat.S_ISGID
                 fields |= {"mode": mode & ~(0o777 | lost) | bits, "acl": acl}
-        self.require_owner(inode)
+        if fields:
+            self.require_owner(inode)
         return fields
 
     def _new_owner(self, inode: Owned, request: SetAttr) -> dict[str, Any]:

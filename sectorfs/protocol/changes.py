@@ -132,6 +132,8 @@ class LoggedSetAttr(_Logged, frozen=True, tag=3):
     size: int | None = None
     atime: int | None = None
     mtime: int | None = None
+    acl: bytes | None = None  # as in SetAttr. `mode` is applied after it
+    default_acl: bytes | None = None
 
 
 class LoggedLink(_Logged, frozen=True, tag=4):

@@ -8,12 +8,13 @@ only the errors that follow from the names alone.
 import errno
 import os
 import stat
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import trio
 from msgspec.structs import replace
 
-from sectorfs.auth.permissions import SET_IDS
+from sectorfs.auth.audience import rights_beyond
+from sectorfs.auth.permissions import SET_IDS, inherited
 from sectorfs.client.changes.leases import HeldLeases
 from sectorfs.client.changes.log import ChangeLog, LogBatch
 from sectorfs.client.changes.open_files import LoggedOpenFiles
@@ -70,14 +71,17 @@ class LoggedNames:
         return folder if folder and name not in folder.names else None
 
     def add_node(
-        self, folder: FolderView, name: bytes, ino: int, mode: int, target: bytes = b""
+        self, folder: FolderView, name: bytes, ino: int, mode: int, umask: int, target: bytes = b""
     ) -> tuple[NodeView, LoggedMake]:
         """Makes an inode in the view. The caller logs the change."""
         rights, now = folder.terms.rights, self._view.now()
         mode, gid = rights.mode_in(folder.attr, mode), rights.gid_in(folder.attr)
+        mode, acl, default_acl = inherited(folder.attr, mode, umask)
         nlink, size = (2, FOLDER_SIZE) if stat.S_ISDIR(mode) else (1, len(target))
         attr = Attr(ino, mode, nlink, rights.uid, gid, 0, size, 0, now, now, now, 1, btime=now)
         node = NodeView(attr)
+        if acl or default_acl:
+            node.attr = replace(node.attr, acl=acl, default_acl=default_acl)
         folder.used = trio.current_time()
         if stat.S_ISDIR(mode):
             inner = FolderView(node.attr, folder.attr.ino, folder.terms, folder.space, folder.used)
@@ -89,12 +93,12 @@ class LoggedNames:
         return node, LoggedMake(now, folder.attr.ino, name, ino, mode, target)
 
     def make(
-        self, folder: FolderView, name: bytes, ino: int, mode: int, target: bytes
+        self, folder: FolderView, name: bytes, ino: int, mode: int, umask: int, target: bytes
     ) -> ViewChange | None:
         if (kind := stat.S_IFMT(mode)) not in _KINDS:
             return None
         mode = kind | 0o777 if kind == stat.S_IFLNK else mode
-        node, change = self.add_node(folder, name, ino, mode, target)
+        node, change = self.add_node(folder, name, ino, mode, umask, target)
         write_back = folder.terms.write_back
         batch = self._log.add(change, write_back, folder.attr.ino, ino)
         if not write_back:
@@ -180,7 +184,7 @@ class LoggedNames:
         if not self._leases.usable(folder.attr.ino, request.caller):
             return None
         before, rights, now = inode.attr, folder.terms.rights, self._view.now()
-        if self._open_files.is_in_use(before.ino) or not rights.owns(before):
+        if self._open_files.is_in_use(before.ino) or not rights.owns(before) or before.capability:
             return None
         try:
             fields = rights.changed_attributes(before, request, now, is_writer)
@@ -215,12 +219,14 @@ class LoggedNames:
         return ViewChange(inode.attr, None if folder.terms.write_back else batch)
 
     def _log_set_attr(
-        self, request: SetAttr, before: Attr, fields: dict[str, int], now: int, write_back: bool
+        self, request: SetAttr, before: Attr, fields: dict[str, Any], now: int, write_back: bool
     ) -> LogBatch:
         """tar sets the times, the owner and the mode in turn, which become one change."""
         logged = dict(fields)
-        if request.mode is None:
+        if request.mode is None and not request.acl:
             logged.pop("mode", None)
+        if logged.pop("acl", before.acl) != before.acl:
+            logged["acl"] = request.acl
         is_same_owner = (logged.get("uid"), logged.get("gid")) == (before.uid, before.gid)
         if is_same_owner and not before.mode & SET_IDS:
             del logged["uid"], logged["gid"]
@@ -300,6 +306,8 @@ def _only_adds_rights(before: Attr, after: Attr) -> bool:
     """Such a change may wait for the file's `close`, since nobody loses a right by it."""
     is_same_owner = (before.uid, before.gid) == (after.uid, after.gid)
     is_wider = after.mode == before.mode | after.mode & OTHERS_RIGHTS
+    if before.acl or after.acl:
+        is_wider &= before.acl == after.acl and not rights_beyond(before, after)
     return is_same_owner and is_wider and not before.mode & SET_IDS
 
 
@@ -309,4 +317,6 @@ def _keeps_paths_open(folder: FolderView, after: Attr) -> bool:
     if terms.write_back:
         return terms.path_checked or terms.rights.may(after, os.X_OK)
     is_same_owner = (before.uid, before.gid) == (after.uid, after.gid)
+    if (before.acl or after.acl) and rights_beyond(before, after) & os.X_OK:
+        return False
     return is_same_owner and not before.mode & ~after.mode & 0o111

@@ -108,7 +108,8 @@ class LoggedOpenFiles:
         if self.is_in_use(attr.ino) or (node.content is None and not writes) or self.is_crowded():
             return False
         want = os.R_OK * request.read | os.W_OK * writes
-        return node.folders[0].terms.rights.may(attr, want) and not (writes and attr.mode & SET_IDS)
+        loses_privileges = writes and (attr.mode & SET_IDS or attr.capability)
+        return node.folders[0].terms.rights.may(attr, want) and not loses_privileges
 
     def can_read(self, file: LoggedFile) -> bool:
         return file.node.is_known and (file.is_unnamed or self._is_live())

@@ -172,7 +172,7 @@ class LoggedTree:
             self._leases.end_for_request(request.parent)
             return None
         mode = stat.S_IFREG | request.mode & 0o7777
-        node, change = self._names.add_node(folder, name, self._take_ino(), mode)
+        node, change = self._names.add_node(folder, name, self._take_ino(), mode, request.umask)
         reopen = Open(folder.terms.caller, change.ino, request.read, request.write)
         if folder.terms.write_back:
             self._log.add(change, True, request.parent, change.ino)
@@ -203,7 +203,8 @@ class LoggedTree:
         name = request.name
         if folder := await self._folder_for_new(request.caller, request.parent, name):
             mode = request.mode if stat.S_IFMT(request.mode) else stat.S_IFREG | request.mode
-            if logged := self._names.make(folder, name, self._take_ino(), mode, request.target):
+            ino = self._take_ino()
+            if logged := self._names.make(folder, name, ino, mode, request.umask, request.target):
                 return await self._finish(logged)
         self._leases.end_for_request(request.parent)
         attr = await self._client.call(request)

@@ -116,7 +116,7 @@ class LeasedView:
         del self.nodes[node.attr.ino]
         self.unknown.add(node.attr.ino)
 
-    def update(self, inode: NodeView | FolderView, **fields: int) -> None:
+    def update(self, inode: NodeView | FolderView, **fields: int | bytes) -> None:
         inode.attr = replace(inode.attr, **fields)
         self.on_change(inode.attr.ino)
 

@@ -174,7 +174,9 @@ class _BatchRun:
         inode = self._tree.get(change.ino)
         user = self._user_in(inode.ino if inode.is_folder else inode.parent)
         fields = change.mode, change.uid, change.gid, change.size, change.atime, change.mtime
-        request = SetAttr(user.caller, inode.ino, None, *fields)
+        request = SetAttr(
+            user.caller, inode.ino, None, *fields, acl=change.acl, default_acl=change.default_acl
+        )
         # Its owner could have opened the file for writing, whatever its mode is by now.
         self._parts.attributes.change(user, inode, request, through_handle=user.owns(inode))
 

@@ -79,9 +79,9 @@ class MasterFileSystem:
         self.quotas = quotas = Quotas(store, access, replicas, sessions, trash.area.top)
         self.snapshots = SnapshotRequests(store, tree, access, trash.area, quotas.settings)
         self.names = names = NameRequests(tree, access, links, self.snapshots)
-        self.xattrs = xattrs = XattrRequests(store, tree, access, replicas, quotas)
         self.contents = contents = FileContents(store, tree, maps, replicas)
         self.attributes = Attributes(tree, access, contents, leases)
+        self.xattrs = xattrs = XattrRequests(store, tree, access, self.attributes, replicas, quotas)
         self.assembly = Assembly(tree, access, names, links, contents, leases, xattrs, replicas)
         self.open_files = OpenFiles(
             store, tree, access, names, contents, leases, locks, orphans, links, replicas

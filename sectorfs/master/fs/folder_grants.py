@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from sectorfs.errors import SectorError
 from sectorfs.master.fs.access import Access, EffectiveUser
 from sectorfs.master.fs.folder_leases import FolderLeaseManager, HeldFolder
+from sectorfs.master.fs.lookup import weight_of
 from sectorfs.master.fs.quotas.service import Quotas
 from sectorfs.master.fs.sector_xattrs import durability_of
 from sectorfs.master.meta.inode import Durability, Inode
@@ -23,7 +24,7 @@ from sectorfs.master.sessions.invalidation import Invalidator
 from sectorfs.master.sessions.session import SessionState
 from sectorfs.master.sessions.sessions import Sessions
 from sectorfs.protocol.changes import MAX_LEASED_ENTRIES, FolderGrant, LeasedFolder, LeaseFolders
-from sectorfs.protocol.namespace import ROOT_INO, Entry
+from sectorfs.protocol.namespace import ACL_BYTES_PER_ENTRY, ROOT_INO, Entry
 
 FOLDER_COST = 8  # entries
 _ENTRY_AT = "SELECT 1 FROM entries WHERE parent = ? LIMIT 1 OFFSET ?"
@@ -62,17 +63,18 @@ class FolderGrants:
             (folder, root), room = ahead.pop(), room - FOLDER_COST
             if folder.ino in shared or not self._may_lease(user, folder, write_back):
                 continue
-            if self.store.row(_ENTRY_AT, folder.ino, max(room, 0)):
+            is_large = self.store.row(_ENTRY_AT, folder.ino, max(room, 0))
+            entries = [] if is_large else self.tree.entries(folder.ino, 0, MAX_LEASED_ENTRIES)
+            if is_large or (weight := weight_of(entries)) > max(room, 0):
                 if folder is top:
                     return FolderGrant(write_back, lacks_room=True)
                 continue
             if not self.quotas.enforcer.admit_lease(session, folder.ino, user.uid):
                 continue
-            entries = self.tree.entries(folder.ino, 0, MAX_LEASED_ENTRIES)
             uncovered = self._uncovered(user, folder, entries) if write_back else []
             terms = root, write_back, uncovered, bool(self.tree.history.of_folder(folder.ino))
             granted.append(LeasedFolder(folder.attr, folder.parent, entries, *terms))
-            room -= len(entries)
+            room -= weight + len(folder.acl + folder.default_acl) // ACL_BYTES_PER_ENTRY
             if write_back and request.below:
                 inner = [e.attr.ino for e in entries[::-1] if stat.S_ISDIR(e.attr.mode)]
                 ahead += [

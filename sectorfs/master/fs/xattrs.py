@@ -1,4 +1,7 @@
-"""Extended attributes. Sector's own, under `user.sector.`, are listed in sector_xattrs.py."""
+"""Extended attributes. Sector's own, under `user.sector.`, are listed in sector_xattrs.py.
+
+ACLs and `security.capability` are fields of the inode, and all others are rows of their own.
+"""
 
 import contextlib
 import errno
@@ -6,8 +9,10 @@ import os
 import stat
 from collections.abc import Awaitable, Callable
 
+from sectorfs.auth.acls import inode_xattrs
 from sectorfs.errors import SectorError, quoted
 from sectorfs.master.fs.access import Access, EffectiveUser
+from sectorfs.master.fs.attributes import Attributes
 from sectorfs.master.fs.quotas.requests import READABLE_XATTRS, SETTABLE_XATTRS
 from sectorfs.master.fs.quotas.service import Quotas
 from sectorfs.master.fs.sector_xattrs import SECTOR_PREFIX, SECTOR_XATTRS
@@ -18,12 +23,24 @@ from sectorfs.master.meta.tree import Tree
 from sectorfs.master.replicas.service import Replicas
 from sectorfs.master.sessions.session import SessionState
 from sectorfs.protocol.jobs import INPUTS_XATTR, LONGEST_LISTED_TEXT, SKIPPED_XATTR, SPEC_XATTR
-from sectorfs.protocol.namespace import MAX_NAME, GetXattr, ListXattrs, SetXattr
+from sectorfs.protocol.namespace import (
+    ACL_XATTR,
+    CAPABILITY_XATTR,
+    INODE_XATTRS,
+    MAX_NAME,
+    SELINUX_XATTR,
+    GetXattr,
+    ListXattrs,
+    SetAttr,
+    SetXattr,
+)
 
 MAX_VALUE = 64 << 10  # Linux's limit
 MAX_LIST = 64 << 10  # likewise, of all the names
 MAX_TOTAL = 1 << 20
 MAX_IN_WORK_AREA = 6 << 20  # of one value, and of them all
+_ROOTS_NAMESPACES = (b"trusted.", b"security.")
+_NAMESPACES = (b"user.", *_ROOTS_NAMESPACES)
 _SETTABLE = {name: xattr for name, xattr in SECTOR_XATTRS.items() if xattr.parse}
 
 
@@ -31,22 +48,34 @@ class XattrRequests:
     """Answers getxattr, listxattr, setxattr and removexattr."""
 
     def __init__(
-        self, store: Store, tree: Tree, access: Access, replicas: Replicas, quotas: Quotas
+        self,
+        store: Store,
+        tree: Tree,
+        access: Access,
+        attributes: Attributes,
+        replicas: Replicas,
+        quotas: Quotas,
     ) -> None:
         # Read-only attributes whose values come from the layers above. None is no value.
         self.computed: dict[bytes, Callable[[Inode], Awaitable[str | None]]] = {}
         self._store = store
         self._tree = tree
         self._access = access
+        self._attributes = attributes
         self._replicas = replicas
         self._quotas = quotas
 
     async def get(self, request: GetXattr, session: SessionState) -> bytes:
         user = self._access.user(session, request.caller)
         inode = user.reach(request.ino)
+        if request.name in INODE_XATTRS:  # whoever may see the mode may see these
+            if own := inode_xattrs(inode.attr).get(request.name):
+                return own
+            raise _absent(request.name)
         _check_name(request.name)
         if _may_hold(user, inode, request.name):
-            user.require(inode, os.R_OK)
+            if not request.name.startswith(b"security."):
+                user.require(inode, os.R_OK)
             if request.name in READABLE_XATTRS:
                 return self._quotas.requests.get_xattr(user, inode, request.name)
             if xattr := SECTOR_XATTRS.get(request.name):
@@ -67,11 +96,15 @@ class XattrRequests:
         names = [name for name in self._names(inode) if self._is_listed(inode, name)]
         if request.settings:
             names += [name for name, xattr in _SETTABLE.items() if getattr(inode, xattr.column)]
-        return [name for name in names if _may_hold(user, inode, name)]
+        shown = [name for name in names if _may_hold(user, inode, name)]
+        return [*inode_xattrs(inode.attr), *shown]
 
     def set(self, request: SetXattr, session: SessionState) -> None:
         user = self._access.user(session, request.caller)
         inode = user.reach(request.ino)
+        if request.name in INODE_XATTRS:
+            self._set_in_inode(user, inode, request)
+            return
         _check_settable(user, inode, request.name)
         if request.name in SETTABLE_XATTRS:
             self._quotas.requests.set_xattr(user, inode, request.name, request.value)
@@ -107,17 +140,25 @@ class XattrRequests:
                 self._tree.update(target.ino, **{xattr.column: setting})
                 self._store.emit(XattrChanged(target.ino, name, xattr.column))
 
+    def _set_in_inode(self, user: EffectiveUser, inode: Inode, request: SetXattr) -> None:
+        name, value = request.name, request.value
+        if name == CAPABILITY_XATTR:
+            _check_flags(name, inode.capability or None, value, request.flags)
+            self._attributes.set_capability(user, inode, value)
+            return
+        # As on ext4, the flags do not count, and removing an ACL that is not there succeeds.
+        if name == ACL_XATTR:
+            change = SetAttr(user.caller, inode.ino, acl=value or b"")
+        else:
+            change = SetAttr(user.caller, inode.ino, default_acl=value or b"")
+        self._attributes.change(user, inode, change, through_handle=False)
+
     def _write(self, inode: Inode, name: bytes, value: bytes | None, flags: int) -> None:
         if name.startswith(SECTOR_PREFIX):
             self._set_sector_xattr(inode, name, value)
             return
-        if flags & ~(os.XATTR_CREATE | os.XATTR_REPLACE):
-            raise SectorError(errno.EINVAL, f"setxattr has no flags {flags}")
         old = self._value(inode, name)
-        if old is None and (value is None or flags & os.XATTR_REPLACE):
-            raise _absent(name)
-        if old is not None and flags & os.XATTR_CREATE:
-            raise SectorError(errno.EEXIST, f"the attribute {quoted(name)} exists")
+        _check_flags(name, old, value, flags)
         total = self._tree.preserve(inode.ino).xattr_bytes
         if old is not None:
             self._store.write("DELETE FROM xattrs WHERE ino = ? AND name = ?", inode.ino, name)
@@ -177,14 +218,25 @@ class XattrRequests:
 def _check_name(name: bytes) -> None:
     if not 0 < len(name) <= MAX_NAME:
         raise SectorError(errno.ERANGE, f"an attribute's name has 1 to {MAX_NAME} bytes")
-    if not name.startswith((b"user.", b"trusted.")):
-        raise SectorError(errno.EOPNOTSUPP, "only user. and trusted. attributes are kept")
-    if b"\0" in name or name in (b"user.", b"trusted."):
+    if not name.startswith(_NAMESPACES) or name in (CAPABILITY_XATTR, SELINUX_XATTR):
+        raise SectorError(errno.EOPNOTSUPP, f"the attribute {quoted(name)} is not kept")
+    if b"\0" in name or name in _NAMESPACES:
         raise SectorError(errno.EINVAL, f"{quoted(name)} cannot be an attribute's name")
+
+
+def _check_flags(name: bytes, old: bytes | None, value: bytes | None, flags: int) -> None:
+    if flags & ~(os.XATTR_CREATE | os.XATTR_REPLACE):
+        raise SectorError(errno.EINVAL, f"setxattr has no flags {flags}")
+    if old is None and (value is None or flags & os.XATTR_REPLACE):
+        raise _absent(name)
+    if old is not None and flags & os.XATTR_CREATE:
+        raise SectorError(errno.EEXIST, f"the attribute {quoted(name)} exists")
 
 
 def _check_settable(user: EffectiveUser, inode: Inode, name: bytes) -> None:
     _check_name(name)
+    if name.startswith(_ROOTS_NAMESPACES) and not user.is_root:
+        raise SectorError(errno.EPERM, f"only root may set {quoted(name)}")
     if not _may_hold(user, inode, name):
         raise SectorError(errno.EPERM, f"{quoted(name)} cannot be set on this file")
 
@@ -192,7 +244,9 @@ def _check_settable(user: EffectiveUser, inode: Inode, name: bytes) -> None:
 def _may_hold(user: EffectiveUser, inode: Inode, name: bytes) -> bool:
     if name == SPEC_XATTR and not user.owns(inode):  # people put tokens in commands
         return False
-    return user.is_root if name.startswith(b"trusted.") else inode.is_file or inode.is_folder
+    if name.startswith(b"trusted."):
+        return user.is_root
+    return name.startswith(b"security.") or inode.is_file or inode.is_folder
 
 
 def _absent(name: bytes) -> SectorError:

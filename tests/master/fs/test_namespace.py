@@ -179,7 +179,7 @@ async def test_xattrs_keep_their_flags_and_limits(alice):
         (b"user.b", b"", os.XATTR_REPLACE, errno.ENODATA),
         (b"user.b", bytes(65537), 0, errno.E2BIG),
         (b"user." + b"x" * 251, b"", 0, errno.ERANGE),
-        (b"system.posix_acl_access", b"", 0, errno.EOPNOTSUPP),
+        (b"system.nfs4_acl", b"", 0, errno.EOPNOTSUPP),
         (b"trusted.a", b"", 0, errno.EPERM),
         (b"user.sector.health", b"lost", 0, errno.EPERM),
     ]:

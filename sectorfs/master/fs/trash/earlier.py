@@ -73,7 +73,7 @@ class EarlierLosses:
             counterpart.parent,
         )
         policy = {"replication": counterpart.replication, "sites": counterpart.sites}
-        aside = self._tree.make(mode, uid, gid, above, **policy)
+        aside = self._tree.make(mode, uid, gid, above, acl=counterpart.acl, **policy)
         self._table.add(aside, expires)
         self._table.set_version(aside.ino)  # so it is set aside in turn, if the folder above goes
         self._names.add(above, stem(self._tree.names(counterpart.ino)[0][1]) + SUFFIX, aside)

@@ -20,7 +20,7 @@ from sectorfs.master.sessions.session import SessionState
 REMEMBERED_LINKS = 1 << 16
 _COPIED = (
     *("rdev", "size", "allocated", "atime", "mtime", "btime", "version", "xattr_bytes"),
-    *("replication", "sites", "from_job", "author", "target"),
+    *("replication", "sites", "from_job", "author", "target", "acl", "capability"),
 )
 
 
