@@ -3,64 +3,31 @@
 The tests share the hosts, and each leaves them running.
 """
 
-import contextlib
 import json
 import re
-import sys
-from pathlib import Path
 
 import pytest
 
-from contrib.testbed import Testbed
-from tests.support.hosts import Host, own_cgroup
-from tests.support.installing import ROOT, make_environment
+from tests.support.guides import PREFIX, follow, page, states, three_hosts
 from tests.support.waiting import wait_for
 
 pytestmark = [pytest.mark.needs_root, pytest.mark.timeout(600)]
 
-NAMES = ("head", "node1", "node2")
-PREFIX = "/opt/sector-sphere"
 UNITS = "sector-security sector-master sphered sector-slave sector-spe sector-mount@sector"
 AS_ANA = "setpriv --reuid 2001 --regid 2001 --clear-groups env HOME=/tmp/ana"
+SLAVES = ("head", "node1", "node1:disk2", "node2")
+ONE_COPY_EACH = """
+mkdir /sector/home/ana/one && cd /sector/home/ana/one
+setfattr -n user.sector.replication -v 1 . && setfattr -n user.sector.trash -v 0 .
+for name in {1..24}; do seq 1000 >$name; done
+"""
 SCRAPE = r"exec 3<>/dev/tcp/127.0.0.1/{}; printf 'GET /metrics HTTP/1.0\r\n\r\n' >&3; cat <&3"
-PASSWORD = "correct horse battery\n"
-
-
-def follow_the_page(hosts, bed):
-    """The blocks that say where they run, but the first, which needs the network."""
-    page = (ROOT / "docs/install.md").read_text().partition("## Upgrading")[0]
-    page = page.replace("10.1.0.1", bed.address(1)).replace("10.1.0.0/16", "10.77.0.0/16")
-    printed = ""
-    for where, block in re.findall(r"```sh\n# On (\w+|every host)\n(.*?)```", page, re.DOTALL):
-        for host in hosts.values() if where == "every host" else [hosts[where]]:
-            for script in block.splitlines() if " ssh " in block else [block]:
-                here, *there = re.split(r" \| ssh (\w+) ", script)
-                output = host.run(here, input=PASSWORD).stdout
-                printed += hosts[there[0]].run(there[1], input=output).stdout if there else output
-    return printed
 
 
 @pytest.fixture(scope="module")
-def site(wheel, tmp_path_factory):
-    if not own_cgroup() or "overlay" not in Path("/proc/filesystems").read_text():
-        pytest.skip("needs overlayfs, and a cgroup that it may write")
-    if sys.base_prefix != "/usr":
-        pytest.skip("needs the system's Python")
-    folder = tmp_path_factory.mktemp("hosts")
-    make_environment(folder / "venv", wheel)
-    for program in ("sector", "sphere", "mount.sector"):
-        path = folder / "venv/bin" / program
-        path.write_text(path.read_text().replace(str(folder / "venv"), PREFIX))
-    with Testbed(len(NAMES)) as bed, contextlib.ExitStack() as stack:
-        hosts = {}
-        for number, name in enumerate(NAMES, 1):
-            hosts[name] = Host(name, folder / name, bed.prefix(number), {folder / "venv": PREFIX})
-            stack.callback(hosts[name].close)
-        for host in hosts.values():
-            host.wait_until_booted()
-        yield hosts, follow_the_page(hosts, bed)
-        for host in hosts.values():
-            assert "Traceback" not in (journal := host.journal()), journal
+def site(environment, tmp_path_factory):
+    with three_hosts(tmp_path_factory.mktemp("hosts"), {environment: PREFIX}) as hosts:
+        yield hosts, follow(page("install.md").partition("## Upgrading")[0], hosts)
 
 
 @pytest.fixture
@@ -83,7 +50,7 @@ def test_the_page_ends_in_three_copies_and_a_finished_job(site, head):
 
 
 def test_systemd_finds_no_fault_in_the_units(head):
-    units = " ".join(f"{unit}.service" for unit in UNITS.split())
+    units = " ".join(f"{unit}.service" for unit in [*UNITS.split(), "sector-slave@disk2"])
     done = head.run(f"systemd-analyze verify --man=no {units}")
     assert not re.search("sector|sphered", done.stdout + done.stderr)
 
@@ -155,10 +122,53 @@ def test_a_bad_config_is_reported_once_with_its_fix(node1):
 
 def test_a_slave_whose_disk_vanishes_is_not_restarted_on_an_empty_one(site):
     node2 = site[0]["node2"]
-    node2.run("mv /var/lib/sector/slave /var/lib/sector/away")
+    node2.run("mkdir /tmp/away; mv /var/lib/sector/slave/* /tmp/away")
     wait_for(lambda: node2.show("sector-slave", "ActiveState") == "failed")
     assert "has vanished" in node2.show("sector-slave", "StatusText")
-    node2.run("mv -T /var/lib/sector/away /var/lib/sector/slave; systemctl start sector-slave")
+    node2.run("cp -a /tmp/away/* /var/lib/sector/slave; systemctl start sector-slave")
+
+
+def test_a_hosts_jobs_and_mount_find_its_second_disk_local(head, node1):
+    node1.run(f"{AS_ANA} bash -e", input=ONE_COPY_EACH)
+    holders = head.run("cd /sector; getfattr -n user.sector.replicas home/ana/one/*").stdout
+    on_second = re.findall(r'file: (\S+)\n\S+="node1:disk2 ', holders)
+    assert 0 < len(on_second) < 24
+    spec = {"input": on_second, "output": "near", "command": "wc -l"}
+    head.run("cat >/sector/.jobs/near.json; sphere wait near", input=json.dumps(spec))
+    (stage,) = json.loads(head.run("cat /sector/.jobs/near.status").stdout)["stages"]
+    assert stage["bytes_local"] > 0, stage
+
+    def transports():
+        links = json.loads(head.run("sector status --json").stdout)["links"]
+        own = [link for link in links if link["source"].startswith("node1 at")]
+        return {link["transport"] for link in own if link["slave"] == "node1:disk2"}
+
+    assert wait_for(transports) == {"unix"}
+    head.run("rm -r /sector/home/ana/one")
+
+
+def test_a_dead_disk_costs_only_its_copies_and_is_replaced_as_the_page_says(site, head, node1):
+    others = [node1.show(unit, "MainPID") for unit in ("sector-slave", "sector-spe")]
+    assert "already in service" in node1.run("sector disk add /srv/disk2", check=False).stderr
+    wait_for(lambda: not head.run("sector status --without node1:disk2", check=False).returncode)
+    node1.run("rm -r /srv/disk2/*")
+    wait_for(lambda: node1.show("sector-slave@disk2", "ActiveState") == "failed")
+    assert states(head) == dict.fromkeys(SLAVES, "up") | {"node1:disk2": "down"}
+    refused = node1.run("sector disk add /srv/disk2", check=False)
+    assert "run `sector forget node1:disk2` first" in refused.stderr
+    follow(page("disks.md").partition("## Replacing")[2].partition("\n##")[0], site[0])
+    assert states(head) == dict.fromkeys(SLAVES, "up")
+    head.run("sector fsck")
+    assert others == [node1.show(unit, "MainPID") for unit in ("sector-slave", "sector-spe")]
+
+
+def test_a_disks_unit_mounts_it_first_and_stops_after_the_hosts_mounts(node1):
+    assert "srv-disk2.mount" in node1.show("sector-slave@disk2", "Requires")
+    assert node1.show("sector-slave@disk2", "UnitFileState") == "enabled"
+    assert "sector-slaves.target" in node1.show("sector.mount", "After")
+    before = node1.show("sector-slaves.target", "After").split()
+    assert {"sector-slave.service", "sector-slave@disk2.service"} <= set(before)
+    assert node1.show("sector-slaves.target", "ActiveState") == "active"
 
 
 def test_a_killed_master_and_mount_come_back_by_themselves(head):
@@ -167,21 +177,21 @@ def test_a_killed_master_and_mount_come_back_by_themselves(head):
     assert head.show("sector-master", "NRestarts") == "1"
 
 
-def test_the_services_take_over_a_database_that_root_restored(site, head):
+def test_a_lost_head_is_restored_with_its_topology_and_its_own_slave(site, head):
     (key,) = re.findall(r"^  ([A-Z2-7-]{63})$", site[1], re.MULTILINE)
+    topology = head.run("cat /etc/sector/topology").stdout
     wait_for(lambda: "sector_backup_lag_commits 0.0" in head.run(SCRAPE.format(7511)).stdout)
-    head.run("systemctl stop sector-master sector-security; rm /var/lib/sector/{master,security}/*")
-    head.run("sector restore 10.77.1.1 --slave 10.77.2.1", input=key)
-    head.run("systemctl start sector-master sector-security")
-    assert head.run("sector get /hello.txt /tmp/back >&2; cat /tmp/back").stdout == "hello\n"
-
-
-def test_the_restart_after_an_upgrade_reaches_every_unit(head):
-    before = {head.show(unit, "MainPID") for unit in UNITS.split()}
     head.run(
-        (ROOT / "docs/install.md").read_text().rpartition("# On every host")[2].split("```")[0]
+        f"systemctl disable --now {UNITS}; umount /var/lib/sector/slave; rm /etc/fstab\n"
+        "rm -r /etc/sector /var/lib/sector; sector install"
     )
-    assert before.isdisjoint(head.show(unit, "MainPID") for unit in UNITS.split())
+    mounting = page("install.md").partition("## Slaves")[2].partition("A host joins")[0]
+    follow(mounting, {"head": head})
+    restoring = page("metadata.md").partition("## Restoring a lost master")[2].partition("\n##")[0]
+    follow(restoring, site[0], typed=key)
+    assert head.run("cat /etc/sector/topology").stdout == topology
+    assert re.search("^node2 +up +/baltimore", head.run("sector status").stdout, re.MULTILINE)
+    assert states(head) == dict.fromkeys(SLAVES, "up")
     assert head.run("cat /sector/hello.txt").stdout == "hello\n"
 
 
@@ -191,3 +201,12 @@ def test_a_stop_is_clean_and_keeps_what_an_open_file_had_buffered(head, node1):
     assert {head.show(unit, "Result") for unit in UNITS.split()} == {"success"}
     head.run(f"systemctl start {UNITS}")
     assert node1.run("cat /sector/open").stdout == "kept"
+
+
+def test_a_disk_is_removed_as_the_page_says(site, head, node1):
+    assert "sector drain" in node1.run("sector disk remove disk2", check=False).stderr
+    follow(page("disks.md").partition("## Removing")[2].partition("\n##")[0], site[0])
+    assert "node1:disk2" not in states(head)
+    left = "find /etc/sector /etc/systemd/system /var/lib/sector/credentials -name '*disk2*'"
+    assert not node1.run(left).stdout
+    assert node1.run("cat /sector/hello.txt").stdout == "hello\n"

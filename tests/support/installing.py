@@ -12,6 +12,7 @@ from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parents[2]
 PIP = [sys.executable, "-m", "pip", "-q", "--disable-pip-version-check"]
+GIT = ["git", "-C", ROOT, "-c", f"safe.directory={ROOT}"]  # root may test another user's clone
 OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"]
 SOURCES = ("sectorfs", "sphered", "udfs", "contrib/systemd")
 BUILD_FILES = ("pyproject.toml", "setup.py", "README.md")
@@ -29,6 +30,23 @@ def build_wheel(folder):
     shutil.rmtree(source)
     (sdist,) = folder.glob("*.tar.gz")
     subprocess.run([*PIP, "wheel", *OFFLINE, "-w", folder, sdist], check=True)
+    (wheel,) = folder.glob("*.whl")
+    return wheel
+
+
+def file_at(commit, name):
+    """From git's history. None in a shallow clone or an unpacked archive, which lack the commit."""
+    if not shutil.which("git"):
+        return None
+    done = subprocess.run([*GIT, "show", f"{commit}:{name}"], capture_output=True, text=True)
+    return None if done.returncode else done.stdout
+
+
+def build_wheel_at(commit, folder):
+    (source := folder / "source").mkdir()
+    archive = subprocess.check_output([*GIT, "archive", commit, *SOURCES, *BUILD_FILES])
+    subprocess.run(["tar", "-x", "-C", source], input=archive, check=True)
+    subprocess.run([*PIP, "wheel", *OFFLINE, "-w", folder, source], check=True)
     (wheel,) = folder.glob("*.whl")
     return wheel
 
