@@ -13,6 +13,7 @@ from sectorfs.auth.revoked_masters import RevokedMasters
 from sectorfs.base.backoff import Backoff
 from sectorfs.base.reconnect import Reconnector
 from sectorfs.base.tasks import open_background, open_tasks
+from sectorfs.base.version import VERSION
 from sectorfs.errors import SectorError, Unreachable
 from sectorfs.protocol.addresses import AddressList, WatchAddresses
 from sectorfs.protocol.security import WatchRevoked
@@ -204,7 +205,7 @@ class MasterFinder:
                 nursery.start_soon(watch_addresses)
                 version = -1
                 while True:
-                    revoked = await server.call(WatchRevoked(version))
+                    revoked = await server.call(WatchRevoked(version, VERSION))
                     version = revoked.version
                     self.revoked.replace(revoked.masters)
                     reconnector.worked()

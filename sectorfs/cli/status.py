@@ -4,26 +4,30 @@ import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 import msgspec
 
 from sectorfs.base.sizes import counted, format_size
-from sectorfs.cli.common import config_option, json_option, run_with_client, table
+from sectorfs.cli.common import (
+    config_option,
+    json_option,
+    load_client_config,
+    run_with_client,
+    table,
+)
+from sectorfs.cli.status_roster import describe_roster, roster_as_json
+from sectorfs.cli.status_source import get_report, lacks_credentials, no_credentials
 from sectorfs.errors import quoted
 from sectorfs.protocol.cluster import (
     Amount,
     ClusterStatus,
     ForeseeOutage,
-    GetStatus,
     Health,
     Outage,
 )
-from sectorfs.protocol.links import LinkStatus, ListLinks
-
-if TYPE_CHECKING:
-    from sectorfs.client.session.client import Client
+from sectorfs.protocol.services import StatusReport
 
 NEAR_LINKS_SHOWN = 20
 
@@ -42,7 +46,9 @@ NEAR_LINKS_SHOWN = 20
     "slave. Exits 0 if nothing would. May be repeated.",
 )
 def status(config: Path | None, as_json: bool, check: bool, without: tuple[str, ...]) -> None:
-    """Show the slaves, and the health of the data.
+    """Show the masters, the slaves and other services, and the health of the data.
+
+    For a user who may not read this host's credentials, it asks through the mount.
 
     \b
     sector status
@@ -52,19 +58,18 @@ def status(config: Path | None, as_json: bool, check: bool, without: tuple[str, 
     if check and without:
         raise click.UsageError("give --check or --without, not both")
     if not without:
-        found = run_with_client(config, _fetch)
-        click.echo(json.dumps(status_as_json(*found), indent=2) if as_json else describe(*found))
-        if check and (overall_health(found[0]) is not Health.HEALTHY or found[0].warnings):
+        report = get_report(config)
+        click.echo(json.dumps(status_as_json(report), indent=2) if as_json else describe(report))
+        state = report.cluster
+        if check and (overall_health(state) is not Health.HEALTHY or state.warnings):
             raise SystemExit(1)
         return
+    if lacks_credentials(settings := load_client_config(config)):
+        raise no_credentials(settings, "--without cannot ask through the mount")
     outage = run_with_client(config, lambda client: client.call(ForeseeOutage(list(without))))
     click.echo(json.dumps(outage_as_json(outage), indent=2) if as_json else describe_outage(outage))
     if not is_safe(outage):
         raise SystemExit(1)
-
-
-async def _fetch(client: "Client") -> tuple[ClusterStatus, list[LinkStatus]]:
-    return await client.call(GetStatus()), await client.call(ListLinks())
 
 
 def overall_health(state: ClusterStatus) -> Health:
@@ -75,7 +80,8 @@ def is_safe(outage: Outage) -> bool:
     return not outage.lost.extents and not outage.single.extents
 
 
-def status_as_json(state: ClusterStatus, links: list[LinkStatus]) -> dict[str, Any]:
+def status_as_json(report: StatusReport) -> dict[str, Any]:
+    state, links = report.cluster, report.links
     slaves = [
         {
             "name": slave.info.name,
@@ -96,6 +102,7 @@ def status_as_json(state: ClusterStatus, links: list[LinkStatus]) -> dict[str, A
     ]
     return {
         "health": overall_health(state),
+        **roster_as_json(report.roster),
         "slaves": slaves,
         "links": [msgspec.structs.asdict(link) for link in links],
         "data": msgspec.to_builtins(state.health),
@@ -118,7 +125,8 @@ def outage_as_json(outage: Outage) -> dict[str, Any]:
     }
 
 
-def describe(state: ClusterStatus, links: list[LinkStatus]) -> str:
+def describe(report: StatusReport) -> str:
+    state, links = report.cluster, report.links
     slaves = [
         (
             slave.info.name,
@@ -163,6 +171,7 @@ def describe(state: ClusterStatus, links: list[LinkStatus]) -> str:
     parts = [
         _table(header, slaves) or "No slave has joined yet.",
         _table(("FROM", "TO", "TRANSPORT", "ROUND TRIP", "RATE"), rows),
+        describe_roster(report.roster),
         "\n".join(summary),
     ]
     return "\n\n".join(filter(None, parts))

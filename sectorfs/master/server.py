@@ -50,10 +50,12 @@ from sectorfs.master.meta.store.urls import connect_postgres, is_postgres
 from sectorfs.master.metrics import of_term, serving
 from sectorfs.master.recovery_advice import recovery_advice
 from sectorfs.master.revocation import stop_when_revoked
+from sectorfs.master.roster import RosterService
 from sectorfs.master.term import Term
 from sectorfs.protocol.addresses import WatchAddresses
 from sectorfs.protocol.cluster import ForgetStandbys
 from sectorfs.protocol.security import Event
+from sectorfs.protocol.services import GetRoster
 from sectorfs.wire.control import serve
 from sectorfs.wire.identity import Role
 from sectorfs.wire.rpc import Connection, Routes
@@ -212,7 +214,10 @@ class Master:
                     nursery.start_soon(self._announce, database_id(store))
                     nursery.start_soon(self._notify_when_ready, term)
                     nursery.start_soon(keep_verifying, store.database)
-                    with metrics.reporting(lambda: of_term(term)):
+                    name = read_identity(self._config.credentials).name
+                    roster = RosterService(term.authority, name, self._config.listen)
+                    term.routes.add(GetRoster, roster.answer)
+                    with metrics.reporting(lambda: of_term(term, roster)):
                         listener = self._share_listener()
                         await serve(
                             listener, self.credentials, term.routes, handle=term.handle_connection

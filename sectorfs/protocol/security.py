@@ -72,6 +72,7 @@ class WatchRevoked(Request[Revoked], frozen=True):
     """
 
     version: int = -1
+    release: str = ""  # the caller's version of Sector, which `sector status` shows
 
 
 class Event(enum.StrEnum):

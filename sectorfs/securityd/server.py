@@ -27,6 +27,7 @@ from sectorfs.protocol.addresses import (
     WatchAddresses,
 )
 from sectorfs.protocol.security import Account, Applied, Enrolled, Event, Issued
+from sectorfs.protocol.services import GetRoster, Roster
 from sectorfs.securityd import accounts, members
 from sectorfs.securityd.addresses import AddressDirectory
 from sectorfs.securityd.audit import AuditLog
@@ -35,6 +36,7 @@ from sectorfs.securityd.config import SecurityConfig
 from sectorfs.securityd.metrics import of_state
 from sectorfs.securityd.passwords import Passwords
 from sectorfs.securityd.publisher import Publisher
+from sectorfs.securityd.roster import RosterKeeper
 from sectorfs.securityd.state import SecurityState, StateFile
 from sectorfs.securityd.throttle import Throttle
 from sectorfs.wire.control import serve
@@ -69,6 +71,7 @@ class SecurityServer:
         self._guard = ConnectionGuard(lambda peer: self._publisher.rules.admit(peer), audit.refusal)
         self._publisher: Publisher = Publisher(self._file, self._guard.review)
         self._addresses = AddressDirectory(config.data, config.masters)
+        self._roster = RosterKeeper(read_identity(config.credentials).name)
         self._passwords = Passwords()
         self._throttle = Throttle()
         self._routes = Routes(self._audit_refusal)
@@ -77,10 +80,11 @@ class SecurityServer:
         self._route(protocol.Join, self._join, *Role)
         certified = set(Role) - {Role.ANONYMOUS}
         self._route(protocol.Renew, self._renew, *certified)
-        self._route(protocol.WatchRevoked, self._publisher.watch_revoked, *certified)
+        self._route(protocol.WatchRevoked, self._watch_revoked, *certified)
         self._route(WatchAddresses, self._addresses.watch, *certified)
         self._route(protocol.ChangePassword, self._change_password, *Role)
         self._route(protocol.WatchPolicy, self._publisher.watch, Role.MASTER)
+        self._route(GetRoster, self._get_roster, Role.MASTER)
         self._route(protocol.ReportAudit, self._report_audit, Role.MASTER)
         self._route(AnnounceMaster, self._announce_master, Role.MASTER)
         self._route(AddAddresses, self._add_addresses, Role.ADMIN)
@@ -130,6 +134,7 @@ class SecurityServer:
                 await self._guard.run_connection(connection)
         finally:
             self._publisher.forget(connection)
+            self._roster.forget(connection)
 
     def _route(
         self,
@@ -268,6 +273,18 @@ class SecurityServer:
     async def _announce_master(self, request: AnnounceMaster, master: Connection) -> None:
         if news := self._addresses.announce(master.peer, request):
             self._audit.record(Event.CHANGE, master.peer, news)
+        if not request.database:
+            self._roster.note_standby(master)
+
+    async def _watch_revoked(
+        self, request: protocol.WatchRevoked, connection: Connection
+    ) -> protocol.Revoked:
+        self._roster.note_version(connection, request.release)
+        return await self._publisher.watch_revoked(request, connection)
+
+    async def _get_roster(self, request: GetRoster, master: Connection) -> Roster:
+        addresses = {entry.name: entry.address for entry in self._addresses.current().listed}
+        return self._roster.roster(self._file.read(), addresses, time.time())
 
     async def _add_addresses(self, request: AddAddresses, admin: Connection) -> None:
         self._audit.record(Event.CHANGE, admin.peer, self._addresses.add(request.addresses))

@@ -1,5 +1,6 @@
 """A cluster moves from SQLite to PostgreSQL, and then loses one master after another."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -25,6 +26,14 @@ def moved(postgres):
         yield cluster
 
 
+def wait_for_masters(cluster, states):
+    def shown():
+        masters = json.loads(cluster.sector("status", "--json").stdout)["masters"]
+        return {master["name"]: master["state"] for master in masters}
+
+    wait_for(lambda: shown() == states, f"the masters to be {states}")
+
+
 def test_a_running_cp_sees_no_error_as_masters_and_the_database_fail(moved, postgres):
     def send_more():
         sent.append(os.urandom(300_000))
@@ -33,11 +42,13 @@ def test_a_running_cp_sees_no_error_as_masters_and_the_database_fail(moved, post
         (moved.mount / f"step-{len(sent)}").write_bytes(sent[-1])
 
     sent = []
+    wait_for_masters(moved, {"master": "active", "master-2": "standby"})
     assert (moved.mount / "before").read_text() == "from SQLite"
     with subprocess.Popen(["cp", "/dev/stdin", moved.mount / "copy"], stdin=subprocess.PIPE) as cp:
         send_more()
         moved.kill("master")
         send_more()
+        wait_for_masters(moved, {"master": "down", "master-2": "active"})
         assert moved.terms_of("master-2") == 1
         moved.up()
         moved.freeze("master-2")

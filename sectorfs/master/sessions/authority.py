@@ -66,6 +66,7 @@ class Authority:
 
     def __init__(self, store: Store, *, squash_root: bool = True) -> None:
         self.signer = MasterSigner(_signing_secret(store))
+        self.security_server: Connection | None = None  # the latest, which may have ended
         self.trash_ino = 0  # the file system sets it
         # Waits for clients to stop acting on an older policy, before a new one is confirmed.
         self.wait_for_clients: Callable[[], Awaitable[None]] = trio.lowlevel.checkpoint
@@ -167,6 +168,7 @@ class Authority:
                 addresses.connect_security(credentials) as (connection, _),
                 open_background() as nursery,
             ):
+                self.security_server = connection
                 nursery.start_soon(self._send_reports, connection)
                 version = -1
                 while True:

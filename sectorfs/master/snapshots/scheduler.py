@@ -88,8 +88,8 @@ class SnapshotScheduler:
                 except StoreFailed:
                     raise
                 except SectorError as error:
-                    path = quoted(self._tree.path(folder) or b"")
-                    self._failures[folder] = f"no {period} snapshot of {path} was taken: {error}"
+                    what = f"no {period} snapshot of inode {folder} was taken"
+                    self._failures[folder] = f"{what}: {error}. The master's log has its path"
         self._busy.remove(folder)
         self._warn()
 
@@ -106,5 +106,7 @@ class SnapshotScheduler:
         if not self._failures:
             self._store.warnings.pop("snapshots", None)
         elif self._store.warnings.get("snapshots") not in self._failures.values():
-            self._store.warnings["snapshots"] = warning = next(iter(self._failures.values()))
-            log.warning("%s", warning)
+            # Every user may read the warnings, so only the log names the folder.
+            folder, warning = next(iter(self._failures.items()))
+            self._store.warnings["snapshots"] = warning
+            log.warning("%s: %s", warning, quoted(self._tree.path(folder) or b""))

@@ -456,6 +456,7 @@ async def test_past_the_limit_it_is_refused_and_a_schedule_warns(master, root, m
     await alice.set_xattr("a", SCHEDULE_XATTR, b"yearly=1")
     await trio.sleep(1)
     assert "no yearly snapshot of" in master.term.store.warnings["snapshots"]
+    assert "/a" not in master.term.store.warnings["snapshots"]  # every user may read it
     await drop(alice, "a/.snapshots/one")
     await trio.sleep(11)
     assert len(await alice.names("a/.snapshots")) == 1
