@@ -28,7 +28,7 @@ def transfer_command(function: Callable[..., None]) -> click.Command:
             "--archive",
             "-a",
             is_flag=True,
-            help="Also keep owners, hard links, special files, xattrs and policies.",
+            help="Also keep owners, hard links, special files, ACLs, xattrs and policies.",
         ),
         click.option("--checksum", is_flag=True, help="Compare contents, not sizes and times."),
         click.option("--parallel", type=click.IntRange(1, 256), default=16, help="Files at once."),

@@ -89,13 +89,13 @@ class SectorFileSystem(AbstractFileSystem):  # type: ignore[misc]
 
     def mkdir(self, path: str, create_parents: bool = True, **_: Any) -> None:
         entry = self._entry(path, make_folders=create_parents)
-        self._run(path, self._paths.make_folder, entry, _folder_mode())
+        self._run(path, self._paths.make_folder, entry, 0o777, local_umask())
 
     def makedirs(self, path: str, exist_ok: bool = False) -> None:
         if not exist_ok:
             self.mkdir(path)
             return
-        self._run(path, self._paths.make_folders, self._strip_protocol(path), _folder_mode())
+        self._run(path, self._paths.make_folders, self._strip_protocol(path), 0o777, local_umask())
 
     def rmdir(self, path: str) -> None:
         self._run(path, functools.partial(self._paths.remove, folder=True), self._entry(path))
@@ -221,8 +221,10 @@ class SectorFileSystem(AbstractFileSystem):  # type: ignore[misc]
                 ino = self._stat(path).ino
                 return Open(self._caller, ino, read=False, write=True, truncate=mode == "wb")
         entry = self._entry(path, make_folders=True)
-        modes = 0o666 & ~local_umask()
-        return Create(self._caller, *entry, modes, truncate=mode == "wb", exclusive=mode == "xb")
+        truncate, exclusive = mode == "wb", mode == "xb"
+        return Create(
+            self._caller, *entry, 0o666, truncate=truncate, exclusive=exclusive, umask=local_umask()
+        )
 
     @property
     def _client(self) -> BlockingClient:
@@ -250,7 +252,7 @@ class SectorFileSystem(AbstractFileSystem):  # type: ignore[misc]
     def _entry(self, path: str, *, make_folders: bool = False) -> NameInFolder:
         folder, name = os.path.split(self._strip_protocol(path))
         if make_folders:
-            parent = self._run(path, self._paths.make_folders, folder, _folder_mode())
+            parent = self._run(path, self._paths.make_folders, folder, 0o777, local_umask())
         else:
             parent = self._stat(folder)
         return NameInFolder(parent.ino, os.fsencode(name or "."))
@@ -328,7 +330,3 @@ class SectorFile(AbstractBufferedFile):  # type: ignore[misc]
 
     def discard(self) -> None:
         self.fs.rm_file(self._written_as)
-
-
-def _folder_mode() -> int:
-    return 0o777 & ~local_umask()

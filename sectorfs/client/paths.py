@@ -111,12 +111,13 @@ class Paths:
                 return
             after = listing.entries[-1].cookie
 
-    async def make_folder(self, target: Target, mode: int) -> Attr:
+    async def make_folder(self, target: Target, mode: int, umask: int = 0) -> Attr:
         folder, name = await self.locate(target)
-        return await self.client.call(MakeNode(self.caller, folder, name, stat.S_IFDIR | mode))
+        request = MakeNode(self.caller, folder, name, stat.S_IFDIR | mode, umask=umask)
+        return await self.client.call(request)
 
-    async def make_folders(self, path: bytes | str, mode: int = 0o755) -> Attr:
-        """As `mkdir -p` does."""
+    async def make_folders(self, path: bytes | str, mode: int = 0o755, umask: int = 0) -> Attr:
+        """As `mkdir -p` does. Here and elsewhere, a default ACL takes the place of `umask`."""
         path = os.fsencode(path).rstrip(b"/")
         try:
             found = await self.stat(path or b"/")
@@ -124,9 +125,9 @@ class Paths:
             if error.errno != errno.ENOENT:
                 raise
             above, name = os.path.split(path)
-            parent = await self.make_folders(above, mode)
+            parent = await self.make_folders(above, mode, umask)
             try:
-                return await self.make_folder(NameInFolder(parent.ino, name), mode)
+                return await self.make_folder(NameInFolder(parent.ino, name), mode, umask)
             except SectorError as refusal:
                 if refusal.errno != errno.EEXIST:
                     refusal.strerror = f"cannot make the folder {quoted(path)}: {refusal}"
@@ -193,6 +194,7 @@ class Paths:
         data: bytes,
         *,
         mode: int = 0o644,
+        umask: int = 0,
         replace: bool = False,
         what: str = "",
     ) -> Attr:
@@ -202,7 +204,9 @@ class Paths:
             with Upload(self.client) as upload:
                 await upload.add_all(data, Place(self.caller, folder))
                 content = len(data), upload.slices(), upload.extents
-                file = Assemble(self.caller, folder, name, mode, *content, replace=replace)
+                file = Assemble(
+                    self.caller, folder, name, mode, *content, replace=replace, umask=umask
+                )
                 return await self.client.call(file)
 
         return await retrying(self._retry, write_once, what or f"writing {quoted(name)}")

@@ -121,7 +121,7 @@ class CheckOutput(Request[None], frozen=True):
 
 
 class InheritGroup(Mutation[None], frozen=True):
-    """Gives an unpublished output the group and setgid bit that it would get in `folder`."""
+    """Gives an unpublished output the group, setgid bit and ACLs that it would get in `folder`."""
 
     run: int
     output: int

@@ -52,14 +52,6 @@ class Context:
     pinning_view: trio.Lock = field(default_factory=trio.Lock)
     indexes: Once[list[StoredPart | None]] = field(default_factory=Once)
 
-    @property
-    def folder_mode(self) -> int:
-        return 0o777 & ~self.umask
-
-    @property
-    def file_mode(self) -> int:
-        return 0o666 & ~self.umask
-
     async def start_over(self, why: str) -> NoReturn:
         self.reporter.say(f"carrying on from committed work: {why}")
         self.replay.cancel()

@@ -73,7 +73,7 @@ class Destination:
         return self.there if self.there and self.fills else self.folder
 
     def group_source(self, *, merged: bool) -> Attr:
-        """The folder whose setgid bit counts. One that the output replaces hands its own on."""
+        """The folder whose setgid bit and default ACL count. A replaced one hands its own on."""
         if self.there and stat.S_ISDIR(self.there.mode) and not merged:
             return self.there
         return self.folder

@@ -355,10 +355,10 @@ class DriverRun:
         job = self._job
         path = b"/".join((await job.namespace.unwatched.split(request.path))[1])
         above, name = os.path.split(path)
-        folder = await job.namespace.unwatched.make_folders(above, job.folder_mode)
+        folder = await job.namespace.unwatched.make_folders(above, 0o777, job.umask)
         await job.namespace.will_write(folder.ino, name)
         await job.namespace.write(
-            folder.ino, name, request.content, mode=job.file_mode, replace=True
+            folder.ino, name, request.content, mode=0o666, umask=job.umask, replace=True
         )
 
     async def _read_file(self, request: requests.ReadFile) -> bytes:

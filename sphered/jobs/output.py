@@ -112,6 +112,8 @@ class Publication:
             folder = self._destination.group_source(merged=merged)
             group = folder.gid if folder.mode & stat.S_ISGID else self._caller.gid
             self._mask = await self._destination.allowed_modes(group)
+            if not folder.default_acl:
+                self._mask &= ~self._job.umask
             files = await (
                 self._one_file(stream) if merged else self._many_files(stream, part_name)
             )
@@ -258,7 +260,7 @@ class Publication:
 
     async def _inherit_group(self, draft: int, *, merged: bool) -> None:
         folder = self._destination.group_source(merged=merged)
-        if folder.mode & stat.S_ISGID:
+        if folder.mode & stat.S_ISGID or folder.default_acl:
             await self._call(InheritGroup(self._job.run, draft, folder.ino))
 
     async def _make_top(self, name: bytes) -> int:
@@ -269,8 +271,7 @@ class Publication:
         return top
 
     async def _make_folder(self, parent: int, name: bytes) -> int:
-        mode = self._job.folder_mode & self._mask
-        return (await self._workspace.paths.make_folder(NameInFolder(parent, name), mode)).ino
+        return (await self._workspace.paths.make_folder(NameInFolder(parent, name), self._mask)).ino
 
     async def _folder(self, top: int, path: bytes) -> int:
         if not path:
@@ -296,7 +297,7 @@ class Publication:
         if not durable or any(len(each.slaves) < copies for each in slices_of(spans)):
             spans = await self._copy(spans)
         require_present(spans)
-        mode = (self._job.folder_mode if file.executable else self._job.file_mode) & self._mask
+        mode = (0o777 if file.executable else 0o666) & self._mask
         own = self._replication if parent == self._workspace.folder else 0
         slices = list(slices_of(spans))
         return Assemble(self._caller, parent, name, mode, size_of(spans), slices, replication=own)
@@ -316,7 +317,7 @@ class Publication:
     async def _rename(self, draft: bytes, suffix: bytes) -> None:
         job, to = self._job, self._destination
         try:
-            parent = await job.namespace.unwatched.make_folders(to.parent, job.folder_mode)
+            parent = await job.namespace.unwatched.make_folders(to.parent, 0o777, job.umask)
             if parent.ino != to.folder.ino:
                 await job.namespace.will_write(parent.ino, to.name)
             folder, name = self._workspace.folder, to.name + suffix

@@ -1,4 +1,4 @@
-"""What `--archive` keeps besides contents: owners, whole modes, xattrs, policies and hard links.
+"""What `--archive` keeps too: owners, whole modes, ACLs, xattrs, policies and hard links.
 
 On a local disk a policy is an ordinary xattr under its own name, such as `user.sector.sites`.
 """
@@ -8,6 +8,7 @@ import stat
 from dataclasses import dataclass
 
 from sectorfs.client.transfer.sides import FileInfo, Side
+from sectorfs.protocol.namespace import ACL_XATTR
 
 _PLACEMENT = (b"user.sector.replication", b"user.sector.sites")
 _OWNER_MAY_EDIT = stat.S_IRUSR | stat.S_IWUSR
@@ -44,28 +45,30 @@ class AttributeCopy:
         if is_link:
             await self.target.set_link_time(target, info.mtime)
             return failure
-        if stat.S_ISREG(info.mode) or stat.S_ISDIR(info.mode):
-            wanted = await self.source.xattrs(source, info)
-            there = await self.target.xattrs(target, found)
-            if wanted != there:
-                failure = await self._set_xattrs(target, found, wanted, there) or failure
-                is_touched = True
+        wanted = await self.source.xattrs(source, info)
+        there = await self.target.xattrs(target, found)
+        if wanted != there:
+            failures = await self._set_xattrs(target, found, wanted, there)
+            if ACL_XATTR in failures:  # the mode could admit those whom the ACL keeps out
+                mode &= ~(stat.S_IRWXG | stat.S_IRWXO)
+            failure, is_touched = next(iter(failures.values()), failure), True
         if is_touched or (stat.S_IMODE(found.mode), found.mtime) != (mode, info.mtime):
             await self.target.set_mode_and_time(target, mode, info.mtime)
         return failure
 
     async def _set_xattrs(
         self, path: bytes, found: FileInfo, wanted: dict[bytes, bytes], there: dict[bytes, bytes]
-    ) -> OSError | None:
+    ) -> dict[bytes, OSError]:
         if found.mode & _OWNER_MAY_EDIT != _OWNER_MAY_EDIT:
             mode = stat.S_IMODE(found.mode) | _OWNER_MAY_EDIT
             await self.target.set_mode_and_time(path, mode, found.mtime)
-        failure = None
-        for name in [*(there.keys() - wanted.keys()), *wanted]:
+        failures = {}
+        # The ACL goes last, since it may take away the owner's right to set the others.
+        for name in sorted([*(there.keys() - wanted.keys()), *wanted], key=ACL_XATTR.__eq__):
             if wanted.get(name) != there.get(name):
                 try:
                     await self.target.set_xattr(path, name, wanted.get(name))
                 except OSError as error:
                     what = f"cannot set {name.decode(errors='replace')}: {error.strerror}"
-                    failure = failure or OSError(error.errno, what)
-        return failure
+                    failures[name] = OSError(error.errno, what)
+        return failures

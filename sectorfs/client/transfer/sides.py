@@ -17,9 +17,21 @@ from sectorfs.client.files.layout_cache import Data
 from sectorfs.client.paths import NameInFolder, Paths
 from sectorfs.protocol.bulk import MAX_BULK_SIZE
 from sectorfs.protocol.files import Create, Open
-from sectorfs.protocol.namespace import Attr, Link, ListXattrs, MakeNode, SetAttr, SetXattr
+from sectorfs.protocol.namespace import (
+    ACL_XATTR,
+    DEFAULT_ACL_XATTR,
+    SELINUX_XATTR,
+    Attr,
+    Link,
+    ListXattrs,
+    MakeNode,
+    SetAttr,
+    SetXattr,
+)
 
-_KEPT_NAMESPACES = (b"user.", b"trusted.")
+_KEPT = (b"user.", b"trusted.", b"security.", ACL_XATTR, DEFAULT_ACL_XATTR)
+# A host's security modules give these to each of its files, and they mean nothing elsewhere.
+_HOST_LABELS = (SELINUX_XATTR, b"security.SMACK64", b"security.ima", b"security.evm")
 
 
 @dataclass(frozen=True, slots=True)
@@ -134,7 +146,10 @@ class LocalSide:
             if error.errno != errno.EOPNOTSUPP:
                 raise
             return {}
-        return {n: os.getxattr(path, n) for n in names if n.startswith(_KEPT_NAMESPACES)}
+        kept = [
+            name for name in names if name.startswith(_KEPT) and not name.startswith(_HOST_LABELS)
+        ]
+        return {name: os.getxattr(path, name) for name in kept}
 
     async def set_xattr(self, path: bytes, name: bytes, value: bytes | None) -> None:
         if value is None:

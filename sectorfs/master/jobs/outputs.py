@@ -5,6 +5,8 @@ import os
 import stat
 from dataclasses import dataclass
 
+from sectorfs.auth.audience import rights_beyond
+from sectorfs.auth.permissions import inherited
 from sectorfs.errors import SectorError, quoted
 from sectorfs.master.fs.access import EffectiveUser
 from sectorfs.master.fs.links import Dentry, Links
@@ -31,14 +33,18 @@ class Outputs:
     quotas: Quotas
 
     def inherit_group(self, owner: EffectiveUser, output: Inode, folder: Inode) -> None:
-        """Gives the output the group that it would have got in `folder`.
+        """Gives the output the group and the ACLs that it would have got in `folder`.
 
         chown could not do that for a user outside that group.
         """
         owner.require_owner(output)
         owner.require_may_add(folder)
         mode = output.mode & ~stat.S_ISGID | (folder.mode & stat.S_ISGID if output.is_folder else 0)
-        self.tree.update(output.ino, gid=owner.gid_in(folder), mode=mode)
+        shared, acl, default_acl = inherited(folder, mode, umask=0)
+        mode = shared | mode & stat.S_IRWXU  # the owner has yet to fill it
+        self.tree.update(
+            output.ino, gid=owner.gid_in(folder), mode=mode, acl=acl, default_acl=default_acl
+        )
 
     def check(
         self, owner: EffectiveUser, target: Dentry, *, overwrite: bool, is_folder: bool
@@ -87,13 +93,16 @@ class Outputs:
             return
         if output.is_folder:
             self.quotas.pass_on(old.ino, output.ino)
-        # `mkdir -p` and `>` leave the group and mode of what is there, so the output takes them on.
+        # `mkdir -p` and `>` leave the group, mode and ACLs of what is there, and so does this.
         if old.is_folder == output.is_folder and owner.may(old, os.W_OK):
             mode = old.mode if old.is_folder else stat.S_IFREG | old.mode & 0o777
             uid = old.uid if old.is_folder else output.uid
             if uid != output.uid:  # the spec is for the job's owner alone
                 self.xattrs.discard(output, SPEC_XATTR)
-            output = self.tree.update(output.ino, uid=uid, gid=old.gid, mode=mode)
+            acls = {"acl": old.acl, "default_acl": old.default_acl}
+            output = self.tree.update(output.ino, uid=uid, gid=old.gid, mode=mode, **acls)
+        elif (old.acl or output.acl) and rights_beyond(output, old) & os.R_OK:
+            output = self.tree.update(output.ino, mode=output.mode & ~0o077)
         if output.is_folder and self._is_empty_folder(old):
             # This only fills the folder, so it takes no right to the folder above.
             self.links.exchange(owner, source, output, target, old)
