@@ -58,6 +58,7 @@ class FolderGrant(Message, frozen=True):
     path_checked: bool = False  # the master leaves it to the caller's kernel to check paths
     lacks_room: bool = False  # which is why nothing was granted
     limited_uids: list[int] = []  # that have a quota, so root's log must not give them a file
+    left: list[int] = []  # some of the folders below for which there was no room, the next first
 
 
 class LeaseFolders(Mutation[FolderGrant], frozen=True):
@@ -71,6 +72,7 @@ class LeaseFolders(Mutation[FolderGrant], frozen=True):
     room: int
     write_through: bool = False  # take that kind too
     below: bool = False  # spend the rest of `room` on write-back leases below it, depth first
+    ahead: list[int] = []  # and then on these folders' trees, which an earlier grant left
 
 
 class TakeInodeRange(Mutation[int], frozen=True):
@@ -166,6 +168,7 @@ class LoggedOpen(_Logged, frozen=True, tag=7):
     number: int  # of the handle, from FIRST_LOGGED_HANDLE on
     read: bool
     write: bool
+    is_complete: bool = False  # no more writes are expected, so a file with bytes gets no lease
 
 
 class LoggedRelease(_Logged, frozen=True, tag=8):

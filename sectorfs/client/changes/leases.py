@@ -72,6 +72,7 @@ class HeldLeases:
         self._refused = TTLCache[int, None](REMEMBERED, ASK_AGAIN_SECONDS, trio.current_time)
         self._last_change = -math.inf  # that found no lease
         self._room = FIRST_ROOM
+        self._left: list[int] = []  # the folders for which the latest grant had no room
         self._write_back_until = -math.inf  # until then, a folder is likely to be an `fsync` one
         self._no_guess_until = -math.inf
         # Until then a new folder must earn its lease like an old one, since the work needs single
@@ -83,12 +84,9 @@ class HeldLeases:
 
     def usable(self, folder: int, caller: Caller) -> FolderView | None:
         found = self._view.folders.get(folder)
-        if found and is_same_user(found.terms.caller, caller) and self.is_live():
-            return found
+        if found and (found.terms.caller == caller or is_same_user(found.terms.caller, caller)):
+            return found if leases_are_live(self._client, self._log) else None
         return None
-
-    def is_live(self) -> bool:
-        return leases_are_live(self._client, self._log)
 
     def expect_write_back(self) -> None:
         self._write_back_until = trio.current_time() + WRITE_BACK_HINT_SECONDS
@@ -126,7 +124,9 @@ class HeldLeases:
         is_guess = (is_burst or now < self._write_back_until) and now > self._no_guess_until
         can_ask = self._client.session.connection and not (self.is_stopped or self._log.is_stalled)
         if (write_through or is_guess) and can_ask and ino not in self._refused:
-            await self._ask(LeaseFolders(caller, ino, self._room, write_through, below))
+            left, self._left = self._left if below and is_burst else [], []
+            ahead = [each for each in left if not self._log.last_touching([each])]
+            await self._ask(LeaseFolders(caller, ino, self._room, write_through, below, ahead))
 
     def end(self, folder: FolderView) -> None:
         """Stops using the lease at once. It goes back after the changes that were made under it."""
@@ -190,7 +190,7 @@ class HeldLeases:
 
     def _learn(self, request: LeaseFolders, grant: FolderGrant) -> None:
         now = trio.current_time()
-        self._room = min(2 * self._room, MAX_LEASED_ENTRIES)
+        self._room, self._left = min(2 * self._room, MAX_LEASED_ENTRIES), grant.left
         if grant.write_back:
             self._write_back_until = now + WRITE_BACK_HINT_SECONDS
         else:

@@ -8,9 +8,10 @@ only the errors that follow from the names alone.
 import errno
 import os
 import stat
-from typing import Any, NamedTuple
+from typing import Any
 
 import trio
+from msgspec import Struct
 from msgspec.structs import replace
 
 from sectorfs.auth.audience import rights_beyond
@@ -47,7 +48,7 @@ OTHERS_RIGHTS = 0o077
 _KINDS = (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK, stat.S_IFIFO, stat.S_IFSOCK)
 
 
-class ViewChange(NamedTuple):
+class ViewChange(Struct, frozen=True):
     """A change that has been made in the view."""
 
     attr: Attr

@@ -178,7 +178,10 @@ class LoggedOpenFiles:
                 first = FirstWrite(content, node.attr.mtime, unnamed.due) if content else None
                 self._log_unnamed(batch, node, content if with_content else b"")
             self.awaiting_handles[ino] = self.awaiting_handles.get(ino, 0) + 1
-            change = LoggedOpen(ino, next(self._numbers), file.request.read, file.writable)
+            # The lease keeps others out of an append that the kernel has cut into several writes.
+            is_complete = with_content and file.goes_on is None
+            rights = file.request.read, file.writable
+            change = LoggedOpen(ino, next(self._numbers), *rights, is_complete)
             taker = functools.partial(self._take_handle, file, first, with_content)
             self._log.add_open(batch, change, taker)
             self._log.hurry(batch)

@@ -47,9 +47,7 @@ class ClientSession:
 
     @property
     def connection(self) -> Connection | None:
-        if self._connection is None or self._connection.closed.is_set():
-            return None
-        return self._connection
+        return self._connection if self._connection and self._connection.is_open else None
 
     def holds(self, handle: Handle) -> bool:
         """Whether the handle is open in the current session."""

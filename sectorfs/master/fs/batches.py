@@ -197,10 +197,7 @@ class _BatchRun:
         if not FIRST_LOGGED_HANDLE <= change.number < 1 << 63:
             raise SectorError(errno.EINVAL, "the handle's number is out of range")
         user, inode = self._opener(change.ino, os.R_OK * change.read | os.W_OK * change.write)
-        files = self._parts.files
-        self._opened.append(
-            files.open_logged(user, inode, change.number, change.read, change.write)
-        )
+        self._opened.append(self._parts.files.open_logged(user, inode, change))
 
     def release(self, change: LoggedRelease) -> None:
         self._leases.release(self._session, change.ino, change.fence)

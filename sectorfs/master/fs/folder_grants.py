@@ -27,6 +27,7 @@ from sectorfs.protocol.changes import MAX_LEASED_ENTRIES, FolderGrant, LeasedFol
 from sectorfs.protocol.namespace import ACL_BYTES_PER_ENTRY, ROOT_INO, Entry
 
 FOLDER_COST = 8  # entries
+MOST_LEFT = 256  # folders that one grant leaves for the next
 _ENTRY_AT = "SELECT 1 FROM entries WHERE parent = ? LIMIT 1 OFFSET ?"
 _WITH_POLICY = (
     "SELECT e.ino FROM entries e JOIN inodes i ON i.ino = e.ino "
@@ -55,19 +56,22 @@ class FolderGrants:
         is_wanted = write_back or (request.write_through and top.ino != ROOT_INO)
         if not (is_wanted and self._may_lease_below(session, top, write_back)):
             return FolderGrant(write_back)
-        shared = self.leases.above_others(session) if write_back else set()
-        root = next((f.ino for f in self.tree.lineage(top.ino) if self._is_root(f)), ROOT_INO)
+        skipped = self.leases.above_others(session) if write_back else set()
         granted: list[LeasedFolder] = []
-        ahead, room = [(top, root)], min(request.room, MAX_LEASED_ENTRIES)
+        others = self._next_to_leases(user, request.ahead) if write_back else []
+        ahead = [(each, self._root_of(each)) for each in reversed([top, *others])]
+        room, left = min(request.room, MAX_LEASED_ENTRIES), []
         while ahead and room > 0:
             (folder, root), room = ahead.pop(), room - FOLDER_COST
-            if folder.ino in shared or not self._may_lease(user, folder, write_back):
+            if folder.ino in skipped or not self._may_lease(user, folder, write_back):
                 continue
+            skipped.add(folder.ino)  # a request may name it twice
             is_large = self.store.row(_ENTRY_AT, folder.ino, max(room, 0))
             entries = [] if is_large else self.tree.entries(folder.ino, 0, MAX_LEASED_ENTRIES)
             if is_large or (weight := weight_of(entries)) > max(room, 0):
                 if folder is top:
                     return FolderGrant(write_back, lacks_room=True)
+                left.append(folder.ino)
                 continue
             if not self.quotas.enforcer.admit_lease(session, folder.ino, user.uid):
                 continue
@@ -92,9 +96,28 @@ class FolderGrants:
                 inos = [entry.attr.ino for entry in each.entries]
                 self.invalidator.note_listing(session, each.attr.ino, inos)
         limited = sorted(self.quotas.table.users) if user.is_root else []
-        return FolderGrant(
-            write_back, granted, lease.fence, effective, user.path_checked, limited_uids=limited
-        )
+        left += [folder.ino for folder, _ in reversed(ahead)]
+        grant = FolderGrant(write_back, granted, lease.fence, effective, user.path_checked)
+        return replace(grant, limited_uids=limited, left=left[:MOST_LEFT])
+
+    def _next_to_leases(self, user: EffectiveUser, inos: list[int]) -> list[Inode]:
+        """Those of the folders whose parent the user has under a write-back lease, and which its
+        grant could therefore have included."""
+        found, own = [], (user.session.id, user.caller, True)
+        for folder in filter(None, map(self.tree.find, inos[:MOST_LEFT])):
+            held = self.leases.held.get(folder.parent)
+            if (
+                held
+                and (held.holder, held.user, held.write_back) == own
+                and folder.is_folder
+                and folder.durability != Durability.CLOSE
+                and self._may_lease_below(user.session, folder, True)
+            ):
+                found.append(folder)
+        return found
+
+    def _root_of(self, folder: Inode) -> int:
+        return next((f.ino for f in self.tree.lineage(folder.ino) if self._is_root(f)), ROOT_INO)
 
     def _is_root(self, folder: Inode) -> bool:
         """Whether the log must not move anything into the folder's tree, or out of it."""

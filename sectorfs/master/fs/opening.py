@@ -24,6 +24,7 @@ from sectorfs.master.meta.store.store import Store
 from sectorfs.master.meta.tree import Tree
 from sectorfs.master.replicas.service import Replicas
 from sectorfs.master.sessions.session import SessionState, check_handle
+from sectorfs.protocol.changes import LoggedOpen
 from sectorfs.protocol.files import (
     MAX_CLOSES,
     MAX_SLICES,
@@ -85,18 +86,12 @@ class OpenFiles:
         handle = self.new_handle(user, inode, request.serial, request.read, request.write)
         return self._opened(session, handle, inode, with_lease=True)
 
-    def open_logged(
-        self, user: EffectiveUser, inode: Inode, number: int, read: bool, write: bool
-    ) -> Opened:
+    def open_logged(self, user: EffectiveUser, inode: Inode, change: LoggedOpen) -> Opened:
         """Opens a file whose rights the holder of its folder's lease has checked."""
-        handle = self.new_handle(user, inode, number, read, write)
-        if not write:
+        handle = self.new_handle(user, inode, change.number, change.read, change.write)
+        if not change.write or (change.is_complete and inode.size):
             return Opened(handle, inode.attr)
-        if inode.size:  # most such files are about to be closed, and need no placement
-            lease = Lease(self.leases.take(user.session, inode.ino), inode.attr, None)
-        else:
-            lease = self._lease(user.session, inode)
-        return Opened(handle, inode.attr, None, lease)
+        return Opened(handle, inode.attr, None, self._lease(user.session, inode))
 
     def close(self, request: Close, session: SessionState) -> None:
         handle, handles = request.handle, self.access.handles

@@ -5,7 +5,8 @@ import errno
 import functools
 import math
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import pyfuse3
 import trio
@@ -32,11 +33,26 @@ from sectorfs.protocol.sessions import CACHE_SECONDS, Caller, Invalidate
 
 REMEMBERED_VERSIONS = 1 << 17
 REMEMBERED_NODES = 1 << 16
+_NOT_OPEN = contextlib.nullcontext()
 
 
 async def _wait(event: trio.Event, until: float) -> None:
     with trio.move_on_at(until):
         await event.wait()
+
+
+@dataclass(slots=True)
+class _Replying:
+    """Stops tracking a reply that was never sent. A generator would cost more than a setattr."""
+
+    sizes: KernelSize
+    reply: SizeReply
+
+    def __enter__(self) -> SizeReply:
+        return self.reply
+
+    def __exit__(self, *_: object) -> None:
+        self.sizes.abandon(self.reply)
 
 
 class MountCaches:
@@ -99,17 +115,12 @@ class MountCaches:
         self.metadata.note_attr(answer, trio.current_time())
         return answer
 
-    @contextlib.contextmanager
-    def replying(self, ino: int, pid: int, kind: ReplyKind) -> Iterator[SizeReply | None]:
+    def replying(
+        self, ino: int, pid: int, kind: ReplyKind
+    ) -> contextlib.AbstractContextManager[SizeReply | None]:
         """Wraps the handling of a request whose reply gives the kernel the file's size."""
-        if not (pages := self._pages.get(ino)):
-            yield None
-            return
-        reply = pages.begin_reply(pid, kind)
-        try:
-            yield reply
-        finally:
-            pages.sizes.abandon(reply)
+        pages = self._pages.get(ino)
+        return _Replying(pages.sizes, pages.begin_reply(pid, kind)) if pages else _NOT_OPEN
 
     async def reply_current_attr(
         self, caller: Caller, ino: int, pid: int, is_statx: bool

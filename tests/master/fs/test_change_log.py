@@ -299,6 +299,18 @@ async def test_a_tree_is_leased_as_far_as_its_durability_and_the_room_go(alice, 
     assert [each.attr.ino for each in (await lease(alice, "t", below=True)).folders] == expected
 
 
+async def test_a_grant_goes_on_with_the_folders_that_the_last_one_left(alice, bob):
+    paths = ("t", "t/a", "t/b", "t/c", "other", "other/d")
+    ino = {path: (await alice.mkdir(path, 0o777)).ino for path in paths}
+    for path in ("t", "other"):
+        await alice.set_xattr(path, DURABILITY_XATTR, b"fsync")
+    first = await lease(alice, "t", below=True, room=11)
+    assert [each.attr.ino for each in first.folders] == [ino["t"]]
+    assert first.left == [ino["t/c"], ino["t/b"], ino["t/a"]]
+    second = await lease(alice, "t/b", below=True, ahead=[*first.left, ino["other/d"]])
+    assert [each.attr.ino for each in second.folders] == [ino["t/b"], ino["t/c"], ino["t/a"]]
+
+
 async def test_leases_of_two_sessions_do_not_nest_under_write_back(alice, bob, holder):
     await alice.set_xattr("up", b"user.note", b"")
     assert not (await lease(bob, "up", write_through=False)).folders
