@@ -48,7 +48,7 @@ MAPS = {
     "replies: a slave": "id name host port location socket failure_domain",
     "replies: a lease": "fence attr placement",
     "replies: a placement": "slaves copies",
-    "replies: a batch": "opened reservations",
+    "replies: a batch": "opened reservations near_quota",
     "runs": "id file_name name spec owner submitted claimed refusal cancelled published "
     "mount_point first_round",
     "standing": "first inputs outputs awaits_files",
