@@ -12,6 +12,7 @@ import msgspec
 
 from sectorfs.auth.credentials import fingerprint, read_ca
 from sectorfs.cli.common import config_option, json_option, load_client_config, table
+from sectorfs.cli.quotas import quota_options, set_quota, usage
 from sectorfs.cli.security import (
     Command,
     apply,
@@ -24,11 +25,14 @@ from sectorfs.protocol import security as protocol
 
 @click.group()
 def user() -> None:
-    """Add, change and remove accounts.
+    """Add, change and remove accounts, and give users quotas.
 
     An account's folders and its right to run jobs also bind users with its uid on trusted hosts.
     Changes apply at once, to live sessions too.
     """
+
+
+user.add_command(usage)
 
 
 def account_options(command: Command) -> Command:
@@ -125,8 +129,16 @@ def _local_user(name: str) -> dict[str, Any]:
 @click.argument("name")
 @click.option("--uid", type=int, help="Default: that of this host's user NAME, with its groups.")
 @secret_option("password")
+@quota_options
 @account_options
-def add(name: str, uid: int | None, password_file: Path | None, **options: Any) -> None:
+def add(
+    name: str,
+    uid: int | None,
+    password_file: Path | None,
+    quota: int | None,
+    file_quota: int | None,
+    **options: Any,
+) -> None:
     """Add an account. By default only modes restrict it, and it may run jobs.
 
     \b
@@ -142,20 +154,26 @@ def add(name: str, uid: int | None, password_file: Path | None, **options: Any) 
         f"Added {name}, who can now log in with:\n"
         f"  sector login {name} --server {config.security} --fingerprint {pin}",
     )
+    if (quota, file_quota) != (None, None):
+        set_quota(options["config"], account.uid, quota, file_quota)
 
 
 @user.command("set")
 @click.argument("name")
+@quota_options
 @account_options
-def change(name: str, **options: Any) -> None:
+def change(name: str, quota: int | None, file_quota: int | None, **options: Any) -> None:
     """Change an account. Each option replaces its own setting, and leaves the others.
 
     An account that was given no folders has the whole tree, and is then kept to those named here.
+    A quota needs no account, so for that NAME may also be a user of this host, or a uid.
 
     \b
     sector user set ana --no-jobs --read /data
+    sector user set ana --quota 2T --file-quota 1M
     """
     fields, done = _fields(**options), f"Changed {name}."
+    has_quota = (quota, file_quota) != (None, None)
     if fields.keys() & {"read", "write"}:
         accounts = ask_security(options["config"], protocol.GetOverview()).accounts
         if before := next((account for account in accounts if account.name == name), None):
@@ -163,7 +181,10 @@ def change(name: str, **options: Any) -> None:
             after = msgspec.structs.replace(before, **fields)
             read, write = (", ".join(each) or "none" for each in (after.read, after.write))
             done += f" Folders to read: {read}. To read and write: {write}."
-    apply(options["config"], protocol.ChangeAccount(name, **fields), done)
+    if fields or not has_quota:
+        apply(options["config"], protocol.ChangeAccount(name, **fields), done)
+    if has_quota:
+        set_quota(options["config"], name, quota, file_quota)
 
 
 @user.command()

@@ -28,6 +28,7 @@ class FolderSpace(Message, frozen=True):
     available: int  # less than `free` if the cluster has less room than the quota
     files: int
     free_files: int
+    quota_room: int | None = None  # in the tightest quota of bytes, be it that of the inode's owner
 
 
 class GetFolderSpace(Request[FolderSpace], frozen=True):

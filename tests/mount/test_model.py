@@ -7,7 +7,16 @@ import stat
 
 import pytest
 
-from tests.support.files import KEEP_SIZE, PUNCH_HOLE, copy_file_range, fallocate, opened, rename
+from tests.support.files import (
+    KEEP_SIZE,
+    PUNCH_HOLE,
+    copy_file_range,
+    du,
+    fallocate,
+    opened,
+    rename,
+    usage,
+)
 
 NAMES = ["f", "g", "h", "d", "e", "d/f", "d/g", "d/e", "e/f", "d/e/f"]
 
@@ -83,6 +92,15 @@ def times(path):
     return status.st_ino, status.st_nlink, status.st_mtime_ns, status.st_ctime_ns, status.st_blocks
 
 
+def assert_usage_is_du(top):
+    """`du` rounds each file up to blocks of 512 bytes, and counts the folder itself."""
+    for folder in (top, top / "d", top / "e", top / "d/e"):
+        if outcome(lambda path: stat.S_ISDIR(path.lstat().st_mode), folder) is True:
+            size, files = usage(folder)
+            assert files + 1 == du(folder, "--inodes")
+            assert size <= du(folder, "--block-size=1") <= size + 511 * files
+
+
 @pytest.mark.parametrize("seed", range(int(os.environ.get("SECTOR_SEEDS", 3))))
 def test_operations_on_paths(a, b, tmp_path, seed):
     os.setxattr(a, "user.sector.durability", b"fsync" if seed % 3 == 2 else b"close")
@@ -95,6 +113,8 @@ def test_operations_on_paths(a, b, tmp_path, seed):
         )
         name = chance.choice([".", *NAMES])
         assert outcome(times, a / name) == outcome(times, b / name), (step, what, name)
+        if step % 60 == 59:
+            assert_usage_is_du(b)
     for name in NAMES:
         assert (
             outcome(facts, a / name) == outcome(facts, b / name) == outcome(facts, tmp_path / name)
@@ -115,6 +135,7 @@ def test_operations_under_leases(a, b, tmp_path, seed, durability):
         assert {name: outcome(times, b / top / name) for name in NAMES} == seen
         for name in NAMES:
             assert outcome(facts, b / top / name) == outcome(facts, tmp_path / top / name)
+        assert_usage_is_du(a / top)
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("SECTOR_SEEDS", 3))))

@@ -22,6 +22,7 @@ def test_the_trees_are_reached_by_name_only_and_cannot_be_changed(cluster):
         "slaves",
         "topology",
         "under-replicated",
+        "users",
     ]
     with fails_with(errno.EROFS, errno.EACCES):
         (cluster.mount / ".replicas" / "new").touch()

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import subprocess
 
 import pytest
 
@@ -49,3 +50,15 @@ def fails_with(*codes):
 def _check(result):
     if result:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def usage(folder):
+    """The bytes and files that the master counts below the folder."""
+    size, files = map(int, os.getxattr(folder, "user.sector.usage").split())
+    return size, files
+
+
+def du(folder, *options):
+    """What `du` says of the folder, with those options."""
+    done = subprocess.run(["du", "-s", *options, folder], check=True, capture_output=True)
+    return int(done.stdout.split()[0])

@@ -299,7 +299,8 @@ class TreeCopy:
         except OSError as error:
             failure = _describe(pair, error)
             self.outcome.failures.append(failure)
-            self._faults = self._faults + 1 if error.errno in (errno.EIO, errno.ENOSPC) else 0
+            is_fault = error.errno in (errno.EIO, errno.ENOSPC, errno.EDQUOT)
+            self._faults = self._faults + 1 if is_fault else 0
             if self._faults >= MOST_FAULTS_IN_A_ROW:
                 raise SectorError(
                     errno.EIO, f"giving up, as every file fails: {failure}"

@@ -199,6 +199,12 @@ static void hook_setxattr(fuse_req_t request, fuse_ino_t ino, const char *name, 
     stock.setxattr(request, ino, name, value, size, 0);
 }
 
+static void hook_statfs(fuse_req_t request, fuse_ino_t ino)
+{
+    note(request, ino); /* whose quota `df` is to show */
+    stock.statfs(request, ino);
+}
+
 /* A request whose usual answer is not worth a visit to Python. */
 
 static void hook_getxattr(fuse_req_t request, fuse_ino_t ino, const char *name, size_t size)
@@ -224,7 +230,7 @@ static const struct fuse_lowlevel_ops *extend(const struct fuse_lowlevel_ops *gi
     memcpy(&stock, given, size < sizeof stock ? size : sizeof stock);
     extended = stock;
     attached = on_submit && stock.init && stock.read && stock.write_buf && stock.flush &&
-               stock.getattr && stock.setattr && stock.setxattr && stock.getxattr;
+               stock.getattr && stock.setattr && stock.setxattr && stock.getxattr && stock.statfs;
     if (attached) {
         extended.init = hook_init;
         extended.read = hook_read;
@@ -234,6 +240,7 @@ static const struct fuse_lowlevel_ops *extend(const struct fuse_lowlevel_ops *gi
         extended.setattr = hook_setattr;
         extended.setxattr = hook_setxattr;
         extended.getxattr = hook_getxattr;
+        extended.statfs = hook_statfs;
         extended.getlk = hook_getlk;
         extended.setlk = hook_setlk;
         extended.flock = hook_flock;

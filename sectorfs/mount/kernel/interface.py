@@ -38,8 +38,8 @@ class Kernel(Protocol):
 
     def request_detail(self) -> int:
         """The flags above for a read or a write, the lock owner for a flush, the flags for a
-        setxattr, for a getattr whether it is a statx, and for a setattr whether the caller gave a
-        time other than the present."""
+        setxattr, for a getattr whether it is a statx, for a statfs the inode, and for a setattr
+        whether the caller gave a time other than the present."""
 
     def request_pid(self) -> int:
         """The thread behind a request that has a detail, or 0 if it is not known."""

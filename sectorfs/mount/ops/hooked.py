@@ -16,7 +16,7 @@ from sectorfs.mount.ops.files import FileOps
 from sectorfs.mount.ops.flags import FlagOps
 from sectorfs.mount.ops.handlers import errno_for
 from sectorfs.protocol.files import LOCK_END, Lock, LockKind
-from sectorfs.protocol.namespace import GetSpace
+from sectorfs.protocol.quotas import GetFolderSpace
 
 MAX_LOCK_WAITERS = 1024
 # close() returns before its flock is released, so the next taker allows a snapshot for that.
@@ -120,8 +120,11 @@ class HookedOps:
             raise SectorError(errno.EOPNOTSUPP)
         if not mode & (PUNCH_HOLE | ZERO_RANGE):
             # Every write takes new space, so none can be set aside; but what cannot fit is refused.
-            space = await self._files.client.call(GetSpace())
-            if length - file.attr.allocated > space.free:
+            space = await self._files.client.call(GetFolderSpace(file.opener, file.ino))
+            needed = length - file.attr.allocated
+            if space.quota_room is not None and needed > space.quota_room:
+                raise SectorError(errno.EDQUOT)
+            if needed > space.available:
                 raise SectorError(errno.ENOSPC)
         async with self._file_ops.changing(fh, pid) as pages:
             if mode & (PUNCH_HOLE | ZERO_RANGE):

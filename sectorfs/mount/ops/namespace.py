@@ -28,16 +28,15 @@ from sectorfs.protocol.namespace import (
     MAX_NAME,
     RESERVED_NAMES,
     ROOT_INO,
-    GetSpace,
     Link,
     Lookup,
     MakeNode,
     ReadLink,
     SetAttr,
 )
+from sectorfs.protocol.quotas import GetFolderSpace
 
 SPACE_UNIT = 4096
-FREE_INODES = 1 << 32  # there is no table of them to run out
 TIME_RANGE = (1 << 63) - 1  # nanoseconds each side of 1970
 
 
@@ -217,13 +216,15 @@ class NamespaceOps:
 
     @handler
     async def statfs(self, context: RequestContext) -> StatvfsData:
-        space = await self._call(GetSpace())
+        ino = self._kernel.request_detail()
+        space = await self._call(GetFolderSpace(caller_of(context), 0 if is_virtual(ino) else ino))
         report = StatvfsData()
         report.f_bsize = report.f_frsize = SPACE_UNIT
         report.f_blocks = space.total // SPACE_UNIT
-        report.f_bfree = report.f_bavail = space.free // SPACE_UNIT
-        report.f_files = space.inodes + FREE_INODES
-        report.f_ffree = report.f_favail = FREE_INODES
+        report.f_bfree = space.free // SPACE_UNIT
+        report.f_bavail = space.available // SPACE_UNIT
+        report.f_files = space.files
+        report.f_ffree = report.f_favail = space.free_files
         report.f_namemax = MAX_NAME
         return report
 

@@ -16,6 +16,7 @@ from sectorfs.client.files.files import Files
 from sectorfs.errors import SectorError
 from sectorfs.mount.virtual.clients import ClientsFolder
 from sectorfs.mount.virtual.topology import TopologyView
+from sectorfs.mount.virtual.users import UsersFolder
 from sectorfs.mount.virtual.view import OpenView, View, ViewEntry
 from sectorfs.protocol.cluster import Health, ListReplicas, ListSlaves, ListTroubled
 from sectorfs.protocol.files import Open
@@ -128,6 +129,7 @@ class ClusterFolder(View):
 
     def _views(self) -> dict[str, View]:
         views: dict[str, View] = {"slaves": SlavesFolder(), "clients": ClientsFolder()}
+        views["users"] = UsersFolder()
         views["topology"] = TopologyView()
         for health in (Health.UNDER_REPLICATED, Health.LOST):
             views[health] = TroubleFolder(health)

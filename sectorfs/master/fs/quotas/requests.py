@@ -11,6 +11,7 @@ from sectorfs.master.fs.quotas.settings import QuotaSettings
 from sectorfs.master.fs.quotas.table import Quota, QuotaKey, QuotaKind, QuotaTable
 from sectorfs.master.meta.history.numbers import FIRST_SNAPSHOT_INO
 from sectorfs.master.meta.inode import Inode
+from sectorfs.master.meta.store.database import StoreFailed
 from sectorfs.master.meta.tree import Tree
 from sectorfs.master.meta.usage.totals import Amounts
 from sectorfs.master.replicas.service import Replicas
@@ -121,28 +122,35 @@ class QuotaRequests:
     def get_folder_space(self, request: GetFolderSpace, session: SessionState) -> FolderSpace:
         total, free = self.replicas.space()
         sizes, files = (total, free, free), (self.tree.count + FREE_FILES, FREE_FILES)
-        keys = self._quotas_over(request, session) if self.table.folders else []
-        rooms = [(self.meter.room(key), self.table.get(key)) for key in keys]
-        if limits := [(int(room.size), quota.size) for room, quota in rooms if quota.size]:
-            room, limit = min(limits)
-            fits = free // self.replicas.wanted_copies(keys[0][1])
-            sizes = limit, max(0, room), max(0, min(room, fits))
-        if limits := [(int(room.files), quota.files) for room, quota in rooms if quota.files]:
-            room, limit = min(limits)
-            files = limit, max(0, room)
-        return FolderSpace(*sizes, *files)
+        keys = self._quotas_over(request, session) if self.table else []
+        rooms = {key: (self.meter.room(key), self.table.get(key)) for key in keys}
+        of_folders = [each for key, each in rooms.items() if key[0] is QuotaKind.FOLDER]
+        if limits := [(int(room.size), quota.size) for room, quota in of_folders if quota.size]:
+            left, limit = min(limits)
+            fits = free // self.replicas.wanted_copies(request.ino)
+            sizes = limit, max(0, left), max(0, min(left, fits))
+        if limits := [(int(room.files), quota.files) for room, quota in of_folders if quota.files]:
+            left, limit = min(limits)
+            files = limit, max(0, left)
+        left_of_each = (max(0, int(room.size)) for room, quota in rooms.values() if quota.size)
+        return FolderSpace(*sizes, *files, min(left_of_each, default=None))
 
     def _quotas_over(self, request: GetFolderSpace, session: SessionState) -> list[QuotaKey]:
-        user, inode = self.access.user(session, request.caller), self.tree.find(request.ino)
+        """There are none for an inode that the user cannot reach, since `df` must not fail."""
+        inode = self.tree.find(request.ino)
         if not inode and (maker := self.access.ranges.session_that_may_make(request.ino)):
             self.access.folders.require_log_sent(session, maker)
         if not inode or inode.ino >= FIRST_SNAPSHOT_INO:
             return []
-        if not user.path_checked:
-            user.require_path_to(inode)
-        return self.table.keys_for(
-            self.tree.usage.path(inode.ino if inode.is_folder else inode.parent), -1
-        )
+        try:
+            if not (user := self.access.user(session, request.caller)).path_checked:
+                user.require_path_to(inode)
+        except StoreFailed:
+            raise
+        except SectorError:
+            return []
+        folder = inode.ino if inode.is_folder else inode.parent
+        return self.table.keys_for(self.tree.usage.path(folder), inode.uid)
 
     def _usage_of(self, uids: list[int]) -> list[UserUsage]:
         live, jobs, trash = map(self.tree.usage.totals.by_owner, (ROOT_INO, WORK_INO, self.trash))
