@@ -15,6 +15,7 @@ import msgspec
 from sectorfs.client.files.files import Files
 from sectorfs.errors import SectorError
 from sectorfs.mount.virtual.clients import ClientsFolder
+from sectorfs.mount.virtual.status import StatusFile
 from sectorfs.mount.virtual.topology import TopologyView
 from sectorfs.mount.virtual.users import UsersFolder
 from sectorfs.mount.virtual.view import OpenView, View, ViewEntry
@@ -31,6 +32,7 @@ from sectorfs.protocol.namespace import (
     Lookup,
     Resolve,
 )
+from sectorfs.protocol.services import STATUS_FILE
 from sectorfs.protocol.sessions import Caller
 
 
@@ -123,7 +125,8 @@ class ClusterFolder(View):
         yield [await self.child(files, caller, name.encode()) for name in self._views()]
 
     async def child(self, files: Files, caller: Caller, name: bytes) -> ViewEntry:
-        if not (view := self._views().get(name.decode(errors="replace"))):
+        views = self._views() | {STATUS_FILE: StatusFile()}
+        if not (view := views.get(name.decode(errors="replace"))):
             raise SectorError(errno.ENOENT)
         return ViewEntry(name, view, await view.attr(files, caller))
 
