@@ -86,6 +86,11 @@ class SlaveLink:
         return self._slots.value < CHANNELS_PER_SLAVE or self._pacing_lock.locked()
 
     @property
+    def is_stalled(self) -> bool:
+        """Whether some transfer has moved no byte for a whole tick."""
+        return any(transfer.stalled > 0 for transfer in self._transfers)
+
+    @property
     def needs_report(self) -> bool:
         changed = self._reported not in (None, self.transport)
         return bool(self.slave.id) and (self._used_since_report or self.busy or changed)
@@ -163,6 +168,11 @@ class SlaveLink:
 
     async def finish(self, started: "StartedExchange[Result]") -> Result:
         return await self._run_on(started[0], lambda _: started[1], 0)
+
+    def close_idle(self) -> None:
+        """For when one connection seems dead. Each of the others might take as long to fail."""
+        while channel := self._pool.take_idle(self):
+            channel.close()
 
     def watch(self) -> None:
         """Runs every tick: it aborts transfers that have stalled, and probes a silent slave."""
@@ -312,8 +322,7 @@ class SlaveLink:
     def _note_failure(self) -> None:
         self.suspect = True
         self._failed = trio.current_time()
-        while channel := self._pool.take_idle(self):  # each might take as long to fail
-            channel.close()
+        self.close_idle()
 
 
 async def learn_routes(links: list[SlaveLink]) -> None:

@@ -1,8 +1,11 @@
 """The change log of a client in this process, against a real master."""
 
+import contextlib
 import fcntl
 import functools
+import math
 import os
+import socket
 
 import pytest
 import trio
@@ -14,9 +17,12 @@ from sectorfs.client.changes import open_files as logged_open_files
 from sectorfs.client.changes.tree import LoggedTree
 from sectorfs.client.files.files import open_files
 from sectorfs.client.paths import local_caller
+from sectorfs.dataplane import link
 from sectorfs.errors import SectorError
+from sectorfs.protocol.cluster import ListSlaves
 from sectorfs.protocol.files import LOCK_END, Create, Lock, LockKind, Open
 from sectorfs.protocol.namespace import DURABILITY_XATTR, MakeNode, SetXattr
+from sectorfs.wire.channel import BulkChannel
 
 ME = local_caller()
 
@@ -87,3 +93,30 @@ async def test_a_closed_files_lock_is_released_though_the_log_outlasts_the_deadl
         await tree.close()
     with path.open() as other:
         fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+@pytest.mark.parametrize(("dead_slaves", "size"), [(2, 100), (3, 500_000)])
+async def test_dead_connections_to_live_slaves_do_not_stall_the_log(
+    files, folder, monkeypatch, dead_slaves, size
+):
+    monkeypatch.setattr(link, "STALL_SECONDS", math.inf)  # so only a second upload can get through
+    links, content = files.client.extents.links, os.urandom(size)
+    with contextlib.ExitStack() as far_ends:
+        for slave in (await files.client.call(ListSlaves()))[:dead_slaves]:
+            for _ in range(link.CHANNELS_PER_SLAVE):
+                near, far = socket.socketpair()
+                far_ends.enter_context(far)
+                links.keep_idle(links.to(slave.info), BulkChannel(near, "a dead connection"))
+        async with open_background() as nursery:
+            tree = LoggedTree(files, nursery)
+            top = (await files.client.call(MakeNode(ME, folder.stat().st_ino, b"top", 0o40755))).ino
+            await files.client.call(SetXattr(ME, top, DURABILITY_XATTR, b"fsync"))
+            file = await tree.create(Create(ME, top, b"file", 0o644))
+            await file.write(0, content)
+            assert file.writes_back
+            await file.close()
+            await tree.make_node(MakeNode(ME, top, b"later", 0o40755))
+            await tree.sync(top)
+            await tree.close()
+    assert (folder / "top/file").read_bytes() == content
+    assert (folder / "top/later").is_dir()

@@ -2,11 +2,13 @@
 
 import contextlib
 import errno
+import functools
 import math
 from dataclasses import dataclass
 
 import trio
 
+from sectorfs.client.changes.hedging import HedgedUploads
 from sectorfs.client.session.client import Client
 from sectorfs.client.session.upload import Upload
 from sectorfs.errors import SectorError
@@ -60,6 +62,7 @@ class BundleSpaces:
 
     def __init__(self, client: Client) -> None:
         self._client = client
+        self._hedged = HedgedUploads(client.extents.links)
         self._spaces: dict[SpaceWanted, BundleSpace] = {}
 
     def of(self, caller: Caller, policy_root: int, write_back: bool) -> BundleSpace:
@@ -80,7 +83,7 @@ class BundleSpaces:
     async def store(
         self, space: BundleSpace, buffers: list[memoryview], upload: Upload
     ) -> list[NewExtent]:
-        """Stores the buffers end to end. It tries each slave once."""
+        """Stores the buffers end to end. It does not try again after a failure."""
         if len(buffers) > MOST_BUFFERS:
             buffers = [memoryview(b"".join(buffers))]
         if not space.placement or trio.current_time() > space.asked + USE_SECONDS:
@@ -91,15 +94,18 @@ class BundleSpaces:
                     raise
         placement = space.placement
         assert placement
-        try:
+        if not space.wanted.size:  # the log leaves such a bundle out if it is slow
             return [await upload.add(buffers, placement)]
+        add = functools.partial(self._hedged.add, upload)
+        try:
+            return [await add(buffers, placement)]
         except SectorError as error:
-            if error.errno != errno.ENOSPC or not space.wanted.size:
+            if error.errno != errno.ENOSPC:
                 raise
         # Only small extents may use the slaves' reserve, in which the reservation lies.
         data = memoryview(b"".join(buffers))
         starts = range(0, len(data), SMALL_EXTENT)
-        return [await upload.add(data[at : at + SMALL_EXTENT], placement) for at in starts]
+        return [await add(data[at : at + SMALL_EXTENT], placement) for at in starts]
 
     async def _ask(self, space: BundleSpace) -> None:
         asked = trio.current_time()
