@@ -1,8 +1,8 @@
 """The addresses of the masters and the security server, as one program knows them.
 
 It has those of its config, and those that it has learned from the cluster. The learned ones are
-stored beside its credentials, the one place that every service may write. They count only for the
-config that they were learned under, so editing a config's addresses always takes effect.
+stored beside its credentials, the one place that every service may write. A program that starts
+takes them up only if they were learned under its config, so an edit of a config takes effect.
 """
 
 import contextlib
@@ -60,7 +60,8 @@ class AddressBook:
         self._security = security
         self._learned = _Learned([security, *masters])
         self._file_stamp: tuple[int, int] | None = None
-        self.reread()
+        if (stored := self._read()) and stored.configured == self._learned.configured:
+            self._learned = stored
 
     @classmethod
     def of(cls, config: MemberConfig) -> Self:
@@ -95,20 +96,12 @@ class AddressBook:
             self._keep(replace(self._learned, cluster=cluster))
 
     def reread(self) -> None:
-        """Takes up what another program with these credentials has learned."""
-        try:
-            status = self._file.stat()
-            if self._file_stamp == (stamp := (status.st_ino, status.st_mtime_ns)):
-                return
-            self._file_stamp = stamp
-            stored = msgspec.json.decode(self._file.read_bytes(), type=_Learned)
-        except OSError:  # nothing was learned, or the credentials cannot be read either
-            return
-        except ValueError as error:
-            log.warning("ignoring the addresses in %s: %s", self._file, error)
-            return
-        if stored.configured == self._learned.configured:
-            self._adopt(stored)
+        """Takes up what another program with these credentials has learned since, under any
+        config: ours may have been rewritten meanwhile, as by a new login."""
+        if stored := self._read():
+            answered = stored.answered or next(iter(stored.configured), "")
+            answered = "" if answered == self._security else answered
+            self._adopt(replace(self._learned, cluster=stored.cluster, answered=answered))
 
     def save(self) -> None:
         write_for_owner(self._file, msgspec.json.encode(self._learned), 0o644)
@@ -130,6 +123,19 @@ class AddressBook:
         async with open_background() as nursery:
             nursery.start_soon(connection.run)
             yield connection, address
+
+    def _read(self) -> _Learned | None:
+        """None unless the file has changed."""
+        try:
+            status = self._file.stat()
+            if self._file_stamp != (stamp := (status.st_ino, status.st_mtime_ns)):
+                self._file_stamp = stamp
+                return msgspec.json.decode(self._file.read_bytes(), type=_Learned)
+        except OSError:  # nothing was learned, or the credentials cannot be read either
+            pass
+        except ValueError as error:
+            log.warning("ignoring the addresses in %s: %s", self._file, error)
+        return None
 
     def _in_order(self, addresses: list[str]) -> list[str]:
         # A former address stays as a last resort: it may be in use again, unknown to us.

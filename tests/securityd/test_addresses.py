@@ -110,6 +110,13 @@ def test_what_was_learned_outlasts_a_restart_but_not_an_edit_of_the_config(tmp_p
     assert started().masters() == [HEAD]
 
 
+def test_a_running_mount_follows_what_is_learned_under_a_newer_config(tmp_path):
+    mount = AddressBook(tmp_path, [HEAD], "old:7500")
+    AddressBook(tmp_path, [NEW], "new:7500").learn_from_security(masters_at(STANDBY), "new:7500")
+    mount.reread()
+    assert (mount.masters(), mount.security()) == ([HEAD, STANDBY], ["new:7500", "old:7500"])
+
+
 def test_a_program_that_cannot_store_addresses_still_uses_them(tmp_path, caplog):
     book = AddressBook(tmp_path / "absent", [HEAD])
     book.learn_from_master(masters_at(HEAD, STANDBY))
