@@ -79,6 +79,12 @@ class AccessRules:
         self._by_uid = {account.uid: account for account in policy.accounts}
         self._barred = set(policy.barred_uids)
         self._revoked = set(policy.revoked)
+        self._named_gids = named = frozenset(policy.named_gids)
+        # By uid, each account's named groups. It is empty in a cluster that has none.
+        self._memberships = {
+            account.uid: named.intersection((account.gid, *account.groups))
+            for account in (policy.accounts if named else ())
+        }
         self._privileges = {
             account.uid: _privileges(account)
             for account in policy.accounts
@@ -134,7 +140,18 @@ class AccessRules:
             held = {account.gid, *account.groups}
             groups = tuple(group for group in caller.groups if group in held)
             caller = Caller(caller.uid, caller.gid if caller.gid in held else NOBODY, groups)
-        return caller
+        return self._with_named_groups(caller) if caller.uid in self._memberships else caller
+
+    def _with_named_groups(self, caller: Caller) -> Caller:
+        """The cluster says which named groups an account is in, whatever its host or job says."""
+        own = self._memberships[caller.uid]
+        claimed = self._named_gids.intersection((caller.gid, *caller.groups))
+        if claimed == own:
+            return caller
+        lost = claimed - own
+        groups = (*(gid for gid in caller.groups if gid not in lost), *sorted(own - claimed))
+        gid = self._by_uid[caller.uid].gid if caller.gid in lost else caller.gid
+        return Caller(caller.uid, gid, groups, caller.umask)
 
     def privileges(self, uid: int) -> Privileges | None:
         """None for a user whom only modes restrict."""

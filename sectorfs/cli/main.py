@@ -35,6 +35,7 @@ COMMANDS = {
     "logout": "sectorfs.cli.login:logout",
     "passwd": "sectorfs.cli.login:passwd",
     "user": "sectorfs.cli.users:user",
+    "group": "sectorfs.cli.groups:group",
     "cert": "sectorfs.cli.trust:cert",
     "allow-slaves": "sectorfs.cli.trust:allow_slaves",
     "audit": "sectorfs.cli.trust:audit",

@@ -1,6 +1,5 @@
 """`sector user`: the accounts of a cluster."""
 
-import grp
 import os
 import pwd
 from collections.abc import Sequence
@@ -12,6 +11,7 @@ import msgspec
 
 from sectorfs.auth.credentials import fingerprint, read_ca
 from sectorfs.cli.common import config_option, json_option, load_client_config, table
+from sectorfs.cli.groups import group_numbers
 from sectorfs.cli.quotas import quota_options, set_quota, usage
 from sectorfs.cli.security import (
     Command,
@@ -19,6 +19,7 @@ from sectorfs.cli.security import (
     ask_security,
     read_secret,
     secret_option,
+    security_address,
 )
 from sectorfs.protocol import security as protocol
 
@@ -37,7 +38,7 @@ user.add_command(usage)
 
 def account_options(command: Command) -> Command:
     options = [
-        click.option("--gid", metavar="GROUP", help="The primary group's number or local name."),
+        click.option("--gid", metavar="GROUP", help="The primary group's number or name."),
         click.option("--groups", metavar="A,B", help="Further groups; '' for none."),
         click.option(
             "--read", multiple=True, metavar="FOLDER", help="A folder that it may read, or 'none'."
@@ -76,9 +77,9 @@ def _fields(
     """The fields of an account that the options name."""
     fields: dict[str, Any] = {}
     if gid is not None:
-        fields["gid"] = _group_number(gid)
+        (fields["gid"],) = group_numbers(config, [gid])
     if groups is not None:
-        fields["groups"] = tuple(map(_group_number, groups.replace(",", " ").split()))
+        fields["groups"] = group_numbers(config, groups.replace(",", " ").split())
     for right, folders in (("read", read), ("write", write)):
         if list(folders) == ["none"]:
             fields[right] = ()
@@ -97,13 +98,6 @@ def _restricting(fields: dict[str, Any]) -> dict[str, Any]:
     if fields.get("read") or fields.get("write"):
         return {"read": (), "write": (), **fields}
     return fields
-
-
-def _group_number(group: str) -> int:
-    try:
-        return int(group) if group.isdecimal() else grp.getgrnam(group).gr_gid
-    except KeyError:
-        raise click.UsageError(f"this host has no group {group!r}: give its number") from None
 
 
 def _from_root(folder: str, mount: Path | None) -> str:
@@ -152,7 +146,7 @@ def add(
         options["config"],
         protocol.AddAccount(account, read_secret("Password", password_file, new=True)),
         f"Added {name}, who can now log in with:\n"
-        f"  sector login {name} --server {config.security} --fingerprint {pin}",
+        f"  sector login {name} --server {security_address(config)} --fingerprint {pin}",
     )
     if (quota, file_quota) != (None, None):
         set_quota(options["config"], account.uid, quota, file_quota)

@@ -48,6 +48,7 @@ class Policy(Message, frozen=True):
     sealed_state: bytes  # from which `ca.rebuild_state` makes the server's data folder
     revoked_slaves: list[str] = []  # the names that have not joined again
     revoked_masters: list[int] = []  # those of `revoked` that were masters
+    named_gids: list[int] = []  # of the groups that the cluster manages
 
 
 class WatchPolicy(Request[Policy | None], frozen=True):

@@ -31,6 +31,7 @@ def make_policy(state: SecurityState) -> Policy:
         revoked=[member.lineage for member in revoked],
         revoked_masters=[member.lineage for member in revoked if member.role is Role.MASTER],
         revoked_slaves=sorted({slave.name for slave in slaves} - trusted),
+        named_gids=sorted(state.groups.values()),
         key_generation=state.key_generation,
         recovery_public_key=state.recovery_public_key,
         sealed_state=seal(state.recovery_public_key, msgspec.json.encode(state)),

@@ -26,9 +26,10 @@ from sectorfs.protocol.addresses import (
     RemoveAddresses,
     WatchAddresses,
 )
+from sectorfs.protocol.groups import AddGroup, ChangeGroup, Group, ListGroups, RemoveGroup
 from sectorfs.protocol.security import Account, Applied, Enrolled, Event, Issued
 from sectorfs.protocol.services import GetRoster, Roster
-from sectorfs.securityd import accounts, members
+from sectorfs.securityd import accounts, groups, members
 from sectorfs.securityd.addresses import AddressDirectory
 from sectorfs.securityd.audit import AuditLog
 from sectorfs.securityd.ca import issue_credentials
@@ -92,6 +93,10 @@ class SecurityServer:
         self._route(protocol.AddAccount, self._add_account, Role.ADMIN)
         self._route(protocol.ChangeAccount, self._change_account, Role.ADMIN)
         self._route(protocol.RemoveAccount, self._remove_account, Role.ADMIN)
+        self._route(AddGroup, self._add_group, Role.ADMIN)
+        self._route(ChangeGroup, self._change_group, Role.ADMIN)
+        self._route(RemoveGroup, self._remove_group, Role.ADMIN)
+        self._route(ListGroups, self._list_groups, Role.ADMIN)
         self._route(protocol.ChangeRules, self._change_rules, Role.ADMIN)
         self._route(protocol.MakeToken, self._make_token, Role.ADMIN)
         self._route(protocol.Revoke, self._revoke, Role.ADMIN)
@@ -249,6 +254,18 @@ class SecurityServer:
 
     async def _remove_account(self, request: protocol.RemoveAccount, admin: Connection) -> Applied:
         return await self._change(admin.peer, lambda state: accounts.remove(state, request.name))
+
+    async def _add_group(self, request: AddGroup, admin: Connection) -> Applied:
+        return await self._change(admin.peer, lambda state: groups.add(state, request.group))
+
+    async def _change_group(self, request: ChangeGroup, admin: Connection) -> Applied:
+        return await self._change(admin.peer, lambda state: groups.change(state, request))
+
+    async def _remove_group(self, request: RemoveGroup, admin: Connection) -> Applied:
+        return await self._change(admin.peer, lambda state: groups.remove(state, request.name))
+
+    async def _list_groups(self, request: ListGroups, admin: Connection) -> list[Group]:
+        return groups.listed(self._file.read())
 
     async def _change_rules(self, request: protocol.ChangeRules, admin: Connection) -> Applied:
         return await self._change(admin.peer, lambda state: accounts.change_rules(state, request))

@@ -56,6 +56,7 @@ class SecurityState(_Versioned):
     members: dict[int, Member] = {}  # by lineage
     invitations: dict[str, UnusedToken] = {}  # by the hash of the token's secret
     key_generation: int = 0
+    groups: dict[str, int] = {}  # the gid of each name
 
 
 class StateLost(SectorError):

@@ -56,13 +56,15 @@ MAPS = {
     "settings: standbys": "timeline names promoted synchronous_names",
     "settings: the cluster's size": "slaves hosts one_host_accepted",
     "settings: the policy": "version cluster accounts barred_uids accounts_required slave_ranges "
-    "revoked key_generation recovery_public_key sealed_state revoked_slaves revoked_masters",
+    "revoked key_generation recovery_public_key sealed_state revoked_slaves revoked_masters "
+    "named_gids",
     "backup: a series": "id schema follows postgres",
     "backup: a notice": "series position",
     "backup: a manifest": "series time inodes parts",
     "backup: the head": "manifest tail",
     "security: the state": "format cluster ca_key ca recovery_public_key version accounts "
-    "password_hashes barred_uids accounts_required slave_ranges members invitations key_generation",
+    "password_hashes barred_uids accounts_required slave_ranges members invitations "
+    "key_generation groups",
     "security: an account": "name uid gid groups read write jobs addresses lineage",
     "security: a member": "role name lineage expires revoked",
     "security: an invitation": "role name expires",

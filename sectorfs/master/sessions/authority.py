@@ -28,6 +28,7 @@ from sectorfs.master.meta.changes import SecurityPolicyChanged
 from sectorfs.master.meta.history.numbers import FIRST_SNAPSHOT_INO
 from sectorfs.master.meta.store.database import StoreFailed
 from sectorfs.master.meta.store.store import Store
+from sectorfs.protocol.groups import GetAccountIds
 from sectorfs.protocol.namespace import JOBS_INO, ROOT_INO, WORK_INO
 from sectorfs.protocol.security import (
     MAX_AUDIT_PAGE,
@@ -109,6 +110,9 @@ class Authority:
             with trio.move_on_after(WATCH_SECONDS):
                 await self._new_policy.wait()
         return Revoked(self.policy.version, self.policy.revoked, self.policy.revoked_masters)
+
+    async def get_account_ids(self, _: GetAccountIds, connection: Connection) -> Caller | None:
+        return self.account(connection.peer)
 
     def account(self, peer: Peer) -> Caller | None:
         return self._rules.account(peer)

@@ -31,6 +31,7 @@ from sectorfs.master.sessions.sessions import Sessions
 from sectorfs.protocol.changes import ApplyBatch, BatchApplied, LoggedOpen, LoggedRelease
 from sectorfs.protocol.extents import CloseGrant
 from sectorfs.protocol.files import Abandon, Close, CloseMany, Open, Opened, ReleaseLease, SetLock
+from sectorfs.protocol.groups import GetAccountIds
 from sectorfs.protocol.namespace import GetAttr, Lookup, ReadLink, Resolve
 from sectorfs.protocol.security import WatchRevoked
 from sectorfs.protocol.sessions import EndSession, Mutation, OpenSession, Reassert
@@ -113,6 +114,7 @@ class SessionDispatcher:
         self._caller_since = 0.0  # no other session has made a request since then
         self.routes.add(OpenSession, sessions.open)
         self.routes.add(WatchRevoked, authority.watch_revoked)
+        self.routes.add(GetAccountIds, authority.get_account_ids)
         self.add(Reassert, sessions.reassert)
         self.add(EndSession, sessions.end_own)
 

@@ -12,6 +12,7 @@ from pyfuse3 import EntryAttributes, RequestContext, SetattrFields, StatvfsData
 from sectorfs.client.changes.tree import LoggedTree
 from sectorfs.client.changes.view import ABSENT
 from sectorfs.client.files.files import Files
+from sectorfs.client.session.account import AccountIds
 from sectorfs.errors import SectorError
 from sectorfs.mount.cache.coherence import MountCaches
 from sectorfs.mount.cache.lookups import LookupPrefetcher
@@ -59,6 +60,7 @@ class NamespaceOps:
         self._changes = changes
         self._kernel = kernel
         self._call = files.client.call
+        self._account = AccountIds(files.client)
         self._caches = caches
         self._metadata = caches.metadata
         self._lookups = lookups
@@ -167,7 +169,7 @@ class NamespaceOps:
             attr = await self._views.attr(caller, ino)
         else:
             attr = (await self._caches.attr(caller, ino)).attr
-        user = self._files.client.welcome.account or caller
+        user = await self._account.current() or caller
         shift = 6 if attr.uid == user.uid else 3 if attr.gid in (user.gid, *user.groups) else 0
         return not wanted & ~(attr.mode >> shift)
 
