@@ -87,6 +87,8 @@ class Placement(Message, frozen=True):
 
     slaves: list[SlaveInfo]
     copies: int
+    # If the host of `Place.near` has several disks: each that may come first, with its room.
+    near_disks: list[tuple[SlaveInfo, int]] = []
 
 
 class Receipt(Row, frozen=True):
@@ -128,6 +130,6 @@ class Place(Request[Placement], frozen=True):
 
     caller: Caller
     ino: int
-    near: str = ""  # a slave that is to come first; by default, the nearest to this client
+    near: str = ""  # a slave whose host is to come first; by default, the nearest to this client
     replication: int = 0  # instead of what `ino` has or inherits
     name: bytes = b""  # of the new file in the folder, so that FILE.idx goes beside FILE

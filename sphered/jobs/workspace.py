@@ -6,6 +6,7 @@ Each file there is made in one transaction, and has a note that says what it hol
 import contextlib
 import errno
 import itertools
+import random
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -184,7 +185,7 @@ class Workspace:
         known = self._placements.get(request)
         if fresh or not known or trio.current_time() - known[0] > PLACEMENT_SECONDS:
             known = self._placements[request] = trio.current_time(), await self.client.call(request)
-        return known[1]
+        return on_any_disk(known[1])
 
     async def locate(self, spans: Iterable[Span], *, since: float = 0.0) -> None:
         """Sees that the files' slices are known, with live tickets, and fetched after `since`."""
@@ -285,3 +286,14 @@ def _with_slices(file: Assemble, slices: list[Slice], xattrs: dict[bytes, bytes]
     named = {each.extent for each in slices}
     extents = [extent for extent in file.extents if extent.id in named]
     return msgspec.structs.replace(file, slices=slices, extents=extents, xattrs=xattrs)
+
+
+def on_any_disk(placement: Placement) -> Placement:
+    """Draws the first slave by room, so that a host's attempts write to all its disks at once."""
+    if not placement.near_disks:
+        return placement
+    disks, rooms = zip(*placement.near_disks, strict=True)
+    (first,) = random.choices(disks, rooms)
+    usual, *others = placement.slaves
+    others = [usual if slave == first else slave for slave in others]
+    return Placement([first, *others], placement.copies)

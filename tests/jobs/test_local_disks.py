@@ -1,11 +1,13 @@
 """An SPE host counts every slave of its host as local."""
 
+from collections import Counter
 from types import SimpleNamespace
 
-from sectorfs.protocol.extents import SlaveInfo, Slice
+from sectorfs.protocol.extents import Placement, SlaveInfo, Slice
 from sphered.jobs import streams
 from sphered.jobs.callbacks import nearest_first
 from sphered.jobs.hosts import HostPool
+from sphered.jobs.workspace import on_any_disk
 from sphered.scheduler.work import Node
 
 # "b" has one certificate, and the slaves of "c" joined one by one.
@@ -40,3 +42,13 @@ def test_bytes_that_are_spread_over_a_hosts_disks_count_together(monkeypatch):
     monkeypatch.setattr(streams, "slices_of", lambda spans: slices)
     monkeypatch.setattr(streams, "slaves_of", lambda spans: SLAVES)
     assert [slave.name for slave in streams.holders_of([])] == ["a", "b", "b:2"]
+
+
+def test_attempts_write_to_each_disk_by_its_room_and_their_second_copy_elsewhere():
+    a, b, b2 = SLAVES[A], SLAVES[B], SLAVES[B2]
+    placement = Placement([b, a], 2, [(b, 300), (b2, 100)])
+    drawn = Counter(
+        tuple(slave.name for slave in on_any_disk(placement).slaves[:2]) for _ in range(1000)
+    )
+    assert drawn.keys() == {("b", "a"), ("b:2", "a")}
+    assert drawn["b", "a"] > drawn["b:2", "a"]

@@ -47,7 +47,7 @@ MAPS = {
     "replies: a layout": "start end slices slaves",
     "replies: a slave": "id name host port location socket failure_domain",
     "replies: a lease": "fence attr placement",
-    "replies: a placement": "slaves copies",
+    "replies: a placement": "slaves copies near_disks",
     "replies: a batch": "opened reservations near_quota",
     "runs": "id file_name name spec owner submitted claimed refusal cancelled published "
     "mount_point first_round",

@@ -21,7 +21,6 @@ from sectorfs.master.replicas.catalog import (
 from sectorfs.master.replicas.grants import GrantTable
 from sectorfs.master.replicas.placement import (
     Affinity,
-    best_disk,
     durable_count,
     read_order,
     wanted,
@@ -89,10 +88,12 @@ class ExtentManager:
             affinity = self._affinities.of_file(ino)
         else:
             affinity = Affinity(b"%d" % ino)  # every slave gets a copy in the end
-        first = best_disk(self._registry.disks_of(near), affinity) if near else None
+        disks = self._registry.disks_of(near) if near else []
+        first = max(disks, key=lambda disk: (disk.writable, disk.room)) if disks else None
         origin = (first.info.host, first.location) if first else (host, self._registry.locate(host))
         order = write_order(slaves, *origin, policy, affinity, first)
-        return Placement([slave.info for slave in order[:SLAVES_OFFERED]], copies)
+        rooms = [(disk.info, disk.room) for disk in disks if disk.writable] if disks[1:] else []
+        return Placement([slave.info for slave in order[:SLAVES_OFFERED]], copies, rooms)
 
     def adopt(
         self,

@@ -60,19 +60,6 @@ def weighted_hash(slave: Slave, seed: bytes) -> float:
     return -math.log(chance) * (1 + slave.vitals.load / BUSY_LOAD) / (slave.room + 1)
 
 
-def best_disk(disks: Sequence[Slave], affinity: Affinity) -> Slave | None:
-    """The disk for a job's write on that host, so that they all fill by their room."""
-    return min(
-        disks,
-        key=lambda slave: (
-            not slave.writable,
-            slave.id not in affinity.preferred,
-            weighted_hash(slave, affinity.seed),
-        ),
-        default=None,
-    )
-
-
 def read_order(holders: Iterable[Slave], host: str, location: Location, seed: bytes) -> list[Slave]:
     """The reader's own site first; within it, the nearest slave that is not busy."""
 

@@ -1,7 +1,5 @@
 """The slaves HOST and HOST:DISK, which share one certificate."""
 
-from collections import Counter
-
 import pytest
 import trio
 
@@ -66,14 +64,14 @@ def test_a_lost_disks_copies_are_replaced_on_its_own_host_and_no_others_move(wor
     assert {len(hosts_of(world.holders(ino))) for ino in written} == {3}
 
 
-def test_a_jobs_writes_go_to_every_working_disk_of_its_host(world):
-    def firsts():
-        place = world.state.extent_manager.place
-        return Counter(place(ROOT_INO, "10.9.9.9", "big", 1, b"").slaves[0].name for _ in range(99))
+def test_a_jobs_writes_are_offered_every_working_disk_of_its_host(world):
+    def offered(near):
+        placement = world.state.extent_manager.place(ROOT_INO, "10.9.9.9", near, 1, b"")
+        return placement.slaves[0].name, [disk.name for disk, _ in placement.near_disks]
 
-    assert firsts().keys() == set(DISKS)
+    assert (offered("big"), offered("small")) == (("big", DISKS), ("small", []))
     world.stop("big")
-    assert firsts().keys() == {"big:b", "big:c"}
+    assert offered("big") == ("big:b", ["big:b", "big:c"])
 
 
 def test_the_topology_places_a_host_by_name_without_its_first_disk(world):
