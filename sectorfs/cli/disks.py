@@ -205,10 +205,9 @@ def list_disks(as_json: bool, config_dir: Path | None) -> None:
         states, otherwise = {}, "unknown"
         click.echo(f"Warning: {error}", err=True)
     columns = ("slave", "state", "listen", "path")
-    configs = [("", host.first), *host.further().items()]
     rows = [
         (slave := host.slave_of(name), states.get(slave, otherwise), each.listen, str(each.data))
-        for name, each in configs
+        for name, each in host.configs().items()
     ]
     if as_json:
         click.echo(json.dumps([dict(zip(columns, row, strict=True)) for row in rows], indent=2))

@@ -60,10 +60,12 @@ class HostDisks:
                 )
         return disks
 
+    def configs(self) -> dict[str, SlaveConfig | DiskConfig]:
+        """All of them, by name. The first disk's name is empty."""
+        return {"": self.first, **self.further()}
+
     def folders(self) -> dict[str, Path]:
-        """The data folder of each disk, by name. That of the first is empty."""
-        configs: dict[str, SlaveConfig | DiskConfig] = {"": self.first, **self.further()}
-        return {disk: Path(os.path.realpath(config.data)) for disk, config in configs.items()}
+        return {disk: Path(os.path.realpath(each.data)) for disk, each in self.configs().items()}
 
     def states(self) -> dict[str, str]:
         """Asks the master for the state of each slave that it lists."""
@@ -84,7 +86,7 @@ class HostDisks:
     def new_config(
         self, disk: str, data: Path, port: int | None, capacity: str | None
     ) -> DiskConfig:
-        others: list[SlaveConfig | DiskConfig] = [self.first, *self.further().values()]
+        others = self.configs().values()
         if len(others) > MAX_DISKS:
             raise SectorError(errno.ENOSPC, f"this host has its limit of {len(others)} disks")
         addresses = [address for each in others for address in (each.listen, each.metrics)]

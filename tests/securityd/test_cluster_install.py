@@ -82,9 +82,9 @@ def hosts(tmp_path):
 
 
 def replicas(path):
-    return sorted(
-        line.split()[0] for line in os.getxattr(path, "user.sector.replicas").splitlines()
-    )
+    """The hosts that hold a copy."""
+    lines = os.getxattr(path, "user.sector.replicas").splitlines()
+    return sorted(line.split()[0].partition(b":")[0] for line in lines)
 
 
 def test_hosts_join_run_a_job_and_one_is_revoked(hosts):
@@ -110,11 +110,21 @@ def test_hosts_join_run_a_job_and_one_is_revoked(hosts):
     before.write_text("hello\n")
     wait_for(lambda: replicas(before) == [b"head", b"node1", b"node2"])
 
+    # A further disk renews its host's certificate, as that is made due just before it starts.
+    (disk := hosts.folder / "disk").mkdir()
+    added = hosts.sector("disk", "add", disk, "--force", "--config-dir", hosts.folder / "node2/etc")
+    identity = hosts.folder / "node2/var/credentials/slave/identity.pem"
+    due = re.sub(r'"renew_after":\d+', '"renew_after":1', identity.read_text())
+    identity.write_text(due)
+    hosts.start("node2-disk", added, "slave")
+    wait_for(lambda: identity.read_text() != due, "the renewal")
+
     with before.open() as still_open, after.open("w") as being_written:
         being_written.write("world\n")
         hosts.sector("cert", "revoke", "node2")
         assert b"node2" not in replicas(before)
-        assert re.search(r"^node2 +revoked", hosts.sector("status"), re.MULTILINE)
+        shut_out = re.findall(r"^(\S+) +revoked", hosts.sector("status"), re.MULTILINE)
+        assert shut_out == ["node2", "node2:disk"]
         assert still_open.read() == "hello\n"
     wait_for(lambda: replicas(after) == [b"head", b"node1"])
     spec = f"input = ['{before}', 'after']\noutput = 'out'\ncommand = 'tr a-z A-Z'\nmerge = true"
@@ -129,6 +139,7 @@ def test_hosts_join_run_a_job_and_one_is_revoked(hosts):
     wait_for(lambda: "is revoked" in (hosts.folder / "node2-slave.log").read_text())
     hosts.join("node2", hosts.sector("token", "slave", "node2"))
     wait_for(lambda: b"node2" in replicas(before))
+    wait_for(lambda: len(re.findall(r"^node2\S* +up", hosts.sector("status"), re.MULTILINE)) == 2)
 
     secrets = [recovery_key, *(token.strip() for token in tokens.values())]
     for path in [*hosts.folder.glob("*/*/**/*"), *hosts.folder.glob("*.log")]:

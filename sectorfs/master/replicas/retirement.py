@@ -47,8 +47,8 @@ def drain_progress(state: ReplicaState, slave: Slave) -> AdminProgress:
 
 
 def check_forgettable(state: ReplicaState, slave: Slave) -> None:
+    name, host = state.registry.exact_name(slave), slave.host_name
     if slave.up and not is_drained(state, slave):
-        name, host = state.registry.exact_name(slave), slave.host_name
         refusal = f"{name} is in use: run `sector drain {name} --wait` first"
         if name != host:
             refusal += f". {host} means all of its disks, and {host}:{FIRST_DISK} only the first"
@@ -57,7 +57,7 @@ def check_forgettable(state: ReplicaState, slave: Slave) -> None:
     if last:
         raise SectorError(
             errno.EBUSY,
-            f"{slave.name} has {format_size(amount(state, last).size)} of which no other live "
+            f"{name} has {format_size(amount(state, last).size)} of which no other live "
             "slave has a copy: bring it back, or give that data up with --force",
         )
 

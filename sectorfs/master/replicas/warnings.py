@@ -46,7 +46,9 @@ def _of_slaves(state: ReplicaState) -> Iterator[str]:
     slaves = state.registry.slaves.values()
     if down := [state.registry.exact_name(slave) for slave in slaves if not slave.up]:
         yield f"not connected: {', '.join(down)}. Start each, or `sector forget` it if it is gone"
-    yield from (f"{s.name} takes no writes: {s.vitals.fault}" for s in slaves if s.vitals.fault)
+    for slave in slaves:
+        if slave.vitals.fault:
+            yield f"{state.registry.exact_name(slave)} takes no writes: {slave.vitals.fault}"
     needed, able = (
         durable_count(state.policies.of(ROOT_INO), state.registry),
         len(state.registry.writable),
