@@ -158,7 +158,7 @@ class World:
             extents = self.extents_of(ino)
             self.store.write("DELETE FROM slices WHERE ino = ?", ino)
             self.tree.drop_entry(*self.tree.names(ino)[0])
-            self.tree.erase(self.tree.get(ino))
+            self.tree.erase(self.tree.update(ino, nlink=0))
             self.state.extent_manager.slices_changed(extents)
 
     def set_policy(self, ino, replication=0, sites=b"", walk=True):
