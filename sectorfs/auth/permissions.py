@@ -13,7 +13,7 @@ from typing import Any, Protocol
 from sectorfs.auth import acls
 from sectorfs.auth.rules import MAX_ID
 from sectorfs.errors import SectorError
-from sectorfs.protocol.namespace import ROOT_INO, SetAttr
+from sectorfs.protocol.namespace import IMMUTABLE, PROTECTED, ROOT_INO, SetAttr
 from sectorfs.protocol.sessions import Caller
 
 SET_IDS = stat.S_ISUID | stat.S_ISGID
@@ -39,6 +39,9 @@ class Owned(Protocol):
     def gid(self) -> int: ...
 
     @property
+    def flags(self) -> int: ...
+
+    @property
     def acl(self) -> bytes: ...
 
     @property
@@ -57,6 +60,13 @@ def inherited(folder: Owned, mode: int, umask: int) -> tuple[int, bytes, bytes]:
     if folder.default_acl:
         return acls.inherit(folder.default_acl, mode)
     return mode & ~(umask & 0o777), b"", b""
+
+
+def protected(inode: Owned) -> SectorError:
+    """The refusal of a change that one of chattr's flags forbids, even to root."""
+    what, flag = ("immutable", "i") if inode.flags & IMMUTABLE else ("append-only", "a")
+    advice = f"root can lift that with `chattr -{flag}`"
+    return SectorError(errno.EPERM, f"{_describe(inode)} is {what}: {advice}")
 
 
 def clamp_time(nanoseconds: int) -> int:
@@ -120,6 +130,8 @@ class UserRights:
         self.require_privilege(inode, os.W_OK)
 
     def require_may_add(self, folder: Owned) -> None:
+        if folder.flags & IMMUTABLE:
+            raise protected(folder)
         self.require(folder, os.W_OK | os.X_OK)
         if not folder.nlink:
             raise SectorError(errno.ENOENT, "the folder has been removed")
@@ -130,6 +142,8 @@ class UserRights:
 
     def require_may_remove(self, folder: Owned, inode: Owned) -> None:
         self.require_may_add(folder)
+        if folder.flags or inode.flags:
+            raise protected(folder if folder.flags else inode)
         if self.removes_only_own(folder) and not self.owns(inode):
             raise SectorError(
                 errno.EPERM,
@@ -141,6 +155,8 @@ class UserRights:
     def require_may_link(self, inode: Owned) -> None:
         if stat.S_ISDIR(inode.mode):
             raise SectorError(errno.EPERM, "a folder cannot have a second name")
+        if inode.flags & PROTECTED:
+            raise protected(inode)
         # As Linux's protected_hardlinks has it.
         harmless = stat.S_ISREG(inode.mode) and inode.mode == without_set_ids(inode.mode)
         if not self.owns(inode) and not (harmless and self.may(inode, os.R_OK | os.W_OK)):

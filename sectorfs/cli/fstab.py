@@ -14,6 +14,8 @@ from sectorfs.mount.options import REMOUNT, source_option
 MOUNT_FAILED = 32  # mount(8)'s status
 LOG_FOLDER = Path("/var/log/sector")
 OURS = ("config", "log", "wait")
+# mount(8) keeps `suid` and `dev` to itself, as it takes them for the default.
+SPELLINGS = {"allow_suid": "suid", "allow_dev": "dev"}
 # These are for mount(8) and systemd, or say when to update access times, which no mount does.
 NOT_FOR_THE_MOUNT = {
     *("defaults", "auto", "noauto", "nofail", "_netdev", "comment"),
@@ -36,6 +38,8 @@ def mount_arguments(source: str, folder: str, options: str) -> list[str]:
         name, _, value = option.partition("=")
         if name in OURS:
             settings[name] = value
+        elif option in SPELLINGS:
+            passed.insert(0, SPELLINGS[option])  # so that a `nosuid` wins, as `user` implies one
         elif name not in NOT_FOR_THE_MOUNT and not name.lower().startswith("x-"):
             passed.append(option)
     flags = [f"--{name}={value}" for name, value in settings.items()]
@@ -57,7 +61,8 @@ def _is_mounted(folder: str) -> bool:
     "-o",
     "options",
     default="",
-    help="config=FILE, log=FILE, wait=SECONDS, and those of `sector mount -o`.",
+    help="config=FILE, log=FILE, wait=SECONDS, allow_suid, allow_dev, "
+    "and those of `sector mount -o`.",
 )
 @click.option("-f", "fake", is_flag=True, help="Read the options, but do not mount.")
 @click.option("-t", hidden=True)

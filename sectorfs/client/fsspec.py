@@ -219,7 +219,8 @@ class SectorFileSystem(AbstractFileSystem):  # type: ignore[misc]
         if mode != "xb":
             with contextlib.suppress(FileNotFoundError):  # through any symlink, as `open` does
                 ino = self._stat(path).ino
-                return Open(self._caller, ino, read=False, write=True, truncate=mode == "wb")
+                empties = mode == "wb"
+                return Open(self._caller, ino, False, True, truncate=empties, append=not empties)
         entry = self._entry(path, make_folders=True)
         truncate, exclusive = mode == "wb", mode == "xb"
         return Create(

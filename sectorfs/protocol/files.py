@@ -37,10 +37,15 @@ class Open(Mutation[Opened], frozen=True):
     write: bool = False
     truncate: bool = False
     execute: bool = False  # reads on the strength of the x bit
+    append: bool = False  # writes only at the end, as it must to an append-only file
 
 
 class Create(Mutation[Opened], frozen=True):
-    """Makes and opens a file. If the name exists, raises EEXIST or acts as Open."""
+    """Makes and opens a file. If the name exists, raises EEXIST or acts as Open.
+
+    With `unnamed` it makes a file that has no name, as O_TMPFILE does. Unless that is `exclusive`,
+    Link can give it one while it is open.
+    """
 
     caller: Caller
     parent: int
@@ -51,6 +56,7 @@ class Create(Mutation[Opened], frozen=True):
     truncate: bool = False
     exclusive: bool = False
     umask: int = 0  # as in MakeNode
+    unnamed: bool = False
 
 
 class Close(Mutation[None], frozen=True):

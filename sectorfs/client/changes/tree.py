@@ -213,6 +213,8 @@ class LoggedTree:
         return attr
 
     async def link(self, request: Link) -> Attr:
+        if self._files.awaits_name(request.ino):  # so that the name never shows a part of it
+            await self._files.commit(request.ino, whole=True)
         await self._prepare(request.caller, request.parent, names=False, below=False)
         if logged := self._names.link(request):
             return await self._finish(logged)

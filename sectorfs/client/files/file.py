@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 import trio
+from msgspec.structs import replace
 
 from sectorfs.base.tasks import open_background
 from sectorfs.client.files.layout_cache import Data, LayoutCache
@@ -133,7 +134,8 @@ class File:
                 raise evicted_while_open()
             async with self._reopening:
                 if not self._client.holds(self._handle):
-                    opened = await self._client.call(self._reopen)
+                    # It may have become append-only, which each write is checked for.
+                    opened = await self._client.call(replace(self._reopen, append=True))
                     self._handle = opened.handle
                     self._cache.observe(opened.attr)
         return self._handle
@@ -237,6 +239,7 @@ class File:
         return await self._clone_window(source, start, position, size)
 
     async def find_conflict(self, lock: Lock) -> Lock | None:
+        await self._wait_for_closing_lockers()
         return await self._use(lambda handle: self._client.call(FindConflict(handle, lock)))
 
     async def lock(self, lock: Lock, wait: float = 0.0) -> None:

@@ -27,7 +27,7 @@ from sectorfs.client.session.client import Client, open_client
 from sectorfs.errors import SectorError
 from sectorfs.protocol.clients import FileUse
 from sectorfs.protocol.files import Create, Open, Opened, RecallLease, ReleaseLease
-from sectorfs.protocol.namespace import Attr, SetAttr
+from sectorfs.protocol.namespace import LINKABLE, Attr, SetAttr
 from sectorfs.wire.rpc import Connection, Routes
 
 MEMORY = 192 << 20
@@ -72,6 +72,10 @@ class Files:
 
     def is_open(self, ino: int) -> bool:
         return ino in self._shared
+
+    def awaits_name(self, ino: int) -> bool:
+        """Whether it was made here without a name, and may be given one."""
+        return ino in self._shared and bool(self._shared[ino].cache.attr.flags & LINKABLE)
 
     def holds_locks(self) -> bool:
         return any(shared.lockers for shared in self._shared.values())

@@ -18,6 +18,7 @@ from typing import NamedTuple
 import msgspec
 import trio
 
+from sectorfs.auth.permissions import protected
 from sectorfs.base.backoff import Backoff
 from sectorfs.client.files.budget import MemoryBudget
 from sectorfs.client.files.layout_cache import LayoutCache
@@ -34,7 +35,7 @@ from sectorfs.protocol.files import (
     ReleaseLease,
     TakeLease,
 )
-from sectorfs.protocol.namespace import MAX_FILE_SIZE, Attr
+from sectorfs.protocol.namespace import IMMUTABLE, MAX_FILE_SIZE, PROTECTED, Attr
 from sectorfs.protocol.sessions import Caller, Handle
 
 log = logging.getLogger(__name__)
@@ -212,6 +213,11 @@ class FileWriter:
                         raise self.loss_error
                     if position + len(data) > MAX_FILE_SIZE:
                         raise SectorError(errno.EFBIG)
+                    # The master would refuse the commit, and all that is buffered with it.
+                    if (flags := self._cache.attr.flags) & PROTECTED and (
+                        flags & IMMUTABLE or position + offset < self.size
+                    ):
+                        raise protected(self._cache.attr)
                 except BaseException:
                     self._budget.release(len(part) + WRITE_OVERHEAD)
                     raise

@@ -1,4 +1,4 @@
-"""chmod, chown, truncate, utimes and setting ACLs."""
+"""chmod, chown, truncate, utimes, chattr and setting ACLs."""
 
 import errno
 import os
@@ -7,6 +7,7 @@ from sectorfs.errors import SectorError
 from sectorfs.master.fs.access import Access, EffectiveUser
 from sectorfs.master.fs.capabilities import require_may_drop_capability, require_may_set_capability
 from sectorfs.master.fs.contents import FileContents, require_file
+from sectorfs.master.fs.flags import allowed_attributes, set_flags
 from sectorfs.master.fs.leases import LeaseManager
 from sectorfs.master.meta.history.numbers import FIRST_SNAPSHOT_INO
 from sectorfs.master.meta.history.view import read_only
@@ -14,7 +15,7 @@ from sectorfs.master.meta.inode import Inode
 from sectorfs.master.meta.tree import Tree
 from sectorfs.master.sessions.session import SessionState, check_handle
 from sectorfs.protocol.files import MAX_FILES_EMPTIED, EmptyFiles
-from sectorfs.protocol.namespace import Attr, SetAttr
+from sectorfs.protocol.namespace import PROTECTED, Attr, SetAttr
 
 
 class Attributes:
@@ -35,6 +36,8 @@ class Attributes:
             if handle.ino != request.ino:
                 raise SectorError(errno.EBADF, "the handle is of another file")
         inode = self._tree.get(request.ino) if handle else user.reach(request.ino)
+        if request.flags is not None:
+            return set_flags(self._access, self._leases, user, inode, request.flags).attr
         return self.change(user, inode, request, through_handle=handle is not None)
 
     def empty_files(self, request: EmptyFiles, session: SessionState) -> None:
@@ -71,6 +74,8 @@ class Attributes:
             is_writer = user.uid in self._access.handles.writers(user.session, inode.ino)
         now = self._tree.now()
         columns = user.changed_attributes(inode, request, now, is_writer)
+        if inode.flags & PROTECTED:
+            columns = allowed_attributes(inode, request, columns, now)
         if request.mode is not None or request.acl is not None:
             rules = self._access.rules
             columns["mode"] = rules.allowed_mode(inode.parent, columns["mode"], inode.nlink)

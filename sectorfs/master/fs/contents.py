@@ -3,7 +3,7 @@
 import errno
 from collections.abc import Sequence
 
-from sectorfs.auth.permissions import clamp_time, without_set_ids
+from sectorfs.auth.permissions import clamp_time, protected, without_set_ids
 from sectorfs.errors import SectorError
 from sectorfs.master.fs.access import EffectiveUser
 from sectorfs.master.meta.changes import ContentChanged, WriteBegan, WriteEnded
@@ -15,7 +15,7 @@ from sectorfs.master.replicas.service import Replicas
 from sectorfs.master.sessions.session import SessionState
 from sectorfs.protocol.extents import Layout, NewExtent, Slice
 from sectorfs.protocol.files import MAX_SLICES
-from sectorfs.protocol.namespace import MAX_FILE_SIZE
+from sectorfs.protocol.namespace import IMMUTABLE, MAX_FILE_SIZE, PROTECTED
 
 
 def require_file(inode: Inode) -> None:
@@ -98,6 +98,8 @@ class FileContents:
 
     def truncate(self, user: EffectiveUser, inode: Inode, size: int) -> Inode:
         _check_size(size)
+        if inode.flags & PROTECTED:
+            raise protected(inode)
         self._tree.preserve(inode.ino)
         holes = [(size, ALL)] if size < inode.size else []
         self._store.emit(WriteBegan(inode, user.actor, empties=not size))
@@ -150,6 +152,10 @@ def _check_change(
     inode: Inode, size: int, slices: list[Slice], holes: Sequence[tuple[int, int]]
 ) -> None:
     _check_size(size)
+    if inode.flags & PROTECTED:
+        starts = [*(piece.position for piece in slices), *(start for start, _ in holes)]
+        if inode.flags & IMMUTABLE or min(starts, default=inode.size) < inode.size:
+            raise protected(inode)
     size = max(size, inode.size)
     for piece in slices:
         if not 0 <= piece.position < piece.position + piece.length <= size:

@@ -4,6 +4,7 @@ A lease is granted only if it costs nobody else a wait, as far as the master can
 master could not refuse a change under it for any reason that the holder cannot see.
 """
 
+import operator
 import os
 import stat
 from dataclasses import dataclass
@@ -28,6 +29,7 @@ from sectorfs.protocol.namespace import ACL_BYTES_PER_ENTRY, ROOT_INO, Entry
 
 FOLDER_COST = 8  # entries
 MOST_LEFT = 256  # folders that one grant leaves for the next
+_FLAGS_OF = operator.attrgetter("attr.flags")
 _ENTRY_AT = "SELECT 1 FROM entries WHERE parent = ? LIMIT 1 OFFSET ?"
 _WITH_POLICY = (
     "SELECT e.ino FROM entries e JOIN inodes i ON i.ino = e.ino "
@@ -72,6 +74,8 @@ class FolderGrants:
                 if folder is top:
                     return FolderGrant(write_back, lacks_room=True)
                 left.append(folder.ino)
+                continue
+            if folder.flags or any(map(_FLAGS_OF, entries)):  # flags.py says why
                 continue
             if not self.quotas.enforcer.admit_lease(session, folder.ino, user.uid):
                 continue

@@ -6,7 +6,7 @@ The callers have checked the permissions.
 from sectorfs.master.fs.access import EffectiveUser
 from sectorfs.master.fs.orphans import Orphans
 from sectorfs.master.fs.trash.intake import Trash
-from sectorfs.master.meta.changes import EntryAdded, EntryRemoved
+from sectorfs.master.meta.changes import EntryAdded, EntryRemoved, UnnamedFileLinked
 from sectorfs.master.meta.inode import Inode
 from sectorfs.master.meta.store.store import Store
 from sectorfs.master.meta.tree import Tree
@@ -31,8 +31,14 @@ class Links:
         self._store.emit(EntryAdded(*place, inode, user.actor))
 
     def link(self, user: EffectiveUser, place: Dentry, inode: Inode) -> Inode:
-        """Gives a file one more name."""
-        inode = self._tree.update(inode.ino, nlink=inode.nlink + 1, ctime=self._tree.now())
+        """Gives a file one more name, or its first if it was made without one."""
+        now = self._tree.now()
+        if inode.nlink:
+            inode = self._tree.update(inode.ino, nlink=inode.nlink + 1, ctime=now)
+        else:
+            self._orphans.drop(inode.ino)
+            inode = self._tree.update(inode.ino, nlink=1, ctime=now, parent=place[0], flags=0)
+            self._store.emit(UnnamedFileLinked(inode.ino))
         self.add(user, place, inode)
         return inode
 

@@ -16,8 +16,10 @@ from sectorfs.master.meta.inode import Inode
 from sectorfs.master.meta.tree import Tree
 from sectorfs.master.sessions.session import SessionState
 from sectorfs.protocol.namespace import (
+    LINKABLE,
     RENAME_EXCHANGE,
     RENAME_NOREPLACE,
+    RENAME_WHITEOUT,
     RESERVED_NAMES,
     ROOT_INO,
     WORK_INO,
@@ -89,7 +91,8 @@ class NameRequests:
         user.require_may_link(inode)
         if (held := self._access.folders.held.get(inode.parent)) and held.write_back:
             user.will_change(inode.parent)  # it covers only files that have no name elsewhere
-        if not inode.nlink:
+        is_new = inode.flags & LINKABLE and user.session in self._access.handles.holders(inode.ino)
+        if not (inode.nlink or is_new):
             # On ESTALE a kernel looks the name up again, which may lead to a new file by now.
             code = errno.ESTALE if user.session.caches else errno.ENOENT
             raise SectorError(code, "the file has been removed")
@@ -129,14 +132,14 @@ class NameRequests:
         self.move(user, source, target, request.flags)
 
     def move(self, user: EffectiveUser, source: Dentry, target: Dentry, flags: int) -> None:
-        if flags not in (0, RENAME_NOREPLACE, RENAME_EXCHANGE):
+        if flags != RENAME_EXCHANGE and flags & ~(RENAME_NOREPLACE | RENAME_WHITEOUT):
             raise SectorError(errno.EINVAL, f"rename has no flags {flags}")
         exchange = flags == RENAME_EXCHANGE
         folder, new_folder = user.folder(source[0]), user.folder(target[0])
         inode = existing(self._tree, folder, source[1])
         check_name(target[1])
         old = existing(self._tree, new_folder, target[1]) if exchange else self._tree.child(*target)
-        if old and flags == RENAME_NOREPLACE:
+        if old and flags & RENAME_NOREPLACE:
             raise SectorError(errno.EEXIST, f"{quoted(target[1])} exists")
         if inode.is_folder and self._tree.is_below(new_folder.ino, inode.ino):
             raise SectorError(errno.EINVAL, "a folder cannot be moved into itself")
@@ -153,6 +156,8 @@ class NameRequests:
             if old:
                 self.check_may_replace(user, new_folder, old, by_folder=inode.is_folder)
             self._links.move(user, source, target, inode, old)
+            if flags & RENAME_WHITEOUT:  # by which an overlay hides the name in its lower layers
+                self.make(user, MakeNode(user.caller, *source, stat.S_IFCHR))
 
     def new_inode(
         self, user: EffectiveUser, folder: Inode, mode: int, *, umask: int = 0, **columns: Any

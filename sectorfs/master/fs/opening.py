@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from sectorfs.auth.permissions import without_set_ids
+from sectorfs.auth.permissions import protected, without_set_ids
 from sectorfs.errors import SectorError, quoted
 from sectorfs.master.fs.access import Access, EffectiveUser
 from sectorfs.master.fs.contents import FileContents, require_file
@@ -41,7 +41,7 @@ from sectorfs.protocol.files import (
     Opened,
     TakeLease,
 )
-from sectorfs.protocol.namespace import Attr
+from sectorfs.protocol.namespace import IMMUTABLE, LINKABLE, PROTECTED, Attr
 from sectorfs.protocol.sessions import Handle
 
 FIRST_SLICES = 256  # that come with an open
@@ -69,6 +69,8 @@ class OpenFiles:
 
     def create(self, request: Create, session: SessionState) -> Opened:
         user = self.access.user(session, request.caller)
+        if request.unnamed:
+            return self._create_unnamed(user, request)
         folder = user.folder(request.parent)
         check_name(request.name)
         if inode := self.tree.child(folder.ino, request.name):
@@ -141,6 +143,8 @@ class OpenFiles:
 
     def take_lease(self, request: TakeLease, session: SessionState) -> Lease:
         inode = self._inode_of(request.handle, session, os.W_OK)
+        if inode.flags & IMMUTABLE:
+            raise protected(inode)
         mode = without_set_ids(inode.mode) if request.handle.uid else inode.mode
         if mode != inode.mode or inode.capability:
             inode = self.tree.update(inode.ino, mode=mode, capability=b"", ctime=self.tree.now())
@@ -162,6 +166,16 @@ class OpenFiles:
         )
         return written.attr
 
+    def _create_unnamed(self, user: EffectiveUser, request: Create) -> Opened:
+        """The file is an orphan from the start. Its folder does not change, so it stays leased."""
+        folder = user.searchable(request.parent)
+        self.names.check_may_add(user, folder, b"")
+        mode, flags = stat.S_IFREG | request.mode & 0o7777, 0 if request.exclusive else LINKABLE
+        inode = self.names.new_inode(user, folder, mode, umask=request.umask, nlink=0, flags=flags)
+        self.orphans.keep(inode.ino)
+        handle = self.new_handle(user, inode, request.serial, request.read, request.write)
+        return self._opened(user.session, handle, inode, with_lease=True)
+
     def _inode_of(self, handle: Handle, session: SessionState, want: int) -> Inode:
         check_handle(session, handle, read=want == os.R_OK, write=want == os.W_OK)
         inode = self.tree.get(handle.ino)
@@ -182,6 +196,9 @@ class OpenFiles:
         elif execute or request.read:
             user.require(inode, os.R_OK)
         if request.write or request.truncate:
+            appends = isinstance(request, Open) and request.append
+            if inode.flags & (IMMUTABLE if appends else PROTECTED):
+                raise protected(inode)
             user.require(inode, os.W_OK)
         if request.truncate:
             self.leases.require_turn(user.session, inode.ino)

@@ -13,6 +13,7 @@ from sectorfs.auth.acls import inode_xattrs
 from sectorfs.errors import SectorError, quoted
 from sectorfs.master.fs.access import Access, EffectiveUser
 from sectorfs.master.fs.attributes import Attributes
+from sectorfs.master.fs.flags import check_xattr
 from sectorfs.master.fs.quotas.requests import READABLE_XATTRS, SETTABLE_XATTRS
 from sectorfs.master.fs.quotas.service import Quotas
 from sectorfs.master.fs.sector_xattrs import SECTOR_PREFIX, SECTOR_XATTRS
@@ -28,6 +29,7 @@ from sectorfs.protocol.namespace import (
     CAPABILITY_XATTR,
     INODE_XATTRS,
     MAX_NAME,
+    PROTECTED,
     SELINUX_XATTR,
     GetXattr,
     ListXattrs,
@@ -102,6 +104,8 @@ class XattrRequests:
     def set(self, request: SetXattr, session: SessionState) -> None:
         user = self._access.user(session, request.caller)
         inode = user.reach(request.ino)
+        if inode.flags & PROTECTED and request.name not in SETTABLE_XATTRS:
+            check_xattr(inode, request)
         if request.name in INODE_XATTRS:
             self._set_in_inode(user, inode, request)
             return

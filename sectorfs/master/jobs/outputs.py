@@ -6,7 +6,7 @@ import stat
 from dataclasses import dataclass
 
 from sectorfs.auth.audience import rights_beyond
-from sectorfs.auth.permissions import inherited
+from sectorfs.auth.permissions import inherited, protected
 from sectorfs.errors import SectorError, quoted
 from sectorfs.master.fs.access import EffectiveUser
 from sectorfs.master.fs.links import Dentry, Links
@@ -59,6 +59,8 @@ class Outputs:
             owner.will_change_below(old.ino)
             self.names.check_has_no_snapshots(old)
         if old and is_folder and self._is_empty_folder(old):
+            if folder.flags or old.flags:  # the output takes its place
+                raise protected(folder if folder.flags else old)
             owner.require_may_add(old)
             return old
         self.names.check_may_add(owner, folder, name)

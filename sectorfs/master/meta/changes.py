@@ -74,6 +74,12 @@ class EntryRemoved(Change, frozen=True):
     moved_to: int | None = None  # the folder that a rename took it to
 
 
+class UnnamedFileLinked(Change, frozen=True):
+    """A file that was made with no name is about to get its first, perhaps in another folder."""
+
+    ino: int
+
+
 class XattrChanged(Change, frozen=True):
     """An extended attribute was set or removed."""
 

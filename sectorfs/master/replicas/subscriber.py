@@ -7,6 +7,7 @@ from sectorfs.master.meta.changes import (
     EntryRemoved,
     ExtentThinned,
     SlicesDropped,
+    UnnamedFileLinked,
     XattrChanged,
 )
 from sectorfs.master.replicas.catalog import SCRATCH
@@ -26,6 +27,7 @@ class ReplicaSubscriber:
         changes.subscribe(XattrChanged, self._xattr_changed)
         changes.subscribe(EntryAdded, self._entry_added)
         changes.subscribe(EntryRemoved, self._entry_removed)
+        changes.subscribe(UnnamedFileLinked, self._unnamed_file_linked)
 
     def _slices_dropped(self, change: SlicesDropped) -> None:
         for extent in self._state.extent_manager.slices_changed(change.extents):
@@ -47,6 +49,10 @@ class ReplicaSubscriber:
     def _entry_removed(self, change: EntryRemoved) -> None:
         if change.moved_to is None and change.inode.nlink:  # one of several hard links
             self._review_policy(change.inode.ino, change.folder, change.inode.parent)
+
+    def _unnamed_file_linked(self, change: UnnamedFileLinked) -> None:
+        """No walk finds a file without a name, so even its own folder's policy may be new."""
+        self._state.policies.changed(change.ino)
 
     def _review_policy(self, ino: int, one: int, other: int) -> None:
         """The inode gained or lost a name in one folder, and has or had a name in the other."""

@@ -39,6 +39,8 @@ _Static_assert(sizeof(struct statx_reply) == 288, "the size of the kernel's fuse
 /* Gives a new request the older one's number. Returns whether it was a STATX. */
 static inline int rename_request(struct request_start *request)
 {
+    if (request->operation == OP_TMPFILE)
+        request->operation = OP_CREATE;
     if (request->operation != OP_STATX)
         return 0;
     request->operation = OP_GETATTR;

@@ -26,7 +26,7 @@ from sectorfs.mount.cache.readers import Reader, ReadPrefetcher
 from sectorfs.mount.cache.sizes import ReplyKind
 from sectorfs.mount.kernel.appends import watch_append
 from sectorfs.mount.kernel.callers import caller_of, writer_of
-from sectorfs.mount.kernel.interface import APPENDS, DIRECT, WRITES_BACK, Kernel
+from sectorfs.mount.kernel.interface import APPENDS, DIRECT, NO_NAME, WRITES_BACK, Kernel
 from sectorfs.mount.ops.handlers import errno_for, handler
 from sectorfs.mount.ops.lock_guard import LockGuard
 from sectorfs.mount.ops.uses import list_open
@@ -165,7 +165,8 @@ class FileOps:
             fh = next(self._numbers)
             self._open_views[fh] = await self._views.open(caller, ino)
             return FileInfo(fh, direct_io=True, keep_cache=False)
-        request = Open(caller, ino, read, write, truncate, execute=bool(flags & FMODE_EXEC))
+        execute, append = flags & FMODE_EXEC != 0, flags & os.O_APPEND != 0
+        request = Open(caller, ino, read, write, truncate, execute, append)
         if not (write or truncate or request.execute):
             if logged := await self._changes.open(request):
                 return await self._register(logged, flags, context.pid)
@@ -190,6 +191,10 @@ class FileOps:
         caller = writer_of(context, context.umask) if parent == JOBS_INO else caller_of(context)
         request = Create(caller, parent, name, mode, *_wants(flags), exclusive)
         asked = trio.current_time()
+        if name == NO_NAME:
+            unnamed = await self._files.open(replace(request, name=b"", unnamed=True))
+            info = await self._register(unnamed, flags, context.pid)
+            return info, self._caches.reply_attr(AttrAnswer(unnamed.attr, asked))
         file = await self._changes.create(request) or await self._files.open(request)
         entry = self._caches.reply_new_entry((parent, name), AttrAnswer(file.attr, asked))
         return await self._register(file, flags, context.pid), entry

@@ -35,7 +35,11 @@ async def open_and_close(user, path, write):
 
 def operations(rng, user, path, other, is_file):
     """Pairs of what to do to the local folder and to the master."""
-    mode, flags, write = rng.choice(MODES), rng.choice([0, 0, 1, 2]), rng.random() < 0.5
+    mode, flags, write = (
+        rng.choice(MODES),
+        rng.choice([0, 0, 0, 1, 2, 4, 5]),
+        rng.random() < 0.5,
+    )
     uid, gid = rng.choice([None, None, 1001, 1002]), rng.choice([0, 1001, 2000])
     value = rng.choice([b"v", None])
     yield lambda: os.mkdir(path, mode), lambda: user.mkdir(path, mode)
