@@ -109,7 +109,7 @@ class NewExtent(Message, frozen=True):
 
 
 class OpenGrant(Mutation[Grant], frozen=True):
-    pass
+    job_owner: int | None = None  # from sphered: the uid whose jobs will write under it
 
 
 class RenewGrant(Request[Grant], frozen=True):

@@ -18,6 +18,7 @@ from sectorfs.base.metrics import Metric
 from sectorfs.base.service import notify_ready
 from sectorfs.base.tasks import open_background
 from sectorfs.client.session.client import FOREVER, Client
+from sectorfs.client.session.grants import GrantPool
 from sectorfs.errors import Fenced, SectorError, quoted
 from sectorfs.protocol.jobs import ClaimRun, SpecRun, WatchRuns
 from sectorfs.protocol.pipelines import MakeStanding, PostponeRound
@@ -68,6 +69,7 @@ class Spool:
         self._client = client
         self._nursery = nursery
         self._pool = ListedHostPool(client, nursery)
+        self._user_grants: dict[int, GrantPool] = {}
         self._dask = DaskEngine(config, client, self._pool, nursery)
         self._leftovers = Leftovers(client)
         self._claimed: dict[int, _ClaimedRun] = {}
@@ -222,7 +224,10 @@ class Spool:
     def _open_engine(self, name: str, uid: int) -> AbstractAsyncContextManager[Engine]:
         if name == "dask":
             return self._dask.open(uid)
-        return nullcontext(Engine(self._pool, self._client.grants, self._pool))
+        if uid not in self._user_grants:  # so that the master knows whose quota applies
+            client = self._client
+            self._user_grants[uid] = GrantPool(client.call, client.session, self._nursery, uid)
+        return nullcontext(Engine(self._pool, self._user_grants[uid], self._pool))
 
     async def _clear_up(self, run: SpecRun, claimed: _ClaimedRun | None) -> None:
         if claimed:

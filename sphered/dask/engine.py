@@ -44,7 +44,7 @@ class DaskEngine:
         await self._check_allowed(uid)
         self._jobs += 1
         # The job has its own, so that what Dask's workers hold is shared with no other writer.
-        grants = GrantPool(self._client.call, self._client.session, self._nursery)
+        grants = GrantPool(self._client.call, self._client.session, self._nursery, uid)
         try:
             async with self._starting:
                 if not self._pool or self._holding.cancel_called:

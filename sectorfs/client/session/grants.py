@@ -55,8 +55,15 @@ class SharedGrant:
 class GrantPool:
     """Hands the current grant to writers, and opens another when that one is retired."""
 
-    def __init__(self, call: CallMaster, session: ClientSession, nursery: trio.Nursery) -> None:
+    def __init__(
+        self,
+        call: CallMaster,
+        session: ClientSession,
+        nursery: trio.Nursery,
+        job_owner: int | None = None,
+    ) -> None:
         self.call = call
+        self._request = OpenGrant(job_owner)
         self._session = session
         self._nursery = nursery
         self._current: SharedGrant | None = None
@@ -68,7 +75,7 @@ class GrantPool:
         while self._current is None or self._current.retired:
             async with self._opening:
                 if self._current is None or self._current.retired:
-                    self._current = SharedGrant(self, await self.call(OpenGrant()))
+                    self._current = SharedGrant(self, await self.call(self._request))
                     self._nursery.start_soon(self._retire_in_time, self._current)
         self._current.writers += 1
         return self._current

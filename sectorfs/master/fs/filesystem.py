@@ -77,6 +77,7 @@ class MasterFileSystem:
         self.access = access = Access(tree, sessions.handles, authority, folders, ranges, rules)
         self.links = links = Links(store, tree, orphans, trash)
         self.quotas = quotas = Quotas(store, access, replicas, sessions, trash.area.top)
+        self.trash_expiry.excess = quotas.excess_trash
         self.snapshots = SnapshotRequests(store, tree, access, trash.area, quotas.settings)
         self.names = names = NameRequests(tree, access, links, self.snapshots)
         self.contents = contents = FileContents(store, tree, maps, replicas)
@@ -162,7 +163,7 @@ class MasterFileSystem:
         dispatcher.add(changes.ApplyBatch, batches.apply)
 
     def _route_space(self, dispatcher: SessionDispatcher) -> None:
-        space = SpaceRequests(self.tree, self.access, self._replicas)
+        space = SpaceRequests(self.tree, self.access, self._replicas, self.quotas.uncommitted)
         dispatcher.add(extents.OpenGrant, space.open_grant)
         dispatcher.add(extents.RenewGrant, space.renew_grant)
         dispatcher.add(extents.CloseGrant, space.close_grant)

@@ -3,12 +3,14 @@
 from dataclasses import dataclass
 
 from sectorfs.master.fs.access import Access
+from sectorfs.master.fs.quotas.uncommitted import UncommittedLimit
 from sectorfs.master.meta.tree import Tree
 from sectorfs.master.replicas.service import Replicas
 from sectorfs.master.sessions.session import SessionState
 from sectorfs.master.sessions.sessions import USER_ROLES
 from sectorfs.protocol.extents import CloseGrant, Grant, OpenGrant, Place, Placement, RenewGrant
 from sectorfs.protocol.namespace import GetSpace, Space
+from sectorfs.wire.identity import Role
 from sectorfs.wire.tls import require_role
 
 
@@ -19,10 +21,14 @@ class SpaceRequests:
     tree: Tree
     access: Access
     replicas: Replicas
+    uncommitted: UncommittedLimit
 
     def open_grant(self, request: OpenGrant, session: SessionState) -> Grant:
         require_role(session.peer, *USER_ROLES)
-        return self.replicas.open_grant(session.id)
+        grant = self.replicas.open_grant(session.id)
+        if request.job_owner is not None and session.peer.role is Role.SPHERED:
+            self.uncommitted.note_job_grant(grant.id, request.job_owner)
+        return grant
 
     def renew_grant(self, request: RenewGrant, session: SessionState) -> Grant:
         return self.replicas.renew_grant(session.id, request.id)

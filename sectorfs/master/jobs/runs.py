@@ -38,6 +38,13 @@ class RunTable:
     def end(self, run: SpecRun) -> None:
         self._change(run.id, None, b"")
 
+    def refuse_running(self, uid: int, reason: str) -> None:
+        """Has each of the user's claimed runs fail."""
+        with self._store.transaction():
+            for run in list(self.by_id.values()):
+                if run.owner.uid == uid and run.claimed and not (run.refusal or run.published):
+                    self.put(replace(run, refusal=reason))
+
     def note_removal(self) -> None:
         """A job's file has been removed, so sphered may have results of it to drop."""
         self.removals += 1

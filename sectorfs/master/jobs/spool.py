@@ -32,6 +32,7 @@ def add_spool(
     outputs = Outputs(fs.tree, fs.links, fs.names, fs.xattrs, fs.trash, fs.quotas)
     claims = Claims(fs.tree, fs.access, runs, outputs, fs.links, fs.assembly, standing)
     fs.store.changes.subscribe(SecurityPolicyChanged, claims.review)
+    fs.quotas.uncommitted.fail_jobs = runs.refuse_running
     dispatcher.add_waiting(jobs.WatchRuns, claims.watch)
     dispatcher.add(jobs.ClaimRun, claims.claim)
     dispatcher.add(jobs.WriteResult, claims.write_result)

@@ -67,7 +67,9 @@ def lose_first_host(cluster):
 
 def test_a_lost_first_host_is_rebuilt_from_the_slaves():
     with Cluster(compute=False, mounted=False, slaves=2) as cluster:
-        cluster.sector("user", "add", "ana", "--uid", "3000", input="a long password\n")
+        cluster.sector(
+            "user", "add", "ana", "--uid", "3000", "--quota", "5G", input="a long password\n"
+        )
         trio.run(write_files, cluster)
         wait_for_backup(cluster)
         blobs = cluster.folder.glob("slave-*/blobs/[!.]*")
@@ -75,6 +77,8 @@ def test_a_lost_first_host_is_rebuilt_from_the_slaves():
         port = query(cluster, "SELECT port FROM slaves WHERE name = 'slave-2'")
         running = cluster.sector("restore", "--dir", cluster.folder, check=False)
         assert re.fullmatch(r"Error: a master is using .*: stop it first\n", running.stderr)
+        usage = cluster.sector("user", "usage").stdout
+        assert "5.0 GiB" in usage
         lose_first_host(cluster)
 
         # As on a new host: with nothing but the key, and the address of a slave with no backup.
@@ -97,4 +101,5 @@ def test_a_lost_first_host_is_rebuilt_from_the_slaves():
         earlier = {name: content[::-1] for name, content in FILES.items()}
         assert trio.run(read_files, cluster, b".snapshots/s") == earlier
         assert "ana" in cluster.sector("user", "list").stdout
+        assert cluster.sector("user", "usage").stdout == usage
         wait_for(lambda: cluster.sector("fsck", check=False).returncode == 0, "the slaves")

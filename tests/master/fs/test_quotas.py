@@ -1,5 +1,6 @@
 """What the master refuses under a quota, and what it must never refuse."""
 
+import contextlib
 import errno
 import stat
 
@@ -8,7 +9,7 @@ import trio
 
 from sectorfs.master.fs.quotas import enforcer, uncommitted
 from sectorfs.protocol import changes, cluster, files, jobs, namespace
-from sectorfs.protocol.extents import RenewGrant
+from sectorfs.protocol.extents import OpenGrant, RenewGrant
 from sectorfs.protocol.namespace import RENAME_EXCHANGE, ROOT_INO, WORK_INO
 from sectorfs.protocol.quotas import (
     FILE_QUOTA_XATTR,
@@ -353,28 +354,60 @@ async def test_a_job_has_an_allowance_and_its_output_obeys_the_quotas(master, ro
     await sphered.call(jobs.WriteResult(1, await sphered.file(namespace.JOBS_INO, b"job.done")))
 
 
-@pytest.mark.parametrize("limit", ["user", "folder", None])
-async def test_extents_that_are_never_committed_go(master, root, monkeypatch, limit):
+async def hold_on_the_slave(master, monkeypatch):
+    """Returns the lengths, by extent, that the slave will say that it holds."""
+
     class Slave:
         async def call(self, order):
             ids = sorted(id for id in held if id.startswith(order.prefix))
             return cluster.Inventory(ids, False, [held[id] for id in ids])
 
-    await limited(root, size=b"100" if limit == "folder" else None)
-    await root.call(SetUserQuota(ALICE.uid if limit == "user" else BOB.uid, 100))
-    master.set_policy(accounts=[Account("alice", ALICE.uid, ALICE.gid, write=("/q",))])
+    held = {}
     monkeypatch.setattr(master.term.replicas, "slave_connection", lambda id: Slave())
     monkeypatch.setattr(uncommitted, "ROUND_SECONDS", 0.1)
     await trio.sleep(10)
+    return held
+
+
+@pytest.mark.parametrize("limit", ["user", "folder", None])
+async def test_extents_that_are_never_committed_go(master, root, monkeypatch, limit):
+    await limited(root, size=b"100" if limit == "folder" else None)
+    await root.call(SetUserQuota(ALICE.uid if limit == "user" else BOB.uid, 100))
+    master.set_policy(accounts=[Account("alice", ALICE.uid, ALICE.gid, write=("/q",))])
+    held = await hold_on_the_slave(master, monkeypatch)
     alice = await master.visit(ALICE, Role.ACCOUNT, "alice")
-    first = await alice.extent(10)
-    held, renewal = {first.id: 2 * uncommitted.IN_FLIGHT}, RenewGrant(first.id[:8])
+    grant = await alice.call(OpenGrant())
+    held[grant.new_extent_id()] = 2 * uncommitted.IN_FLIGHT
     await trio.sleep(1)
-    await alice.call(renewal)
-    held[(await alice.extent(10)).id] = 1000
+    await alice.call(RenewGrant(grant.id))
+    held[grant.new_extent_id()] = 1000
     await trio.sleep(1)
-    if limit:
-        with refused(errno.ENOLINK):
-            await alice.call(renewal)
-    else:
-        await alice.call(renewal)
+    with refused(errno.ENOLINK) if limit else contextlib.nullcontext():
+        await alice.call(RenewGrant(grant.id))
+
+
+async def test_a_job_fails_if_it_writes_on_and_never_commits(master, root, alice, monkeypatch):
+    await root.call(SetUserQuota(ALICE.uid, 100))
+    held = await hold_on_the_slave(master, monkeypatch)
+    await alice.write(".jobs/job")
+    sphered = await master.visit(role=Role.SPHERED)
+    await sphered.call(jobs.ClaimRun(1))
+    grant = await sphered.call(OpenGrant(ALICE.uid))
+    for length, is_refused in ((2 * uncommitted.IN_FLIGHT + 800, False), (2, True)):
+        held[grant.new_extent_id()] = length
+        await trio.sleep(1)
+        (run,) = (await sphered.call(jobs.WatchRuns())).runs
+        assert ("working files" in run.refusal) == is_refused
+
+
+async def test_trash_beyond_a_users_quota_is_the_first_to_make_room(master, root, alice, bob):
+    await root.call(SetUserQuota(BOB.uid, 100))
+    for user, name in ((alice, "a"), (bob, "b"), (bob, "c"), (bob, "d")):
+        await user.write(name, 100)
+        await user.remove(name)
+    (day,) = await root.names(".trash")
+    for short, left in ((150, ["a", "d"]), (1, ["d"])):
+        shortages = iter([short])
+        master.term.fs.trash_expiry._bytes_short = lambda s=shortages: next(s, 0)
+        await trio.sleep(1)
+        assert await root.names(f".trash/{day}") == left

@@ -120,7 +120,8 @@ class QuotaEnforcer:
             return SectorError(
                 errno.EDQUOT,
                 f"the working files of uid {id}'s jobs would pass {limit}, which is {JOB_FACTOR} "
-                "times that user's quota: run fewer jobs at once, or ask an admin for more",
+                "times that user's quota: run less at once, free ended jobs' results with "
+                "`sphere clean`, or ask an admin for more",
             )
         path = self._tree.path(named_as or id) if kind is QuotaKind.FOLDER else None
         whose = f"uid {id}" if kind is QuotaKind.USER else quoted(path or b"the folder")

@@ -27,12 +27,15 @@ class Quotas:
     ) -> None:
         self._store = store
         self._tree = tree = access.tree
+        self._trash = trash
         self.table = table = QuotaTable(store)
         self._meter = meter = QuotaMeter(store, tree, table, access.handles)
         self.enforcer = QuotaEnforcer(store, tree, table, meter, access.folders)
         self.settings = settings = QuotaSettings(store, tree, table, replicas.state.policies)
         self.requests = QuotaRequests(tree, access, table, meter, settings, replicas, trash)
-        self.uncommitted = UncommittedLimit(table, meter, replicas, sessions, access.authority)
+        self.uncommitted = UncommittedLimit(
+            table, meter, self.enforcer, replicas, sessions, access.authority
+        )
 
     def add_routes(self, dispatcher: SessionDispatcher) -> None:
         def start() -> None:
@@ -48,6 +51,15 @@ class Quotas:
     def is_boundary(self, folder: int) -> bool:
         """Whether a rename into the folder, or out of it, may add to a quota."""
         return folder in self.table.folders or folder in self._tree.usage.tops
+
+    def excess_trash(self) -> dict[int, int]:
+        """For each user who has more in the trash than their quota, by how many bytes."""
+        users = self.table.users
+        trash = self._tree.usage.totals.by_owner(self._trash) if users else {}
+        limits = {uid: users[uid].size for uid in trash if uid in users and users[uid].size}
+        return {
+            uid: trash[uid].size - most for uid, most in limits.items() if trash[uid].size > most
+        }
 
     def pass_on(self, old: int, new: int) -> None:
         """A job's output is about to take the place of a folder, and takes on its quota too."""

@@ -5,7 +5,7 @@ name lies in the trash.
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import NoReturn
 
 import trio
@@ -22,6 +22,7 @@ from sectorfs.master.replicas.shortage import SpaceShortage
 
 CHECK_SECONDS = 0.25
 ROWS_AT_ONCE = 16  # in one transaction
+ROWS_SEARCHED = 256  # in one step, for those of certain users
 RECHECK_NANOSECONDS = 3600 * 10**9  # for a folder that is due, and not yet empty
 
 
@@ -31,6 +32,8 @@ class TrashExpiry:
     def __init__(
         self, store: Store, tree: Tree, maps: FileMaps, trash: Trash, shortage: SpaceShortage
     ) -> None:
+        # By uid, the bytes that users have in the trash beyond their quotas.
+        self.excess: Callable[[], dict[int, int]] = dict
         self._store = store
         self._tree = tree
         self._maps = maps
@@ -58,6 +61,8 @@ class TrashExpiry:
     def _remove_oldest(self) -> Iterator[None]:
         """An extent that other files share stays, so the next round may find more to do."""
         short, after = self._bytes_short(), 0
+        if short > 0:
+            short = yield from self._remove_excess(short)
         while short > 0 and (rows := self._table.oldest(after, ROWS_AT_ONCE)):
             with self._step():
                 for row in rows:
@@ -66,6 +71,22 @@ class TrashExpiry:
                         short -= row.size
             after = rows[-1].ino
             yield
+
+    def _remove_excess(self, short: int) -> Generator[None, None, int]:
+        """Or one user could push everybody else's trash out. Returns how much is still short."""
+        excess, after = self.excess(), 0
+        while short > 0 and max(excess.values(), default=0) > 0:
+            if not (rows := self._table.oldest_with_owners(after, ROWS_SEARCHED)):
+                break
+            for row, uid in rows:
+                if short > 0 and row.size and excess.get(uid, 0) > 0:
+                    with self._step():
+                        self._expire(row)
+                    short, excess[uid] = short - row.size, excess[uid] - row.size
+                    yield
+            after = rows[-1][0].ino
+            yield
+        return short
 
     def _clear(self, folder: int) -> Iterator[None]:
         """Removes the files of a marked folder or, if it was restored, forgets them."""

@@ -74,6 +74,13 @@ class TrashTable:
         sql = "SELECT * FROM trashed WHERE ino > ? ORDER BY ino LIMIT ?"
         return [TrashRow(*row) for row in self._store.rows(sql, after, limit)]
 
+    def oldest_with_owners(self, after: int, limit: int) -> list[tuple[TrashRow, int]]:
+        sql = (
+            "SELECT t.*, i.uid FROM trashed t JOIN inodes i ON i.ino = t.ino "
+            "WHERE t.ino > ? ORDER BY t.ino LIMIT ?"
+        )
+        return [(TrashRow(*row[:-1]), row[-1]) for row in self._store.rows(sql, after, limit)]
+
     def _count(self, files: int, size: int) -> None:
         def count() -> None:
             self._files += files
