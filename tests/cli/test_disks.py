@@ -25,7 +25,7 @@ from sectorfs.wire.identity import Role
 class Node:
     def __init__(self, folder):
         self.folder = folder
-        self.mounts = [MountEntry(Path("/"), "8:0", "ext4", False)]
+        self.mounts = [MountEntry(Path("/"), "8:0", "ext4", frozenset())]
         self.listed = {"node1": "up"}
         self.configs, self.keys = folder / "etc", folder / "keys"
         self.configs.mkdir()
@@ -44,9 +44,11 @@ class Node:
         )
         self.first.save(self.configs / "slave.toml")
 
-    def mount(self, name, device=None, kind="ext4", read_only=False):
+    def mount(self, name, device=None, kind="ext4", option="rw"):
         (path := self.folder / name).mkdir(parents=True, exist_ok=True)
-        self.mounts.append(MountEntry(path, device or f"8:{len(self.mounts)}", kind, read_only))
+        self.mounts.append(
+            MountEntry(path, device or f"8:{len(self.mounts)}", kind, frozenset([option]))
+        )
         return path
 
     def store(self, path, slave, cluster=None):
@@ -125,7 +127,7 @@ def test_what_is_unfit_or_someone_elses_is_refused_even_by_force(node):
     node.store(node.mount("theirs"), "node2:theirs")
     node.store(node.mount("foreign"), "node1:foreign", "c0ffee")
     node.store(node.mount("old"), "node1")
-    node.mount("ro", read_only=True)
+    node.mount("ro", option="ro")
     node.mount("sector", kind="fuse.sector")
     node.mount("a\nb")
     for name, words in {

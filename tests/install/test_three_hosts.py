@@ -151,8 +151,9 @@ def test_a_dead_disk_costs_only_its_copies_and_is_replaced_as_the_page_says(site
     others = [node1.show(unit, "MainPID") for unit in ("sector-slave", "sector-spe")]
     assert "already in service" in node1.run("sector disk add /srv/disk2", check=False).stderr
     wait_for(lambda: not head.run("sector status --without node1:disk2", check=False).returncode)
-    node1.run("rm -r /srv/disk2/*")
+    node1.run("rm /srv/disk2/store*.json")
     wait_for(lambda: node1.show("sector-slave@disk2", "ActiveState") == "failed")
+    node1.run("rm -r /srv/disk2/*")
     assert states(head) == dict.fromkeys(SLAVES, "up") | {"node1:disk2": "down"}
     refused = node1.run("sector disk add /srv/disk2", check=False)
     assert "run `sector forget node1:disk2` first" in refused.stderr
@@ -188,7 +189,10 @@ def test_a_lost_head_is_restored_with_its_topology_and_its_own_slave(site, head)
     mounting = page("install.md").partition("## Slaves")[2].partition("A host joins")[0]
     follow(mounting, {"head": head})
     restoring = page("metadata.md").partition("## Restoring a lost master")[2].partition("\n##")[0]
-    follow(restoring, site[0], typed=key)
+    services, own_slave = restoring.split("If the host also ran a slave")
+    follow(services, site[0], typed=key)
+    wait_for(lambda: states(head) == dict.fromkeys(SLAVES, "up") | {"head": "down"})
+    follow(own_slave, site[0])
     assert head.run("cat /etc/sector/topology").stdout == topology
     assert re.search("^node2 +up +/baltimore", head.run("sector status").stdout, re.MULTILINE)
     assert states(head) == dict.fromkeys(SLAVES, "up")
