@@ -1,38 +1,37 @@
 """The part of the benchmark `undo` in which many files leave the trash at once."""
 
+import contextlib
 import os
+import sqlite3
 import stat
 import time
+from pathlib import Path
 
 import trio
 
-from contrib.bench.harness import SCALE, Report, check, output, timed
+from contrib.bench.harness import SCALE, Report, check, output
 from sectorfs.client.paths import Paths
+from sectorfs.master.fs.trash.area import DEFAULT_SECONDS
 from sectorfs.protocol.cluster import GetStatus
 from sectorfs.protocol.namespace import ROOT_INO, SetAttr
 from tests.support.cluster import Cluster
 
-FILES = round(100_000 * SCALE)
-FILES_IN_A_FOLDER = 1000
+FILES = max(int(100_000 * SCALE), 200)
+IN_A_FOLDER = 500
 
 
-def fill_trash(cluster: Cluster) -> float:
-    """Returns the time by which all of it is due."""
-
-    def write() -> None:
-        for number in range(FILES):
-            folder = top / str(number // FILES_IN_A_FOLDER)
-            if not number % FILES_IN_A_FOLDER:
-                folder.mkdir()
-            (folder / str(number)).write_bytes(os.urandom(100))
-
-    (top := cluster.mount / "doomed").mkdir()
+def fill(top: Path, count: int) -> None:
+    top.mkdir()
     os.setxattr(top, "user.sector.durability", b"fsync")
-    kept_for = round(1.5 * timed(write)) + 5  # longer than the removal takes
-    os.setxattr(top, "user.sector.trash", b"%ds" % kept_for)
-    output("rm", "-rf", top)
-    output("ls", "-R", cluster.mount / ".trash")
-    return time.time() + kept_for
+    for first in range(0, count, IN_A_FOLDER):
+        (path := top / str(first // IN_A_FOLDER)).mkdir()
+        folder = os.open(path, os.O_RDONLY)
+        for number in range(first, min(first + IN_A_FOLDER, count)):
+            file = os.open(str(number), os.O_WRONLY | os.O_CREAT, 0o644, dir_fd=folder)
+            os.write(file, b"%d" % number)
+            os.close(file)
+        os.close(folder)
+    output("sync", top)
 
 
 async def watch_expiry(cluster: Cluster) -> tuple[int, float, list[float]]:
@@ -54,12 +53,15 @@ async def watch_expiry(cluster: Cluster) -> tuple[int, float, list[float]]:
 
 
 def expiry(report: Report) -> None:
-    """The master is stopped until all the files are due, so that it meets them together."""
+    """The files are made due while the master is stopped, so that it meets them together."""
     with Cluster(compute=False) as cluster:
-        due = fill_trash(cluster)
+        fill(cluster.mount / "doomed", FILES)
+        output("rm", "-rf", cluster.mount / "doomed")
         cluster.stop(["mount"])
         cluster.stop(["master"])
-        time.sleep(max(0, due - time.time()))
+        path = cluster.folder / "master/metadata.db"
+        with contextlib.closing(sqlite3.connect(path)) as database, database:
+            database.execute("UPDATE trashed SET expires = expires - ?", [DEFAULT_SECONDS * 10**9])
         cluster.start(["master"])
         files, seconds, waits = trio.run(watch_expiry, cluster)
     check(files > FILES / 2, "the number of files in the trash")

@@ -20,11 +20,13 @@ GIT = (
 class Inputs:
     """A source tree of up to `count` files: the standard library's Python, then two packages'."""
 
-    def __init__(self, home: Path, count: int) -> None:
+    def __init__(self, home: Path, count: int, copies: int = 1) -> None:
         self._home = home
         self.tree = home / "tree"
         self.contents: dict[str, bytes] = {}  # by path within the tree
-        for name, source in _sources()[:count]:
+        sources = _sources()[:count]
+        again = [(f"{n}/{name}", source) for n in range(1, copies) for name, source in sources]
+        for name, source in sources + again:
             (self.tree / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source, self.tree / name)
             self.contents[name] = source.read_bytes()

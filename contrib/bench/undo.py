@@ -1,11 +1,13 @@
 """What snapshots and the trash cost: to take, to drop, and in daily work. Needs root.
 
-The parts are `snapshot`, `expiry` and `mount`. ONLY=untar,rm chooses the mount's rows, and ROUNDS=3
-repeats them.
+The parts are `snapshot`, `expiry` and `mount`. For the last, ONLY=untar,rm chooses rows,
+SYSTEMS=close,fsync durabilities, CASES=newer,covered cases, and ROUNDS=3 how often they run.
 """
 
 import contextlib
+import itertools
 import os
+import shutil
 import sqlite3
 import statistics
 import tempfile
@@ -16,23 +18,37 @@ from pathlib import Path
 
 import trio
 
-from contrib.bench.harness import SCALE, Report, check, chosen, output, run_parts, spread, timed
+from contrib.bench.harness import (
+    Report,
+    check,
+    chosen,
+    cpu_by_service,
+    output,
+    run_parts,
+    spread,
+    timed,
+)
 from contrib.bench.subjects import Subject
-from contrib.bench.trash_expiry import expiry
+from contrib.bench.trash_expiry import FILES, IN_A_FOLDER, expiry, fill
 from contrib.bench.tree_inputs import Inputs
 from contrib.bench.tree_work import Cost, Work
-from contrib.bench.trees import DURABILITIES, NEAR_ROWS, ROUNDS, TREE_FILES, top_folder
+from contrib.bench.trees import DURABILITIES, NEAR_ROWS, TREE_FILES, top_folder
 from sectorfs.protocol.namespace import ROOT_INO, GetSpace, SetAttr
 from sectorfs.protocol.sessions import Caller
 from tests.support.cluster import Cluster
 
-FILES = max(int(100_000 * SCALE), 200)
 FEW_FILES = 100
-IN_A_FOLDER = 500
 TRIES = 15
 SNAPSHOTS = 50
 SETTLE_SECONDS = 4.0  # for leases to go back, and for the last copies to be made
 ROWS = ("untar", "read", "chmod", "rename", "rm")
+ROUNDS = int(os.environ.get("ROUNDS", "3"))
+COPIES = {"close": 1, "fsync": 6}  # of the source tree, so that a row takes a second or more
+WITHOUT = "without"
+# In the second, a snapshot is taken just before each row, so every change is a file's first.
+CASES = {"newer": "files newer than the snapshots", "covered": "files in a snapshot"}
+IDLE_CPU = 0.15  # seconds in a second, of both clusters together
+LONGEST_CLEAN_UP = 30  # seconds
 TRASH_XATTR = "user.sector.trash"
 
 
@@ -75,17 +91,6 @@ def snapshot(report: Report) -> None:
     report.at_most("Another client's longest wait during a drop, seconds", stall, 0.25)
 
 
-def fill(top: Path, count: int) -> None:
-    top.mkdir()
-    os.setxattr(top, "user.sector.durability", b"fsync")
-    for number in range(count):
-        folder = top / str(number // IN_A_FOLDER)
-        if not number % IN_A_FOLDER:
-            folder.mkdir()
-        (folder / str(number)).write_bytes(b"%d" % number)
-    output("sync", top)
-
-
 def database_bytes(cluster: Cluster) -> int:
     sql = """SELECT (page_count - freelist_count) * page_size
         FROM pragma_page_count, pragma_freelist_count, pragma_page_size"""
@@ -116,36 +121,68 @@ async def watch_erasure(
 
 
 def mount(report: Report) -> None:
-    """A snapshot is taken just before each row, so every change that it makes is a first one."""
+    """Each row runs on every case in turn, and each round begins with another case."""
     names = [name for name in NEAR_ROWS if name in chosen("ONLY", NEAR_ROWS, ROWS)]
-    costs: dict[tuple[str, str], dict[bool, list[Cost]]] = defaultdict(lambda: defaultdict(list))
+    cases = [WITHOUT, *chosen("CASES", CASES)]
+    costs: dict[tuple[str, str], dict[str, list[Cost]]] = defaultdict(lambda: defaultdict(list))
     with (
         tempfile.TemporaryDirectory() as scratch,
         Cluster(compute=False) as plain,
         Cluster(compute=False) as guarded,
     ):
-        inputs = Inputs(Path(scratch), TREE_FILES)
-        subjects = {False: Subject.sector(plain), True: Subject.sector(guarded)}
+        subjects = dict.fromkeys(cases, Subject.sector(guarded)) | {WITHOUT: Subject.sector(plain)}
         os.setxattr(plain.mount, TRASH_XATTR, b"0")
-        for number in range(SNAPSHOTS):
-            (guarded.mount / f".snapshots/{number}").mkdir()
-        for number in range(ROUNDS):
-            for durability in chosen("SYSTEMS", DURABILITIES):
-                works = {
-                    is_guarded: Work(subject, top_folder(subject, durability, number), inputs)
-                    for is_guarded, subject in subjects.items()
+        make_history(plain.mount, with_snapshots=False)
+        make_history(guarded.mount, with_snapshots=True)
+        for durability in chosen("SYSTEMS", DURABILITIES):
+            inputs = Inputs(Path(scratch, durability), TREE_FILES, COPIES[durability])
+            for number in range(ROUNDS):
+                tops = {
+                    case: top_folder(subjects[case], durability, number * len(cases) + index)
+                    for index, case in enumerate(cases)
                 }
-                for name in names:
-                    (guarded.mount / f".snapshots/{name}-{durability}-{number}").mkdir()
-                    for is_guarded, work in works.items():
-                        getattr(work, name)()
-                        costs[name, durability][is_guarded].append(work.cost)
+                works = {case: Work(subjects[case], tops[case], inputs) for case in cases}
+                first = number % len(cases)
+                for name, case in itertools.product(names, cases[first:] + cases[:first]):
+                    if name != "untar" and not (tops[case] / "untarred").exists():
+                        works[case].untar()
+                    if case == "covered":
+                        (tops[case] / ".snapshots" / name).mkdir()
+                    wait_until_idle(plain, guarded)
+                    getattr(works[case], name)()
+                    costs[name, durability][case].append(works[case].cost)
     lines = []
     for (name, durability), tries in costs.items():
-        title = f"{NEAR_ROWS[name].title}, {durability}"
-        seconds = [statistics.median(cost.seconds for cost in tries[each]) for each in subjects]
-        cpu = [statistics.median(c.cpu_seconds.total() for c in tries[each]) for each in subjects]
-        lines.append([title, *(f"{figure:.2f}" for figure in seconds + cpu)])
-        report.at_most(f"{title}: time with over without", seconds[1] / seconds[0], 1.1)
-    header = ["Seconds without", "With", "CPU seconds without", "With"]
+        without = tries.pop(WITHOUT)
+        for case, guarded_tries in tries.items():
+            pairs = list(zip(guarded_tries, without, strict=True))
+            times = [one.seconds / other.seconds for one, other in pairs]
+            cpu = [one.cpu_seconds.total() / other.cpu_seconds.total() for one, other in pairs]
+            title = f"{NEAR_ROWS[name].title}, {durability}, {CASES[case]}"
+            lines.append([title, spread([c.seconds for c in without]), spread(times), spread(cpu)])
+            report.at_most(f"{title}: time with over without", statistics.median(times), 1.1)
+    header = ["Seconds without", "Time with over without", "CPU with over without"]
     report.table([f"{SNAPSHOTS} snapshots and the trash", *header], lines)
+
+
+def make_history(root: Path, *, with_snapshots: bool) -> None:
+    """Replaces some files again and again, so that each snapshot of the root holds something."""
+    for number in range(SNAPSHOTS):
+        if number:
+            shutil.rmtree(root / "history")
+        fill(root / "history", FEW_FILES)
+        if with_snapshots:
+            (root / f".snapshots/{number}").mkdir()
+
+
+def wait_until_idle(*clusters: Cluster) -> None:
+    """Or the next row would share the processors with the clean-up after the last one."""
+
+    def used() -> float:
+        return sum(cpu_by_service(cluster).total() for cluster in clusters)
+
+    for _ in range(LONGEST_CLEAN_UP):
+        before = used()
+        time.sleep(1)
+        if used() - before < IDLE_CPU:
+            return
