@@ -58,7 +58,7 @@ class Term:
         )
         fs.add_routes(dispatcher)
         authority.wait_for_clients = self._wait_for_clients
-        dispatcher.add(ListEntries, TreeListing(store, fs.access).list_entries)
+        dispatcher.add(ListEntries, TreeListing(store, fs.access, fs.trash_looks).list_entries)
         replicas.add_routes(self.routes, fs.check_readable, self._audit_change)
         add_spool(fs, sessions, dispatcher, config, nursery)
         self.clients = ClientService(fs, sessions)
@@ -72,6 +72,7 @@ class Term:
         for task in (store.run, sessions.expire, fs.orphans.sweep, replicas.run, compactor.run):
             nursery.start_soon(task)
         nursery.start_soon(fs.trash_expiry.run)
+        nursery.start_soon(fs.tree_intake.run)
         nursery.start_soon(fs.quotas.uncommitted.run)
 
     async def handle_connection(self, connection: Connection) -> None:

@@ -7,6 +7,7 @@ checked by the same rules, and emits the same records, with the lease's user as 
 import errno
 import os
 import stat
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -25,12 +26,14 @@ from sectorfs.master.meta.changes import WriteBegan, WriteEnded
 from sectorfs.master.meta.inode import LONGEST_BUFFERING, Inode
 from sectorfs.master.meta.maps import FileMaps
 from sectorfs.master.meta.store.database import StoreFailed
+from sectorfs.master.meta.store.sets import SET_SIZE, in_sets
 from sectorfs.master.replicas.service import Replicas
 from sectorfs.master.sessions.session import SessionState
 from sectorfs.protocol.changes import (
     MAX_CHANGES,
     ApplyBatch,
     BatchApplied,
+    LoggedChange,
     LoggedLink,
     LoggedMake,
     LoggedOpen,
@@ -117,6 +120,30 @@ class Batches:
             return None
 
 
+@dataclass(slots=True)
+class _RemovalRun:
+    """Files that are removed from one folder, with no other change between them."""
+
+    time: int  # of the last
+    parent: int
+    names: list[bytes]
+
+
+def _with_runs(changes: list[LoggedChange]) -> list[LoggedChange | _RemovalRun]:
+    steps: list[LoggedChange | _RemovalRun] = []
+    run = None
+    for change in changes:
+        if type(change) is not LoggedRemove or change.folder:
+            steps.append(change)
+            run = None
+        elif run and run.parent == change.parent and len(run.names) < SET_SIZE:
+            run.time = change.time
+            run.names.append(change.name)
+        else:
+            steps.append(run := _RemovalRun(change.time, change.parent, [change.name]))
+    return steps
+
+
 class _BatchRun:
     """The state of one batch while it is applied."""
 
@@ -138,7 +165,10 @@ class _BatchRun:
         now = self._time = clock()
         self._tree.now = lambda: self._time
         try:
-            for change in self._request.changes:
+            changes = self._request.changes
+            if self._tree.history.latest and len(changes) > 1:
+                self._preserve_ahead()
+            for change in _with_runs(changes):
                 self._time = min(now, max(getattr(change, "time", now), now - LONGEST_BUFFERING))
                 _APPLY[type(change)](self, change)
         finally:
@@ -189,6 +219,9 @@ class _BatchRun:
         request = Remove(user.caller, change.parent, change.name, change.folder)
         self._parts.names.remove_as(user, request)
 
+    def remove_files(self, run: _RemovalRun) -> None:
+        self._parts.names.remove_files(self._user_in(run.parent), run.parent, run.names)
+
     def rename(self, change: LoggedRename) -> None:
         source, target = (change.parent, change.name), (change.new_parent, change.new_name)
         self._parts.names.move(self._user_in(change.parent), source, target, change.flags)
@@ -201,6 +234,27 @@ class _BatchRun:
 
     def release(self, change: LoggedRelease) -> None:
         self._leases.release(self._session, change.ino, change.fence)
+
+    def _preserve_ahead(self) -> None:
+        """Keeps the old versions of what the batch is to change, in a few statements for them all.
+
+        No snapshot can be taken in the midst of a batch, so it does not matter when that is done.
+        """
+        held, inos = self._leases.held, dict[int, None]()
+        renamed = defaultdict[int, list[bytes]](list)
+        for change in self._request.changes:
+            if type(change) is LoggedSetAttr or type(change) is LoggedWrite:
+                inos[change.ino] = None
+            elif type(change) is LoggedRename and change.parent in held:
+                renamed[change.parent].append(change.name)
+        for change in self._request.changes if inos else ():
+            if type(change) is LoggedMake:
+                inos.pop(change.ino, None)
+        found = [each for each in map(self._tree.find, inos) if each and each.parent in held]
+        for folder, names in renamed.items():
+            for some in in_sets(names):
+                found += self._tree.children(folder, some).values()
+        self._tree.preserve_all(found)
 
     def _user_in(self, folder: int) -> LeaseHolder:
         held = self._leases.held.get(folder)
@@ -245,6 +299,7 @@ _APPLY: dict[type, Callable[[_BatchRun, Any], None]] = {
     LoggedSetAttr: _BatchRun.set_attr,
     LoggedLink: _BatchRun.link,
     LoggedRemove: _BatchRun.remove,
+    _RemovalRun: _BatchRun.remove_files,
     LoggedRename: _BatchRun.rename,
     LoggedOpen: _BatchRun.open,
     LoggedRelease: _BatchRun.release,

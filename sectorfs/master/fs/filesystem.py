@@ -28,6 +28,7 @@ from sectorfs.master.fs.space import SpaceRequests
 from sectorfs.master.fs.trash.expiry import TrashExpiry
 from sectorfs.master.fs.trash.intake import Trash
 from sectorfs.master.fs.trash.rules import TrashLooks, TrashRules
+from sectorfs.master.fs.trash.trees import TreeIntake
 from sectorfs.master.fs.xattrs import XattrRequests
 from sectorfs.master.meta.maps import FileMaps
 from sectorfs.master.meta.store.store import Store
@@ -71,6 +72,8 @@ class MasterFileSystem:
         self.orphans = orphans = Orphans(store, tree, maps, sessions, invalidator)
         self.trash = trash = Trash(store, tree, maps, orphans)
         self.trash_expiry = TrashExpiry(store, tree, maps, trash, replicas.state.shortage)
+        self.tree_intake = TreeIntake(store, tree, orphans, trash)
+        self.trash_looks = TrashLooks(tree, trash, folders)
         authority.trash_ino = trash.area.top
         rules = TrashRules(store, tree, trash, rules)
         ranges = InodeRanges(store)
@@ -103,8 +106,7 @@ class MasterFileSystem:
         user.require(inode, os.R_OK)
 
     def _route_namespace(self, dispatcher: SessionDispatcher) -> None:
-        looks = TrashLooks(self.tree, self.trash, self.folder_leases)
-        lookups = LookupRequests(self.tree, self.access, looks)
+        lookups = LookupRequests(self.tree, self.access, self.trash_looks)
         dispatcher.add(namespace.Lookup, lookups.lookup)
         dispatcher.add(namespace.Resolve, lookups.resolve)
         dispatcher.add(namespace.GetAttr, lookups.get_attr)

@@ -5,7 +5,7 @@ The callers have checked the permissions.
 
 from sectorfs.master.fs.access import EffectiveUser
 from sectorfs.master.fs.orphans import Orphans
-from sectorfs.master.fs.trash.intake import Trash
+from sectorfs.master.fs.trash.intake import NamedFiles, Trash
 from sectorfs.master.meta.changes import EntryAdded, EntryRemoved, UnnamedFileLinked
 from sectorfs.master.meta.inode import Inode
 from sectorfs.master.meta.store.store import Store
@@ -44,21 +44,30 @@ class Links:
 
     def remove(self, user: EffectiveUser | None, place: Dentry, inode: Inode) -> None:
         now = self._tree.now()
-        self._trash.take(place, inode, now, user.session if user else None)
-        self._tree.drop_entry(*place)
+        is_emptied = self._trash.take(place, inode, now, user.session if user else None)
+        self._tree.drop_entries(place[0], {place[1]: inode})
         self._touch(place[0], now, -inode.is_folder)
-        self._orphans.unname(place, inode, now, user)
+        self._orphans.unname(place, inode, now, user, is_emptied=is_emptied)
+
+    def remove_files(self, user: EffectiveUser, folder: int, files: NamedFiles) -> None:
+        """Like `remove` for each, in a few statements for them all."""
+        now = self._tree.now()
+        emptied = self._trash.take_files(folder, files, now, user.session)
+        self._tree.drop_entries(folder, files)
+        self._touch(folder, now, 0, changes=len(files))
+        for name, inode in files.items():
+            self._orphans.unname((folder, name), inode, now, user, is_emptied=inode.ino in emptied)
 
     def move(
         self, user: EffectiveUser, source: Dentry, target: Dentry, inode: Inode, old: Inode | None
     ) -> None:
         now = self._tree.now()
         if not old and source[0] == target[0]:
-            self._tree.rename_entry(*source, target[1])  # it keeps its place in a listing
+            self._tree.rename_entry(*source, target[1], inode.ino)  # keeps its place in a listing
             self._touch(source[0], now, 0)
             inode = self._tree.update(inode.ino, ctime=now)
         else:
-            self._tree.drop_entry(*source)
+            self._tree.drop_entries(source[0], {source[1]: inode})
             self._touch(source[0], now, -inode.is_folder)
             inode = self._tree.update(inode.ino, parent=target[0], ctime=now)
             self._put(user, target, inode, old)
@@ -77,17 +86,17 @@ class Links:
 
     def _put(self, user: EffectiveUser, place: Dentry, inode: Inode, old: Inode | None) -> None:
         if old:
-            self._trash.take(place, old, inode.ctime, user.session)
+            is_emptied = self._trash.take(place, old, inode.ctime, user.session)
             self._tree.repoint_entry(*place, inode.ino)
             self._touch(place[0], inode.ctime, inode.is_folder - old.is_folder)
-            self._orphans.unname(place, old, inode.ctime, user)
+            self._orphans.unname(place, old, inode.ctime, user, is_emptied=is_emptied)
         else:
             self._tree.add_entry(*place, inode.ino)
             self._touch(place[0], inode.ctime, inode.is_folder)
 
-    def _touch(self, folder: int, now: int, more_folders: int) -> None:
+    def _touch(self, folder: int, now: int, more_folders: int, changes: int = 1) -> None:
         before = self._tree.get(folder)
-        nlink, version = before.nlink + more_folders, before.version and before.version + 1
+        nlink, version = before.nlink + more_folders, before.version and before.version + changes
         self._tree.update(folder, nlink=nlink, mtime=now, ctime=now, version=version)
 
     def _emit_moves(self, user: EffectiveUser, *moves: tuple[Dentry, Dentry, Inode]) -> None:

@@ -158,7 +158,7 @@ class LookupRequests:
             self._trash.require_current_names(session, folder.ino)
             raise
         self._leases.require_current(session, found)
-        self._trash.require_current_name(session, folder.ino)
+        self._trash.require_current_name(session, folder.ino, found.ino)
         return found
 
 

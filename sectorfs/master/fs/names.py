@@ -3,6 +3,7 @@
 import errno
 import os
 import stat
+from collections.abc import Sequence
 from typing import Any
 
 from sectorfs.auth.permissions import inherited
@@ -113,6 +114,18 @@ class NameRequests:
         self._check_not_moved(request.cached, (folder.ino, request.name))
         self.check_may_replace(user, folder, inode, by_folder=request.folder)
         self._links.remove(user, (folder.ino, request.name), inode)
+
+    def remove_files(self, user: EffectiveUser, parent: int, names: Sequence[bytes]) -> None:
+        """Like `remove_as`, for up to SET_SIZE names of files in one folder."""
+        folder = user.folder(parent)
+        files = self._tree.children(parent, names)
+        if len(files) < len(names) or any(inode.nlink > 1 for inode in files.values()):
+            for name in names:  # one is refused, or its removal may change the next
+                self.remove_as(user, Remove(user.caller, parent, name))
+            return
+        for inode in files.values():
+            self.check_may_replace(user, folder, inode, by_folder=False)
+        self._links.remove_files(user, parent, {name: files[name] for name in names})
 
     def remove_tree(self, request: RemoveTree, session: SessionState) -> None:
         user = self._access.user(session, request.caller)

@@ -1,5 +1,6 @@
 """Orphans are inodes without a name. They are erased once nobody uses them."""
 
+from collections.abc import Container
 from typing import NoReturn
 
 import trio
@@ -25,6 +26,7 @@ class Orphans:
     def __init__(
         self, store: Store, tree: Tree, maps: FileMaps, sessions: Sessions, invalidator: Invalidator
     ) -> None:
+        self.spared: Container[int] = ()  # those that the trash has yet to copy
         self._store = store
         self._tree = tree
         self._maps = maps
@@ -32,10 +34,21 @@ class Orphans:
         self._invalidator = invalidator
 
     def unname(
-        self, place: tuple[int, bytes], inode: Inode, now: int, remover: EffectiveUser | None
+        self,
+        place: tuple[int, bytes],
+        inode: Inode,
+        now: int,
+        remover: EffectiveUser | None,
+        *,
+        is_emptied: bool = False,
     ) -> None:
-        """Accounts for an entry that was just removed or replaced. Every last name goes here."""
-        if inode.is_folder or inode.nlink == 1:
+        """Accounts for an entry that was just removed or replaced. Every last name goes here.
+
+        A file `is_emptied` if the trash has found it unused, and has taken its slices.
+        """
+        if is_emptied:
+            inode = self._tree.update(inode.ino, nlink=0, ctime=now, allocated=0)
+        elif inode.nlink == 1 or inode.is_folder:
             inode = self._tree.update(inode.ino, nlink=0, ctime=now)
         else:
             folder = self._tree.names(inode.ino)[0][0]
@@ -44,9 +57,11 @@ class Orphans:
         if inode.nlink:
             return
         # A small inode that nobody uses goes at once. The sweep erases the others.
-        unused = self.is_unused(inode.ino, remover.session if remover else None)
-        is_bare = unused and (not inode.is_folder or self._tree.is_empty(inode.ino))
-        if not (is_bare and self._erase_some(inode)):
+        is_bare = is_emptied or (
+            self.is_unused(inode.ino, remover.session if remover else None)
+            and (not inode.is_folder or self._tree.is_empty(inode.ino))
+        )
+        if not (is_bare and self._erase_some(inode, is_listed=False)):
             self.keep(inode.ino)
 
     def keep(self, ino: int) -> None:
@@ -79,20 +94,21 @@ class Orphans:
         # A client that has just looked the name up is about to open the file.
         return not (
             self._sessions.recovering
+            or ino in self.spared
             or self._sessions.handles.holders(ino)
             or self._invalidator.is_cached(ino, besides=besides)
         )
 
     def _orphan_some_children(self, folder: Inode) -> bool:
-        """Returns whether there were any. Only RemoveTree leaves an orphan with children."""
+        """Returns whether there were any. Only a job's tree is removed with its children."""
         entries = self._tree.entries(folder.ino, 0, CHILDREN_AT_ONCE)
         for entry in entries:
-            self._tree.drop_entry(folder.ino, entry.name)
             child = self._tree.get(entry.attr.ino)
+            self._tree.drop_entries(folder.ino, {entry.name: child})
             self.unname((folder.ino, entry.name), child, self._tree.now(), None)
         return bool(entries)
 
-    def _erase_some(self, inode: Inode) -> bool:
+    def _erase_some(self, inode: Inode, *, is_listed: bool = True) -> bool:
         """Erases a bounded part of the inode, and returns whether all of it is gone."""
         if inode.allocated:
             pieces = self._maps.read(inode.ino, 0, inode.size, ROWS_AT_ONCE)
@@ -102,6 +118,7 @@ class Orphans:
                 return False
         if inode.xattr_bytes:
             self._store.write("DELETE FROM xattrs WHERE ino = ?", inode.ino)
-        self.drop(inode.ino)
+        if is_listed:
+            self.drop(inode.ino)
         self._tree.erase(inode)
         return True

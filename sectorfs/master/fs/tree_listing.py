@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from sectorfs.errors import SectorError
 from sectorfs.master.fs.access import Access
+from sectorfs.master.fs.trash.rules import TrashLooks
 from sectorfs.master.meta.history.numbers import FIRST_SNAPSHOT_INO, snapshots_folder_of
 from sectorfs.master.meta.inode import Inode
 from sectorfs.master.meta.store.database import Row
@@ -31,6 +32,7 @@ class TreeListing:
 
     store: Store
     access: Access
+    trash: TrashLooks
 
     def list_entries(self, request: ListEntries, session: SessionState) -> TreeEntries:
         if not 1 <= len(request.folders) <= MAX_LISTED_FOLDERS:
@@ -42,6 +44,7 @@ class TreeListing:
             folder = user.searchable(ino)
             if not request.name:
                 user.require(folder, os.R_OK)
+            self.trash.require_complete(ino)
         places = ", ".join("?" * len(request.folders))
         values: tuple[int | bytes, ...]
         if request.name:

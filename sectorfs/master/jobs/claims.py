@@ -103,7 +103,7 @@ class Claims:
         if not self.tree.in_work_area(request.parent):
             raise SectorError(errno.EINVAL, "an output comes from its job's folder")
         output = existing(self.tree, self.tree.get(request.parent), request.name)
-        if any(inode.scratch for _, inode in self.tree.walk(request.name, output)):
+        if any(inode.scratch for _, inode in self.tree.walk(request.name, output, sampled=True)):
             raise SectorError(errno.EINVAL, "scratch files are not durable, and cannot be output")
         owner = self.access.user(session, run.owner)
         target = (request.new_parent, request.new_name)

@@ -14,6 +14,7 @@ from sectorfs.master.fs.lookup import check_name
 from sectorfs.master.fs.names import NameRequests
 from sectorfs.master.fs.quotas.service import Quotas
 from sectorfs.master.fs.trash.intake import Trash
+from sectorfs.master.fs.trash.trees import TreeIntake
 from sectorfs.master.fs.xattrs import XattrRequests
 from sectorfs.master.meta.inode import Inode
 from sectorfs.master.meta.tree import Tree
@@ -30,6 +31,7 @@ class Outputs:
     names: NameRequests
     xattrs: XattrRequests
     trash: Trash
+    tree_intake: TreeIntake
     quotas: Quotas
 
     def inherit_group(self, owner: EffectiveUser, output: Inode, folder: Inode) -> None:
@@ -112,7 +114,7 @@ class Outputs:
                 self.xattrs.copy(old, output)
         else:
             if to_trash:
-                self.trash.take_tree(target, old)
+                self.tree_intake.take(target, old)
             self.names.move(owner, source, target, RENAME_EXCHANGE)
         self.links.remove(owner, source, self.tree.get(old.ino))
 
@@ -122,7 +124,7 @@ class Outputs:
     def _check_made_by_jobs(
         self, owner: EffectiveUser, parent: Inode, name: bytes, top: Inode
     ) -> None:
-        for path, inode in self.tree.walk(name, top):
+        for path, inode in self.tree.walk(name, top, sampled=True):
             if not inode.from_job:
                 raise SectorError(
                     errno.EEXIST,

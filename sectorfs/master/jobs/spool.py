@@ -29,7 +29,7 @@ def add_spool(
     standing = StandingJobs(fs, sessions, runs, config)
     specs = Specs(fs, runs, standing, config)
     specs.make_all_private()
-    outputs = Outputs(fs.tree, fs.links, fs.names, fs.xattrs, fs.trash, fs.quotas)
+    outputs = Outputs(fs.tree, fs.links, fs.names, fs.xattrs, fs.trash, fs.tree_intake, fs.quotas)
     claims = Claims(fs.tree, fs.access, runs, outputs, fs.links, fs.assembly, standing)
     fs.store.changes.subscribe(SecurityPolicyChanged, claims.review)
     fs.quotas.uncommitted.fail_jobs = runs.refuse_running

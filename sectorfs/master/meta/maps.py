@@ -5,8 +5,10 @@ A change reads and writes only the rows that it overlaps, whatever the size of t
 
 import contextlib
 from collections.abc import Iterable, Iterator
+from itertools import chain
 
 from sectorfs.master.meta.changes import SlicesDropped
+from sectorfs.master.meta.store.sets import marks
 from sectorfs.master.meta.store.store import Store
 from sectorfs.protocol.extents import Slice
 from sectorfs.protocol.slices import clip, remainders
@@ -88,9 +90,18 @@ class FileMaps:
             source,
         )
 
-    def move(self, source: int, new: int) -> None:
-        """Like `copy`, but leaves `source` with no slices. No extent gains or loses any."""
-        self._store.write("UPDATE slices SET ino = ? WHERE ino = ?", new, source)
+    def move(self, new_files: dict[int, int]) -> None:
+        """Like `copy`, for a few sources, which keep no slices. No extent gains or loses any."""
+        cases, count = "WHEN ? THEN CAST(? AS BIGINT) " * len(new_files), len(new_files)
+        sql = f"UPDATE slices SET ino = CASE ino {cases}END WHERE ino IN {marks(count)}"
+        self._store.write(sql, *chain.from_iterable(new_files.items()), *new_files)
+
+    def longer_than(self, inos: list[int], most: int) -> set[int]:
+        """Which of a few files have over `most` slices. None, if they have no more on average."""
+        sql = f"SELECT 1 FROM slices WHERE ino IN {marks(len(inos))} LIMIT 1 OFFSET ?"
+        if not (inos and self._store.rows(sql, *inos, most * len(inos))):
+            return set()
+        return {ino for ino in inos if len(inos) == 1 or self.longer_than([ino], most)}
 
     @contextlib.contextmanager
     def dropping_together(self) -> Iterator[None]:

@@ -3,7 +3,7 @@
 import errno
 import stat
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -15,6 +15,7 @@ from sectorfs.master.meta.history.versions import VersionHistory
 from sectorfs.master.meta.history.view import SnapshotView, read_only
 from sectorfs.master.meta.inode import ATTR_COLUMNS, OLD_VERSION, Inode, attr_from
 from sectorfs.master.meta.inode_rows import InodeRows, check_range
+from sectorfs.master.meta.store.sets import insert_rows, marks
 from sectorfs.master.meta.store.store import Store
 from sectorfs.master.meta.usage.ledger import UsageLedger
 from sectorfs.master.meta.usage.recount import Recount
@@ -33,6 +34,13 @@ _LIST = (
     f"SELECT name, cookie, {', '.join(f'i.{column}' for column in ATTR_COLUMNS)} "
     "FROM entries e JOIN inodes i ON i.ino = e.ino "
     "WHERE e.parent = ? AND cookie > ? ORDER BY cookie LIMIT ?"
+)
+_CHILDREN = "FROM entries e JOIN inodes i ON i.ino = e.ino WHERE e.parent = ?"
+_IS_FOLDER = f"mode / 4096 = {stat.S_IFDIR // 4096}"
+_SUBFOLDERS = f"SELECT i.ino {_CHILDREN} AND {_IS_FOLDER}"
+_SAMPLE = (
+    f"SELECT name, ino FROM entries WHERE parent + 0 = ? AND ino IN (SELECT MIN(i.ino) {_CHILDREN} "
+    f"GROUP BY CASE WHEN {_IS_FOLDER} THEN i.ino ELSE 0 END, uid, flags, scratch, from_job)"
 )
 
 
@@ -80,9 +88,7 @@ class Tree:
         """Creates an inode. Its link count includes one name, which the caller must add."""
         if (ino := columns.pop("ino", 0)) and self.find(ino):
             raise SectorError(errno.EINVAL, f"the inode number {ino} is in use")
-        ino = ino or WORK_INO + self._store.next_id("inode")
-        if ino >= FIRST_SNAPSHOT_INO:
-            raise SectorError(errno.ENOSPC, "the cluster has used up its inode numbers")
+        ino = _checked(ino or WORK_INO + self._store.next_id("inode"))
         columns["generation"] = self.history.latest
         nlink, size = (2, FOLDER_SIZE) if stat.S_ISDIR(mode) else (1, 0)
         now = self.now()
@@ -92,6 +98,22 @@ class Tree:
         inode = msgspec.structs.replace(blank, **columns)
         check_range((mode, uid, gid, *columns.values()))
         self._rows.put(ino, None, inode)
+        self._store.emit(InodeCreated(inode))
+        return inode
+
+    def make_like(self, file: Inode, parent: int, now: int, **columns: int) -> Inode:
+        """Like `make`, with the attributes of a file. The caller copies its slices and xattrs."""
+        inode = msgspec.structs.replace(
+            file,
+            ino=_checked(WORK_INO + self._store.next_id("inode")),
+            nlink=1,
+            ctime=now,
+            parent=parent,
+            scratch=0,
+            generation=self.history.latest,
+            **columns,
+        )
+        self._rows.put(inode.ino, None, inode)
         self._store.emit(InodeCreated(inode))
         return inode
 
@@ -110,7 +132,19 @@ class Tree:
         inode = self.get(ino)
         if ino >= FIRST_SNAPSHOT_INO:
             raise read_only()
-        return self.history.preserve(inode) if inode.generation < self.history.latest else inode
+        if inode.generation < self.history.latest:
+            self.history.preserve([inode])
+            return self.get(ino)
+        return inode
+
+    def preserve_all(self, inodes: Iterable[Inode]) -> None:
+        """Like `preserve` for each, in fewer statements. They may have been kept since."""
+        if latest := self.history.latest:
+            inos = {
+                i.ino: None for i in inodes if i.generation < latest and i.ino < FIRST_SNAPSHOT_INO
+            }
+            if stale := [i for i in map(self.get, inos) if i.generation < latest]:
+                self.history.preserve(stale)
 
     def stored(self, ino: int) -> int:
         """The number under which the inode's slices and xattrs are stored."""
@@ -140,6 +174,17 @@ class Tree:
         rows = self._store.stored_rows(sql, parent, name)
         return self.get(rows[0][0]) if rows else None
 
+    def children(self, parent: int, names: Collection[bytes]) -> dict[bytes, Inode]:
+        """Like `child`, for up to SET_SIZE names in a live folder. It leaves out missing ones."""
+        sql = f"SELECT name, ino FROM entries WHERE parent = ? AND name IN {marks(len(names))}"
+        self._rows.depend_on(parent)
+        rows = self._store.stored_rows(sql, parent, *names)
+        return {name: self.get(ino) for name, ino in rows}
+
+    def subfolders(self, folder: Inode) -> list[Inode]:
+        inos = self._store.column(_SUBFOLDERS, folder.ino) if folder.nlink > 2 else []
+        return list(map(self.get, inos))
+
     def is_empty(self, folder: int) -> bool:
         if folder >= FIRST_SNAPSHOT_INO:
             return not self.snapshots.entries(folder, 0, 1)
@@ -159,21 +204,32 @@ class Tree:
         self._store.write("INSERT INTO entries VALUES (?, ?, ?, ?)", parent, name, ino, cookie)
         self._rows.mark_changed(parent)
 
+    def add_entries(self, parent: int, inodes: Mapping[bytes, Inode]) -> None:
+        """Like `add_entry`, for up to SET_SIZE names."""
+        self._preserve_entries(parent, inodes)
+        next_id = self._store.next_id
+        rows = [(parent, name, i.ino, LAST_COOKIE - next_id("entry")) for name, i in inodes.items()]
+        insert_rows(self._store, "entries", rows)
+        self._rows.mark_changed(parent)
+
     def repoint_entry(self, parent: int, name: bytes, ino: int) -> None:
         self._preserve_entry(parent, name, ino)
         sql = "UPDATE entries SET ino = ? WHERE parent = ? AND name = ?"
         self._store.write(sql, ino, parent, name)
         self._rows.mark_changed(parent)
 
-    def rename_entry(self, parent: int, name: bytes, new_name: bytes) -> None:
-        self._preserve_entry(parent, name)
+    def rename_entry(self, parent: int, name: bytes, new_name: bytes, ino: int = 0) -> None:
+        """`ino` spares a query, if the caller knows what the name leads to."""
+        self._preserve_entry(parent, None if ino else name, ino)
         sql = "UPDATE entries SET name = ? WHERE parent = ? AND name = ?"
         self._store.write(sql, new_name, parent, name)
         self._rows.mark_changed(parent)
 
-    def drop_entry(self, parent: int, name: bytes) -> None:
-        self._preserve_entry(parent, name)
-        self._store.write("DELETE FROM entries WHERE parent = ? AND name = ?", parent, name)
+    def drop_entries(self, parent: int, inodes: Mapping[bytes, Inode]) -> None:
+        """Takes up to SET_SIZE names, each with the inode that it leads to."""
+        self._preserve_entries(parent, inodes)
+        sql = f"DELETE FROM entries WHERE parent = ? AND name IN {marks(len(inodes))}"
+        self._store.write(sql, parent, *inodes)
         self._rows.mark_changed(parent)
 
     def names(self, ino: int, limit: int = 1) -> list[tuple[int, bytes]]:
@@ -192,14 +248,21 @@ class Tree:
                 return
             ino = inode.parent
 
-    def walk(self, name: bytes, top: Inode) -> Iterator[tuple[bytes, Inode]]:
-        """The inode and all below it, each with its path from `name` on."""
+    def walk(
+        self, name: bytes, top: Inode, *, sampled: bool = False
+    ) -> Iterator[tuple[bytes, Inode]]:
+        """The inode and all below it, each with its path from `name` on.
+
+        With `sampled`, one file stands for all in its folder that agree in `uid`, `flags`,
+        `scratch` and `from_job`.
+        """
+        sql = _SAMPLE if sampled else "SELECT name, ino FROM entries WHERE parent = ?"
         ahead = [(name, top.ino)]
         while ahead:
             path, ino = ahead.pop()
             yield path, (inode := self.get(ino))
             if inode.is_folder:
-                rows = self._store.rows("SELECT name, ino FROM entries WHERE parent = ?", ino)
+                rows = self._store.rows(sql, *[ino] * sql.count("?"))
                 ahead += [(path + b"/" + child, child_ino) for child, child_ino in rows]
 
     def is_below(self, ino: int, folder: int) -> bool:
@@ -252,6 +315,18 @@ class Tree:
             if ino:
                 self.preserve(ino)
 
+    def _preserve_entries(self, parent: int, inodes: Mapping[bytes, Inode]) -> None:
+        if self.history.latest:
+            if parent >= FIRST_SNAPSHOT_INO:
+                raise read_only()
+            self.preserve_all(inodes.values())
+
     def _recount(self, changes: list[InodeCreated | InodeErased]) -> None:
         for change in changes:
             self.count += 1 if isinstance(change, InodeCreated) else -1
+
+
+def _checked(ino: int) -> int:
+    if ino >= FIRST_SNAPSHOT_INO:
+        raise SectorError(errno.ENOSPC, "the cluster has used up its inode numbers")
+    return ino

@@ -9,7 +9,9 @@ import pytest
 import trio
 
 from sectorfs.master.fs.folder_leases import CONTENDED_SECONDS, SILENCE_SECONDS
+from sectorfs.master.fs.trash.intake import MOST_SLICES
 from sectorfs.master.meta.changes import EntryAdded, SlicesDropped, WriteBegan, WriteEnded
+from sectorfs.master.meta.store.sets import SET_SIZE
 from sectorfs.protocol.changes import (
     ApplyBatch,
     LeaseFolders,
@@ -38,6 +40,7 @@ from sectorfs.protocol.namespace import (
     Lookup,
 )
 from sectorfs.protocol.sessions import FIRST_LOGGED_HANDLE, EndSession
+from tests.master.fs.test_trash import described
 from tests.support.master import ALICE, RECALL_TIMEOUT, SESSION_TIMEOUT, on_both_stores, refused
 
 FILE, FOLDER = stat.S_IFREG | 0o644, stat.S_IFDIR | 0o755
@@ -125,6 +128,66 @@ async def test_a_batch_is_one_commit_with_the_records_of_single_requests(master,
     assert [each.name for each in added] == [b"inner", b"one", b"two", b"link", b"old"]
     assert {each.actor.caller for each in added} == {ALICE}
     assert [type(each) for each in writes] == [WriteBegan, WriteEnded] * 2
+
+
+@on_both_stores
+async def test_files_that_are_changed_together_reach_the_trash_and_stay_in_a_snapshot(
+    master, alice, holder
+):
+    names, now = [b"f%d" % number for number in range(2 * SET_SIZE + 3)], time.time_ns()
+    names[:2] = b"old.~1~", b"linked"  # the first is what the trash would call the earlier `old`
+    inos = [holder.make(name) for name in names]
+    writes = [LoggedWrite(now, ino, 0, size, 0, size) for size, ino in enumerate(inos, 1)]
+    await holder.send(
+        *writes,
+        LoggedLink(now, inos[1], holder.folder, b"again"),
+        LoggedRemove(now, holder.folder, b"old", False),
+        LoggedMake(now, holder.folder, b"old", next(holder.inos), FILE),
+        LoggedRelease(holder.folder, holder.grant.fence),
+        bundles=[[await alice.extent(200)]],
+    )
+    await alice.set_xattr("up/d/f9", b"user.note", b"kept")
+    await alice.mkdir("up/.snapshots/s")
+    before = await described(alice, "up/d")
+    version = (await alice.stat("up/d")).version
+    await trio.sleep(3)
+    grant = await lease(alice, "up/d")
+    removed = [*names[:1:-1], b"again", b"linked", b"old", names[0]]
+    await holder.send(
+        *(LoggedSetAttr(now, ino, mode=mode) for ino in inos[5:50] for mode in (0o600, 0o644)),
+        LoggedRename(now, holder.folder, b"f60", holder.folder, b"f", 0),
+        LoggedRename(now, holder.folder, b"f", holder.folder, b"f60", 0),
+        *(LoggedRemove(now, holder.folder, name, False) for name in removed),
+        LoggedRelease(holder.folder, grant.fence),
+    )
+    assert await alice.names("up/d") == []
+    assert (await alice.stat("up/d")).version == version + 2 + len(removed)
+    assert await described(alice, "up/.snapshots/s/d") == before
+    (day,) = await alice.names(".trash")
+    kept = (await described(alice, f".trash/{day}/up/d"))[-1]
+    assert (kept.pop("old.~1~.~1~")[4], kept) == (10, before[-1])
+
+
+async def test_a_name_cannot_be_removed_twice_in_a_row(alice, holder):
+    holder.make(b"new")
+    removals = [LoggedRemove(0, holder.folder, name, False) for name in (b"old", b"new", b"old")]
+    with refused(errno.ENOENT):
+        await holder.send(*removals)
+    assert (await alice.names("up/d"), await alice.names(".trash")) == (["old"], [])
+
+
+async def test_a_batch_may_write_to_a_long_file_that_it_has_just_removed(master, alice, holder):
+    ino, now, count = holder.make(b"long"), time.time_ns(), 2 * MOST_SLICES
+    await holder.send(
+        *(LoggedWrite(now, ino, 2 * number, 1, 0, number) for number in range(count)),
+        LoggedOpen(ino, FIRST_LOGGED_HANDLE, True, True),
+        LoggedRemove(now, holder.folder, b"long", False),
+        LoggedWrite(now, ino, 0, 100, 0, 0),
+        LoggedRelease(holder.folder, holder.grant.fence),
+        bundles=[[await alice.extent(100)]],
+    )
+    (day,) = await alice.names(".trash")
+    assert (await alice.stat(f".trash/{day}/up/d/long")).allocated == count
 
 
 async def test_a_batch_that_fails_changes_nothing(alice, holder):

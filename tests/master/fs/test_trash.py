@@ -17,7 +17,16 @@ from tests.support.master import ALICE, BOB, on_both_stores, refused
 
 NOON = 60_000 * DAY + DAY // 2  # so far ahead that nothing expires by the real clock
 TODAY = f".trash/{day_name(NOON).decode()}"
-TABLES = ("inodes", "entries", "slices", "extents", "xattrs", "orphans", "trashed")
+TABLES = (
+    "inodes",
+    "entries",
+    "slices",
+    "extents",
+    "xattrs",
+    "orphans",
+    "trashed",
+    "unfinished_copies",
+)
 GIB = 1 << 30
 
 

@@ -157,7 +157,8 @@ class World:
         with self.store.transaction():
             extents = self.extents_of(ino)
             self.store.write("DELETE FROM slices WHERE ino = ?", ino)
-            self.tree.drop_entry(*self.tree.names(ino)[0])
+            folder, name = self.tree.names(ino)[0]
+            self.tree.drop_entries(folder, {name: self.tree.get(ino)})
             self.tree.erase(self.tree.update(ino, nlink=0))
             self.state.extent_manager.slices_changed(extents)
 

@@ -7,9 +7,9 @@ The master sees single removals, and cannot know which belong to one `rm -rf`. S
 what is plainly earlier: versions, folders that were moved away, and temporary files.
 """
 
-from typing import NamedTuple
-
-from cachetools import LRUCache
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import NamedTuple, TypeVar
 
 from sectorfs.master.fs.trash.table import TrashTable
 from sectorfs.master.fs.trash.versions import TrashNames, stem
@@ -28,7 +28,10 @@ _LOSSES = (
     "JOIN trashed t ON t.ino = e.ino JOIN inodes i ON i.ino = e.ino "
     "WHERE e.parent = ? ORDER BY e.cookie DESC LIMIT ?"
 )
-_NEWEST = "SELECT ino FROM entries WHERE parent = ? AND cookie > 0 ORDER BY cookie LIMIT 2"
+_NEWEST = "SELECT ino FROM entries WHERE parent = ? AND cookie > 0 ORDER BY cookie LIMIT ?"
+
+Key = TypeVar("Key")
+Value = TypeVar("Value")
 
 
 class _Suspect(NamedTuple):
@@ -49,18 +52,25 @@ class EarlierLosses:
         self._tree = tree
         self._table = table
         self._names = names
-        self._suspects: LRUCache[tuple[int, bytes], _Suspect] = LRUCache(REMEMBERED)
+        self._suspects: OrderedDict[tuple[int, bytes], _Suspect] = OrderedDict()
         # For a removed folder's counterpart, when the last run of removals in its tree began.
-        self._began: LRUCache[int, int] = LRUCache(REMEMBERED)
+        self._began: OrderedDict[int, int] = OrderedDict()
 
-    def note_removal(self, place: tuple[int, bytes], inode: Inode, copy: Inode, now: int) -> None:
-        """The inode still has its name."""
-        self._suspects.pop(place, None)
-        if 0 <= (age := now - inode.mtime) < JUST_WRITTEN:
-            newest = self._store.rows(_NEWEST, place[0])
-            # The newest name may also be another of its own, as after git's link and unlink.
-            if len(newest) > 1 and newest[0][0] == inode.ino:
-                self._suspects[place] = _Suspect(copy.ino, now, max(age, SHORTEST_PAUSE))
+    def note_removals(
+        self, folder: int, files: Mapping[bytes, Inode], copies: dict[bytes, Inode], now: int
+    ) -> None:
+        """The files still have their names, and are to lose them in this order."""
+        newest, gone = None, set()
+        for name, inode in files.items():
+            self._suspects.pop((folder, name), None)
+            if 0 <= (age := now - inode.mtime) < JUST_WRITTEN:
+                newest = newest or self._store.column(_NEWEST, folder, len(files) + 1)
+                left = [ino for ino in newest if ino not in gone]
+                # The newest name may also be another of its own, as after git's link and unlink.
+                if len(left) > 1 and left[0] == inode.ino:
+                    suspect = _Suspect(copies[name].ino, now, max(age, SHORTEST_PAUSE))
+                    _remember(self._suspects, (folder, name), suspect)
+            gone.add(inode.ino)
 
     def set_aside(self, source: int, counterpart: Inode, now: int, expires: int) -> None:
         """For a counterpart whose source is being removed."""
@@ -74,7 +84,7 @@ class EarlierLosses:
         )
         policy = {"replication": counterpart.replication, "sites": counterpart.sites}
         aside = self._tree.make(mode, uid, gid, above, acl=counterpart.acl, **policy)
-        self._table.add(aside, expires)
+        self._table.add_folder(aside.ino, expires)
         self._table.set_version(aside.ino)  # so it is set aside in turn, if the folder above goes
         self._names.add(above, stem(self._tree.names(counterpart.ino)[0][1]) + SUFFIX, aside)
         for name in names[:MOST_MOVED]:
@@ -106,5 +116,11 @@ class EarlierLosses:
             following = min(following or began, began)
             if longest_pause <= SHORTEST_PAUSE:
                 run_began = following
-        self._began[counterpart.ino] = run_began
+        _remember(self._began, counterpart.ino, run_began)
         return temporary + others
+
+
+def _remember(recent: OrderedDict[Key, Value], key: Key, value: Value) -> None:
+    recent[key] = value
+    if len(recent) > REMEMBERED:
+        recent.popitem(last=False)

@@ -38,6 +38,7 @@ class TrashExpiry:
         self._tree = tree
         self._maps = maps
         self._area, self._table, self._names = trash.area, trash.table, trash.names
+        self._unfinished = trash.backlog.copies
         self._bytes_short = shortage.bytes_short
         shortage.trash = trash.table.totals
         store.changes.subscribe(EntryRemoved, self._entry_removed)
@@ -110,7 +111,7 @@ class TrashExpiry:
         inode = self._tree.find(row.ino)
         if not (inode and self._area.has_name_of(inode)):
             self._table.drop(row.ino)
-        elif inode.is_folder and not self._tree.is_empty(inode.ino):
+        elif inode.is_folder and not self._is_empty(inode.ino):
             self._table.postpone(row.ino, self._tree.now() + RECHECK_NANOSECONDS)
         else:
             for folder, name in self._tree.names(inode.ino, ALL):
@@ -119,10 +120,13 @@ class TrashExpiry:
                     self._remove_if_empty(folder)
 
     def _remove_if_empty(self, ino: int) -> None:
-        while ino != self._area.top and self._tree.is_empty(ino):
+        while ino != self._area.top and self._is_empty(ino):
             folder = self._tree.get(ino)
             ino, name = self._tree.names(ino)[0]
             self._names.remove(ino, name, folder)
+
+    def _is_empty(self, folder: int) -> bool:
+        return folder not in self._unfinished and self._tree.is_empty(folder)
 
     def _entry_removed(self, change: EntryRemoved) -> None:
         if change.moved_to is not None and self._area.contains(change.moved_to):

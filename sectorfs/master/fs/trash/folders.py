@@ -77,6 +77,12 @@ class Counterparts:
         columns = times_for(counterpart, source, now) | _settings_of(source)
         return self._tree.update(counterpart.ino, atime=source.atime, **columns)
 
+    def make_detached(self, parent: int, name: bytes, source: Inode, expires: int) -> int:
+        """A new counterpart, for a folder that has been removed."""
+        made = self._make(parent, name, source, expires)
+        self._table.detach(made, expires)
+        return made
+
     def _reuse(self, parent: int, name: bytes, source: Inode) -> int | None:
         found = self._tree.child(parent, name)
         row = self._table.find(found.ino) if found else None
@@ -93,7 +99,7 @@ class Counterparts:
         made = self._tree.make(
             source.mode, source.uid, source.gid, parent, **columns, **_acls_of(source)
         )
-        self._table.add(made, expires, source.ino)
+        self._table.add_folder(made.ino, expires, source.ino)
         self._names.add(parent, name, made)
         return made.ino
 

@@ -1,11 +1,17 @@
-"""Putting things in the trash. Each method is called while the original still has its name."""
+"""Putting things in the trash. Each method is called while the originals still have their names.
 
+The files of one folder are taken together, so that they share their statements.
+"""
+
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from cachetools import LRUCache
+from msgspec.structs import replace
 
 from sectorfs.master.fs.orphans import Orphans
 from sectorfs.master.fs.trash.area import TrashArea
+from sectorfs.master.fs.trash.backlog import CopyBacklog, UnfinishedCopy
 from sectorfs.master.fs.trash.earlier import EarlierLosses
 from sectorfs.master.fs.trash.folders import DAY, Counterparts, times_for
 from sectorfs.master.fs.trash.table import TrashTable
@@ -18,10 +24,13 @@ from sectorfs.master.meta.tree import Tree
 from sectorfs.master.sessions.session import SessionState
 
 REMEMBERED_LINKS = 1 << 16
-_COPIED = (
-    *("rdev", "size", "allocated", "atime", "mtime", "btime", "version", "xattr_bytes"),
-    *("replication", "sites", "from_job", "author", "target", "acl", "capability"),
+MOST_SLICES = 32  # for each file of a request, on average. Longer maps go to the backlog
+# The columns in which a copy may differ from a file that has not changed since.
+_OWN = dict.fromkeys(
+    ("ino", "nlink", "parent", "ctime", "generation", "scratch", "allocated", "version"), 0
 )
+
+NamedFiles = Mapping[bytes, Inode]  # of one folder: at most SET_SIZE, and none of them twice
 
 
 class _LinkedCopy(NamedTuple):
@@ -42,107 +51,144 @@ class Trash:
         self.area = TrashArea(store, tree)
         self.table = TrashTable(store)
         self.names = TrashNames(store, tree, self.table, orphans)
-        self._counterparts = Counterparts(store, tree, self.area, self.table, self.names)
+        self.counterparts = Counterparts(store, tree, self.area, self.table, self.names)
+        self.backlog = CopyBacklog(store, tree, maps)
+        orphans.spared = self.backlog.sources
         self._earlier = EarlierLosses(store, tree, self.table, self.names)
         self._linked: LRUCache[int, _LinkedCopy] = LRUCache(REMEMBERED_LINKS)
         store.changes.subscribe(WriteBegan, self._write_began)
 
     def take(
         self, place: tuple[int, bytes], inode: Inode, now: int, remover: SessionState | None
-    ) -> None:
-        """The name is about to be removed or replaced, which gives its folder the mtime `now`."""
+    ) -> bool:
+        """The name is about to be removed or replaced, which gives its folder the mtime `now`.
+
+        Returns whether the inode has been emptied, as `Orphans.unname` must know.
+        """
         if inode.is_folder:
             self._take_folder(inode, now)
-        elif seconds := self.area.retention(place[0]):
-            is_last_use = inode.nlink == 1 and self._orphans.is_unused(inode.ino, remover)
-            copy = self._take_file(place, inode, seconds, now, now, is_last_use=is_last_use)
-            self._earlier.note_removal(place, inode, copy, now)
+            return False
+        return bool(self.take_files(place[0], {place[1]: inode}, now, remover))
 
-    def take_tree(self, place: tuple[int, bytes], top: Inode) -> None:
-        """Like `take`, for a file or a folder that will go with all that is in it."""
-        now = self._tree.now()
-        folders: dict[bytes, Inode] = {}  # by path, each before those below it
-        for path, inode in self._tree.walk(place[1], top):
-            above, _, name = path.rpartition(b"/")
-            if inode.is_folder:
-                folders[path] = inode
+    def take_files(
+        self,
+        folder: int,
+        files: NamedFiles,
+        now: int,
+        remover: SessionState | None,
+        *,
+        may_move: bool = True,
+    ) -> set[int]:
+        """Like `take`. Returns the numbers of those that have been emptied."""
+        if not (seconds := self.area.retention(folder)):
+            return set()
+        self.backlog.require_room()
+        counterpart = self.counterparts.of(folder, now, now + seconds * 10**9)
+        times = times_for(self._tree.get(counterpart), self._tree.get(folder), now)
+        emptied = self.unused(files, remover) if may_move else set()
+        copies = self.add_copies(counterpart, files, seconds, now, emptied, times)
+        self._earlier.note_removals(folder, files, copies, now)
+        return emptied
+
+    def unused(self, files: NamedFiles, remover: SessionState | None) -> set[int]:
+        """Those that go with these names. Their copies can take over their slices, which spares
+        the review of each extent's files."""
+        is_unused = self._orphans.is_unused
+        return {f.ino for f in files.values() if f.nlink == 1 and is_unused(f.ino, remover)}
+
+    def add_copies(
+        self,
+        folder: int,
+        files: NamedFiles,
+        seconds: int,
+        now: int,
+        emptied: set[int],
+        times: Mapping[str, int] = {},
+        *,
+        at_once: bool = False,
+    ) -> dict[bytes, Inode]:
+        """Copies files into one of the trash's folders, which takes on `times`.
+
+        It moves the slices of those in `emptied`, and takes out of that set any that it does not.
+        """
+        tree, expires = self._tree, now + seconds * 10**9
+        tree.preserve_all(files.values())
+        stored = [f.ino for f in files.values() if f.allocated > MOST_SLICES and not at_once]
+        long = self._maps.longer_than(stored, MOST_SLICES)
+        emptied -= long
+        copies, sizes = {}, {}
+        moved, shared = dict[int, int](), dict[int, int]()  # each source's copy
+        for name, inode in files.items():
+            ino = inode.ino
+            if ino in self._linked and (copy := self._link_to_copy(inode, now, expires)):
+                copies[name] = copy
+                emptied.discard(ino)
+                continue
+            if ino in long:
+                copy = tree.make_like(inode, folder, now, allocated=0, version=0)
+                self.backlog.add(UnfinishedCopy(copy.ino, ino))
             else:
-                self._take_in_place(folders[above].ino if above else place[0], name, inode, now)
-        for folder in reversed(folders.values()):
-            self._take_folder(folder, now)
+                copy = tree.make_like(inode, folder, now)
+                if inode.allocated:
+                    (moved if ino in emptied else shared)[ino] = copy.ino
+            copies[name], sizes[copy.ino] = copy, inode.allocated
+            if inode.xattr_bytes:
+                self._copy_xattrs(ino, copy.ino)
+            if inode.nlink > 1:
+                self._remember_link(ino, _LinkedCopy(copy.ino, now // DAY))
+        if moved:
+            self._maps.move(moved)
+        for ino, new in shared.items():
+            self._maps.copy(ino, new)
+        if sizes:
+            self.table.add_files(sizes, expires)
+        self.names.add_files(folder, copies, **times)
+        return copies
+
+    def copy_folder_xattrs(self, folder: Inode, counterpart: int) -> None:
+        if folder.xattr_bytes and not self._tree.get(counterpart).xattr_bytes:
+            self._copy_xattrs(folder.ino, counterpart)
+            self._tree.update(counterpart, xattr_bytes=folder.xattr_bytes)
 
     def _write_began(self, change: WriteBegan) -> None:
         inode = change.inode
-        if change.empties and inode.size and inode.nlink:
-            for folder, name in self._tree.names(inode.ino, REMEMBERED_LINKS):
-                if self._take_in_place(folder, name, inode, self._tree.now()):
-                    return
-
-    def _take_in_place(self, folder: int, name: bytes, inode: Inode, now: int) -> bool:
-        """Takes a file whose folder will not change. Returns whether that folder keeps trash."""
-        if seconds := self.area.retention(folder):
-            mtime = self._tree.get(folder).mtime
-            self._take_file((folder, name), inode, seconds, now, mtime, is_last_use=False)
-        return bool(seconds)
+        if not (change.empties and inode.size and inode.nlink):
+            return
+        for folder, name in self._tree.names(inode.ino, REMEMBERED_LINKS):
+            if seconds := self.area.retention(folder):
+                now, source = self._tree.now(), self._tree.get(folder)
+                counterpart = self.counterparts.of(folder, now, now + seconds * 10**9)
+                times = times_for(self._tree.get(counterpart), source, source.mtime)
+                files = {name: self._tree.get(inode.ino)}
+                self.add_copies(counterpart, files, seconds, now, set(), times, at_once=True)
+                return
 
     def _take_folder(self, folder: Inode, now: int) -> None:
         if not (seconds := self.area.retention(folder.ino)):
             return
         expires = now + seconds * 10**9
-        counterpart = self._counterparts.close(folder, now, expires)
+        counterpart = self.counterparts.close(folder, now, expires)
         self._earlier.set_aside(folder.ino, counterpart, now, expires)
-        if folder.xattr_bytes and not counterpart.xattr_bytes:
-            self._copy_xattrs(folder, counterpart)
-            self._tree.update(counterpart.ino, xattr_bytes=folder.xattr_bytes)
+        self.copy_folder_xattrs(folder, counterpart.ino)
 
-    def _take_file(
-        self,
-        place: tuple[int, bytes],
-        inode: Inode,
-        seconds: int,
-        now: int,
-        next_mtime: int,
-        *,
-        is_last_use: bool,
-    ) -> Inode:
-        expires = now + seconds * 10**9
-        folder = self._tree.get(self._counterparts.of(place[0], now, expires))
-        if not (copy := self._link_to_copy(inode, now, expires)):
-            copy = self._copy(inode, folder.ino, now, is_last_use)
-            self.table.add(copy, expires)
-            if inode.nlink > 1:
-                self._linked[inode.ino] = _LinkedCopy(copy.ino, now // DAY)
-                self._store.on_rollback(lambda: self._linked.pop(inode.ino, None))
-        times = times_for(folder, self._tree.get(place[0]), next_mtime)
-        self.names.add(folder.ino, place[1], copy, **times)
-        return copy
-
-    def _copy(self, inode: Inode, folder: int, now: int, is_last_use: bool) -> Inode:
-        columns = {column: getattr(inode, column) for column in _COPIED}
-        copy = self._tree.make(inode.mode, inode.uid, inode.gid, folder, ctime=now, **columns)
-        if inode.allocated and is_last_use:  # which spares the review of each extent's files
-            self._tree.update(inode.ino, allocated=0)
-            self._maps.move(inode.ino, copy.ino)
-        elif inode.allocated:
-            self._maps.copy(inode.ino, copy.ino)
-        if inode.xattr_bytes:
-            self._copy_xattrs(inode, copy)
-        return copy
+    def _remember_link(self, ino: int, copy: _LinkedCopy) -> None:
+        self._linked[ino] = copy
+        self._store.on_rollback(lambda: self._linked.pop(ino, None))
 
     def _link_to_copy(self, inode: Inode, now: int, expires: int) -> Inode | None:
         """The copy that another of the file's names left, with one more link, if it still fits."""
-        linked = self._linked.get(inode.ino)
-        copy = self._tree.find(linked.ino) if linked and linked.day == now // DAY else None
+        linked = self._linked[inode.ino]
+        copy = self._tree.find(linked.ino) if linked.day == now // DAY else None
         if not (copy and copy.nlink and self.area.contains(copy.parent)):
             return None
-        compared = ("mode", "uid", "gid", *_COPIED)
-        if any(getattr(copy, column) != getattr(inode, column) for column in compared):
+        is_current = copy.version == inode.version or copy.ino in self.backlog.copies
+        if not is_current or replace(copy, **_OWN) != replace(inode, **_OWN):
             return None
         if not (row := self.table.find(copy.ino)):
             return None
         self.table.postpone(copy.ino, max(row.expires, expires))
         return self._tree.update(copy.ino, nlink=copy.nlink + 1, ctime=now)
 
-    def _copy_xattrs(self, source: Inode, new: Inode) -> None:
+    def _copy_xattrs(self, source: int, new: int) -> None:
         sql = "INSERT INTO xattrs SELECT CAST(? AS BIGINT), name, value FROM xattrs WHERE ino = ?"
-        self._store.write(sql, new.ino, source.ino)
+        self._store.write(sql, new, source)

@@ -21,7 +21,7 @@ class TrashRules:
 
     def __init__(self, store: Store, tree: Tree, trash: Trash, others: FolderRules) -> None:
         self._tree = tree
-        self._area = trash.area
+        self._area, self._backlog = trash.area, trash.backlog
         self._others = others
         store.changes.subscribe(WriteBegan, self._write_began)
 
@@ -33,6 +33,10 @@ class TrashRules:
     def check_removal(self, inode: Inode) -> None:
         if inode.ino == self._area.top:
             raise SectorError(errno.EBUSY, "the trash itself cannot be moved or removed")
+        if self._backlog.copies and self._area.has_name_of(inode):
+            self._backlog.require_complete_below(inode.ino)
+        elif self._backlog.copies:
+            self._backlog.require_copied(inode)
         self._others.check_removal(inode)
 
     def check_new_rights(self, folder: int) -> None:
@@ -42,6 +46,8 @@ class TrashRules:
         self._others.check_new_rights(folder)
 
     def check_change(self, peer: Peer, ino: int) -> None:
+        if self._backlog.copies and (inode := self._tree.find(ino)):
+            self._backlog.require_copied(inode)
         self._others.check_change(peer, ino)
 
     def allowed_mode(self, folder: int, mode: int, nlink: int = 1) -> int:
@@ -57,23 +63,31 @@ class TrashRules:
 
 
 class TrashLooks:
-    """Makes a look into the trash wait for the removals that have returned, and are still in a log.
+    """Makes a look into the trash wait for the removals that have returned, and are not yet there.
 
     It recalls only the write-back leases under which such a removal could change what is shown.
     """
 
     def __init__(self, tree: Tree, trash: Trash, leases: FolderLeaseManager) -> None:
         self._tree = tree
-        self._area, self._table = trash.area, trash.table
+        self._area, self._table, self._backlog = trash.area, trash.table, trash.backlog
         self._leases = leases
 
-    def require_current_name(self, session: SessionState, folder: int) -> None:
+    def require_complete(self, folder: int) -> None:
+        if self._backlog.copies and self._area.contains(folder):
+            self._backlog.require_complete(folder)
+
+    def require_current_name(self, session: SessionState, folder: int, found: int) -> None:
         """For a name that was found, which a newer version may be about to take."""
+        if self._backlog.copies:
+            self.require_complete(folder)
+            self.require_complete(found)
         if self._leases.held and folder != self._area.top and (source := self._source(folder)):
             self._leases.require_logs_sent(session, source, below=False)
 
     def require_current_names(self, session: SessionState, folder: int) -> None:
         """For a listing, or a name that is missing."""
+        self.require_complete(folder)
         if self._leases.held and (source := self._source(folder)):
             self._leases.require_logs_sent(session, source, below=True)
 

@@ -11,3 +11,13 @@ CREATE TABLE trashed (
 );
 CREATE INDEX trashed_by_expiry ON trashed (expires, ino);
 CREATE INDEX trashed_by_source ON trashed (source) WHERE source <> 0;
+
+-- version 2
+
+-- The copies in the trash that are not yet complete. The columns are explained in backlog.py.
+CREATE TABLE unfinished_copies (
+    ino INTEGER PRIMARY KEY,
+    source INTEGER NOT NULL,
+    seconds INTEGER NOT NULL,
+    position INTEGER NOT NULL
+);

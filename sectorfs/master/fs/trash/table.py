@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from sectorfs.master.meta.inode import Inode
+from sectorfs.master.meta.store.sets import insert_rows
 from sectorfs.master.meta.store.store import Store
 from sectorfs.protocol.cluster import TrashSize
 
@@ -30,11 +30,13 @@ class TrashTable:
     def totals(self) -> TrashSize:
         return TrashSize(self._files, self._size)
 
-    def add(self, inode: Inode, expires: int, source: int = 0) -> None:
-        files, size = (0, 0) if inode.is_folder else (1, inode.allocated)
-        sql = "INSERT INTO trashed VALUES (?, ?, ?, ?, ?, 0)"
-        self._store.write(sql, inode.ino, expires, files, size, source)
-        self._count(files, size)
+    def add_folder(self, ino: int, expires: int, source: int = 0) -> None:
+        insert_rows(self._store, "trashed", [(ino, expires, 0, 0, source, 0)])
+
+    def add_files(self, sizes: dict[int, int], expires: int) -> None:
+        rows = [(ino, expires, 1, size, 0, 0) for ino, size in sizes.items()]
+        insert_rows(self._store, "trashed", rows)
+        self._count(len(sizes), sum(sizes.values()))
 
     def find(self, ino: int) -> TrashRow | None:
         row = self._store.row("SELECT * FROM trashed WHERE ino = ?", ino)

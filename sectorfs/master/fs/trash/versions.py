@@ -43,8 +43,19 @@ class TrashNames:
         self._changed(folder, inode.is_folder, **times)
         self._store.emit(EntryAdded(folder, name, inode, _THE_MASTER))
 
+    def add_files(self, folder: int, files: dict[bytes, Inode], **times: int) -> None:
+        """Like `add`, for up to SET_SIZE files."""
+        if self._tree.children(folder, files):
+            for name, inode in files.items():
+                self.add(folder, name, inode, **times)
+            return
+        self._tree.add_entries(folder, files)
+        self._changed(folder, 0, **times)
+        for name, inode in files.items():
+            self._store.emit(EntryAdded(folder, name, inode, _THE_MASTER))
+
     def remove(self, folder: int, name: bytes, inode: Inode) -> None:
-        self._tree.drop_entry(folder, name)
+        self._tree.drop_entries(folder, {name: inode})
         self._changed(folder, -inode.is_folder)
         self._orphans.unname((folder, name), inode, self._tree.now(), None)
 
@@ -52,7 +63,7 @@ class TrashNames:
         """Moves an entry to another of the trash's folders."""
         inode = self._tree.child(*source)
         assert inode
-        self._tree.drop_entry(*source)
+        self._tree.drop_entries(source[0], {source[1]: inode})
         self._changed(source[0], -inode.is_folder)
         inode = self._tree.update(inode.ino, parent=target[0])
         self._store.emit(EntryRemoved(*source, inode, None, moved_to=target[0]))
@@ -75,7 +86,7 @@ class TrashNames:
                     earlier.append((number, other, inode))
         names = (b"%s%d~" % (prefix, number) for number in itertools.count(highest + 1))
         free = next(each for each in names if not self._tree.child(folder, each))
-        self._tree.rename_entry(folder, name, free)
+        self._tree.rename_entry(folder, name, free, old.ino)
         self._table.set_version(old.ino)
         self._store.emit(EntryRemoved(folder, name, old, None, moved_to=folder))
         self._store.emit(EntryAdded(folder, free, old, _THE_MASTER, moved_from=folder))

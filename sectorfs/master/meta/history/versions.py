@@ -13,7 +13,7 @@ A set of snapshots is an integer here, with bit N for the Nth of `VersionHistory
 
 import bisect
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -23,6 +23,7 @@ from msgspec.structs import astuple, replace
 from sectorfs.master.meta.changes import InodeCreated
 from sectorfs.master.meta.inode import OLD_VERSION, Inode
 from sectorfs.master.meta.inode_rows import InodeRows
+from sectorfs.master.meta.store.sets import in_sets, insert_rows
 from sectorfs.master.meta.store.store import Store
 from sectorfs.protocol.namespace import WORK_INO
 
@@ -30,6 +31,19 @@ RETIRED = 2  # as `dropped`: it shows nothing, and its old versions are being pa
 REMEMBERED = 65536  # folders
 # A hidden tree has no entry, or one without a cookie, so it is in no snapshot.
 _NAMES = "FROM entries WHERE cookie > 0 AND ino = ?"
+_OF_NEW_VERSIONS = "t ON t.ino = v.ino WHERE kept_as BETWEEN ? AND ?"
+_COPY_NAMES = (
+    "INSERT INTO old_names SELECT kept_as, t.parent, name, cookie "
+    f"FROM old_versions v JOIN entries {_OF_NEW_VERSIONS} AND cookie > 0"
+)
+_COPY_SLICES = (
+    "INSERT INTO slices SELECT kept_as, position, length, extent, extent_offset "
+    f"FROM old_versions v JOIN slices {_OF_NEW_VERSIONS}"
+)
+_COPY_XATTRS = (
+    "INSERT INTO xattrs SELECT kept_as, name, value "
+    f"FROM old_versions v JOIN xattrs {_OF_NEW_VERSIONS}"
+)
 
 Settings = tuple[int, int]  # replication and sites, as `Tree.policy` gives them
 
@@ -124,15 +138,22 @@ class VersionHistory:
         """The set of just that snapshot, or an empty one if it is gone."""
         return self._between(generation - 1, generation)
 
-    def preserve(self, inode: Inode) -> Inode:
+    def preserve(self, inodes: list[Inode]) -> None:
         """Must come before any change to an inode whose generation is below `latest`."""
-        if inode.parent == OLD_VERSION:
-            return inode
-        if showing := self.showing(inode):
-            self._keep(inode, self.newest(showing))
-        stamped = replace(inode, generation=self.latest)
-        self._rows.put(inode.ino, inode, stamped)
-        return stamped
+        live = [inode for inode in inodes if inode.parent != OLD_VERSION]
+        shown = []
+        alike: dict[tuple[int, int], int] = {}  # what `showing` says of files with one name
+        for inode in live:
+            if inode.nlink != 1:
+                showing = self.showing(inode)
+            elif not (showing := alike.get(key := (inode.parent, inode.generation), 0)):
+                showing = alike[key] = self.showing(inode)
+            if showing:
+                shown.append((inode, self.newest(showing).generation))
+        for some in in_sets(shown):
+            self._keep(some)
+        for inode in live:
+            self._rows.put(inode.ino, inode, replace(inode, generation=self.latest))
 
     def showing(self, inode: Inode) -> int:
         """The snapshots that show this stored inode, whether it is live or an old version."""
@@ -215,24 +236,25 @@ class VersionHistory:
         row = self._store.row("SELECT * FROM old_versions WHERE kept_as = ?", kept_as)
         return OldVersion(*row) if row else None
 
-    def _keep(self, inode: Inode, keeper: Snapshot) -> None:
-        write, ino = self._store.write, inode.ino
-        kept = replace(
-            inode, ino=WORK_INO + self._store.next_id("inode"), nlink=1, parent=OLD_VERSION
-        )
-        self._rows.put(kept.ino, None, kept)
-        span = inode.generation, self.latest
-        row = OldVersion(kept.ino, ino, *span, inode.nlink, inode.parent, keeper.generation)
-        write("INSERT INTO old_versions VALUES (?, ?, ?, ?, ?, ?, ?)", *row)
-        write(f"INSERT INTO old_names SELECT ?, parent, name, cookie {_NAMES}", kept.ino, ino)
-        copies = []
-        if inode.allocated:
-            copies.append("slices SELECT ?, position, length, extent, extent_offset FROM slices")
-        if inode.xattr_bytes:
-            copies.append("xattrs SELECT ?, name, value FROM xattrs")
+    def _keep(self, shown: Sequence[tuple[Inode, int]]) -> None:
+        """Takes inodes, each with its keeper."""
+        store, rows, versions = self._store, [], []
+        copies = {_COPY_NAMES: None}
+        for inode, keeper in shown:
+            kept_as = WORK_INO + store.next_id("inode")
+            versions.append(kept := replace(inode, ino=kept_as, nlink=1, parent=OLD_VERSION))
+            self._rows.put(kept_as, None, kept)
+            span = inode.generation, self.latest
+            rows.append((kept_as, inode.ino, *span, inode.nlink, inode.parent, keeper))
+            if inode.allocated:
+                copies[_COPY_SLICES] = None
+            if inode.xattr_bytes:
+                copies[_COPY_XATTRS] = None
+        insert_rows(store, "old_versions", rows)
         for copy in copies:
-            write(f"INSERT INTO {copy} WHERE ino = ?", kept.ino, ino)
-        self._store.emit(InodeCreated(kept))
+            store.write(copy, versions[0].ino, versions[-1].ino)
+        for kept in versions:
+            store.emit(InodeCreated(kept))
 
     def _whereabouts(self, stored: Inode) -> tuple[int, int, list[int]]:
         """The snapshots of its lifetime, its live number, and the folders that named it."""
