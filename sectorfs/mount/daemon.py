@@ -70,7 +70,13 @@ async def _serve(
     files: Files,
     stop: trio.Event,
 ) -> None:
-    kernel.mount(handlers.operations, handlers.hooked.submit, handlers.hooked.interrupt, options)
+    kernel.mount(
+        handlers.operations,
+        handlers.hooked.submit,
+        handlers.hooked.interrupt,
+        handlers.caches.acls.attrs,
+        options,
+    )
     handlers.caches.start()
     try:
         async with open_background() as nursery:

@@ -17,6 +17,7 @@ SURVEY = """
     setfattr -n user.note -v 0x00ff raw/a; setfattr -n user.note -v folder closed
     chown -h 1234:99 raw/a link closed; chown 7:8 tool pipe
     chmod 4755 tool; chmod 444 raw/a; chmod 2550 closed; chmod 1777 empty
+    setfacl -m u:55:r raw/a pipe; setfacl -m g:66:rx,d:u:55:rwx raw; setcap cap_net_raw+ep tool
 """
 POLICIES = ("user.sector.replication", "user.sector.trash")
 
@@ -29,8 +30,9 @@ def described(top):
         found[name].append(first_names.setdefault(status.st_ino, name))
         if path.is_symlink():
             found[name].append(os.readlink(path))
-        elif not path.is_fifo():
-            found[name] += [os.getxattr(path, each) for each in (*os.listxattr(path), *POLICIES)]
+        else:
+            policies = () if path.is_fifo() else POLICIES
+            found[name] += [os.getxattr(path, each) for each in (*os.listxattr(path), *policies)]
             found[name].append(path.is_file() and path.read_bytes())
     return found
 

@@ -219,3 +219,15 @@ else:
 """
     cluster.run(sys.executable, "-c", script, stdin=subprocess.DEVNULL)
     assert sorted(os.listdir(folder)) == ["after", "child", "parent"]
+
+
+def test_a_default_acl_takes_the_place_of_the_umask(cluster, fs, top, folder):
+    cluster.shell("mkdir plain shared; setfacl -m d:u:55:rwx,d:o::- shared", cwd=folder)
+    before = os.umask(0o077)
+    try:
+        for name in ("plain", "shared"):
+            fs.pipe(f"{top}/{name}/new/f", b"")
+    finally:
+        os.umask(before)
+    made = [folder / name / path for name in ("plain", "shared") for path in ("new", "new/f")]
+    assert [path.stat().st_mode & 0o777 for path in made] == [0o700, 0o600, 0o770, 0o660]

@@ -87,6 +87,34 @@ def test_in_a_setgid_folder_an_output_is_as_the_users_own_files_are(jobs, projec
 
 
 @pytest.mark.needs_root
+def test_under_a_default_acl_an_output_is_as_the_users_own_files_are(jobs, project):
+    def acls(*paths):
+        return [jobs.cluster.run("getfacl", "-cn", project / path).stdout for path in paths]
+
+    jobs.cluster.run("setfacl", "-m", f"d:u:{BOB}:rwx,d:o::-", project)
+    as_user(jobs, ANA, f"mkdir -p {project}/own && echo > {project}/own/file", umask=0o077)
+    folder, file = acls("own", "own/file")
+    assert f"user:{BOB}:rwx" in file and "mask::rw-" in file
+    run_as(jobs, ANA, 0o077, output="project/new/out")
+    run_as(jobs, ANA, 0o077, output="project/merged", merge=True)
+    made = ["new", "new/out", "new/out/sub", "new/out/sub/a.out", "merged"]
+    assert acls(*made) == [folder] * 3 + [file] * 2
+    jobs.cluster.run("setfacl", "-m", f"u:{BOB}:-", project / "merged")
+    closed = acls("merged")
+    run_as(jobs, ANA, 0, output="project/merged", merge=True, overwrite=True)
+    assert acls("merged") == closed
+
+
+@pytest.mark.needs_root
+def test_a_job_reads_what_the_acl_lets_its_user_read(jobs, project):
+    [source] = jobs.folder.glob("*/sub/a")
+    jobs.cluster.run("setfacl", "-m", f"u:{ANA}:r,u:{BOB}:-,o::-", source)
+    run_as(jobs, ANA, 0o022, output="project/out")
+    with pytest.raises(AssertionError, match="may not read"):
+        run_as(jobs, BOB, 0o022, output="project/denied")
+
+
+@pytest.mark.needs_root
 def test_a_colleagues_overwrite_locks_nobody_out(jobs, project):
     run_as(jobs, ANA, 0o002, output="project/out")
     run_as(jobs, BOB, 0o022, output="project/out", overwrite=True)

@@ -201,7 +201,7 @@ def test_user_xattrs_are_stored_and_others_are_not_supported(a, b):
     with fails_with(errno.ENODATA):
         os.getxattr(a / "file", "user.colour")
     with fails_with(errno.EOPNOTSUPP):
-        os.getxattr(a / "file", "system.posix_acl_access")
+        os.getxattr(a / "file", "system.nfs4_acl")
 
 
 @pytest.mark.needs_root

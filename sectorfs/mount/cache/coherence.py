@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from sectorfs.client.changes.tree import LoggedTree
 from sectorfs.client.files.files import Files
 from sectorfs.errors import SectorError
+from sectorfs.mount.cache.acls import KnownAcls, acls_differ
 from sectorfs.mount.cache.dentries import DentryTracker
 from sectorfs.mount.cache.metadata import AttrAnswer, ExpiringMap, MetadataCache, Name
 from sectorfs.mount.cache.pages import FilePages
@@ -67,6 +68,8 @@ class MountCaches:
     ) -> None:
         self.metadata = MetadataCache()
         self.dentries = DentryTracker()
+        self.acls = KnownAcls()
+        self._with_acls = self.acls.attrs
         self._kernel = kernel
         self._files = files
         self._changes = changes
@@ -94,6 +97,7 @@ class MountCaches:
         """Call it once the kernel can take notices."""
         self._mounted = True
         self._nursery.start_soon(self._count_ticks)
+        self._nursery.start_soon(self._expire_acls)
 
     def detach(self) -> None:
         """Call it before unmounting."""
@@ -114,6 +118,22 @@ class MountCaches:
             answer = AttrAnswer(replace(self._nodes[ino], nlink=0), now)
         self.metadata.note_attr(answer, trio.current_time())
         return answer
+
+    async def acls_of(self, caller: Caller, ino: int) -> Attr:
+        """Returns attributes whose ACLs and capability are as fresh as the kernel's attributes."""
+        if known := self._with_acls.get(ino):
+            return known
+        answer = await self.attr(caller, ino)
+        is_current = bool(self.metadata.trust(ino, answer, trio.current_time()))
+        self.acls.note(answer.attr, is_current=is_current)
+        return answer.attr
+
+    def acls_changed(self, ino: int) -> None:
+        now = trio.current_time()
+        self.metadata.changed(ino, now)
+        self.acls.changed(ino, is_open=ino in self._pages)
+        # The kernel may have the ACLs cached without the attributes, so the next notice must go.
+        self._attr_replied.put(ino, now, now)
 
     def replying(
         self, ino: int, pid: int, kind: ReplyKind
@@ -143,6 +163,8 @@ class MountCaches:
         attr = self._changes.current(answer.attr)
         if seconds := self.metadata.note_attr(answer, now):
             self._attr_replied.put(attr.ino, now, now)
+        if attr.acl or attr.default_acl or attr.capability or attr.ino in self._with_acls:
+            self.acls.note(attr, is_current=bool(seconds))
         if not stat.S_ISREG(attr.mode):
             self._nodes[attr.ino] = attr
         elif not (pages := self._pages.get(attr.ino)):
@@ -161,7 +183,12 @@ class MountCaches:
 
     def reply_entry(self, name: Name, answer: AttrAnswer, pid: int = 0) -> pyfuse3.EntryAttributes:
         """Makes a reply with a name and its inode's attributes."""
+        ino = answer.attr.ino
+        before = self._with_acls.get(ino)
         entry = self.reply_attr(answer, pid)
+        # The kernel drops an inode's ACLs as it renews the attributes, but not for a new name.
+        if (after := self._with_acls.get(ino)) is not before and acls_differ(before, after):
+            self._send_attr_notice(ino)
         entry.entry_timeout = self.metadata.note_name(name, answer, trio.current_time())
         if not self.dentries.note(name, answer.attr):
             entry.entry_timeout = 0
@@ -184,7 +211,8 @@ class MountCaches:
         for entry in entries:
             attr = entry.attr
             is_plain = stat.S_ISREG(attr.mode) and attr.ino not in self._pages
-            if is_plain and not self._files.is_open(attr.ino):
+            has_acls = attr.acl or attr.capability or attr.ino in self._with_acls
+            if is_plain and not has_acls and not self._files.is_open(attr.ino):
                 when[attr.ino], sizes[attr.ino] = now, attr.size
                 reply = to_kernel(attr, seconds)
             else:
@@ -204,12 +232,15 @@ class MountCaches:
         """The kernel has evicted the inode, and its pages with it."""
         self._page_versions.pop(ino, None)
         self._nodes.pop(ino, None)
+        self.acls.forgotten(ino)
         self.metadata.in_trash.discard(ino)
         self._forgotten.put(ino, trio.current_time(), trio.current_time())
 
     def attr_changed(self, ino: int) -> None:
         """This mount has changed the inode in a way that the kernel cannot foresee."""
         self.metadata.changed(ino, trio.current_time())
+        if (known := self._with_acls.get(ino)) and known.capability:  # a write has removed it
+            self.acls_changed(ino)
         if (pages := self._pages.get(ino)) and not pages.is_quiet():
             self._nursery.start_soon(self._drop_attr_when_quiet, ino)
         else:
@@ -228,6 +259,8 @@ class MountCaches:
         for ino in self._pages.keys() & notice.inos:
             if pages := self._pages.get(ino):
                 await pages.wait_until_quiet(until)
+        for ino in notice.acls:
+            self.acls_changed(ino)
         now = trio.current_time()
         async with trio.open_nursery() as nursery:
             for ino in notice.inos:
@@ -375,3 +408,8 @@ class MountCaches:
         while True:
             await trio.sleep(TICK_SECONDS)
             self.dentries.tick()
+
+    async def _expire_acls(self) -> None:
+        while True:
+            await trio.sleep(2 * CACHE_SECONDS)
+            self.acls.expire()

@@ -29,7 +29,9 @@ What is cached
 |        |                      |                      | version, so they cannot be out of date   |
 | kernel | attributes           | what is left of the  | a notice, after an `Invalidate` or a     |
 |        |                      | mount's time         | change that the kernel cannot foresee    |
-| kernel | names                | the same             | a notice, after an `Invalidate`          |
+| kernel | ACLs                 | until it renews the  | a notice, after an `Invalidate` or a     |
+|        |                      | attributes           | lookup that finds others                 |
+| kernel | names                | as for attributes    | a notice, after an `Invalidate`          |
 | kernel | an open file's pages | without limit        | a notice, once the client finds that the |
 |        |                      |                      | file has changed elsewhere               |
 | kernel | a closed file's      | without limit        | an open that finds another version, or   |
@@ -77,6 +79,7 @@ Where each rule is kept
 |--------------------|-----------------------------------------------------------------------------|
 | `metadata`         | No answer is used after its time, or after a change that overtook it        |
 | `coherence`        | Each reply gets its time-outs, and each `Invalidate` its notices            |
+| `acls`             | The ACLs that the kernel is given belong to the attributes that it has      |
 | `lookups`          | A listing answers only the caller who asked for it                          |
 | `readers`          | A file opened ahead is used only while the master would open it the same    |
 | `sizes`, `pages`   | The kernel's size never takes in the zeros with which it has padded a page  |

@@ -26,6 +26,7 @@ typedef unsigned long long u64;
 enum { APPENDS = 1, WRITES_BACK = 2, DIRECT = 4 };
 
 static PyObject *on_submit, *on_interrupt;
+static PyObject *known_acls; /* the dict of cache/acls.py */
 static struct fuse_lowlevel_ops stock, extended;
 static int attached, device = -1;
 static u64 latest_detail;
@@ -207,12 +208,35 @@ static void hook_statfs(fuse_req_t request, fuse_ino_t ino)
 
 /* A request whose usual answer is not worth a visit to Python. */
 
+/* Whether that field of the inode's Attr may be other than empty. */
+static int may_have(fuse_ino_t ino, const char *field)
+{
+    PyGILState_STATE gil = PyGILState_Ensure();
+    PyObject *key = PyLong_FromUnsignedLongLong(ino);
+    PyObject *attr = key ? PyDict_GetItem(known_acls, key) : Py_None;
+    PyObject *value = attr && attr != Py_None ? PyObject_GetAttrString(attr, field) : NULL;
+    int result = value ? PyObject_IsTrue(value) : attr != NULL;
+    Py_XDECREF(key);
+    Py_XDECREF(value);
+    PyErr_Clear();
+    PyGILState_Release(gil);
+    return result;
+}
+
 static void hook_getxattr(fuse_req_t request, fuse_ino_t ino, const char *name, size_t size)
 {
-    if (probe_watchers[ino % PROBE_BUCKETS] && !strcmp(name, "security.capability"))
-        submit(request, "probe", "(Ki)", (u64)ino, (int)fuse_req_ctx(request)->pid);
-    else if (strncmp(name, "user.", 5)) /* the probes of ls, and of every write */
-        fuse_reply_err(request, EOPNOTSUPP);
+    int is_probe = !strcmp(name, "security.capability"); /* which comes before every write */
+    const char *field = is_probe                                    ? "capability"
+                        : !strcmp(name, "system.posix_acl_access")  ? "acl"
+                        : !strcmp(name, "system.posix_acl_default") ? "default_acl"
+                                                                    : NULL;
+    if (field && !may_have(ino, field)) {
+        if (is_probe && probe_watchers[ino % PROBE_BUCKETS])
+            submit(request, "probe", "(Ki)", (u64)ino, (int)fuse_req_ctx(request)->pid);
+        else
+            fuse_reply_err(request, ENODATA);
+    } else if (!field && (!strncmp(name, "system.", 7) || !strcmp(name, "security.selinux")))
+        fuse_reply_err(request, EOPNOTSUPP); /* after which ls does not ask again */
     else
         stock.getxattr(request, ino, name, size);
 }
@@ -221,6 +245,8 @@ static void hook_init(void *userdata, struct fuse_conn_info *connection)
 {
     connection->want &= ~FUSE_CAP_HANDLE_KILLPRIV;
     connection->want |= connection->capable & FUSE_CAP_CACHE_SYMLINKS;
+    /* Only the file system can tell whether a default ACL takes the umask's place. */
+    connection->want |= connection->capable & FUSE_CAP_DONT_MASK;
     connection->max_background = MAX_BACKGROUND;
     stock.init(userdata, connection);
 }
@@ -308,10 +334,11 @@ static int to_request(PyObject *number, fuse_req_t *request)
 
 static PyObject *attach(PyObject *module, PyObject *args)
 {
-    if (!PyArg_ParseTuple(args, "OO", &on_submit, &on_interrupt))
+    if (!PyArg_ParseTuple(args, "OOO!", &on_submit, &on_interrupt, &PyDict_Type, &known_acls))
         return NULL;
     Py_INCREF(on_submit);
     Py_INCREF(on_interrupt);
+    Py_INCREF(known_acls);
     Py_RETURN_NONE;
 }
 
@@ -426,7 +453,7 @@ static PyObject *add_birth_time(PyObject *module, PyObject *args)
 }
 
 static PyMethodDef functions[] = {
-    {"attach", attach, METH_VARARGS, "Names the callbacks. Call it before pyfuse3.init."},
+    {"attach", attach, METH_VARARGS, "Names the callbacks and the ACLs, before pyfuse3.init."},
     {"is_attached", is_attached, METH_NOARGS, "Whether pyfuse3's session has the hooks."},
     {"detail", detail, METH_NOARGS, "Of the current request. Call it before the first await."},
     {"pid", pid, METH_NOARGS, "The thread behind a request that has a detail, or 0."},

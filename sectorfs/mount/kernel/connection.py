@@ -15,6 +15,7 @@ from sectorfs.base.tasks import open_background
 from sectorfs.errors import SectorError, quoted
 from sectorfs.mount.kernel import point
 from sectorfs.mount.kernel.notices import NoticeQueue
+from sectorfs.protocol.namespace import Attr
 
 IDLE_WORKERS = 8  # each new one would fault in a buffer of its own
 MAX_WORKERS = 256
@@ -57,11 +58,14 @@ class FuseConnection:
         operations: pyfuse3.Operations,
         submit: Callable[[str, int, tuple[int, ...]], None],
         interrupt: Callable[[int], None],
+        known_acls: dict[int, Attr | None],
         options: set[str],
     ) -> None:
         """`submit` gets the requests that come through the hooks, and `interrupt` their signals."""
         operations.init = self._initialised.set  # type: ignore[method-assign]
-        hooks.attach(submit, interrupt)
+        # With ACLs the kernel checks permissions, which it must not do on an account's mount.
+        operations.enable_acl = "default_permissions" in options
+        hooks.attach(submit, interrupt, known_acls)
         try:
             pyfuse3.init(operations, str(self._folder), options | {f"subtype={point.SUBTYPE}"})
         except RuntimeError:  # libfuse has printed the reason

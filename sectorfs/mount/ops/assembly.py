@@ -56,7 +56,7 @@ def build_handlers(
         ),
         RenameOps(changes, caches, views, lock_guard),
         FolderOps(changes, kernel, caches, views, walks, lookups),
-        XattrOps(files, changes, kernel, caches, lock_guard),
+        XattrOps(files, changes, kernel, caches, file_ops, lock_guard),
     )
     flags = FlagOps(files, changes, caches, lock_guard)
     hooked = HookedOps(files, kernel, caches, file_ops, flags, nursery)

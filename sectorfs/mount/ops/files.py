@@ -189,7 +189,7 @@ class FileOps:
         await self._lock_guard.check_change(context.pid)
         exclusive = bool(flags & os.O_EXCL)
         caller = writer_of(context, context.umask) if parent == JOBS_INO else caller_of(context)
-        request = Create(caller, parent, name, mode, *_wants(flags), exclusive)
+        request = Create(caller, parent, name, mode, *_wants(flags), exclusive, umask=context.umask)
         asked = trio.current_time()
         if name == NO_NAME:
             unnamed = await self._files.open(replace(request, name=b"", unnamed=True))

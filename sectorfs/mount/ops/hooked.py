@@ -60,7 +60,7 @@ class HookedOps:
     def submit(self, operation: str, request: int, arguments: tuple[int, ...]) -> None:
         """Starts the method that is named `operation`. The hooks call it for each request."""
         if operation == "probe" and not self._caches.probed(*arguments):  # most need no task
-            self._kernel.reply_error(request, errno.EOPNOTSUPP)
+            self._kernel.reply_error(request, errno.ENODATA)
             return
         self._interruptions[request] = trio.Event()
         self._nursery.start_soon(self._answer, operation, request, arguments)
@@ -186,7 +186,7 @@ class HookedOps:
         wait (see `cache.append_gate`)."""
         with contextlib.suppress(KeyError):  # it has just been closed
             await self._caches.pages(ino).prepare_append()
-        self._kernel.reply_error(request, errno.EOPNOTSUPP)
+        self._kernel.reply_error(request, errno.ENODATA)
 
     async def _answer(self, operation: str, request: int, arguments: tuple[int, ...]) -> None:
         try:

@@ -9,6 +9,7 @@ import trio
 from msgspec.structs import replace
 from pyfuse3 import EntryAttributes, RequestContext, SetattrFields, StatvfsData
 
+from sectorfs.auth.permissions import UserRights
 from sectorfs.client.changes.tree import LoggedTree
 from sectorfs.client.changes.view import ABSENT
 from sectorfs.client.files.files import Files
@@ -97,6 +98,7 @@ class NamespaceOps:
         for ino, count in counts:
             if is_virtual(ino):
                 self._views.forget(ino, count)
+                self._caches.acls.forgotten(ino)
             else:
                 self._caches.forgotten(ino)
                 self._placeholders.forget(ino)
@@ -106,7 +108,8 @@ class NamespaceOps:
         is_statx, caller = bool(self._kernel.request_detail()), caller_of(context)
         if not is_virtual(ino):
             return await self._caches.reply_current_attr(caller, ino, context.pid, is_statx)
-        entry = to_kernel(await self._views.attr(caller, ino))
+        entry = to_kernel(attr := await self._views.attr(caller, ino))
+        self._caches.acls.note(attr, is_current=True)
         if is_statx:
             self._kernel.add_birth_time(0)
         return entry
@@ -170,8 +173,7 @@ class NamespaceOps:
         else:
             attr = (await self._caches.attr(caller, ino)).attr
         user = await self._account.current() or caller
-        shift = 6 if attr.uid == user.uid else 3 if attr.gid in (user.gid, *user.groups) else 0
-        return not wanted & ~(attr.mode >> shift)
+        return UserRights(user).may(attr, wanted)
 
     @handler
     async def readlink(self, ino: int, context: RequestContext) -> bytes:
@@ -184,7 +186,9 @@ class NamespaceOps:
         self, parent: int, name: bytes, mode: int, rdev: int, context: RequestContext
     ) -> EntryAttributes:
         await self._check_change(context.pid)
-        return await self._make(MakeNode(caller_of(context), parent, name, mode, rdev))
+        return await self._make(
+            MakeNode(caller_of(context), parent, name, mode, rdev, umask=context.umask)
+        )
 
     @handler
     async def mkdir(
@@ -192,7 +196,9 @@ class NamespaceOps:
     ) -> EntryAttributes:
         await self._check_change(context.pid)
         mode = stat.S_IFDIR | stat.S_IMODE(mode)
-        return await self._make(MakeNode(caller_of(context), parent, name, mode))
+        return await self._make(
+            MakeNode(caller_of(context), parent, name, mode, umask=context.umask)
+        )
 
     @handler
     async def symlink(

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 import msgspec
 
+from sectorfs.auth.acls import searchable_by_readers
 from sectorfs.client.files.files import Files
 from sectorfs.errors import SectorError
 from sectorfs.mount.virtual.clients import ClientsFolder
@@ -95,7 +96,18 @@ class ReplicasFolder(View):
         readers = real.mode & 0o444
         searchers = real.mode & 0o111 if stat.S_ISDIR(real.mode) else readers >> 2
         mode = stat.S_IFDIR | readers | searchers
-        return msgspec.structs.replace(real, ino=self.ino, mode=mode, nlink=1, size=0, allocated=0)
+        acl = real.acl if stat.S_ISDIR(real.mode) else searchable_by_readers(real.acl)
+        return msgspec.structs.replace(
+            real,
+            ino=self.ino,
+            mode=mode,
+            nlink=1,
+            size=0,
+            allocated=0,
+            acl=acl,
+            default_acl=b"",
+            capability=b"",
+        )
 
 
 @dataclass(frozen=True)
@@ -114,7 +126,7 @@ class ReplicaFile(View):
 
     def attr_from(self, real: Attr) -> Attr:
         mode = stat.S_IFREG | real.mode & 0o444
-        return msgspec.structs.replace(real, ino=self.ino, mode=mode, nlink=1)
+        return msgspec.structs.replace(real, ino=self.ino, mode=mode, nlink=1, capability=b"")
 
 
 @dataclass(frozen=True)
