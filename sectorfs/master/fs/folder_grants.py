@@ -17,7 +17,7 @@ from sectorfs.master.fs.folder_leases import FolderLeaseManager, HeldFolder
 from sectorfs.master.fs.lookup import weight_of
 from sectorfs.master.fs.quotas.service import Quotas
 from sectorfs.master.fs.sector_xattrs import durability_of
-from sectorfs.master.meta.inode import Durability, Inode
+from sectorfs.master.meta.inode import POLICY_COLUMNS, Durability, Inode
 from sectorfs.master.meta.store.database import StoreFailed
 from sectorfs.master.meta.store.store import Store
 from sectorfs.master.meta.tree import Tree
@@ -33,7 +33,7 @@ _FLAGS_OF = operator.attrgetter("attr.flags")
 _ENTRY_AT = "SELECT 1 FROM entries WHERE parent = ? LIMIT 1 OFFSET ?"
 _WITH_POLICY = (
     "SELECT e.ino FROM entries e JOIN inodes i ON i.ino = e.ino "
-    "WHERE e.parent = ? AND (replication <> 0 OR sites <> 0 OR scratch <> 0)"
+    f"WHERE e.parent = ? AND ({' OR '.join(f'{column} <> 0' for column in POLICY_COLUMNS)})"
 )
 
 

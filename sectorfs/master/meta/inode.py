@@ -71,7 +71,7 @@ class Inode(msgspec.Struct, frozen=True, gc=False):
     @property
     def sets_policy(self) -> bool:
         """Whether it has a setting of its own, which what is below it inherits."""
-        return bool(self.replication or self.sites or self.durability)
+        return any(_policy_columns_of(self))
 
     def next_ctime(self, claimed: int, now: int) -> int:
         """The ctime for a change that a client buffered, and says that it made at `claimed`.
@@ -81,6 +81,8 @@ class Inode(msgspec.Struct, frozen=True, gc=False):
         return min(now, max(claimed, self.ctime + 1, now - LONGEST_BUFFERING))
 
 
+POLICY_COLUMNS = ("replication", "sites", "durability", "scratch")
+_policy_columns_of = operator.attrgetter(*POLICY_COLUMNS)
 # The column behind each field of `Attr`.
 ATTR_COLUMNS = [name.replace("has_xattrs", "xattr_bytes") for name in Attr.__struct_fields__]
 _XATTRS = ATTR_COLUMNS.index("xattr_bytes")
