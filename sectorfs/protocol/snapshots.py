@@ -10,6 +10,11 @@ SNAPSHOTS_NAME = b".snapshots"
 SCHEDULE_XATTR = b"user.sector.snapshots"
 MAX_SNAPSHOTS = 4096  # in the cluster
 MAX_SNAPSHOTS_OF_USER = 512  # of one owner's folders, unless that is root
+LIVE_INO_BITS = 42  # the bits above these number what snapshots show
+
+
+def is_snapshots_folder(ino: int) -> bool:
+    return ino >> LIVE_INO_BITS == 1
 
 
 class SnapshotStatus(Message, frozen=True):

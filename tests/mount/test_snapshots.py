@@ -68,6 +68,26 @@ def test_put_takes_no_snapshot_for_a_folder_of_that_name(cluster, folder, tmp_pa
     assert os.listdir(folder / "copy/.snapshots") == []
 
 
+@pytest.mark.parametrize(
+    "copy",
+    ["rsync -a --delete {source}/ .", "tar -c -C {source} . | tar -x", "cp -a {source}/. ."],
+)
+def test_a_copy_reports_a_folder_of_that_name_and_changes_no_snapshot(
+    cluster, folder, tmp_path, copy
+):
+    for path in (tmp_path / ".snapshots/1/f", tmp_path / "sub/.snapshots/2/f", tmp_path / "sub/z"):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("copied")
+    (folder / ".snapshots/mine").mkdir()
+    done = cluster.shell(copy.format(source=tmp_path), cwd=folder, check=False)
+    assert done.returncode != 0
+    assert ".snapshots/1" in done.stderr and "sub/.snapshots/2" in done.stderr
+    assert (folder / "sub/z").read_text() == "copied"
+    assert os.listdir(folder / ".snapshots") == ["mine"]
+    assert os.listdir(folder / "sub/.snapshots") == []
+    (folder / ".snapshots/mine").rmdir()
+
+
 def test_jobs_get_and_fsspec_read_it(cluster, folder, tmp_path):
     (folder / "in").mkdir()
     (folder / "in/text").write_text("then\n")

@@ -49,6 +49,11 @@ def is_being_killed(pid: int) -> bool:
     return any(int(mask, 16) >> signal.SIGKILL - 1 & 1 for mask in _status(pid, b"SigPnd:"))
 
 
+def program_of(pid: int) -> bytes:
+    """The thread's name, which is its program's unless it has chosen another."""
+    return _read(f"{pid}/comm").rstrip(b"\n")
+
+
 def state_of(pid: int) -> bytes:
     """R if the thread is runnable, D if it waits for a lock, and empty if it cannot be seen."""
     return b"".join(_status(pid, b"State:")[:1])

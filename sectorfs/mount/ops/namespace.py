@@ -21,6 +21,7 @@ from sectorfs.mount.cache.metadata import AttrAnswer
 from sectorfs.mount.cache.sizes import ReplyKind
 from sectorfs.mount.kernel.callers import caller_of, writer_of
 from sectorfs.mount.kernel.interface import NO_ENTRY, Kernel, to_kernel
+from sectorfs.mount.ops.copiers import refuse_copier
 from sectorfs.mount.ops.files import FileOps
 from sectorfs.mount.ops.handlers import handler
 from sectorfs.mount.ops.lock_guard import LockGuard
@@ -195,6 +196,7 @@ class NamespaceOps:
         self, parent: int, name: bytes, mode: int, context: RequestContext
     ) -> EntryAttributes:
         await self._check_change(context.pid)
+        refuse_copier(parent, name, context.pid)
         mode = stat.S_IFDIR | stat.S_IMODE(mode)
         return await self._make(
             MakeNode(caller_of(context), parent, name, mode, umask=context.umask)

@@ -11,6 +11,7 @@ from sectorfs.errors import SectorError
 from sectorfs.mount.cache.coherence import MountCaches
 from sectorfs.mount.cache.metadata import Name
 from sectorfs.mount.kernel.callers import caller_of, writer_of
+from sectorfs.mount.ops.copiers import refuse_copier
 from sectorfs.mount.ops.handlers import handler
 from sectorfs.mount.ops.lock_guard import LockGuard
 from sectorfs.mount.virtual.views import VirtualInodes, is_virtual, require_real
@@ -41,6 +42,7 @@ class RenameOps:
     @handler
     async def rmdir(self, parent: int, name: bytes, context: RequestContext) -> None:
         await self._check_change(context.pid)
+        refuse_copier(parent, name, context.pid)
         await self._remove(Remove(caller_of(context), parent, name, folder=True))
 
     @handler

@@ -13,15 +13,17 @@ Slot 0 with depth 1 is the `.snapshots` of the live folder `ino`. All of them st
 that mounts give out.
 """
 
-_INO_BITS = 42
+from sectorfs.protocol.snapshots import LIVE_INO_BITS
+from sectorfs.protocol.snapshots import is_snapshots_folder as is_snapshots_folder
+
 _DEPTH_BITS = 6
-FIRST_SNAPSHOT_INO = 1 << _INO_BITS
+FIRST_SNAPSHOT_INO = 1 << LIVE_INO_BITS
 DEPTHS = 1 << _DEPTH_BITS
 SLOTS = 1 << 13
 
 
 def number_of(slot: int, depth: int, ino: int) -> int:
-    return (slot << _DEPTH_BITS | depth) << _INO_BITS | ino
+    return (slot << _DEPTH_BITS | depth) << LIVE_INO_BITS | ino
 
 
 def split(number: int) -> tuple[int, int, int]:
@@ -32,7 +34,3 @@ def split(number: int) -> tuple[int, int, int]:
 
 def snapshots_folder_of(folder: int) -> int:
     return number_of(0, 1, folder)
-
-
-def is_snapshots_folder(number: int) -> bool:
-    return number >> _INO_BITS == 1
