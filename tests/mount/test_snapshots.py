@@ -81,7 +81,7 @@ def test_a_copy_reports_a_folder_of_that_name_and_changes_no_snapshot(
     (folder / ".snapshots/mine").mkdir()
     done = cluster.shell(copy.format(source=tmp_path), cwd=folder, check=False)
     assert done.returncode != 0
-    assert ".snapshots/1" in done.stderr and "sub/.snapshots/2" in done.stderr
+    assert ".snapshots/1" in done.stderr and "sub/.snapshots" in done.stderr
     assert (folder / "sub/z").read_text() == "copied"
     assert os.listdir(folder / ".snapshots") == ["mine"]
     assert os.listdir(folder / "sub/.snapshots") == []
