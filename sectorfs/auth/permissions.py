@@ -113,12 +113,16 @@ class UserRights:
         return is_other and inode.mode & want == want
 
     def require(self, inode: Owned, want: int) -> None:
-        if not self.may(inode, want):
+        if not self.may(inode, want) and not self.is_let_in(inode):
             wanted = [bit for bit in _VERBS if want & bit]
             # Two groups' entries may each give a part of what is wanted.
             verb = _VERBS[next((bit for bit in wanted if not self.may(inode, bit)), wanted[0])]
             raise SectorError(errno.EACCES, f"uid {self.uid} may not {verb} {_describe(inode)}")
         self.require_privilege(inode, want)
+
+    def is_let_in(self, inode: Owned) -> bool:
+        """Whether the user may do what the mode forbids. Only the master makes an exception."""
+        return False
 
     def require_privilege(self, inode: Owned, want: int) -> None:
         """Makes the checks that apply whatever the mode bits say. Only the master has any, and it

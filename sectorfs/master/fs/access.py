@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import stat
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -25,6 +26,7 @@ from sectorfs.protocol.sessions import Caller
 from sectorfs.wire.identity import Role
 
 LINKS_TRIED = 64
+OVERLAY_FOLDERS = (b"work", b"index")  # which overlayfs makes in its workdir, with no rights
 
 
 @dataclass(slots=True)
@@ -69,6 +71,17 @@ class EffectiveUser(UserRights):
                 raise read_only()
             self._access.rules.check_change(self.session.peer, inode.ino)
         self._access.authority.check_privilege(self.uid, inode.ino, want)
+
+    def is_let_in(self, inode: Owned) -> bool:
+        """overlayfs uses its own folders with the caller's uid and the mounter's capabilities,
+        which FUSE does not pass on. A trusted kernel has checked those, and its word is taken if
+        its host could have acted as the folder's owner anyway."""
+        if inode.mode & ~stat.S_ISGID != stat.S_IFDIR or not self.path_checked:
+            return False
+        owner = Caller(inode.uid, self.caller.gid)
+        if self._access.authority.user(self.session.peer, owner).uid != inode.uid:
+            return False
+        return any(name in OVERLAY_FOLDERS for _, name in self._access.tree.names(inode.ino))
 
     def reach(self, ino: int) -> Inode:
         """The inode, if the user has it open or could have come to it by a path.
