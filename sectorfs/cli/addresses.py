@@ -5,6 +5,7 @@ import ipaddress
 import os
 import re
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 import msgspec
@@ -25,6 +26,10 @@ from sectorfs.protocol.addresses import (
 )
 from sectorfs.wire.identity import Role
 
+if TYPE_CHECKING:
+    from sectorfs.auth.masters import MasterFinder
+
+_ROLES = (Role.SECURITY, Role.MASTER)
 _LABEL = r"[a-z0-9_][a-z0-9_-]{0,62}"
 
 
@@ -52,8 +57,7 @@ def _known(config: Path | None) -> list[ListedAddress]:
     """The cluster's list, and then those of this host's config that it does not mention."""
     cluster, own = ask_security(config, WatchAddresses()), load_client_config(config)
     mentioned = {*cluster.former, *(entry.address for entry in cluster.listed)}
-    configured = [ListedAddress(Role.MASTER, at) for at in own.masters]
-    configured.append(ListedAddress(Role.SECURITY, own.security))
+    configured = _configured(own.masters, own.security)
     return [*cluster.listed, *(entry for entry in configured if entry.address not in mentioned)]
 
 
@@ -100,13 +104,11 @@ def add(new: str, role: str | None, config: Path | None) -> None:
     sector address add 10.2.0.1
     sector address add gateway.example.org:17501 --role master
     """
-    from sectorfs.cli.host_layout import PORTS
-
     host, port = parse_address(new)
     if port and not role:
         raise click.UsageError("a port is one service's: add --role master or --role security")
-    ports = PORTS | {one.role: split_address(one.address)[1] for one in reversed(_known(config))}
-    roles = [Role(role)] if role else [Role.MASTER, Role.SECURITY]
+    ports = _ports(_known(config))
+    roles = [Role(role)] if role else _ROLES
     entries = [ListedAddress(each, join_address(host, port or ports[each])) for each in roles]
     ask_security(config, AddAddresses(entries))
     for entry in entries:
@@ -146,10 +148,11 @@ def remove(old: str, config: Path | None) -> None:
     help="Default: the folder of the client.toml that other commands use, and /etc/sector.",
 )
 def learn(server: str, config_dir: Path | None) -> None:
-    """On a host that missed a move, learn all addresses from the security server at HOST.
+    """On a host that missed a change, learn all addresses from the cluster at HOST.
 
-    It serves every service and mount of this host, also those that are running. The server must
-    show this cluster's certificate. Without a port, it is taken to have kept its own.
+    HOST runs the security server or the serving master, and must show this cluster's certificate.
+    This serves every service and mount of this host, also those that are running. Without a port,
+    those of this host's configs are tried.
 
     \b
     sudo sector address learn 10.2.0.1
@@ -190,7 +193,7 @@ def _usual_folders() -> list[Path]:
 async def _learn_for(path: Path, host: str, port: int | None) -> list[str]:
     """Returns the masters' addresses, or none for a file that has no use for them."""
     from sectorfs.auth.address_book import AddressBook
-    from sectorfs.cli.host_layout import PORTS
+    from sectorfs.auth.masters import MasterFinder
     from sectorfs.wire.control import connect
     from sectorfs.wire.tls import Credentials
 
@@ -204,14 +207,40 @@ async def _learn_for(path: Path, host: str, port: int | None) -> list[str]:
     folder = path.absolute().parent / Path(config.credentials).expanduser()
     if read_identity(folder).role is Role.SECURITY:
         return []
-    usual = split_address(config.security)[1] if config.security else PORTS[Role.SECURITY]
-    server = join_address(host, port or usual)
-    async with connect(server, Credentials(folder), Role.SECURITY) as connection:
-        cluster = await connection.call(WatchAddresses())
-    book = AddressBook(folder, config.masters, config.security)
-    book.learn_from_security(cluster, server)
+    ports = _ports(_configured(config.masters, config.security))
+    security, master = (join_address(host, port or ports[role]) for role in _ROLES)
+    book, credentials = AddressBook(folder, config.masters, config.security), Credentials(folder)
+    try:
+        async with connect(security, credentials, Role.SECURITY) as server:
+            book.learn_from_security(await server.call(WatchAddresses()), security)
+    except SectorError as first:
+        try:
+            await _ask_master(MasterFinder(credentials, book), master)
+        except SectorError as second:
+            raise SectorError(first.errno, f"{first}; {second}") from second
     book.save()
-    return cluster.of(Role.MASTER) or book.masters()
+    return book.cluster.of(Role.MASTER) or book.masters()
+
+
+async def _ask_master(finder: "MasterFinder", address: str) -> None:
+    from sectorfs.base.tasks import open_background
+
+    async with open_background() as nursery:
+        nursery.start_soon(finder.follow)
+        async with finder.connect(address) as master:
+            finder.addresses.learn_from_master(await master.call(WatchAddresses()))
+
+
+def _ports(known: list[ListedAddress]) -> dict[Role, int]:
+    """Of each role's first address, or else the usual one."""
+    from sectorfs.cli.host_layout import PORTS
+
+    return PORTS | {entry.role: split_address(entry.address)[1] for entry in reversed(known)}
+
+
+def _configured(masters: list[str], security: str) -> list[ListedAddress]:
+    entries = [ListedAddress(Role.MASTER, at) for at in masters]
+    return [*entries, ListedAddress(Role.SECURITY, security)] if security else entries
 
 
 class _AddressKeys(msgspec.Struct):

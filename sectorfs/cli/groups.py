@@ -11,22 +11,24 @@ from sectorfs.cli.common import config_option, json_option, table
 from sectorfs.cli.security import apply, ask_security
 from sectorfs.protocol.groups import AddGroup, ChangeGroup, Group, ListGroups, RemoveGroup
 
+_UNKNOWN = ", nor has the cluster: give its number, or see `sector group list`"
+
 
 def group_numbers(config: Path | None, groups: list[str]) -> tuple[int, ...]:
     """Each is a number, the name of one of the cluster's groups, or else of one of this host's."""
     has_names = not all(group.isdecimal() for group in groups)
     named = {one.name: one.gid for one in ask_security(config, ListGroups())} if has_names else {}
     return tuple(
-        int(group) if group.isdecimal() else named.get(group) or _local_gid(group, "its number")
+        int(group) if group.isdecimal() else named.get(group) or _local_gid(group, _UNKNOWN)
         for group in groups
     )
 
 
-def _local_gid(name: str, instead: str) -> int:
+def _local_gid(name: str, advice: str) -> int:
     try:
         return grp.getgrnam(name).gr_gid
     except KeyError:
-        raise click.UsageError(f"this host has no group {name!r}: give {instead}") from None
+        raise click.UsageError(f"this host has no group {name!r}{advice}") from None
 
 
 def _names(lists: Iterable[str]) -> tuple[str, ...]:
@@ -52,7 +54,7 @@ def add(name: str, gid: int | None, members: tuple[str, ...], config: Path | Non
     \b
     sector group add lab --gid 3000 --members ana,ben
     """
-    gid = _local_gid(name, "--gid") if gid is None else gid
+    gid = _local_gid(name, ": give --gid") if gid is None else gid
     apply(config, AddGroup(Group(name, gid, _names(members))), f"Added {name}, with gid {gid}.")
 
 

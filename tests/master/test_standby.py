@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 
+from sectorfs.auth.address_book import BOOK_FILE
 from tests.support.standby import TwoMasters
 from tests.support.waiting import wait_for
 
@@ -62,6 +63,19 @@ def test_a_running_cp_sees_no_error_as_masters_and_the_database_fail(moved, post
     assert cp.returncode == 0
     assert (moved.mount / "copy").read_bytes() == b"".join(sent)
     assert [(moved.mount / f"step-{n}").read_bytes() for n in range(1, 5)] == sent
+
+
+def test_a_host_that_missed_the_standby_learns_of_it_with_the_first_host_gone(moved):
+    moved.stop(["slave-1", "slave-2"])
+    (moved.credentials("slave-2") / BOOK_FILE).unlink()
+    moved.kill("security", "master")
+    moved.start(["slave-1"])  # which remembers
+    moved.launch("slave-2")
+    standby = moved.settings_of("master-2")["listen"]
+    moved.sector("address", "learn", standby, "--config-dir", moved.folder / "config")
+    registered = f"registered with the master at {standby}"
+    wait_for(lambda: registered in moved.log_file("slave-2").read_text())
+    assert (moved.mount / "before").read_text() == "from SQLite"
 
 
 def test_a_standby_takes_over_from_a_master_that_is_revoked(moved):
