@@ -28,6 +28,7 @@ from sphered.jobs.segment_result import SegmentResult
 from sphered.jobs.workspace import NOTE, REPLICATION, Workspace
 
 RESULTS_PREFIX = b"results-"
+MOST_NOTED_SIZES = 256  # the note must fit in an attribute, and a driver may run stages without end
 
 
 def lasting_folder(uid: int, name: bytes) -> bytes:
@@ -103,8 +104,11 @@ class KeptResults:
                 await self._paths.remove(NameInFolder(file.folder, file.entry.name))
 
     async def note_segment_size(self, stage: str, size: int) -> None:
-        self.facts.segment_sizes[stage] = size
-        await self._paths.set_xattr(self.own.folder, NOTE, pack(self.facts))
+        """Lets the next run cut as this one does. Without the note it may reuse less."""
+        sizes = self.facts.segment_sizes
+        if stage in sizes or len(sizes) < MOST_NOTED_SIZES:
+            sizes[stage] = size
+            await self._paths.set_xattr(self.own.folder, NOTE, pack(self.facts))
 
     async def keep(self) -> None:
         """For a run that has succeeded. It may be repeated."""

@@ -30,6 +30,7 @@ from sphered.jobs.task_set import TaskSet
 from sphered.model.errors import JobFailure
 from sphered.model.spec import Stage
 from sphered.model.status import JobState, StageStatus
+from sphered.records.formats import Format, FormatKind
 from sphered.records.splitting import by_lengths
 from sphered.scheduler.buckets import spread
 from sphered.scheduler.sizes import SMALLEST_SEGMENT
@@ -159,6 +160,8 @@ class StageRun:
         results, given = self.job.results, self.inputs[0]
         if self.stage.segment_size:
             return self.stage.segment_size
+        if self.stage.records and Format.parse(self.stage.records).kind is FormatKind.FILE:
+            return SMALLEST_SEGMENT  # nothing is cut, so no size is worth a commit to note it
         unsaid = SMALLEST_SEGMENT if results.has_earlier else 0
         earlier = results.earlier_facts.segment_sizes.get(self.id, unsaid)
         size = default_segment_size(self.stage, given, self.job.slots, earlier)

@@ -1,7 +1,11 @@
 import os
 from collections import Counter
 
+import pytest
+
+from sphered.jobs.kept_results import MOST_NOTED_SIZES
 from tests.support.jobs import read_files, write_files
+from tests.support.metrics import requests_taken
 from tests.support.waiting import wait_for
 
 DRIVERS = """
@@ -26,6 +30,14 @@ def revisited(job):
     job.run(copy, kept)
     for part in range(3):
         job.run(copy, kept, only=[part])
+    job.publish(job.make(b""))
+
+def idle(segment, out):
+    pass
+
+def iterating(job, stages, records):
+    for _ in range(stages):
+        job.run(idle, job.input, records=records, only=[])
     job.publish(job.make(b""))
 
 def forgetful(job):
@@ -79,3 +91,12 @@ def test_a_part_that_is_kept_in_memory_draws_later_tasks_to_its_node(jobs):
     first, *later = jobs.run(app=driver(jobs, "revisited"), speculate=False).status()["stages"]
     assert len(first["nodes"]) > 1
     assert sum((Counter(stage["nodes"]) for stage in later), Counter()) == first["nodes"]
+
+
+@pytest.mark.parametrize(("records", "noted"), [("file", 0), ("fixed:8", MOST_NOTED_SIZES)])
+def test_segment_sizes_are_noted_only_for_stages_that_cut_and_not_without_end(jobs, records, noted):
+    jobs.given({"a": ""})
+    os.truncate(jobs.folder / "in" / "a", 100 << 20)
+    before = requests_taken(jobs.cluster, "master")
+    jobs.run(app=driver(jobs, "iterating"), params={"stages": noted + 40, "records": records})
+    assert noted <= (requests_taken(jobs.cluster, "master") - before)["SetXattr"] < noted + 20
