@@ -1,6 +1,8 @@
 """What the commands of `sector` and `sphere` share."""
 
+import atexit
 import difflib
+import gc
 import importlib
 import os
 from collections.abc import Awaitable, Callable, Sequence
@@ -56,6 +58,13 @@ class LazyGroup(click.Group):
         self.context_settings.update(help_option_names=["-h", "--help"], max_content_width=100)
         self._lazy = lazy
         self._headings = headings or {}
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        """Runs as the process's program. The garbage collector's usual passes over what the imports
+        make, and again at exit, would take a quarter of a short command's time."""
+        gc.set_threshold(10_000)
+        atexit.register(gc.freeze)
+        return super().__call__(*args, **options)
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return [*self.commands, *self._lazy, "completion"]
