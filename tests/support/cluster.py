@@ -164,12 +164,13 @@ class Cluster(LocalCluster):
 
     def processes(self):
         """Every process of the cluster, workers included, with its service's name."""
+        children = _children_by_parent()  # psutil would read all of /proc for each service
         for pid_file in (self.folder / "run").glob("*.pid"):
-            if pid := processes.running_pid(pid_file):
+            family = list(filter(None, [processes.running_pid(pid_file)]))
+            for pid in family:
+                family += children.pop(pid, [])
                 with contextlib.suppress(psutil.NoSuchProcess):
-                    service = psutil.Process(pid)
-                    for process in [service, *service.children(recursive=True)]:
-                        yield pid_file.stem, process
+                    yield pid_file.stem, psutil.Process(pid)
 
     def run(self, *command, check=True, seconds=120, **options):
         """Runs a program that can find `sector`, `sphere` and this cluster. Output is text."""
@@ -217,6 +218,14 @@ class Cluster(LocalCluster):
         for process in self._launched:
             process.wait()
         shutil.rmtree(self.home, ignore_errors=True)
+
+
+def _children_by_parent():
+    children = {}
+    for pid in psutil.pids():
+        with contextlib.suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb", 0) as stat:
+            children.setdefault(int(stat.read().rpartition(b")")[2].split()[1]), []).append(pid)
+    return children
 
 
 class Job:

@@ -26,8 +26,7 @@ PR_SET_CHILD_SUBREAPER = 36
 _CLIENT = ["sectorfs.client.session.client", "sectorfs.client.paths"]
 _SERVICE = ["sectorfs.base.service"]
 _COMMANDS = ["admin", "main", "restore", "status", "transfer", "trust", "users"]
-# What to import for each program. sphered is left out: a job must give the same results after a
-# restart with another hash seed, and forks would share theirs.
+# What to import for each program.
 IMPORTS = {
     "sector": [*_CLIENT, *(f"sectorfs.cli.{name}" for name in _COMMANDS)],
     "sphere": [*_CLIENT, "sphered.cli.main"],
@@ -35,6 +34,7 @@ IMPORTS = {
     "sectorfs.master": [*_SERVICE, "sectorfs.master.server"],
     "sectorfs.securityd": [*_SERVICE, "sectorfs.securityd.server"],
     "sectorfs.slave": [*_SERVICE, "sectorfs.slave.__main__"],
+    "sphered": [*_SERVICE, "sphered.__main__"],
     "sphered.spe": [*_SERVICE, *_CLIENT, "sphered.spe.host"],
 }
 # Any other variable might have been read as Python started.
@@ -76,6 +76,7 @@ class ForkServers:
         self._conditions = _conditions(os.environ)
         self._network = os.readlink("/proc/thread-self/ns/net")
         self._servers = {}
+        self._sphereds = set()
         self._lock = threading.RLock()
 
     def try_to_start(self, call):
@@ -88,6 +89,11 @@ class ForkServers:
             or _conditions(environment) != self._conditions
         ):
             return False
+        if arguments[0] == "sphered":
+            # Forks share a hash seed, and a job must survive a take-over by a sphered with another.
+            if tuple(arguments) in self._sphereds:
+                return False
+            self._sphereds.add(tuple(arguments))
         request = {
             "arguments": arguments,
             "environment": {name: os.fsdecode(value) for name, value in environment.items()},
