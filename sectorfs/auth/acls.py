@@ -96,6 +96,18 @@ def inherit(default_acl: bytes, mode: int) -> tuple[int, bytes, bytes]:
     return mode & (bits | ~0o777), acl, default_acl if stat.S_ISDIR(mode) else b""
 
 
+def plain_mode(mode: int, acl: bytes) -> int:
+    """A mode for a copy that has no ACL, which gives nobody a right that the ACL denies."""
+    mask = mode >> 3 & 0o7
+    group, others = mask, mode & 0o7
+    for tag, rights, _ in unpack_entries(acl) if mask else ():
+        if tag != GROUP:
+            group &= rights
+        if tag != OWNING_GROUP:
+            others &= rights & mask
+    return mode & ~0o077 | group << 3 | others
+
+
 def searchable_by_readers(acl: bytes) -> bytes:
     """For a folder that stands for a file."""
     entries = unpack_entries(acl)

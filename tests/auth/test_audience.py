@@ -6,7 +6,7 @@ import random
 
 from msgspec.structs import replace
 
-from sectorfs.auth.acls import access_value, checked_value, split_value
+from sectorfs.auth.acls import access_value, checked_value, plain_mode, split_value
 from sectorfs.auth.audience import narrowed, rights_beyond
 from sectorfs.auth.permissions import UserRights
 from sectorfs.protocol.namespace import Attr
@@ -51,3 +51,8 @@ def test_a_narrowed_inode_admits_only_whom_both_admit():
             assert not user.may(result, want) or (user.may(one, want) and user.may(other, want))
         mode, acl = narrowed(one, one)
         assert not rights_beyond(one, replace(one, mode=mode, acl=acl)) & os.R_OK
+
+
+def test_a_plain_mode_admits_nobody_new():
+    for one, _ in pairs():
+        assert not rights_beyond(replace(one, mode=plain_mode(one.mode, one.acl), acl=b""), one)

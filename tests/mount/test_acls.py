@@ -5,11 +5,12 @@ import os
 import random
 import re
 import stat
+import time
 from pathlib import Path
 
 import pytest
 
-from sectorfs.protocol.sessions import Caller
+from sectorfs.protocol.sessions import CACHE_SECONDS, Caller
 from tests.support.acls import (
     ACCESS,
     CAPABILITY,
@@ -21,6 +22,7 @@ from tests.support.acls import (
     folder_on_ext4,
     random_acl,
 )
+from tests.support.metrics import requests_taken
 
 pytestmark = pytest.mark.needs_root
 
@@ -124,14 +126,13 @@ def test_a_change_of_an_acl_holds_on_the_other_mount_when_it_returns(a, b, durab
         os.removexattr(b / "d" / "f", ACCESS)
 
 
-def test_a_file_found_by_a_new_name_does_not_keep_an_old_acl(a, b, cluster):
+def test_a_file_found_by_a_new_name_does_not_keep_an_old_acl(a, b):
     (a / "f").touch()
     os.link(a / "f", a / "g")
     os.setxattr(a / "f", ACCESS, SHARED)
     assert os.getxattr(b / "f", ACCESS) == SHARED
-    with open(a / "f") as file:
-        cluster.shell("sleep 1.1")  # so that the master no longer tells `b` of changes
-        os.removexattr(file.fileno(), ACCESS)
+    time.sleep(CACHE_SECONDS)  # after which the master does not tell `b` of changes
+    os.removexattr(a / "f", ACCESS)
     assert outcome(os.getxattr, b / "g", ACCESS) == "ENODATA"
 
 
@@ -232,3 +233,24 @@ def test_the_guide_shares_a_folder_with_one_colleague(cluster, a):
     cluster.shell(unshare, **as_ana)
     with acting_as(BOB):
         assert outcome((a / "survey" / "new").read_text) == "EACCES"
+
+
+def test_checking_and_writing_a_file_without_an_acl_takes_no_handler(cluster, a):
+    (a / "f").touch()
+    (a / "f").chmod(0o666)
+    before = requests_taken(cluster, "mount")
+    with acting_as(BOB):
+        write(a / "f", 0)
+        assert outcome(os.getxattr, a / "f", ACCESS) == "ENODATA"
+    taken = requests_taken(cluster, "mount") - before
+    assert (taken["write"], taken["getxattr"]) == (1, 0)
+
+
+def test_a_plain_put_or_get_does_not_give_the_mask_to_the_group(cluster, a, tmp_path):
+    tree = "mkdir -m 700 d; (umask 077; echo > d/f); setfacl -R -m u:1002:rwX d"
+    for top in (a, tmp_path):
+        cluster.shell(tree, cwd=top)
+    cluster.sector("put", tmp_path / "d", f"/{a.name}/copy")
+    cluster.sector("get", f"/{a.name}/d", tmp_path / "copy")
+    for copy in (a / "copy", tmp_path / "copy"):
+        assert [path.stat().st_mode & 0o777 for path in (copy, copy / "f")] == [0o700, 0o600]

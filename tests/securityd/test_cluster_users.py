@@ -365,6 +365,12 @@ def test_a_logins_mount_acts_as_the_account_and_ends_with_it(ana, bob, cluster):
     with pytest.raises(PermissionError):
         (mount / bob.home / "diary").read_text()
     assert bob.is_denied(f"ls {mount}")
+    bob.shell(f"setfacl -m u:{ana.uid}:rwx,d:u:{bob.uid}:rwx {bob.home}")
+    assert os.access(mount / bob.home, os.W_OK)
+    script = f"echo > {bob.home}/reply; echo > {ana.home}/own; setfacl -m u:7:r {ana.home}/own"
+    shown = cluster.shell(f"{script}; getfacl -cn {ana.home}/own", cwd=mount, umask=0o077).stdout
+    assert shown.split() == ["user::rw-", "user:7:r--", "group::---", "mask::r--", "other::---"]
+    bob.shell(f"echo >> {bob.home}/reply")
 
     cluster.sector("passwd", "--dir", folder, input=f"{PASSWORD}\nher second password\n")
     wait_for(lambda: cluster.run("cat", mount / ana.home / "new", check=False).stdout == "hers")

@@ -10,6 +10,7 @@ from typing import Protocol
 
 import trio
 
+from sectorfs.auth.acls import split_value
 from sectorfs.base import linux
 from sectorfs.client.files.file import File
 from sectorfs.client.files.files import Files
@@ -48,14 +49,25 @@ class FileInfo:
     nlink: int = field(compare=False, repr=False)
     rdev: int = field(compare=False, repr=False)
     device: int = field(compare=False, repr=False, default=0)  # of the local disk that has it
+    acl: bytes = field(compare=False, repr=False, default=b"")  # as in Attr
 
     @classmethod
-    def of(cls, found: Attr | os.stat_result) -> "FileInfo":
-        if isinstance(found, Attr):
-            rest = found.uid, found.gid, found.nlink, found.rdev
-            return cls(found.mode, found.size, found.mtime, found.ino, found.ctime, *rest)
+    def of(cls, found: Attr) -> "FileInfo":
+        rest = found.uid, found.gid, found.nlink, found.rdev, 0, found.acl
+        return cls(found.mode, found.size, found.mtime, found.ino, found.ctime, *rest)
+
+    @classmethod
+    def of_local(cls, path: bytes, *, follow: bool) -> "FileInfo":
+        found, acl = os.stat(path, follow_symlinks=follow), b""
+        try:
+            acl = split_value(os.getxattr(path, ACL_XATTR, follow_symlinks=follow))[1]
+        except OSError as error:
+            if error.errno not in (errno.ENODATA, errno.EOPNOTSUPP):
+                raise
         first = found.st_mode, found.st_size, found.st_mtime_ns, found.st_ino, found.st_ctime_ns
-        return cls(*first, found.st_uid, found.st_gid, found.st_nlink, found.st_rdev, found.st_dev)
+        return cls(
+            *first, found.st_uid, found.st_gid, found.st_nlink, found.st_rdev, found.st_dev, acl
+        )
 
 
 class CopiedFile(Protocol):
@@ -99,11 +111,11 @@ class LocalSide:
     """The local disk, as the source or the target of a copy."""
 
     async def info(self, path: bytes, *, follow: bool = False) -> FileInfo:
-        return FileInfo.of(os.stat(path, follow_symlinks=follow))
+        return FileInfo.of_local(path, follow=follow)
 
     async def children(self, folder: bytes) -> dict[bytes, FileInfo]:
         with os.scandir(folder) as entries:
-            return {each.name: FileInfo.of(each.stat(follow_symlinks=False)) for each in entries}
+            return {each.name: FileInfo.of_local(each.path, follow=False) for each in entries}
 
     def prefetch(self, files: list[FileInfo]) -> None:
         """Opening a local file takes no round trip."""

@@ -8,6 +8,7 @@ import stat
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
+from sectorfs.auth.acls import plain_mode
 from sectorfs.base.tasks import open_tasks
 from sectorfs.client.transfer.archive import AttributeCopy
 from sectorfs.client.transfer.contents import PARTIAL_NAME, PERMISSIONS, FileCopy, partial_name
@@ -30,9 +31,9 @@ class PathPair:
     info: FileInfo
     existing: FileInfo | None  # at the target
 
-    @property
-    def folder_mode(self) -> int:
-        return self.info.mode & (PERMISSIONS | stat.S_ISVTX)
+    def folder_mode(self, *, with_acl: bool) -> int:
+        mode = self.info.mode if with_acl else plain_mode(self.info.mode, self.info.acl)
+        return mode & (PERMISSIONS | stat.S_ISVTX)
 
     @property
     def identity(self) -> tuple[int, int]:
@@ -167,7 +168,7 @@ class TreeCopy:
 
     async def _reopen(self, folder: PathPair) -> None:
         """A folder that was there keeps its own mode, unless an earlier copy gave it that."""
-        mode = folder.folder_mode
+        mode = folder.folder_mode(with_acl=bool(self._archive))
         read_only = mode & stat.S_IRWXU != stat.S_IRWXU
         if folder.target_has(UNFINISHED) or (read_only and folder.target_has(mode | UNFINISHED)):
             self._unfinished.add(folder.target)
@@ -187,7 +188,7 @@ class TreeCopy:
             await self._set_attributes(folder, folder.target)
         elif folder.target in self._unfinished:
             await self._target.set_mode_and_time(
-                folder.target, folder.folder_mode, folder.info.mtime
+                folder.target, folder.folder_mode(with_acl=False), folder.info.mtime
             )
 
     async def _set_attributes(self, pair: PathPair, path: bytes) -> None:
@@ -196,7 +197,8 @@ class TreeCopy:
             if failure := await self._archive.finish(info, pair.source, path):
                 self.outcome.failures.append(_describe(pair, failure))
         elif not stat.S_ISLNK(info.mode):
-            await self._target.set_mode_and_time(path, info.mode & PERMISSIONS, info.mtime)
+            mode = plain_mode(info.mode, info.acl) & PERMISSIONS
+            await self._target.set_mode_and_time(path, mode, info.mtime)
 
     async def _copy(self, pair: PathPair, advance: Callable[[int], object]) -> None:
         if stat.S_ISREG(pair.info.mode):
