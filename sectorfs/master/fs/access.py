@@ -73,10 +73,14 @@ class EffectiveUser(UserRights):
         self._access.authority.check_privilege(self.uid, inode.ino, want)
 
     def is_let_in(self, inode: Owned) -> bool:
-        """overlayfs uses its own folders with the caller's uid and the mounter's capabilities,
-        which FUSE does not pass on. A trusted kernel has checked those, and its word is taken if
-        its host could have acted as the folder's owner anyway."""
-        if inode.mode & ~stat.S_ISGID != stat.S_IFDIR or not self.path_checked:
+        """overlayfs makes its work folders and its unfinished copies with no rights, and uses them
+        by the mounter's capabilities, which FUSE does not pass on. A trusted kernel has checked
+        those. Its word is taken only where its host could have changed the mode anyway."""
+        if inode.mode & 0o777 or not self.path_checked:
+            return False
+        if inode.uid == self.uid:
+            return True
+        if not stat.S_ISDIR(inode.mode):
             return False
         owner = Caller(inode.uid, self.caller.gid)
         if self._access.authority.user(self.session.peer, owner).uid != inode.uid:

@@ -1,4 +1,4 @@
-"""The one case in which the master takes a trusted kernel's word against a folder's mode."""
+"""The cases in which the master takes a trusted kernel's word against a folder's mode."""
 
 import errno
 import stat
@@ -14,6 +14,15 @@ async def test_a_trusted_kernel_is_let_into_the_work_folder_of_an_overlay(master
     work = await alice.mkdir("work", 0)
     mount = await master.visit(BOB, Role.HOST, caches=True)
     assert (await mount.ask(MakeNode, work.ino, b"f", stat.S_IFREG)).uid == BOB.uid
+
+
+async def test_it_is_let_into_what_its_caller_owns_if_that_has_no_rights_at_all(master, root):
+    mount = await master.visit(BOB, Role.HOST, caches=True)
+    await mount.mkdir("copy", 0)
+    await mount.set_xattr("copy", b"user.overlay.origin", b"")
+    await mount.change("copy", mode=0o500)
+    with refused(errno.EACCES):
+        await mount.set_xattr("copy", b"user.overlay.origin", b"")
 
 
 @pytest.mark.parametrize(
