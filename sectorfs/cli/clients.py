@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from sectorfs.cli.common import config_option, run_with_client, table
+from sectorfs.cli.common import config_option, load_client_config, run_with_client, table
+from sectorfs.cli.status_source import lacks_credentials, no_credentials
 from sectorfs.protocol.client_texts import describe_client, describe_state, one_line
 from sectorfs.protocol.clients import ClientSummary, DescribeClient, EvictClient, ListClients
 from sectorfs.protocol.sessions import Caller, client_id
@@ -24,6 +25,8 @@ def clients(config: Path | None, id: str | None) -> None:
     sector clients
     sector clients 3f9a1c20b7e4
     """
+    if lacks_credentials(settings := load_client_config(config)):
+        raise no_credentials(settings, "without them only the mount's .cluster/clients shows this")
     if id is not None:
         request = DescribeClient(_caller(), _normal(id))
         details = run_with_client(config, lambda client: client.call(request))
@@ -52,6 +55,8 @@ def evict(config: Path | None, id: str) -> None:
         await client.call(EvictClient(_caller(), details.summary.id))
         return details.summary
 
+    if lacks_credentials(settings := load_client_config(config)):
+        raise no_credentials(settings, "only an admin may evict a client")
     evicted = run_with_client(config, work)
     click.echo(f"Evicted {evicted.id} on {one_line(evicted.process.host or evicted.address)}.")
 

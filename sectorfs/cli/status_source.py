@@ -3,20 +3,22 @@
 On a trusted host only root may read the credentials, since they can act as any user.
 """
 
-import contextlib
 import errno
 import os
+import subprocess
 from pathlib import Path
+from subprocess import DEVNULL, PIPE
+from typing import cast
 
 from sectorfs.base.config import ClientConfig
 from sectorfs.base.locations import IDENTITY_FILE
 from sectorfs.base.mounts import mount_table
 from sectorfs.cli.common import load_client_config, run_with_client
-from sectorfs.errors import SectorError
+from sectorfs.errors import SectorError, Unreachable
 from sectorfs.protocol.services import STATUS_FILE, MountedStatus, StatusReport
 from sectorfs.wire.framing import unpack
 
-MAX_REPORT = 16 << 20
+ANSWER_SECONDS = 10.0
 
 
 def get_report(given: Path | None) -> StatusReport:
@@ -64,12 +66,21 @@ def _mounts() -> list[Path]:
 
 
 def _read(mount: Path) -> MountedStatus | None:
-    """None if the mount is dead, or closed to this user."""
-    path = mount / ".cluster" / STATUS_FILE
-    with contextlib.suppress(OSError), path.open("rb") as file:
-        status: MountedStatus = unpack(file.read(MAX_REPORT), MountedStatus)
-        return status
-    return None
+    """None if the mount is dead, or closed to this user.
+
+    Without a master, the kernel waits for the mount's deadline on its way to the file. A process
+    cannot end during that wait, so another one reads.
+    """
+    command = ["cat", "--", str(mount / ".cluster" / STATUS_FILE)]
+    reader = subprocess.Popen(command, stdin=DEVNULL, stdout=PIPE, stderr=DEVNULL)
+    try:
+        packed = reader.communicate(timeout=ANSWER_SECONDS)[0]
+    except subprocess.TimeoutExpired:
+        reader.kill()
+        raise Unreachable(
+            f"the mount on {mount} gave no status in {ANSWER_SECONDS:.0f} s. Is the master running?"
+        ) from None
+    return None if reader.returncode else cast(MountedStatus, unpack(packed, MountedStatus))
 
 
 def _report_in(status: MountedStatus, mount: Path) -> StatusReport:

@@ -12,7 +12,7 @@ from sectorfs.protocol.services import MountedStatus
 from sectorfs.protocol.sessions import Caller
 from sectorfs.wire.framing import pack
 
-ANSWER_SECONDS = 10.0
+ANSWER_SECONDS = 5.0  # less than the command waits for the mount
 
 
 @dataclass(frozen=True)
