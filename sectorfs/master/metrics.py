@@ -64,7 +64,7 @@ def _of_slaves(term: Term) -> list[Metric]:
 
 
 def _of_services(roster: Roster) -> list[Metric]:
-    masters = Counter({state: 0 for state in ServiceState if state is not ServiceState.RUNNING})
+    masters = Counter[str]({state: 0 for state in ServiceState if state != ServiceState.RUNNING})
     masters.update(one.state for one in roster.services if one.role is Role.MASTER)
     running = {(one.role, one.name, one.version): 1 for one in roster.services if one.version}
     return [

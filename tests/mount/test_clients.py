@@ -42,6 +42,8 @@ def test_a_file_made_or_opened_under_a_lease_has_its_holder(cluster, a, b, durab
         who = f"uid {os.geteuid()}, pid {os.getpid()}"
         if asker == "b":
             text = me.read_text()
+            kind = "folder" if durability == "fsync" else "names"
+            assert f"lease: {kind}: /{a.name}\n" in text
             assert f"open: writing, {who}: /{a.name}/new\n" in text
             assert f"open: reading, {who}: /{a.name}/5\n" in text
         assert holders(seen / "5") == {me.name: f"open for reading, {who}"}

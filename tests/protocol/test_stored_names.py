@@ -34,6 +34,7 @@ REQUESTS = """
     AddAccount ChangeAccount RemoveAccount ChangeRules MakeToken Revoke GetOverview OpenSession
     Reassert EndSession Invalidate Announce WatchServices RunTask EndJob DescribeHost Progress
     Locate Retarget DriverCall DescribeJob OpenStream MakeStream ListParts ReadStream
+    ReportUse ListClients DescribeClient EvictClient GetRoster
     StartStage RunStage WatchStage Publish Release WriteFile ReadFile
 """
 
@@ -53,6 +54,8 @@ MAPS = {
     "mount_point first_round",
     "standing": "first inputs outputs awaits_files",
     "job notes: a run's facts": "segment_sizes inputs",
+    "sessions: a client": "process address mount_point started",
+    "sessions: a client's process": "host user uid program pid version",
     "settings: standbys": "timeline names promoted synchronous_names",
     "settings: the cluster's size": "slaves hosts one_host_accepted",
     "settings: the policy": "version cluster accounts barred_uids accounts_required slave_ranges "

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 import trio
 from msgspec.structs import replace
 
+from sectorfs.base.sizes import counted
 from sectorfs.base.tasks import open_tasks
 from sectorfs.errors import SectorError, quoted
 from sectorfs.master.clients.paths import VisiblePaths
@@ -153,7 +154,7 @@ class ClientService:
             what = (
                 f"evicted the client {client.id} ({client.certificate} on "
                 f"{one_line(client.process.host)}, {client.address}), "
-                f"with {len(locks)} locks and {len(leases)} leases"
+                f"with {counted(len(locks), 'lock')} and {counted(len(leases), 'lease')}"
             )
             log.warning("uid %d of %s %s", request.caller.uid, connection.peer, what)
             self._authority.audit(Event.CHANGE, connection.peer, what)

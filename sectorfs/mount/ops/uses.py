@@ -4,8 +4,6 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterable
 
-import trio
-
 from sectorfs.client.changes.logged_file import LoggedFile
 from sectorfs.client.files.file import File
 from sectorfs.client.files.files import Files
@@ -24,8 +22,8 @@ async def list_open(files: Files, openings: Openings, ino: int) -> list[FileUse]
     is_logged = (isinstance(file, LoggedFile) and not file.file for file, _ in openings())
     if not ino and any(is_logged) and files.before_commit_all:
         # The master can show no path for a file whose name is still in the log.
-        with trio.move_on_after(SEND_SECONDS), contextlib.suppress(SectorError):
-            await files.before_commit_all()
+        with contextlib.suppress(SectorError):
+            await files.before_commit_all(SEND_SECONDS)
     process = functools.cache(lambda thread: process_of(thread) or thread)
     uses = (
         FileUse(file.ino, file.writable, file.opener.uid, process(thread))

@@ -160,7 +160,7 @@ async def test_eviction_frees_locks_and_leases_at_once_and_for_good(master, root
     await root.commit(mine)
     assert trio.current_time() - began < 0.2
     assert caplog.text.count(f"evicted the client {id_of(alice)}") == 1
-    assert "with 1 locks and 2 leases" in caplog.text
+    assert "with 1 lock and 2 leases" in caplog.text
     for late in (SetLock(opened.handle, FLOCK), ApplyBatch([LoggedSetAttr(1, folder, 0)], [])):
         with refused(errno.EHOSTUNREACH):
             await alice.call(late)
