@@ -286,8 +286,9 @@ class LoggedOpenFiles:
             written,
             written,
         ):
-            mode, times = stat.S_IMODE(attr.mode), {"atime": attr.atime, "mtime": attr.mtime}
-            batch.changes.append(LoggedSetAttr(attr.ctime, attr.ino, mode, **times))
+            mode = stat.S_IMODE(attr.mode)
+            change = LoggedSetAttr(attr.ctime, attr.ino, mode, atime=attr.atime, mtime=attr.mtime)
+            batch.changes.append(change)
 
     def _take_handle(
         self, file: LoggedFile, first: FirstWrite | None, was_bundled: bool, opened: Opened | None
