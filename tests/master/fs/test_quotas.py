@@ -154,6 +154,18 @@ async def test_a_removed_file_counts_while_it_is_open_even_without_its_folder(ma
     await alice.commit(other, 0, 100)
 
 
+async def test_a_file_without_a_name_counts_once_before_and_after_it_gets_one(root, alice):
+    folder = await limited(root, count=b"1")
+    opened = await alice.ask(files.Create, folder, b"", 0o600, unnamed=True)
+    await alice.commit(opened, 0, 100)
+    with refused(errno.EDQUOT):
+        await alice.commit(opened, 100, 1)
+    with refused(errno.EDQUOT):
+        await alice.ask(files.Create, folder, b"", 0o600, unnamed=True)
+    await alice.ask(namespace.Link, opened.attr.ino, folder, b"named")
+    assert await get(alice, "q", USAGE_XATTR) == b"100 1"
+
+
 async def test_a_write_waits_for_a_close_that_is_on_its_way(master, root, alice):
     async def close_late():
         await trio.sleep(enforcer.CLOSING_SECONDS / 2)

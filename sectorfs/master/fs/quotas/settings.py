@@ -17,7 +17,7 @@ from sectorfs.master.meta.changes import EntryAdded
 from sectorfs.master.meta.inode import Inode
 from sectorfs.master.meta.store.store import Store
 from sectorfs.master.meta.tree import Tree
-from sectorfs.master.replicas.placement import DEFAULT_COPIES
+from sectorfs.master.replicas.catalog import DEFAULT_COPIES
 from sectorfs.master.replicas.policies import Policies
 from sectorfs.master.sessions.session import SessionState
 from sectorfs.protocol.namespace import ROOT_INO, WORK_INO

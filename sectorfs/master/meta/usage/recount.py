@@ -100,7 +100,7 @@ class Recount:
         self._changed.discard(number)
         page = self._pages[number] = _CountedPage({}, {})
         span = number * PAGE, (number + 1) * PAGE
-        links = dict(self._store.rows(_LINKS, *span))
+        links: dict[int, bytes] = dict(self._store.rows(_LINKS, *span))
         for ino, nlink, is_folder, parent, uid, size, policies in self._store.rows(_INODES, *span):
             if not nlink or ino in self._ledger.tops:
                 continue
