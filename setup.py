@@ -18,7 +18,7 @@ def libfuse_flags(kind: str) -> list[str]:
 hooks = Extension(
     "sectorfs.mount.kernel._hooks",
     ["sectorfs/mount/kernel/_hooks.c"],
-    depends=["sectorfs/mount/kernel/_new_requests.h"],
+    depends=["sectorfs/mount/kernel/_new_requests.h", "sectorfs/mount/kernel/_replies.h"],
     extra_compile_args=libfuse_flags("--cflags"),
     library_dirs=libfuse_flags("--variable=libdir"),
     libraries=["fuse3", "dl"],

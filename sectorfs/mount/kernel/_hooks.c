@@ -17,6 +17,7 @@
 #include <sys/ioctl.h>
 
 #include "_new_requests.h"
+#include "_replies.h"
 
 #define MAX_BACKGROUND 64 /* requests that no caller waits for, such as read-ahead */
 #define PROBE_BUCKETS 1024
@@ -36,7 +37,7 @@ static int replies_statx; /* the next reply with attributes does, with this birt
 static long long birth_time;
 static int probe_watchers[PROBE_BUCKETS]; /* by inode; a collision costs only time */
 
-/* Requests that are answered from Python, by the reply functions below. */
+/* Requests that are answered from Python, by the functions of _replies.h. */
 
 static void submit(fuse_req_t request, const char *name, const char *format, ...)
 {
@@ -324,13 +325,7 @@ int fuse_reply_attr(fuse_req_t request, const struct stat *attr, double seconds)
     return real(request, attr, seconds);
 }
 
-/* The module. A request is known by its address, and must get exactly one reply. */
-
-static int to_request(PyObject *number, fuse_req_t *request)
-{
-    *request = PyLong_AsVoidPtr(number);
-    return !PyErr_Occurred();
-}
+/* The module. */
 
 static PyObject *attach(PyObject *module, PyObject *args)
 {
@@ -374,73 +369,6 @@ static PyObject *watch_probes(PyObject *module, PyObject *args)
     if (!PyArg_ParseTuple(args, "Ki", &ino, &change))
         return NULL;
     probe_watchers[ino % PROBE_BUCKETS] += change;
-    Py_RETURN_NONE;
-}
-
-static PyObject *reply_error(PyObject *module, PyObject *args)
-{
-    fuse_req_t request;
-    int code;
-    if (!PyArg_ParseTuple(args, "O&i", to_request, &request, &code))
-        return NULL;
-    fuse_reply_err(request, code);
-    Py_RETURN_NONE;
-}
-
-static PyObject *reply_lock(PyObject *module, PyObject *args)
-{
-    fuse_req_t request;
-    int kind, pid;
-    long long start, length;
-    if (!PyArg_ParseTuple(args, "O&iLLi", to_request, &request, &kind, &start, &length, &pid))
-        return NULL;
-    struct flock lock = {.l_type = kind, .l_start = start, .l_len = length, .l_pid = pid};
-    fuse_reply_lock(request, &lock);
-    Py_RETURN_NONE;
-}
-
-static PyObject *reply_offset(PyObject *module, PyObject *args)
-{
-    fuse_req_t request;
-    long long offset;
-    if (!PyArg_ParseTuple(args, "O&L", to_request, &request, &offset))
-        return NULL;
-    fuse_reply_lseek(request, offset);
-    Py_RETURN_NONE;
-}
-
-static PyObject *reply_count(PyObject *module, PyObject *args)
-{
-    fuse_req_t request;
-    Py_ssize_t count;
-    if (!PyArg_ParseTuple(args, "O&n", to_request, &request, &count))
-        return NULL;
-    fuse_reply_write(request, count);
-    Py_RETURN_NONE;
-}
-
-static PyObject *reply_flags(PyObject *module, PyObject *args)
-{
-    fuse_req_t request;
-    unsigned flags;
-    int is_wide;
-    if (!PyArg_ParseTuple(args, "O&Ii", to_request, &request, &flags, &is_wide))
-        return NULL;
-    struct fsxattr wide = {.fsx_xflags = (flags & FS_IMMUTABLE_FL ? FS_XFLAG_IMMUTABLE : 0) |
-                                         (flags & FS_APPEND_FL ? FS_XFLAG_APPEND : 0)};
-    if (is_wide)
-        fuse_reply_ioctl(request, 0, &wide, sizeof wide);
-    else
-        fuse_reply_ioctl(request, 0, &flags, sizeof flags);
-    Py_RETURN_NONE;
-}
-
-static PyObject *reply_ioctl_done(PyObject *module, PyObject *args)
-{
-    fuse_req_t request;
-    if (!PyArg_ParseTuple(args, "O&", to_request, &request))
-        return NULL;
-    fuse_reply_ioctl(request, 0, NULL, 0);
     Py_RETURN_NONE;
 }
 
