@@ -3,7 +3,7 @@
 set -euo pipefail
 prepared=$PWD/build/qemu
 KERNEL_TESTS=(
-    tests/mount/test_{coherence,followers,appends,guarded,contested_names}.py
+    tests/mount/test_{coherence,followers,appends,guarded,contested_names,linux_calls}.py
     tests/spe/test_objects.py
 )
 

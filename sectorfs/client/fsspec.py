@@ -87,6 +87,11 @@ class SectorFileSystem(AbstractFileSystem):  # type: ignore[misc]
     def modified(self, path: str) -> datetime.datetime:
         return datetime.datetime.fromtimestamp(self.info(path)["mtime"], datetime.UTC)
 
+    def created(self, path: str) -> datetime.datetime:
+        if not (btime := self._stat(self._strip_protocol(path)).btime):
+            raise OSError(errno.ENODATA, "it was made before birth times were kept", path)
+        return datetime.datetime.fromtimestamp(btime / 1e9, datetime.UTC)
+
     def mkdir(self, path: str, create_parents: bool = True, **_: Any) -> None:
         entry = self._entry(path, make_folders=create_parents)
         self._run(path, self._paths.make_folder, entry, 0o777, local_umask())

@@ -231,3 +231,19 @@ def test_a_default_acl_takes_the_place_of_the_umask(cluster, fs, top, folder):
         os.umask(before)
     made = [folder / name / path for name in ("plain", "shared") for path in ("new", "new/f")]
     assert [path.stat().st_mode & 0o777 for path in made] == [0o700, 0o600, 0o770, 0o660]
+
+
+@pytest.mark.needs_root
+def test_an_append_only_file_takes_only_appends_and_keeps_its_birth_time(fs, top, folder):
+    fs.pipe(path := f"{top}/log", b"one")
+    born = fs.created(path)
+    subprocess.run(["chattr", "+a", folder / "log"], check=True)
+    try:
+        with fs.open(path, "ab") as file:
+            file.write(b", two")
+        with pytest.raises(PermissionError, match="append-only"):
+            fs.pipe(path, b"other")
+    finally:
+        subprocess.run(["chattr", "-a", folder / "log"], check=True)
+    assert fs.cat(path) == b"one, two"
+    assert fs.created(path) == born < fs.modified(path)

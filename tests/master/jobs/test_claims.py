@@ -3,9 +3,18 @@ import stat
 
 import pytest
 import trio
+from msgspec.structs import replace
 
 from sectorfs.protocol.jobs import CheckOutput, ClaimRun, PublishOutput, WatchRuns, WriteResult
-from sectorfs.protocol.namespace import JOBS_INO, ROOT_INO, WORK_INO, Lookup, MakeNode, RemoveTree
+from sectorfs.protocol.namespace import (
+    APPEND_ONLY,
+    JOBS_INO,
+    ROOT_INO,
+    WORK_INO,
+    Lookup,
+    MakeNode,
+    RemoveTree,
+)
 from sectorfs.wire.identity import Role
 from tests.support.master import SESSION_TIMEOUT, on_both_stores, refused
 
@@ -69,6 +78,17 @@ async def test_an_output_cannot_fill_the_empty_trash(alice, sphered):
     run, _ = await prepare(alice, sphered)
     with refused(errno.EROFS):
         await sphered.call(CheckOutput(run.id, ROOT_INO, b".trash"))
+
+
+async def test_an_output_replaces_nothing_that_chattr_protects(root, alice, sphered):
+    await sphered.call((await prepare(alice, sphered))[1])
+    await alice.mkdir("empty")
+    await root.change("empty", flags=APPEND_ONLY)
+    await root.change("out/part-1", flags=APPEND_ONLY)
+    _, publish = await prepare(alice, sphered, overwrite=True)
+    for request in (publish, replace(publish, new_name=b"empty")):
+        with refused(errno.EPERM, "append-only"):
+            await sphered.call(request)
 
 
 async def test_overwrite_replaces_a_jobs_output_once_and_frees_it(master, root, alice, sphered):
