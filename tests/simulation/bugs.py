@@ -10,6 +10,7 @@ from sectorfs.master.fs.leases import LeaseManager
 from sectorfs.master.fs.locks import LockManager
 from sectorfs.master.meta.history.versions import VersionHistory
 from sectorfs.master.meta.store.database import Sqlite
+from sectorfs.master.meta.usage.ledger import UsageLedger
 from sectorfs.master.sessions.dispatcher import SessionDispatcher
 from sectorfs.master.sessions.invalidation import Invalidator
 from sectorfs.master.sessions.sessions import Sessions
@@ -72,7 +73,12 @@ def evict_by_hanging_up():
     _replace(Sessions, "evict", lambda sessions, session: sessions._disconnect(session, "evicted"))
 
 
+def count_no_new_file():
+    _replace(UsageLedger, "_inode_created", lambda *_: None)
+
+
 BUGS = {
+    "usage": count_no_new_file,
     "eviction": evict_by_hanging_up,
     "leases": accept_commits_without_the_lease,
     "invalidation": acknowledge_before_mounts_have_heard,

@@ -44,6 +44,7 @@ def test_a_seed_replays_exactly():
         ("prefetch", "scans", "close-to-open"),
         ("history", "snapshots", "a snapshot (?:never changes|lasts until it is dropped)"),
         ("eviction", "evictions", "an eviction frees the locks at once"),
+        ("usage", "once", "fsck is clean"),
         ("once", "once", "a request applies once"),
         ("recall", "builds", "every call that has returned is seen"),
     ],
