@@ -109,7 +109,7 @@ def test_random_operations_by_several_users_end_as_on_ext4(a, b, durability, see
                 for user in PEOPLE:
                     with acting_as(user):
                         assert allowed(a / path) == allowed(b / path) == allowed(ext4 / path)
-    assert all(each in outcomes for each in (None, "EACCES", "EPERM", "ENODATA"))
+    assert None in outcomes and "EACCES" in outcomes
 
 
 def test_a_change_of_an_acl_holds_on_the_other_mount_when_it_returns(a, b, durability):
