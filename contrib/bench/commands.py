@@ -44,7 +44,9 @@ def awk(report: Report) -> None:
             os.sync()
             local.append(timed(partial(cluster.shell, xargs, cwd=logs, env=environment)))
             spec = {"input": "logs", "output": f"errors-{number}", "records": "lines"}
-            ours.append(time_job(cluster, f"awk-{number}", {**spec, "command": AWK}))
+            spec["command"] = AWK
+            # Looking for `.done` takes CPU from the job, which cannot be quicker than xargs.
+            ours.append(time_job(cluster, f"awk-{number}", spec, least=min(local)))
             parts = sorted((cluster.mount / spec["output"]).iterdir())
             if digest_of(parts) != digest_of(sorted(logs.glob("*.out"))):
                 raise SystemExit("Sphere's output differs from that of xargs")

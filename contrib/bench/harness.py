@@ -100,10 +100,13 @@ def drop_caches() -> None:
     Path("/proc/sys/vm/drop_caches").write_text("3")
 
 
-def time_job(cluster: Cluster, name: str, spec: dict[str, object], seconds: float = 1800) -> float:
-    """Seconds from dropping the spec to `.done`."""
+def time_job(
+    cluster: Cluster, name: str, spec: dict[str, object], seconds: float = 1800, least: float = 0
+) -> float:
+    """Seconds from dropping the spec to `.done`. It does not look for the first `least` of them."""
     start = time.perf_counter()
     job = cluster.submit(name, spec)
+    time.sleep(least)
     looks = itertools.count(1)
     while not job.path("done").exists():
         elapsed = time.perf_counter() - start
