@@ -23,12 +23,16 @@ from tests.support import fork_server
 
 PR_SET_CHILD_SUBREAPER = 36
 
-_CLIENT = ["sectorfs.client.session.client", "sectorfs.client.paths"]
-_SERVICE = ["sectorfs.base.service"]
+_CLIENT = ["encodings.idna", "pkgutil", "sectorfs.client.session.client", "sectorfs.client.paths"]
+_SERVICE = ["encodings.idna", "sectorfs.base.service"]
 _COMMANDS = ["admin", "main", "restore", "status", "transfer", "trust", "users"]
 # What to import for each program.
 IMPORTS = {
-    "sector": [*_CLIENT, *(f"sectorfs.cli.{name}" for name in _COMMANDS)],
+    "sector": [
+        *_CLIENT,
+        "multiprocessing.synchronize",
+        *(f"sectorfs.cli.{name}" for name in _COMMANDS),
+    ],
     "sphere": [*_CLIENT, "sphered.cli.main"],
     "sectorfs.cli": [*_SERVICE, "sectorfs.cli.main", "sectorfs.cli.mount", "sectorfs.mount.daemon"],
     "sectorfs.master": [*_SERVICE, "sectorfs.master.server"],
