@@ -1,4 +1,7 @@
-"""The version of the running code. The package's metadata is slow to read, and after an upgrade it
-names the code on the disk instead."""
+"""The release's number. pyproject.toml reads it from here.
 
-VERSION = "0.1.0"
+Programs use this and not the package's metadata, which is slow to read, and which after an upgrade
+names the code on the disk instead of the code that runs.
+"""
+
+VERSION = "0.2.0"

@@ -2,6 +2,7 @@
 
 import click
 
+from sectorfs.base.version import VERSION
 from sectorfs.cli.common import LazyGroup
 
 COMMANDS = {
@@ -51,7 +52,7 @@ HEADINGS = {
 
 
 @click.group("sector", cls=LazyGroup, lazy=COMMANDS, headings=HEADINGS)
-@click.version_option(package_name="sector-sphere", prog_name="sector")
+@click.version_option(VERSION, prog_name="sector")
 def main() -> None:
     """Run, mount and look after a Sector cluster.
 

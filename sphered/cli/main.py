@@ -9,6 +9,7 @@ from pathlib import Path
 import click
 import msgspec
 
+from sectorfs.base.version import VERSION
 from sectorfs.cli.common import LazyGroup, config_option, table
 from sectorfs.errors import quoted
 from sphered.api.find_spool import find_spool
@@ -36,7 +37,7 @@ timeout_option = click.option(
 
 
 @click.group("sphere", cls=LazyGroup, lazy=COMMANDS)
-@click.version_option(package_name="sector-sphere", prog_name="sphere")
+@click.version_option(VERSION, prog_name="sphere")
 def main() -> None:
     """Run parallel jobs on the files in Sector.
 

@@ -5,7 +5,6 @@ comes out differently the second time, the job is replayed, and finds no commits
 """
 
 import functools
-import importlib.metadata
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +15,7 @@ from msgspec.structs import replace
 
 from sectorfs.base.backoff import Backoff
 from sectorfs.base.tasks import open_tasks
+from sectorfs.base.version import VERSION
 from sectorfs.errors import Fenced, SectorError
 from sectorfs.protocol.extents import NewExtent
 from sectorfs.wire.framing import MAX_BODY, pack
@@ -41,7 +41,6 @@ BATCHES_PER_SLOT = 2  # offered at once: one that runs, and one that waits or is
 RECOUNT_SECONDS = 0.5  # in which more SPEs may have joined
 RETRY_PAUSES = Backoff(0.1, 10.0, factor=2)
 
-VERSION = importlib.metadata.version("sector-sphere")  # built-in UDFs may change with it
 NOTHING = CommittedSegment(SegmentResult(), WorkFile(0, 0))
 
 
@@ -66,6 +65,7 @@ class TaskSet:
         is_from_before = self._workspace.resumed and self._workspace.has_any(f"{self.key}.")
         self._folder = self._workspace if is_from_before else self._results.own
         self._store = CommitStore(self._folder, self.key, durable=not self.options.copies)
+        # Built-in UDFs may change with the version.
         surroundings = VERSION, self.job.pool.noun, self._workspace.caller.gid
         files = self.options.attachments.parts
         self._keys = SegmentKeys(self.options.task, files, surroundings)

@@ -11,6 +11,7 @@ from click.testing import CliRunner
 from contrib.reference import contexts, sector, sphere
 from sectorfs.auth.recovery import RecoveryKey
 from sectorfs.base.locations import default_local_folder
+from sectorfs.base.version import VERSION
 from sectorfs.cli.fstab import mount_arguments
 from tests.support.cluster import PROGRAMS
 
@@ -25,7 +26,9 @@ CLIENTS = [
 
 @pytest.mark.parametrize("program", [sector, sphere])
 def test_version_and_help(program):
-    assert f"{program.name}, version 0." in CliRunner().invoke(program, ["--version"]).output
+    assert (
+        CliRunner().invoke(program, ["--version"]).output == f"{program.name}, version {VERSION}\n"
+    )
     assert CliRunner().invoke(program, ["help", "completion"]).output.startswith("Usage:")
     assert "..." not in CliRunner().invoke(program, ["-h"]).output.partition("Options")[2]
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from sectorfs.base.version import VERSION
 from tests.support.installing import ROOT, make_environment
 
 ORDINARY = {"user": 2001, "group": 2001, "extra_groups": []}
@@ -70,3 +71,8 @@ def test_its_programs_run_a_job_from_the_spool(place):
 @pytest.mark.skipif(sys.base_prefix != "/usr", reason="needs a Python that all users may run")
 def test_an_ordinary_user_runs_a_job_with_no_mount(place):
     assert result_of(WITH_NO_MOUNT, place, "ordinary", **ORDINARY) == "6\n"
+
+
+def test_the_wheel_has_the_codes_version_and_the_changelog_starts_with_it(wheel):
+    assert wheel.name.split("-")[1] == VERSION
+    assert (ROOT / "CHANGELOG.md").read_text().startswith(f"# Changelog\n\n## {VERSION}\n")

@@ -1,8 +1,6 @@
 """Answering one scrape with prometheus_client, in a thread."""
 
 import contextlib
-import functools
-import importlib.metadata
 import socket
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -16,6 +14,7 @@ from prometheus_client.registry import Collector
 
 from sectorfs.base.locations import IDENTITY_FILE
 from sectorfs.base.metrics import Metric, gather
+from sectorfs.base.version import VERSION
 
 Family = CounterMetricFamily | GaugeMetricFamily
 
@@ -29,7 +28,7 @@ class _DaemonCollector(Collector):
 
     def collect(self) -> Iterator[Family]:
         yield from map(_family, trio.from_thread.run(gather, trio_token=self._loop))
-        yield _family(Metric("build_info", "Always 1", {_version(): 1}, ("version",)))
+        yield _family(Metric("build_info", "Always 1", {VERSION: 1}, ("version",)))
         with contextlib.suppress(OSError, ValueError):  # a logout deletes the file
             pem = (self._credentials / IDENTITY_FILE).read_bytes()
             ends = x509.load_pem_x509_certificate(pem).not_valid_after_utc.timestamp()
@@ -52,8 +51,3 @@ def _family(metric: Metric) -> Family:
     for key, value in values.items():
         family.add_metric([str(part) for part in (key if type(key) is tuple else [key])], value)
     return family
-
-
-@functools.cache
-def _version() -> str:
-    return importlib.metadata.version("sector-sphere")

@@ -2,12 +2,10 @@
 
 import contextlib
 import errno
-import importlib.metadata
 
 import pytest
 import trio
 
-from sectorfs.base.version import VERSION
 from sectorfs.master.meta.store.schema import installed_schemas, migrate
 from sectorfs.protocol.bulk import BULK_HANDLES, OpenMany
 from sectorfs.protocol.changes import ApplyBatch, LeaseFolders, LoggedSetAttr
@@ -59,10 +57,6 @@ async def start_session(master, role, process, mount_point=b""):
     connection = master.dial(role, "host")
     opening = OpenSession(mount_point=mount_point, process=process)
     return connection, client_id((await connection.call(opening)).session)
-
-
-def test_the_version_in_the_code_is_the_packages():
-    assert importlib.metadata.version("sector-sphere") == VERSION
 
 
 async def test_a_client_shows_its_locks_leases_and_open_files(root, alice, bob):
