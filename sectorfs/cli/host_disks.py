@@ -2,16 +2,15 @@
 
 import contextlib
 import errno
-import fcntl
 import os
 import socket
-from collections.abc import Iterator
 from pathlib import Path
 
 import trio
 
 from sectorfs.auth.credentials import read_identity
 from sectorfs.base.addresses import join_address, split_address
+from sectorfs.base.folder_lock import locked_folder
 from sectorfs.base.locations import SYSTEM_CONFIG_FOLDER, user_config_folder
 from sectorfs.errors import SectorError
 from sectorfs.protocol.disks import MAX_DISKS, slave_name
@@ -71,17 +70,11 @@ class HostDisks:
         """Asks the master for the state of each slave that it lists."""
         return {slave.info.name: slave.state for slave in trio.run(list_slaves, self.first)}
 
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self) -> contextlib.AbstractContextManager[None]:
         """Keeps two commands from choosing the same name or port."""
         if not os.access(self.folder, os.W_OK):
             raise SectorError(errno.EACCES, f"you may not write in {self.folder}: use sudo")
-        descriptor = os.open(self.folder, os.O_RDONLY)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-            yield
-        finally:
-            os.close(descriptor)
+        return locked_folder(self.folder)
 
     def new_config(
         self, disk: str, data: Path, port: int | None, capacity: str | None

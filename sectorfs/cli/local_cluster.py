@@ -7,10 +7,9 @@ a config are kept.
 
 import contextlib
 import errno
-import fcntl
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +18,7 @@ import tomli_w
 
 from sectorfs.base.atomic import write_atomically
 from sectorfs.base.config import TomlFile, read_toml
+from sectorfs.base.folder_lock import locked_folder
 from sectorfs.cli import processes
 from sectorfs.cli.ports import LOOPBACK, Ports
 from sectorfs.errors import SectorError
@@ -93,16 +93,10 @@ class LocalCluster:
         rack, site = divmod(slave - 1, self.shape.sites)
         return f"/site-{site + 1}/rack-{rack + 1}"
 
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self) -> contextlib.AbstractContextManager[None]:
         """Keeps one `up` or `down` from overlapping another."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(self.folder, os.O_RDONLY)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-            yield
-        finally:
-            os.close(descriptor)
+        return locked_folder(self.folder)
 
     def configure(self, **changes: Any) -> None:
         """Makes the cluster, or brings its files up to date with changes to its shape."""

@@ -5,8 +5,6 @@ the server runs.
 """
 
 import errno
-import fcntl
-import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +15,7 @@ from xxhash import xxh3_64_hexdigest
 
 from sectorfs.auth.credentials import write_for_owner
 from sectorfs.base.atomic import name_for_damaged
+from sectorfs.base.folder_lock import locked_folder
 from sectorfs.errors import SectorError
 from sectorfs.protocol.security import Account, Member
 from sectorfs.wire.identity import Role
@@ -97,7 +96,7 @@ class StateFile:
 
     def create(self, state: SecurityState) -> None:
         self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
-        with self._locked():
+        with locked_folder(self.path.parent):
             if not self.is_lost():
                 raise SectorError(errno.EEXIST, f"{self.path.parent} already holds a cluster")
             if self.path.exists():
@@ -124,7 +123,7 @@ class StateFile:
     @contextmanager
     def change(self) -> Iterator[SecurityState]:
         """A copy to change. It is stored when the block ends, unless the block raises."""
-        with self._explained(), self._locked():
+        with self._explained(), locked_folder(self.path.parent):
             before = self.path.read_bytes()
             state = decode_state(before, self.path)
             yield state
@@ -139,15 +138,6 @@ class StateFile:
                 )
             write_for_owner(self.path, after, 0o600)
             self._cached = None
-
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        descriptor = os.open(self.path.parent, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-            yield
-        finally:
-            os.close(descriptor)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
