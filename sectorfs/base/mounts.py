@@ -5,6 +5,8 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+SUBTYPE = "sector"
+
 
 class MountEntry(NamedTuple):
     """A line of /proc/self/mountinfo."""
@@ -17,6 +19,10 @@ class MountEntry(NamedTuple):
     @property
     def is_read_only(self) -> bool:
         return "ro" in self.options
+
+    @property
+    def is_sector(self) -> bool:
+        return self.kind == f"fuse.{SUBTYPE}"
 
 
 def mount_table() -> list[MountEntry]:

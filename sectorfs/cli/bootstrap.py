@@ -30,7 +30,8 @@ from sectorfs.cli.security import (
     security_address,
 )
 from sectorfs.cli.systemd import UNITS
-from sectorfs.errors import SectorError
+from sectorfs.errors import SectorError, quoted
+from sectorfs.mount.kernel import point
 from sectorfs.protocol.security import MakeToken
 from sectorfs.wire.identity import Role
 
@@ -39,6 +40,16 @@ if TYPE_CHECKING:
 
 SYSTEM_DATA_FOLDER = Path("/var/lib/sector")
 STANDBY_DATABASE = "postgresql://DATABASE-HOST/sector"
+
+
+def _mount_point(context: click.Context, option: click.Parameter, given: str | None) -> Path | None:
+    """click.Path would stat it, which waits for a master if the cluster is mounted there."""
+    if given is None:
+        return None
+    folder = point.resolved(Path(given))
+    if not point.device_at(folder) and os.path.isfile(folder):
+        raise click.BadParameter(f"{quoted(given)} is a file, not a folder")
+    return folder
 
 
 def layout_options(command: Command) -> Command:
@@ -52,7 +63,8 @@ def layout_options(command: Command) -> Command:
         ),
         click.option(
             "--mount",
-            type=folder,
+            metavar="DIRECTORY",
+            callback=_mount_point,
             help="Where hosts mount the cluster. Default: /sector, or ~/sector.",
         ),
         click.option(

@@ -43,7 +43,7 @@ def check_mount(
                 f"{slave}, {data}: mount the disk elsewhere",
             )
     mount = mount_of(path, table)
-    if mount and mount.kind == "fuse.sector":
+    if mount and mount.is_sector:
         raise SectorError(errno.EINVAL, f"{path} is in a Sector mount: give a local disk")
     if not force:
         _check_own_file_system(path, others, table)

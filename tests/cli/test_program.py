@@ -1,5 +1,6 @@
 """What `sector` and `sphere` do alike, and what people get wrong."""
 
+import functools
 import json
 import os
 import subprocess
@@ -11,8 +12,10 @@ from click.testing import CliRunner
 from contrib.reference import contexts, sector, sphere
 from sectorfs.auth.recovery import RecoveryKey
 from sectorfs.base.locations import default_local_folder
+from sectorfs.base.mounts import MountEntry
 from sectorfs.base.version import VERSION
 from sectorfs.cli.fstab import mount_arguments
+from sectorfs.mount.kernel import point
 from tests.support.cluster import PROGRAMS
 
 CLIENTS = [
@@ -104,3 +107,24 @@ def test_install_under_a_root_writes_there_and_remove_leaves_no_file(tmp_path):
     assert {"sphered.service", "mount.fuse.sector", "slave.toml", "_sphere"} <= files()
     subprocess.run([PROGRAMS / "sector", "install", "--root", tmp_path, "--remove"], check=True)
     assert not files()
+
+
+def test_init_and_restore_do_not_look_at_a_mount_which_may_have_no_master(tmp_path, monkeypatch):
+    mount, link = tmp_path / "mount", tmp_path / "link"
+    link.symlink_to("mount")
+    entry = MountEntry(mount, "0:99", "fuse.sector", frozenset())
+    monkeypatch.setattr(point, "mount_table", lambda: [entry])
+
+    def stat(real, path, **options):
+        target = os.path.normpath(str(path))
+        assert target != str(mount) and not (target == str(link) and real.__name__ == "stat")
+        return real(path, **options)
+
+    for real in (os.stat, os.lstat):
+        monkeypatch.setattr(os, real.__name__, functools.partial(stat, real))
+    places = [f"--config-dir={tmp_path}/etc", f"--data-dir={tmp_path}/var"]
+    made = CliRunner().invoke(sector, ["init", "127.0.0.1", f"--mount={link}/", *places])
+    assert made.exit_code == 0, made.exception
+    assert f'mount = "{mount}"' in (tmp_path / "etc/client.toml").read_text()
+    for given, said in ((mount, "give this host's ADDRESS"), (__file__, "is a file")):
+        assert said in CliRunner().invoke(sector, ["restore", f"--mount={given}"]).output

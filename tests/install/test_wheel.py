@@ -9,6 +9,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from setuptools.config.pyprojecttoml import read_configuration
 
 from sectorfs.base.version import VERSION
 from tests.support.installing import ROOT, make_environment
@@ -76,3 +77,10 @@ def test_an_ordinary_user_runs_a_job_with_no_mount(place):
 def test_the_wheel_has_the_codes_version_and_the_changelog_starts_with_it(wheel):
     assert wheel.name.split("-")[1] == VERSION
     assert (ROOT / "CHANGELOG.md").read_text().startswith(f"# Changelog\n\n## {VERSION}\n")
+
+
+def test_no_package_is_a_namespace_package():
+    """An editable install would then look for modules in the current folder, which may hang."""
+    settings = read_configuration(ROOT / "pyproject.toml")["tool"]["setuptools"]
+    folders = [ROOT / name.replace(".", "/") for name in settings["packages"]]
+    assert folders and all((folder / "__init__.py").exists() for folder in folders)

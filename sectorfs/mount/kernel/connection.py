@@ -11,6 +11,7 @@ from sectorfs.mount.kernel.patches import has_request, hooks, patch_pyfuse3, req
 import pyfuse3
 import trio
 
+from sectorfs.base.mounts import SUBTYPE
 from sectorfs.base.tasks import open_background
 from sectorfs.errors import SectorError, quoted
 from sectorfs.mount.kernel import point
@@ -67,7 +68,7 @@ class FuseConnection:
         operations.enable_acl = "default_permissions" in options
         hooks.attach(submit, interrupt, known_acls)
         try:
-            pyfuse3.init(operations, str(self._folder), options | {f"subtype={point.SUBTYPE}"})
+            pyfuse3.init(operations, str(self._folder), options | {f"subtype={SUBTYPE}"})
         except RuntimeError:  # libfuse has printed the reason
             raise SectorError(errno.EIO, f"cannot mount on {quoted(str(self._folder))}") from None
         require_hooks()

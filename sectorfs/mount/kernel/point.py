@@ -10,16 +10,16 @@ from pathlib import Path
 from sectorfs.base.mounts import MountEntry, mount_table
 from sectorfs.errors import SectorError, quoted
 
-SUBTYPE = "sector"
 PROBE_SECONDS = 10.0
 GLANCE_SECONDS = 2.0
 READ_AHEAD_KIB = 1024
+MAX_SYMLINKS = 40  # as in the kernel
 
 
 def mount_at(folder: Path) -> MountEntry | None:
     """The topmost mount on `folder`, if that is one of Sector's."""
     top = next((entry for entry in reversed(mount_table()) if entry.point == folder), None)
-    return top if top and top.kind == f"fuse.{SUBTYPE}" else None
+    return top if top and top.is_sector else None
 
 
 def device_at(folder: Path) -> str | None:
@@ -29,8 +29,12 @@ def device_at(folder: Path) -> str | None:
 
 def resolved(folder: Path) -> Path:
     """Does not look at a mount that is there, which may never answer."""
-    place = Path(os.path.realpath(folder.parent), folder.name)
-    return place if device_at(place) else Path(os.path.realpath(place))
+    for _ in range(MAX_SYMLINKS):
+        place = Path(os.path.normpath(Path(os.path.realpath(folder.parent), folder.name)))
+        if device_at(place) or not os.path.islink(place):
+            break
+        folder = place.parent / os.readlink(place)
+    return place
 
 
 def require_device() -> None:
