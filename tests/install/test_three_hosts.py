@@ -8,7 +8,7 @@ import re
 
 import pytest
 
-from tests.support.guides import PREFIX, follow, page, states, three_hosts
+from tests.support.guides import PREFIX, follow, page, states, three_hosts, upgrade_steps
 from tests.support.waiting import wait_for
 
 pytestmark = [pytest.mark.needs_root, pytest.mark.timeout(600)]
@@ -176,6 +176,24 @@ def test_a_killed_master_and_mount_come_back_by_themselves(head):
     head.run("systemctl kill -s KILL --kill-who=main sector-master sector-mount@sector")
     wait_for(lambda: head.run("cat /sector/hello.txt", check=False).stdout == "hello\n")
     assert head.show("sector-master", "NRestarts") == "1"
+
+
+def test_hosts_are_upgraded_one_at_a_time_while_the_others_mounts_stay(head, node1):
+    def pids(host):
+        units = "'sector-*.service' sphered"
+        return set(host.run(f"systemctl show --value -p MainPID {units}").stdout.split()) - {"0"}
+
+    unmount, stop, put_in, start, _ = upgrade_steps()
+    for host, other, services in ((head, node1, 6), (node1, head, 3)):
+        before, others = pids(host), pids(other)
+        follow(put_in + unmount + stop, {"this": host})
+        assert "fuse.sector" not in host.run("cat /proc/mounts").stdout
+        follow(start, {"this": host})
+        assert len(before) == len(pids(host)) == services and before.isdisjoint(pids(host))
+        wait_for(lambda: states(head) == dict.fromkeys(SLAVES, "up"), "its slaves")
+        assert pids(other) == others
+        for each in (host, other):
+            assert each.run("cat /sector/hello.txt").stdout == "hello\n"
 
 
 def test_a_lost_head_is_restored_with_its_topology_and_its_own_slave(site, head):

@@ -13,6 +13,7 @@ from tests.support.guides import (
     page,
     states,
     three_hosts,
+    upgrade_steps,
 )
 from tests.support.installing import build_wheel_at, file_at
 from tests.support.waiting import wait_for
@@ -29,10 +30,7 @@ def test_a_running_cluster_is_upgraded_and_then_takes_a_second_disk(environment,
         pytest.skip(f"needs commit {RELEASE[:7]} in git's history: run `git fetch --unshallow`")
     old = environment_for_hosts(tmp_path / "old", build_wheel_at(RELEASE, tmp_path))
     install = page("install.md")
-    unmount, stop, put_in, start = re.split(r"\*\*Step \d", install.partition("## Upgrading")[2])[
-        1:
-    ]
-    starting, checking = start.split("At the end")
+    unmount, stop, put_in, starting, checking = upgrade_steps()
 
     with three_hosts(tmp_path, {old: PREFIX, environment: NEW}) as hosts:
         head, node1, node2 = hosts.values()

@@ -28,6 +28,12 @@ def page(name):
     return (ROOT / "docs" / name).read_text()
 
 
+def upgrade_steps():
+    """The texts of the steps that unmount, stop, install and start, and of the final check."""
+    section = page("install.md").partition("## Upgrading")[2]
+    return re.split(r"\*\*Step \d|At the end", section)[1:]
+
+
 def environment_for_hosts(place, wheel):
     """One that works once it is mounted at PREFIX."""
     if not own_cgroup() or "overlay" not in Path("/proc/filesystems").read_text():
