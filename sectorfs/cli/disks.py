@@ -163,11 +163,13 @@ def _chosen_name(
         check_disk_name(name)
     except SectorError as error:
         raise SectorError(errno.EINVAL, f"{error}. Choose a name with --name") from None
-    if not known and name in (folders := host.folders()):
-        raise SectorError(
-            errno.EEXIST,
-            f"{host.slave_of(name)} is the disk on {folders[name]}: choose another with --name",
-        )
+    for other, folder in host.folders().items():
+        # Names that differ only in case would be mixed up, but a store keeps the name that it has.
+        if not known and (other == name or (not stored and other.lower() == name.lower())):
+            raise SectorError(
+                errno.EEXIST,
+                f"{host.slave_of(other)} is the disk on {folder}: choose another with --name",
+            )
     return name
 
 

@@ -65,9 +65,9 @@ def remove(state: SecurityState, name: str) -> str:
 
 def _find(state: SecurityState, name: str) -> int:
     if name not in state.groups:
-        raise SectorError(
-            errno.ENOENT, f"there is no group {quoted(name)}: see `sector group list`"
-        )
+        alike = [other for other in state.groups if other.lower() == name.lower()]
+        fix = f"did you mean {alike[0]}?" if alike else "see `sector group list`"
+        raise SectorError(errno.ENOENT, f"there is no group {quoted(name)}: {fix}")
     return state.groups[name]
 
 
@@ -77,7 +77,8 @@ def _define(state: SecurityState, name: str, gid: int) -> None:
         raise SectorError(errno.EINVAL, f"the name {name} would be read as a gid: add a letter")
     if not 0 < gid <= MAX_ID or gid == NOBODY:
         raise SectorError(
-            errno.EINVAL, f"a group's gid is from 1 to {MAX_ID}, except {NOBODY}, and not {gid}"
+            errno.EINVAL,
+            f"{gid} cannot be a group's gid: use one from 1 to {MAX_ID}, except {NOBODY}",
         )
     for other, its_gid in state.groups.items():
         if other.lower() == name.lower() or its_gid == gid:

@@ -215,3 +215,8 @@ def test_a_disks_unit_is_confined_as_the_first_slaves_is():
         return (systemd.SHIPPED / unit).read_text().partition("StateDirectoryMode")[2]
 
     assert settings("sector-slave@.service") == settings("sector-slave.service") != ""
+
+
+def test_two_disks_names_differ_in_more_than_letter_case(node):
+    node.run("add", node.mount("two"))
+    assert "node1:two is the disk on" in node.refusal("add", node.mount("TWO"))

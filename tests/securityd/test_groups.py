@@ -50,7 +50,7 @@ async def test_a_refused_change_leaves_everything_as_it_was(lab):
     for request, words, code in [
         (AddGroup(Group("LAB", 301)), "exists already", errno.EEXIST),
         (AddGroup(Group("other", 300)), "exists already", errno.EEXIST),
-        (AddGroup(Group("root", 0)), "gid is from 1", errno.EINVAL),
+        (AddGroup(Group("root", 0)), "0 cannot be a group's gid", errno.EINVAL),
         (AddGroup(Group("301", 302)), "read as a gid", errno.EINVAL),
         (AddGroup(Group("a\nb", 302)), "is not a name", errno.EINVAL),
         (ChangeGroup("lab", joining=("carl", "nobody")), "no account 'nobody'", errno.ENOENT),
@@ -58,6 +58,7 @@ async def test_a_refused_change_leaves_everything_as_it_was(lab):
         (ChangeGroup("lab", gid=2003), "'carl' has the gid", errno.EEXIST),
         (ChangeGroup("lab"), "nothing to change", errno.EINVAL),
         (RemoveGroup("bens"), "primary group of 'ben'", errno.EBUSY),
+        (RemoveGroup("LAB"), "did you mean lab", errno.ENOENT),
         (RemoveGroup("sky"), "no group 'sky'", errno.ENOENT),
     ]:
         with refused(words, code):

@@ -117,8 +117,8 @@ def _slaves_at(state: ReplicaState, place: str) -> list[Slave]:
     found += state.registry.called(place) + state.registry.on_host(place)
     if not found:
         racks = ", ".join(sorted({str(slave.location) for slave in slaves})[:20])
-        raise SectorError(
-            errno.ENOENT,
-            f"no slave is at {quoted(place[:80])}: name a slave, a host, a site, or one of {racks}",
-        )
+        fix = f"name a slave, a host, a site, or one of {racks}"
+        if not place.startswith("/"):
+            fix = state.registry.suggestion_for(place) or fix
+        raise SectorError(errno.ENOENT, f"no slave is at {quoted(place[:80])}: {fix}")
     return found

@@ -156,9 +156,14 @@ class SlaveRegistry:
     def named(self, name: str) -> Slave:
         if slave := self.find(name):
             return slave
-        near = difflib.get_close_matches(name[:80], [s.name for s in self.slaves.values()], n=1)
-        fix = f"did you mean {near[0]}?" if near else "`sector status` lists them"
+        fix = self.suggestion_for(name) or "`sector status` lists them"
         raise SectorError(errno.ENOENT, f"there is no slave or host {quoted(name[:80])}: {fix}")
+
+    def suggestion_for(self, name: str) -> str:
+        """Offers the slave or host that a misspelt name is nearest to, if there is one."""
+        known = {each.lower(): each for s in self.slaves.values() for each in (s.name, s.host_name)}
+        near = difflib.get_close_matches(name[:80].lower(), known, n=1)
+        return f"did you mean {known[near[0]]}?" if near else ""
 
     def sites(self) -> set[str]:
         """Those that have a slave, or that the topology file expects one in."""

@@ -24,10 +24,11 @@ def joint_progress(state: ReplicaState, slaves: list[Slave]) -> AdminProgress:
     finished = bool(problems) or all(progress.finished for progress in each)
     hosts = hosts_of(slaves)
     staying = [s for s in state.registry.slaves.values() if s.domain in hosts and not s.draining]
-    name_of = state.registry.exact_name
-    notes = [
-        f"{name_of(slave)} on the same host, {slave.domain}, stays in use" for slave in staying
-    ]
+    notes = []
+    for host in sorted(hosts_of(staying)):
+        names = sorted(state.registry.exact_name(each) for each in staying if each.domain == host)
+        verb = "stay" if len(names) > 1 else "stays"
+        notes.append(f"{', '.join(names)} on the same host, {host}, {verb} in use")
     return AdminProgress(0, sum(progress.total for progress in each), finished, problems, notes)
 
 

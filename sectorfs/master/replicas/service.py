@@ -177,7 +177,9 @@ class Replicas:
     async def _get_topology(self, _: GetTopology, connection: Connection) -> TopologyInForce:
         require_role(connection.peer, Role.ADMIN, Role.HOST, Role.ACCOUNT, Role.SPHERED)
         infos = (slave.info for slave in self.state.registry.slaves.values())
-        slaves = [PlacedSlave(info.name, info.host, info.location) for info in infos]
+        slaves = [
+            PlacedSlave(info.name, info.host, info.location, info.failure_domain) for info in infos
+        ]
         return self._topology.in_force(sorted(slaves, key=lambda slave: slave.name))
 
     async def _follow_topology(self) -> None:

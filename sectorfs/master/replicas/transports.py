@@ -126,8 +126,8 @@ class Transports:
         return cap
 
     def _site_of(self, peer: Peer) -> str:
-        slave = self._registry.find(peer.name) if peer.role is Role.SLAVE else None
-        return (slave.location if slave else self._registry.locate(peer.host)).site
+        disks = self._registry.disks_of(peer.name) if peer.role is Role.SLAVE else []
+        return (disks[0].location if disks else self._registry.locate(peer.host)).site
 
     async def _arrange(self, request: Rendezvous, connection: Connection) -> int:
         first, last = self._ports
@@ -141,5 +141,9 @@ class Transports:
 
     async def _list(self, request: ListLinks, connection: Connection) -> list[LinkStatus]:
         since = trio.current_time() - SHOWN_SECONDS
-        links = [seen.status for seen in self._seen.values() if seen.when > since]
+        links = [
+            seen.status
+            for (_, slave), seen in self._seen.items()
+            if seen.when > since and slave in self._registry.slaves  # or it has been forgotten
+        ]
         return sorted(links, key=lambda link: (not link.far, link.source, link.slave))[:MAX_LINKS]

@@ -1,5 +1,7 @@
 """The slaves HOST and HOST:DISK, which share one certificate."""
 
+from types import SimpleNamespace
+
 import pytest
 import trio
 
@@ -7,9 +9,12 @@ from sectorfs.errors import SectorError
 from sectorfs.master.replicas import overview, retirement
 from sectorfs.master.replicas.registry import hosts_of
 from sectorfs.master.replicas.topology import Topology
+from sectorfs.master.replicas.transports import Transports
 from sectorfs.protocol.cluster import Register, Vitals
 from sectorfs.protocol.disks import MAX_DISKS
+from sectorfs.protocol.links import LinkUse, ListLinks, ReportLinks, Transport
 from sectorfs.protocol.namespace import ROOT_INO
+from sectorfs.wire.identity import Peer, Role
 
 BIG = "10.1.1.1"
 DISKS = ["big", "big:b", "big:c"]
@@ -41,6 +46,33 @@ def test_commands_take_a_host_or_one_of_its_disks(world, given, meant):
 def test_a_misspelt_disk_is_not_taken_for_its_host(world):
     with pytest.raises(SectorError, match="did you mean big:"):
         world.registry.meant_by("big:bb")
+
+
+def test_a_name_in_other_letter_case_is_offered(world):
+    with pytest.raises(SectorError, match=r"did you mean big\?"):
+        world.registry.meant_by("BIG")
+    with pytest.raises(SectorError, match=r"did you mean big:b\?"):
+        trio.run(overview.foresee_outage, world.state, ["Big:B"], True)
+
+
+def test_a_drain_names_the_disks_that_stay_in_one_note(world):
+    world.registry.drain(leaving := world.registry.named("big:b"), True)
+    assert retirement.joint_progress(world.state, [leaving]).notes == [
+        f"big:c, big:first on the same host, {BIG}, stay in use"
+    ]
+
+
+async def test_the_links_of_a_replaced_disk_are_listed_once(world):
+    config = SimpleNamespace(wan_transport="auto", wan_rate=0, wan_ports=(1, 2))
+    transports = Transports(config, world.registry, None)
+    connection = SimpleNamespace(peer=Peer(Role.HOST, "desk", host="10.1.9.9"))
+    for _ in range(2):
+        world.stop("big:b")
+        world.registry.forget(world.registry.named("big:b"))
+        world.start("big:b", BIG)
+        use = LinkUse(world.registry.named("big:b").id, Transport.TCP, 0.001, 0.0)
+        await transports._report(ReportLinks([use]), connection)
+    assert [link.slave for link in await transports._list(ListLinks(), connection)] == ["big:b"]
 
 
 def test_advice_about_the_first_disk_names_it_alone(world):

@@ -86,6 +86,13 @@ def test_what_is_in_force_can_be_saved_over_a_bad_file_again_and_again(tmp_path,
     assert (followed.in_force([]).lines, followed.warning) == ({"10.1.0.0/16": "/a/1"}, "")
 
 
+def test_a_name_that_matches_no_slave_is_pointed_out(tmp_path, store):
+    (path := tmp_path / "topology").write_text("NODE /a/1\nndoe /a/2\nbox /a/3\n10.9.0.1 /a/4")
+    in_force = TopologyFile(path, store).in_force([PlacedSlave("node:b", "::1", "/a/1", "Box")])
+    assert in_force.unused() == ["ndoe"]
+    assert "#> no slave is called ndoe" in in_force.as_file()
+
+
 def test_a_master_does_not_start_on_a_first_file_that_is_bad(tmp_path, store):
     with pytest.raises(SectorError, match="No such file"):
         TopologyFile(tmp_path / "misspelt", store)
