@@ -2,6 +2,7 @@
 
 import atexit
 import difflib
+import errno
 import gc
 import importlib
 import os
@@ -12,9 +13,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from sectorfs.base.config import ClientConfig
-from sectorfs.base.locations import find_client_config
+from sectorfs.base.locations import IDENTITY_FILE, find_client_config
 from sectorfs.base.sizes import parse_size
-from sectorfs.errors import quoted
+from sectorfs.errors import SectorError, quoted
 
 if TYPE_CHECKING:
     from sectorfs.client.session.client import Client
@@ -148,14 +149,40 @@ def load_client_config(given: Path | None) -> ClientConfig:
     return ClientConfig.load(find_client_config(given))
 
 
-def run_with_client(given: Path | None, work: Callable[["Client"], Awaitable[Result]]) -> Result:
-    """Runs `work` with a client of the cluster that `--config`, or its default, names."""
+def lacks_credentials(config: ClientConfig) -> bool:
+    """Whether they are somebody else's. On a trusted host only root may read them."""
+    try:
+        (config.credentials / IDENTITY_FILE).open("rb").close()
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return False
+
+
+def require_credentials(config: ClientConfig, advice: str = "") -> None:
+    """`advice` is a further sentence for the refusal."""
+    if lacks_credentials(config):
+        raise SectorError(
+            errno.EACCES,
+            f"you may not read the credentials in {config.credentials}: run this with sudo, or "
+            f"get credentials of your own with `sector login`{advice and f'. {advice}'}",
+        )
+
+
+def run_with_client(
+    given: Path | None, work: Callable[["Client"], Awaitable[Result]], advice: str = ""
+) -> Result:
+    """Runs `work` with a client of the cluster that `--config`, or its default, names.
+
+    `advice` is for a user who may not read the credentials.
+    """
     import trio
 
     from sectorfs.client.session.client import open_client
 
+    require_credentials(config := load_client_config(given), advice)
+
     async def run() -> Result:
-        async with open_client(load_client_config(given), patience=5) as client:
+        async with open_client(config, patience=5) as client:
             return await work(client)
 
     return trio.run(run)

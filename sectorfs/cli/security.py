@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import click
 
 from sectorfs.base.config import ClientConfig
-from sectorfs.cli.common import load_client_config
+from sectorfs.cli.common import load_client_config, require_credentials
 from sectorfs.errors import SectorError
 from sectorfs.protocol.security import Applied
 from sectorfs.wire.messages import Reply, Request
@@ -56,7 +56,7 @@ def ask_security(given: Path | None, request: Request[Reply]) -> Reply:
     from sectorfs.protocol.addresses import WatchAddresses
     from sectorfs.wire.tls import Credentials
 
-    config = load_client_config(given)
+    require_credentials(config := load_client_config(given))
     if not config.security:
         raise SectorError(errno.EINVAL, 'add the key security = "HOST:PORT" to the client config')
 

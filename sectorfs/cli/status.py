@@ -13,12 +13,11 @@ from sectorfs.base.sizes import counted, format_size
 from sectorfs.cli.common import (
     config_option,
     json_option,
-    load_client_config,
     run_with_client,
     table,
 )
 from sectorfs.cli.status_roster import describe_roster, roster_as_json
-from sectorfs.cli.status_source import get_report, lacks_credentials, no_credentials
+from sectorfs.cli.status_source import get_report
 from sectorfs.errors import quoted
 from sectorfs.protocol.cluster import (
     Amount,
@@ -64,9 +63,11 @@ def status(config: Path | None, as_json: bool, check: bool, without: tuple[str, 
         if check and (overall_health(state) is not Health.HEALTHY or state.warnings):
             raise SystemExit(1)
         return
-    if lacks_credentials(settings := load_client_config(config)):
-        raise no_credentials(settings, "--without cannot ask through the mount")
-    outage = run_with_client(config, lambda client: client.call(ForeseeOutage(list(without))))
+    outage = run_with_client(
+        config,
+        lambda client: client.call(ForeseeOutage(list(without))),
+        "--without cannot ask through the mount",
+    )
     click.echo(json.dumps(outage_as_json(outage), indent=2) if as_json else describe_outage(outage))
     if not is_safe(outage):
         raise SystemExit(1)

@@ -10,10 +10,8 @@ from pathlib import Path
 from subprocess import DEVNULL, PIPE
 from typing import cast
 
-from sectorfs.base.config import ClientConfig
-from sectorfs.base.locations import IDENTITY_FILE
 from sectorfs.base.mounts import mount_table
-from sectorfs.cli.common import load_client_config, run_with_client
+from sectorfs.cli.common import lacks_credentials, load_client_config, run_with_client
 from sectorfs.errors import SectorError, Unreachable
 from sectorfs.protocol.services import STATUS_FILE, MountedStatus, StatusReport
 from sectorfs.wire.framing import unpack
@@ -25,44 +23,34 @@ def get_report(given: Path | None) -> StatusReport:
     try:
         config = load_client_config(given)
     except SectorError:
-        # The host may keep its config elsewhere. Two mounts could be of different clusters.
-        mounts = [] if given or os.environ.get("SECTOR_CONFIG") else _mounts()
-        if len(mounts) == 1 and (status := _read(mounts[0])):
-            return _report_in(status, mounts[0])
+        if not (given or os.environ.get("SECTOR_CONFIG")) and (report := _of_only_cluster()):
+            return report
         raise
-    if not lacks_credentials(config):
-        from sectorfs.client.session.status import fetch_status
+    if lacks_credentials(config):
+        for mount in sorted(_mounts(), key=lambda mount: mount != config.mount):
+            status = _read(mount)
+            if status and (mount == config.mount or set(status.masters) & set(config.masters)):
+                return _report_in(status, mount)
+    from sectorfs.client.session.status import fetch_status
 
-        return run_with_client(given, fetch_status)
-    for mount in sorted(_mounts(), key=lambda mount: mount != config.mount):
-        status = _read(mount)
-        if status and (mount == config.mount or set(status.masters) & set(config.masters)):
-            return _report_in(status, mount)
-    raise no_credentials(config, "the cluster is not mounted here for you")
-
-
-def lacks_credentials(config: ClientConfig) -> bool:
-    """Whether they are somebody else's."""
-    try:
-        (config.credentials / IDENTITY_FILE).open("rb").close()
-    except OSError as error:
-        return isinstance(error, PermissionError)
-    return False
+    return run_with_client(given, fetch_status, "The cluster is not mounted here for you")
 
 
-def no_credentials(config: ClientConfig, reason: str) -> SectorError:
-    return SectorError(
-        errno.EACCES,
-        f"you may not read the credentials in {config.credentials}, and {reason}: "
-        "run this with sudo, or get credentials of your own with `sector login`",
-    )
+def _of_only_cluster() -> StatusReport | None:
+    """For a host that keeps its config elsewhere. None unless all its mounts are of one cluster."""
+    if not (mounts := _mounts()) or not (first := _read(mounts[0])):
+        return None
+    for other in map(_read, mounts[1:]):
+        if not (other and set(other.masters) & set(first.masters)):
+            return None
+    return _report_in(first, mounts[0])
 
 
 def _mounts() -> list[Path]:
     """Sector's mounts that are root's or our own. Another user's could say anything."""
     owners = {"user_id=0", f"user_id={os.geteuid()}"}
     topmost = {entry.point: entry for entry in mount_table()}.values()
-    return [each.point for each in topmost if each.kind == "fuse.sector" and owners & each.options]
+    return [each.point for each in topmost if each.is_sector and owners & each.options]
 
 
 def _read(mount: Path) -> MountedStatus | None:

@@ -20,7 +20,11 @@ def topology(as_json: bool, config: Path | None) -> None:
     \b
     sector topology | ssh head2 'cat >/etc/sector/topology'
     """
-    in_force = run_with_client(config, lambda client: client.call(GetTopology()))
+    in_force = run_with_client(
+        config,
+        lambda client: client.call(GetTopology()),
+        "Any user can read .cluster/topology in the mount",
+    )
     if as_json:
         click.echo(msgspec.json.encode(in_force))
     else:

@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from sectorfs.base.config import ClientConfig
 from sectorfs.base.sizes import counted, format_size
-from sectorfs.cli.common import config_option, load_client_config
+from sectorfs.cli.common import config_option, load_client_config, require_credentials
 from sectorfs.client.files.files import open_files
 from sectorfs.client.transfer.sides import LocalSide, SectorSide
 from sectorfs.client.transfer.trees import CopySummary, TreeCopy
@@ -73,7 +73,7 @@ def _transfer(
 ) -> None:
     if not (source and target):  # an unset shell variable, which would mean . or Sector's root
         raise click.UsageError("SOURCE and TARGET must not be empty")
-    settings = load_client_config(config)
+    require_credentials(settings := load_client_config(config))
     local, remote = (source, target) if upload else (target, source)
     ends = [os.fsencode(os.path.abspath(local)), _within_sector(remote, settings)]
     into = os.path.basename(target) in ("", ".", "..")

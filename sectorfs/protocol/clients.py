@@ -100,6 +100,7 @@ class ListClients(Request[list[ClientSummary]], frozen=True):
     """The clients, oldest first. Like the next two, it waits for no lease."""
 
     caller: Caller
+    probe: bool = False  # ask each one, and so find those that are connected but do not answer
 
 
 class DescribeClient(Request[ClientDetails], frozen=True):

@@ -1,6 +1,7 @@
 """`.cluster/clients` and `user.sector.holders`. tests/mount/test_trouble.py has the evictions."""
 
 import fcntl
+import json
 import os
 import socket
 
@@ -21,7 +22,7 @@ def test_a_mounts_file_tells_who_it_is_and_what_it_has_moved(cluster, second_mou
     file = client_file(cluster.mount, second_mount)
     before = facts_of(file)
     assert (before["host"], before["version"]) == (socket.gethostname(), VERSION)
-    assert (before["state"], int(before["pid"])) == ("connected", cluster.pid("mount-2"))
+    assert (before["state"], int(before["pid"])) == ("connected", cluster.pid(second_mount.name))
     (b / "written").write_bytes(bytes(300_000))
     (a / "read").write_bytes(bytes(500_000))
     (b / "read").read_bytes()
@@ -31,6 +32,21 @@ def test_a_mounts_file_tells_who_it_is_and_what_it_has_moved(cluster, second_mou
     assert int(after["requests"]) > int(before["requests"])
     assert file.name in cluster.sector("clients").stdout
     assert f"mount: {second_mount}\n" in cluster.sector("clients", file.name.upper()).stdout
+
+
+def test_the_list_of_clients_points_out_a_frozen_mount(cluster, second_mount, b):
+    file = client_file(cluster.mount, second_mount)
+    with opened(b / "locked") as locked:
+        fcntl.flock(locked, fcntl.LOCK_EX)
+        [held] = json.loads(cluster.sector("clients", "--json", file).stdout)["locks"]
+    assert (held["path"], held["lock"]["kind"]) == (f"/{b.name}/locked", "exclusive")
+    cluster.freeze(second_mount.name)
+    try:
+        listed = json.loads(cluster.sector("clients", "--json").stdout)
+    finally:
+        cluster.thaw(second_mount.name)
+    states = {each["mount_point"]: each["state"] for each in listed}
+    assert (states[str(cluster.mount)], states[str(second_mount)]) == ("connected", "not answering")
 
 
 @pytest.mark.parametrize("asker", ["a", "b"])
@@ -60,7 +76,7 @@ def test_a_file_that_was_only_opened_ahead_has_no_holder(cluster, second_mount, 
         (b / name).read_text()
     with opened(b / names[4], os.O_RDONLY) as file:
         assert holders(a / names[5]) == {}
-        assert value(cluster, "mount-2", "open_files") > 1
+        assert value(cluster, second_mount.name, "open_files") > 1
         assert f"/{a.name}/{names[5]}\n" not in reader.read_text()
         fcntl.flock(file, fcntl.LOCK_SH)
         assert holders(a / names[4])[reader.name].startswith(f"shared flock, pid {os.getpid()}; ")

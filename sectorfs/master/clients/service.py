@@ -40,6 +40,7 @@ from sectorfs.protocol.clients import (
     ReportUse,
     UseReport,
 )
+from sectorfs.protocol.namespace import ROOT_INO
 from sectorfs.protocol.security import Event
 from sectorfs.protocol.sessions import Caller, Handle
 from sectorfs.wire.identity import Role
@@ -76,14 +77,7 @@ class ClientService:
         asked |= {by_id[held.session] for held in self._fs.locks.on_file(ino)}
         if (lease := self._fs.folder_leases.held.get(inode.parent)) and lease.write_back:
             asked.add(by_id[lease.holder])
-        reports: dict[SessionState, UseReport | None] = {}
-
-        async def ask(session: SessionState) -> None:
-            reports[session] = await _report_of(session, ino)
-
-        async with open_tasks() as nursery:
-            for session in _oldest_first(asked):
-                nursery.start_soon(ask, session)
+        reports = await _reports_of(asked, ino)
         lines, all_locks = [], self._fs.locks.on_file(ino)
         for session in _oldest_first(asked):
             locks = [held.lock for held in all_locks if held.session == session.id]
@@ -98,7 +92,13 @@ class ClientService:
     async def _list(self, request: ListClients, connection: Connection) -> list[ClientSummary]:
         user = self._user(connection, request.caller)
         await self._wait_for_returns()
-        return [self._shown_to(user, session) for session in _oldest_first(self._clients())]
+        # Asking about one inode spares each client the listing of all its files.
+        reports = await _reports_of(self._clients(), ROOT_INO) if request.probe else {}
+        silent = {session for session, report in reports.items() if report is None}
+        return [
+            self._shown_to(user, session, is_silent=session in silent)
+            for session in _oldest_first(self._clients())
+        ]
 
     async def _describe(self, request: DescribeClient, connection: Connection) -> ClientDetails:
         user = self._user(connection, request.caller)
@@ -241,6 +241,21 @@ async def _report_of(session: SessionState, ino: int) -> UseReport | None:
         if session.connection:
             return await session.connection.call(ReportUse(ino))
     return None
+
+
+async def _reports_of(
+    sessions: Iterable[SessionState], ino: int
+) -> dict[SessionState, UseReport | None]:
+    """Asks all at once, so that several silent clients take no longer than one."""
+    reports: dict[SessionState, UseReport | None] = {}
+
+    async def ask(session: SessionState) -> None:
+        reports[session] = await _report_of(session, ino)
+
+    async with open_tasks() as nursery:
+        for session in _oldest_first(sessions):
+            nursery.start_soon(ask, session)
+    return reports
 
 
 def _oldest_first(sessions: Iterable[SessionState]) -> list[SessionState]:
