@@ -164,8 +164,15 @@ class NameRequests:
         self._check_may_move(user, folder, inode, new_folder, target[1])
         if old and exchange:
             self._check_may_move(user, new_folder, old, folder, source[1])
+            _check_moved_folders(user, [inode, old], leave_parent=folder.ino != new_folder.ino)
             self._links.exchange(user, source, inode, target, old)
         else:
+            if inode.is_folder:
+                if old:  # these two refusals come before that for the folder's own mode
+                    user.require_may_remove(new_folder, old)
+                    if not old.is_folder:
+                        raise SectorError(errno.ENOTDIR)
+                _check_moved_folders(user, [inode], leave_parent=folder.ino != new_folder.ino)
             if old:
                 self.check_may_replace(user, new_folder, old, by_folder=inode.is_folder)
             self._links.move(user, source, target, inode, old)
@@ -234,9 +241,13 @@ class NameRequests:
         user.require_may_remove(folder, inode)
         self.check_may_add(user, new_folder, new_name)
         self._rules.check_removal(inode)
-        if inode.is_folder and folder.ino != new_folder.ino:
-            user.require(inode, os.W_OK)  # its ".." changes
+
+
+def _check_moved_folders(user: EffectiveUser, moved: list[Inode], *, leave_parent: bool) -> None:
+    for inode in moved:
         if inode.is_folder:
+            if leave_parent:
+                user.require(inode, os.W_OK)  # its ".." changes
             user.will_change_below(inode.ino)
 
 

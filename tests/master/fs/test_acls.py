@@ -84,8 +84,7 @@ def operations(chance, user, path, other, umask):
     yield lambda: os.chmod(path, mode), lambda: user.change(path, mode=mode)
     yield lambda: os.chown(path, -1, gid), lambda: user.change(path, gid=gid)
     yield lambda: os.unlink(path), lambda: user.remove(path)
-    if not (os.path.isdir(path) and os.path.exists(other)):  # which can fail for two reasons
-        yield lambda: os.rename(path, other), lambda: user.rename(path, other)
+    yield lambda: os.rename(path, other), lambda: user.rename(path, other)
     yield lambda: os.utime(path), lambda: user.change(path, times_are_now=True)
     yield lambda: os.listdir(path), lambda: user.names(path)
     if os.path.isfile(path):
@@ -229,6 +228,18 @@ async def test_the_trash_admits_only_those_whom_the_acls_did_and_still_do(
     assert not await reads(bob, f"{trash}/d/denied")
     with refused(errno.EROFS):
         await setfacl(await master.visit(), ".trash", NOT_FOR_CAROL)
+
+
+async def test_a_read_only_folder_is_refused_first_for_what_it_would_replace(root, alice, bob):
+    await root.mkdir("shared", 0o1777)
+    await alice.mkdir("d", 0o555)
+    await alice.write("shared/file")
+    await alice.mkdir("shared/full")
+    await alice.write("shared/full/file")
+    await bob.mkdir("shared/bobs")
+    for name, code in (("file", errno.ENOTDIR), ("bobs", errno.EPERM), ("full", errno.EACCES)):
+        with refused(code):
+            await alice.rename("d", f"shared/{name}")
 
 
 async def test_a_folder_comes_back_from_the_trash_with_its_acls(master, alice):
