@@ -1,6 +1,7 @@
 import os
 import random
 import stat
+import subprocess
 
 import pytest
 import trio
@@ -78,6 +79,25 @@ def test_what_cannot_be_copied_is_named_and_the_rest_arrives(cluster, folder, tr
     missing = cluster.sector("get", "/no/such", tree, check=False)
     assert missing.returncode == 1
     assert "'/no/such': there is no" in missing.stderr
+
+
+@pytest.mark.needs_root
+def test_no_draft_is_left_where_a_flag_forbids_its_rename(cluster, folder, tmp_path):
+    for top in (tmp_path / "tree", folder):
+        (top / "log").mkdir(parents=True)
+        (top / "fixed").write_text(str(top))
+    (tmp_path / "tree/log/file").write_text("new")
+    (tmp_path / "tree/log/link").symlink_to("file")
+    subprocess.run(["chattr", "+a", folder / "log"], check=True)
+    subprocess.run(["chattr", "+i", folder / "fixed"], check=True)
+    try:
+        whole = cluster.sector("put", tmp_path / "tree", folder, check=False)
+        one = cluster.sector("put", tmp_path / "tree/fixed", folder / "log", check=False)
+    finally:
+        subprocess.run(["chattr", "-ai", folder / "log", folder / "fixed"], check=True)
+    assert whole.stderr.count("its folder is append-only") == 2
+    assert "the target is immutable" in whole.stderr and "append-only" in one.stderr
+    assert sorted(path.name for path in folder.rglob("*")) == ["fixed", "log"]
 
 
 def test_a_folder_in_the_mount_is_not_copied_into_itself(cluster, folder):

@@ -81,6 +81,7 @@ def test_put_fsspec_and_jobs_obey_a_quota(cluster, folder, tmp_path):
     (tmp_path / "big").write_bytes(os.urandom(2000))
     put = cluster.sector("put", tmp_path / "big", f"/{folder.name}/q/", check=False)
     assert put.returncode and "quota of" in put.stderr
+    assert os.listdir(folder / "q") == []
     fs = fsspec.filesystem("sector", config=str(cluster.client_config))
     with fails_with(errno.EDQUOT):
         fs.pipe_file(f"/{folder.name}/q/big", bytes(2000))
@@ -90,6 +91,17 @@ def test_put_fsspec_and_jobs_obey_a_quota(cluster, folder, tmp_path):
     jobs.given({"a": b"x\n" * 1000})
     assert "quota of" in jobs.failure(command="cat", output=f"/{folder.name}/q/out")
     assert usage(folder / "q")[0] == 0
+
+
+def test_put_names_the_draft_that_a_quota_leaves_and_resumes_from_it(cluster, folder, tmp_path):
+    os.setxattr(folder, QUOTA, b"20M")
+    (tmp_path / "big").write_bytes(content := os.urandom(MIB) * 32)
+    put = cluster.sector("put", tmp_path / "big", f"/{folder.name}/", check=False)
+    (draft,) = os.listdir(folder)
+    assert put.returncode and f"{draft}' stays" in put.stderr
+    os.removexattr(folder, QUOTA)
+    assert "earlier try" in cluster.sector("put", tmp_path / "big", f"/{folder.name}/").stdout
+    assert (folder / "big").read_bytes() == content
 
 
 @pytest.mark.needs_root

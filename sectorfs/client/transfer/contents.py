@@ -17,7 +17,7 @@ from pathlib import Path
 import xxhash
 
 from sectorfs.client.transfer.sides import CopiedFile, FileInfo, Side, find
-from sectorfs.errors import SectorError
+from sectorfs.errors import SectorError, quoted
 
 CHUNK = 4 << 20
 DIGEST = struct.Struct(">Q16s")  # a chunk's position, and its hash
@@ -128,7 +128,12 @@ class FileCopy:
         if earlier and not resumed:
             await self.target.remove(partial)
         advance(resumed)
-        intact = await self._fill(partial, log, resumed, advance)
+        try:
+            intact = await self._fill(partial, log, resumed, advance)
+        except OSError as error:
+            if error.errno in (errno.EDQUOT, errno.ENOSPC):
+                await self._account_for_draft(partial, log, error)
+            raise
         unchanged = await self.source.info(self.source_path, follow=True) == self.info
         if intact and unchanged:
             await self.finish(partial)
@@ -143,6 +148,19 @@ class FileCopy:
             raise SectorError(errno.EIO, "the copy did not read back as it was written")
         advance(-self.info.size)
         return await self.run(advance)
+
+    async def _account_for_draft(self, partial: bytes, log: DigestLog, error: OSError) -> None:
+        """A hidden draft must not take up scarce space unnoticed. One too short to resume goes."""
+        draft = await find(self.target, partial)
+        if draft and draft.size >= CHUNK and self.info.size > CHUNK:
+            raise SectorError(
+                error.errno or errno.EIO,
+                f"{error.strerror}. The draft {quoted(partial)} stays: run the command again to "
+                "resume, or remove it",
+            ) from error
+        log.remove()
+        if draft:
+            await self.target.remove(partial)
 
     async def _fill(
         self, partial: bytes, log: DigestLog, resumed: int, advance: Callable[[int], object]

@@ -50,10 +50,11 @@ class FileInfo:
     rdev: int = field(compare=False, repr=False)
     device: int = field(compare=False, repr=False, default=0)  # of the local disk that has it
     acl: bytes = field(compare=False, repr=False, default=b"")  # as in Attr
+    flags: int = field(compare=False, repr=False, default=0)  # likewise, and 0 on a local disk
 
     @classmethod
     def of(cls, found: Attr) -> "FileInfo":
-        rest = found.uid, found.gid, found.nlink, found.rdev, 0, found.acl
+        rest = found.uid, found.gid, found.nlink, found.rdev, 0, found.acl, found.flags
         return cls(found.mode, found.size, found.mtime, found.ino, found.ctime, *rest)
 
     @classmethod

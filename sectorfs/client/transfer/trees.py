@@ -15,6 +15,7 @@ from sectorfs.client.transfer.contents import PARTIAL_NAME, PERMISSIONS, FileCop
 from sectorfs.client.transfer.overlap import is_same_folder, lies_within
 from sectorfs.client.transfer.sides import FileInfo, Side, find
 from sectorfs.errors import SectorError, quoted
+from sectorfs.protocol.namespace import IMMUTABLE, PROTECTED
 from sectorfs.protocol.snapshots import SNAPSHOTS_NAME
 
 UNFINISHED = 0o1700  # a folder being filled has this mode if new, and gains it if read-only
@@ -75,6 +76,7 @@ class TreeCopy:
         self._top: tuple[bytes, int] | None = None  # the target folder, and its inode
         self._scanned: set[bytes] = set()
         self._unfinished: set[bytes] = set()
+        self._flags: dict[bytes, int] = {}  # of the target's folders that were there
 
     async def scan(self, source: bytes, target: bytes, *, into: bool) -> int:
         """Makes the folders, and returns the size of all that is in them.
@@ -88,8 +90,9 @@ class TreeCopy:
             target = os.path.normpath(os.path.join(target, os.path.basename(source)))
             existing = await find(self._target, target, follow=True)
         self._above = [os.path.dirname(target)]
-        while not await find(self._target, self._above[-1], follow=True):
+        while not (above := await find(self._target, self._above[-1], follow=True)):
             self._above.append(os.path.dirname(self._above[-1]))
+        self._flags[self._above[-1]] = above.flags
         nearest = target if existing else self._above[-1]
         if is_folder and await lies_within(self._target, nearest, self._source, source):
             raise SectorError(
@@ -140,6 +143,7 @@ class TreeCopy:
             raise SectorError(errno.EINVAL, "it is the copy itself, seen through a mount")
         children = await self._source.children(folder.source)
         if folder.existing:
+            self._flags[folder.target] = folder.existing.flags
             await self._reopen(folder)
             there = await self._target.children(folder.target)
         else:
@@ -228,6 +232,7 @@ class TreeCopy:
         if await self._is_there(copy, pair.existing):
             advance(pair.info.size)
             return False
+        self._check_flags(pair)
         resumed = await copy.run(advance)
         self.outcome.copied_bytes += pair.info.size - resumed
         self.outcome.resumed_bytes += resumed
@@ -274,7 +279,21 @@ class TreeCopy:
             await self._target.rename(partial, pair.target)
         self._count(is_new)
 
+    def _check_flags(self, pair: PathPair) -> None:
+        """Before a draft is made, since an append-only folder would keep that for good."""
+        own = pair.existing.flags if pair.existing else 0
+        of_folder = self._flags.get(os.path.dirname(pair.target), 0)
+        for what, flags in (("the target", own), ("its folder", of_folder)):
+            if flags & PROTECTED:
+                state, letter = ("immutable", "i") if flags & IMMUTABLE else ("append-only", "a")
+                raise SectorError(
+                    errno.EPERM,
+                    f"{what} is {state}, so the copy could not be renamed into place: "
+                    f"root can lift that with `chattr -{letter}`",
+                )
+
     async def _free_draft(self, pair: PathPair) -> bytes:
+        self._check_flags(pair)
         partial = partial_name(pair.target)
         if await find(self._target, partial):
             await self._target.remove(partial)
