@@ -4,6 +4,7 @@ A size is that of one copy, without holes. In a quota, 0 stands for no limit.
 """
 
 import re
+from fractions import Fraction
 
 from sectorfs.base.sizes import format_size, parse_size
 from sectorfs.protocol.sessions import Caller, Mutation
@@ -13,6 +14,7 @@ USAGE_XATTR = b"user.sector.usage"
 QUOTA_XATTR = b"user.sector.quota"
 FILE_QUOTA_XATTR = b"user.sector.file_quota"
 LARGEST_QUOTA = 1 << 60
+_COUNT = re.compile(r"([0-9]{1,3}(?:[,_][0-9]{3}){1,3}|[0-9]{1,12}(?:\.[0-9]{1,6})?) *([KM]?)")
 
 # The most that a mount may have accepted under its leases on folders, and not yet sent. The master
 # keeps this much of a quota free for each mount that has a lease under it.
@@ -99,12 +101,14 @@ def parse_file_quota(text: str) -> int:
     """Raises ValueError, with advice."""
     if _is_none(text):
         return 0
-    match = re.fullmatch(r"([0-9]{1,3}(?:[,_][0-9]{3}){1,3}|[0-9]{1,12}) *([KM]?)", text.upper())
-    if not match:
-        raise ValueError(
-            f"{text[:80]!r} is not a number of files: give one such as 50000, 50K or 2M, or none"
-        )
-    return int(re.sub("[,_]", "", match[1])) * {"": 1, "K": 10**3, "M": 10**6}[match[2]]
+    if match := _COUNT.fullmatch(text.strip().upper()):
+        count = Fraction(re.sub("[,_]", "", match[1])) * {"": 1, "K": 10**3, "M": 10**6}[match[2]]
+        # Without a unit, a point may stand between thousands, as in 50.000.
+        if count.denominator == 1 and (match[2] or "." not in match[1]):
+            return int(count)
+    raise ValueError(
+        f"{text[:80]!r} is not a number of files: give one such as 50000, 50K or 1.5M, or none"
+    )
 
 
 def format_quota(size: int) -> str:

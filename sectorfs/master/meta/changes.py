@@ -80,6 +80,13 @@ class UnnamedFileLinked(Change, frozen=True):
     ino: int
 
 
+class FolderTrashed(Change, frozen=True):
+    """A folder is about to be removed, and `copy` is the one in the trash that will restore it."""
+
+    ino: int
+    copy: int
+
+
 class XattrChanged(Change, frozen=True):
     """An extended attribute was set or removed."""
 

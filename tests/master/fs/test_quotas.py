@@ -115,6 +115,37 @@ async def test_the_trash_does_not_count_until_it_is_restored(root, alice):
     assert (usage.size, usage.files, usage.quota, usage.trash_size) == (80, 2, 100, 80)
 
 
+@on_both_stores
+async def test_a_folder_comes_back_from_the_trash_with_its_quota(master, root, alice):
+    await alice.mkdir("top")
+    await alice.mkdir("top/q")
+    await root.set_xattr("top/q", QUOTA_XATTR, b"100")
+    for name in "ab":  # the trash gathers more than the quota
+        await alice.write(f"top/q/{name}", 80)
+        await alice.remove(f"top/q/{name}")
+    await alice.remove("top/q", folder=True)
+    await alice.remove("top", folder=True)
+    await master.restart()
+    await alice.connect()
+    (day,) = await alice.names(".trash")
+    await alice.rename(f".trash/{day}/top", "back")
+    assert await get(alice, "back/q", USAGE_XATTR) == b"160 2"
+    await alice.remove("back/q/a")
+    with refused(errno.EDQUOT, "quota of '/back/q', which is 100 B"):
+        await alice.write("back/q/c", 21)
+
+
+@pytest.mark.parametrize("has_trash", [True, False])
+async def test_a_quota_ends_with_the_last_of_its_folder(master, root, has_trash):
+    await root.set_xattr("/", namespace.TRASH_XATTR, b"7d" if has_trash else b"0")
+    await limited(root)
+    await root.remove("q", folder=True)
+    assert master.count("quotas") == has_trash
+    for day in await root.names(".trash"):
+        await root.remove(f".trash/{day}/q", folder=True)
+    assert not master.count("quotas")
+
+
 async def test_a_file_counts_for_its_owner_whoever_writes_it(root, alice, bob):
     await root.call(SetUserQuota(ALICE.uid, 100, 2))
     await alice.write("a", 90, mode=0o666)
@@ -186,6 +217,7 @@ async def test_a_write_waits_for_a_close_that_is_on_its_way(master, root, alice)
         (QUOTA_XATTR, b"1000001", b"1000001"),
         (FILE_QUOTA_XATTR, b"1,000,000\n", b"1000000"),
         (FILE_QUOTA_XATTR, b"50k", b"50000"),
+        (FILE_QUOTA_XATTR, b"1.5 M", b"1500000"),
     ],
 )
 async def test_only_an_admin_sets_a_quota_as_people_write_it(root, alice, name, given, shown):

@@ -11,6 +11,7 @@ from sectorfs.master.meta.store.sets import SET_SIZE
 from sectorfs.protocol import files, namespace
 from sectorfs.protocol.extents import Slice
 from sectorfs.protocol.namespace import ROOT_INO, TRASH_XATTR
+from sectorfs.protocol.quotas import QUOTA_XATTR
 from sectorfs.protocol.trees import ListEntries
 from tests.master.fs.test_trash import TODAY, WallClock, described, rows, totals
 from tests.master.jobs.test_claims import prepare
@@ -175,6 +176,17 @@ async def test_a_removal_waits_while_the_backlog_is_full(master, alice, monkeypa
         await fragmented(alice, ROOT_INO, name.encode())
         await alice.remove(name)
     assert (master.count("unfinished_copies"), totals(master)) == (1, (2, 2 * PIECES))
+
+
+async def test_a_replaced_output_comes_back_with_its_quotas(root, alice, sphered):
+    await publish_a_tree(alice, sphered)
+    await root.set_xattr("out", QUOTA_XATTR, b"2G")
+    await root.set_xattr("out/sub", QUOTA_XATTR, b"1G")
+    await overwrite(alice, sphered)
+    await alice.rename(f"{TODAY}/out", "old")
+    for path, quota in (("out", b"2G"), ("old", b"2G"), ("old/sub", b"1G")):
+        ino = (await alice.stat(path)).ino
+        assert await alice.ask(namespace.GetXattr, ino, QUOTA_XATTR) == quota
 
 
 async def test_a_trash_without_the_table_of_unfinished_copies_is_upgraded(master, alice):

@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from sectorfs.master.fs.quotas.table import Quota, QuotaKey, QuotaKind, QuotaTable
+from sectorfs.master.fs.quotas.table import QuotaKey, QuotaKind, QuotaTable
 from sectorfs.master.meta.changes import EntryRemoved, InodeCreated, InodeErased, InodeUpdated
 from sectorfs.master.meta.inode import OLD_VERSION, Inode
 from sectorfs.master.meta.store.store import Store
@@ -147,8 +147,6 @@ class QuotaMeter:
         for orphan in self._all_open_orphans():  # or removing its folder would free it
             if orphan.parent == change.inode.ino:
                 self._tree.update(orphan.ino, parent=change.folder)
-        if change.inode.ino in self._table.folders:
-            self._table.put((QuotaKind.FOLDER, change.inode.ino), Quota())
 
     def _inodes_erased(self, changes: list[InodeErased]) -> None:
         for change in changes:

@@ -5,9 +5,10 @@ from typing import Any
 from sectorfs.master.fs.access import Access
 from sectorfs.master.fs.quotas.enforcer import QuotaEnforcer
 from sectorfs.master.fs.quotas.meter import QuotaMeter
+from sectorfs.master.fs.quotas.removal import RemovedQuotas
 from sectorfs.master.fs.quotas.requests import QuotaRequests
 from sectorfs.master.fs.quotas.settings import QuotaSettings
-from sectorfs.master.fs.quotas.table import Quota, QuotaKind, QuotaTable
+from sectorfs.master.fs.quotas.table import QuotaKind, QuotaTable
 from sectorfs.master.fs.quotas.uncommitted import UncommittedLimit
 from sectorfs.master.meta.changes import EntryAdded
 from sectorfs.master.meta.store.store import Store
@@ -40,6 +41,7 @@ class Quotas:
     def add_routes(self, dispatcher: SessionDispatcher) -> None:
         def start() -> None:
             self._meter.start()
+            RemovedQuotas(self._store, self._tree, self.table, self._trash)
             self._store.changes.subscribe(EntryAdded, self.settings.note_arrival)
             dispatcher.check_change = self._check_change
 
@@ -66,7 +68,6 @@ class Quotas:
         if not (quota := self.table.folders.get(old)):
             return
         key = QuotaKind.FOLDER, new
-        self.table.put((QuotaKind.FOLDER, old), Quota())
         self.table.put(key, quota)
         before, after = map(self._tree.usage.totals.of, (old, new))
         by_size = bool(quota.size) and after.size > max(quota.size, before.size)

@@ -12,7 +12,7 @@ from sectorfs.base.sizes import format_size
 from sectorfs.errors import SectorError, quoted
 from sectorfs.master.fs.access import EffectiveUser
 from sectorfs.master.fs.quotas.table import QuotaKind, QuotaTable
-from sectorfs.master.fs.trash.area import DEFAULT_SECONDS
+from sectorfs.master.fs.trash.area import DEFAULT_SECONDS, trash_setting
 from sectorfs.master.meta.changes import EntryAdded
 from sectorfs.master.meta.inode import Inode
 from sectorfs.master.meta.store.store import Store
@@ -78,7 +78,8 @@ class QuotaSettings:
         if after.schedule and after.schedule != before.schedule:
             raise _admins_only("set a schedule of snapshots")
         if after.trash != before.trash:
-            inherited = self._trash_of(after.parent) if ino != ROOT_INO else DEFAULT_SECONDS + 1
+            is_top = ino == ROOT_INO
+            inherited = DEFAULT_SECONDS + 1 if is_top else trash_setting(self._tree, after.parent)
             if (after.trash or inherited) > max(before.trash, inherited):
                 raise _admins_only("have the trash keep files for longer")
 
@@ -171,10 +172,6 @@ class QuotaSettings:
 
     def _binds(self, uid: int) -> bool:
         return uid in self._table.users and bool(self._table.users[uid].size)
-
-    def _trash_of(self, folder: int) -> int:
-        settings = (inode.trash for inode in self._tree.lineage(folder))
-        return next(filter(None, settings), DEFAULT_SECONDS + 1)
 
 
 def _admins_only(what: str) -> SectorError:

@@ -18,6 +18,7 @@ class QuotaKind(enum.IntEnum):
     FOLDER = 1
     USER = 2
     JOBS = 3  # a user's files in the work area. Its limit follows from the user's quota
+    TRASHED = 4  # a folder's in the trash. It limits nothing until the folder is restored
 
 
 QuotaKey = tuple[QuotaKind, int]  # with an inode's number or a uid
@@ -37,6 +38,7 @@ class QuotaTable:
     def __init__(self, store: Store) -> None:
         self.folders: dict[int, Quota] = {}
         self.users: dict[int, Quota] = {}
+        self.trashed: dict[int, Quota] = {}
         self.on_change: Callable[[], None] = lambda: None
         self._store = store
         self._start: Callable[[], None] | None = None
@@ -44,7 +46,7 @@ class QuotaTable:
             self._of_kind(kind)[id] = Quota(*quota)
 
     def __bool__(self) -> bool:
-        return bool(self.folders or self.users)
+        return bool(self.folders or self.users or self.trashed)
 
     def when_first_used(self, start: Callable[[], None]) -> None:
         """Calls `start` as soon as there is a quota."""
@@ -89,4 +91,6 @@ class QuotaTable:
             start()
 
     def _of_kind(self, kind: int) -> dict[int, Quota]:
+        if kind == QuotaKind.TRASHED:
+            return self.trashed
         return self.folders if kind == QuotaKind.FOLDER else self.users

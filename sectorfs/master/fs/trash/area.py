@@ -32,10 +32,15 @@ def parse_retention(value: bytes) -> int:
     return seconds + 1
 
 
+def trash_setting(tree: Tree, ino: int) -> int:
+    """The value of `Inode.trash` that the inode sets or inherits."""
+    settings = (inode.trash for inode in tree.lineage(ino))
+    return next(filter(None, settings), DEFAULT_SECONDS + 1)
+
+
 def describe_retention(tree: Tree, ino: int) -> str:
     """The time that the inode sets or inherits, in the largest unit that divides it."""
-    settings = (inode.trash for inode in tree.lineage(ino))
-    seconds = next(filter(None, settings), DEFAULT_SECONDS + 1) - 1
+    seconds = trash_setting(tree, ino) - 1
     unit = next(unit for unit, length in _UNITS.items() if not seconds % length)
     return f"{seconds // _UNITS[unit]}{unit}" if seconds else "0"
 

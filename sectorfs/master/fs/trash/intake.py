@@ -16,7 +16,7 @@ from sectorfs.master.fs.trash.earlier import EarlierLosses
 from sectorfs.master.fs.trash.folders import DAY, Counterparts, times_for
 from sectorfs.master.fs.trash.table import TrashTable
 from sectorfs.master.fs.trash.versions import TrashNames
-from sectorfs.master.meta.changes import WriteBegan
+from sectorfs.master.meta.changes import FolderTrashed, WriteBegan
 from sectorfs.master.meta.inode import Inode
 from sectorfs.master.meta.maps import FileMaps
 from sectorfs.master.meta.store.store import Store
@@ -145,7 +145,9 @@ class Trash:
         self.names.add_files(folder, copies, **times)
         return copies
 
-    def copy_folder_xattrs(self, folder: Inode, counterpart: int) -> None:
+    def hand_over(self, folder: Inode, counterpart: int) -> None:
+        """Gives a removed folder's counterpart what is stored apart from the inode."""
+        self._store.emit(FolderTrashed(folder.ino, counterpart))
         if folder.xattr_bytes and not self._tree.get(counterpart).xattr_bytes:
             self._copy_xattrs(folder.ino, counterpart)
             self._tree.update(counterpart, xattr_bytes=folder.xattr_bytes)
@@ -169,7 +171,7 @@ class Trash:
         expires = now + seconds * 10**9
         counterpart = self.counterparts.close(folder, now, expires)
         self._earlier.set_aside(folder.ino, counterpart, now, expires)
-        self.copy_folder_xattrs(folder, counterpart.ino)
+        self.hand_over(folder, counterpart.ino)
 
     def _remember_link(self, ino: int, copy: _LinkedCopy) -> None:
         self._linked[ino] = copy

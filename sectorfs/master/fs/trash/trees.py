@@ -55,7 +55,7 @@ class TreeIntake:
     def _begin_copy(self, above: int, name: bytes, folder: Inode, seconds: int) -> None:
         expires = self._tree.now() + seconds * 10**9
         copy = self._trash.counterparts.make_detached(above, name, folder, expires)
-        self._trash.copy_folder_xattrs(folder, copy)
+        self._trash.hand_over(folder, copy)
         self._backlog.add(UnfinishedCopy(copy, folder.ino, seconds))
 
     def _steps(self) -> Iterator[None]:
