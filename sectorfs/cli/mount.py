@@ -12,9 +12,9 @@ from sectorfs.base.config import ClientConfig
 from sectorfs.base.locations import find_client_config
 from sectorfs.cli.common import config_option
 from sectorfs.cli.processes import Launch, wait_until_ready
+from sectorfs.cli.remount import remount
 from sectorfs.errors import SectorError
 from sectorfs.mount.kernel.point import require_device, resolved
-from sectorfs.mount.kernel.remount import remount
 from sectorfs.mount.options import REMOUNT, parse_options
 
 USUAL_WAIT = 10.0
