@@ -9,6 +9,7 @@ import contextlib
 import errno
 import math
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -215,8 +216,11 @@ class LocalCluster:
 
     def _write_topology(self, *, afresh: bool) -> None:
         path = self.folder / "topology"
-        text = f"{LOOPBACK} /site-1/clients\n" if afresh or not path.exists() else path.read_text()
+        text = f"{LOOPBACK} /site-1/clients\n"
+        if path.exists() and not afresh:
+            text = path.read_text("utf-8-sig", "surrogateescape")  # as an admin's editor saved it
+        listed = re.findall(r"""^[ \t"']*([\w.-]+)""", text.lower(), re.MULTILINE)
         for number in range(1, self.shape.slaves + 1):
-            if f"slave-{number}" not in text.split():
+            if f"slave-{number}" not in listed:
                 text = f"{text.rstrip()}\nslave-{number} {self.location_of(number)}\n"
-        write_atomically(path, text.encode())
+        write_atomically(path, text.encode(errors="surrogateescape"))

@@ -7,6 +7,7 @@ import pytest
 from sectorfs.cli import ports
 from sectorfs.cli.local_cluster import LocalCluster
 from sectorfs.errors import SectorError
+from sectorfs.master.replicas.topology import Topology
 from tests.support.cluster import PROGRAMS, Cluster
 from tests.support.waiting import wait_for
 
@@ -91,6 +92,16 @@ def test_a_stale_pid_file_is_not_taken_for_a_service(tmp_path):
         cluster.pid_file("master").write_text(str(bystander.pid))
         cluster.stop()
         assert bystander.poll() is None
+
+
+def test_an_edited_topology_gains_a_line_only_for_a_new_slave(tmp_path):
+    cluster = LocalCluster(tmp_path)
+    cluster.configure(slaves=2)
+    edited = b'\xef\xbb\xbfSLAVE-1 /a/1\r\n"slave-2",/a/2\r\n# Z\xfcrich gets slave-3 soon\r\n'
+    (tmp_path / "topology").write_bytes(edited)
+    cluster.configure(slaves=3)
+    topology = Topology((tmp_path / "topology").read_text("utf-8-sig", "replace"))
+    assert list(map(str, topology.locations.values())) == ["/a/1", "/a/2", "/site-1/rack-3"]
 
 
 def test_two_clusters_that_start_together_do_not_choose_the_same_port(monkeypatch):
