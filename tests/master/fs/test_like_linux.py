@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from sectorfs.protocol.sessions import Caller
+from tests.support.acls import acting_as
 from tests.support.master import ALICE, BOB, ROOT
 
 USERS = [ROOT, ALICE, ALICE, BOB, Caller(1003, 1003)]
@@ -67,21 +68,6 @@ def operations(rng, user, path, other, is_file):
     if is_file:
         access = os.O_WRONLY if write else os.O_RDONLY
         yield lambda: os.close(os.open(path, access)), lambda: open_and_close(user, path, write)
-
-
-@contextlib.contextmanager
-def acting_as(caller):
-    groups, mask = os.getgroups(), os.umask(0)
-    os.setgroups(caller.groups)
-    os.setegid(caller.gid)
-    os.seteuid(caller.uid)
-    try:
-        yield
-    finally:
-        os.seteuid(0)
-        os.setegid(0)
-        os.setgroups(groups)
-        os.umask(mask)
 
 
 def local_tree():
