@@ -2,7 +2,10 @@ from collections.abc import Callable
 from typing import Any
 
 def attach(
-    submit: Callable[[str, int, tuple[Any, ...]], None], interrupt: Callable[[int], None], known_acls: dict[int, Any], /
+    submit: Callable[[str, int, tuple[Any, ...]], None],
+    interrupt: Callable[[int], None],
+    known_acls: dict[int, Any],
+    /,
 ) -> None: ...
 def is_attached() -> bool: ...
 def detail() -> int: ...
