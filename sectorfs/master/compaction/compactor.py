@@ -42,6 +42,8 @@ GRANT_SECONDS = 60.0
 BUILD_SECONDS = 120.0
 PAGE = 2048  # slices
 MAX_WAITING = 1 << 17  # files; the next sweep finds any more
+FIRST_WRITTEN = 2  # the version of a new file after one commit
+SMALL_FILE = 64 << 10
 SWEEP_PAGE = 256
 SWEEP_PAUSE = 0.2
 SWEEP_SECONDS = 6 * 3600.0
@@ -93,7 +95,9 @@ class Compactor:
     def _note_changes(self, changes: list[ContentChanged | ExtentThinned]) -> None:
         for change in changes:
             if isinstance(change, ContentChanged):
-                self._note_file(change.inode.ino)
+                # A small file's first commit leaves little to merge, and nothing dead.
+                if change.inode.version != FIRST_WRITTEN or change.inode.size > SMALL_FILE:
+                    self._note_file(change.inode.ino)
             else:
                 self._listed.pop(change.extent, None)
                 if len(self._thinned) < MAX_WAITING:
@@ -102,18 +106,20 @@ class Compactor:
     async def _sweep(self) -> None:
         """Finds what was waiting when an earlier master stopped."""
         sql = (
-            "SELECT s.ino, s.length, e.length FROM slices s JOIN extents e ON e.id = s.extent "
-            "WHERE s.ino > ? ORDER BY s.ino LIMIT ?"
+            "SELECT s.ino, s.length, e.length, e.id FROM slices s "
+            "JOIN extents e ON e.id = s.extent WHERE s.ino > ? ORDER BY s.ino LIMIT ?"
         )
         await trio.sleep(DELAY_SECONDS)
         while True:
             after = 0
             while rows := self._store.rows(sql, after, SWEEP_PAGE):
                 after = rows[-1][0]
-                counts = Counter(ino for ino, _, _ in rows)
-                for ino, length, whole in rows:
-                    if length < whole or counts[ino] >= plan.LEAST_SLICES or ino == after:
-                        self._note_file(ino)
+                counts = Counter(ino for ino, *_ in rows)
+                # The review of one of a bundle's files covers the others.
+                partly_used = {id: ino for ino, length, whole, id in rows if length < whole}
+                fragmented = [ino for ino, count in counts.items() if count >= plan.LEAST_SLICES]
+                for ino in (*partly_used.values(), *fragmented, after):
+                    self._note_file(ino)
                 await trio.sleep(SWEEP_PAUSE)
             await trio.sleep(SWEEP_SECONDS)
 
