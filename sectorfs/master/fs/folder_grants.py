@@ -162,14 +162,17 @@ class FolderGrants:
     def _uncovered(self, user: EffectiveUser, folder: Inode, entries: list[Entry]) -> list[int]:
         handles, found = self.sessions.handles, self.store.column(_WITH_POLICY, folder.ino)
         session, limited = user.session, self.quotas.table.users
-        for entry in entries:
-            attr = entry.attr
-            if not stat.S_ISDIR(attr.mode) and (
-                attr.nlink > 1
-                or (attr.uid in limited and attr.uid != user.uid)
-                or any(holder is not session for holder in handles.holders(attr.ino))
-                or handles.writers(session, attr.ino)
-                or self.invalidator.is_cached(attr.ino, besides=session)
-            ):
-                found.append(attr.ino)
-        return found
+        files = [entry.attr for entry in entries if not stat.S_ISDIR(entry.attr.mode)]
+        inos = {attr.ino for attr in files}
+        found += [
+            attr.ino
+            for attr in files
+            if attr.nlink > 1 or (attr.uid in limited and attr.uid != user.uid)
+        ]
+        found += [
+            ino
+            for ino in handles.open_among(inos)
+            if any(each is not session for each in handles.holders(ino))
+            or handles.writers(session, ino)
+        ]
+        return sorted({*found, *self.invalidator.cached_among(inos, besides=session)})

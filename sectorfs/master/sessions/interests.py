@@ -96,6 +96,10 @@ class Interests(Generic[Reader]):
         for subject in subjects:
             self._young.setdefault(subject, {})[reader] = until
 
+    def noted_among(self, inos: set[int]) -> set[int]:
+        """Those of the inodes that may have a reader."""
+        return (inos & self._young.keys()) | (inos & self._old.keys())
+
     def readers(self, subject: Hashable, now: float, besides: Reader | None) -> dict[Reader, float]:
         """The others who may still have the subject cached, and until when."""
         found = {}

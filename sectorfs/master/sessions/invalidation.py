@@ -83,6 +83,9 @@ class Invalidator:
     def is_cached(self, ino: int, *, besides: SessionState | None) -> bool:
         return self._has_reader(ino, besides)
 
+    def cached_among(self, inos: set[int], *, besides: SessionState) -> set[int]:
+        return {ino for ino in self._interests.noted_among(inos) if self._has_reader(ino, besides)}
+
     def begin_request(self, author: SessionState) -> None:
         """Until `end_request`, changes are this session's own, so it is not told about them."""
         self._author = author
