@@ -17,6 +17,7 @@ from tests.support.waiting import wait_for
 ALLOWANCE = {
     "backup_log": 2 * SPARE_COMMITS,
     "counters": 12,
+    "folder_usage": 1,  # the root's, which a new cluster still has in `usage_log`
     "grant_series": 1,
     "inode_ranges": 2,  # one for each mount
     "replies": 8,

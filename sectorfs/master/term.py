@@ -1,5 +1,7 @@
 """A term is the time for which one master holds the store. This builds the layers that serve it."""
 
+import time
+
 import trio
 
 from sectorfs.master.clients.service import ClientService
@@ -34,7 +36,7 @@ class Term:
 
     def __init__(self, store: Store, config: MasterConfig, nursery: trio.Nursery) -> None:
         self.store = store
-        self.tree = tree = Tree(store)
+        self.tree = tree = Tree(store, time.time_ns)
         tree.create_root(*map(int, config.root_owner.split(":")))
 
         self.authority = authority = Authority(store, squash_root=config.squash_root)
@@ -74,6 +76,7 @@ class Term:
         nursery.start_soon(fs.trash_expiry.run)
         nursery.start_soon(fs.tree_intake.run)
         nursery.start_soon(fs.quotas.uncommitted.run)
+        nursery.start_soon(fs.quotas.tidy_usage)
 
     async def handle_connection(self, connection: Connection) -> None:
         """Answers a connection's requests until it ends, or its peer is no longer admitted."""

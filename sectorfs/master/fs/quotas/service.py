@@ -1,6 +1,8 @@
 """The parts that keep quotas, and what the rest of the file system asks of them."""
 
-from typing import Any
+from typing import Any, NoReturn
+
+import trio
 
 from sectorfs.master.fs.access import Access
 from sectorfs.master.fs.quotas.enforcer import QuotaEnforcer
@@ -18,6 +20,8 @@ from sectorfs.master.sessions.session import SessionState
 from sectorfs.master.sessions.sessions import Sessions
 from sectorfs.protocol.quotas import GetFolderSpace, ListUsage, SetUserQuota
 from sectorfs.wire.messages import Request
+
+TIDY_SECONDS = 2.0
 
 
 class Quotas:
@@ -49,6 +53,12 @@ class Quotas:
         dispatcher.add(ListUsage, self.requests.list_usage)
         dispatcher.add(SetUserQuota, self.requests.set_user_quota)
         self.table.when_first_used(start)
+
+    async def tidy_usage(self) -> NoReturn:
+        """Without this, an idle master would keep the totals of folders that are long gone."""
+        while True:
+            await trio.sleep(TIDY_SECONDS)
+            self._tree.usage.totals.empty_log_if_idle()
 
     def is_boundary(self, folder: int) -> bool:
         """Whether a rename into the folder, or out of it, may add to a quota."""

@@ -71,7 +71,7 @@ class UsageTotals:
         self._store = store
         self._undo = self.uncommitted.pop
         self._logged: dict[tuple[Folders, int], list[int]] = {}
-        self._log_length = self._last_id = 0
+        self._log_length = self._length_seen = self._last_id = 0
         self.need_recount = not store.row("SELECT 1 FROM folder_usage LIMIT 1")
         is_damaged = False
         for self._last_id, row in store.rows("SELECT id, charges FROM usage_log ORDER BY id"):
@@ -111,6 +111,14 @@ class UsageTotals:
 
     def folders_in_log(self) -> set[int]:
         return {folder for folders, _ in self._logged for folder in folders}
+
+    def empty_log_if_idle(self) -> None:
+        """Adds the log to the table, unless it has grown since the last call."""
+        if self._log_length and self._log_length == self._length_seen and not self.uncommitted:
+            with self._store.transaction():
+                for sql, values in self._empty_log():
+                    self._store.write(sql, *values)
+        self._length_seen = self._log_length
 
     def take_statements(self) -> list[Statement]:
         charges = self.uncommitted[:] if len(self.uncommitted) < 4 else _merged(self.uncommitted)
