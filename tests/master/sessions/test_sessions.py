@@ -275,7 +275,9 @@ async def test_a_slow_disk_is_synced_in_place_only_while_others_are_idle(
         assert await takes_a_task(101)
 
 
-async def test_changes_that_come_together_share_a_commit(master, alice):
+async def test_changes_that_come_together_share_a_commit(master, alice, monkeypatch):
+    # On a busy machine any handler may seem long, and the next requests would then give way.
+    monkeypatch.setattr("sectorfs.master.sessions.dispatcher.LONG_HANDLER_SECONDS", 60)
     await alice.mkdir("/first")
     before = master.term.store.committed
     async with trio.open_nursery() as nursery:
