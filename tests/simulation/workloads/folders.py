@@ -85,7 +85,13 @@ class Folders(Workload):
         if strangers := listing.keys() - folder.allowed.keys():
             raise Broken("no names that nobody made", f"{program.name} listed {strangers}")
         for name, allowed in before.items():
-            found = await program.read_file(folder.ino, name) if name in listing else None
+            try:
+                found = await program.read_file(folder.ino, name) if name in listing else None
+            except OSError as error:
+                has_changed = len(allowed) > 1 or allowed is not folder.allowed[name]
+                if error.errno == errno.ESTALE and has_changed:
+                    continue  # it lost its name while open, and the reader's session then ended
+                raise
             if found not in allowed and allowed is folder.allowed[name]:
                 promise = "nothing deleted returns" if allowed == [None] else promise
                 raise Broken(
