@@ -365,7 +365,7 @@ class FilePages:
             owed = self._has_size_in_flight()
             if end >= self.sizes.ceiling:
                 return
-            changing = any(reply.kind is ReplyKind.CHANGE for reply in self.sizes.replies)
+            changing = self.sizes.is_being_changed
             if not changing:  # a truncation by this mount needs no repeat
                 self.sizes.expect_repeat(pid, trio.current_time(), end)
             writer_woke = _has_woken(self._writer)

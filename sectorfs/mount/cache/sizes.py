@@ -9,7 +9,8 @@ What the kernel does:
   only afterwards, if at all.
 - Its size shrinks with a reply that has attributes, or with a short read. But it ignores such a
   reply if the inode's attribute version (`attr_version` in its source) has changed between the
-  request and the caller's waking. Every notice and every write changes that version.
+  request and the caller's waking. Every notice and every write changes that version. It also
+  ignores such replies for as long as one of its own truncations is under way.
 
 The rule is that the kernel's size never passes the start of any padding. So:
 
@@ -81,6 +82,11 @@ class KernelSize:
         return not (self.replies or self._repeaters)
 
     @property
+    def is_being_changed(self) -> bool:
+        """Whether a truncation or a setattr has yet to return to its caller."""
+        return any(one.kind is ReplyKind.CHANGE for one in self.replies)
+
+    @property
     def may_hold_back(self) -> bool:
         """Whether a request that still awaits its reply came while a page had padding."""
         return any(one.sent == math.inf and one.limit < math.inf for one in self.replies)
@@ -125,6 +131,8 @@ class KernelSize:
     def delivered(self, reply: SizeReply) -> None:
         """The caller has woken, so the kernel has now heeded the reply or ignored it."""
         self.replies.remove(reply)
+        if reply.kind is ReplyKind.ATTRIBUTES and self.replies and self.is_being_changed:
+            return
         if reply.kind is ReplyKind.CHANGE or reply.attr_version == self._attr_version:
             may_be_ignored = reply.kind is ReplyKind.ATTRIBUTES
             self._earlier_ceiling = may_be_ignored * max(self._earlier_ceiling, self.ceiling)

@@ -127,9 +127,6 @@ class NamespaceOps:
         times_given = bool(self._kernel.request_detail())
         require_real(ino)
         await self._check_change(context.pid)
-        if fields.update_size and wanted.st_size and fh is not None:
-            # It raises a loss of earlier writes, which may have moved what is now to be cut off.
-            await self._file_ops.commit(fh)
         # A truncation comes with the present time, which the master sets in any case.
         sets_mtime = fields.update_mtime and (times_given or not fields.update_size)
         request = SetAttr(
@@ -145,6 +142,9 @@ class NamespaceOps:
         )
         is_writer = self._file_ops.is_writing(ino, context.pid) or bool(fh and fields.update_size)
         with self._caches.replying(ino, context.pid, ReplyKind.CHANGE) as reply:
+            if fields.update_size and wanted.st_size and fh is not None:
+                # It raises a loss of earlier writes, which may have moved what is to be cut off.
+                await self._file_ops.commit(fh)
             if attr := await self._changes.set_attr(request, is_writer=is_writer):
                 # A change that waited for its batch may have been followed by another mount's.
                 is_leased = self._changes.attr(ino) is attr

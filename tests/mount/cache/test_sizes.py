@@ -41,6 +41,17 @@ def test_a_request_that_a_drop_has_overtaken_gets_the_size_that_the_kernel_keeps
     assert sizes.reply_size(reply, 500, now=0) == 300
 
 
+def test_a_smaller_size_does_not_count_while_the_kernel_is_truncating():
+    sizes = KernelSize(3584)
+    truncation = sizes.begin(OTHER, ReplyKind.CHANGE, now=0)
+    tell(sizes, 2048, READER)
+    sizes.heard_from(READER)
+    assert sizes.ceiling == 3584
+    sizes.reply_size(truncation, 2048, now=0)
+    sizes.heard_from(OTHER)
+    assert sizes.ceiling == 2048
+
+
 @pytest.mark.parametrize("answered", ["during the drop", "after it", None])
 def test_a_drop_ends_by_voiding_the_sizes_that_it_held_back(answered):
     async def drop():
