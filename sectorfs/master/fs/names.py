@@ -140,7 +140,7 @@ class NameRequests:
         for (parent, name), cached in zip((source, target), request.cached, strict=True):
             if cached and existing(self._tree, user.folder(parent), name).ino != cached:
                 raise _stale_name(name)
-        if request.replaced:
+        if request.replaced and not is_snapshots_folder(request.replaced):  # it is no entry
             self._check_not_moved(request.replaced, (user.folder(target[0]).ino, target[1]))
         self.move(user, source, target, request.flags)
 

@@ -21,9 +21,20 @@ from sectorfs.mount.cache.protocol import TRUST_SECONDS
 from sectorfs.mount.cache.walks import MOST_RECENT_PAGES, ListingPage, WalkPrefetcher
 from sectorfs.protocol.namespace import MAX_LISTING, MAX_NAME, Lookup, is_hidden_name
 from sectorfs.protocol.sessions import CACHE_SECONDS, Caller
+from sectorfs.protocol.snapshots import LIVE_INO_BITS
 
 FEWEST_LOOKUPS = 4  # in a folder, before it is listed
 ENTRIES_FOR_A_LOOKUP = 128  # listing this many costs about as much as one lookup
+
+
+def as_on_a_local_disk(error: SectorError, folder: int) -> SectorError:
+    """Has a folder that another client removed give ENOENT, which `rm -rf` and `find` expect.
+
+    A dropped snapshot was not empty, so it keeps ESTALE, on which the kernel follows the path anew.
+    """
+    if error.errno == errno.ESTALE and not folder >> LIVE_INO_BITS:
+        return SectorError(errno.ENOENT, "the folder has been removed")
+    return error
 
 
 class LookupPrefetcher:
@@ -52,7 +63,7 @@ class LookupPrefetcher:
         except SectorError as error:
             if error.errno == errno.ENOENT:
                 self._metadata.note_absent(name, trio.current_time())
-            raise
+            raise as_on_a_local_disk(error, folder) from None
         self._found.put(folder, self._found.get(folder, 0) + 1, now)
         return answer
 

@@ -13,7 +13,7 @@ from sectorfs.client.changes.tree import LoggedTree
 from sectorfs.client.changes.view import ABSENT
 from sectorfs.errors import SectorError
 from sectorfs.mount.cache.coherence import MountCaches
-from sectorfs.mount.cache.lookups import LookupPrefetcher
+from sectorfs.mount.cache.lookups import LookupPrefetcher, as_on_a_local_disk
 from sectorfs.mount.cache.metadata import AttrAnswer
 from sectorfs.mount.cache.protocol import USEFUL_SECONDS
 from sectorfs.mount.cache.walks import ListingPage, WalkPrefetcher
@@ -86,7 +86,10 @@ class OpenFolder:
         return page
 
     async def _fetch(self, after: int, limit: int) -> ListingPage:
-        self._page = await self._walks.fetch(self._caller, self.ino, after, limit)
+        try:
+            self._page = await self._walks.fetch(self._caller, self.ino, after, limit)
+        except SectorError as error:
+            raise as_on_a_local_disk(error, self.ino) from None
         return self._page
 
     def _all_hold(self, page: ListingPage, entries: list[Entry]) -> bool:
