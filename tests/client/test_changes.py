@@ -1,6 +1,7 @@
 """The change log of a client in this process, against a real master."""
 
 import contextlib
+import errno
 import fcntl
 import functools
 import math
@@ -9,6 +10,7 @@ import socket
 
 import pytest
 import trio
+import trio.testing
 from msgspec.structs import replace
 
 from sectorfs.base.config import ClientConfig
@@ -93,6 +95,28 @@ async def test_a_closed_files_lock_is_released_though_the_log_outlasts_the_deadl
         await tree.close()
     with path.open() as other:
         fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+async def test_an_open_that_waits_while_the_log_is_lost_does_not_build_on_it(files, folder):
+    async def open_to_append():
+        with pytest.raises(SectorError, match="unsent changes were lost"):
+            await files.open(Open(ME, file.ino, write=True))
+
+    async with open_background() as nursery:
+        tree = LoggedTree(files, nursery)
+        top = (await files.client.call(MakeNode(ME, folder.stat().st_ino, b"top", 0o40755))).ino
+        await files.client.call(SetXattr(ME, top, DURABILITY_XATTR, b"fsync"))
+        file = await tree.create(Create(ME, top, b"log", 0o644))
+        await tree.sync(top)
+        tree._log._wait_for_turn = lambda batch: trio.sleep_forever()
+        await file.write(0, b"first")
+        await file.close()
+        async with trio.open_nursery() as opening:
+            opening.start_soon(open_to_append)
+            await trio.testing.wait_all_tasks_blocked()
+            del tree._log._wait_for_turn
+            tree._log.lose(SectorError(errno.EIO, "no slave takes it"))
+        await tree.close()
 
 
 @pytest.mark.parametrize(("dead_slaves", "size"), [(2, 100), (3, 500_000)])

@@ -10,12 +10,12 @@ from collections.abc import Callable
 from typing import Any
 
 import trio
-from cachetools import LRUCache, TTLCache
 from msgspec.structs import replace
 
 from sectorfs.client.changes.leases import HeldLeases, leases_are_live
 from sectorfs.client.changes.log import ChangeLog, LogBatch
 from sectorfs.client.changes.logged_file import LoggedFile
+from sectorfs.client.changes.losses import LossReports
 from sectorfs.client.changes.names import LoggedNames, ViewChange
 from sectorfs.client.changes.open_files import LoggedOpenFiles
 from sectorfs.client.changes.space import BundleSpaces
@@ -53,9 +53,6 @@ from sectorfs.protocol.sessions import Caller, Mutation
 from sectorfs.wire.messages import Request
 from sectorfs.wire.rpc import Connection
 
-REMEMBERED_LOSSES = 1 << 17
-REFUSAL_SECONDS = 600.0  # after a loss, in which a program may still count on what was lost
-
 
 class LoggedTree:
     """Answers from the leased folders, and logs the changes to them.
@@ -79,12 +76,7 @@ class LoggedTree:
         self._names = LoggedNames(view, log, self._leases, open_files)
         self._inos: deque[int] = deque()  # numbers for new inodes
         self._taking_inos: trio.Event | None = None
-        self._unreported: SectorError | None = None  # a loss that no fsync has reported
-        self._losses: LRUCache[int, SectorError] = LRUCache(REMEMBERED_LOSSES)  # likewise, by inode
-        self._refusals = TTLCache[int, SectorError](
-            REMEMBERED_LOSSES, REFUSAL_SECONDS, trio.current_time
-        )
-        self._has_lost = False
+        self._losses = LossReports()
         self._on_lost: Callable[[int], object] = lambda ino: None
         log.on_applied, log.on_lost = self._applied, self._lost
         client.before_request = self._before_request
@@ -234,8 +226,8 @@ class LoggedTree:
 
     async def rename(self, request: Rename) -> None:
         await self._prepare(request.caller, request.parent, names=True, below=True)
-        if self._has_lost:
-            self._refuse_after_loss(request.new_parent)
+        if self._losses.may_refuse:
+            self._losses.check_change(request.new_parent)
         if request.new_parent != request.parent and request.parent in self._view.folders:
             self._leases.expect_names(request.new_parent)
             await self._prepare(request.caller, request.new_parent, names=True, below=False)
@@ -273,10 +265,7 @@ class LoggedTree:
         self._open_files.name_files(ino)
         if batch := self._log.last_touching([ino], write_back=True):
             await self._log.wait(batch)
-        error = self._losses.pop(ino, None) or self._unreported
-        self._unreported = None
-        if error:
-            raise error.with_traceback(None)
+        self._losses.check_sync(ino)
 
     async def close(self) -> None:
         """Sends everything, and gives the leases back. Later changes go as single requests."""
@@ -297,14 +286,8 @@ class LoggedTree:
         if not self._view.covers(ino):
             await self._leases.ask(caller, ino, names=names, below=below)
         await self._log.wait_for_room()
-        if self._has_lost:
-            self._refuse_after_loss(ino)
-
-    def _refuse_after_loss(self, ino: int) -> None:
-        """A program whose calls have returned must not build on them once they are lost. So the
-        next change of each folder and file around the loss fails."""
-        if error := self._refusals.pop(ino, None):
-            raise error.with_traceback(None)
+        if self._losses.may_refuse:
+            self._losses.check_change(ino)
 
     async def _folder_for_new(self, caller: Caller, parent: int, name: bytes) -> FolderView | None:
         """If it returns a folder, there is an inode number to take."""
@@ -374,13 +357,20 @@ class LoggedTree:
             await self._log.wait_without_deadline(self._noticed_by(request, ino, is_change))
             if not (leaves_view and ino in self._view.nodes):  # a grant may have come meanwhile
                 break
+        if self._losses.may_refuse and is_change and not self._goes_on_with_file(request):
+            self._losses.check_change(*_inodes_of(request))  # it may have waited through the loss
         if leaves_view:
             self._leases.note_request(ino)
+
+    def _goes_on_with_file(self, request: Request[Any]) -> bool:
+        """Whether it serves a file that is already open, which reports a loss by itself."""
+        is_reopening = isinstance(request, Open) and self._files.is_open(request.ino)
+        return is_reopening or not hasattr(request, "caller")
 
     def _noticed_by(self, request: Request[Any], ino: int, is_change: bool) -> LogBatch | None:
         """The newest batch that the request must wait for. It logs the unnamed files that the
         request could miss."""
-        inos = [ino, getattr(request, "parent", 0), getattr(request, "new_parent", 0)]
+        inos = _inodes_of(request)
         match request:
             case Lookup():
                 folder = self._view.folders.get(request.parent)
@@ -424,19 +414,18 @@ class LoggedTree:
             changed |= {unnamed.make.ino, unnamed.make.parent}
         self._open_files.lose(changed, error)
         if any(batch.write_back for batch in batches):
-            self._unreported, self._has_lost = error, True
             released = [folder for batch in batches for folder in batch.released.values()]
             folders = [*self._view.folders.values(), *released]
             affected = [folder for folder in folders if folder.attr.ino in changed]
             beside = [node.attr.ino for folder in affected for node in folder.names.values()]
-            self._refusals.update(dict.fromkeys([*changed, *beside], error))
+            self._losses.note_returned([*changed, *beside], error)
         if has_changes or self._view.folders:
             for change in changes:
                 if isinstance(change, LoggedRelease):
                     self._leases.release(change.ino, change.fence)
         self._leases.end_all()
         for ino in changed:
-            self._losses[ino] = error
+            self._losses.note_changed(ino, error)
             self._on_lost(ino)
 
     async def _end_leases(self, _: Connection) -> None:
@@ -449,3 +438,8 @@ class LoggedTree:
     def _lose_session(self) -> None:
         self._inos.clear()
         self._log.lose(Fenced("the session with the master ended"))
+
+
+def _inodes_of(request: Request[Any]) -> list[int]:
+    """The inode and the folders that the request names. Those that it lacks are 0."""
+    return [inode_of(request), getattr(request, "parent", 0), getattr(request, "new_parent", 0)]
