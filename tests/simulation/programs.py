@@ -198,7 +198,7 @@ class Program:
             end = position + len(data)
             if not detail:
                 _copy_to_pages(inode.pages, position, data)
-            inode.is_resizing = end > inode.stat.size
+            inode.is_resizing = end > inode.stat.size and not detail  # as in fuse_perform_write
             try:
                 await self._ask("write", file.fh, position, data, detail=detail)
             except OSError:

@@ -186,13 +186,15 @@ class FilePages:
         await self._drop(self.gate.end, 0)  # a mapping or a splice reads without asking
         self.gate.probe_replied()
 
-    async def begin_write(self, pid: int, *, cached: bool) -> None:
+    async def begin_write(self, pid: int, end: int = 0, *, cached: bool) -> None:
         """Waits until the file is quiet. While a write through the pages (`cached`) is under way,
         the kernel accepts no size at all."""
         self.sizes.heard_from(pid)
         self.gate.begin_write()
         self.may_be_cached |= cached
         self._writing = cached
+        if cached:
+            self.sizes.write_came(end)
         if not self.is_quiet():
             await self.wait_until_quiet()
         self._writing = True

@@ -158,6 +158,11 @@ class KernelSize:
             self._known = -1
         self._raise_ceiling(end)
 
+    def write_came(self, end: int) -> None:
+        """The kernel ignores sizes from the start of a write that extends the file through its
+        pages, which is before the mount hears of it. So the latest smaller size may not count."""
+        self.expect_growth(min(self._earlier_ceiling, end))
+
     def grown(self, end: int) -> None:
         """This mount has made the file at least `end` long, so cached zeros before it are real."""
         self._raise_ceiling(end)

@@ -220,7 +220,7 @@ class FileOps:
         file, pages, end = opened.file, opened.pages, position + len(data)
         cached = not (opened.is_direct or how & DIRECT)
         opened.changer = pid
-        await pages.begin_write(pid, cached=cached)
+        await pages.begin_write(pid, end, cached=cached)
         try:
             if how & APPENDS:
                 await file.write(None, data, goes_on=watch_append(pid, end, len(data)))

@@ -52,6 +52,15 @@ def test_a_smaller_size_does_not_count_while_the_kernel_is_truncating():
     assert sizes.ceiling == 2048
 
 
+@pytest.mark.parametrize(("end", "ceiling"), [(355, 327), (100, 299)])
+def test_a_write_that_was_on_its_way_may_have_voided_a_smaller_size(end, ceiling):
+    sizes = KernelSize(327)
+    tell(sizes, 299, READER)
+    sizes.heard_from(READER)
+    sizes.write_came(end)
+    assert sizes.ceiling == ceiling
+
+
 @pytest.mark.parametrize("answered", ["during the drop", "after it", None])
 def test_a_drop_ends_by_voiding_the_sizes_that_it_held_back(answered):
     async def drop():
