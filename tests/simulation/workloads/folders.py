@@ -52,7 +52,11 @@ class Folders(Workload):
             await trio.sleep(self.chance.choice([0, 0, 0, 0.3]))
             if replacing:  # before the close, as a careless editor would
                 folder.allowed[replacing].append(content)
-                await program.rename(folder.ino, name, folder.ino, replacing)
+                try:
+                    await program.rename(folder.ino, name, folder.ino, replacing)
+                except FileNotFoundError:
+                    await program.fsync(file)  # it fails if the new file was lost with a session
+                    raise
                 folder.allowed[name] = [None]
         folder.allowed[replacing or name] = [content]
         return name
