@@ -23,6 +23,8 @@ import xxhash
 
 from tests.support.cluster import Cluster
 
+IDLE_SECONDS, IDLE_PERCENT = 0.5, 25  # of one core
+LONGEST_CLEAN_UP = 15  # seconds
 SCALE = float(os.environ.get("SCALE", "1"))
 MIB = 1 << 20
 
@@ -119,6 +121,14 @@ def time_job(
 
 class HasProcesses(Protocol):
     def processes(self) -> Iterable[tuple[str, psutil.Process]]: ...
+
+
+def wait_until_idle() -> None:
+    """Or a row would share the processors with a restart's checks, or the last row's clean-up."""
+    deadline = time.monotonic() + LONGEST_CLEAN_UP
+    while time.monotonic() < deadline:
+        if sum(psutil.cpu_percent(IDLE_SECONDS, percpu=True)) < IDLE_PERCENT:
+            return
 
 
 def cpu_by_service(system: HasProcesses | None) -> Counter[str]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from contrib.bench.harness import drop_caches
+from contrib.bench.harness import drop_caches, wait_until_idle
 from contrib.bench.moosefs import MooseFS
 from tests.support.cluster import Cluster
 from tests.support.waiting import wait_for
@@ -38,4 +38,5 @@ class Subject:
         """Restarts all of Sector, or MooseFS's mount: its master has no cache to drop, since it
         holds everything in memory."""
         self.restart()
+        wait_until_idle()
         drop_caches()

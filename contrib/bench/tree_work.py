@@ -14,14 +14,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from contrib.bench.harness import SCALE, check, cpu_by_service, output
+from contrib.bench.harness import SCALE, check, cpu_by_service, output, wait_until_idle
 from contrib.bench.subjects import Subject
 from contrib.bench.tree_inputs import GIT, Inputs
 
 CREATED_FILES = max(int(2000 * SCALE), 16)
 SMALL_FILES = max(int(5000 * SCALE), 16)
 PROCESSES = 8
-SETTLE_SECONDS = 1.0  # some rows are so short that the end of a start-up would swamp them
 IMPORT = "import numpy; print(numpy.__file__, numpy.arange(5).sum())"
 
 
@@ -172,6 +171,7 @@ class Work:
         self._subject.remount()
         (self._subject.root / "connected").write_text("to the slaves")
         os.sync()
+        wait_until_idle()
         with self._timing():
             yield
             folder = os.open(self._top, os.O_RDONLY)
@@ -185,7 +185,6 @@ class Work:
         self._subject.go_cold()
         if loader:
             output(*loader)
-        time.sleep(SETTLE_SECONDS)
         with self._timing():
             yield
 

@@ -22,7 +22,6 @@ from contrib.bench.harness import (
     Report,
     check,
     chosen,
-    cpu_by_service,
     output,
     run_parts,
     spread,
@@ -47,8 +46,6 @@ COPIES = {"close": 1, "fsync": 6}  # of the source tree, so that a row takes a s
 WITHOUT = "without"
 # In the second, a snapshot is taken just before each row, so every change is a file's first.
 CASES = {"newer": "files newer than the snapshots", "covered": "files in a snapshot"}
-IDLE_CPU = 0.15  # seconds in a second, of both clusters together
-LONGEST_CLEAN_UP = 30  # seconds
 TRASH_XATTR = "user.sector.trash"
 
 
@@ -148,7 +145,6 @@ def mount(report: Report) -> None:
                         works[case].untar()
                     if case == "covered":
                         (tops[case] / ".snapshots" / name).mkdir()
-                    wait_until_idle(plain, guarded)
                     getattr(works[case], name)()
                     costs[name, durability][case].append(works[case].cost)
     lines = []
@@ -173,16 +169,3 @@ def make_history(root: Path, *, with_snapshots: bool) -> None:
         fill(root / "history", FEW_FILES)
         if with_snapshots:
             (root / f".snapshots/{number}").mkdir()
-
-
-def wait_until_idle(*clusters: Cluster) -> None:
-    """Or the next row would share the processors with the clean-up after the last one."""
-
-    def used() -> float:
-        return sum(cpu_by_service(cluster).total() for cluster in clusters)
-
-    for _ in range(LONGEST_CLEAN_UP):
-        before = used()
-        time.sleep(1)
-        if used() - before < IDLE_CPU:
-            return
