@@ -70,7 +70,9 @@ class UsageTotals:
         self.followers: list[Callable[[list[Charge]], None]] = []  # of each commit's charges
         self._store = store
         self._undo = self.uncommitted.pop
+        # The log's charges are kept as they came, until a reader has them summed by folder.
         self._logged: dict[tuple[Folders, int], list[int]] = {}
+        self._summed: dict[int, dict[int, list[int]]] = {}  # by folder and owner
         self._log_length = self._length_seen = self._last_id = 0
         self.need_recount = not store.row("SELECT 1 FROM folder_usage LIMIT 1")
         is_damaged = False
@@ -101,16 +103,15 @@ class UsageTotals:
 
     def by_owner(self, folder: int, *, only_committed: bool = False) -> dict[int, Amounts]:
         sums = {uid: amounts for uid, *amounts in self._store.rows(_SELECT, folder)}
-        for (folders, uid), amounts in self._logged.items():
-            if folder in folders:
-                add_to(sums, uid, *amounts)
+        for uid, amounts in self._log_by_folder().get(folder, {}).items():
+            add_to(sums, uid, *amounts)
         for charge in () if only_committed else self.uncommitted:
             if folder in charge[0]:
                 add_to(sums, *charge[1:])
         return {uid: Amounts(*amounts) for uid, amounts in sums.items() if any(amounts)}
 
     def folders_in_log(self) -> set[int]:
-        return {folder for folders, _ in self._logged for folder in folders}
+        return set(self._log_by_folder())
 
     def empty_log_if_idle(self) -> None:
         """Adds the log to the table, unless it has grown since the last call."""
@@ -138,12 +139,17 @@ class UsageTotals:
             add_to(self._logged, (folders, uid), size, files, linked, policies)
             self._log_length += len(folders) or 1
 
-    def _empty_log(self) -> list[Statement]:
-        rows: dict[tuple[int, int], list[int]] = {}
+    def _log_by_folder(self) -> dict[int, dict[int, list[int]]]:
         for (folders, uid), amounts in self._logged.items():
             for folder in folders:
-                add_to(rows, (folder, uid), *amounts)
-        self._logged, self._log_length, self._last_id = {}, 0, 0
+                add_to(self._summed.setdefault(folder, {}), uid, *amounts)
+        self._logged.clear()
+        return self._summed
+
+    def _empty_log(self) -> list[Statement]:
+        summed = self._log_by_folder().items()
+        rows = {(folder, uid): sums for folder, owners in summed for uid, sums in owners.items()}
+        self._summed, self._log_length, self._last_id = {}, 0, 0
         statements: list[Statement] = [("DELETE FROM usage_log", ())]
         for key, amounts in rows.items():
             if any(amounts):
