@@ -29,6 +29,7 @@ from tests.support.acls import (
     random_acl,
 )
 from tests.support.master import ROOT, on_both_stores, refused
+from tests.support.outcomes import local_outcome, remote_outcome
 from tests.support.trash import stay_within_a_day
 
 MODES = [0o777, 0o777, 0o2775, 0o1777, 0o6775, 0o750, 0o705, 0o666, 0o640]
@@ -115,16 +116,9 @@ async def test_every_decision_mode_and_acl_is_that_of_ext4(master, root, seed):
             umask = chance.choice([0, 0, 0o022, 0o077])
             choices = list(operations(chance, user, path, other, umask))
             local, remote = choices[number := chance.randrange(len(choices))]
-            expected = found = "success"
-            try:
-                with acting_as(user.caller, umask):
-                    local()
-            except OSError as error:
-                expected = errno.errorcode[error.errno]
-            try:
-                await remote()
-            except OSError as error:
-                found = errno.errorcode[error.errno]
+            with acting_as(user.caller, umask):
+                expected = local_outcome(local)
+            found = await remote_outcome(remote)
             assert found == expected, (step, number, user.caller, path, other)
             outcomes.add(found)
             if os.path.exists(path):

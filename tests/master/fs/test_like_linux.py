@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import errno
 import os
 import random
 import stat
@@ -14,6 +13,7 @@ import pytest
 from sectorfs.protocol.sessions import Caller
 from tests.support.acls import acting_as
 from tests.support.master import ALICE, BOB, ROOT
+from tests.support.outcomes import local_outcome, remote_outcome
 
 USERS = [ROOT, ALICE, ALICE, BOB, Caller(1003, 1003)]
 MODES = [0o777, 0o777, 0o1777, 0o2777, 0o2775, 0o755, 0o6777, 0o4755, 0o770, 0o666, 0o700, 0o311]
@@ -94,16 +94,9 @@ async def test_every_result_and_errno_is_the_kernels(master, root, seed):
             user, path, other = rng.choice(users), any_path(), any_path()
             choices = list(operations(rng, user, path, other, os.path.isfile(path)))
             local, remote = choices[number := rng.randrange(len(choices))]
-            expected = found = "success"
-            try:
-                with acting_as(user.caller):
-                    local()
-            except OSError as error:
-                expected = errno.errorcode[error.errno]
-            try:
-                await remote()
-            except OSError as error:
-                found = errno.errorcode[error.errno]
+            with acting_as(user.caller):
+                expected = local_outcome(local)
+            found = await remote_outcome(remote)
             assert found == expected, (step, number, user.caller, path, other)
             outcomes.add(found)
             for name in filter(os.path.lexists, (path, other)):
