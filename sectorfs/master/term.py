@@ -73,8 +73,8 @@ class Term:
 
         for task in (store.run, sessions.expire, fs.orphans.sweep, replicas.run, compactor.run):
             nursery.start_soon(task)
-        nursery.start_soon(fs.trash_expiry.run)
-        nursery.start_soon(fs.tree_intake.run)
+        for task in (fs.trash_expiry.run, fs.tree_intake.run, fs.trash.queue.run):
+            nursery.start_soon(task)
         nursery.start_soon(fs.quotas.uncommitted.run)
         nursery.start_soon(fs.quotas.tidy_usage)
 

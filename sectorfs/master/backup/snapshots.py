@@ -29,7 +29,8 @@ _MISSING = {
     "inodes": "entries WHERE ino NOT IN (SELECT ino FROM inodes)",
     "entries": f"""inodes WHERE ino NOT IN ({ROOT_INO}, {WORK_INO})
         AND ino NOT IN (SELECT ino FROM entries) AND ino NOT IN (SELECT ino FROM orphans)
-        AND ino NOT IN (SELECT kept_as FROM old_versions)""",
+        AND ino NOT IN (SELECT kept_as FROM old_versions)
+        AND ino NOT IN (SELECT ino FROM queued_files)""",
     "old_versions": "old_names WHERE kept_as NOT IN (SELECT kept_as FROM old_versions)",
     "old_names": f"""old_versions WHERE ino <> {ROOT_INO}
         AND kept_as NOT IN (SELECT kept_as FROM old_names)""",

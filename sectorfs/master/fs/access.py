@@ -14,6 +14,7 @@ from sectorfs.errors import SectorError
 from sectorfs.master.fs.folder_leases import FolderLeaseManager
 from sectorfs.master.fs.inode_ranges import InodeRanges
 from sectorfs.master.fs.rules import FolderRules
+from sectorfs.master.fs.trash.queue import IntakeQueue
 from sectorfs.master.meta.changes import Actor
 from sectorfs.master.meta.history.numbers import FIRST_SNAPSHOT_INO
 from sectorfs.master.meta.history.view import read_only
@@ -39,6 +40,7 @@ class Access:
     folders: FolderLeaseManager
     ranges: InodeRanges
     rules: FolderRules
+    trash_queue: IntakeQueue
 
     def user(self, session: SessionState, caller: Caller) -> "EffectiveUser":
         effective = self.authority.user(session.peer, caller)
@@ -90,7 +92,8 @@ class EffectiveUser(UserRights):
     def reach(self, ino: int) -> Inode:
         """The inode, if the user has it open or could have come to it by a path.
 
-        It first recalls any lease under which another session may have changed it.
+        It first recalls any lease under which another session may have changed it. In the trash,
+        it waits for the files that are queued.
         """
         access = self._access
         if not (inode := access.tree.find(ino)):
@@ -104,6 +107,8 @@ class EffectiveUser(UserRights):
         ):
             raise SectorError(errno.ESTALE, "the file has been removed")
         access.folders.require_current(self.session, inode)
+        if access.trash_queue.folders:
+            access.trash_queue.require_empty_for(ino if inode.is_folder else inode.parent)
         if not (self.path_checked or self._holds(ino)):
             for above in access.tree.lineage(inode.parent) if access.folders.held else ():
                 access.folders.require_current(self.session, above)

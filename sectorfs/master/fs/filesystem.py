@@ -77,7 +77,9 @@ class MasterFileSystem:
         authority.trash_ino = trash.area.top
         rules = TrashRules(store, tree, trash, rules)
         ranges = InodeRanges(store)
-        self.access = access = Access(tree, sessions.handles, authority, folders, ranges, rules)
+        self.access = access = Access(
+            tree, sessions.handles, authority, folders, ranges, rules, trash.queue
+        )
         self.links = links = Links(store, tree, orphans, trash)
         self.quotas = quotas = Quotas(store, access, replicas, sessions, trash.area.top)
         self.trash_expiry.excess = quotas.excess_trash

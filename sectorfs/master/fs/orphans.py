@@ -1,9 +1,10 @@
 """Orphans are inodes without a name. They are erased once nobody uses them."""
 
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from typing import NoReturn
 
 import trio
+from msgspec.structs import replace
 
 from sectorfs.master.fs.access import EffectiveUser
 from sectorfs.master.meta.changes import EntryRemoved
@@ -27,6 +28,7 @@ class Orphans:
         self, store: Store, tree: Tree, maps: FileMaps, sessions: Sessions, invalidator: Invalidator
     ) -> None:
         self.spared: Container[int] = ()  # those that the trash has yet to copy
+        self.queued: Mapping[int, int] = {}  # those that it takes over, each with its folder there
         self._store = store
         self._tree = tree
         self._maps = maps
@@ -46,7 +48,9 @@ class Orphans:
 
         A file `is_emptied` if the trash has found it unused, and has taken its slices.
         """
-        if is_emptied:
+        if trash_folder := self.queued.get(inode.ino):
+            inode = self._tree.update(inode.ino, nlink=0, ctime=now, parent=trash_folder)
+        elif is_emptied:
             inode = self._tree.update(inode.ino, nlink=0, ctime=now, allocated=0)
         elif inode.nlink == 1 or inode.is_folder:
             inode = self._tree.update(inode.ino, nlink=0, ctime=now)
@@ -54,7 +58,7 @@ class Orphans:
             folder = self._tree.names(inode.ino)[0][0]
             inode = self._tree.update(inode.ino, nlink=inode.nlink - 1, ctime=now, parent=folder)
         self._store.emit(EntryRemoved(*place, inode, remover.actor if remover else None))
-        if inode.nlink:
+        if inode.nlink or trash_folder:
             return
         # A small inode that nobody uses goes at once. The sweep erases the others.
         is_bare = is_emptied or (
@@ -63,6 +67,10 @@ class Orphans:
         )
         if not (is_bare and self._erase_some(inode, is_listed=False)):
             self.keep(inode.ino)
+
+    def erase_emptied(self, ino: int) -> None:
+        """For a file that was queued for the trash, which has now taken its slices."""
+        self._erase_some(replace(self._tree.get(ino), allocated=0), is_listed=False)
 
     def keep(self, ino: int) -> None:
         """Lists the inode as an orphan, to be erased when nobody uses it."""

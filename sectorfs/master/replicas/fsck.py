@@ -26,7 +26,8 @@ SELECT ino, mode, nlink, size, allocated, parent,
     (SELECT COUNT(*) FROM entries e JOIN inodes c ON c.ino = e.ino
         WHERE e.parent = i.ino AND e.cookie > 0 AND c.mode / 4096 = {stat.S_IFDIR // 4096}),
     (SELECT COALESCE(SUM(length), 0) FROM slices s WHERE s.ino = i.ino),
-    (SELECT COUNT(*) FROM old_versions v WHERE v.kept_as = i.ino)
+    (SELECT COUNT(*) FROM old_versions v WHERE v.kept_as = i.ino),
+    (SELECT COUNT(*) FROM queued_files q WHERE q.ino = i.ino)
 FROM inodes i WHERE ino > ? ORDER BY ino LIMIT ?"""
 _ENTRIES = """
 SELECT parent, name,
@@ -56,6 +57,10 @@ FROM extents e WHERE id > ? ORDER BY id LIMIT ?"""
 _TRASHED = """
 SELECT ino, (SELECT nlink FROM inodes i WHERE i.ino = t.ino)
 FROM trashed t WHERE ino > ? ORDER BY ino LIMIT ?"""
+_QUEUED = """
+SELECT ino, name,
+    (SELECT COUNT(*) FROM inodes i JOIN trashed t ON t.ino = i.parent WHERE i.ino = q.ino)
+FROM queued_files q WHERE ino > ? ORDER BY ino LIMIT ?"""
 
 
 def count_rows(state: ReplicaState) -> int:
@@ -65,6 +70,7 @@ def count_rows(state: ReplicaState) -> int:
         "slices",
         "extents",
         "trashed",
+        "queued_files",
         "old_versions",
         "old_names",
         "snapshots",
@@ -95,7 +101,7 @@ def _scan(state: ReplicaState, sql: str, *key: Any) -> Iterator[Row]:
 def _check_inodes(state: ReplicaState) -> Iterator[str]:
     for row in _scan(state, _INODES, 0):
         ino, mode, nlink, _, allocated, parent, names, names_in_parent = row[:8]
-        orphaned, folders, data, is_kept = row[8:]
+        orphaned, folders, data, is_kept, is_queued = row[8:]
         is_top = ino in (ROOT_INO, WORK_INO)
         links = 2 + folders if stat.S_ISDIR(mode) else names
         if orphaned:  # it may be half erased
@@ -104,6 +110,8 @@ def _check_inodes(state: ReplicaState) -> Iterator[str]:
             fault = f"counts {allocated} bytes of data, and has {data}"
         elif parent == OLD_VERSION:
             fault = "" if is_kept and not names else "is kept for no snapshot"
+        elif is_queued:
+            fault = "is queued for the trash, but still has a name" if names or nlink else ""
         elif not names and not is_top:
             fault = "has no name, and is not to be erased"
         elif nlink != links:
@@ -175,6 +183,8 @@ def _check_snapshots(state: ReplicaState) -> Iterator[str]:
 def _check_trash(state: ReplicaState) -> Iterator[str]:
     for ino, nlink in _scan(state, _TRASHED, 0):
         yield "" if nlink else f"the trash counts inode {ino}, which has been removed"
+    for _, name, folder in _scan(state, _QUEUED, 0):
+        yield "" if folder else f"the removed file {quoted(name)} has lost its place in the trash"
 
 
 def _check_totals(state: ReplicaState) -> Iterator[str]:

@@ -6,7 +6,7 @@ import stat
 import pytest
 import trio
 
-from sectorfs.master.fs.trash import backlog, trees
+from sectorfs.master.fs.trash import backlog, queue, trees
 from sectorfs.master.meta.store.sets import SET_SIZE
 from sectorfs.protocol import files, namespace
 from sectorfs.protocol.extents import Slice
@@ -172,6 +172,7 @@ async def test_a_copy_may_expire_before_it_is_complete(master, alice, wall):
 
 async def test_a_removal_waits_while_the_backlog_is_full(master, alice, monkeypatch):
     monkeypatch.setattr(backlog, "MOST_UNFINISHED", 1)
+    monkeypatch.setattr(queue, "MOST_QUEUED", 0)
     for name in "ab":
         await fragmented(alice, ROOT_INO, name.encode())
         await alice.remove(name)
@@ -192,8 +193,10 @@ async def test_a_replaced_output_comes_back_with_its_quotas(root, alice, sphered
 async def test_a_trash_without_the_table_of_unfinished_copies_is_upgraded(master, alice):
     await alice.write("small")
     await alice.remove("small")
+    assert await alice.names(TODAY) == ["small"]
     store = master.term.store
-    store.write_unlogged("DROP TABLE unfinished_copies")
+    for table in ("unfinished_copies", "queued_files"):
+        store.write_unlogged(f"DROP TABLE {table}")
     assert store.write("UPDATE versions SET version = 1 WHERE part LIKE '%trash'")
     await store.synced()
     alice = await restarted(master)

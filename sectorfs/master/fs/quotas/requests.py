@@ -153,6 +153,7 @@ class QuotaRequests:
         return self.table.keys_for(self.tree.usage.path(folder), inode.uid)
 
     def _usage_of(self, uids: list[int]) -> list[UserUsage]:
+        self.access.trash_queue.require_empty()
         live, jobs, trash = map(self.tree.usage.totals.by_owner, (ROOT_INO, WORK_INO, self.trash))
         names = {account.uid: account.name for account in self.access.authority.policy.accounts}
         found = []

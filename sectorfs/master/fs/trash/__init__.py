@@ -7,7 +7,8 @@ that it would without a trash, so whoever has it open sees a removed file.
 | Module      | Job                                                                          |
 |-------------|------------------------------------------------------------------------------|
 | `intake`    | Copies a file into the trash just before it is removed, replaced or emptied  |
-| `trees`     | Does that for a whole tree, and works off the backlog                        |
+| `queue`     | Holds removed files whose copies are left for a pause in the removals        |
+| `trees`     | Takes in a whole tree, and works off the backlog                             |
 | `backlog`   | Lists the large copies that are unfinished, and makes requests wait for them |
 | `folders`   | Finds or makes a folder's counterpart, and keeps its rights no wider         |
 | `versions`  | Frees a name that is taken, and bounds the versions of one path              |

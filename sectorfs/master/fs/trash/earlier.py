@@ -9,11 +9,14 @@ what is plainly earlier: versions, folders that were moved away, and temporary f
 
 from collections import OrderedDict
 from collections.abc import Mapping
+from itertools import islice
 from typing import NamedTuple, TypeVar
 
+from sectorfs.master.fs.trash.queue import IntakeQueue
 from sectorfs.master.fs.trash.table import TrashTable
 from sectorfs.master.fs.trash.versions import TrashNames, stem
 from sectorfs.master.meta.inode import Inode
+from sectorfs.master.meta.store.database import Row
 from sectorfs.master.meta.store.store import Store
 from sectorfs.master.meta.tree import Tree
 
@@ -37,7 +40,7 @@ Value = TypeVar("Value")
 class _Suspect(NamedTuple):
     """A removed name that may have been a temporary file's."""
 
-    copy: int
+    copy: int  # 0 for a queued file, whose copy will have `removed` as its ctime
     removed: int
     pause: int  # that would show it
 
@@ -47,10 +50,13 @@ class EarlierLosses:
     and the removals in the folder's tree then paused for longer than that.
     """
 
-    def __init__(self, store: Store, tree: Tree, table: TrashTable, names: TrashNames) -> None:
+    def __init__(
+        self, store: Store, tree: Tree, table: TrashTable, queue: IntakeQueue, names: TrashNames
+    ) -> None:
         self._store = store
         self._tree = tree
         self._table = table
+        self._queue = queue
         self._names = names
         self._suspects: OrderedDict[tuple[int, bytes], _Suspect] = OrderedDict()
         # For a removed folder's counterpart, when the last run of removals in its tree began.
@@ -68,7 +74,8 @@ class EarlierLosses:
                 left = [ino for ino in newest if ino not in gone]
                 # The newest name may also be another of its own, as after git's link and unlink.
                 if len(left) > 1 and left[0] == inode.ino:
-                    suspect = _Suspect(copies[name].ino, now, max(age, SHORTEST_PAUSE))
+                    copy = copies[name].ino if name in copies else 0
+                    suspect = _Suspect(copy, now, max(age, SHORTEST_PAUSE))
                     _remember(self._suspects, (folder, name), suspect)
             gone.add(inode.ino)
 
@@ -87,6 +94,7 @@ class EarlierLosses:
         self._table.add_folder(aside.ino, expires)
         self._table.set_version(aside.ino)  # so it is set aside in turn, if the folder above goes
         self._names.add(above, stem(self._tree.names(counterpart.ino)[0][1]) + SUFFIX, aside)
+        self._queue.complete(counterpart.ino, names[:MOST_MOVED])
         for name in names[:MOST_MOVED]:
             self._names.move(
                 (counterpart.ino, name), (aside.ino, name.removesuffix(SUFFIX) or name)
@@ -94,13 +102,17 @@ class EarlierLosses:
 
     def _find(self, source: int, counterpart: Inode, now: int) -> list[bytes]:
         """The earlier losses. The counterpart gets the mtime that the temporary files left."""
-        rows = self._store.rows(_LOSSES, counterpart.ino, MOST_EXAMINED)
+        queued = islice(
+            reversed(self._queue.folders.get(counterpart.ino, {}).items()), MOST_EXAMINED
+        )
+        rows: list[Row] = [(name, file.ino, file.removed, 0, 0) for name, file in queued]
+        rows += self._store.rows(_LOSSES, counterpart.ino, MOST_EXAMINED - len(rows))
         removals, temporary, others = [], list[bytes](), []
         for name, ino, ctime, is_version, other_source in rows:
             suspect = self._suspects.pop((source, name), None)
             if is_version or other_source:
                 others.append(name)
-            elif suspect and suspect.copy == ino:
+            elif suspect and (suspect.copy == ino or suspect.removed == ctime):
                 removals.append((suspect.removed, name, ino, suspect.pause))
             else:
                 removals.append((ctime, name, ino, 0))

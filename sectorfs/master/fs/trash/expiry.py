@@ -38,7 +38,7 @@ class TrashExpiry:
         self._tree = tree
         self._maps = maps
         self._area, self._table, self._names = trash.area, trash.table, trash.names
-        self._unfinished = trash.backlog.copies
+        self._unfinished, self._queue = trash.backlog.copies, trash.queue
         self._bytes_short = shortage.bytes_short
         shortage.trash = trash.table.totals
         store.changes.subscribe(EntryRemoved, self._entry_removed)
@@ -63,6 +63,7 @@ class TrashExpiry:
         """An extent that other files share stays, so the next round may find more to do."""
         short, after = self._bytes_short(), 0
         if short > 0:
+            yield from self._queue.complete_all()
             short = yield from self._remove_excess(short)
         while short > 0 and (rows := self._table.oldest(after, ROWS_AT_ONCE)):
             with self._step():
@@ -91,6 +92,8 @@ class TrashExpiry:
 
     def _clear(self, folder: int) -> Iterator[None]:
         """Removes the files of a marked folder or, if it was restored, forgets them."""
+        if folder in self._queue.folders:
+            yield from self._queue.complete_all()
         after = 0
         while entries := self._tree.entries(folder, after, ROWS_AT_ONCE):
             with self._step():
@@ -126,7 +129,8 @@ class TrashExpiry:
             self._names.remove(ino, name, folder)
 
     def _is_empty(self, folder: int) -> bool:
-        return folder not in self._unfinished and self._tree.is_empty(folder)
+        is_awaiting_files = folder in self._unfinished or folder in self._queue.folders
+        return not is_awaiting_files and self._tree.is_empty(folder)
 
     def _entry_removed(self, change: EntryRemoved) -> None:
         if change.moved_to is not None and self._area.contains(change.moved_to):

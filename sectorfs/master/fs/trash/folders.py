@@ -12,6 +12,7 @@ import time
 
 from sectorfs.auth.audience import narrowed, rights_beyond
 from sectorfs.master.fs.trash.area import REMEMBERED_FOLDERS, TrashArea
+from sectorfs.master.fs.trash.queue import IntakeQueue
 from sectorfs.master.fs.trash.table import TrashTable
 from sectorfs.master.fs.trash.versions import TrashNames
 from sectorfs.master.meta.changes import EntryRemoved, InodeUpdated, XattrChanged
@@ -35,12 +36,19 @@ class Counterparts:
     """Finds or makes the folder in today's trash that stands for a live one."""
 
     def __init__(
-        self, store: Store, tree: Tree, area: TrashArea, table: TrashTable, names: TrashNames
+        self,
+        store: Store,
+        tree: Tree,
+        area: TrashArea,
+        table: TrashTable,
+        queue: IntakeQueue,
+        names: TrashNames,
     ) -> None:
         self._store = store
         self._tree = tree
         self._area = area
         self._table = table
+        self._queue = queue
         self._names = names
         self._day = 0
         self._known: dict[int, int] = {}  # by source
@@ -109,7 +117,7 @@ class Counterparts:
 
     def _inode_updated(self, change: InodeUpdated) -> None:
         before, after = change.before, change.after
-        if _place_and_rights(before) == _place_and_rights(after) or not after.is_folder:
+        if not after.is_folder or _place_and_rights(before) == _place_and_rights(after):
             return
         self._known.clear()
         if _admits_more(before, after):
@@ -134,6 +142,7 @@ class Counterparts:
         if change.column in _POLICY:
             setting = getattr(self._tree.get(change.ino), change.column)
             for each in self._counterparts_of(change.ino):
+                self._queue.require_empty()  # or the walk that applies it would miss some files
                 if change.ino != ROOT_INO:
                     self._tree.update(each.ino, **{change.column: setting})
                 self._store.emit(XattrChanged(each.ino, change.name, change.column))

@@ -14,6 +14,7 @@ from sectorfs.master.fs.trash.area import TrashArea
 from sectorfs.master.fs.trash.backlog import CopyBacklog, UnfinishedCopy
 from sectorfs.master.fs.trash.earlier import EarlierLosses
 from sectorfs.master.fs.trash.folders import DAY, Counterparts, times_for
+from sectorfs.master.fs.trash.queue import IntakeQueue
 from sectorfs.master.fs.trash.table import TrashTable
 from sectorfs.master.fs.trash.versions import TrashNames
 from sectorfs.master.meta.changes import FolderTrashed, WriteBegan
@@ -50,11 +51,12 @@ class Trash:
         self._orphans = orphans
         self.area = TrashArea(store, tree)
         self.table = TrashTable(store)
-        self.names = TrashNames(store, tree, self.table, orphans)
-        self.counterparts = Counterparts(store, tree, self.area, self.table, self.names)
+        self.queue = queue = IntakeQueue(store, tree, self.area, self.table, self._copy_queued)
+        self.names = TrashNames(store, tree, self.table, queue, orphans)
+        self.counterparts = Counterparts(store, tree, self.area, self.table, queue, self.names)
         self.backlog = CopyBacklog(store, tree, maps)
-        orphans.spared = self.backlog.sources
-        self._earlier = EarlierLosses(store, tree, self.table, self.names)
+        orphans.spared, orphans.queued = self.backlog.sources, queue.folder_of
+        self._earlier = EarlierLosses(store, tree, self.table, queue, self.names)
         self._linked: LRUCache[int, _LinkedCopy] = LRUCache(REMEMBERED_LINKS)
         store.changes.subscribe(WriteBegan, self._write_began)
 
@@ -86,7 +88,12 @@ class Trash:
         counterpart = self.counterparts.of(folder, now, now + seconds * 10**9)
         times = times_for(self._tree.get(counterpart), self._tree.get(folder), now)
         emptied = self.unused(files, remover) if may_move else set()
-        copies = self.add_copies(counterpart, files, seconds, now, emptied, times)
+        if len(emptied) == len(files) and self._may_queue(counterpart, files):
+            self.queue.add(counterpart, files, seconds, now)
+            self._tree.update(counterpart, **times)
+            emptied, copies = set(), {}
+        else:
+            copies = self.add_copies(counterpart, files, seconds, now, emptied, times)
         self._earlier.note_removals(folder, files, copies, now)
         return emptied
 
@@ -124,11 +131,12 @@ class Trash:
                 copies[name] = copy
                 emptied.discard(ino)
                 continue
+            removed = now if inode.nlink else inode.ctime
             if ino in long:
-                copy = tree.make_like(inode, folder, now, allocated=0, version=0)
+                copy = tree.make_like(inode, folder, removed, allocated=0, version=0)
                 self.backlog.add(UnfinishedCopy(copy.ino, ino))
             else:
-                copy = tree.make_like(inode, folder, now)
+                copy = tree.make_like(inode, folder, removed)
                 if inode.allocated:
                     (moved if ino in emptied else shared)[ino] = copy.ino
             copies[name], sizes[copy.ino] = copy, inode.allocated
@@ -151,6 +159,20 @@ class Trash:
         if folder.xattr_bytes and not self._tree.get(counterpart).xattr_bytes:
             self._copy_xattrs(folder.ino, counterpart)
             self._tree.update(counterpart, xattr_bytes=folder.xattr_bytes)
+
+    def _may_queue(self, counterpart: int, files: NamedFiles) -> bool:
+        """A file must not be late if it is to join another name's copy, or displace a version."""
+        is_linked = any(file.ino in self._linked for file in files.values())
+        return self.queue.has_room() and not (is_linked or self.names.taken(counterpart, files))
+
+    def _copy_queued(self, folder: int, files: NamedFiles, seconds: int) -> None:
+        emptied = {file.ino for file in files.values()}
+        self.add_copies(folder, files, seconds, max(f.ctime for f in files.values()), emptied)
+        for ino in [file.ino for file in files.values()]:
+            if ino in emptied:
+                self._orphans.erase_emptied(ino)
+            else:
+                self._orphans.keep(ino)
 
     def _write_began(self, change: WriteBegan) -> None:
         inode = change.inode

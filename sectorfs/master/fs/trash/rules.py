@@ -71,14 +71,17 @@ class TrashLooks:
     def __init__(self, tree: Tree, trash: Trash, leases: FolderLeaseManager) -> None:
         self._tree = tree
         self._area, self._table, self._backlog = trash.area, trash.table, trash.backlog
+        self._queue = trash.queue
         self._leases = leases
 
     def require_complete(self, folder: int) -> None:
+        self._queue.require_empty_for(folder)
         if self._backlog.copies and self._area.contains(folder):
             self._backlog.require_complete(folder)
 
     def require_current_name(self, session: SessionState, folder: int, found: int) -> None:
         """For a name that was found, which a newer version may be about to take."""
+        self._queue.require_empty_for(folder)
         if self._backlog.copies:
             self.require_complete(folder)
             self.require_complete(found)

@@ -21,3 +21,12 @@ CREATE TABLE unfinished_copies (
     seconds INTEGER NOT NULL,
     position INTEGER NOT NULL
 );
+
+-- version 3
+
+-- Removed files that are yet to be copied. The columns are explained in queue.py.
+CREATE TABLE queued_files (
+    ino INTEGER PRIMARY KEY,
+    name BLOB NOT NULL,
+    seconds INTEGER NOT NULL
+);

@@ -30,13 +30,22 @@ class TrashTable:
     def totals(self) -> TrashSize:
         return TrashSize(self._files, self._size)
 
+    def count(self, files: int, size: int) -> None:
+        """Adds to the totals, which also include the queued files."""
+
+        def add() -> None:
+            self._files += files
+            self._size += size
+
+        self._store.after(add)
+
     def add_folder(self, ino: int, expires: int, source: int = 0) -> None:
         insert_rows(self._store, "trashed", [(ino, expires, 0, 0, source, 0)])
 
     def add_files(self, sizes: dict[int, int], expires: int) -> None:
         rows = [(ino, expires, 1, size, 0, 0) for ino, size in sizes.items()]
         insert_rows(self._store, "trashed", rows)
-        self._count(len(sizes), sum(sizes.values()))
+        self.count(len(sizes), sum(sizes.values()))
 
     def find(self, ino: int) -> TrashRow | None:
         row = self._store.row("SELECT * FROM trashed WHERE ino = ?", ino)
@@ -45,7 +54,7 @@ class TrashTable:
     def drop(self, ino: int) -> None:
         if row := self.find(ino):
             self._store.write("DELETE FROM trashed WHERE ino = ?", ino)
-            self._count(-row.files, -row.size)
+            self.count(-row.files, -row.size)
 
     def postpone(self, ino: int, expires: int) -> None:
         self._store.write("UPDATE trashed SET expires = ? WHERE ino = ?", expires, ino)
@@ -82,10 +91,3 @@ class TrashTable:
             "WHERE t.ino > ? ORDER BY t.ino LIMIT ?"
         )
         return [(TrashRow(*row[:-1]), row[-1]) for row in self._store.rows(sql, after, limit)]
-
-    def _count(self, files: int, size: int) -> None:
-        def count() -> None:
-            self._files += files
-            self._size += size
-
-        self._store.after(count)

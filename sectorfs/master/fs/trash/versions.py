@@ -2,10 +2,12 @@
 
 import itertools
 import re
+from collections.abc import Collection
 
 import xxhash
 
 from sectorfs.master.fs.orphans import Orphans
+from sectorfs.master.fs.trash.queue import IntakeQueue
 from sectorfs.master.fs.trash.table import MARKED, TrashTable
 from sectorfs.master.meta.changes import Actor, EntryAdded, EntryRemoved
 from sectorfs.master.meta.inode import Inode
@@ -29,14 +31,23 @@ _ALIKE = (
 class TrashNames:
     """Adds and removes the entries of the trash's folders, and leaves their times alone."""
 
-    def __init__(self, store: Store, tree: Tree, table: TrashTable, orphans: Orphans) -> None:
+    def __init__(
+        self, store: Store, tree: Tree, table: TrashTable, queue: IntakeQueue, orphans: Orphans
+    ) -> None:
         self._store = store
         self._tree = tree
         self._table = table
+        self._queue = queue
         self._orphans = orphans
+
+    def taken(self, folder: int, names: Collection[bytes]) -> set[bytes]:
+        """Which of up to SET_SIZE names lead to something, or are kept for a queued file."""
+        queued = self._queue.folders.get(folder, ())
+        return {*self._tree.children(folder, names), *filter(queued.__contains__, names)}
 
     def add(self, folder: int, name: bytes, inode: Inode, **times: int) -> None:
         """Names an inode whose link count includes the name. The folder takes on `times`."""
+        self._queue.complete(folder, [name])
         if old := self._tree.child(folder, name):
             self._make_version(folder, name, old)
         self._tree.add_entry(folder, name, inode.ino)
@@ -45,7 +56,7 @@ class TrashNames:
 
     def add_files(self, folder: int, files: dict[bytes, Inode], **times: int) -> None:
         """Like `add`, for up to SET_SIZE files."""
-        if self._tree.children(folder, files):
+        if self.taken(folder, files):
             for name, inode in files.items():
                 self.add(folder, name, inode, **times)
             return
@@ -85,7 +96,7 @@ class TrashNames:
                 if is_bounded and (inode := self._tree.get(ino)).uid == old.uid:
                     earlier.append((number, other, inode))
         names = (b"%s%d~" % (prefix, number) for number in itertools.count(highest + 1))
-        free = next(each for each in names if not self._tree.child(folder, each))
+        free = next(each for each in names if not self.taken(folder, [each]))
         self._tree.rename_entry(folder, name, free, old.ino)
         self._table.set_version(old.ino)
         self._store.emit(EntryRemoved(folder, name, old, None, moved_to=folder))
