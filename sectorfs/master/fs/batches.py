@@ -167,7 +167,7 @@ class _BatchRun:
         try:
             changes = self._request.changes
             if self._tree.history.latest and len(changes) > 1:
-                self._preserve_ahead()
+                self._preserve_together()
             for change in _with_runs(changes):
                 self._time = min(now, max(getattr(change, "time", now), now - LONGEST_BUFFERING))
                 _APPLY[type(change)](self, change)
@@ -235,25 +235,27 @@ class _BatchRun:
     def release(self, change: LoggedRelease) -> None:
         self._leases.release(self._session, change.ino, change.fence)
 
-    def _preserve_ahead(self) -> None:
+    def _preserve_together(self) -> None:
         """Keeps the old versions of what the batch is to change, in a few statements for them all.
 
         No snapshot can be taken in the midst of a batch, so it does not matter when that is done.
         """
         held, inos = self._leases.held, dict[int, None]()
-        renamed = defaultdict[int, list[bytes]](list)
+        unnamed = defaultdict[int, list[bytes]](list)
         for change in self._request.changes:
             if type(change) is LoggedSetAttr or type(change) is LoggedWrite:
                 inos[change.ino] = None
-            elif type(change) is LoggedRename and change.parent in held:
-                renamed[change.parent].append(change.name)
+            elif type(change) is LoggedRename or type(change) is LoggedRemove:
+                unnamed[change.parent].append(change.name)
         for change in self._request.changes if inos else ():
             if type(change) is LoggedMake:
                 inos.pop(change.ino, None)
         found = [each for each in map(self._tree.find, inos) if each and each.parent in held]
-        for folder, names in renamed.items():
-            for some in in_sets(names):
-                found += self._tree.children(folder, some).values()
+        for folder in map(self._tree.find, filter(held.__contains__, unnamed)):
+            if folder and self._tree.history.reach(folder.ino):
+                found.append(folder)
+                for some in in_sets(unnamed[folder.ino]):
+                    found += self._tree.children(folder.ino, some).values()
         self._tree.preserve_all(found)
 
     def _user_in(self, folder: int) -> LeaseHolder:

@@ -54,6 +54,12 @@ class InodeErased(Change, frozen=True):
     inode: Inode
 
 
+class VersionsKept(Change, frozen=True):
+    """So many old versions were stored for snapshots. They have no `InodeCreated`."""
+
+    count: int
+
+
 class EntryAdded(Change, frozen=True):
     """A name has come to lead to an inode: by a create, a hard link or a rename."""
 

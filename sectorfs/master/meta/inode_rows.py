@@ -6,8 +6,10 @@ costs one for all such files.
 
 import errno
 import functools
+import operator
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
+from itertools import compress
 
 from msgspec.structs import astuple
 
@@ -82,6 +84,11 @@ class InodeRows:
         self.mark_changed(ino)
         self._store.write_later(self, functools.partial(self._undo, ino, earlier))
 
+    def forget(self, inos: Iterable[int]) -> None:
+        """For rows that were written past the cache, and have been rolled back."""
+        for ino in inos:
+            self._cache.pop(ino, None)
+
     def depend_on(self, ino: int) -> None:
         """Tells the store that the inode, or one of its entries, has been read."""
         self._store.depend_on(self._changed_in.get(ino, 0))
@@ -101,9 +108,9 @@ class InodeRows:
         statements: list[Statement] = []
         for ino, (stored, inode) in taken.items():
             if stored and inode:
-                pairs = zip(_COLUMNS, astuple(stored), astuple(inode), strict=True)
-                if changed := {column: new for column, old, new in pairs if old != new}:
-                    statements.append((_update_of(*changed), (*changed.values(), ino)))
+                values = astuple(inode)
+                if any(differ := bytes(map(operator.ne, astuple(stored), values))):
+                    statements.append((_update_of(differ), (*compress(values, differ), ino)))
             elif inode:
                 statements.append((_INSERT, astuple(inode)))
             elif stored:
@@ -124,5 +131,7 @@ class InodeRows:
 
 
 @functools.lru_cache(maxsize=1024)
-def _update_of(*columns: str) -> str:
+def _update_of(differ: bytes) -> str:
+    """Takes a flag for each column."""
+    columns = compress(_COLUMNS, differ)
     return f"UPDATE inodes SET {', '.join(f'{column} = ?' for column in columns)} WHERE ino = ?"

@@ -9,7 +9,13 @@ from typing import Any
 import msgspec
 
 from sectorfs.errors import SectorError
-from sectorfs.master.meta.changes import InodeCreated, InodeErased, InodeUpdated, LeaseRevoked
+from sectorfs.master.meta.changes import (
+    InodeCreated,
+    InodeErased,
+    InodeUpdated,
+    LeaseRevoked,
+    VersionsKept,
+)
 from sectorfs.master.meta.history.numbers import FIRST_SNAPSHOT_INO, is_snapshots_folder
 from sectorfs.master.meta.history.versions import VersionHistory
 from sectorfs.master.meta.history.view import SnapshotView, read_only
@@ -59,11 +65,12 @@ class Tree:
         self._rows = rows = InodeRows(store)
         self.find, self.load = rows.find, rows.load
         self.history = VersionHistory(store, rows)
+        self._guesses = self.history.guesses
         self.snapshots = SnapshotView(store, rows, self.history, self.lineage, clock())
         rows.find_in_snapshots = self.snapshots.find
         # Until that is durable, its holder could still send changes to a restarted master.
         store.changes.subscribe(LeaseRevoked, lambda revoked: rows.mark_changed(revoked.ino))
-        store.changes.subscribe_after((InodeCreated, InodeErased), self._recount)
+        store.changes.subscribe_after((InodeCreated, InodeErased, VersionsKept), self._recount)
         self.usage = UsageLedger(store, rows.find)
         if self.usage.totals.need_recount:
             for _ in Recount(store, self.usage).run():
@@ -156,6 +163,8 @@ class Tree:
         return self.snapshots.number_for(ino) if inode and inode.parent == OLD_VERSION else ino
 
     def _update(self, before: Inode, columns: Mapping[str, Any]) -> Inode:
+        if before.ino in self._guesses.unused:
+            self._guesses.note_use(before.ino)
         inode = msgspec.structs.replace(before, **columns)
         check_range(columns.values())
         self._rows.put(inode.ino, before, inode)
@@ -321,9 +330,12 @@ class Tree:
                 raise read_only()
             self.preserve_all(inodes.values())
 
-    def _recount(self, changes: list[InodeCreated | InodeErased]) -> None:
+    def _recount(self, changes: list[InodeCreated | InodeErased | VersionsKept]) -> None:
         for change in changes:
-            self.count += 1 if isinstance(change, InodeCreated) else -1
+            if isinstance(change, VersionsKept):
+                self.count += change.count
+            else:
+                self.count += 1 if isinstance(change, InodeCreated) else -1
 
 
 def _checked(ino: int) -> int:

@@ -38,6 +38,7 @@ class Policies:
         self._catalog = catalog
         self._registry = registry
         self._site_lists: LRUCache[int, tuple[str, ...]] = LRUCache(REMEMBERED)
+        self._may_be_walking = True
 
     def parse_replication(self, value: bytes) -> int:
         digits = re.fullmatch(rb"\s*(\d{1,9})[\s\0]*", value)
@@ -134,9 +135,12 @@ class Policies:
         """Queues a walk of everything below `ino`. The queue outlasts a restart."""
         walk = self._store.next_id("policy_walk")
         self._store.write("INSERT INTO policy_walks VALUES (?, ?)", walk, ino)
+        self._may_be_walking = True
 
     def is_walking(self) -> bool:
-        return bool(self._store.row("SELECT 1 FROM policy_walks LIMIT 1"))
+        if self._may_be_walking:  # every rename asks
+            self._may_be_walking = bool(self._store.row("SELECT 1 FROM policy_walks LIMIT 1"))
+        return self._may_be_walking
 
     def walk(self) -> Iterator[None]:
         """Reviews the extents below whatever has changed, a little at each step."""

@@ -16,7 +16,7 @@ from sectorfs.master.fs.trash.queue import IntakeQueue
 from sectorfs.master.fs.trash.table import TrashTable
 from sectorfs.master.fs.trash.versions import TrashNames, stem
 from sectorfs.master.meta.inode import Inode
-from sectorfs.master.meta.store.database import Row
+from sectorfs.master.meta.store.sets import in_sets
 from sectorfs.master.meta.store.store import Store
 from sectorfs.master.meta.tree import Tree
 
@@ -27,8 +27,7 @@ REMEMBERED = 1 << 16
 MOST_EXAMINED = 16384  # in one folder, since other requests wait meanwhile
 MOST_MOVED = 1024  # likewise
 _LOSSES = (
-    "SELECT e.name, e.ino, i.ctime, t.is_version, t.source FROM entries e "
-    "JOIN trashed t ON t.ino = e.ino JOIN inodes i ON i.ino = e.ino "
+    "SELECT e.name, e.ino, t.is_version, t.source FROM entries e JOIN trashed t ON t.ino = e.ino "
     "WHERE e.parent = ? ORDER BY e.cookie DESC LIMIT ?"
 )
 _NEWEST = "SELECT ino FROM entries WHERE parent = ? AND cookie > 0 ORDER BY cookie LIMIT ?"
@@ -102,15 +101,11 @@ class EarlierLosses:
 
     def _find(self, source: int, counterpart: Inode, now: int) -> list[bytes]:
         """The earlier losses. The counterpart gets the mtime that the temporary files left."""
-        queued = islice(
-            reversed(self._queue.folders.get(counterpart.ino, {}).items()), MOST_EXAMINED
-        )
-        rows: list[Row] = [(name, file.ino, file.removed, 0, 0) for name, file in queued]
-        rows += self._store.rows(_LOSSES, counterpart.ino, MOST_EXAMINED - len(rows))
+        rows = self._latest_losses(counterpart.ino)
         removals, temporary, others = [], list[bytes](), []
-        for name, ino, ctime, is_version, other_source in rows:
+        for name, ino, ctime, is_earlier in rows:
             suspect = self._suspects.pop((source, name), None)
-            if is_version or other_source:
+            if is_earlier:
                 others.append(name)
             elif suspect and (suspect.copy == ino or suspect.removed == ctime):
                 removals.append((suspect.removed, name, ino, suspect.pause))
@@ -130,6 +125,17 @@ class EarlierLosses:
                 run_began = following
         _remember(self._began, counterpart.ino, run_began)
         return temporary + others
+
+    def _latest_losses(self, counterpart: int) -> list[tuple[bytes, int, int, bool]]:
+        """Each with its name, number and ctime, and whether it is a version or was moved away."""
+        queued = reversed(self._queue.folders.get(counterpart, {}).items())
+        losses = [(name, f.ino, f.removed, False) for name, f in islice(queued, MOST_EXAMINED)]
+        # A join with the inodes would have all their buffered rows written first.
+        for rows in in_sets(self._store.rows(_LOSSES, counterpart, MOST_EXAMINED - len(losses))):
+            self._tree.load([row[1] for row in rows])
+            for name, ino, is_version, source in rows:
+                losses.append((name, ino, self._tree.get(ino).ctime, bool(is_version or source)))
+        return losses
 
 
 def _remember(recent: OrderedDict[Key, Value], key: Key, value: Value) -> None:

@@ -20,7 +20,8 @@ import msgspec
 from cachetools import LRUCache
 from msgspec.structs import astuple, replace
 
-from sectorfs.master.meta.changes import InodeCreated
+from sectorfs.master.meta.changes import VersionsKept
+from sectorfs.master.meta.history.ahead import NeighbourGuesses
 from sectorfs.master.meta.inode import OLD_VERSION, Inode
 from sectorfs.master.meta.inode_rows import InodeRows
 from sectorfs.master.meta.store.sets import in_sets, insert_rows
@@ -32,6 +33,12 @@ REMEMBERED = 65536  # folders
 # A hidden tree has no entry, or one without a cookie, so it is in no snapshot.
 _NAMES = "FROM entries WHERE cookie > 0 AND ino = ?"
 _OF_NEW_VERSIONS = "t ON t.ino = v.ino WHERE kept_as BETWEEN ? AND ?"
+_OWN_COLUMNS = {"ino": "kept_as", "nlink": "1", "parent": str(OLD_VERSION)}
+_COPY_ROWS = (
+    "INSERT INTO inodes SELECT "
+    + ", ".join(_OWN_COLUMNS.get(column, f"t.{column}") for column in Inode.__struct_fields__)
+    + f" FROM old_versions v JOIN inodes {_OF_NEW_VERSIONS}"
+)
 _COPY_NAMES = (
     "INSERT INTO old_names SELECT kept_as, t.parent, name, cookie "
     f"FROM old_versions v JOIN entries {_OF_NEW_VERSIONS} AND cookie > 0"
@@ -87,6 +94,7 @@ class VersionHistory:
     """Keeps old versions, and works out which snapshots show what."""
 
     def __init__(self, store: Store, rows: InodeRows) -> None:
+        self.guesses = NeighbourGuesses(store, rows)
         self._store = store
         self._rows = rows
         # What lay where in a snapshot never changes, so these hold until the list does.
@@ -141,17 +149,13 @@ class VersionHistory:
     def preserve(self, inodes: list[Inode]) -> None:
         """Must come before any change to an inode whose generation is below `latest`."""
         live = [inode for inode in inodes if inode.parent != OLD_VERSION]
-        shown = []
-        alike: dict[tuple[int, int], int] = {}  # what `showing` says of files with one name
-        for inode in live:
-            if inode.nlink != 1:
-                showing = self.showing(inode)
-            elif not (showing := alike.get(key := (inode.parent, inode.generation), 0)):
-                showing = alike[key] = self.showing(inode)
-            if showing:
-                shown.append((inode, self.newest(showing).generation))
-        for some in in_sets(shown):
-            self._keep(some)
+        shown = self._with_keepers(live)
+        if len(shown) == len(live) == 1:
+            guessed = self._with_keepers(self.guesses.beside(live[0].ino, self.latest))
+            shown += guessed
+            live += [inode for inode, _ in guessed]
+        if shown:
+            self._keep(shown)
         for inode in live:
             self._rows.put(inode.ino, inode, replace(inode, generation=self.latest))
 
@@ -236,25 +240,39 @@ class VersionHistory:
         row = self._store.row("SELECT * FROM old_versions WHERE kept_as = ?", kept_as)
         return OldVersion(*row) if row else None
 
+    def _with_keepers(self, inodes: list[Inode]) -> list[tuple[Inode, int]]:
+        """Those that a snapshot shows, each with the newest that does."""
+        shown = []
+        alike: dict[tuple[int, int], int] = {}  # the keeper of files with one name, or 0
+        for inode in inodes:
+            key = inode.parent, inode.generation
+            if inode.nlink != 1 or (keeper := alike.get(key)) is None:
+                showing = self.showing(inode)
+                keeper = self.newest(showing).generation if showing else 0
+                if inode.nlink == 1:
+                    alike[key] = keeper
+            if keeper:
+                shown.append((inode, keeper))
+        return shown
+
     def _keep(self, shown: Sequence[tuple[Inode, int]]) -> None:
         """Takes inodes, each with its keeper."""
-        store, rows, versions = self._store, [], []
-        copies = {_COPY_NAMES: None}
+        store, rows = self._store, []
+        copies = {_COPY_ROWS: None, _COPY_NAMES: None}
         for inode, keeper in shown:
             kept_as = WORK_INO + store.next_id("inode")
-            versions.append(kept := replace(inode, ino=kept_as, nlink=1, parent=OLD_VERSION))
-            self._rows.put(kept_as, None, kept)
             span = inode.generation, self.latest
             rows.append((kept_as, inode.ino, *span, inode.nlink, inode.parent, keeper))
             if inode.allocated:
                 copies[_COPY_SLICES] = None
             if inode.xattr_bytes:
                 copies[_COPY_XATTRS] = None
-        insert_rows(store, "old_versions", rows)
+        for some in in_sets(rows):
+            insert_rows(store, "old_versions", some)
         for copy in copies:
-            store.write(copy, versions[0].ino, versions[-1].ino)
-        for kept in versions:
-            store.emit(InodeCreated(kept))
+            store.write(copy, rows[0][0], rows[-1][0])
+        store.on_rollback(lambda: self._rows.forget(row[0] for row in rows))
+        store.emit(VersionsKept(len(rows)))
 
     def _whereabouts(self, stored: Inode) -> tuple[int, int, list[int]]:
         """The snapshots of its lifetime, its live number, and the folders that named it."""

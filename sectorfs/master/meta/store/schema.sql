@@ -152,11 +152,6 @@ CREATE INDEX trash_settings_repeated ON inodes (ino, trash) WHERE trash <> 0;
 -- The birth times of older inodes are not known, and stay 0.
 ALTER TABLE inodes ADD COLUMN btime INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE inodes ADD COLUMN flags INTEGER NOT NULL DEFAULT 0;
-DROP INDEX inodes_repeated;
-CREATE INDEX inodes_repeated ON inodes (
-    ino, mode, nlink, uid, gid, rdev, size, allocated, atime, mtime, ctime, version, xattr_bytes,
-    parent, replication, sites, scratch, from_job, author, target, btime, flags
-);
 
 -- version 8
 
@@ -173,3 +168,13 @@ ALTER TABLE inodes ADD COLUMN default_acl BLOB NOT NULL DEFAULT x'';
 ALTER TABLE inodes ADD COLUMN capability BLOB NOT NULL DEFAULT x'';
 CREATE INDEX acls_repeated ON inodes (ino, acl, default_acl, capability)
     WHERE acl <> x'' OR default_acl <> x'' OR capability <> x'';
+
+-- version 10
+
+-- Once there is a snapshot every row has a generation, so an index of its own would slow each write.
+DROP INDEX generations_repeated;
+DROP INDEX inodes_repeated;
+CREATE INDEX inodes_repeated ON inodes (
+    ino, mode, nlink, uid, gid, rdev, size, allocated, atime, mtime, ctime, version, xattr_bytes,
+    parent, replication, sites, scratch, from_job, author, target, btime, flags, generation
+);
