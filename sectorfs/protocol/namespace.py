@@ -193,7 +193,8 @@ class ListFolder(Request[Listing], frozen=True):
 
 class ListFolders(Request[dict[int, Listing]], frozen=True):
     """Lists `ino`, and goes on depth first through the folders below it and then those `ahead`,
-    for about `room` entries. Of those others, any that cannot be listed at once is left out."""
+    for about `room` entries. Of those others, any that cannot be listed at once is left out. So is
+    one under the client's own write-back lease, which spares it sending its log first."""
 
     caller: Caller
     ino: int

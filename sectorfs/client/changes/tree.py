@@ -380,7 +380,7 @@ class LoggedTree:
                 inos = request.inos
             case ListFolder() | ListFolders():
                 self._open_files.name_files(ino)
-                if isinstance(request, ListFolders) or ino in self._view.folders:
+                if ino in self._view.folders:
                     return self._log.last()
         for each in inos:
             if each in self._open_files.unnamed:

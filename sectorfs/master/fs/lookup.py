@@ -91,7 +91,8 @@ class LookupRequests:
         waiting = request.ahead[::-1] + _folders_in(first)
         while waiting and room > 0:
             ino, room = waiting.pop(), room - FOLDER_COST
-            if self._leases.is_held_by_another(session, ino):
+            held = self._leases.held.get(ino)
+            if held and (held.write_back or held.holder != session.id):
                 continue
             with contextlib.suppress(SectorError, MustWait):
                 listing = listings[ino] = self._list(user, ino, 0, MAX_LISTING)

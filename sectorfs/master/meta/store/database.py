@@ -18,6 +18,7 @@ _PRAGMAS = (
     "journal_mode = WAL",
     "synchronous = FULL",
     "cache_size = -131072",
+    "wal_autocheckpoint = 4000",  # pages. A longer log copies each busy page less often
     "journal_size_limit = 16777216",  # the log grows while a snapshot or a check reads
 )
 
