@@ -96,6 +96,7 @@ class FolderGrants:
         lease = HeldFolder(session.id, self.store.next_id("fence"), effective, write_back)
         for each in granted:
             self.leases.grant(each.attr.ino, lease)
+            self.tree.cache_names(each.attr.ino, each.entries)
             if not write_back:  # others may change these files without a recall
                 inos = [entry.attr.ino for entry in each.entries]
                 self.invalidator.note_listing(session, each.attr.ino, inos)

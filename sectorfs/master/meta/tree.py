@@ -21,6 +21,7 @@ from sectorfs.master.meta.history.versions import VersionHistory
 from sectorfs.master.meta.history.view import SnapshotView, read_only
 from sectorfs.master.meta.inode import ATTR_COLUMNS, OLD_VERSION, Inode, attr_from
 from sectorfs.master.meta.inode_rows import InodeRows, check_range
+from sectorfs.master.meta.names import NameCache
 from sectorfs.master.meta.store.sets import insert_rows, marks
 from sectorfs.master.meta.store.store import Store
 from sectorfs.master.meta.usage.ledger import UsageLedger
@@ -63,6 +64,7 @@ class Tree:
         self.count: int = store.value("SELECT COUNT(*) FROM inodes")
         self._store = store
         self._rows = rows = InodeRows(store)
+        self._names = NameCache(store)
         self.find, self.load = rows.find, rows.load
         self.history = VersionHistory(store, rows)
         self._guesses = self.history.guesses
@@ -105,6 +107,8 @@ class Tree:
         inode = msgspec.structs.replace(blank, **columns)
         check_range((mode, uid, gid, *columns.values()))
         self._rows.put(ino, None, inode)
+        if inode.is_folder and ino != ROOT_INO:
+            self._names.fill(ino, ())
         self._store.emit(InodeCreated(inode))
         return inode
 
@@ -178,15 +182,19 @@ class Tree:
     def child(self, parent: int, name: bytes) -> Inode | None:
         if parent >= FIRST_SNAPSHOT_INO:
             return self.snapshots.child(parent, name)
-        sql = "SELECT ino FROM entries WHERE parent = ? AND name = ?"
         self._rows.depend_on(parent)
+        if (known := self._names.folders.get(parent)) is not None:
+            return self.get(known[name]) if name in known else None
+        sql = "SELECT ino FROM entries WHERE parent = ? AND name = ?"
         rows = self._store.stored_rows(sql, parent, name)
         return self.get(rows[0][0]) if rows else None
 
     def children(self, parent: int, names: Collection[bytes]) -> dict[bytes, Inode]:
         """Like `child`, for up to SET_SIZE names in a live folder. It leaves out missing ones."""
-        sql = f"SELECT name, ino FROM entries WHERE parent = ? AND name IN {marks(len(names))}"
         self._rows.depend_on(parent)
+        if (known := self._names.folders.get(parent)) is not None:
+            return {name: self.get(known[name]) for name in names if name in known}
+        sql = f"SELECT name, ino FROM entries WHERE parent = ? AND name IN {marks(len(names))}"
         rows = self._store.stored_rows(sql, parent, *names)
         return {name: self.get(ino) for name, ino in rows}
 
@@ -206,11 +214,17 @@ class Tree:
         rows = self._store.rows(_LIST, folder, after, limit)
         return [Entry(row[0], row[1], attr_from(row[2:])) for row in rows]
 
+    def cache_names(self, folder: int, entries: list[Entry]) -> None:
+        """Takes the whole listing of a folder that is about to be changed many times."""
+        if folder != ROOT_INO:  # no listing shows the trash's entry there
+            self._names.fill(folder, ((entry.name, entry.attr.ino) for entry in entries))
+
     def add_entry(self, parent: int, name: bytes, ino: int) -> None:
         self._preserve_entry(parent, None, ino)
         # Newer entries come first, so a program that makes files as it lists does reach the end.
         cookie = LAST_COOKIE - self._store.next_id("entry")
         self._store.write("INSERT INTO entries VALUES (?, ?, ?, ?)", parent, name, ino, cookie)
+        self._names.add(parent, [(name, ino)])
         self._rows.mark_changed(parent)
 
     def add_entries(self, parent: int, inodes: Mapping[bytes, Inode]) -> None:
@@ -219,12 +233,14 @@ class Tree:
         next_id = self._store.next_id
         rows = [(parent, name, i.ino, LAST_COOKIE - next_id("entry")) for name, i in inodes.items()]
         insert_rows(self._store, "entries", rows)
+        self._names.add(parent, (row[1:3] for row in rows))
         self._rows.mark_changed(parent)
 
     def repoint_entry(self, parent: int, name: bytes, ino: int) -> None:
         self._preserve_entry(parent, name, ino)
         sql = "UPDATE entries SET ino = ? WHERE parent = ? AND name = ?"
         self._store.write(sql, ino, parent, name)
+        self._names.add(parent, [(name, ino)])
         self._rows.mark_changed(parent)
 
     def rename_entry(self, parent: int, name: bytes, new_name: bytes, ino: int = 0) -> None:
@@ -232,6 +248,7 @@ class Tree:
         self._preserve_entry(parent, None if ino else name, ino)
         sql = "UPDATE entries SET name = ? WHERE parent = ? AND name = ?"
         self._store.write(sql, new_name, parent, name)
+        self._names.rename(parent, name, new_name)
         self._rows.mark_changed(parent)
 
     def drop_entries(self, parent: int, inodes: Mapping[bytes, Inode]) -> None:
@@ -239,6 +256,7 @@ class Tree:
         self._preserve_entries(parent, inodes)
         sql = f"DELETE FROM entries WHERE parent = ? AND name IN {marks(len(inodes))}"
         self._store.write(sql, parent, *inodes)
+        self._names.remove(parent, inodes)
         self._rows.mark_changed(parent)
 
     def names(self, ino: int, limit: int = 1) -> list[tuple[int, bytes]]:
