@@ -128,6 +128,9 @@ class Sqlite:
             raise StoreFailed(f"the database {self.path} failed: {error}") from error
         self._opened.callback(os.close, self._log_file)
         self.query("PRAGMA synchronous = NORMAL")
+        # Or each statement for several rows would copy its pages to a file. It is not set earlier,
+        # since a migration may sort more than fits in memory.
+        self.query("PRAGMA temp_store = MEMORY")
 
     def sync(self) -> None:
         try:
