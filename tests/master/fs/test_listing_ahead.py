@@ -1,7 +1,7 @@
 import errno
 
 from sectorfs.protocol.changes import LeaseFolders
-from sectorfs.protocol.namespace import ROOT_INO, ListFolder, ListFolders
+from sectorfs.protocol.namespace import DURABILITY_XATTR, ROOT_INO, ListFolder, ListFolders
 from sectorfs.wire.identity import Role
 from tests.support.master import ALICE, on_both_stores, refused
 
@@ -46,3 +46,11 @@ async def test_a_change_to_what_came_ahead_is_announced(master, alice):
     await alice.change("t/below/file", mode=0o600)
     await alice.write("t/below/new")
     assert [told.inos for told in walker.told] == [[file.ino], [below]]
+
+
+async def test_a_folder_in_which_the_client_may_have_unsent_changes_is_left_out(alice):
+    top, through, back = await make_tree(alice, "t", "t/through", "t/back")
+    await alice.set_xattr("t/back", DURABILITY_XATTR, b"fsync")
+    for folder in (through, back):
+        assert (await alice.ask(LeaseFolders, folder, 100, write_through=True)).folders
+    assert list(await alice.ask(ListFolders, top, [back], 1000)) == [top, through]

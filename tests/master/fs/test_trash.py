@@ -26,6 +26,7 @@ TABLES = (
     "orphans",
     "trashed",
     "unfinished_copies",
+    "queued_files",
 )
 GIB = 1 << 30
 

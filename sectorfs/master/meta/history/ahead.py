@@ -5,6 +5,8 @@ that were made together have neighbouring numbers, so those are the best guess a
 A wrong guess costs only rows: the version is the same as the live inode, and shares its bytes.
 """
 
+from collections.abc import Callable
+
 from sectorfs.master.meta.inode import OLD_VERSION, Inode
 from sectorfs.master.meta.inode_rows import InodeRows
 from sectorfs.master.meta.store.store import Store
@@ -12,12 +14,15 @@ from sectorfs.master.meta.store.store import Store
 NEAR = 64  # numbers between two first changes, for them to count as one run
 SMALLEST_WINDOW = 16  # numbers
 LARGEST_WINDOW = 256
+LEAST_COST = 4  # of a search, so that one which finds nothing is not repeated at each change
 MOST_UNUSED = 1 << 12
 _SMALL_AND_UNCHANGED = f"""
 SELECT ino FROM inodes i WHERE ino BETWEEN ? AND ? AND generation < ? AND parent <> {OLD_VERSION}
     AND nlink BETWEEN 1 AND 64 AND xattr_bytes < 4096
     AND NOT EXISTS (SELECT 1 FROM slices s WHERE s.ino = i.ino LIMIT 1 OFFSET 4)
 ORDER BY ino"""
+
+ShownInode = tuple[Inode, int]  # with the newest snapshot that shows it
 
 
 class NeighbourGuesses:
@@ -35,18 +40,21 @@ class NeighbourGuesses:
         self.unused.remove(ino)
         self._credit, self._last = min(self._credit + 2, LARGEST_WINDOW), ino
 
-    def beside(self, ino: int, generation: int) -> list[Inode]:
-        """Other inodes that have not changed in this generation, and probably will."""
+    def beside(
+        self, ino: int, generation: int, choose: Callable[[list[Inode]], list[ShownInode]]
+    ) -> list[ShownInode]:
+        """Other inodes that have not changed in this generation, and probably will. `choose` picks
+        those that a snapshot shows."""
         is_near, self._last = abs(ino - self._last) <= NEAR, ino
         self._credit = min(self._credit + 1, LARGEST_WINDOW) if is_near else self._credit // 2
         if self._credit < SMALLEST_WINDOW:
             return []
         window = ino - self._credit // 2, ino + self._credit // 2
         found = self._store.column(_SMALL_AND_UNCHANGED, *window, generation)
-        guesses = [other for other in found if other != ino]
-        self._credit -= len(guesses)
+        self._rows.load(found)
+        guesses = choose([each for each in map(self._rows.find, found) if each and each.ino != ino])
+        self._credit -= max(len(guesses), LEAST_COST)
         if len(self.unused) > MOST_UNUSED:
             self.unused.clear()
-        self.unused.update(guesses)
-        self._rows.load(guesses)
-        return list(filter(None, map(self._rows.find, guesses)))
+        self.unused.update(inode.ino for inode, _ in guesses)
+        return guesses

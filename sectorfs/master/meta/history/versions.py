@@ -21,7 +21,7 @@ from cachetools import LRUCache
 from msgspec.structs import astuple, replace
 
 from sectorfs.master.meta.changes import VersionsKept
-from sectorfs.master.meta.history.ahead import NeighbourGuesses
+from sectorfs.master.meta.history.ahead import NeighbourGuesses, ShownInode
 from sectorfs.master.meta.inode import OLD_VERSION, Inode
 from sectorfs.master.meta.inode_rows import InodeRows
 from sectorfs.master.meta.store.sets import in_sets, insert_rows
@@ -151,7 +151,7 @@ class VersionHistory:
         live = [inode for inode in inodes if inode.parent != OLD_VERSION]
         shown = self._with_keepers(live)
         if len(shown) == len(live) == 1:
-            guessed = self._with_keepers(self.guesses.beside(live[0].ino, self.latest))
+            guessed = self.guesses.beside(live[0].ino, self.latest, self._with_keepers)
             shown += guessed
             live += [inode for inode, _ in guessed]
         if shown:
@@ -240,8 +240,8 @@ class VersionHistory:
         row = self._store.row("SELECT * FROM old_versions WHERE kept_as = ?", kept_as)
         return OldVersion(*row) if row else None
 
-    def _with_keepers(self, inodes: list[Inode]) -> list[tuple[Inode, int]]:
-        """Those that a snapshot shows, each with the newest that does."""
+    def _with_keepers(self, inodes: list[Inode]) -> list[ShownInode]:
+        """Those that a snapshot shows."""
         shown = []
         alike: dict[tuple[int, int], int] = {}  # the keeper of files with one name, or 0
         for inode in inodes:
@@ -255,8 +255,7 @@ class VersionHistory:
                 shown.append((inode, keeper))
         return shown
 
-    def _keep(self, shown: Sequence[tuple[Inode, int]]) -> None:
-        """Takes inodes, each with its keeper."""
+    def _keep(self, shown: Sequence[ShownInode]) -> None:
         store, rows = self._store, []
         copies = {_COPY_ROWS: None, _COPY_NAMES: None}
         for inode, keeper in shown:
