@@ -57,6 +57,7 @@ def expiry(report: Report) -> None:
     with Cluster(compute=False) as cluster:
         fill(cluster.mount / "doomed", FILES)
         output("rm", "-rf", cluster.mount / "doomed")
+        os.listdir(cluster.mount / ".trash")  # which waits until all the files are there
         cluster.stop(["mount"])
         cluster.stop(["master"])
         path = cluster.folder / "master/metadata.db"
