@@ -2,10 +2,9 @@
 
 import os
 
-from sectorfs.errors import SectorError
 from sectorfs.master.fs.access import LINKS_TRIED, EffectiveUser
 from sectorfs.master.meta.inode import Inode
-from sectorfs.master.meta.store.database import StoreFailed
+from sectorfs.master.meta.store.database import SuppressRefusal
 from sectorfs.master.meta.tree import Tree
 from sectorfs.protocol.namespace import ROOT_INO, TRASH_NAME
 
@@ -62,10 +61,7 @@ class VisiblePaths:
         return path
 
     def _may(self, inode: Inode, want: int) -> bool:
-        try:
+        with SuppressRefusal():
             self._user.require(inode, want)
-        except StoreFailed:
-            raise
-        except SectorError:
-            return False
-        return True
+            return True
+        return False

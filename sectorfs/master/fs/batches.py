@@ -25,7 +25,7 @@ from sectorfs.master.fs.reservations import Reservations
 from sectorfs.master.meta.changes import WriteBegan, WriteEnded
 from sectorfs.master.meta.inode import LONGEST_BUFFERING, Inode
 from sectorfs.master.meta.maps import FileMaps
-from sectorfs.master.meta.store.database import StoreFailed
+from sectorfs.master.meta.store.database import StoreFailed, SuppressRefusal
 from sectorfs.master.meta.store.sets import SET_SIZE, in_sets
 from sectorfs.master.replicas.service import Replicas
 from sectorfs.master.sessions.session import SessionState
@@ -112,12 +112,9 @@ class Batches:
         return BatchApplied(opened, renewed, self.quotas.check_batch(session))
 
     def _renew(self, wanted: SpaceWanted, session: SessionState) -> Reservation | None:
-        try:
+        with SuppressRefusal():
             return self.reservations.reserve(wanted, session)
-        except StoreFailed:
-            raise
-        except SectorError:
-            return None
+        return None
 
 
 @dataclass(slots=True)

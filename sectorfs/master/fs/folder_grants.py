@@ -11,14 +11,13 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from sectorfs.errors import SectorError
 from sectorfs.master.fs.access import Access, EffectiveUser
 from sectorfs.master.fs.folder_leases import FolderLeaseManager, HeldFolder
 from sectorfs.master.fs.lookup import weight_of
 from sectorfs.master.fs.quotas.service import Quotas
 from sectorfs.master.fs.sector_xattrs import durability_of
 from sectorfs.master.meta.inode import POLICY_COLUMNS, Durability, Inode
-from sectorfs.master.meta.store.database import StoreFailed
+from sectorfs.master.meta.store.database import SuppressRefusal
 from sectorfs.master.meta.store.store import Store
 from sectorfs.master.meta.tree import Tree
 from sectorfs.master.sessions.invalidation import Invalidator
@@ -152,13 +151,10 @@ class FolderGrants:
             return False
         if not self.access.rules.allows_lease(ino) or not user.may(folder, os.R_OK | os.X_OK):
             return False
-        try:
+        with SuppressRefusal():
             user.require_privilege(folder, os.W_OK)
-        except StoreFailed:
-            raise
-        except SectorError:
-            return False
-        return user.owns(folder) or user.may(folder, os.W_OK)
+            return user.owns(folder) or user.may(folder, os.W_OK)
+        return False
 
     def _uncovered(self, user: EffectiveUser, folder: Inode, entries: list[Entry]) -> list[int]:
         handles, found = self.sessions.handles, self.store.column(_WITH_POLICY, folder.ino)

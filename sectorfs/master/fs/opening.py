@@ -19,7 +19,7 @@ from sectorfs.master.fs.names import NameRequests
 from sectorfs.master.fs.orphans import Orphans
 from sectorfs.master.meta.changes import WriteBegan, WriteEnded
 from sectorfs.master.meta.inode import Inode
-from sectorfs.master.meta.store.database import StoreFailed
+from sectorfs.master.meta.store.database import SuppressRefusal
 from sectorfs.master.meta.store.store import Store
 from sectorfs.master.meta.tree import Tree
 from sectorfs.master.replicas.service import Replicas
@@ -231,11 +231,7 @@ class OpenFiles:
         return Opened(handle, inode.attr, layout, lease)
 
     def _lease(self, session: SessionState, inode: Inode) -> Lease:
-        fence = self.leases.take(session, inode.ino)
-        try:
+        fence, placement = self.leases.take(session, inode.ino), None
+        with SuppressRefusal():
             placement = self.replicas.place(inode.ino, session.peer.host)
-        except StoreFailed:
-            raise
-        except SectorError:
-            placement = None
         return Lease(fence, inode.attr, placement)

@@ -16,7 +16,7 @@ import trio
 from sectorfs.errors import SectorError
 from sectorfs.master.fs.access import Access, EffectiveUser
 from sectorfs.master.meta.inode import Inode
-from sectorfs.master.meta.store.database import StoreFailed
+from sectorfs.master.meta.store.database import SuppressRefusal
 from sectorfs.master.replicas.service import Replicas
 from sectorfs.master.sessions.session import SessionState
 from sectorfs.protocol.changes import RESERVATION_SECONDS, Reservation, ReserveSpace, SpaceWanted
@@ -51,18 +51,15 @@ class Reservations:
         if wanted.size <= 0:
             return True
         tree, root = self.access.tree, wanted.policy_root
-        try:
+        with SuppressRefusal():
             user = self.access.user(session, wanted.caller)
             for folder, held in self.access.folders.held.items():
                 is_own = held.holder == session.id and held.user.uid == user.uid
                 if is_own and tree.is_below(folder, root):
                     return True
             user.require(tree.get(root), os.W_OK)
-        except StoreFailed:
-            raise
-        except SectorError:
-            return False
-        return True
+            return True
+        return False
 
     def reserve(self, wanted: SpaceWanted, session: SessionState) -> Reservation:
         user = self.access.user(session, wanted.caller)

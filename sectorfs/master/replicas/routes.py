@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 import trio
 
 from sectorfs.errors import SectorError
-from sectorfs.master.meta.store.database import StoreFailed
+from sectorfs.master.meta.store.database import SuppressRefusal
 from sectorfs.master.replicas import files, overview, retirement
 from sectorfs.master.replicas.admin_tasks import AdminTasks
 from sectorfs.master.replicas.connections import SlaveConnections
@@ -73,13 +73,10 @@ class ClusterRoutes:
         self, request: cluster.ListTroubled, connection: Connection
     ) -> cluster.TroubledFiles:
         def may_see(ino: int) -> bool:
-            try:
+            with SuppressRefusal():
                 self._check_readable(connection, request.caller, ino)
-            except StoreFailed:
-                raise
-            except SectorError:
-                return False
-            return True
+                return True
+            return False
 
         require_role(connection.peer, *_CLIENTS)
         return await files.list_troubled(self._state, request.health, request.cursor, may_see)

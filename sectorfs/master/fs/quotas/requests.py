@@ -11,7 +11,7 @@ from sectorfs.master.fs.quotas.settings import QuotaSettings
 from sectorfs.master.fs.quotas.table import Quota, QuotaKey, QuotaKind, QuotaTable
 from sectorfs.master.meta.history.numbers import FIRST_SNAPSHOT_INO
 from sectorfs.master.meta.inode import Inode
-from sectorfs.master.meta.store.database import StoreFailed
+from sectorfs.master.meta.store.database import SuppressRefusal
 from sectorfs.master.meta.tree import Tree
 from sectorfs.master.meta.usage.totals import Amounts
 from sectorfs.master.replicas.service import Replicas
@@ -142,15 +142,12 @@ class QuotaRequests:
             self.access.folders.require_log_sent(session, maker)
         if not inode or inode.ino >= FIRST_SNAPSHOT_INO:
             return []
-        try:
+        with SuppressRefusal():
             if not (user := self.access.user(session, request.caller)).path_checked:
                 user.require_path_to(inode)
-        except StoreFailed:
-            raise
-        except SectorError:
-            return []
-        folder = inode.ino if inode.is_folder else inode.parent
-        return self.table.keys_for(self.tree.usage.path(folder), inode.uid)
+            folder = inode.ino if inode.is_folder else inode.parent
+            return self.table.keys_for(self.tree.usage.path(folder), inode.uid)
+        return []
 
     def _usage_of(self, uids: list[int]) -> list[UserUsage]:
         self.access.trash_queue.require_empty()

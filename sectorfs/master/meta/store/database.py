@@ -34,6 +34,16 @@ class DatabaseDamaged(StoreFailed):
         super().__init__(f"the database {database} is damaged ({ascii(str(finding))[1:-1][:200]})")
 
 
+class SuppressRefusal:
+    """Like `contextlib.suppress(SectorError)`, but a failure of the store is no refusal."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
+        return isinstance(error, SectorError) and not isinstance(error, StoreFailed)
+
+
 class Database(Protocol):
     """One connection, in SQLite's dialect, and the only one that may write while it lasts."""
 
