@@ -108,7 +108,7 @@ class EffectiveUser(UserRights):
             raise SectorError(errno.ESTALE, "the file has been removed")
         access.folders.require_current(self.session, inode)
         if access.trash_queue.folders:
-            access.trash_queue.require_empty_for(ino if inode.is_folder else inode.parent)
+            access.trash_queue.require_settled(inode)
         if not (self.path_checked or self._holds(ino)):
             for above in access.tree.lineage(inode.parent) if access.folders.held else ():
                 access.folders.require_current(self.session, above)

@@ -70,7 +70,7 @@ class MasterFileSystem:
             store, tree, sessions, invalidator, recall_timeout, nursery
         )
         self.orphans = orphans = Orphans(store, tree, maps, sessions, invalidator)
-        self.trash = trash = Trash(store, tree, maps, orphans)
+        self.trash = trash = Trash(store, tree, maps, orphans, replicas.state.policies)
         self.trash_expiry = TrashExpiry(store, tree, maps, trash, replicas.state.shortage)
         self.tree_intake = TreeIntake(store, tree, orphans, trash)
         self.trash_looks = TrashLooks(tree, trash, folders)

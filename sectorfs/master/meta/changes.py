@@ -151,6 +151,12 @@ class SnapshotListChanged(Change, frozen=True):
     name: bytes
 
 
+class HandleReturning(Change, frozen=True):
+    """A client is about to get a handle back, whose file may have been removed meanwhile."""
+
+    ino: int
+
+
 class SessionResumed(Change, frozen=True):
     """A client has reconnected, and has named all the handles that it still holds."""
 

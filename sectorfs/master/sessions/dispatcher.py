@@ -276,8 +276,7 @@ class SessionDispatcher:
         reply = unpack(stored, reply_type(type(request)))
         for opened in reply.opened if isinstance(reply, BatchApplied) else [reply]:
             if isinstance(opened, Opened):  # the client could not reassert a handle it never got
-                self._authority.signer.check_handle(opened.handle, session.id)
-                self._sessions.handles.add(session, opened.handle)
+                self._sessions.restore_handle(session, opened.handle)
         self._invalidator.note_reply(session, request, reply)
         return self._when_synced(reply, self._invalidator.wait_for_all)
 

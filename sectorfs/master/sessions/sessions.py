@@ -17,6 +17,7 @@ from msgspec.structs import replace
 
 from sectorfs.errors import Evicted, Fenced, SectorError, Unreachable
 from sectorfs.master.meta.changes import (
+    HandleReturning,
     SecurityPolicyChanged,
     SessionEnded,
     SessionResumed,
@@ -25,7 +26,7 @@ from sectorfs.master.meta.changes import (
 from sectorfs.master.meta.store.store import Store
 from sectorfs.master.sessions.authority import Authority
 from sectorfs.master.sessions.session import ClientRecord, Handles, SessionState
-from sectorfs.protocol.sessions import EndSession, OpenSession, Reassert, SessionInfo
+from sectorfs.protocol.sessions import EndSession, Handle, OpenSession, Reassert, SessionInfo
 from sectorfs.wire.framing import pack, unpack
 from sectorfs.wire.identity import Peer, Role
 from sectorfs.wire.messages import Request
@@ -106,8 +107,7 @@ class Sessions:
 
     def reassert(self, request: Reassert, session: SessionState) -> None:
         for handle in request.handles:
-            self._authority.signer.check_handle(handle, session.id)
-            self.handles.add(session, handle)
+            self.restore_handle(session, handle)
             session.reasserted.add(handle.number)
         if request.last:
             for number in session.handles.keys() - session.reasserted:
@@ -115,6 +115,11 @@ class Sessions:
             session.reasserted.clear()
             self._awaited.discard(session)
             self._store.emit(SessionResumed(session.id))
+
+    def restore_handle(self, session: SessionState, handle: Handle) -> None:
+        self._authority.signer.check_handle(handle, session.id)
+        self._store.emit(HandleReturning(handle.ino))
+        self.handles.add(session, handle)
 
     def end_own(self, request: EndSession, session: SessionState) -> None:
         self._end(session)

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import random
+import stat
 from pathlib import PurePath
 
 import pytest
@@ -27,7 +28,7 @@ async def root(master, root):
 async def tree_at(user, path):
     attr = await user.stat(path)
     facts = attr.mode, attr.nlink, attr.size, attr.allocated, attr.has_xattrs
-    if attr.mode >> 12 != 4:
+    if not stat.S_ISDIR(attr.mode):
         return *facts, attr.mtime, attr.ctime
     return *facts, {name: await tree_at(user, f"{path}/{name}") for name in await user.names(path)}
 
@@ -163,19 +164,59 @@ async def test_a_folder_that_was_found_earlier_shows_them_and_is_not_empty(maste
     assert (await root.ask(namespace.Lookup, folder, b"c")).size == 10
 
 
-async def test_a_users_trash_includes_them(root):
-    await root.write("kept")
-    await root.write("f", 123)
+async def test_requests_about_live_files_do_not_wait_for_them(master, root):
+    await root.mkdir("d")
+    for name, size in (("d/linked", 20), ("f", 103)):
+        await root.write(name, size)
+    await root.remove("d/linked")
+    await root.link(f"{TODAY}/d/linked", "back")
     await root.remove("f")
+    await root.ask(namespace.GetAttr, (await root.stat("back")).ino)
+    await root.set_xattr("d", b"user.sector.replication", b"2")
     assert [usage.trash_size for usage in await root.ask(ListUsage)] == [123]
+    assert master.count("queued_files") == 1
 
 
-async def test_they_get_the_copies_that_their_folder_asks_for_afterwards(master, root):
+async def test_a_close_that_is_sent_again_does_not_erase_one(root):
+    await root.write("f")
+    opened = await root.open("f")
+    await root.close(opened)  # whose reply is lost with the connection
+    await root.remove("f")
+    await root.connect(handles=[opened.handle])
+    await root.close(opened)
+    assert (await root.stat(f"{TODAY}/f")).allocated == 10
+
+
+async def test_a_create_that_is_sent_again_cannot_write_to_one(master, root, bob):
+    create = root.numbered(files.Create(root.caller, namespace.ROOT_INO, b"f", 0o666))
+    await root.call(create)  # whose reply is lost with the connection
+    await root.connect()
+    await bob.remove("f")
+    assert master.count("queued_files") == 1
+    opened = await root.call(create)
+    with refused(errno.ESTALE):
+        await root.commit(opened)
+    await root.close(opened)
+    assert (await root.stat(f"{TODAY}/f")).size == 0
+
+
+@pytest.mark.parametrize("order", ["removed first", "and a crash", "policy first"])
+async def test_they_get_the_copies_that_their_folder_has_just_asked_for(master, root, order):
     await root.mkdir("d")
     await root.write("d/f")
-    await root.remove("d/f")
+    for number in range(30):
+        await root.make(str(number), stat.S_IFIFO)
+    if order != "policy first":
+        await root.remove("d/f")
     await root.set_xattr("d", b"user.sector.replication", b"5")
-    await trio.sleep(3)
+    if order == "policy first":
+        await root.remove("d/f")
+    for number in range(30):  # so that the walk ends before the removals pause
+        await root.remove(str(number))
+        await trio.sleep(0.1)
+    if order == "and a crash":
+        await master.restart()
+    await trio.sleep(30)
     counts = master.term.replicas.state.catalog.counts
     assert {cohort.policy.replication for cohort, count in counts.items() if count} == {5}
 

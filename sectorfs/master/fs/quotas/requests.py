@@ -150,7 +150,6 @@ class QuotaRequests:
         return []
 
     def _usage_of(self, uids: list[int]) -> list[UserUsage]:
-        self.access.trash_queue.require_empty()
         live, jobs, trash = map(self.tree.usage.totals.by_owner, (ROOT_INO, WORK_INO, self.trash))
         names = {account.uid: account.name for account in self.access.authority.policy.accounts}
         found = []
@@ -158,7 +157,8 @@ class QuotaRequests:
             key = QuotaKind.USER, uid
             own, quota = live.get(uid, Amounts()), self.table.get(key)
             held = sum(orphan.allocated for orphan in self.meter.open_orphans(key))
-            apart = jobs.get(uid, Amounts()).size, trash.get(uid, Amounts()).size
+            trashed = trash.get(uid, Amounts()).size + self.access.trash_queue.bytes_of[uid]
+            apart = jobs.get(uid, Amounts()).size, trashed
             found.append(UserUsage(uid, names.get(uid, ""), *own[:2], *quota[:2], held, *apart))
         return found
 

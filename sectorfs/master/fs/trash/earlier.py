@@ -16,7 +16,7 @@ from sectorfs.master.fs.trash.queue import IntakeQueue
 from sectorfs.master.fs.trash.table import TrashTable
 from sectorfs.master.fs.trash.versions import TrashNames, stem
 from sectorfs.master.meta.inode import Inode
-from sectorfs.master.meta.store.sets import in_sets
+from sectorfs.master.meta.store.sets import SET_SIZE
 from sectorfs.master.meta.store.store import Store
 from sectorfs.master.meta.tree import Tree
 
@@ -26,10 +26,9 @@ SHORTEST_PAUSE = 2 * 10**9
 REMEMBERED = 1 << 16
 MOST_EXAMINED = 16384  # in one folder, since other requests wait meanwhile
 MOST_MOVED = 1024  # likewise
-_LOSSES = (
-    "SELECT e.name, e.ino, t.is_version, t.source FROM entries e JOIN trashed t ON t.ino = e.ino "
-    "WHERE e.parent = ? ORDER BY e.cookie DESC LIMIT ?"
-)
+_IN_ORDER = "ON t.ino = e.ino WHERE e.parent = ? ORDER BY e.cookie DESC LIMIT ?"
+_LOSSES = f"SELECT e.name, e.ino, t.is_version, t.source FROM entries e JOIN trashed t {_IN_ORDER}"
+_CTIMES = f"SELECT e.ino, t.ctime FROM entries e JOIN inodes t {_IN_ORDER}"
 _NEWEST = "SELECT ino FROM entries WHERE parent = ? AND cookie > 0 ORDER BY cookie LIMIT ?"
 
 Key = TypeVar("Key")
@@ -130,11 +129,13 @@ class EarlierLosses:
         """Each with its name, number and ctime, and whether it is a version or was moved away."""
         queued = reversed(self._queue.folders.get(counterpart, {}).items())
         losses = [(name, f.ino, f.removed, False) for name, f in islice(queued, MOST_EXAMINED)]
-        # A join with the inodes would have all their buffered rows written first.
-        for rows in in_sets(self._store.rows(_LOSSES, counterpart, MOST_EXAMINED - len(losses))):
-            self._tree.load([row[1] for row in rows])
-            for name, ino, is_version, source in rows:
-                losses.append((name, ino, self._tree.get(ino).ctime, bool(is_version or source)))
+        asked = counterpart, MOST_EXAMINED - len(losses)
+        rows = self._store.rows(_LOSSES, *asked)
+        # A query of the inodes has all their buffered rows written first, which a few do not repay.
+        ctimes = dict[int, int](self._store.rows(_CTIMES, *asked) if len(rows) > SET_SIZE else ())
+        for name, ino, is_version, source in rows:
+            ctime = ctimes.get(ino) or self._tree.get(ino).ctime
+            losses.append((name, ino, ctime, bool(is_version or source)))
         return losses
 
 

@@ -12,7 +12,6 @@ import time
 
 from sectorfs.auth.audience import narrowed, rights_beyond
 from sectorfs.master.fs.trash.area import REMEMBERED_FOLDERS, TrashArea
-from sectorfs.master.fs.trash.queue import IntakeQueue
 from sectorfs.master.fs.trash.table import TrashTable
 from sectorfs.master.fs.trash.versions import TrashNames
 from sectorfs.master.meta.changes import EntryRemoved, InodeUpdated, XattrChanged
@@ -36,19 +35,12 @@ class Counterparts:
     """Finds or makes the folder in today's trash that stands for a live one."""
 
     def __init__(
-        self,
-        store: Store,
-        tree: Tree,
-        area: TrashArea,
-        table: TrashTable,
-        queue: IntakeQueue,
-        names: TrashNames,
+        self, store: Store, tree: Tree, area: TrashArea, table: TrashTable, names: TrashNames
     ) -> None:
         self._store = store
         self._tree = tree
         self._area = area
         self._table = table
-        self._queue = queue
         self._names = names
         self._day = 0
         self._known: dict[int, int] = {}  # by source
@@ -142,7 +134,6 @@ class Counterparts:
         if change.column in _POLICY:
             setting = getattr(self._tree.get(change.ino), change.column)
             for each in self._counterparts_of(change.ino):
-                self._queue.require_empty()  # or the walk that applies it would miss some files
                 if change.ino != ROOT_INO:
                     self._tree.update(each.ino, **{change.column: setting})
                 self._store.emit(XattrChanged(each.ino, change.name, change.column))

@@ -22,6 +22,7 @@ from sectorfs.master.meta.inode import Inode
 from sectorfs.master.meta.maps import FileMaps
 from sectorfs.master.meta.store.store import Store
 from sectorfs.master.meta.tree import Tree
+from sectorfs.master.replicas.policies import Policies
 from sectorfs.master.sessions.session import SessionState
 
 REMEMBERED_LINKS = 1 << 16
@@ -44,16 +45,19 @@ class _LinkedCopy(NamedTuple):
 class Trash:
     """Takes a copy of what is about to be lost, and holds the trash's other parts."""
 
-    def __init__(self, store: Store, tree: Tree, maps: FileMaps, orphans: Orphans) -> None:
+    def __init__(
+        self, store: Store, tree: Tree, maps: FileMaps, orphans: Orphans, policies: Policies
+    ) -> None:
         self._store = store
         self._tree = tree
         self._maps = maps
         self._orphans = orphans
+        self._policies = policies
         self.area = TrashArea(store, tree)
         self.table = TrashTable(store)
         self.queue = queue = IntakeQueue(store, tree, self.area, self.table, self._copy_queued)
         self.names = TrashNames(store, tree, self.table, queue, orphans)
-        self.counterparts = Counterparts(store, tree, self.area, self.table, queue, self.names)
+        self.counterparts = Counterparts(store, tree, self.area, self.table, self.names)
         self.backlog = CopyBacklog(store, tree, maps)
         orphans.spared, orphans.queued = self.backlog.sources, queue.folder_of
         self._earlier = EarlierLosses(store, tree, self.table, queue, self.names)
@@ -99,7 +103,10 @@ class Trash:
 
     def unused(self, files: NamedFiles, remover: SessionState | None) -> set[int]:
         """Those that go with these names. Their copies can take over their slices, which spares
-        the review of each extent's files."""
+        the review of each extent's files. While a new policy is being applied they need that
+        review, since its walk may not find the copies."""
+        if self._policies.is_walking():
+            return set()
         is_unused = self._orphans.is_unused
         return {f.ino for f in files.values() if f.nlink == 1 and is_unused(f.ino, remover)}
 
@@ -166,7 +173,7 @@ class Trash:
         return self.queue.has_room() and not (is_linked or self.names.taken(counterpart, files))
 
     def _copy_queued(self, folder: int, files: NamedFiles, seconds: int) -> None:
-        emptied = {file.ino for file in files.values()}
+        emptied = set() if self.queue.may_miss_policy else {file.ino for file in files.values()}
         self.add_copies(folder, files, seconds, max(f.ctime for f in files.values()), emptied)
         for ino in [file.ino for file in files.values()]:
             if ino in emptied:

@@ -6,6 +6,7 @@ removals pause. A request that could notice the difference waits for that.
 """
 
 import contextlib
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from itertools import islice
 from typing import NamedTuple, NoReturn
@@ -15,6 +16,7 @@ import trio
 from sectorfs.base.events import KeyedEvents
 from sectorfs.master.fs.trash.area import TrashArea
 from sectorfs.master.fs.trash.table import TrashTable
+from sectorfs.master.meta.changes import HandleReturning, XattrChanged
 from sectorfs.master.meta.inode import Inode
 from sectorfs.master.meta.store.sets import SET_SIZE, in_sets, insert_rows, marks
 from sectorfs.master.meta.store.store import Store
@@ -26,7 +28,7 @@ MOST_QUEUED = 1 << 15  # bounds the wait of a look into the trash
 PAUSE_SECONDS = 0.25
 LONGEST_DELAY = 10.0  # seconds, if the removals never pause
 _STORED = (
-    "SELECT parent, name, q.ino, seconds, ctime, allocated "
+    "SELECT parent, name, q.ino, seconds, ctime, allocated, uid "
     "FROM queued_files q JOIN inodes i ON i.ino = q.ino ORDER BY ctime, q.ino"
 )
 _ADDED, _WANTED, _EMPTIED = range(3)
@@ -40,6 +42,7 @@ class QueuedFile(NamedTuple):
     seconds: int  # for which the trash keeps it
     removed: int
     size: int
+    uid: int
 
 
 class IntakeQueue:
@@ -50,6 +53,9 @@ class IntakeQueue:
     ) -> None:
         self.folders: dict[int, dict[bytes, QueuedFile]] = {}  # by the trash's folder, and name
         self.folder_of: dict[int, int] = {}  # by the file's number
+        self.bytes_of: Counter[int] = Counter()  # by owner
+        # Whether a walk that applies a new policy may have missed the files, which have no names.
+        self.may_miss_policy = True
         self._store = store
         self._tree = tree
         self._area = area
@@ -61,13 +67,18 @@ class IntakeQueue:
         for folder, name, *fields in store.rows(_STORED):
             self._remember(folder, {name: (file := QueuedFile(*fields))})
             table.count(1, file.size)
+        store.changes.subscribe(HandleReturning, self._handle_returning)
+        store.changes.subscribe(XattrChanged, self._xattr_changed)
 
     def has_room(self) -> bool:
         return not self._hurrying and len(self.folder_of) < MOST_QUEUED
 
     def add(self, folder: int, files: Mapping[bytes, Inode], seconds: int, now: int) -> None:
         """Takes up to SET_SIZE files that nobody uses, just before they lose their only names."""
-        queued = {name: QueuedFile(f.ino, seconds, now, f.allocated) for name, f in files.items()}
+        if not self.folders and self.may_miss_policy:
+            self.may_miss_policy = False
+            self._store.on_rollback(self._doubt_policy)
+        queued = {n: QueuedFile(f.ino, seconds, now, f.allocated, f.uid) for n, f in files.items()}
         rows = [(file.ino, name, seconds) for name, file in files.items()]
         insert_rows(self._store, "queued_files", rows)
         self._table.count(len(queued), sum(file.size for file in queued.values()))
@@ -96,14 +107,15 @@ class IntakeQueue:
                     self.complete(folder, list(islice(queued, SET_SIZE)))
                 yield
 
-    def require_empty(self) -> None:
-        if self.folders:
+    def require_empty_for(self, folder: int) -> None:
+        """For a look into the folder, or a change to it."""
+        if self.folders and self._area.contains(folder):
             raise MustWait(self._emptied())
 
-    def require_empty_for(self, folder: int) -> None:
-        """For a request about the folder, or about a file in it."""
-        if self.folders and self._area.contains(folder):
-            self.require_empty()
+    def require_settled(self, inode: Inode) -> None:
+        """For a request that names the inode by its number. A queued file will then be gone."""
+        if inode.is_folder or inode.ino in self.folder_of:
+            self.require_empty_for(inode.ino if inode.is_folder else inode.parent)
 
     async def run(self) -> NoReturn:
         while True:
@@ -137,6 +149,19 @@ class IntakeQueue:
         finally:
             self._hurrying -= 1
 
+    def _handle_returning(self, change: HandleReturning) -> None:
+        """Through the handle the file could be written, or erased by its last close."""
+        if folder := self.folder_of.get(change.ino):
+            queued = self.folders[folder].items()
+            self.complete(folder, [name for name, file in queued if file.ino == change.ino])
+
+    def _xattr_changed(self, change: XattrChanged) -> None:
+        if change.column and self.folders and self._area.contains(change.ino):
+            self._doubt_policy()
+
+    def _doubt_policy(self) -> None:
+        self.may_miss_policy = True
+
     def _complete(self, folder: int, queued: dict[bytes, QueuedFile], seconds: int) -> None:
         inos = [file.ino for file in queued.values()]
         self._store.write(f"DELETE FROM queued_files WHERE ino IN {marks(len(inos))}", *inos)
@@ -150,11 +175,14 @@ class IntakeQueue:
         self.folders.setdefault(folder, {}).update(queued)
         for file in queued.values():
             self.folder_of[file.ino] = folder
+            self.bytes_of[file.uid] += file.size
 
     def _forget(self, folder: int, queued: dict[bytes, QueuedFile]) -> None:
         for name, file in queued.items():
             del self.folders[folder][name], self.folder_of[file.ino]
+            self.bytes_of[file.uid] -= file.size
         if not self.folders[folder]:
             del self.folders[folder]
         if not self.folders:
+            self.bytes_of.clear()
             self._events.fire(_EMPTIED)
