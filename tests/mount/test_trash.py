@@ -9,6 +9,7 @@ from collections import defaultdict
 
 import pytest
 
+from sectorfs.master.fs.trash.earlier import SHORTEST_PAUSE
 from tests.mount.test_model import NAMES, outcome, random_operation
 from tests.support.trash import in_trash, stay_within_a_day
 
@@ -33,6 +34,22 @@ def test_one_mv_undoes_rm_rf(cluster, a, b, trash, durability):
     assert [cluster.shell(LISTING, cwd=each).stdout for each in (a, b)] == [before] * 2
     (a / "project/a/1/3").write_text("it can be written again")
     assert (b / "project/again").read_text() == "it can be written again"
+
+
+def test_a_restored_repository_and_database_work_as_before(cluster, a, trash, durability):
+    """The database's folder has a snapshot, so `rm -rf` only empties it."""
+    commit = "git -C repo -c user.name=a -c user.email=a@localhost commit -q --allow-empty -m"
+    script = f"""
+        set -e
+        git init -q repo; {commit} one; git -C repo branch b; git -C repo branch -qD b
+        mkdir data data/.snapshots/s
+        sqlite3 data/db 'CREATE TABLE t (a); INSERT INTO t VALUES (1); INSERT INTO t VALUES (2)'
+        sleep {SHORTEST_PAUSE / 10**9 + 0.2}
+        rm -rf repo data || true
+        mv {trash}/repo .; mv {trash}/data/* data; rmdir data/.snapshots/s
+        find repo -name '*.lock'; {commit} two; sqlite3 data/db 'SELECT COUNT(*) FROM t'
+    """
+    assert cluster.shell(script, cwd=a).stdout == "2\n"
 
 
 def test_a_look_sees_every_removal_that_has_returned(a, b, trash, durability):

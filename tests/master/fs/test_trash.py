@@ -198,11 +198,49 @@ async def test_a_removed_folder_comes_back_without_what_it_had_lost_before(maste
     assert after == before
     assert await alice.names(TODAY) == ["p.~earlier~"]
     assert (await alice.stat(f"{TODAY}/p.~earlier~")).mode == before[0]
-    for path, size in (("src/deep/f.~1~", 30), ("src/db-journal", 10), ("moved/f", 10)):
+    for path, size in (("src/deep/f.~1~", 30), ("src/db-journal.~1~", 10), ("moved/f", 10)):
         assert (await alice.stat(f"{TODAY}/p.~earlier~/{path}")).size == size
     await wall.pass_by(8 * 86400)
     assert await described(alice, "p") == before
     assert (await alice.names(".trash"), totals(master), master.count("trashed")) == ([], (0, 0), 0)
+
+
+@pytest.mark.parametrize("name", ["HEAD.lock", "db-journal"])
+@pytest.mark.parametrize("pause", [0, 5])
+async def test_a_lock_that_went_before_the_removals_loses_its_plain_name(alice, wall, name, pause):
+    for folder in ("p", "p/slow"):
+        await alice.mkdir(folder)
+    for path in (name, "newer", *(f"slow/{number}" for number in range(4))):
+        await alice.write(f"p/{path}")
+    await alice.change(f"p/{name}", mtime=wall())
+    await alice.remove(f"p/{name}")
+    wall.time += pause * 10**9
+    for number in range(4):
+        await alice.remove(f"p/slow/{number}")
+        wall.time += 10**9
+    await alice.remove("p/newer")
+    assert await alice.names(f"{TODAY}/p") == [name + ".~1~" * bool(pause), "newer", "slow"]
+
+
+async def test_a_lock_that_had_long_been_there_keeps_its_name(alice, wall):
+    for name in ("Cargo.lock", "other"):
+        await alice.write(name)
+        await alice.remove(name)
+        wall.time += 5 * 10**9
+    assert await alice.names(TODAY) == ["Cargo.lock", "other"]
+
+
+@on_both_stores
+async def test_names_of_one_file_stay_linked_across_a_restart(master, alice):
+    await alice.write("a")
+    await alice.link("a", "b")
+    await alice.remove("a")
+    await master.restart()
+    WallClock(master)
+    await alice.connect()
+    await alice.remove("b")
+    a, b = [await alice.stat(f"{TODAY}/{name}") for name in "ab"]
+    assert (a.ino, a.nlink, totals(master)) == (b.ino, 2, (1, 10))
 
 
 async def test_a_file_that_was_linked_into_place_comes_back_without_its_first_name(alice, wall):

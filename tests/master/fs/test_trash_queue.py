@@ -74,7 +74,7 @@ async def play(database, seed):
         user = await master.visit()
         for step in range(400):
             clock[0] += chance.choice([10**6, 10**6, 3 * 10**9])
-            names = ["f", "g", "h", "i", "a", "f.~1~"]
+            names = ["f", "g", "h", "i.lock", "a", "f.~1~"]
             one, other, folder = any_path(names), any_path(names), any_path("ab")
             (operation,) = chance.choices([op for _, op in weighted], [w for w, _ in weighted])
             try:
@@ -237,13 +237,13 @@ async def test_a_change_that_fails_leaves_the_queue_as_it_was(master, root):
 async def test_a_temporary_file_is_set_aside_while_it_is_still_queued(master, root):
     wall = master.term.tree.now
     await root.mkdir("p")
-    for name in ("db", "db-journal"):
+    for name in ("db", "scratch"):
         await root.write(f"p/{name}")
-    await root.change("p/db-journal", mtime=wall())
-    await root.remove("p/db-journal")
+    await root.change("p/scratch", mtime=wall())
+    await root.remove("p/scratch")
     wall.time += 5 * 10**9
     await root.remove("p/db")
     assert master.count("queued_files") == 2
     await root.remove("p", folder=True)
     found = [await root.names(f"{TODAY}/{name}") for name in ("p", "p.~earlier~")]
-    assert found == [["db"], ["db-journal"]]
+    assert found == [["db"], ["scratch"]]

@@ -195,8 +195,9 @@ async def test_a_trash_without_the_table_of_unfinished_copies_is_upgraded(master
     await alice.remove("small")
     assert await alice.names(TODAY) == ["small"]
     store = master.term.store
-    for table in ("unfinished_copies", "queued_files"):
-        store.write_unlogged(f"DROP TABLE {table}")
+    for added in ("TABLE unfinished_copies", "TABLE queued_files", "INDEX trashed_by_original"):
+        store.write_unlogged(f"DROP {added}")
+    store.write_unlogged("ALTER TABLE trashed DROP COLUMN original")
     assert store.write("UPDATE versions SET version = 1 WHERE part LIKE '%trash'")
     await store.synced()
     alice = await restarted(master)

@@ -74,7 +74,7 @@ class EarlierLosses:
                 if len(left) > 1 and left[0] == inode.ino:
                     copy = copies[name].ino if name in copies else 0
                     suspect = _Suspect(copy, now, max(age, SHORTEST_PAUSE))
-                    _remember(self._suspects, (folder, name), suspect)
+                    remember(self._suspects, (folder, name), suspect)
             gone.add(inode.ino)
 
     def set_aside(self, source: int, counterpart: Inode, now: int, expires: int) -> None:
@@ -122,7 +122,7 @@ class EarlierLosses:
             following = min(following or began, began)
             if longest_pause <= SHORTEST_PAUSE:
                 run_began = following
-        _remember(self._began, counterpart.ino, run_began)
+        remember(self._began, counterpart.ino, run_began)
         return temporary + others
 
     def _latest_losses(self, counterpart: int) -> list[tuple[bytes, int, int, bool]]:
@@ -139,7 +139,7 @@ class EarlierLosses:
         return losses
 
 
-def _remember(recent: OrderedDict[Key, Value], key: Key, value: Value) -> None:
+def remember(recent: OrderedDict[Key, Value], key: Key, value: Value) -> None:
     recent[key] = value
     if len(recent) > REMEMBERED:
         recent.popitem(last=False)

@@ -4,9 +4,7 @@ The files of one folder are taken together, so that they share their statements.
 """
 
 from collections.abc import Mapping
-from typing import NamedTuple
 
-from cachetools import LRUCache
 from msgspec.structs import replace
 
 from sectorfs.master.fs.orphans import Orphans
@@ -14,6 +12,7 @@ from sectorfs.master.fs.trash.area import TrashArea
 from sectorfs.master.fs.trash.backlog import CopyBacklog, UnfinishedCopy
 from sectorfs.master.fs.trash.earlier import EarlierLosses
 from sectorfs.master.fs.trash.folders import DAY, Counterparts, times_for
+from sectorfs.master.fs.trash.lock_files import StaleLockFiles
 from sectorfs.master.fs.trash.queue import IntakeQueue
 from sectorfs.master.fs.trash.table import TrashTable
 from sectorfs.master.fs.trash.versions import TrashNames
@@ -25,7 +24,7 @@ from sectorfs.master.meta.tree import Tree
 from sectorfs.master.replicas.policies import Policies
 from sectorfs.master.sessions.session import SessionState
 
-REMEMBERED_LINKS = 1 << 16
+MOST_LINKS = 1 << 16
 MOST_SLICES = 32  # for each file of a request, on average. Longer maps go to the backlog
 # The columns in which a copy may differ from a file that has not changed since.
 _OWN = dict.fromkeys(
@@ -33,13 +32,6 @@ _OWN = dict.fromkeys(
 )
 
 NamedFiles = Mapping[bytes, Inode]  # of one folder: at most SET_SIZE, and none of them twice
-
-
-class _LinkedCopy(NamedTuple):
-    """The copy of a file that has more names. They join it if they are removed too."""
-
-    ino: int
-    day: int
 
 
 class Trash:
@@ -61,7 +53,7 @@ class Trash:
         self.backlog = CopyBacklog(store, tree, maps)
         orphans.spared, orphans.queued = self.backlog.sources, queue.folder_of
         self._earlier = EarlierLosses(store, tree, self.table, queue, self.names)
-        self._linked: LRUCache[int, _LinkedCopy] = LRUCache(REMEMBERED_LINKS)
+        self._lock_files = StaleLockFiles(store, tree, self.area, self.names)
         store.changes.subscribe(WriteBegan, self._write_began)
 
     def take(
@@ -89,6 +81,7 @@ class Trash:
         if not (seconds := self.area.retention(folder)):
             return set()
         self.backlog.require_room()
+        self._lock_files.before_removal(folder, now)
         counterpart = self.counterparts.of(folder, now, now + seconds * 10**9)
         times = times_for(self._tree.get(counterpart), self._tree.get(folder), now)
         emptied = self.unused(files, remover) if may_move else set()
@@ -99,6 +92,7 @@ class Trash:
         else:
             copies = self.add_copies(counterpart, files, seconds, now, emptied, times)
         self._earlier.note_removals(folder, files, copies, now)
+        self._lock_files.note_removals(folder, counterpart, files, now)
         return emptied
 
     def unused(self, files: NamedFiles, remover: SessionState | None) -> set[int]:
@@ -130,11 +124,12 @@ class Trash:
         stored = [f.ino for f in files.values() if f.allocated > MOST_SLICES and not at_once]
         long = self._maps.longer_than(stored, MOST_SLICES)
         emptied -= long
-        copies, sizes = {}, {}
+        linked = self.table.copies_of([f.ino for f in files.values() if f.nlink])
+        copies, sizes, originals = {}, {}, {}
         moved, shared = dict[int, int](), dict[int, int]()  # each source's copy
         for name, inode in files.items():
             ino = inode.ino
-            if ino in self._linked and (copy := self._link_to_copy(inode, now, expires)):
+            if ino in linked and (copy := self._link_to_copy(inode, linked[ino], now, expires)):
                 copies[name] = copy
                 emptied.discard(ino)
                 continue
@@ -150,13 +145,13 @@ class Trash:
             if inode.xattr_bytes:
                 self._copy_xattrs(ino, copy.ino)
             if inode.nlink > 1:
-                self._remember_link(ino, _LinkedCopy(copy.ino, now // DAY))
+                originals[copy.ino] = ino
         if moved:
             self._maps.move(moved)
         for ino, new in shared.items():
             self._maps.copy(ino, new)
         if sizes:
-            self.table.add_files(sizes, expires)
+            self.table.add_files(sizes, originals, expires)
         self.names.add_files(folder, copies, **times)
         return copies
 
@@ -169,8 +164,9 @@ class Trash:
 
     def _may_queue(self, counterpart: int, files: NamedFiles) -> bool:
         """A file must not be late if it is to join another name's copy, or displace a version."""
-        is_linked = any(file.ino in self._linked for file in files.values())
-        return self.queue.has_room() and not (is_linked or self.names.taken(counterpart, files))
+        if not self.queue.has_room() or self.names.taken(counterpart, files):
+            return False
+        return not self.table.copies_of([file.ino for file in files.values()])
 
     def _copy_queued(self, folder: int, files: NamedFiles, seconds: int) -> None:
         emptied = set() if self.queue.may_miss_policy else {file.ino for file in files.values()}
@@ -185,7 +181,7 @@ class Trash:
         inode = change.inode
         if not (change.empties and inode.size and inode.nlink):
             return
-        for folder, name in self._tree.names(inode.ino, REMEMBERED_LINKS):
+        for folder, name in self._tree.names(inode.ino, MOST_LINKS):
             if seconds := self.area.retention(folder):
                 now, source = self._tree.now(), self._tree.get(folder)
                 counterpart = self.counterparts.of(folder, now, now + seconds * 10**9)
@@ -198,19 +194,15 @@ class Trash:
         if not (seconds := self.area.retention(folder.ino)):
             return
         expires = now + seconds * 10**9
+        self._lock_files.before_removal(folder.ino, now)
         counterpart = self.counterparts.close(folder, now, expires)
         self._earlier.set_aside(folder.ino, counterpart, now, expires)
         self.hand_over(folder, counterpart.ino)
 
-    def _remember_link(self, ino: int, copy: _LinkedCopy) -> None:
-        self._linked[ino] = copy
-        self._store.on_rollback(lambda: self._linked.pop(ino, None))
-
-    def _link_to_copy(self, inode: Inode, now: int, expires: int) -> Inode | None:
+    def _link_to_copy(self, inode: Inode, ino: int, now: int, expires: int) -> Inode | None:
         """The copy that another of the file's names left, with one more link, if it still fits."""
-        linked = self._linked[inode.ino]
-        copy = self._tree.find(linked.ino) if linked.day == now // DAY else None
-        if not (copy and copy.nlink and self.area.contains(copy.parent)):
+        copy = self._tree.find(ino)
+        if not (copy and copy.ctime // DAY == now // DAY and self.area.contains(copy.parent)):
             return None
         is_current = copy.version == inode.version or copy.ino in self.backlog.copies
         if not is_current or replace(copy, **_OWN) != replace(inode, **_OWN):

@@ -30,3 +30,6 @@ CREATE TABLE queued_files (
     name BLOB NOT NULL,
     seconds INTEGER NOT NULL
 );
+
+ALTER TABLE trashed ADD COLUMN original INTEGER NOT NULL DEFAULT 0;
+CREATE INDEX trashed_by_original ON trashed (original) WHERE original <> 0;

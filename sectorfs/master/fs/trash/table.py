@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from sectorfs.master.meta.store.sets import insert_rows
+from sectorfs.master.meta.store.sets import insert_rows, marks
 from sectorfs.master.meta.store.store import Store
 from sectorfs.protocol.cluster import TrashSize
 
@@ -16,6 +16,7 @@ class TrashRow(NamedTuple):
     size: int  # of one copy, without holes
     source: int  # the folder that this one stands for, while that exists
     is_version: int  # 1 once a newer one has taken its name
+    original: int  # of a file that had more names, which join this copy if they are removed too
 
 
 class TrashTable:
@@ -26,6 +27,7 @@ class TrashTable:
         sums = store.rows("SELECT COALESCE(SUM(files), 0), COALESCE(SUM(size), 0) FROM trashed")
         self._files, self._size = map(int, sums[0])
         self.may_have_marked = True
+        self._has_linked = bool(store.row("SELECT 1 FROM trashed WHERE original <> 0 LIMIT 1"))
 
     def totals(self) -> TrashSize:
         return TrashSize(self._files, self._size)
@@ -40,10 +42,11 @@ class TrashTable:
         self._store.after(add)
 
     def add_folder(self, ino: int, expires: int, source: int = 0) -> None:
-        insert_rows(self._store, "trashed", [(ino, expires, 0, 0, source, 0)])
+        insert_rows(self._store, "trashed", [(ino, expires, 0, 0, source, 0, 0)])
 
-    def add_files(self, sizes: dict[int, int], expires: int) -> None:
-        rows = [(ino, expires, 1, size, 0, 0) for ino, size in sizes.items()]
+    def add_files(self, sizes: dict[int, int], originals: dict[int, int], expires: int) -> None:
+        rows = [(ino, expires, 1, size, 0, 0, originals.get(ino, 0)) for ino, size in sizes.items()]
+        self._has_linked |= bool(originals)
         insert_rows(self._store, "trashed", rows)
         self.count(len(sizes), sum(sizes.values()))
 
@@ -74,6 +77,14 @@ class TrashTable:
     def counterparts_of(self, folder: int) -> list[int]:
         sql = "SELECT ino FROM trashed WHERE source = ? AND source <> 0"
         return self._store.column(sql, folder)
+
+    def copies_of(self, inos: list[int]) -> dict[int, int]:
+        """For each of up to SET_SIZE files, the newest copy that another of its names has left."""
+        if not (self._has_linked and inos):
+            return {}
+        where = f"original IN {marks(len(inos))} AND original <> 0"
+        sql = f"SELECT original, MAX(ino) FROM trashed WHERE {where} GROUP BY original"
+        return dict(self._store.rows(sql, *inos))
 
     def due(self, now: int, limit: int) -> list[TrashRow]:
         sql = "SELECT * FROM trashed WHERE expires <= ? ORDER BY expires, ino LIMIT ?"

@@ -45,10 +45,18 @@ class TrashNames:
         queued = self._queue.folders.get(folder, ())
         return {*self._tree.children(folder, names), *filter(queued.__contains__, names)}
 
+    def find(self, folder: int, name: bytes) -> Inode | None:
+        self._queue.complete(folder, [name])
+        return self._tree.child(folder, name)
+
+    def demote(self, folder: int, name: bytes, inode: Inode, **times: int) -> None:
+        """Makes it an earlier version, though nothing takes its name."""
+        self._make_version(folder, name, inode)
+        self._changed(folder, 0, **times)
+
     def add(self, folder: int, name: bytes, inode: Inode, **times: int) -> None:
         """Names an inode whose link count includes the name. The folder takes on `times`."""
-        self._queue.complete(folder, [name])
-        if old := self._tree.child(folder, name):
+        if old := self.find(folder, name):
             self._make_version(folder, name, old)
         self._tree.add_entry(folder, name, inode.ino)
         self._changed(folder, inode.is_folder, **times)
