@@ -11,7 +11,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from itertools import compress
 
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from sectorfs.errors import SectorError
 from sectorfs.master.meta.history.numbers import FIRST_SNAPSHOT_INO
@@ -83,6 +83,22 @@ class InodeRows:
             self._remember(after)
         self.mark_changed(ino)
         self._store.write_later(self, functools.partial(self._undo, ino, earlier))
+
+    def advance(self, inodes: list[Inode], generation: int) -> None:
+        """Like `put` for each, to change only its generation. No reply shows that column."""
+        unwritten, cache = self._unwritten, self._cache
+        earlier = {inode.ino: unwritten.get(inode.ino) for inode in inodes}
+        for inode in inodes:
+            after, pending = replace(inode, generation=generation), earlier[inode.ino]
+            unwritten[inode.ino] = pending[0] if pending else inode, after
+            if inode.ino in cache:
+                cache[inode.ino] = after
+
+        def undo() -> None:
+            for ino, pending in earlier.items():
+                self._undo(ino, pending)
+
+        self._store.write_later(self, undo)
 
     def forget(self, inos: Iterable[int]) -> None:
         """For rows that were written past the cache, and have been rolled back."""

@@ -205,6 +205,9 @@ class Tree:
     def is_empty(self, folder: int) -> bool:
         if folder >= FIRST_SNAPSHOT_INO:
             return not self.snapshots.entries(folder, 0, 1)
+        if (known := self._names.folders.get(folder)) is not None:
+            self._rows.depend_on(folder)
+            return not known
         return not self._store.row("SELECT 1 FROM entries WHERE parent = ? LIMIT 1", folder)
 
     def entries(self, folder: int, after: int, limit: int) -> list[Entry]:

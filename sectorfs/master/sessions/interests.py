@@ -88,13 +88,22 @@ class Interests(Generic[Reader]):
         self._young: dict[Hashable, dict[Reader, float]] = {}
         self._old: dict[Hashable, dict[Reader, float]] = {}
         self._young_since = 0.0
+        self._last: Reader | None = None  # the latest to be told of anything
+        self._last_until = self._others_until = 0.0  # for it, and for all the others
 
     def note(self, reader: Reader, subjects: Iterable[Hashable], now: float) -> None:
         if now - self._young_since >= CACHE_SECONDS:
             self._old, self._young, self._young_since = self._young, {}, now
         until = now + CACHE_SECONDS
+        if reader is not self._last:
+            self._last, self._others_until = reader, self._last_until
+        self._last_until = until
         for subject in subjects:
             self._young.setdefault(subject, {})[reader] = until
+
+    def is_alone(self, reader: Reader | None, now: float) -> bool:
+        """Whether it is certain that nobody else has anything cached."""
+        return now >= (self._others_until if reader is self._last else self._last_until)
 
     def noted_among(self, inos: set[int]) -> set[int]:
         """Those of the inodes that may have a reader."""

@@ -121,6 +121,9 @@ class Invalidator:
         return session.id in self._sessions.by_id or session.is_evicted
 
     def _invalidate(self, changes: list[InodeUpdated | EntryAdded | EntryRemoved]) -> None:
+        if self._interests.is_alone(self._author, trio.current_time()):  # then only handles count
+            is_open = self._sessions.handles.holders
+            changes = [c for c in changes if type(c) is InodeUpdated and is_open(c.after.ino)]
         inos: set[int] = set()
         entries: set[tuple[int, bytes]] = set()
         acls: set[int] = set()

@@ -156,8 +156,7 @@ class VersionHistory:
             live += [inode for inode, _ in guessed]
         if shown:
             self._keep(shown)
-        for inode in live:
-            self._rows.put(inode.ino, inode, replace(inode, generation=self.latest))
+        self._rows.advance(live, self.latest)
 
     def showing(self, inode: Inode) -> int:
         """The snapshots that show this stored inode, whether it is live or an old version."""
