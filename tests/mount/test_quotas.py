@@ -109,7 +109,7 @@ def test_a_uid_without_an_account_has_a_quota(cluster, folder, durability):
     def as_user(script):
         return cluster.shell(script, user=uid, group=uid, cwd=folder, check=False)
 
-    uid = 61_000 + (durability == "fsync")
+    uid = 58_310 + (durability == "fsync")  # no other test on the shared cluster uses these
     folder.chmod(0o777)
     told = cluster.sector("user", "set", str(uid), "--quota", "10k", "--file-quota", "50").stdout
     assert f"uid {uid} may own 10.0 KiB in 50 files" in told
