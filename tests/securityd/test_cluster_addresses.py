@@ -1,7 +1,6 @@
 """The first host moves to another address, and no other host's config is edited."""
 
 import json
-import re
 
 from sectorfs.auth.address_book import BOOK_FILE
 from sectorfs.auth.tokens import Token
@@ -13,7 +12,8 @@ NEW = "127.0.0.2"
 
 def test_hosts_follow_the_head_and_one_that_was_down_is_told():
     def states():
-        return re.findall(r"^slave-\d +(\w+)", cluster.sector("status").stdout, re.MULTILINE)
+        status = json.loads(cluster.sector("status", "--json").stdout)
+        return [slave["state"] for slave in status["slaves"]]
 
     def knows(service):
         book = cluster.credentials(service) / BOOK_FILE
