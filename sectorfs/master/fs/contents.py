@@ -111,23 +111,24 @@ class FileContents:
     def swap_slices(
         self, ino: int, old: Sequence[Slice], new: list[Slice], extents: list[NewExtent]
     ) -> bool:
-        """Puts the same bytes in other slices, and changes no time or version.
+        """Puts the same bytes in other slices. The inode does not change, so mounts keep their
+        pages. A reader with the old layout asks for a new one once the old extents have gone.
 
         Does nothing, and returns False, unless `old` is still all that lies in its span.
         """
         # The map holds neither slaves nor tickets.
         expected = [Slice(one.position, one.length, one.extent, one.offset) for one in old]
         start, end = expected[0].position, expected[-1].end
-        if not all(start <= piece.position < piece.end <= end for piece in new):
-            raise ValueError("the new slices lie outside the old")
+        is_inside = all(start <= piece.position < piece.end <= end for piece in new)
+        if not is_inside or sum(one.length for one in new) != sum(one.length for one in old):
+            raise ValueError("the new slices do not hold the same bytes as the old")
         inode = self._tree.find(ino)
         found = self._maps.read(ino, start, end, len(expected) + 1)
         if not inode or [piece.within(start, end) for piece in found] != expected:
             return False
         with self._store.transaction():
             self._replicas.adopt(None, ino, extents, new)
-            more = self._maps.overlay(ino, inode.size, [(start, end)], new)
-            self._tree.update_allocated(ino, inode.allocated + more)
+            self._maps.overlay(ino, inode.size, [(start, end)], new)
         return True
 
     def _changed(self, inode: Inode, writers: set[int], size: int, more: int, mtime: int) -> Inode:

@@ -129,11 +129,14 @@ class Tree:
         return inode
 
     def update(self, ino: int, **columns: int | bytes) -> Inode:
-        return self._update(self.preserve(ino), columns)
-
-    def update_allocated(self, ino: int, allocated: int) -> None:
-        """For a change of where the bytes are stored, which snapshots share."""
-        self._update(self.get(ino), {"allocated": allocated})
+        before = self.preserve(ino)
+        if ino in self._guesses.unused:
+            self._guesses.note_use(ino)
+        inode = msgspec.structs.replace(before, **columns)
+        check_range(columns.values())
+        self._rows.put(ino, before, inode)
+        self._store.emit(InodeUpdated(before, inode))
+        return inode
 
     def preserve(self, ino: int) -> Inode:
         """Keeps the inode for the snapshots that show it, and returns it.
@@ -165,15 +168,6 @@ class Tree:
         """The reverse of `stored`: a number under which users can see a stored inode."""
         inode = self.find(ino)
         return self.snapshots.number_for(ino) if inode and inode.parent == OLD_VERSION else ino
-
-    def _update(self, before: Inode, columns: Mapping[str, Any]) -> Inode:
-        if before.ino in self._guesses.unused:
-            self._guesses.note_use(before.ino)
-        inode = msgspec.structs.replace(before, **columns)
-        check_range(columns.values())
-        self._rows.put(inode.ino, before, inode)
-        self._store.emit(InodeUpdated(before, inode))
-        return inode
 
     def erase(self, inode: Inode) -> None:
         self._rows.put(inode.ino, self.find(inode.ino), None)

@@ -94,7 +94,7 @@ async def test_a_write_drops_set_ids_unless_root_makes_it(root, bob):
     assert (await bob.commit(await bob.open("f", write=True))).mode & 0o7777 == 0o777
 
 
-async def test_swapping_slices_changes_no_attribute_and_yields_to_a_write(master, alice):
+async def test_swapping_slices_disturbs_no_cache_and_yields_to_a_write(master, alice):
     watcher = await master.visit(caches=True)
     opened = await fragmented(alice, "f", 1)
     ino, term = opened.attr.ino, master.term
@@ -104,7 +104,7 @@ async def test_swapping_slices_changes_no_attribute_and_yields_to_a_write(master
     assert term.fs.contents.swap_slices(ino, old, [Slice(0, 1, extent.id, 0)], [extent])
     assert not term.fs.contents.swap_slices(ino, old, [Slice(0, 1, extent.id, 0)], [extent])
     await trio.sleep(0.1)
-    assert [notice.inos for notice in watcher.told] == [[ino]]
+    assert watcher.told == []
     assert await alice.stat("f") == before
 
 
