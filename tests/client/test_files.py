@@ -1,4 +1,5 @@
 import errno
+import os
 import random
 
 import pytest
@@ -7,6 +8,7 @@ import trio
 from sectorfs.base.config import ClientConfig
 from sectorfs.client.files.budget import MemoryBudget
 from sectorfs.client.files.files import open_files
+from sectorfs.client.files.writer import BATCH_BYTES, FileWriter
 from sectorfs.client.paths import local_caller
 from sectorfs.errors import SectorError
 from sectorfs.protocol.files import MAX_SLICES, Create, Open
@@ -122,3 +124,25 @@ async def test_an_open_that_is_given_up_leaves_no_handle(files, folder, monkeypa
             while True:
                 await files.client.call(GetAttr(ME, ino))
                 await trio.sleep(0.05)
+
+
+async def test_the_batches_that_fit_a_quota_are_kept_though_the_first_is_stored_last(
+    files, folder, monkeypatch
+):
+    upload, stored = FileWriter._try_upload, []
+
+    async def first_is_slowest(writer, attempt, batch):
+        while batch.buffer.start == 0 and len(stored) < 2:
+            await trio.sleep(0.01)
+        stored.append(extent := await upload(writer, attempt, batch))
+        return extent
+
+    monkeypatch.setattr(FileWriter, "_try_upload", first_is_slowest)
+    os.setxattr(folder, "user.sector.quota", b"%d" % (2 * BATCH_BYTES + MIB))
+    content = random.Random(4).randbytes(3 * BATCH_BYTES)
+    with pytest.raises(SectorError) as refusal:
+        async with await create(files, folder) as file:
+            await file.write(0, content)
+    assert refusal.value.errno == errno.EDQUOT
+    assert (folder / "file").stat().st_size == 2 * BATCH_BYTES
+    assert content.startswith((folder / "file").read_bytes())

@@ -8,6 +8,7 @@ write without an earlier one.
 import contextlib
 import errno
 import functools
+import itertools
 import logging
 import time
 from collections import deque
@@ -377,13 +378,13 @@ class FileWriter:
             self._placement = None  # so that the next try may be sent to other slaves
             raise
 
-    async def _commit_uploaded(self) -> None:
+    async def _commit_uploaded(self, most: int = MOST_BATCHES) -> None:
         """Commits the oldest batch, with those behind it that are ready and lie further on. A
         distant master then costs a round trip for several batches, not for each."""
         group: list[WriteBatch] = []
         extents: list[NewExtent] = []
         slices: list[Slice] = []
-        for batch in self._batches:
+        for batch in itertools.islice(self._batches, most):
             if batch.extent is None or (group and batch.buffer.start < group[-1].buffer.end):
                 break
             more = batch.buffer.slices(batch.extent.id)
@@ -399,6 +400,10 @@ class FileWriter:
             self._base_version = await self._send(
                 Commit(first.handle, first.fence, extents, slices, size, mtime)
             )
+        except SectorError as error:
+            if error.errno != errno.EDQUOT or first is last:
+                raise
+            group = []
         finally:
             self._committing = None
             committing.set()
@@ -407,6 +412,8 @@ class FileWriter:
             if batch in self._batches:
                 self._batches.remove(batch)
         self._discard_if_overtaken()
+        if not group and first in self._batches:  # alone, it may fit the quota
+            await self._commit_uploaded(most=1)
 
     async def _send(self, commit: Commit) -> int:
         """Returns the version that the commit made."""
