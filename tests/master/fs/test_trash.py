@@ -222,6 +222,49 @@ async def test_a_lock_that_went_before_the_removals_loses_its_plain_name(alice, 
     assert await alice.names(f"{TODAY}/p") == [name + ".~1~" * bool(pause), "newer", "slow"]
 
 
+@pytest.mark.parametrize("order", [("db", "db-wal"), ("db-wal", "db")], ids=" ".join)
+@pytest.mark.parametrize("folder_too", [False, True])
+async def test_a_journal_that_went_with_its_database_keeps_its_name(alice, wall, order, folder_too):
+    await alice.mkdir("p")
+    for name in ("notes", "db", "db-wal"):
+        await alice.write(f"p/{name}")
+    await alice.change("p/db-wal", mtime=wall())
+    for name in order:
+        await alice.remove(f"p/{name}")
+    wall.time += 5 * 10**9
+    await alice.remove("p/notes")
+    if folder_too:
+        await alice.remove("p", folder=True)
+    assert await alice.names(f"{TODAY}/p") == ["db", "db-wal", "notes"]
+
+
+async def test_each_of_many_databases_is_parted_from_its_old_journal(alice, wall):
+    names = [f"db{number:02}" for number in range(40)]
+    for name in names:
+        await alice.write(name)
+        await alice.write(f"{name}-journal")
+        await alice.change(f"{name}-journal", mtime=wall())
+        await alice.remove(f"{name}-journal")
+    wall.time += 5 * 10**9
+    for name in names:
+        await alice.remove(name)
+    assert await alice.names(TODAY) == [n + end for n in names for end in ("", "-journal.~1~")]
+
+
+@pytest.mark.parametrize("other", ["p/link", "elsewhere"])
+async def test_a_file_comes_back_though_another_of_its_names_became_a_version(alice, other):
+    await alice.mkdir("p")
+    await alice.write("p/data")
+    for _ in range(2):
+        await alice.link("p/data", other)
+        await alice.remove(other)
+    await alice.remove("p/data")
+    await alice.remove("p", folder=True)
+    await alice.rename(f"{TODAY}/p", "p")
+    assert [name for name in await alice.names("p") if name != "link"] == ["data"]
+    assert (await alice.stat("p/data")).size == 10
+
+
 async def test_a_lock_that_had_long_been_there_keeps_its_name(alice, wall):
     for name in ("Cargo.lock", "other"):
         await alice.write(name)

@@ -4,14 +4,17 @@ A restore must not bring that back: a job would read each version as more input,
 old locks, and SQLite would roll a committed transaction back from its old journal.
 
 The master sees single removals, and cannot know which belong to one `rm -rf`. So it sets aside only
-what is plainly earlier: versions, folders that were moved away, and temporary files.
+what is plainly earlier: versions, folders that were moved away, and temporary files. Locks and
+journals are judged by `lock_files`, which makes versions of the stale ones.
 """
 
+import re
 from collections import OrderedDict
 from collections.abc import Mapping
 from itertools import islice
 from typing import NamedTuple, TypeVar
 
+from sectorfs.master.fs.trash.lock_files import ENDINGS, JUST_WRITTEN, REMEMBERED, SHORTEST_PAUSE
 from sectorfs.master.fs.trash.queue import IntakeQueue
 from sectorfs.master.fs.trash.table import TrashTable
 from sectorfs.master.fs.trash.versions import TrashNames, stem
@@ -21,11 +24,9 @@ from sectorfs.master.meta.store.store import Store
 from sectorfs.master.meta.tree import Tree
 
 SUFFIX = b".~earlier~"
-JUST_WRITTEN = 10 * 10**9
-SHORTEST_PAUSE = 2 * 10**9
-REMEMBERED = 1 << 16
 MOST_EXAMINED = 16384  # in one folder, since other requests wait meanwhile
 MOST_MOVED = 1024  # likewise
+_VERSION_NAME = re.compile(rb"\.~([0-9]+|earlier)~\Z")
 _IN_ORDER = "ON t.ino = e.ino WHERE e.parent = ? ORDER BY e.cookie DESC LIMIT ?"
 _LOSSES = f"SELECT e.name, e.ino, t.is_version, t.source FROM entries e JOIN trashed t {_IN_ORDER}"
 _CTIMES = f"SELECT e.ino, t.ctime FROM entries e JOIN inodes t {_IN_ORDER}"
@@ -67,14 +68,14 @@ class EarlierLosses:
         newest, gone = None, set()
         for name, inode in files.items():
             self._suspects.pop((folder, name), None)
-            if 0 <= (age := now - inode.mtime) < JUST_WRITTEN:
+            if 0 <= (age := now - inode.mtime) < JUST_WRITTEN and not name.endswith(ENDINGS):
                 newest = newest or self._store.column(_NEWEST, folder, len(files) + 1)
                 left = [ino for ino in newest if ino not in gone]
                 # The newest name may also be another of its own, as after git's link and unlink.
                 if len(left) > 1 and left[0] == inode.ino:
                     copy = copies[name].ino if name in copies else 0
                     suspect = _Suspect(copy, now, max(age, SHORTEST_PAUSE))
-                    remember(self._suspects, (folder, name), suspect)
+                    _remember(self._suspects, (folder, name), suspect)
             gone.add(inode.ino)
 
     def set_aside(self, source: int, counterpart: Inode, now: int, expires: int) -> None:
@@ -122,7 +123,7 @@ class EarlierLosses:
             following = min(following or began, began)
             if longest_pause <= SHORTEST_PAUSE:
                 run_began = following
-        remember(self._began, counterpart.ino, run_began)
+        _remember(self._began, counterpart.ino, run_began)
         return temporary + others
 
     def _latest_losses(self, counterpart: int) -> list[tuple[bytes, int, int, bool]]:
@@ -135,11 +136,13 @@ class EarlierLosses:
         ctimes = dict[int, int](self._store.rows(_CTIMES, *asked) if len(rows) > SET_SIZE else ())
         for name, ino, is_version, source in rows:
             ctime = ctimes.get(ino) or self._tree.get(ino).ctime
-            losses.append((name, ino, ctime, bool(is_version or source)))
+            # The flag is the inode's, so it may have been set for another of its names.
+            is_earlier = source or (is_version and _VERSION_NAME.search(name))
+            losses.append((name, ino, ctime, bool(is_earlier)))
         return losses
 
 
-def remember(recent: OrderedDict[Key, Value], key: Key, value: Value) -> None:
+def _remember(recent: OrderedDict[Key, Value], key: Key, value: Value) -> None:
     recent[key] = value
     if len(recent) > REMEMBERED:
         recent.popitem(last=False)

@@ -2,22 +2,28 @@
 
 Restored beside its data, it would block git, or make SQLite undo a committed transaction. But one
 that went in the same `rm -rf` as its data may be needed. So it becomes a version only if it was new
-when it went, and the next removal in its folder's tree comes after a pause.
+when it went, and the next removal in its folder's tree comes after a pause. A journal whose
+database has gone before that pause keeps its name, since it may hold committed transactions.
 """
 
-from collections import OrderedDict
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from cachetools import LRUCache
+
 from sectorfs.master.fs.trash.area import TrashArea
-from sectorfs.master.fs.trash.earlier import JUST_WRITTEN, SHORTEST_PAUSE, remember
 from sectorfs.master.fs.trash.versions import TrashNames
 from sectorfs.master.meta.inode import Inode
 from sectorfs.master.meta.store.store import Store
 from sectorfs.master.meta.tree import Tree
 
-ENDINGS = (b".lock", b"-journal", b"-wal", b"-shm")
-MOST_IN_A_FOLDER = 16
+JOURNAL_ENDINGS = (b"-journal", b"-wal", b"-shm")
+ENDINGS = (b".lock", *JOURNAL_ENDINGS)
+JUST_WRITTEN = 10 * 10**9
+SHORTEST_PAUSE = 2 * 10**9
+REMEMBERED = 1 << 16  # names
+MOST_IN_A_FOLDER = 1024  # since other requests wait while they are renamed
 
 
 @dataclass(slots=True)
@@ -35,7 +41,9 @@ class StaleLockFiles:
         self._tree = tree
         self._area = area
         self._names = names
-        self._watched: OrderedDict[int, _WatchedFolder] = OrderedDict()
+        self._watched: LRUCache[int, _WatchedFolder] = LRUCache(
+            REMEMBERED, lambda watched: 1 + len(watched.removed)
+        )
 
     def before_removal(self, folder: int, now: int) -> None:
         """For the removal of the folder, or of files in it."""
@@ -49,13 +57,26 @@ class StaleLockFiles:
     def note_removals(
         self, folder: int, counterpart: int, files: Mapping[bytes, Inode], now: int
     ) -> None:
+        """The files still have their names."""
+        if watched := self._watched.get(folder):
+            for name, ending in itertools.product(files, JOURNAL_ENDINGS):
+                watched.removed.pop(name + ending, None)
         for name, inode in files.items():
-            if name.endswith(ENDINGS) and inode.is_file and now - inode.mtime < JUST_WRITTEN:
-                watched = self._watched.get(folder)
-                if not watched or watched.counterpart != counterpart:
-                    remember(self._watched, folder, watched := _WatchedFolder(counterpart, now, {}))
-                if name in watched.removed or len(watched.removed) < MOST_IN_A_FOLDER:
-                    watched.removed[name] = now
+            if not (name.endswith(ENDINGS) and inode.is_file and now - inode.mtime < JUST_WRITTEN):
+                continue
+            if name.endswith(JOURNAL_ENDINGS):
+                database = name.rpartition(b"-")[0]
+                if database in files or self._is_in_trash_alone(folder, counterpart, database):
+                    continue
+            if not watched or watched.counterpart != counterpart:
+                watched = _WatchedFolder(counterpart, now, {})
+            if name in watched.removed or len(watched.removed) < MOST_IN_A_FOLDER:
+                watched.removed[name] = now
+            self._watched[folder] = watched  # which also counts its names anew
+
+    def _is_in_trash_alone(self, folder: int, counterpart: int, name: bytes) -> bool:
+        is_live = self._tree.children(folder, [name])
+        return not is_live and bool(self._names.taken(counterpart, [name]))
 
     def _make_versions(self, folder: int) -> None:
         watched = self._watched.pop(folder)

@@ -15,7 +15,7 @@ class TrashRow(NamedTuple):
     files: int  # 0 for a folder, and otherwise 1
     size: int  # of one copy, without holes
     source: int  # the folder that this one stands for, while that exists
-    is_version: int  # 1 once a newer one has taken its name
+    is_version: int  # 1 once a newer one has taken one of its names
     original: int  # of a file that had more names, which join this copy if they are removed too
 
 
