@@ -92,6 +92,7 @@ class Invalidate(Request[None], frozen=True):
     inos: list[int]
     entries: list[tuple[int, bytes]] = []  # folder and name
     acls: list[int] = []  # those of `inos` whose ACLs or capability have changed
+    moved: list[int] = []  # open files whose layout alone has changed. Nobody waits for these
 
 
 class Service(Message, frozen=True):

@@ -104,6 +104,13 @@ class Files:
             if shared := self._shared.get(ino):
                 shared.cache.invalidate()
 
+    def forget_layouts(self, inos: Iterable[int]) -> None:
+        """For files whose bytes have moved, and are the same. What was read of them still holds."""
+        for ino in inos:
+            self._invalidations += 1
+            if shared := self._shared.get(ino):
+                shared.cache.forget()
+
     def recall(self, request: RecallLease) -> None:
         if self.on_recall(request):
             return

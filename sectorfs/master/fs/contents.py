@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from sectorfs.auth.permissions import clamp_time, protected, without_set_ids
 from sectorfs.errors import SectorError
 from sectorfs.master.fs.access import EffectiveUser
-from sectorfs.master.meta.changes import ContentChanged, WriteBegan, WriteEnded
+from sectorfs.master.meta.changes import ContentChanged, SlicesMoved, WriteBegan, WriteEnded
 from sectorfs.master.meta.inode import NOBODY_YET, SEVERAL, Inode
 from sectorfs.master.meta.maps import ALL, FileMaps
 from sectorfs.master.meta.store.store import Store
@@ -111,8 +111,7 @@ class FileContents:
     def swap_slices(
         self, ino: int, old: Sequence[Slice], new: list[Slice], extents: list[NewExtent]
     ) -> bool:
-        """Puts the same bytes in other slices. The inode does not change, so mounts keep their
-        pages. A reader with the old layout asks for a new one once the old extents have gone.
+        """Puts the same bytes in other slices, and leaves the inode as it is.
 
         Does nothing, and returns False, unless `old` is still all that lies in its span.
         """
@@ -129,6 +128,7 @@ class FileContents:
         with self._store.transaction():
             self._replicas.adopt(None, ino, extents, new)
             self._maps.overlay(ino, inode.size, [(start, end)], new)
+            self._store.emit(SlicesMoved(ino))
         return True
 
     def _changed(self, inode: Inode, writers: set[int], size: int, more: int, mtime: int) -> Inode:

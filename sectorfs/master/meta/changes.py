@@ -131,6 +131,12 @@ class LeaseRevoked(Change, frozen=True):
     ino: int
 
 
+class SlicesMoved(Change, frozen=True):
+    """Some of the file's bytes now lie in other extents. Its content and inode are as before."""
+
+    ino: int
+
+
 class SlicesDropped(Change, frozen=True):
     """Each of these extents has lost a slice, perhaps its last."""
 

@@ -18,6 +18,7 @@ from sectorfs.master.meta.changes import (
     InodeUpdated,
     SecurityPolicyChanged,
     SessionResumed,
+    SlicesMoved,
     SnapshotListChanged,
 )
 from sectorfs.master.meta.store.store import Store
@@ -58,6 +59,7 @@ class Invalidator:
         self._last_until = self._unknown_until
         store.changes.subscribe_after((InodeUpdated, EntryAdded, EntryRemoved), self._invalidate)
         store.changes.subscribe_after((SnapshotListChanged,), self._invalidate_snapshots)
+        store.changes.subscribe_after((SlicesMoved,), self._report_moves)
         store.changes.subscribe_after((SessionResumed,), self._refresh_open_files)
         store.changes.subscribe(SecurityPolicyChanged, self._void_bulk_opens)
 
@@ -148,6 +150,14 @@ class Invalidator:
             self._send({change.folder}, {(change.folder, change.name)}, besides=self._author)
             entries = {(folder, change.name) for folder in change.others}
             self._send(set(change.others), entries, besides=None)
+
+    def _report_moves(self, changes: list[SlicesMoved]) -> None:
+        """A reader would find out by itself, but only after waiting for any copy that is silent."""
+        for change in changes:
+            for holder in self._sessions.handles.holders(change.ino):
+                if holder.caches and holder.connection:
+                    message = Invalidate([], moved=[change.ino])
+                    self._nursery.start_soon(self._sessions.notify, holder, message)
 
     def _send(
         self,

@@ -255,6 +255,7 @@ class MountCaches:
 
     async def invalidate(self, notice: Invalidate) -> None:
         """Handles the master's `Invalidate`. Returns when no path leads to what is out of date."""
+        self._files.forget_layouts(notice.moved)
         until = trio.current_time() + CACHE_SECONDS
         for ino in self._pages.keys() & notice.inos:
             if pages := self._pages.get(ino):

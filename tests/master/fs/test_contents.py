@@ -17,7 +17,7 @@ from sectorfs.protocol.files import (
     GetLayouts,
 )
 from sectorfs.protocol.namespace import MAX_FILE_SIZE, ROOT_INO, GetAttr
-from sectorfs.protocol.sessions import CACHE_SECONDS
+from sectorfs.protocol.sessions import CACHE_SECONDS, Invalidate
 from tests.support.master import SESSION_TIMEOUT, on_both_stores, refused
 
 
@@ -94,7 +94,7 @@ async def test_a_write_drops_set_ids_unless_root_makes_it(root, bob):
     assert (await bob.commit(await bob.open("f", write=True))).mode & 0o7777 == 0o777
 
 
-async def test_swapping_slices_disturbs_no_cache_and_yields_to_a_write(master, alice):
+async def test_swapping_slices_outdates_only_the_layout_and_yields_to_a_write(master, alice):
     watcher = await master.visit(caches=True)
     opened = await fragmented(alice, "f", 1)
     ino, term = opened.attr.ino, master.term
@@ -104,7 +104,7 @@ async def test_swapping_slices_disturbs_no_cache_and_yields_to_a_write(master, a
     assert term.fs.contents.swap_slices(ino, old, [Slice(0, 1, extent.id, 0)], [extent])
     assert not term.fs.contents.swap_slices(ino, old, [Slice(0, 1, extent.id, 0)], [extent])
     await trio.sleep(0.1)
-    assert watcher.told == []
+    assert watcher.told == [Invalidate([], moved=[ino])]
     assert await alice.stat("f") == before
 
 
