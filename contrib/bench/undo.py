@@ -1,8 +1,8 @@
 """What snapshots and the trash cost: to take, to drop, and in daily work. Needs root.
 
-The parts are `snapshot`, `expiry`, `removal`, `trees` and `files`. ROUNDS=5 says how often the rows
-of the last two run. For `trees`, ONLY=untar,rm chooses rows, SYSTEMS=close,fsync durabilities, and
-CASES=newer,covered cases.
+The parts are `snapshot`, `expiry`, `removal`, `trees`, `files` and `namespaces`. ROUNDS=5 says how
+often the rows of the last four run. For `trees`, ONLY=untar,rm chooses rows, SYSTEMS=close,fsync
+durabilities, and CASES=newer,covered cases.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ import trio
 
 from contrib.bench.harness import Report, check, output, run_parts, spread, timed
 from contrib.bench.trash_expiry import FILES, IN_A_FOLDER, expiry, fill
-from contrib.bench.undo_mount import files, removal, trees
+from contrib.bench.undo_mount import files, namespaces, removal, trees
 from sectorfs.protocol.namespace import ROOT_INO, GetSpace, SetAttr
 from sectorfs.protocol.sessions import Caller
 from tests.support.cluster import Cluster
@@ -28,7 +28,7 @@ SETTLE_SECONDS = 4.0  # for leases to go back, and for the last copies to be mad
 
 
 def main(report: Report) -> None:
-    run_parts(report, [snapshot, expiry, removal, trees, files])
+    run_parts(report, [snapshot, expiry, removal, trees, files, namespaces])
 
 
 def snapshot(report: Report) -> None:

@@ -8,7 +8,7 @@ import shutil
 import statistics
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from contrib.bench.harness import (
@@ -21,12 +21,13 @@ from contrib.bench.harness import (
     timed,
     wait_until_idle,
 )
-from contrib.bench.mount import large, listing
+from contrib.bench.mount import Rates, large, listing, warm
 from contrib.bench.subjects import Subject
 from contrib.bench.trash_expiry import FILES, fill
 from contrib.bench.tree_inputs import Inputs
 from contrib.bench.tree_work import Work
 from contrib.bench.trees import DURABILITIES, NEAR_ROWS, TREE_FILES, top_folder
+from contrib.testbed import Testbed
 from tests.support.cluster import Cluster
 from tests.support.trash import in_trash, turn_trash_off
 
@@ -59,39 +60,61 @@ def trees(report: Report) -> None:
 
 
 def files(report: Report) -> None:
-    """The rows of the benchmark `mount` that reach the cluster."""
-    seconds: Seconds = defaultdict(lambda: defaultdict(list))
-    with _subjects([WITHOUT, NEWER]) as subjects:
-        for number in range(ROUNDS):
-            for group in (large, listing):
-                for case in _in_turn(list(subjects), number):
-                    (folder := subjects[case].root / f"{group.__name__}-{number}").mkdir()
-                    wait_until_idle()
-                    for work, rate in group(subjects[case], folder):
-                        seconds[work.partition(",")[0]][case].append(1000 / rate)
-    _show(report, seconds, "Milliseconds for each MiB, read or entry, without")
+    """The rows of the benchmark `mount`, on one host."""
+    _run_groups(report, [large, listing, warm], None)
+
+
+def namespaces(report: Report) -> None:
+    """Its rows for a large file, with a namespace for each slave."""
+    with Testbed(4) as bed:
+        _run_groups(report, [large], bed)
 
 
 def removal(report: Report) -> None:
     """What `rm -rf` costs in all, with the work that the master does after it has returned."""
     lines = []
     for count in (FILES // 10, FILES):
-        for case in (WITHOUT, NEWER):
-            with _subjects([case]) as subjects:
-                root, system = subjects[case].root, subjects[case].system
-                fill(top := root / "doomed", count)
-                wait_until_idle()
-                before = cpu_by_service(system)
-                seconds = timed(functools.partial(_remove, top))
-                look = functools.partial(os.listdir, in_trash(root, top) / "0")
-                waited = f"{timed(look):.2f}" if case == NEWER else ""
-                check(case == WITHOUT or bool(look()), "the trash")
-                wait_until_idle()
-                cpu = cpu_by_service(system) - before
+        costs = defaultdict(list)
+        for number in range(ROUNDS):
+            for case in _in_turn([WITHOUT, NEWER], number):
+                costs[case].append(_cost_of_removal(case, count))
+        for case, rounds in costs.items():
+            seconds, waited, cpu = map(spread, zip(*rounds, strict=True))
             title = f"{count:,} files, {'with' if case == NEWER else 'without'} the trash"
-            lines.append([title, f"{seconds:.2f}", waited, f"{cpu['master']:.2f}"])
+            lines.append([title, seconds, waited if case == NEWER else "", cpu])
     header = ["Seconds", "Then a look into the trash", "The master's CPU seconds until it is idle"]
     report.table(["rm -rf, fsync", *header], lines)
+
+
+def _cost_of_removal(case: str, count: int) -> tuple[float, float, float]:
+    """The seconds of the removal, of a look into the trash, and of the master's CPU."""
+    with _subjects([case]) as subjects:
+        root, system = subjects[case].root, subjects[case].system
+        fill(top := root / "doomed", count)
+        wait_until_idle()
+        before = cpu_by_service(system)
+        seconds = timed(functools.partial(_remove, top))
+        look = functools.partial(os.listdir, in_trash(root, top) / "0")
+        waited = timed(look) if case == NEWER else 0.0
+        check(case == WITHOUT or bool(look()), "the trash")
+        wait_until_idle()
+        return seconds, waited, (cpu_by_service(system) - before)["master"]
+
+
+def _run_groups(
+    report: Report, groups: list[Callable[[Subject, Path], Rates]], bed: Testbed | None
+) -> None:
+    seconds: Seconds = defaultdict(lambda: defaultdict(list))
+    with _subjects([WITHOUT, NEWER], bed) as subjects:
+        for number in range(ROUNDS):
+            for group in groups:
+                for case in _in_turn(list(subjects), number):
+                    (folder := subjects[case].root / f"{group.__name__}-{number}").mkdir()
+                    wait_until_idle()
+                    for work, rate in group(subjects[case], folder):
+                        title = work.partition(",")[0].removesuffix(" a second")
+                        seconds[title + (", apart" if bed else "")][case].append(10**6 / rate)
+    _show(report, seconds, "Microseconds for each MiB, call or entry, without")
 
 
 def _remove(top: Path) -> None:
@@ -125,12 +148,13 @@ def _in_turn(cases: list[str], round_number: int) -> list[str]:
 
 
 @contextlib.contextmanager
-def _subjects(cases: list[str]) -> Iterator[dict[str, Subject]]:
+def _subjects(cases: list[str], bed: Testbed | None = None) -> Iterator[dict[str, Subject]]:
     """A cluster for each case, so that all have done the same work before."""
     with contextlib.ExitStack() as stack:
         subjects = {}
         for case in cases:
-            subjects[case] = Subject.sector(stack.enter_context(Cluster(compute=False)))
+            cluster = Cluster.apart(bed, compute=False) if bed else Cluster(compute=False)
+            subjects[case] = Subject.sector(stack.enter_context(cluster))
             if case == WITHOUT:
                 turn_trash_off(subjects[case].root)
             _make_history(subjects[case].root, with_snapshots=case != WITHOUT)
