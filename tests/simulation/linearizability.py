@@ -4,6 +4,7 @@ The changes must be linearizable: each takes effect at one moment between its ca
 One whose outcome is unknown takes effect at any later moment, or never. A sight, which is what one
 call saw of one name or one mode, may come from a cache. So it must show every change of its subject
 that had returned before the call, and may or may not show those that were still under way.
+A mount shows its own change before it is durable, so it alone may see one that is then lost.
 """
 
 import math
@@ -22,6 +23,12 @@ class Change:
     subjects: list  # the names and inodes that it changes. A name is a folder's inode and bytes
     effect: tuple  # a method of Tree, and its arguments
     result: object
+    mount: object = None
+    failed: float = -math.inf  # when the call returned, if the outcome is unknown
+
+    def may_mislead(self, sight):
+        is_ours = sight.mount == self.mount and sight.subject in self.subjects
+        return is_ours and self.began < sight.ended and sight.began < self.failed
 
     def __str__(self):
         method, *arguments = self.effect
@@ -36,6 +43,7 @@ class Sight:
     ended: int
     subject: object
     value: object  # a name's inode or None, or an inode's mode
+    mount: object = None
 
     def __str__(self):
         return f"{self.began}-{self.ended}: saw {self.subject} as {self.value}"
@@ -120,7 +128,8 @@ class History:
 
     def is_linearizable(self):
         """A depth-first search over the orders. Sets of changes are bits, and so are sights."""
-        changes, sights = self._changes, self._sights
+        changes = self._changes
+        sights = [s for s in self._sights if not any(one.may_mislead(s) for one in changes)]
         certain = _bits(change.ended < math.inf for change in changes)
         changes_before = [_bits(other.ended < one.began for other in changes) for one in changes]
         sights_before = [_bits(sight.ended < one.began for sight in sights) for one in changes]

@@ -11,6 +11,7 @@ from tests.simulation.linearizability import Change, History, Sight, Tree
 
 TOP, FILE = 1, stat.S_IFREG | 0o644
 A, B = (TOP, b"a"), (TOP, b"b")
+LOST = Change(1, math.inf, [A], (Tree.make, A, FILE), None, "here", failed=4)
 
 
 def simulate(*options):
@@ -74,6 +75,9 @@ def moved(began, ended):
         ([made(1, 2, A, 5), moved(3, 5), moved(4, 6)], False),
         ([made(1, 2, A, 5), moved(3, math.inf), Sight(4, 5, B, None), Sight(6, 7, B, 5)], True),
         ([made(1, math.inf, A, None), Sight(2, 3, A, 9)], True),
+        ([LOST, Sight(2, 3, A, 9, "here"), made(7, 8, A, 5)], True),
+        ([LOST, Sight(2, 3, A, 9, "elsewhere"), made(7, 8, A, 5)], False),
+        ([LOST, Sight(5, 6, A, 9, "here"), made(7, 8, A, 5)], False),  # after the failure
     ],
 )
 def test_a_history_of_names_needs_an_order_that_explains_it(events, is_linearizable):

@@ -64,7 +64,10 @@ class Names(Workload):
         folder = history.top if is_top else self.chance.choice(history.folders[-3:])
         return folder, self.chance.choice(NAMES)
 
-    async def _change(self, history, call, effect, touched, refusals):
+    def _saw(self, program, history, began, subject, value):
+        history.add(Sight(began, self.moment(), subject, value, program.mount))
+
+    async def _change(self, program, history, call, effect, touched, refusals):
         """`effect` takes a tree and the call's result, which is None if the outcome is unknown.
         `refusals` says what each errno shows: a name, and whether it exists."""
         began = self.moment()
@@ -72,10 +75,12 @@ class Names(Workload):
             result = await call
         except OSError as error:
             if error.errno in UNKNOWN_OUTCOME:
-                history.add(Change(began, math.inf, touched, effect, None))
+                history.add(
+                    Change(began, math.inf, touched, effect, None, program.mount, self.moment())
+                )
             elif error.errno in refusals:
                 place, exists = refusals[error.errno]
-                history.add(Sight(began, self.moment(), place, Sight.ANY if exists else None))
+                self._saw(program, history, began, place, Sight.ANY if exists else None)
             raise
         if result is not False:
             history.add(Change(began, self.moment(), touched, effect, result))
@@ -86,7 +91,9 @@ class Names(Workload):
         mode = self.chance.choice(MODES)
         call = (program.mkdir if is_folder else program.create)(*place, mode)
         effect = Tree.make, place, mode | (stat.S_IFDIR if is_folder else stat.S_IFREG)
-        ino = await self._change(history, call, effect, [place], {errno.EEXIST: (place, True)})
+        ino = await self._change(
+            program, history, call, effect, [place], {errno.EEXIST: (place, True)}
+        )
         history.known.add(ino)
         if is_folder:
             history.folders.append(ino)
@@ -95,7 +102,7 @@ class Names(Workload):
         place, is_folder = self._place(history), self.chance.random() < 0.5
         call = (program.rmdir if is_folder else program.unlink)(*place)
         effect = Tree.remove, place, is_folder
-        await self._change(history, call, effect, [place], {errno.ENOENT: (place, False)})
+        await self._change(program, history, call, effect, [place], {errno.ENOENT: (place, False)})
 
     async def _rename(self, program, history):
         old, new = self._place(history), self._place(history)
@@ -106,36 +113,38 @@ class Names(Workload):
         if new[0] in (old[0], history.top) and flags != pyfuse3.RENAME_EXCHANGE:
             refusals[errno.ENOENT] = old, False
         call = program.rename(*old, *new, flags)
-        await self._change(history, call, (Tree.rename, old, new, flags), [old, new], refusals)
+        await self._change(
+            program, history, call, (Tree.rename, old, new, flags), [old, new], refusals
+        )
 
     async def _link(self, program, history):
         found, new = await self._stat(program, history), self._place(history)
         if found.ino in history.known and stat.S_ISREG(found.mode):
             call, effect = program.link_inode(found.ino, *new), (Tree.link, found.ino, new)
-            await self._change(history, call, effect, [new], {errno.EEXIST: (new, True)})
+            await self._change(program, history, call, effect, [new], {errno.EEXIST: (new, True)})
 
     async def _chmod(self, program, history):
         found, mode = await self._stat(program, history), self.chance.choice(MODES)
         if found.ino in history.known:
             call, effect = program.chmod_inode(found.ino, mode), (Tree.chmod, found.ino, mode)
-            await self._change(history, call, effect, [found.ino], {})
+            await self._change(program, history, call, effect, [found.ino], {})
 
     async def _stat(self, program, history, place=None):
         place, began = place or self._place(history), self.moment()
         try:
             found = await program.stat(*place)
         except FileNotFoundError:
-            history.add(Sight(began, self.moment(), place, None))
+            self._saw(program, history, began, place, None)
             raise
-        history.add(Sight(began, self.moment(), place, found.ino))
-        history.add(Sight(began, self.moment(), found.ino, found.mode))
+        self._saw(program, history, began, place, found.ino)
+        self._saw(program, history, began, found.ino, found.mode)
         return found
 
     async def _list(self, program, history, folder=None):
         folder, began = folder or self._place(history)[0], self.moment()
         listing = await program.listdir(folder)
         for name in sorted({*NAMES, *listing}):
-            history.add(Sight(began, self.moment(), (folder, name), listing.get(name)))
+            self._saw(program, history, began, (folder, name), listing.get(name))
         return listing
 
     async def _look_at_all(self, program, history, folder):
