@@ -9,10 +9,11 @@ journals are judged by `lock_files`, which makes versions of the stale ones.
 """
 
 import re
-from collections import OrderedDict
 from collections.abc import Mapping
 from itertools import islice
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
+
+from cachetools import LRUCache
 
 from sectorfs.master.fs.trash.lock_files import ENDINGS, JUST_WRITTEN, REMEMBERED, SHORTEST_PAUSE
 from sectorfs.master.fs.trash.queue import IntakeQueue
@@ -31,9 +32,6 @@ _IN_ORDER = "ON t.ino = e.ino WHERE e.parent = ? ORDER BY e.cookie DESC LIMIT ?"
 _LOSSES = f"SELECT e.name, e.ino, t.is_version, t.source FROM entries e JOIN trashed t {_IN_ORDER}"
 _CTIMES = f"SELECT e.ino, t.ctime FROM entries e JOIN inodes t {_IN_ORDER}"
 _NEWEST = "SELECT ino FROM entries WHERE parent = ? AND cookie > 0 ORDER BY cookie LIMIT ?"
-
-Key = TypeVar("Key")
-Value = TypeVar("Value")
 
 
 class _Suspect(NamedTuple):
@@ -57,9 +55,9 @@ class EarlierLosses:
         self._table = table
         self._queue = queue
         self._names = names
-        self._suspects: OrderedDict[tuple[int, bytes], _Suspect] = OrderedDict()
+        self._suspects: LRUCache[tuple[int, bytes], _Suspect] = LRUCache(REMEMBERED)
         # For a removed folder's counterpart, when the last run of removals in its tree began.
-        self._began: OrderedDict[int, int] = OrderedDict()
+        self._began: LRUCache[int, int] = LRUCache(REMEMBERED)
 
     def note_removals(
         self, folder: int, files: Mapping[bytes, Inode], copies: dict[bytes, Inode], now: int
@@ -74,8 +72,7 @@ class EarlierLosses:
                 # The newest name may also be another of its own, as after git's link and unlink.
                 if len(left) > 1 and left[0] == inode.ino:
                     copy = copies[name].ino if name in copies else 0
-                    suspect = _Suspect(copy, now, max(age, SHORTEST_PAUSE))
-                    _remember(self._suspects, (folder, name), suspect)
+                    self._suspects[folder, name] = _Suspect(copy, now, max(age, SHORTEST_PAUSE))
             gone.add(inode.ino)
 
     def set_aside(self, source: int, counterpart: Inode, now: int, expires: int) -> None:
@@ -123,7 +120,7 @@ class EarlierLosses:
             following = min(following or began, began)
             if longest_pause <= SHORTEST_PAUSE:
                 run_began = following
-        _remember(self._began, counterpart.ino, run_began)
+        self._began[counterpart.ino] = run_began
         return temporary + others
 
     def _latest_losses(self, counterpart: int) -> list[tuple[bytes, int, int, bool]]:
@@ -140,9 +137,3 @@ class EarlierLosses:
             is_earlier = source or (is_version and _VERSION_NAME.search(name))
             losses.append((name, ino, ctime, bool(is_earlier)))
         return losses
-
-
-def _remember(recent: OrderedDict[Key, Value], key: Key, value: Value) -> None:
-    recent[key] = value
-    if len(recent) > REMEMBERED:
-        recent.popitem(last=False)

@@ -75,8 +75,7 @@ class StaleLockFiles:
             self._watched[folder] = watched  # which also counts its names anew
 
     def _is_in_trash_alone(self, folder: int, counterpart: int, name: bytes) -> bool:
-        is_live = self._tree.children(folder, [name])
-        return not is_live and bool(self._names.taken(counterpart, [name]))
+        return not self._tree.child(folder, name) and bool(self._names.taken(counterpart, [name]))
 
     def _make_versions(self, folder: int) -> None:
         watched = self._watched.pop(folder)
